@@ -1,0 +1,273 @@
+//! `/v1/migrations`.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use axum::{
+    Json,
+    body::Body,
+    extract::{FromRequestParts, Path, Query, State, rejection::QueryRejection},
+    http::{
+        StatusCode,
+        header::{ETAG, IF_MATCH},
+        request::Parts,
+    },
+    response::{IntoResponse, Response},
+};
+use http_body_util::LengthLimitError;
+
+use super::{
+    Admin, Shared,
+    wire::{self, EndParameters, MigrationList, StartRequest},
+};
+use crate::{
+    api::{ClusterName, Status, WorkspacePath, headers},
+    message::read_body,
+    migration::{ChangeError, LiveCounts},
+    server::Peer,
+    state::{Action, Command, Migration, Owner, Precondition, Refusal},
+};
+
+const MAX_BODY_BYTES: usize = 128 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// List every cluster's latest migration.
+#[utoipa::path(get, path = "/v1/migrations", operation_id = "listMigrations", security(("token" = [])), responses(
+    (status = 200, description = "By cluster name", body = MigrationList),
+    (status = 401, description = "The admin token is missing or wrong", body = Status),
+))]
+pub(super) async fn list(State(admin): Shared) -> Json<MigrationList> {
+    let (snapshot, counts) = (admin.coordinator.snapshot(), admin.coordinator.live_counts());
+    Json(MigrationList {
+        items: snapshot.state.migrations.values().map(|record| view(record, &counts)).collect(),
+    })
+}
+
+/// Read a cluster's latest migration.
+#[utoipa::path(get, path = "/v1/migrations/{cluster}", operation_id = "getMigration", security(("token" = [])),
+    params(("cluster" = String, Path, description = "A cluster's name, or a declared workspace path")),
+    responses(
+        (status = 200, description = "The migration", body = wire::Migration, headers(("ETag" = String))),
+        (status = 404, description = "The cluster has had no migration", body = Status),
+        (status = "4XX", description = "A bad token (401) or name (400)", body = Status),
+    )
+)]
+pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Response, Status> {
+    let snapshot = admin.coordinator.snapshot();
+    Ok(respond(&admin, snapshot.migration(&target.cluster)?, Vec::new()))
+}
+
+/// Close a cluster.
+///
+/// Returns once the change is stored and in force. Repeating the call is harmless.
+#[utoipa::path(put, path = "/v1/migrations/{cluster}", operation_id = "startMigration", security(("token" = [])),
+    params(
+        ("cluster" = String, Path, description = "A cluster's name, or a declared workspace path"),
+        ("If-Match" = Option<String>, Header, description = "Only if the latest migration has this ETag"),
+    ),
+    request_body(content = Option<StartRequest>),
+    responses(
+        (status = 200, description = "The cluster is closed", body = wire::Migration, headers(("ETag" = String))),
+        (status = 409, description = "Another owner or destination holds the cluster", body = Status),
+        (status = 412, description = "If-Match does not match", body = Status),
+        (status = "4XX", description = "A bad token (401), request (400, 413, 422) or cluster (404)", body = Status),
+        (status = 500, description = "The change could not be stored", body = Status),
+    )
+)]
+pub(super) async fn start(
+    State(admin): Shared,
+    target: Target,
+    parts: Parts,
+    body: Body,
+) -> Result<Response, Status> {
+    // Ignoring `?owner=` would start the migration under another owner than the caller meant.
+    if parts.uri.query().is_some_and(|query| !query.is_empty()) {
+        return Err(bad_request("a start takes no query; put owner and destination in the JSON body"));
+    }
+    let StartRequest { owner, destination, paths } = read_json(body).await?;
+    let migration = target
+        .execute(&admin, owner, Action::Start { destination, paths: paths.unwrap_or_default() })
+        .await?;
+    Ok(respond(&admin, &migration, unknown_path_warning(&admin).into_iter().collect()))
+}
+
+/// Reopen a cluster on its destination.
+#[utoipa::path(post, path = "/v1/migrations/{cluster}/finish", operation_id = "finishMigration", security(("token" = [])),
+    params(
+        ("cluster" = String, Path, description = "A cluster's name, or a declared workspace path"),
+        ("If-Match" = Option<String>, Header, description = "Only if the migration has this ETag"),
+        EndParameters,
+    ),
+    responses(
+        (status = 200, description = "The cluster is open", body = wire::Migration, headers(("ETag" = String))),
+        (status = 409, description = "The migration is another owner's, or in another phase", body = Status),
+        (status = 412, description = "If-Match does not match", body = Status),
+        (status = "4XX", description = "A bad token (401), request (400) or cluster (404)", body = Status),
+        (status = 500, description = "The change could not be stored", body = Status),
+    )
+)]
+pub(super) async fn finish(
+    State(admin): Shared,
+    target: Target,
+    query: EndQuery,
+    body: Body,
+) -> Result<Response, Status> {
+    end(&admin, target, query, body, |force| Action::Finish { force }).await
+}
+
+/// Reopen a cluster on its origin.
+#[utoipa::path(delete, path = "/v1/migrations/{cluster}", operation_id = "abortMigration", security(("token" = [])),
+    params(
+        ("cluster" = String, Path, description = "A cluster's name, or a declared workspace path"),
+        ("If-Match" = Option<String>, Header, description = "Only if the migration has this ETag"),
+        EndParameters,
+    ),
+    responses(
+        (status = 200, description = "The cluster is open", body = wire::Migration, headers(("ETag" = String))),
+        (status = 409, description = "The migration is another owner's, or has completed", body = Status),
+        (status = 412, description = "If-Match does not match", body = Status),
+        (status = "4XX", description = "A bad token (401), request (400) or cluster (404)", body = Status),
+        (status = 500, description = "The change could not be stored", body = Status),
+    )
+)]
+pub(super) async fn abort(
+    State(admin): Shared,
+    target: Target,
+    query: EndQuery,
+    body: Body,
+) -> Result<Response, Status> {
+    end(&admin, target, query, body, |force| Action::Abort { force }).await
+}
+
+type EndQuery = Result<Query<EndParameters>, QueryRejection>;
+
+async fn end(
+    admin: &Admin,
+    target: Target,
+    query: EndQuery,
+    body: Body,
+    action: fn(bool) -> Action,
+) -> Result<Response, Status> {
+    let Query(EndParameters { owner, force }) = query.map_err(|error| bad_request(error.body_text()))?;
+    let force = match force.as_deref() {
+        None | Some("" | "false" | "0") => false,
+        Some("true" | "1") => true,
+        Some(other) => return Err(bad_request(format!("force is true or false, not {other:?}"))),
+    };
+    if !read_json::<serde_json::Map<_, _>>(body).await?.is_empty() {
+        return Err(bad_request("this call takes no body; put owner and force in the query"));
+    }
+    Ok(respond(admin, &*target.execute(admin, owner, action(force)).await?, Vec::new()))
+}
+
+/// What every call about one cluster carries.
+pub(super) struct Target {
+    cluster: WorkspacePath,
+    precondition: Precondition,
+    from: String,
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Target {
+    type Rejection = Status;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Status> {
+        let path = Path::<String>::from_request_parts(parts, state).await;
+        let cluster = path.map_err(|error| bad_request(error.body_text()))?.parse().map_err(bad_request)?;
+        let precondition = match parts.headers.contains_key(IF_MATCH) {
+            true => Precondition::ETags(headers::items(&parts.headers, &IF_MATCH).map(Into::into).collect()),
+            false => Precondition::None,
+        };
+        let from =
+            parts.extensions.get::<Arc<Peer>>().map(|peer| peer.address.to_string()).unwrap_or_default();
+        Ok(Self { cluster, precondition, from })
+    }
+}
+
+impl Target {
+    async fn execute(
+        self,
+        admin: &Admin,
+        owner: Option<Owner>,
+        action: Action,
+    ) -> Result<Arc<Migration>, Status> {
+        let Self { cluster, precondition, from } = self;
+        let command = Command { cluster, owner: owner.unwrap_or_default(), precondition, action };
+        admin.coordinator.execute(command, from).await.map_err(|error| match error {
+            ChangeError::Refused(refusal) => refusal.into(),
+            ChangeError::Failed(_) => Status::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+        })
+    }
+}
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        let code = match refusal {
+            Refusal::Invalid(_) => StatusCode::UNPROCESSABLE_ENTITY,
+            Refusal::NotFound(_) => StatusCode::NOT_FOUND,
+            Refusal::Conflict(_) => StatusCode::CONFLICT,
+            Refusal::PreconditionFailed(_) => StatusCode::PRECONDITION_FAILED,
+        };
+        Self::new(code, refusal)
+    }
+}
+
+fn bad_request(message: impl ToString) -> Status {
+    Status::new(StatusCode::BAD_REQUEST, message)
+}
+
+/// Reads a JSON object whatever the Content-Type. An empty body is an empty object.
+async fn read_json<T: serde::de::DeserializeOwned + Default>(body: Body) -> Result<T, Status> {
+    let read = tokio::time::timeout(BODY_TIMEOUT, read_body(body, MAX_BODY_BYTES)).await;
+    let bytes = read.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| match error
+        .is::<LengthLimitError>(
+    ) {
+        true => {
+            Status::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {MAX_BODY_BYTES} bytes"))
+        }
+        false => bad_request(format!("cannot read the body: {error}")),
+    })?;
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    if text.trim_ascii().is_empty() {
+        return Ok(T::default());
+    }
+    let object: serde_json::Map<_, _> = serde_json::from_slice(text)
+        .map_err(|error| bad_request(format!("the body is not a JSON object: {error}")))?;
+    serde_path_to_error::deserialize(object)
+        .map_err(|error| Status::new(StatusCode::UNPROCESSABLE_ENTITY, error))
+}
+
+fn unknown_path_warning(admin: &Admin) -> Option<String> {
+    let paths = admin.coordinator.unknown_paths();
+    let some: Vec<&str> = paths.iter().take(10).map(WorkspacePath::as_str).collect();
+    (!paths.is_empty()).then(|| {
+        format!(
+            "clients have used workspace paths that the gate cannot resolve ({}{}); any that names this cluster \
+             is still open, so repeat the start with it in `paths`",
+            some.join(", "),
+            if paths.len() > some.len() { ", and more" } else { "" },
+        )
+    })
+}
+
+fn respond(admin: &Admin, record: &Migration, warnings: Vec<String>) -> Response {
+    let view = wire::Migration { warnings, ..view(record, &admin.coordinator.live_counts()) };
+    ([(ETAG, record.etag())], Json(view)).into_response()
+}
+
+fn view(record: &Migration, counts: &HashMap<Option<ClusterName>, LiveCounts>) -> wire::Migration {
+    let counts = counts.get(&Some(record.cluster.clone())).copied().unwrap_or_default();
+    wire::Migration {
+        cluster: record.cluster.clone(),
+        phase: record.phase,
+        owner: record.owner.as_str().into(),
+        origin: record.origin.clone(),
+        destination: record.destination.clone(),
+        route: record.route().clone(),
+        paths: record.paths.clone(),
+        revision: record.revision,
+        started_at: record.started_at,
+        ended_at: record.ended_at,
+        open_watches: counts.watches,
+        open_streams: counts.streams,
+        warnings: Vec::new(),
+    }
+}

@@ -1,0 +1,96 @@
+//! The admin API: migrations, status, probes, metrics and its own OpenAPI document.
+
+pub(crate) mod client;
+mod migrations;
+mod operations;
+pub(crate) mod wire;
+
+use std::sync::Arc;
+
+use axum::{
+    extract::{Request, State},
+    http::{HeaderValue, StatusCode, header},
+    middleware::{self, Next},
+    response::{IntoResponse, Response},
+};
+use tokio_util::sync::CancellationToken;
+use utoipa::openapi::{
+    Components, InfoBuilder, License, OpenApi,
+    security::{Http, HttpAuthScheme, SecurityScheme},
+};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use crate::{
+    api::Status,
+    message::{Handler, status_response},
+    migration::Coordinator,
+    observe::Metrics,
+    secret::Token,
+    upstream::Shards,
+};
+
+/// What the handlers work with.
+pub(crate) struct Admin {
+    pub(crate) token: Token,
+    pub(crate) coordinator: Arc<Coordinator>,
+    pub(crate) shards: Shards,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) stopping: CancellationToken,
+}
+
+type Shared = State<Arc<Admin>>;
+
+fn routes() -> OpenApiRouter<Arc<Admin>> {
+    OpenApiRouter::new()
+        .routes(routes!(migrations::list))
+        .routes(routes!(migrations::get, migrations::start, migrations::abort))
+        .routes(routes!(migrations::finish))
+        .routes(routes!(operations::status))
+        .routes(routes!(operations::livez))
+        .routes(routes!(operations::readyz))
+        .routes(routes!(operations::healthz))
+        .routes(routes!(operations::metrics))
+        .routes(routes!(operations::openapi))
+}
+
+/// Generated from the same table as the router, so the two cannot differ.
+fn document() -> OpenApi {
+    let mut document = routes().into_openapi();
+    document.info = InfoBuilder::new()
+        .title("shardgate admin API")
+        .version(env!("CARGO_PKG_VERSION"))
+        .license(Some(License::new(env!("CARGO_PKG_LICENSE"))))
+        .build();
+    let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_with(Components::new).add_security_scheme("token", scheme);
+    document
+}
+
+pub(crate) fn service(admin: Admin) -> impl Handler {
+    let admin = Arc::new(admin);
+    axum::Router::from(routes())
+        .fallback(async || Status::new(StatusCode::NOT_FOUND, "no such route; /openapi.json lists them"))
+        .method_not_allowed_fallback(async || {
+            Status::new(StatusCode::METHOD_NOT_ALLOWED, "this route has no such method; see /openapi.json")
+        })
+        .layer(middleware::from_fn_with_state(admin.clone(), require_token))
+        .with_state(admin)
+}
+
+/// By prefix, so that a new route cannot be left open by mistake.
+async fn require_token(State(admin): Shared, request: Request, next: Next) -> Response {
+    let has_token =
+        request.headers().get(header::AUTHORIZATION).is_some_and(|value| admin.token.is_in(value));
+    if !request.uri().path().starts_with("/v1") || has_token {
+        return next.run(request).await;
+    }
+    let status =
+        Status::new(StatusCode::UNAUTHORIZED, "send the admin token as `Authorization: Bearer <token>`");
+    ([(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))], status).into_response()
+}
+
+impl IntoResponse for Status {
+    fn into_response(self) -> Response {
+        status_response(&self)
+    }
+}

@@ -1,0 +1,104 @@
+//! Status, probes, metrics and the OpenAPI document.
+
+use axum::{
+    Json,
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::IntoResponse,
+};
+use futures_util::future::join_all;
+
+use super::{
+    Admin, Shared,
+    wire::{GateStatus, ShardStatus},
+};
+use crate::{api::Status, migration::LiveCounts, observe::Gauges, state::Phase};
+
+/// Probe every shard, and say what is closed.
+#[utoipa::path(get, path = "/v1/status", security(("token" = [])), responses(
+    (status = 200, description = "Also when shards are unhealthy", body = GateStatus),
+    (status = 401, description = "The admin token is missing or wrong", body = Status),
+))]
+pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
+    let shards = join_all(admin.shards.iter().map(async |shard| {
+        let problem = shard.probe().await.err();
+        ShardStatus {
+            name: shard.name.clone(),
+            kind: shard.kind,
+            url: shard.origin.to_string(),
+            healthy: problem.is_none(),
+            problem,
+            connections: shard.open_connections(),
+        }
+    }));
+    let shards = shards.await;
+    let (snapshot, open) = (admin.coordinator.snapshot(), totals(&admin));
+    let closed = snapshot.state.migrations.values().filter(|migration| migration.phase.is_closed());
+    Json(GateStatus {
+        version: env!("CARGO_PKG_VERSION").into(),
+        shards,
+        closed_clusters: closed.map(|migration| migration.cluster.clone()).collect(),
+        open_watches: open.watches,
+        open_streams: open.streams,
+    })
+}
+
+/// Whether the process runs.
+#[utoipa::path(get, path = "/livez", responses((status = 200, description = "It does", body = String)))]
+pub(super) async fn livez() -> &'static str {
+    "ok"
+}
+
+/// Whether the gate takes requests.
+///
+/// Shards do not count: a gate that left its Service for one bad shard would take the others with it.
+#[utoipa::path(get, path = "/readyz", responses(
+    (status = 200, description = "It does", body = String),
+    (status = 503, description = "It is shutting down", body = Status),
+))]
+pub(super) async fn readyz(State(admin): Shared) -> Result<&'static str, Status> {
+    match admin.stopping.is_cancelled() {
+        true => Err(Status::new(StatusCode::SERVICE_UNAVAILABLE, "the gate is shutting down")),
+        false => Ok("ok"),
+    }
+}
+
+/// The same as `/livez`.
+#[utoipa::path(get, path = "/healthz", responses((status = 200, description = "The process runs", body = String)))]
+pub(super) async fn healthz() -> &'static str {
+    livez().await
+}
+
+/// Prometheus metrics.
+#[utoipa::path(get, path = "/metrics", responses(
+    (status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text"),
+))]
+pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
+    let (snapshot, open) = (admin.coordinator.snapshot(), totals(&admin));
+    let in_phase =
+        |phase| snapshot.state.migrations.values().filter(|migration| migration.phase == phase).count();
+    let page = admin.metrics.render(Gauges {
+        open_watches: open.watches,
+        open_streams: open.streams,
+        migrations: Phase::ALL.map(|phase| (phase.to_string(), in_phase(phase))).into(),
+        upstream_connections: admin
+            .shards
+            .iter()
+            .map(|s| (s.name.to_string(), s.open_connections()))
+            .collect(),
+    });
+    ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], page)
+}
+
+/// This document.
+#[utoipa::path(get, path = "/openapi.json", responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
+pub(super) async fn openapi() -> impl IntoResponse {
+    Json(super::document())
+}
+
+fn totals(admin: &Admin) -> LiveCounts {
+    admin.coordinator.live_counts().into_values().fold(LiveCounts::default(), |sum, counts| LiveCounts {
+        watches: sum.watches + counts.watches,
+        streams: sum.streams + counts.streams,
+    })
+}

@@ -1,0 +1,101 @@
+//! The JSON of the admin API. Fields may be added, and none may change.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::{
+    api::{ClusterName, ShardName, WorkspacePath},
+    state::{Owner, Phase, ShardKind},
+};
+
+/// How to start a migration.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct StartRequest {
+    /// Who holds the migration. Default: `admin`.
+    #[schema(value_type = Option<String>)]
+    pub(crate) owner: Option<Owner>,
+    /// The shard that serves the cluster after `finish`. Default: the one that serves it now.
+    #[schema(value_type = Option<String>)]
+    pub(crate) destination: Option<ShardName>,
+    /// Workspace paths by which clients reach the cluster, beside those in the config.
+    #[schema(value_type = Option<Vec<String>>)]
+    pub(crate) paths: Option<Vec<WorkspacePath>>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct EndParameters {
+    /// The migration's owner. Default: `admin`.
+    #[param(value_type = Option<String>)]
+    pub(super) owner: Option<Owner>,
+    /// `true` ends another owner's migration.
+    #[param(value_type = Option<bool>)]
+    pub(super) force: Option<String>,
+}
+
+/// A cluster's latest migration.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Migration {
+    #[schema(value_type = String)]
+    pub(crate) cluster: ClusterName,
+    pub(crate) phase: Phase,
+    pub(crate) owner: String,
+    #[schema(value_type = String)]
+    pub(crate) origin: ShardName,
+    /// Null for a migration in place.
+    #[schema(value_type = Option<String>)]
+    pub(crate) destination: Option<ShardName>,
+    /// The shard that serves the cluster now.
+    #[schema(value_type = String)]
+    pub(crate) route: ShardName,
+    #[schema(value_type = Vec<String>)]
+    pub(crate) paths: Vec<WorkspacePath>,
+    /// The ETag, without its quotes.
+    pub(crate) revision: u64,
+    #[schema(value_type = String, format = DateTime)]
+    pub(crate) started_at: Timestamp,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub(crate) ended_at: Option<Timestamp>,
+    /// Watches that are open on the cluster now.
+    pub(crate) open_watches: usize,
+    /// Other streams that are open on it now, such as tunnels and logs.
+    pub(crate) open_streams: usize,
+    /// What the operator should know before copying. Only in the answer to a start.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) warnings: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(crate) struct MigrationList {
+    pub(crate) items: Vec<Migration>,
+}
+
+/// The gate and its shards.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct GateStatus {
+    pub(crate) version: String,
+    pub(crate) shards: Vec<ShardStatus>,
+    #[schema(value_type = Vec<String>)]
+    pub(crate) closed_clusters: Vec<ClusterName>,
+    pub(crate) open_watches: usize,
+    pub(crate) open_streams: usize,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(crate) struct ShardStatus {
+    #[schema(value_type = String)]
+    pub(crate) name: ShardName,
+    pub(crate) kind: ShardKind,
+    pub(crate) url: String,
+    /// Whether the shard answered a probe made for this request.
+    pub(crate) healthy: bool,
+    /// What is wrong with an unhealthy shard.
+    pub(crate) problem: Option<String>,
+    /// Pooled connections to it.
+    pub(crate) connections: usize,
+}

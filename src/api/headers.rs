@@ -1,0 +1,137 @@
+//! Headers with a meaning to the API server or to proxies.
+
+use base64::Engine;
+use http::{
+    HeaderMap, HeaderName, HeaderValue,
+    header::{AUTHORIZATION, CONNECTION, SEC_WEBSOCKET_PROTOCOL, TE, UPGRADE},
+};
+
+use super::token::BASE64_URL;
+
+pub(crate) const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
+pub(crate) const REMOTE_USER: HeaderName = HeaderName::from_static("x-remote-user");
+pub(crate) const REMOTE_UID: HeaderName = HeaderName::from_static("x-remote-uid");
+pub(crate) const REMOTE_GROUP: HeaderName = HeaderName::from_static("x-remote-group");
+/// The extra that the API server gives a user who logs in with a certificate.
+pub(crate) const REMOTE_CREDENTIAL_ID: HeaderName =
+    HeaderName::from_static("x-remote-extra-authentication.kubernetes.io%2fcredential-id");
+
+/// Browsers cannot set `Authorization` on a WebSocket, so they offer the token as a sub-protocol.
+const WEBSOCKET_BEARER: &str = "base64url.bearer.authorization.k8s.io.";
+
+/// Whether a header asserts an identity, which only a front proxy may do.
+pub(crate) fn is_remote(name: &HeaderName) -> bool {
+    name.as_str().starts_with("x-remote-")
+}
+
+pub(crate) fn is_impersonation(name: &HeaderName) -> bool {
+    name.as_str().starts_with("impersonate-")
+}
+
+pub(crate) fn remove_where(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool) {
+    let names: Vec<HeaderName> = headers.keys().filter(|name| unwanted(name)).cloned().collect();
+    for name in names {
+        headers.remove(name);
+    }
+}
+
+/// The comma-separated items of every line of a header.
+pub(crate) fn items<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a str> + use<'a> {
+    let lines = headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
+    lines.flat_map(|line| line.split(',')).map(str::trim)
+}
+
+/// Removes what describes one connection only. A request for an upgrade stays, in its plainest form.
+pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let is_fixed = |name: &HeaderName| {
+        matches!(name.as_str(), "connection" | "keep-alive" | "proxy-connection" | "te" | "upgrade")
+            || matches!(name.as_str(), "transfer-encoding" | "proxy-authenticate" | "proxy-authorization")
+    };
+    if !headers.keys().any(is_fixed) {
+        return;
+    }
+    let named: Vec<HeaderName> = items(headers, &CONNECTION).filter_map(|item| item.parse().ok()).collect();
+    // A tunnel that speaks h2c would carry requests that the gate never sees.
+    let is_h2c = items(headers, &UPGRADE).any(|protocol| protocol.eq_ignore_ascii_case("h2c"));
+    let upgrade = headers.get(UPGRADE).filter(|_| named.contains(&UPGRADE) && !is_h2c).cloned();
+    let wants_trailers = items(headers, &TE).any(|item| item == "trailers");
+    remove_where(headers, is_fixed);
+    for name in named {
+        headers.remove(name);
+    }
+    if let Some(protocol) = upgrade {
+        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.insert(UPGRADE, protocol);
+    }
+    if wants_trailers {
+        headers.insert(TE, HeaderValue::from_static("trailers"));
+    }
+}
+
+/// Whether a request whose hop-by-hop headers have been removed asks for an upgrade.
+pub(crate) fn is_upgrade(headers: &HeaderMap) -> bool {
+    headers.contains_key(UPGRADE)
+}
+
+/// The caller's own credential as an `Authorization` value, wherever the request carries it.
+pub(crate) fn authorization(headers: &HeaderMap) -> Option<HeaderValue> {
+    let mut value = headers.get(AUTHORIZATION).cloned().or_else(|| {
+        let encoded =
+            items(headers, &SEC_WEBSOCKET_PROTOCOL).find_map(|p| p.strip_prefix(WEBSOCKET_BEARER))?;
+        HeaderValue::try_from([b"Bearer ", BASE64_URL.decode(encoded).ok()?.as_slice()].concat()).ok()
+    })?;
+    value.set_sensitive(true);
+    Some(value)
+}
+
+/// Removes the caller's own credential from both places.
+pub(crate) fn remove_authorization(headers: &mut HeaderMap) {
+    headers.remove(AUTHORIZATION);
+    let others = items(headers, &SEC_WEBSOCKET_PROTOCOL).filter(|p| !p.starts_with(WEBSOCKET_BEARER));
+    match HeaderValue::try_from(others.collect::<Vec<_>>().join(", ")) {
+        Ok(others) if !others.is_empty() => headers.insert(SEC_WEBSOCKET_PROTOCOL, others),
+        _ => headers.remove(SEC_WEBSOCKET_PROTOCOL),
+    };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn map(lines: &[(&'static str, &str)]) -> HeaderMap {
+        lines.iter().map(|(name, value)| (HeaderName::from_static(name), value.parse().unwrap())).collect()
+    }
+
+    #[test]
+    fn hop_by_hop_headers_go_and_an_upgrade_stays() {
+        for (before, after) in [
+            (
+                map(&[("connection", "keep-alive, X-Mine"), ("x-mine", "1"), ("accept", "a")]),
+                map(&[("accept", "a")]),
+            ),
+            (map(&[("upgrade", "websocket")]), map(&[])),
+            (map(&[("connection", "Upgrade"), ("upgrade", "h2c")]), map(&[])),
+            (map(&[("te", "gzip, trailers")]), map(&[("te", "trailers")])),
+            (
+                map(&[("connection", "keep-alive, upgrade"), ("upgrade", "SPDY/3.1")]),
+                map(&[("connection", "Upgrade"), ("upgrade", "SPDY/3.1")]),
+            ),
+        ] {
+            let mut headers = before;
+            remove_hop_by_hop(&mut headers);
+            assert_eq!(headers, after);
+        }
+    }
+
+    #[test]
+    fn a_token_in_a_websocket_protocol_is_a_credential() {
+        let mut headers =
+            map(&[("sec-websocket-protocol", &format!("{WEBSOCKET_BEARER}c2VjcmV0, v5.channel.k8s.io"))]);
+        assert_eq!(authorization(&headers).unwrap(), "Bearer secret");
+        remove_authorization(&mut headers);
+        assert_eq!(headers, map(&[("sec-websocket-protocol", "v5.channel.k8s.io")]));
+    }
+}

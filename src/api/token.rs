@@ -1,0 +1,74 @@
+//! The cluster claim of a service-account token.
+//!
+//! kcp reads the claim without verifying the token, to route in-cluster clients that know nothing of
+//! prefixes. The gate must read it wherever kcp does, so this errs on the side of finding one.
+
+use base64::{
+    Engine, alphabet,
+    engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
+};
+use serde_json::Value;
+
+/// Go's decoders ignore stray bits in the last character.
+pub(super) const BASE64_URL: GeneralPurpose = GeneralPurpose::new(
+    &alphabet::URL_SAFE,
+    GeneralPurposeConfig::new()
+        .with_decode_padding_mode(DecodePaddingMode::Indifferent)
+        .with_decode_allow_trailing_bits(true),
+);
+
+/// The cluster named by an `Authorization` value.
+pub(super) fn claimed_cluster(authorization: &[u8]) -> Option<String> {
+    let mut token = String::from_utf8_lossy(authorization.strip_prefix(b"Bearer ")?).into_owned();
+    // kcp's JOSE library drops white space, and also takes the JSON form of a signature.
+    token.retain(|c| !c.is_whitespace());
+    let payload = if token.starts_with('{') {
+        BASE64_URL.decode(serde_json::from_str::<Value>(&token).ok()?.get("payload")?.as_str()?)
+    } else {
+        BASE64_URL.decode(token.split('.').nth(1)?)
+    };
+    let claims: Value = serde_json::from_str(&String::from_utf8_lossy(&payload.ok()?)).ok()?;
+    let bound = claims.pointer("/kubernetes.io/clusterName").and_then(Value::as_str);
+    bound.or_else(|| claims.get("kubernetes.io/serviceaccount/clusterName")?.as_str()).map(Into::into)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bound_claim_wins_over_the_legacy_one() {
+        for (claims, cluster) in [
+            (r#"{"kubernetes.io":{"clusterName":"a"}}"#, Some("a")),
+            (r#"{"kubernetes.io/serviceaccount/clusterName":"b"}"#, Some("b")),
+            (
+                r#"{"kubernetes.io":{"clusterName":"a"},"kubernetes.io/serviceaccount/clusterName":"b"}"#,
+                Some("a"),
+            ),
+            (
+                r#"{"kubernetes.io":{"clusterName":1},"kubernetes.io/serviceaccount/clusterName":"b"}"#,
+                Some("b"),
+            ),
+            (r#"{"kubernetes.io":{"namespace":"a"}}"#, None),
+            ("[]", None),
+        ] {
+            let header = format!("Bearer e30.{}.c2ln", BASE64_URL.encode(claims));
+            assert_eq!(claimed_cluster(header.as_bytes()).as_deref(), cluster, "{claims}");
+        }
+    }
+
+    #[test]
+    fn the_claim_is_found_in_every_form_that_kcp_reads() {
+        let payload = BASE64_URL.encode(r#"{"kubernetes.io":{"clusterName":"a"}}"#);
+        let (head, tail) = payload.split_at(9);
+        for (header, found) in [
+            (format!("Bearer e30.{}.c2ln", payload.trim_end_matches('=')), true),
+            (format!("Bearer  e30.{head} {tail}.c2ln"), true),
+            (format!(r#"Bearer {{"protected":"e30","payload":"{payload}","signature":"c2ln"}}"#), true),
+            (format!("bearer e30.{payload}.c2ln"), false),
+            ("Bearer opaque".into(), false),
+        ] {
+            assert_eq!(claimed_cluster(header.as_bytes()).is_some(), found, "{header}");
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The layer that reads what a request is, once, for all the layers below it.
+
+use std::{
+    future::{Ready, ready},
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use futures_util::future::Either;
+use http::StatusCode;
+use pin_project_lite::pin_project;
+
+use crate::{
+    api::{Address, RequestInfo, headers},
+    message::{Answer, Request, handler, reject},
+};
+
+/// Left in a request's extensions, in an `Arc`.
+#[derive(Debug)]
+pub(crate) struct Classified {
+    pub(crate) address: Address,
+    pub(crate) info: RequestInfo,
+}
+
+#[derive(Clone)]
+pub(crate) struct Classify<S> {
+    pub(crate) inner: S,
+    /// Whether a token's claim can name the cluster.
+    pub(crate) read_claim: bool,
+}
+
+handler! {
+    Classify<S>, Either<Ready<Answer>, Labelled<S::Future>>,
+
+    fn call(&mut self, mut request: Request) -> Self::Future {
+        // First, so that `Connection` cannot later strip a header on which a decision was based.
+        headers::remove_hop_by_hop(request.headers_mut());
+        match Address::parse(request.method(), request.uri(), request.headers(), self.read_claim) {
+            Ok((address, info)) => {
+                let classified = Arc::new(Classified { address, info });
+                request.extensions_mut().insert(classified.clone());
+                Either::Right(Labelled { inner: self.inner.call(request), classified })
+            }
+            Err(error) => Either::Left(ready(Ok(reject(request, StatusCode::BAD_REQUEST, error)))),
+        }
+    }
+}
+
+pin_project! {
+    /// Leaves the classification in the response's extensions, for the layer above.
+    pub(crate) struct Labelled<F> {
+        #[pin]
+        inner: F,
+        classified: Arc<Classified>,
+    }
+}
+
+impl<F: Future<Output = Answer>> Future for Labelled<F> {
+    type Output = Answer;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
+        let this = self.project();
+        let Ok(mut response) = ready!(this.inner.poll(cx));
+        response.extensions_mut().insert(this.classified.clone());
+        Poll::Ready(Ok(response))
+    }
+}

@@ -1,0 +1,197 @@
+//! `shardgate migration`.
+
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use jiff::Timestamp;
+use tokio::time::{sleep, timeout};
+
+use super::{
+    output::{self, Progress},
+    remote::Remote,
+};
+use crate::{
+    admin::{
+        client::{CallError, Client, EndOptions},
+        wire::{Migration, StartRequest},
+    },
+    api::{ShardName, WorkspacePath},
+    state::{Owner, Phase},
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Close a cluster, so that its data can be copied
+    Start(Start),
+    /// Reopen a cluster on its destination
+    Finish(End),
+    /// Reopen a cluster on its origin
+    Abort(End),
+    /// Show each cluster's latest migration
+    List(Remote),
+    /// Wait until a cluster's migration has ended, or is in some phase
+    Wait(Wait),
+}
+
+#[derive(clap::Args)]
+pub(super) struct Start {
+    /// The cluster's name, or a declared workspace path
+    cluster: WorkspacePath,
+    /// The shard to move it to [default: it stays]
+    #[arg(long, visible_alias = "to", value_name = "SHARD")]
+    destination: Option<ShardName>,
+    /// Who holds the migration [default: admin]
+    #[arg(long, value_parser = |name: &str| Owner::try_from(name.to_owned()))]
+    owner: Option<Owner>,
+    /// A workspace path by which clients reach the cluster; may be repeated
+    #[arg(long = "path", alias = "paths", value_name = "PATH", value_delimiter = ',')]
+    paths: Vec<WorkspacePath>,
+    /// Only if the cluster's latest migration has this revision
+    #[arg(long, value_name = "REVISION")]
+    if_match: Option<u64>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(clap::Args)]
+pub(super) struct End {
+    /// The cluster's name, or a declared workspace path
+    cluster: WorkspacePath,
+    #[command(flatten)]
+    options: EndOptions,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Wait {
+    /// The cluster's name, or a declared workspace path
+    cluster: WorkspacePath,
+    /// The phase to wait for [default: Completed or Aborted]
+    #[arg(long = "for", visible_alias = "phase", value_name = "PHASE", value_parser = parse_phase)]
+    phase: Option<Phase>,
+    /// Fail after this long, such as 5m [default: no limit]
+    #[arg(long, value_name = "DURATION", value_parser = crate::duration::parse)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+fn parse_phase(text: &str) -> Result<Phase, String> {
+    let known = Phase::ALL.into_iter().find(|phase| phase.to_string().eq_ignore_ascii_case(text));
+    known.ok_or_else(|| format!("the phases are {:?}", Phase::ALL))
+}
+
+pub(super) async fn run(command: Command) -> anyhow::Result<()> {
+    let (migration, remote) = match command {
+        Command::Start(Start { cluster, destination, owner, paths, if_match, remote }) => {
+            let (client, request) =
+                (remote.client()?, StartRequest { owner, destination, paths: Some(paths) });
+            (with_progress("closing", &cluster, client.start(&cluster, &request, if_match)).await?, remote)
+        }
+        Command::Finish(End { cluster, options, remote }) => {
+            (with_progress("reopening", &cluster, remote.client()?.finish(&cluster, &options)).await?, remote)
+        }
+        Command::Abort(End { cluster, options, remote }) => {
+            (with_progress("reopening", &cluster, remote.client()?.abort(&cluster, &options)).await?, remote)
+        }
+        Command::Wait(Wait { cluster, phase, timeout, remote }) => {
+            (wait(&remote.client()?, &cluster, phase, timeout).await?, remote)
+        }
+        Command::List(remote) => {
+            return remote.output.show(&remote.client()?.migrations().await?, |list| {
+                match list.items.as_slice() {
+                    [] => "No migrations. Start one with `shardgate migration start CLUSTER`.".into(),
+                    items => table(items),
+                }
+            });
+        }
+    };
+    for warning in &migration.warnings {
+        output::note(format_args!("warning: {warning}"));
+    }
+    remote.output.show(&migration, |migration| table(std::slice::from_ref(migration)))
+}
+
+/// Says nothing about a call that returns at once.
+async fn with_progress<T>(doing: &str, cluster: &WorkspacePath, call: impl Future<Output = T>) -> T {
+    let report = async {
+        sleep(POLL_INTERVAL).await;
+        let progress = Progress::new();
+        progress.update(format!("{doing} {cluster}"));
+        std::future::pending().await
+    };
+    tokio::select! {
+        result = call => result,
+        never = report => never,
+    }
+}
+
+async fn wait(
+    client: &Client,
+    cluster: &WorkspacePath,
+    wanted: Option<Phase>,
+    limit: Option<Duration>,
+) -> anyhow::Result<Migration> {
+    let goal = wanted.map_or("Completed or Aborted".into(), |phase| phase.to_string());
+    let awaits_start = wanted.is_some_and(Phase::is_closed);
+    let progress = Progress::new();
+    let mut seen = None;
+    let poll = async {
+        loop {
+            let state = match client.migration(cluster).await {
+                Ok(found) if wanted.map_or(!found.phase.is_closed(), |phase| phase == found.phase) => {
+                    return Ok(found);
+                }
+                Ok(found) if !awaits_start && !found.phase.is_closed() => {
+                    bail!("the migration of {cluster} ended as {}, not {goal}", found.phase)
+                }
+                Ok(found) => format!("is {} (owner {:?})", found.phase, found.owner),
+                Err(CallError::Refused(status)) if status.code == 404 && awaits_start => {
+                    "has no migration".into()
+                }
+                // A gate that has answered before may be restarting.
+                Err(CallError::Unreachable(_)) if seen.is_some() => {
+                    "is behind a gate that does not answer".into()
+                }
+                Err(error) => return Err(error.into()),
+            };
+            progress.update(format!("{cluster} {state}; waiting for {goal}"));
+            seen = Some(state);
+            sleep(POLL_INTERVAL).await;
+        }
+    };
+    let Some(limit) = limit else { return poll.await };
+    let result = timeout(limit, poll).await;
+    let state = seen.unwrap_or_else(|| "could not be read".into());
+    result
+        .map_err(|_| anyhow!("after {}, {cluster} {state}, not {goal}", humantime::format_duration(limit)))?
+}
+
+fn table(migrations: &[Migration]) -> String {
+    let header =
+        ["CLUSTER", "PHASE", "OWNER", "ORIGIN", "DESTINATION", "ROUTE", "WATCHES", "CLOSED FOR", "STARTED"];
+    let rows = migrations.iter().map(|migration| {
+        let closed_for =
+            migration.ended_at.unwrap_or_else(Timestamp::now).duration_since(migration.started_at);
+        [
+            migration.cluster.to_string(),
+            migration.phase.to_string(),
+            migration.owner.clone(),
+            migration.origin.to_string(),
+            migration.destination.as_ref().map_or("-".into(), ToString::to_string),
+            migration.route.to_string(),
+            migration.open_watches.to_string(),
+            match closed_for.as_secs() {
+                ..60 => format!("{:.1}s", closed_for.as_secs_f64().max(0.0)),
+                seconds => {
+                    humantime::format_duration(Duration::from_secs(seconds.unsigned_abs())).to_string()
+                }
+            },
+            format!("{:.0}", migration.started_at),
+        ]
+    });
+    output::table(header, rows)
+}

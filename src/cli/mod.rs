@@ -1,0 +1,92 @@
+//! The command line.
+
+mod certs;
+mod check;
+mod migration;
+mod output;
+mod remote;
+mod serve;
+mod status;
+
+use std::{io, process::ExitCode};
+
+use clap::{CommandFactory, Parser};
+use tokio::runtime::{Builder, Runtime};
+
+use crate::demo;
+
+/// Where `serve --kubeconfig` keeps its files, and so where the other commands look first.
+const DEFAULT_STATE_DIR: &str = ".shardgate";
+
+/// A reverse proxy that understands the Kubernetes API, and moves logical clusters between shards.
+#[derive(Parser)]
+#[command(name = "shardgate", version, after_help = "New here? Run `shardgate demo`.")]
+enum Command {
+    /// Run the gate
+    Serve(serve::Args),
+    /// Close, reopen and move clusters
+    #[command(subcommand)]
+    Migration(migration::Command),
+    /// Show a running gate's shards and closed clusters
+    Status(remote::Remote),
+    /// Check a config and the files that it names
+    Check(check::Args),
+    /// Make certificates for a trial
+    Certs(certs::Args),
+    /// Watch a move between two in-memory shards, then try the gate yourself
+    Demo {
+        /// Stop after the move
+        #[arg(long)]
+        exit: bool,
+    },
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+/// Runs the command in the process's arguments. The exit status is 0 for success, 1 for failure and 2
+/// for bad usage.
+pub fn main() -> ExitCode {
+    match run(Command::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever reads the output, such as `head`, has seen enough.
+        Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Serve(args) => serve::run(args),
+        Command::Migration(command) => runtime(Some(1))?.block_on(migration::run(command)),
+        Command::Status(remote) => runtime(Some(1))?.block_on(status::run(&remote)),
+        Command::Check(args) => check::run(&args),
+        Command::Certs(args) => certs::run(args),
+        Command::Demo { exit } => runtime(None)?.block_on(async {
+            let stop = serve::stop_signal()?;
+            tokio::select! {
+                result = demo::run(exit, output::print) => result,
+                () = stop => Ok(()),
+            }
+        }),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "shardgate", &mut script);
+            output::print(String::from_utf8_lossy(&script).trim_end())
+        }
+    }
+}
+
+/// `None` is a worker for every CPU.
+fn runtime(workers: Option<usize>) -> io::Result<Runtime> {
+    match workers {
+        Some(1) => Builder::new_current_thread().enable_all().build(),
+        Some(workers) => Builder::new_multi_thread().worker_threads(workers).enable_all().build(),
+        None => Builder::new_multi_thread().enable_all().build(),
+    }
+}

@@ -1,0 +1,83 @@
+//! Results go to standard output, as tables or JSON. Progress and errors go to standard error.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    time::Duration,
+};
+
+use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub(super) enum Format {
+    #[default]
+    Table,
+    Json,
+}
+
+impl Format {
+    pub(super) fn show<T: Serialize>(
+        self,
+        value: &T,
+        for_people: impl FnOnce(&T) -> String,
+    ) -> anyhow::Result<()> {
+        match self {
+            Self::Table => print(&for_people(value)),
+            Self::Json => print(&serde_json::to_string_pretty(value)?),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed")]
+pub(super) struct ReaderLeft;
+
+pub(super) fn print(text: &str) -> anyhow::Result<()> {
+    writeln!(io::stdout(), "{text}").map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => ReaderLeft.into(),
+        _ => anyhow::Error::from(error).context("cannot write to standard output"),
+    })
+}
+
+pub(super) fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+pub(super) fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 3));
+    }
+    table.trim_fmt()
+}
+
+/// What a command is waiting for: a spinner on a terminal, and elsewhere a line whenever it changes.
+pub(super) struct Progress(ProgressBar);
+
+impl Progress {
+    pub(super) fn new() -> Self {
+        let bar = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
+        if let Ok(style) = ProgressStyle::with_template("{spinner} {wide_msg} {elapsed}") {
+            bar.set_style(style);
+        }
+        Self(bar)
+    }
+
+    pub(super) fn update(&self, message: String) {
+        if self.0.message() == message {
+            return;
+        }
+        if self.0.is_hidden() {
+            note(&message);
+        } else if self.0.message().is_empty() {
+            self.0.enable_steady_tick(Duration::from_millis(100));
+        }
+        self.0.set_message(message);
+    }
+}

@@ -1,0 +1,51 @@
+//! The flags by which a command finds a running gate.
+
+use std::path::{Path, PathBuf};
+
+use super::{DEFAULT_STATE_DIR, output::Format};
+use crate::{
+    admin::client::Client,
+    config::{ADMIN_TOKEN_FILE, AdminAccess, DEFAULT_ADMIN_ADDRESS},
+};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Gate")]
+pub(super) struct Remote {
+    /// The admin API [env: SHARDGATE_ADMIN] [default: http://127.0.0.1:9443]
+    #[arg(long, value_name = "URL")]
+    admin: Option<String>,
+    /// The admin token [env: SHARDGATE_TOKEN_FILE] [default: .shardgate/admin.token]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// The CA of an https admin API [env: SHARDGATE_CA_FILE] [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// Take all three from the gate's config
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// How to print the result
+    #[arg(short, long, value_enum, default_value_t, help_heading = None)]
+    pub(super) output: Format,
+}
+
+impl Remote {
+    /// A flag wins over `--config`, and that over the environment, which may be left from another gate.
+    pub(super) fn client(&self) -> anyhow::Result<Client> {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let base = match &self.config {
+            Some(config) => AdminAccess::from_config(config)?,
+            None => AdminAccess {
+                url: variable("SHARDGATE_ADMIN").unwrap_or_else(|| DEFAULT_ADMIN_ADDRESS.to_string()),
+                token_file: variable("SHARDGATE_TOKEN_FILE")
+                    .map_or_else(|| Path::new(DEFAULT_STATE_DIR).join(ADMIN_TOKEN_FILE), PathBuf::from),
+                certificate: variable("SHARDGATE_CA_FILE").map(PathBuf::from),
+            },
+        };
+        let url = self.admin.clone().unwrap_or(base.url);
+        Client::new(AdminAccess {
+            url: if url.contains("://") { url } else { format!("http://{url}") },
+            token_file: self.token_file.clone().unwrap_or(base.token_file),
+            certificate: self.ca_file.clone().or(base.certificate),
+        })
+    }
+}

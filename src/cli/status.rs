@@ -1,0 +1,30 @@
+//! `shardgate status`.
+
+use super::{output, remote::Remote};
+use crate::{admin::wire::GateStatus, api::ClusterName};
+
+pub(super) async fn run(remote: &Remote) -> anyhow::Result<()> {
+    remote.output.show(&remote.client()?.status().await?, describe)
+}
+
+fn describe(status: &GateStatus) -> String {
+    let rows = status.shards.iter().map(|shard| {
+        let health = shard.problem.clone().unwrap_or_else(|| "ok".into());
+        [
+            shard.name.to_string(),
+            shard.kind.to_string(),
+            shard.url.clone(),
+            shard.connections.to_string(),
+            health,
+        ]
+    });
+    let closed: Vec<&str> = status.closed_clusters.iter().map(ClusterName::as_str).collect();
+    format!(
+        "{}\n\nClosed clusters: {}\nOpen watches:    {}\nOther streams:   {}\nVersion:         {}",
+        output::table(["SHARD", "KIND", "URL", "CONNECTIONS", "HEALTH"], rows),
+        if closed.is_empty() { "none".into() } else { closed.join(", ") },
+        status.open_watches,
+        status.open_streams,
+        status.version,
+    )
+}

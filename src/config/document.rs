@@ -1,0 +1,101 @@
+//! A YAML or JSON file whose errors read `file:line: key: cause`.
+
+use std::{
+    fmt::Display,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{anyhow, ensure};
+use serde::de::DeserializeOwned;
+use serde_saphyr::{
+    MessageFormatter, UserMessageFormatter,
+    granit_parser::{Event, Parser},
+};
+
+use crate::files;
+
+pub(super) struct Document {
+    path: PathBuf,
+    text: String,
+}
+
+impl Document {
+    pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
+        let text = files::read_text(path)?;
+        ensure!(!text.trim().is_empty(), "{} is empty", path.display());
+        Ok(Self { path: path.into(), text })
+    }
+
+    /// A path in the file is relative to the file.
+    pub(super) fn path_to(&self, file: &Path) -> PathBuf {
+        self.path.parent().unwrap_or(Path::new("")).join(file)
+    }
+
+    pub(super) fn parse<T: DeserializeOwned>(&self) -> anyhow::Result<T> {
+        let mut key = String::new();
+        let parsed = serde_saphyr::with_deserializer_from_str(&self.text, |deserializer| {
+            serde_path_to_error::deserialize(deserializer).map_err(|error| {
+                key = error.path().to_string().trim_end_matches(['.', '?']).into();
+                error.into_inner()
+            })
+        });
+        parsed.map_err(|error| {
+            // Not the parser's snippet of the file, which may be the wrong file and hold a secret.
+            let cause = UserMessageFormatter.format_message(error.without_snippet());
+            // The parser blames the parent for a value that parses as YAML but is not valid here.
+            let parsed_to = error.location().map_or(1, |location| location.line() as usize);
+            self.error_on(parsed_to.max(self.line_of(&key)), &key, cause)
+        })
+    }
+
+    /// `key` is spelled like `shards[0].url`.
+    pub(super) fn error(&self, key: &str, cause: impl Display) -> anyhow::Error {
+        self.error_on(self.line_of(key), key, cause)
+    }
+
+    fn error_on(&self, line: usize, key: &str, cause: impl Display) -> anyhow::Error {
+        let key = if key.is_empty() { String::new() } else { format!(" {key}:") };
+        anyhow!("{}:{line}:{key} {cause:#}", self.path.display())
+    }
+
+    /// The line of `key` or, if it is absent, of its nearest ancestor.
+    fn line_of(&self, key: &str) -> usize {
+        enum Open {
+            /// With the key whose value comes next.
+            Map(Option<String>),
+            /// With the index of the next item.
+            List(usize),
+        }
+        let mut open: Vec<(String, Open)> = Vec::new();
+        let mut line = 1;
+        for (event, span) in Parser::new_from_str(&self.text).map_while(Result::ok) {
+            let opens = match &event {
+                Event::MappingStart { .. } => Some(Open::Map(None)),
+                Event::SequenceStart { .. } => Some(Open::List(0)),
+                Event::Scalar { .. } | Event::Alias { .. } => None,
+                Event::MappingEnd { .. } | Event::SequenceEnd { .. } => {
+                    open.pop();
+                    continue;
+                }
+                _ => continue,
+            };
+            let (path, begins_here) = match (open.last_mut(), &event) {
+                (Some((parent, Open::Map(next @ None))), Event::Scalar { value: name, .. }) => {
+                    (next.insert(format!("{parent}.{name}").trim_start_matches('.').into()).clone(), true)
+                }
+                (Some((_, Open::Map(next))), _) => (next.take().unwrap_or_default(), false),
+                (Some((parent, Open::List(next))), _) => {
+                    (format!("{parent}[{}]", std::mem::replace(next, *next + 1)), true)
+                }
+                (None, _) => (String::new(), false),
+            };
+            if begins_here
+                && key.strip_prefix(&path).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
+            {
+                line = span.start.line();
+            }
+            open.extend(opens.map(|kind| (path, kind)));
+        }
+        line
+    }
+}

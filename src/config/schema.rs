@@ -1,0 +1,149 @@
+//! The config file as it is written. `docs/configuration.md` explains each key.
+
+use std::{net::SocketAddr, num::NonZeroU16, path::PathBuf};
+
+use serde::{Deserialize, Deserializer};
+
+use super::{DEFAULT_ADMIN_ADDRESS, Document};
+use crate::{
+    api::{ClusterName, ShardName, WorkspacePath},
+    migration::Settings,
+    state::ShardKind,
+};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct File {
+    #[serde(rename = "version")]
+    _version: u32,
+    pub(super) workers: Option<NonZeroU16>,
+    pub(super) listen: Listen,
+    #[serde(default, deserialize_with = "or_default")]
+    pub(super) admin: Admin,
+    #[serde(default, deserialize_with = "or_default")]
+    pub(super) authentication: Authentication,
+    pub(super) shards: Vec<Shard>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub(super) clusters: Vec<Cluster>,
+    pub(super) default_cluster: Option<ClusterName>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub(super) migration: Settings,
+    #[serde(default, deserialize_with = "or_default")]
+    pub(super) state: State,
+}
+
+/// A section whose every line is commented out is null.
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(section: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(section)?.unwrap_or_default())
+}
+
+impl File {
+    /// The version comes first, because another version's keys would only be reported as unknown.
+    pub(super) fn parse(document: &Document) -> anyhow::Result<Self> {
+        #[derive(Deserialize)]
+        #[serde(expecting = "a map with the keys version, listen and shards")]
+        struct Versioned {
+            version: Option<u32>,
+        }
+        match document.parse::<Versioned>()?.version {
+            Some(1) => document.parse(),
+            Some(other) => {
+                Err(document.error("version", format!("this release reads version 1, not {other}")))
+            }
+            None => Err(document.error("version", "missing; begin the file with `version: 1`")),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Address(pub(super) SocketAddr);
+
+impl TryFrom<String> for Address {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let hint = "give an IP address and a port, such as 127.0.0.1:8443 or 0.0.0.0:8443";
+        text.parse().map(Self).map_err(|_| format!("{text:?} is not an address to listen on; {hint}"))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct Listen {
+    pub(super) address: Address,
+    pub(super) cert_file: Option<PathBuf>,
+    pub(super) key_file: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct Admin {
+    pub(super) address: Address,
+    pub(super) cert_file: Option<PathBuf>,
+    pub(super) key_file: Option<PathBuf>,
+    pub(super) token_file: Option<PathBuf>,
+}
+
+impl Default for Admin {
+    fn default() -> Self {
+        Self { address: Address(DEFAULT_ADMIN_ADDRESS), cert_file: None, key_file: None, token_file: None }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct Authentication {
+    #[serde(rename = "clientCAFile")]
+    pub(super) client_ca_file: Option<PathBuf>,
+    pub(super) request_header: Option<RequestHeader>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct RequestHeader {
+    #[serde(rename = "clientCAFile")]
+    pub(super) client_ca_file: PathBuf,
+    #[serde(default)]
+    pub(super) allowed_names: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct Shard {
+    pub(super) name: ShardName,
+    #[serde(default)]
+    pub(super) kind: ShardKind,
+    pub(super) url: String,
+    pub(super) ca_file: Option<PathBuf>,
+    pub(super) server_name: Option<String>,
+    pub(super) proxy_client: Option<KeyPair>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct KeyPair {
+    pub(super) cert_file: PathBuf,
+    pub(super) key_file: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Cluster {
+    pub(super) name: ClusterName,
+    pub(super) shard: Option<ShardName>,
+    #[serde(default)]
+    pub(super) paths: Vec<WorkspacePath>,
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct State {
+    pub(super) dir: PathBuf,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self { dir: "state".into() }
+    }
+}

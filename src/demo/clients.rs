@@ -1,0 +1,98 @@
+//! The demo's clients: a stock kube-rs watcher, and a writer. Each reports what it sees.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{
+    Api, ResourceExt,
+    api::{ObjectMeta, PostParams},
+    runtime::{
+        WatchStreamExt, reflector,
+        watcher::{self, Event, watcher},
+    },
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Narrator;
+
+/// Without kube's own retries, so that the story shows what the gate answered.
+pub(super) fn configmaps(gate_url: &str) -> anyhow::Result<Api<ConfigMap>> {
+    let mut config = kube::Config::new(gate_url.parse()?);
+    config.default_retry = false;
+    // The gate is plain HTTP here; this keeps kube from needing the system's CAs.
+    config.root_cert = Some(Vec::new());
+    Ok(Api::namespaced(config.try_into()?, "default"))
+}
+
+/// Keeps a cache, as a controller does.
+pub(super) struct Watcher {
+    cache: reflector::Store<ConfigMap>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Watcher {
+    pub(super) fn start(who: &'static str, api: Api<ConfigMap>, narrator: Narrator) -> Self {
+        let (cache, writer) = reflector::store();
+        let events = watcher(api, watcher::Config::default()).default_backoff().reflect(writer);
+        let seen = cache.clone();
+        let task = tokio::spawn(events.for_each(move |event| {
+            let line = match event {
+                Ok(Event::InitDone) => {
+                    Some(format!("listed {} ConfigMaps, and watches from there", seen.len()))
+                }
+                Ok(Event::Apply(object)) => Some(format!("saw {}", describe(&object))),
+                Ok(_) => None,
+                Err(watcher::Error::WatchError(status)) => {
+                    Some(format!("its watch ended with an ERROR event, {} {}", status.code, status.reason))
+                }
+                Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) => {
+                    Some(format!("its list got {} {}, so it backs off", status.code, status.reason))
+                }
+                Err(other) => Some(other.to_string()),
+            };
+            line.inspect(|line| narrator.say(who, line));
+            std::future::ready(())
+        }));
+        Self { cache, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Waits until the cache holds exactly these names, which are sorted.
+    pub(super) async fn until_it_has(&self, names: &[String]) {
+        let cached = || {
+            self.cache
+                .state()
+                .iter()
+                .map(|object| object.name_any())
+                .collect::<std::collections::BTreeSet<_>>()
+        };
+        while !cached().iter().eq(names) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
+
+/// Creates a ConfigMap, and tries again for as long as the gate invites it to.
+pub(super) async fn write(api: &Api<ConfigMap>, name: &str, narrator: &Narrator) -> kube::Result<()> {
+    let metadata = ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() };
+    let object = ConfigMap { metadata, ..ConfigMap::default() };
+    loop {
+        match api.create(&PostParams::default(), &object).await {
+            Ok(created) => {
+                narrator.say("writer", format!("created {}", describe(&created)));
+                return Ok(());
+            }
+            Err(kube::Error::Api(status)) if status.code == 503 => {
+                let seconds = status.details.map_or(1, |details| details.retry_after_seconds);
+                narrator
+                    .say("writer", format!("{name} got 503 {}, with Retry-After: {seconds}", status.reason));
+                tokio::time::sleep(Duration::from_secs(seconds.into())).await;
+            }
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+fn describe(object: &ConfigMap) -> String {
+    format!("{} at resourceVersion {}", object.name_any(), object.resource_version().unwrap_or_default())
+}

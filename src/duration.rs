@@ -1,0 +1,22 @@
+//! Durations as people write them: `250ms`, `30s`, `1h 30m`.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, de::Error};
+
+/// Far above any use, and far below what overflows a clock.
+const MAX: Duration = Duration::from_secs(366 * 24 * 60 * 60);
+
+pub(crate) fn parse(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= MAX => Ok(duration),
+        Ok(_) => Err(format!("{text:?} is longer than a year")),
+        Err(_) => {
+            Err(format!("{text:?} is not a duration; give a number and a unit, such as 500ms, 30s or 1h"))
+        }
+    }
+}
+
+pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    parse(&String::deserialize(deserializer)?).map_err(D::Error::custom)
+}

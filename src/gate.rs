@@ -1,0 +1,124 @@
+//! A running gate: the stack, its two listeners, and their end.
+
+use std::{sync::Arc, time::Duration};
+
+use tower::ServiceBuilder;
+use tracing::info;
+
+use crate::{
+    admin::{self, Admin},
+    classify::Classify,
+    config::{ADMIN_TOKEN_FILE, Config},
+    identity::{Authentication, Identity},
+    message::Handler,
+    migration::{Admission, Bypass, Coordinator, MigrationGate},
+    observe::{Metrics, Observe},
+    secret::Token,
+    server::{Listener, Shutdown},
+    store::Store,
+    traffic::Ending,
+    upstream::{Shards, Upstream},
+};
+
+/// How long requests have to finish once the gate stops.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Every request passes these layers, top to bottom.
+fn stack(
+    metrics: Arc<Metrics>,
+    authentication: Authentication,
+    admission: Admission,
+    shards: Shards,
+) -> impl Handler {
+    let read_claim = admission.coordinator.snapshot().topology.routes_by_token();
+    let (authentication, admission) = (Arc::new(authentication), Arc::new(admission));
+    ServiceBuilder::new()
+        .layer_fn(|inner| Observe { inner, metrics: metrics.clone() })
+        .layer_fn(|inner| Classify { inner, read_claim })
+        .layer_fn(|inner| Identity { inner, authentication: authentication.clone() })
+        .layer_fn(|inner| MigrationGate { inner, admission: admission.clone() })
+        .service(Upstream { shards })
+}
+
+/// A gate that is serving. Dropping it stops the listeners without waiting for requests.
+pub struct Gate {
+    url: String,
+    admin_url: String,
+    coordinator: Arc<Coordinator>,
+    shutdown: Shutdown,
+}
+
+impl Gate {
+    /// Opens the state folder and starts serving on the current Tokio runtime.
+    ///
+    /// # Errors
+    ///
+    /// If the state folder is in use or damaged, or an address cannot be bound.
+    pub async fn start(config: Config) -> anyhow::Result<Self> {
+        let store = Store::open(&config.state_dir)?;
+        Self::start_in(config, store)
+    }
+
+    pub(crate) fn start_in(config: Config, store: Store) -> anyhow::Result<Self> {
+        let token = match config.admin_token {
+            Some(token) => token,
+            None => Token::read_or_generate(&store.dir().join(ADMIN_TOKEN_FILE))?,
+        };
+        let coordinator = Arc::new(Coordinator::new(config.topology, store)?);
+        let (listener, admin_listener) = (Listener::bind(config.listen)?, Listener::bind(config.admin)?);
+        let (shards, metrics, shutdown) =
+            (Shards::from(config.shards), Arc::<Metrics>::default(), Shutdown::default());
+        let gate = Self { url: listener.url(), admin_url: admin_listener.url(), coordinator, shutdown };
+
+        let admin = Admin {
+            token,
+            coordinator: gate.coordinator.clone(),
+            shards: shards.clone(),
+            metrics: metrics.clone(),
+            stopping: gate.shutdown.requested.clone(),
+        };
+        admin_listener.spawn(admin::service(admin), &gate.shutdown);
+        let bypass = Bypass::new(config.migration.bypass_groups.clone(), shards.clone());
+        let admission =
+            Admission { coordinator: gate.coordinator.clone(), bypass, settings: config.migration };
+        listener.spawn(stack(metrics, config.authentication, admission, shards), &gate.shutdown);
+        Ok(gate)
+    }
+
+    /// Where clients connect, such as `https://127.0.0.1:8443`.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Where the admin API is served.
+    pub fn admin_url(&self) -> &str {
+        &self.admin_url
+    }
+
+    /// Stops accepting, ends watches so that their clients can resume, and gives other requests ten
+    /// seconds to finish.
+    pub async fn shutdown(self) {
+        self.shutdown.requested.cancel();
+        self.shutdown.connections.close();
+        let finished = async {
+            // More than once, because a connection may admit a few more requests while it closes.
+            loop {
+                self.coordinator.end_streams(Ending::Shutdown, |_| true);
+                if tokio::time::timeout(Duration::from_millis(200), self.shutdown.connections.wait())
+                    .await
+                    .is_ok()
+                {
+                    break;
+                }
+            }
+        };
+        let is_clean = tokio::time::timeout(SHUTDOWN_TIMEOUT, finished).await.is_ok();
+        info!(all_requests_finished = is_clean, "stopped");
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.shutdown.requested.cancel();
+    }
+}

@@ -1,0 +1,5 @@
+//! The `shardgate` command.
+
+fn main() -> std::process::ExitCode {
+    shardgate::cli::main()
+}

@@ -1,0 +1,136 @@
+//! The messages that pass through the stack, and the one place where a `Status` becomes a response.
+
+use std::{convert::Infallible, time::Duration};
+
+pub(crate) use axum::body::Body;
+use bytes::Bytes;
+use http::{
+    HeaderValue, StatusCode,
+    header::{CACHE_CONTROL, CONTENT_TYPE, EXPECT, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS},
+};
+use http_body::Body as _;
+use http_body_util::{BodyExt, Limited};
+use tower::Service;
+
+use crate::api::{Status, watch::Encoding};
+
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type Request = http::Request<Body>;
+pub(crate) type Response = http::Response<Body>;
+
+/// Above the API server's own limit of 3 MiB.
+const MAX_DISCARDED_BYTES: usize = 4 << 20;
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A layer of the stack, or the whole of it. It is always ready, and a refusal is a response.
+pub(crate) trait Handler:
+    Service<Request, Response = Response, Error = Infallible, Future: Send> + Clone + Send + Sync + 'static
+{
+}
+
+impl<S> Handler for S where
+    S: Service<Request, Response = Response, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + Sync
+        + 'static
+{
+}
+
+/// Implements `Service` for a [`Handler`], given its future and its `call`.
+macro_rules! handler {
+    ($name:ident $(<$inner:ident>)?, $future:ty, $($call:tt)+) => {
+        impl$(<$inner: $crate::message::Handler>)? tower::Service<$crate::message::Request> for $name$(<$inner>)? {
+            type Response = $crate::message::Response;
+            type Error = std::convert::Infallible;
+            type Future = $future;
+
+            fn poll_ready(&mut self, _: &mut std::task::Context<'_>) -> std::task::Poll<Result<(), Self::Error>> {
+                std::task::Poll::Ready(Ok(()))
+            }
+
+            $($call)+
+        }
+    };
+}
+pub(crate) use handler;
+
+pub(crate) type Answer = Result<Response, Infallible>;
+
+/// What the gate did with a request. A response without one was forwarded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Decision {
+    #[default]
+    Forwarded,
+    /// Forwarded to a closed cluster.
+    Bypassed,
+    /// 410, as a status or as an event.
+    Expired,
+    /// 503 from a closed cluster.
+    Refused,
+    /// A bad path, an unknown cluster or a bad credential.
+    Rejected,
+    /// The shard did not answer.
+    Failed,
+}
+
+impl Decision {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Forwarded => "forwarded",
+            Self::Bypassed => "bypassed",
+            Self::Expired => "expired",
+            Self::Refused => "refused",
+            Self::Rejected => "rejected",
+            Self::Failed => "failed",
+        }
+    }
+
+    pub(crate) fn mark(self, mut response: Response) -> Response {
+        response.extensions_mut().insert(self);
+        response
+    }
+}
+
+pub(crate) fn status_response(status: &Status) -> Response {
+    let mut response = Response::new(Body::from(status.to_json()));
+    *response.status_mut() = StatusCode::from_u16(status.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    if let Some(details) = &status.details {
+        headers.insert(RETRY_AFTER, details.retry_after_seconds.into());
+    }
+    response
+}
+
+/// A watch that fails as an API server's does: HTTP 200, one `ERROR` event, end of stream.
+pub(crate) fn event_response(encoding: Encoding, status: &Status) -> Response {
+    let mut response = Response::new(Body::from(encoding.error_event(status)));
+    response.headers_mut().insert(CONTENT_TYPE, encoding.stream_content_type());
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
+    response
+}
+
+/// Answers a request in the gate, without forwarding it.
+pub(crate) fn answer(request: Request, decision: Decision, response: Response) -> Response {
+    // A client that sends its whole body before it reads would see a broken pipe instead of the answer.
+    if !request.body().is_end_stream() && !request.headers().contains_key(EXPECT) {
+        let mut body = Limited::new(request.into_body(), MAX_DISCARDED_BYTES);
+        tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, async move {
+            while let Some(Ok(_)) = body.frame().await {}
+        }));
+    }
+    decision.mark(response)
+}
+
+/// Answers a request that no shard should see.
+pub(crate) fn reject(request: Request, code: StatusCode, message: impl ToString) -> Response {
+    answer(request, Decision::Rejected, status_response(&Status::new(code, message)))
+}
+
+/// Reads a whole body of at most `limit` bytes.
+pub(crate) async fn read_body(body: Body, limit: usize) -> Result<Bytes, BoxError> {
+    Ok(Limited::new(body, limit).collect().await?.to_bytes())
+}

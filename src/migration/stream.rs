@@ -1,0 +1,155 @@
+//! The body of a watch, log or other long response, which the gate can end.
+//!
+//! A watch ends between two events, with an `ERROR` 410 that makes its client list again. Any other
+//! stream, and a watch that the gate cannot read, is cut, so that it does not look complete.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http::{StatusCode, header::CONTENT_LENGTH};
+use http_body::Frame;
+
+use super::gate;
+use crate::{
+    api::watch::{Encoding, Framer},
+    message::{Body, BoxError, Response},
+    sync::lock,
+    traffic::{Ending, Kind, Ticket},
+};
+
+/// Keeps a response under its ticket until its body is dropped.
+pub(super) fn track(response: Response, ticket: Arc<Ticket>) -> Response {
+    if ticket.entry.kind == Kind::Watch && response.status() != StatusCode::OK {
+        // A refusal, or a tunnel, which holds the ticket itself.
+        return response;
+    }
+    let encoding = Encoding::of_response(response.headers()).filter(|_| ticket.entry.kind == Kind::Watch);
+    let (mut head, body) = response.into_parts();
+    if head.status == StatusCode::SWITCHING_PROTOCOLS || http_body::Body::is_end_stream(&body) {
+        return Response::from_parts(head, body);
+    }
+    if encoding.is_some() {
+        head.headers.remove(CONTENT_LENGTH);
+    }
+    *lock(&ticket.entry.source) = Some(body);
+    Response::from_parts(
+        head,
+        Body::new(Tracked { ticket, framer: encoding.map(Framer::new), has_ended: false }),
+    )
+}
+
+struct Tracked {
+    ticket: Arc<Ticket>,
+    /// `None` if the gate cannot tell where events end.
+    framer: Option<Framer>,
+    has_ended: bool,
+}
+
+impl http_body::Body for Tracked {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let this = self.get_mut();
+        if this.has_ended {
+            return Poll::Ready(None);
+        }
+        let ending = this.ticket.poll_ending(cx);
+        let mut source = lock(&this.ticket.entry.source);
+        let cut = || Poll::Ready(Some(Err("the gate ended the stream".into())));
+        match (ending, &this.framer) {
+            (Poll::Ready(ending), Some(framer)) if framer.is_between_events() => {
+                (*source, this.has_ended) = (None, true);
+                let last =
+                    (ending == Ending::Expired).then(|| framer.encoding().error_event(&gate::expired()));
+                return Poll::Ready(last.map(|event| Ok(Frame::data(event))));
+            }
+            (Poll::Ready(_), None) => return cut(),
+            _ => {}
+        }
+        let Some(body) = source.as_mut() else { return cut() };
+        let mut frame = ready!(Pin::new(body).poll_frame(cx));
+        if let (Some(Ok(frame)), Some(framer)) = (&mut frame, &mut this.framer)
+            && let Some(chunk) = frame.data_mut()
+        {
+            match ending {
+                Poll::Pending => framer.skip(chunk),
+                Poll::Ready(_) => chunk.truncate(framer.advance(chunk)),
+            }
+        }
+        Poll::Ready(frame.map(|frame| frame.map_err(axum::Error::into_inner)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{FutureExt, StreamExt, stream};
+    use http::header::CONTENT_TYPE;
+    use http_body_util::{BodyExt, StreamBody};
+
+    use super::*;
+    use crate::{
+        api::Scope,
+        traffic::{Entry, Traffic},
+    };
+
+    /// A stream that sends `chunks` and then stays silent.
+    fn open(content_type: &str, chunks: &'static [&'static str]) -> (Body, Arc<Entry>) {
+        let frames = chunks.iter().map(|chunk| Ok::<_, BoxError>(Frame::data(Bytes::from(*chunk))));
+        let body = Body::new(StreamBody::new(stream::iter(frames).chain(stream::pending())));
+        let response = http::Response::builder().header(CONTENT_TYPE, content_type).body(body).unwrap();
+        let ticket = Arc::new(Traffic::default().register(Scope::Unnamed, Kind::Watch, 0));
+        let entry = ticket.entry.clone();
+        (track(response, ticket).into_body(), entry)
+    }
+
+    fn next(body: &mut Body) -> String {
+        match body.frame().now_or_never() {
+            None => "pending".into(),
+            Some(None) => "end".into(),
+            Some(Some(Err(_))) => "cut".into(),
+            Some(Some(Ok(frame))) => String::from_utf8(frame.into_data().unwrap().into()).unwrap(),
+        }
+    }
+
+    #[test]
+    fn the_event_under_way_is_finished_and_no_other_begun() {
+        let (mut body, entry) = open("application/json", &["{1}\n{2", "}\n{3}\n"]);
+        assert_eq!(next(&mut body), "{1}\n{2");
+        entry.end(Ending::Expired);
+        assert_eq!(next(&mut body), "}\n");
+        assert!(next(&mut body).starts_with(r#"{"type":"ERROR""#));
+        assert_eq!(next(&mut body), "end");
+    }
+
+    #[test]
+    fn an_event_that_is_never_finished_is_cut() {
+        let (mut body, entry) = open("application/json", &["{1"]);
+        assert_eq!(next(&mut body), "{1");
+        entry.end(Ending::Expired);
+        assert_eq!(next(&mut body), "pending");
+        entry.cut();
+        assert_eq!(next(&mut body), "cut");
+    }
+
+    #[test]
+    fn an_unreadable_watch_is_cut_at_once() {
+        let (mut body, entry) = open("application/cbor-seq", &["x"]);
+        entry.end(Ending::Expired);
+        assert_eq!(next(&mut body), "cut");
+    }
+
+    #[test]
+    fn shutting_down_does_not_make_a_watcher_list_again() {
+        let (mut body, entry) = open("application/json", &[]);
+        entry.end(Ending::Shutdown);
+        assert_eq!(next(&mut body), "end");
+    }
+}

@@ -1,0 +1,25 @@
+//! Where logs go, and in what form.
+
+use std::io::{self, IsTerminal};
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(crate) enum Format {
+    Text,
+    Json,
+}
+
+/// Sends logs to standard error.
+pub(crate) fn init(format: Format, level: LevelFilter) {
+    // Only this crate's: the verbose logs of HTTP libraries hold headers, and so credentials.
+    let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    let layer = fmt::layer().with_writer(io::stderr).with_target(false);
+    let layer = match format {
+        Format::Text => layer.with_ansi(io::stderr().is_terminal()).boxed(),
+        Format::Json => layer.json().flatten_event(true).boxed(),
+    };
+    // An embedder's own subscriber stays.
+    let _ = tracing_subscriber::registry().with(filter).with(layer).try_init();
+}

@@ -1,0 +1,100 @@
+//! Prometheus metrics. No label takes a value that a caller chooses.
+
+use std::time::Duration;
+
+use prometheus_client::{
+    encoding::{EncodeLabelSet, text},
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
+    registry::{Registry, Unit},
+};
+
+use crate::{api::Verb, message::Decision};
+
+const LATENCY_BUCKETS: [f64; 15] =
+    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0];
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct RequestLabels {
+    verb: &'static str,
+    code: u16,
+    decision: &'static str,
+}
+
+type VerbLabel = [(&'static str, &'static str); 1];
+
+/// What is counted as requests pass.
+pub(crate) struct Metrics {
+    requests: Family<RequestLabels, Counter>,
+    latency: Family<VerbLabel, Histogram>,
+}
+
+/// What is read from the gate at each scrape.
+pub(crate) struct Gauges {
+    pub(crate) open_watches: usize,
+    pub(crate) open_streams: usize,
+    /// By phase.
+    pub(crate) migrations: Vec<(String, usize)>,
+    /// By shard.
+    pub(crate) upstream_connections: Vec<(String, usize)>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self {
+            requests: Family::default(),
+            latency: Family::new_with_constructor(|| Histogram::new(LATENCY_BUCKETS)),
+        }
+    }
+}
+
+impl Metrics {
+    pub(super) fn record(&self, verb: Verb, code: u16, decision: Decision, latency: Duration) {
+        self.requests
+            .get_or_create(&RequestLabels { verb: verb.as_str(), code, decision: decision.as_str() })
+            .inc();
+        self.latency.get_or_create(&[("verb", verb.as_str())]).observe(latency.as_secs_f64());
+    }
+
+    /// The OpenMetrics text.
+    pub(crate) fn render(&self, gauges: Gauges) -> String {
+        let mut registry = Registry::with_prefix("shardgate");
+        registry.register("requests", "Requests answered", self.requests.clone());
+        let latency = self.latency.clone();
+        registry.register_with_unit(
+            "request_duration",
+            "Time to the response's headers",
+            Unit::Seconds,
+            latency,
+        );
+        registry.register("open_watches", "Watches that are open", gauge(gauges.open_watches));
+        registry.register(
+            "open_streams",
+            "Other streams that are open, such as tunnels",
+            gauge(gauges.open_streams),
+        );
+        let migrations = gauges_by("phase", gauges.migrations);
+        registry.register("migrations", "Clusters by the phase of their latest migration", migrations);
+        let connections = gauges_by("shard", gauges.upstream_connections);
+        registry.register("upstream_connections", "Pooled connections to shards", connections);
+        let mut page = String::new();
+        text::encode(&mut page, &registry).expect("writing to a String cannot fail");
+        page
+    }
+}
+
+fn gauge(value: usize) -> Gauge {
+    let gauge = Gauge::default();
+    gauge.set(value as i64);
+    gauge
+}
+
+fn gauges_by(
+    label: &'static str,
+    values: Vec<(String, usize)>,
+) -> Family<[(&'static str, String); 1], Gauge> {
+    let family = Family::<_, Gauge>::default();
+    for (name, value) in values {
+        family.get_or_create(&[(label, name)]).set(value as i64);
+    }
+    family
+}

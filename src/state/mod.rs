@@ -1,0 +1,13 @@
+//! What the gate knows about clusters: the config's topology, the migrations, and the snapshot of both
+//! that requests read. Plain data and pure functions.
+
+mod migration;
+mod paths;
+mod snapshot;
+mod topology;
+mod transition;
+
+pub(crate) use migration::{Migration, Owner, Phase, State};
+pub(crate) use snapshot::Snapshot;
+pub(crate) use topology::{DeclaredCluster, ShardId, ShardKind, Topology};
+pub(crate) use transition::{Action, Command, Precondition, Refusal};

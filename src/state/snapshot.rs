@@ -1,0 +1,156 @@
+//! One moment's answer to "which shard, and is the cluster open?". Requests read it without a lock.
+
+use std::{collections::HashMap, sync::Arc};
+
+use super::{Migration, ShardId, State, Topology, paths::PathIndex};
+use crate::api::{ClusterName, Scope, ShardName, WorkspacePath};
+
+/// Stored state that does not fit the config.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the migration of cluster {cluster} needs shard {shard}, which the config does not declare; \
+     put the shard back, and move the cluster off it before removing it"
+)]
+pub(crate) struct MissingShard {
+    cluster: ClusterName,
+    shard: ShardName,
+}
+
+/// A request for a cluster that no shard has.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) enum NotServed {
+    #[error("this gate does not serve cluster \"{0}\"; declare it under `clusters` in the gate's config")]
+    Cluster(WorkspacePath),
+    #[error("this gate does not serve requests across clusters, because its first shard is not kcp")]
+    Wildcard,
+    #[error("the request names no cluster; put /clusters/<name> before the path, or set `defaultCluster`")]
+    Unnamed,
+}
+
+/// Where a request belongs.
+#[derive(Debug)]
+pub(crate) struct Location<'a> {
+    pub(crate) shard: ShardId,
+    /// `None` for a wildcard, an unknown path, and a request to kcp that names no cluster.
+    pub(crate) cluster: Option<ClusterName>,
+    pub(crate) migration: Option<&'a Arc<Migration>>,
+}
+
+impl Location<'_> {
+    pub(crate) fn is_closed(&self) -> bool {
+        self.migration.is_some_and(|migration| migration.phase.is_closed())
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Snapshot {
+    pub(crate) topology: Arc<Topology>,
+    pub(crate) state: State,
+    routes: HashMap<ClusterName, (ShardId, Option<Arc<Migration>>)>,
+    paths: PathIndex,
+}
+
+impl Snapshot {
+    pub(crate) fn new(topology: Arc<Topology>, state: State) -> Result<Self, MissingShard> {
+        let declared = &topology.clusters;
+        let mut routes: HashMap<_, _> =
+            declared.iter().map(|(name, c)| (name.clone(), (c.shard, None))).collect();
+        for (cluster, migration) in &state.migrations {
+            let shard_id = |shard: &ShardName| {
+                let missing = || MissingShard { cluster: cluster.clone(), shard: shard.clone() };
+                topology.shard_id(shard).ok_or_else(missing)
+            };
+            migration
+                .destination
+                .as_ref()
+                .filter(|_| migration.phase.is_closed())
+                .map(shard_id)
+                .transpose()?;
+            routes.insert(cluster.clone(), (shard_id(migration.route())?, Some(migration.clone())));
+        }
+        // A workspace can be deleted and made again, so the newest claim to a path wins: ended migrations
+        // by age, then the config, then migrations in progress.
+        let mut migrations: Vec<&Migration> = state.migrations.values().map(Arc::as_ref).collect();
+        migrations.sort_by_key(|migration| migration.revision);
+        let claims_of = |closed: bool| {
+            let migrations = migrations.iter().filter(move |m| m.phase.is_closed() == closed);
+            migrations.flat_map(|m| m.paths.iter().map(|path| (path, &m.cluster)))
+        };
+        let configured = declared.iter().flat_map(|(name, c)| c.paths.iter().map(move |path| (path, name)));
+        let paths =
+            PathIndex::new(&claims_of(false).chain(configured).chain(claims_of(true)).collect::<Vec<_>>());
+        Ok(Self { topology, state, routes, paths })
+    }
+
+    /// The name behind a spelling, if the gate knows it.
+    pub(crate) fn resolve(&self, path: &WorkspacePath) -> Option<ClusterName> {
+        self.paths.resolve(path)
+    }
+
+    /// The one cluster that `scope` reaches, if the gate knows it.
+    pub(crate) fn cluster_of(&self, scope: &Scope) -> Option<ClusterName> {
+        match scope {
+            Scope::Cluster(path) => self.resolve(path),
+            Scope::Unnamed => self.topology.default_cluster.clone(),
+            Scope::Wildcard => None,
+        }
+    }
+
+    /// The shard that serves a cluster now.
+    pub(crate) fn route(&self, cluster: &ClusterName) -> Option<ShardId> {
+        self.routes.get(cluster).map(|(shard, _)| *shard).or(self.topology.catch_all())
+    }
+
+    pub(crate) fn locate(&self, scope: &Scope) -> Result<Location<'_>, NotServed> {
+        let cluster = self.cluster_of(scope);
+        if let Some((shard, migration)) = cluster.as_ref().and_then(|name| self.routes.get(name)) {
+            return Ok(Location { shard: *shard, cluster, migration: migration.as_ref() });
+        }
+        let shard = self.topology.catch_all().ok_or_else(|| match scope {
+            Scope::Cluster(path) => NotServed::Cluster(path.clone()),
+            Scope::Wildcard => NotServed::Wildcard,
+            Scope::Unnamed => NotServed::Unnamed,
+        })?;
+        Ok(Location { shard, cluster, migration: None })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::ShardKind;
+
+    fn located(topology: Topology, scope: &str) -> Result<(usize, Option<String>), NotServed> {
+        let scope = match scope {
+            "" => Scope::Unnamed,
+            "*" => Scope::Wildcard,
+            path => Scope::Cluster(path.parse().unwrap()),
+        };
+        let snapshot = Snapshot::new(Arc::new(topology), State::default()).unwrap();
+        snapshot.locate(&scope).map(|at| (at.shard.0, at.cluster.map(|name| name.to_string())))
+    }
+
+    #[test]
+    fn the_first_kcp_shard_gets_whatever_is_not_declared() {
+        for (scope, cluster) in [
+            ("root:org:team", Some("team")),
+            ("other", Some("other")),
+            ("root:x", None),
+            ("*", None),
+            ("", None),
+        ] {
+            assert_eq!(located(Topology::example(ShardKind::Kcp), scope), Ok((0, cluster.map(Into::into))));
+        }
+    }
+
+    #[test]
+    fn plain_api_servers_serve_only_declared_clusters() {
+        let plain = || Topology::example(ShardKind::Kubernetes);
+        assert_eq!(located(plain(), "root:org:team"), Ok((0, Some("team".into()))));
+        assert!(matches!(located(plain(), "other"), Err(NotServed::Cluster(_))));
+        assert_eq!(located(plain(), "*"), Err(NotServed::Wildcard));
+        assert_eq!(located(plain(), ""), Err(NotServed::Unnamed));
+        let bare = Topology::new(plain().shards, [].into(), None);
+        assert_eq!(located(bare, ""), Ok((0, Some("default".into()))));
+    }
+}

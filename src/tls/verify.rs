@@ -1,0 +1,120 @@
+//! The two places where Go's TLS behaviour, which clients rely on, differs from rustls' default.
+
+use std::sync::Arc;
+
+use rustls::{
+    CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme,
+    client::{
+        WebPkiServerVerifier,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
+    crypto::{self, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, ServerName, UnixTime},
+    server::danger::{ClientCertVerified, ClientCertVerifier},
+};
+
+use super::{Authorities, provider};
+
+/// The handshake's proof that the peer holds its certificate's key, which neither verifier relaxes.
+macro_rules! verify_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            self.algorithms.supported_schemes()
+        }
+    };
+}
+
+/// Lets any client certificate through the handshake. `identity` verifies its chain afterwards.
+#[derive(Debug)]
+pub(super) struct AnyClient {
+    hints: Vec<DistinguishedName>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl AnyClient {
+    pub(super) fn new(authorities: &[Authorities]) -> Self {
+        let hints = authorities.iter().flat_map(|authorities| authorities.roots.subjects()).collect();
+        Self { hints, algorithms: provider().signature_verification_algorithms }
+    }
+}
+
+impl ClientCertVerifier for AnyClient {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &self.hints
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    verify_signatures!();
+}
+
+/// Trusts a server whose chain leads to the CA file, or whose very certificate is in it.
+#[derive(Debug)]
+pub(super) struct TrustedServer {
+    pinned: Vec<CertificateDer<'static>>,
+    by_chain: Arc<WebPkiServerVerifier>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl TrustedServer {
+    pub(super) fn new(trusted: &Authorities) -> anyhow::Result<Self> {
+        Ok(Self {
+            pinned: trusted.certificates.clone(),
+            by_chain: WebPkiServerVerifier::builder_with_provider(trusted.roots.clone(), provider())
+                .build()?,
+            algorithms: provider().signature_verification_algorithms,
+        })
+    }
+}
+
+impl ServerCertVerifier for TrustedServer {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        if !self.pinned.contains(leaf) {
+            return self.by_chain.verify_server_cert(leaf, intermediates, name, ocsp, now);
+        }
+        let (_, parsed) =
+            x509_parser::parse_x509_certificate(leaf).map_err(|_| CertificateError::BadEncoding)?;
+        if !parsed.validity().is_valid() {
+            return Err(CertificateError::Expired.into());
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    verify_signatures!();
+}

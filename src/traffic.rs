@@ -1,0 +1,124 @@
+//! The streams that are open, so that a migration can find and end them.
+//!
+//! A stream is filed under the cluster as its caller spelled it, and is resolved only when somebody
+//! looks. A workspace path that a migration declares therefore also finds streams opened before it.
+//! Filing takes one lock, which threads do not share; looking takes them all, and is rare.
+
+use std::{
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    task::{Context, Poll},
+};
+
+use futures_util::task::AtomicWaker;
+use slab::Slab;
+
+use crate::{api::Scope, message::Body, sync::lock};
+
+const PARTITIONS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    Watch,
+    /// A tunnel, a log or a proxied response.
+    Stream,
+}
+
+/// Why the gate ends a stream.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Ending {
+    /// The cluster closed or reopened: a watcher must list again.
+    Expired,
+    /// The gate is stopping: a watcher may resume.
+    Shutdown,
+}
+
+/// One open stream.
+pub(crate) struct Entry {
+    pub(crate) scope: Scope,
+    pub(crate) kind: Kind,
+    /// The revision of the state that let it in.
+    pub(crate) admitted_at: u64,
+    ending: OnceLock<Ending>,
+    waker: AtomicWaker,
+    /// The shard's side. It lives here so that it can be released while a stuck client polls nothing.
+    pub(crate) source: Mutex<Option<Body>>,
+}
+
+impl Entry {
+    /// Asks the stream to end at its next chance.
+    pub(crate) fn end(&self, ending: Ending) {
+        let _ = self.ending.set(ending);
+        self.waker.wake();
+    }
+
+    /// Releases the shard's side, wherever the stream is.
+    pub(crate) fn cut(&self) {
+        drop(lock(&self.source).take());
+        self.waker.wake();
+    }
+
+    pub(crate) fn is_ending(&self) -> bool {
+        self.ending.get().is_some()
+    }
+}
+
+type Partition = Mutex<Slab<Arc<Entry>>>;
+
+#[derive(Default)]
+pub(crate) struct Traffic {
+    partitions: [Arc<Partition>; PARTITIONS],
+}
+
+impl Traffic {
+    pub(crate) fn register(&self, scope: Scope, kind: Kind, admitted_at: u64) -> Ticket {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static PARTITION: usize = THREADS.fetch_add(1, Ordering::Relaxed) % PARTITIONS);
+
+        let (ending, waker, source) = Default::default();
+        let entry = Arc::new(Entry { scope, kind, admitted_at, ending, waker, source });
+        let partition = self.partitions[PARTITION.with(|index| *index)].clone();
+        let key = lock(&partition).insert(entry.clone());
+        Ticket { entry, partition, key }
+    }
+
+    /// Every entry registered before this call, and still there, that `wanted` accepts.
+    pub(crate) fn find(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<Arc<Entry>> {
+        let mut found = Vec::new();
+        for partition in &self.partitions {
+            found.extend(
+                lock(partition).iter().filter(|(_, entry)| wanted(entry)).map(|(_, entry)| entry.clone()),
+            );
+        }
+        found
+    }
+}
+
+/// Keeps an entry registered. It moves with the stream: from the request's future to its body or tunnel.
+pub(crate) struct Ticket {
+    pub(crate) entry: Arc<Entry>,
+    partition: Arc<Partition>,
+    key: usize,
+}
+
+impl Ticket {
+    /// Only the task that asked last is woken.
+    pub(crate) fn poll_ending(&self, cx: &mut Context<'_>) -> Poll<Ending> {
+        self.entry.waker.register(cx.waker());
+        self.entry.ending.get().map_or(Poll::Pending, |ending| Poll::Ready(*ending))
+    }
+
+    pub(crate) async fn ending(&self) -> Ending {
+        std::future::poll_fn(|cx| self.poll_ending(cx)).await
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        lock(&self.partition).remove(self.key);
+        // Somebody who found the entry may keep it for a while; the shard's stream must not wait for that.
+        self.entry.cut();
+    }
+}

@@ -1,0 +1,126 @@
+//! Opens connections to one server.
+
+use std::{net::IpAddr, str::FromStr, sync::Arc};
+
+use anyhow::{Context, bail, ensure};
+use http::{
+    Uri,
+    uri::{Authority, Scheme},
+};
+use rustls::{ClientConfig, pki_types::ServerName};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsConnector, client::TlsStream};
+use tokio_util::either::Either;
+
+use crate::{message::BoxError, server::tune};
+
+/// A server's URL. Plain HTTP is for loopback only, because requests carry credentials.
+#[derive(Clone, Debug)]
+pub(crate) struct Origin {
+    pub(super) scheme: Scheme,
+    pub(super) authority: Authority,
+    /// Goes before every path. Empty, or starts with a slash and does not end with one.
+    pub(super) base_path: String,
+}
+
+impl Origin {
+    pub(crate) fn is_tls(&self) -> bool {
+        self.scheme == Scheme::HTTPS
+    }
+
+    pub(crate) fn has_base_path(&self) -> bool {
+        !self.base_path.is_empty()
+    }
+
+    fn host(&self) -> &str {
+        self.authority.host().trim_matches(['[', ']'])
+    }
+
+    fn port(&self) -> u16 {
+        self.authority.port_u16().unwrap_or(if self.is_tls() { 443 } else { 80 })
+    }
+}
+
+impl FromStr for Origin {
+    type Err = anyhow::Error;
+
+    fn from_str(url: &str) -> anyhow::Result<Self> {
+        const EXAMPLE: &str = "write it as https://host:6443";
+        let uri: Uri = url.parse().with_context(|| format!("not a URL; {EXAMPLE}"))?;
+        let (Some(scheme), Some(authority)) = (uri.scheme(), uri.authority()) else {
+            bail!("the URL has no scheme or no host; {EXAMPLE}")
+        };
+        ensure!([Scheme::HTTP, Scheme::HTTPS].contains(scheme), "the URL's scheme is not https; {EXAMPLE}");
+        ensure!(
+            !authority.as_str().contains('@') && uri.query().is_none(),
+            "the URL has a user or a query; {EXAMPLE}"
+        );
+        ensure!(
+            authority.port().is_some() || authority == authority.host(),
+            "the URL's port is not valid; {EXAMPLE}"
+        );
+        let base_path = uri.path().trim_end_matches('/').into();
+        let origin = Self { scheme: scheme.clone(), authority: authority.clone(), base_path };
+        let is_loopback =
+            origin.host() == "localhost" || origin.host().parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        ensure!(
+            origin.is_tls() || is_loopback,
+            "plain http would expose credentials, so it is for loopback only; use https"
+        );
+        Ok(origin)
+    }
+}
+
+impl std::fmt::Display for Origin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}://{}{}", self.scheme, self.authority, self.base_path)
+    }
+}
+
+pub(super) type Stream = Either<TlsStream<TcpStream>, TcpStream>;
+
+struct Tls {
+    name: ServerName<'static>,
+    any_version: TlsConnector,
+    http1: TlsConnector,
+}
+
+pub(crate) struct Connector {
+    pub(super) origin: Origin,
+    tls: Option<Tls>,
+}
+
+impl Connector {
+    /// `tls` is asked for only if the origin needs it. `server_name` replaces the host in the handshake.
+    pub(crate) fn new(
+        origin: Origin,
+        server_name: Option<&str>,
+        tls: impl FnOnce() -> anyhow::Result<ClientConfig>,
+    ) -> anyhow::Result<Self> {
+        if !origin.is_tls() {
+            return Ok(Self { origin, tls: None });
+        }
+        let name = server_name.unwrap_or(origin.host());
+        let name =
+            ServerName::try_from(name.to_owned()).with_context(|| format!("{name:?} is not a host name"))?;
+        let config = tls()?;
+        let offering = |protocols: &[&str]| {
+            let mut config = config.clone();
+            config.alpn_protocols = protocols.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
+            TlsConnector::from(Arc::new(config))
+        };
+        let tls = Tls { name, any_version: offering(&["h2", "http/1.1"]), http1: offering(&["http/1.1"]) };
+        Ok(Self { origin, tls: Some(tls) })
+    }
+
+    /// A new connection, and whether it speaks HTTP/2.
+    pub(super) async fn connect(&self, offer_http2: bool) -> Result<(Stream, bool), BoxError> {
+        let tcp = TcpStream::connect((self.origin.host(), self.origin.port())).await?;
+        tune(&tcp)?;
+        let Some(tls) = &self.tls else { return Ok((Either::Right(tcp), false)) };
+        let connector = if offer_http2 { &tls.any_version } else { &tls.http1 };
+        let stream = connector.connect(tls.name.clone(), tcp).await?;
+        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+        Ok((Either::Left(stream), is_http2))
+    }
+}

@@ -1,0 +1,131 @@
+//! The bottom of the stack: sends a request to the shard that was chosen for it, and relays the answer.
+
+mod connect;
+mod lent;
+mod pool;
+mod replay;
+mod shard;
+mod tunnel;
+
+use std::sync::Arc;
+
+pub(crate) use connect::{Connector, Origin};
+use futures_util::future::BoxFuture;
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+pub(crate) use lent::Lent;
+pub(crate) use pool::{Lane, Pool, SendError};
+pub(crate) use shard::{Access, Shard};
+use tracing::debug;
+
+use crate::{
+    api::{ClusterName, Status, headers},
+    classify::Classified,
+    identity::Caller,
+    message::{Answer, Decision, Request, Response, handler, reject, status_response},
+    server::Peer,
+    state::{ShardId, ShardKind},
+    traffic::Ticket,
+};
+
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+
+/// Where a request goes. The layer above leaves it in the extensions, from the snapshot that admitted it.
+#[derive(Clone)]
+pub(crate) struct Route {
+    pub(crate) shard: ShardId,
+    /// The request's cluster, if only the gate's config says so.
+    pub(crate) implied_cluster: Option<ClusterName>,
+    /// For an upgrade: ends the tunnel.
+    pub(crate) ticket: Option<Arc<Ticket>>,
+}
+
+/// Every shard, in the order of the config.
+pub(crate) type Shards = Arc<[Shard]>;
+
+#[derive(Clone)]
+pub(crate) struct Upstream {
+    pub(crate) shards: Shards,
+}
+
+handler! {
+    Upstream, BoxFuture<'static, Answer>,
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        let shards = self.shards.clone();
+        Box::pin(async move { Ok(forward(&shards, request).await) })
+    }
+}
+
+async fn forward(shards: &[Shard], mut request: Request) -> Response {
+    let extensions = request.extensions_mut();
+    let (Some(route), Some(caller), Some(classified)) =
+        (extensions.remove::<Route>(), extensions.remove::<Caller>(), extensions.remove::<Arc<Classified>>())
+    else {
+        return reject(request, StatusCode::INTERNAL_SERVER_ERROR, "the request skipped a layer of the gate");
+    };
+    let shard = &shards[route.shard.0];
+    if let Some(target) = rewrite_target(&request, shard.kind, classified.address.prefix_len, &route) {
+        match target.parse() {
+            Ok(uri) => *request.uri_mut() = uri,
+            Err(error) => {
+                return reject(request, StatusCode::BAD_REQUEST, format!("bad request target: {error}"));
+            }
+        }
+    }
+    if let Some(peer) = request.extensions_mut().remove::<Arc<Peer>>() {
+        add_forwarded_for(request.headers_mut(), &peer);
+    }
+    let client_side = headers::is_upgrade(request.headers()).then(|| hyper::upgrade::on(&mut request));
+    let mut response = match shard.send(request, caller).await {
+        Ok(response) => response,
+        Err(error) => return failure(shard, &error),
+    };
+    match (response.status(), client_side.zip(route.ticket)) {
+        (StatusCode::SWITCHING_PROTOCOLS, Some((client_side, ticket))) => {
+            tokio::spawn(tunnel::run(client_side, hyper::upgrade::on(&mut response), ticket));
+        }
+        (StatusCode::SWITCHING_PROTOCOLS, None) => {
+            return failure(shard, &SendError::Unanswered("it switched protocols unasked".into()));
+        }
+        _ => headers::remove_hop_by_hop(response.headers_mut()),
+    }
+    // The client's connection has its own version.
+    *response.version_mut() = http::Version::default();
+    response
+}
+
+/// The target with the prefix that the shard's kind needs, unless it already has it.
+fn rewrite_target(request: &Request, kind: ShardKind, prefix_len: usize, route: &Route) -> Option<String> {
+    let target = request.uri().path_and_query()?.as_str();
+    match kind {
+        ShardKind::Kcp => {
+            route.implied_cluster.as_ref().map(|cluster| format!("/clusters/{cluster}{target}"))
+        }
+        ShardKind::Kubernetes if prefix_len == 0 => None,
+        ShardKind::Kubernetes => {
+            let rest = target.get(prefix_len..)?;
+            // The slash after the cluster may be encoded, or absent.
+            let rest = ["/", "%2F", "%2f"].iter().find_map(|slash| rest.strip_prefix(slash)).unwrap_or(rest);
+            Some(format!("/{rest}"))
+        }
+    }
+}
+
+/// Keeps the client's address in the shard's audit log, which reads the first such header only.
+fn add_forwarded_for(request: &mut HeaderMap, peer: &Peer) {
+    let mut chain: String = headers::items(request, &FORWARDED_FOR).flat_map(|hop| [hop, ", "]).collect();
+    chain.push_str(&peer.address.ip().to_canonical().to_string());
+    if let Ok(chain) = HeaderValue::try_from(chain) {
+        request.insert(FORWARDED_FOR, chain);
+    }
+}
+
+/// Neither answer has a `Retry-After`: client-go would repeat a write that may have happened.
+fn failure(shard: &Shard, error: &SendError) -> Response {
+    debug!(shard = %shard.name, %error, "request failed");
+    let code = match error {
+        SendError::NotSent(_) => StatusCode::SERVICE_UNAVAILABLE,
+        SendError::Unanswered(_) => StatusCode::BAD_GATEWAY,
+    };
+    Decision::Failed.mark(status_response(&Status::new(code, format!("shard \"{}\" {error}", shard.name))))
+}

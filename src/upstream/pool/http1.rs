@@ -1,0 +1,77 @@
+//! HTTP/1.1 connections, which carry one request at a time.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use http::StatusCode;
+use hyper::client::conn::http1::{Builder, SendRequest};
+use hyper_util::rt::TokioIo;
+
+use super::{Counted, SendError};
+use crate::{
+    message::{Body, BoxError, Request, Response},
+    server::{MAX_HEADER_BYTES, MAX_HEADERS},
+    sync::lock,
+    upstream::connect,
+};
+
+const MAX_IDLE: usize = 256;
+/// Below the API server's 90 s, so that a request does not meet a connection as the server closes it.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) struct Connection(SendRequest<Body>);
+
+impl Connection {
+    pub(super) async fn open(stream: connect::Stream, open: Counted) -> Result<Self, BoxError> {
+        let mut builder = Builder::new();
+        builder.max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
+        let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(async move {
+            // An error reaches the request that it concerns.
+            let _ = connection.with_upgrades().await;
+            drop(open);
+        });
+        sender.ready().await?;
+        Ok(Self(sender))
+    }
+
+    /// The connection goes back to `idle` once the response has been read to its end.
+    pub(super) async fn send(mut self, request: Request, idle: &Arc<Idle>) -> Result<Response, SendError> {
+        let response = self.0.try_send_request(request).await?;
+        if self.0.is_ready() {
+            idle.put(self);
+        } else if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            let idle = idle.clone();
+            tokio::spawn(async move {
+                if self.0.ready().await.is_ok() {
+                    idle.put(self);
+                }
+            });
+        }
+        Ok(response.map(Body::new))
+    }
+}
+
+/// Connections that wait for a request, the newest last.
+#[derive(Default)]
+pub(super) struct Idle(Mutex<Vec<(Connection, Instant)>>);
+
+impl Idle {
+    pub(super) fn take(&self) -> Option<Connection> {
+        let mut idle = lock(&self.0);
+        let stale = idle.partition_point(|(_, since)| since.elapsed() > IDLE_TIMEOUT);
+        idle.drain(..stale);
+        std::iter::from_fn(|| idle.pop())
+            .map(|(connection, _)| connection)
+            .find(|connection| connection.0.is_ready())
+    }
+
+    fn put(&self, connection: Connection) {
+        let mut idle = lock(&self.0);
+        if idle.len() < MAX_IDLE {
+            idle.push((connection, Instant::now()));
+        }
+    }
+}

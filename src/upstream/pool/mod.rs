@@ -1,0 +1,196 @@
+//! Connections to one server, under one TLS identity.
+//!
+//! - No request waits behind another: when every connection is busy or full, one more is opened.
+//! - A request is sent again only if the server provably did not process it.
+
+mod http1;
+mod http2;
+
+use std::{
+    error::Error,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use http::{HeaderValue, Uri, Version, header::HOST, request::Parts};
+use hyper::client::conn::TrySendError;
+use tokio::{sync::Mutex, time::timeout};
+
+use super::{Connector, Origin, replay::Replay};
+use crate::message::{Body, BoxError, Request, Response};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Attempts on shared connections, before one on a connection that no other request can spoil.
+const SHARED_ATTEMPTS: u32 = 2;
+const MAX_ATTEMPTS: u32 = 5;
+
+/// Which connections may carry a request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Lane {
+    /// HTTP/2, if the server speaks it.
+    Shared,
+    /// HTTP/1.1: the connection carries nothing else meanwhile.
+    Exclusive,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SendError {
+    /// The server has certainly not processed the request.
+    #[error("cannot be reached: {}", causes(.0))]
+    NotSent(BoxError),
+    /// The server may have processed it.
+    #[error("did not answer, and may or may not have processed the request: {}", causes(.0))]
+    Unanswered(BoxError),
+}
+
+fn causes(error: &BoxError) -> String {
+    let chain = std::iter::successors(Some(&**error as &dyn Error), |&error| error.source());
+    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+impl From<TrySendError<Request>> for SendError {
+    fn from(mut failure: TrySendError<Request>) -> Self {
+        let was_returned = failure.take_message().is_some();
+        let error = failure.into_error();
+        // h2 reports a GOAWAY only to the streams that the server says it has not started.
+        let was_refused =
+            error.source().and_then(|source| source.downcast_ref::<h2::Error>()).is_some_and(|h2| {
+                h2.is_remote() && (h2.is_go_away() || h2.reason() == Some(h2::Reason::REFUSED_STREAM))
+            });
+        if was_returned || was_refused { Self::NotSent(error.into()) } else { Self::Unanswered(error.into()) }
+    }
+}
+
+/// Counts something for as long as it lives.
+struct Counted(Arc<AtomicUsize>);
+
+impl Counted {
+    fn new(count: &Arc<AtomicUsize>) -> Self {
+        count.fetch_add(1, Ordering::Relaxed);
+        Self(count.clone())
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// Room for one request.
+enum Slot {
+    Http1(http1::Connection),
+    Http2(http2::Stream),
+}
+
+pub(crate) struct Pool {
+    connector: Connector,
+    idle: Arc<http1::Idle>,
+    shared: http2::Connections,
+    /// Held while a shared connection is being opened, so that a burst of requests opens only one.
+    opening: Mutex<()>,
+    /// Whether the last offer of HTTP/2 was declined.
+    is_http1_only: AtomicBool,
+    open: Arc<AtomicUsize>,
+}
+
+impl Pool {
+    pub(crate) fn new(connector: Connector) -> Self {
+        let is_http1_only = AtomicBool::new(!connector.origin.is_tls());
+        let (idle, shared, opening, open) = Default::default();
+        Self { connector, idle, shared, opening, is_http1_only, open }
+    }
+
+    pub(crate) fn origin(&self) -> &Origin {
+        &self.connector.origin
+    }
+
+    pub(crate) fn open_connections(&self) -> usize {
+        self.open.load(Ordering::Relaxed)
+    }
+
+    /// Sends a request. Of its URI, only the path and query count.
+    pub(crate) async fn send(&self, request: Request, lane: Lane) -> Result<Response, SendError> {
+        let (head, body) = request.into_parts();
+        let replay = Replay::new(body);
+        let mut refusal = None;
+        for attempt in 0..MAX_ATTEMPTS {
+            let Some(body) = replay.rewind() else { break };
+            let lane = if attempt < SHARED_ATTEMPTS { lane } else { Lane::Exclusive };
+            let slot = self.slot(lane).await.map_err(SendError::NotSent)?;
+            let request = self.address(&head, body, &slot).map_err(SendError::NotSent)?;
+            let result = match slot {
+                Slot::Http1(connection) => connection.send(request, &self.idle).await,
+                Slot::Http2(stream) => stream.send(request).await,
+            };
+            match result {
+                Err(SendError::NotSent(cause)) => refusal = Some(cause),
+                result => return result,
+            }
+        }
+        Err(SendError::NotSent(refusal.unwrap_or_else(|| "it refused the request".into())))
+    }
+
+    fn address(&self, head: &Parts, body: Body, slot: &Slot) -> Result<Request, BoxError> {
+        let origin = self.origin();
+        let mut target = head.uri.path_and_query().ok_or("the request has no path")?.clone();
+        if origin.has_base_path() {
+            target = format!("{}{target}", origin.base_path).try_into()?;
+        }
+        let mut request = Request::new(body);
+        *request.method_mut() = head.method.clone();
+        *request.headers_mut() = head.headers.clone();
+        let mut uri = Uri::builder().path_and_query(target);
+        if let Slot::Http2(_) = slot {
+            *request.version_mut() = Version::HTTP_2;
+            request.headers_mut().remove(HOST);
+            uri = uri.scheme(origin.scheme.clone()).authority(origin.authority.clone());
+        } else {
+            request.headers_mut().insert(HOST, HeaderValue::from_str(origin.authority.as_str())?);
+        }
+        *request.uri_mut() = uri.build()?;
+        Ok(request)
+    }
+
+    async fn slot(&self, lane: Lane) -> Result<Slot, BoxError> {
+        if let Some(slot) = self.existing_slot(lane) {
+            return Ok(slot);
+        }
+        // Boxed, or every request's future would have room for a TLS handshake.
+        let opened = Box::pin(timeout(CONNECT_TIMEOUT, self.new_slot(lane))).await;
+        opened.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))?
+    }
+
+    fn shares(&self, lane: Lane) -> bool {
+        lane == Lane::Shared && !self.is_http1_only.load(Ordering::Relaxed)
+    }
+
+    fn existing_slot(&self, lane: Lane) -> Option<Slot> {
+        if self.shares(lane) {
+            self.shared.reserve().map(Slot::Http2)
+        } else {
+            self.idle.take().map(Slot::Http1)
+        }
+    }
+
+    async fn new_slot(&self, lane: Lane) -> Result<Slot, BoxError> {
+        let turn = if self.shares(lane) { Some(self.opening.lock().await) } else { None };
+        if let Some(slot) = self.existing_slot(lane) {
+            return Ok(slot);
+        }
+        // The request that had the turn before may have learned that there is nothing to share.
+        let _turn = turn.filter(|_| self.shares(lane));
+        let (stream, is_http2) = self.connector.connect(lane == Lane::Shared).await?;
+        if lane == Lane::Shared {
+            self.is_http1_only.store(!is_http2, Ordering::Relaxed);
+        }
+        let open = Counted::new(&self.open);
+        Ok(match is_http2 {
+            true => Slot::Http2(self.shared.add(stream, open).await?),
+            false => Slot::Http1(http1::Connection::open(stream, open).await?),
+        })
+    }
+}

@@ -1,0 +1,127 @@
+//! A request body that can be sent again after a shard has turned it down unread.
+//!
+//! An API server shuts an HTTP/2 connection whenever one request on it fails to authenticate. Requests of
+//! other callers that were already on the wire must not fail for that.
+
+use std::{
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http_body::{Body as _, Frame, SizeHint};
+
+use crate::{
+    message::{Body, BoxError},
+    sync::lock,
+};
+
+/// A server grants no further window to a stream that it ignores, and Go's first is at most 1 MiB.
+const MAX_KEPT_BYTES: usize = 2 << 20;
+
+/// The body, and what has been read of it. `None` if it is empty.
+pub(super) struct Replay(Option<Arc<Mutex<Tape>>>);
+
+struct Tape {
+    source: Body,
+    size: SizeHint,
+    /// `None` once the body can no longer be sent again.
+    kept: Option<Vec<Bytes>>,
+    kept_bytes: usize,
+    /// Only the latest attempt may read.
+    attempts: u32,
+}
+
+impl Replay {
+    pub(super) fn new(source: Body) -> Self {
+        let size = source.size_hint();
+        let is_empty = source.is_end_stream();
+        let tape = Tape { source, size, kept: Some(Vec::new()), kept_bytes: 0, attempts: 0 };
+        Self((!is_empty).then(|| Arc::new(Mutex::new(tape))))
+    }
+
+    /// The body from its first byte, if that is still possible.
+    pub(super) fn rewind(&self) -> Option<Body> {
+        let Some(shared) = &self.0 else { return Some(Body::empty()) };
+        let mut tape = lock(shared);
+        tape.kept.as_ref()?;
+        tape.attempts += 1;
+        Some(Body::new(Attempt { tape: shared.clone(), number: tape.attempts, chunks_sent: 0 }))
+    }
+}
+
+struct Attempt {
+    tape: Arc<Mutex<Tape>>,
+    number: u32,
+    chunks_sent: usize,
+}
+
+impl http_body::Body for Attempt {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let this = self.get_mut();
+        let tape = &mut *lock(&this.tape);
+        if tape.attempts != this.number {
+            return Poll::Ready(Some(Err("the request was sent again".into())));
+        }
+        if let Some(chunk) = tape.kept.as_ref().and_then(|kept| kept.get(this.chunks_sent)) {
+            this.chunks_sent += 1;
+            return Poll::Ready(Some(Ok(Frame::data(chunk.clone()))));
+        }
+        let Some(frame) = ready!(Pin::new(&mut tape.source).poll_frame(cx)) else { return Poll::Ready(None) };
+        match (frame.as_ref().ok().and_then(Frame::data_ref), &mut tape.kept) {
+            (Some(chunk), Some(kept)) if tape.kept_bytes + chunk.len() <= MAX_KEPT_BYTES => {
+                tape.kept_bytes += chunk.len();
+                kept.push(chunk.clone());
+                this.chunks_sent += 1;
+            }
+            _ => tape.kept = None,
+        }
+        Poll::Ready(Some(frame.map_err(axum::Error::into_inner)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        let tape = lock(&self.tape);
+        let has_caught_up = tape.kept.as_ref().is_none_or(|kept| kept.len() == self.chunks_sent);
+        tape.attempts == self.number && has_caught_up && tape.source.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        if self.chunks_sent == 0 { lock(&self.tape).size } else { SizeHint::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::{BodyExt, StreamBody};
+
+    use super::*;
+
+    fn replay(chunks: Vec<Vec<u8>>) -> Replay {
+        let frames = chunks.into_iter().map(|chunk| Ok::<_, BoxError>(Frame::data(Bytes::from(chunk))));
+        Replay::new(Body::new(StreamBody::new(futures_util::stream::iter(frames))))
+    }
+
+    #[tokio::test]
+    async fn a_second_attempt_gets_the_whole_body_and_the_first_gets_no_more() {
+        let replay = replay(vec![b"ab".into(), b"cd".into(), b"ef".into()]);
+        let mut first = replay.rewind().unwrap();
+        first.frame().await.unwrap().unwrap();
+        let second = replay.rewind().unwrap();
+        assert!(first.frame().await.unwrap().is_err());
+        assert_eq!(second.collect().await.unwrap().to_bytes(), "abcdef");
+    }
+
+    #[tokio::test]
+    async fn a_body_past_the_limit_is_sent_whole_but_only_once() {
+        let replay = replay(vec![vec![0; MAX_KEPT_BYTES], vec![0; 1], vec![0; 1]]);
+        assert_eq!(replay.rewind().unwrap().collect().await.unwrap().to_bytes().len(), MAX_KEPT_BYTES + 2);
+        assert!(replay.rewind().is_none());
+    }
+}

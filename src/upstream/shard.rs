@@ -1,0 +1,80 @@
+//! One shard, and the rule for which of its connections may carry whose request.
+
+use std::time::Duration;
+
+use http::{StatusCode, Uri};
+
+use super::{Lane, Lent, Origin, Pool, SendError};
+use crate::{
+    api::{ShardName, headers},
+    identity::Caller,
+    message::{Body, Request, Response},
+    state::ShardKind,
+};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(crate) struct Shard {
+    pub(crate) name: ShardName,
+    pub(crate) kind: ShardKind,
+    pub(crate) origin: Origin,
+    pub(crate) access: Access,
+}
+
+/// How the gate gets into a shard.
+pub(crate) enum Access {
+    /// With what each caller brought.
+    Relay {
+        /// Presents no certificate.
+        plain: Box<Pool>,
+        /// Presents `proxyClient`, which makes the shard believe `X-Remote-*`.
+        asserting: Option<Box<Pool>>,
+    },
+    /// With the credential of a kubeconfig.
+    Lend(Box<Lent>),
+}
+
+impl Shard {
+    pub(crate) async fn send(&self, request: Request, caller: Caller) -> Result<Response, SendError> {
+        // An API server shuts an HTTP/2 connection after each anonymous request, whoever else is using it.
+        let is_exclusive = caller == Caller::Anonymous || headers::is_upgrade(request.headers());
+        let lane = if is_exclusive { Lane::Exclusive } else { Lane::Shared };
+        match (&self.access, caller) {
+            (Access::Relay { plain, .. }, Caller::Anonymous | Caller::Token) => {
+                plain.send(request, lane).await
+            }
+            (Access::Relay { asserting: Some(pool), .. }, Caller::Asserted) => pool.send(request, lane).await,
+            (Access::Lend(lent), Caller::Borrower) => Box::pin(lent.send(request, lane)).await,
+            _ => Err(SendError::NotSent("the gate has no way to pass on this kind of credential".into())),
+        }
+    }
+
+    pub(crate) fn open_connections(&self) -> usize {
+        match &self.access {
+            Access::Relay { plain, asserting } => {
+                asserting.iter().chain([plain]).map(|p| p.open_connections()).sum()
+            }
+            Access::Lend(lent) => lent.open_connections(),
+        }
+    }
+
+    /// Asks the shard's `/readyz`. The error says what is wrong.
+    pub(crate) async fn probe(&self) -> Result<(), String> {
+        let mut request = Request::new(Body::empty());
+        *request.uri_mut() = Uri::from_static("/readyz");
+        let caller =
+            if matches!(self.access, Access::Lend(_)) { Caller::Borrower } else { Caller::Anonymous };
+        match tokio::time::timeout(PROBE_TIMEOUT, self.send(request, caller)).await {
+            Ok(Ok(response)) => match response.status() {
+                StatusCode::UNAUTHORIZED if caller == Caller::Borrower => {
+                    Err("refuses the kubeconfig's credential".into())
+                }
+                // A shard that hides its probes from strangers is at least up.
+                code if !code.is_server_error() => Ok(()),
+                code => Err(format!("answers /readyz with {code}")),
+            },
+            Ok(Err(error)) => Err(error.to_string()),
+            Err(_) => Err(format!("does not answer within {PROBE_TIMEOUT:?}")),
+        }
+    }
+}
