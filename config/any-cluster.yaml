@@ -1,0 +1,23 @@
+# Around any one cluster (kind, envtest, staging), to rehearse a migration.
+#
+# That usually needs no config at all. This lends the kubeconfig's credential to clients on this host:
+#
+#   shardgate serve --kubeconfig ~/.kube/config
+#   kubectl --kubeconfig .shardgate/kubeconfig get pods
+#   shardgate migration start default
+#
+# Use this file when clients should bring their own tokens instead.
+version: 1
+
+listen:
+  address: 127.0.0.1:8443
+  # From `shardgate certs`. client-go sends no token without TLS.
+  certFile: ../certs/server.crt
+  keyFile: ../certs/server.key
+
+# With no clusters declared there is one, named `default`.
+shards:
+  - name: cluster
+    kind: kubernetes
+    url: https://localhost:6443
+    caFile: ../certs/ca.crt # replace with the cluster's CA

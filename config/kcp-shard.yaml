@@ -1,0 +1,42 @@
+# In front of one kcp shard, behind kcp's front-proxy.
+#
+# Point the shard's --shard-base-url at the gate. kcp moves the route, so start migrations here without a
+# destination. The files under ../certs come from `shardgate certs`; replace them with your own.
+version: 1
+
+listen:
+  address: 0.0.0.0:8443
+  # Must chain to the backend CA in the front-proxy's mapping.
+  certFile: ../certs/server.crt
+  keyFile: ../certs/server.key
+
+admin:
+  address: 0.0.0.0:9443 # off loopback, so it needs TLS too
+  certFile: ../certs/server.crt
+  keyFile: ../certs/server.key
+
+# The same CAs and names as the shard's --client-ca-file and --requestheader-* flags.
+authentication:
+  clientCAFile: ../certs/client-ca.crt
+  requestHeader:
+    clientCAFile: ../certs/front-proxy-ca.crt
+    allowedNames: [kcp-front-proxy]
+
+shards:
+  - name: alpha
+    kind: kcp
+    url: https://localhost:6444
+    caFile: ../certs/ca.crt
+    # Add this certificate's common name to the shard's --requestheader-allowed-names.
+    proxyClient:
+      certFile: ../certs/proxy-client.crt
+      keyFile: ../certs/proxy-client.key
+
+# Every cluster is served, declared or not. The front-proxy turns workspace paths into names; declare the
+# paths that clients use when they come to the gate directly.
+clusters:
+  - name: 2xj8f9k3
+    paths: ["root:org:team"]
+
+state:
+  dir: state # must outlive the process: it holds which clusters are closed

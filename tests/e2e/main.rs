@@ -1,0 +1,14 @@
+//! End-to-end tests of the `shardgate` binary. One test binary, because linking is slow.
+//!
+//! Modules under `real` need kube-apiserver, etcd and kubectl, and run under `scripts/test`. The others
+//! use a mock shard for what a real server cannot do on demand.
+
+mod admin;
+mod cli;
+mod config;
+mod forwarding;
+mod real;
+mod routing;
+mod state;
+mod streams;
+mod support;

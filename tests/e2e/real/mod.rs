@@ -1,0 +1,8 @@
+//! Tests against real etcd, kube-apiserver and kubectl, under RBAC. Plain `cargo test` leaves them out.
+
+mod bypass;
+mod classifier;
+mod gate;
+mod identity;
+mod kubeconfig;
+mod proxy;

@@ -1,0 +1,79 @@
+//! The state folder.
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    assert_contains,
+    gate::{Gate, config},
+    mock::Mock,
+};
+
+const SERVE: &str = "serve --config gate.json";
+
+#[tokio::test]
+async fn a_second_process_on_the_same_folder_is_refused() {
+    let (_mock, gate, _) = Mock::behind_gate().await;
+    assert_contains(&gate.run(SERVE).await.error(), "another shardgate process is using the state folder");
+    gate.close("team").await;
+}
+
+#[tokio::test]
+async fn a_damaged_state_file_stops_start_up_and_is_left_as_it_is() {
+    let (_mock, mut gate, _) = Mock::behind_gate().await;
+    gate.close("team").await;
+    gate.kill().await;
+    let file = gate.path("state/state.json");
+    let good = std::fs::read_to_string(&file).unwrap();
+    for (damaged, cause) in [
+        (String::new(), "damaged"),
+        (good[..good.len() / 2].into(), "damaged"),
+        (good.replace("Migrating", "Completed"), "checksum"),
+        (good.replace(r#""version":1"#, r#""version":99"#), "format version 99"),
+    ] {
+        std::fs::write(&file, &damaged).unwrap();
+        let error = gate.run(SERVE).await.error();
+        assert_contains(&error, "state/state.json");
+        assert_contains(&error, cause);
+        assert_eq!(std::fs::read_to_string(&file).unwrap(), damaged);
+    }
+}
+
+#[tokio::test]
+async fn a_route_to_a_shard_that_left_the_config_stops_start_up() {
+    let url = "https://127.0.0.1:1";
+    let mut gate = Gate::start(&config("kcp", &[url, url])).await;
+    gate.close_for("team", "b").await;
+    gate.finish("team").await;
+    gate.kill().await;
+    std::fs::write(gate.path("gate.json"), config("kcp", &[url]).to_string()).unwrap();
+    assert_contains(&gate.run(SERVE).await.error(), "cluster team needs shard b");
+}
+
+#[tokio::test]
+async fn every_field_survives_a_crash() {
+    let url = "https://127.0.0.1:1";
+    let gate = Gate::start(&config("kcp", &[url, url])).await;
+    gate.try_close("x", json!({"owner": "Zoë \"z\"", "destination": "b", "paths": ["root:x"]})).await.ok();
+    gate.close_for("team", "b").await;
+    gate.finish("team").await;
+    gate.close("other").await;
+    gate.abort("other").await;
+    let before: Value = gate.admin.get("/v1/migrations").await.ok();
+    let gate = gate.crash_and_restart().await;
+    assert_eq!(gate.admin.get("/v1/migrations").await.ok(), before);
+    assert_contains(&gate.client.get("/clusters/root:x/api").await.failure(503), "being migrated");
+    assert_eq!(gate.close("other").await["revision"], 6, "an old ETag never matches again");
+}
+
+#[tokio::test]
+async fn a_change_that_cannot_be_stored_is_not_in_force() {
+    let (_mock, gate, client) = Mock::behind_gate().await;
+    gate.close("team").await;
+    // In the way of the next write, even for root.
+    std::fs::create_dir(gate.path("state/.state.json.new")).unwrap();
+    assert_contains(&gate.run("migration finish team").await.error(), "could not be stored");
+    client.get("/clusters/team/api").await.failure(503);
+    std::fs::remove_dir(gate.path("state/.state.json.new")).unwrap();
+    gate.finish("team").await;
+    client.get("/clusters/team/api").await.ok();
+}

@@ -1,0 +1,137 @@
+//! The `shardgate` binary, running.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::process::Command;
+
+use super::{
+    http::{Client, Reply},
+    pki,
+    process::{Background, Finished, run},
+};
+
+/// The binary, in `dir` and without the settings of whoever runs the tests.
+pub(crate) fn shardgate(dir: &Path, arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_shardgate"));
+    command.current_dir(dir).args(arguments.split_whitespace());
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("SHARDGATE_")) {
+        command.env_remove(name);
+    }
+    command
+}
+
+/// A config with TLS and every kind of authentication. Shards are named `a`, `b` and so on. Plain API
+/// servers hold the clusters `team` (the default) and `other`, both on `a`.
+pub(crate) fn config(kind: &str, urls: &[&str]) -> Value {
+    let shards = urls.iter().zip('a'..).map(|(url, name)| {
+        let proxy_client = json!({"certFile": "proxy-client.crt", "keyFile": "proxy-client.key"});
+        json!({"name": name, "kind": kind, "url": url, "caFile": "ca.crt", "proxyClient": proxy_client})
+    });
+    json!({
+        "version": 1,
+        "listen": {"address": "127.0.0.1:0", "certFile": "server.crt", "keyFile": "server.key"},
+        "admin": {"address": "127.0.0.1:0"},
+        "authentication": {
+            "clientCAFile": "client-ca.crt",
+            "requestHeader": {"clientCAFile": "front-proxy-ca.crt", "allowedNames": ["front-proxy"]},
+        },
+        "shards": shards.collect::<Vec<_>>(),
+        "clusters": [{"name": "team", "shard": "a", "paths": ["root:org:team"]}, {"name": "other", "shard": "a"}],
+        "defaultCluster": (kind == "kubernetes").then_some("team"),
+    })
+}
+
+pub(crate) struct Gate {
+    pub(crate) process: Background,
+    /// An anonymous caller.
+    pub(crate) client: Client,
+    /// The admin API, with its token.
+    pub(crate) admin: Client,
+    arguments: String,
+    pub(crate) dir: TempDir,
+}
+
+impl Gate {
+    pub(crate) async fn start(config: &Value) -> Self {
+        let dir = TempDir::new().unwrap();
+        pki::write_all(dir.path());
+        std::fs::write(dir.path().join("gate.json"), config.to_string()).unwrap();
+        Self::serve(dir, "--config gate.json".into()).await
+    }
+
+    /// The state must go to `dir/state`.
+    pub(crate) async fn serve(dir: TempDir, arguments: String) -> Self {
+        let mut command =
+            shardgate(dir.path(), &format!("serve --log-format json --log-level debug {arguments}"));
+        let mut process = Background::start(&mut command, dir.path().join("log"));
+        let serving: Value = serde_json::from_str(&process.line_with(r#""serving""#).await).unwrap();
+        let token = std::fs::read_to_string(dir.path().join("state/admin.token")).unwrap();
+        let admin = Client::new(serving["admin"].as_str().unwrap()).token(token.trim());
+        Self { process, client: Client::new(serving["url"].as_str().unwrap()), admin, arguments, dir }
+    }
+
+    /// `kill -9`.
+    pub(crate) async fn kill(&mut self) {
+        self.process.child.kill().await.unwrap();
+    }
+
+    pub(crate) async fn crash_and_restart(mut self) -> Self {
+        self.kill().await;
+        Self::serve(self.dir, self.arguments).await
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub(crate) async fn try_close(&self, cluster: &str, body: Value) -> Reply {
+        self.admin.send("PUT", &format!("/v1/migrations/{cluster}"), body).await
+    }
+
+    pub(crate) async fn close(&self, cluster: &str) -> Value {
+        self.try_close(cluster, json!({})).await.ok()
+    }
+
+    pub(crate) async fn close_for(&self, cluster: &str, destination: &str) -> Value {
+        self.try_close(cluster, json!({"destination": destination})).await.ok()
+    }
+
+    pub(crate) async fn finish(&self, cluster: &str) -> Value {
+        self.admin.send("POST", &format!("/v1/migrations/{cluster}/finish"), "").await.ok()
+    }
+
+    pub(crate) async fn abort(&self, cluster: &str) -> Value {
+        self.admin.send("DELETE", &format!("/v1/migrations/{cluster}"), "").await.ok()
+    }
+
+    /// A client command, pointed at this gate.
+    pub(crate) fn command(&self, arguments: &str) -> Command {
+        let mut command = shardgate(self.dir.path(), arguments);
+        command.env("SHARDGATE_ADMIN", &self.admin.url).env("SHARDGATE_TOKEN_FILE", "state/admin.token");
+        command
+    }
+
+    pub(crate) async fn run(&self, arguments: &str) -> Finished {
+        run(&mut self.command(arguments)).await
+    }
+
+    /// The log's lines with this message.
+    pub(crate) fn logged(&self, message: &str) -> Vec<Value> {
+        let output = self.process.output();
+        let whole = output.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        whole
+            .map(|line| serde_json::from_str::<Value>(line).unwrap())
+            .filter(|line| line["message"] == message)
+            .collect()
+    }
+
+    /// The sum of the samples whose name and labels contain `series`.
+    pub(crate) async fn metric(&self, series: &str) -> f64 {
+        let page = Client::new(&self.admin.url).get("/metrics").await.body;
+        let samples =
+            std::str::from_utf8(&page).unwrap().lines().filter(|l| l.contains(series) && !l.starts_with('#'));
+        samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+}

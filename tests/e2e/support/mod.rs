@@ -1,0 +1,34 @@
+//! The harness that every test shares.
+
+pub(crate) mod etcd;
+pub(crate) mod gate;
+pub(crate) mod http;
+pub(crate) mod kube;
+pub(crate) mod mock;
+pub(crate) mod pki;
+pub(crate) mod process;
+
+use std::time::Duration;
+
+/// Only a failing test waits this long.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Awaits what must happen, and fails instead of hanging.
+pub(crate) async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+/// Polls until `condition` holds.
+pub(crate) async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let poll = async {
+        while !condition().await {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    soon(what, poll).await;
+}
+
+#[track_caller]
+pub(crate) fn assert_contains(text: &str, part: &str) {
+    assert!(text.contains(part), "expected {part:?} in:\n{text}");
+}

@@ -1,0 +1,111 @@
+//! Child processes that do not outlive the tests.
+
+use std::{
+    fs::File,
+    net::TcpListener,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+use super::soon;
+
+/// A program that has run to its end.
+#[derive(Debug)]
+pub(crate) struct Finished {
+    pub(crate) code: Option<i32>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Finished {
+    /// Its output, given that it succeeded.
+    #[track_caller]
+    pub(crate) fn ok(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:#?}");
+        self.stdout
+    }
+
+    /// Its error, given that it failed without crashing.
+    #[track_caller]
+    pub(crate) fn error(self) -> String {
+        assert_eq!(self.code, Some(1), "{self:#?}");
+        self.stderr
+    }
+}
+
+pub(crate) async fn run(command: &mut tokio::process::Command) -> Finished {
+    let output =
+        soon("a command to end", command.stdin(Stdio::null()).kill_on_drop(true).output()).await.unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Finished { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+}
+
+/// A program that runs beside a test, with all its output in a file.
+pub(crate) struct Background {
+    pub(crate) child: tokio::process::Child,
+    log: PathBuf,
+}
+
+impl Background {
+    pub(crate) fn start(command: &mut tokio::process::Command, log: PathBuf) -> Self {
+        let file = File::create(&log).unwrap();
+        command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file).kill_on_drop(true);
+        Self { child: command.spawn().unwrap(), log }
+    }
+
+    pub(crate) fn output(&self) -> String {
+        std::fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// The first whole line that contains `part`.
+    pub(crate) async fn line_with(&mut self, part: &str) -> String {
+        let mut found = None;
+        super::until(part, async || {
+            let exit = self.child.try_wait().unwrap();
+            let output = self.output();
+            found = output
+                .split_inclusive('\n')
+                .find(|l| l.contains(part) && l.ends_with('\n'))
+                .map(String::from);
+            assert!(found.is_some() || exit.is_none(), "it ended ({exit:?}) without {part:?}:\n{output}");
+            found.is_some()
+        })
+        .await;
+        found.unwrap()
+    }
+
+    pub(crate) fn signal(&self, name: &str) {
+        let kill = format!("kill -s {name} {}", self.child.id().unwrap());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    pub(crate) async fn exit_code(&mut self) -> Option<i32> {
+        soon("a process to exit", self.child.wait()).await.unwrap().code()
+    }
+}
+
+/// A server that several tests share. Statics are never dropped, so a shell kills it and removes its
+/// folder when a pipe from this process closes.
+pub(crate) struct Daemon(Child);
+
+impl Daemon {
+    pub(crate) fn start(program: &Path, arguments: &str, dir: &Path) -> Self {
+        let script = r#"dir=$1; shift; "$@" >"$dir/log" 2>&1 & read -r _; kill -9 $!; wait; rm -rf "$dir""#;
+        let mut shell = Command::new("sh");
+        shell.args(["-c", script, "sh"]).arg(dir).arg(program).args(arguments.split_whitespace());
+        Self(shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        // Closes the pipe first.
+        self.0.wait().unwrap();
+    }
+}
+
+/// A port below the range that the system gives to outgoing connections, which could otherwise take it first.
+pub(crate) fn free_port() -> u16 {
+    let mut candidates = std::iter::repeat_with(|| fastrand::u16(12_000..32_000)).take(1000);
+    candidates.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+}
