@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
 /// Far above any use, and far below what overflows a clock.
 const MAX: Duration = Duration::from_secs(366 * 24 * 60 * 60);
@@ -19,4 +19,29 @@ pub(crate) fn parse(text: &str) -> Result<Duration, String> {
 
 pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     parse(&String::deserialize(deserializer)?).map_err(D::Error::custom)
+}
+
+pub(crate) fn format(duration: Duration) -> String {
+    humantime::format_duration(duration).to_string()
+}
+
+pub(crate) mod optional {
+    use super::{Deserialize, Deserializer, Duration, Error, Serialize, Serializer, format, parse};
+
+    pub(crate) fn serialize<S: Serializer>(
+        duration: &Option<Duration>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        duration.map(format).serialize(serializer)
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Option<Duration>, D::Error> {
+        Option::<String>::deserialize(deserializer)?
+            .as_deref()
+            .map(parse)
+            .transpose()
+            .map_err(D::Error::custom)
+    }
 }

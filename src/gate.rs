@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use tokio_util::sync::DropGuard;
 use tower::ServiceBuilder;
 use tracing::info;
 
@@ -11,12 +12,11 @@ use crate::{
     config::{ADMIN_TOKEN_FILE, Config},
     identity::{Authentication, Identity},
     message::Handler,
-    migration::{Admission, Bypass, Coordinator, MigrationGate},
+    migration::{Admission, Coordinator, MigrationGate},
     observe::{Metrics, Observe},
     secret::Token,
     server::{Listener, Shutdown},
     store::Store,
-    traffic::Ending,
     upstream::{Shards, Upstream},
 };
 
@@ -27,11 +27,11 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 fn stack(
     metrics: Arc<Metrics>,
     authentication: Authentication,
-    admission: Admission,
+    admission: Arc<Admission>,
     shards: Shards,
 ) -> impl Handler {
     let read_claim = admission.coordinator.snapshot().topology.routes_by_token();
-    let (authentication, admission) = (Arc::new(authentication), Arc::new(admission));
+    let authentication = Arc::new(authentication);
     ServiceBuilder::new()
         .layer_fn(|inner| Observe { inner, metrics: metrics.clone() })
         .layer_fn(|inner| Classify { inner, read_claim })
@@ -46,6 +46,8 @@ pub struct Gate {
     admin_url: String,
     coordinator: Arc<Coordinator>,
     shutdown: Shutdown,
+    /// The admin API stays until the gate is dropped, so that probes see it stopping.
+    _admin: DropGuard,
 }
 
 impl Gate {
@@ -64,23 +66,25 @@ impl Gate {
             Some(token) => token,
             None => Token::read_or_generate(&store.dir().join(ADMIN_TOKEN_FILE))?,
         };
-        let coordinator = Arc::new(Coordinator::new(config.topology, store)?);
+        let coordinator = Coordinator::start(config.topology, store)?;
         let (listener, admin_listener) = (Listener::bind(config.listen)?, Listener::bind(config.admin)?);
         let (shards, metrics, shutdown) =
             (Shards::from(config.shards), Arc::<Metrics>::default(), Shutdown::default());
-        let gate = Self { url: listener.url(), admin_url: admin_listener.url(), coordinator, shutdown };
+        let admin_shutdown = Shutdown::default();
+        let _admin = admin_shutdown.requested.clone().drop_guard();
+        let gate =
+            Self { url: listener.url(), admin_url: admin_listener.url(), coordinator, shutdown, _admin };
 
+        let admission = Arc::new(Admission::new(gate.coordinator.clone(), config.migration, shards.clone()));
         let admin = Admin {
+            admission: admission.clone(),
             token,
             coordinator: gate.coordinator.clone(),
             shards: shards.clone(),
             metrics: metrics.clone(),
             stopping: gate.shutdown.requested.clone(),
         };
-        admin_listener.spawn(admin::service(admin), &gate.shutdown);
-        let bypass = Bypass::new(config.migration.bypass_groups.clone(), shards.clone());
-        let admission =
-            Admission { coordinator: gate.coordinator.clone(), bypass, settings: config.migration };
+        admin_listener.spawn(admin::service(admin), &admin_shutdown);
         listener.spawn(stack(metrics, config.authentication, admission, shards), &gate.shutdown);
         Ok(gate)
     }
@@ -103,7 +107,7 @@ impl Gate {
         let finished = async {
             // More than once, because a connection may admit a few more requests while it closes.
             loop {
-                self.coordinator.end_streams(Ending::Shutdown, |_| true);
+                self.coordinator.shut_down();
                 if tokio::time::timeout(Duration::from_millis(200), self.shutdown.connections.wait())
                     .await
                     .is_ok()

@@ -30,6 +30,7 @@ mod server;
 mod state;
 mod store;
 mod sync;
+mod throttle;
 mod tls;
 mod traffic;
 mod upstream;

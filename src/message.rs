@@ -18,8 +18,8 @@ pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub(crate) type Request = http::Request<Body>;
 pub(crate) type Response = http::Response<Body>;
 
-/// Above the API server's own limit of 3 MiB.
-const MAX_DISCARDED_BYTES: usize = 4 << 20;
+/// The most of a request's body that the gate reads itself. Above the API server's own limit of 3 MiB.
+pub(crate) const MAX_BODY_BYTES: usize = 4 << 20;
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A layer of the stack, or the whole of it. It is always ready, and a refusal is a response.
@@ -64,8 +64,12 @@ pub(crate) enum Decision {
     Forwarded,
     /// Forwarded to a closed cluster.
     Bypassed,
-    /// 410, as a status or as an event.
+    /// Forwarded after waiting for its cluster to reopen.
+    Held,
+    /// 410 from a closed cluster, as a status or as an event.
     Expired,
+    /// 410 from the fence, likewise.
+    Fenced,
     /// 503 from a closed cluster.
     Refused,
     /// A bad path, an unknown cluster or a bad credential.
@@ -79,7 +83,9 @@ impl Decision {
         match self {
             Self::Forwarded => "forwarded",
             Self::Bypassed => "bypassed",
+            Self::Held => "held",
             Self::Expired => "expired",
+            Self::Fenced => "fenced",
             Self::Refused => "refused",
             Self::Rejected => "rejected",
             Self::Failed => "failed",
@@ -115,14 +121,22 @@ pub(crate) fn event_response(encoding: Encoding, status: &Status) -> Response {
 
 /// Answers a request in the gate, without forwarding it.
 pub(crate) fn answer(request: Request, decision: Decision, response: Response) -> Response {
-    // A client that sends its whole body before it reads would see a broken pipe instead of the answer.
-    if !request.body().is_end_stream() && !request.headers().contains_key(EXPECT) {
-        let mut body = Limited::new(request.into_body(), MAX_DISCARDED_BYTES);
-        tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, async move {
-            while let Some(Ok(_)) = body.frame().await {}
-        }));
+    if !request.headers().contains_key(EXPECT) {
+        discard(request.into_body());
     }
     decision.mark(response)
+}
+
+/// Reads and drops the rest of a request's body. A client that sends it all before it reads would
+/// otherwise see a broken pipe instead of the answer.
+pub(crate) fn discard(body: Body) {
+    if !body.is_end_stream()
+        && let Ok(runtime) = tokio::runtime::Handle::try_current()
+    {
+        let mut body = Limited::new(body, MAX_BODY_BYTES);
+        let read = async move { while let Some(Ok(_)) = body.frame().await {} };
+        runtime.spawn(async { tokio::time::timeout(DISCARD_TIMEOUT, read).await });
+    }
 }
 
 /// Answers a request that no shard should see.

@@ -2,6 +2,7 @@
 
 use std::{
     any::Any,
+    future::ready,
     io,
     net::SocketAddr,
     pin::pin,
@@ -13,6 +14,8 @@ use std::{
 };
 
 use anyhow::Context;
+use futures_util::future::Either;
+use http::StatusCode;
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -29,7 +32,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, info, warn};
 
-use crate::message::{Body, BoxError, Handler};
+use crate::message::{Body, BoxError, Handler, reject};
 
 /// Go's limit. hyper's defaults would refuse large tokens and long lists of impersonated groups.
 pub(crate) const MAX_HEADER_BYTES: usize = 1 << 20;
@@ -149,8 +152,17 @@ async fn serve_http(
     let service = service_fn(|request: http::Request<Incoming>| {
         was_used.store(true, Ordering::Relaxed);
         let mut request = request.map(Body::new);
+        // HTTP/2 has no such limit of its own, and adding to a `HeaderMap` that is full panics.
+        if request.headers().len() > MAX_HEADERS {
+            let message = format!("the request has more than {MAX_HEADERS} header lines");
+            return Either::Left(ready(Ok(reject(
+                request,
+                StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+                message,
+            ))));
+        }
         request.extensions_mut().insert(peer.clone());
-        handler.clone().call(request)
+        Either::Right(handler.clone().call(request))
     });
     let builder = builder();
     let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));

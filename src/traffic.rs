@@ -1,7 +1,7 @@
-//! The streams that are open, so that a migration can find and end them.
+//! The requests that a migration must find: streams to end, writes to wait for, held requests to release.
 //!
-//! A stream is filed under the cluster as its caller spelled it, and is resolved only when somebody
-//! looks. A workspace path that a migration declares therefore also finds streams opened before it.
+//! Each is filed under the cluster as its caller spelled it, and is resolved only when somebody
+//! looks. A workspace path that a migration declares therefore also finds what came before it.
 //! Filing takes one lock, which threads do not share; looking takes them all, and is rare.
 
 use std::{
@@ -14,6 +14,7 @@ use std::{
 
 use futures_util::task::AtomicWaker;
 use slab::Slab;
+use tokio_util::sync::CancellationToken;
 
 use crate::{api::Scope, message::Body, sync::lock};
 
@@ -24,18 +25,22 @@ pub(crate) enum Kind {
     Watch,
     /// A tunnel, a log or a proxied response.
     Stream,
+    /// A write that has no answer from the shard yet.
+    Write,
+    /// A request that waits for its cluster to reopen.
+    Held,
 }
 
-/// Why the gate ends a stream.
+/// Why the gate ends a stream or a wait.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Ending {
     /// The cluster closed or reopened: a watcher must list again.
-    Expired,
+    Changed,
     /// The gate is stopping: a watcher may resume.
     Shutdown,
 }
 
-/// One open stream.
+/// One request.
 pub(crate) struct Entry {
     pub(crate) scope: Scope,
     pub(crate) kind: Kind,
@@ -43,6 +48,8 @@ pub(crate) struct Entry {
     pub(crate) admitted_at: u64,
     ending: OnceLock<Ending>,
     waker: AtomicWaker,
+    /// For a write: cancelled when its ticket goes.
+    finished: Option<CancellationToken>,
     /// The shard's side. It lives here so that it can be released while a stuck client polls nothing.
     pub(crate) source: Mutex<Option<Body>>,
 }
@@ -58,6 +65,13 @@ impl Entry {
     pub(crate) fn cut(&self) {
         drop(lock(&self.source).take());
         self.waker.wake();
+    }
+
+    /// Waits until a write has its answer.
+    pub(crate) async fn finished(&self) {
+        if let Some(finished) = &self.finished {
+            finished.cancelled().await;
+        }
     }
 
     pub(crate) fn is_ending(&self) -> bool {
@@ -78,7 +92,8 @@ impl Traffic {
         thread_local!(static PARTITION: usize = THREADS.fetch_add(1, Ordering::Relaxed) % PARTITIONS);
 
         let (ending, waker, source) = Default::default();
-        let entry = Arc::new(Entry { scope, kind, admitted_at, ending, waker, source });
+        let finished = (kind == Kind::Write).then(CancellationToken::new);
+        let entry = Arc::new(Entry { scope, kind, admitted_at, ending, waker, finished, source });
         let partition = self.partitions[PARTITION.with(|index| *index)].clone();
         let key = lock(&partition).insert(entry.clone());
         Ticket { entry, partition, key }
@@ -96,7 +111,7 @@ impl Traffic {
     }
 }
 
-/// Keeps an entry registered. It moves with the stream: from the request's future to its body or tunnel.
+/// Keeps an entry registered. A stream takes it along, from the request's future to its body or tunnel.
 pub(crate) struct Ticket {
     pub(crate) entry: Arc<Entry>,
     partition: Arc<Partition>,
@@ -120,5 +135,6 @@ impl Drop for Ticket {
         lock(&self.partition).remove(self.key);
         // Somebody who found the entry may keep it for a while; the shard's stream must not wait for that.
         self.entry.cut();
+        self.entry.finished.iter().for_each(CancellationToken::cancel);
     }
 }

@@ -32,7 +32,7 @@ pub(crate) enum CallError {
     /// No gate answered; one that is restarting might later.
     #[error("{0}")]
     Unreachable(String),
-    #[error("{0:#}")]
+    #[error(transparent)]
     Other(#[from] anyhow::Error),
 }
 

@@ -14,6 +14,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http_body_util::LengthLimitError;
+use jiff::Timestamp;
 
 use super::{
     Admin, Shared,
@@ -21,10 +22,11 @@ use super::{
 };
 use crate::{
     api::{ClusterName, Status, WorkspacePath, headers},
+    duration,
     message::read_body,
     migration::{ChangeError, LiveCounts},
     server::Peer,
-    state::{Action, Command, Migration, Owner, Precondition, Refusal},
+    state::{Action, Command, Migration, Owner, Plan, Precondition, Refusal},
 };
 
 const MAX_BODY_BYTES: usize = 128 << 10;
@@ -38,7 +40,7 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) async fn list(State(admin): Shared) -> Json<MigrationList> {
     let (snapshot, counts) = (admin.coordinator.snapshot(), admin.coordinator.live_counts());
     Json(MigrationList {
-        items: snapshot.state.migrations.values().map(|record| view(record, &counts)).collect(),
+        items: snapshot.state.migrations.values().map(|record| view(&admin, record, &counts)).collect(),
     })
 }
 
@@ -58,7 +60,7 @@ pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Response
 
 /// Close a cluster.
 ///
-/// Returns once the change is stored and in force. Repeating the call is harmless.
+/// Returns once every write admitted earlier has its answer, so that the data may be copied. Repeating the call is harmless.
 #[utoipa::path(put, path = "/v1/migrations/{cluster}", operation_id = "startMigration", security(("token" = [])),
     params(
         ("cluster" = String, Path, description = "A cluster's name, or a declared workspace path"),
@@ -66,7 +68,8 @@ pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Response
     ),
     request_body(content = Option<StartRequest>),
     responses(
-        (status = 200, description = "The cluster is closed", body = wire::Migration, headers(("ETag" = String))),
+        (status = 200, description = "The cluster is Migrating", body = wire::Migration, headers(("ETag" = String))),
+        (status = 504, description = "It is still Draining after drainTimeout, and stays closed", body = Status),
         (status = 409, description = "Another owner or destination holds the cluster", body = Status),
         (status = 412, description = "If-Match does not match", body = Status),
         (status = "4XX", description = "A bad token (401), request (400, 413, 422) or cluster (404)", body = Status),
@@ -83,11 +86,11 @@ pub(super) async fn start(
     if parts.uri.query().is_some_and(|query| !query.is_empty()) {
         return Err(bad_request("a start takes no query; put owner and destination in the JSON body"));
     }
-    let StartRequest { owner, destination, paths } = read_json(body).await?;
-    let migration = target
-        .execute(&admin, owner, Action::Start { destination, paths: paths.unwrap_or_default() })
-        .await?;
-    Ok(respond(&admin, &migration, unknown_path_warning(&admin).into_iter().collect()))
+    let StartRequest { owner, destination, paths, hold, fence } = read_json(body).await?;
+    let plan = Plan { destination, paths: paths.unwrap_or_default(), hold, fence };
+    let started = target.execute(&admin, owner, Action::Start(plan)).await?;
+    let migration = admin.coordinator.drained(&started, admin.admission.settings.drain_timeout).await?;
+    Ok(respond(&admin, &migration, admin.admission.gaps.warnings(&admin.coordinator.snapshot(), &migration)))
 }
 
 /// Reopen a cluster on its destination.
@@ -191,10 +194,17 @@ impl Target {
     ) -> Result<Arc<Migration>, Status> {
         let Self { cluster, precondition, from } = self;
         let command = Command { cluster, owner: owner.unwrap_or_default(), precondition, action };
-        admin.coordinator.execute(command, from).await.map_err(|error| match error {
+        Ok(admin.coordinator.execute(command, from).await?)
+    }
+}
+
+impl From<ChangeError> for Status {
+    fn from(error: ChangeError) -> Self {
+        match error {
             ChangeError::Refused(refusal) => refusal.into(),
-            ChangeError::Failed(_) => Status::new(StatusCode::INTERNAL_SERVER_ERROR, error),
-        })
+            ChangeError::Failed(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+            ChangeError::StillDraining { .. } => Self::new(StatusCode::GATEWAY_TIMEOUT, error),
+        }
     }
 }
 
@@ -235,26 +245,14 @@ async fn read_json<T: serde::de::DeserializeOwned + Default>(body: Body) -> Resu
         .map_err(|error| Status::new(StatusCode::UNPROCESSABLE_ENTITY, error))
 }
 
-fn unknown_path_warning(admin: &Admin) -> Option<String> {
-    let paths = admin.coordinator.unknown_paths();
-    let some: Vec<&str> = paths.iter().take(10).map(WorkspacePath::as_str).collect();
-    (!paths.is_empty()).then(|| {
-        format!(
-            "clients have used workspace paths that the gate cannot resolve ({}{}); any that names this cluster \
-             is still open, so repeat the start with it in `paths`",
-            some.join(", "),
-            if paths.len() > some.len() { ", and more" } else { "" },
-        )
-    })
-}
-
 fn respond(admin: &Admin, record: &Migration, warnings: Vec<String>) -> Response {
-    let view = wire::Migration { warnings, ..view(record, &admin.coordinator.live_counts()) };
+    let view = wire::Migration { warnings, ..view(admin, record, &admin.coordinator.live_counts()) };
     ([(ETAG, record.etag())], Json(view)).into_response()
 }
 
-fn view(record: &Migration, counts: &HashMap<Option<ClusterName>, LiveCounts>) -> wire::Migration {
-    let counts = counts.get(&Some(record.cluster.clone())).copied().unwrap_or_default();
+fn view(admin: &Admin, record: &Migration, counts: &HashMap<ClusterName, LiveCounts>) -> wire::Migration {
+    let counts = counts.get(&record.cluster).copied().unwrap_or_default();
+    let settings = &admin.admission.settings;
     wire::Migration {
         cluster: record.cluster.clone(),
         phase: record.phase,
@@ -266,6 +264,11 @@ fn view(record: &Migration, counts: &HashMap<Option<ClusterName>, LiveCounts>) -
         revision: record.revision,
         started_at: record.started_at,
         ended_at: record.ended_at,
+        hold: duration::format(settings.hold_of(record)),
+        fence: duration::format(settings.fence_of(record)),
+        fenced_until: settings.fenced_until(record, Timestamp::now()),
+        outstanding_writes: counts.writes,
+        held_requests: counts.held,
         open_watches: counts.watches,
         open_streams: counts.streams,
         warnings: Vec::new(),

@@ -23,7 +23,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use crate::{
     api::Status,
     message::{Handler, status_response},
-    migration::Coordinator,
+    migration::{Admission, Coordinator},
     observe::Metrics,
     secret::Token,
     upstream::Shards,
@@ -33,6 +33,7 @@ use crate::{
 pub(crate) struct Admin {
     pub(crate) token: Token,
     pub(crate) coordinator: Arc<Coordinator>,
+    pub(crate) admission: Arc<Admission>,
     pub(crate) shards: Shards,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) stopping: CancellationToken,

@@ -12,7 +12,11 @@ use super::{
     Admin, Shared,
     wire::{GateStatus, ShardStatus},
 };
-use crate::{api::Status, migration::LiveCounts, observe::Gauges, state::Phase};
+use crate::{
+    api::{ClusterName, Status},
+    observe::Gauges,
+    state::Phase,
+};
 
 /// Probe every shard, and say what is closed.
 #[utoipa::path(get, path = "/v1/status", security(("token" = [])), responses(
@@ -32,11 +36,13 @@ pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
         }
     }));
     let shards = shards.await;
-    let (snapshot, open) = (admin.coordinator.snapshot(), totals(&admin));
+    let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.live_totals());
     let closed = snapshot.state.migrations.values().filter(|migration| migration.phase.is_closed());
     Json(GateStatus {
         version: env!("CARGO_PKG_VERSION").into(),
         shards,
+        fenced_clusters: fenced_clusters(&admin),
+        held_requests: open.held,
         closed_clusters: closed.map(|migration| migration.cluster.clone()).collect(),
         open_watches: open.watches,
         open_streams: open.streams,
@@ -74,12 +80,16 @@ pub(super) async fn healthz() -> &'static str {
     (status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text"),
 ))]
 pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
-    let (snapshot, open) = (admin.coordinator.snapshot(), totals(&admin));
+    let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.live_totals());
     let in_phase =
         |phase| snapshot.state.migrations.values().filter(|migration| migration.phase == phase).count();
     let page = admin.metrics.render(Gauges {
         open_watches: open.watches,
         open_streams: open.streams,
+        outstanding_writes: open.writes,
+        held_requests: open.held,
+        fenced_clusters: fenced_clusters(&admin).len(),
+        fence_memory_bytes: admin.admission.fence.memory_bytes(),
         migrations: Phase::ALL.map(|phase| (phase.to_string(), in_phase(phase))).into(),
         upstream_connections: admin
             .shards
@@ -96,9 +106,12 @@ pub(super) async fn openapi() -> impl IntoResponse {
     Json(super::document())
 }
 
-fn totals(admin: &Admin) -> LiveCounts {
-    admin.coordinator.live_counts().into_values().fold(LiveCounts::default(), |sum, counts| LiveCounts {
-        watches: sum.watches + counts.watches,
-        streams: sum.streams + counts.streams,
-    })
+fn fenced_clusters(admin: &Admin) -> Vec<ClusterName> {
+    let (snapshot, now) = (admin.coordinator.snapshot(), jiff::Timestamp::now());
+    let fenced = snapshot
+        .state
+        .migrations
+        .values()
+        .filter(|m| admin.admission.settings.fenced_until(m, now).is_some());
+    fenced.map(|migration| migration.cluster.clone()).collect()
 }

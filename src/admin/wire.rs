@@ -1,5 +1,7 @@
 //! The JSON of the admin API. Fields may be added, and none may change.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -22,6 +24,14 @@ pub(crate) struct StartRequest {
     /// Workspace paths by which clients reach the cluster, beside those in the config.
     #[schema(value_type = Option<Vec<String>>)]
     pub(crate) paths: Option<Vec<WorkspacePath>>,
+    /// How long a request waits for the cluster to reopen before it gets 503. Default: the config's.
+    #[serde(with = "crate::duration::optional")]
+    #[schema(value_type = Option<String>, example = "10s")]
+    pub(crate) hold: Option<Duration>,
+    /// How long the fence stands after reopening. Default: the config's.
+    #[serde(with = "crate::duration::optional")]
+    #[schema(value_type = Option<String>, example = "1h")]
+    pub(crate) fence: Option<Duration>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -54,12 +64,23 @@ pub(crate) struct Migration {
     pub(crate) route: ShardName,
     #[schema(value_type = Vec<String>)]
     pub(crate) paths: Vec<WorkspacePath>,
+    /// How long requests wait while the cluster is closed.
+    pub(crate) hold: String,
+    /// How long the fence stands after it reopens.
+    pub(crate) fence: String,
     /// The ETag, without its quotes.
     pub(crate) revision: u64,
     #[schema(value_type = String, format = DateTime)]
     pub(crate) started_at: Timestamp,
     #[schema(value_type = Option<String>, format = DateTime)]
     pub(crate) ended_at: Option<Timestamp>,
+    /// Null unless the fence stands now.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub(crate) fenced_until: Option<Timestamp>,
+    /// Ordinary writes that the shard has not answered yet. A drain waits for them.
+    pub(crate) outstanding_writes: usize,
+    /// Requests that wait for the cluster to reopen.
+    pub(crate) held_requests: usize,
     /// Watches that are open on the cluster now.
     pub(crate) open_watches: usize,
     /// Other streams that are open on it now, such as tunnels and logs.
@@ -82,6 +103,9 @@ pub(crate) struct GateStatus {
     pub(crate) shards: Vec<ShardStatus>,
     #[schema(value_type = Vec<String>)]
     pub(crate) closed_clusters: Vec<ClusterName>,
+    #[schema(value_type = Vec<String>)]
+    pub(crate) fenced_clusters: Vec<ClusterName>,
+    pub(crate) held_requests: usize,
     pub(crate) open_watches: usize,
     pub(crate) open_streams: usize,
 }

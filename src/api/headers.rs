@@ -3,7 +3,7 @@
 use base64::Engine;
 use http::{
     HeaderMap, HeaderName, HeaderValue,
-    header::{AUTHORIZATION, CONNECTION, SEC_WEBSOCKET_PROTOCOL, TE, UPGRADE},
+    header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONNECTION, SEC_WEBSOCKET_PROTOCOL, TE, UPGRADE},
 };
 
 use super::token::BASE64_URL;
@@ -74,6 +74,24 @@ pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
 /// Whether a request whose hop-by-hop headers have been removed asks for an upgrade.
 pub(crate) fn is_upgrade(headers: &HeaderMap) -> bool {
     headers.contains_key(UPGRADE)
+}
+
+/// Makes a request ask for a response that the gate can read: uncompressed, and JSON in place of YAML or
+/// CBOR. Clients decode by the response's Content-Type, and JSON is YAML.
+pub(crate) fn ask_for_readable(request: &mut HeaderMap) {
+    request.remove(ACCEPT_ENCODING);
+    let is_unreadable =
+        |item: &str| item.starts_with("application/yaml") || item.starts_with("application/cbor");
+    if !items(request, &ACCEPT).any(is_unreadable) {
+        return;
+    }
+    let readable = items(request, &ACCEPT).map(|item| match is_unreadable(item) {
+        true => format!("application/json{}", &item[item.find(';').unwrap_or(item.len())..]),
+        false => item.into(),
+    });
+    if let Ok(accept) = HeaderValue::try_from(readable.collect::<Vec<_>>().join(",")) {
+        request.insert(ACCEPT, accept);
+    }
 }
 
 /// The caller's own credential as an `Authorization` value, wherever the request carries it.

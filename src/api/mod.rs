@@ -1,16 +1,19 @@
 //! What Kubernetes and kcp put on the wire. No I/O, and no import from the rest of the crate.
 
 mod address;
+mod continuation;
 pub(crate) mod headers;
 mod names;
 mod protobuf;
 mod query;
 mod request_info;
+pub(crate) mod scan;
 mod status;
 mod token;
 pub(crate) mod watch;
 
 pub(crate) use address::{Address, Scope};
+pub(crate) use continuation::Continuation;
 pub(crate) use names::{ClusterName, ResourceVersion, ShardName, WorkspacePath};
 pub(crate) use request_info::{RequestInfo, Verb};
 pub(crate) use status::Status;

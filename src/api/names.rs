@@ -117,6 +117,12 @@ impl ClusterName {
     }
 }
 
+impl From<ClusterName> for WorkspacePath {
+    fn from(name: ClusterName) -> Self {
+        Self(name.0)
+    }
+}
+
 impl WorkspacePath {
     /// The cluster's name, if this spelling already is one.
     pub(crate) fn as_name(&self) -> Option<ClusterName> {

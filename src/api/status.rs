@@ -48,7 +48,7 @@ impl Status {
             405 => "MethodNotAllowed",
             409 | 412 => "Conflict",
             410 => "Expired",
-            413 => "RequestEntityTooLarge",
+            413 | 431 => "RequestEntityTooLarge",
             422 => "Invalid",
             503 => "ServiceUnavailable",
             504 => "Timeout",

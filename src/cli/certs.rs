@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::ensure;
+use serde_json::json;
 
-use super::output;
+use super::output::{self, Format};
 use crate::{files, migration::KCP_BYPASS_GROUP, tls::issue::Issued};
 
 #[derive(clap::Args)]
@@ -18,9 +19,12 @@ pub(super) struct Args {
     /// Replace files that exist
     #[arg(long)]
     force: bool,
+    /// How to print the result
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
 }
 
-pub(super) fn run(Args { dir, mut hosts, force }: Args) -> anyhow::Result<()> {
+pub(super) fn run(Args { dir, mut hosts, force, output }: Args) -> anyhow::Result<()> {
     for host in &hosts {
         let is_host = rustls::pki_types::ServerName::try_from(host.trim_start_matches("*.")).is_ok();
         ensure!(
@@ -55,7 +59,13 @@ pub(super) fn run(Args { dir, mut hosts, force }: Args) -> anyhow::Result<()> {
     for (name, issued, _) in &set {
         issued.write(&dir, name)?;
     }
-    let rows =
-        set.map(|(name, _, purpose)| [format!("{}.{{crt,key}}", dir.join(name).display()), purpose.into()]);
-    output::print(&output::table(["FILES", "FOR"], rows))
+    let items = set.map(|(name, _, purpose)| {
+        let file = |ending: &str| dir.join(format!("{name}.{ending}")).display().to_string();
+        json!({"certFile": file("crt"), "keyFile": file("key"), "purpose": purpose})
+    });
+    output.show(&json!({"items": items}), |_| {
+        let rows = set
+            .map(|(name, _, purpose)| [format!("{}.{{crt,key}}", dir.join(name).display()), purpose.into()]);
+        output::table(["FILES", "FOR"], rows)
+    })
 }

@@ -1,6 +1,6 @@
 //! `shardgate migration`.
 
-use std::time::Duration;
+use std::{convert::Infallible, time::Duration};
 
 use anyhow::{anyhow, bail};
 use jiff::Timestamp;
@@ -16,6 +16,7 @@ use crate::{
         wire::{Migration, StartRequest},
     },
     api::{ShardName, WorkspacePath},
+    duration,
     state::{Owner, Phase},
 };
 
@@ -23,7 +24,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    /// Close a cluster, so that its data can be copied
+    /// Close a cluster, and wait until its data can be copied
     Start(Start),
     /// Reopen a cluster on its destination
     Finish(End),
@@ -48,6 +49,12 @@ pub(super) struct Start {
     /// A workspace path by which clients reach the cluster; may be repeated
     #[arg(long = "path", alias = "paths", value_name = "PATH", value_delimiter = ',')]
     paths: Vec<WorkspacePath>,
+    /// Make requests wait this long for the cluster to reopen, instead of failing [default: the config's]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    hold: Option<Duration>,
+    /// Expire older resourceVersions for this long after reopening [default: the config's]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    fence: Option<Duration>,
     /// Only if the cluster's latest migration has this revision
     #[arg(long, value_name = "REVISION")]
     if_match: Option<u64>,
@@ -73,7 +80,7 @@ pub(super) struct Wait {
     #[arg(long = "for", visible_alias = "phase", value_name = "PHASE", value_parser = parse_phase)]
     phase: Option<Phase>,
     /// Fail after this long, such as 5m [default: no limit]
-    #[arg(long, value_name = "DURATION", value_parser = crate::duration::parse)]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     timeout: Option<Duration>,
     #[command(flatten)]
     remote: Remote,
@@ -86,16 +93,19 @@ fn parse_phase(text: &str) -> Result<Phase, String> {
 
 pub(super) async fn run(command: Command) -> anyhow::Result<()> {
     let (migration, remote) = match command {
-        Command::Start(Start { cluster, destination, owner, paths, if_match, remote }) => {
+        Command::Start(Start { cluster, destination, owner, paths, hold, fence, if_match, remote }) => {
             let (client, request) =
-                (remote.client()?, StartRequest { owner, destination, paths: Some(paths) });
-            (with_progress("closing", &cluster, client.start(&cluster, &request, if_match)).await?, remote)
+                (remote.client()?, StartRequest { owner, destination, paths: Some(paths), hold, fence });
+            tokio::select! {
+                started = client.start(&cluster, &request, if_match) => (started?, remote),
+                never = report_drain(&client, &cluster) => match never {},
+            }
         }
         Command::Finish(End { cluster, options, remote }) => {
-            (with_progress("reopening", &cluster, remote.client()?.finish(&cluster, &options)).await?, remote)
+            (remote.client()?.finish(&cluster, &options).await?, remote)
         }
         Command::Abort(End { cluster, options, remote }) => {
-            (with_progress("reopening", &cluster, remote.client()?.abort(&cluster, &options)).await?, remote)
+            (remote.client()?.abort(&cluster, &options).await?, remote)
         }
         Command::Wait(Wait { cluster, phase, timeout, remote }) => {
             (wait(&remote.client()?, &cluster, phase, timeout).await?, remote)
@@ -115,17 +125,17 @@ pub(super) async fn run(command: Command) -> anyhow::Result<()> {
     remote.output.show(&migration, |migration| table(std::slice::from_ref(migration)))
 }
 
-/// Says nothing about a call that returns at once.
-async fn with_progress<T>(doing: &str, cluster: &WorkspacePath, call: impl Future<Output = T>) -> T {
-    let report = async {
+/// Shows the count of outstanding writes falling. It says nothing about a start that returns at once.
+async fn report_drain(client: &Client, cluster: &WorkspacePath) -> Infallible {
+    let progress = Progress::new();
+    loop {
         sleep(POLL_INTERVAL).await;
-        let progress = Progress::new();
-        progress.update(format!("{doing} {cluster}"));
-        std::future::pending().await
-    };
-    tokio::select! {
-        result = call => result,
-        never = report => never,
+        progress.update(match client.migration(cluster).await {
+            Ok(found) if found.phase.is_closed() => {
+                format!("draining {cluster}: outstanding writes: {}", found.outstanding_writes)
+            }
+            _ => format!("closing {cluster}"),
+        });
     }
 }
 
@@ -145,6 +155,8 @@ async fn wait(
                 Ok(found) if wanted.map_or(!found.phase.is_closed(), |phase| phase == found.phase) => {
                     return Ok(found);
                 }
+                // Draining can be over between two looks.
+                Ok(found) if wanted == Some(Phase::Draining) && found.phase.is_closed() => return Ok(found),
                 Ok(found) if !awaits_start && !found.phase.is_closed() => {
                     bail!("the migration of {cluster} ended as {}, not {goal}", found.phase)
                 }
@@ -166,13 +178,22 @@ async fn wait(
     let Some(limit) = limit else { return poll.await };
     let result = timeout(limit, poll).await;
     let state = seen.unwrap_or_else(|| "could not be read".into());
-    result
-        .map_err(|_| anyhow!("after {}, {cluster} {state}, not {goal}", humantime::format_duration(limit)))?
+    result.map_err(|_| anyhow!("after {}, {cluster} {state}, not {goal}", duration::format(limit)))?
 }
 
 fn table(migrations: &[Migration]) -> String {
-    let header =
-        ["CLUSTER", "PHASE", "OWNER", "ORIGIN", "DESTINATION", "ROUTE", "WATCHES", "CLOSED FOR", "STARTED"];
+    let header = [
+        "CLUSTER",
+        "PHASE",
+        "OWNER",
+        "ORIGIN",
+        "DESTINATION",
+        "ROUTE",
+        "WRITES",
+        "HELD",
+        "CLOSED FOR",
+        "FENCED UNTIL",
+    ];
     let rows = migrations.iter().map(|migration| {
         let closed_for =
             migration.ended_at.unwrap_or_else(Timestamp::now).duration_since(migration.started_at);
@@ -183,14 +204,13 @@ fn table(migrations: &[Migration]) -> String {
             migration.origin.to_string(),
             migration.destination.as_ref().map_or("-".into(), ToString::to_string),
             migration.route.to_string(),
-            migration.open_watches.to_string(),
+            migration.outstanding_writes.to_string(),
+            migration.held_requests.to_string(),
             match closed_for.as_secs() {
                 ..60 => format!("{:.1}s", closed_for.as_secs_f64().max(0.0)),
-                seconds => {
-                    humantime::format_duration(Duration::from_secs(seconds.unsigned_abs())).to_string()
-                }
+                seconds => duration::format(Duration::from_secs(seconds.unsigned_abs())),
             },
-            format!("{:.0}", migration.started_at),
+            migration.fenced_until.map_or("-".into(), |until| format!("{until:.0}")),
         ]
     });
     output::table(header, rows)

@@ -18,11 +18,17 @@ fn describe(status: &GateStatus) -> String {
             health,
         ]
     });
-    let closed: Vec<&str> = status.closed_clusters.iter().map(ClusterName::as_str).collect();
+    let names = |clusters: &[ClusterName]| match clusters {
+        [] => "none".into(),
+        some => some.iter().map(ClusterName::as_str).collect::<Vec<_>>().join(", "),
+    };
     format!(
-        "{}\n\nClosed clusters: {}\nOpen watches:    {}\nOther streams:   {}\nVersion:         {}",
+        "{}\n\nClosed clusters: {}\nFenced clusters: {}\nHeld requests:   {}\n\
+         Open watches:    {}\nOther streams:   {}\nVersion:         {}",
         output::table(["SHARD", "KIND", "URL", "CONNECTIONS", "HEALTH"], rows),
-        if closed.is_empty() { "none".into() } else { closed.join(", ") },
+        names(&status.closed_clusters),
+        names(&status.fenced_clusters),
+        status.held_requests,
         status.open_watches,
         status.open_streams,
         status.version,

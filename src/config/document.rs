@@ -42,6 +42,12 @@ impl Document {
         parsed.map_err(|error| {
             // Not the parser's snippet of the file, which may be the wrong file and hold a secret.
             let cause = UserMessageFormatter.format_message(error.without_snippet());
+            let cause = match &*cause {
+                "expected sequence start" => "expected a list, such as [a, b] or []",
+                "expected mapping start" => "expected keys and values",
+                "invalid u16" | "invalid u32" => "expected a whole number, without quotes",
+                other => other,
+            };
             // The parser blames the parent for a value that parses as YAML but is not valid here.
             let parsed_to = error.location().map_or(1, |location| location.line() as usize);
             self.error_on(parsed_to.max(self.line_of(&key)), &key, cause)

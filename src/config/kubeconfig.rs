@@ -50,6 +50,12 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         "{} is where the gate writes its own kubeconfig; give the cluster's, or another --state-dir",
         kubeconfig.display()
     );
+    let token_file = dir.join("client.token");
+    ensure!(
+        token_file.exists() || !written.exists(),
+        "{} exists, and no gate wrote it; choose another --state-dir",
+        written.display()
+    );
     let cluster =
         read(&kubeconfig, context).await.with_context(|| format!("cannot use {}", kubeconfig.display()))?;
     let namespace = cluster.default_namespace.clone();
@@ -57,9 +63,9 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
 
     let store = Store::open(&dir)?;
     let (authority, pair) = certificates(&dir, listen)?;
-    let token = Token::read_or_generate(&dir.join("client.token"))?;
+    let token = Token::read_or_generate(&token_file)?;
     let (name, kind) = ("default".parse()?, ShardKind::Kubernetes);
-    let shard = Shard { name, kind, origin: lent.origin(), access: Access::Lend(Box::new(lent)) };
+    let shard = Shard::new(name, kind, lent.origin(), Access::Lend(Box::new(lent)));
     let config = Config {
         workers: None,
         listen: Endpoint { address: listen, tls: Some(tls::server_config(pair, &[])?) },

@@ -164,7 +164,7 @@ fn shard(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> anyhow::Result<
         None => None,
     };
     let access = Access::Relay { plain: pool(None)?, asserting };
-    Ok(Shard { name: entry.name.clone(), kind: entry.kind, origin, access })
+    Ok(Shard::new(entry.name.clone(), entry.kind, origin, access))
 }
 
 fn topology(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Topology> {

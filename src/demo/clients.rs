@@ -12,6 +12,7 @@ use kube::{
         watcher::{self, Event, watcher},
     },
 };
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Narrator;
@@ -28,23 +29,39 @@ pub(super) fn configmaps(gate_url: &str) -> anyhow::Result<Api<ConfigMap>> {
 /// Keeps a cache, as a controller does.
 pub(super) struct Watcher {
     cache: reflector::Store<ConfigMap>,
+    is_awake: watch::Sender<bool>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Watcher {
     pub(super) fn start(who: &'static str, api: Api<ConfigMap>, narrator: Narrator) -> Self {
+        Self::new(who, api, narrator, true)
+    }
+
+    /// It lists, and falls asleep before it can watch.
+    pub(super) fn start_drowsy(who: &'static str, api: Api<ConfigMap>, narrator: Narrator) -> Self {
+        Self::new(who, api, narrator, false)
+    }
+
+    pub(super) fn wake(&self) {
+        self.is_awake.send_replace(true);
+    }
+
+    fn new(who: &'static str, api: Api<ConfigMap>, narrator: Narrator, stays_awake: bool) -> Self {
         let (cache, writer) = reflector::store();
         let events = watcher(api, watcher::Config::default()).default_backoff().reflect(writer);
-        let seen = cache.clone();
+        let (seen, (is_awake, alarm)) = (cache.clone(), watch::channel(stays_awake));
         let task = tokio::spawn(events.for_each(move |event| {
+            let (mut alarm, has_listed) = (alarm.clone(), matches!(event, Ok(Event::InitDone)));
             let line = match event {
+                Ok(Event::InitDone) if *alarm.borrow() => Some(format!("listed {} ConfigMaps", seen.len())),
                 Ok(Event::InitDone) => {
-                    Some(format!("listed {} ConfigMaps, and watches from there", seen.len()))
+                    Some(format!("listed {} ConfigMaps, and fell asleep before watching", seen.len()))
                 }
                 Ok(Event::Apply(object)) => Some(format!("saw {}", describe(&object))),
                 Ok(_) => None,
                 Err(watcher::Error::WatchError(status)) => {
-                    Some(format!("its watch ended with an ERROR event, {} {}", status.code, status.reason))
+                    Some(format!("its watch got an ERROR event, {} {}", status.code, status.reason))
                 }
                 Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) => {
                     Some(format!("its list got {} {}, so it backs off", status.code, status.reason))
@@ -52,9 +69,13 @@ impl Watcher {
                 Err(other) => Some(other.to_string()),
             };
             line.inspect(|line| narrator.say(who, line));
-            std::future::ready(())
+            async move {
+                if has_listed {
+                    let _ = alarm.wait_for(|is_awake| *is_awake).await;
+                }
+            }
         }));
-        Self { cache, _task: AbortOnDropHandle::new(task) }
+        Self { cache, is_awake, _task: AbortOnDropHandle::new(task) }
     }
 
     /// Waits until the cache holds exactly these names, which are sorted.

@@ -110,12 +110,14 @@ async fn story(
     let (api, team) = (clients::configmaps(gate.url())?, "team".parse()?);
     let write = async |name| clients::write(&api, name, &narrator).await;
 
-    narrator.heading("1. A kube-rs watcher and a writer work through the gate.")?;
+    narrator.heading("1. A writer and two kube-rs watchers work through the gate.")?;
     write("apple").await?;
     let watcher = Watcher::start("watcher", api.clone(), narrator);
     watcher.until_it_has(&a.names()).await;
     write("banana").await?;
+    let sleeper = Watcher::start_drowsy("sleeper", api.clone(), narrator);
     watcher.until_it_has(&a.names()).await;
+    sleeper.until_it_has(&a.names()).await;
 
     narrator.heading("2. The operator moves the cluster to shard b.")?;
     let request = StartRequest { destination: Some("b".parse()?), ..StartRequest::default() };
@@ -138,12 +140,17 @@ async fn story(
     narrator.heading("3. Work goes on, at shard b's versions.")?;
     write("damson").await?;
     watcher.until_it_has(&b.names()).await;
+
+    narrator.heading(
+        "4. The sleeper missed it all. Shard b would accept its old resourceVersion, and say nothing for\n   \
+         thousands of writes. The gate's fence knows that it has not handed out that version since the move.",
+    )?;
+    narrator.say("sleeper", format!("wakes, and watches from shard a's resourceVersion {}", a.counter()));
+    sleeper.wake();
     let names = b.names();
+    sleeper.until_it_has(&names).await;
     ensure!(names == ["apple", "banana", "cherry", "damson"], "a write was lost: shard b holds {names:?}");
-    narrator.heading(&format!(
-        "No write was lost, and the watcher's cache matches shard b: {}.",
-        names.join(", ")
-    ))
+    narrator.heading(&format!("No write was lost, and both caches match shard b: {}.", names.join(", ")))
 }
 
 fn suggestions(gate: &Gate, kubeconfig: &Path, token_file: &Path) -> String {

@@ -60,6 +60,10 @@ impl DemoShard {
         Self(Arc::new(watch::Sender::new(Storage { counter, ..Storage::default() })))
     }
 
+    pub(super) fn counter(&self) -> u64 {
+        self.0.borrow().counter
+    }
+
     pub(super) fn names(&self) -> Vec<String> {
         self.0.borrow().objects.keys().cloned().collect()
     }

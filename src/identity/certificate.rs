@@ -10,7 +10,7 @@ use rustls::{
 };
 use x509_parser::{
     der_parser::oid,
-    prelude::{AttributeTypeAndValue, X509Certificate, parse_x509_certificate},
+    prelude::{AttributeTypeAndValue, X509Certificate, X509Version, parse_x509_certificate},
 };
 
 use crate::{
@@ -66,6 +66,12 @@ impl Trust {
     ) -> Result<Standing, String> {
         let (_, parsed) =
             parse_x509_certificate(leaf).map_err(|error| format!("it cannot be parsed: {error}"))?;
+        if parsed.version() != X509Version::V3 {
+            return Err(
+                "it is not X.509 version 3; issue it again with an extension, such as extendedKeyUsage"
+                    .into(),
+            );
+        }
         // Go keeps the last of several.
         let name = parsed.subject().iter_common_name().last().map(text).transpose()?.unwrap_or_default();
         let verify = |verifier: &Arc<dyn ClientCertVerifier>| {

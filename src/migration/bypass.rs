@@ -18,12 +18,13 @@ use http::{
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use quick_cache::sync::Cache;
 use tokio::{sync::Mutex, time::timeout};
-use tracing::debug;
+use tracing::warn;
 
 use crate::{
     identity::{Caller, Credential, Fingerprint},
     message::{Body, BoxError, Request, read_body},
     state::{ShardId, ShardKind},
+    throttle::Throttle,
     upstream::{Shard, Shards},
 };
 
@@ -44,18 +45,19 @@ struct Membership {
     valid_until: Option<Instant>,
 }
 
-pub(crate) struct Bypass {
+pub(super) struct Bypass {
     groups: Vec<String>,
     shards: Shards,
     /// Holding an entry's lock is the right to review that credential.
     known: Cache<(ShardId, Fingerprint), Arc<Mutex<Membership>>>,
+    complaints: Throttle,
     limiter: DefaultDirectRateLimiter,
 }
 
 impl Bypass {
-    pub(crate) fn new(groups: Vec<String>, shards: Shards) -> Self {
+    pub(super) fn new(groups: Vec<String>, shards: Shards) -> Self {
         let limiter = RateLimiter::direct(Quota::per_second(REVIEWS_PER_SECOND));
-        Self { groups, shards, known: Cache::new(MAX_CREDENTIALS), limiter }
+        Self { groups, shards, known: Cache::new(MAX_CREDENTIALS), complaints: Throttle::default(), limiter }
     }
 
     /// No answer means no bypass.
@@ -81,7 +83,9 @@ impl Bypass {
         let (is_member, lifetime) = match reviewed.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(groups) => (self.includes(groups.iter().map(String::as_bytes)), ANSWER_LIFETIME),
             Err(error) => {
-                debug!(shard = %shard.name, %error, "identity review failed, so the caller does not bypass");
+                if self.complaints.is_due() {
+                    warn!(shard = %shard.name, %error, "identity reviews fail, so their callers do not bypass");
+                }
                 (false, FAILURE_LIFETIME)
             }
         };

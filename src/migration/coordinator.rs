@@ -2,30 +2,22 @@
 //!
 //! Requests see a state only once it is on disk, and never wait for the disk.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
-use quick_cache::sync::Cache;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 use tracing::{error, info};
 
 use crate::{
-    api::{ClusterName, WorkspacePath},
-    state::{Action, Command, Migration, Refusal, Snapshot, Topology},
+    api::ClusterName,
+    state::{Action, Command, Migration, Phase, Refusal, Snapshot, Topology},
     store::Store,
     traffic::{Ending, Entry, Kind, Traffic},
 };
 
 /// How long a watch has to reach the end of its event before it is cut.
 const END_GRACE: Duration = Duration::from_secs(1);
-/// How many undeclared workspace paths are remembered, and for how long, to warn of them.
-const MAX_UNKNOWN_PATHS: usize = 256;
-const UNKNOWN_PATH_MEMORY: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ChangeError {
@@ -33,35 +25,71 @@ pub(crate) enum ChangeError {
     Refused(#[from] Refusal),
     #[error("the change could not be stored, and is not in force: {0:#}")]
     Failed(#[from] anyhow::Error),
+    #[error(
+        "after {}, cluster \"{cluster}\" is still Draining, with {writes} writes outstanding. It stays closed; \
+         do not copy it yet. Repeat the start to go on waiting, or abort",
+        crate::duration::format(*limit)
+    )]
+    StillDraining { cluster: ClusterName, writes: usize, limit: Duration },
 }
 
-/// What is open on one cluster.
+/// What is under way.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct LiveCounts {
     pub(crate) watches: usize,
     pub(crate) streams: usize,
+    pub(crate) writes: usize,
+    pub(crate) held: usize,
+}
+
+impl LiveCounts {
+    fn count(&mut self, kind: Kind) {
+        *match kind {
+            Kind::Watch => &mut self.watches,
+            Kind::Stream => &mut self.streams,
+            Kind::Write => &mut self.writes,
+            Kind::Held => &mut self.held,
+        } += 1;
+    }
 }
 
 pub(crate) struct Coordinator {
     snapshot: ArcSwap<Snapshot>,
     /// Holding it is the right to change the state.
     store: Arc<Mutex<Store>>,
+    /// Told of each new snapshot.
+    pub(super) changed: Notify,
     pub(super) traffic: Traffic,
-    unknown_paths: Cache<WorkspacePath, Instant>,
 }
 
 impl Coordinator {
-    pub(crate) fn new(topology: Topology, store: Store) -> anyhow::Result<Self> {
-        let snapshot = Snapshot::new(Arc::new(topology), store.load()?)?;
+    pub(crate) fn start(topology: Topology, store: Store) -> anyhow::Result<Arc<Self>> {
+        let this = Arc::new(Self {
+            snapshot: ArcSwap::from_pointee(Snapshot::new(Arc::new(topology), store.load()?)?),
+            store: Arc::new(Mutex::new(store)),
+            changed: Notify::new(),
+            traffic: Traffic::default(),
+        });
+        let snapshot = this.snapshot();
+        for (name, declared) in &snapshot.topology.clusters {
+            if let Some(stored) = snapshot.route(name).filter(|stored| *stored != declared.shard) {
+                let [shard, configured] =
+                    [stored, declared.shard].map(|id| snapshot.topology.shard_name(id).as_str());
+                info!(cluster = %name, shard, configured, "a migration's stored route overrides the config");
+            }
+        }
         for migration in snapshot.state.migrations.values().filter(|migration| migration.phase.is_closed()) {
             info!(cluster = %migration.cluster, owner = migration.owner.as_str(), "cluster is still closed");
+            // The writes that an earlier process was waiting for can no longer be acknowledged.
+            this.begin_drain(migration);
         }
-        Ok(Self {
-            snapshot: ArcSwap::from_pointee(snapshot),
-            store: Arc::new(Mutex::new(store)),
-            traffic: Traffic::default(),
-            unknown_paths: Cache::new(MAX_UNKNOWN_PATHS),
-        })
+        Ok(this)
+    }
+
+    fn begin_drain(self: &Arc<Self>, migration: &Arc<Migration>) {
+        if migration.phase == Phase::Draining {
+            tokio::spawn(self.clone().drain(migration.clone()));
+        }
     }
 
     pub(crate) fn snapshot(&self) -> Arc<Snapshot> {
@@ -88,7 +116,12 @@ impl Coordinator {
         change.await.map_err(anyhow::Error::from)?
     }
 
-    fn change(&self, store: &Store, command: &Command, from: &str) -> Result<Arc<Migration>, ChangeError> {
+    fn change(
+        self: &Arc<Self>,
+        store: &Store,
+        command: &Command,
+        from: &str,
+    ) -> Result<Arc<Migration>, ChangeError> {
         let before = self.snapshot();
         let migration = Arc::new(before.apply(command, Timestamp::now())?);
         if migration.revision <= before.state.revision {
@@ -99,11 +132,16 @@ impl Coordinator {
         store
             .save(&after.state)
             .inspect_err(|error| error!(error = format!("{error:#}"), "cannot store a change"))?;
-        self.snapshot.store(after.clone());
-        let ended = self.end_streams(Ending::Expired, |entry| {
-            entry.admitted_at < migration.revision
-                && after.cluster_of(&entry.scope).as_ref() == Some(&migration.cluster)
-        });
+        self.snapshot.store(after);
+        // A change that leaves the cluster closed is nothing to the streams that bypassed it.
+        let was_closed = before.state.migrations.get(&migration.cluster).is_some_and(|m| m.phase.is_closed());
+        let stays_closed = was_closed && migration.phase.is_closed();
+        let earlier = |entry: &Entry| {
+            let was_judged =
+                stays_closed && before.cluster_of(&entry.scope).as_ref() == Some(&migration.cluster);
+            entry.admitted_at < migration.revision && !was_judged
+        };
+        let ended = end(self.entries_of(&migration.cluster, earlier), Ending::Changed);
         info!(
             cluster = %migration.cluster,
             phase = %migration.phase,
@@ -117,48 +155,56 @@ impl Coordinator {
             streams_ended = ended,
             "migration changed"
         );
+        self.changed.notify_waiters();
+        self.begin_drain(&migration);
         Ok(migration)
     }
 
-    /// Returns how many there were.
-    pub(crate) fn end_streams(&self, ending: Ending, wanted: impl Fn(&Entry) -> bool) -> usize {
-        let streams = self.traffic.find(|entry| !entry.is_ending() && wanted(entry));
-        streams.iter().for_each(|stream| stream.end(ending));
-        let count = streams.len();
-        tokio::spawn(async move {
-            tokio::time::sleep(END_GRACE).await;
-            streams.iter().for_each(|stream| stream.cut());
-        });
-        count
+    pub(super) fn entries_of(
+        &self,
+        cluster: &ClusterName,
+        wanted: impl Fn(&Entry) -> bool,
+    ) -> Vec<Arc<Entry>> {
+        let snapshot = self.snapshot();
+        self.traffic
+            .find(|entry| wanted(entry) && snapshot.cluster_of(&entry.scope).as_ref() == Some(cluster))
     }
 
-    /// What is open now. Streams whose cluster the gate does not know count under `None`.
-    pub(crate) fn live_counts(&self) -> HashMap<Option<ClusterName>, LiveCounts> {
+    /// Ends every stream, and refuses every held request.
+    pub(crate) fn shut_down(&self) {
+        end(self.traffic.find(|_| true), Ending::Shutdown);
+    }
+
+    /// What is under way now, on each cluster that the gate can name.
+    pub(crate) fn live_counts(&self) -> HashMap<ClusterName, LiveCounts> {
         let snapshot = self.snapshot();
         let mut counts = HashMap::<_, LiveCounts>::new();
         for entry in self.traffic.find(|entry| !entry.is_ending()) {
-            let counts = counts.entry(snapshot.cluster_of(&entry.scope)).or_default();
-            match entry.kind {
-                Kind::Watch => counts.watches += 1,
-                Kind::Stream => counts.streams += 1,
+            if let Some(cluster) = snapshot.cluster_of(&entry.scope) {
+                counts.entry(cluster).or_default().count(entry.kind);
             }
         }
         counts
     }
 
-    pub(super) fn note_unknown_path(&self, path: &WorkspacePath) {
-        if self.unknown_paths.get(path).is_none_or(|seen| seen.elapsed() > UNKNOWN_PATH_MEMORY / 60) {
-            self.unknown_paths.insert(path.clone(), Instant::now());
-        }
+    pub(crate) fn live_totals(&self) -> LiveCounts {
+        let mut totals = LiveCounts::default();
+        self.traffic.find(|entry| !entry.is_ending()).iter().for_each(|entry| totals.count(entry.kind));
+        totals
     }
+}
 
-    /// Workspace paths in recent use that the gate cannot resolve. Any of them may name a closed cluster.
-    pub(crate) fn unknown_paths(&self) -> Vec<WorkspacePath> {
-        let snapshot = self.snapshot();
-        let recent = self.unknown_paths.iter().filter(|(_, seen)| seen.elapsed() < UNKNOWN_PATH_MEMORY);
-        let mut paths: Vec<_> =
-            recent.map(|(path, _)| path).filter(|path| snapshot.resolve(path).is_none()).collect();
-        paths.sort();
-        paths
+/// Ends streams and wakes held requests. Writes are left to finish. Returns how many streams there were.
+fn end(mut entries: Vec<Arc<Entry>>, ending: Ending) -> usize {
+    entries.retain(|entry| entry.kind != Kind::Write && !entry.is_ending());
+    entries.iter().for_each(|entry| entry.end(ending));
+    entries.retain(|entry| entry.kind != Kind::Held);
+    let count = entries.len();
+    if count > 0 {
+        tokio::spawn(async move {
+            tokio::time::sleep(END_GRACE).await;
+            entries.iter().for_each(|stream| stream.cut());
+        });
     }
+    count
 }

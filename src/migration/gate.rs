@@ -10,24 +10,29 @@ use crate::{
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Verdict {
-    /// HTTP 410. It has no `Retry-After`, because the same request can never work again.
-    Expire,
-    /// HTTP 200 and an `ERROR` 410 event.
-    ExpireInStream(Encoding),
+    /// 410: as an event in this encoding, or else as the HTTP status.
+    Expire(Option<Encoding>),
     /// HTTP 503 with `Retry-After`.
     Refuse,
 }
 
 /// A request without a resourceVersion never expires: client-go would repeat it without a pause.
 pub(super) fn decide(info: &RequestInfo, request: &HeaderMap, watch_expiry: WatchExpiry) -> Verdict {
-    if !info.resumes() {
-        Verdict::Refuse
-    } else if info.verb == Verb::Watch && watch_expiry == WatchExpiry::Event && !headers::is_upgrade(request)
-    {
-        Verdict::ExpireInStream(Encoding::accepted(request))
+    if info.resumes() {
+        Verdict::Expire(watch_encoding(info, request).filter(|_| watch_expiry == WatchExpiry::Event))
     } else {
-        Verdict::Expire
+        Verdict::Refuse
     }
+}
+
+/// The encoding in which a request can be sent an event. A list or a WebSocket has none.
+pub(super) fn watch_encoding(info: &RequestInfo, request: &HeaderMap) -> Option<Encoding> {
+    (info.verb == Verb::Watch && !headers::is_upgrade(request)).then(|| Encoding::accepted(request))
+}
+
+/// There is no `Retry-After`, because the same request can never work again.
+pub(super) fn expire(as_event: Option<Encoding>, status: &Status) -> Response {
+    as_event.map_or_else(|| status_response(status), |encoding| event_response(encoding, status))
 }
 
 pub(super) fn expired() -> Status {
@@ -40,8 +45,7 @@ pub(super) fn expired() -> Status {
 impl Verdict {
     pub(super) fn respond(self, settings: &Settings) -> (Decision, Response) {
         match self {
-            Self::Expire => (Decision::Expired, status_response(&expired())),
-            Self::ExpireInStream(encoding) => (Decision::Expired, event_response(encoding, &expired())),
+            Self::Expire(as_event) => (Decision::Expired, expire(as_event, &expired())),
             Self::Refuse => {
                 let message = "the logical cluster is being migrated; try again shortly";
                 let status =
@@ -68,11 +72,11 @@ mod tests {
             ("pods?resourceVersion=0", None, Refuse, Refuse),
             ("pods?watch=1&sendInitialEvents=true", None, Refuse, Refuse),
             ("nodes/n?resourceVersion=5", None, Refuse, Refuse),
-            ("pods?resourceVersion=5", None, Expire, Expire),
-            ("pods?continue=x", None, Expire, Expire),
-            ("pods?watch=1&resourceVersion=5", None, Expire, ExpireInStream(Encoding::Json)),
-            ("watch/pods?resourceVersion=5", Some(protobuf), Expire, ExpireInStream(Encoding::Protobuf)),
-            ("pods?watch=1&resourceVersion=5", Some(websocket), Expire, Expire),
+            ("pods?resourceVersion=5", None, Expire(None), Expire(None)),
+            ("pods?continue=x", None, Expire(None), Expire(None)),
+            ("pods?watch=1&resourceVersion=5", None, Expire(None), Expire(Some(Encoding::Json))),
+            ("watch/pods?resourceVersion=5", Some(protobuf), Expire(None), Expire(Some(Encoding::Protobuf))),
+            ("pods?watch=1&resourceVersion=5", Some(websocket), Expire(None), Expire(None)),
         ] {
             let headers = extra.into_iter().map(|(name, value)| (name, value.parse().unwrap())).collect();
             let uri = format!("/api/v1/{target}").parse().unwrap();

@@ -68,7 +68,7 @@ impl http_body::Body for Tracked {
             (Poll::Ready(ending), Some(framer)) if framer.is_between_events() => {
                 (*source, this.has_ended) = (None, true);
                 let last =
-                    (ending == Ending::Expired).then(|| framer.encoding().error_event(&gate::expired()));
+                    (ending == Ending::Changed).then(|| framer.encoding().error_event(&gate::expired()));
                 return Poll::Ready(last.map(|event| Ok(Frame::data(event))));
             }
             (Poll::Ready(_), None) => return cut(),
@@ -123,7 +123,7 @@ mod tests {
     fn the_event_under_way_is_finished_and_no_other_begun() {
         let (mut body, entry) = open("application/json", &["{1}\n{2", "}\n{3}\n"]);
         assert_eq!(next(&mut body), "{1}\n{2");
-        entry.end(Ending::Expired);
+        entry.end(Ending::Changed);
         assert_eq!(next(&mut body), "}\n");
         assert!(next(&mut body).starts_with(r#"{"type":"ERROR""#));
         assert_eq!(next(&mut body), "end");
@@ -133,7 +133,7 @@ mod tests {
     fn an_event_that_is_never_finished_is_cut() {
         let (mut body, entry) = open("application/json", &["{1"]);
         assert_eq!(next(&mut body), "{1");
-        entry.end(Ending::Expired);
+        entry.end(Ending::Changed);
         assert_eq!(next(&mut body), "pending");
         entry.cut();
         assert_eq!(next(&mut body), "cut");
@@ -142,7 +142,7 @@ mod tests {
     #[test]
     fn an_unreadable_watch_is_cut_at_once() {
         let (mut body, entry) = open("application/cbor-seq", &["x"]);
-        entry.end(Ending::Expired);
+        entry.end(Ending::Changed);
         assert_eq!(next(&mut body), "cut");
     }
 

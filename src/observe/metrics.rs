@@ -32,6 +32,10 @@ pub(crate) struct Metrics {
 pub(crate) struct Gauges {
     pub(crate) open_watches: usize,
     pub(crate) open_streams: usize,
+    pub(crate) outstanding_writes: usize,
+    pub(crate) held_requests: usize,
+    pub(crate) fenced_clusters: usize,
+    pub(crate) fence_memory_bytes: usize,
     /// By phase.
     pub(crate) migrations: Vec<(String, usize)>,
     /// By shard.
@@ -66,12 +70,20 @@ impl Metrics {
             Unit::Seconds,
             latency,
         );
-        registry.register("open_watches", "Watches that are open", gauge(gauges.open_watches));
-        registry.register(
-            "open_streams",
-            "Other streams that are open, such as tunnels",
-            gauge(gauges.open_streams),
-        );
+        for (name, help, value) in [
+            ("open_watches", "Watches that are open", gauges.open_watches),
+            ("open_streams", "Other streams that are open, such as tunnels", gauges.open_streams),
+            (
+                "outstanding_writes",
+                "Ordinary writes that a shard has yet to answer",
+                gauges.outstanding_writes,
+            ),
+            ("held_requests", "Requests that wait for their cluster to reopen", gauges.held_requests),
+            ("fenced_clusters", "Clusters whose fence stands", gauges.fenced_clusters),
+            ("fence_memory_bytes", "Memory that holds the versions handed out", gauges.fence_memory_bytes),
+        ] {
+            registry.register(name, help, gauge(value));
+        }
         let migrations = gauges_by("phase", gauges.migrations);
         registry.register("migrations", "Clusters by the phase of their latest migration", migrations);
         let connections = gauges_by("shard", gauges.upstream_connections);

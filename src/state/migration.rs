@@ -1,6 +1,6 @@
 //! The record of a migration. Its serde form is the stored format, so a change here is a change of format.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -11,6 +11,8 @@ use crate::api::{ClusterName, ShardName, WorkspacePath};
 /// Where a migration stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub(crate) enum Phase {
+    /// Closed, and writes admitted earlier still await their answers.
+    Draining,
     /// Closed. The data may be copied.
     Migrating,
     /// Open again, on the destination.
@@ -20,10 +22,10 @@ pub(crate) enum Phase {
 }
 
 impl Phase {
-    pub(crate) const ALL: [Self; 3] = [Self::Migrating, Self::Completed, Self::Aborted];
+    pub(crate) const ALL: [Self; 4] = [Self::Draining, Self::Migrating, Self::Completed, Self::Aborted];
 
     pub(crate) fn is_closed(self) -> bool {
-        self == Self::Migrating
+        matches!(self, Self::Draining | Self::Migrating)
     }
 }
 
@@ -76,6 +78,11 @@ pub(crate) struct Migration {
     pub(crate) destination: Option<ShardName>,
     /// Workspace paths of the cluster, beside those in the config.
     pub(crate) paths: Vec<WorkspacePath>,
+    /// `None` follows the config.
+    #[serde(with = "crate::duration::optional")]
+    pub(crate) hold: Option<Duration>,
+    #[serde(with = "crate::duration::optional")]
+    pub(crate) fence: Option<Duration>,
     /// The revision of the state that last changed this record.
     pub(crate) revision: u64,
     pub(crate) started_at: Timestamp,

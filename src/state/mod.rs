@@ -10,4 +10,4 @@ mod transition;
 pub(crate) use migration::{Migration, Owner, Phase, State};
 pub(crate) use snapshot::Snapshot;
 pub(crate) use topology::{DeclaredCluster, ShardId, ShardKind, Topology};
-pub(crate) use transition::{Action, Command, Precondition, Refusal};
+pub(crate) use transition::{Action, Command, Plan, Precondition, Refusal};

@@ -36,12 +36,6 @@ pub(crate) struct Location<'a> {
     pub(crate) migration: Option<&'a Arc<Migration>>,
 }
 
-impl Location<'_> {
-    pub(crate) fn is_closed(&self) -> bool {
-        self.migration.is_some_and(|migration| migration.phase.is_closed())
-    }
-}
-
 #[derive(Debug)]
 pub(crate) struct Snapshot {
     pub(crate) topology: Arc<Topology>,
@@ -56,6 +50,10 @@ impl Snapshot {
         let mut routes: HashMap<_, _> =
             declared.iter().map(|(name, c)| (name.clone(), (c.shard, None))).collect();
         for (cluster, migration) in &state.migrations {
+            let is_served = topology.catch_all().is_some() || declared.contains_key(cluster);
+            if !is_served && !migration.phase.is_closed() {
+                continue;
+            }
             let shard_id = |shard: &ShardName| {
                 let missing = || MissingShard { cluster: cluster.clone(), shard: shard.clone() };
                 topology.shard_id(shard).ok_or_else(missing)

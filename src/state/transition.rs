@@ -1,11 +1,11 @@
 //! The state machine of a migration: a snapshot and a command in, the next record or a refusal out.
 //!
 //! ```text
-//! open --start--> Migrating --finish--> Completed  (route: destination)
-//!                      \------abort---> Aborted    (route: origin)
+//! open --start--> Draining --writes done--> Migrating --finish--> Completed  (route: destination)
+//!                     \--------------------------\-----abort---> Aborted    (route: origin)
 //! ```
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
@@ -25,10 +25,9 @@ pub(crate) struct Command {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Action {
-    Start {
-        destination: Option<ShardName>,
-        paths: Vec<WorkspacePath>,
-    },
+    Start(Plan),
+    /// The gate's own, once no earlier write is outstanding.
+    Drained,
     /// `force` ends another owner's migration.
     Finish {
         force: bool,
@@ -36,6 +35,15 @@ pub(crate) enum Action {
     Abort {
         force: bool,
     },
+}
+
+/// What a start asks for.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Plan {
+    pub(crate) destination: Option<ShardName>,
+    pub(crate) paths: Vec<WorkspacePath>,
+    pub(crate) hold: Option<Duration>,
+    pub(crate) fence: Option<Duration>,
 }
 
 /// What `If-Match` asks for.
@@ -85,11 +93,17 @@ impl Snapshot {
         let known = current.as_ref().ok().copied();
         command.precondition.check(known)?;
         let mut next = match &command.action {
-            Action::Start { destination, paths } => {
-                let mut next = self.start(command, known, destination.as_ref(), now)?;
-                self.add_paths(&mut next, paths)?;
-                next
+            Action::Start(plan) => {
+                let mut next = self.start(command, known, plan.destination.as_ref(), now)?;
+                self.add_paths(&mut next, &plan.paths)?;
+                Migration { hold: plan.hold.or(next.hold), fence: plan.fence.or(next.fence), ..next }
             }
+            Action::Drained => match current? {
+                draining if draining.phase == Phase::Draining => {
+                    Migration { phase: Phase::Migrating, ..draining.clone() }
+                }
+                other => other.clone(),
+            },
             Action::Finish { force } => end(current?, &command.owner, *force, Phase::Completed, now)?,
             Action::Abort { force } => end(current?, &command.owner, *force, Phase::Aborted, now)?,
         };
@@ -140,10 +154,12 @@ impl Snapshot {
         Ok(Migration {
             paths: inherited.filter(|path| self.resolve(path).as_ref() == Some(&cluster)).cloned().collect(),
             cluster,
-            phase: Phase::Migrating,
+            phase: Phase::Draining,
             owner: command.owner.clone(),
             origin: self.topology.shard_name(origin).clone(),
             destination: destination.cloned(),
+            hold: None,
+            fence: None,
             revision: 0,
             started_at: now,
             ended_at: None,
@@ -160,6 +176,8 @@ impl Snapshot {
             }
             if !migration.paths.contains(path) {
                 migration.paths.push(path.clone());
+                // Writes may be on their way under the new spelling.
+                migration.phase = Phase::Draining;
             }
             if migration.paths.len() > MAX_PATHS {
                 return Err(Refusal::Invalid(format!("a cluster can have at most {MAX_PATHS} paths")));
@@ -192,7 +210,10 @@ fn end(
         )));
     }
     match current.phase {
-        Phase::Migrating => Ok(Migration { phase, ended_at: Some(now), ..current.clone() }),
+        Phase::Draining if phase == Phase::Completed => Err(Refusal::Conflict(format!(
+            "cluster \"{cluster}\" is still Draining, so a copy may lack writes; wait for Migrating and copy, or abort"
+        ))),
+        Phase::Draining | Phase::Migrating => Ok(Migration { phase, ended_at: Some(now), ..current.clone() }),
         ended if ended == phase => Ok(current.clone()),
         ended => Err(Refusal::Conflict(format!(
             "the migration of cluster \"{cluster}\" is already {ended}, and the cluster is open on shard \"{}\"; \
@@ -230,10 +251,13 @@ mod tests {
             precondition: option("if")
                 .map_or(Precondition::None, |tag| Precondition::ETags(vec![tag.into()])),
             action: match words[0] {
-                "start" => Action::Start {
+                "start" => Action::Start(Plan {
                     destination: option("to").map(|shard| shard.parse().unwrap()),
                     paths: option("path").map(|path| path.parse().unwrap()).into_iter().collect(),
-                },
+                    hold: option("hold").map(|hold| crate::duration::parse(hold).unwrap()),
+                    fence: None,
+                }),
+                "drained" => Action::Drained,
                 "finish" => Action::Finish { force },
                 _ => Action::Abort { force },
             },
@@ -261,29 +285,35 @@ mod tests {
     #[test]
     fn commands_follow_the_state_machine() {
         for (script, expected) in [
-            ("start team to=b", "Migrating on a at 1"),
-            ("start root:org:team to=b; finish team", "Completed on b at 2"),
+            ("start team to=b", "Draining on a at 1"),
+            ("start team to=b; drained team", "Migrating on a at 2"),
+            ("start root:org:team to=b; drained team; finish team", "Completed on b at 3"),
+            ("start team to=b; finish team force", "Conflict"),
             ("start team to=b; abort root:org:team", "Aborted on a at 2"),
-            ("start team; finish team", "Completed on a at 2"),
-            ("start team to=b; finish team; start team to=a; abort team", "Aborted on b at 4"),
-            ("start undeclared", "Migrating on a at 1"),
-            // Repetition is harmless.
-            ("start team to=b; start team to=b", "Migrating on a at 1"),
-            ("start team to=b; finish team; finish team", "Completed on b at 2"),
+            ("start team to=b; abort team; drained team", "Aborted on a at 2"),
+            ("start team; drained team; finish team", "Completed on a at 3"),
+            ("start team to=b; drained team; finish team; start team to=a; abort team", "Aborted on b at 5"),
+            ("start undeclared", "Draining on a at 1"),
+            // Repetition is harmless, and only a new path drains again.
+            ("start team to=b; start team to=b", "Draining on a at 1"),
+            ("start team hold=5s path=root:p; drained team; start team path=root:p", "Migrating on a at 2"),
+            ("start team; drained team; start team hold=5s", "Migrating on a at 3"),
+            ("start team; drained team; start team path=root:p", "Draining on a at 3"),
+            ("start team to=b; drained team; finish team; finish team", "Completed on b at 3"),
             ("start team to=b; abort team; abort team", "Aborted on a at 2"),
             // A migration is a lock.
             ("start team owner=x; start team owner=y", "Conflict"),
             ("start team to=b; start team", "Conflict"),
-            ("start team owner=x; finish team", "Conflict"),
+            ("start team owner=x; drained team; finish team", "Conflict"),
             ("start team owner=x; abort team owner=y", "Conflict"),
             ("start team owner=x; abort team force", "Aborted on a at 2"),
-            ("start team owner=x; finish team owner=x; start team owner=y", "Migrating on a at 3"),
-            ("start team; finish team; abort team force", "Conflict"),
+            ("start team owner=x; abort team owner=x; start team owner=y", "Draining on a at 3"),
+            ("start team; drained team; finish team; abort team force", "Conflict"),
             ("start team; abort team; finish team", "Conflict"),
             // Compare and swap.
-            ("start team; finish team if=\"1\"", "Completed on a at 2"),
-            ("start team; finish team if=*", "Completed on a at 2"),
-            ("start team; abort team; start team; finish team if=\"1\"", "PreconditionFailed"),
+            ("start team; abort team if=\"1\"", "Aborted on a at 2"),
+            ("start team; abort team if=*", "Aborted on a at 2"),
+            ("start team; abort team; start team; drained team if=\"1\"", "PreconditionFailed"),
             ("start team if=*", "PreconditionFailed"),
             // Nonsense.
             ("finish team", "NotFound"),
@@ -309,9 +339,9 @@ mod tests {
     #[test]
     fn a_path_stays_with_its_cluster_until_another_claims_it() {
         for (script, cluster) in [
-            ("start x path=root:p; finish x; start x; finish x", "x"),
+            ("start x path=root:p; abort x; start x; abort x", "x"),
             ("start x; start x path=root:p", "x"),
-            ("start x path=root:p; finish x; start y path=root:p; finish y; start x; finish x", "y"),
+            ("start x path=root:p; abort x; start y path=root:p; abort y; start x; abort x", "y"),
         ] {
             assert_eq!(
                 play(script).0.resolve(&"root:p".parse().unwrap()).unwrap().as_str(),

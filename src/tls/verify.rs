@@ -12,6 +12,7 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::danger::{ClientCertVerified, ClientCertVerifier},
 };
+use x509_parser::parse_x509_certificate;
 
 use super::{Authorities, provider};
 
@@ -33,7 +34,12 @@ macro_rules! verify_signatures {
             certificate: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+            // By the bare key, so that a certificate which webpki cannot parse (X.509 v1) gets as far as a
+            // request, whose 401 names the cause.
+            let (_, parsed) =
+                parse_x509_certificate(certificate).map_err(|_| CertificateError::BadEncoding)?;
+            let key = parsed.public_key().raw.into();
+            crypto::verify_tls13_signature_with_raw_key(message, &key, signature, &self.algorithms)
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -108,8 +114,7 @@ impl ServerCertVerifier for TrustedServer {
         if !self.pinned.contains(leaf) {
             return self.by_chain.verify_server_cert(leaf, intermediates, name, ocsp, now);
         }
-        let (_, parsed) =
-            x509_parser::parse_x509_certificate(leaf).map_err(|_| CertificateError::BadEncoding)?;
+        let (_, parsed) = parse_x509_certificate(leaf).map_err(|_| CertificateError::BadEncoding)?;
         if !parsed.validity().is_valid() {
             return Err(CertificateError::Expired.into());
         }

@@ -30,6 +30,8 @@ pub(crate) struct Lent {
     config: kube::Config,
     loaded: ArcSwap<Loaded>,
     last_reload: Mutex<Option<Instant>>,
+    /// Why the token could not be renewed, and when.
+    last_failure: Mutex<Option<(String, Instant)>>,
 }
 
 /// A certificate belongs to the connections, so a new credential gets a new pool.
@@ -42,7 +44,7 @@ struct Loaded {
 impl Lent {
     pub(crate) async fn new(config: kube::Config) -> anyhow::Result<Self> {
         let loaded = ArcSwap::from_pointee(Loaded::new(config.clone()).await?);
-        Ok(Self { config, loaded, last_reload: Mutex::default() })
+        Ok(Self { config, loaded, last_reload: Mutex::default(), last_failure: Mutex::default() })
     }
 
     pub(crate) fn origin(&self) -> Origin {
@@ -55,7 +57,7 @@ impl Lent {
 
     pub(super) async fn send(&self, mut request: Request, lane: Lane) -> Result<Response, SendError> {
         let loaded = self.loaded.load_full();
-        let mut lent = loaded.headers().await.map_err(|error| SendError::NotSent(describe(error).into()))?;
+        let mut lent = self.headers(&loaded).await.map_err(|cause| SendError::NotSent(cause.into()))?;
         // As with `kubectl --as`, the caller's impersonation replaces the kubeconfig's.
         if request.headers().keys().any(headers::is_impersonation) {
             headers::remove_where(&mut lent, headers::is_impersonation);
@@ -66,6 +68,17 @@ impl Lent {
             self.reload().await;
         }
         Ok(response)
+    }
+
+    async fn headers(&self, loaded: &Loaded) -> Result<HeaderMap, String> {
+        let mut failure = self.last_failure.lock().await;
+        if let Some((cause, _)) = failure.as_ref().filter(|(_, when)| when.elapsed() < MIN_RELOAD_INTERVAL) {
+            return Err(cause.clone());
+        }
+        loaded
+            .headers()
+            .await
+            .map_err(|error| failure.insert((describe(error).to_string(), Instant::now())).0.clone())
     }
 
     /// Gets a fresh credential for later requests, as client-go does after a 401.

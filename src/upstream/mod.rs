@@ -3,6 +3,7 @@
 mod connect;
 mod lent;
 mod pool;
+mod prefix;
 mod replay;
 mod shard;
 mod tunnel;
@@ -15,7 +16,6 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 pub(crate) use lent::Lent;
 pub(crate) use pool::{Lane, Pool, SendError};
 pub(crate) use shard::{Access, Shard};
-use tracing::debug;
 
 use crate::{
     api::{ClusterName, Status, headers},
@@ -64,7 +64,9 @@ async fn forward(shards: &[Shard], mut request: Request) -> Response {
         return reject(request, StatusCode::INTERNAL_SERVER_ERROR, "the request skipped a layer of the gate");
     };
     let shard = &shards[route.shard.0];
-    if let Some(target) = rewrite_target(&request, shard.kind, classified.address.prefix_len, &route) {
+    let (original, prefix_len) = (request.uri().path_and_query().cloned(), classified.address.prefix_len);
+    let original = original.as_ref().map_or("", |target| target.as_str());
+    if let Some(target) = prefix::adapt(original, prefix_len, shard.kind, route.implied_cluster.as_ref()) {
         match target.parse() {
             Ok(uri) => *request.uri_mut() = uri,
             Err(error) => {
@@ -89,26 +91,12 @@ async fn forward(shards: &[Shard], mut request: Request) -> Response {
         }
         _ => headers::remove_hop_by_hop(response.headers_mut()),
     }
+    if shard.kind == ShardKind::Kubernetes && prefix_len > 0 && response.status().is_redirection() {
+        prefix::restore_in_redirect(response.headers_mut(), &original[..prefix_len], &shard.origin.base_path);
+    }
     // The client's connection has its own version.
     *response.version_mut() = http::Version::default();
     response
-}
-
-/// The target with the prefix that the shard's kind needs, unless it already has it.
-fn rewrite_target(request: &Request, kind: ShardKind, prefix_len: usize, route: &Route) -> Option<String> {
-    let target = request.uri().path_and_query()?.as_str();
-    match kind {
-        ShardKind::Kcp => {
-            route.implied_cluster.as_ref().map(|cluster| format!("/clusters/{cluster}{target}"))
-        }
-        ShardKind::Kubernetes if prefix_len == 0 => None,
-        ShardKind::Kubernetes => {
-            let rest = target.get(prefix_len..)?;
-            // The slash after the cluster may be encoded, or absent.
-            let rest = ["/", "%2F", "%2f"].iter().find_map(|slash| rest.strip_prefix(slash)).unwrap_or(rest);
-            Some(format!("/{rest}"))
-        }
-    }
 }
 
 /// Keeps the client's address in the shard's audit log, which reads the first such header only.
@@ -122,7 +110,6 @@ fn add_forwarded_for(request: &mut HeaderMap, peer: &Peer) {
 
 /// Neither answer has a `Retry-After`: client-go would repeat a write that may have happened.
 fn failure(shard: &Shard, error: &SendError) -> Response {
-    debug!(shard = %shard.name, %error, "request failed");
     let code = match error {
         SendError::NotSent(_) => StatusCode::SERVICE_UNAVAILABLE,
         SendError::Unanswered(_) => StatusCode::BAD_GATEWAY,

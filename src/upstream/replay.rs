@@ -13,7 +13,7 @@ use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 
 use crate::{
-    message::{Body, BoxError},
+    message::{Body, BoxError, discard},
     sync::lock,
 };
 
@@ -31,6 +31,13 @@ struct Tape {
     kept_bytes: usize,
     /// Only the latest attempt may read.
     attempts: u32,
+}
+
+/// The shard was not reached, or has answered early.
+impl Drop for Tape {
+    fn drop(&mut self) {
+        discard(std::mem::take(&mut self.source));
+    }
 }
 
 impl Replay {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::{StatusCode, Uri};
+use tracing::warn;
 
 use super::{Lane, Lent, Origin, Pool, SendError};
 use crate::{
@@ -10,6 +11,7 @@ use crate::{
     identity::Caller,
     message::{Body, Request, Response},
     state::ShardKind,
+    throttle::Throttle,
 };
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -18,7 +20,8 @@ pub(crate) struct Shard {
     pub(crate) name: ShardName,
     pub(crate) kind: ShardKind,
     pub(crate) origin: Origin,
-    pub(crate) access: Access,
+    access: Access,
+    complaints: Throttle,
 }
 
 /// How the gate gets into a shard.
@@ -35,18 +38,26 @@ pub(crate) enum Access {
 }
 
 impl Shard {
+    pub(crate) fn new(name: ShardName, kind: ShardKind, origin: Origin, access: Access) -> Self {
+        Self { name, kind, origin, access, complaints: Throttle::default() }
+    }
+
     pub(crate) async fn send(&self, request: Request, caller: Caller) -> Result<Response, SendError> {
         // An API server shuts an HTTP/2 connection after each anonymous request, whoever else is using it.
         let is_exclusive = caller == Caller::Anonymous || headers::is_upgrade(request.headers());
         let lane = if is_exclusive { Lane::Exclusive } else { Lane::Shared };
-        match (&self.access, caller) {
+        let result = match (&self.access, caller) {
             (Access::Relay { plain, .. }, Caller::Anonymous | Caller::Token) => {
                 plain.send(request, lane).await
             }
             (Access::Relay { asserting: Some(pool), .. }, Caller::Asserted) => pool.send(request, lane).await,
             (Access::Lend(lent), Caller::Borrower) => Box::pin(lent.send(request, lane)).await,
             _ => Err(SendError::NotSent("the gate has no way to pass on this kind of credential".into())),
+        };
+        if let Some(error) = result.as_ref().err().filter(|_| self.complaints.is_due()) {
+            warn!(shard = %self.name, %error, "requests to a shard fail");
         }
+        result
     }
 
     pub(crate) fn open_connections(&self) -> usize {

@@ -83,10 +83,13 @@ async fn changes_honour_the_owner_and_if_match_and_are_logged_once() {
     let logged = gate.logged("migration changed");
     let changes: Vec<_> =
         logged.iter().map(|line| json!([line["phase"], line["by"], line["forced"]])).collect();
+    let start = [json!(["Draining", "ann", false]), json!(["Migrating", "ann", false])];
     let expected = json!([
-        ["Migrating", "ann", false],
+        start[0],
+        start[1],
         ["Aborted", "ben", true],
-        ["Migrating", "ann", false],
+        start[0],
+        start[1],
         ["Completed", "ann", false]
     ]);
     assert_eq!(json!(changes), expected);

@@ -33,7 +33,7 @@ async fn a_migration_is_driven_with_tables_or_json() {
         gate.admin.get("/v1/migrations").await.ok()
     );
     assert_contains(&gate.run("migration abort team").await.error(), "or use force");
-    assert_contains(&gate.run("migration abort team --force --if-match 9").await.error(), "has changed");
+    assert_contains(&gate.run("migration abort team --force --if-match 99").await.error(), "has changed");
     assert_eq!(
         parsed(&gate.run("migration finish team --owner a&b=c -o json").await.ok())["phase"],
         "Completed"
@@ -95,9 +95,13 @@ async fn completions_know_the_commands() {
 async fn the_demo_needs_nothing_and_leaves_nothing() {
     let dir = TempDir::new().unwrap();
     let story = run(shardgate(dir.path(), "demo --exit").env_clear().env("TMPDIR", dir.path())).await.ok();
-    for part in
-        ["ERROR event, 410 Expired", "got 503", "created cherry at resourceVersion 103", "No write was lost"]
-    {
+    for part in [
+        "watcher   its watch got an ERROR event, 410",
+        "sleeper   its watch got an ERROR event, 410",
+        "got 503",
+        "created cherry at resourceVersion 103",
+        "No write was lost",
+    ] {
         assert_contains(&story, part);
     }
     assert_eq!(dir.path().read_dir().unwrap().count(), 0);

@@ -215,3 +215,31 @@ async fn identity_is_reviewed_only_for_closed_clusters_at_root_and_once() {
     let allowed = 201.0 + 200.0 * began.elapsed().as_secs_f64();
     assert!(reviews().len() as f64 <= allowed, "{} reviews, where {allowed} are allowed", reviews().len());
 }
+
+#[tokio::test]
+async fn a_client_that_writes_before_it_reads_learns_that_the_shard_is_down() {
+    let gate = Gate::start(&config("kcp", &[&format!("https://127.0.0.1:{}", free_port())])).await;
+    let mut socket = gate.client.http1().connect().await.unwrap();
+    let head = format!("POST {PODS} HTTP/1.1\r\nHost: x\r\nContent-Length: 3000000\r\n\r\n");
+    for bytes in [
+        head.into_bytes(),
+        vec![b'x'; 3_000_000],
+        b"GET / HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n".into(),
+    ] {
+        soon("the gate to read", socket.write_all(&bytes)).await.unwrap();
+    }
+    socket.flush().await.unwrap();
+    let mut answers = String::new();
+    soon("both answers", socket.read_to_string(&mut answers)).await.unwrap();
+    assert_eq!(answers.matches("HTTP/1.1 503").count(), 2, "{answers}");
+    assert_eq!(gate.logged("requests to a shard fail").len(), 1);
+}
+
+#[tokio::test]
+async fn too_many_headers_get_431() {
+    let (_mock, _gate, mut client) = Mock::behind_gate().await;
+    client
+        .headers
+        .extend((0..5000).map(|n| (format!("h{n}").parse::<http::HeaderName>().unwrap(), 1.into())));
+    assert_contains(&client.get(PODS).await.failure(431), "4096");
+}

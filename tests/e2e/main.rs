@@ -6,7 +6,11 @@
 mod admin;
 mod cli;
 mod config;
+mod drain;
+mod fence;
 mod forwarding;
+mod hold;
+mod matrix;
 mod real;
 mod routing;
 mod state;

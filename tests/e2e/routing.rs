@@ -114,3 +114,27 @@ async fn start_warns_of_paths_that_it_cannot_resolve() {
     assert!(!gate.run("migration start team --path root:mystery").await.stderr.contains("warning"));
     client.get("/clusters/root:mystery/api").await.failure(503);
 }
+
+#[tokio::test]
+async fn start_warns_when_the_data_can_be_reached_under_another_name() {
+    let (mock, gate, client) = Mock::behind_gate().await;
+    client.get("/api/v1/pods").await.ok();
+    assert_contains(&gate.run("migration start default").await.stderr, "kind: kubernetes");
+    let gate = Gate::start(&config("kubernetes", &[&mock.url])).await;
+    assert_contains(&gate.run("migration start team").await.stderr, "also reachable as cluster other");
+}
+
+#[tokio::test]
+async fn a_redirect_stays_in_its_cluster() {
+    let mock = Mock::start("a").await;
+    let gate = Gate::start(&config("kubernetes", &[&mock.url])).await;
+    let client = gate.client.header("manual", "1");
+    for (location, expected) in [("/openapi/v3?x", "/clusters/other/openapi/v3?x"), ("//host/x", "//host/x")]
+    {
+        let (reply, ()) = tokio::join!(client.get("/clusters/other/openapi"), async {
+            let redirect = http::Response::builder().status(301).header("location", location);
+            mock.next_call().await.reply.send(redirect.body("".into()).unwrap()).unwrap();
+        });
+        assert_eq!(reply.headers["location"], expected);
+    }
+}

@@ -6,6 +6,7 @@ use crate::support::{
     assert_contains,
     gate::{Gate, config},
     mock::Mock,
+    until,
 };
 
 const SERVE: &str = "serve --config gate.json";
@@ -62,7 +63,7 @@ async fn every_field_survives_a_crash() {
     let gate = gate.crash_and_restart().await;
     assert_eq!(gate.admin.get("/v1/migrations").await.ok(), before);
     assert_contains(&gate.client.get("/clusters/root:x/api").await.failure(503), "being migrated");
-    assert_eq!(gate.close("other").await["revision"], 6, "an old ETag never matches again");
+    assert_eq!(gate.close("other").await["revision"], 10, "an old ETag never matches again");
 }
 
 #[tokio::test]
@@ -76,4 +77,37 @@ async fn a_change_that_cannot_be_stored_is_not_in_force() {
     std::fs::remove_dir(gate.path("state/.state.json.new")).unwrap();
     gate.finish("team").await;
     client.get("/clusters/team/api").await.ok();
+}
+
+#[tokio::test]
+async fn a_cluster_that_left_the_config_is_not_kept_alive_by_an_ended_migration() {
+    let mut config = config("kubernetes", &["https://127.0.0.1:1"]);
+    let gate = Gate::start(&config).await;
+    gate.close("other").await;
+    gate.abort("other").await;
+    config["clusters"].as_array_mut().unwrap().pop();
+    std::fs::write(gate.path("gate.json"), config.to_string()).unwrap();
+    gate.crash_and_restart().await.client.get("/clusters/other/api").await.failure(404);
+}
+
+/// Every release must open every folder under `tests/fixtures`.
+#[tokio::test]
+async fn a_state_folder_of_format_1_opens() {
+    let url = "https://127.0.0.1:1";
+    let gate = Gate::start(&config("kcp", &[url, url])).await;
+    std::fs::write(gate.path("state/state.json"), include_str!("../fixtures/state-v1/state.json")).unwrap();
+    let gate = gate.crash_and_restart().await;
+    until("the drain", async || gate.admin.get("/v1/migrations/draining").await.ok()["phase"] == "Migrating")
+        .await;
+    let list = gate.admin.get("/v1/migrations").await.ok();
+    let fields = ["cluster", "phase", "owner", "route", "paths", "hold", "fence"];
+    let found: Vec<_> =
+        list["items"].as_array().unwrap().iter().map(|item| fields.map(|name| &item[name])).collect();
+    let expected = json!([
+        ["aborted", "Aborted", "admin", "a", [], "0s", "1h"],
+        ["closed", "Migrating", "ann", "a", ["root:closed"], "1s 500ms", "2h"],
+        ["draining", "Migrating", "admin", "a", [], "0s", "1h"],
+        ["moved", "Completed", "admin", "b", [], "0s", "1h"],
+    ]);
+    assert_eq!(json!(found), expected);
 }

@@ -104,6 +104,7 @@ async fn sigterm_lets_a_write_finish_and_ends_watches_cleanly() {
         let call = mock.next_call().await;
         gate.process.signal("TERM");
         assert_eq!(watch.rest().await, ("".into(), End::Clean));
+        gate.admin.get("/readyz").await.failure(503);
         call.answer(201, "{}");
     });
     assert_eq!((write.code, gate.process.exit_code().await), (201, Some(0)));

@@ -9,12 +9,11 @@ use http::StatusCode;
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 
-use super::{Counted, SendError};
+use super::{SendError, Socket};
 use crate::{
     message::{Body, BoxError, Request, Response},
     server::{MAX_HEADER_BYTES, MAX_HEADERS},
     sync::lock,
-    upstream::connect,
 };
 
 const MAX_IDLE: usize = 256;
@@ -24,14 +23,13 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) struct Connection(SendRequest<Body>);
 
 impl Connection {
-    pub(super) async fn open(stream: connect::Stream, open: Counted) -> Result<Self, BoxError> {
+    pub(super) async fn open(stream: impl Socket) -> Result<Self, BoxError> {
         let mut builder = Builder::new();
         builder.max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
         let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
         tokio::spawn(async move {
             // An error reaches the request that it concerns.
             let _ = connection.with_upgrades().await;
-            drop(open);
         });
         sender.ready().await?;
         Ok(Self(sender))

@@ -23,11 +23,10 @@ use hyper::{
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
-use super::{Counted, SendError};
+use super::{SendError, Socket};
 use crate::{
     message::{Body, BoxError, Request, Response},
     server::MAX_HEADER_BYTES,
-    upstream::connect,
 };
 
 /// However many the server allows.
@@ -69,7 +68,7 @@ impl Connections {
     }
 
     /// Adds a connection, and reserves its first stream.
-    pub(super) async fn add(&self, stream: connect::Stream, open: Counted) -> Result<Stream, BoxError> {
+    pub(super) async fn add(&self, stream: impl Socket) -> Result<Stream, BoxError> {
         let (sender, mut driver) = Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .initial_max_send_streams(0)
@@ -98,7 +97,6 @@ impl Connections {
                 Pin::new(&mut driver).poll(cx)
             })
             .await;
-            drop(open);
         });
         self.0.rcu(|known| {
             known

@@ -17,7 +17,12 @@ use std::{
 
 use http::{HeaderValue, Uri, Version, header::HOST, request::Parts};
 use hyper::client::conn::TrySendError;
-use tokio::{sync::Mutex, time::timeout};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::Mutex,
+    time::timeout,
+};
+use tokio_util::io::InspectReader;
 
 use super::{Connector, Origin, replay::Replay};
 use crate::message::{Body, BoxError, Request, Response};
@@ -72,6 +77,9 @@ impl Counted {
         count.fetch_add(1, Ordering::Relaxed);
         Self(count.clone())
     }
+
+    /// Makes a closure own it.
+    fn keep(&self) {}
 }
 
 impl Drop for Counted {
@@ -79,6 +87,10 @@ impl Drop for Counted {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }
 }
+
+trait Socket: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Socket for T {}
 
 /// Room for one request.
 enum Slot {
@@ -187,10 +199,12 @@ impl Pool {
         if lane == Lane::Shared {
             self.is_http1_only.store(!is_http2, Ordering::Relaxed);
         }
+        // On the socket itself, which outlives its place in the pool when the server is shutting it.
         let open = Counted::new(&self.open);
+        let stream = InspectReader::new(stream, move |_: &[u8]| open.keep());
         Ok(match is_http2 {
-            true => Slot::Http2(self.shared.add(stream, open).await?),
-            false => Slot::Http1(http1::Connection::open(stream, open).await?),
+            true => Slot::Http2(self.shared.add(stream).await?),
+            false => Slot::Http1(http1::Connection::open(stream).await?),
         })
     }
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::support::{
     assert_contains,
-    http::{End, PROTOBUF},
+    http::{End, PROTOBUF, Pair},
     kube::{Site, named, names, version},
     process::Background,
     until,
@@ -55,15 +55,6 @@ async fn a_closed_cluster_answers_by_the_table() {
     let shown =
         site.kubectl(&site.alice).run(&format!("get --raw {path}?resourceVersion={rv}")).await.error();
     assert_contains(&shown, "(Expired): the logical cluster is being migrated");
-}
-
-/// The fields of a length-delimited message, by number.
-#[derive(Message)]
-struct Pair {
-    #[prost(bytes = "bytes", tag = "1")]
-    first: Bytes,
-    #[prost(bytes = "bytes", tag = "2")]
-    second: Bytes,
 }
 
 #[derive(PartialEq, Message)]

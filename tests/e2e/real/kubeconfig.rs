@@ -112,6 +112,7 @@ async fn a_plugin_is_asked_again_when_its_token_expires_or_is_refused() {
 async fn a_kubeconfig_that_cannot_work_is_refused_without_quoting_it() {
     let dir = TempDir::new().unwrap();
     let as_user = |user| Kubectl::as_user("https://127.0.0.1:1", user, "default");
+    std::fs::write(dir.path().join("kubeconfig"), "somebody's own").unwrap();
     let broken = as_user(json!({}));
     std::fs::write(&broken.kubeconfig, "users:\n- user: {token: hunter2\n  oops: [").unwrap();
     for (direct, flags, expected) in [
@@ -119,6 +120,7 @@ async fn a_kubeconfig_that_cannot_work_is_refused_without_quoting_it() {
         (as_user(json!({"token": "t"})), "--context other", r#"choose one of ["test"]"#),
         (as_user(plugin("echo hunter2; exit 3")), "", "run it by hand"),
         (as_user(plugin("echo '{hunter2'")), "", "no ExecCredential"),
+        (as_user(json!({"token": "t"})), "--state-dir .", "no gate wrote it"),
         (broken, "", "not a valid kubeconfig"),
     ] {
         let arguments = format!("serve --kubeconfig {} {flags}", direct.kubeconfig.display());

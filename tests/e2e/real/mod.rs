@@ -2,7 +2,9 @@
 
 mod bypass;
 mod classifier;
+mod fence;
 mod gate;
 mod identity;
 mod kubeconfig;
+mod moves;
 mod proxy;

@@ -43,6 +43,15 @@ impl Etcd {
         put["header"]["revision"].as_str().unwrap().parse().unwrap()
     }
 
+    /// Copies raw values one key at a time, as kcp does. Each gets a new version here.
+    pub(crate) async fn copy_from(&self, origin: &Self, prefix: &str) {
+        let [key, range_end] = [prefix.into(), format!("{prefix}~")].map(|key| BASE64_STANDARD.encode(key));
+        let range = origin.call("range", json!({"key": key, "range_end": range_end})).await;
+        for entry in range["kvs"].as_array().into_iter().flatten() {
+            self.call("put", json!({"key": entry["key"], "value": entry["value"]})).await;
+        }
+    }
+
     pub(crate) async fn advance_to(&self, revision: u64) {
         while self.tick().await < revision {}
     }

@@ -106,6 +106,12 @@ impl Gate {
         self.admin.send("DELETE", &format!("/v1/migrations/{cluster}"), "").await.ok()
     }
 
+    /// Closes a cluster and reopens it in place, which leaves it fenced.
+    pub(crate) async fn reopen(&self, cluster: &str) {
+        self.close(cluster).await;
+        self.finish(cluster).await;
+    }
+
     /// A client command, pointed at this gate.
     pub(crate) fn command(&self, arguments: &str) -> Command {
         let mut command = shardgate(self.dir.path(), arguments);

@@ -20,6 +20,15 @@ use super::{
 
 pub(crate) const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
+/// Fields 1 and 2 of a protobuf message, which is as far as Kubernetes' wrappers go.
+#[derive(prost::Message)]
+pub(crate) struct Pair {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub(crate) first: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(crate) second: Bytes,
+}
+
 pub(crate) type Socket = Either<TlsStream<TcpStream>, TcpStream>;
 
 /// A caller. Each request has a connection to itself, unless `sharing` is used.

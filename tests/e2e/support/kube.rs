@@ -27,14 +27,14 @@ pub(crate) fn tool(name: &str) -> PathBuf {
 }
 
 /// Its users' tokens are `<name>-token`:
-/// `root` is in `system:masters`; `alice` and `bob` are in `devs`, who may do anything to ConfigMaps;
+/// `root` is in `system:masters`; `alice`, `bob` and `client0` to `client9` are in `devs`, who may do anything to ConfigMaps;
 /// `migrator` is in the bypass group, which may too; `actor` may impersonate; `auditee` is audited.
 pub(crate) struct ApiServer {
     pub(crate) url: String,
     pub(crate) root: Client,
     dir: PathBuf,
     _daemon: Daemon,
-    _etcd: Etcd,
+    pub(crate) etcd: Etcd,
 }
 
 impl ApiServer {
@@ -49,6 +49,8 @@ impl ApiServer {
         pki::write_all(&dir);
         let users = [("root", "system:masters"), ("alice", "devs"), ("bob", "devs"), ("migrator", BYPASS)];
         let users = users.into_iter().chain([("actor", "actors"), ("auditee", "none")]);
+        let clients: Vec<_> = (0..10).map(|number| format!("client{number}")).collect();
+        let users = users.chain(clients.iter().map(|name| (name.as_str(), "devs")));
         let tokens: String =
             users.map(|(name, group)| format!("{name}-token,{name},{name}-uid,{group}\n")).collect();
         std::fs::write(dir.join("tokens.csv"), tokens).unwrap();
@@ -71,7 +73,7 @@ impl ApiServer {
         let api_server = Daemon::start(&tool("kube-apiserver"), &arguments, &dir);
         let url = format!("https://127.0.0.1:{port}");
         let root = Client::new(&url).token("root-token");
-        let server = Self { url, root, dir, _daemon: api_server, _etcd: etcd };
+        let server = Self { url, root, dir, _daemon: api_server, etcd };
         until("kube-apiserver to be ready", async || {
             let log = std::fs::read_to_string(server.dir.join("log")).unwrap_or_default();
             assert!(!log.contains("command failed") && !log.starts_with("Error"), "{log}");

@@ -1,0 +1,151 @@
+//! Judges one request against one snapshot: gate, hold and fence.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{HeaderMap, Method, StatusCode};
+use jiff::Timestamp;
+
+use super::{
+    Coordinator, Settings,
+    bypass::Bypass,
+    fence::{self, Fence, Ledger},
+    gaps::Gaps,
+    gate::{self, Verdict},
+    hold::Lobby,
+};
+use crate::{
+    api::{RequestInfo, Scope, Status, Verb, headers},
+    classify::Classified,
+    identity::Caller,
+    message::{Decision, Response, status_response},
+    state::Migration,
+    traffic::{Kind, Ticket},
+    upstream::{Route, Shards},
+};
+
+pub(crate) struct Admission {
+    pub(crate) coordinator: Arc<Coordinator>,
+    pub(crate) settings: Settings,
+    pub(crate) fence: Fence,
+    pub(crate) gaps: Gaps,
+    pub(super) lobby: Lobby,
+    bypass: Bypass,
+}
+
+pub(super) enum Outcome {
+    Pass(Box<Pass>),
+    Answer(Decision, Response),
+    /// The ticket ends when the cluster reopens.
+    Hold {
+        ticket: Ticket,
+        limit: Duration,
+    },
+}
+
+/// Leave to go to a shard.
+pub(super) struct Pass {
+    pub(super) route: Route,
+    /// For a write or a stream.
+    pub(super) ticket: Option<Arc<Ticket>>,
+    /// On a fenced cluster.
+    pub(super) ledger: Option<Ledger>,
+    pub(super) decision: Decision,
+}
+
+impl Admission {
+    pub(crate) fn new(coordinator: Arc<Coordinator>, settings: Settings, shards: Shards) -> Self {
+        Self {
+            coordinator,
+            fence: Fence::new((settings.fence_memory_mib.get() as usize) << 20),
+            gaps: Gaps::default(),
+            lobby: Lobby::new(settings.max_held),
+            bypass: Bypass::new(settings.bypass_groups.clone(), shards),
+            settings,
+        }
+    }
+
+    pub(super) async fn admit(
+        &self,
+        classified: &Classified,
+        caller: Caller,
+        method: &Method,
+        request: &HeaderMap,
+    ) -> Outcome {
+        let Classified { address, info } = classified;
+        loop {
+            let snapshot = self.coordinator.snapshot();
+            let location = match snapshot.locate(&address.scope) {
+                Ok(location) => location,
+                Err(error) => {
+                    return Outcome::Answer(
+                        Decision::Rejected,
+                        status_response(&Status::new(StatusCode::NOT_FOUND, error)),
+                    );
+                }
+            };
+            if location.cluster.is_none() {
+                self.gaps.note(&address.scope, info);
+            }
+            let revision = snapshot.state.revision;
+            let register = |kind| self.coordinator.traffic.register(address.scope.clone(), kind, revision);
+            let outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
+                Some(closed) if !self.bypass.allows(caller, request, location.shard).await => {
+                    let limit = self.settings.hold_of(closed);
+                    match gate::decide(info, request, self.settings.watch_expiry) {
+                        Verdict::Refuse if !limit.is_zero() => {
+                            Outcome::Hold { ticket: register(Kind::Held), limit }
+                        }
+                        verdict => {
+                            let (decision, response) = verdict.respond(&self.settings);
+                            Outcome::Answer(decision, response)
+                        }
+                    }
+                }
+                closed => {
+                    match location.migration.and_then(|migration| self.ledger(migration, info, request)) {
+                        Some(ledger) if !ledger.admits(info.continue_token.as_deref()) => Outcome::Answer(
+                            Decision::Fenced,
+                            gate::expire(gate::watch_encoding(info, request), &fence::expired()),
+                        ),
+                        ledger => {
+                            // A drain does not wait for those who bypass the gate.
+                            let kind = kind_of(info, method, request)
+                                .filter(|kind| *kind != Kind::Write || closed.is_none());
+                            let ticket = kind.map(|kind| Arc::new(register(kind)));
+                            let route = Route {
+                                shard: location.shard,
+                                implied_cluster: location.cluster.filter(|_| address.scope == Scope::Unnamed),
+                                ticket: ticket.clone().filter(|_| headers::is_upgrade(request)),
+                            };
+                            let decision =
+                                if closed.is_some() { Decision::Bypassed } else { Decision::Forwarded };
+                            Outcome::Pass(Box::new(Pass { route, ticket, ledger, decision }))
+                        }
+                    }
+                }
+            };
+            // A change publishes its snapshot and then looks for tickets; a request takes its ticket and then
+            // looks at the snapshot. One of the two always sees the other, so admitting a write and counting
+            // it are one step.
+            if self.coordinator.revision() == revision {
+                return outcome;
+            }
+        }
+    }
+
+    fn ledger(&self, migration: &Migration, info: &RequestInfo, request: &HeaderMap) -> Option<Ledger> {
+        self.settings.fenced_until(migration, Timestamp::now())?;
+        self.fence.ledger(migration.revision, info, request)
+    }
+}
+
+/// What a change of the cluster must find. `None` is a short read, which may simply finish.
+fn kind_of(info: &RequestInfo, method: &Method, request: &HeaderMap) -> Option<Kind> {
+    if info.verb == Verb::Watch && method.is_safe() {
+        Some(Kind::Watch)
+    } else if info.is_long_running() || (headers::is_upgrade(request) && method.is_safe()) {
+        Some(Kind::Stream)
+    } else {
+        (!method.is_safe()).then_some(Kind::Write)
+    }
+}

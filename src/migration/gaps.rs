@@ -1,0 +1,83 @@
+//! Ways in which a closed cluster's data might still be reachable. The gate cannot rule them out, so a
+//! start warns of them.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use quick_cache::sync::Cache;
+
+use crate::{
+    api::{RequestInfo, Scope, WorkspacePath},
+    state::{Migration, ShardKind, Snapshot},
+};
+
+/// How many undeclared workspace paths are remembered, and for how long.
+const MAX_UNKNOWN_PATHS: usize = 256;
+const UNKNOWN_PATH_MEMORY: Duration = Duration::from_secs(3600);
+const MAX_LISTED: usize = 10;
+
+pub(crate) struct Gaps {
+    unknown_paths: Cache<WorkspacePath, Instant>,
+    saw_unnamed: AtomicBool,
+}
+
+impl Default for Gaps {
+    fn default() -> Self {
+        Self { unknown_paths: Cache::new(MAX_UNKNOWN_PATHS), saw_unnamed: AtomicBool::new(false) }
+    }
+}
+
+impl Gaps {
+    /// Notes a request that is forwarded although the gate cannot name its cluster.
+    pub(super) fn note(&self, scope: &Scope, info: &RequestInfo) {
+        match scope {
+            Scope::Cluster(path) => {
+                if self.unknown_paths.get(path).is_none_or(|seen| seen.elapsed() > UNKNOWN_PATH_MEMORY / 60) {
+                    self.unknown_paths.insert(path.clone(), Instant::now());
+                }
+            }
+            Scope::Unnamed if !info.resource.is_empty() => self.saw_unnamed.store(true, Relaxed),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn warnings(&self, snapshot: &Snapshot, migration: &Migration) -> Vec<String> {
+        let recent = self.unknown_paths.iter().filter(|(_, seen)| seen.elapsed() < UNKNOWN_PATH_MEMORY);
+        let unknown = recent.map(|(path, _)| path).filter(|path| snapshot.resolve(path).is_none());
+        let mut warnings = Vec::from_iter(listed(unknown).map(|paths| {
+            format!(
+                "clients have used workspace paths that the gate cannot resolve ({paths}); any that names this \
+                 cluster is still open, so repeat the start with it in `paths`"
+            )
+        }));
+        if self.saw_unnamed.load(Relaxed) {
+            warnings.push(
+                "clients have asked for resources without naming a cluster, which no migration stops on a kcp \
+                 shard; if the shard is a plain API server, set `kind: kubernetes` in the config"
+                    .into(),
+            );
+        }
+        let topology = &snapshot.topology;
+        let ends = topology.shards.iter().filter(|(name, kind)| {
+            *kind == ShardKind::Kubernetes
+                && (*name == migration.origin || Some(name) == migration.destination.as_ref())
+        });
+        for (shard, _) in ends {
+            let others = topology.clusters.keys().filter(|other| **other != migration.cluster);
+            warnings.extend(listed(others.filter(|other| snapshot.route(other) == topology.shard_id(shard))).map(|others| {
+                format!("shard \"{shard}\" is a plain API server, so its data is also reachable as cluster {others}")
+            }));
+        }
+        warnings
+    }
+}
+
+fn listed(items: impl Iterator<Item = impl ToString>) -> Option<String> {
+    let mut items: Vec<String> = items.take(MAX_LISTED + 1).map(|item| item.to_string()).collect();
+    if let Some(one_too_many) = items.get_mut(MAX_LISTED) {
+        *one_too_many = "and more".into();
+    }
+    (!items.is_empty()).then(|| items.join(", "))
+}

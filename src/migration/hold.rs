@@ -1,0 +1,90 @@
+//! Hold: a request that would get 503 waits for its cluster to reopen, its body unread.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::Version;
+use http_body::Body as _;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit},
+    time::{Instant, sleep, timeout, timeout_at},
+};
+
+use crate::{
+    message::{MAX_BODY_BYTES, Request, read_body},
+    traffic::{Ending, Ticket},
+};
+
+/// For the bodies of all released HTTP/1.1 requests together.
+const BODY_BUDGET_BYTES: usize = 64 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+/// Time for a close that was queued behind a body to arrive and be noticed.
+const CLOSE_DELAY: Duration = Duration::from_millis(10);
+
+/// Room for held requests.
+pub(crate) struct Lobby {
+    seats: Semaphore,
+    body_bytes: Arc<Semaphore>,
+}
+
+impl Lobby {
+    pub(crate) fn new(max_held: u32) -> Self {
+        Self {
+            seats: Semaphore::new(max_held as usize),
+            body_bytes: Arc::new(Semaphore::new(BODY_BUDGET_BYTES)),
+        }
+    }
+
+    /// `None` if it is full.
+    pub(super) fn enter(&self, limit: Duration) -> Option<Seat<'_>> {
+        let permit = self.seats.try_acquire().ok()?;
+        Some(Seat { lobby: self, deadline: Instant::now() + limit, has_read_body: false, _permit: permit })
+    }
+}
+
+/// One request's place. Its deadline stands even if the cluster reopens and closes again.
+pub(super) struct Seat<'a> {
+    lobby: &'a Lobby,
+    deadline: Instant,
+    has_read_body: bool,
+    _permit: SemaphorePermit<'a>,
+}
+
+impl Seat<'_> {
+    /// Whether the cluster changed in time, so that the request should be judged again.
+    ///
+    /// If its client has left, this does not return: hyper drops a request's future when it sees that,
+    /// and what is done here is to let it see.
+    pub(super) async fn wait(&mut self, ticket: Ticket, request: &mut Request) -> bool {
+        if timeout_at(self.deadline, ticket.ending()).await != Ok(Ending::Changed) {
+            return false;
+        }
+        // On HTTP/1.1 the close lies behind the body.
+        if request.version() < Version::HTTP_2 && !self.has_read_body && !request.body().is_end_stream() {
+            let Ok(Some(body)) = timeout(BODY_TIMEOUT, self.read_body(request)).await else { return false };
+            (*request.body_mut(), self.has_read_body) = (body.into(), true);
+            sleep(CLOSE_DELAY).await;
+        }
+        tokio::task::yield_now().await;
+        true
+    }
+
+    async fn read_body(&self, request: &mut Request) -> Option<Bytes> {
+        let size = request.body().size_hint().upper().unwrap_or(u64::MAX).min(MAX_BODY_BYTES as u64);
+        let mut permit = self.lobby.body_bytes.clone().acquire_many_owned(size as u32).await.ok()?;
+        let bytes = read_body(std::mem::take(request.body_mut()), MAX_BODY_BYTES).await.ok()?;
+        Some(Bytes::from_owner(Budgeted { _permit: permit.split(bytes.len())?, bytes }))
+    }
+}
+
+/// Gives its share of the budget back when the last copy of the bytes goes.
+struct Budgeted {
+    bytes: Bytes,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Budgeted {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}

@@ -1,0 +1,90 @@
+//! The client matrix: real, unmodified client libraries, taken through moves between real API servers.
+//! `scripts/matrix` builds the clients and runs this.
+
+mod cell;
+mod client;
+mod lease;
+mod relay;
+
+use std::fmt::Write;
+
+use cell::{Counter, Outcome, Row, Window};
+use client::Library;
+
+use crate::support::kube::ApiServer;
+
+/// On top of a library's own retry delay.
+const ALLOWANCE: f64 = 2.0;
+
+fn rows() -> Vec<Row> {
+    let windows = [Window::Short, Window::Long, Window::Paused].into_iter();
+    let counters = [Counter::Behind, Counter::Ahead, Counter::Passing];
+    let crossed =
+        windows.flat_map(|window| counters.map(|counter| Row { window, counter, is_shared: false }));
+    let shared = Row { window: Window::Paused, counter: Counter::Passing, is_shared: true };
+    crossed
+        .chain([shared, Row { window: Window::NoMove, counter: Counter::Behind, is_shared: false }])
+        .collect()
+}
+
+fn label(row: Row) -> String {
+    let window = match row.window {
+        Window::Short => "0.2 s",
+        Window::Long => "5 s",
+        Window::Paused => "paused",
+        Window::NoMove => return "no move; the server's own 410".into(),
+    };
+    format!("{window}, {:?}{}", row.counter, if row.is_shared { ", one credential" } else { "" })
+        .to_lowercase()
+}
+
+fn cell(outcome: Outcome) -> String {
+    match outcome {
+        Outcome::Right(seconds) => format!("{seconds:.1}"),
+        Outcome::KeepsDeleted(seconds) => format!("{seconds:.1} **D**"),
+        Outcome::Stale => "**S**".into(),
+        Outcome::Exited => "**X**".into(),
+    }
+}
+
+fn is_in_time(outcome: Outcome, library: &Library, row: Row) -> bool {
+    let limit = library.retry_delay[usize::from(row.window == Window::Long)] + ALLOWANCE;
+    match outcome {
+        Outcome::Right(seconds) => !library.keeps_deleted && seconds <= limit,
+        Outcome::KeepsDeleted(seconds) => library.keeps_deleted && seconds <= limit,
+        Outcome::Stale | Outcome::Exited => false,
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs real API servers and client libraries; run scripts/matrix"]
+async fn with_the_fence_every_client_catches_up() {
+    let libraries = Library::chosen();
+    // Its own, because it sets their counters.
+    let (origin, destination) = tokio::join!(ApiServer::start(), ApiServer::start());
+    let names: Vec<_> = libraries.iter().map(|library| library.name).collect();
+    let header =
+        format!("| Window, destination | {} |\n|---{}|\n", names.join(" | "), "|---".repeat(names.len()));
+    let (mut tables, mut faults, mut wrong_without_fence) = ([header.clone(), header], Vec::new(), 0);
+    for (id, row) in rows().into_iter().enumerate() {
+        let results = cell::play(id, row, &libraries, [&origin, &destination]).await;
+        for (side, table) in tables.iter_mut().enumerate() {
+            let cells: Vec<_> = results.outcomes.iter().map(|outcomes| cell(outcomes[side])).collect();
+            writeln!(table, "| {} | {} |", label(row), cells.join(" | ")).unwrap();
+        }
+        for (library, [fenced, unfenced]) in libraries.iter().zip(results.outcomes) {
+            if !is_in_time(fenced, library, row) {
+                faults.push(format!("{}: {}: {fenced:?}", label(row), library.name));
+            }
+            wrong_without_fence += usize::from(unfenced == Outcome::Stale);
+        }
+        faults.extend(results.faults.iter().map(|fault| format!("{}: {fault}", label(row))));
+        println!("played: {}", label(row));
+    }
+    let mut versions: Vec<_> =
+        libraries.iter().map(|l| std::fs::read_to_string(l.file(".version")).unwrap()).collect();
+    versions.dedup();
+    println!("\nWith the fence:\n\n{}\nWith `fence: 0s`:\n\n{}\n{}", tables[0], tables[1], versions.concat());
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+    assert!(wrong_without_fence > 0, "no client went stale without the fence, so the matrix shows nothing");
+}
