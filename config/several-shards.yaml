@@ -40,4 +40,7 @@ defaultCluster: team
 migration:
   bypassGroups: ["system:kcp:external-logical-cluster-admin"]
   retryAfter: 1s
+  drainTimeout: 30s # how long start waits for writes that are under way
+  hold: 8s # requests wait this long for the cluster to reopen, instead of failing
+  fence: 1h # afterwards, resourceVersions from before the move are expired for this long
   watchExpiry: event # kopf and kube-rs cope with this, and not with an HTTP 410

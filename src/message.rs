@@ -5,14 +5,16 @@ use std::{convert::Infallible, time::Duration};
 pub(crate) use axum::body::Body;
 use bytes::Bytes;
 use http::{
-    HeaderValue, StatusCode,
+    HeaderMap, HeaderValue, StatusCode,
     header::{CACHE_CONTROL, CONTENT_TYPE, EXPECT, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS},
 };
 use http_body::Body as _;
 use http_body_util::{BodyExt, Limited};
+use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
 use tower::Service;
 
-use crate::api::{Status, watch::Encoding};
+use crate::api::{Status, watch::Encoding, websocket};
 
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub(crate) type Request = http::Request<Body>;
@@ -119,9 +121,34 @@ pub(crate) fn event_response(encoding: Encoding, status: &Status) -> Response {
     response
 }
 
+/// What `answer` sends on a connection once it has switched protocols.
+#[derive(Clone)]
+struct LastWords(Bytes);
+
+/// The same over WebSocket. `None` if the request is not a handshake for one.
+pub(crate) fn websocket_event_response(
+    request: &HeaderMap,
+    encoding: Encoding,
+    status: &Status,
+) -> Option<Response> {
+    let mut response = Response::default();
+    *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
+    *response.headers_mut() = websocket::accept(request)?;
+    response.extensions_mut().insert(LastWords(websocket::error_and_close(encoding, status)));
+    Some(response)
+}
+
 /// Answers a request in the gate, without forwarding it.
-pub(crate) fn answer(request: Request, decision: Decision, response: Response) -> Response {
-    if !request.headers().contains_key(EXPECT) {
+pub(crate) fn answer(request: Request, decision: Decision, mut response: Response) -> Response {
+    if let Some(LastWords(bytes)) = response.extensions_mut().remove() {
+        tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, async move {
+            let mut socket = TokioIo::new(hyper::upgrade::on(request).await?);
+            socket.write_all(&bytes).await?;
+            socket.shutdown().await?;
+            // Closing with the client's reply unread would reset the connection, and might lose the bytes.
+            Ok::<_, BoxError>(tokio::io::copy(&mut socket, &mut tokio::io::sink()).await?)
+        }));
+    } else if !request.headers().contains_key(EXPECT) {
         discard(request.into_body());
     }
     decision.mark(response)

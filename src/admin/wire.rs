@@ -120,6 +120,6 @@ pub(crate) struct ShardStatus {
     pub(crate) healthy: bool,
     /// What is wrong with an unhealthy shard.
     pub(crate) problem: Option<String>,
-    /// Pooled connections to it.
+    /// Open connections to it.
     pub(crate) connections: usize,
 }

@@ -3,7 +3,10 @@
 use base64::Engine;
 use http::{
     HeaderMap, HeaderName, HeaderValue,
-    header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONNECTION, SEC_WEBSOCKET_PROTOCOL, TE, UPGRADE},
+    header::{
+        ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONNECTION, SEC_WEBSOCKET_EXTENSIONS, SEC_WEBSOCKET_PROTOCOL,
+        TE, UPGRADE,
+    },
 };
 
 use super::token::BASE64_URL;
@@ -80,6 +83,7 @@ pub(crate) fn is_upgrade(headers: &HeaderMap) -> bool {
 /// CBOR. Clients decode by the response's Content-Type, and JSON is YAML.
 pub(crate) fn ask_for_readable(request: &mut HeaderMap) {
     request.remove(ACCEPT_ENCODING);
+    request.remove(SEC_WEBSOCKET_EXTENSIONS);
     let is_unreadable =
         |item: &str| item.starts_with("application/yaml") || item.starts_with("application/cbor");
     if !items(request, &ACCEPT).any(is_unreadable) {
@@ -105,11 +109,15 @@ pub(crate) fn authorization(headers: &HeaderMap) -> Option<HeaderValue> {
     Some(value)
 }
 
+/// The sub-protocols on offer, without the one that is a token.
+pub(super) fn websocket_protocols(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+    items(headers, &SEC_WEBSOCKET_PROTOCOL).filter(|protocol| !protocol.starts_with(WEBSOCKET_BEARER))
+}
+
 /// Removes the caller's own credential from both places.
 pub(crate) fn remove_authorization(headers: &mut HeaderMap) {
     headers.remove(AUTHORIZATION);
-    let others = items(headers, &SEC_WEBSOCKET_PROTOCOL).filter(|p| !p.starts_with(WEBSOCKET_BEARER));
-    match HeaderValue::try_from(others.collect::<Vec<_>>().join(", ")) {
+    match HeaderValue::try_from(websocket_protocols(headers).collect::<Vec<_>>().join(", ")) {
         Ok(others) if !others.is_empty() => headers.insert(SEC_WEBSOCKET_PROTOCOL, others),
         _ => headers.remove(SEC_WEBSOCKET_PROTOCOL),
     };

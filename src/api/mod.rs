@@ -11,6 +11,7 @@ pub(crate) mod scan;
 mod status;
 mod token;
 pub(crate) mod watch;
+pub(crate) mod websocket;
 
 pub(crate) use address::{Address, Scope};
 pub(crate) use continuation::Continuation;

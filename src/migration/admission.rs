@@ -18,7 +18,7 @@ use crate::{
     classify::Classified,
     identity::Caller,
     message::{Decision, Response, status_response},
-    state::Migration,
+    state::{Location, Migration},
     traffic::{Kind, Ticket},
     upstream::{Route, Shards},
 };
@@ -52,6 +52,14 @@ pub(super) struct Pass {
     pub(super) decision: Decision,
 }
 
+/// A request, and the revision of the state that it is judged by.
+struct Case<'a> {
+    classified: &'a Classified,
+    method: &'a Method,
+    request: &'a HeaderMap,
+    revision: u64,
+}
+
 impl Admission {
     pub(crate) fn new(coordinator: Arc<Coordinator>, settings: Settings, shards: Shards) -> Self {
         Self {
@@ -77,60 +85,69 @@ impl Admission {
             let location = match snapshot.locate(&address.scope) {
                 Ok(location) => location,
                 Err(error) => {
-                    return Outcome::Answer(
-                        Decision::Rejected,
-                        status_response(&Status::new(StatusCode::NOT_FOUND, error)),
-                    );
+                    let response = status_response(&Status::new(StatusCode::NOT_FOUND, error));
+                    return Outcome::Answer(Decision::Rejected, response);
                 }
             };
             if location.cluster.is_none() {
                 self.gaps.note(&address.scope, info);
             }
-            let revision = snapshot.state.revision;
-            let register = |kind| self.coordinator.traffic.register(address.scope.clone(), kind, revision);
+            let case = Case { classified, method, request, revision: snapshot.state.revision };
             let outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
                 Some(closed) if !self.bypass.allows(caller, request, location.shard).await => {
-                    let limit = self.settings.hold_of(closed);
-                    match gate::decide(info, request, self.settings.watch_expiry) {
-                        Verdict::Refuse if !limit.is_zero() => {
-                            Outcome::Hold { ticket: register(Kind::Held), limit }
-                        }
-                        verdict => {
-                            let (decision, response) = verdict.respond(&self.settings);
-                            Outcome::Answer(decision, response)
-                        }
-                    }
+                    self.stop(&case, closed)
                 }
-                closed => {
-                    match location.migration.and_then(|migration| self.ledger(migration, info, request)) {
-                        Some(ledger) if !ledger.admits(info.continue_token.as_deref()) => Outcome::Answer(
-                            Decision::Fenced,
-                            gate::expire(gate::watch_encoding(info, request), &fence::expired()),
-                        ),
-                        ledger => {
-                            // A drain does not wait for those who bypass the gate.
-                            let kind = kind_of(info, method, request)
-                                .filter(|kind| *kind != Kind::Write || closed.is_none());
-                            let ticket = kind.map(|kind| Arc::new(register(kind)));
-                            let route = Route {
-                                shard: location.shard,
-                                implied_cluster: location.cluster.filter(|_| address.scope == Scope::Unnamed),
-                                ticket: ticket.clone().filter(|_| headers::is_upgrade(request)),
-                            };
-                            let decision =
-                                if closed.is_some() { Decision::Bypassed } else { Decision::Forwarded };
-                            Outcome::Pass(Box::new(Pass { route, ticket, ledger, decision }))
-                        }
-                    }
-                }
+                Some(_) => self.pass(&case, location, Decision::Bypassed),
+                None => self.pass(&case, location, Decision::Forwarded),
             };
             // A change publishes its snapshot and then looks for tickets; a request takes its ticket and then
             // looks at the snapshot. One of the two always sees the other, so admitting a write and counting
             // it are one step.
-            if self.coordinator.revision() == revision {
+            if self.coordinator.revision() == case.revision {
                 return outcome;
             }
         }
+    }
+
+    /// At a closed gate.
+    fn stop(&self, case: &Case<'_>, closed: &Migration) -> Outcome {
+        let limit = self.settings.hold_of(closed);
+        match gate::decide(&case.classified.info, self.settings.watch_expiry) {
+            Verdict::Refuse if !limit.is_zero() => {
+                Outcome::Hold { ticket: self.register(case, Kind::Held), limit }
+            }
+            verdict => {
+                let (decision, response) = verdict.respond(case.request, &self.settings);
+                Outcome::Answer(decision, response)
+            }
+        }
+    }
+
+    /// Through the gate, unless the fence stops it.
+    fn pass(&self, case: &Case<'_>, location: Location<'_>, decision: Decision) -> Outcome {
+        let (Classified { address, info }, request) = (case.classified, case.request);
+        let ledger = location.migration.and_then(|migration| self.ledger(migration, info, request));
+        if ledger.as_ref().is_some_and(|ledger| !ledger.admits(info.continue_token.as_deref())) {
+            let response = match info.verb {
+                Verb::Watch => gate::expire_in_stream(request, &fence::expired()),
+                _ => status_response(&fence::expired()),
+            };
+            return Outcome::Answer(Decision::Fenced, response);
+        }
+        // A drain does not wait for those who bypass the gate.
+        let kind = kind_of(info, case.method, request)
+            .filter(|kind| (*kind, decision) != (Kind::Write, Decision::Bypassed));
+        let route = Route {
+            shard: location.shard,
+            implied_cluster: location.cluster.filter(|_| address.scope == Scope::Unnamed),
+            tunnel: None,
+        };
+        let ticket = kind.map(|kind| Arc::new(self.register(case, kind)));
+        Outcome::Pass(Box::new(Pass { route, ticket, ledger, decision }))
+    }
+
+    fn register(&self, case: &Case<'_>, kind: Kind) -> Ticket {
+        self.coordinator.traffic.register(case.classified.address.scope.clone(), kind, case.revision)
     }
 
     fn ledger(&self, migration: &Migration, info: &RequestInfo, request: &HeaderMap) -> Option<Ledger> {

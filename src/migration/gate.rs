@@ -5,34 +5,38 @@ use http::{HeaderMap, StatusCode};
 use super::{Settings, WatchExpiry};
 use crate::{
     api::{RequestInfo, Status, Verb, headers, watch::Encoding},
-    message::{Decision, Response, event_response, status_response},
+    message::{Decision, Response, event_response, status_response, websocket_event_response},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Verdict {
-    /// 410: as an event in this encoding, or else as the HTTP status.
-    Expire(Option<Encoding>),
+    /// HTTP 410. It has no `Retry-After`, because the same request can never work again.
+    Expire,
+    /// A watch that opens, sends an `ERROR` 410 event, and ends.
+    ExpireInStream,
     /// HTTP 503 with `Retry-After`.
     Refuse,
 }
 
 /// A request without a resourceVersion never expires: client-go would repeat it without a pause.
-pub(super) fn decide(info: &RequestInfo, request: &HeaderMap, watch_expiry: WatchExpiry) -> Verdict {
-    if info.resumes() {
-        Verdict::Expire(watch_encoding(info, request).filter(|_| watch_expiry == WatchExpiry::Event))
-    } else {
-        Verdict::Refuse
+pub(super) fn decide(info: &RequestInfo, watch_expiry: WatchExpiry) -> Verdict {
+    match (info.resumes(), info.verb, watch_expiry) {
+        (false, ..) => Verdict::Refuse,
+        (true, Verb::Watch, WatchExpiry::Event) => Verdict::ExpireInStream,
+        (true, ..) => Verdict::Expire,
     }
 }
 
-/// The encoding in which a request can be sent an event. A list or a WebSocket has none.
-pub(super) fn watch_encoding(info: &RequestInfo, request: &HeaderMap) -> Option<Encoding> {
-    (info.verb == Verb::Watch && !headers::is_upgrade(request)).then(|| Encoding::accepted(request))
-}
-
-/// There is no `Retry-After`, because the same request can never work again.
-pub(super) fn expire(as_event: Option<Encoding>, status: &Status) -> Response {
-    as_event.map_or_else(|| status_response(status), |encoding| event_response(encoding, status))
+/// Tells a watch of `status` as an API server does. On an HTTP 410 instead, kube-rs and fabric8 repeat
+/// their version for ever, and kopf exits.
+pub(super) fn expire_in_stream(request: &HeaderMap, status: &Status) -> Response {
+    let encoding = Encoding::accepted(request);
+    match headers::is_upgrade(request) {
+        true => {
+            websocket_event_response(request, encoding, status).unwrap_or_else(|| status_response(status))
+        }
+        false => event_response(encoding, status),
+    }
 }
 
 pub(super) fn expired() -> Status {
@@ -43,9 +47,10 @@ pub(super) fn expired() -> Status {
 }
 
 impl Verdict {
-    pub(super) fn respond(self, settings: &Settings) -> (Decision, Response) {
+    pub(super) fn respond(self, request: &HeaderMap, settings: &Settings) -> (Decision, Response) {
         match self {
-            Self::Expire(as_event) => (Decision::Expired, expire(as_event, &expired())),
+            Self::Expire => (Decision::Expired, status_response(&expired())),
+            Self::ExpireInStream => (Decision::Expired, expire_in_stream(request, &expired())),
             Self::Refuse => {
                 let message = "the logical cluster is being migrated; try again shortly";
                 let status =
@@ -58,31 +63,27 @@ impl Verdict {
 
 #[cfg(test)]
 mod tests {
-    use http::{Method, header};
+    use http::Method;
 
     use super::{Verdict::*, *};
     use crate::api::Address;
 
     #[test]
     fn only_a_request_that_resumes_expires() {
-        let protobuf = (header::ACCEPT, "application/vnd.kubernetes.protobuf, */*");
-        let websocket = (header::UPGRADE, "websocket");
-        for (target, extra, by_status, by_event) in [
-            ("pods", None, Refuse, Refuse),
-            ("pods?resourceVersion=0", None, Refuse, Refuse),
-            ("pods?watch=1&sendInitialEvents=true", None, Refuse, Refuse),
-            ("nodes/n?resourceVersion=5", None, Refuse, Refuse),
-            ("pods?resourceVersion=5", None, Expire(None), Expire(None)),
-            ("pods?continue=x", None, Expire(None), Expire(None)),
-            ("pods?watch=1&resourceVersion=5", None, Expire(None), Expire(Some(Encoding::Json))),
-            ("watch/pods?resourceVersion=5", Some(protobuf), Expire(None), Expire(Some(Encoding::Protobuf))),
-            ("pods?watch=1&resourceVersion=5", Some(websocket), Expire(None), Expire(None)),
+        for (target, by_status, by_event) in [
+            ("pods", Refuse, Refuse),
+            ("pods?resourceVersion=0", Refuse, Refuse),
+            ("pods?watch=1&sendInitialEvents=true", Refuse, Refuse),
+            ("nodes/n?resourceVersion=5", Refuse, Refuse),
+            ("pods?resourceVersion=5", Expire, Expire),
+            ("pods?continue=x", Expire, Expire),
+            ("pods?watch=1&resourceVersion=5", Expire, ExpireInStream),
+            ("watch/pods?resourceVersion=5", Expire, ExpireInStream),
         ] {
-            let headers = extra.into_iter().map(|(name, value)| (name, value.parse().unwrap())).collect();
             let uri = format!("/api/v1/{target}").parse().unwrap();
-            let (_, info) = Address::parse(&Method::GET, &uri, &headers, false).unwrap();
-            assert_eq!(decide(&info, &headers, WatchExpiry::Status), by_status, "{target}");
-            assert_eq!(decide(&info, &headers, WatchExpiry::Event), by_event, "{target}");
+            let (_, info) = Address::parse(&Method::GET, &uri, &HeaderMap::new(), false).unwrap();
+            assert_eq!(decide(&info, WatchExpiry::Status), by_status, "{target}");
+            assert_eq!(decide(&info, WatchExpiry::Event), by_event, "{target}");
         }
     }
 }

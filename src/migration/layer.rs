@@ -9,14 +9,19 @@ use super::{
     Admission,
     admission::{Outcome, Pass},
     drain,
+    fence::Ledger,
     gate::{self, Verdict},
     stream,
 };
 use crate::{
     api::{Status, headers, watch::Encoding},
     classify::Classified,
-    message::{Answer, Decision, Handler, Request, Response, answer, handler, reject, status_response},
+    message::{
+        Answer, Decision, Handler, Request, Response, answer, event_response, handler, reject,
+        status_response,
+    },
     traffic::{Ending, Kind, Ticket},
+    upstream::Tunnel,
 };
 
 #[derive(Clone)]
@@ -53,9 +58,11 @@ async fn handle(admission: &Admission, mut request: Request, inner: impl Handler
             }
             Outcome::Hold { ticket, limit } => {
                 seat = seat.or_else(|| admission.lobby.enter(limit));
-                let Some(seat) = &mut seat else { break Verdict::Refuse.respond(&admission.settings) };
+                let Some(seat) = &mut seat else {
+                    break Verdict::Refuse.respond(request.headers(), &admission.settings);
+                };
                 if !Box::pin(seat.wait(ticket, &mut request)).await {
-                    break Verdict::Refuse.respond(&admission.settings);
+                    break Verdict::Refuse.respond(request.headers(), &admission.settings);
                 }
             }
         }
@@ -64,14 +71,17 @@ async fn handle(admission: &Admission, mut request: Request, inner: impl Handler
 }
 
 async fn forward(mut request: Request, mut inner: impl Handler, pass: Box<Pass>) -> Response {
-    let Pass { route, ticket, ledger, decision } = *pass;
-    let is_plain_watch =
-        ticket.as_ref().is_some_and(|ticket| ticket.entry.kind == Kind::Watch) && route.ticket.is_none();
-    let watch_encoding = is_plain_watch.then(|| Encoding::accepted(request.headers()));
-    request.extensions_mut().insert(route);
+    let Pass { mut route, ticket, mut ledger, decision } = *pass;
     if ledger.is_some() {
         headers::ask_for_readable(request.headers_mut());
     }
+    let is_upgrade = headers::is_upgrade(request.headers());
+    let is_watch = ticket.as_ref().is_some_and(|ticket| ticket.entry.kind == Kind::Watch);
+    let watch_encoding = (is_watch && !is_upgrade).then(|| Encoding::accepted(request.headers()));
+    if let Some(ticket) = ticket.clone().filter(|_| is_upgrade) {
+        route.tunnel = Some(Tunnel::new(ticket, ledger.take_if(|_| is_watch).map(Ledger::into_tap)));
+    }
+    request.extensions_mut().insert(route);
     let sent = inner.call(request);
     let answered = async move {
         let Ok(response) = sent.await;
@@ -102,8 +112,8 @@ async fn open_stream(
         ending = ticket.ending() => ending,
     };
     let message = match (ending, watch_encoding) {
-        (Ending::Changed, Some(_)) => {
-            return Decision::Expired.mark(gate::expire(watch_encoding, &gate::expired()));
+        (Ending::Changed, Some(encoding)) => {
+            return Decision::Expired.mark(event_response(encoding, &gate::expired()));
         }
         (Ending::Changed, None) => "the logical cluster is being migrated, so the gate gave up the request",
         (Ending::Shutdown, _) => "the gate is shutting down, so it gave up the request",

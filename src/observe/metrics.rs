@@ -87,7 +87,7 @@ impl Metrics {
         let migrations = gauges_by("phase", gauges.migrations);
         registry.register("migrations", "Clusters by the phase of their latest migration", migrations);
         let connections = gauges_by("shard", gauges.upstream_connections);
-        registry.register("upstream_connections", "Pooled connections to shards", connections);
+        registry.register("upstream_connections", "Open connections to shards", connections);
         let mut page = String::new();
         text::encode(&mut page, &registry).expect("writing to a String cannot fail");
         page

@@ -8,6 +8,6 @@ mod topology;
 mod transition;
 
 pub(crate) use migration::{Migration, Owner, Phase, State};
-pub(crate) use snapshot::Snapshot;
+pub(crate) use snapshot::{Location, Snapshot};
 pub(crate) use topology::{DeclaredCluster, ShardId, ShardKind, Topology};
 pub(crate) use transition::{Action, Command, Plan, Precondition, Refusal};

@@ -16,6 +16,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 pub(crate) use lent::Lent;
 pub(crate) use pool::{Lane, Pool, SendError};
 pub(crate) use shard::{Access, Shard};
+pub(crate) use tunnel::{Tap, Tunnel};
 
 use crate::{
     api::{ClusterName, Status, headers},
@@ -24,7 +25,6 @@ use crate::{
     message::{Answer, Decision, Request, Response, handler, reject, status_response},
     server::Peer,
     state::{ShardId, ShardKind},
-    traffic::Ticket,
 };
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -35,8 +35,8 @@ pub(crate) struct Route {
     pub(crate) shard: ShardId,
     /// The request's cluster, if only the gate's config says so.
     pub(crate) implied_cluster: Option<ClusterName>,
-    /// For an upgrade: ends the tunnel.
-    pub(crate) ticket: Option<Arc<Ticket>>,
+    /// For an upgrade.
+    pub(crate) tunnel: Option<Tunnel>,
 }
 
 /// Every shard, in the order of the config.
@@ -82,9 +82,9 @@ async fn forward(shards: &[Shard], mut request: Request) -> Response {
         Ok(response) => response,
         Err(error) => return failure(shard, &error),
     };
-    match (response.status(), client_side.zip(route.ticket)) {
-        (StatusCode::SWITCHING_PROTOCOLS, Some((client_side, ticket))) => {
-            tokio::spawn(tunnel::run(client_side, hyper::upgrade::on(&mut response), ticket));
+    match (response.status(), client_side.zip(route.tunnel)) {
+        (StatusCode::SWITCHING_PROTOCOLS, Some((client_side, tunnel))) => {
+            tokio::spawn(tunnel.run(client_side, hyper::upgrade::on(&mut response)));
         }
         (StatusCode::SWITCHING_PROTOCOLS, None) => {
             return failure(shard, &SendError::Unanswered("it switched protocols unasked".into()));

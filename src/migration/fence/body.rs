@@ -14,8 +14,10 @@ use crate::{
         ResourceVersion,
         scan::{Scanner, Shape, WatchScanner},
         watch::Encoding,
+        websocket::MessageScanner,
     },
     message::{Body, Response},
+    upstream::Tap,
 };
 
 impl Ledger {
@@ -23,32 +25,49 @@ impl Ledger {
         let encoding = Encoding::of_response(response.headers()).filter(|_| response.status().is_success());
         let reader = match (encoding, self.shape) {
             (None, _) => return response,
-            (Some(encoding), Shape::Event) => {
-                Reader::Watch { scanner: WatchScanner::new(encoding), last: self.resumes_from.clone() }
-            }
+            (Some(encoding), Shape::Event) => Reader::Watch(WatchScanner::new(encoding)),
             (Some(encoding), shape) => Reader::Single(Scanner::new(encoding, shape)),
         };
-        response.map(|body| Body::new(Scanned { body, ledger: self, reader }))
+        response.map(|body| Body::new(Scanned { body, reading: Reading::new(self, reader) }))
+    }
+
+    /// For a watch over WebSocket.
+    pub(in crate::migration) fn into_tap(self) -> Tap {
+        let mut reading = Reading::new(self, Reader::WebSocket(MessageScanner::default()));
+        Box::new(move |chunk| reading.scan(chunk))
     }
 }
 
 enum Reader {
     Single(Scanner),
-    Watch { scanner: WatchScanner, last: Option<ResourceVersion> },
+    Watch(WatchScanner),
+    WebSocket(MessageScanner),
     Done,
 }
 
-struct Scanned {
-    body: Body,
+struct Reading {
     ledger: Ledger,
     reader: Reader,
+    /// Where a watch stands: at its last event or, before any, where it began.
+    last: Option<ResourceVersion>,
 }
 
-impl Scanned {
+impl Reading {
+    fn new(ledger: Ledger, reader: Reader) -> Self {
+        Self { last: ledger.resumes_from.clone().filter(|_| ledger.shape == Shape::Event), ledger, reader }
+    }
+
     fn scan(&mut self, chunk: &[u8]) {
         match &mut self.reader {
             Reader::Done => {}
-            Reader::Watch { scanner, last } => *last = scanner.feed(chunk).or(last.take()),
+            Reader::Watch(scanner) => self.last = scanner.feed(chunk).or(self.last.take()),
+            Reader::WebSocket(scanner) => {
+                self.last = scanner.feed(chunk).or(self.last.take());
+                // An empty chunk is the end of the connection.
+                if scanner.has_ended || chunk.is_empty() {
+                    self.end();
+                }
+            }
             Reader::Single(scanner) => {
                 scanner.feed(chunk);
                 // A Table has no name, and a create's URL has none.
@@ -65,10 +84,23 @@ impl Scanned {
     }
 
     fn end(&mut self) {
-        if let Reader::Watch { last: Some(version), .. } = std::mem::replace(&mut self.reader, Reader::Done) {
+        self.reader = Reader::Done;
+        if let Some(version) = self.last.take() {
             self.ledger.hand(Source::Watch, &version);
         }
     }
+}
+
+/// The client ended the watch.
+impl Drop for Reading {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+struct Scanned {
+    body: Body,
+    reading: Reading,
 }
 
 impl http_body::Body for Scanned {
@@ -81,10 +113,10 @@ impl http_body::Body for Scanned {
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         if let Some(chunk) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
-            self.scan(chunk);
+            self.reading.scan(chunk);
         }
         if !matches!(frame, Some(Ok(_))) || self.body.is_end_stream() {
-            self.end();
+            self.reading.end();
         }
         Poll::Ready(frame)
     }
@@ -95,12 +127,5 @@ impl http_body::Body for Scanned {
 
     fn size_hint(&self) -> SizeHint {
         self.body.size_hint()
-    }
-}
-
-/// The client ended the watch.
-impl Drop for Scanned {
-    fn drop(&mut self) {
-        self.end();
     }
 }

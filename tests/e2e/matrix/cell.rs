@@ -322,7 +322,7 @@ impl<'a> Stage<'a> {
                 ));
             }
             let relisted = after.lists - before.lists;
-            if relisted != usize::from(client.library.tunnels) {
+            if relisted > 0 {
                 faults.push(format!(
                     "{name} listed {relisted} times after its watch ended in the ordinary way"
                 ));

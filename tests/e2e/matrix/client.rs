@@ -15,7 +15,7 @@ pub(super) struct Library {
     pub(super) retry_delay: [f64; 2],
     /// Whether it keeps deleted objects after any relist. The control row shows that this is so.
     pub(super) keeps_deleted: bool,
-    /// Whether it watches by WebSocket, in which the gate reads no versions.
+    /// Whether it watches by WebSocket.
     pub(super) tunnels: bool,
 }
 
@@ -33,10 +33,14 @@ const LIBRARIES: [Library; 10] = [
     library("client-go-watchlist-protobuf", CLIENT_GO),
     library("controller-runtime", CLIENT_GO),
     library("kube-rs", [1.6, 1.0]),
-    library("python", [1.0, 4.0]),
+    // Three times `Retry-After`, then 5 s.
+    library("python", [1.0, 5.0]),
+    // 1, 1, 2, 3 s.
     Library { keeps_deleted: true, ..library("kopf", [1.0, 3.0]) },
+    // The 5 s of the restart handler in the library's example.
     library("javascript", [5.0, 5.0]),
-    Library { tunnels: true, ..library("fabric8", [2.0, 4.0]) },
+    // It reconnects after 1, 2, 4 s, and lists 1 s after the 410.
+    Library { tunnels: true, ..library("fabric8", [2.0, 5.0]) },
 ];
 
 impl Library {

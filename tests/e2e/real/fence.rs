@@ -52,7 +52,9 @@ async fn a_version_from_before_is_expired_and_a_fresh_lists_is_not() {
     let reply = alice.get(&format!("{path}?resourceVersion={}", version(&before))).await;
     assert_contains(&reply.failure(410), "list again");
     assert_eq!(reply.headers.get("retry-after"), None);
-    alice.websocket().get(&format!("{path}?watch=1&resourceVersion={}", version(&before))).await.failure(410);
+    let mut socket =
+        alice.open_websocket(&format!("{path}?watch=1&resourceVersion={}", version(&before))).await;
+    assert!(socket.next().await.1.ends_with(b"\"code\":410}}\n"));
     assert_eq!(site.gate.metric(r#"decision="fenced""#).await, 3.0);
     assert!(may_watch(alice, path, "0").await && may_watch(alice, path, "").await);
     assert!(may_watch(alice, &format!("/clusters/other{path}"), version(&before)).await);
@@ -60,7 +62,6 @@ async fn a_version_from_before_is_expired_and_a_fresh_lists_is_not() {
     let fresh = alice.get(path).await.ok();
     let fresh = version(&fresh);
     alice.get(&format!("{path}?resourceVersion={fresh}")).await.ok();
-    alice.websocket().tunnel("GET", &format!("{path}?watch=1&resourceVersion={fresh}")).await;
     assert!(
         may_watch(&alice.http1(), "/clusters/root:org:team/api/v1/configmaps?labelSelector=a", fresh).await
     );
@@ -207,4 +208,21 @@ async fn kubectl_watches_waits_and_deletes_on_a_fenced_cluster() {
     kubectl.run(r#"patch configmap x --type=merge -p {"metadata":{"finalizers":null}}"#).await.ok();
     assert_eq!(delete.exit_code().await, Some(0), "{}", delete.output());
     assert_eq!(site.gate.metric(r#"decision="fenced""#).await, 0.0);
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_websocket_watch_hands_over_its_last_version_too() {
+    let site = fenced().await;
+    let (alice, path) = (&site.alice, &site.configmaps);
+    for (name, accept) in [("text", "application/json"), ("binary", PROTOBUF)] {
+        let target = format!("{path}?watch=1&resourceVersion={}", version(&alice.get(path).await.ok()));
+        let mut socket = alice.header("accept", accept).open_websocket(&target).await;
+        let last = create(&site, name).await;
+        assert_contains(&String::from_utf8_lossy(&socket.next().await.1), "ADDED");
+        assert!(!may_watch(alice, path, &last).await, "{accept}: it is still open");
+        drop(socket);
+        until("the watch to end", async || site.gate.metric("shardgate_open_watches").await == 0.0).await;
+        assert!(may_watch(alice, path, &last).await, "{accept}");
+    }
 }

@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 use prost::Message;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::{
     assert_contains,
-    http::{End, PROTOBUF, Pair},
+    http::{Client, End, PROTOBUF, Pair},
     kube::{Site, named, names, version},
     process::Background,
     until,
@@ -51,6 +51,7 @@ async fn a_closed_cluster_answers_by_the_table() {
             assert_eq!(reply.headers.get("retry-after").map(|value| value.to_str().unwrap()), retry_after);
         }
     }
+    site.alice.websocket().get(&format!("{path}?watch=1&resourceVersion={rv}")).await.failure(410);
     assert_eq!(names(&site.alice.get(&format!("/clusters/other{path}")).await.ok()), ["x", "y"]);
     let shown =
         site.kubectl(&site.alice).run(&format!("get --raw {path}?resourceVersion={rv}")).await.error();
@@ -101,7 +102,20 @@ async fn watch_expiry_event_answers_as_the_server_does() {
     assert_eq!(watch.frame().await, Err(End::Clean));
 
     site.alice.get("/api/v1/configmaps?resourceVersion=1").await.failure(410);
-    site.alice.websocket().get(target).await.failure(410);
+    for accept in ["application/json", PROTOBUF] {
+        let frames = async |client: &Client| {
+            let mut socket = client.header("accept", accept).open_websocket(target).await;
+            let ((kind, event), close) = (socket.next().await, socket.next().await);
+            let event = match serde_json::from_slice::<Value>(&event) {
+                Ok(event) => {
+                    format!("{} {} {}", event["type"], event["object"]["reason"], event["object"]["code"])
+                }
+                Err(_) => format!("{:?}", error_event(event)),
+            };
+            (kind, event, close)
+        };
+        assert_eq!(frames(&site.alice).await, frames(&site.a.root).await, "{accept}");
+    }
     site.alice.get("/api/v1/configmaps?watch=1").await.failure(503);
 }
 

@@ -9,9 +9,10 @@ use http_body_util::BodyExt;
 use hyper::{body::Incoming, client::conn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::Value;
-use tokio::net::TcpStream;
+use tokio::{io::AsyncReadExt, net::TcpStream};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::either::Either;
+use tungstenite::handshake::derive_accept_key;
 
 use super::{
     pki::{Leaf, SERVERS, provider},
@@ -19,6 +20,8 @@ use super::{
 };
 
 pub(crate) const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
+
+const WEBSOCKET_KEY: &str = "c2l4dGVlbiBieXRlcyAuLg==";
 
 /// Fields 1 and 2 of a protobuf message, which is as far as Kubernetes' wrappers go.
 #[derive(prost::Message)]
@@ -76,7 +79,7 @@ impl Client {
 
     pub(crate) fn websocket(&self) -> Self {
         let client = self.upgrading("websocket").header("origin", "http://localhost");
-        client.header("sec-websocket-version", "13").header("sec-websocket-key", "c2l4dGVlbiBieXRlcyAuLg==")
+        client.header("sec-websocket-version", "13").header("sec-websocket-key", WEBSOCKET_KEY)
     }
 
     /// A caller whose requests share one HTTP/2 connection.
@@ -146,6 +149,14 @@ impl Client {
         let (head, body) = self.begin("GET", target, Body::empty()).await.unwrap().into_parts();
         assert_eq!(head.status, 200, "{target}");
         Stream { headers: head.headers, body, buffer: BytesMut::new() }
+    }
+
+    /// Opens a watch over WebSocket.
+    pub(crate) async fn open_websocket(&self, target: &str) -> Messages {
+        let response = self.websocket().begin("GET", target, Body::empty()).await.unwrap();
+        assert_eq!(response.status(), 101, "{target}");
+        assert_eq!(response.headers()["sec-websocket-accept"], derive_accept_key(WEBSOCKET_KEY.as_bytes()));
+        Messages(TokioIo::new(hyper::upgrade::on(response).await.unwrap()))
     }
 
     pub(crate) async fn tunnel(&self, method: &str, target: &str) -> TokioIo<hyper::upgrade::Upgraded> {
@@ -258,5 +269,22 @@ impl Stream {
             "{event}"
         );
         assert_eq!(self.rest().await, (Bytes::new(), End::Clean));
+    }
+}
+
+/// The client's end of a WebSocket.
+pub(crate) struct Messages(TokioIo<hyper::upgrade::Upgraded>);
+
+impl Messages {
+    /// The first byte of the next frame, and its payload of less than 64 KiB.
+    pub(crate) async fn next(&mut self) -> (u8, Bytes) {
+        let first = soon("a frame", self.0.read_u8()).await.unwrap();
+        let length = match self.0.read_u8().await.unwrap() {
+            126 => self.0.read_u16().await.unwrap(),
+            short => short.into(),
+        };
+        let mut payload = vec![0; length.into()];
+        self.0.read_exact(&mut payload).await.unwrap();
+        (first, payload.into())
     }
 }
