@@ -74,8 +74,15 @@ impl Entry {
         }
     }
 
-    pub(crate) fn is_ending(&self) -> bool {
-        self.ending.get().is_some()
+    /// Only the task that asked last is woken.
+    pub(crate) fn poll_ending(&self, cx: &mut Context<'_>) -> Poll<Ending> {
+        self.waker.register(cx.waker());
+        self.ending.get().map_or(Poll::Pending, |ending| Poll::Ready(*ending))
+    }
+
+    /// A write counts until it has its answer, whatever has been asked of it.
+    pub(crate) fn is_live(&self) -> bool {
+        self.kind == Kind::Write || self.ending.get().is_none()
     }
 }
 
@@ -119,14 +126,8 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
-    /// Only the task that asked last is woken.
-    pub(crate) fn poll_ending(&self, cx: &mut Context<'_>) -> Poll<Ending> {
-        self.entry.waker.register(cx.waker());
-        self.entry.ending.get().map_or(Poll::Pending, |ending| Poll::Ready(*ending))
-    }
-
     pub(crate) async fn ending(&self) -> Ending {
-        std::future::poll_fn(|cx| self.poll_ending(cx)).await
+        std::future::poll_fn(|cx| self.entry.poll_ending(cx)).await
     }
 }
 

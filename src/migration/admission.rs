@@ -23,6 +23,10 @@ use crate::{
     upstream::{Route, Shards},
 };
 
+/// A client that ends a watch and resumes at once can arrive before the gate has seen that end, and with
+/// it the version.
+const REWATCH_GRACE: Duration = Duration::from_millis(50);
+
 pub(crate) struct Admission {
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) settings: Settings,
@@ -45,8 +49,10 @@ pub(super) enum Outcome {
 /// Leave to go to a shard.
 pub(super) struct Pass {
     pub(super) route: Route,
-    /// For a write or a stream.
-    pub(super) ticket: Option<Arc<Ticket>>,
+    /// Lasts until the shard's answer.
+    pub(super) write: Option<Ticket>,
+    /// Lasts until the response's or the tunnel's end. A write that asks for an upgrade has both.
+    pub(super) stream: Option<Arc<Ticket>>,
     /// On a fenced cluster.
     pub(super) ledger: Option<Ledger>,
     pub(super) decision: Decision,
@@ -80,6 +86,7 @@ impl Admission {
         request: &HeaderMap,
     ) -> Outcome {
         let Classified { address, info } = classified;
+        let mut may_look_again = info.verb == Verb::Watch;
         loop {
             let snapshot = self.coordinator.snapshot();
             let location = match snapshot.locate(&address.scope) {
@@ -100,6 +107,11 @@ impl Admission {
                 Some(_) => self.pass(&case, location, Decision::Bypassed),
                 None => self.pass(&case, location, Decision::Forwarded),
             };
+            if matches!(outcome, Outcome::Answer(Decision::Fenced, _)) && std::mem::take(&mut may_look_again)
+            {
+                tokio::time::sleep(REWATCH_GRACE).await;
+                continue;
+            }
             // A change publishes its snapshot and then looks for tickets; a request takes its ticket and then
             // looks at the snapshot. One of the two always sees the other, so admitting a write and counting
             // it are one step.
@@ -135,15 +147,18 @@ impl Admission {
             return Outcome::Answer(Decision::Fenced, response);
         }
         // A drain does not wait for those who bypass the gate.
-        let kind = kind_of(info, case.method, request)
-            .filter(|kind| (*kind, decision) != (Kind::Write, Decision::Bypassed));
+        let is_write = !case.method.is_safe() && !info.is_long_running() && decision != Decision::Bypassed;
+        let write = is_write.then(|| self.register(case, Kind::Write));
+        // Anything else is a short read, which may simply finish.
+        let kind = if info.verb == Verb::Watch { Kind::Watch } else { Kind::Stream };
+        let stream = (info.is_long_running() || headers::is_upgrade(request))
+            .then(|| Arc::new(self.register(case, kind)));
         let route = Route {
             shard: location.shard,
             implied_cluster: location.cluster.filter(|_| address.scope == Scope::Unnamed),
             tunnel: None,
         };
-        let ticket = kind.map(|kind| Arc::new(self.register(case, kind)));
-        Outcome::Pass(Box::new(Pass { route, ticket, ledger, decision }))
+        Outcome::Pass(Box::new(Pass { route, write, stream, ledger, decision }))
     }
 
     fn register(&self, case: &Case<'_>, kind: Kind) -> Ticket {
@@ -153,16 +168,5 @@ impl Admission {
     fn ledger(&self, migration: &Migration, info: &RequestInfo, request: &HeaderMap) -> Option<Ledger> {
         self.settings.fenced_until(migration, Timestamp::now())?;
         self.fence.ledger(migration.revision, info, request)
-    }
-}
-
-/// What a change of the cluster must find. `None` is a short read, which may simply finish.
-fn kind_of(info: &RequestInfo, method: &Method, request: &HeaderMap) -> Option<Kind> {
-    if info.verb == Verb::Watch && method.is_safe() {
-        Some(Kind::Watch)
-    } else if info.is_long_running() || (headers::is_upgrade(request) && method.is_safe()) {
-        Some(Kind::Stream)
-    } else {
-        (!method.is_safe()).then_some(Kind::Write)
     }
 }

@@ -179,7 +179,7 @@ impl Coordinator {
     pub(crate) fn live_counts(&self) -> HashMap<ClusterName, LiveCounts> {
         let snapshot = self.snapshot();
         let mut counts = HashMap::<_, LiveCounts>::new();
-        for entry in self.traffic.find(|entry| !entry.is_ending()) {
+        for entry in self.traffic.find(Entry::is_live) {
             if let Some(cluster) = snapshot.cluster_of(&entry.scope) {
                 counts.entry(cluster).or_default().count(entry.kind);
             }
@@ -189,14 +189,14 @@ impl Coordinator {
 
     pub(crate) fn live_totals(&self) -> LiveCounts {
         let mut totals = LiveCounts::default();
-        self.traffic.find(|entry| !entry.is_ending()).iter().for_each(|entry| totals.count(entry.kind));
+        self.traffic.find(Entry::is_live).iter().for_each(|entry| totals.count(entry.kind));
         totals
     }
 }
 
 /// Ends streams and wakes held requests. Writes are left to finish. Returns how many streams there were.
 fn end(mut entries: Vec<Arc<Entry>>, ending: Ending) -> usize {
-    entries.retain(|entry| entry.kind != Kind::Write && !entry.is_ending());
+    entries.retain(|entry| entry.kind != Kind::Write && entry.is_live());
     entries.iter().for_each(|entry| entry.end(ending));
     entries.retain(|entry| entry.kind != Kind::Held);
     let count = entries.len();

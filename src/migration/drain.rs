@@ -1,27 +1,76 @@
 //! Drain: a closed cluster is not ready to copy until every write admitted earlier has its answer.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
+use bytes::Bytes;
+use futures_util::future::join_all;
 use http::StatusCode;
-use tokio::{sync::oneshot, time::sleep};
+use http_body::{Body as _, Frame, SizeHint};
+use tokio::{
+    sync::oneshot,
+    time::{sleep, timeout},
+};
 
 use super::{ChangeError, Coordinator};
 use crate::{
     api::Status,
-    message::{Decision, Response, status_response},
+    message::{Body, Decision, Response, status_response},
     state::{Action, Command, Migration, Phase, Precondition, Refusal},
-    traffic::{Kind, Ticket},
+    traffic::{Ending, Entry, Kind, Ticket},
 };
 
 /// How long a write is followed after its client has left. An API server gives up after 60 s.
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(90);
+/// How long a write's body may still take once the cluster has closed.
+const UPLOAD_GRACE: Duration = Duration::from_secs(5);
 const STORE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Lets a drain give up a write whose body has stalled, which would otherwise block every move. A body
+/// that is cut short cannot commit.
+pub(super) fn watch_upload(body: Body, ticket: &Ticket) -> Body {
+    if body.is_end_stream() { body } else { Body::new(Upload { body, entry: ticket.entry.clone() }) }
+}
+
+struct Upload {
+    body: Body,
+    entry: Arc<Entry>,
+}
+
+impl http_body::Body for Upload {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        match Pin::new(&mut self.body).poll_frame(cx) {
+            Poll::Pending => self.entry.poll_ending(cx).map(|_| {
+                Some(Err(axum::Error::new("the cluster closed for a migration before the body had arrived")))
+            }),
+            ready => ready,
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
 
 /// Sees a write through, even if its client leaves. A cancelled write may still commit, at a moment
 /// that the gate would never learn.
 pub(super) async fn see_through(
     write: impl Future<Output = Response> + Send + 'static,
-    ticket: Arc<Ticket>,
+    ticket: Ticket,
 ) -> Response {
     let (mut sender, receiver) = oneshot::channel();
     tokio::spawn(async move {
@@ -45,8 +94,14 @@ pub(super) async fn see_through(
 impl Coordinator {
     /// Makes a published `Draining` record `Migrating` once its writes are done, unless it changes first.
     pub(super) async fn drain(self: Arc<Self>, draining: Arc<Migration>) {
-        for write in self.entries_of(&draining.cluster, |entry| entry.kind == Kind::Write) {
-            write.finished().await;
+        let writes = self.entries_of(&draining.cluster, |entry| entry.kind == Kind::Write);
+        let mut finished = pin!(join_all(writes.iter().map(|write| write.finished())));
+        if timeout(UPLOAD_GRACE, &mut finished).await.is_err() {
+            if self.snapshot().state.migrations.get(&draining.cluster) != Some(&draining) {
+                return;
+            }
+            writes.iter().for_each(|write| write.end(Ending::Changed));
+            finished.await;
         }
         let command = Command {
             cluster: draining.cluster.clone().into(),
@@ -81,7 +136,7 @@ impl Coordinator {
                 }
             }
         };
-        tokio::time::timeout(limit, settled).await.unwrap_or_else(|_| {
+        timeout(limit, settled).await.unwrap_or_else(|_| {
             let writes = self.entries_of(cluster, |entry| entry.kind == Kind::Write).len();
             Err(ChangeError::StillDraining { cluster: cluster.clone(), writes, limit })
         })

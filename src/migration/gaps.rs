@@ -32,11 +32,11 @@ impl Default for Gaps {
 impl Gaps {
     /// Notes a request that is forwarded although the gate cannot name its cluster.
     pub(super) fn note(&self, scope: &Scope, info: &RequestInfo) {
+        let is_fresh =
+            |path| self.unknown_paths.get(path).is_some_and(|seen| seen.elapsed() < UNKNOWN_PATH_MEMORY / 60);
         match scope {
-            Scope::Cluster(path) => {
-                if self.unknown_paths.get(path).is_none_or(|seen| seen.elapsed() > UNKNOWN_PATH_MEMORY / 60) {
-                    self.unknown_paths.insert(path.clone(), Instant::now());
-                }
+            Scope::Cluster(path) if !is_fresh(path) => {
+                self.unknown_paths.insert(path.clone(), Instant::now())
             }
             Scope::Unnamed if !info.resource.is_empty() => self.saw_unnamed.store(true, Relaxed),
             _ => {}

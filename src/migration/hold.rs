@@ -12,14 +12,19 @@ use tokio::{
 
 use crate::{
     message::{MAX_BODY_BYTES, Request, read_body},
+    server::Peer,
     traffic::{Ending, Ticket},
 };
 
 /// For the bodies of all released HTTP/1.1 requests together.
 const BODY_BUDGET_BYTES: usize = 64 << 20;
+/// A body of a known size up to this needs none of that, so that a Lease never queues behind slow uploads.
+const SMALL_BODY_BYTES: u64 = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 /// Time for a close that was queued behind a body to arrive and be noticed.
 const CLOSE_DELAY: Duration = Duration::from_millis(10);
+/// So that clients which time out and retry do not fill the lobby with requests that nobody awaits.
+const DEPARTURE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Room for held requests.
 pub(crate) struct Lobby {
@@ -51,28 +56,43 @@ pub(super) struct Seat<'a> {
 }
 
 impl Seat<'_> {
-    /// Whether the cluster changed in time, so that the request should be judged again.
-    ///
-    /// If its client has left, this does not return: hyper drops a request's future when it sees that,
-    /// and what is done here is to let it see.
+    /// Whether the cluster changed in time, and the client is still there, so that the request should be
+    /// judged again.
     pub(super) async fn wait(&mut self, ticket: Ticket, request: &mut Request) -> bool {
-        if timeout_at(self.deadline, ticket.ending()).await != Ok(Ending::Changed) {
+        // hyper drops an HTTP/2 request's future when its client leaves. On HTTP/1.1 the close lies behind the body.
+        let is_http1 = request.version() < Version::HTTP_2;
+        let peer = request.extensions().get::<Arc<Peer>>().filter(|_| is_http1).cloned();
+        let has_left = || peer.as_ref().is_some_and(|peer| peer.socket.is_closed());
+        let departure = async {
+            while !has_left() {
+                sleep(DEPARTURE_CHECK_INTERVAL).await;
+            }
+        };
+        let ending = tokio::select! {
+            ending = timeout_at(self.deadline, ticket.ending()) => ending,
+            () = departure, if peer.is_some() => return false,
+        };
+        if ending != Ok(Ending::Changed) {
             return false;
         }
-        // On HTTP/1.1 the close lies behind the body.
-        if request.version() < Version::HTTP_2 && !self.has_read_body && !request.body().is_end_stream() {
+        if is_http1 && !self.has_read_body && !request.body().is_end_stream() {
             let Ok(Some(body)) = timeout(BODY_TIMEOUT, self.read_body(request)).await else { return false };
             (*request.body_mut(), self.has_read_body) = (body.into(), true);
             sleep(CLOSE_DELAY).await;
         }
+        // Lets hyper see a reset that came together with the release.
         tokio::task::yield_now().await;
-        true
+        !has_left()
     }
 
     async fn read_body(&self, request: &mut Request) -> Option<Bytes> {
-        let size = request.body().size_hint().upper().unwrap_or(u64::MAX).min(MAX_BODY_BYTES as u64);
+        let body = std::mem::take(request.body_mut());
+        let size = body.size_hint().upper().unwrap_or(u64::MAX).min(MAX_BODY_BYTES as u64);
+        if size <= SMALL_BODY_BYTES {
+            return read_body(body, MAX_BODY_BYTES).await.ok();
+        }
         let mut permit = self.lobby.body_bytes.clone().acquire_many_owned(size as u32).await.ok()?;
-        let bytes = read_body(std::mem::take(request.body_mut()), MAX_BODY_BYTES).await.ok()?;
+        let bytes = read_body(body, MAX_BODY_BYTES).await.ok()?;
         Some(Bytes::from_owner(Budgeted { _permit: permit.split(bytes.len())?, bytes }))
     }
 }

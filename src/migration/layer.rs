@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, Either};
 use http::StatusCode;
 
 use super::{
@@ -71,17 +71,20 @@ async fn handle(admission: &Admission, mut request: Request, inner: impl Handler
 }
 
 async fn forward(mut request: Request, mut inner: impl Handler, pass: Box<Pass>) -> Response {
-    let Pass { mut route, ticket, mut ledger, decision } = *pass;
+    let Pass { mut route, write, stream, mut ledger, decision } = *pass;
     if ledger.is_some() {
         headers::ask_for_readable(request.headers_mut());
     }
     let is_upgrade = headers::is_upgrade(request.headers());
-    let is_watch = ticket.as_ref().is_some_and(|ticket| ticket.entry.kind == Kind::Watch);
+    let is_watch = stream.as_ref().is_some_and(|ticket| ticket.entry.kind == Kind::Watch);
     let watch_encoding = (is_watch && !is_upgrade).then(|| Encoding::accepted(request.headers()));
-    if let Some(ticket) = ticket.clone().filter(|_| is_upgrade) {
+    if let Some(ticket) = stream.clone().filter(|_| is_upgrade) {
         route.tunnel = Some(Tunnel::new(ticket, ledger.take_if(|_| is_watch).map(Ledger::into_tap)));
     }
     request.extensions_mut().insert(route);
+    if let Some(ticket) = &write {
+        request = request.map(|body| drain::watch_upload(body, ticket));
+    }
     let sent = inner.call(request);
     let answered = async move {
         let Ok(response) = sent.await;
@@ -90,10 +93,13 @@ async fn forward(mut request: Request, mut inner: impl Handler, pass: Box<Pass>)
             None => response,
         }
     };
-    let response = match ticket {
-        None => answered.await,
-        Some(ticket) if ticket.entry.kind == Kind::Write => drain::see_through(answered, ticket).await,
+    let answered = match write {
+        Some(ticket) => Either::Left(drain::see_through(answered, ticket)),
+        None => Either::Right(answered),
+    };
+    let response = match stream {
         Some(ticket) => open_stream(answered, ticket, watch_encoding).await,
+        None => answered.await,
     };
     let is_marked = decision == Decision::Forwarded || response.extensions().get::<Decision>().is_some();
     if is_marked { response } else { decision.mark(response) }

@@ -33,6 +33,7 @@ use crate::{
 };
 
 const MAX_HELD: usize = 3;
+const FOR_EVER: Duration = Duration::from_secs(3600);
 
 /// Versions are few, so that the two shards' often coincide.
 type Version = u8;
@@ -200,15 +201,21 @@ struct Ends {
 struct System {
     admission: Arc<Admission>,
     requests: Vec<Arc<Mutex<Ends>>>,
+    /// The latest call of `start`, until it has been seen to return.
+    starting: Option<JoinHandle<bool>>,
 }
 
 impl System {
     fn start(dir: &Path) -> Self {
         let coordinator =
             Coordinator::start(Topology::example(ShardKind::Kcp), Store::open(dir).unwrap()).unwrap();
-        let (hold, max_held) = (Duration::from_secs(3600), MAX_HELD as u32);
+        let (hold, max_held) = (FOR_EVER, MAX_HELD as u32);
         let settings = Settings { bypass_groups: Vec::new(), hold, max_held, ..Settings::default() };
-        Self { admission: Arc::new(Admission::new(coordinator, settings, [].into())), requests: Vec::new() }
+        Self {
+            admission: Arc::new(Admission::new(coordinator, settings, [].into())),
+            requests: Vec::new(),
+            starting: None,
+        }
     }
 
     fn send(&mut self, caller: u8, ask: Ask) {
@@ -266,7 +273,7 @@ impl System {
         .unwrap();
     }
 
-    async fn command(&self, step: &Step) -> bool {
+    async fn command(&mut self, step: &Step) -> bool {
         let action = match step {
             Step::Start { destination } => {
                 Action::Start(Plan { destination: ["a", "b"][*destination].parse().ok(), ..Plan::default() })
@@ -276,11 +283,15 @@ impl System {
         };
         let (cluster, owner, precondition) =
             ("team".parse().unwrap(), Default::default(), Precondition::None);
-        self.admission
-            .coordinator
-            .execute(Command { cluster, owner, precondition, action }, String::new())
-            .await
-            .is_ok()
+        let coordinator = self.admission.coordinator.clone();
+        let changed =
+            coordinator.execute(Command { cluster, owner, precondition, action }, String::new()).await;
+        let Ok(changed) = changed else { return false };
+        if changed.phase.is_closed() {
+            self.starting =
+                Some(tokio::spawn(async move { coordinator.drained(&changed, FOR_EVER).await.is_ok() }));
+        }
+        true
     }
 
     fn places(&self) -> Vec<Place> {
@@ -288,16 +299,23 @@ impl System {
             (_, Some((shard, reply)), _) if !reply.is_closed() => Place::Sent(*shard),
             (_, _, Some(events)) if !events.is_closed() => Place::Streaming,
             (Some(code), ..) => Place::Answered(code),
-            _ if ends.client.is_some() => Place::Held,
+            _ if ends.client.as_ref().is_some_and(|task| !task.is_finished()) => Place::Held,
             _ => Place::Gone,
         };
         self.requests.iter().map(|ends| place(&ends.lock().unwrap())).collect()
     }
 }
 
-async fn check(system: &System, model: &mut Model) {
-    tokio::time::sleep(Duration::from_millis(20)).await;
+async fn check(system: &mut System, model: &mut Model) {
+    tokio::time::sleep(Duration::from_millis(60)).await;
     model.drain();
+    if let Some(start) = system.starting.take_if(|_| model.phase != Some(Phase::Draining)) {
+        assert_eq!(start.now_or_never().map(Result::unwrap), Some(model.phase == Some(Phase::Migrating)));
+    }
+    assert!(
+        !system.starting.as_ref().is_some_and(JoinHandle::is_finished),
+        "start returned before the drain"
+    );
     assert_eq!(system.places(), model.requests.iter().map(|request| request.place).collect::<Vec<_>>());
     let (snapshot, team) = (system.admission.coordinator.snapshot(), "team".parse().unwrap());
     assert_eq!(snapshot.state.migrations.get(&team).map(|migration| migration.phase), model.phase);
@@ -309,7 +327,7 @@ async fn live(dir: &Path, model: &mut Model, steps: &[Step]) {
     model.requests.clear();
     model.handed.clear();
     let mut system = System::start(dir);
-    check(&system, model).await;
+    check(&mut system, model).await;
     for step in steps {
         match *step {
             Step::Send(caller, ask) => {
@@ -334,7 +352,7 @@ async fn live(dir: &Path, model: &mut Model, steps: &[Step]) {
             }
             _ => assert_eq!(system.command(step).await, model.command(step), "{step:?}"),
         }
-        check(&system, model).await;
+        check(&mut system, model).await;
     }
 }
 

@@ -61,7 +61,7 @@ impl http_body::Body for Tracked {
         if this.has_ended {
             return Poll::Ready(None);
         }
-        let ending = this.ticket.poll_ending(cx);
+        let ending = this.ticket.entry.poll_ending(cx);
         let mut source = lock(&this.ticket.entry.source);
         let cut = || Poll::Ready(Some(Err("the gate ended the stream".into())));
         match (ending, &this.framer) {

@@ -1,13 +1,14 @@
 //! The drain barrier, against a shard that answers when the test says so.
 
 use axum::body::Body;
+use http_body_util::BodyExt;
 use serde_json::json;
 
 use crate::support::{
     assert_contains,
     gate::{Gate, config},
     http::Client,
-    mock::{Call, Mock},
+    mock::{Call, Feed, Mock},
     pki::{BYPASS, USERS},
     process::Background,
     until,
@@ -105,4 +106,21 @@ async fn a_path_declared_late_drains_again() {
     start.line_with("outstanding writes: 1").await;
     call.answer(201, "{}");
     assert_eq!(start.exit_code().await, Some(0));
+}
+
+#[tokio::test]
+async fn an_upload_that_has_stalled_is_given_up_and_cannot_commit() {
+    let (mock, gate, client) = Mock::behind_gate().await;
+    let mut uploads = Vec::new();
+    for client in [client.clone(), gate.client.http1()] {
+        let (client, (feed, body)) = (client.header("manual", "1"), Feed::new());
+        let task = tokio::spawn(async move { client.begin("POST", PODS, body).await.unwrap().status() });
+        feed.send("{").await;
+        uploads.push((mock.next_call().await, task, feed));
+    }
+    gate.close("team").await;
+    for (call, task, _feed) in uploads {
+        assert!(call.request.into_body().collect().await.is_err());
+        assert_eq!(task.await.unwrap(), 502);
+    }
 }

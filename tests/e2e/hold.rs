@@ -2,13 +2,13 @@
 
 use futures_util::future::join_all;
 use serde_json::{Value, json};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::{
     gate::{Gate, config},
     http::Client,
     mock::Mock,
-    until,
+    soon, until,
 };
 
 const PODS: &str = "/clusters/team/api/v1/pods";
@@ -90,10 +90,11 @@ async fn a_request_whose_client_has_left_is_never_forwarded() {
     let over_http2 = client.clone();
     let over_http2 = tokio::spawn(async move { over_http2.send("POST", PODS, "{}").await });
     let mut sockets = Vec::new();
-    for size in [0, 2, 20_000, 100_000, 1_000_000] {
+    for (size, trailing) in [(0, ""), (2, ""), (2, "\r\n"), (20_000, ""), (1_000_000, "")] {
         let mut socket = client.http1().connect().await.unwrap();
+        let body = "x".repeat(size);
         let request =
-            format!("POST {PODS} HTTP/1.1\r\nHost: x\r\nContent-Length: {size}\r\n\r\n{}", "x".repeat(size));
+            format!("POST {PODS} HTTP/1.1\r\nHost: x\r\nContent-Length: {size}\r\n\r\n{body}{trailing}");
         // All of it fits the kernel's buffers, so the close queues behind a complete request.
         socket.write_all(request.as_bytes()).await.unwrap();
         socket.flush().await.unwrap();
@@ -104,16 +105,10 @@ async fn a_request_whose_client_has_left_is_never_forwarded() {
     for socket in &mut sockets {
         socket.shutdown().await.unwrap();
     }
-    until("the gate to see what it can", async || gate.metric("shardgate_held_requests").await <= 4.0).await;
+    until("the gate to see what it can", async || gate.metric("shardgate_held_requests").await <= 1.0).await;
     gate.finish("team").await;
     for mut socket in sockets {
-        let mut answer = String::new();
-        let _ = crate::support::soon(
-            "the close",
-            tokio::io::AsyncReadExt::read_to_string(&mut socket, &mut answer),
-        )
-        .await;
-        assert_eq!(answer, "");
+        let _ = soon("the gate to be done with it", socket.read_to_end(&mut Vec::new())).await;
     }
     client.get(PODS).await.ok();
     assert_eq!(b.echoed().iter().map(|echo| &echo["method"]).collect::<Vec<_>>(), ["GET"]);

@@ -56,15 +56,17 @@ async fn streams_that_cannot_take_an_event_are_cut() {
 async fn a_tunnel_is_cut_at_both_ends_and_only_its_clusters() {
     let (mock, gate, client) = Mock::behind_gate().await;
     let client = client.upgrading("SPDY/3.1").header("manual", "1");
-    let open = async |cluster| {
-        let target = format!("/clusters/{cluster}/api/v1/namespaces/n/pods/p/exec");
+    let open = async |cluster, subresource| {
+        let target = format!("/clusters/{cluster}/api/v1/namespaces/n/pods/p/{subresource}");
         tokio::join!(client.tunnel("POST", &target), async {
             mock.next_call().await.switch_protocols().await
         })
     };
-    let ((near, far), mut bystander) = (open("team").await, open("other").await);
+    // The second looks like an ordinary write until its 101.
+    let (exec, custom) = (open("team", "exec").await, open("team", "console").await);
+    let mut bystander = open("other", "exec").await;
     gate.close("team").await;
-    for mut end in [near, far] {
+    for mut end in [exec.0, exec.1, custom.0, custom.1] {
         assert!(!matches!(soon("the cut", end.read(&mut [0])).await, Ok(1)));
     }
     tokio::io::AsyncWriteExt::write_u8(&mut bystander.0, 7).await.unwrap();

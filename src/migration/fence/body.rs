@@ -86,7 +86,7 @@ impl Reading {
     fn end(&mut self) {
         self.reader = Reader::Done;
         if let Some(version) = self.last.take() {
-            self.ledger.hand(Source::Watch, &version);
+            self.ledger.hand_watch(&version);
         }
     }
 }

@@ -35,8 +35,11 @@ impl Fence {
     /// `reopening` is the revision that reopened the cluster. No other reopening of any cluster has it, so
     /// whatever was handed out before it, or to a request admitted before it, can never match again.
     pub(super) fn ledger(&self, reopening: u64, info: &RequestInfo, request: &HeaderMap) -> Option<Ledger> {
-        let returns_the_object =
-            !info.resource.is_empty() && matches!(&*info.subresource, "" | "status" | "scale");
+        let returns_the_object = !info.resource.is_empty()
+            && matches!(
+                &*info.subresource,
+                "" | "status" | "scale" | "resize" | "ephemeralcontainers" | "approval" | "finalize"
+            );
         let shape = match info.verb {
             Verb::List => Shape::List,
             Verb::Watch => Shape::Event,
@@ -99,12 +102,24 @@ impl Ledger {
 
     fn was_handed(&self, version: &ResourceVersion) -> bool {
         let watches_one_object = self.shape == Shape::Event && !self.name.is_empty();
-        self.memory.contains(Source::List, (&self.account, version))
-            || self.memory.contains(Source::Watch, (&self.account, version))
-            || (watches_one_object
-                && self
-                    .memory
-                    .contains(Source::Object, (&self.account, version, &*self.namespace, &*self.name)))
+        let key = (&self.account, version, &*self.namespace, &*self.name);
+        self.was_handed_for_all(version) || (watches_one_object && self.memory.contains(Source::Object, key))
+    }
+
+    fn was_handed_for_all(&self, version: &ResourceVersion) -> bool {
+        [Source::List, Source::Watch]
+            .into_iter()
+            .any(|source| self.memory.contains(source, (&self.account, version)))
+    }
+
+    /// A watch that was let in on one object's version stays a matter of that object.
+    fn hand_watch(&self, last: &ResourceVersion) {
+        match &self.resumes_from {
+            Some(from) if !self.name.is_empty() && !self.was_handed_for_all(from) => {
+                self.hand_object(&self.name, last)
+            }
+            _ => self.hand(Source::Watch, last),
+        }
     }
 
     /// Only a list's version and a watch's last count. If every event or write did, a busy process would

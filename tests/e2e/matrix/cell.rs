@@ -267,7 +267,12 @@ impl<'a> Stage<'a> {
         for number in 0.. {
             busy.send("POST", &path, named(&format!("n{number}"))).await.ok();
             let event = watch.event().await.unwrap();
-            if version(&event["object"]).parse::<u64>().unwrap() > until_version {
+            let written = version(&event["object"]);
+            busy.open(&format!(
+                "{path}?watch=true&fieldSelector=metadata.name=n{number}&resourceVersion={written}"
+            ))
+            .await;
+            if written.parse::<u64>().unwrap() > until_version {
                 break;
             }
         }

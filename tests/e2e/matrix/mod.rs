@@ -65,7 +65,7 @@ async fn with_the_fence_every_client_catches_up() {
     let names: Vec<_> = libraries.iter().map(|library| library.name).collect();
     let header =
         format!("| Window, destination | {} |\n|---{}|\n", names.join(" | "), "|---".repeat(names.len()));
-    let (mut tables, mut faults, mut wrong_without_fence) = ([header.clone(), header], Vec::new(), 0);
+    let (mut tables, mut faults) = ([header.clone(), header], Vec::new());
     for (id, row) in rows().into_iter().enumerate() {
         let results = cell::play(id, row, &libraries, [&origin, &destination]).await;
         for (side, table) in tables.iter_mut().enumerate() {
@@ -76,7 +76,13 @@ async fn with_the_fence_every_client_catches_up() {
             if !is_in_time(fenced, library, row) {
                 faults.push(format!("{}: {}: {fenced:?}", label(row), library.name));
             }
-            wrong_without_fence += usize::from(unfenced == Outcome::Stale);
+            if row.window == Window::Paused && matches!(unfenced, Outcome::Right(_)) {
+                faults.push(format!(
+                    "{}: {} is right without the fence, so the row shows nothing",
+                    label(row),
+                    library.name
+                ));
+            }
         }
         faults.extend(results.faults.iter().map(|fault| format!("{}: {fault}", label(row))));
         println!("played: {}", label(row));
@@ -86,5 +92,4 @@ async fn with_the_fence_every_client_catches_up() {
     versions.dedup();
     println!("\nWith the fence:\n\n{}\nWith `fence: 0s`:\n\n{}\n{}", tables[0], tables[1], versions.concat());
     assert!(faults.is_empty(), "{}", faults.join("\n"));
-    assert!(wrong_without_fence > 0, "no client went stale without the fence, so the matrix shows nothing");
 }

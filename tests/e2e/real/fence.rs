@@ -161,6 +161,8 @@ async fn an_objects_version_is_good_only_for_a_watch_of_that_object() {
             "{name}"
         );
     }
+    until("the watches to end", async || site.gate.metric("shardgate_open_watches").await == 0.0).await;
+    assert!(!may_watch(alice, path, &objects[0].1).await, "watching the object does not widen it");
 }
 
 #[tokio::test]

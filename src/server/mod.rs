@@ -1,5 +1,7 @@
 //! Listeners: TCP, TLS, HTTP/1.1 and HTTP/2, their limits, and stopping.
 
+mod socket;
+
 use std::{
     any::Any,
     future::ready,
@@ -22,6 +24,7 @@ use hyper_util::{
     server::conn::auto,
 };
 use rustls::{ServerConfig, pki_types::CertificateDer};
+use socket::{Probe, Socket};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -46,6 +49,7 @@ const REQUEST_HEAD_TIMEOUT: Duration = Duration::from_secs(90);
 /// The other end of a connection. Left in each request's extensions, in an `Arc`.
 pub(crate) struct Peer {
     pub(crate) address: SocketAddr,
+    pub(crate) socket: Probe,
     /// Leaf first, and not yet verified.
     pub(crate) certificates: Vec<CertificateDer<'static>>,
     /// Room for what the identity layer makes of the certificates.
@@ -128,7 +132,8 @@ async fn serve_tcp(
     stop: CancellationToken,
 ) -> Result<(), BoxError> {
     tune(&stream)?;
-    let mut peer = Peer { address, certificates: Vec::new(), identity: OnceLock::new() };
+    let (stream, socket) = Socket::new(stream);
+    let mut peer = Peer { address, socket, certificates: Vec::new(), identity: OnceLock::new() };
     let Some(tls) = tls else { return Box::pin(serve_http(stream, peer, handler, stop)).await };
     let handshake = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream));
     let Some(stream) = stop.run_until_cancelled(Box::pin(handshake)).await else { return Ok(()) };
