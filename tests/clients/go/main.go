@@ -1,7 +1,11 @@
-// Keeps a cache of the ConfigMaps in $NAMESPACE, and prints it as one line of JSON when it changes.
+// Go clients that work in $NAMESPACE through $KUBECONFIG. The first argument picks one:
 //
-// The argument picks the client: `json` or `protobuf` for a client-go informer with that encoding, or
-// `controller-runtime` for a manager. $KUBE_FEATURE_WatchListClient picks client-go's way of listing.
+//   - `json` or `protobuf` for a client-go informer with that encoding, or `controller-runtime` for a
+//     manager. Each keeps a cache of the ConfigMaps, and prints it as one line of JSON when it changes.
+//   - `sync TIMEOUT` prints which steps of a controller's start-up work.
+//   - `controller NAME flawed|mended` runs a controller with a known bug, or its twin without.
+//
+// $KUBE_FEATURE_WatchListClient picks client-go's way of listing.
 package main
 
 import (
@@ -11,34 +15,61 @@ import (
 	"log"
 	"maps"
 	"os"
+	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+
+	"shardgate.test/clients/controllers"
 )
 
 func main() {
-	if len(os.Args) != 2 {
-		log.Fatal("usage: clients json|protobuf|controller-runtime")
-	}
-	ctx, namespace := context.Background(), os.Getenv("NAMESPACE")
-	if namespace == "" {
-		log.Fatal("NAMESPACE is not set")
-	}
+	ctx, args := context.Background(), os.Args[1:]
 	var err error
-	switch mode := os.Args[1]; mode {
-	case "json":
-		err = runInformer(ctx, namespace, runtime.ContentTypeJSON)
-	case "protobuf":
-		err = runInformer(ctx, namespace, runtime.ContentTypeProtobuf)
-	case "controller-runtime":
-		err = runManager(namespace)
+	switch {
+	case len(args) == 1 && args[0] == "json":
+		err = runInformer(ctx, namespace(), runtime.ContentTypeJSON)
+	case len(args) == 1 && args[0] == "protobuf":
+		err = runInformer(ctx, namespace(), runtime.ContentTypeProtobuf)
+	case len(args) == 1 && args[0] == "controller-runtime":
+		err = runManager(namespace())
+	case len(args) == 2 && args[0] == "sync":
+		timeout, invalid := time.ParseDuration(args[1])
+		if invalid != nil {
+			usage()
+		}
+		err = runSync(ctx, namespace(), timeout)
+	case len(args) == 3 && args[0] == "controller":
+		controller, known := controllers.ByName[args[1]]
+		if !known || args[2] != "flawed" && args[2] != "mended" {
+			usage()
+		}
+		err = controller.Run(namespace(), args[2] == "flawed")
 	default:
-		err = fmt.Errorf("unknown mode %q", mode)
+		usage()
 	}
 	if err != nil {
 		log.Fatal(err)
 	}
+}
+
+func usage() {
+	fmt.Fprintf(os.Stderr, `usage: clients json|protobuf|controller-runtime
+       clients sync TIMEOUT (such as 5s)
+       clients controller NAME flawed|mended
+NAME is one of: %s
+`, strings.Join(slices.Sorted(maps.Keys(controllers.ByName)), " "))
+	os.Exit(2)
+}
+
+func namespace() string {
+	name := os.Getenv("NAMESPACE")
+	if name == "" {
+		log.Fatal("NAMESPACE is not set")
+	}
+	return name
 }
 
 // report polls a cache until ctx ends, and prints it at first and after each change.
