@@ -1,4 +1,4 @@
-# Around any one cluster (kind, envtest, staging), to rehearse a migration.
+# Around any one cluster (kind, envtest, staging), to rehearse migrations and faults.
 #
 # That usually needs no config at all. This lends the kubeconfig's credential to clients on this host:
 #
@@ -21,3 +21,6 @@ shards:
     kind: kubernetes
     url: https://localhost:6443
     caFile: ../certs/ca.crt # replace with the cluster's CA
+
+faults:
+  enabled: true

@@ -21,6 +21,10 @@ pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<
     parse(&String::deserialize(deserializer)?).map_err(D::Error::custom)
 }
 
+pub(crate) fn serialize<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    format(*duration).serialize(serializer)
+}
+
 pub(crate) fn format(duration: Duration) -> String {
     humantime::format_duration(duration).to_string()
 }

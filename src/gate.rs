@@ -10,6 +10,7 @@ use crate::{
     admin::{self, Admin},
     classify::Classify,
     config::{ADMIN_TOKEN_FILE, Config},
+    fault::{Faults, Inject},
     identity::{Authentication, Identity},
     message::Handler,
     migration::{Admission, Coordinator, MigrationGate},
@@ -23,12 +24,13 @@ use crate::{
 /// How long requests have to finish once the gate stops.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Every request passes these layers, top to bottom.
+/// Every request passes these layers, top to bottom. `bottom` is `Upstream`, under the fault layer if
+/// faults are enabled.
 fn stack(
     metrics: Arc<Metrics>,
     authentication: Authentication,
     admission: Arc<Admission>,
-    shards: Shards,
+    bottom: impl Handler,
 ) -> impl Handler {
     let read_claim = admission.coordinator.snapshot().topology.routes_by_token();
     let authentication = Arc::new(authentication);
@@ -37,14 +39,16 @@ fn stack(
         .layer_fn(|inner| Classify { inner, read_claim })
         .layer_fn(|inner| Identity { inner, authentication: authentication.clone() })
         .layer_fn(|inner| MigrationGate { inner, admission: admission.clone() })
-        .service(Upstream { shards })
+        .service(bottom)
 }
 
 /// A gate that is serving. Dropping it stops the listeners without waiting for requests.
 pub struct Gate {
     url: String,
     admin_url: String,
-    coordinator: Arc<Coordinator>,
+    pub(crate) coordinator: Arc<Coordinator>,
+    /// `None` unless faults are enabled.
+    pub(crate) faults: Option<Arc<Faults>>,
     shutdown: Shutdown,
     /// The admin API stays until the gate is dropped, so that probes see it stopping.
     _admin: DropGuard,
@@ -72,20 +76,29 @@ impl Gate {
             (Shards::from(config.shards), Arc::<Metrics>::default(), Shutdown::default());
         let admin_shutdown = Shutdown::default();
         let _admin = admin_shutdown.requested.clone().drop_guard();
-        let gate =
-            Self { url: listener.url(), admin_url: admin_listener.url(), coordinator, shutdown, _admin };
+        let (url, admin_url, faults) =
+            (listener.url(), admin_listener.url(), config.faults.then(Faults::new));
+        let gate = Self { url, admin_url, coordinator, faults, shutdown, _admin };
 
         let admission = Arc::new(Admission::new(gate.coordinator.clone(), config.migration, shards.clone()));
         let admin = Admin {
             admission: admission.clone(),
             token,
             coordinator: gate.coordinator.clone(),
+            faults: gate.faults.clone(),
             shards: shards.clone(),
             metrics: metrics.clone(),
             stopping: gate.shutdown.requested.clone(),
         };
         admin_listener.spawn(admin::service(admin), &admin_shutdown);
-        listener.spawn(stack(metrics, config.authentication, admission, shards), &gate.shutdown);
+        let (authentication, upstream) = (config.authentication, Upstream { shards });
+        match gate.faults.clone() {
+            None => listener.spawn(stack(metrics, authentication, admission, upstream), &gate.shutdown),
+            Some(faults) => {
+                let inject = Inject::new(upstream, faults, gate.coordinator.clone());
+                listener.spawn(stack(metrics, authentication, admission, inject), &gate.shutdown);
+            }
+        }
         Ok(gate)
     }
 
@@ -102,7 +115,7 @@ impl Gate {
     /// Stops accepting, ends watches so that their clients can resume, and gives other requests ten
     /// seconds to finish.
     pub async fn shutdown(self) {
-        self.shutdown.requested.cancel();
+        self.stop();
         self.shutdown.connections.close();
         let finished = async {
             // More than once, because a connection may admit a few more requests while it closes.
@@ -119,10 +132,18 @@ impl Gate {
         let is_clean = tokio::time::timeout(SHUTDOWN_TIMEOUT, finished).await.is_ok();
         info!(all_requests_finished = is_clean, "stopped");
     }
+
+    fn stop(&self) {
+        self.shutdown.requested.cancel();
+        // Releases whatever they hold up.
+        if let Some(faults) = &self.faults {
+            faults.remove(|_| true);
+        }
+    }
 }
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        self.shutdown.requested.cancel();
+        self.stop();
     }
 }

@@ -19,6 +19,7 @@ pub mod cli;
 mod config;
 mod demo;
 mod duration;
+mod fault;
 mod files;
 mod gate;
 mod identity;

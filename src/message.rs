@@ -9,12 +9,13 @@ use http::{
     header::{CACHE_CONTROL, CONTENT_TYPE, EXPECT, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS},
 };
 use http_body::Body as _;
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
+use tokio_util::sync::CancellationToken;
 use tower::Service;
 
-use crate::api::{Status, watch::Encoding, websocket};
+use crate::api::{Status, event::ObjectMeta, headers, watch::Encoding, websocket};
 
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub(crate) type Request = http::Request<Body>;
@@ -78,6 +79,8 @@ pub(crate) enum Decision {
     Rejected,
     /// The shard did not answer.
     Failed,
+    /// A fault answered, or withheld the answer.
+    Injected,
 }
 
 impl Decision {
@@ -91,6 +94,7 @@ impl Decision {
             Self::Refused => "refused",
             Self::Rejected => "rejected",
             Self::Failed => "failed",
+            Self::Injected => "injected",
         }
     }
 
@@ -101,14 +105,19 @@ impl Decision {
 }
 
 pub(crate) fn status_response(status: &Status) -> Response {
-    let mut response = Response::new(Body::from(status.to_json()));
+    failure_response(status, Encoding::Json.content_type(), status.to_json())
+}
+
+/// The code and headers of `status`, with any body.
+pub(crate) fn failure_response(status: &Status, content_type: HeaderValue, body: Vec<u8>) -> Response {
+    let mut response = Response::new(Body::from(body));
     *response.status_mut() = StatusCode::from_u16(status.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let headers = response.headers_mut();
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.insert(CONTENT_TYPE, content_type);
     headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
     headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    if let Some(details) = &status.details {
-        headers.insert(RETRY_AFTER, details.retry_after_seconds.into());
+    if let Some(seconds) = status.retry_after_seconds() {
+        headers.insert(RETRY_AFTER, seconds.into());
     }
     response
 }
@@ -121,16 +130,42 @@ pub(crate) fn event_response(encoding: Encoding, status: &Status) -> Response {
     response
 }
 
+/// Makes the server break the stream instead of sending the response that carries it: at once, or when the
+/// token is cancelled. The layers in between are done with the request, so a drain does not wait for it.
+#[derive(Clone)]
+pub(crate) struct Silence(pub(crate) Option<CancellationToken>);
+
+impl Silence {
+    pub(crate) fn into_response(self) -> Response {
+        let mut response = Response::default();
+        *response.status_mut() = StatusCode::BAD_GATEWAY;
+        response.extensions_mut().insert(self);
+        response
+    }
+}
+
+/// The status code that the client gets, or 0 for none.
+pub(crate) fn code_of(response: &Response) -> u16 {
+    if response.extensions().get::<Silence>().is_some() { 0 } else { response.status().as_u16() }
+}
+
 /// What `answer` sends on a connection once it has switched protocols.
 #[derive(Clone)]
 struct LastWords(Bytes);
 
-/// The same over WebSocket. `None` if the request is not a handshake for one.
-pub(crate) fn websocket_event_response(
-    request: &HeaderMap,
-    encoding: Encoding,
-    status: &Status,
-) -> Option<Response> {
+/// The same over HTTP or WebSocket, whichever the request asks for.
+pub(crate) fn in_stream_response(request: &HeaderMap, status: &Status) -> Response {
+    let encoding = Encoding::accepted(request);
+    match headers::is_upgrade(request) {
+        true => {
+            websocket_event_response(request, encoding, status).unwrap_or_else(|| status_response(status))
+        }
+        false => event_response(encoding, status),
+    }
+}
+
+/// `None` if the request is not a WebSocket handshake.
+fn websocket_event_response(request: &HeaderMap, encoding: Encoding, status: &Status) -> Option<Response> {
     let mut response = Response::default();
     *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
     *response.headers_mut() = websocket::accept(request)?;
@@ -174,4 +209,27 @@ pub(crate) fn reject(request: Request, code: StatusCode, message: impl ToString)
 /// Reads a whole body of at most `limit` bytes.
 pub(crate) async fn read_body(body: Body, limit: usize) -> Result<Bytes, BoxError> {
     Ok(Limited::new(body, limit).collect().await?.to_bytes())
+}
+
+/// The body of a write, which the gate has read whole.
+pub(crate) struct BufferedObject {
+    pub(crate) bytes: Bytes,
+    /// If the body is an object in JSON or protobuf.
+    pub(crate) metadata: Option<ObjectMeta>,
+}
+
+/// The error is the answer to the request.
+pub(crate) async fn buffer_object(request: &HeaderMap, body: Body) -> Result<BufferedObject, Box<Response>> {
+    let bytes = read_body(body, MAX_BODY_BYTES).await.map_err(|error| {
+        let code = if error.is::<LengthLimitError>() {
+            StatusCode::PAYLOAD_TOO_LARGE
+        } else {
+            StatusCode::BAD_REQUEST
+        };
+        let status = Status::new(code, format!("cannot read the request's body: {error}"));
+        Box::new(Decision::Rejected.mark(status_response(&status)))
+    })?;
+    // Every kind of patch is JSON too, whatever its Content-Type.
+    let encoding = Encoding::of_response(request).unwrap_or(Encoding::Json);
+    Ok(BufferedObject { metadata: ObjectMeta::read(encoding, &bytes), bytes })
 }

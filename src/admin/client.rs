@@ -10,10 +10,11 @@ use http::{
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 
-use super::wire::{GateStatus, Migration, MigrationList, StartRequest};
+use super::wire::{Fault, FaultList, GateStatus, Migration, MigrationList, StartRequest};
 use crate::{
-    api::{Status, WorkspacePath},
+    api::{FaultName, Status, WorkspacePath},
     config::AdminAccess,
+    fault::Spec,
     message::{Body, read_body},
     secret::Token,
     tls::{self, Authorities},
@@ -102,6 +103,23 @@ impl Client {
 
     pub(crate) async fn status(&self) -> Result<GateStatus, CallError> {
         self.get("/v1/status").await
+    }
+
+    pub(crate) async fn add_fault(&self, name: &FaultName, spec: &Spec) -> Result<Fault, CallError> {
+        let body = serde_json::to_vec(spec).map_err(anyhow::Error::from)?;
+        self.call(Method::PUT, &format!("/v1/faults/{name}"), None, body).await
+    }
+
+    pub(crate) async fn faults(&self) -> Result<FaultList, CallError> {
+        self.get("/v1/faults").await
+    }
+
+    pub(crate) async fn remove_fault(&self, name: &FaultName) -> Result<Fault, CallError> {
+        self.call(Method::DELETE, &format!("/v1/faults/{name}"), None, Vec::new()).await
+    }
+
+    pub(crate) async fn clear_faults(&self) -> Result<FaultList, CallError> {
+        self.call(Method::DELETE, "/v1/faults", None, Vec::new()).await
     }
 
     async fn end(&self, method: Method, path: &str, options: &EndOptions) -> Result<Migration, CallError> {

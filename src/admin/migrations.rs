@@ -1,6 +1,6 @@
 //! `/v1/migrations`.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use axum::{
     Json,
@@ -13,24 +13,20 @@ use axum::{
     },
     response::{IntoResponse, Response},
 };
-use http_body_util::LengthLimitError;
 use jiff::Timestamp;
 
 use super::{
     Admin, Shared,
+    input::{bad_request, read_json},
     wire::{self, EndParameters, MigrationList, StartRequest},
 };
 use crate::{
     api::{ClusterName, Status, WorkspacePath, headers},
     duration,
-    message::read_body,
     migration::{ChangeError, LiveCounts},
     server::Peer,
     state::{Action, Command, Migration, Owner, Plan, Precondition, Refusal},
 };
-
-const MAX_BODY_BYTES: usize = 128 << 10;
-const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// List every cluster's latest migration.
 #[utoipa::path(get, path = "/v1/migrations", operation_id = "listMigrations", security(("token" = [])), responses(
@@ -218,31 +214,6 @@ impl From<Refusal> for Status {
         };
         Self::new(code, refusal)
     }
-}
-
-fn bad_request(message: impl ToString) -> Status {
-    Status::new(StatusCode::BAD_REQUEST, message)
-}
-
-/// Reads a JSON object whatever the Content-Type. An empty body is an empty object.
-async fn read_json<T: serde::de::DeserializeOwned + Default>(body: Body) -> Result<T, Status> {
-    let read = tokio::time::timeout(BODY_TIMEOUT, read_body(body, MAX_BODY_BYTES)).await;
-    let bytes = read.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| match error
-        .is::<LengthLimitError>(
-    ) {
-        true => {
-            Status::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {MAX_BODY_BYTES} bytes"))
-        }
-        false => bad_request(format!("cannot read the body: {error}")),
-    })?;
-    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    if text.trim_ascii().is_empty() {
-        return Ok(T::default());
-    }
-    let object: serde_json::Map<_, _> = serde_json::from_slice(text)
-        .map_err(|error| bad_request(format!("the body is not a JSON object: {error}")))?;
-    serde_path_to_error::deserialize(object)
-        .map_err(|error| Status::new(StatusCode::UNPROCESSABLE_ENTITY, error))
 }
 
 fn respond(admin: &Admin, record: &Migration, warnings: Vec<String>) -> Response {

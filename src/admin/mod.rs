@@ -1,6 +1,8 @@
-//! The admin API: migrations, status, probes, metrics and its own OpenAPI document.
+//! The admin API: migrations, faults, status, probes, metrics and its own OpenAPI document.
 
 pub(crate) mod client;
+mod faults;
+mod input;
 mod migrations;
 mod operations;
 pub(crate) mod wire;
@@ -22,6 +24,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     api::Status,
+    fault::Faults,
     message::{Handler, status_response},
     migration::{Admission, Coordinator},
     observe::Metrics,
@@ -34,6 +37,7 @@ pub(crate) struct Admin {
     pub(crate) token: Token,
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) admission: Arc<Admission>,
+    pub(crate) faults: Option<Arc<Faults>>,
     pub(crate) shards: Shards,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) stopping: CancellationToken,
@@ -46,6 +50,8 @@ fn routes() -> OpenApiRouter<Arc<Admin>> {
         .routes(routes!(migrations::list))
         .routes(routes!(migrations::get, migrations::start, migrations::abort))
         .routes(routes!(migrations::finish))
+        .routes(routes!(faults::list, faults::clear))
+        .routes(routes!(faults::get, faults::add, faults::remove))
         .routes(routes!(operations::status))
         .routes(routes!(operations::livez))
         .routes(routes!(operations::readyz))

@@ -46,6 +46,10 @@ pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
         closed_clusters: closed.map(|migration| migration.cluster.clone()).collect(),
         open_watches: open.watches,
         open_streams: open.streams,
+        faults: admin
+            .faults
+            .as_ref()
+            .map(|faults| faults.all().iter().filter(|f| !f.ended.is_cancelled()).count()),
     })
 }
 
@@ -89,6 +93,7 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
         outstanding_writes: open.writes,
         held_requests: open.held,
         fenced_clusters: fenced_clusters(&admin).len(),
+        faults: admin.faults.as_ref().map(|faults| (faults.injected.clone(), faults.active())),
         fence_memory_bytes: admin.admission.fence.memory_bytes(),
         migrations: Phase::ALL.map(|phase| (phase.to_string(), in_phase(phase))).into(),
         upstream_connections: admin

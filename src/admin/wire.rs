@@ -8,6 +8,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::{
     api::{ClusterName, ShardName, WorkspacePath},
+    fault::{Spec, State},
     state::{Owner, Phase, ShardKind},
 };
 
@@ -95,6 +96,30 @@ pub(crate) struct MigrationList {
     pub(crate) items: Vec<Migration>,
 }
 
+/// A fault as it was added, and what it has done.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Fault {
+    /// The key of its action.
+    pub(crate) action: String,
+    pub(crate) state: State,
+    /// Requests, watches or events that fitted it, and that no older fault took.
+    pub(crate) matched: u64,
+    /// How often it has acted.
+    pub(crate) injected: u64,
+    #[schema(value_type = String, format = DateTime)]
+    pub(crate) added_at: Timestamp,
+    /// Until it ends by itself, rounded up.
+    pub(crate) seconds_left: u64,
+    #[serde(flatten)]
+    pub(crate) spec: Spec,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(crate) struct FaultList {
+    pub(crate) items: Vec<Fault>,
+}
+
 /// The gate and its shards.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -108,6 +133,8 @@ pub(crate) struct GateStatus {
     pub(crate) held_requests: usize,
     pub(crate) open_watches: usize,
     pub(crate) open_streams: usize,
+    /// Faults that have not ended. Null unless faults are enabled.
+    pub(crate) faults: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

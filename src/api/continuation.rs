@@ -1,8 +1,8 @@
 //! The continue token of a paged list, which holds the resourceVersion of the first page.
 
-use base64::Engine;
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use compact_str::ToCompactString;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{ResourceVersion, token::BASE64_URL};
 
@@ -25,6 +25,19 @@ impl Continuation {
             -1 => Some(Self::Latest),
             version => ResourceVersion::specific(&version.to_compact_string()).map(Self::At),
         }
+    }
+
+    /// The token for the same place in the list as it is now.
+    pub(super) fn at_latest(token: &str) -> Option<String> {
+        #[derive(Deserialize, Serialize)]
+        struct Token {
+            v: String,
+            rv: i64,
+            start: String,
+        }
+        let token: Token = serde_json::from_slice(&BASE64_URL.decode(token).ok()?).ok()?;
+        let latest = Token { rv: -1, start: token.start.trim_start_matches('/').into(), ..token };
+        Some(BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(&latest).ok()?))
     }
 }
 

@@ -79,6 +79,10 @@ pub(crate) fn is_upgrade(headers: &HeaderMap) -> bool {
     headers.contains_key(UPGRADE)
 }
 
+pub(crate) fn is_websocket(headers: &HeaderMap) -> bool {
+    headers.get(UPGRADE).is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))
+}
+
 /// Makes a request ask for a response that the gate can read: uncompressed, and JSON in place of YAML or
 /// CBOR. Clients decode by the response's Content-Type, and JSON is YAML.
 pub(crate) fn ask_for_readable(request: &mut HeaderMap) {

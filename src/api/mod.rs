@@ -2,12 +2,15 @@
 
 mod address;
 mod continuation;
+pub(crate) mod event;
+mod failure;
 pub(crate) mod headers;
 mod names;
 mod protobuf;
-mod query;
+pub(crate) mod query;
 mod request_info;
 pub(crate) mod scan;
+pub(crate) mod splitter;
 mod status;
 mod token;
 pub(crate) mod watch;
@@ -15,6 +18,6 @@ pub(crate) mod websocket;
 
 pub(crate) use address::{Address, Scope};
 pub(crate) use continuation::Continuation;
-pub(crate) use names::{ClusterName, ResourceVersion, ShardName, WorkspacePath};
+pub(crate) use names::{ClusterName, FaultName, ResourceVersion, ShardName, WorkspacePath};
 pub(crate) use request_info::{RequestInfo, Verb};
 pub(crate) use status::Status;

@@ -85,7 +85,15 @@ name!(
     ShardName,
     "shard name",
     "use up to 63 letters, digits, dots, hyphens and underscores",
-    is_shard_name
+    is_plain_name
+);
+
+name!(
+    /// The name under which a fault is added.
+    FaultName,
+    "fault name",
+    "use up to 63 letters, digits, dots, hyphens and underscores",
+    is_plain_name
 );
 
 fn is_segment(text: &str) -> bool {
@@ -104,7 +112,7 @@ fn is_cluster_name(text: &str) -> bool {
     is_segment(text) || (text.starts_with("system:") && is_workspace_path(text))
 }
 
-fn is_shard_name(text: &str) -> bool {
+fn is_plain_name(text: &str) -> bool {
     (1..=63).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b))
 }
 
@@ -153,7 +161,7 @@ fn home_cluster(user: &str) -> String {
 
 /// A resourceVersion that names one point in one shard's history: neither empty nor `0`.
 ///
-/// It is opaque. Versions of two shards have no order, so only equality is offered.
+/// It is opaque. Versions of two shards have no order, so the type has none.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ResourceVersion(CompactString);
 
@@ -161,6 +169,15 @@ impl ResourceVersion {
     /// `None` for the two spellings that any shard can serve.
     pub(crate) fn specific(text: &str) -> Option<Self> {
         (!text.is_empty() && text != "0").then(|| Self(text.into()))
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// Its place in the history of the one shard and resource that it came from.
+    pub(crate) fn number(&self) -> Option<u64> {
+        self.0.parse().ok()
     }
 }
 

@@ -1,8 +1,9 @@
-//! The few messages of Kubernetes' protobuf encoding that the gate writes.
+//! The few messages of Kubernetes' protobuf encoding that the gate reads and writes.
 
+use bytes::Bytes;
 use prost::Message;
 
-use super::Status;
+use super::{Status, event::ObjectMeta};
 
 /// Precedes the envelope of every object.
 const MAGIC: &[u8] = b"k8s\0";
@@ -17,8 +18,8 @@ struct WatchEvent {
 
 #[derive(Message)]
 struct RawExtension {
-    #[prost(bytes = "vec", tag = "1")]
-    raw: Vec<u8>,
+    #[prost(bytes = "bytes", tag = "1")]
+    raw: Bytes,
 }
 
 /// `runtime.Unknown`.
@@ -26,8 +27,8 @@ struct RawExtension {
 struct Envelope {
     #[prost(message, tag = "1")]
     type_meta: Option<TypeMeta>,
-    #[prost(bytes = "vec", tag = "2")]
-    raw: Vec<u8>,
+    #[prost(bytes = "bytes", tag = "2")]
+    raw: Bytes,
 }
 
 #[derive(Message)]
@@ -39,26 +40,95 @@ struct TypeMeta {
 }
 
 #[derive(Message)]
+struct Object {
+    #[prost(message, tag = "1")]
+    metadata: Option<ObjectMeta>,
+}
+
+#[derive(Message)]
 struct StatusMessage {
+    #[prost(message, tag = "1")]
+    metadata: Option<ListMeta>,
     #[prost(string, tag = "2")]
     status: String,
     #[prost(string, tag = "3")]
     message: String,
     #[prost(string, tag = "4")]
     reason: String,
+    #[prost(message, tag = "5")]
+    details: Option<Details>,
     #[prost(int32, tag = "6")]
     code: i32,
 }
 
-/// An `ERROR` event, without its length prefix. Only the object inside has an envelope.
-pub(super) fn error_event(status: &Status) -> Vec<u8> {
-    let status = StatusMessage {
-        status: "Failure".into(),
-        message: status.message.clone(),
-        reason: status.reason.clone(),
-        code: status.code.into(),
-    };
+#[derive(Message)]
+struct ListMeta {
+    #[prost(string, tag = "3")]
+    continue_token: String,
+}
+
+#[derive(Message)]
+struct Details {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(string, tag = "2")]
+    group: String,
+    #[prost(string, tag = "3")]
+    kind: String,
+    #[prost(message, repeated, tag = "4")]
+    causes: Vec<Cause>,
+    #[prost(int32, tag = "5")]
+    retry_after_seconds: i32,
+}
+
+#[derive(Message)]
+struct Cause {
+    #[prost(string, tag = "1")]
+    reason: String,
+    #[prost(string, tag = "2")]
+    message: String,
+}
+
+/// A `Status` in its envelope.
+pub(super) fn status(status: &Status) -> Vec<u8> {
+    let Status { metadata, message, reason, details, code, .. } = status.clone();
+    let details = details.map(|details| Details {
+        name: details.name,
+        group: details.group,
+        kind: details.kind,
+        causes: details.causes.into_iter().map(|c| Cause { reason: c.reason, message: c.message }).collect(),
+        retry_after_seconds: details.retry_after_seconds.unwrap_or(0).try_into().unwrap_or(i32::MAX),
+    });
+    let metadata = Some(ListMeta { continue_token: metadata.continue_token });
+    let status =
+        StatusMessage { metadata, status: "Failure".into(), message, reason, details, code: code.into() };
     let type_meta = Some(TypeMeta { api_version: "v1".into(), kind: "Status".into() });
-    let raw = [MAGIC, &Envelope { type_meta, raw: status.encode_to_vec() }.encode_to_vec()].concat();
-    WatchEvent { event_type: "ERROR".into(), object: Some(RawExtension { raw }) }.encode_to_vec()
+    [MAGIC, &Envelope { type_meta, raw: status.encode_to_vec().into() }.encode_to_vec()].concat()
+}
+
+/// An `ERROR` event, without its length prefix. Only the object inside has an envelope.
+pub(super) fn error_event(failure: &Status) -> Vec<u8> {
+    let object = Some(RawExtension { raw: status(failure).into() });
+    WatchEvent { event_type: "ERROR".into(), object }.encode_to_vec()
+}
+
+/// The type of an event, and its object in its envelope.
+pub(super) fn split_event(event: Bytes) -> Option<(String, Bytes)> {
+    let event = WatchEvent::decode(event).ok()?;
+    Some((event.event_type, event.object?.raw))
+}
+
+/// What is inside an envelope.
+pub(super) fn unwrap(object: &Bytes) -> Option<Bytes> {
+    object.starts_with(MAGIC).then(|| Envelope::decode(object.slice(MAGIC.len()..)).ok())?.map(|e| e.raw)
+}
+
+pub(super) fn metadata(object: &Bytes) -> Option<ObjectMeta> {
+    Object::decode(unwrap(object)?).ok()?.metadata
+}
+
+/// The code and message of a `Status`.
+pub(super) fn read_status(object: &Bytes) -> Option<(u16, String)> {
+    let status = StatusMessage::decode(unwrap(object)?).ok()?;
+    Some((status.code.try_into().ok()?, status.message))
 }

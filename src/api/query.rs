@@ -23,14 +23,12 @@ impl<'a> Query<'a> {
         if raw.len() >= MAX_PAIRS && raw.split('&').count() > MAX_PAIRS {
             return query;
         }
-        // A pair with a semicolon or a bad escape is dropped without an error.
-        for pair in raw.split('&').filter(|pair| !pair.contains(';')) {
-            let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
-            let slot = match unescape_component(key).as_deref() {
-                Some("watch") => &mut query.watch,
-                Some("resourceVersion") => &mut query.resource_version,
-                Some("continue") => &mut query.continue_token,
-                Some("fieldSelector") => &mut query.field_selector,
+        for (key, value) in pairs(raw) {
+            let slot = match &*key {
+                "watch" => &mut query.watch,
+                "resourceVersion" => &mut query.resource_version,
+                "continue" => &mut query.continue_token,
+                "fieldSelector" => &mut query.field_selector,
                 _ => continue,
             };
             if slot.is_none() {
@@ -53,6 +51,25 @@ impl<'a> Query<'a> {
     }
 }
 
+/// Decoded keys with their raw values. A pair with a semicolon or a bad escape is dropped without an error.
+fn pairs(raw: &str) -> impl Iterator<Item = (Cow<'_, str>, &str)> {
+    raw.split('&').filter(|pair| !pair.contains(';')).filter_map(|pair| {
+        let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+        Some((unescape_component(key)?, value))
+    })
+}
+
+/// The first value of a parameter.
+pub(crate) fn value<'a>(raw: &'a str, key: &str) -> Option<Cow<'a, str>> {
+    pairs(raw).filter(|(name, _)| name == key).find_map(|(_, value)| unescape_component(value))
+}
+
+/// The query without the parameters `unwanted`.
+pub(crate) fn without(raw: &str, unwanted: &[&str]) -> String {
+    let is_wanted = |pair: &&str| pairs(pair).all(|(key, _)| !unwanted.contains(&&*key));
+    raw.split('&').filter(is_wanted).collect::<Vec<_>>().join("&")
+}
+
 /// Everything is true but `0` and `false`, which Go compares under Unicode folding (`ſ` is an `s`).
 fn is_true(value: &str) -> bool {
     let folded = value.chars().map(|c| if c == 'ſ' { 's' } else { c.to_ascii_lowercase() });
@@ -60,7 +77,7 @@ fn is_true(value: &str) -> bool {
 }
 
 /// Percent-decodes, or gives `None` for a malformed escape.
-pub(super) fn unescape(raw: &str) -> Option<Cow<'_, str>> {
+pub(crate) fn unescape(raw: &str) -> Option<Cow<'_, str>> {
     let is_escape =
         |rest: &str| rest.as_bytes().get(..2).is_some_and(|hex| hex.iter().all(u8::is_ascii_hexdigit));
     raw.split('%').skip(1).all(is_escape).then(|| percent_decode_str(raw).decode_utf8_lossy())

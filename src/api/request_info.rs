@@ -1,12 +1,15 @@
 //! The verb and resource of a request, as the API server derives them.
 
-use compact_str::CompactString;
+use compact_str::{CompactString, format_compact};
 use http::Method;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::{ResourceVersion, query::Query};
 
 /// What a request does. A request outside the resource tree has its method as its verb.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
 pub(crate) enum Verb {
     Get,
     List,
@@ -26,6 +29,22 @@ pub(crate) enum Verb {
 }
 
 impl Verb {
+    pub(crate) const ALL: [Self; 13] = [
+        Self::Get,
+        Self::List,
+        Self::Watch,
+        Self::Create,
+        Self::Update,
+        Self::Patch,
+        Self::Delete,
+        Self::DeleteCollection,
+        Self::Proxy,
+        Self::Post,
+        Self::Put,
+        Self::Head,
+        Self::Other,
+    ];
+
     pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Get => "get",
@@ -42,6 +61,10 @@ impl Verb {
             Self::Head => "head",
             Self::Other => "other",
         }
+    }
+
+    pub(crate) fn is_read(self) -> bool {
+        matches!(self, Self::Get | Self::List | Self::Watch)
     }
 
     fn of_method(method: &Method, on_resource: bool) -> Self {
@@ -70,6 +93,8 @@ pub(crate) struct RequestInfo {
     pub(crate) name: CompactString,
     /// Where a list or watch resumes.
     pub(crate) resource_version: Option<ResourceVersion>,
+    /// Whether a list or watch says `resourceVersion=0`, and so accepts a state of any age.
+    pub(crate) accepts_any_version: bool,
     /// Where a later page of a list resumes.
     pub(crate) continue_token: Option<Box<str>>,
     /// How many trailing segments of the path belong to a proxied service instead of the API.
@@ -131,6 +156,7 @@ impl RequestInfo {
             self.name = query.selected_name().filter(is_segment).unwrap_or_default().into();
         }
         self.resource_version = query.resource_version.as_deref().and_then(ResourceVersion::specific);
+        self.accepts_any_version = query.resource_version.as_deref() == Some("0");
         if self.verb == Verb::List {
             self.continue_token = query.continue_token.as_deref().filter(|t| !t.is_empty()).map(Into::into);
         }
@@ -139,6 +165,14 @@ impl RequestInfo {
     /// Whether the request depends on the history of the shard that answered an earlier one.
     pub(crate) fn resumes(&self) -> bool {
         self.resource_version.is_some() || self.continue_token.is_some()
+    }
+
+    /// As kubectl and the API server's messages spell it: `pods`, `deployments.apps`.
+    pub(crate) fn qualified_resource(&self) -> CompactString {
+        match self.group.as_str() {
+            "" => self.resource.clone(),
+            group => format_compact!("{}.{group}", self.resource),
+        }
     }
 
     /// Whether the API server lets the response stream without a time limit.

@@ -6,17 +6,19 @@ use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::{protobuf, watch::Encoding};
+
 /// A Kubernetes `Status` that reports a failure.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Status {
     #[schema(example = "Status")]
-    kind: String,
+    pub(super) kind: String,
     #[schema(example = "v1")]
-    api_version: String,
-    metadata: Metadata,
+    pub(super) api_version: String,
+    pub(super) metadata: Metadata,
     #[schema(example = "Failure")]
-    status: String,
+    pub(super) status: String,
     /// What happened, for people.
     pub(crate) message: String,
     /// What happened, for programs.
@@ -28,13 +30,36 @@ pub(crate) struct Status {
     pub(crate) code: u16,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-struct Metadata {}
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub(super) struct Metadata {
+    /// After an expired page: a token for the rest of the list, as it is now.
+    #[serde(rename = "continue", skip_serializing_if = "String::is_empty")]
+    pub(super) continue_token: String,
+}
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, rename_all = "camelCase")]
 pub(crate) struct Details {
-    pub(crate) retry_after_seconds: u64,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) name: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) group: String,
+    /// The resource, despite its name.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) kind: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) causes: Vec<Cause>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) retry_after_seconds: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub(crate) struct Cause {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) reason: String,
+    pub(crate) message: String,
 }
 
 impl Status {
@@ -46,10 +71,13 @@ impl Status {
             403 => "Forbidden",
             404 => "NotFound",
             405 => "MethodNotAllowed",
+            406 => "NotAcceptable",
             409 | 412 => "Conflict",
             410 => "Expired",
             413 | 431 => "RequestEntityTooLarge",
+            415 => "UnsupportedMediaType",
             422 => "Invalid",
+            429 => "TooManyRequests",
             503 => "ServiceUnavailable",
             504 => "Timeout",
             _ => "InternalError",
@@ -57,7 +85,7 @@ impl Status {
         Self {
             kind: "Status".into(),
             api_version: "v1".into(),
-            metadata: Metadata {},
+            metadata: Metadata::default(),
             status: "Failure".into(),
             message: message.to_string(),
             reason: reason.into(),
@@ -67,9 +95,22 @@ impl Status {
     }
 
     /// Invites a retry. client-go understands only whole seconds, so the wait is rounded up.
-    pub(crate) fn retry_after(self, wait: Duration) -> Self {
+    pub(crate) fn retry_after(mut self, wait: Duration) -> Self {
         let seconds = wait.as_secs().saturating_add(u64::from(wait.subsec_nanos() > 0));
-        Self { details: Some(Details { retry_after_seconds: seconds.max(1) }), ..self }
+        self.details.get_or_insert_default().retry_after_seconds = Some(seconds.max(1));
+        self
+    }
+
+    pub(crate) fn retry_after_seconds(&self) -> Option<u64> {
+        self.details.as_ref()?.retry_after_seconds
+    }
+
+    /// As the body of a response.
+    pub(crate) fn encode(&self, encoding: Encoding) -> Vec<u8> {
+        match encoding {
+            Encoding::Json => self.to_json(),
+            Encoding::Protobuf => protobuf::status(self),
+        }
     }
 
     pub(crate) fn to_json(&self) -> Vec<u8> {

@@ -18,7 +18,7 @@ pub(crate) enum Encoding {
 }
 
 impl Encoding {
-    fn of_media_type(media_type: &str) -> Option<Self> {
+    pub(crate) fn of_media_type(media_type: &str) -> Option<Self> {
         match media_type.split(';').next()?.trim() {
             "application/json" => Some(Self::Json),
             "application/vnd.kubernetes.protobuf" => Some(Self::Protobuf),
@@ -37,6 +37,13 @@ impl Encoding {
     /// The encoding that a request prefers.
     pub(crate) fn accepted(request: &HeaderMap) -> Self {
         headers::items(request, &ACCEPT).find_map(Self::of_media_type).unwrap_or(Self::Json)
+    }
+
+    pub(crate) fn content_type(self) -> HeaderValue {
+        HeaderValue::from_static(match self {
+            Self::Json => "application/json",
+            Self::Protobuf => "application/vnd.kubernetes.protobuf",
+        })
     }
 
     pub(crate) fn stream_content_type(self) -> HeaderValue {

@@ -22,11 +22,11 @@ use super::{
 };
 
 /// What precedes a protobuf event in an HTTP stream, and is absent from a message.
-const LENGTH_PREFIX: [u8; 4] = [0; 4];
+pub(super) const LENGTH_PREFIX: [u8; 4] = [0; 4];
 
 /// The headers of the 101 that accepts `request`, if it is a WebSocket handshake.
 pub(crate) fn accept(request: &HeaderMap) -> Option<HeaderMap> {
-    request.get(UPGRADE).filter(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))?;
+    headers::is_websocket(request).then_some(())?;
     let mut response = HeaderMap::from_iter([
         (CONNECTION, HeaderValue::from_static("Upgrade")),
         (UPGRADE, HeaderValue::from_static("websocket")),
@@ -42,19 +42,28 @@ pub(crate) fn accept(request: &HeaderMap) -> Option<HeaderMap> {
     Some(response)
 }
 
-/// All that a server sends on a watch that fails: the `ERROR` event, and a normal close.
+/// All that a server sends on a watch that fails.
 pub(crate) fn error_and_close(encoding: Encoding, status: &Status) -> Bytes {
+    [error_event(encoding, status), close()].concat().into()
+}
+
+pub(super) fn error_event(encoding: Encoding, status: &Status) -> Bytes {
     let event = encoding.error_event(status);
-    let message = match encoding {
+    format(match encoding {
         Encoding::Json => Frame::message(event, OpCode::Data(Data::Text), true),
         Encoding::Protobuf => {
             Frame::message(event.slice(LENGTH_PREFIX.len()..), OpCode::Data(Data::Binary), true)
         }
-    };
+    })
+}
+
+pub(super) fn close() -> Bytes {
+    format(Frame::close(Some(CloseFrame { code: CloseCode::Normal, reason: "".into() })))
+}
+
+fn format(frame: Frame) -> Bytes {
     let mut bytes = Vec::new();
-    for frame in [message, Frame::close(Some(CloseFrame { code: CloseCode::Normal, reason: "".into() }))] {
-        frame.format(&mut bytes).expect("writing to a Vec cannot fail");
-    }
+    frame.format(&mut bytes).expect("writing to a Vec cannot fail");
     bytes.into()
 }
 

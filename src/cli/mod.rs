@@ -2,6 +2,7 @@
 
 mod certs;
 mod check;
+mod fault;
 mod migration;
 mod output;
 mod remote;
@@ -27,6 +28,9 @@ enum Command {
     /// Close, reopen and move clusters
     #[command(subcommand)]
     Migration(migration::Command),
+    /// Make requests and watches fail
+    #[command(subcommand)]
+    Fault(fault::Command),
     /// Show a running gate's shards and closed clusters
     Status(remote::Remote),
     /// Check a config and the files that it names
@@ -64,6 +68,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve(args) => serve::run(args),
         Command::Migration(command) => runtime(Some(1))?.block_on(migration::run(command)),
+        Command::Fault(command) => runtime(Some(1))?.block_on(fault::run(command)),
         Command::Status(remote) => runtime(Some(1))?.block_on(status::run(&remote)),
         Command::Check(args) => check::run(&args),
         Command::Certs(args) => certs::run(args),

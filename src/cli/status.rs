@@ -24,13 +24,14 @@ fn describe(status: &GateStatus) -> String {
     };
     format!(
         "{}\n\nClosed clusters: {}\nFenced clusters: {}\nHeld requests:   {}\n\
-         Open watches:    {}\nOther streams:   {}\nVersion:         {}",
+         Open watches:    {}\nOther streams:   {}\nFaults:          {}\nVersion:         {}",
         output::table(["SHARD", "KIND", "URL", "CONNECTIONS", "HEALTH"], rows),
         names(&status.closed_clusters),
         names(&status.fenced_clusters),
         status.held_requests,
         status.open_watches,
         status.open_streams,
+        status.faults.map_or("not enabled".into(), |count| count.to_string()),
         status.version,
     )
 }

@@ -14,24 +14,24 @@ use serde_saphyr::{
 
 use crate::files;
 
-pub(super) struct Document {
+pub(crate) struct Document {
     path: PathBuf,
     text: String,
 }
 
 impl Document {
-    pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
+    pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
         let text = files::read_text(path)?;
         ensure!(!text.trim().is_empty(), "{} is empty", path.display());
         Ok(Self { path: path.into(), text })
     }
 
     /// A path in the file is relative to the file.
-    pub(super) fn path_to(&self, file: &Path) -> PathBuf {
+    pub(crate) fn path_to(&self, file: &Path) -> PathBuf {
         self.path.parent().unwrap_or(Path::new("")).join(file)
     }
 
-    pub(super) fn parse<T: DeserializeOwned>(&self) -> anyhow::Result<T> {
+    pub(crate) fn parse<T: DeserializeOwned>(&self) -> anyhow::Result<T> {
         let mut key = String::new();
         let parsed = serde_saphyr::with_deserializer_from_str(&self.text, |deserializer| {
             serde_path_to_error::deserialize(deserializer).map_err(|error| {
@@ -55,7 +55,7 @@ impl Document {
     }
 
     /// `key` is spelled like `shards[0].url`.
-    pub(super) fn error(&self, key: &str, cause: impl Display) -> anyhow::Error {
+    pub(crate) fn error(&self, key: &str, cause: impl Display) -> anyhow::Error {
         self.error_on(self.line_of(key), key, cause)
     }
 

@@ -75,6 +75,7 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         topology: Topology::new(vec![(shard.name.clone(), kind)], [].into(), None),
         shards: vec![shard],
         migration: Settings::default(),
+        faults: true,
         state_dir: dir,
     };
     let gate = Gate::start_in(config, store)?;

@@ -13,7 +13,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use document::Document;
+pub(crate) use document::Document;
 
 use crate::{
     identity::Authentication, migration::Settings, secret::Token, server::Endpoint, state::Topology,
@@ -38,6 +38,8 @@ pub struct Config {
     pub(crate) shards: Vec<Shard>,
     pub(crate) topology: Topology,
     pub(crate) migration: Settings,
+    /// Whether faults are enabled.
+    pub(crate) faults: bool,
     pub(crate) state_dir: PathBuf,
 }
 

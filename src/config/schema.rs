@@ -29,6 +29,8 @@ pub(super) struct File {
     #[serde(default, deserialize_with = "or_default")]
     pub(super) migration: Settings,
     #[serde(default, deserialize_with = "or_default")]
+    pub(super) faults: Faults,
+    #[serde(default, deserialize_with = "or_default")]
     pub(super) state: State,
 }
 
@@ -134,6 +136,12 @@ pub(super) struct Cluster {
     pub(super) shard: Option<ShardName>,
     #[serde(default)]
     pub(super) paths: Vec<WorkspacePath>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Faults {
+    pub(super) enabled: bool,
 }
 
 #[derive(Deserialize)]

@@ -65,6 +65,7 @@ pub(crate) async fn run(exit: bool, print: Print) -> anyhow::Result<()> {
         ],
         "clusters": [{"name": "team", "shard": "a"}],
         "defaultCluster": "team",
+        "faults": {"enabled": true},
     });
     let config_file = dir.path().join("gate.json");
     files::replace(&config_file, config.to_string().as_bytes())?;
@@ -158,6 +159,7 @@ fn suggestions(gate: &Gate, kubeconfig: &Path, token_file: &Path) -> String {
     let configmaps = format!("{}/clusters/team/api/v1/namespaces/default/configmaps", gate.url());
     let as_admin = format!("curl -H \"Authorization: Bearer $(cat '{}')\"", token_file.display());
     let migration = format!("{}/v1/migrations/team", gate.admin_url());
+    let fault = format!("{}/v1/faults/busy", gate.admin_url());
     format!(
         "Try it from another terminal:\n\n  \
          {kubectl} get configmaps\n  \
@@ -167,6 +169,9 @@ fn suggestions(gate: &Gate, kubeconfig: &Path, token_file: &Path) -> String {
          curl -i {configmaps}\n  \
          curl -i '{configmaps}?resourceVersion=101'\n  \
          {as_admin} -X POST {migration}/finish\n  \
-         {kubectl} get configmap elder"
+         {kubectl} get configmap elder\n\n  \
+         # Fail the next list.\n  \
+         {as_admin} -X PUT {fault} -d '{{\"match\":{{\"verbs\":[\"list\"]}},\"respond\":{{\"code\":429}},\"count\":1}}'\n  \
+         curl -i {configmaps}"
     )
 }

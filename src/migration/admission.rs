@@ -17,7 +17,7 @@ use crate::{
     api::{RequestInfo, Scope, Status, Verb, headers},
     classify::Classified,
     identity::Caller,
-    message::{Decision, Response, status_response},
+    message::{Decision, Response, in_stream_response, status_response},
     state::{Location, Migration},
     traffic::{Kind, Ticket},
     upstream::{Route, Shards},
@@ -141,7 +141,8 @@ impl Admission {
         let ledger = location.migration.and_then(|migration| self.ledger(migration, info, request));
         if ledger.as_ref().is_some_and(|ledger| !ledger.admits(info.continue_token.as_deref())) {
             let response = match info.verb {
-                Verb::Watch => gate::expire_in_stream(request, &fence::expired()),
+                // On an HTTP 410, kube-rs and fabric8 repeat their version for ever, and kopf exits.
+                Verb::Watch => in_stream_response(request, &fence::expired()),
                 _ => status_response(&fence::expired()),
             };
             return Outcome::Answer(Decision::Fenced, response);

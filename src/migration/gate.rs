@@ -4,8 +4,8 @@ use http::{HeaderMap, StatusCode};
 
 use super::{Settings, WatchExpiry};
 use crate::{
-    api::{RequestInfo, Status, Verb, headers, watch::Encoding},
-    message::{Decision, Response, event_response, status_response, websocket_event_response},
+    api::{RequestInfo, Status, Verb},
+    message::{Decision, Response, in_stream_response, status_response},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,18 +27,6 @@ pub(super) fn decide(info: &RequestInfo, watch_expiry: WatchExpiry) -> Verdict {
     }
 }
 
-/// Tells a watch of `status` as an API server does. On an HTTP 410 instead, kube-rs and fabric8 repeat
-/// their version for ever, and kopf exits.
-pub(super) fn expire_in_stream(request: &HeaderMap, status: &Status) -> Response {
-    let encoding = Encoding::accepted(request);
-    match headers::is_upgrade(request) {
-        true => {
-            websocket_event_response(request, encoding, status).unwrap_or_else(|| status_response(status))
-        }
-        false => event_response(encoding, status),
-    }
-}
-
 pub(super) fn expired() -> Status {
     Status::new(
         StatusCode::GONE,
@@ -50,7 +38,7 @@ impl Verdict {
     pub(super) fn respond(self, request: &HeaderMap, settings: &Settings) -> (Decision, Response) {
         match self {
             Self::Expire => (Decision::Expired, status_response(&expired())),
-            Self::ExpireInStream => (Decision::Expired, expire_in_stream(request, &expired())),
+            Self::ExpireInStream => (Decision::Expired, in_stream_response(request, &expired())),
             Self::Refuse => {
                 let message = "the logical cluster is being migrated; try again shortly";
                 let status =

@@ -9,7 +9,6 @@ use super::{
     Admission,
     admission::{Outcome, Pass},
     drain,
-    fence::Ledger,
     gate::{self, Verdict},
     stream,
 };
@@ -21,7 +20,7 @@ use crate::{
         status_response,
     },
     traffic::{Ending, Kind, Ticket},
-    upstream::Tunnel,
+    upstream::Filters,
 };
 
 #[derive(Clone)]
@@ -78,8 +77,9 @@ async fn forward(mut request: Request, mut inner: impl Handler, pass: Box<Pass>)
     let is_upgrade = headers::is_upgrade(request.headers());
     let is_watch = stream.as_ref().is_some_and(|ticket| ticket.entry.kind == Kind::Watch);
     let watch_encoding = (is_watch && !is_upgrade).then(|| Encoding::accepted(request.headers()));
-    if let Some(ticket) = stream.clone().filter(|_| is_upgrade) {
-        route.tunnel = Some(Tunnel::new(ticket, ledger.take_if(|_| is_watch).map(Ledger::into_tap)));
+    route.tunnel = stream.clone().filter(|_| is_upgrade);
+    if let Some(ledger) = ledger.take_if(|_| is_upgrade && is_watch) {
+        Filters::add(&mut request, |messages| ledger.read_websocket(messages));
     }
     request.extensions_mut().insert(route);
     if let Some(ticket) = &write {

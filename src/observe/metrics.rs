@@ -20,12 +20,14 @@ struct RequestLabels {
     decision: &'static str,
 }
 
-type VerbLabel = [(&'static str, &'static str); 1];
+type Label = [(&'static str, &'static str); 1];
+/// A number for each value of a label.
+type Counts = Vec<(String, usize)>;
 
 /// What is counted as requests pass.
 pub(crate) struct Metrics {
     requests: Family<RequestLabels, Counter>,
-    latency: Family<VerbLabel, Histogram>,
+    latency: Family<Label, Histogram>,
 }
 
 /// What is read from the gate at each scrape.
@@ -37,9 +39,11 @@ pub(crate) struct Gauges {
     pub(crate) fenced_clusters: usize,
     pub(crate) fence_memory_bytes: usize,
     /// By phase.
-    pub(crate) migrations: Vec<(String, usize)>,
+    pub(crate) migrations: Counts,
+    /// If faults are enabled: injections and active faults, by action.
+    pub(crate) faults: Option<(Family<Label, Counter>, Counts)>,
     /// By shard.
-    pub(crate) upstream_connections: Vec<(String, usize)>,
+    pub(crate) upstream_connections: Counts,
 }
 
 impl Default for Metrics {
@@ -88,6 +92,14 @@ impl Metrics {
         registry.register("migrations", "Clusters by the phase of their latest migration", migrations);
         let connections = gauges_by("shard", gauges.upstream_connections);
         registry.register("upstream_connections", "Open connections to shards", connections);
+        if let Some((injected, active)) = gauges.faults {
+            registry.register("faults_injected", "Times that a fault has acted", injected);
+            registry.register(
+                "active_faults",
+                "Faults with time and count left",
+                gauges_by("action", active),
+            );
+        }
         let mut page = String::new();
         text::encode(&mut page, &registry).expect("writing to a String cannot fail");
         page
@@ -100,10 +112,7 @@ fn gauge(value: usize) -> Gauge {
     gauge
 }
 
-fn gauges_by(
-    label: &'static str,
-    values: Vec<(String, usize)>,
-) -> Family<[(&'static str, String); 1], Gauge> {
+fn gauges_by(label: &'static str, values: Counts) -> Family<[(&'static str, String); 1], Gauge> {
     let family = Family::<_, Gauge>::default();
     for (name, value) in values {
         family.get_or_create(&[(label, name)]).set(value as i64);

@@ -18,7 +18,7 @@ use tracing::{Level, debug};
 use crate::{
     api::headers::AUDIT_ID,
     classify::Classified,
-    message::{Answer, Decision, Request, handler},
+    message::{Answer, Decision, Request, code_of, handler},
 };
 
 #[derive(Clone)]
@@ -66,7 +66,7 @@ impl<F: Future<Output = Answer>> Future for Observed<F> {
         let info = classified.as_ref().map(|classified| &classified.info);
         let verb = info.map(|info| info.verb).unwrap_or_default();
         let decision = response.extensions().get::<Decision>().copied().unwrap_or_default();
-        let (code, latency) = (response.status().as_u16(), this.started.elapsed());
+        let (code, latency) = (code_of(&response), this.started.elapsed());
         this.metrics.record(verb, code, decision, latency);
         if let Some((method, uri)) = this.logged.as_deref() {
             // Not the query: an exec's holds the command line.

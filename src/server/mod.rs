@@ -16,7 +16,7 @@ use std::{
 };
 
 use anyhow::Context;
-use futures_util::future::Either;
+use futures_util::{FutureExt, future::Either};
 use http::StatusCode;
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
@@ -35,7 +35,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, info, warn};
 
-use crate::message::{Body, BoxError, Handler, reject};
+use crate::message::{Answer, Body, BoxError, Handler, Response, Silence, reject};
 
 /// Go's limit. hyper's defaults would refuse large tokens and long lists of impersonated groups.
 pub(crate) const MAX_HEADER_BYTES: usize = 1 << 20;
@@ -46,6 +46,9 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// For a connection's first request, and for each later one on HTTP/1.1. The API server's idle limit.
 const REQUEST_HEAD_TIMEOUT: Duration = Duration::from_secs(90);
 
+/// Long enough for a GOAWAY to leave.
+const CUT_GRACE: Duration = Duration::from_millis(100);
+
 /// The other end of a connection. Left in each request's extensions, in an `Arc`.
 pub(crate) struct Peer {
     pub(crate) address: SocketAddr,
@@ -54,6 +57,21 @@ pub(crate) struct Peer {
     pub(crate) certificates: Vec<CertificateDer<'static>>,
     /// Room for what the identity layer makes of the certificates.
     pub(crate) identity: OnceLock<Box<dyn Any + Send + Sync>>,
+    stop: CancellationToken,
+    is_cut: AtomicBool,
+}
+
+impl Peer {
+    /// Takes no new requests on this connection, and lets the open ones finish.
+    pub(crate) fn go_away(&self) {
+        self.stop.cancel();
+    }
+
+    /// Says GOAWAY, and then closes the connection under whatever is open on it.
+    pub(crate) fn cut(&self) {
+        self.is_cut.store(true, Ordering::Relaxed);
+        self.stop.cancel();
+    }
 }
 
 /// Where and how to listen.
@@ -133,10 +151,11 @@ async fn serve_tcp(
 ) -> Result<(), BoxError> {
     tune(&stream)?;
     let (stream, socket) = Socket::new(stream);
-    let mut peer = Peer { address, socket, certificates: Vec::new(), identity: OnceLock::new() };
-    let Some(tls) = tls else { return Box::pin(serve_http(stream, peer, handler, stop)).await };
+    let (certificates, identity, is_cut) = Default::default();
+    let mut peer = Peer { address, socket, certificates, identity, stop, is_cut };
+    let Some(tls) = tls else { return Box::pin(serve_http(stream, peer, handler)).await };
     let handshake = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream));
-    let Some(stream) = stop.run_until_cancelled(Box::pin(handshake)).await else { return Ok(()) };
+    let Some(stream) = peer.stop.run_until_cancelled(Box::pin(handshake)).await else { return Ok(()) };
     let stream = stream?.inspect_err(|error| {
         // Port probes merely hang up. Anything else is a cause that somebody is looking for.
         if error.kind() == io::ErrorKind::InvalidData {
@@ -144,14 +163,13 @@ async fn serve_tcp(
         }
     })?;
     peer.certificates = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-    Box::pin(serve_http(stream, peer, handler, stop)).await
+    Box::pin(serve_http(stream, peer, handler)).await
 }
 
 async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: Peer,
     handler: impl Handler,
-    stop: CancellationToken,
 ) -> Result<(), BoxError> {
     let (peer, was_used) = (Arc::new(peer), AtomicBool::new(false));
     let service = service_fn(|request: http::Request<Incoming>| {
@@ -167,7 +185,7 @@ async fn serve_http(
             ))));
         }
         request.extensions_mut().insert(peer.clone());
-        Either::Right(handler.clone().call(request))
+        Either::Right(handler.clone().call(request).then(deliver))
     });
     let builder = builder();
     let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
@@ -178,9 +196,18 @@ async fn serve_http(
     tokio::select! {
         result = connection.as_mut() => return result,
         true = never_used => return Err("no request came".into()),
-        () = stop.cancelled() => connection.as_mut().graceful_shutdown(),
+        () = peer.stop.cancelled() => connection.as_mut().graceful_shutdown(),
     }
-    connection.await
+    if peer.is_cut.load(Ordering::Relaxed) { timeout(CUT_GRACE, connection).await? } else { connection.await }
+}
+
+/// hyper turns an error into a reset stream or, on HTTP/1.1, a closed connection.
+async fn deliver(Ok(response): Answer) -> io::Result<Response> {
+    let Some(Silence(until)) = response.extensions().get().cloned() else { return Ok(response) };
+    if let Some(until) = until {
+        Box::pin(until.cancelled_owned()).await;
+    }
+    Err(io::Error::other("a fault broke the stream"))
 }
 
 fn builder() -> auto::Builder<TokioExecutor> {

@@ -16,7 +16,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 pub(crate) use lent::Lent;
 pub(crate) use pool::{Lane, Pool, SendError};
 pub(crate) use shard::{Access, Shard};
-pub(crate) use tunnel::{Tap, Tunnel};
+pub(crate) use tunnel::Filters;
 
 use crate::{
     api::{ClusterName, Status, headers},
@@ -25,6 +25,7 @@ use crate::{
     message::{Answer, Decision, Request, Response, handler, reject, status_response},
     server::Peer,
     state::{ShardId, ShardKind},
+    traffic::Ticket,
 };
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -35,8 +36,8 @@ pub(crate) struct Route {
     pub(crate) shard: ShardId,
     /// The request's cluster, if only the gate's config says so.
     pub(crate) implied_cluster: Option<ClusterName>,
-    /// For an upgrade.
-    pub(crate) tunnel: Option<Tunnel>,
+    /// For an upgrade: what lets the gate end the tunnel.
+    pub(crate) tunnel: Option<Arc<Ticket>>,
 }
 
 /// Every shard, in the order of the config.
@@ -77,14 +78,15 @@ async fn forward(shards: &[Shard], mut request: Request) -> Response {
     if let Some(peer) = request.extensions_mut().remove::<Arc<Peer>>() {
         add_forwarded_for(request.headers_mut(), &peer);
     }
-    let client_side = headers::is_upgrade(request.headers()).then(|| hyper::upgrade::on(&mut request));
+    let client_side = headers::is_upgrade(request.headers())
+        .then(|| (hyper::upgrade::on(&mut request), request.extensions_mut().remove().unwrap_or_default()));
     let mut response = match shard.send(request, caller).await {
         Ok(response) => response,
         Err(error) => return failure(shard, &error),
     };
     match (response.status(), client_side.zip(route.tunnel)) {
-        (StatusCode::SWITCHING_PROTOCOLS, Some((client_side, tunnel))) => {
-            tokio::spawn(tunnel.run(client_side, hyper::upgrade::on(&mut response)));
+        (StatusCode::SWITCHING_PROTOCOLS, Some(((client_side, filters), ticket))) => {
+            tokio::spawn(tunnel::run(client_side, hyper::upgrade::on(&mut response), filters, ticket));
         }
         (StatusCode::SWITCHING_PROTOCOLS, None) => {
             return failure(shard, &SendError::Unanswered("it switched protocols unasked".into()));

@@ -1,47 +1,84 @@
 //! Copies bytes both ways after a 101, until both sides have closed or the gate ends the stream.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    io,
+    pin::pin,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
+use futures_util::TryStreamExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio_util::io::InspectReader;
+use tokio::{
+    io::{AsyncWriteExt, copy_bidirectional},
+    time::timeout,
+};
+use tokio_util::io::{ReaderStream, StreamReader};
 use tracing::debug;
 
-use crate::{message::BoxError, sync::lock, traffic::Ticket};
+use crate::{
+    message::{Body, BoxError, Request},
+    sync::lock,
+    traffic::Ticket,
+};
 
-/// Sees the shard's bytes before the client does.
-pub(crate) type Tap = Box<dyn FnMut(&[u8]) + Send>;
+/// How long one side of a filtered tunnel may go on after the other has closed.
+const LAST_WORDS: Duration = Duration::from_millis(500);
 
-/// What an upgrade needs if it succeeds. It is shared only because a request's extensions must be.
-#[derive(Clone)]
-pub(crate) struct Tunnel {
-    ticket: Arc<Ticket>,
-    tap: Option<Arc<Mutex<Tap>>>,
+type Filter = Box<dyn FnOnce(Body) -> Body + Send>;
+
+/// What the layers do to the bytes that a shard sends through a tunnel, as they would to a response's
+/// body. It is shared only because a request's extensions must be.
+#[derive(Clone, Default)]
+pub(crate) struct Filters(Arc<Mutex<Vec<Filter>>>);
+
+impl Filters {
+    pub(crate) fn add(request: &mut Request, filter: impl FnOnce(Body) -> Body + Send + 'static) {
+        lock(&request.extensions_mut().get_or_insert_default::<Self>().0).push(Box::new(filter));
+    }
 }
 
-impl Tunnel {
-    pub(crate) fn new(ticket: Arc<Ticket>, tap: Option<Tap>) -> Self {
-        Self { ticket, tap: tap.map(|tap| Arc::new(Mutex::new(tap))) }
+pub(super) async fn run(client: OnUpgrade, shard: OnUpgrade, filters: Filters, ticket: Arc<Ticket>) {
+    let filters = std::mem::take(&mut *lock(&filters.0));
+    tokio::select! {
+        biased;
+        _ = ticket.ending() => {}
+        result = copy(client, shard, filters) => if let Err(error) = result {
+            debug!(%error, "tunnel broke");
+        },
     }
+}
 
-    pub(super) async fn run(self, client: OnUpgrade, shard: OnUpgrade) {
-        let Self { ticket, tap } = self;
-        let copy = async move {
-            let (client, shard) = tokio::try_join!(client, shard)?;
-            let show = move |bytes: &[u8]| tap.iter().for_each(|tap| lock(tap)(bytes));
-            tokio::io::copy_bidirectional(
-                &mut TokioIo::new(client),
-                &mut InspectReader::new(TokioIo::new(shard), show),
-            )
-            .await?;
-            Ok::<_, BoxError>(())
-        };
-        tokio::select! {
-            biased;
-            _ = ticket.ending() => {}
-            result = copy => if let Err(error) = result {
-                debug!(%error, "tunnel broke");
-            },
-        }
+async fn copy(client: OnUpgrade, shard: OnUpgrade, filters: Vec<Filter>) -> Result<(), BoxError> {
+    let (client, shard) = tokio::try_join!(client, shard)?;
+    let (mut client, mut shard) = (TokioIo::new(client), TokioIo::new(shard));
+    if filters.is_empty() {
+        copy_bidirectional(&mut client, &mut shard).await?;
+        return Ok(());
     }
+    let (from_shard, mut to_shard) = tokio::io::split(shard);
+    let (mut from_client, mut to_client) = tokio::io::split(client);
+    // The lowest layer came last, and sees the bytes first.
+    let raw = Body::from_stream(ReaderStream::new(from_shard));
+    let filtered = filters.into_iter().rev().fold(raw, |body, filter| filter(body));
+    let mut filtered = StreamReader::new(filtered.into_data_stream().map_err(io::Error::other));
+    let down = async {
+        tokio::io::copy_buf(&mut filtered, &mut to_client).await?;
+        to_client.shutdown().await
+    };
+    let up = async {
+        // A filter may keep the tunnel open after the shard has closed, so the client is still read.
+        if tokio::io::copy(&mut from_client, &mut to_shard).await.is_err() {
+            tokio::io::copy(&mut from_client, &mut tokio::io::sink()).await?;
+        }
+        to_shard.shutdown().await
+    };
+    let (mut down, mut up) = (pin!(down), pin!(up));
+    // A filter may also hold back the shard's close, so the client's close must do.
+    tokio::select! {
+        sent = &mut down => { sent?; timeout(LAST_WORDS, up).await?? }
+        sent = &mut up => { sent?; timeout(LAST_WORDS, down).await?? }
+    }
+    Ok(())
 }

@@ -13,14 +13,16 @@ const TEAM: &str = "/v1/migrations/team";
 
 #[tokio::test]
 async fn every_documented_route_exists_and_only_v1_needs_the_token() {
-    let (_mock, gate, _) = Mock::behind_gate().await;
+    let (_mock, gate, _) = crate::faults::enabled().await;
     let stranger = Client::new(&gate.admin.url);
     let document = stranger.get("/openapi.json").await.ok();
     let mut operations = 0;
     for (path, methods) in document["paths"].as_object().unwrap() {
         for (method, operation) in methods.as_object().unwrap() {
-            let (method, target) =
-                (method.to_uppercase(), path.replace("{cluster}", &format!("c{operations}")));
+            let (method, target) = (
+                method.to_uppercase(),
+                path.replace("{cluster}", &format!("c{operations}")).replace("{name}", "f"),
+            );
             let is_guarded = path.starts_with("/v1/");
             assert_eq!(operation.get("security").is_some(), is_guarded, "{method} {path}");
             for caller in [stranger.clone(), stranger.token("wrong"), stranger.token("")] {
@@ -33,11 +35,13 @@ async fn every_documented_route_exists_and_only_v1_needs_the_token() {
             if path.contains("{cluster}") {
                 gate.close(&format!("c{operations}")).await;
             }
-            assert_eq!(gate.admin.send(&method, &target, "").await.code, 200, "{method} {path}");
+            gate.fault("hang: {}").await;
+            let body = if path.contains("{name}") { r#"{"hang": {}}"# } else { "" };
+            assert_eq!(gate.admin.send(&method, &target, body).await.code, 200, "{method} {path}");
             operations += 1;
         }
     }
-    assert_eq!(operations, 11);
+    assert_eq!(operations, 16);
     let documented = document["components"]["schemas"]["Migration"]["properties"].as_object().unwrap();
     for field in gate.close("team").await.as_object().unwrap().keys() {
         assert!(documented.contains_key(field), "{field}");

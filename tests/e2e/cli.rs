@@ -118,8 +118,17 @@ async fn the_lines_that_the_demo_prints_work() {
         .lines()
         .map(str::trim)
         .filter(|line| line.starts_with("kubectl ") || line.starts_with("curl "));
-    let expected =
-        ["damson", r#""name":"elder""#, "Migrating", "HTTP/1.1 503", "HTTP/1.1 410", "Completed", "elder"];
+    let expected = [
+        "damson",
+        r#""name":"elder""#,
+        "Migrating",
+        "HTTP/1.1 503",
+        "HTTP/1.1 410",
+        "Completed",
+        "elder",
+        "Active",
+        "HTTP/1.1 429",
+    ];
     assert_eq!(lines.clone().count(), expected.len());
     let path = format!("{}:{}", tool("kubectl").parent().unwrap().display(), std::env::var("PATH").unwrap());
     for (line, expected) in lines.zip(expected) {

@@ -7,6 +7,7 @@ mod admin;
 mod cli;
 mod config;
 mod drain;
+mod faults;
 mod fence;
 mod forwarding;
 mod hold;

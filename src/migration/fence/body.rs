@@ -17,7 +17,6 @@ use crate::{
         websocket::MessageScanner,
     },
     message::{Body, Response},
-    upstream::Tap,
 };
 
 impl Ledger {
@@ -31,10 +30,8 @@ impl Ledger {
         response.map(|body| Body::new(Scanned { body, reading: Reading::new(self, reader) }))
     }
 
-    /// For a watch over WebSocket.
-    pub(in crate::migration) fn into_tap(self) -> Tap {
-        let mut reading = Reading::new(self, Reader::WebSocket(MessageScanner::default()));
-        Box::new(move |chunk| reading.scan(chunk))
+    pub(in crate::migration) fn read_websocket(self, body: Body) -> Body {
+        Body::new(Scanned { body, reading: Reading::new(self, Reader::WebSocket(MessageScanner::default())) })
     }
 }
 
@@ -63,8 +60,7 @@ impl Reading {
             Reader::Watch(scanner) => self.last = scanner.feed(chunk).or(self.last.take()),
             Reader::WebSocket(scanner) => {
                 self.last = scanner.feed(chunk).or(self.last.take());
-                // An empty chunk is the end of the connection.
-                if scanner.has_ended || chunk.is_empty() {
+                if scanner.has_ended {
                     self.end();
                 }
             }

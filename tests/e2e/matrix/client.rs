@@ -55,9 +55,13 @@ impl Library {
     }
 
     pub(super) fn file(&self, ending: &str) -> PathBuf {
-        PathBuf::from(std::env::var_os("MATRIX_DIR").expect("run scripts/matrix"))
-            .join(format!("{}{ending}", self.name))
+        launcher(&format!("{}{ending}", self.name))
     }
+}
+
+/// A file that `scripts/build-clients` has written.
+pub(super) fn launcher(name: &str) -> PathBuf {
+    PathBuf::from(std::env::var_os("MATRIX_DIR").expect("run scripts/matrix")).join(name)
 }
 
 pub(super) struct Running {

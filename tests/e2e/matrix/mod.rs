@@ -3,6 +3,7 @@
 
 mod cell;
 mod client;
+mod faults;
 mod lease;
 mod relay;
 

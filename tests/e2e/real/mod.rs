@@ -2,6 +2,7 @@
 
 mod bypass;
 mod classifier;
+mod faults;
 mod fence;
 mod gate;
 mod identity;

@@ -28,8 +28,9 @@ impl Etcd {
         let etcd =
             Self { _daemon: Daemon::start(&tool("etcd"), &arguments, &dir), client: Client::new(&url) };
         until("etcd to listen", async || etcd.client.connect().await.is_ok()).await;
-        // So that resourceVersion 1 is older than any of the API server's caches.
+        // So that resourceVersion 1 is older than any of the API server's caches, and gone from etcd too.
         etcd.advance_to(5).await;
+        etcd.call("compaction", json!({"revision": 4})).await;
         etcd
     }
 

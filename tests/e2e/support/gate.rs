@@ -10,6 +10,7 @@ use super::{
     http::{Client, Reply},
     pki,
     process::{Background, Finished, run},
+    until,
 };
 
 /// The binary, in `dir` and without the settings of whoever runs the tests.
@@ -110,6 +111,31 @@ impl Gate {
     pub(crate) async fn reopen(&self, cluster: &str) {
         self.close(cluster).await;
         self.finish(cluster).await;
+    }
+
+    /// `spec` is YAML, without its outer braces.
+    pub(crate) async fn try_fault(&self, name: &str, spec: &str) -> Reply {
+        let spec: Value = serde_saphyr::from_str(&format!("{{{spec}}}")).unwrap();
+        self.admin.send("PUT", &format!("/v1/faults/{name}"), spec).await
+    }
+
+    /// Adds or replaces the fault `f`.
+    pub(crate) async fn fault(&self, spec: &str) -> Value {
+        self.try_fault("f", spec).await.ok()
+    }
+
+    pub(crate) async fn clear_faults(&self) {
+        self.admin.send("DELETE", "/v1/faults", "").await.ok();
+    }
+
+    /// How often a fault has matched, and how often it has acted.
+    pub(crate) async fn fault_counts(&self, name: &str) -> [u64; 2] {
+        let fault = self.admin.get(&format!("/v1/faults/{name}")).await.ok();
+        ["matched", "injected"].map(|key| fault[key].as_u64().unwrap())
+    }
+
+    pub(crate) async fn until_injected(&self, count: u64) {
+        until("the fault to act", async || self.fault_counts("f").await[1] >= count).await;
     }
 
     /// A client command, pointed at this gate.

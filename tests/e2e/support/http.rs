@@ -65,6 +65,10 @@ impl Client {
         self.header("authorization", &format!("Bearer {token}"))
     }
 
+    pub(crate) async fn merge_patch(&self, target: &str, patch: Value) -> Value {
+        self.header("content-type", "application/merge-patch+json").send("PATCH", target, patch).await.ok()
+    }
+
     pub(crate) fn certificate(&self, leaf: Leaf) -> Self {
         Self { certificate: Some(leaf), ..self.clone() }
     }
@@ -278,13 +282,18 @@ pub(crate) struct Messages(TokioIo<hyper::upgrade::Upgraded>);
 impl Messages {
     /// The first byte of the next frame, and its payload of less than 64 KiB.
     pub(crate) async fn next(&mut self) -> (u8, Bytes) {
-        let first = soon("a frame", self.0.read_u8()).await.unwrap();
+        self.try_next().await.unwrap()
+    }
+
+    /// `None` once the connection has ended.
+    pub(crate) async fn try_next(&mut self) -> Option<(u8, Bytes)> {
+        let first = soon("a frame", self.0.read_u8()).await.ok()?;
         let length = match self.0.read_u8().await.unwrap() {
             126 => self.0.read_u16().await.unwrap(),
             short => short.into(),
         };
         let mut payload = vec![0; length.into()];
         self.0.read_exact(&mut payload).await.unwrap();
-        (first, payload.into())
+        Some((first, payload.into()))
     }
 }

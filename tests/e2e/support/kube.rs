@@ -80,7 +80,7 @@ impl ApiServer {
             server.root.connect().await.is_ok() && server.root.get("/readyz").await.code == 200
         })
         .await;
-        let edit = json!({"apiGroups": ["", "coordination.k8s.io"], "resources": ["configmaps", "leases", "events"], "verbs": ["*"]});
+        let edit = json!({"apiGroups": ["", "coordination.k8s.io", "example.com"], "resources": ["configmaps", "leases", "events", "widgets", "widgets/status"], "verbs": ["*"]});
         server.grant("edit-configmaps", edit, &["devs", BYPASS]).await;
         let impersonate = json!({"apiGroups": ["*"], "resources": ["*"], "verbs": ["impersonate"]});
         server.grant("impersonate", impersonate, &["actors", BYPASS]).await;
@@ -101,6 +101,33 @@ impl ApiServer {
 
     pub(crate) async fn create_namespace(&self, name: &str) {
         self.root.send("POST", "/api/v1/namespaces", named(name)).await.ok();
+    }
+
+    /// Serves `widgets.example.com`, which have a generation and a status.
+    pub(crate) async fn install_widgets(&self) {
+        let schema =
+            json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+        let names = json!({"plural": "widgets", "kind": "Widget"});
+        let spec =
+            json!({"group": "example.com", "scope": "Namespaced", "names": names, "versions": [version]});
+        let definition = json!({"metadata": {"name": "widgets.example.com"}, "spec": spec});
+        let created = self
+            .root
+            .send("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+            .await;
+        assert!([201, 409].contains(&created.code), "{created:?}");
+        let cached = "/apis/example.com/v1/widgets?resourceVersion=0";
+        until("widgets to be served", async || self.root.get(cached).await.code == 200).await;
+    }
+
+    pub(crate) async fn create_widget(&self, namespace: &str, name: &str) -> Value {
+        let widget =
+            json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": name}, "spec": {}});
+        self.root
+            .send("POST", &format!("/apis/example.com/v1/namespaces/{namespace}/widgets"), widget)
+            .await
+            .ok()
     }
 
     pub(crate) fn audit_log(&self) -> Vec<Value> {
@@ -140,12 +167,20 @@ impl Site {
 
     /// With this `migration` section.
     pub(crate) async fn with(migration: Value) -> Self {
+        Self::start("migration", migration).await
+    }
+
+    pub(crate) async fn with_faults() -> Self {
+        Self::start("faults", json!({"enabled": true})).await
+    }
+
+    async fn start(key: &str, section: Value) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let (a, b) = tokio::join!(ApiServer::shared(0), ApiServer::shared(1));
         let namespace = format!("test-{}", COUNT.fetch_add(1, Ordering::Relaxed));
         tokio::join!(a.create_namespace(&namespace), b.create_namespace(&namespace));
         let mut config = config("kubernetes", &[&a.url, &b.url]);
-        config["migration"] = migration;
+        config[key] = section;
         let gate = Gate::start(&config).await;
         let (configmaps, alice) =
             (format!("/api/v1/namespaces/{namespace}/configmaps"), gate.client.token("alice-token"));

@@ -1,0 +1,36 @@
+//! Reading what a caller of the admin API sends.
+
+use std::time::Duration;
+
+use axum::{body::Body, http::StatusCode};
+use http_body_util::LengthLimitError;
+
+use crate::{api::Status, message::read_body};
+
+const MAX_BODY_BYTES: usize = 128 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) fn bad_request(message: impl ToString) -> Status {
+    Status::new(StatusCode::BAD_REQUEST, message)
+}
+
+/// Reads a JSON object whatever the Content-Type. An empty body is an empty object.
+pub(super) async fn read_json<T: serde::de::DeserializeOwned + Default>(body: Body) -> Result<T, Status> {
+    let read = tokio::time::timeout(BODY_TIMEOUT, read_body(body, MAX_BODY_BYTES)).await;
+    let bytes = read.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| match error
+        .is::<LengthLimitError>(
+    ) {
+        true => {
+            Status::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {MAX_BODY_BYTES} bytes"))
+        }
+        false => bad_request(format!("cannot read the body: {error}")),
+    })?;
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    if text.trim_ascii().is_empty() {
+        return Ok(T::default());
+    }
+    let object: serde_json::Map<_, _> = serde_json::from_slice(text)
+        .map_err(|error| bad_request(format!("the body is not a JSON object: {error}")))?;
+    serde_path_to_error::deserialize(object)
+        .map_err(|error| Status::new(StatusCode::UNPROCESSABLE_ENTITY, error))
+}

@@ -1,0 +1,123 @@
+//! What the gate reads from one whole watch event or object: never more than the metadata.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize, de::IntoDeserializer};
+use serde_json::value::RawValue;
+use utoipa::ToSchema;
+
+use super::{ResourceVersion, protobuf, watch::Encoding};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "UPPERCASE")]
+pub(crate) enum EventType {
+    Added,
+    Modified,
+    Deleted,
+    Bookmark,
+    Error,
+}
+
+impl EventType {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Added => "ADDED",
+            Self::Modified => "MODIFIED",
+            Self::Deleted => "DELETED",
+            Self::Bookmark => "BOOKMARK",
+            Self::Error => "ERROR",
+        }
+    }
+
+    /// Whether it is news of an object.
+    pub(crate) fn is_change(self) -> bool {
+        matches!(self, Self::Added | Self::Modified | Self::Deleted)
+    }
+}
+
+/// Fields that an object does not have are empty.
+#[derive(Clone, PartialEq, Deserialize, prost::Message)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ObjectMeta {
+    #[prost(string, tag = "1")]
+    pub(crate) name: String,
+    #[prost(string, tag = "2")]
+    pub(crate) generate_name: String,
+    #[prost(string, tag = "3")]
+    pub(crate) namespace: String,
+    #[prost(string, tag = "5")]
+    pub(crate) uid: String,
+    #[prost(string, tag = "6")]
+    pub(crate) resource_version: String,
+    #[prost(int64, tag = "7")]
+    pub(crate) generation: i64,
+}
+
+impl ObjectMeta {
+    pub(crate) fn read(encoding: Encoding, object: &Bytes) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Object {
+            metadata: Option<ObjectMeta>,
+        }
+        match encoding {
+            Encoding::Json => serde_json::from_slice::<Object>(object).ok()?.metadata,
+            Encoding::Protobuf => protobuf::metadata(object),
+        }
+    }
+
+    pub(crate) fn version(&self) -> Option<ResourceVersion> {
+        ResourceVersion::specific(&self.resource_version)
+    }
+}
+
+/// The gist of a `Status`.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub(crate) struct Failure {
+    pub(crate) code: u16,
+    pub(crate) message: String,
+}
+
+impl Failure {
+    pub(crate) fn read(encoding: Encoding, status: &Bytes) -> Option<Self> {
+        match encoding {
+            Encoding::Json => serde_json::from_slice(status).ok(),
+            Encoding::Protobuf => protobuf::read_status(status).map(|(code, message)| Self { code, message }),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Event {
+    pub(crate) kind: EventType,
+    pub(crate) object: ObjectMeta,
+    /// For an `ERROR`.
+    pub(crate) failure: Option<Failure>,
+}
+
+impl Event {
+    /// `event` is without its length prefix.
+    pub(super) fn read(encoding: Encoding, event: Bytes) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Json<'a> {
+            r#type: String,
+            #[serde(borrow)]
+            object: &'a RawValue,
+        }
+        let (kind, object) = match encoding {
+            Encoding::Json => {
+                let json: Json<'_> = serde_json::from_slice(&event).ok()?;
+                (json.r#type, event.slice_ref(json.object.get().as_bytes()))
+            }
+            Encoding::Protobuf => protobuf::split_event(event)?,
+        };
+        let kind: Result<_, serde::de::value::Error> = EventType::deserialize(kind.into_deserializer());
+        Some(match kind.ok()? {
+            kind @ EventType::Error => {
+                Self { kind, object: ObjectMeta::default(), failure: Failure::read(encoding, &object) }
+            }
+            kind => {
+                Self { kind, object: ObjectMeta::read(encoding, &object).unwrap_or_default(), failure: None }
+            }
+        })
+    }
+}

@@ -1,0 +1,25 @@
+//! Injected failures. Unless faults are enabled, nothing of this module is in the stack.
+//!
+//! `spec`, `matcher` and `action` are a fault as it is written, and `registry` holds those that have been
+//! added. `layer` acts on requests, with `respond`, `shape` and `history`; `watch` acts on open watches,
+//! with `generations`.
+
+pub(crate) mod action;
+mod describe;
+mod generations;
+mod history;
+mod layer;
+mod matcher;
+mod recall;
+mod registry;
+mod respond;
+mod shape;
+mod spec;
+mod subject;
+mod watch;
+
+pub(crate) use layer::{Inject, Lost};
+pub(crate) use matcher::Match;
+pub(crate) use registry::{Fault, Faults, Refusal, State};
+pub(crate) use spec::{Invalid, Spec};
+pub(crate) use subject::{Subject, Witness};

@@ -1,0 +1,42 @@
+//! The answers that faults make themselves.
+
+use http::{HeaderMap, HeaderValue, StatusCode};
+
+use super::action::{Code, Format, Respond};
+use crate::{
+    api::{RequestInfo, Status, watch::Encoding},
+    message::{Response, failure_response, in_stream_response},
+};
+
+pub(super) fn failure(action: &Respond, info: &RequestInfo, request: &HeaderMap) -> Response {
+    let mut status = Status::of_server(action.code.0, info);
+    status.reason = action.reason.clone().unwrap_or(status.reason);
+    status.message = action.message.clone().unwrap_or(status.message);
+    if let Some(details) = &mut status.details {
+        details.retry_after_seconds.take_if(|_| action.retry_after.is_some());
+        details.causes.retain(|_| action.causes != Some(false));
+    }
+    if let Some(wait) = action.retry_after.filter(|wait| !wait.is_zero()) {
+        status = status.retry_after(wait);
+    }
+    match action.format.unwrap_or_default() {
+        Format::Status => negotiated(&status, request),
+        Format::Event => in_stream_response(request, &status),
+        Format::Text => {
+            let content_type = HeaderValue::from_static("text/plain; charset=utf-8");
+            failure_response(&status, content_type, format!("{}\n", status.message).into())
+        }
+    }
+}
+
+/// In place of an answer that was lost. A 504 there is a plain timeout, whatever the request.
+pub(super) fn substitute(Code(code): Code, info: &RequestInfo, request: &HeaderMap) -> Response {
+    let status =
+        if code == StatusCode::GATEWAY_TIMEOUT { Status::timeout() } else { Status::of_server(code, info) };
+    negotiated(&status, request)
+}
+
+fn negotiated(status: &Status, request: &HeaderMap) -> Response {
+    let encoding = Encoding::accepted(request);
+    failure_response(status, encoding.content_type(), status.encode(encoding))
+}

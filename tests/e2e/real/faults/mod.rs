@@ -1,0 +1,25 @@
+//! Each action against a real API server: what the client receives, and what the server stores.
+
+mod requests;
+mod watches;
+mod wording;
+
+use serde_json::Value;
+
+use crate::support::kube::{Site, named, names};
+
+impl Site {
+    /// Past the gate.
+    async fn stored(&self) -> String {
+        names(&self.a.root.get(&self.configmaps).await.ok()).join(" ")
+    }
+
+    /// Past the gate.
+    async fn create(&self, name: &str) -> Value {
+        self.a.root.send("POST", &self.configmaps, named(name)).await.ok()
+    }
+
+    fn object(&self, name: &str) -> String {
+        format!("{}/{name}", self.configmaps)
+    }
+}
