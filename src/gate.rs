@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio_util::sync::DropGuard;
-use tower::ServiceBuilder;
+use tower::{ServiceBuilder, layer::layer_fn};
 use tracing::info;
 
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
     message::Handler,
     migration::{Admission, Coordinator, MigrationGate},
     observe::{Metrics, Observe},
+    record::{Log, Record},
     secret::Token,
     server::{Listener, Shutdown},
     store::Store,
@@ -29,6 +30,7 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 fn stack(
     metrics: Arc<Metrics>,
     authentication: Authentication,
+    log: Option<Arc<Log>>,
     admission: Arc<Admission>,
     bottom: impl Handler,
 ) -> impl Handler {
@@ -38,6 +40,7 @@ fn stack(
         .layer_fn(|inner| Observe { inner, metrics: metrics.clone() })
         .layer_fn(|inner| Classify { inner, read_claim })
         .layer_fn(|inner| Identity { inner, authentication: authentication.clone() })
+        .option_layer(log.map(|log| layer_fn(move |inner| Record { inner, log: log.clone() })))
         .layer_fn(|inner| MigrationGate { inner, admission: admission.clone() })
         .service(bottom)
 }
@@ -91,12 +94,12 @@ impl Gate {
             stopping: gate.shutdown.requested.clone(),
         };
         admin_listener.spawn(admin::service(admin), &admin_shutdown);
-        let (authentication, upstream) = (config.authentication, Upstream { shards });
+        let (authentication, log, upstream) = (config.authentication, config.log, Upstream { shards });
         match gate.faults.clone() {
-            None => listener.spawn(stack(metrics, authentication, admission, upstream), &gate.shutdown),
+            None => listener.spawn(stack(metrics, authentication, log, admission, upstream), &gate.shutdown),
             Some(faults) => {
                 let inject = Inject::new(upstream, faults, gate.coordinator.clone());
-                listener.spawn(stack(metrics, authentication, admission, inject), &gate.shutdown);
+                listener.spawn(stack(metrics, authentication, log, admission, inject), &gate.shutdown);
             }
         }
         Ok(gate)

@@ -26,6 +26,8 @@ mod identity;
 mod message;
 mod migration;
 mod observe;
+mod record;
+mod rehearsal;
 mod secret;
 mod server;
 mod state;

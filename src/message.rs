@@ -15,7 +15,13 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::sync::CancellationToken;
 use tower::Service;
 
-use crate::api::{Status, event::ObjectMeta, headers, watch::Encoding, websocket};
+use crate::api::{
+    Status,
+    event::{Failure, ObjectMeta},
+    headers,
+    watch::Encoding,
+    websocket,
+};
 
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub(crate) type Request = http::Request<Body>;
@@ -170,6 +176,8 @@ fn websocket_event_response(request: &HeaderMap, encoding: Encoding, status: &St
     *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
     *response.headers_mut() = websocket::accept(request)?;
     response.extensions_mut().insert(LastWords(websocket::error_and_close(encoding, status)));
+    // For the layers above, which see no body.
+    response.extensions_mut().insert(Failure { code: status.code, message: status.message.clone() });
     Some(response)
 }
 

@@ -29,8 +29,9 @@ pub(super) async fn read_json<T: serde::de::DeserializeOwned + Default>(body: Bo
     if text.trim_ascii().is_empty() {
         return Ok(T::default());
     }
-    let object: serde_json::Map<_, _> = serde_json::from_slice(text)
+    serde_json::from_slice::<serde_json::Map<_, _>>(text)
         .map_err(|error| bad_request(format!("the body is not a JSON object: {error}")))?;
-    serde_path_to_error::deserialize(object)
+    // From the text again, where a key that is given twice still shows.
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(text))
         .map_err(|error| Status::new(StatusCode::UNPROCESSABLE_ENTITY, error))
 }

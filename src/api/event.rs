@@ -55,13 +55,29 @@ pub(crate) struct ObjectMeta {
 impl ObjectMeta {
     pub(crate) fn read(encoding: Encoding, object: &Bytes) -> Option<Self> {
         #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
         struct Object {
+            api_version: Option<String>,
+            kind: Option<String>,
             metadata: Option<ObjectMeta>,
         }
-        match encoding {
-            Encoding::Json => serde_json::from_slice::<Object>(object).ok()?.metadata,
-            Encoding::Protobuf => protobuf::metadata(object),
+        #[derive(Deserialize)]
+        struct Table {
+            rows: [Row; 1],
         }
+        #[derive(Deserialize)]
+        struct Row {
+            object: Object,
+        }
+        if encoding == Encoding::Protobuf {
+            return protobuf::metadata(object);
+        }
+        let outer: Object = serde_json::from_slice(object).ok()?;
+        // What kubectl watches. The object's own metadata is in the one row.
+        let is_table =
+            outer.kind.as_deref() == Some("Table") && outer.api_version?.starts_with("meta.k8s.io/");
+        let table = is_table.then(|| serde_json::from_slice(object).ok()).flatten();
+        table.and_then(|Table { rows: [row] }| row.object.metadata).or(outer.metadata)
     }
 
     pub(crate) fn version(&self) -> Option<ResourceVersion> {

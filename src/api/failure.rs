@@ -9,7 +9,7 @@ use super::{
     status::{Cause, Details},
 };
 
-const TOO_LARGE: &str = "Too large resource version";
+pub(crate) const TOO_LARGE: &str = "Too large resource version";
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 impl Status {
@@ -58,6 +58,14 @@ impl Status {
             (504, _) => Self::timeout(),
             _ => Self::new(code, code.canonical_reason().unwrap_or("Error")),
         }
+    }
+
+    /// Every name that the server generated from `prefix` was taken.
+    pub(crate) fn no_unique_name(create: &RequestInfo, prefix: &str) -> Self {
+        let named = RequestInfo { name: format!("{prefix}x7k2p").into(), ..create.clone() };
+        let mut status = Self::of_server(StatusCode::CONFLICT, &named).retry_after(RETRY_AFTER);
+        status.message.push_str(", the server was not able to generate a unique name for the object");
+        status
     }
 
     /// A watch has fallen behind the server's history.

@@ -7,6 +7,8 @@ use super::{Status, event::ObjectMeta};
 
 /// Precedes the envelope of every object.
 const MAGIC: &[u8] = b"k8s\0";
+/// The tag of a field 1 that has a length.
+const FIRST_FIELD: u8 = 0x0a;
 
 #[derive(Message)]
 struct WatchEvent {
@@ -131,4 +133,15 @@ pub(super) fn metadata(object: &Bytes) -> Option<ObjectMeta> {
 pub(super) fn read_status(object: &Bytes) -> Option<(u16, String)> {
     let status = StatusMessage::decode(unwrap(object)?).ok()?;
     Some((status.code.try_into().ok()?, status.message))
+}
+
+/// The metadata without its name, and the rest of the object. Go writes fields in the order of their numbers.
+pub(crate) fn without_name(object: &Bytes) -> Option<[Bytes; 2]> {
+    let split_first_field = |message: Bytes| {
+        let mut rest = message.slice(message.starts_with(&[FIRST_FIELD]).then_some(1)?..);
+        let len = prost::decode_length_delimiter(&mut rest).ok().filter(|len| *len <= rest.len())?;
+        Some((rest.split_to(len), rest))
+    };
+    let (metadata, rest) = split_first_field(unwrap(object)?)?;
+    Some([split_first_field(metadata.clone()).map_or(metadata, |(_name, others)| others), rest])
 }

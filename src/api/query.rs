@@ -15,6 +15,7 @@ pub(super) struct Query<'a> {
     pub(super) resource_version: Option<Cow<'a, str>>,
     pub(super) continue_token: Option<Cow<'a, str>>,
     pub(super) field_selector: Option<Cow<'a, str>>,
+    pub(super) send_initial_events: Option<Cow<'a, str>>,
 }
 
 impl<'a> Query<'a> {
@@ -29,6 +30,7 @@ impl<'a> Query<'a> {
                 "resourceVersion" => &mut query.resource_version,
                 "continue" => &mut query.continue_token,
                 "fieldSelector" => &mut query.field_selector,
+                "sendInitialEvents" => &mut query.send_initial_events,
                 _ => continue,
             };
             if slot.is_none() {
@@ -40,6 +42,10 @@ impl<'a> Query<'a> {
 
     pub(super) fn is_watch(&self) -> bool {
         self.watch.as_deref().is_some_and(is_true)
+    }
+
+    pub(super) fn sends_initial_events(&self) -> Option<bool> {
+        self.send_initial_events.as_deref().map(is_true)
     }
 
     /// The value that the field selector requires of `metadata.name`.
@@ -62,6 +68,11 @@ fn pairs(raw: &str) -> impl Iterator<Item = (Cow<'_, str>, &str)> {
 /// The first value of a parameter.
 pub(crate) fn value<'a>(raw: &'a str, key: &str) -> Option<Cow<'a, str>> {
     pairs(raw).filter(|(name, _)| name == key).find_map(|(_, value)| unescape_component(value))
+}
+
+/// Whether a boolean parameter is true.
+pub(crate) fn is_set(raw: &str, key: &str) -> bool {
+    value(raw, key).as_deref().is_some_and(is_true)
 }
 
 /// The query without the parameters `unwanted`.

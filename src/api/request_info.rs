@@ -95,6 +95,8 @@ pub(crate) struct RequestInfo {
     pub(crate) resource_version: Option<ResourceVersion>,
     /// Whether a list or watch says `resourceVersion=0`, and so accepts a state of any age.
     pub(crate) accepts_any_version: bool,
+    /// Whether a watch first sends every object that exists, and so is a list too.
+    pub(crate) begins_with_state: bool,
     /// Where a later page of a list resumes.
     pub(crate) continue_token: Option<Box<str>>,
     /// How many trailing segments of the path belong to a proxied service instead of the API.
@@ -157,6 +159,8 @@ impl RequestInfo {
         }
         self.resource_version = query.resource_version.as_deref().and_then(ResourceVersion::specific);
         self.accepts_any_version = query.resource_version.as_deref() == Some("0");
+        self.begins_with_state = self.verb == Verb::Watch
+            && query.sends_initial_events().unwrap_or(self.resource_version.is_none());
         if self.verb == Verb::List {
             self.continue_token = query.continue_token.as_deref().filter(|t| !t.is_empty()).map(Into::into);
         }

@@ -113,7 +113,7 @@ impl Splitter {
     }
 }
 
-/// Advances `seen` over whole frames, up to the end of a piece if one has come.
+/// Advances `seen` over whole frames. If that completes a piece, the result is that piece's `event`.
 fn read_frames(
     buffer: &[u8],
     seen: &mut usize,

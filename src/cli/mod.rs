@@ -6,8 +6,10 @@ mod fault;
 mod migration;
 mod output;
 mod remote;
+mod scenario;
 mod serve;
 mod status;
+mod test;
 
 use std::{io, process::ExitCode};
 
@@ -25,6 +27,11 @@ const DEFAULT_STATE_DIR: &str = ".shardgate";
 enum Command {
     /// Run the gate
     Serve(serve::Args),
+    /// Run a client through failures, and report how it copes
+    Test(Box<test::Args>),
+    /// List and print the scenarios of `test`
+    #[command(subcommand)]
+    Scenario(scenario::Command),
     /// Close, reopen and move clusters
     #[command(subcommand)]
     Migration(migration::Command),
@@ -51,10 +58,10 @@ enum Command {
 }
 
 /// Runs the command in the process's arguments. The exit status is 0 for success, 1 for failure and 2
-/// for bad usage.
+/// for bad usage. That of `test` is 1 for findings, and 2 if it could not run.
 pub fn main() -> ExitCode {
     match run(Command::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         // Whoever reads the output, such as `head`, has seen enough.
         Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
         Err(error) => {
@@ -64,8 +71,10 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(command: Command) -> anyhow::Result<()> {
-    match command {
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    let result = match command {
+        Command::Test(args) => return Ok(test::run(&args)),
+        Command::Scenario(command) => scenario::run(command),
         Command::Serve(args) => serve::run(args),
         Command::Migration(command) => runtime(Some(1))?.block_on(migration::run(command)),
         Command::Fault(command) => runtime(Some(1))?.block_on(fault::run(command)),
@@ -84,7 +93,8 @@ fn run(command: Command) -> anyhow::Result<()> {
             clap_complete::generate(shell, &mut Command::command(), "shardgate", &mut script);
             output::print(String::from_utf8_lossy(&script).trim_end())
         }
-    }
+    };
+    result.map(|()| ExitCode::SUCCESS)
 }
 
 /// `None` is a worker for every CPU.

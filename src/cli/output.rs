@@ -75,9 +75,20 @@ impl Progress {
         }
         if self.0.is_hidden() {
             note(&message);
-        } else if self.0.message().is_empty() {
+        }
+        self.show(message);
+    }
+
+    /// On a terminal only.
+    pub(super) fn show(&self, message: String) {
+        if !self.0.is_hidden() && self.0.message().is_empty() {
             self.0.enable_steady_tick(Duration::from_millis(100));
         }
         self.0.set_message(message);
+    }
+
+    /// Moves the spinner out of the way of `write`.
+    pub(super) fn above<T>(&self, write: impl FnOnce() -> T) -> T {
+        self.0.suspend(write)
     }
 }

@@ -51,8 +51,8 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
             None => {
                 let token_file = args.state_dir.join(ADMIN_TOKEN_FILE);
                 let Args { context, listen, admin, state_dir, .. } = args;
-                let kubeconfig = args.kubeconfig.unwrap_or_default();
-                let options = kubeconfig::Options { kubeconfig, context, listen, admin, state_dir };
+                let source = kubeconfig::Source { files: args.kubeconfig.into_iter().collect(), context };
+                let options = kubeconfig::Options { source, listen, admin, state_dir, log: None };
                 let (gate, written) = kubeconfig::start(options).await?;
                 info!(kubeconfig = %written.display(), admin_token_file = %token_file.display(), "give clients this kubeconfig");
                 gate

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{anyhow, ensure};
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_saphyr::{
     MessageFormatter, UserMessageFormatter,
     granit_parser::{Event, Parser},
@@ -26,9 +26,28 @@ impl Document {
         Ok(Self { path: path.into(), text })
     }
 
+    /// One that is built in.
+    pub(crate) fn of_text(name: &str, text: &str) -> Self {
+        Self { path: name.into(), text: text.into() }
+    }
+
     /// A path in the file is relative to the file.
     pub(crate) fn path_to(&self, file: &Path) -> PathBuf {
         self.path.parent().unwrap_or(Path::new("")).join(file)
+    }
+
+    /// The version comes first, because another version's keys would only be reported as unknown.
+    pub(crate) fn parse_version_1<T: DeserializeOwned>(&self) -> anyhow::Result<T> {
+        #[derive(Deserialize)]
+        #[serde(expecting = "a map that begins with `version: 1`")]
+        struct Versioned {
+            version: Option<u32>,
+        }
+        match self.parse::<Versioned>()?.version {
+            Some(1) => self.parse(),
+            Some(other) => Err(self.error("version", format!("this release reads version 1, not {other}"))),
+            None => Err(self.error("version", "missing; begin the file with `version: 1`")),
+        }
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> anyhow::Result<T> {

@@ -6,6 +6,7 @@
 use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, anyhow, ensure};
@@ -18,6 +19,7 @@ use crate::{
     Gate, files,
     identity::Authentication,
     migration::Settings,
+    record::Log,
     secret::Token,
     server::Endpoint,
     state::{ShardKind, Topology},
@@ -27,16 +29,58 @@ use crate::{
 };
 
 pub(crate) struct Options {
-    pub(crate) kubeconfig: PathBuf,
-    pub(crate) context: Option<String>,
+    pub(crate) source: Source,
     pub(crate) listen: SocketAddr,
     pub(crate) admin: SocketAddr,
     pub(crate) state_dir: PathBuf,
+    /// For a rehearsal.
+    pub(crate) log: Option<Arc<Log>>,
+}
+
+/// Kubeconfigs, merged as kubectl merges them, and the context to use if not the current one.
+#[derive(Clone)]
+pub(crate) struct Source {
+    pub(crate) files: Vec<PathBuf>,
+    pub(crate) context: Option<String>,
+}
+
+pub(crate) struct Loaded {
+    pub(crate) context: String,
+    pub(crate) namespace: String,
+    pub(crate) shard: Shard,
+}
+
+impl Source {
+    pub(crate) async fn load(&self) -> anyhow::Result<Loaded> {
+        let unusable = |files: &[PathBuf]| {
+            format!(
+                "cannot use {}",
+                files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(":")
+            )
+        };
+        let mut merged = Kubeconfig::default();
+        for file in self.files.chunks(1) {
+            merged =
+                read(&file[0]).and_then(|next| Ok(merged.merge(next)?)).with_context(|| unusable(file))?;
+        }
+        let load = async {
+            let (context, cluster) = choose(merged, self.context.clone()).await?;
+            let (namespace, lent) = (cluster.default_namespace.clone(), Lent::new(cluster).await?);
+            let shard = Shard::new(
+                "default".parse()?,
+                ShardKind::Kubernetes,
+                lent.origin(),
+                Access::Lend(lent.into()),
+            );
+            anyhow::Ok(Loaded { context, namespace, shard })
+        };
+        load.await.with_context(|| unusable(&self.files))
+    }
 }
 
 /// Starts the gate, and returns it with the path of the kubeconfig that leads through it.
 pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
-    let Options { kubeconfig, context, listen, admin, state_dir: dir } = options;
+    let Options { source, listen, admin, state_dir: dir, log } = options;
     for (flag, address) in [("--listen", listen), ("--admin", admin)] {
         ensure!(
             address.ip().is_loopback(),
@@ -45,10 +89,12 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         );
     }
     let written = dir.join("kubeconfig");
+    let is_written =
+        |file: &PathBuf| file.canonicalize().is_ok_and(|given| written.canonicalize().ok() == Some(given));
     ensure!(
-        kubeconfig.canonicalize().ok().is_none_or(|given| written.canonicalize().ok() != Some(given)),
+        !source.files.iter().any(is_written),
         "{} is where the gate writes its own kubeconfig; give the cluster's, or another --state-dir",
-        kubeconfig.display()
+        written.display()
     );
     let token_file = dir.join("client.token");
     ensure!(
@@ -56,26 +102,22 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         "{} exists, and no gate wrote it; choose another --state-dir",
         written.display()
     );
-    let cluster =
-        read(&kubeconfig, context).await.with_context(|| format!("cannot use {}", kubeconfig.display()))?;
-    let namespace = cluster.default_namespace.clone();
-    let lent = Lent::new(cluster).await.with_context(|| format!("cannot use {}", kubeconfig.display()))?;
+    let Loaded { namespace, shard, .. } = source.load().await?;
 
     let store = Store::open(&dir)?;
     let (authority, pair) = certificates(&dir, listen)?;
     let token = Token::read_or_generate(&token_file)?;
-    let (name, kind) = ("default".parse()?, ShardKind::Kubernetes);
-    let shard = Shard::new(name, kind, lent.origin(), Access::Lend(Box::new(lent)));
     let config = Config {
         workers: None,
         listen: Endpoint { address: listen, tls: Some(tls::server_config(pair, &[])?) },
         admin: Endpoint { address: admin, tls: None },
         admin_token: None,
         authentication: Authentication::Lend(token.clone()),
-        topology: Topology::new(vec![(shard.name.clone(), kind)], [].into(), None),
+        topology: Topology::new(vec![(shard.name.clone(), shard.kind)], [].into(), None),
         shards: vec![shard],
         migration: Settings::default(),
         faults: true,
+        log,
         state_dir: dir,
     };
     let gate = Gate::start_in(config, store)?;
@@ -85,14 +127,18 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
     Ok((gate, written))
 }
 
-async fn read(path: &Path, context: Option<String>) -> anyhow::Result<kube::Config> {
-    let file = Kubeconfig::read_from(path).map_err(|error| match error {
+fn read(path: &Path) -> anyhow::Result<Kubeconfig> {
+    Kubeconfig::read_from(path).map_err(|error| match error {
         // The parser's message quotes the file, credentials and all.
         KubeconfigError::Parse(error) => {
             anyhow!("it is not a valid kubeconfig; see line {}", error.location().map_or(1, |at| at.line()))
         }
         other => anyhow!("{other}"),
-    })?;
+    })
+}
+
+/// The context's name, and what it leads to.
+async fn choose(file: Kubeconfig, context: Option<String>) -> anyhow::Result<(String, kube::Config)> {
     let name = context.or(file.current_context.clone()).unwrap_or_default();
     let chosen =
         file.contexts.iter().find(|context| context.name == name).and_then(|named| named.context.as_ref());
@@ -106,8 +152,11 @@ async fn read(path: &Path, context: Option<String>) -> anyhow::Result<kube::Conf
         cluster.is_none_or(|cluster| cluster.proxy_url.as_deref().unwrap_or_default().is_empty()),
         "its cluster has a proxy-url, and the gate only connects directly"
     );
-    let options = KubeConfigOptions { context: Some(name), ..KubeConfigOptions::default() };
-    kube::Config::from_custom_kubeconfig(file, &options).await.map_err(|error| anyhow!("{error}"))
+    let options = KubeConfigOptions { context: Some(name.clone()), ..KubeConfigOptions::default() };
+    Ok((
+        name,
+        kube::Config::from_custom_kubeconfig(file, &options).await.map_err(|error| anyhow!("{error}"))?,
+    ))
 }
 
 /// The CA's PEM and a fresh serving certificate. The CA is kept, so that running clients outlive a restart.

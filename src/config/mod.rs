@@ -11,13 +11,14 @@ mod schema;
 use std::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 pub(crate) use document::Document;
 
 use crate::{
-    identity::Authentication, migration::Settings, secret::Token, server::Endpoint, state::Topology,
-    upstream::Shard,
+    identity::Authentication, migration::Settings, record::Log, secret::Token, server::Endpoint,
+    state::Topology, upstream::Shard,
 };
 
 /// In the state folder, unless the config names another file.
@@ -40,6 +41,8 @@ pub struct Config {
     pub(crate) migration: Settings,
     /// Whether faults are enabled.
     pub(crate) faults: bool,
+    /// Where a rehearsal has the requests written down.
+    pub(crate) log: Option<Arc<Log>>,
     pub(crate) state_dir: PathBuf,
 }
 
@@ -51,7 +54,7 @@ impl Config {
     /// The message names the file, line and key at fault.
     pub fn load(path: impl AsRef<Path>) -> anyhow::Result<Self> {
         let document = Document::read(path.as_ref())?;
-        resolve::resolve(&document, schema::File::parse(&document)?)
+        resolve::resolve(&document, document.parse_version_1()?)
     }
 }
 
@@ -67,7 +70,7 @@ impl AdminAccess {
     /// Opens no file but the config, so that it works without the right to read the gate's keys.
     pub(crate) fn from_config(path: &Path) -> anyhow::Result<Self> {
         let document = Document::read(path)?;
-        let schema::File { admin, state, .. } = schema::File::parse(&document)?;
+        let schema::File { admin, state, .. } = document.parse_version_1()?;
         let mut address = admin.address.0;
         if address.ip().is_unspecified() {
             address.set_ip(if address.is_ipv4() {

@@ -56,6 +56,7 @@ pub(super) fn resolve(document: &Document, file: schema::File) -> anyhow::Result
         state_dir: document.path_to(&file.state.dir),
         migration: file.migration,
         faults: file.faults.enabled,
+        log: None,
     })
 }
 

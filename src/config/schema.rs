@@ -4,7 +4,7 @@ use std::{net::SocketAddr, num::NonZeroU16, path::PathBuf};
 
 use serde::{Deserialize, Deserializer};
 
-use super::{DEFAULT_ADMIN_ADDRESS, Document};
+use super::DEFAULT_ADMIN_ADDRESS;
 use crate::{
     api::{ClusterName, ShardName, WorkspacePath},
     migration::Settings,
@@ -37,24 +37,6 @@ pub(super) struct File {
 /// A section whose every line is commented out is null.
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(section: D) -> Result<T, D::Error> {
     Ok(Option::deserialize(section)?.unwrap_or_default())
-}
-
-impl File {
-    /// The version comes first, because another version's keys would only be reported as unknown.
-    pub(super) fn parse(document: &Document) -> anyhow::Result<Self> {
-        #[derive(Deserialize)]
-        #[serde(expecting = "a map with the keys version, listen and shards")]
-        struct Versioned {
-            version: Option<u32>,
-        }
-        match document.parse::<Versioned>()?.version {
-            Some(1) => document.parse(),
-            Some(other) => {
-                Err(document.error("version", format!("this release reads version 1, not {other}")))
-            }
-            None => Err(document.error("version", "missing; begin the file with `version: 1`")),
-        }
-    }
 }
 
 #[derive(Clone, Copy, Deserialize)]

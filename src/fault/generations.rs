@@ -52,6 +52,9 @@ impl Generations {
 
     /// For a changed object that has not been noted yet. In doubt, `false`.
     pub(super) async fn is_unchanged(&self, object: &ObjectMeta) -> bool {
+        if object.name.is_empty() {
+            return false;
+        }
         // Without a generation, or still at the first, it has never changed.
         if object.generation <= 1 {
             return true;

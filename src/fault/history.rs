@@ -47,7 +47,8 @@ impl History {
     /// Notes the version in the answer to a list or a write, as it streams by.
     pub(super) fn read(&self, shard: ShardId, info: &RequestInfo, response: Response) -> Response {
         let shape = match info.verb {
-            Verb::List => Shape::List,
+            // One that resumes may be of the past.
+            Verb::List if !info.resumes() => Shape::List,
             Verb::Create | Verb::Update | Verb::Patch if !info.is_long_running() => Shape::Object,
             _ => return response,
         };

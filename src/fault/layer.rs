@@ -3,12 +3,17 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use http::{HeaderName, HeaderValue, StatusCode, header::CONTENT_LENGTH};
+use http::{
+    HeaderName, HeaderValue, StatusCode,
+    header::{CONTENT_LENGTH, EXPECT},
+};
+use http_body::Body as _;
+use tokio::time::{Instant, sleep_until};
 use tower::Service;
 
 use super::{
-    Fault, Faults, Subject,
-    action::{Action, GoAway, LoseResponse, RequestAction, StaleList},
+    Fault, Faults, State, Subject,
+    action::{Action, Delay, GoAway, LoseResponse, RequestAction, StaleList},
     generations::Generations,
     history::History,
     recall::Recall,
@@ -20,7 +25,7 @@ use crate::{
     api::{Verb, headers, query, splitter::Wire, watch::Encoding},
     classify::Classified,
     message::{Answer, Body, Decision, Request, Response, Silence, answer, buffer_object, handler, reject},
-    migration::Coordinator,
+    migration::{Coordinator, Postponement},
     server::Peer,
     state::ShardId,
     upstream::{Filters, Route, Upstream},
@@ -84,12 +89,10 @@ impl Inject {
         if matches!(subject.info.verb, Verb::List | Verb::Watch) {
             headers::ask_for_readable(&mut head.headers);
         }
-        // Only its body says what a create is about.
-        if subject.info.verb == Verb::Create && subject.info.name.is_empty() && !faults.is_empty() {
+        if subject.info.verb == Verb::Create && faults.iter().any(|fault| needs_name(fault, &subject)) {
             match buffer_object(&head.headers, body).await {
                 Ok(object) => {
-                    subject.info.name =
-                        object.metadata.map(|metadata| metadata.name).unwrap_or_default().into();
+                    subject.name_after(&object);
                     body = object.bytes.into();
                 }
                 Err(refusal) => return *refusal,
@@ -117,9 +120,13 @@ impl Inject {
         let own_answer = match action {
             RequestAction::Respond(action) => {
                 claim.fire(subject);
-                respond::failure(action, &subject.info, request.headers())
+                respond::failure(action, subject, request.headers())
             }
-            RequestAction::Hang => Silence(Some(claim.fire(subject).ended.clone())).into_response(),
+            RequestAction::Hang => {
+                // Makes `answer` read the body, behind which lies the client's close.
+                request.headers_mut().remove(EXPECT);
+                Silence(Some(claim.fire(subject).ended.clone())).into_response()
+            }
             RequestAction::Reset => {
                 claim.fire(subject);
                 Silence(None).into_response()
@@ -133,25 +140,52 @@ impl Inject {
                 peer.iter().for_each(|peer| peer.go_away());
                 return self.forward(request, case, None).await;
             }
-            RequestAction::Delay(action) => {
-                let wait = action.duration + action.jitter.unwrap_or_default().mul_f64(claim.share);
-                claim.fire(subject).ended.run_until_cancelled(tokio::time::sleep(wait)).await;
-                return self.forward(request, case, None).await;
-            }
+            RequestAction::Delay(action) => return self.delay(action, claim, request, case).await,
             RequestAction::Throttle(action) => {
                 let (action, fault) = (action.clone(), claim.fire(subject));
-                let filter = filter(&mut request, move |body| shape::throttle(body, &action, fault));
-                return filter(self.forward(request, case, None).await);
+                return self.shaped(request, case, move |body| shape::throttle(body, &action, fault)).await;
             }
             RequestAction::Truncate(action) => {
                 let (action, subject) = (action.clone(), subject.clone());
-                let filter = filter(&mut request, move |body| shape::truncate(body, &action, claim, subject));
-                return filter(self.forward(request, case, None).await);
+                return self
+                    .shaped(request, case, move |body| shape::truncate(body, &action, claim, subject))
+                    .await;
             }
             RequestAction::LoseResponse(action) => return self.lose(action, claim, request, case).await,
             RequestAction::StaleList(action) => return self.stale_list(action, claim, request, case).await,
         };
         answer(request, Decision::Injected, own_answer)
+    }
+
+    async fn delay(&self, action: &Delay, claim: Claim, request: Request, case: &Case) -> Response {
+        let (head, mut body) = request.into_parts();
+        let postponed = head.extensions.get().and_then(Postponement::begin);
+        let due = Instant::now() + action.duration + action.jitter.unwrap_or_default().mul_f64(claim.share);
+        let fault = claim.fire(&case.subject);
+        // At once, so that a write is whole even if its client leaves or its cluster closes.
+        if !body.is_end_stream() && !case.subject.info.is_long_running() {
+            match buffer_object(&head.headers, body).await {
+                Ok(object) => body = object.bytes.into(),
+                Err(refusal) => return *refusal,
+            }
+        }
+        fault.ended.run_until_cancelled(sleep_until(due)).await;
+        drop(postponed);
+        self.forward(Request::from_parts(head, body), case, None).await
+    }
+
+    /// Applies `shape` to the tunnel if the request asks for one, and else to the response's body.
+    async fn shaped(
+        &self,
+        mut request: Request,
+        case: &Case,
+        shape: impl FnOnce(Body) -> Body + Send + 'static,
+    ) -> Response {
+        if !headers::is_upgrade(request.headers()) {
+            return self.forward(request, case, None).await.map(shape);
+        }
+        Filters::add(&mut request, shape);
+        self.forward(request, case, None).await
     }
 
     async fn lose(&self, action: &LoseResponse, claim: Claim, request: Request, case: &Case) -> Response {
@@ -185,8 +219,10 @@ impl Inject {
     async fn forward(&self, request: Request, case: &Case, claim: Option<Claim>) -> Response {
         let info = &case.subject.info;
         if info.verb != Verb::Watch {
+            // A dry run echoes whatever version it was sent.
+            let is_dry_run = request.uri().query().is_some_and(|raw| query::value(raw, "dryRun").is_some());
             let Ok(response) = self.inner.clone().call(request).await;
-            return self.history.read(case.shard, info, response);
+            return if is_dry_run { response } else { self.history.read(case.shard, info, response) };
         }
         let (head, body) = request.into_parts();
         let opening = Opening {
@@ -227,20 +263,10 @@ fn is_for(fault: &Fault, subject: &Subject) -> bool {
     applies && fault.matcher.fits(subject)
 }
 
-/// Applies `shape` to the tunnel if the request asks for one, and else to the response's body.
-fn filter<F>(request: &mut Request, shape: F) -> impl FnOnce(Response) -> Response + use<F>
-where
-    F: FnOnce(Body) -> Body + Send + 'static,
-{
-    let for_body = match headers::is_upgrade(request.headers()) {
-        true => {
-            Filters::add(request, shape);
-            None
-        }
-        false => Some(shape),
-    };
-    move |response| match for_body {
-        Some(shape) => response.map(shape),
-        None => response,
-    }
+/// Whether the fault's match or its answer depends on the name in the body of this create.
+fn needs_name(fault: &Fault, subject: &Subject) -> bool {
+    let responds = matches!(fault.action, Action::Request(RequestAction::Respond(_)));
+    subject.info.name.is_empty()
+        && fault.state() == State::Active
+        && (fault.matcher.has_names() || (responds && fault.matcher.fits(subject)))
 }

@@ -3,13 +3,13 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Invalid, Subject};
+use super::{Invalid, Subject, spec::given};
 use crate::api::{RequestInfo, Verb, WorkspacePath, event::ObjectMeta};
 
 const ANY: &str = "*";
 
 /// A request fits if it fits every key that is given, and a key if it fits any item.
-#[serde_with::skip_serializing_none]
+#[serde_with::apply(Option => #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct Match {
@@ -90,8 +90,9 @@ impl Match {
             let roots = ["/api/", "/apis/", "/clusters/", "/services/"];
             roots.iter().any(|root| root.starts_with(path) || path.starts_with(root))
         };
-        let excludes_verb = |except: &Self| {
-            *except == Self { verbs: except.verbs.clone(), ..Self::default() } && except.may_match(verb)
+        let is_in_its_group = |resource: &String| {
+            let group = resource.split('/').next().and_then(|resource| resource.split_once('.'));
+            group.is_none_or(|(_, group)| any(&self.api_groups, |wanted| is(wanted, group)))
         };
         any(&self.verbs, |wanted| *wanted == verb)
             && (self.continued != Some(true) || verb == Verb::List)
@@ -99,12 +100,41 @@ impl Match {
             && !(names_a_resource && matches!(verb, Verb::Post | Verb::Put | Verb::Head))
             && (!is_collection || any(&self.resources, |resource| !resource.contains('/')))
             && (!is_collection || any(&self.paths, leads_to_resources))
-            && !self.except.as_deref().is_some_and(excludes_verb)
+            && any(&self.resources, is_in_its_group)
+            && !self
+                .except
+                .as_ref()
+                .is_some_and(|except| except.covers(self, verb, is_collection || names_a_resource))
+    }
+
+    /// `true` only if every request with this verb that fits `other` fits this too.
+    fn covers(&self, other: &Self, verb: Verb, is_for_a_resource: bool) -> bool {
+        fn includes<T: PartialEq>(wide: &Option<Vec<T>>, narrow: &Option<Vec<T>>) -> bool {
+            wide.as_ref().is_none_or(|wide| {
+                narrow.as_ref().is_some_and(|narrow| narrow.iter().all(|item| wide.contains(item)))
+            })
+        }
+        let is_any = |items: &Option<Vec<String>>| is_for_a_resource && any(items, |item| item == ANY);
+        any(&self.verbs, |covered| *covered == verb)
+            && (is_any(&self.api_groups) || includes(&self.api_groups, &other.api_groups))
+            && (is_any(&self.resources) || includes(&self.resources, &other.resources))
+            && includes(&self.clusters, &other.clusters)
+            && includes(&self.namespaces, &other.namespaces)
+            && includes(&self.names, &other.names)
+            && includes(&self.paths, &other.paths)
+            && includes(&self.user_agents, &other.user_agents)
+            && self.continued.is_none_or(|continued| other.continued == Some(continued))
+            && self.resumes.is_none_or(|resumes| other.resumes == Some(resumes))
+            && self.except.is_none()
+    }
+
+    pub(super) fn has_names(&self) -> bool {
+        self.names.is_some() || self.except.as_ref().is_some_and(|except| except.has_names())
     }
 
     pub(crate) fn check(&self) -> Result<(), Invalid> {
         self.check_items()?;
-        let cause = "no request can fit all of it. Only a list is continued, only a list or watch resumes, \
+        let cause = "no request can fit all of it. `except` must leave something, only a list is continued, only a list or watch resumes, \
                      neither has a subresource, and post and put on a resource are called create and update";
         Invalid::unless(Verb::ALL.into_iter().any(|verb| self.may_match(verb)), "", cause)
     }
@@ -143,6 +173,11 @@ impl Match {
         }
         for path in self.paths.iter().flatten() {
             Invalid::unless(path.starts_with('/'), "paths", format!("{path:?} does not begin with a slash"))?;
+            Invalid::unless(
+                !path.contains('?'),
+                "paths",
+                format!("{path:?} has a query, which is never matched"),
+            )?;
         }
         self.except.as_ref().map_or(Ok(()), |except| except.check_items().map_err(|e| e.under("except")))
     }

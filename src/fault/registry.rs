@@ -100,17 +100,31 @@ impl Fault {
 
     /// Counts a match, and says whether the fault takes it.
     pub(super) fn offer(self: &Arc<Self>) -> Option<Claim> {
+        self.offer_or_stand_by().filter(|claim| claim.is_secured)
+    }
+
+    /// The same, but without budget the claim waits in case another goes back.
+    pub(super) fn offer_or_stand_by(self: &Arc<Self>) -> Option<Claim> {
         if self.ended.is_cancelled() {
             return None;
         }
         let mut tally = lock(&self.tally);
         tally.matched += 1;
         let (chance, share) = (tally.dice.f64(), tally.dice.f64());
-        let takes = tally.matched > self.spec.skip.unwrap_or(0)
-            && chance < self.spec.probability.unwrap_or(1.0)
-            && self.spec.count.is_none_or(|count| tally.claimed < count.get());
-        tally.claimed += u64::from(takes);
-        takes.then(|| Claim { fault: self.clone(), share, has_fired: false })
+        let takes =
+            tally.matched > self.spec.skip.unwrap_or(0) && chance < self.spec.probability.unwrap_or(1.0);
+        takes.then(|| Claim {
+            fault: self.clone(),
+            share,
+            is_secured: self.reserve(&mut tally),
+            has_fired: false,
+        })
+    }
+
+    fn reserve(&self, tally: &mut Tally) -> bool {
+        let has_budget = self.spec.count.is_none_or(|count| tally.claimed < count.get());
+        tally.claimed += u64::from(has_budget);
+        has_budget
     }
 }
 
@@ -119,10 +133,17 @@ pub(super) struct Claim {
     pub(super) fault: Arc<Fault>,
     /// A number from 0 to 1 that the seed decides.
     pub(super) share: f64,
+    is_secured: bool,
     has_fired: bool,
 }
 
 impl Claim {
+    /// Whether it has budget, or can get some now.
+    pub(super) fn secure(&mut self) -> bool {
+        self.is_secured = self.is_secured || self.fault.reserve(&mut lock(&self.fault.tally));
+        self.is_secured
+    }
+
     pub(super) fn fire(self, subject: &Subject) -> Arc<Fault> {
         self.fire_on(subject, None)
     }
@@ -150,7 +171,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if !self.has_fired {
+        if self.is_secured && !self.has_fired {
             lock(&self.fault.tally).claimed -= 1;
         }
     }

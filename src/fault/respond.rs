@@ -2,14 +2,22 @@
 
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-use super::action::{Code, Format, Respond};
+use super::{
+    Subject,
+    action::{Code, Format, Respond},
+};
 use crate::{
     api::{RequestInfo, Status, watch::Encoding},
     message::{Response, failure_response, in_stream_response},
 };
 
-pub(super) fn failure(action: &Respond, info: &RequestInfo, request: &HeaderMap) -> Response {
-    let mut status = Status::of_server(action.code.0, info);
+pub(super) fn failure(action: &Respond, subject: &Subject, request: &HeaderMap) -> Response {
+    let mut status = match (action.code.0, &subject.generate_name) {
+        (StatusCode::CONFLICT, prefix) if subject.info.name.is_empty() && !prefix.is_empty() => {
+            Status::no_unique_name(&subject.info, prefix)
+        }
+        (code, _) => Status::of_server(code, &subject.info),
+    };
     status.reason = action.reason.clone().unwrap_or(status.reason);
     status.message = action.message.clone().unwrap_or(status.message);
     if let Some(details) = &mut status.details {

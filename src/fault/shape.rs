@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use axum::body::BodyDataStream;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -23,25 +24,34 @@ pub(super) async fn broken() -> Result<Bytes, axum::Error> {
 }
 
 pub(super) fn throttle(body: Body, action: &Throttle, fault: Arc<Fault>) -> Body {
-    let rate = action.bytes_per_second.get();
-    let slice_len = rate.div_ceil(SLICES_PER_SECOND) as usize;
-    let start = (body.into_data_stream(), Bytes::new(), Instant::now(), fault);
-    Body::from_stream(stream::unfold(start, move |(mut source, mut rest, mut due, fault)| async move {
-        if rest.is_empty() {
-            match source.next().await? {
+    let (source, rate) = (body.into_data_stream(), action.bytes_per_second.get());
+    let start = Throttled { source, rate, rest: Bytes::new(), due: Instant::now(), fault };
+    Body::from_stream(stream::unfold(start, |mut state| async { Some((state.next().await?, state)) }))
+}
+
+struct Throttled {
+    source: BodyDataStream,
+    rate: u32,
+    /// Of the last chunk.
+    rest: Bytes,
+    due: Instant,
+    fault: Arc<Fault>,
+}
+
+impl Throttled {
+    async fn next(&mut self) -> Option<Result<Bytes, axum::Error>> {
+        if self.rest.is_empty() {
+            match self.source.next().await? {
                 // Silence earns no burst.
-                Ok(chunk) => (rest, due) = (chunk, due.max(Instant::now())),
-                Err(error) => return Some((Err(error), (source, rest, due, fault))),
+                Ok(chunk) => (self.rest, self.due) = (chunk, self.due.max(Instant::now())),
+                error => return Some(error),
             }
         }
-        let slice = rest.split_to(slice_len.min(rest.len()));
-        due += Duration::from_secs(slice.len() as u64) / rate;
-        if fault.ended.run_until_cancelled(sleep_until(due)).await.is_none() {
-            let whole = [slice, std::mem::take(&mut rest)].concat();
-            return Some((Ok(whole.into()), (source, rest, due, fault)));
-        }
-        Some((Ok(slice), (source, rest, due, fault)))
-    }))
+        let len = self.rest.len().min(self.rate.div_ceil(SLICES_PER_SECOND) as usize);
+        self.due += Duration::from_secs(len as u64) / self.rate;
+        let is_slowed = self.fault.ended.run_until_cancelled(sleep_until(self.due)).await.is_some();
+        Some(Ok(self.rest.split_to(if is_slowed { len } else { self.rest.len() })))
+    }
 }
 
 /// A body that is no longer than the limit passes whole, and costs the fault nothing.

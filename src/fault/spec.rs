@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use utoipa::ToSchema;
 
 use super::{Match, action::*};
-use crate::api::{FaultName, Verb, event::EventType};
+use crate::{
+    api::{FaultName, Verb, event::EventType},
+    duration,
+};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(10 * 60);
 
 /// What to match, exactly one action, and when to stop.
-#[serde_with::skip_serializing_none]
+#[serde_with::apply(Option => #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")])]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 #[schema(as = FaultSpec)]
@@ -50,9 +53,17 @@ pub(crate) struct Spec {
     #[schema(value_type = Option<u64>, minimum = 1)]
     pub(crate) count: Option<Count>,
     /// End after this long. Default: 10m.
-    #[serde(rename = "for", with = "crate::duration::optional")]
+    #[serde_with(skip_apply)]
+    #[serde(rename = "for", with = "crate::duration::optional", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>, example = "3m")]
     pub(crate) lifetime: Option<Duration>,
+}
+
+/// A key without a value is not taken for an absent one, which would widen a match to everything.
+pub(super) fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(value: D) -> Result<Option<T>, D::Error> {
+    let blank =
+        || D::Error::custom("the key has no value; give one, such as [a] or {}, or leave the key out");
+    Option::deserialize(value)?.map(Some).ok_or_else(blank)
 }
 
 /// Why a fault cannot work.
@@ -127,6 +138,13 @@ impl Spec {
         let is_a_chance = self.probability.is_none_or(|chance| (0.0..=1.0).contains(&chance));
         Invalid::unless(is_a_chance, "probability", "give a number from 0 to 1")?;
         Invalid::unless(!self.lifetime().is_zero(), "for", "a fault that ends at once can never act")?;
+        let after =
+            self.end_watch.as_ref().filter(|end| end.after_events.is_none()).and_then(|end| end.after);
+        let cause = format!(
+            "the fault ends first, after {}; give it a longer `for`",
+            duration::format(self.lifetime())
+        );
+        Invalid::unless(after.is_none_or(|after| after < self.lifetime()), "endWatch.after", cause)?;
         let matcher = self.matcher.clone().unwrap_or_default();
         matcher.check().map_err(|invalid| invalid.under("match"))?;
         check_action(&action, &matcher).map_err(|invalid| invalid.under(key))?;
@@ -187,6 +205,16 @@ mod tests {
             ("hang: {}, match: {except: {names: []}}", "match.except.names: an empty list"),
             ("hang: {}, match: {verbs: [get], continued: true}", "match: no request can fit"),
             ("hang: {}, match: {verbs: [post], resources: [pods]}", "match: no request can fit"),
+            ("hang: {}, match: {resources: }", "the key has no value"),
+            ("hang: , reset: {}", "the key has no value"),
+            ("hang: {}, match: {paths: ['/api?watch=1']}", "has a query"),
+            (
+                "hang: {}, match: {resources: [pods], except: {resources: [pods, nodes]}}",
+                "no request can fit",
+            ),
+            ("hang: {}, match: {apiGroups: [apps], resources: [jobs.batch]}", "no request can fit"),
+            ("stallWatch: {}, match: {except: {resources: ['*']}}", "fits no watch"),
+            ("endWatch: {after: 15m}", "endWatch.after: the fault ends first, after 10m"),
             ("hang: {}, probability: 1.5", "probability: give a number from 0 to 1"),
             ("hang: {}, for: 0s", "for: a fault that ends at once"),
             ("hang: {}, count: 0", "nonzero"),

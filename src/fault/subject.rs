@@ -8,6 +8,7 @@ use super::Fault;
 use crate::{
     api::{ClusterName, RequestInfo, Scope, WorkspacePath, headers::AUDIT_ID, query::unescape},
     classify::Classified,
+    message::BufferedObject,
 };
 
 /// Is told of each injection into the request whose extensions hold it.
@@ -18,6 +19,8 @@ pub(crate) struct Witness(pub(crate) Arc<dyn Fn(&Fault) + Send + Sync>);
 pub(crate) struct Subject {
     /// With the name that the body of a create gives.
     pub(crate) info: RequestInfo,
+    /// Likewise.
+    pub(super) generate_name: String,
     pub(crate) scope: Scope,
     /// The name behind `scope`, if the gate knows it.
     pub(crate) cluster: Option<ClusterName>,
@@ -38,12 +41,21 @@ impl Subject {
         };
         Self {
             info: classified.info.clone(),
+            generate_name: String::new(),
             scope: classified.address.scope.clone(),
             cluster,
             path: unescape(head.uri.path()).unwrap_or_default().into(),
             user_agent: header(USER_AGENT),
             audit_id: header(AUDIT_ID),
             witness: head.extensions.get().cloned(),
+        }
+    }
+
+    /// Only its body says what a create is about.
+    pub(crate) fn name_after(&mut self, object: &BufferedObject) {
+        if let Some(metadata) = object.metadata.as_ref().filter(|_| self.info.name.is_empty()) {
+            self.info.name = metadata.name.as_str().into();
+            self.generate_name.clone_from(&metadata.generate_name);
         }
     }
 

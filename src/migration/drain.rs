@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use http::StatusCode;
 use http_body::{Body as _, Frame, SizeHint};
 use tokio::{
-    sync::oneshot,
+    sync::{Mutex, OwnedMutexGuard, oneshot},
     time::{sleep, timeout},
 };
 
@@ -66,19 +66,31 @@ impl http_body::Body for Upload {
     }
 }
 
+/// In a write's extensions. While a lower layer postpones the write, its time as an orphan does not run.
+#[derive(Clone, Default)]
+pub(crate) struct Postponement(Arc<Mutex<()>>);
+
+impl Postponement {
+    pub(crate) fn begin(&self) -> Option<OwnedMutexGuard<()>> {
+        self.0.clone().try_lock_owned().ok()
+    }
+}
+
 /// Sees a write through, even if its client leaves. A cancelled write may still commit, at a moment
 /// that the gate would never learn.
 pub(super) async fn see_through(
     write: impl Future<Output = Response> + Send + 'static,
-    ticket: Ticket,
+    (ticket, postponement): (Ticket, Postponement),
 ) -> Response {
     let (mut sender, receiver) = oneshot::channel();
     tokio::spawn(async move {
         let abandoned = async {
             sender.closed().await;
+            drop(postponement.0.lock().await);
             sleep(ORPHAN_TIMEOUT).await;
         };
         let response = tokio::select! {
+            biased;
             response = write => response,
             () = abandoned => return,
         };
@@ -140,5 +152,27 @@ impl Coordinator {
             let writes = self.entries_of(cluster, |entry| entry.kind == Kind::Write).len();
             Err(ChangeError::StillDraining { cluster: cluster.clone(), writes, limit })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{api::Scope, traffic::Traffic};
+
+    #[tokio::test(start_paused = true)]
+    async fn an_orphan_is_given_up_only_once_it_has_been_at_the_shard_for_its_time() {
+        let (ticket, postponement) =
+            (Traffic::default().register(Scope::Unnamed, Kind::Write, 0), Postponement::default());
+        let (entry, postponed, began) =
+            (ticket.entry.clone(), postponement.begin(), tokio::time::Instant::now());
+        let write = async {
+            sleep(2 * ORPHAN_TIMEOUT).await;
+            drop(postponed);
+            std::future::pending().await
+        };
+        assert!(timeout(Duration::from_secs(1), see_through(write, (ticket, postponement))).await.is_err());
+        entry.finished().await;
+        assert_eq!(began.elapsed(), 3 * ORPHAN_TIMEOUT);
     }
 }

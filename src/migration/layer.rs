@@ -6,7 +6,7 @@ use futures_util::future::{BoxFuture, Either};
 use http::StatusCode;
 
 use super::{
-    Admission,
+    Admission, Postponement,
     admission::{Outcome, Pass},
     drain,
     gate::{self, Verdict},
@@ -82,7 +82,9 @@ async fn forward(mut request: Request, mut inner: impl Handler, pass: Box<Pass>)
         Filters::add(&mut request, |messages| ledger.read_websocket(messages));
     }
     request.extensions_mut().insert(route);
-    if let Some(ticket) = &write {
+    let write = write.map(|ticket| (ticket, Postponement::default()));
+    if let Some((ticket, postponement)) = &write {
+        request.extensions_mut().insert(postponement.clone());
         request = request.map(|body| drain::watch_upload(body, ticket));
     }
     let sent = inner.call(request);
@@ -94,7 +96,7 @@ async fn forward(mut request: Request, mut inner: impl Handler, pass: Box<Pass>)
         }
     };
     let answered = match write {
-        Some(ticket) => Either::Left(drain::see_through(answered, ticket)),
+        Some(write) => Either::Left(drain::see_through(answered, write)),
         None => Either::Right(answered),
     };
     let response = match stream {

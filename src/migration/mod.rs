@@ -19,6 +19,7 @@ mod stream;
 
 pub(crate) use admission::Admission;
 pub(crate) use coordinator::{ChangeError, Coordinator, LiveCounts};
+pub(crate) use drain::Postponement;
 pub(crate) use layer::MigrationGate;
 use settings::WatchExpiry;
 pub(crate) use settings::{KCP_BYPASS_GROUP, Settings};

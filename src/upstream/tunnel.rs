@@ -20,10 +20,10 @@ use tracing::debug;
 use crate::{
     message::{Body, BoxError, Request},
     sync::lock,
-    traffic::Ticket,
+    traffic::{Kind, Ticket},
 };
 
-/// How long one side of a filtered tunnel may go on after the other has closed.
+/// How long one side of a filtered watch may go on after the other has closed.
 const LAST_WORDS: Duration = Duration::from_millis(500);
 
 type Filter = Box<dyn FnOnce(Body) -> Body + Send>;
@@ -44,13 +44,13 @@ pub(super) async fn run(client: OnUpgrade, shard: OnUpgrade, filters: Filters, t
     tokio::select! {
         biased;
         _ = ticket.ending() => {}
-        result = copy(client, shard, filters) => if let Err(error) = result {
+        result = copy(client, shard, filters, ticket.entry.kind) => if let Err(error) = result {
             debug!(%error, "tunnel broke");
         },
     }
 }
 
-async fn copy(client: OnUpgrade, shard: OnUpgrade, filters: Vec<Filter>) -> Result<(), BoxError> {
+async fn copy(client: OnUpgrade, shard: OnUpgrade, filters: Vec<Filter>, kind: Kind) -> Result<(), BoxError> {
     let (client, shard) = tokio::try_join!(client, shard)?;
     let (mut client, mut shard) = (TokioIo::new(client), TokioIo::new(shard));
     if filters.is_empty() {
@@ -74,6 +74,10 @@ async fn copy(client: OnUpgrade, shard: OnUpgrade, filters: Vec<Filter>) -> Resu
         }
         to_shard.shutdown().await
     };
+    if kind != Kind::Watch {
+        tokio::try_join!(down, up)?;
+        return Ok(());
+    }
     let (mut down, mut up) = (pin!(down), pin!(up));
     // A filter may also hold back the shard's close, so the client's close must do.
     tokio::select! {

@@ -7,7 +7,7 @@ use tokio::process::Command;
 use crate::support::{
     assert_contains,
     gate::{Gate, config, shardgate},
-    kube::tool,
+    kube::path_with_tools,
     mock::Mock,
     process::{Background, free_port, run},
 };
@@ -130,7 +130,7 @@ async fn the_lines_that_the_demo_prints_work() {
         "HTTP/1.1 429",
     ];
     assert_eq!(lines.clone().count(), expected.len());
-    let path = format!("{}:{}", tool("kubectl").parent().unwrap().display(), std::env::var("PATH").unwrap());
+    let path = path_with_tools();
     for (line, expected) in lines.zip(expected) {
         assert_contains(
             &run(Command::new("sh").args(["-c", line]).env("PATH", &path).env("HOME", dir.path())).await.ok(),

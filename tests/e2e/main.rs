@@ -13,6 +13,7 @@ mod forwarding;
 mod hold;
 mod matrix;
 mod real;
+mod rehearsals;
 mod routing;
 mod state;
 mod streams;

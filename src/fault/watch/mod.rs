@@ -24,7 +24,7 @@ use super::{
 use crate::{
     api::{
         ResourceVersion, Status,
-        event::Event,
+        event::{Event, EventType},
         splitter::{Piece, Splitter, Wire},
     },
     message::Body,
@@ -69,7 +69,6 @@ impl Opening {
             let mut watch = watch?;
             Some(match watch.step().await {
                 Step::Send(bytes) => (stream::iter([Ok(bytes)]).left_stream(), Some(watch)),
-                // Dropping the watch releases the shard's side.
                 Step::Finish(rest) => (rest.right_stream(), None),
             })
         });
@@ -129,8 +128,11 @@ impl Watch {
         loop {
             self.update_faults();
             if let Some(index) = self.endings.iter().position(Ending::is_due) {
-                let ending = self.endings.swap_remove(index);
-                return Step::Finish(self.end(ending));
+                let mut ending = self.endings.remove(index);
+                if ending.claim.secure() {
+                    return Step::Finish(self.end(ending));
+                }
+                continue;
             }
             if !self.stalls.is_empty() {
                 self.wait(false).await;
@@ -187,16 +189,15 @@ impl Watch {
         for fault in &faults[faults.partition_point(|fault| fault.serial <= self.context.offered)..] {
             self.context.offered = fault.serial;
             if matches!(fault.action, Action::Watch(_))
-                && !self.endings.iter().any(Ending::is_due)
                 && fault.matcher.fits(&self.context.subject)
-                && let Some(claim) = fault.offer()
+                && let Some(claim) = fault.offer_or_stand_by()
             {
                 self.adopt(claim);
             }
         }
     }
 
-    fn adopt(&mut self, claim: Claim) {
+    fn adopt(&mut self, mut claim: Claim) {
         match claim.fault.action.clone() {
             Action::Watch(WatchAction::End(action)) => {
                 let after = action.after.or(action.after_events.is_none().then(Default::default));
@@ -206,7 +207,7 @@ impl Watch {
                     action,
                 });
             }
-            _ => self.stalls.push(claim.fire(&self.context.subject)),
+            _ => self.stalls.extend(claim.secure().then(|| claim.fire(&self.context.subject))),
         }
     }
 
@@ -230,7 +231,11 @@ impl Watch {
     async fn enqueue(&mut self, Piece { bytes, event }: Piece) {
         let is_change = event.as_ref().is_some_and(|event| event.kind.is_change());
         let version = event.as_ref().and_then(|event| event.object.version());
-        version.iter().for_each(|version| self.context.timeline.note(version));
+        // The objects that a watch begins with carry the versions of their last changes, not the present one.
+        let is_news = event.as_ref().is_some_and(|event| {
+            event.kind != EventType::Added || !self.context.subject.info.begins_with_state
+        });
+        version.iter().filter(|_| is_news).for_each(|version| self.context.timeline.note(version));
         let mut queued = Queued { bytes, is_change, version, delay: None };
         let mut copies = 1;
         if let Some(event) = event {
@@ -241,6 +246,10 @@ impl Watch {
                 None => {}
             }
             self.context.generations.note(&event);
+        }
+        if copies > 0 && (queued.delay.is_some() || !self.queue.is_empty()) {
+            // A slice would keep the splitter's whole buffer alive, uncounted.
+            queued.bytes = Bytes::copy_from_slice(&queued.bytes);
         }
         self.queued_bytes += copies * (queued.bytes.len() + OVERHEAD);
         self.queue.extend(std::iter::repeat_n(queued, copies));

@@ -82,7 +82,7 @@ async fn each_action_changes_what_arrives_and_when() {
         (&["endWatch: {how: reset, after: 1500ms}"], "1@1 cut@1"),
         (&["endWatch: {afterEvents: 3}"], "1@1 2@2 3@3 4@4 end@4"),
         (&["endWatch: {afterEvents: 1, after: 1h}"], "1@1 end@1"),
-        (&["endWatch: {after: 2500ms}, for: 2s"], "1@1 2@2 3@3 4@4 end@4"),
+        (&["endWatch: {after: 2500ms, afterEvents: 9}, for: 2s"], "1@1 2@2 3@3 4@4 end@4"),
         (&["endWatch: {how: expire, afterEvents: 2}"], "1@1 2@2 too old resource version: 2 (3)@2 end@2"),
         (&["endWatch: {how: expire, linger: true}, for: 9s"], "too old resource version: 0 (1)@0 end@9"),
         (&["stallWatch: {}, for: 60s"], "1@61 2@62 3@63 4@64 end@64"),
@@ -114,6 +114,25 @@ async fn delayed_events_stop_being_read_at_the_bound_and_none_is_lost() {
         assert_eq!(watch.next().await.unwrap().unwrap(), event("ADDED", version));
     }
     assert!(watch.next().await.is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_event_does_not_keep_its_neighbours_in_memory() {
+    let faults = Faults::new();
+    add(&faults, "f", "delayEvents: {duration: 1m, types: [ADDED]}").unwrap();
+    let chunk = [event("ADDED", 1), event("DELETED", 2)].concat().into_bytes();
+    let watch = open(&faults, stream::iter([chunk]).chain(stream::pending()));
+    assert_eq!(watch.take(2).map(|event| event.unwrap().is_unique()).collect::<Vec<_>>().await, [true, true]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_count_ends_that_many_watches_even_if_the_chosen_one_leaves() {
+    let faults = Faults::new();
+    add(&faults, "f", "endWatch: {after: 2500ms}, count: 1").unwrap();
+    let [mut chosen, second, third] = [(); 3].map(|()| open(&faults, ticking(&["ADDED"; 4])));
+    let leave = async move { drop(chosen.next().await) };
+    let ((), second, third) = tokio::join!(biased; leave, transcript(second), transcript(third));
+    assert_eq!([second, third], ["1@1 2@2 end@2", "1@1 2@2 3@3 4@4 end@4"]);
 }
 
 proptest! {

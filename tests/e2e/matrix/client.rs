@@ -8,8 +8,8 @@ use tokio::process::Command;
 use crate::support::{http::Client, kube::Kubectl, process::Background};
 
 #[derive(Clone, Copy)]
-pub(super) struct Library {
-    pub(super) name: &'static str,
+pub(crate) struct Library {
+    pub(crate) name: &'static str,
     /// The longest that the library can wait by its own rules, in seconds, after a short closure and
     /// after a 5 s one.
     pub(super) retry_delay: [f64; 2],
@@ -45,7 +45,7 @@ const LIBRARIES: [Library; 10] = [
 
 impl Library {
     /// Those that `scripts/matrix` has built and chosen.
-    pub(super) fn chosen() -> Vec<Self> {
+    pub(crate) fn chosen() -> Vec<Self> {
         let names = std::env::var("MATRIX_CLIENTS").expect("run scripts/matrix");
         names.split_whitespace().map(Self::named).collect()
     }
@@ -60,7 +60,7 @@ impl Library {
 }
 
 /// A file that `scripts/build-clients` has written.
-pub(super) fn launcher(name: &str) -> PathBuf {
+pub(crate) fn launcher(name: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("MATRIX_DIR").expect("run scripts/matrix")).join(name)
 }
 

@@ -2,7 +2,7 @@
 //! `scripts/matrix` builds the clients and runs this.
 
 mod cell;
-mod client;
+pub(crate) mod client;
 mod faults;
 mod lease;
 mod relay;

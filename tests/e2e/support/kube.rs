@@ -26,6 +26,11 @@ pub(crate) fn tool(name: &str) -> PathBuf {
     found.unwrap_or_else(|| panic!("{name} is missing; scripts/test installs it"))
 }
 
+/// A `PATH` on which kubectl is found.
+pub(crate) fn path_with_tools() -> String {
+    format!("{}:{}", tool("kubectl").parent().unwrap().display(), std::env::var("PATH").unwrap())
+}
+
 /// Its users' tokens are `<name>-token`:
 /// `root` is in `system:masters`; `alice`, `bob` and `client0` to `client9` are in `devs`, who may do anything to ConfigMaps;
 /// `migrator` is in the bypass group, which may too; `actor` may impersonate; `auditee` is audited.

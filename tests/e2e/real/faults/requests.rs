@@ -63,6 +63,28 @@ async fn a_delayed_write_is_stored_late_and_a_drain_waits_for_it() {
 
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_large_delayed_write_is_stored_after_its_client_has_left() {
+    let site = Site::with_faults().await;
+    site.gate.fault("delay: {duration: 1h}").await;
+    // More than the stream's window, so the last of it is asked for only if the gate reads.
+    let (feed, body) = crate::support::mock::Feed::new();
+    let large = json!({"metadata": {"name": "a"}, "data": {"k": "x".repeat(900_000)}}).to_string();
+    let upload = async move {
+        for chunk in large.as_bytes().chunks(8192) {
+            feed.send(chunk.to_vec()).await;
+        }
+        drop(feed);
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    };
+    tokio::select! {
+        answer = site.alice.begin("POST", &site.configmaps, body) => panic!("{answer:?}"),
+        () = upload => site.gate.clear_faults().await,
+    }
+    until("the write", async || site.stored().await == "a").await;
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn a_hung_write_is_never_stored_and_holds_up_no_drain() {
     let site = Site::with_faults().await;
     for client in protocols(&site.alice) {
@@ -167,6 +189,8 @@ async fn a_stale_list_is_the_servers_own_earlier_state() {
     for name in ["gone", "kept"] {
         site.alice.send("POST", &site.configmaps, named(name)).await.ok();
     }
+    let dry = json!({"metadata": {"name": "dry", "resourceVersion": "99999999"}});
+    site.alice.send("POST", &format!("{}?dryRun=All", site.configmaps), dry).await.ok();
     let then = site.alice.get(&site.configmaps).await.ok();
     let seen = Instant::now();
     tokio::time::sleep(Duration::from_secs(2)).await;

@@ -18,7 +18,8 @@ enum Watch {
 }
 
 fn of_json(event: &Value) -> String {
-    let name = event["object"]["metadata"]["name"].as_str().unwrap_or_default();
+    let object = event["object"].pointer("/rows/0/object").unwrap_or(&event["object"]);
+    let name = object["metadata"]["name"].as_str().unwrap_or_default();
     format!("{} {name}", event["type"].as_str().unwrap())
 }
 
@@ -176,9 +177,9 @@ async fn nothing_overtakes_a_delayed_event() {
     site.create("slow").await;
     site.create("fast").await;
     assert_eq!(site.stored().await, "fast slow");
-    for watch in &mut watches.0 {
-        assert_eq!(watch.next().await, "ADDED slow");
-        assert!(began.elapsed() >= Duration::from_millis(700));
+    let arrivals = watches.0.iter_mut().map(async |watch| (watch.next().await, began.elapsed()));
+    for (event, after) in futures_util::future::join_all(arrivals).await {
+        assert!(event == "ADDED slow" && after >= Duration::from_millis(700), "{event} {after:?}");
     }
     watches.expect(&["ADDED fast"]).await;
 }
@@ -201,12 +202,14 @@ async fn status_only_picks_changes_that_leave_the_generation_alone() {
     let target =
         format!("{widgets}?watch=1&resourceVersion={}", version(&site.alice.get(&widgets).await.ok()));
     let (plain, websocket) = (site.alice.open(&target).await, site.alice.open_websocket(&target).await);
-    let mut watches = Watches(vec![Watch::Json(plain), Watch::WebSocket(websocket)]);
+    let table =
+        site.alice.header("accept", "application/json;as=Table;g=meta.k8s.io;v=v1").open(&target).await;
+    let mut watches = Watches(vec![Watch::Json(plain), Watch::WebSocket(websocket), Watch::Json(table)]);
     site.gate.fault("dropEvents: {statusOnly: true}").await;
     for (name, part, to) in [("a", "status", 2), ("b", "spec", 3), ("b", "status", 4), ("a", "spec", 5)] {
         change(name, part, to).await;
     }
     watches.expect(&["MODIFIED b", "MODIFIED a"]).await;
-    assert_eq!(site.gate.fault_counts("f").await, [4, 4]);
+    assert_eq!(site.gate.fault_counts("f").await, [6, 6]);
     assert_eq!(site.a.root.get(&format!("{widgets}/b")).await.ok()["status"]["n"], 4);
 }

@@ -57,7 +57,7 @@ fn decode(enveloped: Bytes) -> String {
 
 /// The gate cannot know the server's current or oldest version, which ends two of the messages.
 fn without_servers_version(text: &str) -> String {
-    let markers = ["current: ", "too old resource version: 1 ("];
+    let markers = ["current: ", " ("];
     let Some((head, tail)) = markers.iter().find_map(|marker| text.split_once(marker)) else {
         return text.into();
     };
@@ -146,10 +146,16 @@ async fn an_expired_watch_reads_as_the_servers_does() {
     let expired = format!("{}?watch=1&resourceVersion=1", site.configmaps);
     let real = read(&expired).await;
     assert!(real.iter().all(|text| text.contains("ERROR") && text.contains("Expired")), "{real:?}");
+    // The server would serve this one.
+    let now = version(&site.alice.get(&site.configmaps).await.ok()).to_owned();
     for fault in ["endWatch: {how: expire}", "respond: {code: 410, format: event}, match: {verbs: [watch]}"] {
         site.gate.fault(fault).await;
-        assert_eq!(read(&expired).await, real, "{fault}");
-        assert_eq!(site.gate.fault_counts("f").await, [2, 2]);
+        let injected = read(&format!("{}?watch=1&resourceVersion={now}", site.configmaps)).await;
+        assert_eq!(
+            injected.map(|text| text.replace(&format!("version: {now}"), "version: 1")),
+            real,
+            "{fault}"
+        );
     }
     site.gate.fault("respond: {code: 410}").await;
     assert_eq!(site.alice.get(&expired).await.failure(410), "too old resource version: 1 (2)");

@@ -1,0 +1,9 @@
+version: 1
+description: The client's version is ahead of the server's, which says so without the cause.
+steps:
+  - require: {match: {verbs: [watch]}, within: 60s}
+  - sleep: 2s
+  - fault: {name: behind, match: {resumes: true}, respond: {code: 504, causes: false}}
+  - fault: {name: cut, match: {verbs: [watch]}, endWatch: {how: close}, for: 100ms}
+  # Longer than client-go's own ten retries.
+  - sleep: 25s

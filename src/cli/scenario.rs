@@ -1,0 +1,26 @@
+//! `shardgate scenario`.
+
+use super::output;
+use crate::rehearsal::scenario::{BUILTIN, builtin, description};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Show the built-in scenarios
+    List,
+    /// Print a built-in scenario's file, to copy and edit
+    #[command(alias = "print")]
+    Show {
+        /// The scenario
+        name: String,
+    },
+}
+
+pub(super) fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Show { name } => output::print(builtin(&name)?.trim_end()),
+        Command::List => {
+            let rows = BUILTIN.iter().map(|(name, _)| Ok([name.to_string(), description(name)?]));
+            output::print(&output::table(["NAME", "WHAT HAPPENS"], rows.collect::<anyhow::Result<Vec<_>>>()?))
+        }
+    }
+}

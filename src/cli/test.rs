@@ -1,0 +1,187 @@
+//! `shardgate test`.
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    io::{self, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::Arc,
+};
+
+use anyhow::Context;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    output::{self, Progress},
+    runtime,
+    serve::stop_signal,
+};
+use crate::{
+    fault::Match,
+    rehearsal::{
+        self, Audience, Cluster, Outcome, Stage, Verdict, report,
+        scenario::{Fitting, ObjectName, Scenario},
+    },
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Exit status: 0 passed, 1 findings, 2 could not run.\n\n\
+    Example:\n  shardgate test --scenario list-outage --report report.html -- ./my-controller")]
+pub(super) struct Args {
+    /// A built-in scenario (see `shardgate scenario list`) or a file; may be repeated
+    #[arg(long, value_name = "NAME|FILE", required = true)]
+    scenario: Vec<PathBuf>,
+    /// The cluster to test against [default: KUBECONFIG, or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Its context [default: the current one]
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+    /// Narrow every match that names no resources to these, such as configmaps,deployments.apps
+    #[arg(long, value_delimiter = ',', value_parser = resource)]
+    resource: Option<Vec<String>>,
+    /// For status-only: the object whose status changes
+    #[arg(long, value_name = "RESOURCE/[NAMESPACE/]NAME")]
+    object: Option<ObjectName>,
+    /// For status-only: what to merge into that status, such as '{"phase": "Ready"}'
+    #[arg(long, value_name = "JSON", value_parser = status)]
+    status: Option<serde_json::Map<String, serde_json::Value>>,
+    /// Write the findings as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Write a JUnit report
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Write an HTML report with a timeline
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Send COMMAND's output to this file [default: standard error]
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// The client. Its KUBECONFIG leads through the gate
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+fn resource(text: &str) -> Result<String, String> {
+    let matcher = Match { resources: Some(vec![text.into()]), ..Match::default() };
+    matcher.check().map(|()| text.into()).map_err(|invalid| invalid.cause)
+}
+
+fn status(text: &str) -> Result<serde_json::Map<String, serde_json::Value>, &'static str> {
+    serde_saphyr::from_str(text).map_err(|_| r#"give a JSON object, such as '{"phase": "Ready"}'"#)
+}
+
+pub(super) fn run(args: &Args) -> ExitCode {
+    let verdict = try_run(args).unwrap_or_else(|error| {
+        output::note(format_args!("error: {error:#}"));
+        Verdict::CouldNotRun
+    });
+    ExitCode::from(verdict as u8)
+}
+
+fn try_run(args: &Args) -> anyhow::Result<Verdict> {
+    // First, so that a bad path costs no run, and so that no earlier run's report is taken for this one's.
+    let [json, junit, html] =
+        [&args.json, &args.junit, &args.report].map(|path| path.as_deref().map(create).transpose());
+    let files = [json?, junit?, html?];
+    let program = Path::new(&args.command[0]);
+    let mut subject = program.file_name().unwrap_or_default().display().to_string();
+    let outcomes = match runtime(Some(2))?.block_on(play_all(args, &mut subject)) {
+        Ok(outcomes) => {
+            // The reports matter more than a reader that has left.
+            let _ = output::print(&report::text::render(&outcomes));
+            outcomes
+        }
+        Err(error) => {
+            output::note(format_args!("error: {error:#}"));
+            args.scenario
+                .iter()
+                .map(|source| Outcome::unplayed(source.display().to_string(), &error))
+                .collect()
+        }
+    };
+    let renderers: [&dyn Fn(&[Outcome]) -> String; 3] =
+        [&report::json::render, &report::junit::render, &|outcomes| report::html::render(outcomes, &subject)];
+    for ((mut file, path), render) in
+        files.into_iter().zip(renderers).filter_map(|(file, render)| Some((file?, render)))
+    {
+        file.write_all(render(&outcomes).as_bytes())
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(Verdict::of_all(&outcomes))
+}
+
+fn create(path: &Path) -> anyhow::Result<(File, &Path)> {
+    Ok((File::create(path).with_context(|| format!("cannot write {}", path.display()))?, path))
+}
+
+async fn play_all(args: &Args, subject: &mut String) -> anyhow::Result<Vec<Outcome>> {
+    let fitting = Fitting {
+        resources: args.resource.clone(),
+        object: args.object.clone(),
+        status: args.status.clone(),
+    };
+    let scenarios: Vec<_> =
+        args.scenario.iter().map(|source| Scenario::load(source, &fitting)).collect::<Result<_, _>>()?;
+    let log = args.log.as_deref().map(create).transpose()?.map(|(file, _)| file);
+    let cluster = Cluster::find(args.kubeconfig.clone(), args.context.clone()).await?;
+    output::note(format_args!("context {:?}, at {}", cluster.context, cluster.server()));
+    *subject = format!("{subject} in context {}, on {:.0}", cluster.context, jiff::Timestamp::now());
+    cluster.check().await?;
+
+    let audience = Arc::new(Console { progress: Progress::new(), log });
+    let stage = Stage { cluster, command: args.command.clone(), audience, interrupted: interruption()? };
+    let mut outcomes = Vec::new();
+    for scenario in &scenarios {
+        if stage.interrupted.is_cancelled() {
+            outcomes.push(Outcome::unplayed(scenario.name.clone(), &anyhow::anyhow!("interrupted")));
+            continue;
+        }
+        stage.audience.say(
+            format!("scenario {}: {}", scenario.name, scenario.description).trim_end_matches([':', ' ']),
+        );
+        outcomes.push(rehearsal::play(&stage, scenario).await);
+    }
+    Ok(outcomes)
+}
+
+/// COMMAND has its own process group, so a terminal's signals reach only this process.
+fn interruption() -> io::Result<CancellationToken> {
+    let (token, stop) = (CancellationToken::new(), stop_signal()?);
+    let (mut hang_up, mut quit) = (signal(SignalKind::hangup())?, signal(SignalKind::quit())?);
+    let cancel = token.clone().drop_guard();
+    tokio::spawn(async move {
+        tokio::select! {
+            () = stop => drop(cancel),
+            _ = hang_up.recv() => drop(cancel),
+            _ = quit.recv() => drop(cancel),
+        }
+    });
+    Ok(token)
+}
+
+struct Console {
+    progress: Progress,
+    log: Option<File>,
+}
+
+impl Audience for Console {
+    fn say(&self, line: &str) {
+        self.progress.above(|| output::note(line));
+    }
+
+    fn status(&self, line: String) {
+        self.progress.show(line);
+    }
+
+    fn output(&self, bytes: &[u8]) {
+        // The run goes on without its log.
+        let _ = match self.log.as_ref() {
+            Some(mut log) => log.write_all(bytes),
+            None => self.progress.above(|| io::stderr().write_all(bytes)),
+        };
+    }
+}

@@ -1,0 +1,137 @@
+//! The cluster behind the gate, as a run reaches it directly.
+
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use http::{Method, StatusCode, header::CONTENT_TYPE};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::scenario::StatusChange;
+use crate::{
+    api::{event::Failure, watch::Encoding},
+    config::kubeconfig::{self, Source},
+    files,
+    identity::Caller,
+    message::{Body, MAX_BODY_BYTES, read_body},
+    record::printable,
+    upstream::Shard,
+};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub(crate) struct Cluster {
+    pub(crate) context: String,
+    pub(super) source: Source,
+    namespace: String,
+    shard: Shard,
+}
+
+impl Cluster {
+    /// Without `file`, by kubectl's rules: the files in `KUBECONFIG` that exist, or else `~/.kube/config`.
+    pub(crate) async fn find(file: Option<PathBuf>, context: Option<String>) -> anyhow::Result<Self> {
+        let listed = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
+        let candidates: Vec<_> = match (file, listed) {
+            (Some(file), _) => vec![file],
+            (None, Some(list)) => {
+                std::env::split_paths(&list).filter(|file| !file.as_os_str().is_empty()).collect()
+            }
+            (None, None) => vec![std::env::home_dir().unwrap_or_default().join(".kube/config")],
+        };
+        let files: Vec<_> = candidates
+            .iter()
+            .filter(|file| file.exists())
+            .map(std::path::absolute)
+            .collect::<Result<_, _>>()?;
+        ensure!(
+            !files.is_empty(),
+            "there is no kubeconfig at {candidates:?}; name one with --kubeconfig or KUBECONFIG"
+        );
+        let source = Source { files, context };
+        let kubeconfig::Loaded { context, namespace, shard } = source.load().await?;
+        Ok(Self { context, source, namespace, shard })
+    }
+
+    pub(crate) fn server(&self) -> String {
+        self.shard.origin.to_string()
+    }
+
+    /// That it answers, and accepts the credential.
+    pub(crate) async fn check(&self) -> anyhow::Result<()> {
+        self.get::<Value>("/api").await.map(drop).context("the cluster cannot be used")
+    }
+
+    /// The `KUBECONFIG` that leads past the gate. Of several files, the first sets the current context.
+    pub(super) fn direct_kubeconfig(&self, dir: &Path) -> anyhow::Result<OsString> {
+        let mut files = self.source.files.clone();
+        if let Some(context) = &self.source.context {
+            let choice = json!({"apiVersion": "v1", "kind": "Config", "current-context": context});
+            files.insert(0, dir.join("context"));
+            files::replace(&files[0], choice.to_string().as_bytes())?;
+        }
+        Ok(std::env::join_paths(files)?)
+    }
+
+    /// `resource` has its group, unless that is the core group.
+    pub(super) async fn set_status(&self, resource: &str, change: &StatusChange) -> anyhow::Result<()> {
+        let (plural, root) = match resource.split_once('.') {
+            None => (resource, "/api/v1".into()),
+            Some((plural, group)) => {
+                let preferred = self.get::<APIGroup>(&format!("/apis/{group}")).await?.preferred_version;
+                (plural, format!("/apis/{}", preferred.unwrap_or_default().group_version))
+            }
+        };
+        let served = self.get::<APIResourceList>(&root).await?.resources;
+        let Some(status) = served.iter().find(|served| served.name == format!("{plural}/status")) else {
+            bail!(
+                "{root} has no {plural}/status; give the plural and group of a resource with a status subresource"
+            );
+        };
+        let namespace = change.object.namespace.as_ref().unwrap_or(&self.namespace);
+        let scope = if status.namespaced { format!("/namespaces/{namespace}") } else { String::new() };
+        let path = format!("{root}{scope}/{plural}/{}/status", change.object.name);
+        let before: Value = self.get(&path).await?;
+        let after: Value =
+            self.call(Method::PATCH, &path, json!({"status": change.status}).to_string().into()).await?;
+        ensure!(
+            before["status"] != after["status"],
+            "the status is as it was, so the client has nothing to notice; give another, with fields of its schema"
+        );
+        Ok(())
+    }
+
+    async fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
+        self.call(Method::GET, path, Body::empty()).await
+    }
+
+    /// No error quotes an object.
+    async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Body) -> anyhow::Result<T> {
+        let request = http::Request::builder().method(method).uri(path);
+        let request = request.header(CONTENT_TYPE, "application/merge-patch+json").body(body)?;
+        let exchange = async {
+            let response =
+                self.shard.send(request, Caller::Borrower).await.map_err(|error| anyhow!("it {error}"))?;
+            let code = response.status();
+            anyhow::Ok((
+                code,
+                read_body(response.into_body(), MAX_BODY_BYTES).await.map_err(|error| anyhow!(error))?,
+            ))
+        };
+        let silent = |_| anyhow!("it did not answer within {CALL_TIMEOUT:?}");
+        let (code, body) = tokio::time::timeout(CALL_TIMEOUT, exchange).await.map_err(silent)??;
+        if code != StatusCode::OK {
+            let failure =
+                Failure::read(Encoding::Json, &body).filter(|_| code != StatusCode::UNPROCESSABLE_ENTITY);
+            let cause =
+                failure.map(|failure| format!(": {}", printable(&failure.message))).unwrap_or_default();
+            bail!("it answered {path} with {code}{cause}");
+        }
+        serde_json::from_slice(&body)
+            .map_err(|_| anyhow!("its answer to {path} is not a Kubernetes API server's"))
+    }
+}

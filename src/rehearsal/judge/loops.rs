@@ -1,0 +1,91 @@
+//! Requests that come back too fast.
+
+use std::time::Duration;
+
+use super::{Finding, Kind};
+use crate::{
+    api::Verb,
+    duration,
+    record::{End, Exchange},
+};
+
+/// Attempts a second.
+const HOT_RATE: f64 = 10.0;
+/// A loop must keep up that rate for this long, or for this many attempts.
+const HOT_SPAN: Duration = Duration::from_secs(2);
+const HOT_ATTEMPTS: usize = 100;
+/// How much longer the late pauses must be than the early ones, to count as a backoff.
+const GROWTH: f64 = 1.5;
+/// client-go's name for a watch that ends sooner is "very short".
+const SHORT_WATCH: Duration = Duration::from_secs(1);
+/// One early return is a caller that starts over, and two may be other callers of the same.
+const EARLY_RETURNS: usize = 3;
+
+/// A list that succeeds is never fruitless, since polling for an object is no fault.
+fn is_fruitless(exchange: &Exchange) -> bool {
+    let is_over = exchange.end.is_some() || exchange.error.is_some();
+    let is_short = exchange.ended().is_some_and(|at| at - exchange.began < SHORT_WATCH);
+    // The events of a watch that starts from nothing are only the state once more.
+    let brought_nothing = exchange.events == 0 || (exchange.is_streaming_list && is_short);
+    let was_ended_for_it = !exchange.ended_as(End::Left) || !exchange.is_served();
+    match exchange.verb {
+        Verb::Watch => is_over && brought_nothing && was_ended_for_it,
+        _ => is_over && !exchange.is_served(),
+    }
+}
+
+/// `stream` is the lists and watches of one target.
+pub(super) fn hot_loop(stream: &[&Exchange]) -> Option<Finding> {
+    let attempts: Vec<_> = stream.iter().copied().filter(|exchange| is_fruitless(exchange)).collect();
+    let span = |run: &[&Exchange]| run[run.len() - 1].began - run[0].began;
+    let rate = |run: &[&Exchange]| (run.len() - 1) as f64 / span(run).as_secs_f64().max(0.001);
+    let start = (0..attempts.len()).find(|&start| {
+        let rest = &attempts[start..];
+        let len =
+            (rest.partition_point(|later| later.began < rest[0].began + HOT_SPAN) + 1).min(HOT_ATTEMPTS);
+        rest.get(..len).is_some_and(|run| rate(run) >= HOT_RATE && is_steady(run))
+    })?;
+    let run = attempts[start..].chunk_by(|a, b| b.began - a.began < SHORT_WATCH).next()?;
+    let message = format!(
+        "{} failed or empty lists and watches in {:.1} s, {:.0} a second, with no growing pause",
+        run.len(),
+        span(run).as_secs_f64(),
+        rate(run)
+    );
+    Some(Finding::new(Kind::HotLoop, message, run))
+}
+
+/// Whether the attempts follow each other, and their pauses do not grow.
+fn is_steady(run: &[&Exchange]) -> bool {
+    let pauses: Vec<_> = run.windows(2).map(|pair| pair[1].began - pair[0].began).collect();
+    let third = pauses.len() / 3;
+    let median = |pauses: &[Duration]| {
+        let mut sorted = pauses.to_vec();
+        sorted.sort();
+        sorted[sorted.len() / 2]
+    };
+    // Many callers that fail together, and then all wait, are no loop.
+    let is_sequential =
+        run.windows(2).filter(|pair| pair[0].answer.is_some_and(|(at, _)| at <= pair[1].began));
+    is_sequential.count() > third
+        && pauses.iter().all(|pause| *pause < SHORT_WATCH / 2)
+        && median(&pauses[pauses.len() - third..]) <= median(&pauses[..third]).mul_f64(GROWTH)
+}
+
+/// `same` is the repeats of one request.
+pub(super) fn ignored_retry_after(same: &[&Exchange]) -> Option<Finding> {
+    let pause = |refused: &Exchange, next: &Exchange| next.began.checked_sub(refused.failure()?.0);
+    let is_early = |refused: &Exchange, next: &Exchange| {
+        pause(refused, next).zip(refused.retry_after).is_some_and(|(pause, asked)| pause < asked / 2)
+    };
+    let run = same.chunk_by(|refused, next| is_early(refused, next)).find(|run| run.len() > EARLY_RETURNS)?;
+    let longest = run.windows(2).filter_map(|pair| pause(pair[0], pair[1])).max()?;
+    let message = format!(
+        "told to retry after {}, the same {} came back {} times in a row, each within {:.2} s",
+        duration::format(run[0].retry_after?),
+        run[0].verb.as_str(),
+        run.len() - 1,
+        longest.as_secs_f64()
+    );
+    Some(Finding::new(Kind::IgnoredRetryAfter, message, run))
+}

@@ -1,0 +1,106 @@
+//! Findings, as a pure function of what was recorded. `docs/testing-clients.md` has each rule's numbers.
+//!
+//! A rule errs on the side of silence: a correct client must pass.
+
+mod finding;
+mod leaks;
+mod loops;
+mod recovery;
+mod resumes;
+#[cfg(test)]
+mod tests;
+mod writes;
+
+use std::{collections::BTreeMap, time::Duration};
+
+pub(crate) use finding::{Finding, Findings, Kind};
+pub(crate) use recovery::unrecovered;
+
+use crate::record::Exchange;
+
+/// All that a judgement rests on.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Recording<'a> {
+    /// In the order in which they began.
+    pub(crate) exchanges: &'a [Exchange],
+    /// When COMMAND failed.
+    pub(crate) crashes: &'a [Duration],
+    pub(crate) setbacks: &'a [Setback],
+    pub(crate) now: Duration,
+}
+
+/// Something that went wrong beside the wire.
+#[derive(Clone, Debug)]
+pub(crate) struct Setback {
+    pub(crate) at: Duration,
+    pub(crate) what: What,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum What {
+    /// An `expect` or a `check` ran out of time, or COMMAND failed for good.
+    Plain { kind: Kind, resource: String, message: String },
+    /// The client had this long to recover, and did not.
+    NoRecovery(Duration),
+}
+
+pub(crate) fn judge(recording: Recording<'_>) -> Findings {
+    let Recording { exchanges, now, .. } = recording;
+    let mut findings = Findings::default();
+    for stream in group(exchanges, |e| e.is_list_or_watch().then_some(&e.target)) {
+        findings.extend(loops::hot_loop(&stream));
+        findings.extend(resumes::stale_resume(&stream));
+        findings.extend(leaks::leaked_watch(&stream, now));
+    }
+    for same in
+        group(exchanges, |e| Some((&e.target, e.verb.as_str(), e.write.as_ref().map(|w| w.fingerprint))))
+    {
+        findings.extend(loops::ignored_retry_after(&same));
+    }
+    for collection in group(exchanges, |e| Some((&e.target.resource, &e.target.namespace))) {
+        findings.extend(writes::duplicate_create(&collection));
+    }
+    for object in group(exchanges, |e| {
+        e.write.as_ref().map(|_| (&e.target.resource, &e.target.namespace, &e.target.name))
+    }) {
+        findings.extend(writes::blind_write(&object));
+    }
+    for Setback { at, what } in recording.setbacks {
+        match what {
+            What::NoRecovery(limit) => findings.extend(recovery::never_recovered(recording, *limit)),
+            What::Plain { kind, resource, message } => {
+                let evidence = leading_up_to(*at, exchanges);
+                findings.extend([Finding {
+                    resource: resource.clone(),
+                    at: *at,
+                    ..Finding::new(*kind, message.clone(), &evidence)
+                }]);
+            }
+        }
+    }
+    findings
+}
+
+/// Those that have a key, in groups that keep their order.
+fn group<'a, K: Ord>(
+    exchanges: &'a [Exchange],
+    key: impl Fn(&'a Exchange) -> Option<K>,
+) -> Vec<Vec<&'a Exchange>> {
+    let mut groups: BTreeMap<K, Vec<_>> = BTreeMap::new();
+    for (key, exchange) in exchanges.iter().filter_map(|exchange| Some((key(exchange)?, exchange))) {
+        groups.entry(key).or_default().push(exchange);
+    }
+    groups.into_values().collect()
+}
+
+/// The last requests that were disturbed, the last watches, and the last of all.
+fn leading_up_to(at: Duration, exchanges: &[Exchange]) -> Vec<&Exchange> {
+    let last = |wanted: fn(&Exchange) -> bool| {
+        exchanges.iter().rev().filter(move |e| e.began <= at && wanted(e)).take(3)
+    };
+    let mut evidence: Vec<_> =
+        last(Exchange::is_disturbed).chain(last(Exchange::is_list_or_watch)).chain(last(|_| true)).collect();
+    evidence.sort_by_key(|exchange| exchange.id);
+    evidence.dedup_by_key(|exchange| exchange.id);
+    evidence
+}

@@ -1,0 +1,92 @@
+//! Writes that are repeated unsafely.
+
+use std::collections::HashMap;
+
+use super::{Finding, Kind};
+use crate::{
+    api::Verb,
+    record::{End, Exchange, Write},
+};
+
+/// As many as the API server adds to a `generateName`.
+const RANDOM_SUFFIX_LEN: usize = 5;
+
+fn real_write(exchange: &Exchange) -> Option<&Write> {
+    exchange.write.as_ref().filter(|write| !write.is_dry_run)
+}
+
+/// `collection` is the requests for one resource in one namespace.
+pub(super) fn duplicate_create(collection: &[&Exchange]) -> Option<Finding> {
+    // By fingerprint: creates that committed, of which the client has yet to learn.
+    let mut unknown: HashMap<u64, &Exchange> = HashMap::new();
+    let mut duplicates = Vec::new();
+    for &exchange in collection {
+        let name = &exchange.target.name;
+        let is_about = |lost: &Exchange| !name.is_empty() && lost.target.name == *name;
+        let is_after = |lost: &Exchange| lost.answer.is_some_and(|(at, _)| at <= exchange.began);
+        // Having looked, the client may well want another.
+        let is_look = exchange.verb == Verb::List && exchange.is_served();
+        unknown.retain(|_, lost| !(is_about(lost) || (is_look && is_after(lost))));
+        if exchange.verb == Verb::Delete && exchange.is_served() {
+            // It may have cleaned up.
+            duplicates.pop();
+        }
+        let is_create = exchange.verb == Verb::Create && exchange.target.subresource.is_empty();
+        let has_committed = exchange.lost.or(exchange.code()) == Some(201);
+        let Some(write) = real_write(exchange).filter(|_| is_create && has_committed) else { continue };
+        if let Some(lost) = unknown.get(&write.fingerprint).filter(|lost| is_after(lost))
+            && (write.generates_name || are_random_variants(&lost.target.name, name))
+        {
+            duplicates.push([*lost, exchange]);
+        }
+        if exchange.lost.is_some() || exchange.ended_as(End::Broken) {
+            unknown.insert(write.fingerprint, exchange);
+        }
+    }
+    let message = "a create committed, its answer was lost, and the same create then made a second object";
+    Some(Finding::new(Kind::DuplicateCreate, message.into(), duplicates.first()?))
+}
+
+/// Like `job-x7k2p` and `job-9qwz4`, and unlike `web-1` and `web-2`, or `item-00001` and `item-00002`.
+fn are_random_variants(first: &str, second: &str) -> bool {
+    let differing = first.bytes().zip(second.bytes()).filter(|(a, b)| a != b).count();
+    let is_word = |name: &str| {
+        name.rsplit('-').next().is_some_and(|end| {
+            end.bytes().all(|b| b.is_ascii_lowercase()) && end.contains(['a', 'e', 'i', 'o', 'u'])
+        })
+    };
+    first.len() == second.len()
+        && first.len() >= RANDOM_SUFFIX_LEN
+        && differing >= 3
+        && !(is_word(first) && is_word(second))
+}
+
+/// `object` is the creates, updates and patches of one object.
+pub(super) fn blind_write(object: &[&Exchange]) -> Option<Finding> {
+    let writes: Vec<_> =
+        object.iter().filter_map(|&e| Some((e, real_write(e).filter(|_| e.verb != Verb::Create)?))).collect();
+    let manner = |(exchange, write): &(&Exchange, &Write)| {
+        (exchange.verb, exchange.target.subresource.clone(), write.has_precondition, write.is_forced)
+    };
+    writes.iter().enumerate().filter(|(_, (exchange, _))| exchange.code() == Some(409)).find_map(
+        |(at, refused)| {
+            let is_retry = |(later, _): &&(&Exchange, &Write)| {
+                later.target.subresource == refused.0.target.subresource
+                    && refused.0.answer.is_some_and(|(at, _)| at <= later.began)
+            };
+            let retry = writes[at + 1..].iter().find(is_retry)?;
+            let how = match (refused.1, retry.1) {
+                (Write { is_forced: false, .. }, Write { is_forced: true, .. }) => "with force",
+                (Write { has_precondition: Some(true), .. }, Write { has_precondition: Some(false), .. }) => {
+                    "without a resourceVersion"
+                }
+                _ => return None,
+            };
+            // A write that the client makes anyway is no answer to the conflict.
+            let is_habit = writes[..at].iter().any(|earlier| manner(earlier) == manner(retry));
+            let message =
+                format!("after a conflict on {:?}, the next write came {how}", refused.0.target.name);
+            (!is_habit).then(|| Finding::new(Kind::BlindWrite, message, &[refused.0, retry.0]))
+        },
+    )
+}

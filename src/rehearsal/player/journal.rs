@@ -1,0 +1,135 @@
+//! All that a run notes beside the wire, and its findings so far.
+
+use std::{cell::RefCell, sync::Arc, time::Duration};
+
+use crate::{
+    record::Log,
+    rehearsal::{
+        Audience, Outcome,
+        judge::{Findings, Kind, Recording, Setback, What, judge, unrecovered},
+        timeline::{Band, BandKind, MAX_JUDGED, Timeline, take_oldest},
+    },
+};
+
+/// Of a COMMAND that keeps failing, the first lives are drawn and the last crashes are judged.
+const MAX_LIVES: usize = 1000;
+
+/// Shared by the futures of one task.
+pub(super) struct Journal {
+    pub(super) log: Arc<Log>,
+    audience: Arc<dyn Audience>,
+    notes: RefCell<Notes>,
+}
+
+#[derive(Default)]
+struct Notes {
+    timeline: Timeline,
+    /// From exchanges that have been thinned out since.
+    findings: Findings,
+    setbacks: Vec<Setback>,
+    crashes: Vec<Duration>,
+    is_running: bool,
+    activity: String,
+}
+
+impl Journal {
+    pub(super) fn new(log: Arc<Log>, audience: Arc<dyn Audience>) -> Self {
+        Self { log, audience, notes: RefCell::default() }
+    }
+
+    pub(super) fn say(&self, what: &str) {
+        self.audience.say(&format!("{:>7.1}s  {what}", self.log.now().as_secs_f64()));
+    }
+
+    /// For the status line.
+    pub(super) fn doing(&self, activity: String) {
+        self.notes.borrow_mut().activity = activity;
+    }
+
+    /// Begins a band, and returns its number.
+    pub(super) fn begin(&self, kind: BandKind, label: String, detail: String) -> usize {
+        let mut notes = self.notes.borrow_mut();
+        notes.is_running |= kind == BandKind::Process;
+        let number = notes.timeline.bands.len();
+        if kind == BandKind::Process && notes.crashes.len() >= MAX_LIVES {
+            return usize::MAX;
+        }
+        notes.timeline.bands.push(Band { kind, label, detail, from: self.log.now(), to: None });
+        number
+    }
+
+    pub(super) fn end(&self, band: usize, more_detail: &str) {
+        self.end_within(band, Duration::MAX, more_detail);
+    }
+
+    /// Ends a band now or, if that is earlier, `longest` after it began.
+    pub(super) fn end_within(&self, band: usize, longest: Duration, more_detail: &str) {
+        if let Some(band) =
+            self.notes.borrow_mut().timeline.bands.get_mut(band).filter(|band| band.to.is_none())
+        {
+            band.to = Some(self.log.now().min(band.from.saturating_add(longest)));
+            band.detail.push_str(more_detail);
+        }
+    }
+
+    pub(super) fn crashed(&self) {
+        let mut notes = self.notes.borrow_mut();
+        notes.is_running = false;
+        if notes.crashes.len() >= MAX_LIVES {
+            notes.crashes.remove(0);
+        }
+        notes.crashes.push(self.log.now());
+    }
+
+    pub(super) fn setback(&self, kind: Kind, resource: String, message: String) {
+        let what = What::Plain { kind, resource, message };
+        self.notes.borrow_mut().setbacks.push(Setback { at: self.log.now(), what });
+    }
+
+    /// Judged at once, since what is missing now may come later.
+    pub(super) fn no_recovery(&self, limit: Duration) {
+        self.judge(&[Setback { at: self.log.now(), what: What::NoRecovery(limit) }]);
+    }
+
+    /// The resources that the client has yet to get back.
+    pub(super) fn pending(&self) -> Vec<String> {
+        let (notes, now) = (self.notes.borrow(), self.log.now());
+        let mut pending: Vec<_> = self.log.with_exchanges(|exchanges| {
+            let recording = Recording { exchanges, crashes: &notes.crashes, setbacks: &[], now };
+            unrecovered(recording).iter().map(|attempts| attempts[0].target.resource.to_string()).collect()
+        });
+        pending.sort();
+        pending.dedup();
+        pending.extend((!notes.is_running).then(|| "a restart".into()));
+        pending
+    }
+
+    pub(super) fn tick(&self) {
+        if self.log.with_exchanges(|exchanges| exchanges.len()) > MAX_JUDGED {
+            self.judge(&[]);
+            let oldest = self.log.with_exchanges(take_oldest);
+            self.notes.borrow_mut().timeline.draw(oldest, self.log.now());
+        }
+        let (requests, open) = self.log.counts();
+        self.audience.status(format!("{}; {requests} requests, {open} open", self.notes.borrow().activity));
+    }
+
+    fn judge(&self, more: &[Setback]) {
+        let notes = &mut *self.notes.borrow_mut();
+        let setbacks = [std::mem::take(&mut notes.setbacks).as_slice(), more].concat();
+        let found = self.log.with_exchanges(|exchanges| {
+            judge(Recording { exchanges, crashes: &notes.crashes, setbacks: &setbacks, now: self.log.now() })
+        });
+        notes.findings.extend(found.0);
+    }
+
+    /// The part of the outcome that comes from the recording.
+    pub(super) fn close(&self) -> Outcome {
+        self.judge(&[]);
+        let (exchanges, duration) = (self.log.with_exchanges(std::mem::take), self.log.now());
+        let Notes { mut timeline, findings: Findings(mut findings), .. } = self.notes.take();
+        timeline.draw(exchanges, duration);
+        findings.sort_by_key(|finding| finding.at);
+        Outcome { duration, requests: self.log.counts().0, findings, timeline, ..Outcome::default() }
+    }
+}

@@ -1,0 +1,145 @@
+//! Plays one scenario: a fresh gate, a fresh COMMAND, the steps, the wait for recovery, and the verdict.
+
+mod journal;
+mod steps;
+
+use std::{convert::Infallible, ffi::OsString, net::Ipv4Addr, path::Path, sync::Arc, time::Duration};
+
+use anyhow::anyhow;
+use journal::Journal;
+use steps::{Director, Halt};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Audience, Cluster, Outcome, Verdict,
+    judge::Kind,
+    process::Group,
+    scenario::{Restart, Scenario},
+    timeline::BandKind,
+};
+use crate::{config::kubeconfig, record::Log};
+
+const TICK: Duration = Duration::from_millis(200);
+/// Far shorter than a kubelet's, to keep runs short.
+const FIRST_RESTART_DELAY: Duration = Duration::from_secs(1);
+const MAX_RESTART_DELAY: Duration = Duration::from_secs(10);
+
+/// What all the scenarios of one run share.
+pub(crate) struct Stage {
+    pub(crate) cluster: Cluster,
+    pub(crate) command: Vec<OsString>,
+    pub(crate) audience: Arc<dyn Audience>,
+    pub(crate) interrupted: CancellationToken,
+}
+
+pub(crate) async fn play(stage: &Stage, scenario: &Scenario) -> Outcome {
+    try_play(stage, scenario).await.unwrap_or_else(|error| Outcome::unplayed(scenario.name.clone(), &error))
+}
+
+async fn try_play(stage: &Stage, scenario: &Scenario) -> anyhow::Result<Outcome> {
+    let dir = tempfile::Builder::new().prefix("shardgate-test-").tempdir()?;
+    let (log, any_port) = (Log::new(scenario.awaited()), (Ipv4Addr::LOCALHOST, 0).into());
+    let (gate, through_gate) = kubeconfig::start(kubeconfig::Options {
+        source: stage.cluster.source.clone(),
+        listen: any_port,
+        admin: any_port,
+        state_dir: dir.path().join("gate"),
+        log: Some(log.clone()),
+    })
+    .await?;
+    let journal = Journal::new(log, stage.audience.clone());
+    let mut director =
+        Director::new(stage, scenario, &gate, &journal, stage.cluster.direct_kubeconfig(dir.path())?)?;
+    director.arm_leading_faults().await?;
+
+    let mut group = None;
+    let ending = tokio::select! {
+        biased;
+        () = stage.interrupted.cancelled() => Err(Halt::Error(anyhow!("interrupted"))),
+        halt = supervise(stage, scenario.restart, &through_gate, &journal, &mut group) => Err(halt),
+        ending = director.play() => ending,
+        never = keep_books(&journal) => match never {},
+    };
+    // Before COMMAND is stopped, so that nothing is held against it for the way it stops.
+    let warnings = director.finish(matches!(ending, Err(Halt::Done)));
+    let mut outcome = Outcome {
+        scenario: scenario.name.clone(),
+        description: scenario.description.clone(),
+        allow: scenario.allow.clone(),
+        warnings,
+        ..journal.close()
+    };
+    if let Some(group) = group {
+        group.stop().await;
+    }
+    outcome.error = match (ending, outcome.verdict()) {
+        (Err(Halt::Error(error)), _) => Some(format!("{error:#}")),
+        // The client is not to blame for a cluster that has gone.
+        (_, Verdict::Failed) => stage.cluster.check().await.err().map(|error| format!("{error:#}")),
+        _ => director.untested(),
+    };
+    if outcome.requests == 0 {
+        outcome.warnings.push("COMMAND made no request through the gate; does it read KUBECONFIG?".into());
+    }
+    Ok(outcome)
+}
+
+/// Runs COMMAND, and again if the scenario says so. `group` is left for the caller to stop.
+async fn supervise(
+    stage: &Stage,
+    restart: Restart,
+    kubeconfig: &Path,
+    journal: &Journal,
+    group: &mut Option<Group>,
+) -> Halt {
+    let environment = environment(kubeconfig);
+    let mut delay = FIRST_RESTART_DELAY;
+    loop {
+        let started = match Group::start(&stage.command, &environment, &stage.audience) {
+            Ok(started) => group.insert(started),
+            Err(error) => return Halt::Error(error),
+        };
+        let life = journal.begin(BandKind::Process, "COMMAND".into(), "COMMAND runs".into());
+        let status = match started.exit().await {
+            Ok(status) => status,
+            Err(error) => return Halt::Error(error),
+        };
+        journal.end(life, &format!(", and ends with {status}"));
+        journal.say(&format!("COMMAND ended with {status}"));
+        if status.success() {
+            return Halt::Done;
+        }
+        journal.crashed();
+        if restart == Restart::Never {
+            journal.setback(Kind::ClientExited, String::new(), format!("COMMAND ended with {status}"));
+            return Halt::Setback;
+        }
+        if let Some(group) = group.take() {
+            group.stop().await;
+        }
+        sleep(delay).await;
+        delay = MAX_RESTART_DELAY.min(delay * 2);
+    }
+}
+
+fn environment(kubeconfig: &Path) -> Vec<(&'static str, OsString)> {
+    // Unlike Go, Python sends loopback through a proxy too.
+    let unproxied = ["NO_PROXY", "no_proxy"].map(|name| {
+        let others = [name, "NO_PROXY", "no_proxy"].into_iter().find_map(|name| std::env::var(name).ok());
+        let list = match others.as_deref() {
+            None | Some("") => "127.0.0.1".into(),
+            Some("*") => "*".into(),
+            Some(others) => format!("{others},127.0.0.1"),
+        };
+        (name, list.into())
+    });
+    [("KUBECONFIG", kubeconfig.into())].into_iter().chain(unproxied).collect()
+}
+
+async fn keep_books(journal: &Journal) -> Infallible {
+    loop {
+        sleep(TICK).await;
+        journal.tick();
+    }
+}

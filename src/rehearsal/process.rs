@@ -1,0 +1,102 @@
+//! The programs that a run starts. Each has a process group of its own, which does not outlive it.
+
+use std::{
+    ffi::{OsStr, OsString},
+    process::{ExitStatus, Stdio},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Context;
+use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
+    process::{Child, Command},
+    time::{sleep, timeout},
+};
+use tokio_util::task::TaskTracker;
+
+use super::Audience;
+
+/// Between SIGTERM and SIGKILL.
+const STOP_GRACE: Duration = Duration::from_secs(5);
+/// For the last output, which a process that has left the group could hold back for ever.
+const OUTPUT_GRACE: Duration = Duration::from_millis(500);
+const MAX_LINE_BYTES: u64 = 64 << 10;
+/// Clients prefer these to a kubeconfig, and a CI job in a Pod has the first two.
+const OTHER_CLUSTERS: [&str; 3] = ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "KUBERNETES_MASTER"];
+
+pub(super) struct Group {
+    leader: Child,
+    /// `None` once the group has been killed, after which the number may be another's.
+    id: Option<Pid>,
+    relays: TaskTracker,
+}
+
+impl Group {
+    pub(super) fn start(
+        arguments: &[impl AsRef<OsStr>],
+        environment: &[(&str, OsString)],
+        audience: &Arc<dyn Audience>,
+    ) -> anyhow::Result<Self> {
+        let (program, arguments) = arguments.split_first().context("there is no program to run")?;
+        let mut command = Command::new(program);
+        command.args(arguments).envs(environment.iter().cloned()).process_group(0);
+        OTHER_CLUSTERS.iter().for_each(|name| _ = command.env_remove(name));
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut leader =
+            command.spawn().with_context(|| format!("cannot start {}", program.as_ref().display()))?;
+        let relays = TaskTracker::new();
+        leader.stdout.take().map(|output| relays.spawn(relay(output, audience.clone())));
+        leader.stderr.take().map(|output| relays.spawn(relay(output, audience.clone())));
+        relays.close();
+        Ok(Self { id: leader.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)), leader, relays })
+    }
+
+    /// Until the program itself ends. What it has started may go on.
+    pub(super) async fn exit(&mut self) -> anyhow::Result<ExitStatus> {
+        self.leader.wait().await.context("cannot wait for a program")
+    }
+
+    /// Asks the whole group to end, and kills what has not after a while.
+    pub(super) async fn stop(mut self) {
+        self.signal(Signal::TERM);
+        // A stopped process acts on no other signal.
+        self.signal(Signal::CONT);
+        let all_gone = async {
+            let _ = self.leader.wait().await;
+            while self.id.is_some_and(|id| test_kill_process_group(id).is_ok()) && !self.relays.is_empty() {
+                sleep(Duration::from_millis(20)).await;
+            }
+        };
+        let _ = timeout(STOP_GRACE, all_gone).await;
+        self.kill();
+        let _ = timeout(OUTPUT_GRACE, async { tokio::join!(self.leader.wait(), self.relays.wait()) }).await;
+    }
+
+    fn signal(&self, signal: Signal) {
+        // It fails only if the group is gone.
+        self.id.iter().for_each(|id| _ = kill_process_group(*id, signal));
+    }
+
+    fn kill(&mut self) {
+        self.signal(Signal::KILL);
+        self.id = None;
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+async fn relay(output: impl AsyncRead + Unpin, audience: Arc<dyn Audience>) {
+    let (mut output, mut line) = (BufReader::new(output), Vec::new());
+    while (&mut output).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
+        audience.output(&line);
+        line.clear();
+        // A program that never stops talking must not starve the gate.
+        tokio::task::consume_budget().await;
+    }
+}

@@ -1,0 +1,89 @@
+//! The HTML report: one file, with no script and nothing to fetch. maud escapes every text.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::{answer, chart, count, request, seconds};
+use crate::rehearsal::{Outcome, Verdict, judge::Finding};
+
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
+
+/// `subject` says what was tested, and where.
+pub(crate) fn render(outcomes: &[Outcome], subject: &str) -> String {
+    let verdict = Verdict::of_all(outcomes);
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content=(POLICY);
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { "shardgate test: " (verdict.as_str()) }
+                style { (PreEscaped(include_str!("report.css"))) }
+            }
+            body {
+                header {
+                    h1 { "shardgate test " (badge(verdict)) }
+                    p.muted { (subject) }
+                    @if outcomes.len() > 1 {
+                        nav {
+                            @for (number, outcome) in outcomes.iter().enumerate() {
+                                a href={ "#s" (number) } { (outcome.scenario) " " (badge(outcome.verdict())) }
+                            }
+                        }
+                    }
+                }
+                main { @for (number, outcome) in outcomes.iter().enumerate() { (section(&format!("s{number}"), outcome)) } }
+            }
+        }
+    };
+    page.into_string()
+}
+
+fn badge(verdict: Verdict) -> Markup {
+    html! { span class={ "badge " (verdict.as_str().replace(' ', "-")) } { (verdict.as_str()) } }
+}
+
+fn section(id: &str, outcome: &Outcome) -> Markup {
+    html! {
+        section id=(id) {
+            h2 { (outcome.scenario) " " (badge(outcome.verdict())) }
+            p.muted {
+                (outcome.description) " "
+                (format!("{:.0} s, {}.", outcome.duration.as_secs_f64(), count(outcome.requests, "request")))
+            }
+            @for note in outcome.error.iter().chain(&outcome.warnings) { p.note { (note) } }
+            @if !outcome.duration.is_zero() { (chart::render(id, outcome)) }
+            @for (index, finding) in outcome.findings.iter().enumerate() { (card(id, index + 1, finding, outcome)) }
+        }
+    }
+}
+
+fn card(section: &str, number: usize, finding: &Finding, outcome: &Outcome) -> Markup {
+    html! {
+        article.finding.allowed[outcome.allows(finding)] id={ (section) "-f" (number) } {
+            h3 {
+                a.number href={ "#" (section) "-p" (number) } title="Show it on the timeline" { (number) }
+                " " code { (finding.kind) }
+                @if !finding.resource.is_empty() { " on " (finding.resource) }
+                @if outcome.allows(finding) { span.muted { " (allowed)" } }
+            }
+            p { (finding.message) }
+            p.advice { (finding.kind.advice()) }
+            @if !finding.evidence.is_empty() {
+                div.scroll { table {
+                    thead { tr { th { "At" } th { "Request" } th { "Answer" } th { "User-Agent" } } }
+                    tbody {
+                        @for exchange in &finding.evidence {
+                            tr {
+                                td { a href={ "#" (section) "-r" (exchange.id) } { (format!("{:.3} s", seconds(exchange.began))) } }
+                                td { (request(exchange)) }
+                                td { (answer(exchange)) }
+                                td.muted { (exchange.target.user_agent) }
+                            }
+                        }
+                    }
+                } }
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The JSON report. Fields may be added, and none may change.
+
+use serde_json::{Value, json};
+
+use super::{answer, request, seconds};
+use crate::{
+    record::Exchange,
+    rehearsal::{Outcome, Verdict},
+};
+
+pub(crate) fn render(outcomes: &[Outcome]) -> String {
+    let findings = outcomes.iter().flat_map(|outcome| {
+        outcome.findings.iter().map(|finding| {
+            json!({
+                "scenario": outcome.scenario,
+                "kind": finding.kind,
+                "resource": finding.resource,
+                "message": finding.message,
+                "advice": finding.kind.advice(),
+                "allowed": outcome.allows(finding),
+                "at": seconds(finding.at),
+                "evidence": finding.evidence.iter().map(evidence).collect::<Vec<_>>(),
+            })
+        })
+    });
+    let scenarios = outcomes.iter().map(|outcome| {
+        json!({
+            "name": outcome.scenario,
+            "verdict": outcome.verdict(),
+            "error": outcome.error,
+            "warnings": outcome.warnings,
+            "seconds": seconds(outcome.duration),
+            "requests": outcome.requests,
+        })
+    });
+    let report = json!({
+        "passed": Verdict::of_all(outcomes) == Verdict::Passed,
+        "findings": findings.collect::<Vec<_>>(),
+        "scenarios": scenarios.collect::<Vec<_>>(),
+    });
+    format!("{report:#}\n")
+}
+
+fn evidence(exchange: &Exchange) -> Value {
+    let target = &exchange.target;
+    json!({
+        "at": seconds(exchange.began),
+        "endedAt": exchange.ended().map(seconds),
+        "request": request(exchange),
+        "answer": answer(exchange),
+        "verb": exchange.verb,
+        "resource": target.resource,
+        "namespace": target.namespace,
+        "name": target.name,
+        "resourceVersion": exchange.version,
+        "userAgent": target.user_agent,
+        "code": exchange.code().filter(|code| *code != 0),
+        "faults": exchange.marks.iter().map(|mark| &mark.fault).collect::<Vec<_>>(),
+    })
+}

@@ -1,0 +1,80 @@
+//! Outcomes as text, JSON, JUnit and HTML. None of them can hold a credential or a body, because the
+//! recording has none.
+
+mod chart;
+pub(crate) mod html;
+pub(crate) mod json;
+pub(crate) mod junit;
+pub(crate) mod text;
+
+use std::{fmt::Write, time::Duration};
+
+use crate::{
+    api::Verb,
+    message::Decision,
+    record::{End, Exchange},
+};
+
+/// To the millisecond.
+fn seconds(time: Duration) -> f64 {
+    time.as_millis() as f64 / 1000.0
+}
+
+fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// Such as `watch pods in default from 42`.
+fn request(exchange: &Exchange) -> String {
+    let target = &exchange.target;
+    let parts = [&target.resource, &target.name, &target.subresource].map(|part| part.as_str());
+    let path = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/");
+    let mut words = vec![exchange.verb.as_str().to_owned(), path];
+    words.extend((!target.namespace.is_empty()).then(|| format!("in {}", target.namespace)));
+    words.extend((!target.selectors.is_empty()).then(|| format!("where {}", target.selectors)));
+    words.extend(exchange.version.as_ref().map(|version| format!("from {version}")));
+    words.extend(exchange.page.map(|page| format!("page {:06x}", page >> 40)));
+    words.extend(exchange.is_streaming_list.then(|| "with the whole state".into()));
+    if let Some(write) = &exchange.write {
+        let is_guarded = write.has_precondition.filter(|_| exchange.verb != Verb::Create);
+        words.extend(is_guarded.map(|is| format!("{} a precondition", if is { "with" } else { "without" })));
+        words.extend(write.generates_name.then(|| "with a generated name".into()));
+        words.extend(write.is_forced.then(|| "and forced".into()));
+    }
+    words.join(" ")
+}
+
+/// Such as `200, 3 events, ERROR 410, closed after 2.0 s (fault expire)`.
+fn answer(exchange: &Exchange) -> String {
+    let mut words =
+        vec![exchange.code().filter(|code| *code != 0).map_or("no answer".into(), |code| code.to_string())];
+    words.extend(exchange.retry_after.map(|wait| format!("Retry-After {}", wait.as_secs())));
+    words.extend(exchange.lost.map(|code| format!("in place of the server's {code}")));
+    let is_stream = exchange.verb == Verb::Watch && exchange.is_accepted();
+    words.extend(is_stream.then(|| count(exchange.events, "event")));
+    words.extend(exchange.error.map(|(_, code)| format!("ERROR {code}")));
+    let lasted =
+        |how: &str, at: Duration| format!("{how} after {:.2} s", (at - exchange.began).as_secs_f64());
+    words.extend(match exchange.end {
+        None => Some("still open".into()),
+        Some((at, End::Complete)) => is_stream.then(|| lasted("closed", at)),
+        Some((at, End::Broken)) => Some(lasted("broken", at)),
+        Some((at, End::Left)) if is_stream => Some(lasted("left by the client", at)),
+        Some((at, End::Left)) => exchange.code().is_none_or(|code| code == 0).then(|| lasted("over", at)),
+    });
+    let mut text = words.join(", ");
+    for mark in &exchange.marks {
+        let _ = write!(text, " (fault {})", mark.fault);
+    }
+    match exchange.decision {
+        Decision::Expired | Decision::Refused | Decision::Held => text + " (migration)",
+        Decision::Fenced => text + " (fence)",
+        Decision::Failed => text + " (the cluster did not answer)",
+        _ => text,
+    }
+}
+
+/// One line of evidence.
+fn line(exchange: &Exchange) -> String {
+    format!("{:>8.3}s  {}: {}", seconds(exchange.began), request(exchange), answer(exchange))
+}

@@ -1,0 +1,10 @@
+version: 1
+name: lease-hang
+description: One renewal of the leader's Lease is never answered.
+steps:
+  - require: {match: {verbs: [update, patch], resources: [leases]}, within: 60s}
+  - sleep: 1s
+  - fault: {name: hang, match: {verbs: [update, patch], resources: [leases]}, hang: {}, count: 1}
+  - fired: {within: 60s}
+  # Twice the usual renew deadline.
+  - sleep: 20s

@@ -1,0 +1,123 @@
+//! What happened when, and how a run of any length stays within a fixed amount of memory.
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
+
+use crate::{api::Verb, record::Exchange};
+
+/// Past this many, the exchanges are judged and the older half is thinned out.
+pub(super) const MAX_JUDGED: usize = 20_000;
+const MAX_DRAWN: usize = 3000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum BandKind {
+    Step,
+    Fault,
+    Migration,
+    /// One life of COMMAND.
+    Process,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Band {
+    pub(super) kind: BandKind,
+    pub(super) label: String,
+    pub(super) detail: String,
+    pub(super) from: Duration,
+    /// `None` is the end of the run.
+    pub(super) to: Option<Duration>,
+}
+
+#[derive(Default)]
+pub(super) struct Timeline {
+    pub(super) bands: Vec<Band>,
+    /// All of a short run, and a sample of a long one.
+    pub(super) exchanges: Vec<Exchange>,
+}
+
+impl Timeline {
+    /// Where there are too many, one stands for those like it at about the same time.
+    pub(super) fn draw(&mut self, more: impl IntoIterator<Item = Exchange>, now: Duration) {
+        self.exchanges.extend(more);
+        self.exchanges.sort_by_key(|exchange| exchange.id);
+        let mut slots = 4096;
+        while self.exchanges.len() > MAX_DRAWN && slots > 0 {
+            let slot = |at: Duration| at.as_micros() * slots / now.as_micros().max(1);
+            let mut taken = HashSet::new();
+            self.exchanges.retain(|e| {
+                let kind = (
+                    e.target.resource.clone(),
+                    e.verb == Verb::Watch,
+                    e.code(),
+                    e.error.map(|(_, code)| code),
+                );
+                taken.insert((kind, slot(e.began), e.ended().map(slot)))
+            });
+            slots /= 2;
+        }
+        self.exchanges.truncate(MAX_DRAWN);
+    }
+}
+
+/// Takes the older half out of `exchanges`, but for what is open and for the last attempts of each list and
+/// watch, which say whether the client has yet to recover.
+pub(super) fn take_oldest(exchanges: &mut Vec<Exchange>) -> Vec<Exchange> {
+    let mut last = HashMap::new();
+    for exchange in exchanges.iter().rev().filter(|exchange| exchange.is_list_or_watch()) {
+        if last.len() < MAX_JUDGED / 4 {
+            last.entry((&exchange.target, exchange.verb, exchange.is_served())).or_insert(exchange.id);
+        }
+    }
+    let needed: HashSet<u64> = last.into_values().collect();
+    let older = ..exchanges.len().saturating_sub(MAX_JUDGED / 2);
+    exchanges.extract_if(older, |exchange| exchange.end.is_some() && !needed.contains(&exchange.id)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        record::{End, Target},
+        rehearsal::judge::{Recording, unrecovered},
+    };
+
+    #[test]
+    fn an_hour_of_requests_stays_bounded_and_keeps_what_recovery_needs() {
+        let (mut timeline, mut exchanges, count) = (Timeline::default(), Vec::new(), 200_000);
+        let hour = Duration::from_secs(3600);
+        for id in 1..=count {
+            let at = hour * id / count;
+            let (verb, end) = if id == 1 { (Verb::Watch, End::Broken) } else { (Verb::List, End::Complete) };
+            // Every request has a selector of its own, until there are more than can be kept.
+            let selectors = if id < count / 2 { "".into() } else { format!("n={}", id % 3000).into() };
+            let target = Target {
+                resource: if id == 1 { "pods" } else { "nodes" }.into(),
+                selectors,
+                ..Target::default()
+            };
+            let marks = vec![crate::record::Mark { fault: "f".parse().unwrap(), action: "endWatch" }];
+            let (answer, end) = (Some((at, 200)), Some((at, end)));
+            exchanges.push(Exchange {
+                id: id.into(),
+                verb,
+                target,
+                began: at,
+                answer,
+                end,
+                marks,
+                ..Exchange::default()
+            });
+            if exchanges.len() > MAX_JUDGED {
+                timeline.draw(take_oldest(&mut exchanges), at);
+                assert!(exchanges.len() <= MAX_JUDGED * 3 / 4 && timeline.exchanges.len() <= MAX_DRAWN);
+            }
+        }
+        let pending = unrecovered(Recording { exchanges: &exchanges, now: hour, ..Recording::default() });
+        assert_eq!(pending.concat().iter().map(|exchange| exchange.id).collect::<Vec<_>>(), [1]);
+        timeline.draw(exchanges, hour);
+        let minutes: HashSet<_> = timeline.exchanges.iter().map(|e| e.began.as_secs() / 60).collect();
+        assert!(minutes.len() >= 60, "{}", minutes.len());
+    }
+}
