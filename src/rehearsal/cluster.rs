@@ -111,8 +111,10 @@ impl Cluster {
 
     /// No error quotes an object.
     async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Body) -> anyhow::Result<T> {
-        let request = http::Request::builder().method(method).uri(path);
-        let request = request.header(CONTENT_TYPE, "application/merge-patch+json").body(body)?;
+        let media_type =
+            if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+        let request =
+            http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, media_type).body(body)?;
         let exchange = async {
             let response =
                 self.shard.send(request, Caller::Borrower).await.map_err(|error| anyhow!("it {error}"))?;

@@ -15,6 +15,7 @@ mod matrix;
 mod real;
 mod rehearsals;
 mod routing;
+mod scenarios;
 mod state;
 mod streams;
 mod support;

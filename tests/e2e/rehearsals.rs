@@ -67,6 +67,11 @@ const FLAWS: [(&str, &str, &str, &str); 17] = [
 /// The kinds found, `passed` or `n/a`. `client` is a launcher and its arguments, and `scenario` is built in,
 /// a file in `scenarios`, or a file's text.
 async fn rehearse(client: &str, scenario: &str) -> String {
+    // Dozens of these at once would overflow the stack.
+    Box::pin(run_one(client, scenario)).await
+}
+
+async fn run_one(client: &str, scenario: &str) -> String {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
     let (server, namespace) =
         (ApiServer::shared(0).await, format!("rehearsal-{}", COUNT.fetch_add(1, Ordering::Relaxed)));

@@ -23,14 +23,14 @@ const EARLY_RETURNS: usize = 3;
 
 /// A list that succeeds is never fruitless, since polling for an object is no fault.
 fn is_fruitless(exchange: &Exchange) -> bool {
-    let is_over = exchange.end.is_some() || exchange.error.is_some();
-    let is_short = exchange.ended().is_some_and(|at| at - exchange.began < SHORT_WATCH);
+    let over = exchange.error.map(|(at, _)| at).or(exchange.ended());
+    let is_short = over.is_some_and(|at| at - exchange.began < SHORT_WATCH);
     // The events of a watch that starts from nothing are only the state once more.
-    let brought_nothing = exchange.events == 0 || (exchange.is_streaming_list && is_short);
+    let brought_nothing = exchange.events == 0 || exchange.is_streaming_list;
     let was_ended_for_it = !exchange.ended_as(End::Left) || !exchange.is_served();
     match exchange.verb {
-        Verb::Watch => is_over && brought_nothing && was_ended_for_it,
-        _ => is_over && !exchange.is_served(),
+        Verb::Watch if exchange.is_accepted() => is_short && brought_nothing && was_ended_for_it,
+        _ => over.is_some() && !exchange.is_served(),
     }
 }
 

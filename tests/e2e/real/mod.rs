@@ -9,3 +9,4 @@ mod identity;
 mod kubeconfig;
 mod moves;
 mod proxy;
+mod test_command;
