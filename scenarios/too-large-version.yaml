@@ -4,6 +4,6 @@ steps:
   - require: {match: {verbs: [watch]}, within: 60s}
   - sleep: 2s
   - fault: {name: behind, match: {resumes: true}, respond: {code: 504, causes: false}}
-  - fault: {name: cut, match: {verbs: [watch]}, endWatch: {how: close}, for: 100ms}
+  - fault: {name: cut, match: {verbs: [watch]}, endWatch: {how: close}, for: 1s}
   # Longer than client-go's own ten retries.
   - sleep: 25s

@@ -20,6 +20,6 @@ pub(crate) use address::{Address, Scope};
 pub(crate) use continuation::Continuation;
 pub(crate) use failure::TOO_LARGE;
 pub(crate) use names::{ClusterName, FaultName, ResourceVersion, ShardName, WorkspacePath};
-pub(crate) use protobuf::without_name;
+pub(crate) use protobuf::substance;
 pub(crate) use request_info::{RequestInfo, Verb};
 pub(crate) use status::Status;

@@ -135,13 +135,18 @@ pub(super) fn read_status(object: &Bytes) -> Option<(u16, String)> {
     Some((status.code.try_into().ok()?, status.message))
 }
 
-/// The metadata without its name, and the rest of the object. Go writes fields in the order of their numbers.
-pub(crate) fn without_name(object: &Bytes) -> Option<[Bytes; 2]> {
-    let split_first_field = |message: Bytes| {
-        let mut rest = message.slice(message.starts_with(&[FIRST_FIELD]).then_some(1)?..);
-        let len = prost::decode_length_delimiter(&mut rest).ok().filter(|len| *len <= rest.len())?;
-        Some((rest.split_to(len), rest))
-    };
-    let (metadata, rest) = split_first_field(unwrap(object)?)?;
-    Some([split_first_field(metadata.clone()).map_or(metadata, |(_name, others)| others), rest])
+/// What a creator says of an object, but for its name and annotations. Go writes the metadata first.
+pub(crate) fn substance(object: &Bytes) -> Option<Vec<u8>> {
+    #[derive(Message)]
+    struct Substance {
+        #[prost(string, tag = "2")]
+        generate_name: String,
+        #[prost(bytes = "bytes", repeated, tag = "11")]
+        labels: Vec<Bytes>,
+        #[prost(bytes = "bytes", repeated, tag = "13")]
+        owners: Vec<Bytes>,
+    }
+    let mut rest = unwrap(object).filter(|raw| raw.starts_with(&[FIRST_FIELD]))?.slice(1..);
+    let metadata = Substance::decode_length_delimited(&mut rest).ok()?;
+    Some([metadata.encode_to_vec(), rest.into()].concat())
 }

@@ -89,7 +89,11 @@ fn try_run(args: &Args) -> anyhow::Result<Verdict> {
     let files = [json?, junit?, html?];
     let program = Path::new(&args.command[0]);
     let mut subject = program.file_name().unwrap_or_default().display().to_string();
-    let outcomes = match runtime(Some(2))?.block_on(play_all(args, &mut subject)) {
+    let runtime = runtime(Some(2))?;
+    let played = runtime.block_on(play_all(args, &mut subject));
+    // A credential plugin that hangs must not keep the process.
+    runtime.shutdown_background();
+    let outcomes = match played {
         Ok(outcomes) => {
             // The reports matter more than a reader that has left.
             let _ = output::print(&report::text::render(&outcomes));
@@ -119,6 +123,7 @@ fn create(path: &Path) -> anyhow::Result<(File, &Path)> {
 }
 
 async fn play_all(args: &Args, subject: &mut String) -> anyhow::Result<Vec<Outcome>> {
+    let interrupted = interruption()?;
     let fitting = Fitting {
         resources: args.resource.clone(),
         object: args.object.clone(),
@@ -127,13 +132,14 @@ async fn play_all(args: &Args, subject: &mut String) -> anyhow::Result<Vec<Outco
     let scenarios: Vec<_> =
         args.scenario.iter().map(|source| Scenario::load(source, &fitting)).collect::<Result<_, _>>()?;
     let log = args.log.as_deref().map(create).transpose()?.map(|(file, _)| file);
-    let cluster = Cluster::find(args.kubeconfig.clone(), args.context.clone()).await?;
+    let found = Cluster::find(args.kubeconfig.clone(), args.context.clone());
+    let cluster = interrupted.run_until_cancelled(found).await.context("interrupted")??;
     output::note(format_args!("context {:?}, at {}", cluster.context, cluster.server()));
     *subject = format!("{subject} in context {}, on {:.0}", cluster.context, jiff::Timestamp::now());
-    cluster.check().await?;
+    interrupted.run_until_cancelled(cluster.check()).await.context("interrupted")??;
 
     let audience = Arc::new(Console { progress: Progress::new(), log });
-    let stage = Stage { cluster, command: args.command.clone(), audience, interrupted: interruption()? };
+    let stage = Stage { cluster, command: args.command.clone(), audience, interrupted };
     let mut outcomes = Vec::new();
     for scenario in &scenarios {
         if stage.interrupted.is_cancelled() {

@@ -40,7 +40,7 @@ pub(crate) struct Write {
     pub(crate) is_forced: bool,
     pub(crate) is_dry_run: bool,
     pub(crate) generates_name: bool,
-    /// The same for bodies that differ only in their name.
+    /// The same for bodies that differ only in their name, wherever it stands, and their annotations.
     pub(crate) fingerprint: u64,
 }
 

@@ -3,11 +3,12 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use http::{header::CONTENT_TYPE, request::Parts};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::Write;
 use crate::{
-    api::{query, without_name},
+    api::{event::ObjectMeta, query, substance},
     message::BufferedObject,
 };
 
@@ -19,24 +20,27 @@ pub(super) fn hash(of: impl Hash) -> u64 {
 
 pub(super) fn summarize(head: &Parts, object: &BufferedObject) -> Write {
     let query = head.uri.query().unwrap_or_default();
-    let (has_precondition, generates_name, fingerprint) =
-        match (without_name(&object.bytes), &object.metadata) {
-            (Some(unnamed), Some(metadata)) => (
-                Some(metadata.version().is_some()),
-                metadata.name.is_empty() && !metadata.generate_name.is_empty(),
-                hash(unnamed),
-            ),
-            _ => match document(head, &object.bytes) {
-                Some(document) => of_document(document),
-                None => (None, false, hash(&object.bytes)),
-            },
-        };
+    let content = match (substance(&object.bytes), &object.metadata) {
+        (Some(substance), Some(metadata)) => {
+            Some((metadata.clone(), metadata.version().is_some(), substance))
+        }
+        _ => document(head, &object.bytes).map(of_document),
+    };
+    let (metadata, has_precondition, substance) = match content {
+        Some((metadata, has_precondition, substance)) => (metadata, Some(has_precondition), substance),
+        None => (ObjectMeta::default(), None, object.bytes.to_vec()),
+    };
+    // A short name could be anywhere by chance.
+    let name = Some(metadata.name.as_str()).filter(|name| name.len() >= 5);
     Write {
         has_precondition,
         is_forced: query::is_set(query, "force"),
         is_dry_run: query::value(query, "dryRun").is_some(),
-        generates_name,
-        fingerprint,
+        generates_name: metadata.name.is_empty() && !metadata.generate_name.is_empty(),
+        fingerprint: match name {
+            Some(name) => hash(String::from_utf8_lossy(&substance).replace(name, "")),
+            None => hash(String::from_utf8_lossy(&substance).into_owned()),
+        },
     }
 }
 
@@ -46,19 +50,20 @@ fn document(head: &Parts, body: &[u8]) -> Option<Value> {
     serde_json::from_slice(body).ok().or_else(|| is_yaml().and_then(|_| serde_saphyr::from_slice(body).ok()))
 }
 
-fn of_document(mut document: Value) -> (Option<bool>, bool, u64) {
-    let is_text = |value: &Value| value.as_str().is_some_and(|text| !text.is_empty());
+/// Its metadata, whether it has a precondition, and its substance.
+fn of_document(mut document: Value) -> (ObjectMeta, bool, Vec<u8>) {
+    let metadata = ObjectMeta::deserialize(&document["metadata"]).unwrap_or_default();
     let has_precondition = match &document {
         // A JSON patch.
         Value::Array(steps) => {
             steps.iter().any(|step| step["op"] == "test" || step["path"] == "/metadata/resourceVersion")
         }
-        object => is_text(&object["metadata"]["resourceVersion"]),
+        _ => metadata.version().is_some(),
     };
-    let metadata = &document["metadata"];
-    let generates_name = is_text(&metadata["generateName"]) && !is_text(&metadata["name"]);
-    document.get_mut("metadata").and_then(Value::as_object_mut).map(|metadata| metadata.remove("name"));
-    (Some(has_precondition), generates_name, hash(document))
+    if let Some(metadata) = document.get_mut("metadata").and_then(Value::as_object_mut) {
+        metadata.retain(|key, _| key != "name" && key != "annotations");
+    }
+    (metadata, has_precondition, document.to_string().into())
 }
 
 #[cfg(test)]
@@ -107,17 +112,20 @@ mod tests {
     }
 
     #[test]
-    fn a_fingerprint_ignores_the_name_and_nothing_else() {
+    fn a_fingerprint_ignores_the_name_and_the_annotations() {
         let json = |name: &str, data: &str| {
             read(
                 "application/json",
                 "",
-                serde_json::json!({"metadata": {"name": name}, "data": data}).to_string().as_bytes(),
+                serde_json::json!({"metadata": {"name": name, "annotations": {"a": name.len()}}, "data": data}).to_string().as_bytes(),
             )
         };
-        let binary = |name: &str, data: &str| read(PROTOBUF, "", &protobuf(&[(1, name), (2, "g-")], data));
+        let binary = |name: &str, data: &str| {
+            read(PROTOBUF, "", &protobuf(&[(1, name), (2, "g-"), (12, &name.len().to_string())], data))
+        };
         for write in [&json as &dyn Fn(&str, &str) -> Write, &binary] {
             assert_eq!(write("a", "x").fingerprint, write("longer", "x").fingerprint);
+            assert_eq!(write("job-1", "job-1").fingerprint, write("job-2", "job-2").fingerprint);
             assert_ne!(write("a", "x").fingerprint, write("a", "y").fingerprint);
         }
         assert_eq!([binary("", "").generates_name, binary("a", "").generates_name], [true, false]);

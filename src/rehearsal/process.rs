@@ -65,7 +65,7 @@ impl Group {
         self.signal(Signal::CONT);
         let all_gone = async {
             let _ = self.leader.wait().await;
-            while self.id.is_some_and(|id| test_kill_process_group(id).is_ok()) && !self.relays.is_empty() {
+            while self.id.is_some_and(|id| test_kill_process_group(id).is_ok()) {
                 sleep(Duration::from_millis(20)).await;
             }
         };

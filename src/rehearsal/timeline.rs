@@ -62,12 +62,18 @@ impl Timeline {
 }
 
 /// Takes the older half out of `exchanges`, but for what is open and for the last attempts of each list and
-/// watch, which say whether the client has yet to recover.
+/// watch, which say whether the client has yet to recover, and each kind of write, which show its habits.
 pub(super) fn take_oldest(exchanges: &mut Vec<Exchange>) -> Vec<Exchange> {
     let mut last = HashMap::new();
-    for exchange in exchanges.iter().rev().filter(|exchange| exchange.is_list_or_watch()) {
+    for exchange in exchanges
+        .iter()
+        .rev()
+        .filter(|e| e.is_list_or_watch() || matches!(e.verb, Verb::Update | Verb::Patch))
+    {
         if last.len() < MAX_JUDGED / 4 {
-            last.entry((&exchange.target, exchange.verb, exchange.is_served())).or_insert(exchange.id);
+            let manner = exchange.write.as_ref().map(|write| (write.has_precondition, write.is_forced));
+            last.entry((&exchange.target, exchange.verb, manner, exchange.is_served()))
+                .or_insert(exchange.id);
         }
     }
     let needed: HashSet<u64> = last.into_values().collect();

@@ -211,7 +211,7 @@ impl Watch {
         }
     }
 
-    fn end(&self, Ending { claim, action, .. }: Ending) -> Chunks {
+    fn end(&mut self, Ending { claim, action, .. }: Ending) -> Chunks {
         let fault = claim.fire(&self.context.subject);
         let farewell = stream::iter(self.wire.farewell().map(Ok));
         match action.how {
@@ -219,7 +219,14 @@ impl Watch {
             How::Reset => stream::once(broken()).boxed(),
             How::Expire => {
                 let event = self.wire.error_event(&Status::too_old(self.position.as_ref()));
-                let linger = if_set(action.linger, fault.ended.clone().cancelled_owned());
+                // A WebSocket client closes by a message to the shard, which then ends its side.
+                let source =
+                    self.source.take().filter(|_| action.linger && matches!(self.wire, Wire::WebSocket(_)));
+                let linger = async move {
+                    if action.linger {
+                        fault.ended.run_until_cancelled(if_any(source.map(StreamExt::count))).await;
+                    }
+                };
                 stream::iter([Ok(event)])
                     .chain(stream::once(linger).filter_map(|()| async { None }))
                     .chain(farewell)
@@ -291,13 +298,6 @@ async fn if_any<F: Future>(future: Option<F>) -> F::Output {
     match future {
         Some(future) => future.await,
         None => pending().await,
-    }
-}
-
-/// Completes at once unless `is_set`.
-async fn if_set(is_set: bool, future: impl Future<Output = ()>) {
-    if is_set {
-        future.await;
     }
 }
 

@@ -12,24 +12,30 @@ const START_UP: Duration = Duration::from_secs(1);
 const MAX_INFORMERS: usize = 8;
 const SURPLUS: usize = 3;
 
-/// `stream` is the lists and watches of one target.
-pub(super) fn leaked_watch(stream: &[&Exchange], now: Duration) -> Option<Finding> {
+/// `stream` is the lists and watches of one target, and `is_whole` says that none has been thinned out.
+pub(super) fn leaked_watch(stream: &[&Exchange], is_whole: bool, now: Duration) -> Option<Finding> {
     let watches: Vec<_> =
         stream.iter().copied().filter(|e| e.verb == Verb::Watch && e.is_accepted()).collect();
     let held_until = |watch: &Exchange| watch.ended().unwrap_or(now).saturating_sub(HANDOVER);
     let first = watches.first()?;
     let start_up_ends = first.error.map_or(Duration::MAX, |(at, _)| at).min(first.began + START_UP);
-    let (mut open, mut peak, mut informers) = (Vec::<&Exchange>::new(), Vec::new(), 1);
+    // A backoff spreads out informers that would have started together.
+    let is_start_seen = is_whole && !stream.iter().any(|e| e.id < first.id && !e.is_served());
+    let mut informers = if is_start_seen { 1 } else { MAX_INFORMERS };
+    let (mut open, mut peak) = (Vec::<&Exchange>::new(), Vec::new());
     for &watch in watches.iter().filter(|watch| held_until(watch) > watch.began) {
         open.retain(|earlier| held_until(earlier) > watch.began);
         open.push(watch);
         if watch.began < start_up_ends {
             informers = open.len().clamp(informers, MAX_INFORMERS);
         }
-        if open.len() > peak.len() {
+        // No informer has a use for a watch that has failed.
+        let is_dead = |old: &&&Exchange| old.error.is_some_and(|(at, _)| at <= watch.began);
+        let is_pile = open.len() >= informers + SURPLUS || open.iter().filter(is_dead).count() >= SURPLUS;
+        if is_pile && open.len() > peak.len() {
             peak.clone_from(&open);
         }
     }
     let message = format!("{} identical watches were open at once", peak.len());
-    (peak.len() >= informers + SURPLUS).then(|| Finding::new(Kind::LeakedWatch, message, &peak))
+    Some(Finding { at: peak.last()?.began, ..Finding::new(Kind::LeakedWatch, message, &peak) })
 }

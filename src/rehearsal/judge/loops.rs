@@ -78,7 +78,14 @@ pub(super) fn ignored_retry_after(same: &[&Exchange]) -> Option<Finding> {
     let is_early = |refused: &Exchange, next: &Exchange| {
         pause(refused, next).zip(refused.retry_after).is_some_and(|(pause, asked)| pause < asked / 2)
     };
-    let run = same.chunk_by(|refused, next| is_early(refused, next)).find(|run| run.len() > EARLY_RETURNS)?;
+    let (mut callers, mut later) = (EARLY_RETURNS, same);
+    let run = same.chunk_by(|refused, next| is_early(refused, next)).find(|run| {
+        later = &later[run.len()..];
+        if run.len() > callers && are_patient_callers(run, later) {
+            callers = run.len();
+        }
+        run.len() > callers
+    })?;
     let longest = run.windows(2).filter_map(|pair| pause(pair[0], pair[1])).max()?;
     let message = format!(
         "told to retry after {}, the same {} came back {} times in a row, each within {:.2} s",
@@ -88,4 +95,14 @@ pub(super) fn ignored_retry_after(same: &[&Exchange]) -> Option<Finding> {
         longest.as_secs_f64()
     );
     Some(Finding::new(Kind::IgnoredRetryAfter, message, run))
+}
+
+/// Whether each request of a burst is followed by one of its own when its time is up, as with several workers.
+fn are_patient_callers(burst: &[&Exchange], later: &[&Exchange]) -> bool {
+    let mut returns = later.iter();
+    burst.iter().filter_map(|refused| Some((refused.failure()?.0, refused.retry_after?))).all(
+        |(at, asked)| {
+            returns.next().is_some_and(|next| (at + asked.mul_f64(0.9)..at + 2 * asked).contains(&next.began))
+        },
+    )
 }

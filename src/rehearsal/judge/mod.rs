@@ -21,7 +21,7 @@ use crate::record::Exchange;
 /// All that a judgement rests on.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Recording<'a> {
-    /// In the order in which they began.
+    /// In the order in which they began, numbered from 1.
     pub(crate) exchanges: &'a [Exchange],
     /// When COMMAND failed.
     pub(crate) crashes: &'a [Duration],
@@ -46,11 +46,12 @@ pub(crate) enum What {
 
 pub(crate) fn judge(recording: Recording<'_>) -> Findings {
     let Recording { exchanges, now, .. } = recording;
+    let is_whole = exchanges.last().is_none_or(|last| last.id == exchanges.len() as u64);
     let mut findings = Findings::default();
     for stream in group(exchanges, |e| e.is_list_or_watch().then_some(&e.target)) {
         findings.extend(loops::hot_loop(&stream));
         findings.extend(resumes::stale_resume(&stream));
-        findings.extend(leaks::leaked_watch(&stream, now));
+        findings.extend(leaks::leaked_watch(&stream, is_whole, now));
     }
     for same in
         group(exchanges, |e| Some((&e.target, e.verb.as_str(), e.write.as_ref().map(|w| w.fingerprint))))

@@ -19,7 +19,9 @@ const POLLS: usize = 3;
 /// For each resource that the client has yet to get back, its last attempts.
 pub(crate) fn unrecovered(recording: Recording<'_>) -> Vec<Vec<&Exchange>> {
     let streams = group(recording.exchanges, |e| e.is_list_or_watch().then_some(&e.target));
-    let resources = group(recording.exchanges, |e| e.is_list_or_watch().then_some(&e.target.resource));
+    let resources = group(recording.exchanges, |e| {
+        e.is_list_or_watch().then_some((&e.target.resource, &e.target.namespace))
+    });
     let unwatched = streams.into_iter().filter(|stream| lacks_its_watch(stream, recording));
     let unlisted = resources.into_iter().filter(|resource| lacks_its_list(resource));
     unwatched

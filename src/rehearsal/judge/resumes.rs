@@ -26,33 +26,42 @@ fn refused_at(exchange: &Exchange) -> Option<Position<'_>> {
 
 /// Asking without a version shows that the old one is dropped, whatever the answer.
 fn is_fresh_list(exchange: &Exchange) -> bool {
-    let is_list = exchange.page.is_none() && (exchange.verb == Verb::List || exchange.is_streaming_list);
-    is_list && (exchange.version.is_none() || exchange.is_served())
+    starts_at(exchange).is_none() && (exchange.verb == Verb::List || exchange.is_streaming_list)
+}
+
+/// The first refusal and its returns, if there are too many and no fresh list ends them.
+fn stale_episode<'a>(stream: &[&'a Exchange]) -> Option<Vec<&'a Exchange>> {
+    let mut episode: Vec<&Exchange> = Vec::new();
+    for &exchange in stream {
+        let refusal = refused_at(exchange);
+        if episode.first().is_none_or(|first| starts_at(exchange) != refused_at(first)) {
+            if is_stale(&episode) && !is_fresh_list(exchange) {
+                return Some(episode);
+            }
+            episode = refusal.map(|_| vec![exchange]).unwrap_or_default();
+            continue;
+        }
+        // A 503 in between says nothing of the version.
+        if refusal.is_none() && !exchange.is_accepted() {
+            continue;
+        }
+        // A fault that has ended accepts the version again, which a server never would.
+        let is_let_in = refusal.is_none() || (exchange.is_accepted() && !episode.last()?.is_accepted());
+        episode.push(exchange);
+        if is_let_in && is_stale(&episode) {
+            return Some(episode);
+        }
+        if is_let_in {
+            episode = refusal.map(|_| vec![exchange]).unwrap_or_default();
+        }
+    }
+    is_stale(&episode).then_some(episode)
 }
 
 /// `stream` is the lists and watches of one target.
 pub(super) fn stale_resume(stream: &[&Exchange]) -> Option<Finding> {
-    // A client that has listed afresh since has mended its ways, however late. The list itself may expire.
-    let since_list = &stream[stream.iter().rposition(|exchange| is_fresh_list(exchange)).unwrap_or(0)..];
-    let mut episode: Vec<&Exchange> = Vec::new();
-    for &exchange in since_list {
-        let is_return = episode.first().is_some_and(|first| starts_at(exchange) == refused_at(first));
-        match (is_return, refused_at(exchange)) {
-            // A 503 in between says nothing of the version.
-            (true, None) if !exchange.is_served() => {}
-            (true, _) => episode.push(exchange),
-            (false, _) if is_stale(&episode) => break,
-            (false, refusal) => episode = refusal.map(|_| vec![exchange]).unwrap_or_default(),
-        }
-        // A fault that has ended accepts the version again, and then it is as good as any.
-        if is_return && exchange.is_served() {
-            if is_stale(&episode) {
-                break;
-            }
-            episode.clear();
-        }
-    }
-    let first = episode.first().filter(|_| is_stale(&episode))?;
+    let episode = stale_episode(stream)?;
+    let first = episode.first()?;
     let what = match refused_at(first)? {
         Position::Version(version) => format!("resourceVersion {version}"),
         Position::Page(_) => "a continue token".into(),

@@ -44,6 +44,7 @@ fn exchange(line: &str) -> Exchange {
             ("cut", _) => e.marks.push(mark("endWatch")),
             ("lost", _) => e.lost = value.parse().ok(),
             ("resource", _) => e.target.resource = value.into(),
+            ("namespace", _) => e.target.namespace = value.into(),
             ("sub", _) => e.target.subresource = value.into(),
             ("name", _) => e.target.name = value.into(),
             ("selector", _) => e.target.selectors = value.into(),
@@ -160,6 +161,11 @@ fn ignored_retry_after() {
                 false,
                 (0..9).map(|n| format!("0.{n} create 429 retry-after=2 body={n};")).collect(),
             ),
+            (
+                "five patient workers",
+                false,
+                (0..5).map(|n| series(f64::from(n) / 10.0, 4, 2.0, 1.0, refused)).collect(),
+            ),
             ("no time was given", false, series(0.0, 9, 0.2, 1.0, "get 503")),
         ],
     );
@@ -187,6 +193,12 @@ fn stale_resume() {
                     + &series(1.0, 3, 1.0, 1.0, "watch 200 rv=5 error=410"),
             ),
             ("a page", true, "0 list 200;".to_owned() + &series(1.0, 4, 1.0, 1.0, "list 410 page=7")),
+            (
+                "a list for a later reason",
+                true,
+                series(0.0, 3, 1.0, 1.0, "watch 410 rv=5") + "9 watch 200 rv=5 error=410; 10 list 200",
+            ),
+            ("a list that is served at last", true, too_large(0.0, 12, "list 504") + "20 list 200 rv=5"),
             ("too large", true, too_large(0.0, 13, "list 504")),
             ("client-go lists once with it", false, "0 watch 410 rv=5; 1 list 410 rv=5; 1.1 list 200".into()),
             (
@@ -237,6 +249,16 @@ fn leaked_watch() {
             ("closed only much later", true, series(0.0, 4, 2.0, 1.0, "watch 200 until=60")),
             ("each replaced at once", true, series(0.0, 4, 0.1, 1.0, "watch 200 error=500 open")),
             ("a flood at the start", true, series(0.0, 11, 0.01, 1.0, "watch 200 open")),
+            (
+                "expired and kept, after an outage",
+                true,
+                "0 list 503;".to_owned() + &series(1.0, 4, 2.0, 1.0, "watch 200 error=410 open"),
+            ),
+            (
+                "informers spread out by an outage",
+                false,
+                "0 list 503;".to_owned() + &series(1.0, 5, 2.0, 1.0, "watch 200 open"),
+            ),
             ("two spare", false, series(0.0, 3, 2.0, 1.0, "watch 200 open")),
             (
                 "five informers",
@@ -272,6 +294,7 @@ fn never_recovered() {
         ("one selector of two", true, "0 watch 200 cut; 0.1 watch 200 cut selector=a; 1 watch 200 open"),
         ("a restart that never watches", true, "0 watch 200 left=500; 502 list 200"),
         ("a watch that has only just opened", true, "0 watch 200 cut; 999.9 watch 200 open"),
+        ("one namespace of two", true, "0 list 503 fault namespace=a; 1 list 200 namespace=b"),
         ("watching again", false, "0 watch 200 cut; 1 list 503 fault; 9 watch 200 open"),
         ("listing again", false, "0 list 503 fault; 9 list 200 selector=a"),
         ("taking to polling", false, "0 watch 200 cut; 1 list 200; 2 list 200; 3 list 200"),
@@ -300,6 +323,16 @@ fn duplicate_create() {
             "a fixed name",
             false,
             "0 create 504 lost=201 name=job-x7k2p; 1 create 409 name=job-x7k2p; 2 create 201 name=job-9qwz4",
+        ),
+        (
+            "a name from the clock",
+            true,
+            "0 create 504 lost=201 name=b-1798217394; 1 create 201 name=b-1798217395",
+        ),
+        (
+            "a hashed name, requeued",
+            false,
+            "0 create 504 lost=201 name=a-x7k2p; 1 create 201 name=a-9qwz4; 2 create 409 name=a-x7k2p",
         ),
         ("numbered names", false, "0 create 504 lost=201 name=item-00001; 1 create 201 name=item-00002"),
         ("worded names", false, "0 create 504 lost=201 name=cm-alpha; 1 create 201 name=cm-gamma"),

@@ -19,7 +19,7 @@ fn real_write(exchange: &Exchange) -> Option<&Write> {
 pub(super) fn duplicate_create(collection: &[&Exchange]) -> Option<Finding> {
     // By fingerprint: creates that committed, of which the client has yet to learn.
     let mut unknown: HashMap<u64, &Exchange> = HashMap::new();
-    let mut duplicates = Vec::new();
+    let mut duplicates: Vec<[&Exchange; 2]> = Vec::new();
     for &exchange in collection {
         let name = &exchange.target.name;
         let is_about = |lost: &Exchange| !name.is_empty() && lost.target.name == *name;
@@ -27,6 +27,8 @@ pub(super) fn duplicate_create(collection: &[&Exchange]) -> Option<Finding> {
         // Having looked, the client may well want another.
         let is_look = exchange.verb == Verb::List && exchange.is_served();
         unknown.retain(|_, lost| !(is_about(lost) || (is_look && is_after(lost))));
+        // A name that the client can come up with again was not random.
+        duplicates.retain(|[lost, _]| exchange.verb != Verb::Create || !is_about(lost));
         if exchange.verb == Verb::Delete && exchange.is_served() {
             // It may have cleaned up.
             duplicates.pop();
@@ -47,18 +49,15 @@ pub(super) fn duplicate_create(collection: &[&Exchange]) -> Option<Finding> {
     Some(Finding::new(Kind::DuplicateCreate, message.into(), duplicates.first()?))
 }
 
-/// Like `job-x7k2p` and `job-9qwz4`, and unlike `web-1` and `web-2`, or `item-00001` and `item-00002`.
+/// Like `job-x7k2p` and `job-9qwz4`, or two Unix times. Unlike `item-00001` and `item-00002`, or two words.
 fn are_random_variants(first: &str, second: &str) -> bool {
     let differing = first.bytes().zip(second.bytes()).filter(|(a, b)| a != b).count();
-    let is_word = |name: &str| {
-        name.rsplit('-').next().is_some_and(|end| {
-            end.bytes().all(|b| b.is_ascii_lowercase()) && end.contains(['a', 'e', 'i', 'o', 'u'])
-        })
-    };
-    first.len() == second.len()
-        && first.len() >= RANDOM_SUFFIX_LEN
-        && differing >= 3
-        && !(is_word(first) && is_word(second))
+    let suffixes = [first, second].map(|name| name.rsplit('-').next().unwrap_or(name));
+    let is_word =
+        |end: &&str| end.bytes().all(|b| b.is_ascii_lowercase()) && end.contains(['a', 'e', 'i', 'o', 'u']);
+    let is_time = |end: &&str| end.parse::<u64>().is_ok_and(|number| number > 1_000_000_000);
+    let is_random = first.len() >= RANDOM_SUFFIX_LEN && differing >= 3 && !suffixes.iter().all(is_word);
+    first.len() == second.len() && (is_random || (differing > 0 && suffixes.iter().all(is_time)))
 }
 
 /// `object` is the creates, updates and patches of one object.

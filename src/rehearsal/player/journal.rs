@@ -3,6 +3,7 @@
 use std::{cell::RefCell, sync::Arc, time::Duration};
 
 use crate::{
+    duration,
     record::Log,
     rehearsal::{
         Audience, Outcome,
@@ -13,6 +14,9 @@ use crate::{
 
 /// Of a COMMAND that keeps failing, the first lives are drawn and the last crashes are judged.
 const MAX_LIVES: usize = 1000;
+
+/// After a crash, COMMAND counts as running once it has lived this long.
+const STABLE: Duration = Duration::from_secs(3);
 
 /// Shared by the futures of one task.
 pub(super) struct Journal {
@@ -28,8 +32,14 @@ struct Notes {
     findings: Findings,
     setbacks: Vec<Setback>,
     crashes: Vec<Duration>,
-    is_running: bool,
+    running_since: Option<Duration>,
     activity: String,
+}
+
+impl Notes {
+    fn is_stable(&self, now: Duration) -> bool {
+        self.running_since.is_some_and(|since| self.crashes.is_empty() || since + STABLE <= now)
+    }
 }
 
 impl Journal {
@@ -49,7 +59,9 @@ impl Journal {
     /// Begins a band, and returns its number.
     pub(super) fn begin(&self, kind: BandKind, label: String, detail: String) -> usize {
         let mut notes = self.notes.borrow_mut();
-        notes.is_running |= kind == BandKind::Process;
+        if kind == BandKind::Process {
+            notes.running_since = Some(self.log.now());
+        }
         let number = notes.timeline.bands.len();
         if kind == BandKind::Process && notes.crashes.len() >= MAX_LIVES {
             return usize::MAX;
@@ -74,7 +86,7 @@ impl Journal {
 
     pub(super) fn crashed(&self) {
         let mut notes = self.notes.borrow_mut();
-        notes.is_running = false;
+        notes.running_since = None;
         if notes.crashes.len() >= MAX_LIVES {
             notes.crashes.remove(0);
         }
@@ -88,6 +100,11 @@ impl Journal {
 
     /// Judged at once, since what is missing now may come later.
     pub(super) fn no_recovery(&self, limit: Duration) {
+        if !self.notes.borrow().is_stable(self.log.now()) {
+            let (crashes, limit) = (self.notes.borrow().crashes.len(), duration::format(limit));
+            let message = format!("COMMAND did not stay up within {limit}; failures: {crashes}");
+            self.setback(Kind::NeverRecovered, String::new(), message);
+        }
         self.judge(&[Setback { at: self.log.now(), what: What::NoRecovery(limit) }]);
     }
 
@@ -100,7 +117,7 @@ impl Journal {
         });
         pending.sort();
         pending.dedup();
-        pending.extend((!notes.is_running).then(|| "a restart".into()));
+        pending.extend((!notes.is_stable(now)).then(|| "COMMAND to stay up".into()));
         pending
     }
 

@@ -61,27 +61,32 @@ async fn try_play(stage: &Stage, scenario: &Scenario) -> anyhow::Result<Outcome>
         ending = director.play() => ending,
         never = keep_books(&journal) => match never {},
     };
+    if matches!(ending, Err(Halt::Done)) {
+        director.wind_up();
+    }
     // Before COMMAND is stopped, so that nothing is held against it for the way it stops.
-    let warnings = director.finish(matches!(ending, Err(Halt::Done)));
+    let undone = director.finish();
     let mut outcome = Outcome {
         scenario: scenario.name.clone(),
         description: scenario.description.clone(),
         allow: scenario.allow.clone(),
-        warnings,
         ..journal.close()
     };
     if let Some(group) = group {
         group.stop().await;
     }
+    let is_absent = outcome.requests == 0;
+    let has_exited = outcome.findings.iter().any(|finding| finding.kind == Kind::ClientExited);
     outcome.error = match (ending, outcome.verdict()) {
         (Err(Halt::Error(error)), _) => Some(format!("{error:#}")),
+        (_, Verdict::Failed) if is_absent && has_exited => director.untested(),
         // The client is not to blame for a cluster that has gone.
         (_, Verdict::Failed) => stage.cluster.check().await.err().map(|error| format!("{error:#}")),
-        _ => director.untested(),
+        _ => director.untested().or(undone.clone().filter(|_| is_absent)),
     };
-    if outcome.requests == 0 {
-        outcome.warnings.push("COMMAND made no request through the gate; does it read KUBECONFIG?".into());
-    }
+    let absence =
+        is_absent.then(|| "COMMAND made no request through the gate; does it read KUBECONFIG?".into());
+    outcome.warnings = undone.filter(|_| outcome.error.is_none()).into_iter().chain(absence).collect();
     Ok(outcome)
 }
 

@@ -268,7 +268,7 @@ impl<'a> Director<'a> {
     }
 
     async fn set_status(&mut self, change: &StatusChange) -> anyhow::Result<()> {
-        // The group may be left out for a resource that the client has asked for.
+        // The client's requests supply a group that is left out.
         let (given, prefix) = (&change.object.resource, format!("{}.", change.object.resource));
         let asked = self.journal.log.with_exchanges(|exchanges| {
             let mut resources = exchanges.iter().map(|exchange| &exchange.target.resource);
@@ -276,7 +276,9 @@ impl<'a> Director<'a> {
                 .find(|known| *known == given || (!given.contains('.') && known.starts_with(&prefix)))
                 .cloned()
         });
-        self.stage.cluster.set_status(asked.as_deref().unwrap_or(given), change).await?;
+        let unasked =
+            || format!("the client has not asked for {given}, so the scenario does not apply to it");
+        self.stage.cluster.set_status(&asked.with_context(unasked)?, change).await?;
         self.changes += 1;
         Ok(())
     }
@@ -308,27 +310,25 @@ impl<'a> Director<'a> {
         Ok(result?)
     }
 
-    /// Ends the faults, and returns warnings. `is_done` says that COMMAND has ended the run by exiting with 0.
-    pub(super) fn finish(&mut self, is_done: bool) -> Vec<String> {
-        self.clear(&[]);
-        let steps = &self.scenario.steps;
-        // What has not been seen by now never will be, and waiting is over.
-        while is_done
-            && let Some(
-                step
-                @ (Step::Expect(_) | Step::Sleep(_) | Step::Fired(_) | Step::Clear(_) | Step::Recover(_)),
-            ) = steps.get(self.current)
-        {
+    /// COMMAND has exited with 0, so waiting is over, and what has not been seen never will be.
+    pub(super) fn wind_up(&mut self) {
+        while let Some(step) = self.scenario.steps.get(self.current) {
             // A step that never began looks as far back as the one before it.
             self.began.resize(self.current + 1, self.began.last().copied().unwrap_or_default());
-            if let (Step::Expect(expect), false) = (step, matches!(step, Step::Expect(_)) && self.is_met()) {
-                let _ = self.unmet(expect, "before COMMAND ended");
+            match step {
+                Step::Expect(expect) if !self.is_met() => drop(self.unmet(expect, "before COMMAND ended")),
+                Step::Expect(_) | Step::Sleep(_) | Step::Fired(_) | Step::Clear(_) | Step::Recover(_) => {}
+                _ => return,
             }
             self.current += 1;
         }
-        let unplayed = (self.current + 1, steps.len());
-        let warning = format!("COMMAND ended before steps {} to {} were done", unplayed.0, unplayed.1);
-        (is_done && self.current < steps.len()).then_some(warning).into_iter().collect()
+    }
+
+    /// Ends the faults, and says which steps were left undone.
+    pub(super) fn finish(&self) -> Option<String> {
+        self.clear(&[]);
+        let total = self.scenario.steps.len();
+        (self.current < total).then(|| format!("the scenario ended at step {} of {total}", self.current + 1))
     }
 
     /// Why the run has tested nothing, or less than its scenario says.

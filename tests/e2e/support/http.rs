@@ -9,7 +9,10 @@ use http_body_util::BodyExt;
 use hyper::{body::Incoming, client::conn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::Value;
-use tokio::{io::AsyncReadExt, net::TcpStream};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::either::Either;
 use tungstenite::handshake::derive_accept_key;
@@ -283,6 +286,11 @@ impl Messages {
     /// The first byte of the next frame, and its payload of less than 64 KiB.
     pub(crate) async fn next(&mut self) -> (u8, Bytes) {
         self.try_next().await.unwrap()
+    }
+
+    /// Sends a masked close frame, and leaves the connection open.
+    pub(crate) async fn close(&mut self) {
+        self.0.write_all(&[0x88, 0x80, 0, 0, 0, 0]).await.unwrap();
     }
 
     /// `None` once the connection has ended.

@@ -14,13 +14,13 @@ steps:
   # As kcp answers during a migration. It is optional, since a client may never resume.
   - fault: {name: gone, match: {verbs: [watch], resumes: true}, respond: {code: 410}}
     optional: true
-  - fault: {name: cut, match: {verbs: [watch]}, endWatch: {how: close}, for: 100ms}
+  - fault: {name: cut, match: {verbs: [watch]}, endWatch: {how: close}, for: 1s}
   - sleep: 20s
   - clear: [gone]
   - recover: 90s
 
   # Optional, since a client that is backing off may come only afterwards.
-  - fault: {name: expire-again, match: {verbs: [watch]}, endWatch: {how: expire}, for: 100ms}
   - fault: {name: busy, match: {verbs: [list, watch]}, respond: {code: 503}}
     optional: true
+  - fault: {name: expire-again, match: {verbs: [watch]}, endWatch: {how: expire}}
   - sleep: 10s

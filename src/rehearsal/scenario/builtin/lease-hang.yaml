@@ -6,5 +6,7 @@ steps:
   - sleep: 1s
   - fault: {name: hang, match: {verbs: [update, patch], resources: [leases]}, hang: {}, count: 1}
   - fired: {within: 60s}
-  # Twice the usual renew deadline.
-  - sleep: 20s
+  - sleep: 1s
+  - expect: {match: {verbs: [update, patch], resources: [leases]}, within: 30s}
+  # Past the usual renew deadline.
+  - sleep: 12s

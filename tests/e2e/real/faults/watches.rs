@@ -115,6 +115,10 @@ async fn a_lingering_watch_stays_open_until_its_fault_ends() {
     watches.expect(&["ERROR "]).await;
     site.create("unseen").await;
     watches.expect_silence().await;
+    // Or until its client closes it, which over WebSocket takes an answer.
+    let Some(Watch::WebSocket(mut closing)) = watches.0.pop() else { unreachable!() };
+    closing.close().await;
+    assert_eq!(closing.next().await.0, 0x88);
     site.gate.clear_faults().await;
     watches.expect(&["Clean"]).await;
 }

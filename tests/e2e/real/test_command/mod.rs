@@ -66,9 +66,7 @@ impl Bench {
     /// Of the processes whose IDs are in the file `pids`, those that still run.
     fn survivors(&self) -> Vec<String> {
         let is_running = |pid: &&str| {
-            let state =
-                std::process::Command::new("ps").args(["-o", "stat=", "-p", pid]).output().unwrap().stdout;
-            state.trim_ascii().first().is_some_and(|state| *state != b'Z')
+            std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
         };
         self.read("pids").split_whitespace().filter(is_running).map(Into::into).collect()
     }
@@ -99,6 +97,13 @@ async fn the_exit_status_tells_a_pass_from_findings_and_from_a_run_that_tested_n
         ("2", expects.replace("10m", "200ms").replace("expect", "require"), "sleep 600"),
         ("2", format!("steps: [{OUTAGE}, sleep: 200ms]"), "sleep 600"),
         ("2", "steps: [sleep: 10m, migrate: {}]".into(), LIST),
+        ("2", "steps: [sleep: 10m, check: {run: ['false']}]".into(), "true"),
+        ("2 client-exited", format!("steps: [{OUTAGE}, sleep: 10m]"), "exit 127"),
+        (
+            "1 never-recovered",
+            "restart: onFailure\nrecoverWithin: 1s\nsteps: [sleep: 1s]".into(),
+            "sleep 0.5; false",
+        ),
         ("2", "steps: [run: ['false']]".into(), "sleep 600"),
         ("1 check-failed", "steps: [check: {run: ['false'], within: 200ms}]".into(), "sleep 600"),
     ] {
@@ -211,13 +216,16 @@ async fn a_status_that_cannot_be_changed_is_no_finding() {
     bench.server.install_widgets().await;
     bench.server.create_widget(&bench.namespace, "w").await;
     for (object, code, output) in [
-        ("widgets.example.com/w", 0, "passed"),
+        ("widgets/w", 0, "passed"),
         ("widgets.example.com/bench-set-status/w", 2, "the status is as it was"),
         ("widgets.example.com/absent", 2, "\"absent\" not found"),
         ("configmaps/w", 2, "has no configmaps/status"),
+        ("pods/w", 2, "has not asked for pods"),
     ] {
         let flags = format!(r#"--object {object} --status {{"phase":"Ready"}}"#);
-        let finished = run(&mut bench.command(&flags, "steps: [setStatus: {}]", "sleep 600")).await;
+        let script = format!("kubectl get --raw /apis/example.com/v1/widgets; {LIST}; exec sleep 600");
+        let steps = "steps: [require: {match: {resources: [configmaps]}}, setStatus: {}]";
+        let finished = run(&mut bench.command(&flags, steps, &script)).await;
         assert_eq!(finished.code, Some(code), "{finished:#?}");
         assert_contains(&finished.stdout, output);
     }
