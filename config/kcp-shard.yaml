@@ -1,7 +1,7 @@
 # In front of one kcp shard, behind kcp's front-proxy.
 #
-# Point the shard's --shard-base-url at the gate. kcp moves the route, so start migrations here without a
-# destination. The files under ../certs come from `shardgate certs`; replace them with your own.
+# Point the shard's --shard-base-url at the gate. docs/kcp.md has the other flags.
+# The files under ../certs come from `shardgate certs`; replace them with your own.
 version: 1
 
 listen:
@@ -31,9 +31,15 @@ shards:
     proxyClient:
       certFile: ../certs/proxy-client.crt
       keyFile: ../certs/proxy-client.key
+    # Resolves the workspace paths of clients that come to the gate directly.
+    # lookupKubeconfig: lookup.kubeconfig
 
-# Every cluster is served, declared or not. The front-proxy turns workspace paths into names; declare the
-# paths that clients use when they come to the gate directly.
+# Follow kcp's LogicalClusterMigrations. Without this, start migrations by hand, with no destination.
+# kcp:
+#   kubeconfig: cache-server.kubeconfig
+
+# Every cluster is served, declared or not. The front-proxy turns workspace paths into names; without a
+# lookupKubeconfig, declare the paths that clients use when they come to the gate directly.
 clusters:
   - name: 2xj8f9k3
     paths: ["root:org:team"]

@@ -12,8 +12,9 @@ use crate::{
     config::{ADMIN_TOKEN_FILE, Config},
     fault::{Faults, Inject},
     identity::{Authentication, Identity},
+    kcp,
     message::Handler,
-    migration::{Admission, Coordinator, MigrationGate},
+    migration::{Admission, Coordinator, Lookup, MigrationGate},
     observe::{Metrics, Observe},
     record::{Log, Record},
     secret::Token,
@@ -83,7 +84,12 @@ impl Gate {
             (listener.url(), admin_listener.url(), config.faults.then(Faults::new));
         let gate = Self { url, admin_url, coordinator, faults, shutdown, _admin };
 
-        let admission = Arc::new(Admission::new(gate.coordinator.clone(), config.migration, shards.clone()));
+        let (stopping, fence) = (gate.shutdown.requested.clone(), config.migration.fence);
+        let follower =
+            config.kcp.map(|kcp| kcp::spawn(kcp, gate.coordinator.clone(), fence, stopping.clone()));
+        let lookup = Lookup::new(config.lookups);
+        let admission =
+            Arc::new(Admission::new(gate.coordinator.clone(), config.migration, shards.clone(), lookup));
         let admin = Admin {
             admission: admission.clone(),
             token,
@@ -91,14 +97,15 @@ impl Gate {
             faults: gate.faults.clone(),
             shards: shards.clone(),
             metrics: metrics.clone(),
-            stopping: gate.shutdown.requested.clone(),
+            follower,
+            stopping,
         };
         admin_listener.spawn(admin::service(admin), &admin_shutdown);
         let (authentication, log, upstream) = (config.authentication, config.log, Upstream { shards });
         match gate.faults.clone() {
             None => listener.spawn(stack(metrics, authentication, log, admission, upstream), &gate.shutdown),
             Some(faults) => {
-                let inject = Inject::new(upstream, faults, gate.coordinator.clone());
+                let inject = Inject::new(upstream, faults);
                 listener.spawn(stack(metrics, authentication, log, admission, inject), &gate.shutdown);
             }
         }

@@ -23,6 +23,7 @@ mod fault;
 mod files;
 mod gate;
 mod identity;
+mod kcp;
 mod message;
 mod migration;
 mod observe;

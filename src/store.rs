@@ -19,7 +19,9 @@ use crate::{
     state::State,
 };
 
-const FORMAT_VERSION: u32 = 1;
+/// Format 2 is format 1 with the follower's part in a record. A state without that is still written as 1, so
+/// that an earlier release can take over.
+const LATEST_FORMAT: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Envelope<'a> {
@@ -85,8 +87,9 @@ impl Store {
 
     /// Blocks until the state is on disk.
     pub(crate) fn save(&self, state: &State) -> anyhow::Result<()> {
+        let version = if state.migrations.values().any(|record| record.kcp.is_some()) { 2 } else { 1 };
         let state = serde_json::value::to_raw_value(state)?;
-        let envelope = Envelope { version: FORMAT_VERSION, sha256: checksum(&state), state: &state };
+        let envelope = Envelope { version, sha256: checksum(&state), state: &state };
         files::replace(&self.dir.join("state.json"), &serde_json::to_vec(&envelope)?)
     }
 }
@@ -102,8 +105,8 @@ fn decode(bytes: &[u8]) -> anyhow::Result<State> {
     }
     let Versioned { version } = serde_json::from_slice(bytes).context("it is damaged")?;
     ensure!(
-        version == FORMAT_VERSION,
-        "it has format version {version} and this release reads {FORMAT_VERSION}; run the release that wrote it"
+        (1..=LATEST_FORMAT).contains(&version),
+        "it has format version {version} and this release reads up to {LATEST_FORMAT}; run the release that wrote it"
     );
     let envelope: Envelope<'_> = serde_json::from_slice(bytes).context("it is damaged")?;
     ensure!(
@@ -145,7 +148,7 @@ mod tests {
 
     #[test]
     fn a_later_format_is_named_as_such() {
-        let error = decode(br#"{"version":2,"other":true}"#).unwrap_err();
-        assert!(error.to_string().contains("format version 2"), "{error}");
+        let error = decode(br#"{"version":3,"other":true}"#).unwrap_err();
+        assert!(error.to_string().contains("format version 3"), "{error}");
     }
 }

@@ -42,7 +42,7 @@ pub(super) async fn list(State(admin): Shared) -> Json<MigrationList> {
 
 /// Read a cluster's latest migration.
 #[utoipa::path(get, path = "/v1/migrations/{cluster}", operation_id = "getMigration", security(("token" = [])),
-    params(("cluster" = String, Path, description = "A cluster's name, or a declared workspace path")),
+    params(("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve")),
     responses(
         (status = 200, description = "The migration", body = wire::Migration, headers(("ETag" = String))),
         (status = 404, description = "The cluster has had no migration", body = Status),
@@ -59,7 +59,7 @@ pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Response
 /// Returns once every write admitted earlier has its answer, so that the data may be copied. Repeating the call is harmless.
 #[utoipa::path(put, path = "/v1/migrations/{cluster}", operation_id = "startMigration", security(("token" = [])),
     params(
-        ("cluster" = String, Path, description = "A cluster's name, or a declared workspace path"),
+        ("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve"),
         ("If-Match" = Option<String>, Header, description = "Only if the latest migration has this ETag"),
     ),
     request_body(content = Option<StartRequest>),
@@ -92,7 +92,7 @@ pub(super) async fn start(
 /// Reopen a cluster on its destination.
 #[utoipa::path(post, path = "/v1/migrations/{cluster}/finish", operation_id = "finishMigration", security(("token" = [])),
     params(
-        ("cluster" = String, Path, description = "A cluster's name, or a declared workspace path"),
+        ("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve"),
         ("If-Match" = Option<String>, Header, description = "Only if the migration has this ETag"),
         EndParameters,
     ),
@@ -116,7 +116,7 @@ pub(super) async fn finish(
 /// Reopen a cluster on its origin.
 #[utoipa::path(delete, path = "/v1/migrations/{cluster}", operation_id = "abortMigration", security(("token" = [])),
     params(
-        ("cluster" = String, Path, description = "A cluster's name, or a declared workspace path"),
+        ("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve"),
         ("If-Match" = Option<String>, Header, description = "Only if the migration has this ETag"),
         EndParameters,
     ),
@@ -165,12 +165,13 @@ pub(super) struct Target {
     from: String,
 }
 
-impl<S: Send + Sync> FromRequestParts<S> for Target {
+impl FromRequestParts<Arc<Admin>> for Target {
     type Rejection = Status;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Status> {
-        let path = Path::<String>::from_request_parts(parts, state).await;
+    async fn from_request_parts(parts: &mut Parts, admin: &Arc<Admin>) -> Result<Self, Status> {
+        let path = Path::<String>::from_request_parts(parts, admin).await;
         let cluster = path.map_err(|error| bad_request(error.body_text()))?.parse().map_err(bad_request)?;
+        let cluster = admin.admission.look_up(&cluster).await.unwrap_or(cluster);
         let precondition = match parts.headers.contains_key(IF_MATCH) {
             true => Precondition::ETags(headers::items(&parts.headers, &IF_MATCH).map(Into::into).collect()),
             false => Precondition::None,
@@ -224,12 +225,13 @@ fn respond(admin: &Admin, record: &Migration, warnings: Vec<String>) -> Response
 fn view(admin: &Admin, record: &Migration, counts: &HashMap<ClusterName, LiveCounts>) -> wire::Migration {
     let counts = counts.get(&record.cluster).copied().unwrap_or_default();
     let settings = &admin.admission.settings;
+    let labels = record.kcp.as_ref().filter(|_| record.owner == Owner::kcp());
     wire::Migration {
         cluster: record.cluster.clone(),
         phase: record.phase,
         owner: record.owner.as_str().into(),
-        origin: record.origin.clone(),
-        destination: record.destination.clone(),
+        origin: labels.and_then(|kcp| kcp.origin.clone()).unwrap_or_else(|| record.origin.clone()),
+        destination: labels.and_then(|kcp| kcp.destination.clone()).or_else(|| record.destination.clone()),
         route: record.route().clone(),
         paths: record.paths.clone(),
         revision: record.revision,
@@ -242,6 +244,12 @@ fn view(admin: &Admin, record: &Migration, counts: &HashMap<ClusterName, LiveCou
         held_requests: counts.held,
         open_watches: counts.watches,
         open_streams: counts.streams,
+        kcp_migrations: record
+            .kcp
+            .iter()
+            .flat_map(|kcp| kcp.claims.values())
+            .map(|c| c.name.clone())
+            .collect(),
         warnings: Vec::new(),
     }
 }

@@ -25,6 +25,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use crate::{
     api::Status,
     fault::Faults,
+    kcp::Health,
     message::{Handler, status_response},
     migration::{Admission, Coordinator},
     observe::Metrics,
@@ -38,6 +39,7 @@ pub(crate) struct Admin {
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) admission: Arc<Admission>,
     pub(crate) faults: Option<Arc<Faults>>,
+    pub(crate) follower: Option<Arc<Health>>,
     pub(crate) shards: Shards,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) stopping: CancellationToken,

@@ -10,11 +10,11 @@ use futures_util::future::join_all;
 
 use super::{
     Admin, Shared,
-    wire::{GateStatus, ShardStatus},
+    wire::{FollowerStatus, GateStatus, ShardStatus},
 };
 use crate::{
     api::{ClusterName, Status},
-    observe::Gauges,
+    observe::{FollowerGauges, Gauges},
     state::Phase,
 };
 
@@ -42,6 +42,7 @@ pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
         version: env!("CARGO_PKG_VERSION").into(),
         shards,
         fenced_clusters: fenced_clusters(&admin),
+        follower: follower(&admin),
         held_requests: open.held,
         closed_clusters: closed.map(|migration| migration.cluster.clone()).collect(),
         open_watches: open.watches,
@@ -93,6 +94,11 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
         outstanding_writes: open.writes,
         held_requests: open.held,
         fenced_clusters: fenced_clusters(&admin).len(),
+        follower: follower(&admin).map(|status| FollowerGauges {
+            behind_seconds: status.behind_seconds,
+            failures: status.failures,
+            abandoned_clusters: status.abandoned_clusters.len(),
+        }),
         faults: admin.faults.as_ref().map(|faults| (faults.injected.clone(), faults.active())),
         fence_memory_bytes: admin.admission.fence.memory_bytes(),
         migrations: Phase::ALL.map(|phase| (phase.to_string(), in_phase(phase))).into(),
@@ -109,6 +115,23 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
 #[utoipa::path(get, path = "/openapi.json", responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
 pub(super) async fn openapi() -> impl IntoResponse {
     Json(super::document())
+}
+
+fn follower(admin: &Admin) -> Option<FollowerStatus> {
+    let (health, snapshot) = (admin.follower.as_ref()?, admin.coordinator.snapshot());
+    let abandoned =
+        snapshot.state.migrations.values().filter(|record| {
+            record.kcp.iter().flat_map(|kcp| kcp.claims.values()).any(|claim| claim.is_deleted)
+        });
+    let report = health.report();
+    Some(FollowerStatus {
+        synced: report.has_synced(),
+        behind_seconds: health.behind().as_millis() as f64 / 1000.0,
+        problem: report.problem,
+        failures: report.failures,
+        objects: report.objects,
+        abandoned_clusters: abandoned.map(|record| record.cluster.clone()).collect(),
+    })
 }
 
 fn fenced_clusters(admin: &Admin) -> Vec<ClusterName> {

@@ -86,6 +86,9 @@ pub(crate) struct Migration {
     pub(crate) open_watches: usize,
     /// Other streams that are open on it now, such as tunnels and logs.
     pub(crate) open_streams: usize,
+    /// The LogicalClusterMigrations that keep the cluster closed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) kcp_migrations: Vec<String>,
     /// What the operator should know before copying. Only in the answer to a start.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) warnings: Vec<String>,
@@ -135,6 +138,26 @@ pub(crate) struct GateStatus {
     pub(crate) open_streams: usize,
     /// Faults that have not ended. Null unless faults are enabled.
     pub(crate) faults: Option<usize>,
+    /// Null unless the gate follows kcp.
+    pub(crate) follower: Option<FollowerStatus>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct FollowerStatus {
+    /// Whether it has listed kcp's migrations since the gate started.
+    pub(crate) synced: bool,
+    /// It is at most this far behind. In good health that swings between 0 and 5.
+    pub(crate) behind_seconds: f64,
+    /// Why its last attempt failed, if it has not caught up since.
+    pub(crate) problem: Option<String>,
+    /// Attempts that have failed since the gate started.
+    pub(crate) failures: u64,
+    /// LogicalClusterMigrations that it knows.
+    pub(crate) objects: usize,
+    /// Clusters that stay closed because their LogicalClusterMigration was deleted on the way.
+    #[schema(value_type = Vec<String>)]
+    pub(crate) abandoned_clusters: Vec<ClusterName>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

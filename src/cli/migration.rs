@@ -38,7 +38,7 @@ pub(super) enum Command {
 
 #[derive(clap::Args)]
 pub(super) struct Start {
-    /// The cluster's name, or a declared workspace path
+    /// The cluster's name, or a workspace path that the gate can resolve
     cluster: WorkspacePath,
     /// The shard to move it to [default: it stays]
     #[arg(long, visible_alias = "to", value_name = "SHARD")]
@@ -64,7 +64,7 @@ pub(super) struct Start {
 
 #[derive(clap::Args)]
 pub(super) struct End {
-    /// The cluster's name, or a declared workspace path
+    /// The cluster's name, or a workspace path that the gate can resolve
     cluster: WorkspacePath,
     #[command(flatten)]
     options: EndOptions,
@@ -74,7 +74,7 @@ pub(super) struct End {
 
 #[derive(clap::Args)]
 pub(super) struct Wait {
-    /// The cluster's name, or a declared workspace path
+    /// The cluster's name, or a workspace path that the gate can resolve
     cluster: WorkspacePath,
     /// The phase to wait for [default: Completed or Aborted]
     #[arg(long = "for", visible_alias = "phase", value_name = "PHASE", value_parser = parse_phase)]

@@ -10,6 +10,7 @@ use crate::{
     Config, Gate,
     config::{ADMIN_TOKEN_FILE, DEFAULT_ADMIN_ADDRESS, kubeconfig},
     observe::logs,
+    upstream::Source,
 };
 
 #[derive(clap::Args)]
@@ -51,7 +52,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
             None => {
                 let token_file = args.state_dir.join(ADMIN_TOKEN_FILE);
                 let Args { context, listen, admin, state_dir, .. } = args;
-                let source = kubeconfig::Source { files: args.kubeconfig.into_iter().collect(), context };
+                let source = Source { files: args.kubeconfig.into_iter().collect(), context };
                 let options = kubeconfig::Options { source, listen, admin, state_dir, log: None };
                 let (gate, written) = kubeconfig::start(options).await?;
                 info!(kubeconfig = %written.display(), admin_token_file = %token_file.display(), "give clients this kubeconfig");

@@ -1,7 +1,10 @@
 //! `shardgate status`.
 
 use super::{output, remote::Remote};
-use crate::{admin::wire::GateStatus, api::ClusterName};
+use crate::{
+    admin::wire::{FollowerStatus, GateStatus},
+    api::ClusterName,
+};
 
 pub(super) async fn run(remote: &Remote) -> anyhow::Result<()> {
     remote.output.show(&remote.client()?.status().await?, describe)
@@ -24,7 +27,7 @@ fn describe(status: &GateStatus) -> String {
     };
     format!(
         "{}\n\nClosed clusters: {}\nFenced clusters: {}\nHeld requests:   {}\n\
-         Open watches:    {}\nOther streams:   {}\nFaults:          {}\nVersion:         {}",
+         Open watches:    {}\nOther streams:   {}\nFaults:          {}\nVersion:         {}{}",
         output::table(["SHARD", "KIND", "URL", "CONNECTIONS", "HEALTH"], rows),
         names(&status.closed_clusters),
         names(&status.fenced_clusters),
@@ -33,5 +36,23 @@ fn describe(status: &GateStatus) -> String {
         status.open_streams,
         status.faults.map_or("not enabled".into(), |count| count.to_string()),
         status.version,
+        status.follower.as_ref().map(describe_follower).unwrap_or_default(),
     )
+}
+
+fn describe_follower(follower: &FollowerStatus) -> String {
+    let state = match follower.synced {
+        true => {
+            format!("at most {:.1}s behind kcp, with {} objects", follower.behind_seconds, follower.objects)
+        }
+        false => format!("has not reached kcp in {:.0}s", follower.behind_seconds),
+    };
+    let problem = follower.problem.as_ref().map(|problem| format!("; {problem}")).unwrap_or_default();
+    let abandoned = follower.abandoned_clusters.iter().map(|cluster| {
+        format!(
+            "\n\nCluster {cluster} stays closed, because its LogicalClusterMigration was deleted on the way. Once its \
+             data is whole, run `shardgate migration abort {cluster} --force`."
+        )
+    });
+    format!("\nFollower:        {state}{problem}{}", abandoned.collect::<String>())
 }

@@ -107,7 +107,8 @@ fn try_run(args: &Args) -> anyhow::Result<Verdict> {
                 .collect()
         }
     };
-    let renderers: [&dyn Fn(&[Outcome]) -> String; 3] =
+    type Render<'a> = &'a dyn Fn(&[Outcome]) -> String;
+    let renderers: [Render<'_>; 3] =
         [&report::json::render, &report::junit::render, &|outcomes| report::html::render(outcomes, &subject)];
     for ((mut file, path), render) in
         files.into_iter().zip(renderers).filter_map(|(file, render)| Some((file?, render)))

@@ -9,9 +9,8 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::ensure;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use serde_json::{Value, json};
 
 use super::Config;
@@ -22,10 +21,10 @@ use crate::{
     record::Log,
     secret::Token,
     server::Endpoint,
-    state::{ShardKind, Topology},
+    state::Topology,
     store::Store,
     tls::{self, KeyPair, issue::Issued},
-    upstream::{Access, Lent, Shard},
+    upstream::{Loaded, Source},
 };
 
 pub(crate) struct Options {
@@ -35,47 +34,6 @@ pub(crate) struct Options {
     pub(crate) state_dir: PathBuf,
     /// For a rehearsal.
     pub(crate) log: Option<Arc<Log>>,
-}
-
-/// Kubeconfigs, merged as kubectl merges them, and the context to use if not the current one.
-#[derive(Clone)]
-pub(crate) struct Source {
-    pub(crate) files: Vec<PathBuf>,
-    pub(crate) context: Option<String>,
-}
-
-pub(crate) struct Loaded {
-    pub(crate) context: String,
-    pub(crate) namespace: String,
-    pub(crate) shard: Shard,
-}
-
-impl Source {
-    pub(crate) async fn load(&self) -> anyhow::Result<Loaded> {
-        let unusable = |files: &[PathBuf]| {
-            format!(
-                "cannot use {}",
-                files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(":")
-            )
-        };
-        let mut merged = Kubeconfig::default();
-        for file in self.files.chunks(1) {
-            merged =
-                read(&file[0]).and_then(|next| Ok(merged.merge(next)?)).with_context(|| unusable(file))?;
-        }
-        let load = async {
-            let (context, cluster) = choose(merged, self.context.clone()).await?;
-            let (namespace, lent) = (cluster.default_namespace.clone(), Lent::new(cluster).await?);
-            let shard = Shard::new(
-                "default".parse()?,
-                ShardKind::Kubernetes,
-                lent.origin(),
-                Access::Lend(lent.into()),
-            );
-            anyhow::Ok(Loaded { context, namespace, shard })
-        };
-        load.await.with_context(|| unusable(&self.files))
-    }
 }
 
 /// Starts the gate, and returns it with the path of the kubeconfig that leads through it.
@@ -118,6 +76,8 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         migration: Settings::default(),
         faults: true,
         log,
+        lookups: Vec::new(),
+        kcp: None,
         state_dir: dir,
     };
     let gate = Gate::start_in(config, store)?;
@@ -125,38 +85,6 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         json!({"server": gate.url(), "certificate-authority-data": BASE64_STANDARD.encode(authority)});
     write(&written, server, json!({"token": token.expose()}), &namespace)?;
     Ok((gate, written))
-}
-
-fn read(path: &Path) -> anyhow::Result<Kubeconfig> {
-    Kubeconfig::read_from(path).map_err(|error| match error {
-        // The parser's message quotes the file, credentials and all.
-        KubeconfigError::Parse(error) => {
-            anyhow!("it is not a valid kubeconfig; see line {}", error.location().map_or(1, |at| at.line()))
-        }
-        other => anyhow!("{other}"),
-    })
-}
-
-/// The context's name, and what it leads to.
-async fn choose(file: Kubeconfig, context: Option<String>) -> anyhow::Result<(String, kube::Config)> {
-    let name = context.or(file.current_context.clone()).unwrap_or_default();
-    let chosen =
-        file.contexts.iter().find(|context| context.name == name).and_then(|named| named.context.as_ref());
-    let chosen = chosen.with_context(|| {
-        let known: Vec<_> = file.contexts.iter().map(|context| context.name.as_str()).collect();
-        format!("it has no context {name:?}; choose one of {known:?} with --context")
-    })?;
-    let cluster =
-        file.clusters.iter().find(|named| named.name == chosen.cluster).and_then(|c| c.cluster.as_ref());
-    ensure!(
-        cluster.is_none_or(|cluster| cluster.proxy_url.as_deref().unwrap_or_default().is_empty()),
-        "its cluster has a proxy-url, and the gate only connects directly"
-    );
-    let options = KubeConfigOptions { context: Some(name.clone()), ..KubeConfigOptions::default() };
-    Ok((
-        name,
-        kube::Config::from_custom_kubeconfig(file, &options).await.map_err(|error| anyhow!("{error}"))?,
-    ))
 }
 
 /// The CA's PEM and a fresh serving certificate. The CA is kept, so that running clients outlive a restart.

@@ -17,8 +17,14 @@ use std::{
 pub(crate) use document::Document;
 
 use crate::{
-    identity::Authentication, migration::Settings, record::Log, secret::Token, server::Endpoint,
-    state::Topology, upstream::Shard,
+    identity::Authentication,
+    kcp,
+    migration::Settings,
+    record::Log,
+    secret::Token,
+    server::Endpoint,
+    state::Topology,
+    upstream::{Remote, Shard},
 };
 
 /// In the state folder, unless the config names another file.
@@ -43,6 +49,9 @@ pub struct Config {
     pub(crate) faults: bool,
     /// Where a rehearsal has the requests written down.
     pub(crate) log: Option<Arc<Log>>,
+    /// Where workspace paths are resolved.
+    pub(crate) lookups: Vec<Remote>,
+    pub(crate) kcp: Option<kcp::Settings>,
     pub(crate) state_dir: PathBuf,
 }
 

@@ -10,16 +10,18 @@ use std::{
 use super::{Config, Document, schema};
 use crate::{
     identity::{Authentication, FrontProxy, Trust},
+    kcp,
     secret::Token,
     server::Endpoint,
     state::{DeclaredCluster, ShardId, ShardKind, Topology},
     tls::{self, Authorities, KeyPair},
-    upstream::{Access, Connector, Origin, Pool, Shard},
+    upstream::{Access, Connector, Origin, Pool, Remote, Shard},
 };
 
 pub(super) fn resolve(document: &Document, file: schema::File) -> anyhow::Result<Config> {
     let root = Key { document, name: String::new() };
-    let topology = topology(&root, &file)?;
+    let (lookups, kcp) = (lookups(&root, &file)?, follower(&root, &file)?);
+    let topology = Topology { has_lookup: !lookups.is_empty(), ..topology(&root, &file)? };
     let (trust, client_authorities) = trust(&root.child("authentication"), &file.authentication)?;
     let asserts = !client_authorities.is_empty();
     let (listen, admin) = (&file.listen, &file.admin);
@@ -57,6 +59,8 @@ pub(super) fn resolve(document: &Document, file: schema::File) -> anyhow::Result
         migration: file.migration,
         faults: file.faults.enabled,
         log: None,
+        lookups,
+        kcp,
     })
 }
 
@@ -167,6 +171,32 @@ fn shard(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> anyhow::Result<
     };
     let access = Access::Relay { plain: pool(None)?, asserting };
     Ok(Shard::new(entry.name.clone(), entry.kind, origin, access))
+}
+
+fn lookups(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Vec<Remote>> {
+    let mut remotes = Vec::new();
+    for (index, shard) in file.shards.iter().enumerate() {
+        let Some(kubeconfig) = &shard.lookup_kubeconfig else { continue };
+        let key = root.child("shards").item(index).child("lookupKubeconfig");
+        key.ensure(shard.kind == ShardKind::Kcp, "only a shard of `kind: kcp` has workspace paths")?;
+        remotes.push(key.read(kubeconfig, Remote::new)?.above_clusters());
+    }
+    Ok(remotes)
+}
+
+fn follower(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<kcp::Settings>> {
+    let Some(schema::Kcp { kubeconfig, identity_hash }) = &file.kcp else { return Ok(None) };
+    let key = root.child("kcp");
+    key.ensure(
+        file.shards.len() == 1,
+        "kcp moves the route, so a gate that follows it has exactly one shard",
+    )?;
+    let is_hash =
+        identity_hash.iter().all(|hash| !hash.is_empty() && hash.bytes().all(|b| b.is_ascii_hexdigit()));
+    key.child("identityHash")
+        .ensure(is_hash, "give status.identityHash of root's APIExport migration.kcp.io")?;
+    let remote = key.child("kubeconfig").read(kubeconfig, Remote::new)?;
+    Ok(Some(kcp::Settings { remote, identity_hash: identity_hash.clone() }))
 }
 
 fn topology(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Topology> {

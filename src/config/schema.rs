@@ -32,6 +32,14 @@ pub(super) struct File {
     pub(super) faults: Faults,
     #[serde(default, deserialize_with = "or_default")]
     pub(super) state: State,
+    pub(super) kcp: Option<Kcp>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct Kcp {
+    pub(super) kubeconfig: PathBuf,
+    pub(super) identity_hash: Option<String>,
 }
 
 /// A section whose every line is commented out is null.
@@ -102,6 +110,7 @@ pub(super) struct Shard {
     pub(super) ca_file: Option<PathBuf>,
     pub(super) server_name: Option<String>,
     pub(super) proxy_client: Option<KeyPair>,
+    pub(super) lookup_kubeconfig: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]

@@ -25,7 +25,7 @@ use crate::{
     api::{Verb, headers, query, splitter::Wire, watch::Encoding},
     classify::Classified,
     message::{Answer, Body, Decision, Request, Response, Silence, answer, buffer_object, handler, reject},
-    migration::{Coordinator, Postponement},
+    migration::Postponement,
     server::Peer,
     state::ShardId,
     upstream::{Filters, Route, Upstream},
@@ -45,7 +45,6 @@ struct Untouched;
 pub(crate) struct Inject {
     inner: Upstream,
     faults: Arc<Faults>,
-    coordinator: Arc<Coordinator>,
     history: Arc<History>,
 }
 
@@ -67,8 +66,8 @@ struct Case {
 }
 
 impl Inject {
-    pub(crate) fn new(inner: Upstream, faults: Arc<Faults>, coordinator: Arc<Coordinator>) -> Self {
-        Self { inner, faults, coordinator, history: Arc::default() }
+    pub(crate) fn new(inner: Upstream, faults: Arc<Faults>) -> Self {
+        Self { inner, faults, history: Arc::default() }
     }
 
     async fn handle(&self, request: Request) -> Response {
@@ -83,9 +82,8 @@ impl Inject {
                 "the request skipped a layer of the gate",
             );
         };
-        let cluster = self.coordinator.snapshot().cluster_of(&classified.address.scope);
         let (mut subject, shard, faults) =
-            (Subject::new(&head, classified, cluster), route.shard, self.faults.all());
+            (Subject::new(&head, classified, route.cluster.clone()), route.shard, self.faults.all());
         if matches!(subject.info.verb, Verb::List | Verb::Watch) {
             headers::ask_for_readable(&mut head.headers);
         }

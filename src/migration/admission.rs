@@ -6,7 +6,7 @@ use http::{HeaderMap, Method, StatusCode};
 use jiff::Timestamp;
 
 use super::{
-    Coordinator, Settings,
+    Coordinator, Lookup, Settings,
     bypass::Bypass,
     fence::{self, Fence, Ledger},
     gaps::Gaps,
@@ -14,11 +14,11 @@ use super::{
     hold::Lobby,
 };
 use crate::{
-    api::{RequestInfo, Scope, Status, Verb, headers},
+    api::{RequestInfo, Scope, Status, Verb, WorkspacePath, headers},
     classify::Classified,
     identity::Caller,
     message::{Decision, Response, in_stream_response, status_response},
-    state::{Location, Migration},
+    state::{Location, Migration, Snapshot},
     traffic::{Kind, Ticket},
     upstream::{Route, Shards},
 };
@@ -34,6 +34,7 @@ pub(crate) struct Admission {
     pub(crate) gaps: Gaps,
     pub(super) lobby: Lobby,
     bypass: Bypass,
+    lookup: Option<Lookup>,
 }
 
 pub(super) enum Outcome {
@@ -60,22 +61,52 @@ pub(super) struct Pass {
 
 /// A request, and the revision of the state that it is judged by.
 struct Case<'a> {
-    classified: &'a Classified,
+    /// With its name in place of a path that was looked up.
+    scope: &'a Scope,
+    info: &'a RequestInfo,
     method: &'a Method,
     request: &'a HeaderMap,
     revision: u64,
 }
 
 impl Admission {
-    pub(crate) fn new(coordinator: Arc<Coordinator>, settings: Settings, shards: Shards) -> Self {
+    pub(crate) fn new(
+        coordinator: Arc<Coordinator>,
+        settings: Settings,
+        shards: Shards,
+        lookup: Option<Lookup>,
+    ) -> Self {
         Self {
             coordinator,
             fence: Fence::new((settings.fence_memory_mib.get() as usize) << 20),
             gaps: Gaps::default(),
             lobby: Lobby::new(settings.max_held),
             bypass: Bypass::new(settings.bypass_groups.clone(), shards),
+            lookup,
             settings,
         }
+    }
+
+    /// The name behind a workspace path that only a shard knows.
+    pub(crate) async fn look_up(&self, path: &WorkspacePath) -> Option<WorkspacePath> {
+        let lookup = self.lookup.as_ref().filter(|_| self.coordinator.snapshot().resolve(path).is_none())?;
+        Box::pin(lookup.resolve(path)).await.map(Into::into)
+    }
+
+    /// A path that could be any cluster's may not pass while any is closed or fenced.
+    fn refuse_unresolved(&self, scope: &Scope, snapshot: &Snapshot) -> Option<Outcome> {
+        let (Scope::Cluster(path), Some(_)) = (scope, &self.lookup) else { return None };
+        let now = Timestamp::now();
+        let is_guarded =
+            |m: &Arc<Migration>| m.phase.is_closed() || self.settings.fenced_until(m, now).is_some();
+        snapshot.state.migrations.values().any(is_guarded).then(|| {
+            let message = format!(
+                "the gate cannot tell which cluster the workspace path \"{path}\" names, and a cluster is being or has \
+                 just been migrated; check the path, or use the cluster's name"
+            );
+            let status = Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(self.settings.retry_after);
+            Outcome::Answer(Decision::Refused, status_response(&status))
+        })
     }
 
     pub(super) async fn admit(
@@ -86,10 +117,15 @@ impl Admission {
         request: &HeaderMap,
     ) -> Outcome {
         let Classified { address, info } = classified;
+        let looked_up = match &address.scope {
+            Scope::Cluster(path) => self.look_up(path).await.map(Scope::Cluster),
+            _ => None,
+        };
+        let scope = looked_up.as_ref().unwrap_or(&address.scope);
         let mut may_look_again = info.verb == Verb::Watch;
         loop {
             let snapshot = self.coordinator.snapshot();
-            let location = match snapshot.locate(&address.scope) {
+            let location = match snapshot.locate(scope) {
                 Ok(location) => location,
                 Err(error) => {
                     let response = status_response(&Status::new(StatusCode::NOT_FOUND, error));
@@ -97,9 +133,12 @@ impl Admission {
                 }
             };
             if location.cluster.is_none() {
-                self.gaps.note(&address.scope, info);
+                if let Some(refusal) = self.refuse_unresolved(scope, &snapshot) {
+                    return refusal;
+                }
+                self.gaps.note(scope, info);
             }
-            let case = Case { classified, method, request, revision: snapshot.state.revision };
+            let case = Case { scope, info, method, request, revision: snapshot.state.revision };
             let outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
                 Some(closed) if !self.bypass.allows(caller, request, location.shard).await => {
                     self.stop(&case, closed)
@@ -124,7 +163,7 @@ impl Admission {
     /// At a closed gate.
     fn stop(&self, case: &Case<'_>, closed: &Migration) -> Outcome {
         let limit = self.settings.hold_of(closed);
-        match gate::decide(&case.classified.info, self.settings.watch_expiry) {
+        match gate::decide(case.info, self.settings.watch_expiry) {
             Verdict::Refuse if !limit.is_zero() => {
                 Outcome::Hold { ticket: self.register(case, Kind::Held), limit }
             }
@@ -137,7 +176,7 @@ impl Admission {
 
     /// Through the gate, unless the fence stops it.
     fn pass(&self, case: &Case<'_>, location: Location<'_>, decision: Decision) -> Outcome {
-        let (Classified { address, info }, request) = (case.classified, case.request);
+        let (info, request) = (case.info, case.request);
         let ledger = location.migration.and_then(|migration| self.ledger(migration, info, request));
         if ledger.as_ref().is_some_and(|ledger| !ledger.admits(info.continue_token.as_deref())) {
             let response = match info.verb {
@@ -154,16 +193,12 @@ impl Admission {
         let kind = if info.verb == Verb::Watch { Kind::Watch } else { Kind::Stream };
         let stream = (info.is_long_running() || headers::is_upgrade(request))
             .then(|| Arc::new(self.register(case, kind)));
-        let route = Route {
-            shard: location.shard,
-            implied_cluster: location.cluster.filter(|_| address.scope == Scope::Unnamed),
-            tunnel: None,
-        };
+        let route = Route { shard: location.shard, cluster: location.cluster, tunnel: None };
         Outcome::Pass(Box::new(Pass { route, write, stream, ledger, decision }))
     }
 
     fn register(&self, case: &Case<'_>, kind: Kind) -> Ticket {
-        self.coordinator.traffic.register(case.classified.address.scope.clone(), kind, case.revision)
+        self.coordinator.traffic.register(case.scope.clone(), kind, case.revision)
     }
 
     fn ledger(&self, migration: &Migration, info: &RequestInfo, request: &HeaderMap) -> Option<Ledger> {

@@ -25,7 +25,7 @@ use crate::{
     message::{Body, BoxError, Request, read_body},
     state::{ShardId, ShardKind},
     throttle::Throttle,
-    upstream::{Shard, Shards},
+    upstream::{OWN_USER_AGENT, Shard, Shards},
 };
 
 const MAX_CREDENTIALS: usize = 10_000;
@@ -113,7 +113,7 @@ async fn review(shard: &Shard, caller: Caller, credential: Credential) -> Result
     request.headers_mut().extend([
         (ACCEPT, HeaderValue::from_static("application/json")),
         (CONTENT_TYPE, HeaderValue::from_static("application/json")),
-        (USER_AGENT, HeaderValue::from_static(concat!("shardgate/", env!("CARGO_PKG_VERSION")))),
+        (USER_AGENT, OWN_USER_AGENT),
     ]);
     let response = shard.send(request, caller).await?;
     match response.status() {

@@ -6,7 +6,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::{Mutex, Notify, watch};
 use tracing::{error, info};
 
 use crate::{
@@ -59,6 +59,8 @@ pub(crate) struct Coordinator {
     store: Arc<Mutex<Store>>,
     /// Told of each new snapshot.
     pub(super) changed: Notify,
+    /// Told of each reopening by force.
+    pub(crate) forced: watch::Sender<()>,
     pub(super) traffic: Traffic,
 }
 
@@ -68,6 +70,7 @@ impl Coordinator {
             snapshot: ArcSwap::from_pointee(Snapshot::new(Arc::new(topology), store.load()?)?),
             store: Arc::new(Mutex::new(store)),
             changed: Notify::new(),
+            forced: watch::Sender::default(),
             traffic: Traffic::default(),
         });
         let snapshot = this.snapshot();
@@ -142,13 +145,15 @@ impl Coordinator {
             entry.admitted_at < migration.revision && !was_judged
         };
         let ended = end(self.entries_of(&migration.cluster, earlier), Ending::Changed);
+        let forced = matches!(command.action, Action::Finish { force: true } | Action::Abort { force: true });
+        self.forced.send_if_modified(|()| forced);
         info!(
             cluster = %migration.cluster,
             phase = %migration.phase,
             owner = migration.owner.as_str(),
             by = command.owner.as_str(),
             from,
-            forced = matches!(command.action, Action::Finish { force: true } | Action::Abort { force: true }),
+            forced,
             origin = %migration.origin,
             destination = migration.destination.as_ref().map(|shard| shard.as_str()),
             revision = migration.revision,
@@ -166,8 +171,7 @@ impl Coordinator {
         wanted: impl Fn(&Entry) -> bool,
     ) -> Vec<Arc<Entry>> {
         let snapshot = self.snapshot();
-        self.traffic
-            .find(|entry| wanted(entry) && snapshot.cluster_of(&entry.scope).as_ref() == Some(cluster))
+        self.traffic.find(|entry| wanted(entry) && snapshot.may_reach(&entry.scope, cluster))
     }
 
     /// Ends every stream, and refuses every held request.

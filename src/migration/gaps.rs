@@ -45,7 +45,9 @@ impl Gaps {
 
     pub(crate) fn warnings(&self, snapshot: &Snapshot, migration: &Migration) -> Vec<String> {
         let recent = self.unknown_paths.iter().filter(|(_, seen)| seen.elapsed() < UNKNOWN_PATH_MEMORY);
-        let unknown = recent.map(|(path, _)| path).filter(|path| snapshot.resolve(path).is_none());
+        let unknown = recent
+            .map(|(path, _)| path)
+            .filter(|path| !snapshot.topology.has_lookup && snapshot.resolve(path).is_none());
         let mut warnings = Vec::from_iter(listed(unknown).map(|paths| {
             format!(
                 "clients have used workspace paths that the gate cannot resolve ({paths}); any that names this \

@@ -1,7 +1,7 @@
 //! Closing, reopening and moving clusters.
 //!
 //! `coordinator` changes the state, and `drain` makes a start a barrier. For each request, `admission`
-//! applies `gate`, `bypass` and `fence`, and `layer` carries the outcome out, through `hold` and `stream`.
+//! applies `lookup`, `gate`, `bypass` and `fence`, and `layer` carries the outcome out, through `hold` and `stream`.
 
 mod admission;
 mod bypass;
@@ -12,6 +12,7 @@ mod gaps;
 mod gate;
 mod hold;
 mod layer;
+mod lookup;
 #[cfg(test)]
 mod model;
 mod settings;
@@ -21,5 +22,6 @@ pub(crate) use admission::Admission;
 pub(crate) use coordinator::{ChangeError, Coordinator, LiveCounts};
 pub(crate) use drain::Postponement;
 pub(crate) use layer::MigrationGate;
+pub(crate) use lookup::Lookup;
 use settings::WatchExpiry;
 pub(crate) use settings::{KCP_BYPASS_GROUP, Settings};

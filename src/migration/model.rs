@@ -212,7 +212,7 @@ impl System {
         let (hold, max_held) = (FOR_EVER, MAX_HELD as u32);
         let settings = Settings { bypass_groups: Vec::new(), hold, max_held, ..Settings::default() };
         Self {
-            admission: Arc::new(Admission::new(coordinator, settings, [].into())),
+            admission: Arc::new(Admission::new(coordinator, settings, [].into(), None)),
             requests: Vec::new(),
             starting: None,
         }

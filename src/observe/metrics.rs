@@ -4,7 +4,12 @@ use std::time::Duration;
 
 use prometheus_client::{
     encoding::{EncodeLabelSet, text},
-    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
+    metrics::{
+        counter::{ConstCounter, Counter},
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+        histogram::Histogram,
+    },
     registry::{Registry, Unit},
 };
 
@@ -44,6 +49,13 @@ pub(crate) struct Gauges {
     pub(crate) faults: Option<(Family<Label, Counter>, Counts)>,
     /// By shard.
     pub(crate) upstream_connections: Counts,
+    pub(crate) follower: Option<FollowerGauges>,
+}
+
+pub(crate) struct FollowerGauges {
+    pub(crate) behind_seconds: f64,
+    pub(crate) failures: u64,
+    pub(crate) abandoned_clusters: usize,
 }
 
 impl Default for Metrics {
@@ -99,6 +111,22 @@ impl Metrics {
                 "Faults with time and count left",
                 gauges_by("action", active),
             );
+        }
+        if let Some(FollowerGauges { behind_seconds, failures, abandoned_clusters }) = gauges.follower {
+            let behind = ConstGauge::new(behind_seconds);
+            registry.register_with_unit(
+                "follower_behind",
+                "The most that the follower lags kcp",
+                Unit::Seconds,
+                behind,
+            );
+            registry.register(
+                "follower_failures",
+                "Failed attempts to follow kcp",
+                ConstCounter::new(failures),
+            );
+            let help = "Clusters whose LogicalClusterMigration was deleted on the way";
+            registry.register("abandoned_clusters", help, gauge(abandoned_clusters));
         }
         let mut page = String::new();
         text::encode(&mut page, &registry).expect("writing to a String cannot fail");

@@ -15,12 +15,11 @@ use serde_json::{Value, json};
 use super::scenario::StatusChange;
 use crate::{
     api::{event::Failure, watch::Encoding},
-    config::kubeconfig::{self, Source},
     files,
     identity::Caller,
     message::{Body, MAX_BODY_BYTES, read_body},
     record::printable,
-    upstream::Shard,
+    upstream::{Loaded, Shard, Source},
 };
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -53,7 +52,7 @@ impl Cluster {
             "there is no kubeconfig at {candidates:?}; name one with --kubeconfig or KUBECONFIG"
         );
         let source = Source { files, context };
-        let kubeconfig::Loaded { context, namespace, shard } = source.load().await?;
+        let Loaded { context, namespace, shard } = source.load().await?;
         Ok(Self { context, source, namespace, shard })
     }
 

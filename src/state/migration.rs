@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::Following;
 use crate::api::{ClusterName, ShardName, WorkspacePath};
 
 /// Where a migration stands.
@@ -41,6 +42,11 @@ impl fmt::Display for Phase {
 pub(crate) struct Owner(String);
 
 impl Owner {
+    /// The follower.
+    pub(crate) fn kcp() -> Self {
+        Self("kcp".into())
+    }
+
     pub(crate) fn as_str(&self) -> &str {
         &self.0
     }
@@ -87,6 +93,8 @@ pub(crate) struct Migration {
     pub(crate) revision: u64,
     pub(crate) started_at: Timestamp,
     pub(crate) ended_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) kcp: Option<Following>,
 }
 
 impl Migration {

@@ -1,12 +1,14 @@
 //! What the gate knows about clusters: the config's topology, the migrations, and the snapshot of both
 //! that requests read. Plain data and pure functions.
 
+mod following;
 mod migration;
 mod paths;
 mod snapshot;
 mod topology;
 mod transition;
 
+pub(crate) use following::{Following, Observed, Progress, Sighting};
 pub(crate) use migration::{Migration, Owner, Phase, State};
 pub(crate) use snapshot::{Location, Snapshot};
 pub(crate) use topology::{DeclaredCluster, ShardId, ShardKind, Topology};

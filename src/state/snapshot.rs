@@ -94,6 +94,12 @@ impl Snapshot {
         }
     }
 
+    /// Whether `scope` reaches `cluster` or, being a path whose lookup failed, might.
+    pub(crate) fn may_reach(&self, scope: &Scope, cluster: &ClusterName) -> bool {
+        let is_in_doubt = self.topology.has_lookup && matches!(scope, Scope::Cluster(_));
+        self.cluster_of(scope).map_or(is_in_doubt, |reached| reached == *cluster)
+    }
+
     /// The shard that serves a cluster now.
     pub(crate) fn route(&self, cluster: &ClusterName) -> Option<ShardId> {
         self.routes.get(cluster).map(|(shard, _)| *shard).or(self.topology.catch_all())

@@ -44,6 +44,8 @@ pub(crate) struct Topology {
     pub(crate) clusters: BTreeMap<ClusterName, DeclaredCluster>,
     /// The cluster of requests that name none.
     pub(crate) default_cluster: Option<ClusterName>,
+    /// Whether a shard is asked about the workspace paths that are not declared.
+    pub(crate) has_lookup: bool,
 }
 
 impl Topology {
@@ -58,7 +60,7 @@ impl Topology {
             clusters.insert(ClusterName::DEFAULT, DeclaredCluster { shard: ShardId(0), paths: Vec::new() });
         }
         let implied = (is_plain && clusters.contains_key("default")).then_some(ClusterName::DEFAULT);
-        Self { shards, clusters, default_cluster: default_cluster.or(implied) }
+        Self { shards, clusters, default_cluster: default_cluster.or(implied), has_lookup: false }
     }
 
     pub(crate) fn shard_id(&self, name: &ShardName) -> Option<ShardId> {

@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Migration, Owner, Phase, Snapshot};
+use super::{Following, Migration, Owner, Phase, ShardId, Sighting, Snapshot, following};
 use crate::api::{ClusterName, ShardName, WorkspacePath};
 
 /// How many workspace paths one cluster's record may hold.
@@ -28,6 +28,8 @@ pub(crate) enum Action {
     Start(Plan),
     /// The gate's own, once no earlier write is outstanding.
     Drained,
+    /// The follower's.
+    Follow(Sighting),
     /// `force` ends another owner's migration.
     Finish {
         force: bool,
@@ -104,6 +106,14 @@ impl Snapshot {
                 }
                 other => other.clone(),
             },
+            Action::Follow(sighting) => {
+                let cluster = self.name_of(&command.cluster).map_err(Refusal::Invalid)?;
+                let shard = self.topology.shard_name(self.origin_of(&cluster)?);
+                match following::follow(&cluster, shard, known, sighting, now) {
+                    Some(next) => Migration { paths: self.paths_kept(&next), ..next },
+                    None => current?.clone(),
+                }
+            }
             Action::Finish { force } => end(current?, &command.owner, *force, Phase::Completed, now)?,
             Action::Abort { force } => end(current?, &command.owner, *force, Phase::Aborted, now)?,
         };
@@ -144,15 +154,9 @@ impl Snapshot {
                 "cluster \"{cluster}\" belongs to its shard and cannot move"
             )));
         }
-        let origin = self.route(&cluster).ok_or_else(|| {
-            Refusal::NotFound(format!(
-                "this gate does not serve cluster \"{cluster}\"; declare it under `clusters`"
-            ))
-        })?;
-        // Paths stay with a cluster from one migration to the next, unless another has taken them since.
-        let inherited = current.iter().flat_map(|earlier| &earlier.paths);
+        let origin = self.origin_of(&cluster)?;
         Ok(Migration {
-            paths: inherited.filter(|path| self.resolve(path).as_ref() == Some(&cluster)).cloned().collect(),
+            paths: current.map(|earlier| self.paths_kept(earlier)).unwrap_or_default(),
             cluster,
             phase: Phase::Draining,
             owner: command.owner.clone(),
@@ -163,7 +167,27 @@ impl Snapshot {
             revision: 0,
             started_at: now,
             ended_at: None,
+            // Which objects have finished, so that none does again.
+            kcp: current.and_then(|earlier| earlier.kcp.clone()),
         })
+    }
+
+    fn origin_of(&self, cluster: &ClusterName) -> Result<ShardId, Refusal> {
+        self.route(cluster).ok_or_else(|| {
+            Refusal::NotFound(format!(
+                "this gate does not serve cluster \"{cluster}\"; declare it under `clusters`"
+            ))
+        })
+    }
+
+    /// Paths stay with a cluster from one migration to the next, unless another has taken them since.
+    fn paths_kept(&self, record: &Migration) -> Vec<WorkspacePath> {
+        record
+            .paths
+            .iter()
+            .filter(|path| self.resolve(path).as_ref() == Some(&record.cluster))
+            .cloned()
+            .collect()
     }
 
     fn add_paths(&self, migration: &mut Migration, paths: &[WorkspacePath]) -> Result<(), Refusal> {
@@ -209,11 +233,21 @@ fn end(
             owner.as_str(),
         )));
     }
+    if let Some(claim) = current.kcp.iter().flat_map(|kcp| kcp.claims.values()).next().filter(|_| !force) {
+        return Err(Refusal::Conflict(format!(
+            "kcp's LogicalClusterMigration {:?} keeps cluster \"{cluster}\" closed; wait for it or, if it has been \
+             deleted, use force",
+            claim.name
+        )));
+    }
+    let kcp = current.kcp.clone().map(|kcp| Following { claims: Default::default(), ..kcp });
     match current.phase {
         Phase::Draining if phase == Phase::Completed => Err(Refusal::Conflict(format!(
             "cluster \"{cluster}\" is still Draining, so a copy may lack writes; wait for Migrating and copy, or abort"
         ))),
-        Phase::Draining | Phase::Migrating => Ok(Migration { phase, ended_at: Some(now), ..current.clone() }),
+        Phase::Draining | Phase::Migrating => {
+            Ok(Migration { phase, ended_at: Some(now), kcp, ..current.clone() })
+        }
         ended if ended == phase => Ok(current.clone()),
         ended => Err(Refusal::Conflict(format!(
             "the migration of cluster \"{cluster}\" is already {ended}, and the cluster is open on shard \"{}\"; \

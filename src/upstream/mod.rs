@@ -6,6 +6,7 @@ mod pool;
 mod prefix;
 mod replay;
 mod shard;
+mod source;
 mod tunnel;
 
 use std::sync::Arc;
@@ -16,10 +17,11 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 pub(crate) use lent::Lent;
 pub(crate) use pool::{Lane, Pool, SendError};
 pub(crate) use shard::{Access, Shard};
+pub(crate) use source::{Loaded, OWN_USER_AGENT, Remote, Source};
 pub(crate) use tunnel::Filters;
 
 use crate::{
-    api::{ClusterName, Status, headers},
+    api::{ClusterName, Scope, Status, headers},
     classify::Classified,
     identity::Caller,
     message::{Answer, Decision, Request, Response, handler, reject, status_response},
@@ -34,8 +36,8 @@ const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 #[derive(Clone)]
 pub(crate) struct Route {
     pub(crate) shard: ShardId,
-    /// The request's cluster, if only the gate's config says so.
-    pub(crate) implied_cluster: Option<ClusterName>,
+    /// If the gate knows its name.
+    pub(crate) cluster: Option<ClusterName>,
     /// For an upgrade: what lets the gate end the tunnel.
     pub(crate) tunnel: Option<Arc<Ticket>>,
 }
@@ -67,7 +69,8 @@ async fn forward(shards: &[Shard], mut request: Request) -> Response {
     let shard = &shards[route.shard.0];
     let (original, prefix_len) = (request.uri().path_and_query().cloned(), classified.address.prefix_len);
     let original = original.as_ref().map_or("", |target| target.as_str());
-    if let Some(target) = prefix::adapt(original, prefix_len, shard.kind, route.implied_cluster.as_ref()) {
+    let implied = route.cluster.as_ref().filter(|_| classified.address.scope == Scope::Unnamed);
+    if let Some(target) = prefix::adapt(original, prefix_len, shard.kind, implied) {
         match target.parse() {
             Ok(uri) => *request.uri_mut() = uri,
             Err(error) => {

@@ -43,21 +43,26 @@ impl Shard {
     }
 
     pub(crate) async fn send(&self, request: Request, caller: Caller) -> Result<Response, SendError> {
+        let result = self.forward(request, caller).await;
+        if let Some(error) = result.as_ref().err().filter(|_| self.complaints.is_due()) {
+            warn!(shard = %self.name, %error, "requests to a shard fail");
+        }
+        result
+    }
+
+    /// The same, for a caller that reports failures itself.
+    pub(super) async fn forward(&self, request: Request, caller: Caller) -> Result<Response, SendError> {
         // An API server shuts an HTTP/2 connection after each anonymous request, whoever else is using it.
         let is_exclusive = caller == Caller::Anonymous || headers::is_upgrade(request.headers());
         let lane = if is_exclusive { Lane::Exclusive } else { Lane::Shared };
-        let result = match (&self.access, caller) {
+        match (&self.access, caller) {
             (Access::Relay { plain, .. }, Caller::Anonymous | Caller::Token) => {
                 plain.send(request, lane).await
             }
             (Access::Relay { asserting: Some(pool), .. }, Caller::Asserted) => pool.send(request, lane).await,
             (Access::Lend(lent), Caller::Borrower) => Box::pin(lent.send(request, lane)).await,
             _ => Err(SendError::NotSent("the gate has no way to pass on this kind of credential".into())),
-        };
-        if let Some(error) = result.as_ref().err().filter(|_| self.complaints.is_due()) {
-            warn!(shard = %self.name, %error, "requests to a shard fail");
         }
-        result
     }
 
     pub(crate) fn open_connections(&self) -> usize {

@@ -105,6 +105,20 @@ async fn a_bad_config_names_its_file_line_and_key() {
             "7: shards[0].proxyClient",
             "missing",
         ),
+        ("migration:", "kcp: {kubeconfig: absent}\nmigration:", "15: kcp.kubeconfig", "absent"),
+        (
+            "migration:",
+            "kcp: {kubeconfig: x, identityHash: a/b}\nmigration:",
+            "15: kcp.identityHash",
+            "APIExport",
+        ),
+        (
+            "clusters:",
+            "  - {name: b, url: 'https://b'}\nkcp: {kubeconfig: x}\nclusters:",
+            "12: kcp",
+            "exactly one shard",
+        ),
+        ("clusters:", "    lookupKubeconfig: x\nclusters:", "11: shards[0].lookupKubeconfig", "kind: kcp"),
         ("migration:", one_ca, "17: authentication.requestHeader", "allowedNames"),
         ("  retryAfter: 2s", "  retryAfter: 2s\n  retryAfter: 3s", "17:", "retryAfter"),
     ] {

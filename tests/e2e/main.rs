@@ -11,6 +11,7 @@ mod faults;
 mod fence;
 mod forwarding;
 mod hold;
+mod lookup;
 mod matrix;
 mod real;
 mod rehearsals;

@@ -111,3 +111,22 @@ async fn a_state_folder_of_format_1_opens() {
     ]);
     assert_eq!(json!(found), expected);
 }
+
+#[tokio::test]
+async fn a_state_folder_of_format_2_opens_and_only_a_follower_writes_one() {
+    let (_mock, gate, _) = Mock::behind_gate().await;
+    gate.close("team").await;
+    assert!(std::fs::read_to_string(gate.path("state/state.json")).unwrap().starts_with(r#"{"version":1,"#));
+    std::fs::write(gate.path("state/state.json"), include_str!("../fixtures/state-v2/state.json")).unwrap();
+    let gate = gate.crash_and_restart().await;
+    let list = gate.admin.get("/v1/migrations").await.ok();
+    let fields = ["cluster", "phase", "owner", "origin", "destination", "kcpMigrations"];
+    let found: Vec<_> =
+        list["items"].as_array().unwrap().iter().map(|item| fields.map(|name| &item[name])).collect();
+    let expected = json!([
+        ["abandoned", "Migrating", "kcp", "alpha", "beta", ["abandoned"]],
+        ["moved", "Completed", "kcp", "alpha", "beta", null],
+        ["moving", "Migrating", "kcp", "alpha", "beta", ["moving"]],
+    ]);
+    assert_eq!(json!(found), expected);
+}

@@ -4,6 +4,7 @@
 mod cell;
 pub(crate) mod client;
 mod faults;
+mod kcp;
 mod lease;
 mod relay;
 

@@ -110,20 +110,24 @@ impl ApiServer {
 
     /// Serves `widgets.example.com`, which have a generation and a status.
     pub(crate) async fn install_widgets(&self) {
+        self.install("example.com", "v1", "Widget", "Namespaced").await;
+    }
+
+    /// Serves a custom resource that takes any fields, and has a status subresource.
+    pub(crate) async fn install(&self, group: &str, version: &str, kind: &str, scope: &str) {
+        let plural = format!("{}s", kind.to_lowercase());
         let schema =
             json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-        let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
-        let names = json!({"plural": "widgets", "kind": "Widget"});
-        let spec =
-            json!({"group": "example.com", "scope": "Namespaced", "names": names, "versions": [version]});
-        let definition = json!({"metadata": {"name": "widgets.example.com"}, "spec": spec});
+        let served = json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+        let spec = json!({"group": group, "scope": scope, "names": {"plural": plural, "kind": kind}, "versions": [served]});
+        let definition = json!({"metadata": {"name": format!("{plural}.{group}")}, "spec": spec});
         let created = self
             .root
             .send("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
             .await;
         assert!([201, 409].contains(&created.code), "{created:?}");
-        let cached = "/apis/example.com/v1/widgets?resourceVersion=0";
-        until("widgets to be served", async || self.root.get(cached).await.code == 200).await;
+        let cached = format!("/apis/{group}/{version}/{plural}?resourceVersion=0");
+        until(&plural, async || self.root.get(&cached).await.code == 200).await;
     }
 
     pub(crate) async fn create_widget(&self, namespace: &str, name: &str) -> Value {

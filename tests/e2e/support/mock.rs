@@ -1,8 +1,10 @@
 //! A shard that does what a test tells it to.
 //!
 //! It echoes each request as JSON. A request with the header `Manual` is handed to the test instead.
+//! It answers a read of a LogicalCluster, and an impersonator's identity review, as kcp would.
 
 use std::{
+    collections::HashMap,
     convert::Infallible,
     sync::{Arc, Mutex},
 };
@@ -41,6 +43,9 @@ struct Shared {
     name: &'static str,
     echoed: Mutex<Vec<Value>>,
     calls: mpsc::Sender<Call>,
+    /// Cluster names by workspace path.
+    workspaces: Mutex<HashMap<String, String>>,
+    lookups: Mutex<Vec<String>>,
 }
 
 /// A request that waits for the test to answer it.
@@ -114,7 +119,8 @@ impl Mock {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("https://{}", listener.local_addr().unwrap());
         let (sender, calls) = mpsc::channel(1024);
-        let shared = Arc::new(Shared { name, echoed: Mutex::default(), calls: sender });
+        let (echoed, workspaces, lookups) = Default::default();
+        let shared = Arc::new(Shared { name, echoed, calls: sender, workspaces, lookups });
         let mock = Self { url, shared: shared.clone(), calls: calls.into() };
         tokio::spawn(async move {
             while let Ok((tcp, peer)) = listener.accept().await {
@@ -146,6 +152,15 @@ impl Mock {
         self.shared.echoed.lock().unwrap().clone()
     }
 
+    pub(crate) fn name_workspace(&self, path: &str, cluster: &str) {
+        self.shared.workspaces.lock().unwrap().insert(path.into(), cluster.into());
+    }
+
+    /// Each as `<path> <authorization>`.
+    pub(crate) fn lookups(&self) -> Vec<String> {
+        self.shared.lookups.lock().unwrap().clone()
+    }
+
     pub(crate) async fn next_call(&self) -> Call {
         soon("a request at the shard", async { self.calls.lock().await.recv().await.unwrap() }).await
     }
@@ -163,6 +178,24 @@ impl Mock {
 }
 
 impl Shared {
+    fn as_kcp(&self, request: &Request<Incoming>) -> Option<Response<Body>> {
+        let (path, header) = (request.uri().path(), |name| request.headers().get(name)?.to_str().ok());
+        if path.ends_with("/selfsubjectreviews") {
+            let review = json!({"status": {"userInfo": {"groups": [header("impersonate-group")?]}}});
+            return Some(Response::new(review.to_string().into()));
+        }
+        let path = path
+            .strip_prefix("/clusters/")?
+            .strip_suffix("/apis/core.kcp.io/v1alpha1/logicalclusters/cluster")?;
+        self.lookups.lock().unwrap().push(format!("{path} {}", header("authorization")?));
+        let cluster = self.workspaces.lock().unwrap().get(path).cloned();
+        let object = json!({"metadata": {"name": "cluster", "annotations": {"kcp.io/cluster": cluster}}});
+        Response::builder()
+            .status(if cluster.is_some() { 200 } else { 404 })
+            .body(object.to_string().into())
+            .ok()
+    }
+
     async fn handle(
         self: Arc<Self>,
         request: Request<Incoming>,
@@ -172,6 +205,9 @@ impl Shared {
             let (reply, replied) = oneshot::channel();
             let _ = self.calls.send(Call { request, reply }).await;
             return Ok(replied.await.unwrap_or_default());
+        }
+        if let Some(response) = self.as_kcp(&request) {
+            return Ok(response);
         }
         let (head, body) = request.into_parts();
         let lines = |name| head.headers.get_all(name).iter().map(|v| v.to_str().unwrap()).collect::<Vec<_>>();

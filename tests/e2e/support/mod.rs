@@ -19,13 +19,22 @@ pub(crate) async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
 }
 
 /// Polls until `condition` holds.
-pub(crate) async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+pub(crate) async fn until(what: &str, condition: impl AsyncFnMut() -> bool) {
+    poll(PATIENCE, Duration::from_millis(10), what, condition).await;
+}
+
+/// The same for what is slow.
+pub(crate) async fn within(limit: Duration, what: &str, condition: impl AsyncFnMut() -> bool) {
+    poll(limit, Duration::from_millis(250), what, condition).await;
+}
+
+async fn poll(limit: Duration, pause: Duration, what: &str, mut condition: impl AsyncFnMut() -> bool) {
     let poll = async {
         while !condition().await {
-            tokio::time::sleep(Duration::from_millis(10)).await;
+            tokio::time::sleep(pause).await;
         }
     };
-    soon(what, poll).await;
+    tokio::time::timeout(limit, poll).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"));
 }
 
 #[track_caller]

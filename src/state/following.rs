@@ -1,0 +1,227 @@
+//! What kcp's LogicalClusterMigration objects make of a cluster's record. One step takes the record to where
+//! the objects stand, whichever phases were missed.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Migration, Owner, Phase};
+use crate::api::{ClusterName, ShardName};
+
+/// One object, as far as the gate cares.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Observed {
+    pub(crate) uid: String,
+    pub(crate) name: String,
+    pub(crate) progress: Progress,
+    pub(crate) origin: Option<ShardName>,
+    pub(crate) destination: Option<ShardName>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Progress {
+    /// No phase yet.
+    Pending,
+    /// From `Preparing` to `DestinationFinalize`, or a phase that the gate does not know.
+    UnderWay,
+    /// With the time, if the object gives one.
+    Completed(Option<Timestamp>),
+    Failed,
+}
+
+/// The follower's part of a record. It is stored, and makes the state one of format 2.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Following {
+    /// By UID: the objects that keep the cluster closed.
+    pub(crate) claims: BTreeMap<String, Claim>,
+    /// The UIDs of objects that have had their one reopening, and still existed at the last change.
+    pub(crate) finished: Vec<String>,
+    /// kcp's names for its shards, which route nothing here.
+    pub(crate) origin: Option<ShardName>,
+    pub(crate) destination: Option<ShardName>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Claim {
+    pub(crate) name: String,
+    /// It went away before it completed, so nobody knows where the data is.
+    pub(crate) is_deleted: bool,
+}
+
+/// All the objects that name one cluster.
+#[derive(Clone, Debug)]
+pub(crate) struct Sighting {
+    pub(crate) objects: Vec<Observed>,
+    /// A completion older than this needs no fence.
+    pub(crate) fence: Duration,
+}
+
+impl Following {
+    /// What it becomes, and whether an object has newly completed.
+    fn after(&self, sighting: &Sighting, now: Timestamp) -> (Self, bool) {
+        let mut next = self.clone();
+        let exists = |uid: &String| sighting.objects.iter().any(|object| object.uid == *uid);
+        next.finished.retain(exists);
+        next.claims.iter_mut().for_each(|(uid, claim)| claim.is_deleted = !exists(uid));
+        let mut has_completed = false;
+        for object in sighting.objects.iter().filter(|object| !self.finished.contains(&object.uid)) {
+            let is_recent = |at: Timestamp| at.checked_add(sighting.fence).map_or(true, |until| now < until);
+            match object.progress {
+                Progress::UnderWay => {
+                    next.claims
+                        .insert(object.uid.clone(), Claim { name: object.name.clone(), is_deleted: false });
+                }
+                Progress::Completed(at)
+                    if next.claims.remove(&object.uid).is_some() || at.is_none_or(is_recent) =>
+                {
+                    next.finished.push(object.uid.clone());
+                    has_completed = true;
+                }
+                Progress::Failed => {
+                    next.claims.remove(&object.uid);
+                    continue;
+                }
+                Progress::Pending | Progress::Completed(_) => continue,
+            }
+            (next.origin, next.destination) = (object.origin.clone(), object.destination.clone());
+        }
+        // kcp has moved the cluster since, so it is whole somewhere.
+        next.claims.retain(|_, claim| !(claim.is_deleted && has_completed));
+        (next, has_completed)
+    }
+}
+
+/// The cluster's next record, or `None` if it stays as it is. `shard` is the one that serves it.
+pub(super) fn follow(
+    cluster: &ClusterName,
+    shard: &ShardName,
+    current: Option<&Migration>,
+    sighting: &Sighting,
+    now: Timestamp,
+) -> Option<Migration> {
+    let before = current.and_then(|record| record.kcp.clone()).unwrap_or_default();
+    let (after, has_completed) = before.after(sighting, now);
+    let is_claimed = !after.claims.is_empty();
+    let ended = |phase, record| Migration { phase, ended_at: Some(now), ..record };
+    match current.filter(|record| record.phase.is_closed()) {
+        Some(_) if after == before => None,
+        Some(closed) => {
+            let record = Migration { kcp: Some(after), ..closed.clone() };
+            // An operator's migration ends only by that operator's call.
+            Some(match (is_claimed || closed.owner != Owner::kcp(), has_completed) {
+                (true, _) => record,
+                (false, true) => ended(Phase::Completed, record),
+                (false, false) => ended(Phase::Aborted, record),
+            })
+        }
+        // Any change of an open cluster's record would end its watches and empty its fence.
+        None if !is_claimed && !has_completed => None,
+        None => {
+            let record = Migration {
+                cluster: cluster.clone(),
+                phase: Phase::Draining,
+                owner: Owner::kcp(),
+                origin: shard.clone(),
+                destination: None,
+                paths: current.map(|earlier| earlier.paths.clone()).unwrap_or_default(),
+                // The cluster will not come back to this gate's shard.
+                hold: Some(Duration::ZERO),
+                fence: None,
+                revision: 0,
+                started_at: now,
+                ended_at: None,
+                kcp: Some(after),
+            };
+            Some(if is_claimed { record } else { ended(Phase::Completed, record) })
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::state::{Action, Command, Plan, Precondition, ShardKind, Snapshot, State, Topology};
+
+    /// Each step is an operator's call, or the objects as they stand, such as `a:moving b:failed`. The result
+    /// has the phase after each, `=` for no change and `409` for a refusal.
+    fn play(steps: &[&str]) -> String {
+        let (topology, now) = (Arc::new(Topology::example(ShardKind::Kcp)), Timestamp::now());
+        let object = |word: &str| {
+            let (uid, phase) = word.split_once(':').unwrap();
+            let progress = match phase {
+                "new" => Progress::Pending,
+                "moving" => Progress::UnderWay,
+                "done" => Progress::Completed(Some(now)),
+                "done-long-ago" => Progress::Completed(Some(Timestamp::UNIX_EPOCH)),
+                "done-untimed" => Progress::Completed(None),
+                _ => Progress::Failed,
+            };
+            Observed { uid: uid.into(), name: uid.into(), progress, origin: None, destination: None }
+        };
+        let mut state = State::default();
+        let results = steps.iter().map(|step| {
+            let action = match *step {
+                "start" => Action::Start(Plan::default()),
+                "drained" => Action::Drained,
+                "finish" => Action::Finish { force: false },
+                "force" => Action::Abort { force: true },
+                objects => {
+                    let objects = objects.split_whitespace().map(object).collect();
+                    Action::Follow(Sighting { objects, fence: Duration::from_secs(3600) })
+                }
+            };
+            let command = Command {
+                cluster: "team".parse().unwrap(),
+                owner: Owner::default(),
+                precondition: Precondition::None,
+                action,
+            };
+            match Snapshot::new(topology.clone(), state.clone()).unwrap().apply(&command, now) {
+                Ok(record) if record.revision > state.revision => {
+                    // Through the stored form, as across a restart.
+                    state = serde_json::from_value(
+                        serde_json::to_value(state.with(record.clone().into())).unwrap(),
+                    )
+                    .unwrap();
+                    record.phase.to_string()
+                }
+                Err(crate::state::Refusal::Conflict(_)) => "409".into(),
+                _ => "=".into(),
+            }
+        });
+        results.collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn a_record_follows_its_objects() {
+        for (steps, expected) in [
+            (&["a:new", "a:moving", "a:moving", "a:done", "a:done", ""][..], "= Draining = Completed = ="),
+            (&["a:failed", "b:done-long-ago"], "= ="),
+            (&["a:done", "a:done b:done-untimed", "a:done b:done-untimed"], "Completed Completed ="),
+            (&["a:moving", "a:done-long-ago"], "Draining Completed"),
+            (&["a:moving", "a:new", "a:failed"], "Draining = Aborted"),
+            // One object's end releases only its own claim.
+            (&["a:moving b:moving", "a:moving b:failed", "a:done b:failed"], "Draining Draining Completed"),
+            (&["a:moving", "a:done b:moving", "a:done b:done"], "Draining Draining Completed"),
+            // An object finishes once, even if a stale read shows it moving again.
+            (&["a:done", "a:moving", "a:done"], "Completed = ="),
+            // Deleted on the way.
+            (&["a:moving", "", "", "b:failed", "force", ""], "Draining Draining = = Aborted ="),
+            (&["a:moving", "", "b:done"], "Draining Draining Completed"),
+            // With an operator.
+            (&["a:moving", "start", "finish", "force", "a:moving"], "Draining 409 409 Aborted Draining"),
+            (
+                &["start", "drained", "a:moving", "finish", "a:done", "finish", "a:done"],
+                "Draining Migrating Migrating 409 Migrating Completed =",
+            ),
+            (&["a:done", "start", "drained", "finish", "a:done"], "Completed Draining Migrating Completed ="),
+        ] {
+            assert_eq!(play(steps), expected, "{steps:?}");
+        }
+    }
+}
