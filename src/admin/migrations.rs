@@ -7,7 +7,7 @@ use axum::{
     body::Body,
     extract::{FromRequestParts, Path, Query, State, rejection::QueryRejection},
     http::{
-        StatusCode,
+        Method, StatusCode,
         header::{ETAG, IF_MATCH},
         request::Parts,
     },
@@ -171,7 +171,7 @@ impl FromRequestParts<Arc<Admin>> for Target {
     async fn from_request_parts(parts: &mut Parts, admin: &Arc<Admin>) -> Result<Self, Status> {
         let path = Path::<String>::from_request_parts(parts, admin).await;
         let cluster = path.map_err(|error| bad_request(error.body_text()))?.parse().map_err(bad_request)?;
-        let cluster = admin.admission.look_up(&cluster).await.unwrap_or(cluster);
+        let cluster = admin.admission.look_up(&cluster, parts.method == Method::PUT).await.unwrap_or(cluster);
         let precondition = match parts.headers.contains_key(IF_MATCH) {
             true => Precondition::ETags(headers::items(&parts.headers, &IF_MATCH).map(Into::into).collect()),
             false => Precondition::None,

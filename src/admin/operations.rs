@@ -95,6 +95,7 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
         held_requests: open.held,
         fenced_clusters: fenced_clusters(&admin).len(),
         follower: follower(&admin).map(|status| FollowerGauges {
+            synced: status.synced,
             behind_seconds: status.behind_seconds,
             failures: status.failures,
             abandoned_clusters: status.abandoned_clusters.len(),

@@ -43,7 +43,10 @@ fn describe(status: &GateStatus) -> String {
 fn describe_follower(follower: &FollowerStatus) -> String {
     let state = match follower.synced {
         true => {
-            format!("at most {:.1}s behind kcp, with {} objects", follower.behind_seconds, follower.objects)
+            format!(
+                "at most {:.1}s behind its server, with {} objects",
+                follower.behind_seconds, follower.objects
+            )
         }
         false => format!("has not reached kcp in {:.0}s", follower.behind_seconds),
     };

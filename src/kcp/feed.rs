@@ -50,7 +50,7 @@ pub(super) async fn run(
         let began = Instant::now();
         let watched = timeout(WATCH_TIME + STALL_MARGIN, watch(&api, &mut version, &news)).await;
         watched.map_err(|_| anyhow!("the watch has stalled"))?.context("cannot watch")?;
-        ensure!(began.elapsed() >= WATCH_TIME / 2, "the watch was closed early");
+        ensure!(began.elapsed() >= WATCH_TIME.mul_f64(0.98), "the watch was closed early");
         news.send(News::Current { as_of: Instant::now().min(began + WATCH_TIME), by_watch: true }).await?;
     }
 }
@@ -85,7 +85,7 @@ async fn watch(api: &Api<DynamicObject>, version: &mut String, news: &Sender<New
         };
         let change = match object::read(&seen) {
             Some((cluster, last)) if is_deleted => News::Deleted(cluster, last),
-            now => News::Changed(seen.metadata.uid.unwrap_or_default(), now),
+            now => News::Changed(object::uid(&seen).unwrap_or_default(), now),
         };
         news.send(change).await?;
         *version = seen.metadata.resource_version.context("an event has no resourceVersion")?;

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{anyhow, ensure};
+use http_body_util::BodyExt;
 use kube::{Api, api::DynamicObject};
 use tokio::{sync::mpsc, time::sleep};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
@@ -22,7 +23,7 @@ use crate::{
     api::ClusterName,
     message::{Body, BoxError},
     migration::{ChangeError, Coordinator},
-    state::{Action, Command, Observed, Owner, Precondition, Refusal, Sighting},
+    state::{Action, Command, Observed, Owner, Precondition, Progress, Refusal, Sighting},
     throttle::Throttle,
     upstream::Remote,
 };
@@ -59,7 +60,11 @@ pub(crate) fn spawn(
     let transport = tower::service_fn(move |request: http::Request<kube::client::Body>| {
         let remote = remote.clone();
         async move {
-            remote.send(request.map(Body::new)).await.map_err(|error| BoxError::from(format!("{error:#}")))
+            let response = remote.send(request.map(Body::new)).await.map_err(|error| format!("{error:#}"))?;
+            // kube takes some errors, by their words, for a clean end.
+            Ok::<_, BoxError>(
+                response.map(|body| body.map_err(|_| std::io::Error::other("the stream broke"))),
+            )
         }
     });
     let api =
@@ -180,9 +185,14 @@ impl Follower {
     }
 
     async fn reconcile(&self, objects: &Objects, clusters: BTreeSet<ClusterName>) -> anyhow::Result<()> {
-        for cluster in clusters {
-            let objects =
-                objects.by_cluster.get(&cluster).into_iter().flat_map(BTreeMap::values).cloned().collect();
+        let of =
+            |cluster: &ClusterName| objects.by_cluster.get(cluster).into_iter().flat_map(BTreeMap::values);
+        // Those that must close do not wait behind a backlog of completions.
+        let (moving, others): (Vec<_>, Vec<_>) = clusters
+            .into_iter()
+            .partition(|cluster| of(cluster).any(|object| object.progress == Progress::UnderWay));
+        for cluster in moving.into_iter().chain(others) {
+            let objects = of(&cluster).cloned().collect();
             let action = Action::Follow(Sighting { objects, fence: self.fence });
             let command = Command {
                 cluster: cluster.into(),

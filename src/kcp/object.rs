@@ -15,6 +15,13 @@ pub(super) fn resource(identity_hash: Option<&str>) -> ApiResource {
     ApiResource::from_gvk_with_plural(&kind, &format!("logicalclustermigrations{identity}"))
 }
 
+/// That of the original, since a copy in kcp's cache gets a new one whenever the cache is filled again.
+pub(super) fn uid(object: &DynamicObject) -> Option<String> {
+    let original =
+        object.metadata.annotations.as_ref().and_then(|all| all.get("cache.kcp.io/original-resource-UID"));
+    original.or(object.metadata.uid.as_ref()).cloned()
+}
+
 /// `None` if it names no cluster that can move.
 pub(super) fn read(object: &DynamicObject) -> Option<(ClusterName, Observed)> {
     let (spec, status) = (&object.data["spec"], &object.data["status"]);
@@ -31,7 +38,7 @@ pub(super) fn read(object: &DynamicObject) -> Option<(ClusterName, Observed)> {
         _ => Progress::UnderWay,
     };
     let observed = Observed {
-        uid: object.metadata.uid.clone()?,
+        uid: uid(object)?,
         name: object.metadata.name.clone().unwrap_or_default(),
         progress,
         origin: status["originShard"].as_str().and_then(|name| name.parse().ok()),

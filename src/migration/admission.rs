@@ -1,6 +1,9 @@
 //! Judges one request against one snapshot: gate, hold and fence.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use http::{HeaderMap, Method, StatusCode};
 use jiff::Timestamp;
@@ -87,10 +90,11 @@ impl Admission {
         }
     }
 
-    /// The name behind a workspace path that only a shard knows.
-    pub(crate) async fn look_up(&self, path: &WorkspacePath) -> Option<WorkspacePath> {
+    /// The name behind a workspace path that only a shard knows. What is `lasting` would keep a stale answer
+    /// for its whole life, so it gets a fresh one.
+    pub(crate) async fn look_up(&self, path: &WorkspacePath, lasting: bool) -> Option<WorkspacePath> {
         let lookup = self.lookup.as_ref().filter(|_| self.coordinator.snapshot().resolve(path).is_none())?;
-        Box::pin(lookup.resolve(path)).await.map(Into::into)
+        Box::pin(lookup.resolve(path, lasting.then(Instant::now))).await.map(Into::into)
     }
 
     /// A path that could be any cluster's may not pass while any is closed or fenced.
@@ -118,7 +122,7 @@ impl Admission {
     ) -> Outcome {
         let Classified { address, info } = classified;
         let looked_up = match &address.scope {
-            Scope::Cluster(path) => self.look_up(path).await.map(Scope::Cluster),
+            Scope::Cluster(path) => self.look_up(path, info.is_long_running()).await.map(Scope::Cluster),
             _ => None,
         };
         let scope = looked_up.as_ref().unwrap_or(&address.scope);

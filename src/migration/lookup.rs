@@ -34,7 +34,8 @@ struct Entry {
     cluster: Option<ClusterName>,
     /// Its lookups are then outside the rate limit, so that made-up paths cannot crowd it out.
     has_resolved: bool,
-    valid_until: Option<Instant>,
+    /// When the shard was asked, and until when its answer stands.
+    validity: Option<(Instant, Instant)>,
 }
 
 pub(crate) struct Lookup {
@@ -58,10 +59,12 @@ impl Lookup {
         })
     }
 
-    pub(crate) async fn resolve(&self, path: &WorkspacePath) -> Option<ClusterName> {
+    /// With `since`, only by a question that was put then or later.
+    pub(crate) async fn resolve(&self, path: &WorkspacePath, since: Option<Instant>) -> Option<ClusterName> {
         let Ok(entry) = self.known.get_or_insert_with(path, || Ok::<_, Infallible>(Arc::default()));
         let mut entry = entry.lock().await;
-        if entry.valid_until.is_some_and(|until| Instant::now() < until) {
+        let (now, is_failure) = (Instant::now(), entry.cluster.is_none());
+        if entry.validity.is_some_and(|(asked, until)| now < until && (is_failure || since <= Some(asked))) {
             return entry.cluster.clone();
         }
         if !entry.has_resolved && self.limiter.check().is_err() {
@@ -70,8 +73,11 @@ impl Lookup {
         let cluster = self.ask_each(path).await;
         let lifetime = if cluster.is_some() { ANSWER_LIFETIME } else { FAILURE_LIFETIME };
         let has_resolved = entry.has_resolved || cluster.is_some();
-        *entry =
-            Entry { cluster: cluster.clone(), has_resolved, valid_until: Some(Instant::now() + lifetime) };
+        *entry = Entry {
+            cluster: cluster.clone(),
+            has_resolved,
+            validity: Some((now, Instant::now() + lifetime)),
+        };
         cluster
     }
 

@@ -53,6 +53,7 @@ pub(crate) struct Gauges {
 }
 
 pub(crate) struct FollowerGauges {
+    pub(crate) synced: bool,
     pub(crate) behind_seconds: f64,
     pub(crate) failures: u64,
     pub(crate) abandoned_clusters: usize,
@@ -112,11 +113,17 @@ impl Metrics {
                 gauges_by("action", active),
             );
         }
-        if let Some(FollowerGauges { behind_seconds, failures, abandoned_clusters }) = gauges.follower {
+        if let Some(FollowerGauges { synced, behind_seconds, failures, abandoned_clusters }) = gauges.follower
+        {
+            registry.register(
+                "follower_synced",
+                "Whether the follower has listed since the start",
+                gauge(synced.into()),
+            );
             let behind = ConstGauge::new(behind_seconds);
             registry.register_with_unit(
                 "follower_behind",
-                "The most that the follower lags kcp",
+                "The most that the follower lags its server",
                 Unit::Seconds,
                 behind,
             );

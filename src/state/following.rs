@@ -61,22 +61,31 @@ pub(crate) struct Sighting {
 
 impl Following {
     /// What it becomes, and whether an object has newly completed.
-    fn after(&self, sighting: &Sighting, now: Timestamp) -> (Self, bool) {
+    fn after(&self, sighting: &Sighting, closed_since: Option<Timestamp>, now: Timestamp) -> (Self, bool) {
         let mut next = self.clone();
         let exists = |uid: &String| sighting.objects.iter().any(|object| object.uid == *uid);
         next.finished.retain(exists);
         next.claims.iter_mut().for_each(|(uid, claim)| claim.is_deleted = !exists(uid));
         let mut has_completed = false;
-        for object in sighting.objects.iter().filter(|object| !self.finished.contains(&object.uid)) {
-            let is_recent = |at: Timestamp| at.checked_add(sighting.fence).map_or(true, |until| now < until);
+        for object in &sighting.objects {
             match object.progress {
                 Progress::UnderWay => {
+                    // kcp's cache can keep the UID of an object that is made again under its name.
+                    next.finished.retain(|uid| *uid != object.uid);
                     next.claims
                         .insert(object.uid.clone(), Claim { name: object.name.clone(), is_deleted: false });
                 }
-                Progress::Completed(at)
-                    if next.claims.remove(&object.uid).is_some() || at.is_none_or(is_recent) =>
-                {
+                Progress::Completed(at) if !self.finished.contains(&object.uid) => {
+                    let is_recent =
+                        at.is_none_or(|at| at.checked_add(sighting.fence).map_or(true, |until| now < until));
+                    let was_claim = next.claims.remove(&object.uid).is_some();
+                    let is_latest =
+                        was_claim || closed_since.is_some_and(|since| at.is_none_or(|at| at > since));
+                    if !is_recent && !is_latest {
+                        continue;
+                    }
+                    // kcp has moved the cluster since those were deleted, so it is whole somewhere.
+                    next.claims.retain(|_, claim| !(claim.is_deleted && is_latest));
                     next.finished.push(object.uid.clone());
                     has_completed = true;
                 }
@@ -88,8 +97,6 @@ impl Following {
             }
             (next.origin, next.destination) = (object.origin.clone(), object.destination.clone());
         }
-        // kcp has moved the cluster since, so it is whole somewhere.
-        next.claims.retain(|_, claim| !(claim.is_deleted && has_completed));
         (next, has_completed)
     }
 }
@@ -103,10 +110,11 @@ pub(super) fn follow(
     now: Timestamp,
 ) -> Option<Migration> {
     let before = current.and_then(|record| record.kcp.clone()).unwrap_or_default();
-    let (after, has_completed) = before.after(sighting, now);
+    let closed = current.filter(|record| record.phase.is_closed());
+    let (after, has_completed) = before.after(sighting, closed.map(|record| record.started_at), now);
     let is_claimed = !after.claims.is_empty();
     let ended = |phase, record| Migration { phase, ended_at: Some(now), ..record };
-    match current.filter(|record| record.phase.is_closed()) {
+    match closed {
         Some(_) if after == before => None,
         Some(closed) => {
             let record = Migration { kcp: Some(after), ..closed.clone() };
@@ -156,7 +164,8 @@ mod tests {
             let progress = match phase {
                 "new" => Progress::Pending,
                 "moving" => Progress::UnderWay,
-                "done" => Progress::Completed(Some(now)),
+                "done" => Progress::Completed(Some(now + Duration::from_secs(1))),
+                "done-before" => Progress::Completed(Some(now - Duration::from_secs(60))),
                 "done-long-ago" => Progress::Completed(Some(Timestamp::UNIX_EPOCH)),
                 "done-untimed" => Progress::Completed(None),
                 _ => Progress::Failed,
@@ -208,11 +217,12 @@ mod tests {
             // One object's end releases only its own claim.
             (&["a:moving b:moving", "a:moving b:failed", "a:done b:failed"], "Draining Draining Completed"),
             (&["a:moving", "a:done b:moving", "a:done b:done"], "Draining Draining Completed"),
-            // An object finishes once, even if a stale read shows it moving again.
-            (&["a:done", "a:moving", "a:done"], "Completed = ="),
+            // A second move under the same UID.
+            (&["a:done", "a:new", "a:moving", "a:done", "a:done"], "Completed = Draining Completed ="),
             // Deleted on the way.
             (&["a:moving", "", "", "b:failed", "force", ""], "Draining Draining = = Aborted ="),
             (&["a:moving", "", "b:done"], "Draining Draining Completed"),
+            (&["a:moving", "", "b:done-before"], "Draining Draining Draining"),
             // With an operator.
             (&["a:moving", "start", "finish", "force", "a:moving"], "Draining 409 409 Aborted Draining"),
             (

@@ -75,8 +75,9 @@ impl Snapshot {
             migrations.flat_map(|m| m.paths.iter().map(|path| (path, &m.cluster)))
         };
         let configured = declared.iter().flat_map(|(name, c)| c.paths.iter().map(move |path| (path, name)));
-        let paths =
-            PathIndex::new(&claims_of(false).chain(configured).chain(claims_of(true)).collect::<Vec<_>>());
+        // A shard that can be asked knows better than an ended migration.
+        let ended = claims_of(false).filter(|_| !topology.has_lookup);
+        let paths = PathIndex::new(&ended.chain(configured).chain(claims_of(true)).collect::<Vec<_>>());
         Ok(Self { topology, state, routes, paths })
     }
 

@@ -89,3 +89,15 @@ async fn a_burst_of_requests_costs_one_lookup() {
     assert!((1..=2).contains(&mock.lookups().len()), "{:?}", mock.lookups());
     assert!(mock.lookups().iter().all(|lookup| lookup == "root:free Bearer lookup-token"));
 }
+
+#[tokio::test]
+async fn a_watch_on_a_workspace_that_was_made_again_belongs_to_its_new_cluster() {
+    let (mock, gate, _files) = site().await;
+    gate.try_close("free", json!({"paths": ["root:free"]})).await.ok();
+    gate.finish("free").await;
+    gate.client.get(&pods("root:free", "")).await.ok();
+    mock.name_workspace("root:free", "successor");
+    let (watch, _feed) = mock.open(&gate.client, &pods("root:free", "?watch=1"), JSON).await;
+    gate.close("successor").await;
+    watch.assert_expires().await;
+}

@@ -39,18 +39,17 @@ pub(super) fn hot_loop(stream: &[&Exchange]) -> Option<Finding> {
     let attempts: Vec<_> = stream.iter().copied().filter(|exchange| is_fruitless(exchange)).collect();
     let span = |run: &[&Exchange]| run[run.len() - 1].began - run[0].began;
     let rate = |run: &[&Exchange]| (run.len() - 1) as f64 / span(run).as_secs_f64().max(0.001);
-    let start = (0..attempts.len()).find(|&start| {
+    let (start, pace) = (0..attempts.len()).find_map(|start| {
         let rest = &attempts[start..];
         let len =
             (rest.partition_point(|later| later.began < rest[0].began + HOT_SPAN) + 1).min(HOT_ATTEMPTS);
-        rest.get(..len).is_some_and(|run| rate(run) >= HOT_RATE && is_steady(run))
+        rest.get(..len).filter(|run| rate(run) >= HOT_RATE && is_steady(run)).map(|run| (start, rate(run)))
     })?;
     let run = attempts[start..].chunk_by(|a, b| b.began - a.began < SHORT_WATCH).next()?;
     let message = format!(
-        "{} failed or empty lists and watches in {:.1} s, {:.0} a second, with no growing pause",
+        "{} failed or empty lists and watches in {:.1} s, at first {pace:.0} a second, with no growing pause",
         run.len(),
         span(run).as_secs_f64(),
-        rate(run)
     );
     Some(Finding::new(Kind::HotLoop, message, run))
 }

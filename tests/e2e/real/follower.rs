@@ -259,6 +259,7 @@ async fn an_outage_at_start_up_that_outlasts_every_timeout_is_waited_out() {
 async fn watches_that_close_expire_or_stall_cost_a_pause_and_a_list() {
     let faults = [
         ("closing", "endWatch: {}", "closed early"),
+        ("cutting", "endWatch: {after: 4s}", "closed early"),
         ("expiring", "endWatch: {how: expire, linger: true}", "410"),
         ("gone", "match: {verbs: [watch]}, respond: {code: 410}", "410"),
         ("stalling", "stallWatch: {}", "stalled"),
@@ -274,7 +275,8 @@ async fn watches_that_close_expire_or_stall_cost_a_pause_and_a_list() {
         site.set_phase("a", "Migrating").await;
         site.until_it_is(CLOSED).await;
         until("more failures", async || {
-            site.gate.metric("follower_failures").await >= if cluster == "stalling" { 2.0 } else { 5.0 }
+            site.gate.metric("follower_failures").await
+                >= if ["stalling", "cutting"].contains(&cluster) { 2.0 } else { 5.0 }
         })
         .await;
         assert_contains(
