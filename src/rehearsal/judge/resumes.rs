@@ -47,6 +47,8 @@ fn stale_episode<'a>(stream: &[&'a Exchange]) -> Option<Vec<&'a Exchange>> {
         }
         // A fault that has ended accepts the version again, which a server never would.
         let is_let_in = refusal.is_none() || (exchange.is_accepted() && !episode.last()?.is_accepted());
+        // A streaming list that has brought the state is a list that succeeded, whatever ends it later.
+        let is_let_in = is_let_in || (exchange.is_streaming_list && exchange.last_version.is_some());
         episode.push(exchange);
         if is_let_in && is_stale(&episode) {
             return Some(episode);

@@ -234,6 +234,11 @@ fn stale_resume() {
                 false,
                 (0..9).map(|n| format!("{n} list 200; {n}.5 list 410 page=7;")).collect(),
             ),
+            (
+                "streaming lists that succeed and then expire",
+                false,
+                series(0.0, 9, 1.0, 1.0, "watch 200 streaming rv=5 reached=5 error=410"),
+            ),
             ("other versions", false, (0..9).map(|n| format!("{n} watch 410 rv={n}1;")).collect()),
         ],
     );
