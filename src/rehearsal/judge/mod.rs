@@ -46,25 +46,28 @@ pub(crate) enum What {
 
 pub(crate) fn judge(recording: Recording<'_>) -> Findings {
     let Recording { exchanges, now, .. } = recording;
-    let is_whole = exchanges.last().is_none_or(|last| last.id == exchanges.len() as u64);
+    // The few that a long run keeps of its past have gaps between them, and are no sequence.
+    let unbroken = exchanges.chunk_by(|a, b| a.id + 1 == b.id).next_back().unwrap_or_default();
+    let since = unbroken.first().map_or(1, |first| first.id);
     let mut findings = Findings::default();
     for stream in group(exchanges, |e| e.is_list_or_watch().then_some(&e.target)) {
-        findings.extend(loops::hot_loop(&stream));
-        findings.extend(resumes::stale_resume(&stream));
-        findings.extend(leaks::leaked_watch(&stream, is_whole, now));
+        let recent = &stream[stream.partition_point(|e| e.id < since)..];
+        findings.extend(loops::hot_loop(recent));
+        findings.extend(resumes::stale_resume(recent));
+        findings.extend(leaks::leaked_watch(&stream, since == 1, now));
     }
     for same in
-        group(exchanges, |e| Some((&e.target, e.verb.as_str(), e.write.as_ref().map(|w| w.fingerprint))))
+        group(unbroken, |e| Some((&e.target, e.verb.as_str(), e.write.as_ref().map(|w| w.fingerprint))))
     {
         findings.extend(loops::ignored_retry_after(&same));
     }
-    for collection in group(exchanges, |e| Some((&e.target.resource, &e.target.namespace))) {
+    for collection in group(unbroken, |e| Some((&e.target.resource, &e.target.namespace))) {
         findings.extend(writes::duplicate_create(&collection));
     }
     for object in group(exchanges, |e| {
         e.write.as_ref().map(|_| (&e.target.resource, &e.target.namespace, &e.target.name))
     }) {
-        findings.extend(writes::blind_write(&object));
+        findings.extend(writes::blind_write(&object, since));
     }
     for Setback { at, what } in recording.setbacks {
         match what {

@@ -392,3 +392,12 @@ fn a_setback_carries_the_requests_that_led_up_to_it() {
         assert_eq!((findings.len(), findings[0].kind, evidence), (1, kind, vec![1, 9, 10, 11]));
     }
 }
+
+#[test]
+fn what_was_thinned_out_of_a_long_run_is_not_taken_for_absent() {
+    let expiries = series(0.0, 9, 2.0, 1.0, "watch 410 rv=5") + &series(1.0, 9, 2.0, 1.0, "list 200");
+    let conflict = "20 update 409 guarded; 21 update 200 guarded selector=thinned; 22 patch 200; 23 list 200; 24 get 200";
+    let mut exchanges = exchanges(&(expiries + conflict));
+    exchanges.retain(|exchange| exchange.verb != Verb::List && exchange.target.selectors.is_empty());
+    assert_eq!(judge(Recording { exchanges: &exchanges, now: END, ..Recording::default() }).0.len(), 0);
+}

@@ -60,15 +60,18 @@ fn are_random_variants(first: &str, second: &str) -> bool {
     first.len() == second.len() && (is_random || (differing > 0 && suffixes.iter().all(is_time)))
 }
 
-/// `object` is the creates, updates and patches of one object.
-pub(super) fn blind_write(object: &[&Exchange]) -> Option<Finding> {
+/// `object` is the creates, updates and patches of one object. Those before `since` show only its habits.
+pub(super) fn blind_write(object: &[&Exchange], since: u64) -> Option<Finding> {
     let writes: Vec<_> =
         object.iter().filter_map(|&e| Some((e, real_write(e).filter(|_| e.verb != Verb::Create)?))).collect();
     let manner = |(exchange, write): &(&Exchange, &Write)| {
         (exchange.verb, exchange.target.subresource.clone(), write.has_precondition, write.is_forced)
     };
-    writes.iter().enumerate().filter(|(_, (exchange, _))| exchange.code() == Some(409)).find_map(
-        |(at, refused)| {
+    writes
+        .iter()
+        .enumerate()
+        .filter(|(_, (exchange, _))| exchange.id >= since && exchange.code() == Some(409))
+        .find_map(|(at, refused)| {
             let is_retry = |(later, _): &&(&Exchange, &Write)| {
                 later.target.subresource == refused.0.target.subresource
                     && refused.0.answer.is_some_and(|(at, _)| at <= later.began)
@@ -86,6 +89,5 @@ pub(super) fn blind_write(object: &[&Exchange]) -> Option<Finding> {
             let message =
                 format!("after a conflict on {:?}, the next write came {how}", refused.0.target.name);
             (!is_habit).then(|| Finding::new(Kind::BlindWrite, message, &[refused.0, retry.0]))
-        },
-    )
+        })
 }

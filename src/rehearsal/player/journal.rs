@@ -128,7 +128,7 @@ impl Journal {
             self.notes.borrow_mut().timeline.draw(oldest, self.log.now());
         }
         let (requests, open) = self.log.counts();
-        self.audience.status(format!("{}; {requests} requests, {open} open", self.notes.borrow().activity));
+        self.audience.status(format!("{}; requests: {requests}, open: {open}", self.notes.borrow().activity));
     }
 
     fn judge(&self, more: &[Setback]) {
