@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Journal, Stage};
@@ -131,54 +131,42 @@ impl<'a> Director<'a> {
                     return self.unmet(expect, &format!("within {}", duration::format(expect.within)));
                 }
             }
-            Step::Require(Expect { matcher, within }) => {
-                if !poll(*within, POLL, || self.is_met()).await {
-                    let within = duration::format(*within);
-                    return Err(anyhow!("the client made no request with {matcher} within {within}, so the scenario does not apply to it").into());
-                }
-            }
+            Step::Require(expect) => self.require(expect).await?,
             Step::Fault { name, spec, .. } => {
                 self.arm(name, spec)?;
                 sleep(REACH).await;
             }
-            Step::Fired(Fired { fault, within }) => {
-                let has_fired = |armed: &Arc<Fault>| {
-                    fault.as_ref().is_none_or(|name| armed.name == *name) && armed.counts().1 > 0
-                };
-                let in_question = || match fault {
-                    Some(name) => self
-                        .armed
-                        .iter()
-                        .rev()
-                        .map(|armed| armed.fault.clone())
-                        .find(|f| f.name == *name)
-                        .into_iter()
-                        .collect(),
-                    None => self.faults.all().to_vec(),
-                };
-                if !poll(*within, POLL, || in_question().iter().any(has_fired)).await {
-                    return Err(anyhow!(
-                        "{}",
-                        never_fired(in_question().iter().map(|fault| (&fault.name, &fault.spec)))
-                    )
-                    .into());
-                }
-            }
+            Step::Fired(fired) => self.until_fired(fired).await?,
             Step::Clear(names) => self.clear(names),
             Step::Sleep(time) => sleep(*time).await,
             Step::Migrate(migrate) => self.migrate(migrate).await?,
             Step::Recover(limit) => self.recover(*limit).await?,
             Step::SetStatus(change) => self.set_status(change).await?,
-            Step::Run(command) => {
-                let status = timeout(RUN_TIMEOUT, self.run(command)).await;
-                let status = status
-                    .map_err(|_| anyhow!("it has not ended after {}", duration::format(RUN_TIMEOUT)))??;
-                if !status.success() {
-                    return Err(anyhow!("it ended with {status}").into());
-                }
-            }
+            Step::Run(command) => self.run_once(command).await?,
             Step::Check(check) => self.check(check).await?,
         }
+        Ok(())
+    }
+
+    async fn require(&self, Expect { matcher, within }: &Expect) -> anyhow::Result<()> {
+        ensure!(
+            poll(*within, POLL, || self.is_met()).await,
+            "the client made no request with {matcher} within {}, so the scenario does not apply to it",
+            duration::format(*within)
+        );
+        Ok(())
+    }
+
+    async fn until_fired(&self, Fired { fault, within }: &Fired) -> anyhow::Result<()> {
+        let awaited = match fault {
+            Some(name) => {
+                let latest = self.armed.iter().rfind(|armed| armed.fault.name == *name);
+                latest.map(|armed| armed.fault.clone()).into_iter().collect()
+            }
+            None => self.faults.all().to_vec(),
+        };
+        let has_fired = poll(*within, POLL, || awaited.iter().any(|fault| fault.counts().1 > 0)).await;
+        ensure!(has_fired, never_fired(awaited.iter().map(|fault| (&fault.name, &fault.spec))));
         Ok(())
     }
 
@@ -289,6 +277,13 @@ impl<'a> Director<'a> {
         let status = group.exit().await;
         group.stop().await;
         status
+    }
+
+    async fn run_once(&self, command: &[String]) -> anyhow::Result<()> {
+        let endless = |_| anyhow!("it has not ended after {}", duration::format(RUN_TIMEOUT));
+        let status = timeout(RUN_TIMEOUT, self.run(command)).await.map_err(endless)??;
+        ensure!(status.success(), "it ended with {status}");
+        Ok(())
     }
 
     async fn check(&self, Check { run, within }: &Check) -> Result<(), Halt> {

@@ -129,8 +129,8 @@ async fn run_and_check_reach_the_cluster_past_the_faults_and_a_failed_command_is
     std::fs::write(bench.files.path("made.json"), made.to_string()).unwrap();
     let mut command = bench.command(
         "--scenario beside/s.yaml",
-        "steps: [run: [rm, -f, lives]]",
-        &format!("[ -e second ] || exec touch second; {script}"),
+        "steps: [check: {run: [test, -e, second], within: 50s}]",
+        &format!("[ -e second ] || {{ touch second; exec sleep 600; }}; {script}"),
     );
     assert_contains(&run(&mut command).await.ok(), "s: passed");
     assert!(bench.read("lives").lines().count() >= 2);
