@@ -1,0 +1,78 @@
+{{- /* Renders nothing. Refuses, all at once, what values.schema.json cannot see or cannot explain. */ -}}
+{{- $values := .Values -}}
+{{- $problems := list -}}
+
+{{- if not $values.image.repository -}}
+  {{- $problems = append $problems "image.repository: missing; there is no published image, so build the Dockerfile and push it" -}}
+{{- end -}}
+{{- if not $values.listen.tlsSecret -}}
+  {{- $problems = append $problems "listen.tlsSecret: missing; name a Secret with tls.crt and tls.key" -}}
+{{- end -}}
+{{- if not $values.admin.token.secret -}}
+  {{- $problems = append $problems "admin.token.secret: missing; name a Secret with the admin token, which the replicas share" -}}
+{{- end -}}
+{{- if eq (int $values.admin.port) (int $values.listen.port) -}}
+  {{- $problems = append $problems "admin.port: the same as listen.port; give the admin API its own port" -}}
+{{- end -}}
+{{- if not (regexMatch "^[a-z][-a-z0-9]*$" (include "shardgate.fullname" .)) -}}
+  {{- $problems = append $problems (printf "fullnameOverride: needed, since %q is not a valid name for a Service" (include "shardgate.fullname" .)) -}}
+{{- end -}}
+{{- if not (or $values.serviceAccount.create $values.serviceAccount.name) -}}
+  {{- $problems = append $problems "serviceAccount.name: missing; with `create: false`, name an existing one" -}}
+{{- end -}}
+
+{{- if not $values.shards -}}
+  {{- $problems = append $problems "shards: declare at least one shard" -}}
+{{- end -}}
+{{- $shards := list -}}
+{{- $kinds := list -}}
+{{- range $index, $shard := $values.shards -}}
+  {{- $kind := .kind | default "kcp" -}}
+  {{- if has .name $shards -}}
+    {{- $problems = append $problems (printf "shards[%d].name: two shards are named %q" $index .name) -}}
+  {{- end -}}
+  {{- if and $values.authentication (not .proxyClient) -}}
+    {{- $problems = append $problems (printf "shards[%d].proxyClient: missing; with `authentication`, the gate needs a certificate to say who is calling" $index) -}}
+  {{- end -}}
+  {{- if and .lookupKubeconfig (ne $kind "kcp") -}}
+    {{- $problems = append $problems (printf "shards[%d].lookupKubeconfig: only a shard of `kind: kcp` has workspace paths" $index) -}}
+  {{- end -}}
+  {{- $shards = append $shards .name -}}
+  {{- $kinds = append $kinds $kind -}}
+{{- end -}}
+{{- if and $values.kcp (gt (len $shards) 1) -}}
+  {{- $problems = append $problems "kcp: a gate that follows kcp has exactly one shard; install one release for each" -}}
+{{- end -}}
+
+{{- $clusters := list -}}
+{{- range $index, $cluster := $values.clusters -}}
+  {{- if has .name $clusters -}}
+    {{- $problems = append $problems (printf "clusters[%d].name: two clusters are named %q" $index .name) -}}
+  {{- end -}}
+  {{- if and (or .shard (gt (len $shards) 1)) (not (has .shard $shards)) -}}
+    {{- $problems = append $problems (printf "clusters[%d].shard: name one of %s" $index (join ", " $shards)) -}}
+  {{- end -}}
+  {{- $clusters = append $clusters .name -}}
+{{- end -}}
+{{- with $values.defaultCluster -}}
+  {{- if not (has "kubernetes" $kinds) -}}
+    {{- $problems = append $problems "defaultCluster: only for shards of `kind: kubernetes`" -}}
+  {{- else if not (has . ($clusters | default (list "default"))) -}}
+    {{- $problems = append $problems (printf "defaultCluster: declare %q under `clusters`" .) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- with $values.prometheusRule -}}
+  {{- if and .enabled (not .selector) (not $values.serviceMonitor.enabled) -}}
+    {{- $problems = append $problems "prometheusRule.selector: missing; without the ServiceMonitor, give the label matchers of this release's series" -}}
+  {{- end -}}
+  {{- $alerts := list -}}
+  {{- range $.Files.Get "alerts.yaml" | fromYamlArray }}{{ $alerts = append $alerts .alert }}{{ end -}}
+  {{- range .without -}}
+    {{- if not (has . $alerts) -}}
+      {{- $problems = append $problems (printf "prometheusRule.without: %q is none of %s" . (join ", " $alerts)) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+
+{{- if $problems }}{{ fail (printf "bad values:\n- %s" (join "\n- " $problems)) }}{{ end -}}

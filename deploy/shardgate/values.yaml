@@ -1,0 +1,134 @@
+# docs/helm.md is the manual, and ci/ has two examples. The chart makes no key and no token: it mounts yours.
+#
+#   tlsSecret            names a Secret with tls.crt and tls.key
+#   a CA                 is {secret: NAME} or {configMap: NAME}, with an optional key (default: ca.crt)
+#   a kubeconfig         is {secret: NAME}, with an optional key (default: kubeconfig)
+
+image:
+  repository: "" # required: build the Dockerfile, and push it
+  tag: "" # default: the chart's appVersion
+  digest: "" # sha256:..., in place of the tag
+  pullPolicy: IfNotPresent
+imagePullSecrets: [] # [{name: registry}]
+
+replicas: 3
+fullnameOverride: "" # default: RELEASE-shardgate, or RELEASE if that contains "shardgate"
+
+# The gate's config. Keys that name no file are as in docs/configuration.md.
+
+bindAddress: 0.0.0.0 # "::" where Pods have IPv6 addresses
+
+listen:
+  port: 8443
+  tlsSecret: "" # required
+
+admin:
+  port: 9443
+  tlsSecret: "" # default: listen.tlsSecret
+  token:
+    secret: "" # required
+    key: token
+
+authentication: {}
+#  clientCA: {configMap: client-ca}
+#  requestHeader:
+#    clientCA: {configMap: front-proxy-ca}
+#    allowedNames: [kcp-front-proxy]
+
+shards: [] # required
+#  - name: alpha
+#    kind: kcp # or kubernetes
+#    url: https://alpha.kcp.svc:6443
+#    serverName: alpha.example.com
+#    ca: {configMap: alpha-ca} # default: the image's CAs
+#    proxyClient: {tlsSecret: proxy-client} # required with authentication
+#    lookupKubeconfig: {secret: alpha-lookup}
+
+clusters: [] # [{name: 2xj8f9k3, shard: alpha, paths: ["root:org:team"]}]
+defaultCluster: ""
+
+migration: {} # bypassGroups, retryAfter, watchExpiry, drainTimeout, hold, maxHeld, fence, fenceMemoryMiB
+
+faults:
+  enabled: false # a fault acts only in the replica that was asked
+
+kcp: {}
+#  kubeconfig: {secret: cache-server}
+#  identityHash: 5fdf7c7a...
+
+# workers: 4 # default: every CPU that the container may use
+
+state:
+  kubernetes: {}
+  #  name: alpha # of this set of replicas; default: the release's full name
+  #  kubeconfig: {secret: store} # default: the Pod's service account
+  #  namespace: gates # default: the kubeconfig's, or the release's
+  #  peerCA: {configMap: admin-ca} # default: trust exactly the admin certificate
+  #  peerServerName: admin.example.com # default with peerCA: FULLNAME-admin.NAMESPACE.svc
+  #  keepEnded: 1m
+
+log:
+  format: json # or text
+  level: info
+
+# Kubernetes objects.
+
+service: # for clients; the admin Service is always a ClusterIP, on admin.port
+  type: ClusterIP
+  port: 443
+  annotations: {}
+
+serviceAccount:
+  create: true
+  name: "" # default: the full name
+  annotations: {}
+
+rbac:
+  create: true # nothing is created with state.kubernetes.kubeconfig
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+resources:
+  requests:
+    cpu: 100m
+    memory: 128Mi
+  limits:
+    memory: 1Gi # leaves room for the default maxHeld and fenceMemoryMiB
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532 # lets the gate read its Secrets
+  seccompProfile:
+    type: RuntimeDefault
+
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+podAnnotations: {}
+podLabels: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: [] # default: over nodes, where possible
+
+# These two need the Prometheus Operator's CRDs.
+
+serviceMonitor:
+  enabled: false
+  labels: {}
+  interval: 30s
+  tlsConfig: {} # default: verify the admin certificate by peerCA, or as it is
+
+prometheusRule:
+  enabled: false
+  labels: {}
+  selector: "" # label matchers of this release's series; default: those that the ServiceMonitor gives
+  without: [] # names of alerts to leave out
