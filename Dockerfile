@@ -2,6 +2,7 @@ FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src
+COPY deploy deploy
 RUN cargo build --release --locked
 
 FROM gcr.io/distroless/cc-debian12:nonroot

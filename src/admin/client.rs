@@ -10,7 +10,9 @@ use http::{
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 
-use super::wire::{Fault, FaultList, GateStatus, Migration, MigrationList, StartRequest};
+use super::wire::{
+    Fault, FaultList, GateStatus, Migration, MigrationList, ReplicaList, ReplicaStatus, StartRequest,
+};
 use crate::{
     api::{FaultName, Status, WorkspacePath},
     config::AdminAccess,
@@ -103,6 +105,14 @@ impl Client {
 
     pub(crate) async fn status(&self) -> Result<GateStatus, CallError> {
         self.get("/v1/status").await
+    }
+
+    pub(crate) async fn replicas(&self) -> Result<ReplicaList, CallError> {
+        self.get("/v1/replicas").await
+    }
+
+    pub(crate) async fn remove_replica(&self, name: &str, force: bool) -> Result<ReplicaStatus, CallError> {
+        self.call(Method::DELETE, &format!("/v1/replicas/{name}?force={force}"), None, Vec::new()).await
     }
 
     pub(crate) async fn add_fault(&self, name: &FaultName, spec: &Spec) -> Result<Fault, CallError> {

@@ -14,6 +14,14 @@ pub(super) fn bad_request(message: impl ToString) -> Status {
     Status::new(StatusCode::BAD_REQUEST, message)
 }
 
+pub(super) fn read_flag(name: &str, value: Option<String>) -> Result<bool, String> {
+    match value.as_deref() {
+        None | Some("" | "false" | "0") => Ok(false),
+        Some("true" | "1") => Ok(true),
+        Some(other) => Err(format!("{name} is true or false, not {other:?}")),
+    }
+}
+
 /// Reads a JSON object whatever the Content-Type. An empty body is an empty object.
 pub(super) async fn read_json<T: serde::de::DeserializeOwned + Default>(body: Body) -> Result<T, Status> {
     let read = tokio::time::timeout(BODY_TIMEOUT, read_body(body, MAX_BODY_BYTES)).await;

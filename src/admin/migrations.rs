@@ -13,11 +13,13 @@ use axum::{
     },
     response::{IntoResponse, Response},
 };
+use bytes::Bytes;
+use futures_util::future::join_all;
 use jiff::Timestamp;
 
 use super::{
     Admin, Shared,
-    input::{bad_request, read_json},
+    input::{bad_request, read_flag, read_json},
     wire::{self, EndParameters, MigrationList, StartRequest},
 };
 use crate::{
@@ -34,9 +36,11 @@ use crate::{
     (status = 401, description = "The admin token is missing or wrong", body = Status),
 ))]
 pub(super) async fn list(State(admin): Shared) -> Json<MigrationList> {
+    let warnings = admin.catch_up().await;
     let (snapshot, counts) = (admin.coordinator.snapshot(), admin.coordinator.live_counts());
     Json(MigrationList {
         items: snapshot.state.migrations.values().map(|record| view(&admin, record, &counts)).collect(),
+        warnings,
     })
 }
 
@@ -50,8 +54,9 @@ pub(super) async fn list(State(admin): Shared) -> Json<MigrationList> {
     )
 )]
 pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Response, Status> {
+    let warnings = admin.catch_up().await;
     let snapshot = admin.coordinator.snapshot();
-    Ok(respond(&admin, snapshot.migration(&target.cluster)?, Vec::new()))
+    Ok(respond(&admin, snapshot.migration(&target.cluster)?, warnings))
 }
 
 /// Close a cluster.
@@ -70,6 +75,7 @@ pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Response
         (status = 412, description = "If-Match does not match", body = Status),
         (status = "4XX", description = "A bad token (401), request (400, 413, 422) or cluster (404)", body = Status),
         (status = 500, description = "The change could not be stored", body = Status),
+        (status = 503, description = "The replicas' store did not answer; repeat the call", body = Status),
     )
 )]
 pub(super) async fn start(
@@ -85,8 +91,18 @@ pub(super) async fn start(
     let StartRequest { owner, destination, paths, hold, fence } = read_json(body).await?;
     let plan = Plan { destination, paths: paths.unwrap_or_default(), hold, fence };
     let started = target.execute(&admin, owner, Action::Start(plan)).await?;
-    let migration = admin.coordinator.drained(&started, admin.admission.settings.drain_timeout).await?;
-    Ok(respond(&admin, &migration, admin.admission.gaps.warnings(&admin.coordinator.snapshot(), &migration)))
+    let peers = admin
+        .replica
+        .iter()
+        .flat_map(|replica| replica.peers.ask_each(Method::GET, "/v1/peer", Bytes::new()));
+    let drained = admin.coordinator.drained(&started, admin.admission.settings.drain_timeout);
+    let (migration, seen) = tokio::join!(drained, join_all(peers));
+    let (migration, seen) = (migration?, seen.into_iter().flatten().collect());
+    Ok(respond(
+        &admin,
+        &migration,
+        admin.admission.gaps.warnings(&admin.coordinator.snapshot(), &migration, seen),
+    ))
 }
 
 /// Reopen a cluster on its destination.
@@ -98,10 +114,12 @@ pub(super) async fn start(
     ),
     responses(
         (status = 200, description = "The cluster is open", body = wire::Migration, headers(("ETag" = String))),
+        (status = 504, description = "The change is stored, but a replica has not acknowledged it", body = Status),
         (status = 409, description = "The migration is another owner's, or in another phase", body = Status),
         (status = 412, description = "If-Match does not match", body = Status),
         (status = "4XX", description = "A bad token (401), request (400) or cluster (404)", body = Status),
         (status = 500, description = "The change could not be stored", body = Status),
+        (status = 503, description = "The replicas' store did not answer; repeat the call", body = Status),
     )
 )]
 pub(super) async fn finish(
@@ -122,10 +140,12 @@ pub(super) async fn finish(
     ),
     responses(
         (status = 200, description = "The cluster is open", body = wire::Migration, headers(("ETag" = String))),
+        (status = 504, description = "The change is stored, but a replica has not acknowledged it", body = Status),
         (status = 409, description = "The migration is another owner's, or has completed", body = Status),
         (status = 412, description = "If-Match does not match", body = Status),
         (status = "4XX", description = "A bad token (401), request (400) or cluster (404)", body = Status),
         (status = 500, description = "The change could not be stored", body = Status),
+        (status = 503, description = "The replicas' store did not answer; repeat the call", body = Status),
     )
 )]
 pub(super) async fn abort(
@@ -147,15 +167,13 @@ async fn end(
     action: fn(bool) -> Action,
 ) -> Result<Response, Status> {
     let Query(EndParameters { owner, force }) = query.map_err(|error| bad_request(error.body_text()))?;
-    let force = match force.as_deref() {
-        None | Some("" | "false" | "0") => false,
-        Some("true" | "1") => true,
-        Some(other) => return Err(bad_request(format!("force is true or false, not {other:?}"))),
-    };
+    let force = read_flag("force", force).map_err(bad_request)?;
     if !read_json::<serde_json::Map<_, _>>(body).await?.is_empty() {
         return Err(bad_request("this call takes no body; put owner and force in the query"));
     }
-    Ok(respond(admin, &*target.execute(admin, owner, action(force)).await?, Vec::new()))
+    let ended = target.execute(admin, owner, action(force)).await?;
+    admin.coordinator.reopened(&ended, admin.admission.settings.drain_timeout).await?;
+    Ok(respond(admin, &ended, Vec::new()))
 }
 
 /// What every call about one cluster carries.
@@ -200,7 +218,12 @@ impl From<ChangeError> for Status {
         match error {
             ChangeError::Refused(refusal) => refusal.into(),
             ChangeError::Failed(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
-            ChangeError::StillDraining { .. } => Self::new(StatusCode::GATEWAY_TIMEOUT, error),
+            ChangeError::Unavailable(_) | ChangeError::Unconfirmed(_) => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
+            }
+            ChangeError::StillDraining { .. }
+            | ChangeError::DrainUnacknowledged { .. }
+            | ChangeError::EndUnacknowledged { .. } => Self::new(StatusCode::GATEWAY_TIMEOUT, error),
         }
     }
 }

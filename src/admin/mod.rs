@@ -1,13 +1,14 @@
-//! The admin API: migrations, faults, status, probes, metrics and its own OpenAPI document.
+//! The admin API: migrations, faults, replicas, status, probes, metrics and its own OpenAPI document.
 
 pub(crate) mod client;
 mod faults;
 mod input;
 mod migrations;
 mod operations;
+mod replicas;
 pub(crate) mod wire;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     extract::{Request, State},
@@ -25,13 +26,17 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use crate::{
     api::Status,
     fault::Faults,
-    kcp::Health,
+    kcp::Follower,
     message::{Handler, status_response},
     migration::{Admission, Coordinator},
     observe::Metrics,
+    replica::Replica,
     secret::Token,
     upstream::Shards,
 };
+
+/// How long a read waits for the store, before it answers from what this replica knows.
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the handlers work with.
 pub(crate) struct Admin {
@@ -39,10 +44,23 @@ pub(crate) struct Admin {
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) admission: Arc<Admission>,
     pub(crate) faults: Option<Arc<Faults>>,
-    pub(crate) follower: Option<Arc<Health>>,
+    pub(crate) follower: Option<Arc<Follower>>,
+    pub(crate) replica: Option<Arc<Replica>>,
     pub(crate) shards: Shards,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) stopping: CancellationToken,
+}
+
+impl Admin {
+    /// Makes a read see every change that any replica has acknowledged to a caller. Returns a warning if not.
+    async fn catch_up(&self) -> Vec<String> {
+        let problem = match tokio::time::timeout(READ_TIMEOUT, self.coordinator.refresh()).await {
+            Ok(Ok(())) => return Vec::new(),
+            Ok(Err(error)) => format!("{error:#}"),
+            Err(_) => format!("no answer within {READ_TIMEOUT:?}"),
+        };
+        vec![format!("this is the replica's last state, because it cannot read the store: {problem}")]
+    }
 }
 
 type Shared = State<Arc<Admin>>;
@@ -54,6 +72,10 @@ fn routes() -> OpenApiRouter<Arc<Admin>> {
         .routes(routes!(migrations::finish))
         .routes(routes!(faults::list, faults::clear))
         .routes(routes!(faults::get, faults::add, faults::remove))
+        .routes(routes!(replicas::list))
+        .routes(routes!(replicas::remove))
+        .routes(routes!(replicas::presence))
+        .routes(routes!(replicas::handed))
         .routes(routes!(operations::status))
         .routes(routes!(operations::livez))
         .routes(routes!(operations::readyz))

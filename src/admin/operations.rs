@@ -9,13 +9,14 @@ use axum::{
 use futures_util::future::join_all;
 
 use super::{
-    Admin, Shared,
-    wire::{FollowerStatus, GateStatus, ShardStatus},
+    Admin, Shared, replicas,
+    wire::{FollowerStatus, GateStatus, ShardStatus, StoreStatus, TaskStatus},
 };
 use crate::{
     api::{ClusterName, Status},
-    observe::{FollowerGauges, Gauges},
+    observe::{FollowerGauges, Gauges, ReplicaGauges},
     state::Phase,
+    store::shared::Awaited,
 };
 
 /// Probe every shard, and say what is closed.
@@ -35,7 +36,7 @@ pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
             connections: shard.open_connections(),
         }
     }));
-    let shards = shards.await;
+    let (shards, replicas, _) = tokio::join!(shards, replicas::describe_all(&admin), admin.catch_up());
     let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.live_totals());
     let closed = snapshot.state.migrations.values().filter(|migration| migration.phase.is_closed());
     Json(GateStatus {
@@ -43,6 +44,8 @@ pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
         shards,
         fenced_clusters: fenced_clusters(&admin),
         follower: follower(&admin),
+        replicas,
+        store: store(&admin),
         held_requests: open.held,
         closed_clusters: closed.map(|migration| migration.cluster.clone()).collect(),
         open_watches: open.watches,
@@ -100,6 +103,12 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
             failures: status.failures,
             abandoned_clusters: status.abandoned_clusters.len(),
         }),
+        replica: admin.replica.as_ref().zip(store(&admin)).map(|(replica, store)| ReplicaGauges {
+            registered: replica.roster().members().len(),
+            behind: replica.roster().laggards(Awaited { revision: store.revision, drained: None }).len(),
+            store_behind_seconds: store.behind_seconds,
+            store_failures: store.tasks.iter().map(|task| task.failures).sum(),
+        }),
         faults: admin.faults.as_ref().map(|faults| (faults.injected.clone(), faults.active())),
         fence_memory_bytes: admin.admission.fence.memory_bytes(),
         migrations: Phase::ALL.map(|phase| (phase.to_string(), in_phase(phase))).into(),
@@ -119,20 +128,38 @@ pub(super) async fn openapi() -> impl IntoResponse {
 }
 
 fn follower(admin: &Admin) -> Option<FollowerStatus> {
-    let (health, snapshot) = (admin.follower.as_ref()?, admin.coordinator.snapshot());
+    let (follower, snapshot) = (admin.follower.as_ref()?, admin.coordinator.snapshot());
     let abandoned =
         snapshot.state.migrations.values().filter(|record| {
             record.kcp.iter().flat_map(|kcp| kcp.claims.values()).any(|claim| claim.is_deleted)
         });
-    let report = health.report();
+    let report = follower.health.report();
     Some(FollowerStatus {
         synced: report.has_synced(),
-        behind_seconds: health.behind().as_millis() as f64 / 1000.0,
+        behind_seconds: seconds(follower.health.behind()),
         problem: report.problem,
         failures: report.failures,
-        objects: report.objects,
+        objects: follower.objects(),
         abandoned_clusters: abandoned.map(|record| record.cluster.clone()).collect(),
     })
+}
+
+fn store(admin: &Admin) -> Option<StoreStatus> {
+    let replica = admin.replica.as_ref()?;
+    let tasks = replica.tasks.iter().map(|(name, health)| {
+        let report = health.report();
+        TaskStatus { name: (*name).into(), problem: report.problem, failures: report.failures }
+    });
+    Some(StoreStatus {
+        replica: replica.name().into(),
+        revision: admin.coordinator.revision(),
+        behind_seconds: seconds(replica.tasks[0].1.behind()),
+        tasks: tasks.collect(),
+    })
+}
+
+fn seconds(duration: std::time::Duration) -> f64 {
+    duration.as_millis() as f64 / 1000.0
 }
 
 fn fenced_clusters(admin: &Admin) -> Vec<ClusterName> {

@@ -89,7 +89,7 @@ pub(crate) struct Migration {
     /// The LogicalClusterMigrations that keep the cluster closed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) kcp_migrations: Vec<String>,
-    /// What the operator should know before copying. Only in the answer to a start.
+    /// After a start: what the operator should know before copying. On a read: that it may be out of date.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) warnings: Vec<String>,
 }
@@ -97,6 +97,9 @@ pub(crate) struct Migration {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct MigrationList {
     pub(crate) items: Vec<Migration>,
+    /// That it may be out of date, on a replica that cannot read the store.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) warnings: Vec<String>,
 }
 
 /// A fault as it was added, and what it has done.
@@ -140,6 +143,72 @@ pub(crate) struct GateStatus {
     pub(crate) faults: Option<usize>,
     /// Null unless the gate follows kcp.
     pub(crate) follower: Option<FollowerStatus>,
+    /// Empty on a gate with a state folder.
+    #[serde(default)]
+    pub(crate) replicas: Vec<ReplicaStatus>,
+    /// Null on a gate with a state folder.
+    pub(crate) store: Option<StoreStatus>,
+}
+
+/// This replica, and the store that it shares with the others.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct StoreStatus {
+    pub(crate) replica: String,
+    /// Of the state that it serves.
+    pub(crate) revision: u64,
+    /// That state is at most this old. In good health it swings between 0 and 5.
+    pub(crate) behind_seconds: f64,
+    pub(crate) tasks: Vec<TaskStatus>,
+}
+
+/// Something that a replica does in the background.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(crate) struct TaskStatus {
+    pub(crate) name: String,
+    /// Why its last attempt failed, if it has not recovered since.
+    pub(crate) problem: Option<String>,
+    /// Attempts that have failed since the gate started.
+    pub(crate) failures: u64,
+}
+
+/// A registered replica.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct ReplicaStatus {
+    pub(crate) name: String,
+    /// Whether it is the one that was asked.
+    pub(crate) is_self: bool,
+    /// Where the others call it.
+    pub(crate) advertise: String,
+    pub(crate) version: String,
+    #[schema(value_type = String, format = DateTime)]
+    pub(crate) started_at: Timestamp,
+    /// The revision that it has last said it serves.
+    pub(crate) acknowledged: u64,
+    /// Closed clusters that still have earlier writes on it.
+    #[schema(value_type = Vec<String>)]
+    pub(crate) draining: Vec<ClusterName>,
+    /// Whether it is known to run. One that is not may still be forwarding.
+    pub(crate) reachable: bool,
+    /// Why a probe of its advertised address, made for this request, failed.
+    pub(crate) problem: Option<String>,
+    /// Whether its config has the same shard names and clusters as that of the one that was asked.
+    pub(crate) routes_alike: bool,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(crate) struct ReplicaList {
+    pub(crate) items: Vec<ReplicaStatus>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct RemoveParameters {
+    /// `true` removes a replica that still answers.
+    #[param(value_type = Option<bool>)]
+    pub(super) force: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

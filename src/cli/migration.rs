@@ -111,18 +111,20 @@ pub(super) async fn run(command: Command) -> anyhow::Result<()> {
             (wait(&remote.client()?, &cluster, phase, timeout).await?, remote)
         }
         Command::List(remote) => {
-            return remote.output.show(&remote.client()?.migrations().await?, |list| {
-                match list.items.as_slice() {
-                    [] => "No migrations. Start one with `shardgate migration start CLUSTER`.".into(),
-                    items => table(items),
-                }
+            let list = remote.client()?.migrations().await?;
+            warn(&list.warnings);
+            return remote.output.show(&list, |list| match list.items.as_slice() {
+                [] => "No migrations. Start one with `shardgate migration start CLUSTER`.".into(),
+                items => table(items),
             });
         }
     };
-    for warning in &migration.warnings {
-        output::note(format_args!("warning: {warning}"));
-    }
+    warn(&migration.warnings);
     remote.output.show(&migration, |migration| table(std::slice::from_ref(migration)))
+}
+
+fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
 }
 
 /// Shows the count of outstanding writes falling. It says nothing about a start that returns at once.

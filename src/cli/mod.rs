@@ -6,6 +6,7 @@ mod fault;
 mod migration;
 mod output;
 mod remote;
+mod replica;
 mod scenario;
 mod serve;
 mod status;
@@ -38,6 +39,9 @@ enum Command {
     /// Make requests and watches fail
     #[command(subcommand)]
     Fault(fault::Command),
+    /// List and remove the replicas of a gate
+    #[command(subcommand)]
+    Replica(replica::Command),
     /// Show a running gate's shards and closed clusters
     Status(remote::Remote),
     /// Check a config and the files that it names
@@ -78,6 +82,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Serve(args) => serve::run(args),
         Command::Migration(command) => runtime(Some(1))?.block_on(migration::run(command)),
         Command::Fault(command) => runtime(Some(1))?.block_on(fault::run(command)),
+        Command::Replica(command) => runtime(Some(1))?.block_on(replica::run(command)),
         Command::Status(remote) => runtime(Some(1))?.block_on(status::run(&remote)),
         Command::Check(args) => check::run(&args),
         Command::Certs(args) => certs::run(args),

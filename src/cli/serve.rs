@@ -60,7 +60,10 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
             }
         };
         info!(url = gate.url(), admin = gate.admin_url(), version = env!("CARGO_PKG_VERSION"), "serving");
-        stop.await;
+        tokio::select! {
+            () = stop => {}
+            () = gate.displaced() => anyhow::bail!("another process has taken this replica's name; give each its own"),
+        }
         info!("stopping");
         gate.shutdown().await;
         Ok(())

@@ -1,8 +1,8 @@
 //! `shardgate status`.
 
-use super::{output, remote::Remote};
+use super::{output, remote::Remote, replica};
 use crate::{
-    admin::wire::{FollowerStatus, GateStatus},
+    admin::wire::{FollowerStatus, GateStatus, StoreStatus},
     api::ClusterName,
 };
 
@@ -25,9 +25,13 @@ fn describe(status: &GateStatus) -> String {
         [] => "none".into(),
         some => some.iter().map(ClusterName::as_str).collect::<Vec<_>>().join(", "),
     };
+    let replicas = match status.replicas.as_slice() {
+        [] => String::new(),
+        some => format!("\n\n{}", replica::table(some)),
+    };
     format!(
-        "{}\n\nClosed clusters: {}\nFenced clusters: {}\nHeld requests:   {}\n\
-         Open watches:    {}\nOther streams:   {}\nFaults:          {}\nVersion:         {}{}",
+        "{}{replicas}\n\nClosed clusters: {}\nFenced clusters: {}\nHeld requests:   {}\n\
+         Open watches:    {}\nOther streams:   {}\nFaults:          {}\nVersion:         {}{}{}",
         output::table(["SHARD", "KIND", "URL", "CONNECTIONS", "HEALTH"], rows),
         names(&status.closed_clusters),
         names(&status.fenced_clusters),
@@ -36,7 +40,18 @@ fn describe(status: &GateStatus) -> String {
         status.open_streams,
         status.faults.map_or("not enabled".into(), |count| count.to_string()),
         status.version,
+        status.store.as_ref().map(describe_store).unwrap_or_default(),
         status.follower.as_ref().map(describe_follower).unwrap_or_default(),
+    )
+}
+
+fn describe_store(store: &StoreStatus) -> String {
+    let failing = store.tasks.iter().filter_map(|task| Some((&task.name, task.problem.as_ref()?)));
+    let failing: String =
+        failing.map(|(name, problem)| format!("\n  task {name} fails: {problem}")).collect();
+    format!(
+        "\nStore:           revision {}, at most {:.1}s behind{failing}",
+        store.revision, store.behind_seconds
     )
 }
 

@@ -22,7 +22,7 @@ use crate::{
     secret::Token,
     server::Endpoint,
     state::Topology,
-    store::Store,
+    store::Folder,
     tls::{self, KeyPair, issue::Issued},
     upstream::{Loaded, Source},
 };
@@ -62,7 +62,7 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
     );
     let Loaded { namespace, shard, .. } = source.load().await?;
 
-    let store = Store::open(&dir)?;
+    let folder = Folder::open(&dir)?;
     let (authority, pair) = certificates(&dir, listen)?;
     let token = Token::read_or_generate(&token_file)?;
     let config = Config {
@@ -78,9 +78,10 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         log,
         lookups: Vec::new(),
         kcp: None,
+        replica: None,
         state_dir: dir,
     };
-    let gate = Gate::start_in(config, store)?;
+    let gate = Gate::start_in(config, folder)?;
     let server =
         json!({"server": gate.url(), "certificate-authority-data": BASE64_STANDARD.encode(authority)});
     write(&written, server, json!({"token": token.expose()}), &namespace)?;

@@ -5,6 +5,7 @@
 
 mod document;
 pub(crate) mod kubeconfig;
+mod replicas;
 mod resolve;
 mod schema;
 
@@ -21,6 +22,7 @@ use crate::{
     kcp,
     migration::Settings,
     record::Log,
+    replica,
     secret::Token,
     server::Endpoint,
     state::Topology,
@@ -52,6 +54,9 @@ pub struct Config {
     /// Where workspace paths are resolved.
     pub(crate) lookups: Vec<Remote>,
     pub(crate) kcp: Option<kcp::Settings>,
+    /// `None` for a gate of one process.
+    pub(crate) replica: Option<replica::Settings>,
+    /// Of a gate of one process.
     pub(crate) state_dir: PathBuf,
 }
 
@@ -91,7 +96,7 @@ impl AdminAccess {
         Ok(Self {
             url: format!("{}://{address}", if admin.cert_file.is_some() { "https" } else { "http" }),
             token_file: document
-                .path_to(&admin.token_file.unwrap_or_else(|| state.dir.join(ADMIN_TOKEN_FILE))),
+                .path_to(&admin.token_file.unwrap_or_else(|| state.dir().join(ADMIN_TOKEN_FILE))),
             certificate: admin.cert_file.map(|file| document.path_to(&file)),
         })
     }

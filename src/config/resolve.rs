@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-use super::{Config, Document, schema};
+use super::{Config, Document, replicas, schema};
 use crate::{
     identity::{Authentication, FrontProxy, Trust},
     kcp,
@@ -55,7 +55,8 @@ pub(super) fn resolve(document: &Document, file: schema::File) -> anyhow::Result
             .map(|(i, entry)| shard(&root.child("shards").item(i), entry, asserts))
             .collect::<Result<_, _>>()?,
         topology,
-        state_dir: document.path_to(&file.state.dir),
+        replica: replicas::resolve(&root, &file)?,
+        state_dir: document.path_to(file.state.dir()),
         migration: file.migration,
         faults: file.faults.enabled,
         log: None,
@@ -65,13 +66,13 @@ pub(super) fn resolve(document: &Document, file: schema::File) -> anyhow::Result
 }
 
 /// A place in the file, to blame.
-struct Key<'a> {
+pub(super) struct Key<'a> {
     document: &'a Document,
     name: String,
 }
 
 impl Key<'_> {
-    fn child(&self, name: &str) -> Self {
+    pub(super) fn child(&self, name: &str) -> Self {
         Self { document: self.document, name: format!("{}.{name}", self.name).trim_start_matches('.').into() }
     }
 
@@ -79,15 +80,19 @@ impl Key<'_> {
         Self { document: self.document, name: format!("{}[{index}]", self.name) }
     }
 
-    fn error(&self, cause: impl Display) -> anyhow::Error {
+    pub(super) fn error(&self, cause: impl Display) -> anyhow::Error {
         self.document.error(&self.name, cause)
     }
 
-    fn ensure(&self, holds: bool, cause: impl Display) -> anyhow::Result<()> {
+    pub(super) fn ensure(&self, holds: bool, cause: impl Display) -> anyhow::Result<()> {
         if holds { Ok(()) } else { Err(self.error(cause)) }
     }
 
-    fn read<T>(&self, file: &Path, read: impl FnOnce(&Path) -> anyhow::Result<T>) -> anyhow::Result<T> {
+    pub(super) fn read<T>(
+        &self,
+        file: &Path,
+        read: impl FnOnce(&Path) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
         read(&self.document.path_to(file)).map_err(|cause| self.error(cause))
     }
 

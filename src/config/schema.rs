@@ -1,6 +1,11 @@
 //! The config file as it is written. `docs/configuration.md` explains each key.
 
-use std::{net::SocketAddr, num::NonZeroU16, path::PathBuf};
+use std::{
+    net::SocketAddr,
+    num::NonZeroU16,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde::{Deserialize, Deserializer};
 
@@ -135,14 +140,36 @@ pub(super) struct Faults {
     pub(super) enabled: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct State {
-    pub(super) dir: PathBuf,
+    pub(super) dir: Option<PathBuf>,
+    /// Present even if it is null, which must not turn a replica into a gate of its own.
+    #[serde(deserialize_with = "present")]
+    pub(super) kubernetes: Option<Kubernetes>,
 }
 
-impl Default for State {
-    fn default() -> Self {
-        Self { dir: "state".into() }
+fn present<'de, D: Deserializer<'de>>(section: D) -> Result<Option<Kubernetes>, D::Error> {
+    or_default(section).map(Some)
+}
+
+impl State {
+    pub(super) fn dir(&self) -> &Path {
+        self.dir.as_deref().unwrap_or(Path::new("state"))
     }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct Kubernetes {
+    pub(super) kubeconfig: Option<PathBuf>,
+    pub(super) namespace: Option<String>,
+    pub(super) name: Option<String>,
+    pub(super) replica: Option<String>,
+    pub(super) advertise: Option<String>,
+    #[serde(rename = "peerCAFile")]
+    pub(super) peer_ca_file: Option<PathBuf>,
+    pub(super) peer_server_name: Option<String>,
+    #[serde(with = "crate::duration::optional")]
+    pub(super) keep_ended: Option<Duration>,
 }

@@ -1,37 +1,32 @@
-//! Keeps the state where the objects stand, and keeps itself running.
+//! Keeps the state where the objects stand.
+//!
+//! Every replica follows, so that none is missed when it dies. Each says how far its feed has come, and
+//! `state::following` turns down one that may be behind whoever wrote the record.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    convert::Infallible,
-    sync::Arc,
+    collections::BTreeSet,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
-use anyhow::{anyhow, ensure};
-use http_body_util::BodyExt;
-use kube::{Api, api::DynamicObject};
-use tokio::{sync::mpsc, time::sleep};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-use tracing::warn;
-
-use super::{
-    Health,
-    feed::{self, MAX_OBJECTS, News},
-    object,
+use anyhow::ensure;
+use jiff::Timestamp;
+use kube::{
+    Api,
+    api::{DynamicObject, ListParams},
 };
+use tokio::{sync::mpsc::Receiver, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use super::{object, view::View};
 use crate::{
     api::ClusterName,
-    message::{Body, BoxError},
+    feed::{self, Event, Feed, Health, MAX_OBJECTS, MAX_PENDING_NEWS, News},
     migration::{ChangeError, Coordinator},
-    state::{Action, Command, Observed, Owner, Precondition, Progress, Refusal, Sighting},
-    throttle::Throttle,
+    state::{Action, Command, Observed, Owner, Precondition, Progress, Refusal, Sighting, Vantage},
+    sync::lock,
     upstream::Remote,
 };
-
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
-/// Low, because a cluster may be moving all the while.
-const MAX_PAUSE: Duration = Duration::from_secs(4);
-const MAX_PENDING_NEWS: usize = 256;
 
 /// The `kcp` section of the config.
 pub(crate) struct Settings {
@@ -39,171 +34,187 @@ pub(crate) struct Settings {
     pub(crate) identity_hash: Option<String>,
 }
 
-#[derive(Clone)]
-struct Follower {
-    api: Api<DynamicObject>,
-    coordinator: Arc<Coordinator>,
+/// A UID, and what the object says if it names a cluster.
+type Seen = (String, Option<(ClusterName, Observed)>);
+
+pub(crate) struct Follower {
+    pub(crate) health: Arc<Health>,
+    view: Arc<Mutex<View>>,
     fence: Duration,
-    health: Arc<Health>,
-    /// Cancelled by an attempt once a watch has run its whole time.
-    was_healthy: CancellationToken,
-}
-
-/// Follows until `stop`.
-pub(crate) fn spawn(
-    settings: Settings,
-    coordinator: Arc<Coordinator>,
-    fence: Duration,
-    stop: CancellationToken,
-) -> Arc<Health> {
-    let remote = Arc::new(settings.remote);
-    let transport = tower::service_fn(move |request: http::Request<kube::client::Body>| {
-        let remote = remote.clone();
-        async move {
-            let response = remote.send(request.map(Body::new)).await.map_err(|error| format!("{error:#}"))?;
-            // kube takes some errors, by their words, for a clean end.
-            Ok::<_, BoxError>(
-                response.map(|body| body.map_err(|_| std::io::Error::other("the stream broke"))),
-            )
-        }
-    });
-    let api =
-        Api::all_with(kube::Client::new(transport, ""), &object::resource(settings.identity_hash.as_deref()));
-    let health = Arc::new(Health::new());
-    let follower =
-        Follower { api, coordinator, fence, health: health.clone(), was_healthy: CancellationToken::new() };
-    tokio::spawn(stop.run_until_cancelled_owned(follower.supervise()));
-    health
-}
-
-#[derive(Default)]
-struct Objects {
-    /// And then by UID.
-    by_cluster: HashMap<ClusterName, BTreeMap<String, Observed>>,
-    /// The cluster of each UID.
-    homes: HashMap<String, ClusterName>,
-}
-
-impl Objects {
-    fn insert(&mut self, cluster: ClusterName, observed: Observed) {
-        self.homes.insert(observed.uid.clone(), cluster.clone());
-        self.by_cluster.entry(cluster).or_default().insert(observed.uid.clone(), observed);
-    }
-
-    /// Returns the cluster that it named.
-    fn remove(&mut self, uid: &str) -> Option<ClusterName> {
-        let cluster = self.homes.remove(uid)?;
-        let others = self.by_cluster.get_mut(&cluster)?;
-        others.remove(uid);
-        if others.is_empty() {
-            self.by_cluster.remove(&cluster);
-        }
-        Some(cluster)
-    }
 }
 
 impl Follower {
-    /// Each attempt is a task with nothing from the last, so a panic too costs only a pause and a list.
-    async fn supervise(mut self) {
-        let (mut pause, complaints) = (FIRST_PAUSE, Throttle::default());
-        loop {
-            self.was_healthy = CancellationToken::new();
-            let attempt = AbortOnDropHandle::new(tokio::spawn(self.clone().attempt())).await;
-            let Err(error) = attempt.unwrap_or_else(|panic| Err(anyhow!(panic)));
-            let problem = format!("{error:#}");
-            if complaints.is_due() {
-                warn!(problem, behind = ?self.health.behind(), "cannot follow kcp's migrations; trying again");
-            }
-            self.health.fail(problem);
-            pause = if self.was_healthy.is_cancelled() { FIRST_PAUSE } else { MAX_PAUSE.min(pause * 2) };
-            sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+    /// Follows until `stop`.
+    pub(crate) fn spawn(
+        settings: Settings,
+        coordinator: Arc<Coordinator>,
+        fence: Duration,
+        stop: CancellationToken,
+    ) -> Arc<Self> {
+        let resource = object::resource(settings.identity_hash.as_deref());
+        let api = Api::all_with(feed::client(settings.remote), &resource);
+        let view = Arc::<Mutex<View>>::default();
+        let shared = view.clone();
+        let health = Health::supervise("cannot follow kcp's migrations", stop, move |health| {
+            let read = |seen: DynamicObject| (object::uid(&seen).unwrap_or_default(), object::read(&seen));
+            let attempt = Attempt::new(coordinator.clone(), shared.clone(), fence, health);
+            Feed { api: api.clone(), selection: ListParams::default(), read }.run(|news| attempt.follow(news))
+        });
+        Arc::new(Self { health, view, fence })
+    }
+
+    pub(crate) fn objects(&self) -> usize {
+        lock(&self.view).len()
+    }
+
+    /// Whether, without the cluster's record, an object might finish a second time.
+    pub(crate) fn needs_record_of(&self, cluster: &ClusterName, now: Timestamp) -> bool {
+        !self.health.report().has_synced()
+            || lock(&self.view).of(cluster).any(|object| object.progress.needs_fence(self.fence, now))
+    }
+}
+
+/// From one list until its feed fails.
+struct Attempt {
+    coordinator: Arc<Coordinator>,
+    view: Arc<Mutex<View>>,
+    fence: Duration,
+    health: Arc<Health>,
+    vantage: Vantage,
+    /// A revision of the state, and a moment by which it had been made.
+    noted: (u64, Instant),
+    /// Clusters for which this feed may have been behind another replica's.
+    doubted: BTreeSet<ClusterName>,
+    /// Sent together, so that a burst of events costs few writes.
+    commands: Vec<Command>,
+}
+
+impl Attempt {
+    /// Before the list.
+    fn new(
+        coordinator: Arc<Coordinator>,
+        view: Arc<Mutex<View>>,
+        fence: Duration,
+        health: Arc<Health>,
+    ) -> Self {
+        let revision = coordinator.revision();
+        let (vantage, noted) = (Vantage { version: None, later_than: revision }, (revision, Instant::now()));
+        Self {
+            coordinator,
+            view,
+            fence,
+            health,
+            vantage,
+            noted,
+            doubted: BTreeSet::new(),
+            commands: Vec::new(),
         }
     }
 
-    async fn attempt(self) -> anyhow::Result<Infallible> {
-        let (sender, receiver) = mpsc::channel(MAX_PENDING_NEWS);
-        // What the feed sent before it failed is still applied.
-        let (fed, applied) = tokio::join!(feed::run(self.api.clone(), sender), self.apply(receiver));
-        applied.and(fed)
-    }
-
-    async fn apply(&self, mut news: mpsc::Receiver<News>) -> anyhow::Result<()> {
-        let Some(News::Listed(listed)) = news.recv().await else { return Ok(()) };
-        let (mut objects, mut forced) = (Objects::default(), self.coordinator.forced.subscribe());
-        listed.into_iter().for_each(|(cluster, observed)| objects.insert(cluster, observed));
-        self.reconcile_all(&objects).await?;
+    async fn follow(mut self, mut feed: Receiver<News<Seen>>) -> anyhow::Result<()> {
+        let (mut forced, mut news) = (self.coordinator.forced.subscribe(), Vec::new());
+        let mut has_listed = false;
         loop {
-            self.health.count(objects.homes.len());
-            let item = tokio::select! {
+            tokio::select! {
                 // An operator may have reopened a cluster that kcp is still moving.
-                Ok(()) = forced.changed() => {
-                    self.reconcile_all(&objects).await?;
-                    continue;
-                }
-                item = news.recv() => item,
-            };
-            match item {
-                None | Some(News::Listed(_)) => return Ok(()),
-                Some(News::Changed(uid, now)) => self.change(&mut objects, &uid, now).await?,
-                Some(News::Deleted(cluster, last)) => {
-                    // It may have completed in the same write.
-                    let uid = last.uid.clone();
-                    self.change(&mut objects, &uid, Some((cluster, last))).await?;
-                    self.change(&mut objects, &uid, None).await?;
-                }
-                Some(News::Current { as_of, by_watch }) => {
-                    self.health.confirm(as_of);
-                    if by_watch {
-                        self.was_healthy.cancel();
-                    }
-                }
+                Ok(()) = forced.changed(), if has_listed => self.reconcile_all(),
+                count = feed.recv_many(&mut news, MAX_PENDING_NEWS) => if count == 0 {
+                    return Ok(());
+                },
             }
+            has_listed = true;
+            for item in news.drain(..) {
+                self.take(item).await?;
+            }
+            self.send().await?;
         }
     }
 
-    async fn change(
-        &self,
-        objects: &mut Objects,
-        uid: &str,
-        now: Option<(ClusterName, Observed)>,
-    ) -> anyhow::Result<()> {
-        let mut clusters = BTreeSet::from_iter(objects.remove(uid));
-        if let Some((cluster, observed)) = now {
-            ensure!(objects.homes.len() < MAX_OBJECTS, "there are more than {MAX_OBJECTS} objects");
-            clusters.insert(cluster.clone());
-            objects.insert(cluster, observed);
+    async fn take(&mut self, News { event, version }: News<Seen>) -> anyhow::Result<()> {
+        self.vantage.version = version.parse().ok();
+        match event {
+            Event::Listed(listed) => {
+                let mut view = View::default();
+                listed
+                    .into_iter()
+                    .filter_map(|(_, seen)| seen)
+                    .for_each(|(name, seen)| view.insert(name, seen));
+                *lock(&self.view) = view;
+                self.reconcile_all();
+            }
+            Event::Changed((uid, now)) => self.change(&uid, now)?,
+            Event::Deleted((uid, last)) => {
+                // It may have completed in the same write.
+                self.change(&uid, last)?;
+                self.change(&uid, None)?;
+            }
+            Event::Current { as_of, by_watch } => {
+                if self.noted.1 <= as_of {
+                    self.vantage.later_than = self.noted.0;
+                    self.noted = (self.coordinator.revision(), Instant::now());
+                }
+                let doubted = std::mem::take(&mut self.doubted);
+                self.reconcile(doubted);
+                self.send().await?;
+                self.health.confirm(as_of, by_watch);
+            }
         }
-        self.reconcile(objects, clusters).await
+        Ok(())
+    }
+
+    fn change(&mut self, uid: &str, now: Option<(ClusterName, Observed)>) -> anyhow::Result<()> {
+        let mut view = lock(&self.view);
+        let mut clusters = BTreeSet::from_iter(view.remove(uid));
+        if let Some((cluster, observed)) = now {
+            ensure!(view.len() < MAX_OBJECTS, "there are more than {MAX_OBJECTS} objects");
+            clusters.insert(cluster.clone());
+            view.insert(cluster, observed);
+        }
+        drop(view);
+        self.reconcile(clusters);
+        Ok(())
     }
 
     /// With the clusters that are closed, whose objects may have gone meanwhile.
-    async fn reconcile_all(&self, objects: &Objects) -> anyhow::Result<()> {
+    fn reconcile_all(&mut self) {
         let snapshot = self.coordinator.snapshot();
         let closed = snapshot.state.migrations.values().filter(|record| record.phase.is_closed());
-        let clusters = closed.map(|record| &record.cluster).chain(objects.by_cluster.keys());
-        self.reconcile(objects, clusters.cloned().collect()).await
+        let clusters =
+            closed.map(|record| &record.cluster).chain(lock(&self.view).clusters()).cloned().collect();
+        self.reconcile(clusters);
     }
 
-    async fn reconcile(&self, objects: &Objects, clusters: BTreeSet<ClusterName>) -> anyhow::Result<()> {
-        let of =
-            |cluster: &ClusterName| objects.by_cluster.get(cluster).into_iter().flat_map(BTreeMap::values);
+    fn reconcile(&mut self, clusters: BTreeSet<ClusterName>) {
+        let view = lock(&self.view);
         // Those that must close do not wait behind a backlog of completions.
         let (moving, others): (Vec<_>, Vec<_>) = clusters
             .into_iter()
-            .partition(|cluster| of(cluster).any(|object| object.progress == Progress::UnderWay));
-        for cluster in moving.into_iter().chain(others) {
-            let objects = of(&cluster).cloned().collect();
-            let action = Action::Follow(Sighting { objects, fence: self.fence });
-            let command = Command {
-                cluster: cluster.into(),
-                owner: Owner::kcp(),
-                precondition: Precondition::None,
-                action,
-            };
-            match self.coordinator.execute(command, "the follower".into()).await {
-                // The objects ask for nothing, or the gate does not serve the cluster.
-                Ok(_) | Err(ChangeError::Refused(Refusal::NotFound(_))) => {}
-                Err(error) => return Err(error.into()),
+            .partition(|cluster| view.of(cluster).any(|object| object.progress == Progress::UnderWay));
+        let vantage = self.coordinator.roster().map(|_| self.vantage);
+        self.commands.extend(moving.into_iter().chain(others).map(|cluster| Command {
+            action: Action::Follow(Sighting {
+                objects: view.of(&cluster).cloned().collect(),
+                fence: self.fence,
+                vantage,
+            }),
+            cluster: cluster.into(),
+            owner: Owner::kcp(),
+            precondition: Precondition::None,
+        }));
+    }
+
+    async fn send(&mut self) -> anyhow::Result<()> {
+        for commands in std::mem::take(&mut self.commands).chunks(MAX_PENDING_NEWS) {
+            let results = self.coordinator.execute_all(commands.into(), "the follower").await;
+            for (command, result) in commands.iter().zip(results) {
+                match result {
+                    // The objects ask for nothing, or the gate does not serve the cluster.
+                    Ok(_) | Err(ChangeError::Refused(Refusal::NotFound(_))) => {}
+                    Err(ChangeError::Refused(Refusal::PreconditionFailed(_))) => {
+                        self.doubted.extend(command.cluster.as_name());
+                    }
+                    Err(error) => return Err(error.into()),
+                }
             }
         }
         Ok(())

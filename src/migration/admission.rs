@@ -21,14 +21,11 @@ use crate::{
     classify::Classified,
     identity::Caller,
     message::{Decision, Response, in_stream_response, status_response},
+    peers::Peers,
     state::{Location, Migration, Snapshot},
     traffic::{Kind, Ticket},
     upstream::{Route, Shards},
 };
-
-/// A client that ends a watch and resumes at once can arrive before the gate has seen that end, and with
-/// it the version.
-const REWATCH_GRACE: Duration = Duration::from_millis(50);
 
 pub(crate) struct Admission {
     pub(crate) coordinator: Arc<Coordinator>,
@@ -38,6 +35,7 @@ pub(crate) struct Admission {
     pub(super) lobby: Lobby,
     bypass: Bypass,
     lookup: Option<Lookup>,
+    peers: Option<Arc<Peers>>,
 }
 
 pub(super) enum Outcome {
@@ -78,6 +76,7 @@ impl Admission {
         settings: Settings,
         shards: Shards,
         lookup: Option<Lookup>,
+        peers: Option<Arc<Peers>>,
     ) -> Self {
         Self {
             coordinator,
@@ -86,6 +85,7 @@ impl Admission {
             lobby: Lobby::new(settings.max_held),
             bypass: Bypass::new(settings.bypass_groups.clone(), shards),
             lookup,
+            peers,
             settings,
         }
     }
@@ -126,7 +126,6 @@ impl Admission {
             _ => None,
         };
         let scope = looked_up.as_ref().unwrap_or(&address.scope);
-        let mut may_look_again = info.verb == Verb::Watch;
         loop {
             let snapshot = self.coordinator.snapshot();
             let location = match snapshot.locate(scope) {
@@ -147,13 +146,12 @@ impl Admission {
                 Some(closed) if !self.bypass.allows(caller, request, location.shard).await => {
                     self.stop(&case, closed)
                 }
-                Some(_) => self.pass(&case, location, Decision::Bypassed),
-                None => self.pass(&case, location, Decision::Forwarded),
+                Some(_) => self.pass(&case, location, Decision::Bypassed).await,
+                None => self.pass(&case, location, Decision::Forwarded).await,
             };
-            if matches!(outcome, Outcome::Answer(Decision::Fenced, _)) && std::mem::take(&mut may_look_again)
-            {
-                tokio::time::sleep(REWATCH_GRACE).await;
-                continue;
+            // It has taken its time, and no later state would let the version in.
+            if matches!(outcome, Outcome::Answer(Decision::Fenced, _)) {
+                return outcome;
             }
             // A change publishes its snapshot and then looks for tickets; a request takes its ticket and then
             // looks at the snapshot. One of the two always sees the other, so admitting a write and counting
@@ -179,10 +177,12 @@ impl Admission {
     }
 
     /// Through the gate, unless the fence stops it.
-    fn pass(&self, case: &Case<'_>, location: Location<'_>, decision: Decision) -> Outcome {
+    async fn pass(&self, case: &Case<'_>, location: Location<'_>, decision: Decision) -> Outcome {
         let (info, request) = (case.info, case.request);
         let ledger = location.migration.and_then(|migration| self.ledger(migration, info, request));
-        if ledger.as_ref().is_some_and(|ledger| !ledger.admits(info.continue_token.as_deref())) {
+        if let Some(ledger) = &ledger
+            && !ledger.admits(info.continue_token.as_deref(), self.peers.as_deref()).await
+        {
             let response = match info.verb {
                 // On an HTTP 410, kube-rs and fabric8 repeat their version for ever, and kopf exits.
                 Verb::Watch => in_stream_response(request, &fence::expired()),

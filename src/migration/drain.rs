@@ -1,34 +1,28 @@
-//! Drain: a closed cluster is not ready to copy until every write admitted earlier has its answer.
+//! What a drain needs of each write: that the gate learns its answer, and that a stalled one can be given up.
 
 use std::{
-    pin::{Pin, pin},
+    pin::Pin,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
 use bytes::Bytes;
-use futures_util::future::join_all;
 use http::StatusCode;
 use http_body::{Body as _, Frame, SizeHint};
 use tokio::{
     sync::{Mutex, OwnedMutexGuard, oneshot},
-    time::{sleep, timeout},
+    time::sleep,
 };
 
-use super::{ChangeError, Coordinator};
 use crate::{
     api::Status,
     message::{Body, Decision, Response, status_response},
-    state::{Action, Command, Migration, Phase, Precondition, Refusal},
-    traffic::{Ending, Entry, Kind, Ticket},
+    traffic::{Entry, Ticket},
 };
 
 /// How long a write is followed after its client has left. An API server gives up after 60 s.
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(90);
-/// How long a write's body may still take once the cluster has closed.
-const UPLOAD_GRACE: Duration = Duration::from_secs(5);
-const STORE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Lets a drain give up a write whose body has stalled, which would otherwise block every move. A body
 /// that is cut short cannot commit.
@@ -103,62 +97,15 @@ pub(super) async fn see_through(
     })
 }
 
-impl Coordinator {
-    /// Makes a published `Draining` record `Migrating` once its writes are done, unless it changes first.
-    pub(super) async fn drain(self: Arc<Self>, draining: Arc<Migration>) {
-        let writes = self.entries_of(&draining.cluster, |entry| entry.kind == Kind::Write);
-        let mut finished = pin!(join_all(writes.iter().map(|write| write.finished())));
-        if timeout(UPLOAD_GRACE, &mut finished).await.is_err() {
-            if self.snapshot().state.migrations.get(&draining.cluster) != Some(&draining) {
-                return;
-            }
-            writes.iter().for_each(|write| write.end(Ending::Changed));
-            finished.await;
-        }
-        let command = Command {
-            cluster: draining.cluster.clone().into(),
-            owner: draining.owner.clone(),
-            precondition: Precondition::ETags(vec![draining.etag()]),
-            action: Action::Drained,
-        };
-        while let Err(ChangeError::Failed(_)) = self.execute(command.clone(), "the gate".into()).await {
-            sleep(STORE_RETRY_INTERVAL).await;
-        }
-    }
-
-    /// Waits until a migration that has been started is `Migrating`.
-    pub(crate) async fn drained(
-        &self,
-        started: &Migration,
-        limit: Duration,
-    ) -> Result<Arc<Migration>, ChangeError> {
-        let cluster = &started.cluster;
-        let settled = async {
-            loop {
-                let changed = self.changed.notified();
-                let current = self.snapshot().state.migrations.get(cluster).cloned();
-                match current.filter(|current| current.started_at == started.started_at) {
-                    Some(current) if current.phase == Phase::Draining => changed.await,
-                    Some(current) if current.phase == Phase::Migrating => return Ok(current),
-                    _ => {
-                        let message =
-                            format!("cluster \"{cluster}\" was reopened while it drained; do not copy it");
-                        return Err(Refusal::Conflict(message).into());
-                    }
-                }
-            }
-        };
-        timeout(limit, settled).await.unwrap_or_else(|_| {
-            let writes = self.entries_of(cluster, |entry| entry.kind == Kind::Write).len();
-            Err(ChangeError::StillDraining { cluster: cluster.clone(), writes, limit })
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use tokio::time::timeout;
+
     use super::*;
-    use crate::{api::Scope, traffic::Traffic};
+    use crate::{
+        api::Scope,
+        traffic::{Kind, Traffic},
+    };
 
     #[tokio::test(start_paused = true)]
     async fn an_orphan_is_given_up_only_once_it_has_been_at_the_shard_for_its_time() {

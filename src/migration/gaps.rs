@@ -2,6 +2,7 @@
 //! start warns of them.
 
 use std::{
+    collections::BTreeSet,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -10,6 +11,7 @@ use quick_cache::sync::Cache;
 
 use crate::{
     api::{RequestInfo, Scope, WorkspacePath},
+    peers::Presence,
     state::{Migration, ShardKind, Snapshot},
 };
 
@@ -43,18 +45,34 @@ impl Gaps {
         }
     }
 
-    pub(crate) fn warnings(&self, snapshot: &Snapshot, migration: &Migration) -> Vec<String> {
+    /// What this process has noted, for itself or another replica to warn of.
+    pub(crate) fn seen(&self, snapshot: &Snapshot) -> Presence {
         let recent = self.unknown_paths.iter().filter(|(_, seen)| seen.elapsed() < UNKNOWN_PATH_MEMORY);
         let unknown = recent
             .map(|(path, _)| path)
             .filter(|path| !snapshot.topology.has_lookup && snapshot.resolve(path).is_none());
+        let (unknown_paths, saw_unnamed) =
+            (unknown.take(MAX_LISTED + 1).collect(), self.saw_unnamed.load(Relaxed));
+        Presence { unknown_paths, saw_unnamed, ..Presence::default() }
+    }
+
+    /// `seen` is what the other replicas have noted.
+    pub(crate) fn warnings(
+        &self,
+        snapshot: &Snapshot,
+        migration: &Migration,
+        mut seen: Vec<Presence>,
+    ) -> Vec<String> {
+        seen.push(self.seen(snapshot));
+        let unknown: BTreeSet<_> = seen.iter().flat_map(|seen| &seen.unknown_paths).collect();
+        let unknown = unknown.into_iter().filter(|path| snapshot.resolve(path).is_none());
         let mut warnings = Vec::from_iter(listed(unknown).map(|paths| {
             format!(
                 "clients have used workspace paths that the gate cannot resolve ({paths}); any that names this \
                  cluster is still open, so repeat the start with it in `paths`"
             )
         }));
-        if self.saw_unnamed.load(Relaxed) {
+        if seen.iter().any(|seen| seen.saw_unnamed) {
             warnings.push(
                 "clients have asked for resources without naming a cluster, which no migration stops on a kcp \
                  shard; if the shard is a plain API server, set `kind: kubernetes` in the config"

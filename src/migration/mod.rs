@@ -1,10 +1,13 @@
 //! Closing, reopening and moving clusters.
 //!
-//! `coordinator` changes the state, and `drain` makes a start a barrier. For each request, `admission`
+//! `coordinator` changes the state, and `barrier` and `drain` make a start wait for writes. For each request, `admission`
 //! applies `lookup`, `gate`, `bypass` and `fence`, and `layer` carries the outcome out, through `hold` and `stream`.
 
 mod admission;
+mod barrier;
+mod batch;
 mod bypass;
+mod commit;
 mod coordinator;
 mod drain;
 mod fence;
@@ -15,12 +18,14 @@ mod layer;
 mod lookup;
 #[cfg(test)]
 mod model;
+mod publish;
 mod settings;
 mod stream;
 
 pub(crate) use admission::Admission;
 pub(crate) use coordinator::{ChangeError, Coordinator, LiveCounts};
 pub(crate) use drain::Postponement;
+pub(crate) use fence::{Handed, Question};
 pub(crate) use layer::MigrationGate;
 pub(crate) use lookup::Lookup;
 use settings::WatchExpiry;

@@ -28,7 +28,7 @@ use crate::{
     identity::Caller,
     message::{Body, Request, Response},
     state::{Action, Command, Phase, Plan, Precondition, ShardKind, Topology},
-    store::Store,
+    store::Folder,
     upstream::Route,
 };
 
@@ -208,11 +208,11 @@ struct System {
 impl System {
     fn start(dir: &Path) -> Self {
         let coordinator =
-            Coordinator::start(Topology::example(ShardKind::Kcp), Store::open(dir).unwrap()).unwrap();
+            Coordinator::alone(Topology::example(ShardKind::Kcp), Folder::open(dir).unwrap()).unwrap();
         let (hold, max_held) = (FOR_EVER, MAX_HELD as u32);
         let settings = Settings { bypass_groups: Vec::new(), hold, max_held, ..Settings::default() };
         Self {
-            admission: Arc::new(Admission::new(coordinator, settings, [].into(), None)),
+            admission: Arc::new(Admission::new(coordinator, settings, [].into(), None, None)),
             requests: Vec::new(),
             starting: None,
         }

@@ -50,6 +50,14 @@ pub(crate) struct Gauges {
     /// By shard.
     pub(crate) upstream_connections: Counts,
     pub(crate) follower: Option<FollowerGauges>,
+    pub(crate) replica: Option<ReplicaGauges>,
+}
+
+pub(crate) struct ReplicaGauges {
+    pub(crate) registered: usize,
+    pub(crate) behind: usize,
+    pub(crate) store_behind_seconds: f64,
+    pub(crate) store_failures: u64,
 }
 
 pub(crate) struct FollowerGauges {
@@ -113,31 +121,44 @@ impl Metrics {
                 gauges_by("action", active),
             );
         }
-        if let Some(FollowerGauges { synced, behind_seconds, failures, abandoned_clusters }) = gauges.follower
-        {
-            registry.register(
-                "follower_synced",
-                "Whether the follower has listed since the start",
-                gauge(synced.into()),
-            );
-            let behind = ConstGauge::new(behind_seconds);
-            registry.register_with_unit(
-                "follower_behind",
-                "The most that the follower lags its server",
-                Unit::Seconds,
-                behind,
-            );
-            registry.register(
-                "follower_failures",
-                "Failed attempts to follow kcp",
-                ConstCounter::new(failures),
-            );
-            let help = "Clusters whose LogicalClusterMigration was deleted on the way";
-            registry.register("abandoned_clusters", help, gauge(abandoned_clusters));
-        }
+        gauges.follower.into_iter().for_each(|follower| follower.register(&mut registry));
+        gauges.replica.into_iter().for_each(|replica| replica.register(&mut registry));
         let mut page = String::new();
         text::encode(&mut page, &registry).expect("writing to a String cannot fail");
         page
+    }
+}
+
+impl FollowerGauges {
+    fn register(self, registry: &mut Registry) {
+        let help = "Whether the follower has listed since the start";
+        registry.register("follower_synced", help, gauge(self.synced.into()));
+        let help = "The most that the follower lags its server";
+        registry.register_with_unit(
+            "follower_behind",
+            help,
+            Unit::Seconds,
+            ConstGauge::new(self.behind_seconds),
+        );
+        registry.register(
+            "follower_failures",
+            "Failed attempts to follow kcp",
+            ConstCounter::new(self.failures),
+        );
+        let help = "Clusters whose LogicalClusterMigration was deleted on the way";
+        registry.register("abandoned_clusters", help, gauge(self.abandoned_clusters));
+    }
+}
+
+impl ReplicaGauges {
+    fn register(self, registry: &mut Registry) {
+        registry.register("replicas", "Registered replicas", gauge(self.registered));
+        let help = "Registered replicas that have not acknowledged the latest change";
+        registry.register("replicas_behind", help, gauge(self.behind));
+        let (help, behind) = ("The most that this replica lags the store", self.store_behind_seconds);
+        registry.register_with_unit("store_behind", help, Unit::Seconds, ConstGauge::new(behind));
+        let help = "Failed attempts of this replica's background tasks";
+        registry.register("store_failures", help, ConstCounter::new(self.store_failures));
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
 };
 
 use http::{HeaderValue, Method, Uri};
-pub(crate) use metrics::{FollowerGauges, Gauges, Metrics};
+pub(crate) use metrics::{FollowerGauges, Gauges, Metrics, ReplicaGauges};
 use pin_project_lite::pin_project;
 use tracing::{Level, debug};
 

@@ -75,21 +75,31 @@ impl Peer {
 }
 
 /// Where and how to listen.
+#[derive(Clone)]
 pub(crate) struct Endpoint {
     pub(crate) address: SocketAddr,
     pub(crate) tls: Option<Arc<ServerConfig>>,
 }
 
 /// Stops listeners, and waits for their connections.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Shutdown {
     pub(crate) requested: CancellationToken,
+    /// Also closes the connections under whatever is open on them.
+    pub(crate) cut: CancellationToken,
     pub(crate) connections: TaskTracker,
+}
+
+impl Default for Shutdown {
+    fn default() -> Self {
+        let cut = CancellationToken::new();
+        Self { requested: cut.child_token(), cut, connections: TaskTracker::new() }
+    }
 }
 
 pub(crate) struct Listener {
     socket: TcpListener,
-    address: SocketAddr,
+    pub(crate) address: SocketAddr,
     tls: Option<TlsAcceptor>,
 }
 
@@ -105,8 +115,12 @@ impl Listener {
         Ok(Self { address: socket.local_addr()?, socket, tls: tls.map(TlsAcceptor::from) })
     }
 
+    pub(crate) fn is_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+
     pub(crate) fn url(&self) -> String {
-        format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.address)
+        format!("{}://{}", if self.is_tls() { "https" } else { "http" }, self.address)
     }
 
     pub(crate) fn spawn(self, handler: impl Handler, shutdown: &Shutdown) {
@@ -119,11 +133,11 @@ impl Listener {
                 Ok((stream, address)) => {
                     let (tls, handler, stop) =
                         (self.tls.clone(), handler.clone(), shutdown.requested.child_token());
-                    shutdown.connections.spawn(async move {
+                    shutdown.connections.spawn(shutdown.cut.clone().run_until_cancelled_owned(async move {
                         if let Err(error) = serve_tcp(stream, address, tls, handler, stop).await {
                             debug!(peer = %address, %error, "connection failed");
                         }
-                    });
+                    }));
                 }
                 Err(error) => {
                     // Most likely out of descriptors, which trying again at once would not cure.

@@ -41,6 +41,9 @@ pub(crate) struct Following {
     /// kcp's names for its shards, which route nothing here.
     pub(crate) origin: Option<ShardName>,
     pub(crate) destination: Option<ShardName>,
+    /// Among replicas: how far the feed of the one that made the last change had come. Never in a folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) seen: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +60,37 @@ pub(crate) struct Sighting {
     pub(crate) objects: Vec<Observed>,
     /// A completion older than this needs no fence.
     pub(crate) fence: Duration,
+    /// `None` if no other follower shares the state.
+    pub(crate) vantage: Option<Vantage>,
+}
+
+/// How far a replica's feed has come.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Vantage {
+    /// Its resourceVersion, if that is a number.
+    pub(crate) version: Option<u64>,
+    /// A revision of the state that is older than what the feed has seen. This needs no version, so it also
+    /// holds when kcp's counter starts again.
+    pub(crate) later_than: u64,
+}
+
+impl Sighting {
+    /// Whether it may be older than what another replica made `record` from.
+    pub(super) fn may_be_behind(&self, record: &Migration) -> bool {
+        let seen = record.kcp.as_ref().and_then(|kcp| kcp.seen);
+        self.vantage.is_some_and(|vantage| {
+            let is_past = vantage.version.is_some() && vantage.version >= seen;
+            record.kcp.is_some() && record.revision > vantage.later_than && !is_past
+        })
+    }
+}
+
+impl Progress {
+    /// Whether it is a completion that some client may not have noticed yet.
+    pub(crate) fn needs_fence(self, fence: Duration, now: Timestamp) -> bool {
+        let is_recent = |at: Timestamp| at.checked_add(fence).map_or(true, |until| now < until);
+        matches!(self, Self::Completed(at) if at.is_none_or(is_recent))
+    }
 }
 
 impl Following {
@@ -76,8 +110,7 @@ impl Following {
                         .insert(object.uid.clone(), Claim { name: object.name.clone(), is_deleted: false });
                 }
                 Progress::Completed(at) if !self.finished.contains(&object.uid) => {
-                    let is_recent =
-                        at.is_none_or(|at| at.checked_add(sighting.fence).map_or(true, |until| now < until));
+                    let is_recent = object.progress.needs_fence(sighting.fence, now);
                     let was_claim = next.claims.remove(&object.uid).is_some();
                     let is_latest =
                         was_claim || closed_since.is_some_and(|since| at.is_none_or(|at| at > since));
@@ -112,10 +145,11 @@ pub(super) fn follow(
     let before = current.and_then(|record| record.kcp.clone()).unwrap_or_default();
     let closed = current.filter(|record| record.phase.is_closed());
     let (after, has_completed) = before.after(sighting, closed.map(|record| record.started_at), now);
-    let is_claimed = !after.claims.is_empty();
+    let (is_claimed, is_same) = (!after.claims.is_empty(), after == before);
+    let after = Following { seen: sighting.vantage.and_then(|vantage| vantage.version), ..after };
     let ended = |phase, record| Migration { phase, ended_at: Some(now), ..record };
     match closed {
-        Some(_) if after == before => None,
+        Some(_) if is_same => None,
         Some(closed) => {
             let record = Migration { kcp: Some(after), ..closed.clone() };
             // An operator's migration ends only by that operator's call.
@@ -156,7 +190,7 @@ mod tests {
     use crate::state::{Action, Command, Plan, Precondition, ShardKind, Snapshot, State, Topology};
 
     /// Each step is an operator's call, or the objects as they stand, such as `a:moving b:failed`. The result
-    /// has the phase after each, `=` for no change and `409` for a refusal.
+    /// has the phase after each, `=` for no change and `409` for a refusal. A replica adds its vantage: `@7,0`.
     fn play(steps: &[&str]) -> String {
         let (topology, now) = (Arc::new(Topology::example(ShardKind::Kcp)), Timestamp::now());
         let object = |word: &str| {
@@ -180,8 +214,13 @@ mod tests {
                 "finish" => Action::Finish { force: false },
                 "force" => Action::Abort { force: true },
                 objects => {
+                    let (objects, vantage) = objects.split_once('@').unwrap_or((objects, ""));
+                    let vantage = vantage.split_once(',').map(|(version, revision)| Vantage {
+                        version: version.parse().ok(),
+                        later_than: revision.parse().unwrap(),
+                    });
                     let objects = objects.split_whitespace().map(object).collect();
-                    Action::Follow(Sighting { objects, fence: Duration::from_secs(3600) })
+                    Action::Follow(Sighting { objects, fence: Duration::from_secs(3600), vantage })
                 }
             };
             let command = Command {
@@ -193,13 +232,13 @@ mod tests {
             match Snapshot::new(topology.clone(), state.clone()).unwrap().apply(&command, now) {
                 Ok(record) if record.revision > state.revision => {
                     // Through the stored form, as across a restart.
-                    state = serde_json::from_value(
-                        serde_json::to_value(state.with(record.clone().into())).unwrap(),
-                    )
-                    .unwrap();
+                    state.revision = record.revision;
+                    state.migrations.insert(record.cluster.clone(), record.clone().into());
+                    state = serde_json::from_value(serde_json::to_value(&state).unwrap()).unwrap();
                     record.phase.to_string()
                 }
                 Err(crate::state::Refusal::Conflict(_)) => "409".into(),
+                Err(crate::state::Refusal::PreconditionFailed(_)) => "behind".into(),
                 _ => "=".into(),
             }
         });
@@ -230,6 +269,11 @@ mod tests {
                 "Draining Migrating Migrating 409 Migrating Completed =",
             ),
             (&["a:done", "start", "drained", "finish", "a:done"], "Completed Draining Migrating Completed ="),
+            // Among replicas: one that lags, one whose versions are no numbers, and a counter that starts again.
+            (&["a:moving@7,0", "@6,0", "a:done@8,0", "a:moving@7,0"], "Draining behind Completed behind"),
+            (&["a:moving@x,0", "a:done@y,0", "a:done@y,1"], "Draining behind Completed"),
+            (&["a:moving@7,0", "a:done@2,1", "a:moving@3,1"], "Draining Completed Draining"),
+            (&["a:moving@7,0", "force", "a:moving@6,0"], "Draining Aborted Draining"),
         ] {
             assert_eq!(play(steps), expected, "{steps:?}");
         }

@@ -72,7 +72,7 @@ impl TryFrom<String> for Owner {
     }
 }
 
-/// A cluster's latest migration. It stays after it ends, because it holds the route.
+/// A cluster's latest migration. It stays after it ends, because it holds the route and the fence.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct Migration {
@@ -115,13 +115,4 @@ pub(crate) struct State {
     /// Counts changes.
     pub(crate) revision: u64,
     pub(crate) migrations: BTreeMap<ClusterName, Arc<Migration>>,
-}
-
-impl State {
-    /// The state after one record has changed.
-    pub(crate) fn with(&self, migration: Arc<Migration>) -> Self {
-        let mut next = Self { revision: migration.revision, migrations: self.migrations.clone() };
-        next.migrations.insert(migration.cluster.clone(), migration);
-        next
-    }
 }

@@ -8,7 +8,7 @@ mod snapshot;
 mod topology;
 mod transition;
 
-pub(crate) use following::{Following, Observed, Progress, Sighting};
+pub(crate) use following::{Following, Observed, Progress, Sighting, Vantage};
 pub(crate) use migration::{Migration, Owner, Phase, State};
 pub(crate) use snapshot::{Location, Snapshot};
 pub(crate) use topology::{DeclaredCluster, ShardId, ShardKind, Topology};

@@ -36,49 +36,97 @@ pub(crate) struct Location<'a> {
     pub(crate) migration: Option<&'a Arc<Migration>>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Snapshot {
     pub(crate) topology: Arc<Topology>,
     pub(crate) state: State,
     routes: HashMap<ClusterName, (ShardId, Option<Arc<Migration>>)>,
-    paths: PathIndex,
+    paths: Arc<PathIndex>,
 }
 
 impl Snapshot {
     pub(crate) fn new(topology: Arc<Topology>, state: State) -> Result<Self, MissingShard> {
-        let declared = &topology.clusters;
-        let mut routes: HashMap<_, _> =
-            declared.iter().map(|(name, c)| (name.clone(), (c.shard, None))).collect();
-        for (cluster, migration) in &state.migrations {
-            let is_served = topology.catch_all().is_some() || declared.contains_key(cluster);
-            if !is_served && !migration.phase.is_closed() {
-                continue;
-            }
-            let shard_id = |shard: &ShardName| {
-                let missing = || MissingShard { cluster: cluster.clone(), shard: shard.clone() };
-                topology.shard_id(shard).ok_or_else(missing)
-            };
-            migration
-                .destination
-                .as_ref()
-                .filter(|_| migration.phase.is_closed())
-                .map(shard_id)
-                .transpose()?;
-            routes.insert(cluster.clone(), (shard_id(migration.route())?, Some(migration.clone())));
+        let routes = topology.clusters.iter().map(|(name, c)| (name.clone(), (c.shard, None))).collect();
+        let mut this = Self { topology, state: State::default(), routes, paths: Arc::default() };
+        state.migrations.values().try_for_each(|migration| this.add_route(migration))?;
+        this.state = state;
+        this.index_paths();
+        Ok(this)
+    }
+
+    /// Makes it the snapshot after one record has changed, at less cost than a new one.
+    pub(crate) fn put(&mut self, migration: Arc<Migration>) -> Result<(), MissingShard> {
+        self.add_route(&migration)?;
+        self.state.revision = self.state.revision.max(migration.revision);
+        let claims = |m: &Migration| (!m.paths.is_empty()).then(|| (m.phase.is_closed(), m.paths.clone()));
+        let earlier = self.state.migrations.insert(migration.cluster.clone(), migration.clone());
+        if earlier.and_then(|earlier| claims(&earlier)) != claims(&migration) {
+            self.index_paths();
         }
-        // A workspace can be deleted and made again, so the newest claim to a path wins: ended migrations
-        // by age, then the config, then migrations in progress.
-        let mut migrations: Vec<&Migration> = state.migrations.values().map(Arc::as_ref).collect();
+        Ok(())
+    }
+
+    /// Drops a record, as a change of its own.
+    pub(crate) fn forget(&mut self, cluster: &ClusterName) {
+        self.state.revision += 1;
+        match self.topology.clusters.get(cluster) {
+            Some(declared) => self.routes.insert(cluster.clone(), (declared.shard, None)),
+            None => self.routes.remove(cluster),
+        };
+        if self.state.migrations.remove(cluster).is_some_and(|forgotten| !forgotten.paths.is_empty()) {
+            self.index_paths();
+        }
+    }
+
+    /// Whether an ended migration's record decides no route and no spelling. That of a move always counts,
+    /// so that going back to an earlier config cannot send the cluster to the shard that it left.
+    pub(crate) fn routes_alike_without(&self, ended: &Migration) -> bool {
+        let declared = self.topology.clusters.get(&ended.cluster);
+        let configured = declared.map(|cluster| cluster.shard).or(self.topology.catch_all());
+        let is_known = |path| self.topology.has_lookup || declared.is_some_and(|c| c.paths.contains(path));
+        *ended.route() == ended.origin
+            && configured == self.topology.shard_id(&ended.origin)
+            && ended.paths.iter().all(is_known)
+    }
+
+    fn add_route(&mut self, migration: &Arc<Migration>) -> Result<(), MissingShard> {
+        let (topology, cluster) = (&self.topology, &migration.cluster);
+        let is_served = topology.catch_all().is_some() || topology.clusters.contains_key(cluster);
+        if !is_served && !migration.phase.is_closed() {
+            self.routes.remove(cluster);
+            return Ok(());
+        }
+        let shard_id = |shard: &ShardName| {
+            topology
+                .shard_id(shard)
+                .ok_or_else(|| MissingShard { cluster: cluster.clone(), shard: shard.clone() })
+        };
+        migration.destination.as_ref().filter(|_| migration.phase.is_closed()).map(shard_id).transpose()?;
+        self.routes.insert(cluster.clone(), (shard_id(migration.route())?, Some(migration.clone())));
+        Ok(())
+    }
+
+    /// A workspace can be deleted and made again, so the newest claim to a path wins: ended migrations by age,
+    /// then the config, then migrations in progress.
+    fn index_paths(&mut self) {
+        let mut migrations: Vec<_> = self.state.migrations.values().filter(|m| !m.paths.is_empty()).collect();
         migrations.sort_by_key(|migration| migration.revision);
         let claims_of = |closed: bool| {
             let migrations = migrations.iter().filter(move |m| m.phase.is_closed() == closed);
             migrations.flat_map(|m| m.paths.iter().map(|path| (path, &m.cluster)))
         };
-        let configured = declared.iter().flat_map(|(name, c)| c.paths.iter().map(move |path| (path, name)));
+        let declared = self.topology.clusters.iter();
+        let configured = declared.flat_map(|(name, c)| c.paths.iter().map(move |path| (path, name)));
         // A shard that can be asked knows better than an ended migration.
-        let ended = claims_of(false).filter(|_| !topology.has_lookup);
-        let paths = PathIndex::new(&ended.chain(configured).chain(claims_of(true)).collect::<Vec<_>>());
-        Ok(Self { topology, state, routes, paths })
+        let ended = claims_of(false).filter(|_| !self.topology.has_lookup);
+        let claims: Vec<_> = ended.chain(configured).chain(claims_of(true)).collect();
+        self.paths = Arc::new(PathIndex::new(&claims));
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_as_if_new(&self) -> bool {
+        let new = Self::new(self.topology.clone(), self.state.clone()).unwrap();
+        (&new.routes, &new.paths) == (&self.routes, &self.paths)
     }
 
     /// The name behind a spelling, if the gate knows it.
@@ -95,10 +143,13 @@ impl Snapshot {
         }
     }
 
-    /// Whether `scope` reaches `cluster` or, being a path whose lookup failed, might.
+    /// Whether a `scope` that the gate cannot name is a path whose lookup failed, and so might be any cluster.
+    pub(crate) fn is_in_doubt(&self, scope: &Scope) -> bool {
+        self.topology.has_lookup && matches!(scope, Scope::Cluster(_))
+    }
+
     pub(crate) fn may_reach(&self, scope: &Scope, cluster: &ClusterName) -> bool {
-        let is_in_doubt = self.topology.has_lookup && matches!(scope, Scope::Cluster(_));
-        self.cluster_of(scope).map_or(is_in_doubt, |reached| reached == *cluster)
+        self.cluster_of(scope).map_or(self.is_in_doubt(scope), |reached| reached == *cluster)
     }
 
     /// The shard that serves a cluster now.

@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, fmt};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::api::{ClusterName, ShardName, WorkspacePath};
+use crate::{
+    api::{ClusterName, ShardName, WorkspacePath},
+    secret::{hex, sha256},
+};
 
 /// How a shard is told which cluster a request is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -69,6 +72,15 @@ impl Topology {
 
     pub(crate) fn shard_name(&self, id: ShardId) -> &ShardName {
         &self.shards[id.0].0
+    }
+
+    /// The same for two configs that route alike.
+    pub(crate) fn fingerprint(&self) -> String {
+        let shards: BTreeMap<_, _> = self.shards.iter().cloned().collect();
+        let clusters = self.clusters.iter().map(|(name, c)| (name, self.shard_name(c.shard), &c.paths));
+        let catch_all = self.catch_all().map(|id| self.shard_name(id));
+        let all = (shards, catch_all, Vec::from_iter(clusters), &self.default_cluster, self.has_lookup);
+        hex(&sha256(&serde_json::to_vec(&all).unwrap_or_default())[..8])
     }
 
     /// For messages.

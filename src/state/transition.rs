@@ -30,6 +30,8 @@ pub(crate) enum Action {
     Drained,
     /// The follower's.
     Follow(Sighting),
+    /// The gate's own, for an ended migration that decides nothing any more.
+    Forget,
     /// `force` ends another owner's migration.
     Finish {
         force: bool,
@@ -57,7 +59,7 @@ pub(crate) enum Precondition {
 }
 
 /// Why a command changes nothing.
-#[derive(Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Refusal {
     /// The command can never work.
     #[error("{0}")]
@@ -110,10 +112,16 @@ impl Snapshot {
                 let cluster = self.name_of(&command.cluster).map_err(Refusal::Invalid)?;
                 let shard = self.topology.shard_name(self.origin_of(&cluster)?);
                 match following::follow(&cluster, shard, known, sighting, now) {
+                    Some(_) if known.is_some_and(|record| sighting.may_be_behind(record)) => {
+                        return Err(Refusal::PreconditionFailed(
+                            "another replica has seen more of kcp".into(),
+                        ));
+                    }
                     Some(next) => Migration { paths: self.paths_kept(&next), ..next },
                     None => current?.clone(),
                 }
             }
+            Action::Forget => current?.clone(),
             Action::Finish { force } => end(current?, &command.owner, *force, Phase::Completed, now)?,
             Action::Abort { force } => end(current?, &command.owner, *force, Phase::Aborted, now)?,
         };
@@ -240,7 +248,7 @@ fn end(
             claim.name
         )));
     }
-    let kcp = current.kcp.clone().map(|kcp| Following { claims: Default::default(), ..kcp });
+    let kcp = current.kcp.clone().map(|kcp| Following { claims: Default::default(), seen: None, ..kcp });
     match current.phase {
         Phase::Draining if phase == Phase::Completed => Err(Refusal::Conflict(format!(
             "cluster \"{cluster}\" is still Draining, so a copy may lack writes; wait for Migrating and copy, or abort"
@@ -307,7 +315,8 @@ mod tests {
             outcome = match snapshot.apply(&command(line), Timestamp::from_second(second as i64).unwrap()) {
                 Ok(next) => {
                     let outcome = format!("{} on {} at {}", next.phase, next.route(), next.revision);
-                    snapshot = Snapshot::new(topology.clone(), snapshot.state.with(Arc::new(next))).unwrap();
+                    snapshot.put(Arc::new(next)).unwrap();
+                    assert!(snapshot.is_as_if_new(), "{script}");
                     outcome
                 }
                 Err(refusal) => format!("{refusal:?}"),

@@ -30,6 +30,15 @@ pub(crate) struct Loaded {
     pub(crate) shard: Shard,
 }
 
+impl Loaded {
+    async fn new(context: String, config: kube::Config) -> anyhow::Result<Self> {
+        let (namespace, lent) = (config.default_namespace.clone(), Lent::new(config).await?);
+        let shard =
+            Shard::new("default".parse()?, ShardKind::Kubernetes, lent.origin(), Access::Lend(lent.into()));
+        Ok(Self { context, namespace, shard })
+    }
+}
+
 impl Source {
     pub(crate) async fn load(&self) -> anyhow::Result<Loaded> {
         self.load_at(|server| Ok(server.clone())).await
@@ -45,14 +54,7 @@ impl Source {
                 .await
                 .map_err(|error| anyhow!("{error}"))?;
             config.cluster_url = server(&config.cluster_url)?;
-            let (namespace, lent) = (config.default_namespace.clone(), Lent::new(config).await?);
-            let shard = Shard::new(
-                "default".parse()?,
-                ShardKind::Kubernetes,
-                lent.origin(),
-                Access::Lend(lent.into()),
-            );
-            anyhow::Ok(Loaded { context, namespace, shard })
+            Loaded::new(context, config).await
         };
         load.await.with_context(|| unusable(&self.files))
     }
@@ -107,16 +109,21 @@ fn check_context(file: &Kubeconfig, name: &str) -> anyhow::Result<()> {
 
 /// For the gate's own calls. Its credential is loaded at the first, and at each later one until that works.
 pub(crate) struct Remote {
-    source: Source,
+    /// `None` is the Pod's service account.
+    source: Option<Source>,
     server: fn(&Uri) -> anyhow::Result<Uri>,
-    shard: OnceCell<Shard>,
+    loaded: OnceCell<Loaded>,
 }
 
 impl Remote {
     pub(crate) fn new(file: &Path) -> anyhow::Result<Self> {
         let source = Source { files: vec![file.into()], context: None };
         source.read()?;
-        Ok(Self { source, server: |server| Ok(server.clone()), shard: OnceCell::new() })
+        Ok(Self { source: Some(source), ..Self::of_pod() })
+    }
+
+    pub(crate) fn of_pod() -> Self {
+        Self { source: None, server: |server| Ok(server.clone()), loaded: OnceCell::new() }
     }
 
     /// Leaves out the `/clusters/<x>` that the server's URL may end in.
@@ -126,9 +133,27 @@ impl Remote {
         Self { server, ..self }
     }
 
+    async fn load(&self) -> anyhow::Result<Loaded> {
+        if let Some(source) = &self.source {
+            return source.load_at(self.server).await;
+        }
+        let config = kube::Config::incluster();
+        let config = config
+            .map_err(|error| anyhow!("this is no Pod with a service account ({error}); name a kubeconfig"))?;
+        Loaded::new(String::new(), config).await
+    }
+
+    async fn loaded(&self) -> anyhow::Result<&Loaded> {
+        self.loaded.get_or_try_init(|| Box::pin(self.load())).await
+    }
+
+    /// The credential's default.
+    pub(crate) async fn namespace(&self) -> anyhow::Result<String> {
+        Ok(self.loaded().await?.namespace.clone())
+    }
+
     pub(crate) async fn send(&self, mut request: Request) -> anyhow::Result<Response> {
-        let load = async || anyhow::Ok(Box::pin(self.source.load_at(self.server)).await?.shard);
-        let shard = self.shard.get_or_try_init(load).await?;
+        let shard = &self.loaded().await?.shard;
         request.headers_mut().insert(USER_AGENT, OWN_USER_AGENT);
         shard.forward(request, Caller::Borrower).await.map_err(|error| anyhow!("{} {error}", shard.origin))
     }

@@ -27,6 +27,7 @@ migration:
 async fn check(text: &str) -> crate::support::process::Finished {
     let dir = TempDir::new().unwrap();
     pki::write_all(dir.path());
+    std::fs::write(dir.path().join("token"), "secret").unwrap();
     std::fs::write(dir.path().join("gate.yaml"), text).unwrap();
     run(&mut shardgate(dir.path(), "check --config gate.yaml -o json")).await
 }
@@ -72,6 +73,8 @@ async fn a_bad_config_names_its_file_line_and_key() {
     let second_shard = "    caFile: ca.crt\n  - {name: a, url: 'https://localhost'}\n";
     let one_ca =
         "authentication:\n  clientCAFile: ca.crt\n  requestHeader: {clientCAFile: ca.crt}\nmigration:";
+    let replicas =
+        |keys| format!("admin: {{tokenFile: token}}\nstate: {{kubernetes: {{{keys}}}}}\nmigration:");
     for (from, to, place, cause) in [
         ("version: 1", "version: 2\nnew: true", "1: version", "reads version 1"),
         ("version: 1\n", "", "1: version", "missing"),
@@ -90,6 +93,16 @@ async fn a_bad_config_names_its_file_line_and_key() {
         ("https://localhost:6443", "https://localhost:99999", "9: shards[0].url", "port"),
         ("https://localhost", "http://shard.example", "9: shards[0].url", "loopback only"),
         ("    caFile: ca.crt\n", second_shard, "11: shards[1].name", "two shards"),
+        ("migration:", "state:\n  kubernetes:\nmigration:", "16: state.kubernetes", "admin.tokenFile"),
+        ("migration:", "state: {dir: d, kubernetes: {}}\nmigration:", "15: state.dir", "either"),
+        ("migration:", &replicas("replica: Gate_0"), "16: state.kubernetes.replica", "lower-case"),
+        ("migration:", &replicas("name: a.b"), "16: state.kubernetes.name", "inner hyphens"),
+        (
+            "migration:",
+            &replicas("advertise: '10.0.0.1:9443'"),
+            "16: state.kubernetes.advertise",
+            "use https",
+        ),
         ("0123", "Team", "12: clusters[0].name", "lower-case"),
         ("shard: a", "shard: b", "13: clusters[0].shard", "one of a"),
         (

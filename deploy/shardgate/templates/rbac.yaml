@@ -9,10 +9,7 @@ metadata:
     {{- include "shardgate.labels" . | nindent 4 }}
 rules:
   - apiGroups: [shardgate.io]
-    resources: [gatestates]
-    verbs: [get, list, watch, create, update]
-  - apiGroups: [shardgate.io]
-    resources: [gatereplicas]
+    resources: [gatestates, gatereplicas]
     verbs: [get, list, watch, create, update, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

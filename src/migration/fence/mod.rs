@@ -7,17 +7,26 @@
 
 mod body;
 mod memory;
+mod question;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use compact_str::CompactString;
+use futures_util::future::OptionFuture;
 use http::{HeaderMap, StatusCode};
 use memory::{Memory, Source};
+pub(crate) use question::{Handed, Question};
+use serde::{Deserialize, Serialize};
 
 use crate::{
     api::{Continuation, RequestInfo, ResourceVersion, Status, Verb, scan::Shape},
     identity::{Credential, Fingerprint},
+    peers::Peers,
 };
+
+/// A client that ends a watch and resumes at once can arrive before the gate has seen that end, and with
+/// it the version.
+const REWATCH_GRACE: Duration = Duration::from_millis(50);
 
 pub(crate) struct Fence(Arc<Memory>);
 
@@ -72,7 +81,7 @@ pub(super) fn expired() -> Status {
 }
 
 /// Whose versions these are. Namespace and selector do not count, because a resource has one history.
-#[derive(Hash)]
+#[derive(Clone, Default, Hash, Serialize, Deserialize)]
 struct Account {
     reopening: u64,
     caller: Fingerprint,
@@ -91,25 +100,44 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub(super) fn admits(&self, continue_token: Option<&str>) -> bool {
-        let admits_page = continue_token.is_none_or(|token| match Continuation::decode(token) {
-            Some(Continuation::Latest) => true,
-            Some(Continuation::At(version)) => self.was_handed(&version),
-            None => false,
-        });
-        admits_page && self.resumes_from.as_ref().is_none_or(|version| self.was_handed(version))
+    pub(super) async fn admits(&self, continue_token: Option<&str>, peers: Option<&Peers>) -> bool {
+        let page = match continue_token.map(Continuation::decode) {
+            None | Some(Some(Continuation::Latest)) => None,
+            Some(Some(Continuation::At(version))) => Some(version),
+            Some(None) => return false,
+        };
+        for version in [&page, &self.resumes_from].into_iter().flatten() {
+            if !self.was_handed(version) && !Box::pin(self.turns_up(version, peers)).await {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// On another replica, or in a moment.
+    async fn turns_up(&self, version: &ResourceVersion, peers: Option<&Peers>) -> bool {
+        let elsewhere = || OptionFuture::from(peers.map(|peers| self.learn(version, peers)));
+        let grace = tokio::time::sleep(REWATCH_GRACE);
+        if elsewhere().await == Some(true) {
+            return true;
+        }
+        if self.shape != Shape::Event {
+            return false;
+        }
+        grace.await;
+        self.was_handed(version) || elsewhere().await == Some(true)
+    }
+
+    fn watched_object(&self) -> Option<(&str, &str)> {
+        (self.shape == Shape::Event && !self.name.is_empty()).then_some((&self.namespace, &self.name))
     }
 
     fn was_handed(&self, version: &ResourceVersion) -> bool {
-        let watches_one_object = self.shape == Shape::Event && !self.name.is_empty();
-        let key = (&self.account, version, &*self.namespace, &*self.name);
-        self.was_handed_for_all(version) || (watches_one_object && self.memory.contains(Source::Object, key))
+        self.memory.handed(&self.account, version.as_str(), self.watched_object()) != Handed::No
     }
 
     fn was_handed_for_all(&self, version: &ResourceVersion) -> bool {
-        [Source::List, Source::Watch]
-            .into_iter()
-            .any(|source| self.memory.contains(source, (&self.account, version)))
+        self.memory.handed(&self.account, version.as_str(), None) == Handed::ForAll
     }
 
     /// A watch that was let in on one object's version stays a matter of that object.
@@ -125,13 +153,13 @@ impl Ledger {
     /// Only a list's version and a watch's last count. If every event or write did, a busy process would
     /// soon unlock the old version of a sleeping one that shares its credential.
     fn hand(&self, source: Source, version: &ResourceVersion) {
-        self.memory.insert(source, (&self.account, version));
+        self.memory.insert(source, (&self.account, version.as_str()));
     }
 
     fn hand_object(&self, name: &str, version: &ResourceVersion) {
         // A watch may select the name in all namespaces.
         for namespace in [&*self.namespace, ""] {
-            self.memory.insert(Source::Object, (&self.account, version, namespace, name));
+            self.memory.insert(Source::Object, (&self.account, version.as_str(), namespace, name));
         }
     }
 }

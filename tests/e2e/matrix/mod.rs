@@ -7,6 +7,7 @@ mod faults;
 mod kcp;
 mod lease;
 mod relay;
+mod replicas;
 
 use std::fmt::Write;
 

@@ -10,4 +10,5 @@ mod identity;
 mod kubeconfig;
 mod moves;
 mod proxy;
+mod replicas;
 mod test_command;

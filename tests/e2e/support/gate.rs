@@ -107,6 +107,17 @@ impl Gate {
         self.admin.send("DELETE", &format!("/v1/migrations/{cluster}"), "").await.ok()
     }
 
+    /// Repeats a call under `/v1/migrations/` for as long as it is told to.
+    pub(crate) async fn patiently(&self, method: &str, tail: &str, body: Value) -> Value {
+        let mut last = None;
+        until(tail, async || {
+            let reply = self.admin.send(method, &format!("/v1/migrations/{tail}"), &body).await;
+            ![503, 504].contains(&last.insert(reply).code)
+        })
+        .await;
+        last.unwrap().ok()
+    }
+
     /// Closes a cluster and reopens it in place, which leaves it fenced.
     pub(crate) async fn reopen(&self, cluster: &str) {
         self.close(cluster).await;

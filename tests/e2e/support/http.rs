@@ -153,9 +153,14 @@ impl Client {
 
     /// Opens a response that streams.
     pub(crate) async fn open(&self, target: &str) -> Stream {
-        let (head, body) = self.begin("GET", target, Body::empty()).await.unwrap().into_parts();
-        assert_eq!(head.status, 200, "{target}");
-        Stream { headers: head.headers, body, buffer: BytesMut::new() }
+        self.try_open(target).await.unwrap_or_else(|code| panic!("{target}: {code:?}"))
+    }
+
+    /// The error is the status code, if one came.
+    pub(crate) async fn try_open(&self, target: &str) -> Result<Stream, Option<u16>> {
+        let (head, body) = self.begin("GET", target, Body::empty()).await.map_err(|_| None)?.into_parts();
+        let stream = Stream { headers: head.headers, body, buffer: BytesMut::new() };
+        if head.status == 200 { Ok(stream) } else { Err(Some(head.status.as_u16())) }
     }
 
     /// Opens a watch over WebSocket.

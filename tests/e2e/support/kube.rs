@@ -238,6 +238,10 @@ impl Kubectl {
         Self { kubeconfig: kubeconfig.into(), dir: TempDir::new().unwrap() }
     }
 
+    pub(crate) fn kubeconfig_text(&self) -> String {
+        std::fs::read_to_string(&self.kubeconfig).unwrap()
+    }
+
     /// A scratch file, in the folder that commands run in.
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)

@@ -1,9 +1,11 @@
 //! The harness that every test shares.
 
 pub(crate) mod etcd;
+pub(crate) mod fleet;
 pub(crate) mod gate;
 pub(crate) mod http;
 pub(crate) mod kube;
+pub(crate) mod link;
 pub(crate) mod mock;
 pub(crate) mod pki;
 pub(crate) mod process;

@@ -33,12 +33,12 @@ struct Envelope<'a> {
 }
 
 /// A state folder that this process has to itself until the value is dropped.
-pub(crate) struct Store {
+pub(crate) struct Folder {
     dir: PathBuf,
     lock: File,
 }
 
-impl Store {
+impl Folder {
     pub(crate) fn open(dir: &Path) -> anyhow::Result<Self> {
         files::create_private_dir(dir)?;
         let path = dir.join("lock");
@@ -121,14 +121,14 @@ mod tests {
     use super::*;
 
     fn load(dir: &Path) -> Result<State, String> {
-        Store::open(dir).and_then(|store| store.load()).map_err(|error| error.to_string())
+        Folder::open(dir).and_then(|store| store.load()).map_err(|error| error.to_string())
     }
 
     #[test]
     fn no_single_changed_or_missing_byte_goes_unnoticed() {
         let dir = tempfile::tempdir().unwrap();
         let state = State { revision: 7, ..State::default() };
-        Store::open(dir.path()).unwrap().save(&state).unwrap();
+        Folder::open(dir.path()).unwrap().save(&state).unwrap();
         let good = fs::read(dir.path().join("state.json")).unwrap();
         assert_eq!(decode(&good).unwrap(), state);
         for at in 0..good.len() {

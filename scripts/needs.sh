@@ -1,0 +1,24 @@
+# shellcheck shell=bash
+# Sourced by other scripts, to install a program that is not on PATH. Where that cannot be done, whatever
+# runs the program fails.
+
+# from_conda PROGRAM PACKAGE: into $SHARDGATE_CACHE, and onto PATH.
+from_conda() {
+  command -v "$1" >/dev/null || install_from_conda "$@"
+}
+
+install_from_conda() {
+  local conda prefix=${SHARDGATE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardgate}/$2
+  if [[ ! -x $prefix/bin/$1 ]] && conda=$(command -v micromamba || command -v mamba || command -v conda); then
+    "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$2" >&2
+  fi
+  PATH=$prefix/bin:$PATH
+}
+
+# from_debian PROGRAM PACKAGE...: only as root, as in a container.
+from_debian() {
+  PATH=$PATH:/usr/sbin
+  if command -v "$1" >/dev/null || [[ $EUID -ne 0 ]] || ! command -v apt-get >/dev/null; then return; fi
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${@:2}" >/dev/null
+}

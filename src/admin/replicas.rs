@@ -1,0 +1,142 @@
+//! `/v1/replicas`, and `/v1/peer`, which replicas call on each other.
+
+use axum::{
+    Json,
+    body::Body,
+    extract::{
+        Path, Query, State,
+        rejection::{PathRejection, QueryRejection},
+    },
+    http::StatusCode,
+};
+use futures_util::future::join_all;
+use tracing::warn;
+
+use super::{
+    Admin, Shared,
+    input::{bad_request, read_flag, read_json},
+    wire::{RemoveParameters, ReplicaList, ReplicaStatus},
+};
+use crate::{
+    api::Status,
+    migration::{Handed, Question},
+    peers::Presence,
+    replica::{Replica, check_replica_name},
+    store::shared::{CallError, Member},
+};
+
+/// List the registered replicas, and probe each.
+#[utoipa::path(get, path = "/v1/replicas", operation_id = "listReplicas", security(("token" = [])), responses(
+    (status = 200, description = "By name. Empty on a gate with a state folder", body = ReplicaList),
+    (status = 401, description = "The admin token is missing or wrong", body = Status),
+))]
+pub(super) async fn list(State(admin): Shared) -> Json<ReplicaList> {
+    Json(ReplicaList { items: describe_all(&admin).await })
+}
+
+/// Remove a replica that is gone for good, so that migrations stop waiting for it.
+///
+/// One that is only frozen or cut off can lose writes afterwards.
+#[utoipa::path(delete, path = "/v1/replicas/{name}", operation_id = "removeReplica", security(("token" = [])),
+    params(("name" = String, Path, description = "The replica's name"), RemoveParameters),
+    responses(
+        (status = 200, description = "The replica as it was", body = ReplicaStatus),
+        (status = 404, description = "No such replica is registered", body = Status),
+        (status = 409, description = "It still answers", body = Status),
+        (status = "4XX", description = "A bad token (401) or request (400)", body = Status),
+        (status = 503, description = "The store cannot be reached", body = Status),
+    )
+)]
+pub(super) async fn remove(
+    State(admin): Shared,
+    name: Result<Path<String>, PathRejection>,
+    query: Result<Query<RemoveParameters>, QueryRejection>,
+) -> Result<Json<ReplicaStatus>, Status> {
+    let Path(name) = name.map_err(|error| bad_request(error.body_text()))?;
+    let force = read_flag("force", query.map_err(|error| bad_request(error.body_text()))?.0.force)
+        .map_err(bad_request)?;
+    check_replica_name(&name).map_err(bad_request)?;
+    let replica = admin.replica.as_ref().ok_or_else(alone)?;
+    let unknown = || {
+        Status::new(
+            StatusCode::NOT_FOUND,
+            format!("no replica \"{name}\" is registered; see `shardgate replica list`"),
+        )
+    };
+    let member = replica.roster().get(&name).await?.ok_or_else(unknown)?;
+    let described = describe(replica, &member).await;
+    if described.reachable && !force {
+        let message = format!(
+            "replica \"{name}\" still answers at {}, so it may be forwarding; stop it, and it leaves by itself",
+            described.advertise
+        );
+        return Err(Status::new(StatusCode::CONFLICT, message));
+    }
+    replica.roster().objects.delete(&member.metadata).await?;
+    warn!(replica = name, forced = force, "replica removed");
+    Ok(Json(described))
+}
+
+/// Between replicas: who answers here.
+#[utoipa::path(get, path = "/v1/peer", operation_id = "getPeer", security(("token" = [])), responses(
+    (status = 200, description = "This replica", body = Presence),
+    (status = "4XX", description = "A bad token (401), or a gate with a state folder (404)", body = Status),
+))]
+pub(super) async fn presence(State(admin): Shared) -> Result<Json<Presence>, Status> {
+    let instance = admin.replica.as_ref().ok_or_else(alone)?.instance().into();
+    Ok(Json(Presence { instance, ..admin.admission.gaps.seen(&admin.coordinator.snapshot()) }))
+}
+
+/// Between replicas: whether this one has handed out a resourceVersion.
+#[utoipa::path(post, path = "/v1/peer/handed", operation_id = "askPeer", security(("token" = [])),
+    request_body = Question,
+    responses(
+        (status = 200, description = "The answer", body = Handed),
+        (status = "4XX", description = "A bad token (401) or request (400, 413, 422)", body = Status),
+    )
+)]
+pub(super) async fn handed(State(admin): Shared, body: Body) -> Result<Json<Handed>, Status> {
+    Ok(Json(admin.admission.fence.answer(&read_json(body).await?)))
+}
+
+fn alone() -> Status {
+    Status::new(StatusCode::NOT_FOUND, "this gate has a state folder, and so no replicas")
+}
+
+/// Without the store, as its watch has last shown them.
+pub(super) async fn describe_all(admin: &Admin) -> Vec<ReplicaStatus> {
+    let Some(replica) = &admin.replica else { return Vec::new() };
+    let listed = tokio::time::timeout(super::READ_TIMEOUT, replica.roster().list()).await;
+    let members = listed.ok().and_then(Result::ok).unwrap_or_else(|| replica.roster().members());
+    join_all(members.iter().map(|member| describe(replica, member))).await
+}
+
+async fn describe(replica: &Replica, member: &Member) -> ReplicaStatus {
+    let registration = member.registration.clone();
+    // Itself too, since that is the call which the others make.
+    let problem = replica.peers.presence(member).await.err().map(|error| format!("{error:#}"));
+    let is_self = registration.instance == replica.instance();
+    ReplicaStatus {
+        name: member.name.clone(),
+        is_self,
+        reachable: is_self || problem.is_none(),
+        problem,
+        routes_alike: registration.topology == replica.topology(),
+        advertise: registration.advertise,
+        version: registration.version,
+        started_at: registration.started_at,
+        acknowledged: registration.acknowledged,
+        draining: registration.draining.into_iter().collect(),
+    }
+}
+
+impl From<CallError> for Status {
+    fn from(error: CallError) -> Self {
+        match error.is_conflict() {
+            true => {
+                Self::new(StatusCode::CONFLICT, "the replica's registration has just changed; look again")
+            }
+            false => Self::new(StatusCode::SERVICE_UNAVAILABLE, format!("the store failed: {error}")),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Keeps up with objects on an API server, for the follower and for replicas.
+//!
+//! A feed gives up at the first doubt, and `supervise` pauses and begins again. kube's own watcher reconnects
+//! without a pause after a clean close, and keeps its version after an HTTP 410.
+
+mod client;
+mod health;
+
+use std::{convert::Infallible, fmt::Debug, pin::pin, time::Duration};
+
+use anyhow::{Context, anyhow, bail, ensure};
+pub(crate) use client::{client, describe};
+use futures_util::TryStreamExt;
+pub(crate) use health::Health;
+use kube::{
+    Api, Resource,
+    api::{ListParams, WatchEvent, WatchParams},
+};
+use serde::de::DeserializeOwned;
+use tokio::{
+    sync::mpsc::{self, Receiver, Sender},
+    time::{Instant, timeout},
+};
+
+const PAGE_SIZE: u32 = 500;
+const PAGE_TIMEOUT: Duration = Duration::from_secs(15);
+pub(crate) const MAX_OBJECTS: usize = 100_000;
+pub(crate) const MAX_PENDING_NEWS: usize = 256;
+/// Short, because only the end of a watch shows that its silence meant no change.
+const WATCH_SECONDS: u32 = 5;
+const WATCH_TIME: Duration = Duration::from_secs(WATCH_SECONDS as u64);
+const STALL_MARGIN: Duration = Duration::from_secs(3);
+
+pub(crate) enum Event<T> {
+    /// Every object. It comes first, and once.
+    Listed(Vec<T>),
+    Changed(T),
+    /// With its last state.
+    Deleted(T),
+    /// Nothing before this moment has been missed.
+    Current {
+        as_of: Instant,
+        by_watch: bool,
+    },
+}
+
+pub(crate) struct News<T> {
+    pub(crate) event: Event<T>,
+    /// The resourceVersion that the feed has reached with it.
+    pub(crate) version: String,
+}
+
+pub(crate) struct Feed<K, T> {
+    pub(crate) api: Api<K>,
+    /// Only its selectors count.
+    pub(crate) selection: ListParams,
+    /// Keeps what matters of an object.
+    pub(crate) read: fn(K) -> T,
+}
+
+impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
+    /// Ends only with the reason. What the feed sent before it failed still reaches `consume`.
+    pub(crate) async fn run<F: Future<Output = anyhow::Result<()>>>(
+        self,
+        consume: impl FnOnce(Receiver<News<T>>) -> F,
+    ) -> anyhow::Result<Infallible> {
+        let (sender, receiver) = mpsc::channel(MAX_PENDING_NEWS);
+        let (fed, consumed) = tokio::join!(self.produce(sender), consume(receiver));
+        consumed.and(fed)
+    }
+
+    async fn produce(self, news: Sender<News<T>>) -> anyhow::Result<Infallible> {
+        let began = Instant::now();
+        let (objects, mut version) = self.list().await.context("cannot list")?;
+        send(&news, Event::Listed(objects), &version).await?;
+        send(&news, Event::Current { as_of: began, by_watch: false }, &version).await?;
+        loop {
+            let began = Instant::now();
+            let watched = timeout(WATCH_TIME + STALL_MARGIN, self.watch(&mut version, &news)).await;
+            watched.map_err(|_| anyhow!("the watch has stalled"))?.context("cannot watch")?;
+            ensure!(began.elapsed() >= WATCH_TIME.mul_f64(0.98), "the watch was closed early");
+            let as_of = Instant::now().min(began + WATCH_TIME);
+            send(&news, Event::Current { as_of, by_watch: true }, &version).await?;
+        }
+    }
+
+    /// Without a version, so that it is never older than what has been seen.
+    async fn list(&self) -> anyhow::Result<(Vec<T>, String)> {
+        let (mut objects, mut parameters) = (Vec::new(), self.selection.clone().limit(PAGE_SIZE));
+        for _ in 0..MAX_OBJECTS.div_ceil(PAGE_SIZE as usize) {
+            let page = timeout(PAGE_TIMEOUT, self.api.list(&parameters)).await;
+            let page = page.map_err(|_| anyhow!("no answer within {PAGE_TIMEOUT:?}"))?.map_err(describe)?;
+            objects.extend(page.items.into_iter().map(self.read));
+            parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if parameters.continue_token.is_none() {
+                let version = page.metadata.resource_version.context("the list has no resourceVersion")?;
+                return Ok((objects, version));
+            }
+        }
+        bail!("there are more than {MAX_OBJECTS} objects; delete those that have ended")
+    }
+
+    async fn watch(&self, version: &mut String, news: &Sender<News<T>>) -> anyhow::Result<()> {
+        let ListParams { label_selector, field_selector, .. } = self.selection.clone();
+        let parameters =
+            WatchParams { label_selector, field_selector, ..WatchParams::default() }.timeout(WATCH_SECONDS);
+        let mut events = pin!(self.api.watch(&parameters, version).await.map_err(describe)?);
+        while let Some(event) = events.try_next().await.map_err(describe)? {
+            let (seen, as_event): (K, fn(T) -> Event<T>) = match event {
+                WatchEvent::Added(seen) | WatchEvent::Modified(seen) => (seen, Event::Changed),
+                WatchEvent::Deleted(seen) => (seen, Event::Deleted),
+                WatchEvent::Bookmark(bookmark) => {
+                    *version = bookmark.metadata.resource_version;
+                    continue;
+                }
+                WatchEvent::Error(status) => return Err(describe(kube::Error::Api(status))),
+            };
+            *version = seen.meta().resource_version.clone().context("an event has no resourceVersion")?;
+            send(news, as_event((self.read)(seen)), version).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn send<T>(news: &Sender<News<T>>, event: Event<T>, version: &str) -> anyhow::Result<()> {
+    news.send(News { event, version: version.into() }).await.map_err(|_| anyhow!("nobody reads the feed"))
+}

@@ -1,0 +1,126 @@
+//! A start is a barrier: a closed cluster is not ready to copy until every write admitted earlier, on any
+//! replica, has its answer.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use tokio::time::{sleep, timeout};
+
+use super::{ChangeError, Coordinator};
+use crate::{
+    state::{Action, Command, Migration, Phase, Precondition, Refusal},
+    store::shared::Awaited,
+    traffic::{Ending, Entry, Kind},
+};
+
+/// How long a write's body may still take once the cluster has closed.
+const UPLOAD_GRACE: Duration = Duration::from_secs(5);
+const STORE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// For the watch of the replicas to catch up with a list that has contradicted it.
+const ROSTER_RETRY_INTERVAL: Duration = Duration::from_millis(100);
+
+impl Coordinator {
+    /// Makes a published `Draining` record `Migrating` once all writes are done, unless it changes first. Every
+    /// replica does this, so it does not matter which of them lives to see it.
+    pub(super) async fn drain(self: Arc<Self>, draining: Arc<Migration>, writes: Vec<Arc<Entry>>) {
+        let cluster = &draining.cluster;
+        let drain = async {
+            let mut finished = pin!(join_all(writes.iter().map(|write| write.finished())));
+            if timeout(UPLOAD_GRACE, &mut finished).await.is_err() {
+                writes.iter().for_each(|write| write.end(Ending::Changed));
+                finished.await;
+            }
+            self.progress.send_if_modified(|progress| {
+                let is_this = progress.draining.get(cluster) == Some(&draining.revision);
+                is_this && progress.draining.remove(cluster).is_some()
+            });
+            self.until_all_have(Awaited { revision: draining.revision, drained: Some(cluster) }).await;
+            let command = Command {
+                cluster: cluster.clone().into(),
+                owner: draining.owner.clone(),
+                precondition: Precondition::ETags(vec![draining.etag()]),
+                action: Action::Drained,
+            };
+            loop {
+                match self.execute(command.clone(), "the gate".into()).await {
+                    Ok(_) | Err(ChangeError::Refused(_)) => return,
+                    Err(_) => sleep(STORE_RETRY_INTERVAL).await,
+                }
+            }
+        };
+        let left = self.roster().map(|roster| roster.left.clone()).unwrap_or_default();
+        tokio::select! {
+            biased;
+            _ = self.next_record(&draining) => {}
+            () = left.cancelled() => {}
+            () = drain => {}
+        }
+    }
+
+    async fn until_all_have(&self, awaited: Awaited<'_>) {
+        let Some(roster) = self.roster() else { return };
+        while !roster.all_have(awaited, || self.revision()).await {
+            sleep(ROSTER_RETRY_INTERVAL).await;
+        }
+    }
+
+    /// Waits until the cluster's record is another than `record`.
+    async fn next_record(&self, record: &Migration) -> Option<Arc<Migration>> {
+        let mut published = self.progress.subscribe();
+        loop {
+            match self.snapshot().state.migrations.get(&record.cluster) {
+                Some(same) if same.revision == record.revision => {}
+                next => return next.cloned(),
+            }
+            let _ = published.changed().await;
+        }
+    }
+
+    /// Waits until a migration that has been started is `Migrating`.
+    pub(crate) async fn drained(
+        &self,
+        started: &Arc<Migration>,
+        limit: Duration,
+    ) -> Result<Arc<Migration>, ChangeError> {
+        let (cluster, mut current) = (started.cluster.clone(), started.clone());
+        let settled = async {
+            while current.phase == Phase::Draining {
+                let next = self.next_record(&current).await;
+                let same =
+                    next.filter(|next| next.phase.is_closed() && next.started_at == started.started_at);
+                current = same.ok_or_else(|| {
+                    Refusal::Conflict(format!(
+                        "cluster \"{cluster}\" was reopened while it drained; do not copy it"
+                    ))
+                })?;
+            }
+            Ok::<_, Refusal>(())
+        };
+        if let Ok(settled) = timeout(limit, settled).await {
+            return Ok(settled.map(|()| current)?);
+        }
+        let awaited = Awaited { revision: current.revision, drained: Some(&cluster) };
+        if let Some(roster) = self.roster() {
+            return Err(ChangeError::DrainUnacknowledged {
+                replicas: roster.laggards(awaited),
+                cluster,
+                limit,
+            });
+        }
+        let snapshot = self.snapshot();
+        let writes =
+            self.traffic.find(|e| e.kind == Kind::Write && snapshot.may_reach(&e.scope, &cluster)).len();
+        Err(ChangeError::StillDraining { cluster, writes, limit })
+    }
+
+    /// Waits until a migration that has ended has done so on every replica.
+    pub(crate) async fn reopened(&self, ended: &Migration, limit: Duration) -> Result<(), ChangeError> {
+        let awaited = Awaited { revision: ended.revision, drained: None };
+        timeout(limit, self.until_all_have(awaited)).await.map_err(|_| ChangeError::EndUnacknowledged {
+            cluster: ended.cluster.clone(),
+            phase: ended.phase,
+            replicas: self.roster().map(|roster| roster.laggards(awaited)).unwrap_or_default(),
+            limit,
+        })
+    }
+}

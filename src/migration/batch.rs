@@ -1,0 +1,70 @@
+//! Commands that wait together are stored together. Pure: a snapshot and commands in, the next snapshot out.
+
+use std::{borrow::Cow, sync::Arc};
+
+use jiff::Timestamp;
+
+use crate::{
+    api::ClusterName,
+    state::{Action, Command, Migration, Refusal, Snapshot},
+    store::shared::Room,
+};
+
+pub(super) struct Batch {
+    /// `None` if no command changed anything.
+    pub(super) after: Option<Snapshot>,
+    /// Of the first commands, in order. The others did not fit.
+    pub(super) steps: Vec<Result<Step, Refusal>>,
+}
+
+pub(super) struct Step {
+    /// The cluster's record after the command, or the one that it has made the gate forget.
+    pub(super) record: Arc<Migration>,
+    pub(super) is_change: bool,
+}
+
+impl Batch {
+    pub(super) fn decide<'a>(
+        before: &Snapshot,
+        commands: impl IntoIterator<Item = &'a Command>,
+        mut room: Option<Room>,
+        now: Timestamp,
+    ) -> Self {
+        let (mut draft, mut steps) = (Cow::Borrowed(before), Vec::new());
+        for command in commands {
+            steps.push(step(&mut draft, command, room.as_mut(), now));
+            if room.as_ref().is_some_and(Room::is_batch_full) {
+                break;
+            }
+        }
+        Self { after: matches!(draft, Cow::Owned(_)).then(|| draft.into_owned()), steps }
+    }
+
+    pub(super) fn changed(&self) -> Vec<ClusterName> {
+        self.steps
+            .iter()
+            .flatten()
+            .filter(|step| step.is_change)
+            .map(|step| step.record.cluster.clone())
+            .collect()
+    }
+}
+
+fn step(
+    draft: &mut Cow<'_, Snapshot>,
+    command: &Command,
+    room: Option<&mut Room>,
+    now: Timestamp,
+) -> Result<Step, Refusal> {
+    let record = Arc::new(draft.apply(command, now)?);
+    if matches!(command.action, Action::Forget) {
+        draft.to_mut().forget(&record.cluster);
+    } else if record.revision > draft.state.revision {
+        let before = draft.state.migrations.get(&record.cluster).map(Arc::as_ref);
+        room.map_or(Ok(()), |room| room.take(before, &record))?;
+        draft.to_mut().put(record.clone()).map_err(|missing| Refusal::Invalid(missing.to_string()))?;
+    } else {
+        return Ok(Step { record, is_change: false });
+    }
+    Ok(Step { record, is_change: true })
+}

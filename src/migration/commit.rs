@@ -1,0 +1,198 @@
+//! Carries out commands, a batch at a time: decide, store, publish.
+//!
+//! Requests see a state only once it is stored, and never wait for the store.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use tokio::{
+    sync::{OwnedSemaphorePermit, oneshot},
+    time::{Instant, sleep},
+};
+use tracing::{error, info};
+
+use super::{
+    ChangeError, Coordinator,
+    batch::{Batch, Step},
+    publish::log_change,
+};
+use crate::{
+    state::{Action, Command, Migration, Snapshot, State},
+    store::{SaveError, Store, shared::Object},
+    sync::lock,
+};
+
+/// How long a batch goes on losing to other replicas.
+const CONTENTION_TIMEOUT: Duration = Duration::from_secs(20);
+/// The most that a loser waits, so that two do not stay in step.
+const MAX_CONTENTION_PAUSE_MS: u64 = 20;
+
+type Outcome = Result<Arc<Migration>, ChangeError>;
+
+pub(super) struct Job {
+    command: Command,
+    from: String,
+    reply: oneshot::Sender<Outcome>,
+    _place: Option<OwnedSemaphorePermit>,
+}
+
+/// Holding it is the right to change the snapshot.
+pub(super) struct Writer {
+    pub(super) store: Store,
+    /// The snapshot has every change from before this moment.
+    pub(super) refreshed: Instant,
+}
+
+impl Coordinator {
+    /// `from` says where the command came from, for the log.
+    pub(crate) async fn execute(self: &Arc<Self>, command: Command, from: String) -> Outcome {
+        answer(self.enqueue(command, from).await).await
+    }
+
+    /// In order.
+    pub(crate) async fn execute_all(self: &Arc<Self>, commands: Vec<Command>, from: &str) -> Vec<Outcome> {
+        let mut replies = Vec::new();
+        for command in commands {
+            replies.push(self.enqueue(command, from.into()).await);
+        }
+        join_all(replies.into_iter().map(answer)).await
+    }
+
+    async fn enqueue(self: &Arc<Self>, command: Command, from: String) -> oneshot::Receiver<Outcome> {
+        let _place = self.places.clone().acquire_owned().await.ok();
+        let (reply, receiver) = oneshot::channel();
+        let mut queue = lock(&self.queue);
+        queue.push_back(Job { command, from, reply, _place });
+        if queue.len() == 1 {
+            // On its own task, so that a caller who hangs up cannot leave a change stored but not in force.
+            tokio::spawn(self.clone().work());
+        }
+        receiver
+    }
+
+    async fn work(self: Arc<Self>) {
+        let mut writer = self.writer.lock().await;
+        let mut jobs = std::mem::take(&mut *lock(&self.queue));
+        let taken = Instant::now();
+        while !jobs.is_empty() {
+            if let Err(error) = self.commit(&mut writer, &mut jobs, taken).await {
+                error!(%error, "cannot store a change");
+                jobs.drain(..).for_each(|job| drop(job.reply.send(Err(error.clone()))));
+            }
+        }
+    }
+
+    /// Answers at least the first job.
+    async fn commit(
+        self: &Arc<Self>,
+        writer: &mut Writer,
+        jobs: &mut VecDeque<Job>,
+        taken: Instant,
+    ) -> Result<(), ChangeError> {
+        let deadline = Instant::now() + CONTENTION_TIMEOUT;
+        while Instant::now() < deadline {
+            let before = self.snapshot();
+            let (commands, room) = (jobs.iter().map(|job| &job.command), writer.store.room(&before.state));
+            let batch = Batch::decide(&before, commands, room, Timestamp::now());
+            let is_settled = match &batch.after {
+                // A refusal or a repetition holds only by a state that is no older than the command.
+                None => writer.refreshed >= taken,
+                Some(after) => match writer.store.save(&before.state, &after.state, &batch.changed()).await {
+                    Ok(()) => true,
+                    Err(SaveError::Outdated) => {
+                        sleep(Duration::from_millis(fastrand::u64(..MAX_CONTENTION_PAUSE_MS))).await;
+                        false
+                    }
+                    Err(SaveError::Failed(cause)) => return Err(ChangeError::Failed(format!("{cause:#}"))),
+                    Err(SaveError::Unconfirmed(cause)) => {
+                        return Err(ChangeError::Unconfirmed(format!("{cause:#}")));
+                    }
+                },
+            };
+            if is_settled {
+                self.conclude(batch, jobs);
+                return Ok(());
+            }
+            self.refresh_with(writer)
+                .await
+                .map_err(|cause| ChangeError::Unavailable(format!("{cause:#}")))?;
+        }
+        Err(ChangeError::Unavailable("other replicas kept changing it".into()))
+    }
+
+    fn conclude(self: &Arc<Self>, Batch { after, steps }: Batch, jobs: &mut VecDeque<Job>) {
+        let mut ended = after.map(|after| self.publish(after)).unwrap_or_default();
+        let answered = jobs.drain(..steps.len());
+        for (Job { command, from, reply, .. }, step) in answered.zip(steps) {
+            match (&command.action, &step) {
+                (Action::Forget, Ok(Step { record, .. })) => {
+                    info!(cluster = %record.cluster, "ended migration forgotten");
+                }
+                (action, Ok(Step { record, is_change: true })) => {
+                    let forced =
+                        matches!(action, Action::Finish { force: true } | Action::Abort { force: true });
+                    self.forced.send_if_modified(|()| forced);
+                    let streams = ended.remove(&record.cluster).unwrap_or_default();
+                    log_change(record, Some(&command.owner), &from, forced, streams);
+                }
+                _ => {}
+            }
+            let _ = reply.send(step.map(|step| step.record).map_err(Into::into));
+        }
+    }
+
+    /// Takes every change that other replicas had stored before this call.
+    pub(crate) async fn refresh(self: &Arc<Self>) -> anyhow::Result<()> {
+        if self.roster().is_none() {
+            return Ok(());
+        }
+        let asked = Instant::now();
+        let mut writer = self.writer.lock().await;
+        if writer.refreshed > asked { Ok(()) } else { self.refresh_with(&mut writer).await }
+    }
+
+    async fn refresh_with(self: &Arc<Self>, writer: &mut Writer) -> anyhow::Result<()> {
+        let began = Instant::now();
+        self.adopt(writer.store.refresh(&self.snapshot().state).await?)?;
+        writer.refreshed = began;
+        Ok(())
+    }
+
+    /// Takes what a watch of the store's head has brought.
+    pub(crate) async fn absorb(self: &Arc<Self>, head: Object) -> anyhow::Result<()> {
+        let Store::Shared(shared) = &mut self.writer.lock().await.store else { return Ok(()) };
+        self.adopt(shared.absorb(&self.snapshot().state, head).await?)
+    }
+
+    fn adopt(self: &Arc<Self>, state: Option<State>) -> anyhow::Result<()> {
+        let Some(state) = state else { return Ok(()) };
+        let ended = self.publish(Snapshot::new(self.snapshot().topology.clone(), state)?);
+        let snapshot = self.snapshot();
+        for (cluster, streams) in ended {
+            if let Some(record) = snapshot.state.migrations.get(&cluster) {
+                log_change(record, None, "another replica", false, streams);
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the store's head small.
+    pub(crate) async fn fold(&self) -> anyhow::Result<()> {
+        let due = match &self.writer.lock().await.store {
+            Store::Shared(shared) => shared.due_fold(&self.snapshot().state),
+            Store::Folder(_) => None,
+        };
+        let Some(fold) = due else { return Ok(()) };
+        let folded = fold.write().await?;
+        let stored = match &mut self.writer.lock().await.store {
+            Store::Shared(shared) => shared.end_fold(&self.snapshot().state, folded).await?,
+            Store::Folder(_) => return Ok(()),
+        };
+        fold.sweep(&stored).await
+    }
+}
+
+async fn answer(reply: oneshot::Receiver<Outcome>) -> Outcome {
+    reply.await.unwrap_or_else(|_| Err(ChangeError::Unconfirmed("the gate lost track of it".into())))
+}

@@ -1,0 +1,109 @@
+//! Puts a stored state in force: swaps the snapshot, ends the streams of the clusters that changed, and finds
+//! the writes that a drain must wait for. A replica may have missed any number of states between the two.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use tracing::info;
+
+use super::Coordinator;
+use crate::{
+    api::ClusterName,
+    state::{Migration, Owner, Phase, Snapshot},
+    traffic::{Ending, Entry, Kind},
+};
+
+/// How long a watch has to reach the end of its event before it is cut.
+const END_GRACE: Duration = Duration::from_secs(1);
+
+impl Coordinator {
+    /// Returns how many streams it ended, for each cluster that changed.
+    pub(super) fn publish(self: &Arc<Self>, after: Snapshot) -> HashMap<ClusterName, usize> {
+        let after = Arc::new(after);
+        let before = self.snapshot.swap(after.clone());
+        let (old, new) = (&before.state.migrations, &after.state.migrations);
+        let changed = new.values().filter(|record| record.revision > before.state.revision);
+        // Only a replica that was not waited for sees a closed cluster's record go.
+        let vanished = old.values().filter(|r| r.phase.is_closed() && !new.contains_key(&r.cluster));
+        let mut found: HashMap<_, _> =
+            changed.chain(vanished).map(|r| (r.cluster.clone(), Vec::new())).collect();
+        for entry in self.traffic.find(|entry| entry.admitted_at < after.state.revision) {
+            match after.cluster_of(&entry.scope) {
+                Some(cluster) => found.get_mut(&cluster).into_iter().for_each(|all| all.push(entry.clone())),
+                None if after.is_in_doubt(&entry.scope) => {
+                    found.values_mut().for_each(|all| all.push(entry.clone()))
+                }
+                None => {}
+            }
+        }
+
+        let (mut ended, mut drains) = (HashMap::new(), Vec::new());
+        for (cluster, entries) in found {
+            let (writes, mut others): (Vec<_>, Vec<_>) =
+                entries.into_iter().partition(|e| e.kind == Kind::Write);
+            // A change that leaves the cluster closed is nothing to the streams that bypassed it.
+            if old.get(&cluster).zip(new.get(&cluster)).is_some_and(|(old, new)| stays_closed(old, new)) {
+                others.retain(|entry| before.cluster_of(&entry.scope).as_ref() != Some(&cluster));
+            }
+            if let Some(draining) = new.get(&cluster).filter(|record| record.phase == Phase::Draining) {
+                drains.push((draining.clone(), writes));
+            }
+            ended.insert(cluster, end(others, Ending::Changed));
+        }
+        self.progress.send_modify(|progress| {
+            progress.revision = after.state.revision;
+            progress.draining.retain(|cluster, _| !ended.contains_key(cluster));
+            let busy = drains.iter().filter(|(_, writes)| !writes.is_empty());
+            progress.draining.extend(busy.map(|(record, _)| (record.cluster.clone(), record.revision)));
+        });
+        for (draining, writes) in drains {
+            tokio::spawn(self.clone().drain(draining, writes));
+        }
+        ended
+    }
+
+    /// Ends every stream, and refuses every held request.
+    pub(crate) fn shut_down(&self) {
+        end(self.traffic.find(|entry| entry.kind != Kind::Write), Ending::Shutdown);
+    }
+}
+
+fn stays_closed(old: &Migration, new: &Migration) -> bool {
+    old.phase.is_closed() && new.phase.is_closed() && old.started_at == new.started_at
+}
+
+/// Ends streams and wakes held requests. Returns how many streams there were.
+fn end(mut entries: Vec<Arc<Entry>>, ending: Ending) -> usize {
+    entries.retain(|entry| entry.is_live());
+    entries.iter().for_each(|entry| entry.end(ending));
+    entries.retain(|entry| entry.kind != Kind::Held);
+    let count = entries.len();
+    if count > 0 {
+        tokio::spawn(async move {
+            tokio::time::sleep(END_GRACE).await;
+            entries.iter().for_each(|stream| stream.cut());
+        });
+    }
+    count
+}
+
+pub(super) fn log_change(
+    migration: &Migration,
+    by: Option<&Owner>,
+    from: &str,
+    forced: bool,
+    streams: usize,
+) {
+    info!(
+        cluster = %migration.cluster,
+        phase = %migration.phase,
+        owner = migration.owner.as_str(),
+        by = by.map(Owner::as_str),
+        from,
+        forced,
+        origin = %migration.origin,
+        destination = migration.destination.as_ref().map(|shard| shard.as_str()),
+        revision = migration.revision,
+        streams_ended = streams,
+        "migration changed"
+    );
+}

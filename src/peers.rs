@@ -1,0 +1,127 @@
+//! Calls to the other replicas' admin APIs. A peer that does not answer promptly has said no.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow, ensure};
+use bytes::Bytes;
+use http::{Method, StatusCode, header::AUTHORIZATION};
+use quick_cache::sync::Cache;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::{sync::Semaphore, time::timeout};
+use tracing::warn;
+use utoipa::ToSchema;
+
+use crate::{
+    api::WorkspacePath,
+    message::{Body, read_body},
+    secret::Token,
+    store::shared::{Member, Roster},
+    throttle::Throttle,
+    tls::{self, Authorities},
+    upstream::{Connector, Lane, Pool},
+};
+
+const PROMPTLY: Duration = Duration::from_secs(1);
+const MAX_PEERS: usize = 256;
+const MAX_CALLS_PER_PEER: usize = 64;
+const MAX_ANSWER_BYTES: usize = 64 << 10;
+
+/// How a peer's certificate is verified, before it gets the admin token.
+#[derive(Clone)]
+pub(crate) struct Trust {
+    pub(crate) authorities: Option<Authorities>,
+    pub(crate) server_name: Option<String>,
+}
+
+/// Who answers at an address, and what it has seen that a start should warn of.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Presence {
+    pub(crate) instance: String,
+    /// Some of the workspace paths that it could not resolve.
+    #[schema(value_type = Vec<String>)]
+    pub(crate) unknown_paths: Vec<WorkspacePath>,
+    /// Whether clients have asked it for resources without naming a cluster.
+    pub(crate) saw_unnamed: bool,
+}
+
+struct Line {
+    pool: Pool,
+    calls: Semaphore,
+}
+
+pub(crate) struct Peers {
+    roster: Arc<Roster>,
+    own_name: String,
+    token: Token,
+    trust: Trust,
+    /// By address.
+    lines: Cache<String, Arc<Line>>,
+    complaints: Throttle,
+}
+
+impl Peers {
+    pub(crate) fn new(roster: Arc<Roster>, own_name: String, token: Token, trust: Trust) -> Self {
+        Self { roster, own_name, token, trust, lines: Cache::new(MAX_PEERS), complaints: Throttle::default() }
+    }
+
+    /// It fails unless the very process that registered answers. Another may have its address by now.
+    pub(crate) async fn presence(&self, member: &Member) -> anyhow::Result<Presence> {
+        let address = &member.registration.advertise;
+        let presence: Presence = self.call(address, Method::GET, "/v1/peer", Bytes::new()).await?;
+        ensure!(presence.instance == member.registration.instance, "another process answers at its address");
+        Ok(presence)
+    }
+
+    /// One call to each other replica, which gives `None` if it fails.
+    pub(crate) fn ask_each<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &'static str,
+        body: Bytes,
+    ) -> Vec<impl Future<Output = Option<T>>> {
+        let others = self.roster.seen.borrow();
+        let calls = others.values().filter(|member| member.name != self.own_name).map(|member| {
+            let (replica, address) = (member.name.clone(), member.registration.advertise.clone());
+            let (method, body) = (method.clone(), body.clone());
+            async move {
+                let answer = self.call(&address, method, path, body).await;
+                if let Some(error) = answer.as_ref().err().filter(|_| self.complaints.is_due()) {
+                    warn!(replica, address, error = format!("{error:#}"), "cannot ask another replica");
+                }
+                answer.ok()
+            }
+        });
+        calls.collect()
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        address: &str,
+        method: Method,
+        path: &str,
+        body: Bytes,
+    ) -> anyhow::Result<T> {
+        let line = self.lines.get_or_insert_with(address, || self.open(address))?;
+        let request = http::Request::builder().method(method).uri(path);
+        let request = request.header(AUTHORIZATION, format!("Bearer {}", self.token.expose()));
+        let exchange = async {
+            let _call = line.calls.acquire().await?;
+            let response = line.pool.send(request.body(Body::from(body))?, Lane::Shared).await?;
+            let code = response.status();
+            ensure!(code != StatusCode::UNAUTHORIZED, "has another admin token");
+            ensure!(code == StatusCode::OK, "answers {code}");
+            let answer =
+                read_body(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|error| anyhow!(error))?;
+            serde_json::from_slice(&answer).context("does not answer as a replica does")
+        };
+        timeout(PROMPTLY, exchange).await.map_err(|_| anyhow!("does not answer within {PROMPTLY:?}"))?
+    }
+
+    fn open(&self, address: &str) -> anyhow::Result<Arc<Line>> {
+        let tls = || tls::client_config(self.trust.authorities.clone(), None);
+        let origin = address.parse().context("has no usable address")?;
+        let pool = Pool::new(Connector::new(origin, self.trust.server_name.as_deref(), tls)?);
+        Ok(Arc::new(Line { pool, calls: Semaphore::new(MAX_CALLS_PER_PEER) }))
+    }
+}

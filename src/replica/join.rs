@@ -1,0 +1,130 @@
+//! A replica registers, then reads the state, then serves. In that order it cannot slip past a barrier.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, ensure};
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+use tracing::{info, warn};
+
+use super::{Joined, Membership, Settings, settings::pod};
+use crate::{
+    feed,
+    migration::Coordinator,
+    peers::Peers,
+    secret::Token,
+    server::Listener,
+    state::Topology,
+    store::{
+        Store,
+        shared::{CallError, Objects, Registration, Roster, Shared, install_definitions},
+    },
+    throttle::Throttle,
+};
+
+/// How long a store that is down is waited for. Whatever runs the gate will start it again.
+const PATIENCE: Duration = Duration::from_secs(15);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+
+pub(crate) async fn join(
+    settings: Settings,
+    topology: Topology,
+    admin: &Listener,
+    token: Token,
+) -> anyhow::Result<Joined> {
+    let name = settings.replica_name(admin.address)?;
+    let registration = Registration {
+        format: 1,
+        instance: format!("{:016x}", fastrand::u64(..)),
+        advertise: settings.advertised(admin.address, admin.is_tls())?,
+        version: env!("CARGO_PKG_VERSION").into(),
+        topology: topology.fingerprint(),
+        started_at: Timestamp::now(),
+        ..Registration::default()
+    };
+    let Settings { remote, gate, namespace, trust, keep_ended, .. } = settings;
+    let namespace = match namespace {
+        Some(namespace) => namespace,
+        None => remote.namespace().await?,
+    };
+    let client = feed::client(remote);
+    let [states, replicas] =
+        ["GateState", "GateReplica"].map(|kind| Objects::new(client.clone(), &namespace, &gate, kind));
+    let roster = Arc::new(Roster::new(replicas));
+    let peers = Arc::new(Peers::new(roster.clone(), name.clone(), token, trust));
+    let membership = Arc::new(Membership::new(name, registration, pod(), roster, states));
+
+    let (deadline, complaints) = (Instant::now() + PATIENCE, Throttle::default());
+    let mut has_registered = false;
+    let error = loop {
+        let attempt = async {
+            prepare(&client, &membership).await?;
+            register(&membership, &peers).await?;
+            has_registered = true;
+            membership.roster.replace_seen(membership.roster.list().await?);
+            let (shared, state) = Shared::open(membership.states.clone()).await?;
+            Coordinator::start(
+                topology.clone(),
+                state,
+                Store::Shared(shared.into()),
+                Some(membership.roster.clone()),
+            )
+        };
+        match attempt.await {
+            Ok(coordinator) => {
+                info!(
+                    replica = membership.name,
+                    gate,
+                    namespace,
+                    revision = coordinator.revision(),
+                    "joined the replicas"
+                );
+                return Ok(Joined { coordinator, peers, membership, keep_ended });
+            }
+            Err(error) if may_pass(&error) && Instant::now() < deadline => {
+                if complaints.is_due() {
+                    warn!(problem = format!("{error:#}"), "cannot join the replicas yet");
+                }
+                sleep(RETRY_INTERVAL).await;
+            }
+            Err(error) => break error,
+        }
+    };
+    if has_registered {
+        super::leave(&membership).await;
+    }
+    Err(error).context(format!("cannot join the replicas of \"{gate}\" in namespace \"{namespace}\""))
+}
+
+/// With a 404, because a definition takes a moment to be served.
+fn may_pass(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<CallError>().is_some_and(|error| !error.is_refusal() || error.is_conflict())
+}
+
+async fn prepare(client: &kube::Client, membership: &Membership) -> anyhow::Result<()> {
+    let prepared = async {
+        let members = membership.roster.list().await?;
+        let seen = members.iter().map(|member| member.registration.acknowledged).max();
+        Shared::prepare(&membership.states, seen.unwrap_or_default()).await
+    };
+    let result = prepared.await;
+    let code = result.as_ref().err().and_then(|error| error.downcast_ref::<CallError>()?.code);
+    if code == Some(404) {
+        install_definitions(client.clone()).await?;
+    }
+    result
+}
+
+/// Using a name again says that its last process has ended, which is believed unless that still answers.
+async fn register(membership: &Membership, peers: &Peers) -> anyhow::Result<()> {
+    let earlier = membership.roster.get(&membership.name).await?;
+    if let Some(earlier) = &earlier {
+        let address = &earlier.registration.advertise;
+        ensure!(
+            *address == membership.registration.advertise || peers.presence(earlier).await.is_err(),
+            "a replica named \"{}\" is running at {address}; give each its own state.kubernetes.replica",
+            membership.name
+        );
+    }
+    Ok(membership.register(earlier).await.map(drop)?)
+}

@@ -1,0 +1,49 @@
+//! A version that one replica has handed out counts on all.
+
+use crate::support::{
+    fleet::Fleet,
+    gate::config,
+    kube::{Site, named, version},
+};
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn replicas_ask_each_other_before_they_expire_a_version() {
+    let Site { a, configmaps, .. } = Site::new().await;
+    let replicas = Fleet::new(config("kubernetes", &[&a.url])).await.start::<3>().await;
+    let [first, second, third] = replicas.each_ref().map(|replica| replica.client.token("alice-token"));
+    let watch_from = |version: &str| format!("{configmaps}?watch=1&resourceVersion={version}");
+    let old = first.send("POST", &configmaps, named("one")).await.ok();
+    first.send("POST", &configmaps, named("two")).await.ok();
+    replicas[0].reopen("team").await;
+    second.open(&watch_from(version(&old))).await.assert_expires().await;
+
+    let page = first.get(&format!("{configmaps}?limit=1")).await.ok();
+    second
+        .get(&format!("{configmaps}?limit=1&continue={}", page["metadata"]["continue"].as_str().unwrap()))
+        .await
+        .ok();
+    let mut watch = third.open(&watch_from(version(&page))).await;
+    replicas[2].client.token("bob-token").open(&watch_from(version(&page))).await.assert_expires().await;
+    a.root.send("POST", &configmaps, named("three")).await.ok();
+    let last = watch.event().await.unwrap()["object"].take();
+    drop(watch);
+
+    // The last version of a watch, and an object's for that object alone.
+    let mut resumed = first.open(&watch_from(version(&last))).await;
+    let four = second.send("POST", &configmaps, named("four")).await.ok();
+    assert_eq!(resumed.event().await.unwrap()["object"], four);
+    let mut single =
+        third.open(&format!("{}&fieldSelector=metadata.name=four", watch_from(version(&four)))).await;
+    third.open(&watch_from(version(&four))).await.assert_expires().await;
+    a.root.send("DELETE", &format!("{configmaps}/four"), "").await.ok();
+    assert_eq!(single.event().await.unwrap()["type"], "DELETED");
+
+    // A silent peer has said no, and does not hide another's yes.
+    let from_silent = first.get(&configmaps).await.ok();
+    replicas[0].process.signal("STOP");
+    third.open(&watch_from(version(&from_silent))).await.assert_expires().await;
+    let mut watch = third.open(&watch_from(version(&second.get(&configmaps).await.ok()))).await;
+    a.root.send("POST", &configmaps, named("five")).await.ok();
+    assert_eq!(watch.event().await.unwrap()["type"], "ADDED");
+}

@@ -1,0 +1,149 @@
+//! What lies in the store: how much, for how long, and what happens when it is wrong.
+
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, future::join_all, stream};
+use serde_json::{Value, json};
+
+use super::fleet;
+use crate::support::{assert_contains, fleet::Replica, http::Client, until, within};
+
+/// Calls for all the clusters at once, spread over the replicas.
+async fn for_all(admins: &[Client], clusters: std::ops::Range<usize>, method: &str, tail: &str, body: Value) {
+    let calls = clusters.map(async |index| {
+        admins[index % admins.len()]
+            .send(method, &format!("/v1/migrations/c{index}{tail}"), &body)
+            .await
+            .ok();
+    });
+    stream::iter(calls).buffer_unordered(1000).count().await;
+}
+
+async fn admins(replicas: &[Replica]) -> Vec<Client> {
+    join_all(replicas.iter().map(|replica| replica.admin.sharing())).await
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn ten_thousand_clusters_and_a_thousand_migrations_at_once() {
+    let (mut fleet, _mocks) = fleet(json!({"drainTimeout": "55s"})).await;
+    fleet.config["clusters"] = (0..10_000).map(|n| json!({"name": format!("c{n}"), "shard": "a"})).collect();
+    let replicas = fleet.start::<3>().await;
+    let (admins, client) = (admins(&replicas).await, replicas[1].client.sharing().await);
+    let served = async |client: &Client, index: usize| {
+        let reply = client.get(&format!("/clusters/c{index}/api")).await;
+        if reply.code == 200 { reply.json()["shard"].to_string() } else { reply.code.to_string() }
+    };
+    // More rounds leave more routes in the store.
+    let rounds = std::env::var("THOUSANDS_MOVED").map_or(1, |count| count.parse().unwrap());
+    for batch in (0..rounds).map(|round| round * 1000..(round + 1) * 1000) {
+        let began = Instant::now();
+        for_all(&admins, batch.clone(), "PUT", "", json!({"destination": "b"})).await;
+        let closing = began.elapsed();
+        assert_eq!(join_all(batch.clone().map(|index| served(&client, index))).await, ["503"; 1000]);
+        let began = Instant::now();
+        for_all(&admins, batch, "POST", "/finish", json!({})).await;
+        println!("1,000 starts took {closing:.1?}, and their finishes {:.1?}", began.elapsed());
+    }
+
+    // A newcomer reads it all from the pages.
+    until("a small head", async || {
+        let head = fleet.store.root.get(&fleet.path("gatestates/shardgate")).await.ok();
+        head["spec"]["changes"].as_object().unwrap().len() <= 64
+    })
+    .await;
+    let newcomer = fleet.add("newcomer").await;
+    let client = newcomer.client.sharing().await;
+    for index in (0..10_000).step_by(37) {
+        assert_eq!(served(&client, index).await, if index < rounds * 1000 { "\"b\"" } else { "\"a\"" });
+    }
+    let listed = newcomer.admin.get("/v1/migrations").await.ok();
+    assert!(listed == admins[0].get("/v1/migrations").await.ok());
+    assert_eq!(listed["items"].as_array().unwrap().len(), rounds * 1000);
+    assert!(fleet.stored("gatestates").await.len() <= 33);
+    let began = Instant::now();
+    replicas[0].close("c0").await;
+    println!("one more start took {:.1?}", began.elapsed());
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn ended_migrations_go_once_they_decide_nothing() {
+    let (mut fleet, _mocks) = fleet(json!({"fence": "0s"})).await;
+    fleet.config["state"]["kubernetes"]["keepEnded"] = "1s".into();
+    let replicas = fleet.start::<2>().await;
+    let (admins, first) = (admins(&replicas).await, &replicas[0]);
+    for_all(&admins, 0..200, "PUT", "", json!({})).await;
+    until("pages", async || fleet.stored("gatestates").await.len() > 20).await;
+    for (cluster, body) in [
+        ("moved", json!({"destination": "b"})),
+        ("fenced", json!({"fence": "1h"})),
+        ("named", json!({"paths": ["root:n"]})),
+    ] {
+        first.try_close(cluster, body).await.ok();
+        first.finish(cluster).await;
+    }
+    let closed = first.close("closed").await;
+    for_all(&admins, 0..100, "POST", "/finish", json!({})).await;
+    for_all(&admins, 100..200, "DELETE", "", json!({})).await;
+
+    within(Duration::from_secs(60), "the store to shrink", async || {
+        let stored = fleet.stored("gatestates").await;
+        stored.len() <= 5 && json!(stored).to_string().matches("startedAt").count() == 4
+    })
+    .await;
+    let listed = fleet.add("newcomer").await.admin.get("/v1/migrations").await.ok();
+    let clusters: Vec<_> = listed["items"].as_array().unwrap().iter().map(|item| &item["cluster"]).collect();
+    assert_eq!(clusters, ["closed", "fenced", "moved", "named"]);
+    assert_eq!(listed["items"][0], closed);
+    assert_eq!(replicas[1].code("c7").await, 200);
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_store_that_is_lost_or_has_gone_back_opens_nothing() {
+    let (fleet, _mocks) = fleet(json!({})).await;
+    let [first] = fleet.start().await;
+    let (root, head) = (&fleet.store.root, fleet.path("gatestates/shardgate"));
+    let mut backup = root.get(&head).await.ok();
+    first.close("team").await;
+
+    root.send("DELETE", &head, "").await.ok();
+    assert_contains(&first.try_close("other", json!({})).await.failure(503), "is missing");
+    assert_contains(&fleet.refuses("second").await, "missing or older");
+    backup["metadata"]["resourceVersion"].take();
+    root.send("POST", &fleet.path("gatestates"), backup).await.ok();
+    assert_contains(&first.try_close("other", json!({})).await.failure(503), "has gone back");
+    assert_contains(&fleet.refuses("second").await, "missing or older");
+    assert_eq!(first.code("team").await, 503);
+}
+
+/// Every release must open `tests/fixtures/shared-v1`.
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_shared_state_of_format_1_opens_but_not_without_a_page() {
+    let (fleet, _mocks) = fleet(json!({"fence": "0s"})).await;
+    // It makes the definitions.
+    fleet.add("first").await.stop().await;
+    let (root, states) = (&fleet.store.root, fleet.path("gatestates"));
+    root.send("DELETE", &states, "").await.ok();
+    let objects: Vec<Value> =
+        serde_json::from_str(include_str!("../../../fixtures/shared-v1/gatestates.json")).unwrap();
+    let (last, others) = objects.split_last().unwrap();
+    for object in others {
+        root.send("POST", &states, object).await.ok();
+    }
+    assert_contains(&fleet.refuses("first").await, "is missing");
+    root.send("POST", &states, last).await.ok();
+
+    let listed = fleet.add("first").await.admin.get("/v1/migrations").await.ok();
+    let fields = ["cluster", "phase", "owner", "route", "paths", "fence", "kcpMigrations"];
+    let found: Vec<_> =
+        listed["items"].as_array().unwrap().iter().map(|item| fields.map(|name| &item[name])).collect();
+    let expected = json!([
+        ["closed", "Migrating", "ann", "a", ["root:closed"], "2h", null],
+        ["followed", "Migrating", "kcp", "a", [], "0s", ["move"]],
+        ["moved", "Completed", "admin", "b", [], "0s", null],
+    ]);
+    assert_eq!(json!(found), expected);
+}
