@@ -4,6 +4,7 @@
 //     manager. Each keeps a cache of the ConfigMaps, and prints it as one line of JSON when it changes.
 //   - `sync TIMEOUT` prints which steps of a controller's start-up work.
 //   - `controller NAME flawed|mended` runs a controller with a known bug, or its twin without.
+//   - `kubelet ADDRESS CERT KEY` is no client: it serves an API server's exec, attach, port-forward and logs.
 //
 // $KUBE_FEATURE_WatchListClient picks client-go's way of listing.
 package main
@@ -47,6 +48,8 @@ func main() {
 			usage()
 		}
 		err = controller.Run(namespace(), args[2] == "flawed")
+	case len(args) == 4 && args[0] == "kubelet":
+		err = runKubelet(args[1], args[2], args[3])
 	default:
 		usage()
 	}
@@ -59,6 +62,7 @@ func usage() {
 	fmt.Fprintf(os.Stderr, `usage: clients json|protobuf|controller-runtime
        clients sync TIMEOUT (such as 5s)
        clients controller NAME flawed|mended
+       clients kubelet ADDRESS CERT KEY
 NAME is one of: %s
 `, strings.Join(slices.Sorted(maps.Keys(controllers.ByName)), " "))
 	os.Exit(2)
