@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
-use tokio_util::sync::DropGuard;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tower::{ServiceBuilder, layer::layer_fn};
 use tracing::info;
 
@@ -68,7 +68,11 @@ impl Gate {
     /// # Errors
     ///
     /// If the state is in use, damaged or out of reach, or an address cannot be bound.
-    pub async fn start(mut config: Config) -> anyhow::Result<Self> {
+    pub async fn start(config: Config) -> anyhow::Result<Self> {
+        Self::start_unless(config, &CancellationToken::new()).await
+    }
+
+    pub(crate) async fn start_unless(mut config: Config, stop: &CancellationToken) -> anyhow::Result<Self> {
         let Some(settings) = config.replica.take() else {
             let folder = Folder::open(&config.state_dir)?;
             return Self::start_in(config, folder);
@@ -76,7 +80,7 @@ impl Gate {
         let token = config.admin_token.clone().context("replicas need admin.tokenFile")?;
         let admin = Listener::bind(config.admin.clone())?;
         let joined =
-            Box::pin(replica::join(settings, config.topology.clone(), &admin, token.clone())).await?;
+            Box::pin(replica::join(settings, config.topology.clone(), &admin, token.clone(), stop)).await?;
         // Only now, because a load balancer takes an open port for a replica that serves.
         match Listener::bind(config.listen.clone()) {
             Ok(clients) => {

@@ -1,8 +1,8 @@
 //! Calls to the other replicas' admin APIs. A peer that does not answer promptly has said no.
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::Context;
 use bytes::Bytes;
 use http::{Method, StatusCode, header::AUTHORIZATION};
 use quick_cache::sync::Cache;
@@ -18,7 +18,7 @@ use crate::{
     store::shared::{Member, Roster},
     throttle::Throttle,
     tls::{self, Authorities},
-    upstream::{Connector, Lane, Pool},
+    upstream::{Connector, Lane, Pool, SendError},
 };
 
 const PROMPTLY: Duration = Duration::from_secs(1);
@@ -45,6 +45,32 @@ pub(crate) struct Presence {
     pub(crate) saw_unnamed: bool,
 }
 
+/// Why a call has no answer.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unanswered {
+    #[error("{0}")]
+    Silent(String),
+    #[error("another process answers at its address")]
+    Replaced,
+    /// Something is there, and it may be the replica, with other credentials.
+    #[error("{0}")]
+    Misunderstood(String),
+}
+
+impl From<SendError> for Unanswered {
+    fn from(error: SendError) -> Self {
+        let (SendError::NotSent(cause) | SendError::Unanswered(cause)) = &error;
+        let is_tls =
+            cause.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::InvalidData);
+        if is_tls { Self::Misunderstood(error.to_string()) } else { Self::Silent(error.to_string()) }
+    }
+}
+
+/// Whether a probe's result gives reason to think that the replica runs.
+pub(crate) fn shows_life(probe: &Result<Presence, Unanswered>) -> bool {
+    matches!(probe, Ok(_) | Err(Unanswered::Misunderstood(_)))
+}
+
 struct Line {
     pool: Pool,
     calls: Semaphore,
@@ -66,33 +92,32 @@ impl Peers {
     }
 
     /// It fails unless the very process that registered answers. Another may have its address by now.
-    pub(crate) async fn presence(&self, member: &Member) -> anyhow::Result<Presence> {
+    pub(crate) async fn presence(&self, member: &Member) -> Result<Presence, Unanswered> {
         let address = &member.registration.advertise;
         let presence: Presence = self.call(address, Method::GET, "/v1/peer", Bytes::new()).await?;
-        ensure!(presence.instance == member.registration.instance, "another process answers at its address");
-        Ok(presence)
+        (presence.instance == member.registration.instance).then_some(presence).ok_or(Unanswered::Replaced)
+    }
+
+    pub(crate) fn others(&self) -> Vec<Member> {
+        self.roster.seen.borrow().values().filter(|member| member.name != self.own_name).cloned().collect()
     }
 
     /// One call to each other replica, which gives `None` if it fails.
     pub(crate) fn ask_each<T: DeserializeOwned>(
         &self,
-        method: Method,
         path: &'static str,
         body: Bytes,
-    ) -> Vec<impl Future<Output = Option<T>>> {
-        let others = self.roster.seen.borrow();
-        let calls = others.values().filter(|member| member.name != self.own_name).map(|member| {
-            let (replica, address) = (member.name.clone(), member.registration.advertise.clone());
-            let (method, body) = (method.clone(), body.clone());
+    ) -> impl Iterator<Item = impl Future<Output = Option<T>>> {
+        self.others().into_iter().map(move |Member { name, registration, .. }| {
+            let body = body.clone();
             async move {
-                let answer = self.call(&address, method, path, body).await;
+                let answer = self.call(&registration.advertise, Method::POST, path, body).await;
                 if let Some(error) = answer.as_ref().err().filter(|_| self.complaints.is_due()) {
-                    warn!(replica, address, error = format!("{error:#}"), "cannot ask another replica");
+                    warn!(replica = name, address = registration.advertise, %error, "cannot ask another replica");
                 }
                 answer.ok()
             }
-        });
-        calls.collect()
+        })
     }
 
     async fn call<T: DeserializeOwned>(
@@ -101,21 +126,29 @@ impl Peers {
         method: Method,
         path: &str,
         body: Bytes,
-    ) -> anyhow::Result<T> {
-        let line = self.lines.get_or_insert_with(address, || self.open(address))?;
+    ) -> Result<T, Unanswered> {
+        let silent = |error: &dyn std::fmt::Display| Unanswered::Silent(format!("{error:#}"));
+        let line =
+            self.lines.get_or_insert_with(address, || self.open(address)).map_err(|error| silent(&error))?;
         let request = http::Request::builder().method(method).uri(path);
         let request = request.header(AUTHORIZATION, format!("Bearer {}", self.token.expose()));
+        let request = request.body(Body::from(body)).map_err(|error| silent(&error))?;
         let exchange = async {
-            let _call = line.calls.acquire().await?;
-            let response = line.pool.send(request.body(Body::from(body))?, Lane::Shared).await?;
+            let _call = line.calls.acquire().await;
+            let response = line.pool.send(request, Lane::Shared).await?;
             let code = response.status();
-            ensure!(code != StatusCode::UNAUTHORIZED, "has another admin token");
-            ensure!(code == StatusCode::OK, "answers {code}");
             let answer =
-                read_body(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|error| anyhow!(error))?;
-            serde_json::from_slice(&answer).context("does not answer as a replica does")
+                read_body(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|error| silent(&error))?;
+            serde_json::from_slice(&answer).ok().filter(|_| code == StatusCode::OK).ok_or_else(|| {
+                Unanswered::Misunderstood(match code {
+                    StatusCode::UNAUTHORIZED => "has another admin token".into(),
+                    _ => format!("answers {code}, and not as a replica does"),
+                })
+            })
         };
-        timeout(PROMPTLY, exchange).await.map_err(|_| anyhow!("does not answer within {PROMPTLY:?}"))?
+        timeout(PROMPTLY, exchange)
+            .await
+            .map_err(|_| silent(&format!("does not answer within {PROMPTLY:?}")))?
     }
 
     fn open(&self, address: &str) -> anyhow::Result<Arc<Line>> {

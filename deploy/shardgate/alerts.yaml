@@ -31,6 +31,14 @@
     summary: A migration waits for a replica
     description: "{{ $value }} replicas have not acknowledged the latest change. See `shardgate status`."
 
+- alert: ShardgateReplicasUnlike
+  expr: max(shardgate_replicas_unlike{SELECTOR}) > 0
+  for: 15m
+  labels: {severity: warning}
+  annotations:
+    summary: Replicas route differently
+    description: "Their configs have other shards or clusters. See `shardgate replica list`."
+
 - alert: ShardgateStoreBehind
   expr: shardgate_store_behind_seconds{SELECTOR} > 30
   for: 1m

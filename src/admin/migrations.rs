@@ -13,13 +13,12 @@ use axum::{
     },
     response::{IntoResponse, Response},
 };
-use bytes::Bytes;
-use futures_util::future::join_all;
 use jiff::Timestamp;
 
 use super::{
     Admin, Shared,
     input::{bad_request, read_flag, read_json},
+    replicas,
     wire::{self, EndParameters, MigrationList, StartRequest},
 };
 use crate::{
@@ -91,18 +90,11 @@ pub(super) async fn start(
     let StartRequest { owner, destination, paths, hold, fence } = read_json(body).await?;
     let plan = Plan { destination, paths: paths.unwrap_or_default(), hold, fence };
     let started = target.execute(&admin, owner, Action::Start(plan)).await?;
-    let peers = admin
-        .replica
-        .iter()
-        .flat_map(|replica| replica.peers.ask_each(Method::GET, "/v1/peer", Bytes::new()));
     let drained = admin.coordinator.drained(&started, admin.admission.settings.drain_timeout);
-    let (migration, seen) = tokio::join!(drained, join_all(peers));
-    let (migration, seen) = (migration?, seen.into_iter().flatten().collect());
-    Ok(respond(
-        &admin,
-        &migration,
-        admin.admission.gaps.warnings(&admin.coordinator.snapshot(), &migration, seen),
-    ))
+    let (migration, (seen, mut warnings)) = tokio::join!(drained, replicas::consult(&admin));
+    let migration = migration?;
+    warnings.extend(admin.admission.gaps.warnings(&admin.coordinator.snapshot(), &migration, seen));
+    Ok(respond(&admin, &migration, warnings))
 }
 
 /// Reopen a cluster on its destination.

@@ -106,6 +106,7 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
         replica: admin.replica.as_ref().zip(store(&admin)).map(|(replica, store)| ReplicaGauges {
             registered: replica.roster().members().len(),
             behind: replica.roster().laggards(Awaited { revision: store.revision, drained: None }).len(),
+            unlike: replica.roster().unlike(&admin.coordinator.topology()).len(),
             store_behind_seconds: store.behind_seconds,
             store_failures: store.tasks.iter().map(|task| task.failures).sum(),
         }),

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     api::Status,
     migration::{Handed, Question},
-    peers::Presence,
+    peers::{Presence, shows_life},
     replica::{Replica, check_replica_name},
     store::shared::{CallError, Member},
 };
@@ -64,7 +64,7 @@ pub(super) async fn remove(
         )
     };
     let member = replica.roster().get(&name).await?.ok_or_else(unknown)?;
-    let described = describe(replica, &member).await;
+    let described = describe(replica, &member, &admin.coordinator.topology()).await;
     if described.reachable && !force {
         let message = format!(
             "replica \"{name}\" still answers at {}, so it may be forwarding; stop it, and it leaves by itself",
@@ -108,20 +108,43 @@ pub(super) async fn describe_all(admin: &Admin) -> Vec<ReplicaStatus> {
     let Some(replica) = &admin.replica else { return Vec::new() };
     let listed = tokio::time::timeout(super::READ_TIMEOUT, replica.roster().list()).await;
     let members = listed.ok().and_then(Result::ok).unwrap_or_else(|| replica.roster().members());
-    join_all(members.iter().map(|member| describe(replica, member))).await
+    let topology = admin.coordinator.topology();
+    join_all(members.iter().map(|member| describe(replica, member, &topology))).await
 }
 
-async fn describe(replica: &Replica, member: &Member) -> ReplicaStatus {
+/// What the other replicas have noted for a start to warn of, and the warnings about themselves.
+pub(super) async fn consult(admin: &Admin) -> (Vec<Presence>, Vec<String>) {
+    let (mut seen, mut warnings) = (Vec::new(), Vec::new());
+    let Some(replica) = &admin.replica else { return (seen, warnings) };
+    let (others, topology) = (replica.peers.others(), admin.coordinator.topology());
+    for (member, probe) in others.iter().zip(join_all(others.iter().map(|m| replica.peers.presence(m))).await)
+    {
+        let name = &member.name;
+        if member.registration.topology != topology {
+            warnings.push(format!("replica \"{name}\" has other shards or clusters in its config"));
+        }
+        match probe {
+            Ok(presence) => seen.push(presence),
+            Err(error) => warnings.push(format!(
+                "replica \"{name}\" cannot be asked about versions, so clients may list again and again while the \
+                 fence stands: {error}"
+            )),
+        }
+    }
+    (seen, warnings)
+}
+
+async fn describe(replica: &Replica, member: &Member, topology: &str) -> ReplicaStatus {
     let registration = member.registration.clone();
     // Itself too, since that is the call which the others make.
-    let problem = replica.peers.presence(member).await.err().map(|error| format!("{error:#}"));
+    let probe = replica.peers.presence(member).await;
     let is_self = registration.instance == replica.instance();
     ReplicaStatus {
         name: member.name.clone(),
         is_self,
-        reachable: is_self || problem.is_none(),
-        problem,
-        routes_alike: registration.topology == replica.topology(),
+        reachable: is_self || shows_life(&probe),
+        problem: probe.err().map(|error| error.to_string()),
+        routes_alike: registration.topology == topology,
         advertise: registration.advertise,
         version: registration.version,
         started_at: registration.started_at,

@@ -189,7 +189,7 @@ pub(crate) struct ReplicaStatus {
     /// Closed clusters that still have earlier writes on it.
     #[schema(value_type = Vec<String>)]
     pub(crate) draining: Vec<ClusterName>,
-    /// Whether it is known to run. One that is not may still be forwarding.
+    /// Whether it answers at all. One that does not may still be forwarding.
     pub(crate) reachable: bool,
     /// Why a probe of its advertised address, made for this request, failed.
     pub(crate) problem: Option<String>,

@@ -2,7 +2,9 @@
 
 use std::{io, net::SocketAddr, path::PathBuf};
 
+use futures_util::FutureExt;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 use tracing::{info, level_filters::LevelFilter};
 
 use super::{DEFAULT_STATE_DIR, runtime};
@@ -46,9 +48,11 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
     logs::init(args.log_format, args.log_level);
     let config = args.config.as_ref().map(Config::load).transpose()?;
     runtime(config.as_ref().and_then(|config| config.workers))?.block_on(async {
-        let stop = stop_signal()?;
+        let (signal, stop) = (stop_signal()?, CancellationToken::new());
+        let guard = stop.clone().drop_guard();
+        tokio::spawn(signal.map(|()| drop(guard)));
         let gate = match config {
-            Some(config) => Gate::start(config).await?,
+            Some(config) => Gate::start_unless(config, &stop).await?,
             None => {
                 let token_file = args.state_dir.join(ADMIN_TOKEN_FILE);
                 let Args { context, listen, admin, state_dir, .. } = args;
@@ -61,7 +65,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         };
         info!(url = gate.url(), admin = gate.admin_url(), version = env!("CARGO_PKG_VERSION"), "serving");
         tokio::select! {
-            () = stop => {}
+            () = stop.cancelled() => {}
             () = gate.displaced() => anyhow::bail!("another process has taken this replica's name; give each its own"),
         }
         info!("stopping");

@@ -153,7 +153,10 @@ impl Attempt {
                     self.vantage.later_than = self.noted.0;
                     self.noted = (self.coordinator.revision(), Instant::now());
                 }
-                let doubted = std::mem::take(&mut self.doubted);
+                let mut doubted = std::mem::take(&mut self.doubted);
+                if self.coordinator.roster().is_some() {
+                    doubted.extend(self.disputed());
+                }
                 self.reconcile(doubted);
                 self.send().await?;
                 self.health.confirm(as_of, by_watch);
@@ -173,6 +176,18 @@ impl Attempt {
         drop(view);
         self.reconcile(clusters);
         Ok(())
+    }
+
+    /// The clusters whose claims are not those of this view. A replica that lagged may have written them, and
+    /// died before it saw better.
+    fn disputed(&self) -> Vec<ClusterName> {
+        let (snapshot, view) = (self.coordinator.snapshot(), lock(&self.view));
+        let records = snapshot.state.migrations.values().filter(|record| {
+            let claims = record.kcp.iter().flat_map(|kcp| &kcp.claims).filter(|(_, claim)| !claim.is_deleted);
+            let moving = view.of(&record.cluster).filter(|object| object.progress == Progress::UnderWay);
+            !claims.map(|(uid, _)| uid).eq(moving.map(|object| &object.uid))
+        });
+        records.map(|record| record.cluster.clone()).collect()
     }
 
     /// With the clusters that are closed, whose objects may have gone meanwhile.

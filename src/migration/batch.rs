@@ -24,6 +24,7 @@ pub(super) struct Step {
 }
 
 impl Batch {
+    /// Only a shared store has a `room`.
     pub(super) fn decide<'a>(
         before: &Snapshot,
         commands: impl IntoIterator<Item = &'a Command>,
@@ -56,15 +57,20 @@ fn step(
     room: Option<&mut Room>,
     now: Timestamp,
 ) -> Result<Step, Refusal> {
-    let record = Arc::new(draft.apply(command, now)?);
+    let mut record = draft.apply(command, now)?;
     if matches!(command.action, Action::Forget) {
         draft.to_mut().forget(&record.cluster);
-    } else if record.revision > draft.state.revision {
-        let before = draft.state.migrations.get(&record.cluster).map(Arc::as_ref);
-        room.map_or(Ok(()), |room| room.take(before, &record))?;
-        draft.to_mut().put(record.clone()).map_err(|missing| Refusal::Invalid(missing.to_string()))?;
-    } else {
-        return Ok(Step { record, is_change: false });
+        return Ok(Step { record: record.into(), is_change: true });
     }
+    if record.revision <= draft.state.revision {
+        return Ok(Step { record: record.into(), is_change: false });
+    }
+    if let Some(room) = room {
+        let before = draft.state.migrations.get(&record.cluster).map(Arc::as_ref);
+        record.has_moved = before.is_some_and(Migration::has_changed_shard);
+        room.take(before, &record)?;
+    }
+    let record = Arc::new(record);
+    draft.to_mut().put(record.clone()).map_err(|missing| Refusal::Invalid(missing.to_string()))?;
     Ok(Step { record, is_change: true })
 }

@@ -87,6 +87,8 @@ impl LiveCounts {
 pub(crate) struct Progress {
     /// In force, and with its streams told to end.
     pub(crate) revision: u64,
+    /// The fingerprint of the config in force.
+    pub(crate) topology: String,
     /// Clusters with earlier writes outstanding, and the revision that waits for them.
     pub(crate) draining: BTreeMap<ClusterName, u64>,
 }
@@ -116,7 +118,8 @@ impl Coordinator {
         store: Store,
         roster: Option<Arc<Roster>>,
     ) -> anyhow::Result<Arc<Self>> {
-        let progress = Progress { revision: state.revision, ..Progress::default() };
+        let progress =
+            Progress { revision: state.revision, topology: topology.fingerprint(), ..Progress::default() };
         let this = Arc::new(Self {
             snapshot: ArcSwap::from_pointee(Snapshot::new(Arc::new(topology), state)?),
             writer: Writer { store, refreshed: Instant::now() }.into(),
@@ -151,6 +154,10 @@ impl Coordinator {
 
     pub(crate) fn revision(&self) -> u64 {
         self.snapshot.load().state.revision
+    }
+
+    pub(crate) fn topology(&self) -> String {
+        self.progress.borrow().topology.clone()
     }
 
     /// `None` unless the state is shared.

@@ -23,7 +23,7 @@ mod settings;
 mod stream;
 
 pub(crate) use admission::Admission;
-pub(crate) use coordinator::{ChangeError, Coordinator, LiveCounts};
+pub(crate) use coordinator::{ChangeError, Coordinator, LiveCounts, Progress};
 pub(crate) use drain::Postponement;
 pub(crate) use fence::{Handed, Question};
 pub(crate) use layer::MigrationGate;

@@ -56,6 +56,7 @@ pub(crate) struct Gauges {
 pub(crate) struct ReplicaGauges {
     pub(crate) registered: usize,
     pub(crate) behind: usize,
+    pub(crate) unlike: usize,
     pub(crate) store_behind_seconds: f64,
     pub(crate) store_failures: u64,
 }
@@ -155,6 +156,8 @@ impl ReplicaGauges {
         registry.register("replicas", "Registered replicas", gauge(self.registered));
         let help = "Registered replicas that have not acknowledged the latest change";
         registry.register("replicas_behind", help, gauge(self.behind));
+        let help = "Registered replicas whose config has other shards or clusters than this one's";
+        registry.register("replicas_unlike", help, gauge(self.unlike));
         let (help, behind) = ("The most that this replica lags the store", self.store_behind_seconds);
         registry.register_with_unit("store_behind", help, Unit::Seconds, ConstGauge::new(behind));
         let help = "Failed attempts of this replica's background tasks";

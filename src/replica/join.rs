@@ -2,16 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{Joined, Membership, Settings, settings::pod};
 use crate::{
     feed,
     migration::Coordinator,
-    peers::Peers,
+    peers::{Peers, shows_life},
     secret::Token,
     server::Listener,
     state::Topology,
@@ -31,6 +32,7 @@ pub(crate) async fn join(
     topology: Topology,
     admin: &Listener,
     token: Token,
+    stop: &CancellationToken,
 ) -> anyhow::Result<Joined> {
     let name = settings.replica_name(admin.address)?;
     let registration = Registration {
@@ -55,14 +57,15 @@ pub(crate) async fn join(
     let membership = Arc::new(Membership::new(name, registration, pod(), roster, states));
 
     let (deadline, complaints) = (Instant::now() + PATIENCE, Throttle::default());
-    let mut has_registered = false;
+    let mut may_have_registered = false;
     let error = loop {
         let attempt = async {
             prepare(&client, &membership).await?;
+            may_have_registered = true;
             register(&membership, &peers).await?;
-            has_registered = true;
             membership.roster.replace_seen(membership.roster.list().await?);
             let (shared, state) = Shared::open(membership.states.clone()).await?;
+            membership.state_uid.get_or_init(|| shared.uid().unwrap_or_default());
             Coordinator::start(
                 topology.clone(),
                 state,
@@ -70,7 +73,10 @@ pub(crate) async fn join(
                 Some(membership.roster.clone()),
             )
         };
-        match attempt.await {
+        let Some(attempted) = stop.run_until_cancelled(attempt).await else {
+            break anyhow!("the gate was told to stop");
+        };
+        match attempted {
             Ok(coordinator) => {
                 info!(
                     replica = membership.name,
@@ -79,6 +85,10 @@ pub(crate) async fn join(
                     revision = coordinator.revision(),
                     "joined the replicas"
                 );
+                let replicas = membership.roster.unlike(&membership.registration.topology);
+                if !replicas.is_empty() {
+                    warn!(?replicas, "other replicas have other shards or clusters in their config");
+                }
                 return Ok(Joined { coordinator, peers, membership, keep_ended });
             }
             Err(error) if may_pass(&error) && Instant::now() < deadline => {
@@ -90,7 +100,7 @@ pub(crate) async fn join(
             Err(error) => break error,
         }
     };
-    if has_registered {
+    if may_have_registered {
         super::leave(&membership).await;
     }
     Err(error).context(format!("cannot join the replicas of \"{gate}\" in namespace \"{namespace}\""))
@@ -102,11 +112,7 @@ fn may_pass(error: &anyhow::Error) -> bool {
 }
 
 async fn prepare(client: &kube::Client, membership: &Membership) -> anyhow::Result<()> {
-    let prepared = async {
-        let members = membership.roster.list().await?;
-        let seen = members.iter().map(|member| member.registration.acknowledged).max();
-        Shared::prepare(&membership.states, seen.unwrap_or_default()).await
-    };
+    let prepared = async { Shared::prepare(&membership.states, &membership.roster.list().await?).await };
     let result = prepared.await;
     let code = result.as_ref().err().and_then(|error| error.downcast_ref::<CallError>()?.code);
     if code == Some(404) {
@@ -121,7 +127,7 @@ async fn register(membership: &Membership, peers: &Peers) -> anyhow::Result<()> 
     if let Some(earlier) = &earlier {
         let address = &earlier.registration.advertise;
         ensure!(
-            *address == membership.registration.advertise || peers.presence(earlier).await.is_err(),
+            *address == membership.registration.advertise || !shows_life(&peers.presence(earlier).await),
             "a replica named \"{}\" is running at {address}; give each its own state.kubernetes.replica",
             membership.name
         );

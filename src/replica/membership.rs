@@ -1,6 +1,10 @@
 //! This replica's GateReplica: making it, acknowledging changes in it, and deleting it.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use anyhow::{Context, bail};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -13,12 +17,12 @@ use tracing::{error, warn};
 
 use crate::{
     feed::Health,
-    migration::Coordinator,
+    migration::{Coordinator, Progress},
     server::Shutdown,
     store::shared::{CallError, Member, Objects, Registration, Roster},
 };
 
-const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
+const LEAVE_TIMEOUT: Duration = Duration::from_millis(1500);
 const LEAVE_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Membership {
@@ -26,6 +30,8 @@ pub(super) struct Membership {
     /// With nothing acknowledged.
     pub(super) registration: Registration,
     pod: Option<OwnerReference>,
+    /// Of the GateState that it has read.
+    pub(super) state_uid: OnceLock<String>,
     pub(super) roster: Arc<Roster>,
     pub(super) states: Objects,
     /// Held by a registration that is on its way, which could otherwise land after the deletion.
@@ -40,7 +46,15 @@ impl Membership {
         roster: Arc<Roster>,
         states: Objects,
     ) -> Self {
-        Self { name, registration, pod, roster, states, registering: Mutex::default() }
+        Self {
+            name,
+            registration,
+            pod,
+            state_uid: OnceLock::new(),
+            roster,
+            states,
+            registering: Mutex::default(),
+        }
     }
 
     fn is_mine(&self, member: &Member) -> bool {
@@ -61,6 +75,17 @@ impl Membership {
         Ok(Member { name: self.name.clone(), registration, metadata })
     }
 
+    fn showing(&self, progress: &Progress) -> Registration {
+        Registration {
+            topology: progress.topology.clone(),
+            state_uid: self.state_uid.get().cloned(),
+            serving: progress.revision,
+            acknowledged: progress.revision,
+            draining: progress.draining.keys().cloned().collect(),
+            ..self.registration.clone()
+        }
+    }
+
     /// Keeps the registration there, and true.
     pub(super) async fn keep(
         self: Arc<Self>,
@@ -71,11 +96,7 @@ impl Membership {
         let (mut progress, mut seen) = (coordinator.progress.subscribe(), self.roster.seen.subscribe());
         let mut stored = self.reclaim(&coordinator, &shutdown).await?;
         loop {
-            let wanted = {
-                let progress = progress.borrow_and_update();
-                let draining = progress.draining.keys().cloned().collect();
-                Registration { acknowledged: progress.revision, draining, ..self.registration.clone() }
-            };
+            let wanted = self.showing(&progress.borrow_and_update());
             if wanted != stored.registration {
                 stored =
                     self.write(&stored.metadata, wanted).await.context("cannot write the GateReplica")?;
@@ -118,9 +139,13 @@ impl Membership {
                 registered.await??
             }
         };
-        // This also fails if the store has gone back, whose revisions this replica must not acknowledge.
-        coordinator.refresh().await?;
-        Ok(stored)
+        let Err(error) = coordinator.refresh().await else { return Ok(stored) };
+        // The store may have gone back. Then newcomers must learn of it, and none of its revisions is this one's.
+        let wanted = Registration { acknowledged: 0, ..self.showing(&coordinator.progress.borrow()) };
+        if wanted != stored.registration {
+            self.write(&stored.metadata, wanted).await?;
+        }
+        Err(error)
     }
 
     pub(super) async fn leave(&self) -> anyhow::Result<()> {

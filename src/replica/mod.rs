@@ -78,10 +78,6 @@ impl Replica {
         &self.membership.registration.instance
     }
 
-    pub(crate) fn topology(&self) -> &str {
-        &self.membership.registration.topology
-    }
-
     /// Only once nothing can be forwarded or answered any more.
     pub(crate) async fn leave(&self) {
         leave(&self.membership).await;

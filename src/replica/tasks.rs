@@ -28,7 +28,11 @@ pub(super) async fn mirror_state(
             match news.event {
                 Event::Changed(head) => coordinator.absorb(head).await?,
                 Event::Listed(_) | Event::Deleted(_) => coordinator.refresh().await?,
-                Event::Current { as_of, by_watch } => health.confirm(as_of, by_watch),
+                Event::Current { as_of, by_watch } => {
+                    // In a watch, a head that has gone back looks like a late event.
+                    coordinator.refresh().await?;
+                    health.confirm(as_of, by_watch);
+                }
             }
         }
         Ok(())

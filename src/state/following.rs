@@ -175,6 +175,7 @@ pub(super) fn follow(
                 revision: 0,
                 started_at: now,
                 ended_at: None,
+                has_moved: false,
                 kcp: Some(after),
             };
             Some(if is_claimed { record } else { ended(Phase::Completed, record) })

@@ -93,6 +93,9 @@ pub(crate) struct Migration {
     pub(crate) revision: u64,
     pub(crate) started_at: Timestamp,
     pub(crate) ended_at: Option<Timestamp>,
+    /// Whether an earlier migration changed the cluster's shard. Never set in a folder, which forgets nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_moved: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) kcp: Option<Following>,
 }
@@ -101,6 +104,11 @@ impl Migration {
     /// The shard that serves the cluster now.
     pub(crate) fn route(&self) -> &ShardName {
         self.destination.as_ref().filter(|_| self.phase == Phase::Completed).unwrap_or(&self.origin)
+    }
+
+    /// By this migration or an earlier one.
+    pub(crate) fn has_changed_shard(&self) -> bool {
+        self.has_moved || *self.route() != self.origin
     }
 
     pub(crate) fn etag(&self) -> String {

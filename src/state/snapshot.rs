@@ -78,13 +78,13 @@ impl Snapshot {
         }
     }
 
-    /// Whether an ended migration's record decides no route and no spelling. That of a move always counts,
+    /// Whether an ended migration's record decides no route and no spelling. That of a cluster which has ever moved counts,
     /// so that going back to an earlier config cannot send the cluster to the shard that it left.
     pub(crate) fn routes_alike_without(&self, ended: &Migration) -> bool {
         let declared = self.topology.clusters.get(&ended.cluster);
         let configured = declared.map(|cluster| cluster.shard).or(self.topology.catch_all());
         let is_known = |path| self.topology.has_lookup || declared.is_some_and(|c| c.paths.contains(path));
-        *ended.route() == ended.origin
+        !ended.has_changed_shard()
             && configured == self.topology.shard_id(&ended.origin)
             && ended.paths.iter().all(is_known)
     }

@@ -175,6 +175,7 @@ impl Snapshot {
             revision: 0,
             started_at: now,
             ended_at: None,
+            has_moved: false,
             // Which objects have finished, so that none does again.
             kcp: current.and_then(|earlier| earlier.kcp.clone()),
         })

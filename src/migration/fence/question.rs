@@ -3,7 +3,6 @@
 
 use compact_str::CompactString;
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use http::Method;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -60,8 +59,7 @@ impl Ledger {
         let object = self.watched_object().map(|(namespace, name)| (namespace.into(), name.into()));
         let question = Question { account: self.account.clone(), version: version.as_str().into(), object };
         let body = serde_json::to_vec(&question).unwrap_or_default();
-        let mut answers =
-            FuturesUnordered::from_iter(peers.ask_each(Method::POST, "/v1/peer/handed", body.into()));
+        let mut answers = FuturesUnordered::from_iter(peers.ask_each("/v1/peer/handed", body.into()));
         while let Some(answer) = answers.next().await {
             match answer {
                 Some(Handed::ForAll) => self.hand(Source::Watch, version),

@@ -116,6 +116,17 @@ impl Head {
         self
     }
 
+    /// Whether it agrees with what was known, as far as it shows that. One that was restored from a backup and has
+    /// moved on since lacks the changes that were lost.
+    pub(super) fn descends_from(&self, known: &State) -> bool {
+        let mut recent = known.migrations.values().filter(|record| record.revision > self.folded.revision);
+        recent.all(|record| {
+            self.changes
+                .get(&record.cluster)
+                .is_some_and(|change| may_follow(change.record.as_ref(), record, known))
+        })
+    }
+
     /// Its state, from one that is no older than the pages must be.
     pub(super) fn applied_to(&self, mut state: State) -> State {
         for (cluster, change) in &self.changes {
@@ -128,13 +139,22 @@ impl Head {
     }
 }
 
+/// The same of a whole state.
+pub(super) fn descends(state: &State, known: &State) -> bool {
+    known.migrations.values().all(|record| may_follow(state.migrations.get(&record.cluster), record, known))
+}
+
+fn may_follow(now: Option<&Arc<Migration>>, earlier: &Arc<Migration>, known: &State) -> bool {
+    now.map_or(!earlier.has_changed_shard(), |now| now == earlier || now.revision > known.revision)
+}
+
 /// No less than the record's JSON, and the same in every phase, so that a migration that could start can end.
 fn weight(record: &Migration) -> usize {
     let shards = [Some(&record.origin), record.destination.as_ref()];
     let names = shards.into_iter().flatten().map(|shard| shard.as_str().len()).sum::<usize>();
     let paths = record.paths.iter().map(|path| path.as_str().len() + 3).sum::<usize>();
     let kcp = record.kcp.as_ref().map_or(0, |kcp| 240 + 340 * (kcp.claims.len() + kcp.finished.len()));
-    360 + record.cluster.as_str().len() + 2 * record.owner.as_str().len() + names + paths + kcp
+    380 + record.cluster.as_str().len() + 2 * record.owner.as_str().len() + names + paths + kcp
 }
 
 /// Keeps a batch of changes from making an object too large to store.
@@ -192,6 +212,7 @@ mod tests {
             revision: u64::MAX,
             started_at: Timestamp::MAX,
             ended_at: Some(Timestamp::MAX),
+            has_moved: true,
             kcp: None,
         }
     }

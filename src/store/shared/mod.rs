@@ -7,9 +7,9 @@ mod objects;
 mod pages;
 mod roster;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 pub(crate) use format::{Folded, Room};
-use format::{Head, decode};
+use format::{Head, decode, descends};
 use kube::api::ObjectMeta;
 pub(crate) use objects::{CallError, Object, Objects, install_definitions};
 pub(crate) use pages::Fold;
@@ -20,6 +20,7 @@ use crate::{api::ClusterName, state::State};
 
 /// A head with more changes than this is worth folding.
 const TIDY_CHANGES: usize = 64;
+const RUNBOOK: &str = "see \"A lost or restored store\" in docs/replicas.md";
 
 pub(crate) struct Shared {
     objects: Objects,
@@ -33,15 +34,20 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    /// Makes an empty state, unless there is one. Some replica is known to have seen `least_revision`.
-    pub(crate) async fn prepare(objects: &Objects, least_revision: u64) -> anyhow::Result<()> {
-        let found = pages::load(objects).await?.map(|(_, head, _)| head.revision);
-        if found.unwrap_or_default() < least_revision {
+    /// Makes an empty state, unless there is one. It refuses one that is not what the `others` serve.
+    pub(crate) async fn prepare(objects: &Objects, others: &[Member]) -> anyhow::Result<()> {
+        let found = pages::load(objects).await?.map(|(metadata, head, _)| (metadata.uid, head.revision));
+        let (uid, revision) = found.clone().unwrap_or_default();
+        let knows_better = |member: &&Member| {
+            let Registration { serving, state_uid, .. } = &member.registration;
+            *serving > revision || (*serving > 0 && *state_uid != uid)
+        };
+        if let Some(member) = others.iter().find(knows_better) {
             bail!(
-                "a replica has seen revision {least_revision}, but the GateState {} is missing or older, so the gate \
-                 might open a closed cluster or use an old route. Restore it; or, if no cluster is closed and it or \
-                 the config has every cluster's present shard, stop all replicas and delete their GateReplicas",
-                objects.gate
+                "the GateState {} is missing, older than or not the same as the one that replica \"{}\" serves, so \
+                 the gate might open a closed cluster or use an old route; {RUNBOOK}",
+                objects.gate,
+                member.name
             );
         }
         if found.is_none() {
@@ -57,6 +63,10 @@ impl Shared {
         let loaded = pages::load(&objects).await?;
         let (metadata, head, state) = loaded.with_context(|| missing(&objects))?;
         Ok((Self { objects, head, metadata, folded: Folded::default(), has_diverged: false }, state))
+    }
+
+    pub(crate) fn uid(&self) -> Option<String> {
+        self.metadata.uid.clone()
     }
 
     pub(crate) async fn save(
@@ -89,7 +99,7 @@ impl Shared {
         let stored = self.objects.get(&self.objects.gate).await?.with_context(|| missing(&self.objects))?;
         let head = self.read(&stored)?;
         self.has_diverged |= head.revision < self.head.revision;
-        (self.head, self.metadata) = (head, stored.metadata);
+        self.take(head, stored.metadata);
         self.catch_up(known).await
     }
 
@@ -97,9 +107,14 @@ impl Shared {
     pub(crate) async fn absorb(&mut self, known: &State, seen: Object) -> anyhow::Result<Option<State>> {
         let head = self.read(&seen)?;
         if head.position() > self.head.position() {
-            (self.head, self.metadata) = (head, seen.metadata);
+            self.take(head, seen.metadata);
         }
         self.catch_up(known).await
+    }
+
+    fn take(&mut self, head: Head, metadata: ObjectMeta) {
+        self.has_diverged |= metadata.uid != self.metadata.uid;
+        (self.head, self.metadata) = (head, metadata);
     }
 
     fn read(&self, object: &Object) -> anyhow::Result<Head> {
@@ -107,22 +122,25 @@ impl Shared {
     }
 
     async fn catch_up(&mut self, known: &State) -> anyhow::Result<Option<State>> {
-        if self.has_diverged {
-            bail!(
-                "the GateState {} has gone back from revision {}, which this replica goes on serving; see \
-                 \"A lost or restored store\" in docs/replicas.md",
-                self.objects.gate,
-                known.revision
-            );
+        let mut next = None;
+        if known.revision < self.head.folded.revision && !self.has_diverged {
+            let loaded = pages::load(&self.objects).await?;
+            let (metadata, head, state) = loaded.with_context(|| missing(&self.objects))?;
+            self.has_diverged |= head.revision < self.head.revision || !descends(&state, known);
+            self.take(head, metadata);
+            next = Some(state);
+        } else if known.revision < self.head.revision {
+            self.has_diverged |= !self.head.descends_from(known);
+            next = Some(self.head.applied_to(known.clone()));
         }
-        if known.revision >= self.head.folded.revision {
-            return Ok((known.revision < self.head.revision).then(|| self.head.applied_to(known.clone())));
-        }
-        let loaded =
-            pages::load(&self.objects).await?.filter(|(_, head, _)| head.revision >= self.head.revision);
-        let (metadata, head, state) = loaded.with_context(|| missing(&self.objects))?;
-        (self.head, self.metadata) = (head, metadata);
-        Ok(Some(state))
+        ensure!(
+            !self.has_diverged,
+            "the GateState {} has gone back or been replaced since revision {}, which this replica goes on serving; \
+             {RUNBOOK}",
+            self.objects.gate,
+            known.revision
+        );
+        Ok(next)
     }
 
     /// The fold that is due, if any. It runs without this store, so that it holds up no change.
@@ -144,5 +162,5 @@ impl Shared {
 }
 
 fn missing(objects: &Objects) -> anyhow::Error {
-    anyhow!("the GateState {} is missing; restore it", objects.gate)
+    anyhow!("the GateState {} is missing; {RUNBOOK}", objects.gate)
 }

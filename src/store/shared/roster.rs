@@ -24,7 +24,10 @@ pub(crate) struct Registration {
     /// The same on replicas whose configs route alike.
     pub(crate) topology: String,
     pub(crate) started_at: Timestamp,
-    /// The revision that it serves.
+    /// What it serves, also if the store has lost that. A newcomer checks the store against it.
+    pub(crate) state_uid: Option<String>,
+    pub(crate) serving: u64,
+    /// The same revision, but only while that is one of the store's.
     pub(crate) acknowledged: u64,
     /// Closed clusters that still have earlier writes on it.
     pub(crate) draining: BTreeSet<ClusterName>,
@@ -99,6 +102,15 @@ impl Roster {
 
     pub(crate) fn members(&self) -> Vec<Member> {
         self.seen.borrow().values().cloned().collect()
+    }
+
+    /// Those whose config has another fingerprint than `topology`.
+    pub(crate) fn unlike(&self, topology: &str) -> Vec<String> {
+        let seen = self.seen.borrow();
+        seen.values()
+            .filter(|member| member.registration.topology != topology)
+            .map(|m| m.name.clone())
+            .collect()
     }
 
     /// Those that have not been seen to do it.

@@ -62,6 +62,22 @@ async fn a_follower_that_lags_undoes_nothing_and_any_one_is_enough() {
     // Nor is it forgotten, since a completion without a time would then count again.
     assert_eq!(prompt.admin.get("/v1/migrations/team").await.ok(), finished);
 
+    // What a replica leaves that saw a move begin, and died before it saw the object go.
+    let head = fleet.path("gatestates/shardgate");
+    let mut stored = fleet.store.root.get(&head).await.ok();
+    let (revision, mut record) = (
+        stored["spec"]["revision"].as_u64().unwrap() + 1,
+        stored["spec"]["changes"]["team"]["record"].clone(),
+    );
+    (record["cluster"], record["revision"], record["phase"], record["endedAt"]) =
+        (json!("left"), json!(revision), json!("Migrating"), json!(null));
+    record["kcp"]["claims"] = json!({"gone": {"name": "gone", "isDeleted": false}});
+    (stored["spec"]["revision"], stored["spec"]["changes"]["left"]) =
+        (json!(revision), json!({"revision": revision, "record": record}));
+    fleet.store.root.send("PUT", &head, stored).await.ok();
+    until("the others to look again", async || prompt.metric("shardgate_abandoned_clusters").await == 1.0)
+        .await;
+
     prompt_link.set(Line::Cut);
     set_phase("Preparing", 503).await;
     set_phase("Completed", 200).await;

@@ -122,10 +122,26 @@ async fn a_replica_whose_config_lacks_a_shard_says_so_and_acknowledges_nothing()
     fleet.config["shards"].as_array_mut().unwrap().pop();
     let behind = fleet.add("behind").await;
     assert_contains(&first.run("replica list --ca-file ca.crt").await.ok(), "other shards or clusters");
+    assert_contains(
+        &first.patiently("PUT", "third", json!({})).await["warnings"].to_string(),
+        "other shards",
+    );
+    assert_eq!(first.metric("shardgate_replicas_unlike").await, 1.0);
     first.try_close("team", json!({"destination": "b"})).await.failure(504);
     until("the cause", async || behind.run("status --ca-file ca.crt").await.ok().contains("needs shard b"))
         .await;
     assert_contains(&behind.try_close("other", json!({})).await.failure(503), "needs shard b");
     assert_contains(&fleet.refuses("third").await, "needs shard b");
     assert_eq!(fleet.stored("gatereplicas").await.len(), 2, "one that cannot start leaves nothing behind");
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_replica_that_cannot_be_trusted_is_not_taken_for_dead() {
+    let (mut fleet, _mocks) = fleet(json!({})).await;
+    fleet.config["state"]["kubernetes"]["peerCAFile"] = "client-ca.crt".into();
+    let [first, _second] = fleet.start().await;
+    assert_contains(&first.admin.send("DELETE", "/v1/replicas/r1", "").await.failure(409), "still answers");
+    assert_contains(&fleet.refuses("r1").await, "is running");
+    assert_contains(&first.close("team").await["warnings"].to_string(), "UnknownIssuer");
 }

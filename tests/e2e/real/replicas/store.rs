@@ -6,7 +6,7 @@ use futures_util::{StreamExt, future::join_all, stream};
 use serde_json::{Value, json};
 
 use super::fleet;
-use crate::support::{assert_contains, fleet::Replica, http::Client, until, within};
+use crate::support::{assert_contains, fleet::Replica, http::Client, link::Line, until, within};
 
 /// Calls for all the clusters at once, spread over the replicas.
 async fn for_all(admins: &[Client], clusters: std::ops::Range<usize>, method: &str, tail: &str, body: Value) {
@@ -83,6 +83,10 @@ async fn ended_migrations_go_once_they_decide_nothing() {
         first.try_close(cluster, body).await.ok();
         first.finish(cluster).await;
     }
+    // Back where the config has it, by way of a migration that moves nothing.
+    first.close_for("moved", "a").await;
+    first.finish("moved").await;
+    first.reopen("moved").await;
     let closed = first.close("closed").await;
     for_all(&admins, 0..100, "POST", "/finish", json!({})).await;
     for_all(&admins, 100..200, "DELETE", "", json!({})).await;
@@ -110,12 +114,51 @@ async fn a_store_that_is_lost_or_has_gone_back_opens_nothing() {
 
     root.send("DELETE", &head, "").await.ok();
     assert_contains(&first.try_close("other", json!({})).await.failure(503), "is missing");
-    assert_contains(&fleet.refuses("second").await, "missing or older");
+    assert_contains(&fleet.refuses("second").await, "missing, older than or not the same");
     backup["metadata"]["resourceVersion"].take();
     root.send("POST", &fleet.path("gatestates"), backup).await.ok();
     assert_contains(&first.try_close("other", json!({})).await.failure(503), "has gone back");
-    assert_contains(&fleet.refuses("second").await, "missing or older");
+    assert_contains(&fleet.refuses("second").await, "missing, older than or not the same");
     assert_eq!(first.code("team").await, 503);
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_replica_never_mixes_two_histories() {
+    for keeps_its_uid in [false, true] {
+        let (fleet, _mocks) = fleet(json!({})).await;
+        let [old] = fleet.start().await;
+        let (root, head) = (&fleet.store.root, fleet.path("gatestates/shardgate"));
+        let mut backup = root.get(&head).await.ok();
+        old.close_for("team", "b").await;
+        old.finish("team").await;
+
+        // It registers again, and so keeps newcomers out.
+        root.send("DELETE", &fleet.path("gatereplicas"), "").await.ok();
+        until("its return", async || json!(fleet.stored("gatereplicas").await)[0]["spec"]["serving"] == 3)
+            .await;
+        old.link.set(Line::Cut);
+        if keeps_its_uid {
+            backup["metadata"] = root.get(&head).await.ok()["metadata"].take();
+            root.send("PUT", &head, backup).await.ok();
+        } else {
+            root.send("DELETE", &head, "").await.ok();
+        }
+        assert_contains(&fleet.refuses("new").await, "that replica \"r0\" serves");
+
+        root.send("DELETE", &fleet.path("gatereplicas"), "").await.ok();
+        let new = fleet.add("new").await;
+        new.reopen("other").await;
+        new.reopen("other").await;
+        old.link.set(Line::Open);
+        until("it to say so", async || {
+            old.run("status --ca-file ca.crt").await.ok().contains("has gone back")
+        })
+        .await;
+        until("its return", async || fleet.stored("gatereplicas").await.len() == 2).await;
+        assert_eq!(new.admin.get("/v1/replicas").await.ok()["items"][1]["acknowledged"], 0);
+        assert_eq!(old.client.get("/clusters/team/api").await.ok()["shard"], "b");
+    }
 }
 
 /// Every release must open `tests/fixtures/shared-v1`.
