@@ -14,6 +14,7 @@ use pin_project_lite::pin_project;
 use crate::{
     api::{Address, RequestInfo, headers},
     message::{Answer, Request, handler, reject},
+    migration::Coordinator,
 };
 
 /// Left in a request's extensions, in an `Arc`.
@@ -26,8 +27,8 @@ pub(crate) struct Classified {
 #[derive(Clone)]
 pub(crate) struct Classify<S> {
     pub(crate) inner: S,
-    /// Whether a token's claim can name the cluster.
-    pub(crate) read_claim: bool,
+    /// Knows whether a token's claim can name the cluster.
+    pub(crate) coordinator: Arc<Coordinator>,
 }
 
 handler! {
@@ -36,7 +37,7 @@ handler! {
     fn call(&mut self, mut request: Request) -> Self::Future {
         // First, so that `Connection` cannot later strip a header on which a decision was based.
         headers::remove_hop_by_hop(request.headers_mut());
-        match Address::parse(request.method(), request.uri(), request.headers(), self.read_claim) {
+        match Address::parse(request.method(), request.uri(), request.headers(), self.coordinator.routes_by_token()) {
             Ok((address, info)) => {
                 let classified = Arc::new(Classified { address, info });
                 request.extensions_mut().insert(classified.clone());

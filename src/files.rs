@@ -2,16 +2,46 @@
 
 use std::{
     fs::{self, DirBuilder, File},
-    io::{self, Write},
+    hash::{DefaultHasher, Hash, Hasher},
+    io::{self, Read, Write},
     os::unix::fs::DirBuilderExt,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
+
+/// Far above any config or bundle of CAs.
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    match bytes.len() as u64 {
+        ..=MAX_FILE_BYTES => Ok(bytes),
+        _ => Err(io::Error::other(format!("it is over {} MiB", MAX_FILE_BYTES >> 20))),
+    }
+}
+
+/// Changes when the content of any of some files does.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Stamp(u64);
+
+impl Stamp {
+    pub(crate) fn of(files: &[PathBuf]) -> Self {
+        let mut hasher = DefaultHasher::new();
+        // A pipe, as from a shell's `<(...)`, can be read only once.
+        files.iter().for_each(|file| file.is_file().then(|| read(file).ok()).hash(&mut hasher));
+        Self(hasher.finish())
+    }
+}
 
 /// Reads UTF-8 text, without the byte-order mark that some editors add.
 pub(crate) fn read_text(path: &Path) -> anyhow::Result<String> {
-    let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let bytes = read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let text = String::from_utf8(bytes).map_err(|error| {
+        let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|byte| *byte == b'\n').count();
+        anyhow!("{}:{line}: this is not UTF-8; save the file in that encoding", path.display())
+    })?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 

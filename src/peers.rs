@@ -16,6 +16,7 @@ use crate::{
     message::{Body, read_body},
     secret::Token,
     store::shared::{Member, Roster},
+    sync::Swap,
     throttle::Throttle,
     tls::{self, Authorities},
     upstream::{Connector, Lane, Pool, SendError},
@@ -79,16 +80,28 @@ struct Line {
 pub(crate) struct Peers {
     roster: Arc<Roster>,
     own_name: String,
-    token: Token,
-    trust: Trust,
+    token: Swap<Token>,
+    trust: Swap<Trust>,
     /// By address.
     lines: Cache<String, Arc<Line>>,
     complaints: Throttle,
 }
 
 impl Peers {
-    pub(crate) fn new(roster: Arc<Roster>, own_name: String, token: Token, trust: Trust) -> Self {
-        Self { roster, own_name, token, trust, lines: Cache::new(MAX_PEERS), complaints: Throttle::default() }
+    pub(crate) fn new(roster: Arc<Roster>, own_name: String, token: Swap<Token>, trust: Trust) -> Self {
+        Self {
+            roster,
+            own_name,
+            token,
+            trust: trust.into(),
+            lines: Cache::new(MAX_PEERS),
+            complaints: Throttle::default(),
+        }
+    }
+
+    pub(crate) fn trust(&self, trust: Trust) {
+        self.trust.set(trust);
+        self.lines.clear();
     }
 
     /// It fails unless the very process that registered answers. Another may have its address by now.
@@ -131,7 +144,7 @@ impl Peers {
         let line =
             self.lines.get_or_insert_with(address, || self.open(address)).map_err(|error| silent(&error))?;
         let request = http::Request::builder().method(method).uri(path);
-        let request = request.header(AUTHORIZATION, format!("Bearer {}", self.token.expose()));
+        let request = request.header(AUTHORIZATION, format!("Bearer {}", self.token.peek().expose()));
         let request = request.body(Body::from(body)).map_err(|error| silent(&error))?;
         let exchange = async {
             let _call = line.calls.acquire().await;
@@ -152,9 +165,10 @@ impl Peers {
     }
 
     fn open(&self, address: &str) -> anyhow::Result<Arc<Line>> {
-        let tls = || tls::client_config(self.trust.authorities.clone(), None);
+        let trust = self.trust.get();
+        let tls = || tls::client_config(trust.authorities.clone(), None);
         let origin = address.parse().context("has no usable address")?;
-        let pool = Pool::new(Connector::new(origin, self.trust.server_name.as_deref(), tls)?);
+        let pool = Pool::new(Connector::new(origin, trust.server_name.as_deref(), tls)?);
         Ok(Arc::new(Line { pool, calls: Semaphore::new(MAX_CALLS_PER_PEER) }))
     }
 }

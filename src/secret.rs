@@ -2,7 +2,7 @@
 
 use std::{fmt::Write, path::Path};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail};
 use aws_lc_rs::{constant_time, digest, rand};
 use http::HeaderValue;
 
@@ -14,14 +14,27 @@ pub(crate) struct Token(String);
 
 impl Token {
     pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
-        let token = files::read_text(path)?.trim().to_owned();
-        ensure!(!token.is_empty(), "{} is empty; put a token in it", path.display());
-        ensure!(
-            token.bytes().all(|byte| byte.is_ascii_graphic()),
-            "{} must hold one token, of ASCII characters without spaces, and nothing else",
-            path.display()
-        );
-        Ok(Self(token))
+        let text = files::read_text(path)?;
+        let lines = text.lines().map(str::trim).zip(1..);
+        // A token may begin with `#`, so that marks a comment only before a space or beside a token.
+        let mut lines: Vec<_> =
+            lines.filter(|(line, _)| !line.is_empty() && !line.starts_with("# ")).collect();
+        if lines.len() > 1 {
+            lines.retain(|(line, _)| !line.starts_with('#') && *line != "---");
+        }
+        let (token, number) =
+            *lines.first().with_context(|| format!("{} is empty; put a token in it", path.display()))?;
+        let odd = lines
+            .get(1)
+            .map(|(_, number)| *number)
+            .or((!token.bytes().all(|b| b.is_ascii_graphic())).then_some(number));
+        if let Some(number) = odd {
+            bail!(
+                "{}:{number}: the file must hold one token, of ASCII characters without spaces",
+                path.display()
+            );
+        }
+        Ok(Self(token.into()))
     }
 
     pub(crate) fn read_or_generate(path: &Path) -> anyhow::Result<Self> {
@@ -62,4 +75,26 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
         let _ = write!(text, "{byte:02x}");
         text
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_reads_the_same_however_it_was_saved() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for (text, expected) in [
+            ("0123", Some("0123")),
+            ("\u{feff} 0123\r\n\r\n", Some("0123")),
+            ("# for the gate\n---\n0123\n#old\n", Some("0123")),
+            ("#0123\n", Some("#0123")),
+            ("# none yet\n", None),
+            ("0123 # mine", None),
+            ("0123\n4567", None),
+        ] {
+            std::fs::write(&file, text).unwrap();
+            assert_eq!(Token::read(file.path()).ok().as_ref().map(Token::expose), expected, "{text:?}");
+        }
+    }
 }

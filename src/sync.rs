@@ -1,9 +1,46 @@
-//! Locking without a panic of its own.
+//! Small helpers for state that threads share.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use arc_swap::{ArcSwap, Guard};
 
 /// Every mutex here guards data that is whole between statements, so poison is no reason to fail
 /// every later request.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A value that a reload replaces while others read it. Clones share it.
+pub(crate) struct Swap<T>(Arc<ArcSwap<T>>);
+
+impl<T> Clone for Swap<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> From<T> for Swap<T> {
+    fn from(value: T) -> Self {
+        Self(Arc::new(ArcSwap::from_pointee(value)))
+    }
+}
+
+impl<T> Swap<T> {
+    pub(crate) fn get(&self) -> Arc<T> {
+        self.0.load_full()
+    }
+
+    /// Cheaper than `get`, but not to be held across an await.
+    pub(crate) fn peek(&self) -> Guard<Arc<T>> {
+        self.0.load()
+    }
+
+    pub(crate) fn set(&self, value: T) {
+        self.0.store(Arc::new(value));
+    }
+
+    /// Takes the value that `other` has now.
+    pub(crate) fn follow(&self, other: &Self) {
+        self.0.store(other.get());
+    }
 }

@@ -90,7 +90,7 @@ pub(super) async fn start(
     let StartRequest { owner, destination, paths, hold, fence } = read_json(body).await?;
     let plan = Plan { destination, paths: paths.unwrap_or_default(), hold, fence };
     let started = target.execute(&admin, owner, Action::Start(plan)).await?;
-    let drained = admin.coordinator.drained(&started, admin.admission.settings.drain_timeout);
+    let drained = admin.coordinator.drained(&started, admin.setup().settings.drain_timeout);
     let (migration, (seen, mut warnings)) = tokio::join!(drained, replicas::consult(&admin));
     let migration = migration?;
     warnings.extend(admin.admission.gaps.warnings(&admin.coordinator.snapshot(), &migration, seen));
@@ -164,7 +164,7 @@ async fn end(
         return Err(bad_request("this call takes no body; put owner and force in the query"));
     }
     let ended = target.execute(admin, owner, action(force)).await?;
-    admin.coordinator.reopened(&ended, admin.admission.settings.drain_timeout).await?;
+    admin.coordinator.reopened(&ended, admin.setup().settings.drain_timeout).await?;
     Ok(respond(admin, &ended, Vec::new()))
 }
 
@@ -181,7 +181,12 @@ impl FromRequestParts<Arc<Admin>> for Target {
     async fn from_request_parts(parts: &mut Parts, admin: &Arc<Admin>) -> Result<Self, Status> {
         let path = Path::<String>::from_request_parts(parts, admin).await;
         let cluster = path.map_err(|error| bad_request(error.body_text()))?.parse().map_err(bad_request)?;
-        let cluster = admin.admission.look_up(&cluster, parts.method == Method::PUT).await.unwrap_or(cluster);
+        let cluster = admin
+            .coordinator
+            .snapshot()
+            .look_up(&cluster, parts.method == Method::PUT)
+            .await
+            .unwrap_or(cluster);
         let precondition = match parts.headers.contains_key(IF_MATCH) {
             true => Precondition::ETags(headers::items(&parts.headers, &IF_MATCH).map(Into::into).collect()),
             false => Precondition::None,
@@ -239,7 +244,8 @@ fn respond(admin: &Admin, record: &Migration, warnings: Vec<String>) -> Response
 
 fn view(admin: &Admin, record: &Migration, counts: &HashMap<ClusterName, LiveCounts>) -> wire::Migration {
     let counts = counts.get(&record.cluster).copied().unwrap_or_default();
-    let settings = &admin.admission.settings;
+    let setup = admin.setup();
+    let settings = &setup.settings;
     let labels = record.kcp.as_ref().filter(|_| record.owner == Owner::kcp());
     wire::Migration {
         cluster: record.cluster.clone(),

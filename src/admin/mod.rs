@@ -28,11 +28,13 @@ use crate::{
     fault::Faults,
     kcp::Follower,
     message::{Handler, status_response},
-    migration::{Admission, Coordinator},
+    migration::{Admission, Coordinator, Setup},
     observe::Metrics,
+    reload::Reloader,
     replica::Replica,
     secret::Token,
-    upstream::Shards,
+    server::{Breaches, Crowd},
+    sync::Swap,
 };
 
 /// How long a read waits for the store, before it answers from what this replica knows.
@@ -40,18 +42,29 @@ const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the handlers work with.
 pub(crate) struct Admin {
-    pub(crate) token: Token,
+    pub(crate) token: Swap<Token>,
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) admission: Arc<Admission>,
     pub(crate) faults: Option<Arc<Faults>>,
     pub(crate) follower: Option<Arc<Follower>>,
     pub(crate) replica: Option<Arc<Replica>>,
-    pub(crate) shards: Shards,
+    pub(crate) reloader: Option<Arc<Reloader>>,
+    /// Of the client listener.
+    pub(crate) crowd: Arc<Crowd>,
+    pub(crate) breaches: Arc<Breaches>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) stopping: CancellationToken,
 }
 
 impl Admin {
+    fn setup(&self) -> Arc<Setup> {
+        self.coordinator.snapshot().setup.clone()
+    }
+
+    fn reload_problems(&self) -> Vec<String> {
+        self.reloader.as_ref().map(|reloader| reloader.problems()).unwrap_or_default()
+    }
+
     /// Makes a read see every change that any replica has acknowledged to a caller. Returns a warning if not.
     async fn catch_up(&self) -> Vec<String> {
         let problem = match tokio::time::timeout(READ_TIMEOUT, self.coordinator.refresh()).await {
@@ -111,7 +124,7 @@ pub(crate) fn service(admin: Admin) -> impl Handler {
 /// By prefix, so that a new route cannot be left open by mistake.
 async fn require_token(State(admin): Shared, request: Request, next: Next) -> Response {
     let has_token =
-        request.headers().get(header::AUTHORIZATION).is_some_and(|value| admin.token.is_in(value));
+        request.headers().get(header::AUTHORIZATION).is_some_and(|value| admin.token.peek().is_in(value));
     if !request.uri().path().starts_with("/v1") || has_token {
         return next.run(request).await;
     }

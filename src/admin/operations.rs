@@ -25,7 +25,8 @@ use crate::{
     (status = 401, description = "The admin token is missing or wrong", body = Status),
 ))]
 pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
-    let shards = join_all(admin.shards.iter().map(async |shard| {
+    let setup = admin.setup();
+    let shards = join_all(setup.shards.iter().map(async |shard| {
         let problem = shard.probe().await.err();
         ShardStatus {
             name: shard.name.clone(),
@@ -46,6 +47,7 @@ pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
         follower: follower(&admin),
         replicas,
         store: store(&admin),
+        reload_problems: admin.reload_problems(),
         held_requests: open.held,
         closed_clusters: closed.map(|migration| migration.cluster.clone()).collect(),
         open_watches: open.watches,
@@ -97,6 +99,9 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
         outstanding_writes: open.writes,
         held_requests: open.held,
         fenced_clusters: fenced_clusters(&admin).len(),
+        connections: admin.crowd.connections(),
+        reload_problems: admin.reload_problems().len(),
+        breaches: admin.breaches.counts(),
         follower: follower(&admin).map(|status| FollowerGauges {
             synced: status.synced,
             behind_seconds: status.behind_seconds,
@@ -111,9 +116,10 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
             store_failures: store.tasks.iter().map(|task| task.failures).sum(),
         }),
         faults: admin.faults.as_ref().map(|faults| (faults.injected.clone(), faults.active())),
-        fence_memory_bytes: admin.admission.fence.memory_bytes(),
+        fence_memory_bytes: admin.setup().fence.memory_bytes(),
         migrations: Phase::ALL.map(|phase| (phase.to_string(), in_phase(phase))).into(),
-        upstream_connections: admin
+        upstream_connections: snapshot
+            .setup
             .shards
             .iter()
             .map(|s| (s.name.to_string(), s.open_connections()))
@@ -165,10 +171,7 @@ fn seconds(duration: std::time::Duration) -> f64 {
 
 fn fenced_clusters(admin: &Admin) -> Vec<ClusterName> {
     let (snapshot, now) = (admin.coordinator.snapshot(), jiff::Timestamp::now());
-    let fenced = snapshot
-        .state
-        .migrations
-        .values()
-        .filter(|m| admin.admission.settings.fenced_until(m, now).is_some());
+    let fenced =
+        snapshot.state.migrations.values().filter(|m| admin.setup().settings.fenced_until(m, now).is_some());
     fenced.map(|migration| migration.cluster.clone()).collect()
 }

@@ -96,7 +96,7 @@ pub(super) async fn presence(State(admin): Shared) -> Result<Json<Presence>, Sta
     )
 )]
 pub(super) async fn handed(State(admin): Shared, body: Body) -> Result<Json<Handed>, Status> {
-    Ok(Json(admin.admission.fence.answer(&read_json(body).await?)))
+    Ok(Json(admin.setup().fence.answer(&read_json(body).await?)))
 }
 
 fn alone() -> Status {

@@ -148,6 +148,9 @@ pub(crate) struct GateStatus {
     pub(crate) replicas: Vec<ReplicaStatus>,
     /// Null on a gate with a state folder.
     pub(crate) store: Option<StoreStatus>,
+    /// Why files on disk are not in force.
+    #[serde(default)]
+    pub(crate) reload_problems: Vec<String>,
 }
 
 /// This replica, and the store that it shares with the others.

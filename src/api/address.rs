@@ -146,6 +146,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::api::properties::clean;
     use crate::api::token::BASE64_URL;
 
     fn parse(target: &str, headers: &HeaderMap) -> Result<(Address, RequestInfo), BadAddress> {
@@ -233,19 +234,6 @@ mod tests {
         assert_eq!(unread.scope, Scope::Unnamed);
         headers.insert("x-kubernetes-sharded-request", "1".parse().unwrap());
         assert_eq!(describe("/api/v1/pods", &headers), "- list pods");
-    }
-
-    /// What Go's `path.Clean` leaves.
-    fn clean(path: &str) -> String {
-        let mut kept = Vec::new();
-        for segment in path.split('/') {
-            match segment {
-                "" | "." => {}
-                ".." => drop(kept.pop()),
-                _ => kept.push(segment),
-            }
-        }
-        format!("/{}", kept.join("/"))
     }
 
     fn odd_paths() -> impl Strategy<Value = String> {

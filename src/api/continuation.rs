@@ -4,7 +4,7 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use compact_str::ToCompactString;
 use serde::{Deserialize, Serialize};
 
-use super::{ResourceVersion, token::BASE64_URL};
+use super::{ResourceVersion, members::Members, token::BASE64_URL};
 
 /// Where a later page is read from.
 #[derive(Debug, PartialEq)]
@@ -17,11 +17,12 @@ pub(crate) enum Continuation {
 impl Continuation {
     /// `None` if it is not the API server's kind of token.
     pub(crate) fn decode(token: &str) -> Option<Self> {
-        #[derive(Deserialize)]
-        struct Token {
-            rv: i64,
-        }
-        match serde_json::from_slice::<Token>(&BASE64_URL.decode(token).ok()?).ok()?.rv {
+        let json = String::from_utf8(BASE64_URL.decode(token).ok()?).ok()?;
+        // Go matches a key in any case, so with two it might read the other.
+        let mut versions =
+            Members::of(&json)?.0.into_iter().filter(|(key, _)| key.eq_ignore_ascii_case(b"rv"));
+        let (Some((_, version)), None) = (versions.next(), versions.next()) else { return None };
+        match version.get().parse::<i64>().ok()? {
             -1 => Some(Self::Latest),
             version => ResourceVersion::specific(&version.to_compact_string()).map(Self::At),
         }

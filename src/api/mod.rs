@@ -5,7 +5,10 @@ mod continuation;
 pub(crate) mod event;
 mod failure;
 pub(crate) mod headers;
+mod members;
 mod names;
+#[cfg(any(test, fuzz_crate))]
+pub(crate) mod properties;
 mod protobuf;
 pub(crate) mod query;
 mod request_info;

@@ -7,7 +7,8 @@ use base64::{
     Engine, alphabet,
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
-use serde_json::Value;
+
+use super::members::Members;
 
 /// Go's decoders ignore stray bits in the last character.
 pub(super) const BASE64_URL: GeneralPurpose = GeneralPurpose::new(
@@ -23,13 +24,14 @@ pub(super) fn claimed_cluster(authorization: &[u8]) -> Option<String> {
     // kcp's JOSE library drops white space, and also takes the JSON form of a signature.
     token.retain(|c| !c.is_whitespace());
     let payload = if token.starts_with('{') {
-        BASE64_URL.decode(serde_json::from_str::<Value>(&token).ok()?.get("payload")?.as_str()?)
+        BASE64_URL.decode(Members::of(&token)?.text("payload")?)
     } else {
         BASE64_URL.decode(token.split('.').nth(1)?)
     };
-    let claims: Value = serde_json::from_str(&String::from_utf8_lossy(&payload.ok()?)).ok()?;
-    let bound = claims.pointer("/kubernetes.io/clusterName").and_then(Value::as_str);
-    bound.or_else(|| claims.get("kubernetes.io/serviceaccount/clusterName")?.as_str()).map(Into::into)
+    let payload = String::from_utf8_lossy(&payload.ok()?).into_owned();
+    let claims = Members::of(&payload)?;
+    let bound = claims.get("kubernetes.io").and_then(Members::of).and_then(|bound| bound.text("clusterName"));
+    bound.or_else(|| claims.text("kubernetes.io/serviceaccount/clusterName"))
 }
 
 #[cfg(test)]

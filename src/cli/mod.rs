@@ -90,7 +90,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             let stop = serve::stop_signal()?;
             tokio::select! {
                 result = demo::run(exit, output::print) => result,
-                () = stop => Ok(()),
+                _ = stop => Ok(()),
             }
         }),
         Command::Completions { shell } => {

@@ -11,6 +11,7 @@ use super::{DEFAULT_STATE_DIR, runtime};
 use crate::{
     Config, Gate,
     config::{ADMIN_TOKEN_FILE, DEFAULT_ADMIN_ADDRESS, kubeconfig},
+    descriptors,
     observe::logs,
     upstream::Source,
 };
@@ -46,11 +47,15 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args) -> anyhow::Result<()> {
     logs::init(args.log_format, args.log_level);
+    descriptors::raise_limit();
     let config = args.config.as_ref().map(Config::load).transpose()?;
-    runtime(config.as_ref().and_then(|config| config.workers))?.block_on(async {
-        let (signal, stop) = (stop_signal()?, CancellationToken::new());
+    let runtime = runtime(config.as_ref().and_then(|config| config.workers))?;
+    let served = runtime.block_on(async {
+        let (mut hangup, stop) = (signal(SignalKind::hangup())?, CancellationToken::new());
+        // Caught, so that a limit on the size of files fails a write as a full disk does, and does not end the gate.
+        let _too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
         let guard = stop.clone().drop_guard();
-        tokio::spawn(signal.map(|()| drop(guard)));
+        let mut signalled = tokio::spawn(stop_signal()?.inspect(|_| drop(guard)));
         let gate = match config {
             Some(config) => Gate::start_unless(config, &stop).await?,
             None => {
@@ -64,23 +69,34 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
             }
         };
         info!(url = gate.url(), admin = gate.admin_url(), version = env!("CARGO_PKG_VERSION"), "serving");
-        tokio::select! {
-            () = stop.cancelled() => {}
+        let reload = async {
+            while hangup.recv().await.is_some() {
+                // It has been logged, and shows in `status`.
+                let _ = gate.reload().await;
+            }
+            std::future::pending().await
+        };
+        let signal = tokio::select! {
+            signal = &mut signalled => signal?,
             () = gate.displaced() => anyhow::bail!("another process has taken this replica's name; give each its own"),
-        }
+            never = reload => never,
+        };
         info!("stopping");
-        gate.shutdown().await;
+        gate.shut_down(signal == SignalKind::interrupt()).await;
         Ok(())
-    })
+    });
+    // A name lookup or a credential plugin that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    served
 }
 
 /// Completes on SIGINT or SIGTERM. Both are caught from this call on.
-pub(super) fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+pub(super) fn stop_signal() -> io::Result<impl Future<Output = SignalKind>> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     Ok(async move {
         tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            _ = interrupt.recv() => SignalKind::interrupt(),
+            _ = terminate.recv() => SignalKind::terminate(),
         }
     })
 }

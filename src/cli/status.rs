@@ -31,7 +31,7 @@ fn describe(status: &GateStatus) -> String {
     };
     format!(
         "{}{replicas}\n\nClosed clusters: {}\nFenced clusters: {}\nHeld requests:   {}\n\
-         Open watches:    {}\nOther streams:   {}\nFaults:          {}\nVersion:         {}{}{}",
+         Open watches:    {}\nOther streams:   {}\nFaults:          {}\nVersion:         {}{}{}{}",
         output::table(["SHARD", "KIND", "URL", "CONNECTIONS", "HEALTH"], rows),
         names(&status.closed_clusters),
         names(&status.fenced_clusters),
@@ -41,6 +41,9 @@ fn describe(status: &GateStatus) -> String {
         status.faults.map_or("not enabled".into(), |count| count.to_string()),
         status.version,
         status.store.as_ref().map(describe_store).unwrap_or_default(),
+        String::from_iter(
+            status.reload_problems.iter().map(|problem| format!("\nNot reloaded:    {problem}"))
+        ),
         status.follower.as_ref().map(describe_follower).unwrap_or_default(),
     )
 }

@@ -162,7 +162,7 @@ fn interruption() -> io::Result<CancellationToken> {
     let cancel = token.clone().drop_guard();
     tokio::spawn(async move {
         tokio::select! {
-            () = stop => drop(cancel),
+            _ = stop => drop(cancel),
             _ = hang_up.recv() => drop(cancel),
             _ = quit.recv() => drop(cancel),
         }

@@ -14,8 +14,12 @@ use serde_saphyr::{
 
 use crate::files;
 
+const TOO_DEEP: &str = "this is nested more than 64 levels deep";
+/// Room for 200,000 clusters with a path each.
+const MAX_NODES: usize = 2_000_000;
+
 pub(crate) struct Document {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     text: String,
 }
 
@@ -52,12 +56,16 @@ impl Document {
 
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> anyhow::Result<T> {
         let mut key = String::new();
-        let parsed = serde_saphyr::with_deserializer_from_str(&self.text, |deserializer| {
-            serde_path_to_error::deserialize(deserializer).map_err(|error| {
-                key = error.path().to_string().trim_end_matches(['.', '?']).into();
-                error.into_inner()
-            })
-        });
+        // The library's other limits stay: 64 levels, 50,000 aliases, and a million events that aliases repeat.
+        let budget = serde_saphyr::budget! { max_nodes: MAX_NODES, max_events: 2 * MAX_NODES, enforce_alias_anchor_ratio: false };
+        let options = serde_saphyr::options! { budget: budget };
+        let parsed =
+            serde_saphyr::with_deserializer_from_str_with_options(&self.text, options, |deserializer| {
+                serde_path_to_error::deserialize(deserializer).map_err(|error| {
+                    key = error.path().to_string().trim_end_matches(['.', '?']).into();
+                    error.into_inner()
+                })
+            });
         parsed.map_err(|error| {
             // Not the parser's snippet of the file, which may be the wrong file and hold a secret.
             let cause = UserMessageFormatter.format_message(error.without_snippet());
@@ -65,6 +73,14 @@ impl Document {
                 "expected sequence start" => "expected a list, such as [a, b] or []",
                 "expected mapping start" => "expected keys and values",
                 "invalid u16" | "invalid u32" => "expected a whole number, without quotes",
+                "recursion limit exceeded" => TOO_DEEP,
+                breach if breach.contains("breached: Depth") => TOO_DEEP,
+                breach
+                    if breach.contains("breached:")
+                        && ["Anchor", "Alias"].iter().any(|word| breach.contains(word)) =>
+                {
+                    "there are too many aliases, or they repeat too much"
+                }
                 other => other,
             };
             // The parser blames the parent for a value that parses as YAML but is not valid here.

@@ -67,10 +67,10 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
     let token = Token::read_or_generate(&token_file)?;
     let config = Config {
         workers: None,
-        listen: Endpoint { address: listen, tls: Some(tls::server_config(pair, &[])?) },
+        listen: Endpoint { address: listen, tls: Some(tls::server_config(pair, &[])?.into()) },
         admin: Endpoint { address: admin, tls: None },
         admin_token: None,
-        authentication: Authentication::Lend(token.clone()),
+        authentication: Authentication::Lend(token.clone()).into(),
         topology: Topology::new(vec![(shard.name.clone(), shard.kind)], [].into(), None),
         shards: vec![shard],
         migration: Settings::default(),
@@ -80,6 +80,9 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         kcp: None,
         replica: None,
         state_dir: dir,
+        limits: Default::default(),
+        stopping: Default::default(),
+        recipe: None,
     };
     let gate = Gate::start_in(config, folder)?;
     let server =

@@ -1,10 +1,11 @@
 //! Everything that a gate needs to start, checked and with its files read.
 //!
-//! `schema` is the file's shape, `document` parses it and knows its lines, `resolve` checks it, and
-//! `kubeconfig` makes the same from a kubeconfig instead.
+//! `schema` is the file's shape, `document` parses it and knows its lines, `resolve` checks it, and `recipe`
+//! keeps it for reloads. `kubeconfig` makes the same from a kubeconfig instead.
 
 mod document;
 pub(crate) mod kubeconfig;
+mod recipe;
 mod replicas;
 mod resolve;
 mod schema;
@@ -16,16 +17,19 @@ use std::{
 };
 
 pub(crate) use document::Document;
+pub(crate) use recipe::{Listening, Part, Recipe};
 
 use crate::{
     identity::Authentication,
     kcp,
+    limits::{Limits, Stopping},
     migration::Settings,
     record::Log,
     replica,
     secret::Token,
     server::Endpoint,
     state::Topology,
+    sync::Swap,
     upstream::{Remote, Shard},
 };
 
@@ -42,7 +46,7 @@ pub struct Config {
     pub(crate) admin: Endpoint,
     /// `None` is one that the gate generates.
     pub(crate) admin_token: Option<Token>,
-    pub(crate) authentication: Authentication,
+    pub(crate) authentication: Swap<Authentication>,
     /// In the order of `topology`.
     pub(crate) shards: Vec<Shard>,
     pub(crate) topology: Topology,
@@ -58,6 +62,10 @@ pub struct Config {
     pub(crate) replica: Option<replica::Settings>,
     /// Of a gate of one process.
     pub(crate) state_dir: PathBuf,
+    pub(crate) limits: Limits,
+    pub(crate) stopping: Stopping,
+    /// `None` if it is not from a file.
+    pub(crate) recipe: Option<(Recipe, Listening)>,
 }
 
 impl Config {
@@ -67,8 +75,7 @@ impl Config {
     ///
     /// The message names the file, line and key at fault.
     pub fn load(path: impl AsRef<Path>) -> anyhow::Result<Self> {
-        let document = Document::read(path.as_ref())?;
-        resolve::resolve(&document, document.parse_version_1()?)
+        Recipe::load(path.as_ref())
     }
 }
 

@@ -32,12 +32,6 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Opt
         true => address.parse::<Origin>(),
         false => format!("{scheme}://{address}").parse(),
     });
-    let authorities = match (&section.peer_ca_file, &file.admin.cert_file) {
-        (Some(file), _) => Some(key.child("peerCAFile").read(file, Authorities::read)?),
-        (None, Some(own)) => Some(root.child("admin.certFile").read(own, Authorities::read)?),
-        (None, None) => None,
-    };
-    let is_host = |name: &str| Ok(ServerName::try_from(name).map(drop)?);
     Ok(Some(Settings {
         remote: match &section.kubeconfig {
             Some(file) => key.child("kubeconfig").read(file, Remote::new)?,
@@ -47,10 +41,24 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Opt
         namespace: checked("namespace", &section.namespace, check_gate_name)?,
         replica: checked("replica", &section.replica, check_replica_name)?,
         advertise: advertise.transpose().map_err(|cause| key.child("advertise").error(cause))?,
-        trust: Trust {
-            authorities,
-            server_name: checked("peerServerName", &section.peer_server_name, is_host)?,
-        },
+        trust: trust(root, file, section)?,
         keep_ended: section.keep_ended.unwrap_or(DEFAULT_KEEP_ENDED),
     }))
+}
+
+pub(super) fn trust(
+    root: &Key<'_>,
+    file: &schema::File,
+    section: &schema::Kubernetes,
+) -> anyhow::Result<Trust> {
+    let key = root.child("state.kubernetes");
+    let authorities = match (&section.peer_ca_file, &file.admin.cert_file) {
+        (Some(file), _) => Some(key.child("peerCAFile").read(file, Authorities::read)?),
+        (None, Some(own)) => Some(root.child("admin.certFile").read(own, Authorities::read)?),
+        (None, None) => None,
+    };
+    let server_name = section.peer_server_name.clone();
+    let is_host = server_name.as_deref().is_none_or(|name| ServerName::try_from(name).is_ok());
+    key.child("peerServerName").ensure(is_host, "not a host name")?;
+    Ok(Trust { authorities, server_name })
 }

@@ -4,13 +4,16 @@ use std::{
     collections::{BTreeMap, HashMap},
     fmt::Display,
     net::SocketAddr,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-use super::{Config, Document, replicas, schema};
+use rustls::ServerConfig;
+
+use super::{Config, Document, Listening, replicas, schema};
 use crate::{
     identity::{Authentication, FrontProxy, Trust},
     kcp,
+    limits::Limits,
     secret::Token,
     server::Endpoint,
     state::{DeclaredCluster, ShardId, ShardKind, Topology},
@@ -18,10 +21,9 @@ use crate::{
     upstream::{Access, Connector, Origin, Pool, Remote, Shard},
 };
 
-pub(super) fn resolve(document: &Document, file: schema::File) -> anyhow::Result<Config> {
-    let root = Key { document, name: String::new() };
-    let (lookups, kcp) = (lookups(&root, &file)?, follower(&root, &file)?);
-    let topology = Topology { has_lookup: !lookups.is_empty(), ..topology(&root, &file)? };
+pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Config, Listening)> {
+    let (lookups, kcp) = (lookups(root, file)?, follower(root, file)?);
+    let topology = Topology { has_lookup: !lookups.is_empty(), ..topology(root, file)? };
     let (trust, client_authorities) = trust(&root.child("authentication"), &file.authentication)?;
     let asserts = !client_authorities.is_empty();
     let (listen, admin) = (&file.listen, &file.admin);
@@ -38,31 +40,41 @@ pub(super) fn resolve(document: &Document, file: schema::File) -> anyhow::Result
             .item(index)
             .ensure(is_a_group, "name a group of authenticated users")?;
     }
-    let listen_files = (listen.cert_file.as_deref(), listen.key_file.as_deref());
-    let admin_files = (admin.cert_file.as_deref(), admin.key_file.as_deref());
+    for (key, duration) in file.limits.durations() {
+        root.child("limits").child(key).ensure(!duration.is_zero(), "give a time above zero")?;
+    }
+    root.child("shutdown.delay")
+        .ensure(file.shutdown.delay.is_none_or(|delay| delay <= file.shutdown.timeout / 2), {
+            "shutdown.timeout includes it, and must be at least twice as long"
+        })?;
+    let listening = Listening { pair: listen_pair(root, file)?, client_authorities };
     let shards = file.shards.iter().enumerate();
-    Ok(Config {
+    let config = Config {
         workers: file.workers.map(|workers| workers.get().into()),
-        listen: endpoint(&root.child("listen"), listen.address.0, listen_files, &client_authorities)?,
-        admin: endpoint(&root.child("admin"), admin.address.0, admin_files, &[])?,
+        listen: Endpoint { address: listen.address.0, tls: listening.tls()?.map(Into::into) },
+        admin: Endpoint { address: admin.address.0, tls: admin_tls(root, file)?.map(Into::into) },
         admin_token: admin
             .token_file
             .as_deref()
             .map(|f| root.child("admin.tokenFile").read(f, Token::read))
             .transpose()?,
-        authentication: Authentication::Relay(trust),
+        authentication: Authentication::Relay(trust).into(),
         shards: shards
-            .map(|(i, entry)| shard(&root.child("shards").item(i), entry, asserts))
+            .map(|(i, entry)| shard(&root.child("shards").item(i), entry, asserts, &file.limits))
             .collect::<Result<_, _>>()?,
         topology,
-        replica: replicas::resolve(&root, &file)?,
-        state_dir: document.path_to(file.state.dir()),
-        migration: file.migration,
+        replica: replicas::resolve(root, file)?,
+        state_dir: root.document.path_to(file.state.dir()),
+        migration: file.migration.clone(),
         faults: file.faults.enabled,
         log: None,
         lookups,
         kcp,
-    })
+        limits: file.limits,
+        stopping: file.shutdown,
+        recipe: None,
+    };
+    Ok((config, listening))
 }
 
 /// A place in the file, to blame.
@@ -71,12 +83,16 @@ pub(super) struct Key<'a> {
     name: String,
 }
 
-impl Key<'_> {
+impl<'a> Key<'a> {
+    pub(super) fn root(document: &'a Document) -> Self {
+        Self { document, name: String::new() }
+    }
+
     pub(super) fn child(&self, name: &str) -> Self {
         Self { document: self.document, name: format!("{}.{name}", self.name).trim_start_matches('.').into() }
     }
 
-    fn item(&self, index: usize) -> Self {
+    pub(super) fn item(&self, index: usize) -> Self {
         Self { document: self.document, name: format!("{}[{index}]", self.name) }
     }
 
@@ -102,30 +118,38 @@ impl Key<'_> {
     }
 }
 
-fn endpoint(
-    key: &Key<'_>,
-    address: SocketAddr,
-    files: (Option<&Path>, Option<&Path>),
-    client_authorities: &[Authorities],
-) -> anyhow::Result<Endpoint> {
-    let tls = match files {
-        (Some(cert_file), Some(key_file)) => {
-            Some(tls::server_config(key.key_pair(cert_file, key_file)?, client_authorities)?)
-        }
-        (None, None) if address.ip().is_loopback() => None,
-        (None, None) => {
-            let mend = "add certFile and keyFile (`shardgate certs` makes some), or listen on 127.0.0.1";
-            return Err(key
-                .child("address")
-                .error(format!("{address} is not loopback, so it needs TLS; {mend}")));
-        }
-        (Some(_), None) => return Err(key.child("certFile").error("a certFile needs a keyFile")),
-        (None, Some(_)) => return Err(key.child("keyFile").error("a keyFile needs a certFile")),
-    };
-    Ok(Endpoint { address, tls })
+pub(super) fn listen_pair(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<KeyPair>> {
+    let schema::Listen { address, cert_file, key_file } = &file.listen;
+    serving_pair(&root.child("listen"), address.0, (cert_file, key_file))
 }
 
-fn trust(key: &Key<'_>, section: &schema::Authentication) -> anyhow::Result<(Trust, Vec<Authorities>)> {
+pub(super) fn admin_tls(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<ServerConfig>> {
+    let schema::Admin { address, cert_file, key_file, .. } = &file.admin;
+    let pair = serving_pair(&root.child("admin"), address.0, (cert_file, key_file))?;
+    pair.map(|pair| tls::server_config(pair, &[])).transpose()
+}
+
+fn serving_pair(
+    key: &Key<'_>,
+    address: SocketAddr,
+    files: (&Option<PathBuf>, &Option<PathBuf>),
+) -> anyhow::Result<Option<KeyPair>> {
+    match files {
+        (Some(cert_file), Some(key_file)) => key.key_pair(cert_file, key_file).map(Some),
+        (None, None) if address.ip().is_loopback() => Ok(None),
+        (None, None) => {
+            let mend = "add certFile and keyFile (`shardgate certs` makes some), or listen on 127.0.0.1";
+            Err(key.child("address").error(format!("{address} is not loopback, so it needs TLS; {mend}")))
+        }
+        (Some(_), None) => Err(key.child("certFile").error("a certFile needs a keyFile")),
+        (None, Some(_)) => Err(key.child("keyFile").error("a keyFile needs a certFile")),
+    }
+}
+
+pub(super) fn trust(
+    key: &Key<'_>,
+    section: &schema::Authentication,
+) -> anyhow::Result<(Trust, Vec<Authorities>)> {
     let mut all = Vec::new();
     let mut verifier = |name: &str, file: &Path| {
         let authorities = key.child(name).read(file, Authorities::read)?;
@@ -148,7 +172,12 @@ fn trust(key: &Key<'_>, section: &schema::Authentication) -> anyhow::Result<(Tru
 }
 
 /// `asserts` says whether the gate accepts identities that only `proxyClient` can pass on.
-fn shard(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> anyhow::Result<Shard> {
+pub(super) fn shard(
+    key: &Key<'_>,
+    entry: &schema::Shard,
+    asserts: bool,
+    limits: &Limits,
+) -> anyhow::Result<Shard> {
     let origin: Origin = entry.url.parse().map_err(|cause| key.child("url").error(cause))?;
     key.child("url").ensure(entry.kind == ShardKind::Kubernetes || !origin.has_base_path(), {
         "a kcp shard's URL has no path, because the gate sends /clusters/<name> itself"
@@ -166,7 +195,9 @@ fn shard(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> anyhow::Result<
     let pool = |pair: Option<KeyPair>| {
         let tls = || tls::client_config(trusted.clone(), pair);
         let connector = Connector::new(origin.clone(), entry.server_name.as_deref(), tls);
-        connector.map(|connector| Box::new(Pool::new(connector))).map_err(|cause| key.error(cause))
+        connector
+            .map(|connector| Box::new(Pool::new(connector).pinging_every(limits.ping_interval)))
+            .map_err(|cause| key.error(cause))
     };
     let asserting = match &entry.proxy_client {
         Some(files) => {
@@ -175,7 +206,7 @@ fn shard(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> anyhow::Result<
         None => None,
     };
     let access = Access::Relay { plain: pool(None)?, asserting };
-    Ok(Shard::new(entry.name.clone(), entry.kind, origin, access))
+    Ok(Shard::new(entry.name.clone(), entry.kind, origin, access, *limits))
 }
 
 fn lookups(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Vec<Remote>> {

@@ -12,6 +12,7 @@ use serde::{Deserialize, Deserializer};
 use super::DEFAULT_ADMIN_ADDRESS;
 use crate::{
     api::{ClusterName, ShardName, WorkspacePath},
+    limits::{Limits, Stopping},
     migration::Settings,
     state::ShardKind,
 };
@@ -38,9 +39,13 @@ pub(super) struct File {
     #[serde(default, deserialize_with = "or_default")]
     pub(super) state: State,
     pub(super) kcp: Option<Kcp>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub(super) limits: Limits,
+    #[serde(default, deserialize_with = "or_default")]
+    pub(super) shutdown: Stopping,
 }
 
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Kcp {
     pub(super) kubeconfig: PathBuf,
@@ -52,7 +57,7 @@ fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(section:
     Ok(Option::deserialize(section)?.unwrap_or_default())
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(super) struct Address(pub(super) SocketAddr);
 
@@ -105,7 +110,7 @@ pub(super) struct RequestHeader {
     pub(super) allowed_names: Vec<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Shard {
     pub(super) name: ShardName,
@@ -118,7 +123,7 @@ pub(super) struct Shard {
     pub(super) lookup_kubeconfig: Option<PathBuf>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct KeyPair {
     pub(super) cert_file: PathBuf,
@@ -134,13 +139,13 @@ pub(super) struct Cluster {
     pub(super) paths: Vec<WorkspacePath>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Faults {
     pub(super) enabled: bool,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct State {
     pub(super) dir: Option<PathBuf>,
@@ -159,7 +164,7 @@ impl State {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Kubernetes {
     pub(super) kubeconfig: Option<PathBuf>,

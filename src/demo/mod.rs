@@ -23,7 +23,7 @@ use crate::{
     },
     config::{AdminAccess, kubeconfig},
     files,
-    server::{Endpoint, Listener, Shutdown},
+    server::{Audience, Crowd, Endpoint, Listener, Shutdown},
 };
 
 const ORIGIN_COUNTER: u64 = 9000;
@@ -98,7 +98,8 @@ pub(crate) async fn run(exit: bool, print: Print) -> anyhow::Result<()> {
 fn serve(shard: &DemoShard) -> anyhow::Result<String> {
     let listener = Listener::bind(Endpoint { address: (Ipv4Addr::LOCALHOST, 0).into(), tls: None })?;
     let url = listener.url();
-    listener.spawn(shard.service(), &Shutdown::default());
+    let crowd = Crowd::new(Audience::Operators, Default::default(), Default::default());
+    listener.spawn(shard.service(), crowd, &Shutdown::default());
     Ok(url)
 }
 

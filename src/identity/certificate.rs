@@ -94,7 +94,13 @@ impl Trust {
             (Some(Err(cause)), _) | (None, Some(Err(cause))) => return Err(cause),
             (None, None) => None,
         };
-        Ok(Standing { is_front_proxy, user, not_after: parsed.validity().not_after.timestamp() })
+        // One that has already expired cannot be part of the chain that was accepted.
+        let issuers =
+            intermediates.iter().filter_map(|der| parse_x509_certificate(der).ok().map(|(_, issuer)| issuer));
+        let ends =
+            issuers.filter(|issuer| issuer.validity().is_valid()).map(|issuer| issuer.validity().not_after);
+        let not_after = ends.fold(parsed.validity().not_after, Ord::min).timestamp();
+        Ok(Standing { is_front_proxy, user, not_after })
     }
 }
 

@@ -20,6 +20,7 @@ use crate::{
     message::{Answer, Request, handler, reject},
     secret::{Token, sha256},
     server::Peer,
+    sync::Swap,
 };
 
 /// What vouches for a request. Left in its extensions, and decides which connections may carry it.
@@ -45,14 +46,14 @@ pub(crate) enum Authentication {
 #[derive(Clone)]
 pub(crate) struct Identity<S> {
     pub(crate) inner: S,
-    pub(crate) authentication: Arc<Authentication>,
+    pub(crate) authentication: Swap<Authentication>,
 }
 
 handler! {
     Identity<S>, Either<Ready<Answer>, S::Future>,
 
     fn call(&mut self, mut request: Request) -> Self::Future {
-        let caller = match &*self.authentication {
+        let caller = match &**self.authentication.peek() {
             Authentication::Lend(token) => admit_borrower(token, request.headers_mut()),
             Authentication::Relay(trust) => {
                 let peer = request.extensions().get::<Arc<Peer>>().cloned();

@@ -40,7 +40,6 @@ type Seen = (String, Option<(ClusterName, Observed)>);
 pub(crate) struct Follower {
     pub(crate) health: Arc<Health>,
     view: Arc<Mutex<View>>,
-    fence: Duration,
 }
 
 impl Follower {
@@ -48,7 +47,6 @@ impl Follower {
     pub(crate) fn spawn(
         settings: Settings,
         coordinator: Arc<Coordinator>,
-        fence: Duration,
         stop: CancellationToken,
     ) -> Arc<Self> {
         let resource = object::resource(settings.identity_hash.as_deref());
@@ -57,10 +55,10 @@ impl Follower {
         let shared = view.clone();
         let health = Health::supervise("cannot follow kcp's migrations", stop, move |health| {
             let read = |seen: DynamicObject| (object::uid(&seen).unwrap_or_default(), object::read(&seen));
-            let attempt = Attempt::new(coordinator.clone(), shared.clone(), fence, health);
+            let attempt = Attempt::new(coordinator.clone(), shared.clone(), health);
             Feed { api: api.clone(), selection: ListParams::default(), read }.run(|news| attempt.follow(news))
         });
-        Arc::new(Self { health, view, fence })
+        Arc::new(Self { health, view })
     }
 
     pub(crate) fn objects(&self) -> usize {
@@ -68,9 +66,9 @@ impl Follower {
     }
 
     /// Whether, without the cluster's record, an object might finish a second time.
-    pub(crate) fn needs_record_of(&self, cluster: &ClusterName, now: Timestamp) -> bool {
+    pub(crate) fn needs_record_of(&self, cluster: &ClusterName, fence: Duration, now: Timestamp) -> bool {
         !self.health.report().has_synced()
-            || lock(&self.view).of(cluster).any(|object| object.progress.needs_fence(self.fence, now))
+            || lock(&self.view).of(cluster).any(|object| object.progress.needs_fence(fence, now))
     }
 }
 
@@ -78,7 +76,6 @@ impl Follower {
 struct Attempt {
     coordinator: Arc<Coordinator>,
     view: Arc<Mutex<View>>,
-    fence: Duration,
     health: Arc<Health>,
     vantage: Vantage,
     /// A revision of the state, and a moment by which it had been made.
@@ -91,24 +88,10 @@ struct Attempt {
 
 impl Attempt {
     /// Before the list.
-    fn new(
-        coordinator: Arc<Coordinator>,
-        view: Arc<Mutex<View>>,
-        fence: Duration,
-        health: Arc<Health>,
-    ) -> Self {
+    fn new(coordinator: Arc<Coordinator>, view: Arc<Mutex<View>>, health: Arc<Health>) -> Self {
         let revision = coordinator.revision();
         let (vantage, noted) = (Vantage { version: None, later_than: revision }, (revision, Instant::now()));
-        Self {
-            coordinator,
-            view,
-            fence,
-            health,
-            vantage,
-            noted,
-            doubted: BTreeSet::new(),
-            commands: Vec::new(),
-        }
+        Self { coordinator, view, health, vantage, noted, doubted: BTreeSet::new(), commands: Vec::new() }
     }
 
     async fn follow(mut self, mut feed: Receiver<News<Seen>>) -> anyhow::Result<()> {
@@ -205,11 +188,12 @@ impl Attempt {
         let (moving, others): (Vec<_>, Vec<_>) = clusters
             .into_iter()
             .partition(|cluster| view.of(cluster).any(|object| object.progress == Progress::UnderWay));
+        let fence = self.coordinator.snapshot().setup.settings.fence;
         let vantage = self.coordinator.roster().map(|_| self.vantage);
         self.commands.extend(moving.into_iter().chain(others).map(|cluster| Command {
             action: Action::Follow(Sighting {
                 objects: view.of(&cluster).cloned().collect(),
-                fence: self.fence,
+                fence,
                 vantage,
             }),
             cluster: cluster.into(),

@@ -9,9 +9,8 @@ use http::{HeaderMap, Method, StatusCode};
 use jiff::Timestamp;
 
 use super::{
-    Coordinator, Lookup, Settings,
-    bypass::Bypass,
-    fence::{self, Fence, Ledger},
+    Coordinator, InForce, Setup,
+    fence::{self, Ledger},
     gaps::Gaps,
     gate::{self, Verdict},
     hold::Lobby,
@@ -22,19 +21,15 @@ use crate::{
     identity::Caller,
     message::{Decision, Response, in_stream_response, status_response},
     peers::Peers,
-    state::{Location, Migration, Snapshot},
+    state::{Location, Migration},
     traffic::{Kind, Ticket},
-    upstream::{Route, Shards},
+    upstream::Route,
 };
 
 pub(crate) struct Admission {
     pub(crate) coordinator: Arc<Coordinator>,
-    pub(crate) settings: Settings,
-    pub(crate) fence: Fence,
     pub(crate) gaps: Gaps,
     pub(super) lobby: Lobby,
-    bypass: Bypass,
-    lookup: Option<Lookup>,
     peers: Option<Arc<Peers>>,
 }
 
@@ -60,57 +55,19 @@ pub(super) struct Pass {
     pub(super) decision: Decision,
 }
 
-/// A request, and the revision of the state that it is judged by.
+/// A request, and what it is judged by.
 struct Case<'a> {
     /// With its name in place of a path that was looked up.
     scope: &'a Scope,
     info: &'a RequestInfo,
     method: &'a Method,
     request: &'a HeaderMap,
-    revision: u64,
+    in_force: &'a InForce,
 }
 
 impl Admission {
-    pub(crate) fn new(
-        coordinator: Arc<Coordinator>,
-        settings: Settings,
-        shards: Shards,
-        lookup: Option<Lookup>,
-        peers: Option<Arc<Peers>>,
-    ) -> Self {
-        Self {
-            coordinator,
-            fence: Fence::new((settings.fence_memory_mib.get() as usize) << 20),
-            gaps: Gaps::default(),
-            lobby: Lobby::new(settings.max_held),
-            bypass: Bypass::new(settings.bypass_groups.clone(), shards),
-            lookup,
-            peers,
-            settings,
-        }
-    }
-
-    /// The name behind a workspace path that only a shard knows. What is `lasting` would keep a stale answer
-    /// for its whole life, so it gets a fresh one.
-    pub(crate) async fn look_up(&self, path: &WorkspacePath, lasting: bool) -> Option<WorkspacePath> {
-        let lookup = self.lookup.as_ref().filter(|_| self.coordinator.snapshot().resolve(path).is_none())?;
-        Box::pin(lookup.resolve(path, lasting.then(Instant::now))).await.map(Into::into)
-    }
-
-    /// A path that could be any cluster's may not pass while any is closed or fenced.
-    fn refuse_unresolved(&self, scope: &Scope, snapshot: &Snapshot) -> Option<Outcome> {
-        let (Scope::Cluster(path), Some(_)) = (scope, &self.lookup) else { return None };
-        let now = Timestamp::now();
-        let is_guarded =
-            |m: &Arc<Migration>| m.phase.is_closed() || self.settings.fenced_until(m, now).is_some();
-        snapshot.state.migrations.values().any(is_guarded).then(|| {
-            let message = format!(
-                "the gate cannot tell which cluster the workspace path \"{path}\" names, and a cluster is being or has \
-                 just been migrated; check the path, or use the cluster's name"
-            );
-            let status = Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(self.settings.retry_after);
-            Outcome::Answer(Decision::Refused, status_response(&status))
-        })
+    pub(crate) fn new(coordinator: Arc<Coordinator>, peers: Option<Arc<Peers>>) -> Self {
+        Self { coordinator, gaps: Gaps::default(), lobby: Lobby::new(), peers }
     }
 
     pub(super) async fn admit(
@@ -121,14 +78,16 @@ impl Admission {
         request: &HeaderMap,
     ) -> Outcome {
         let Classified { address, info } = classified;
-        let looked_up = match &address.scope {
-            Scope::Cluster(path) => self.look_up(path, info.is_long_running()).await.map(Scope::Cluster),
-            _ => None,
-        };
+        let (mut in_force, mut looked_up) = (self.coordinator.snapshot(), None);
+        if let Scope::Cluster(path) = &address.scope
+            && in_force.setup.lookup.is_some()
+        {
+            looked_up = in_force.look_up(path, info.is_long_running()).await.map(Scope::Cluster);
+            in_force = self.coordinator.snapshot();
+        }
         let scope = looked_up.as_ref().unwrap_or(&address.scope);
         loop {
-            let snapshot = self.coordinator.snapshot();
-            let location = match snapshot.locate(scope) {
+            let location = match in_force.locate(scope) {
                 Ok(location) => location,
                 Err(error) => {
                     let response = status_response(&Status::new(StatusCode::NOT_FOUND, error));
@@ -136,14 +95,14 @@ impl Admission {
                 }
             };
             if location.cluster.is_none() {
-                if let Some(refusal) = self.refuse_unresolved(scope, &snapshot) {
+                if let Some(refusal) = refuse_unresolved(scope, &in_force) {
                     return refusal;
                 }
                 self.gaps.note(scope, info);
             }
-            let case = Case { scope, info, method, request, revision: snapshot.state.revision };
+            let case = Case { scope, info, method, request, in_force: &in_force };
             let outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
-                Some(closed) if !self.bypass.allows(caller, request, location.shard).await => {
+                Some(closed) if !in_force.setup.bypass.allows(caller, request, location.shard).await => {
                     self.stop(&case, closed)
                 }
                 Some(_) => self.pass(&case, location, Decision::Bypassed).await,
@@ -156,21 +115,23 @@ impl Admission {
             // A change publishes its snapshot and then looks for tickets; a request takes its ticket and then
             // looks at the snapshot. One of the two always sees the other, so admitting a write and counting
             // it are one step.
-            if self.coordinator.revision() == case.revision {
+            if self.coordinator.is_in_force(&in_force) {
                 return outcome;
             }
+            in_force = self.coordinator.snapshot();
         }
     }
 
     /// At a closed gate.
     fn stop(&self, case: &Case<'_>, closed: &Migration) -> Outcome {
-        let limit = self.settings.hold_of(closed);
-        match gate::decide(case.info, self.settings.watch_expiry) {
+        let settings = &case.in_force.setup.settings;
+        let limit = settings.hold_of(closed);
+        match gate::decide(case.info, settings.watch_expiry) {
             Verdict::Refuse if !limit.is_zero() => {
                 Outcome::Hold { ticket: self.register(case, Kind::Held), limit }
             }
             verdict => {
-                let (decision, response) = verdict.respond(case.request, &self.settings);
+                let (decision, response) = verdict.respond(case.request, settings);
                 Outcome::Answer(decision, response)
             }
         }
@@ -179,7 +140,11 @@ impl Admission {
     /// Through the gate, unless the fence stops it.
     async fn pass(&self, case: &Case<'_>, location: Location<'_>, decision: Decision) -> Outcome {
         let (info, request) = (case.info, case.request);
-        let ledger = location.migration.and_then(|migration| self.ledger(migration, info, request));
+        let Setup { settings, fence, shards, .. } = &*case.in_force.setup;
+        let fenced = location
+            .migration
+            .filter(|migration| settings.fenced_until(migration, Timestamp::now()).is_some());
+        let ledger = fenced.and_then(|migration| fence.ledger(migration.revision, info, request));
         if let Some(ledger) = &ledger
             && !ledger.admits(info.continue_token.as_deref(), self.peers.as_deref()).await
         {
@@ -197,16 +162,38 @@ impl Admission {
         let kind = if info.verb == Verb::Watch { Kind::Watch } else { Kind::Stream };
         let stream = (info.is_long_running() || headers::is_upgrade(request))
             .then(|| Arc::new(self.register(case, kind)));
-        let route = Route { shard: location.shard, cluster: location.cluster, tunnel: None };
+        // A pod behind a proxy URL may be slow, and so may the dump of a cluster.
+        let is_patient = decision == Decision::Bypassed || (info.is_long_running() && kind != Kind::Watch);
+        let Location { shard, cluster, .. } = location;
+        let route = Route { shards: shards.clone(), shard, cluster, is_patient, tunnel: None };
         Outcome::Pass(Box::new(Pass { route, write, stream, ledger, decision }))
     }
 
     fn register(&self, case: &Case<'_>, kind: Kind) -> Ticket {
-        self.coordinator.traffic.register(case.scope.clone(), kind, case.revision)
+        self.coordinator.traffic.register(case.scope.clone(), kind, case.in_force.state.revision)
     }
+}
 
-    fn ledger(&self, migration: &Migration, info: &RequestInfo, request: &HeaderMap) -> Option<Ledger> {
-        self.settings.fenced_until(migration, Timestamp::now())?;
-        self.fence.ledger(migration.revision, info, request)
+impl InForce {
+    /// The name behind a workspace path that only a shard knows. What is `lasting` would keep a stale answer
+    /// for its whole life, so it gets a fresh one.
+    pub(crate) async fn look_up(&self, path: &WorkspacePath, lasting: bool) -> Option<WorkspacePath> {
+        let lookup = self.setup.lookup.as_ref().filter(|_| self.resolve(path).is_none())?;
+        lookup.resolve(path, lasting.then(Instant::now)).await.map(Into::into)
     }
+}
+
+/// A path that could be any cluster's may not pass while any is closed or fenced.
+fn refuse_unresolved(scope: &Scope, in_force: &InForce) -> Option<Outcome> {
+    let (settings, now) = (&in_force.setup.settings, Timestamp::now());
+    let is_guarded = |m: &Arc<Migration>| m.phase.is_closed() || settings.fenced_until(m, now).is_some();
+    (in_force.is_in_doubt(scope) && in_force.state.migrations.values().any(is_guarded)).then(|| {
+        let message = format!(
+            "the gate cannot tell which cluster the workspace path \"{}\" names, and a cluster is being or has just \
+             been migrated; check the path, or use the cluster's name",
+            scope.as_str()
+        );
+        let status = Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(settings.retry_after);
+        Outcome::Answer(Decision::Refused, status_response(&status))
+    })
 }

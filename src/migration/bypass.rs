@@ -3,23 +3,17 @@
 //! Only a shard knows whom a token stands for, and who may impersonate whom. The gate asks it with a
 //! SelfSubjectReview that carries the caller's own credential, and so needs no privilege of its own.
 
-use std::{
-    convert::Infallible,
-    num::NonZeroU32,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
-use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use http::{
     HeaderMap, HeaderValue, Method, StatusCode, Uri,
     header::{ACCEPT, CONTENT_TYPE, USER_AGENT},
 };
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
-use quick_cache::sync::Cache;
-use tokio::{sync::Mutex, time::timeout};
+use tokio::time::timeout;
 use tracing::warn;
 
+use super::answers::Answers;
 use crate::{
     identity::{Caller, Credential, Fingerprint},
     message::{Body, BoxError, Request, read_body},
@@ -29,7 +23,6 @@ use crate::{
 };
 
 const MAX_CREDENTIALS: usize = 10_000;
-const REVIEWS_PER_SECOND: NonZeroU32 = NonZeroU32::new(200).unwrap();
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_REVIEW_BYTES: usize = 2 << 20;
 /// How long a shard's answer stands. The shard still checks the credential on every forwarded request.
@@ -37,27 +30,16 @@ const ANSWER_LIFETIME: Duration = Duration::from_secs(10);
 /// How long the lack of one stands.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
-struct Membership {
-    is_member: bool,
-    /// Once a member, its reviews are outside the rate limit, so that strangers cannot crowd it out.
-    was_member: bool,
-    valid_until: Option<Instant>,
-}
-
 pub(super) struct Bypass {
     groups: Vec<String>,
     shards: Shards,
-    /// Holding an entry's lock is the right to review that credential.
-    known: Cache<(ShardId, Fingerprint), Arc<Mutex<Membership>>>,
+    members: Answers<(ShardId, Fingerprint), ()>,
     complaints: Throttle,
-    limiter: DefaultDirectRateLimiter,
 }
 
 impl Bypass {
     pub(super) fn new(groups: Vec<String>, shards: Shards) -> Self {
-        let limiter = RateLimiter::direct(Quota::per_second(REVIEWS_PER_SECOND));
-        Self { groups, shards, known: Cache::new(MAX_CREDENTIALS), complaints: Throttle::default(), limiter }
+        Self { groups, shards, members: Answers::new(MAX_CREDENTIALS), complaints: Throttle::default() }
     }
 
     /// No answer means no bypass.
@@ -70,28 +52,22 @@ impl Bypass {
         }
         let credential = Credential::of(request);
         let key = (shard, credential.fingerprint());
-        let Ok(entry) = self.known.get_or_insert_with(&key, || Ok::<_, Infallible>(Arc::default()));
-        let mut membership = entry.lock().await;
-        if membership.valid_until.is_some_and(|until| Instant::now() < until) {
-            return membership.is_member;
-        }
-        if !membership.was_member && self.limiter.check().is_err() {
-            return false;
-        }
-        let shard = &self.shards[shard.0];
-        let reviewed = Box::pin(timeout(REVIEW_TIMEOUT, review(shard, caller, credential))).await;
-        let (is_member, lifetime) = match reviewed.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-            Ok(groups) => (self.includes(groups.iter().map(String::as_bytes)), ANSWER_LIFETIME),
+        self.members.get(&key, None, || self.ask(&self.shards[shard.0], caller, credential)).await.is_some()
+    }
+
+    async fn ask(&self, shard: &Shard, caller: Caller, credential: Credential) -> (Option<()>, Duration) {
+        match timeout(REVIEW_TIMEOUT, review(shard, caller, credential))
+            .await
+            .unwrap_or_else(|late| Err(late.into()))
+        {
+            Ok(groups) => (self.includes(groups.iter().map(String::as_bytes)).then_some(()), ANSWER_LIFETIME),
             Err(error) => {
                 if self.complaints.is_due() {
                     warn!(shard = %shard.name, %error, "identity reviews fail, so their callers do not bypass");
                 }
-                (false, FAILURE_LIFETIME)
+                (None, FAILURE_LIFETIME)
             }
-        };
-        let was_member = membership.was_member || is_member;
-        *membership = Membership { is_member, was_member, valid_until: Some(Instant::now() + lifetime) };
-        is_member
+        }
     }
 
     fn includes<'a>(&self, groups: impl IntoIterator<Item = &'a [u8]>) -> bool {

@@ -14,7 +14,10 @@ use tokio::{
 };
 use tracing::info;
 
-use super::commit::{Job, Writer};
+use super::{
+    InForce, Setup,
+    commit::{Job, Writer},
+};
 use crate::{
     api::ClusterName,
     duration,
@@ -94,7 +97,7 @@ pub(crate) struct Progress {
 }
 
 pub(crate) struct Coordinator {
-    pub(super) snapshot: ArcSwap<Snapshot>,
+    pub(super) in_force: ArcSwap<InForce>,
     pub(super) writer: tokio::sync::Mutex<Writer>,
     pub(super) queue: Mutex<VecDeque<Job>>,
     pub(super) places: Arc<Semaphore>,
@@ -108,12 +111,13 @@ pub(crate) struct Coordinator {
 
 impl Coordinator {
     /// For a gate of one process.
-    pub(crate) fn alone(topology: Topology, folder: Folder) -> anyhow::Result<Arc<Self>> {
-        Self::start(topology, folder.load()?, Store::Folder(Arc::new(folder)), None)
+    pub(crate) fn alone(topology: Topology, setup: Arc<Setup>, folder: Folder) -> anyhow::Result<Arc<Self>> {
+        Self::start(topology, setup, folder.load()?, Store::Folder(Arc::new(folder)), None)
     }
 
     pub(crate) fn start(
         topology: Topology,
+        setup: Arc<Setup>,
         state: State,
         store: Store,
         roster: Option<Arc<Roster>>,
@@ -121,7 +125,10 @@ impl Coordinator {
         let progress =
             Progress { revision: state.revision, topology: topology.fingerprint(), ..Progress::default() };
         let this = Arc::new(Self {
-            snapshot: ArcSwap::from_pointee(Snapshot::new(Arc::new(topology), state)?),
+            in_force: ArcSwap::from_pointee(InForce {
+                snapshot: Snapshot::new(Arc::new(topology), state)?,
+                setup,
+            }),
             writer: Writer { store, refreshed: Instant::now() }.into(),
             queue: Mutex::default(),
             places: Arc::new(Semaphore::new(MAX_QUEUED_COMMANDS)),
@@ -148,12 +155,20 @@ impl Coordinator {
         Ok(this)
     }
 
-    pub(crate) fn snapshot(&self) -> Arc<Snapshot> {
-        self.snapshot.load_full()
+    pub(crate) fn snapshot(&self) -> Arc<InForce> {
+        self.in_force.load_full()
+    }
+
+    pub(super) fn is_in_force(&self, snapshot: &Arc<InForce>) -> bool {
+        Arc::ptr_eq(&self.in_force.load(), snapshot)
+    }
+
+    pub(crate) fn routes_by_token(&self) -> bool {
+        self.in_force.load().topology.routes_by_token()
     }
 
     pub(crate) fn revision(&self) -> u64 {
-        self.snapshot.load().state.revision
+        self.in_force.load().state.revision
     }
 
     pub(crate) fn topology(&self) -> String {

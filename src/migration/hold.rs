@@ -1,12 +1,18 @@
 //! Hold: a request that would get 503 waits for its cluster to reopen, its body unread.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::Version;
 use http_body::Body as _;
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit},
+    sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, sleep, timeout, timeout_at},
 };
 
@@ -28,22 +34,21 @@ const DEPARTURE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Room for held requests.
 pub(crate) struct Lobby {
-    seats: Semaphore,
+    seated: AtomicUsize,
     body_bytes: Arc<Semaphore>,
 }
 
 impl Lobby {
-    pub(crate) fn new(max_held: u32) -> Self {
-        Self {
-            seats: Semaphore::new(max_held as usize),
-            body_bytes: Arc::new(Semaphore::new(BODY_BUDGET_BYTES)),
-        }
+    pub(crate) fn new() -> Self {
+        Self { seated: AtomicUsize::new(0), body_bytes: Arc::new(Semaphore::new(BODY_BUDGET_BYTES)) }
     }
 
     /// `None` if it is full.
-    pub(super) fn enter(&self, limit: Duration) -> Option<Seat<'_>> {
-        let permit = self.seats.try_acquire().ok()?;
-        Some(Seat { lobby: self, deadline: Instant::now() + limit, has_read_body: false, _permit: permit })
+    pub(super) fn enter(&self, seats: u32, limit: Duration) -> Option<Seat<'_>> {
+        self.seated
+            .fetch_update(Relaxed, Relaxed, |seated| (seated < seats as usize).then_some(seated + 1))
+            .ok()?;
+        Some(Seat { lobby: self, deadline: Instant::now() + limit, has_read_body: false })
     }
 }
 
@@ -52,7 +57,12 @@ pub(super) struct Seat<'a> {
     lobby: &'a Lobby,
     deadline: Instant,
     has_read_body: bool,
-    _permit: SemaphorePermit<'a>,
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        self.lobby.seated.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Seat<'_> {

@@ -56,12 +56,13 @@ async fn handle(admission: &Admission, mut request: Request, inner: impl Handler
                 return forward(request, inner, pass).await;
             }
             Outcome::Hold { ticket, limit } => {
-                seat = seat.or_else(|| admission.lobby.enter(limit));
+                let setup = admission.coordinator.snapshot().setup.clone();
+                seat = seat.or_else(|| admission.lobby.enter(setup.settings.max_held, limit));
                 let Some(seat) = &mut seat else {
-                    break Verdict::Refuse.respond(request.headers(), &admission.settings);
+                    break Verdict::Refuse.respond(request.headers(), &setup.settings);
                 };
                 if !Box::pin(seat.wait(ticket, &mut request)).await {
-                    break Verdict::Refuse.respond(request.headers(), &admission.settings);
+                    break Verdict::Refuse.respond(request.headers(), &setup.settings);
                 }
             }
         }
@@ -113,10 +114,11 @@ async fn open_stream(
     ticket: Arc<Ticket>,
     watch_encoding: Option<Encoding>,
 ) -> Response {
+    let mut answered = std::pin::pin!(answered);
     let ending = tokio::select! {
         biased;
         // First, so that nothing here takes the ticket's waker from a tunnel that has just started.
-        response = answered => return stream::track(response, ticket),
+        response = &mut answered => return stream::track(response, ticket),
         ending = ticket.ending() => ending,
     };
     let message = match (ending, watch_encoding) {
@@ -124,7 +126,9 @@ async fn open_stream(
             return Decision::Expired.mark(event_response(encoding, &gate::expired()));
         }
         (Ending::Changed, None) => "the logical cluster is being migrated, so the gate gave up the request",
-        (Ending::Shutdown, _) => "the gate is shutting down, so it gave up the request",
+        // It ends cleanly as soon as it has begun.
+        (Ending::Shutdown, Some(_)) => return stream::track(answered.await, ticket),
+        (Ending::Shutdown, None) => "the gate is shutting down, so it gave up the request",
     };
     // No `Retry-After`: the shard may have acted on it.
     Decision::Refused.mark(status_response(&Status::new(StatusCode::SERVICE_UNAVAILABLE, message)))

@@ -4,6 +4,7 @@
 //! applies `lookup`, `gate`, `bypass` and `fence`, and `layer` carries the outcome out, through `hold` and `stream`.
 
 mod admission;
+mod answers;
 mod barrier;
 mod batch;
 mod bypass;
@@ -20,6 +21,7 @@ mod lookup;
 mod model;
 mod publish;
 mod settings;
+mod setup;
 mod stream;
 
 pub(crate) use admission::Admission;
@@ -30,3 +32,4 @@ pub(crate) use layer::MigrationGate;
 pub(crate) use lookup::Lookup;
 use settings::WatchExpiry;
 pub(crate) use settings::{KCP_BYPASS_GROUP, Settings};
+pub(crate) use setup::{InForce, Setup};

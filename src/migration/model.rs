@@ -22,7 +22,7 @@ use tokio::{
 };
 use tower::ServiceExt;
 
-use super::{Admission, Coordinator, MigrationGate, Settings};
+use super::{Admission, Coordinator, MigrationGate, Settings, Setup};
 use crate::{
     classify::Classify,
     identity::Caller,
@@ -207,15 +207,11 @@ struct System {
 
 impl System {
     fn start(dir: &Path) -> Self {
-        let coordinator =
-            Coordinator::alone(Topology::example(ShardKind::Kcp), Folder::open(dir).unwrap()).unwrap();
         let (hold, max_held) = (FOR_EVER, MAX_HELD as u32);
         let settings = Settings { bypass_groups: Vec::new(), hold, max_held, ..Settings::default() };
-        Self {
-            admission: Arc::new(Admission::new(coordinator, settings, [].into(), None, None)),
-            requests: Vec::new(),
-            starting: None,
-        }
+        let (topology, setup) = (Topology::example(ShardKind::Kcp), Setup::new(settings, [].into(), None));
+        let coordinator = Coordinator::alone(topology, setup.into(), Folder::open(dir).unwrap()).unwrap();
+        Self { admission: Arc::new(Admission::new(coordinator, None)), requests: Vec::new(), starting: None }
     }
 
     fn send(&mut self, caller: u8, ask: Ask) {
@@ -241,7 +237,7 @@ impl System {
         });
         let stack = Classify {
             inner: MigrationGate { inner: shard, admission: self.admission.clone() },
-            read_claim: false,
+            coordinator: self.admission.coordinator.clone(),
         };
         let response = stack.oneshot(request.unwrap()).boxed();
         ends.lock().unwrap().client = Some(tokio::spawn(async move {

@@ -3,9 +3,10 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use tokio::time::interval;
 use tracing::info;
 
-use super::Coordinator;
+use super::{Coordinator, InForce};
 use crate::{
     api::ClusterName,
     state::{Migration, Owner, Phase, Snapshot},
@@ -14,12 +15,14 @@ use crate::{
 
 /// How long a watch has to reach the end of its event before it is cut.
 const END_GRACE: Duration = Duration::from_secs(1);
+/// Between watches that end for a shutdown, while there are few.
+const SPREAD_STEP: Duration = Duration::from_millis(20);
 
 impl Coordinator {
     /// Returns how many streams it ended, for each cluster that changed.
     pub(super) fn publish(self: &Arc<Self>, after: Snapshot) -> HashMap<ClusterName, usize> {
-        let after = Arc::new(after);
-        let before = self.snapshot.swap(after.clone());
+        let after = Arc::new(InForce { snapshot: after, setup: self.snapshot().setup.clone() });
+        let before = self.in_force.swap(after.clone());
         let (old, new) = (&before.state.migrations, &after.state.migrations);
         let changed = new.values().filter(|record| record.revision > before.state.revision);
         // Only a replica that was not waited for sees a closed cluster's record go.
@@ -61,6 +64,24 @@ impl Coordinator {
         ended
     }
 
+    /// Ends the watches within `spread`, so that their clients do not all come back at once, and then each later
+    /// one. It never returns.
+    pub(crate) async fn end_watches_over(&self, spread: Duration) {
+        let (steps, mut tick) =
+            ((spread.div_duration_f64(SPREAD_STEP) as usize).max(1), interval(SPREAD_STEP));
+        let mut is_first = true;
+        loop {
+            let mut watches = self.traffic.find(|entry| entry.kind == Kind::Watch && entry.is_live());
+            fastrand::shuffle(&mut watches);
+            let steps = if std::mem::take(&mut is_first) { steps } else { 1 };
+            for some in watches.chunks(watches.len().div_ceil(steps).max(1)) {
+                end(some.into(), Ending::Shutdown);
+                tick.tick().await;
+            }
+            tick.tick().await;
+        }
+    }
+
     /// Ends every stream, and refuses every held request.
     pub(crate) fn shut_down(&self) {
         end(self.traffic.find(|entry| entry.kind != Kind::Write), Ending::Shutdown);
@@ -72,7 +93,7 @@ fn stays_closed(old: &Migration, new: &Migration) -> bool {
 }
 
 /// Ends streams and wakes held requests. Returns how many streams there were.
-fn end(mut entries: Vec<Arc<Entry>>, ending: Ending) -> usize {
+pub(super) fn end(mut entries: Vec<Arc<Entry>>, ending: Ending) -> usize {
     entries.retain(|entry| entry.is_live());
     entries.iter().for_each(|entry| entry.end(ending));
     entries.retain(|entry| entry.kind != Kind::Held);

@@ -15,7 +15,8 @@ pub(crate) enum Format {
 pub(crate) fn init(format: Format, level: LevelFilter) {
     // Only this crate's: the verbose logs of HTTP libraries hold headers, and so credentials.
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
-    let layer = fmt::layer().with_writer(io::stderr).with_target(false);
+    // Reporting a line that a full disk has refused would panic on the same disk.
+    let layer = fmt::layer().log_internal_errors(false).with_writer(io::stderr).with_target(false);
     let layer = match format {
         Format::Text => layer.with_ansi(io::stderr().is_terminal()).boxed(),
         Format::Json => layer.json().flatten_event(true).boxed(),

@@ -43,6 +43,10 @@ pub(crate) struct Gauges {
     pub(crate) held_requests: usize,
     pub(crate) fenced_clusters: usize,
     pub(crate) fence_memory_bytes: usize,
+    pub(crate) connections: usize,
+    pub(crate) reload_problems: usize,
+    /// By limit.
+    pub(crate) breaches: Vec<(&'static str, u64)>,
     /// By phase.
     pub(crate) migrations: Counts,
     /// If faults are enabled: injections and active faults, by action.
@@ -107,9 +111,21 @@ impl Metrics {
             ("held_requests", "Requests that wait for their cluster to reopen", gauges.held_requests),
             ("fenced_clusters", "Clusters whose fence stands", gauges.fenced_clusters),
             ("fence_memory_bytes", "Memory that holds the versions handed out", gauges.fence_memory_bytes),
+            ("connections", "Open connections of clients", gauges.connections),
+            ("reload_problems", "Changed files that could not be put in force", gauges.reload_problems),
+            (
+                "tasks",
+                "Live tasks of the runtime",
+                tokio::runtime::Handle::current().metrics().num_alive_tasks(),
+            ),
         ] {
             registry.register(name, help, gauge(value));
         }
+        let breaches = Family::<Label, Counter>::default();
+        for (limit, count) in gauges.breaches {
+            breaches.get_or_create(&[("limit", limit)]).inc_by(count);
+        }
+        registry.register("limits_reached", "Times that a limit has refused or closed something", breaches);
         let migrations = gauges_by("phase", gauges.migrations);
         registry.register("migrations", "Clusters by the phase of their latest migration", migrations);
         let connections = gauges_by("shard", gauges.upstream_connections);

@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use super::{Joined, Membership, Settings, settings::pod};
 use crate::{
     feed,
-    migration::Coordinator,
+    migration::{Coordinator, Setup},
     peers::{Peers, shows_life},
     secret::Token,
     server::Listener,
@@ -20,6 +20,7 @@ use crate::{
         Store,
         shared::{CallError, Objects, Registration, Roster, Shared, install_definitions},
     },
+    sync::Swap,
     throttle::Throttle,
 };
 
@@ -30,8 +31,9 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 pub(crate) async fn join(
     settings: Settings,
     topology: Topology,
+    setup: Arc<Setup>,
     admin: &Listener,
-    token: Token,
+    token: Swap<Token>,
     stop: &CancellationToken,
 ) -> anyhow::Result<Joined> {
     let name = settings.replica_name(admin.address)?;
@@ -68,6 +70,7 @@ pub(crate) async fn join(
             membership.state_uid.get_or_init(|| shared.uid().unwrap_or_default());
             Coordinator::start(
                 topology.clone(),
+                setup.clone(),
                 state,
                 Store::Shared(shared.into()),
                 Some(membership.roster.clone()),

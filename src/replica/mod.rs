@@ -34,16 +34,10 @@ pub(crate) struct Joined {
 
 impl Joined {
     /// `shutdown` is cut short if another process takes this replica's name.
-    pub(crate) fn run(
-        self,
-        settings: crate::migration::Settings,
-        follower: Option<Arc<Follower>>,
-        shutdown: Shutdown,
-    ) -> Arc<Replica> {
+    pub(crate) fn run(self, follower: Option<Arc<Follower>>, shutdown: Shutdown) -> Arc<Replica> {
         let Self { coordinator, peers, membership, keep_ended } = self;
         let (roster, stop) = (membership.roster.clone(), || membership.roster.left.clone());
-        let tidier =
-            Arc::new(tasks::Tidier { coordinator: coordinator.clone(), settings, follower, keep_ended });
+        let tidier = Arc::new(tasks::Tidier { coordinator: coordinator.clone(), follower, keep_ended });
         let (mirrored, states, member) = (coordinator.clone(), membership.states.clone(), membership.clone());
         let state = Health::supervise("cannot follow the shared state", stop(), move |health| {
             tasks::mirror_state(states.clone(), mirrored.clone(), health)

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     feed::{Event, Health},
     kcp::Follower,
-    migration::{ChangeError, Coordinator, Settings},
+    migration::{ChangeError, Coordinator},
     state::{Action, Command, Migration, Precondition},
     store::shared::{Member, Objects, Roster},
 };
@@ -64,7 +64,6 @@ pub(super) async fn mirror_roster(roster: Arc<Roster>, health: Arc<Health>) -> a
 /// Forgets the ended migrations that decide nothing any more, and folds the store's head.
 pub(super) struct Tidier {
     pub(super) coordinator: Arc<Coordinator>,
-    pub(super) settings: Settings,
     pub(super) follower: Option<Arc<Follower>>,
     pub(super) keep_ended: Duration,
 }
@@ -93,17 +92,18 @@ impl Tidier {
         }
         let acknowledged =
             members.iter().map(|member| member.registration.acknowledged).min().unwrap_or_default();
+        let settings = &snapshot.setup.settings;
         let is_spent = |record: &&Arc<Migration>| {
             let is_old =
                 |ended: Timestamp| ended.checked_add(self.keep_ended).is_ok_and(|until| until <= now);
             record.ended_at.is_some_and(is_old)
                 && record.revision <= acknowledged
-                && self.settings.fenced_until(record, now).is_none()
+                && settings.fenced_until(record, now).is_none()
                 && snapshot.routes_alike_without(record)
                 && !self
                     .follower
                     .as_ref()
-                    .is_some_and(|follower| follower.needs_record_of(&record.cluster, now))
+                    .is_some_and(|follower| follower.needs_record_of(&record.cluster, settings.fence, now))
         };
         let spent = snapshot.state.migrations.values().filter(is_spent).take(MAX_FORGOTTEN_AT_ONCE);
         spent

@@ -7,7 +7,7 @@ use std::{
     io::{self, IoSlice},
     pin::Pin,
     sync::{Arc, Mutex, Weak},
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use futures_util::FutureExt;
@@ -16,18 +16,28 @@ use tokio::{
     net::TcpStream,
 };
 
+use super::crowd::Place;
 use crate::sync::lock;
 
-pub(super) struct Socket(Arc<Mutex<TcpStream>>);
+pub(super) struct Socket {
+    stream: Arc<Mutex<TcpStream>>,
+    place: Place,
+    /// Until it ends, the bytes of a TLS handshake, which rustls gathers as hyper does a head.
+    handshake_bytes: Option<usize>,
+}
 
 /// Looks at a [`Socket`] without keeping it open.
 pub(crate) struct Probe(Weak<Mutex<TcpStream>>);
 
 impl Socket {
-    pub(super) fn new(stream: TcpStream) -> (Self, Probe) {
-        let shared = Arc::new(Mutex::new(stream));
-        let probe = Probe(Arc::downgrade(&shared));
-        (Self(shared), probe)
+    pub(super) fn new(stream: TcpStream, place: Place, is_tls: bool) -> (Self, Probe) {
+        let stream = Arc::new(Mutex::new(stream));
+        let probe = Probe(Arc::downgrade(&stream));
+        (Self { stream, place, handshake_bytes: is_tls.then_some(0) }, probe)
+    }
+
+    pub(super) fn end_handshake(&mut self) {
+        self.handshake_bytes = None;
     }
 }
 
@@ -46,13 +56,21 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut *lock(&self.0)).poll_read(cx, buffer)
+        let (this, before) = (self.get_mut(), buffer.filled().len());
+        ready!(Pin::new(&mut *lock(&this.stream)).poll_read(cx, buffer))?;
+        if let Some(bytes) = &mut this.handshake_bytes {
+            *bytes += buffer.filled().len() - before;
+            if !this.place.guest.pay_for_head(*bytes) {
+                return Poll::Ready(Err(io::Error::other("there is no memory for the handshake")));
+            }
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
 impl AsyncWrite for Socket {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut *lock(&self.0)).poll_write(cx, bytes)
+        Pin::new(&mut *lock(&self.stream)).poll_write(cx, bytes)
     }
 
     fn poll_write_vectored(
@@ -60,7 +78,7 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut *lock(&self.0)).poll_write_vectored(cx, slices)
+        Pin::new(&mut *lock(&self.stream)).poll_write_vectored(cx, slices)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -68,10 +86,10 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *lock(&self.0)).poll_flush(cx)
+        Pin::new(&mut *lock(&self.stream)).poll_flush(cx)
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *lock(&self.0)).poll_shutdown(cx)
+        Pin::new(&mut *lock(&self.stream)).poll_shutdown(cx)
     }
 }

@@ -44,7 +44,9 @@ impl KeyPair {
             Err(rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => {
                 Err(anyhow!("{key_name} is not the key of the first certificate in certFile"))
             }
-            Err(error) => Err(anyhow!("cannot use {key_name} with the certificate: {error}")),
+            Err(error) => Err(anyhow!(
+                "cannot use {key_name} with the certificate: {error}; use RSA of at least 2,048 bits, ECDSA or Ed25519"
+            )),
         }
     }
 }
@@ -89,7 +91,7 @@ impl Authorities {
 pub(crate) fn server_config(
     pair: KeyPair,
     client_authorities: &[Authorities],
-) -> anyhow::Result<Arc<ServerConfig>> {
+) -> anyhow::Result<ServerConfig> {
     let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     let builder = match client_authorities {
         [] => builder.with_no_client_auth(),
@@ -97,7 +99,7 @@ pub(crate) fn server_config(
     };
     let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(pair.0)));
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-    Ok(Arc::new(config))
+    Ok(config)
 }
 
 /// Without `trusted`, the system's CAs are.

@@ -1,12 +1,13 @@
-//! The credential of a kubeconfig, which `serve --kubeconfig` lends to its callers.
+//! The credential of a kubeconfig, for the gate's own calls, or for `serve --kubeconfig` to lend to its callers.
 
 use std::{
     future::{Ready, ready},
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
 use arc_swap::ArcSwap;
 use http::{HeaderMap, StatusCode};
 use kube::client::{
@@ -15,19 +16,24 @@ use kube::client::{
 };
 use tokio::sync::Mutex;
 use tower::{ServiceBuilder, ServiceExt};
-use tracing::warn;
+use tracing::{error, info, warn};
 
-use super::{Connector, Lane, Origin, Pool, SendError};
+use super::{Connector, Lane, Origin, Pool, SendError, source::Provider};
 use crate::{
     api::headers,
+    files::Stamp,
     message::{BoxError, Request, Response},
 };
 
 /// A credential that keeps failing must not run its plugin for every request.
 const MIN_RELOAD_INTERVAL: Duration = Duration::from_secs(5);
+/// How often a request looks whether the credential's files have changed.
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Lent {
-    config: kube::Config,
+    provider: Provider,
+    /// The files, what they held when they were last tried, and when that was last compared.
+    tried: Mutex<(Vec<PathBuf>, Stamp, Instant)>,
     loaded: ArcSwap<Loaded>,
     last_reload: Mutex<Option<Instant>>,
     /// Why the token could not be renewed, and when.
@@ -36,15 +42,21 @@ pub(crate) struct Lent {
 
 /// A certificate belongs to the connections, so a new credential gets a new pool.
 struct Loaded {
+    config: kube::Config,
     pool: Pool,
     authorization: Option<AuthLayer>,
     impersonation: ExtraHeadersLayer,
 }
 
 impl Lent {
-    pub(crate) async fn new(config: kube::Config) -> anyhow::Result<Self> {
-        let loaded = ArcSwap::from_pointee(Loaded::new(config.clone()).await?);
-        Ok(Self { config, loaded, last_reload: Mutex::default(), last_failure: Mutex::default() })
+    pub(super) async fn new(provider: Provider) -> anyhow::Result<Self> {
+        let tried = Mutex::new(stamped(&provider));
+        let loaded = ArcSwap::from_pointee(Loaded::new(provider.config().await?).await?);
+        Ok(Self { provider, tried, loaded, last_reload: Mutex::default(), last_failure: Mutex::default() })
+    }
+
+    pub(super) fn namespace(&self) -> String {
+        self.loaded.load().config.default_namespace.clone()
     }
 
     pub(crate) fn origin(&self) -> Origin {
@@ -56,6 +68,7 @@ impl Lent {
     }
 
     pub(super) async fn send(&self, mut request: Request, lane: Lane) -> Result<Response, SendError> {
+        self.follow_files().await;
         let loaded = self.loaded.load_full();
         let mut lent = self.headers(&loaded).await.map_err(|cause| SendError::NotSent(cause.into()))?;
         // As with `kubectl --as`, the caller's impersonation replaces the kubeconfig's.
@@ -81,6 +94,40 @@ impl Lent {
             .map_err(|error| failure.insert((describe(error).to_string(), Instant::now())).0.clone())
     }
 
+    async fn follow_files(&self) {
+        let Ok(mut tried) = self.tried.try_lock() else { return };
+        let (files, stamp, looked) = &mut *tried;
+        if looked.elapsed() < LOOK_INTERVAL {
+            return;
+        }
+        *looked = Instant::now();
+        if Stamp::of(files) == *stamp {
+            return;
+        }
+        let now = stamped(&self.provider);
+        let renewed = async {
+            let config = self.provider.config().await?;
+            ensure!(
+                config.cluster_url == self.loaded.load().config.cluster_url,
+                "another server needs a restart"
+            );
+            Loaded::new(config).await
+        };
+        let part = now.0.first().map(|file| file.display().to_string());
+        match renewed.await {
+            Ok(loaded) => {
+                self.loaded.store(Arc::new(loaded));
+                info!(part, "reloaded");
+            }
+            Err(cause) => error!(
+                part,
+                problem = format!("{cause:#}"),
+                "cannot reload, so what was read before stays in force"
+            ),
+        }
+        *tried = now;
+    }
+
     /// Gets a fresh credential for later requests, as client-go does after a 401.
     async fn reload(&self) {
         let mut last = self.last_reload.lock().await;
@@ -88,11 +135,17 @@ impl Lent {
             return;
         }
         *last = Some(Instant::now());
-        match Loaded::new(self.config.clone()).await {
+        match Loaded::new(self.loaded.load_full().config.clone()).await {
             Ok(loaded) => self.loaded.store(Arc::new(loaded)),
             Err(error) => warn!(error = format!("{error:#}"), "cannot renew the kubeconfig's credential"),
         }
     }
+}
+
+fn stamped(provider: &Provider) -> (Vec<PathBuf>, Stamp, Instant) {
+    let files = provider.files();
+    let stamp = Stamp::of(&files);
+    (files, stamp, Instant::now())
 }
 
 impl Loaded {
@@ -103,7 +156,7 @@ impl Loaded {
             let authorization = config.auth_layer().map_err(|error| describe(error.into()))?;
             let tls = || config.rustls_client_config().map_err(|error| describe(error.into()));
             let pool = Pool::new(Connector::new(origin, config.tls_server_name.as_deref(), tls)?);
-            Ok(Self { pool, authorization, impersonation: config.extra_headers_layer()? })
+            Ok(Self { pool, authorization, impersonation: config.extra_headers_layer()?, config })
         })
         .await?
     }

@@ -35,38 +35,38 @@ const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 /// Where a request goes. The layer above leaves it in the extensions, from the snapshot that admitted it.
 #[derive(Clone)]
 pub(crate) struct Route {
+    pub(crate) shards: Shards,
     pub(crate) shard: ShardId,
     /// If the gate knows its name.
     pub(crate) cluster: Option<ClusterName>,
+    /// Whether the shard may take any time to answer.
+    pub(crate) is_patient: bool,
     /// For an upgrade: what lets the gate end the tunnel.
     pub(crate) tunnel: Option<Arc<Ticket>>,
 }
 
 /// Every shard, in the order of the config.
-pub(crate) type Shards = Arc<[Shard]>;
+pub(crate) type Shards = Arc<[Arc<Shard>]>;
 
 #[derive(Clone)]
-pub(crate) struct Upstream {
-    pub(crate) shards: Shards,
-}
+pub(crate) struct Upstream;
 
 handler! {
     Upstream, BoxFuture<'static, Answer>,
 
     fn call(&mut self, request: Request) -> Self::Future {
-        let shards = self.shards.clone();
-        Box::pin(async move { Ok(forward(&shards, request).await) })
+        Box::pin(async move { Ok(forward(request).await) })
     }
 }
 
-async fn forward(shards: &[Shard], mut request: Request) -> Response {
+async fn forward(mut request: Request) -> Response {
     let extensions = request.extensions_mut();
     let (Some(route), Some(caller), Some(classified)) =
         (extensions.remove::<Route>(), extensions.remove::<Caller>(), extensions.remove::<Arc<Classified>>())
     else {
         return reject(request, StatusCode::INTERNAL_SERVER_ERROR, "the request skipped a layer of the gate");
     };
-    let shard = &shards[route.shard.0];
+    let shard = &route.shards[route.shard.0];
     let (original, prefix_len) = (request.uri().path_and_query().cloned(), classified.address.prefix_len);
     let original = original.as_ref().map_or("", |target| target.as_str());
     let implied = route.cluster.as_ref().filter(|_| classified.address.scope == Scope::Unnamed);
@@ -83,7 +83,7 @@ async fn forward(shards: &[Shard], mut request: Request) -> Response {
     }
     let client_side = headers::is_upgrade(request.headers())
         .then(|| (hyper::upgrade::on(&mut request), request.extensions_mut().remove().unwrap_or_default()));
-    let mut response = match shard.send(request, caller).await {
+    let mut response = match shard.relay(request, caller, route.is_patient).await {
         Ok(response) => response,
         Err(error) => return failure(shard, &error),
     };
@@ -113,10 +113,11 @@ fn add_forwarded_for(request: &mut HeaderMap, peer: &Peer) {
     }
 }
 
-/// Neither answer has a `Retry-After`: client-go would repeat a write that may have happened.
+/// No such answer has a `Retry-After`: client-go would repeat a write that may have happened.
 fn failure(shard: &Shard, error: &SendError) -> Response {
     let code = match error {
         SendError::NotSent(_) => StatusCode::SERVICE_UNAVAILABLE,
+        SendError::Unanswered(cause) if cause.is::<shard::Overdue>() => StatusCode::GATEWAY_TIMEOUT,
         SendError::Unanswered(_) => StatusCode::BAD_GATEWAY,
     };
     Decision::Failed.mark(status_response(&Status::new(code, format!("shard \"{}\" {error}", shard.name))))

@@ -1,15 +1,19 @@
 //! One shard, and the rule for which of its connections may carry whose request.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, atomic::AtomicUsize},
+    time::Duration,
+};
 
 use http::{StatusCode, Uri};
 use tracing::warn;
 
-use super::{Lane, Lent, Origin, Pool, SendError};
+use super::{Lane, Lent, Origin, Pool, SendError, pool::Counted};
 use crate::{
     api::{ShardName, headers},
     identity::Caller,
-    message::{Body, Request, Response},
+    limits::Limits,
+    message::{Body, Request, Response, discard},
     state::ShardKind,
     throttle::Throttle,
 };
@@ -21,8 +25,15 @@ pub(crate) struct Shard {
     pub(crate) kind: ShardKind,
     pub(crate) origin: Origin,
     access: Access,
+    limits: Limits,
+    /// Requests that it has not begun to answer.
+    pending: Arc<AtomicUsize>,
     complaints: Throttle,
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("limits.answerTimeout of {} has passed", crate::duration::format(*.0))]
+pub(super) struct Overdue(Duration);
 
 /// How the gate gets into a shard.
 pub(crate) enum Access {
@@ -38,19 +49,59 @@ pub(crate) enum Access {
 }
 
 impl Shard {
-    pub(crate) fn new(name: ShardName, kind: ShardKind, origin: Origin, access: Access) -> Self {
-        Self { name, kind, origin, access, complaints: Throttle::default() }
+    pub(crate) fn new(
+        name: ShardName,
+        kind: ShardKind,
+        origin: Origin,
+        access: Access,
+        limits: Limits,
+    ) -> Self {
+        Self { name, kind, origin, access, limits, pending: Arc::default(), complaints: Throttle::default() }
+    }
+
+    /// Makes new connections as `fresh` would. Those that present an earlier `proxyClient` take no further request
+    /// if there is a new one, since the shard refuses them once that has expired.
+    pub(crate) fn renew(&self, fresh: &Self, is_new_identity: bool) {
+        if let (
+            Access::Relay { plain, asserting },
+            Access::Relay { plain: new_plain, asserting: new_asserting },
+        ) = (&self.access, &fresh.access)
+        {
+            plain.renew(new_plain, false);
+            asserting.iter().zip(new_asserting).for_each(|(pool, new)| pool.renew(new, is_new_identity));
+        }
+    }
+
+    /// For a client's request. A shard that has stopped answering can tie up only so much, for only so long.
+    pub(super) async fn relay(
+        &self,
+        request: Request,
+        caller: Caller,
+        is_patient: bool,
+    ) -> Result<Response, SendError> {
+        let Limits { pending_per_shard: most, answer_timeout, .. } = self.limits;
+        let Some(_pending) = Counted::below(&self.pending, most.get() as usize) else {
+            discard(request.into_body());
+            let cause = format!("it has yet to answer {most} requests, which is limits.pendingPerShard");
+            return self.noted(Err(SendError::NotSent(cause.into())));
+        };
+        let limit = if is_patient { Duration::MAX } else { answer_timeout };
+        let answered = tokio::time::timeout(limit, self.forward(request, caller)).await;
+        self.noted(answered.unwrap_or_else(|_| Err(SendError::Unanswered(Overdue(limit).into()))))
     }
 
     pub(crate) async fn send(&self, request: Request, caller: Caller) -> Result<Response, SendError> {
-        let result = self.forward(request, caller).await;
+        self.noted(self.forward(request, caller).await)
+    }
+
+    fn noted(&self, result: Result<Response, SendError>) -> Result<Response, SendError> {
         if let Some(error) = result.as_ref().err().filter(|_| self.complaints.is_due()) {
             warn!(shard = %self.name, %error, "requests to a shard fail");
         }
         result
     }
 
-    /// The same, for a caller that reports failures itself.
+    /// For a caller that reports failures itself.
     pub(super) async fn forward(&self, request: Request, caller: Caller) -> Result<Response, SendError> {
         // An API server shuts an HTTP/2 connection after each anonymous request, whoever else is using it.
         let is_exclusive = caller == Caller::Anonymous || headers::is_upgrade(request.headers());

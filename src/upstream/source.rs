@@ -10,12 +10,16 @@ use tokio::sync::OnceCell;
 use super::{Access, Lent, Shard};
 use crate::{
     identity::Caller,
+    limits::Limits,
     message::{Request, Response},
+    secret::Token,
     state::ShardKind,
 };
 
 pub(crate) const OWN_USER_AGENT: HeaderValue =
     HeaderValue::from_static(concat!("shardgate/", env!("CARGO_PKG_VERSION")));
+
+const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// Kubeconfigs, merged as kubectl merges them, and the context to use if not the current one.
 #[derive(Clone)]
@@ -30,33 +34,75 @@ pub(crate) struct Loaded {
     pub(crate) shard: Shard,
 }
 
-impl Loaded {
-    async fn new(context: String, config: kube::Config) -> anyhow::Result<Self> {
-        let (namespace, lent) = (config.default_namespace.clone(), Lent::new(config).await?);
-        let shard =
-            Shard::new("default".parse()?, ShardKind::Kubernetes, lent.origin(), Access::Lend(lent.into()));
-        Ok(Self { context, namespace, shard })
+/// Where a credential comes from, and can be read again.
+#[derive(Clone)]
+pub(super) struct Provider {
+    /// `None` is the Pod's service account.
+    source: Option<Source>,
+    /// Makes the URL to call of the one in the kubeconfig.
+    server: fn(&Uri) -> anyhow::Result<Uri>,
+}
+
+impl Provider {
+    fn of(source: Option<Source>) -> Self {
+        Self { source, server: |server| Ok(server.clone()) }
+    }
+
+    async fn load(mut self) -> anyhow::Result<Loaded> {
+        let mut context = String::new();
+        if let Some(source) = &mut self.source {
+            // For good, so that a later `kubectl config use-context` does not turn the gate to another cluster.
+            context = source.context.insert(source.read()?.0).clone();
+        }
+        let files = self.source.as_ref().map(|source| unusable(&source.files));
+        let lent = Lent::new(self).await;
+        let lent =
+            lent.with_context(|| files.unwrap_or_else(|| "cannot use the Pod's service account".into()))?;
+        let (namespace, origin) = (lent.namespace(), lent.origin());
+        let shard = Shard::new(
+            "default".parse()?,
+            ShardKind::Kubernetes,
+            origin,
+            Access::Lend(lent.into()),
+            Limits::default(),
+        );
+        Ok(Loaded { context, namespace, shard })
+    }
+
+    /// Those that the credential is made of.
+    pub(super) fn files(&self) -> Vec<PathBuf> {
+        let Some(source) = &self.source else {
+            return ["ca.crt", "token"].map(|name| Path::new(SERVICE_ACCOUNT_DIR).join(name)).into();
+        };
+        let Kubeconfig { clusters, auth_infos, .. } = source.read().map(|(_, file)| file).unwrap_or_default();
+        let authorities = clusters.into_iter().filter_map(|named| named.cluster?.certificate_authority);
+        let users = auth_infos.into_iter().filter_map(|named| named.auth_info);
+        let credentials =
+            users.flat_map(|user| [user.client_certificate, user.client_key, user.token_file]).flatten();
+        source.files.iter().cloned().chain(authorities.chain(credentials).map(Into::into)).collect()
+    }
+
+    pub(super) async fn config(&self) -> anyhow::Result<kube::Config> {
+        let Some(source) = &self.source else {
+            return kube::Config::incluster()
+                .map_err(|error| anyhow!("{error}; outside a Pod, name a kubeconfig"));
+        };
+        let (context, file) = source.read()?;
+        let options = KubeConfigOptions { context: Some(context), ..KubeConfigOptions::default() };
+        let mut config =
+            kube::Config::from_custom_kubeconfig(file, &options).await.map_err(|error| anyhow!("{error}"))?;
+        config.cluster_url = (self.server)(&config.cluster_url)?;
+        // kube would take a final newline for part of the token, and notice a new one only after a minute.
+        if let Some(file) = config.auth_info.token_file.take() {
+            config.auth_info.token = Some(Token::read(file.as_ref())?.expose().into());
+        }
+        Ok(config)
     }
 }
 
 impl Source {
     pub(crate) async fn load(&self) -> anyhow::Result<Loaded> {
-        self.load_at(|server| Ok(server.clone())).await
-    }
-
-    /// `server` makes the URL to call of the one in the kubeconfig.
-    async fn load_at(&self, server: fn(&Uri) -> anyhow::Result<Uri>) -> anyhow::Result<Loaded> {
-        let (context, file) = self.read()?;
-        let load = async {
-            let options =
-                KubeConfigOptions { context: Some(context.clone()), ..KubeConfigOptions::default() };
-            let mut config = kube::Config::from_custom_kubeconfig(file, &options)
-                .await
-                .map_err(|error| anyhow!("{error}"))?;
-            config.cluster_url = server(&config.cluster_url)?;
-            Loaded::new(context, config).await
-        };
-        load.await.with_context(|| unusable(&self.files))
+        Provider::of(Some(self.clone())).load().await
     }
 
     /// The context's name, and the merged files. It contacts and runs nothing.
@@ -109,9 +155,7 @@ fn check_context(file: &Kubeconfig, name: &str) -> anyhow::Result<()> {
 
 /// For the gate's own calls. Its credential is loaded at the first, and at each later one until that works.
 pub(crate) struct Remote {
-    /// `None` is the Pod's service account.
-    source: Option<Source>,
-    server: fn(&Uri) -> anyhow::Result<Uri>,
+    provider: Provider,
     loaded: OnceCell<Loaded>,
 }
 
@@ -119,32 +163,22 @@ impl Remote {
     pub(crate) fn new(file: &Path) -> anyhow::Result<Self> {
         let source = Source { files: vec![file.into()], context: None };
         source.read()?;
-        Ok(Self { source: Some(source), ..Self::of_pod() })
+        Ok(Self { provider: Provider::of(Some(source)), loaded: OnceCell::new() })
     }
 
     pub(crate) fn of_pod() -> Self {
-        Self { source: None, server: |server| Ok(server.clone()), loaded: OnceCell::new() }
+        Self { provider: Provider::of(None), loaded: OnceCell::new() }
     }
 
     /// Leaves out the `/clusters/<x>` that the server's URL may end in.
-    pub(crate) fn above_clusters(self) -> Self {
-        let server =
-            |server: &Uri| Ok(server.to_string().split("/clusters/").next().unwrap_or_default().parse()?);
-        Self { server, ..self }
-    }
-
-    async fn load(&self) -> anyhow::Result<Loaded> {
-        if let Some(source) = &self.source {
-            return source.load_at(self.server).await;
-        }
-        let config = kube::Config::incluster();
-        let config = config
-            .map_err(|error| anyhow!("this is no Pod with a service account ({error}); name a kubeconfig"))?;
-        Loaded::new(String::new(), config).await
+    pub(crate) fn above_clusters(mut self) -> Self {
+        self.provider.server =
+            |server| Ok(server.to_string().split("/clusters/").next().unwrap_or_default().parse()?);
+        self
     }
 
     async fn loaded(&self) -> anyhow::Result<&Loaded> {
-        self.loaded.get_or_try_init(|| Box::pin(self.load())).await
+        self.loaded.get_or_try_init(|| Box::pin(self.provider.clone().load())).await
     }
 
     /// The credential's default.

@@ -37,7 +37,11 @@ async fn every_documented_route_exists_and_only_v1_needs_the_token() {
             }
             gate.fault("hang: {}").await;
             let body = if path.contains("{name}") { r#"{"hang": {}}"# } else { "" };
-            assert_eq!(gate.admin.send(&method, &target, body).await.code, 200, "{method} {path}");
+            let reply = gate.admin.send(&method, &target, body).await;
+            match path.as_str() {
+                "/v1/peer" | "/v1/replicas/{name}" => assert_contains(&reply.failure(404), "no replicas"),
+                _ => assert_eq!(reply.code, 200, "{method} {path}"),
+            }
             operations += 1;
         }
     }

@@ -83,7 +83,7 @@ async fn a_body_that_the_shard_cuts_short_does_not_look_complete() {
         let (mut stream, feed) = mock.open(&client, PODS, JSON).await;
         feed.send("{").await;
         stream.bytes(1).await.unwrap();
-        feed.0.send(Err(std::io::Error::other("broken"))).await.unwrap();
+        feed.0.send(Err("broken".into())).await.unwrap();
         assert_eq!(stream.rest().await.1, End::Cut);
     }
 }

@@ -15,6 +15,7 @@ mod lookup;
 mod matrix;
 mod real;
 mod rehearsals;
+mod reliability;
 mod routing;
 mod scenarios;
 mod state;

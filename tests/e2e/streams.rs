@@ -96,18 +96,3 @@ async fn a_path_that_the_migration_declares_finds_watches_opened_before() {
     feed.send("{}\n").await;
     assert_eq!(wildcard.event().await, Ok(json!({})));
 }
-
-#[tokio::test]
-async fn sigterm_lets_a_write_finish_and_ends_watches_cleanly() {
-    let (mock, mut gate, client) = Mock::behind_gate().await;
-    let (watch, _feed) = mock.open(&client, WATCH, JSON).await;
-    let client = client.header("manual", "1");
-    let (write, ()) = tokio::join!(client.send("POST", "/clusters/team/api/v1/pods", "{}"), async {
-        let call = mock.next_call().await;
-        gate.process.signal("TERM");
-        assert_eq!(watch.rest().await, ("".into(), End::Clean));
-        gate.admin.get("/readyz").await.failure(503);
-        call.answer(201, "{}");
-    });
-    assert_eq!((write.code, gate.process.exit_code().await), (201, Some(0)));
-}

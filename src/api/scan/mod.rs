@@ -14,7 +14,7 @@ use super::{
 };
 
 /// Longer than any name or version.
-const MAX_TEXT_BYTES: usize = 512;
+pub(super) const MAX_TEXT_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Shape {

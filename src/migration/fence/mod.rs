@@ -28,6 +28,7 @@ use crate::{
 /// it the version.
 const REWATCH_GRACE: Duration = Duration::from_millis(50);
 
+#[derive(Clone)]
 pub(crate) struct Fence(Arc<Memory>);
 
 impl Fence {

@@ -1,7 +1,7 @@
 //! HTTP/1.1 connections, which carry one request at a time.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
     time::{Duration, Instant},
 };
 
@@ -11,19 +11,26 @@ use hyper_util::rt::TokioIo;
 
 use super::{SendError, Socket};
 use crate::{
+    descriptors::{self, Purpose},
     message::{Body, BoxError, Request, Response},
     server::{MAX_HEADER_BYTES, MAX_HEADERS},
     sync::lock,
 };
 
 const MAX_IDLE: usize = 256;
+/// Kept even when descriptors are scarce.
+const ALWAYS_IDLE: usize = 2;
 /// Below the API server's 90 s, so that a request does not meet a connection as the server closes it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) struct Connection(SendRequest<Body>);
+pub(super) struct Connection {
+    sender: SendRequest<Body>,
+    /// Gone once the pool has retired its connections.
+    home: Weak<Idle>,
+}
 
 impl Connection {
-    pub(super) async fn open(stream: impl Socket) -> Result<Self, BoxError> {
+    pub(super) async fn open(stream: impl Socket, home: &Arc<Idle>) -> Result<Self, BoxError> {
         let mut builder = Builder::new();
         builder.max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
         let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
@@ -32,23 +39,28 @@ impl Connection {
             let _ = connection.with_upgrades().await;
         });
         sender.ready().await?;
-        Ok(Self(sender))
+        Ok(Self { sender, home: Arc::downgrade(home) })
     }
 
-    /// The connection goes back to `idle` once the response has been read to its end.
-    pub(super) async fn send(mut self, request: Request, idle: &Arc<Idle>) -> Result<Response, SendError> {
-        let response = self.0.try_send_request(request).await?;
-        if self.0.is_ready() {
-            idle.put(self);
+    /// The connection goes back to its home once the response has been read to its end.
+    pub(super) async fn send(mut self, request: Request) -> Result<Response, SendError> {
+        let response = self.sender.try_send_request(request).await?;
+        if self.sender.is_ready() {
+            self.go_home();
         } else if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            let idle = idle.clone();
             tokio::spawn(async move {
-                if self.0.ready().await.is_ok() {
-                    idle.put(self);
+                if self.sender.ready().await.is_ok() {
+                    self.go_home();
                 }
             });
         }
         Ok(response.map(Body::new))
+    }
+
+    fn go_home(self) {
+        if let Some(home) = self.home.upgrade() {
+            home.put(self);
+        }
     }
 }
 
@@ -63,12 +75,12 @@ impl Idle {
         idle.drain(..stale);
         std::iter::from_fn(|| idle.pop())
             .map(|(connection, _)| connection)
-            .find(|connection| connection.0.is_ready())
+            .find(|connection| connection.sender.is_ready())
     }
 
     fn put(&self, connection: Connection) {
         let mut idle = lock(&self.0);
-        if idle.len() < MAX_IDLE {
+        if idle.len() < ALWAYS_IDLE || (idle.len() < MAX_IDLE && descriptors::has_room(Purpose::Idle)) {
             idle.push((connection, Instant::now()));
         }
     }

@@ -2,6 +2,9 @@
 //!
 //! A connection at the server's limit queues further streams, and watches hold theirs for an hour. So
 //! streams are counted here, from before a request is sent until its response body is dropped.
+//!
+//! This is h2 without hyper's client, which can report a GOAWAY for a request that has already gone out, in the
+//! same words as for one that the server has turned down.
 
 use std::{
     future::poll_fn,
@@ -10,22 +13,21 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    task::{Context, Poll},
+    task::{Context, Waker},
     time::Duration,
 };
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
-use http_body::{Frame, SizeHint};
-use hyper::{
-    body::Incoming,
-    client::conn::http2::{Builder, SendRequest},
+use h2::{
+    Ping, PingPong,
+    client::{Builder, SendRequest},
 };
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::time::{sleep, timeout};
 
-use super::{SendError, Socket};
+use super::{SendError, Socket, transfer};
 use crate::{
-    message::{Body, BoxError, Request, Response},
+    message::{BoxError, Request, Response},
     server::MAX_HEADER_BYTES,
 };
 
@@ -36,25 +38,31 @@ const STREAM_WINDOW: u32 = 256 << 10;
 /// More than all streams can fill, so that stalled readers never hold up the rest. It also sets h2's
 /// allowance for small unread frames, which watches are full of.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
-const PING_INTERVAL: Duration = Duration::from_secs(30);
-const PING_TIMEOUT: Duration = Duration::from_secs(15);
 
 struct Connection {
-    sender: SendRequest<Body>,
+    sender: SendRequest<Bytes>,
     streams: AtomicUsize,
     /// The server's limit on streams, as last seen.
     limit: Arc<AtomicUsize>,
 }
 
 impl Connection {
+    /// `None` once it takes no more streams.
+    fn sender(&self) -> Option<SendRequest<Bytes>> {
+        let mut sender = self.sender.clone();
+        let readiness = sender.poll_ready(&mut Context::from_waker(Waker::noop()));
+        matches!(readiness, std::task::Poll::Ready(Ok(()))).then_some(sender)
+    }
+
     fn reserve(self: &Arc<Self>) -> Option<Stream> {
         // The server frees a stream a moment after the gate does, hence the margin.
         let limit = self.limit.load(Relaxed).min(MAX_STREAMS);
-        let usable = if self.sender.is_closed() { 0 } else { limit - limit / 10 };
+        let usable = limit - limit / 10;
         self.streams
             .fetch_update(Relaxed, Relaxed, |streams| (streams < usable).then_some(streams + 1))
             .ok()?;
-        Some(Stream(self.clone()))
+        let place = Place(self.clone());
+        Some(Stream { sender: self.sender()?, place })
     }
 }
 
@@ -67,86 +75,85 @@ impl Connections {
         self.0.load().iter().find_map(Connection::reserve)
     }
 
-    /// Adds a connection, and reserves its first stream.
-    pub(super) async fn add(&self, stream: impl Socket) -> Result<Stream, BoxError> {
-        let (sender, mut driver) = Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
+    pub(super) fn clear(&self) {
+        self.0.store(Arc::default());
+    }
+
+    /// Reserves the first stream of a new connection, and adds that unless it is outdated by then.
+    pub(super) async fn add(
+        &self,
+        stream: impl Socket,
+        ping_interval: Duration,
+        is_current: impl Fn() -> bool,
+    ) -> Result<Stream, BoxError> {
+        let (sender, mut driver) = Builder::new()
+            .enable_push(false)
             .initial_max_send_streams(0)
-            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_header_list_size(MAX_HEADER_BYTES as u32)
             .max_concurrent_reset_streams(MAX_STREAMS)
-            .keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_TIMEOUT)
-            .keep_alive_while_idle(true)
-            .handshake(TokioIo::new(stream))
+            // Late frames for cancelled streams count as such errors, over the whole life of a connection.
+            .max_local_error_reset_streams(None)
+            .handshake(stream)
             .await?;
-        // hyper has no signal for the server's settings, and a guess could overfill the connection.
-        while driver.current_max_send_streams() == 0 {
+        // There is no signal for the server's settings, and a guess could overfill the connection.
+        while driver.max_concurrent_send_streams() == 0 {
             tokio::select! {
                 result = &mut driver => return Err(result.map_or_else(Into::into, |()| "it closed the connection".into())),
-                () = tokio::time::sleep(Duration::from_millis(1)) => {}
+                () = sleep(Duration::from_millis(1)) => {}
             }
         }
-        let limit = Arc::new(AtomicUsize::new(driver.current_max_send_streams()));
-        let connection = Arc::new(Connection { sender, streams: AtomicUsize::new(1), limit: limit.clone() });
+        let limit = Arc::new(AtomicUsize::new(driver.max_concurrent_send_streams()));
+        let connection =
+            Arc::new(Connection { sender: sender.clone(), streams: 1.into(), limit: limit.clone() });
+        let pings = driver.ping_pong().ok_or("the connection cannot be pinged")?;
         tokio::spawn(async move {
-            // An error reaches the requests that it concerns.
-            let _ = poll_fn(|cx| {
-                limit.store(driver.current_max_send_streams(), Relaxed);
+            let driven = poll_fn(|cx| {
+                limit.store(driver.max_concurrent_send_streams(), Relaxed);
                 Pin::new(&mut driver).poll(cx)
-            })
-            .await;
+            });
+            // An error reaches the requests that it concerns, and so does dropping the driver.
+            tokio::select! {
+                biased;
+                _ = driven => {}
+                () = until_silent(pings, ping_interval) => {}
+            }
         });
         self.0.rcu(|known| {
-            known
-                .iter()
-                .filter(|other| !other.sender.is_closed())
-                .chain([&connection])
-                .cloned()
-                .collect::<Vec<_>>()
+            let open = known.iter().filter(|other| other.sender().is_some());
+            open.chain(is_current().then_some(&connection)).cloned().collect::<Vec<_>>()
         });
-        Ok(Stream(connection))
+        Ok(Stream { sender, place: Place(connection) })
     }
 }
 
-/// One reserved stream.
-pub(super) struct Stream(Arc<Connection>);
-
-impl Stream {
-    pub(super) async fn send(self, request: Request) -> Result<Response, SendError> {
-        let response = self.0.sender.clone().try_send_request(request).await?;
-        Ok(response.map(|body| Body::new(StreamBody { body, _stream: self })))
+async fn until_silent(mut pings: PingPong, interval: Duration) {
+    loop {
+        sleep(interval).await;
+        if !matches!(timeout(interval / 2, pings.ping(Ping::opaque())).await, Ok(Ok(_))) {
+            return;
+        }
     }
 }
 
-impl Drop for Stream {
+/// Room for one stream on a connection.
+pub(super) struct Place(Arc<Connection>);
+
+impl Drop for Place {
     fn drop(&mut self) {
         self.0.streams.fetch_sub(1, Relaxed);
     }
 }
 
-struct StreamBody {
-    body: Incoming,
-    _stream: Stream,
+/// One reserved stream.
+pub(super) struct Stream {
+    sender: SendRequest<Bytes>,
+    place: Place,
 }
 
-impl http_body::Body for StreamBody {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        Pin::new(&mut self.body).poll_frame(cx)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+impl Stream {
+    pub(super) async fn send(self, request: Request) -> Result<Response, SendError> {
+        transfer::exchange(self.sender, self.place, request).await
     }
 }

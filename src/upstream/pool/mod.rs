@@ -5,6 +5,7 @@
 
 mod http1;
 mod http2;
+mod transfer;
 
 use std::{
     error::Error,
@@ -25,7 +26,12 @@ use tokio::{
 use tokio_util::io::InspectReader;
 
 use super::{Connector, Origin, replay::Replay};
-use crate::message::{Body, BoxError, Request, Response};
+use crate::{
+    descriptors::{self, Descriptor, Purpose},
+    limits::Limits,
+    message::{Body, BoxError, Request, Response},
+    sync::Swap,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Attempts on shared connections, before one on a connection that no other request can spoil.
@@ -58,19 +64,15 @@ fn causes(error: &BoxError) -> String {
 
 impl From<TrySendError<Request>> for SendError {
     fn from(mut failure: TrySendError<Request>) -> Self {
-        let was_returned = failure.take_message().is_some();
-        let error = failure.into_error();
-        // h2 reports a GOAWAY only to the streams that the server says it has not started.
-        let was_refused =
-            error.source().and_then(|source| source.downcast_ref::<h2::Error>()).is_some_and(|h2| {
-                h2.is_remote() && (h2.is_go_away() || h2.reason() == Some(h2::Reason::REFUSED_STREAM))
-            });
-        if was_returned || was_refused { Self::NotSent(error.into()) } else { Self::Unanswered(error.into()) }
+        match failure.take_message() {
+            Some(_never_written) => Self::NotSent(failure.into_error().into()),
+            None => Self::Unanswered(failure.into_error().into()),
+        }
     }
 }
 
 /// Counts something for as long as it lives.
-struct Counted(Arc<AtomicUsize>);
+pub(super) struct Counted(Arc<AtomicUsize>);
 
 impl Counted {
     fn new(count: &Arc<AtomicUsize>) -> Self {
@@ -78,8 +80,11 @@ impl Counted {
         Self(count.clone())
     }
 
-    /// Makes a closure own it.
-    fn keep(&self) {}
+    /// Unless `limit` are counted already.
+    pub(super) fn below(count: &Arc<AtomicUsize>, limit: usize) -> Option<Self> {
+        let is_below = count.fetch_add(1, Ordering::Relaxed) < limit;
+        Some(Self(count.clone())).filter(|_| is_below)
+    }
 }
 
 impl Drop for Counted {
@@ -99,8 +104,10 @@ enum Slot {
 }
 
 pub(crate) struct Pool {
-    connector: Connector,
-    idle: Arc<http1::Idle>,
+    origin: Origin,
+    connector: Swap<Connector>,
+    ping_interval: Duration,
+    idle: Swap<http1::Idle>,
     shared: http2::Connections,
     /// Held while a shared connection is being opened, so that a burst of requests opens only one.
     opening: Mutex<()>,
@@ -112,12 +119,36 @@ pub(crate) struct Pool {
 impl Pool {
     pub(crate) fn new(connector: Connector) -> Self {
         let is_http1_only = AtomicBool::new(!connector.origin.is_tls());
-        let (idle, shared, opening, open) = Default::default();
-        Self { connector, idle, shared, opening, is_http1_only, open }
+        let (shared, opening, open) = Default::default();
+        let (origin, ping_interval, idle) =
+            (connector.origin.clone(), Limits::default().ping_interval, http1::Idle::default().into());
+        Self {
+            origin,
+            connector: connector.into(),
+            ping_interval,
+            idle,
+            shared,
+            opening,
+            is_http1_only,
+            open,
+        }
+    }
+
+    pub(crate) fn pinging_every(self, ping_interval: Duration) -> Self {
+        Self { ping_interval, ..self }
+    }
+
+    /// Opens later connections as `fresh` does. With `retire`, the present ones close after their last request.
+    pub(super) fn renew(&self, fresh: &Self, retire: bool) {
+        self.connector.follow(&fresh.connector);
+        if retire {
+            self.idle.set(http1::Idle::default());
+            self.shared.clear();
+        }
     }
 
     pub(crate) fn origin(&self) -> &Origin {
-        &self.connector.origin
+        &self.origin
     }
 
     pub(crate) fn open_connections(&self) -> usize {
@@ -135,7 +166,7 @@ impl Pool {
             let slot = self.slot(lane).await.map_err(SendError::NotSent)?;
             let request = self.address(&head, body, &slot).map_err(SendError::NotSent)?;
             let result = match slot {
-                Slot::Http1(connection) => connection.send(request, &self.idle).await,
+                Slot::Http1(connection) => connection.send(request).await,
                 Slot::Http2(stream) => stream.send(request).await,
             };
             match result {
@@ -184,7 +215,7 @@ impl Pool {
         if self.shares(lane) {
             self.shared.reserve().map(Slot::Http2)
         } else {
-            self.idle.take().map(Slot::Http1)
+            self.idle.peek().take().map(Slot::Http1)
         }
     }
 
@@ -195,16 +226,26 @@ impl Pool {
         }
         // The request that had the turn before may have learned that there is nothing to share.
         let _turn = turn.filter(|_| self.shares(lane));
-        let (stream, is_http2) = self.connector.connect(lane == Lane::Shared).await?;
+        if !descriptors::has_room(if self.shares(lane) { Purpose::Shared } else { Purpose::Exclusive }) {
+            return Err("the gate is at its limit on open files".into());
+        }
+        // In the opposite order of `renew`, so that a connection of an old connector joins no new list.
+        let (descriptor, idle, connector) = (Descriptor::take(), self.idle.get(), self.connector.get());
+        let (stream, is_http2) = connector.connect(lane == Lane::Shared).await?;
         if lane == Lane::Shared {
             self.is_http1_only.store(!is_http2, Ordering::Relaxed);
         }
         // On the socket itself, which outlives its place in the pool when the server is shutting it.
-        let open = Counted::new(&self.open);
-        let stream = InspectReader::new(stream, move |_: &[u8]| open.keep());
+        let counted = (Counted::new(&self.open), descriptor);
+        let stream = InspectReader::new(stream, move |_: &[u8]| {
+            let _owned = &counted;
+        });
         Ok(match is_http2 {
-            true => Slot::Http2(self.shared.add(stream).await?),
-            false => Slot::Http1(http1::Connection::open(stream).await?),
+            true => {
+                let is_current = || Arc::ptr_eq(&connector, &self.connector.peek());
+                Slot::Http2(self.shared.add(stream, self.ping_interval, is_current).await?)
+            }
+            false => Slot::Http1(http1::Connection::open(stream, &idle).await?),
         })
     }
 }

@@ -8,6 +8,7 @@ mod kcp;
 mod lease;
 mod relay;
 mod replicas;
+mod streaming;
 
 use std::fmt::Write;
 

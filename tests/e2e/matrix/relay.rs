@@ -69,7 +69,10 @@ impl Relay {
         Asked { lists: lists.len(), resumes: resumes.len() }
     }
 
-    async fn forward(self: Arc<Self>, mut request: Request<Incoming>) -> hyper::Result<Response<Body>> {
+    async fn forward(
+        self: Arc<Self>,
+        mut request: Request<Incoming>,
+    ) -> Result<Response<Body>, axum::BoxError> {
         let mut target = request.uri().to_string();
         if resumes(&target) && self.expires_watches.load(Ordering::Relaxed) {
             // The first of two values wins.

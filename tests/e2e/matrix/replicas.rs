@@ -8,58 +8,23 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use http_body_util::BodyExt;
 use serde_json::{Value, json};
-use tempfile::TempDir;
-use tokio::{process::Command, time::sleep};
+use tokio::time::sleep;
 
 use super::client::{Library, Running};
 use crate::support::{
     assert_contains,
     fleet::{Fleet, Replica},
     gate::config,
+    haproxy::Haproxy,
     http::Client,
     kube::{Site, named, version},
     link::Line,
-    pki::SERVERS,
-    process::{Background, free_port},
     until, within,
 };
 
 const MOVES: usize = 50;
 const WRITERS: usize = 6;
-
-/// It balances each request, not each connection, so that one client's list and watch part ways.
-async fn haproxy(replicas: &[Replica]) -> (Background, Client, TempDir) {
-    let (dir, port, pair) = (TempDir::new().unwrap(), free_port(), SERVERS.server());
-    let servers = replicas.iter().map(|replica| {
-        let address = replica.client.url.trim_start_matches("https://");
-        format!("  server {} {address} ssl ca-file ca.crt check inter 500ms rise 1 fall 1\n", replica.name)
-    });
-    let config = format!(
-        "global\n  maxconn 500\n  nbthread 1\n\
-         listen gate\n  mode http\n  bind 127.0.0.1:{port} ssl crt server.pem alpn h2,http/1.1\n  balance roundrobin\n\
-         \x20 option redispatch 1\n  timeout connect 2s\n  timeout client 1h\n  timeout server 1h\n{}",
-        servers.collect::<String>()
-    );
-    for (name, content) in
-        [("cfg", config), ("ca.crt", SERVERS.pem()), ("server.pem", pair.certificate + &pair.key)]
-    {
-        std::fs::write(dir.path().join(name), content).unwrap();
-    }
-    let mut command = Command::new("haproxy");
-    let process =
-        Background::start(command.current_dir(&dir).args(["-db", "-f", "cfg"]), dir.path().join("log"));
-    let client = Client::new(&format!("https://127.0.0.1:{port}")).token("alice-token");
-    until("HAProxy", async || client.connect().await.is_ok()).await;
-    (process, client, dir)
-}
-
-/// The status and body, unless the connection broke.
-async fn try_send(client: &Client, method: &str, target: &str, body: String) -> Option<(u16, Value)> {
-    let (head, body) = client.begin(method, target, body.into()).await.ok()?.into_parts();
-    Some((head.status.as_u16(), serde_json::from_slice(&body.collect().await.ok()?.to_bytes()).ok()?))
-}
 
 /// An informer that opens a new connection for every request, and resumes every second.
 #[derive(Default)]
@@ -73,10 +38,12 @@ struct Restless {
 impl Restless {
     async fn run(&self, client: &Client, configmaps: &str) {
         loop {
-            let Some((200, list)) = try_send(client, "GET", configmaps, String::new()).await else {
+            let Some(listed) = client.try_send("GET", configmaps, "").await.filter(|reply| reply.code == 200)
+            else {
                 sleep(Duration::from_millis(20)).await;
                 continue;
             };
+            let list = listed.json();
             self.fruitless.set(self.fruitless.get() + 1);
             self.most_fruitless.set(self.most_fruitless.get().max(self.fruitless.get()));
             self.cache.borrow_mut().clear();
@@ -119,8 +86,8 @@ async fn write(client: Client, object: String, is_over: &Cell<bool>, total: &Cel
     let (client, mut acknowledged) =
         (client.header("content-type", "application/merge-patch+json"), Vec::new());
     for key in (0..100_000).map(|count| format!("k{count}")).take_while(|_| !is_over.get()) {
-        match try_send(&client, "PATCH", &object, json!({"data": {&key: ""}}).to_string()).await {
-            Some((200, _)) => {
+        match client.try_send("PATCH", &object, json!({"data": {&key: ""}})).await {
+            Some(reply) if reply.code == 200 => {
                 acknowledged.push(key);
                 total.set(total.get() + 1);
             }
@@ -215,8 +182,10 @@ async fn fifty_moves_through_failing_replicas_lose_no_write_and_leave_no_client_
     let (a, b) = (watched.a, watched.b);
     let mut config = config("kubernetes", &[&a.url, &b.url]);
     config["migration"] = json!({"drainTimeout": "700ms"});
+    config["shutdown"] = json!({"delay": "0s"});
     let mut replicas = Fleet::new(config).await.start::<3>().await;
-    let (_haproxy, client, _dir) = haproxy(&replicas).await;
+    let haproxy = Haproxy::before(&replicas).await;
+    let client = haproxy.client.token("alice-token");
     for writer in 0..WRITERS {
         a.root.send("POST", &written.configmaps, named(&format!("w{writer}"))).await.ok();
     }

@@ -4,6 +4,7 @@ mod bypass;
 mod classifier;
 mod faults;
 mod fence;
+mod field;
 mod follower;
 mod gate;
 mod identity;

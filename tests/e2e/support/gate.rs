@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::Command;
@@ -81,6 +82,22 @@ impl Gate {
     pub(crate) async fn crash_and_restart(mut self) -> Self {
         self.kill().await;
         Self::serve(self.dir, self.arguments).await
+    }
+
+    pub(crate) fn limit(&self, resource: Resource, value: u64) {
+        let pid = Pid::from_raw(self.process.child.id().unwrap() as i32);
+        prlimit(pid, resource, Rlimit { current: Some(value), maximum: Some(value) }).unwrap();
+    }
+
+    /// A field of `/proc/PID/status`.
+    pub(crate) fn memory_kib(&self, field: &str) -> u64 {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.process.child.id().unwrap())).unwrap();
+        status.split(field).nth(1).unwrap()[1..].split_whitespace().next().unwrap().parse().unwrap()
+    }
+
+    pub(crate) fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.process.child.id().unwrap())).unwrap().count()
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::body::Body;
+use axum::{BoxError, body::Body};
 use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, HeaderName, Request, Response};
 use http_body_util::BodyExt;
@@ -92,7 +92,10 @@ impl Client {
     /// A caller whose requests share one HTTP/2 connection.
     pub(crate) async fn sharing(&self) -> Self {
         let mut builder = conn::http2::Builder::new(TokioExecutor::new());
-        builder.initial_stream_window_size(64 << 10).initial_connection_window_size(1 << 30);
+        builder
+            .initial_stream_window_size(64 << 10)
+            .initial_connection_window_size(1 << 30)
+            .max_header_list_size(1 << 20);
         let (sender, connection) =
             builder.handshake(TokioIo::new(self.connect().await.unwrap())).await.unwrap();
         tokio::spawn(connection);
@@ -126,25 +129,37 @@ impl Client {
         method: &str,
         target: &str,
         body: Body,
-    ) -> hyper::Result<Response<Incoming>> {
+    ) -> Result<Response<Incoming>, BoxError> {
         let mut request = Request::builder().method(method).body(body).unwrap();
         *request.headers_mut() = self.headers.clone();
         request.headers_mut().entry("content-type").or_insert("application/json".parse().unwrap());
         if self.http2 {
             *request.uri_mut() = format!("{}{target}", self.url).parse().unwrap();
             let client = if self.shared.is_some() { self.clone() } else { self.sharing().await };
-            return soon(target, client.shared.unwrap().send_request(request)).await;
+            return Ok(soon(target, client.shared.unwrap().send_request(request)).await?);
         }
         *request.uri_mut() = target.parse().unwrap();
         request.headers_mut().insert("host", "localhost".parse().unwrap());
-        let (mut sender, connection) =
-            conn::http1::handshake(TokioIo::new(self.connect().await.unwrap())).await?;
+        let (mut sender, connection) = conn::http1::Builder::new()
+            .max_headers(2000)
+            .handshake(TokioIo::new(self.connect().await?))
+            .await?;
         tokio::spawn(connection.with_upgrades());
-        soon(target, sender.send_request(request)).await
+        Ok(soon(target, sender.send_request(request)).await?)
     }
 
     pub(crate) async fn send(&self, method: &str, target: &str, body: impl ToString) -> Reply {
         Reply::read(self.begin(method, target, body.to_string().into()).await.unwrap()).await
+    }
+
+    /// `None` if the connection breaks.
+    pub(crate) async fn try_send(&self, method: &str, target: &str, body: impl ToString) -> Option<Reply> {
+        let (head, body) = self.begin(method, target, body.to_string().into()).await.ok()?.into_parts();
+        Some(Reply {
+            code: head.status.as_u16(),
+            headers: head.headers,
+            body: body.collect().await.ok()?.to_bytes(),
+        })
     }
 
     pub(crate) async fn get(&self, target: &str) -> Reply {

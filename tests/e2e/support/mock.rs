@@ -55,7 +55,7 @@ pub(crate) struct Call {
 }
 
 /// The shard's end of a streaming response. Dropping it ends the response.
-pub(crate) struct Feed(pub(crate) mpsc::Sender<std::io::Result<Bytes>>);
+pub(crate) struct Feed(pub(crate) mpsc::Sender<Result<Bytes, axum::BoxError>>);
 
 impl Feed {
     pub(crate) fn new() -> (Self, Body) {
@@ -128,10 +128,11 @@ impl Mock {
                 let (acceptor, shared) = (acceptor.clone(), shared.clone());
                 tokio::spawn(async move {
                     let Ok(stream) = acceptor.accept(tcp).await else { return };
-                    let link = json!({"port": peer.port(), "certified": stream.get_ref().1.peer_certificates().is_some()});
+                    let certificate = stream.get_ref().1.peer_certificates().map(|chain| chain[0].to_vec());
+                    let link = json!({"port": peer.port(), "certified": certificate.is_some(), "certificate": certificate});
                     let service = service_fn(move |request| shared.clone().handle(request, link.clone()));
                     let mut builder = auto::Builder::new(TokioExecutor::new());
-                    builder.http1().max_headers(2000);
+                    builder.http1().max_headers(2000).max_buf_size(1 << 20);
                     builder.http2().max_concurrent_streams(max_streams).max_header_list_size(1 << 20);
                     let _ = builder.serve_connection_with_upgrades(TokioIo::new(stream), service).await;
                 });
@@ -163,6 +164,11 @@ impl Mock {
 
     pub(crate) async fn next_call(&self) -> Call {
         soon("a request at the shard", async { self.calls.lock().await.recv().await.unwrap() }).await
+    }
+
+    pub(crate) async fn calls_so_far(&self) -> Vec<Call> {
+        let mut calls = self.calls.lock().await;
+        std::iter::from_fn(|| calls.try_recv().ok()).collect()
     }
 
     /// Both ends of a streaming response.

@@ -2,7 +2,9 @@
 
 pub(crate) mod etcd;
 pub(crate) mod fleet;
+pub(crate) mod frames;
 pub(crate) mod gate;
+pub(crate) mod haproxy;
 pub(crate) mod http;
 pub(crate) mod kube;
 pub(crate) mod link;

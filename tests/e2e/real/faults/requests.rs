@@ -16,7 +16,7 @@ fn protocols(client: &Client) -> [Client; 2] {
 }
 
 /// `Err` is a broken stream.
-async fn try_create(site: &Site, client: &Client, name: &str) -> Result<u16, hyper::Error> {
+async fn try_create(site: &Site, client: &Client, name: &str) -> Result<u16, axum::BoxError> {
     Ok(client.begin("POST", &site.configmaps, named(name).to_string().into()).await?.status().as_u16())
 }
 

@@ -99,7 +99,10 @@ async fn a_barrier_waits_for_a_replica_that_its_watch_has_not_shown_yet() {
     let direct = fleet.config["state"]["kubernetes"]["kubeconfig"].clone();
     fleet.config["state"]["kubernetes"]["kubeconfig"] = json!(files.kubeconfig);
     let [first] = fleet.start().await;
-    filter.gate.fault("match: {resources: [gatereplicas]}, dropEvents: {types: [ADDED]}").await;
+    filter
+        .gate
+        .fault("match: {resources: [gatereplicas], names: [shardgate.newcomer]}, dropEvents: {}")
+        .await;
     fleet.config["state"]["kubernetes"]["kubeconfig"] = direct;
     let newcomer = fleet.add("newcomer").await;
     newcomer.link.set(Line::Stalled);

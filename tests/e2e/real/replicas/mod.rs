@@ -6,6 +6,7 @@ mod chart;
 mod fence;
 mod follower;
 mod membership;
+mod rolling;
 mod store;
 
 use serde_json::{Value, json};

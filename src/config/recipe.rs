@@ -1,0 +1,183 @@
+//! A config file as it was accepted, from which each credential can be read again on its own.
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
+
+use rustls::ServerConfig;
+
+use super::{
+    ADMIN_TOKEN_FILE, Config, Document, replicas,
+    resolve::{self, Key},
+    schema,
+};
+use crate::{
+    api::ShardName,
+    files::Stamp,
+    identity::Trust,
+    peers,
+    secret::Token,
+    tls::{self, Authorities, KeyPair},
+    upstream::Shard,
+};
+
+/// Files that are replaced together. A bad one holds up no other part.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Part {
+    Listen,
+    Authentication,
+    Admin,
+    AdminToken,
+    PeerCa,
+    ShardCa(ShardName),
+    ProxyClient(ShardName),
+}
+
+pub(crate) struct Recipe {
+    document: Document,
+    file: schema::File,
+    /// From before the files were read, so that no change goes unnoticed.
+    pub(crate) stamps: HashMap<Part, Stamp>,
+}
+
+/// What the client listener's TLS is made of.
+#[derive(Clone, Default)]
+pub(crate) struct Listening {
+    pub(crate) pair: Option<KeyPair>,
+    /// Clients choose their certificate by these.
+    pub(crate) client_authorities: Vec<Authorities>,
+}
+
+impl Listening {
+    pub(crate) fn tls(&self) -> anyhow::Result<Option<ServerConfig>> {
+        self.pair.clone().map(|pair| tls::server_config(pair, &self.client_authorities)).transpose()
+    }
+}
+
+impl Recipe {
+    pub(crate) fn load(path: &Path) -> anyhow::Result<Config> {
+        let document = Document::read(path)?;
+        let mut this = Self { file: document.parse_version_1()?, document, stamps: HashMap::new() };
+        this.stamps = this.parts().map(|(part, files)| (part, Stamp::of(&files))).collect();
+        let (config, listening) = resolve::resolve(&this.root(), &this.file)?;
+        Ok(Config { recipe: Some((this, listening)), ..config })
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.document.path
+    }
+
+    fn root(&self) -> Key<'_> {
+        Key::root(&self.document)
+    }
+
+    fn token_file(&self) -> PathBuf {
+        self.file.admin.token_file.clone().unwrap_or_else(|| self.file.state.dir().join(ADMIN_TOKEN_FILE))
+    }
+
+    /// So that a token which the gate has just made does not count as a change.
+    pub(crate) fn note_generated_token(&mut self) {
+        self.stamps.insert(Part::AdminToken, Stamp::of(&[self.document.path_to(&self.token_file())]));
+    }
+
+    /// With their files.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = (Part, Vec<PathBuf>)> {
+        let schema::File { listen, admin, authentication, shards, state, .. } = &self.file;
+        let front_proxy =
+            authentication.request_header.as_ref().map(|section| section.client_ca_file.clone());
+        let peers = state
+            .kubernetes
+            .as_ref()
+            .and_then(|section| section.peer_ca_file.clone().or(admin.cert_file.clone()));
+        let own = [
+            (Part::Listen, [listen.cert_file.clone(), listen.key_file.clone()]),
+            (Part::Authentication, [authentication.client_ca_file.clone(), front_proxy]),
+            (Part::Admin, [admin.cert_file.clone(), admin.key_file.clone()]),
+            (Part::AdminToken, [Some(self.token_file()), None]),
+            (Part::PeerCa, [peers, None]),
+        ];
+        let of_shards = shards.iter().flat_map(|schema::Shard { name, ca_file, proxy_client, .. }| {
+            let pair = proxy_client.clone().map(|pair| [Some(pair.cert_file), Some(pair.key_file)]);
+            [
+                (Part::ShardCa(name.clone()), [ca_file.clone(), None]),
+                (Part::ProxyClient(name.clone()), pair.unwrap_or_default()),
+            ]
+        });
+        let all = own.into_iter().chain(of_shards);
+        all.map(|(part, files)| {
+            (part, files.iter().flatten().map(|file| self.document.path_to(file)).collect())
+        })
+    }
+
+    pub(crate) fn listen_pair(&self) -> anyhow::Result<Option<KeyPair>> {
+        resolve::listen_pair(&self.root(), &self.file)
+    }
+
+    pub(crate) fn admin_tls(&self) -> anyhow::Result<Option<ServerConfig>> {
+        resolve::admin_tls(&self.root(), &self.file)
+    }
+
+    pub(crate) fn trust(&self) -> anyhow::Result<(Trust, Vec<Authorities>)> {
+        resolve::trust(&self.root().child("authentication"), &self.file.authentication)
+    }
+
+    pub(crate) fn admin_token(&self) -> anyhow::Result<Token> {
+        self.root().child("admin.tokenFile").read(&self.token_file(), Token::read)
+    }
+
+    pub(crate) fn peer_trust(&self) -> anyhow::Result<Option<peers::Trust>> {
+        let section = self.file.state.kubernetes.as_ref();
+        section.map(|section| replicas::trust(&self.root(), &self.file, section)).transpose()
+    }
+
+    /// With its place in the config. For its CA alone, it is made without `proxyClient`.
+    pub(crate) fn shard(
+        &self,
+        name: &ShardName,
+        with_proxy_client: bool,
+    ) -> anyhow::Result<Option<(usize, Shard)>> {
+        let Some(index) = self.file.shards.iter().position(|entry| entry.name == *name) else {
+            return Ok(None);
+        };
+        let mut entry = self.file.shards[index].clone();
+        entry.proxy_client.take_if(|_| !with_proxy_client);
+        let shard =
+            resolve::shard(&self.root().child("shards").item(index), &entry, false, &self.file.limits)?;
+        Ok(Some((index, shard)))
+    }
+
+    /// Where `earlier` has the same shard as this one has at `index`.
+    pub(crate) fn same_shard(&self, index: usize, earlier: &Self) -> Option<usize> {
+        earlier.file.shards.iter().position(|entry| *entry == self.file.shards[index])
+    }
+
+    pub(crate) fn has_lookups_of(&self, earlier: &Self) -> bool {
+        let lookups = |of: &Self| {
+            Vec::from_iter(of.file.shards.iter().filter_map(|shard| shard.lookup_kubeconfig.clone()))
+        };
+        lookups(self) == lookups(earlier)
+    }
+
+    /// Refuses a change that only a restart can make.
+    pub(crate) fn check_follows(&self, earlier: &Self) -> anyhow::Result<()> {
+        let (new, old) = (&self.file, &earlier.file);
+        for (key, is_same) in [
+            ("workers", new.workers == old.workers),
+            ("listen.address", new.listen.address == old.listen.address),
+            ("listen.certFile", new.listen.cert_file.is_some() == old.listen.cert_file.is_some()),
+            ("admin.address", new.admin.address == old.admin.address),
+            ("admin.certFile", new.admin.cert_file.is_some() == old.admin.cert_file.is_some()),
+            ("faults", new.faults == old.faults),
+            ("state", new.state == old.state),
+            ("kcp", new.kcp == old.kcp),
+            ("limits", new.limits == old.limits),
+            ("shutdown", new.shutdown == old.shutdown),
+        ] {
+            self.root()
+                .child(key)
+                .ensure(is_same, "this change needs a restart; put it back to reload the rest")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! Divides the process's file descriptors, so that no kind of connection can take those that the admin API and
+//! the state need.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// A quarter of the limit is kept back, up to this.
+const MAX_RESERVE: usize = 4096;
+
+static USED: AtomicUsize = AtomicUsize::new(0);
+
+/// Those further down can still have a descriptor when those further up cannot.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    /// Keeping a connection to a shard that nothing uses.
+    Idle,
+    Client,
+    /// A connection to a shard that carries one request.
+    Exclusive,
+    /// One that carries many.
+    Shared,
+}
+
+/// Counts for as long as it lives.
+pub(crate) struct Descriptor(());
+
+impl Descriptor {
+    pub(crate) fn take() -> Self {
+        USED.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        USED.fetch_sub(1, Relaxed);
+    }
+}
+
+/// What connections may use, and what is kept back. It is read each time, since it can change from outside.
+fn shares() -> (usize, usize) {
+    let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    let reserve = MAX_RESERVE.min(limit / 4);
+    (limit - reserve, reserve)
+}
+
+pub(crate) fn has_room(purpose: Purpose) -> bool {
+    let (pool, reserve) = shares();
+    USED.load(Relaxed)
+        < match purpose {
+            Purpose::Idle => pool / 2,
+            Purpose::Client => pool - pool / 8,
+            Purpose::Exclusive => pool,
+            Purpose::Shared => pool + reserve / 8,
+        }
+}
+
+/// How many connections the admin API may have. They come from the reserve.
+pub(crate) fn for_admin() -> usize {
+    shares().1 / 2
+}
+
+/// As Go programs do, because the usual soft limit of 1,024 is meant for those that use `select`.
+pub(crate) fn raise_limit() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

@@ -1,0 +1,218 @@
+//! A running gate: the stack and its two listeners.
+
+mod stop;
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tower::{ServiceBuilder, layer::layer_fn};
+
+use crate::{
+    admin::{self, Admin},
+    classify::Classify,
+    config::{ADMIN_TOKEN_FILE, Config},
+    fault::{Faults, Inject},
+    identity::{Authentication, Identity},
+    kcp::Follower,
+    limits::Stopping,
+    message::Handler,
+    migration::{Admission, Coordinator, Lookup, MigrationGate, Setup},
+    observe::{Metrics, Observe},
+    record::{Log, Record},
+    reload::{Reloader, Slots},
+    replica::{self, Joined, Replica},
+    secret::Token,
+    server::{Audience, Breaches, Crowd, Listener, Shutdown},
+    store::Folder,
+    sync::Swap,
+    upstream::Upstream,
+};
+
+/// Every request passes these layers, top to bottom. `bottom` is `Upstream`, under the fault layer if
+/// faults are enabled.
+fn stack(
+    metrics: Arc<Metrics>,
+    authentication: Swap<Authentication>,
+    log: Option<Arc<Log>>,
+    admission: Arc<Admission>,
+    bottom: impl Handler,
+) -> impl Handler {
+    ServiceBuilder::new()
+        .layer_fn(|inner| Observe { inner, metrics: metrics.clone() })
+        .layer_fn(|inner| Classify { inner, coordinator: admission.coordinator.clone() })
+        .layer_fn(|inner| Identity { inner, authentication: authentication.clone() })
+        .option_layer(log.map(|log| layer_fn(move |inner| Record { inner, log: log.clone() })))
+        .layer_fn(|inner| MigrationGate { inner, admission: admission.clone() })
+        .service(bottom)
+}
+
+/// A gate that is serving. Dropping it stops the listeners without waiting for requests, and leaves a replica
+/// registered.
+pub struct Gate {
+    url: String,
+    admin_url: String,
+    pub(crate) coordinator: Arc<Coordinator>,
+    /// `None` unless faults are enabled.
+    pub(crate) faults: Option<Arc<Faults>>,
+    replica: Option<Arc<Replica>>,
+    /// `None` unless the config is from a file.
+    reloader: Option<Arc<Reloader>>,
+    stopping: Stopping,
+    shutdown: Shutdown,
+    /// The admin API stays until the gate is dropped, so that probes see it stopping.
+    _admin: DropGuard,
+}
+
+impl Gate {
+    /// Opens the state folder, or joins the other replicas, and starts serving on the current Tokio runtime.
+    ///
+    /// # Errors
+    ///
+    /// If the state is in use, damaged or out of reach, or an address cannot be bound.
+    pub async fn start(config: Config) -> anyhow::Result<Self> {
+        Self::start_unless(config, &CancellationToken::new()).await
+    }
+
+    pub(crate) async fn start_unless(mut config: Config, stop: &CancellationToken) -> anyhow::Result<Self> {
+        let Some(settings) = config.replica.take() else {
+            let folder = Folder::open(&config.state_dir)?;
+            return Self::start_in(config, folder);
+        };
+        let token = Swap::from(config.admin_token.clone().context("replicas need admin.tokenFile")?);
+        let setup = setup(&mut config);
+        let admin = Listener::bind(config.admin.clone())?;
+        let joined =
+            Box::pin(replica::join(settings, config.topology.clone(), setup, &admin, token.clone(), stop))
+                .await?;
+        // Only now, because a load balancer takes an open port for a replica that serves.
+        match Listener::bind(config.listen.clone()) {
+            Ok(clients) => {
+                Ok(Self::serve(config, [clients, admin], token, joined.coordinator.clone(), Some(joined)))
+            }
+            Err(error) => {
+                joined.leave().await;
+                Err(error)
+            }
+        }
+    }
+
+    pub(crate) fn start_in(mut config: Config, folder: Folder) -> anyhow::Result<Self> {
+        let token = match config.admin_token.clone() {
+            Some(token) => token,
+            None => {
+                let token = Token::read_or_generate(&folder.dir().join(ADMIN_TOKEN_FILE))?;
+                config.recipe.iter_mut().for_each(|(recipe, _)| recipe.note_generated_token());
+                token
+            }
+        };
+        let coordinator = Coordinator::alone(config.topology.clone(), setup(&mut config), folder)?;
+        let listeners = [Listener::bind(config.listen.clone())?, Listener::bind(config.admin.clone())?];
+        Ok(Self::serve(config, listeners, token.into(), coordinator, None))
+    }
+
+    fn serve(
+        config: Config,
+        [listener, admin_listener]: [Listener; 2],
+        token: Swap<Token>,
+        coordinator: Arc<Coordinator>,
+        joined: Option<Joined>,
+    ) -> Self {
+        let (shutdown, admin_shutdown) = (Shutdown::default(), Shutdown::default());
+        let follower =
+            config.kcp.map(|kcp| Follower::spawn(kcp, coordinator.clone(), admin_shutdown.requested.clone()));
+        let replica = joined.map(|joined| joined.run(follower.clone(), shutdown.clone()));
+        let peers = replica.as_ref().map(|replica| replica.peers.clone());
+        let admission = Arc::new(Admission::new(coordinator.clone(), peers.clone()));
+        let authentication = config.authentication;
+        let slots = Slots {
+            listen: config.listen.tls,
+            admin: config.admin.tls,
+            token: token.clone(),
+            authentication: authentication.clone(),
+            peers,
+            coordinator: coordinator.clone(),
+        };
+        let reloader = config.recipe.map(|(recipe, listening)| Reloader::new(slots, recipe, listening));
+        if let Some(reloader) = &reloader {
+            tokio::spawn(shutdown.requested.clone().run_until_cancelled_owned(reloader.clone().watch()));
+        }
+        let gate = Self {
+            url: listener.url(),
+            admin_url: admin_listener.url(),
+            coordinator,
+            faults: config.faults.then(Faults::new),
+            replica,
+            reloader,
+            stopping: config.stopping,
+            shutdown,
+            _admin: admin_shutdown.requested.clone().drop_guard(),
+        };
+
+        let (metrics, breaches) = (Arc::<Metrics>::default(), Arc::<Breaches>::default());
+        let [clients, operators] = [Audience::Clients, Audience::Operators]
+            .map(|audience| Crowd::new(audience, config.limits, breaches.clone()));
+        let admin = Admin {
+            admission: admission.clone(),
+            token,
+            coordinator: gate.coordinator.clone(),
+            faults: gate.faults.clone(),
+            metrics: metrics.clone(),
+            follower,
+            replica: gate.replica.clone(),
+            reloader: gate.reloader.clone(),
+            crowd: clients.clone(),
+            breaches,
+            stopping: gate.shutdown.unready.clone(),
+        };
+        admin_listener.spawn(admin::service(admin), operators, &admin_shutdown);
+        match gate.faults.clone() {
+            None => listener.spawn(
+                stack(metrics, authentication, config.log, admission, Upstream),
+                clients,
+                &gate.shutdown,
+            ),
+            Some(faults) => {
+                let inject = Inject::new(Upstream, faults);
+                listener.spawn(
+                    stack(metrics, authentication, config.log, admission, inject),
+                    clients,
+                    &gate.shutdown,
+                );
+            }
+        }
+        gate
+    }
+
+    /// Where clients connect, such as `https://127.0.0.1:8443`.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Where the admin API is served.
+    pub fn admin_url(&self) -> &str {
+        &self.admin_url
+    }
+
+    /// Completes if the gate has stopped by itself, because another process has taken its name as a replica.
+    pub(crate) async fn displaced(&self) {
+        self.shutdown.cut.cancelled().await;
+    }
+
+    /// Reads the config again, as on SIGHUP. Certificates, CAs and tokens are read again by themselves.
+    ///
+    /// # Errors
+    ///
+    /// If the config is bad, does not fit the state, or needs a restart. Nothing has changed then.
+    pub async fn reload(&self) -> anyhow::Result<()> {
+        match &self.reloader {
+            Some(reloader) => reloader.reload().await,
+            None => Ok(()),
+        }
+    }
+}
+
+fn setup(config: &mut Config) -> Arc<Setup> {
+    let shards = std::mem::take(&mut config.shards).into_iter().map(Arc::new).collect();
+    Arc::new(Setup::new(config.migration.clone(), shards, Lookup::new(std::mem::take(&mut config.lookups))))
+}

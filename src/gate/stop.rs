@@ -1,0 +1,70 @@
+//! Stopping: become unready, close the port, let requests finish, end watches a few at a time, and leave.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tracing::info;
+
+use super::Gate;
+
+/// Of the timeout, at most this is kept for ending what is left, and for a replica to leave.
+const RESERVE: Duration = Duration::from_secs(2);
+/// More than once, because a connection may admit a few more requests while it closes.
+const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
+
+impl Gate {
+    /// Stops as on SIGTERM, within the config's `shutdown.timeout`: requests may finish, and watches end so that
+    /// their clients can resume. A replica then leaves the others.
+    pub async fn shutdown(self) {
+        self.shut_down(false).await;
+    }
+
+    /// `is_hurried` is for a person at a terminal: no delay, and streams end at once.
+    pub(crate) async fn shut_down(self, is_hurried: bool) {
+        let (began, limit) = (Instant::now(), self.stopping.timeout);
+        let reserve = RESERVE.min(limit / 4);
+        let deadline = began + (limit - reserve);
+        self.shutdown.unready.cancel();
+        if !is_hurried {
+            sleep_until(deadline.min(began + self.stopping.delay(self.replica.is_some()))).await;
+        }
+        self.stop_accepting();
+        self.shutdown.connections.close();
+        let end_streams = async {
+            if !is_hurried {
+                let spread = deadline.saturating_duration_since(Instant::now()) / 2;
+                let _ = timeout_at(deadline, self.coordinator.end_watches_over(spread)).await;
+            }
+            loop {
+                self.coordinator.shut_down();
+                sleep(SWEEP_INTERVAL).await;
+            }
+        };
+        let is_clean = tokio::select! {
+            waited = timeout_at(deadline + reserve / 8, self.shutdown.connections.wait()) => waited.is_ok(),
+            never = end_streams => never,
+        };
+        // No barrier waits for a replica that has left, so from then on it must not acknowledge a write.
+        self.shutdown.cut.cancel();
+        let closed = timeout_at(began + limit, self.shutdown.connections.wait()).await;
+        if let Some(replica) = self.replica.as_ref().filter(|_| closed.is_ok()) {
+            replica.leave().await;
+        }
+        info!(all_requests_finished = is_clean, "stopped");
+    }
+
+    fn stop_accepting(&self) {
+        self.shutdown.requested.cancel();
+        // Releases whatever they hold up.
+        if let Some(faults) = &self.faults {
+            faults.remove(|_| true);
+        }
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.stop_accepting();
+        self.replica.iter().for_each(|replica| replica.roster().left.cancel());
+    }
+}

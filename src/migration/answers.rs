@@ -1,0 +1,72 @@
+//! What shards have said to the gate's own questions. Callers choose the questions, so their number and rate
+//! are bounded.
+
+use std::{
+    convert::Infallible,
+    hash::Hash,
+    num::NonZeroU32,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use quick_cache::sync::Cache;
+use tokio::sync::Mutex;
+
+const QUESTIONS_PER_SECOND: NonZeroU32 = NonZeroU32::new(200).unwrap();
+
+struct Entry<V> {
+    answer: Option<V>,
+    /// Once it has had an answer, it is outside the rate limit, so that made-up keys cannot crowd it out.
+    is_proven: bool,
+    /// When the shard was asked, and until when that stands.
+    validity: Option<(Instant, Instant)>,
+}
+
+pub(super) struct Answers<K, V> {
+    /// Holding an entry's lock is the right to ask about that key.
+    known: Cache<K, Arc<Mutex<Entry<V>>>>,
+    limiter: DefaultDirectRateLimiter,
+}
+
+impl<K: Clone + Eq + Hash, V: Clone> Answers<K, V> {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self {
+            known: Cache::new(capacity),
+            limiter: RateLimiter::direct(Quota::per_second(QUESTIONS_PER_SECOND)),
+        }
+    }
+
+    /// `ask` also says how long its answer, or the lack of one, stands. With `since`, an answer counts only if it
+    /// was asked for then or later.
+    pub(super) async fn get<F: Future<Output = (Option<V>, Duration)>>(
+        &self,
+        key: &K,
+        since: Option<Instant>,
+        ask: impl FnOnce() -> F,
+    ) -> Option<V> {
+        let known = self.known.get(key);
+        let is_new = known.is_none();
+        // Before it is entered, so that a flood of keys does not push the proven ones out either.
+        if is_new && self.limiter.check().is_err() {
+            return None;
+        }
+        let blank =
+            || Ok::<_, Infallible>(Arc::new(Entry { answer: None, is_proven: false, validity: None }.into()));
+        let Ok(entry) = known.map_or_else(|| self.known.get_or_insert_with(key, blank), Ok);
+        let mut entry = entry.lock().await;
+        let (now, is_answered) = (Instant::now(), entry.answer.is_some());
+        if entry.validity.is_some_and(|(asked, until)| now < until && (!is_answered || since <= Some(asked)))
+        {
+            return entry.answer.clone();
+        }
+        if !is_new && !entry.is_proven && self.limiter.check().is_err() {
+            return None;
+        }
+        let (answer, lifetime) = Box::pin(ask()).await;
+        let (is_proven, validity) =
+            (entry.is_proven || answer.is_some(), Some((now, Instant::now() + lifetime)));
+        *entry = Entry { answer: answer.clone(), is_proven, validity };
+        answer
+    }
+}

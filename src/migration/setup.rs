@@ -1,0 +1,81 @@
+//! What a reload replaces, and how that is put in force together with the state.
+
+use std::{ops::Deref, sync::Arc};
+
+use super::{Coordinator, Lookup, Settings, bypass::Bypass, fence::Fence, publish::end};
+use crate::{
+    state::{Snapshot, Topology},
+    traffic::{Ending, Kind},
+    upstream::Shards,
+};
+
+pub(crate) struct Setup {
+    pub(crate) settings: Settings,
+    /// In the order of the topology.
+    pub(crate) shards: Shards,
+    pub(crate) lookup: Option<Arc<Lookup>>,
+    pub(crate) fence: Fence,
+    pub(super) bypass: Arc<Bypass>,
+}
+
+impl Setup {
+    pub(crate) fn new(settings: Settings, shards: Shards, lookup: Option<Arc<Lookup>>) -> Self {
+        let fence = Fence::new(usize::from(settings.fence_memory_mib.get()) << 20);
+        let bypass = Arc::new(Bypass::new(settings.bypass_groups.clone(), shards.clone()));
+        Self { settings, shards, lookup, fence, bypass }
+    }
+
+    /// With what `earlier` has learned, as far as that still holds.
+    fn after(mut self, earlier: &Self) -> Self {
+        if self.settings.fence_memory_mib == earlier.settings.fence_memory_mib {
+            self.fence = earlier.fence.clone();
+        }
+        let are_the_same = self.shards.iter().map(Arc::as_ptr).eq(earlier.shards.iter().map(Arc::as_ptr));
+        if are_the_same && self.settings.bypass_groups == earlier.settings.bypass_groups {
+            self.bypass = earlier.bypass.clone();
+        }
+        self
+    }
+}
+
+/// All that a request is judged and routed by, as of one moment.
+pub(crate) struct InForce {
+    pub(crate) snapshot: Snapshot,
+    pub(crate) setup: Arc<Setup>,
+}
+
+impl Deref for InForce {
+    type Target = Snapshot;
+
+    fn deref(&self) -> &Snapshot {
+        &self.snapshot
+    }
+}
+
+impl Coordinator {
+    /// Changes nothing if the state does not fit `topology`.
+    pub(crate) async fn reconfigure(&self, topology: Topology, setup: Setup) -> anyhow::Result<()> {
+        let _writer = self.writer.lock().await;
+        let (before, fingerprint) = (self.snapshot(), topology.fingerprint());
+        let snapshot = Snapshot::new(Arc::new(topology), before.state.clone())?;
+        let after = Arc::new(InForce { snapshot, setup: Arc::new(setup.after(&before.setup)) });
+        self.in_force.store(after.clone());
+        // A stream that would now go elsewhere, or meet another migration, cannot go on from its version.
+        let fate = |in_force: &InForce, scope| {
+            let at = in_force.locate(scope).ok()?;
+            Some((in_force.topology.shard_name(at.shard).clone(), at.migration.map(|record| record.revision)))
+        };
+        let entries = self.traffic.find(|entry| entry.kind != Kind::Write);
+        let moved = entries.iter().filter(|entry| fate(&before, &entry.scope) != fate(&after, &entry.scope));
+        end(moved.cloned().collect(), Ending::Changed);
+        for cluster in after.topology.clusters.keys() {
+            let [from, to] =
+                [&before, &after].map(|at| at.route(cluster).map(|id| at.topology.shard_name(id).as_str()));
+            if from.is_some() && from != to {
+                tracing::warn!(%cluster, from, to, "the config has moved a cluster, with no drain and no fence");
+            }
+        }
+        self.progress.send_modify(|progress| progress.topology = fingerprint);
+        Ok(())
+    }
+}

@@ -1,0 +1,42 @@
+//! Counts and logs the limits that clients run into.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use tracing::warn;
+
+use crate::throttle::Throttle;
+
+#[derive(Clone, Copy)]
+pub(super) enum Breach {
+    Connections,
+    Resting,
+    HeaderMemory,
+    HeaderTimeout,
+    Cancellations,
+}
+
+/// In the order of `Breach`: the metric's label, and the log's message.
+const NAMES: [(&str, &str); 5] = [
+    ("connections", "refusing connections; raise limits.connections, or the limit on open files"),
+    ("resting", "closing connections that have no request, to make room"),
+    ("headerMemory", "large headers have used up limits.headerMemoryMiB"),
+    ("headerTimeout", "closing connections whose headers take longer than limits.headerTimeout"),
+    ("cancellations", "closing connections that cancel requests in a flood"),
+];
+
+#[derive(Default)]
+pub(crate) struct Breaches([(AtomicU64, Throttle); NAMES.len()]);
+
+impl Breaches {
+    pub(super) fn note(&self, breach: Breach) {
+        let ((count, complaints), (limit, message)) = (&self.0[breach as usize], NAMES[breach as usize]);
+        count.fetch_add(1, Relaxed);
+        if complaints.is_due() {
+            warn!(limit, "{message}");
+        }
+    }
+
+    pub(crate) fn counts(&self) -> Vec<(&'static str, u64)> {
+        NAMES.iter().zip(&self.0).map(|((limit, _), (count, _))| (*limit, count.load(Relaxed))).collect()
+    }
+}

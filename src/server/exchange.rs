@@ -1,0 +1,151 @@
+//! One request on a client's connection: the limits that come before the stack, and what hyper is told after it.
+
+use std::{
+    future::ready,
+    io,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::future::Either;
+use http::{HeaderValue, StatusCode, Version, header::CONNECTION};
+use http_body::{Body as _, Frame, SizeHint};
+use hyper::body::Incoming;
+
+use super::{
+    MAX_HEADERS, Peer,
+    crowd::{Busy, FREE_HEAD_BYTES},
+};
+use crate::{
+    api::Status,
+    message::{Body, BoxError, Decision, Handler, Request, Response, Silence, answer, status_response},
+};
+
+/// What a header takes in a map, beside its name and value.
+const BYTES_PER_HEADER: usize = 100;
+
+pub(super) fn begin<H: Handler>(
+    request: http::Request<Incoming>,
+    peer: &Arc<Peer>,
+    mut handler: H,
+) -> impl Future<Output = io::Result<http::Response<Counted<Body>>>> + use<H> {
+    let busy = peer.guest.begin_request();
+    let is_http1 = request.version() < Version::HTTP_2;
+    let is_upload = is_http1 && !request.body().is_end_stream();
+    let mut request = match is_upload {
+        // Its body may go on after the response, and must not be taken for the next head.
+        true => request.map(|body| Body::new(Counted { body, _busy: busy.clone() })),
+        false => request.map(Body::new),
+    };
+    let answered = match refusal(&mut request, peer) {
+        Some(status) => {
+            Either::Left(ready(Ok(answer(request, Decision::Rejected, status_response(&status)))))
+        }
+        None => {
+            request.extensions_mut().insert(peer.clone());
+            Either::Right(handler.call(request))
+        }
+    };
+    let mut awaited = Awaited { peer: peer.clone(), is_answered: false };
+    async move {
+        let Ok(mut response) = answered.await;
+        awaited.end(&mut response, is_http1);
+        let Some(Silence(until)) = response.extensions().get().cloned() else {
+            return Ok(response.map(|body| Counted { body, _busy: busy }));
+        };
+        if let Some(until) = until {
+            Box::pin(until.cancelled_owned()).await;
+        }
+        // hyper turns an error into a reset stream or, on HTTP/1.1, a closed connection.
+        Err(io::Error::other("a fault broke the stream"))
+    }
+}
+
+fn refusal(request: &mut Request, peer: &Peer) -> Option<Status> {
+    let busy =
+        |message| Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(Duration::from_secs(1));
+    if peer.guest.is_surplus {
+        return Some(busy(
+            "the gate has as many connections as limits.connections, or its limit on open files, allows",
+        ));
+    }
+    // HTTP/2 has no such limit of its own, and adding to a `HeaderMap` that is full panics.
+    if request.headers().len() > MAX_HEADERS {
+        let message = format!("the request has more than {MAX_HEADERS} header lines");
+        return Some(Status::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, message));
+    }
+    if request.version() == Version::HTTP_2 {
+        let lines = request
+            .headers()
+            .iter()
+            .map(|(name, value)| name.as_str().len() + value.len() + BYTES_PER_HEADER);
+        let bytes =
+            lines.sum::<usize>() + request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+        if bytes > FREE_HEAD_BYTES {
+            let Some(loan) = peer.guest.crowd.lend(bytes - FREE_HEAD_BYTES) else {
+                return Some(busy(
+                    "requests with large headers have used up the gate's limits.headerMemoryMiB",
+                ));
+            };
+            request.extensions_mut().insert(Arc::new(loan));
+        }
+    }
+    None
+}
+
+/// Notices a request that its client cancels before the answer.
+struct Awaited {
+    peer: Arc<Peer>,
+    is_answered: bool,
+}
+
+impl Awaited {
+    /// Settles what becomes of the connection.
+    fn end(&mut self, response: &mut Response, is_http1: bool) {
+        self.is_answered = true;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            self.peer.guest.stay_busy();
+        } else if self.peer.guest.is_surplus || self.peer.unready.is_cancelled() {
+            self.peer.go_away();
+            if is_http1 {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+        }
+    }
+}
+
+impl Drop for Awaited {
+    fn drop(&mut self) {
+        if !self.is_answered {
+            self.peer.note_cancellation();
+        }
+    }
+}
+
+/// A body that keeps its connection from counting as at rest.
+pub(super) struct Counted<B> {
+    body: B,
+    _busy: Busy,
+}
+
+impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin> http_body::Body for Counted<B> {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        // Without its cause, from which hyper would pass on a shard's NO_ERROR or REFUSED_STREAM. Some clients take
+        // the first for the end of the body, and the second for leave to send the request again.
+        Pin::new(&mut self.body).poll_frame(cx).map_err(|error| io::Error::other(error.into().to_string()))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,242 @@
+//! Bounds the time and memory of a request's head, which hyper gathers before the gate sees anything.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    time::{Sleep, sleep},
+};
+
+use super::{Breach, crowd::Guest};
+
+const LINGER: Duration = Duration::from_millis(500);
+const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+const FRAME_HEADER_BYTES: usize = 9;
+const HEADERS: u8 = 0x1;
+const CONTINUATION: u8 = 0x9;
+const END_HEADERS: u8 = 0x4;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Position {
+    /// This much of HTTP/2's preface has come.
+    Preface(usize),
+    Http1,
+    FrameHeader {
+        bytes: [u8; FRAME_HEADER_BYTES],
+        len: usize,
+    },
+    Payload {
+        remaining: usize,
+        ends_head: bool,
+    },
+}
+
+const NEXT_FRAME: Position = Position::FrameHeader { bytes: [0; FRAME_HEADER_BYTES], len: 0 };
+
+/// Follows the bytes of either protocol just far enough to know how many belong to an unfinished head.
+#[derive(Debug, PartialEq)]
+struct Scanner {
+    position: Position,
+    pending: usize,
+    /// Heads that have ended.
+    ended: u64,
+}
+
+impl Scanner {
+    fn new() -> Self {
+        Self { position: Position::Preface(0), pending: 0, ended: 0 }
+    }
+
+    /// On HTTP/1.1 only hyper knows where heads end, and what comes while a request is open is its body.
+    fn learn(&mut self, requests_begun: u64, is_busy: bool) {
+        if self.position == Position::Http1 && (is_busy || requests_begun != self.ended) {
+            (self.pending, self.ended) = (0, requests_begun);
+        }
+    }
+
+    /// Returns the size of the largest head that the chunk has a part of.
+    fn feed(&mut self, mut chunk: &[u8]) -> usize {
+        let mut largest = 0;
+        while let Some(&next) = chunk.first() {
+            let (used, position) = match self.position {
+                Position::Preface(len) if next != PREFACE[len] => (chunk.len(), Position::Http1),
+                Position::Preface(len) if len + 1 == PREFACE.len() => {
+                    (1, Position::Payload { remaining: 0, ends_head: true })
+                }
+                Position::Preface(len) => (1, Position::Preface(len + 1)),
+                Position::Http1 => (chunk.len(), Position::Http1),
+                Position::FrameHeader { mut bytes, len } => {
+                    let used = chunk.len().min(FRAME_HEADER_BYTES - len);
+                    bytes[len..len + used].copy_from_slice(&chunk[..used]);
+                    (used, self.after_header(bytes, len + used))
+                }
+                Position::Payload { remaining, ends_head } => {
+                    let used = chunk.len().min(remaining);
+                    (used, Position::Payload { remaining: remaining - used, ends_head })
+                }
+            };
+            match self.position {
+                Position::Preface(_) | Position::Http1 => self.pending += used,
+                Position::Payload { .. } if self.pending > 0 => self.pending += used,
+                _ => {}
+            }
+            (chunk, self.position, largest) = (&chunk[used..], position, largest.max(self.pending));
+            if let Position::Payload { remaining: 0, ends_head } = position {
+                self.position = NEXT_FRAME;
+                if ends_head {
+                    (self.pending, self.ended) = (0, self.ended + 1);
+                }
+            }
+        }
+        largest
+    }
+
+    fn after_header(&mut self, bytes: [u8; FRAME_HEADER_BYTES], len: usize) -> Position {
+        if len < FRAME_HEADER_BYTES {
+            return Position::FrameHeader { bytes, len };
+        }
+        let [high, middle, low, kind, flags, ..] = bytes;
+        let is_head = [HEADERS, CONTINUATION].contains(&kind);
+        if is_head {
+            self.pending += FRAME_HEADER_BYTES;
+        }
+        let remaining = u32::from_be_bytes([0, high, middle, low]) as usize;
+        Position::Payload { remaining, ends_head: is_head && flags & END_HEADERS != 0 }
+    }
+}
+
+/// A client's stream, after TLS.
+pub(super) struct Metered<S> {
+    stream: S,
+    guest: Arc<Guest>,
+    scanner: Scanner,
+    /// Only once a head has kept the gate waiting, and with the number of that head.
+    deadline: Option<(u64, Pin<Box<Sleep>>)>,
+    linger: Option<Pin<Box<Sleep>>>,
+}
+
+impl<S> Metered<S> {
+    pub(super) fn new(stream: S, guest: Arc<Guest>) -> Self {
+        Self { stream, guest, scanner: Scanner::new(), deadline: None, linger: None }
+    }
+
+    fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
+        let Scanner { pending, ended, .. } = self.scanner;
+        self.deadline.take_if(|(head, _)| pending == 0 || *head != ended);
+        if pending == 0 {
+            return Poll::Pending;
+        }
+        let crowd = &self.guest.crowd;
+        let (_, deadline) =
+            self.deadline.get_or_insert_with(|| (ended, Box::pin(sleep(crowd.limits.header_timeout))));
+        ready!(deadline.as_mut().poll(cx));
+        crowd.breaches.note(Breach::HeaderTimeout);
+        Poll::Ready(io::Error::new(io::ErrorKind::TimedOut, "a request's headers took too long"))
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        let (before, is_busy) = (buffer.filled().len(), this.guest.is_busy());
+        this.scanner.learn(this.guest.requests_begun(), is_busy);
+        if Pin::new(&mut this.stream).poll_read(cx, buffer)?.is_pending() {
+            this.guest.is_in_large_head.fetch_and(this.scanner.pending > 0, Relaxed);
+            return this.poll_deadline(cx).map(Err);
+        }
+        if is_busy && this.scanner.position == Position::Http1 {
+            return Poll::Ready(Ok(()));
+        }
+        Poll::Ready(match this.guest.pay_for_head(this.scanner.feed(&buffer.filled()[before..])) {
+            true => Ok(()),
+            false => Err(io::Error::other("there is no memory for a request's headers")),
+        })
+    }
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Metered<S> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    /// Closing a socket on which bytes still arrive resets it, and the client may then never read a last GOAWAY or
+    /// refusal. So this waits a moment for the client's close, unless it is a tunnel's half-close.
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        if this.linger.is_none() {
+            ready!(Pin::new(&mut this.stream).poll_shutdown(cx))?;
+            if this.scanner.position == Position::Http1 && this.guest.is_busy() {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        let linger = this.linger.get_or_insert_with(|| Box::pin(sleep(LINGER)));
+        while linger.as_mut().poll(cx).is_pending() {
+            let mut bytes = [0; 4096];
+            let mut unwanted = ReadBuf::new(&mut bytes);
+            if ready!(Pin::new(&mut this.stream).poll_read(cx, &mut unwanted)).is_err()
+                || unwanted.filled().is_empty()
+            {
+                break;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn frame(kind: u8, flags: u8, len: usize) -> Vec<u8> {
+        [&(len as u32).to_be_bytes()[1..], &[kind, flags, 0, 0, 0, 1], &vec![HEADERS; len]].concat()
+    }
+
+    #[test]
+    fn only_the_frames_of_a_head_count_wherever_chunks_end() {
+        let whole =
+            [frame(HEADERS, 0, 300), frame(CONTINUATION, END_HEADERS, 0), frame(0, END_HEADERS, 70_000)]
+                .concat();
+        let stream = [PREFACE, &frame(4, 0, 0), &whole, &frame(HEADERS, END_HEADERS, 50)[..29]].concat();
+        for size in [1, 2, 8, 9, 10, 333, usize::MAX] {
+            let mut scanner = Scanner::new();
+            let largest = stream.chunks(size).map(|chunk| scanner.feed(chunk)).max();
+            assert_eq!((largest, scanner.pending), (Some(318), 29), "in chunks of {size}");
+        }
+    }
+
+    #[test]
+    fn on_http1_a_head_ends_when_hyper_says_so() {
+        let mut scanner = Scanner::new();
+        assert_eq!([b"P".as_slice(), b"UT /", b" HTTP"].map(|chunk| scanner.feed(chunk)), [1, 5, 10]);
+        scanner.learn(0, false);
+        assert_eq!(scanner.pending, 10);
+        scanner.learn(1, false);
+        assert_eq!(scanner.feed(b"GET"), 3);
+    }
+}

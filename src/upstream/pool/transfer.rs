@@ -1,0 +1,155 @@
+//! One request and its response on an HTTP/2 stream.
+
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use h2::{
+    Reason, RecvStream, SendStream,
+    client::{ResponseFuture, SendRequest},
+};
+use http::header::CONTENT_LENGTH;
+use http_body::{Body as _, Frame};
+use http_body_util::BodyExt;
+use tokio::time::{Instant, timeout_at};
+
+use super::{SendError, http2::Place};
+use crate::message::{Body, BoxError, Request, Response};
+
+/// An unanswered stream lives at least this long, even if its client has left. A server closes a connection on which
+/// streams are reset as fast as they open, under everybody who shares it.
+const MIN_STREAM_LIFE: Duration = Duration::from_millis(500);
+
+/// Returns when the response's headers have come.
+pub(super) async fn exchange(
+    mut sender: SendRequest<Bytes>,
+    place: Place,
+    request: Request,
+) -> Result<Response, SendError> {
+    let (mut head, body) = request.into_parts();
+    let is_empty = body.is_end_stream();
+    if let Some(length) = body.size_hint().exact().filter(|_| !is_empty) {
+        head.headers.entry(CONTENT_LENGTH).or_insert(length.into());
+    }
+    let opened = sender.send_request(http::Request::from_parts(head, ()), is_empty);
+    let (response, stream) = opened.map_err(|error| SendError::NotSent(error.into()))?;
+    drop(sender);
+    let mut response = Awaited { stream: Some((response, place)), opened: Instant::now() };
+    if is_empty {
+        return response.await.map_err(judge);
+    }
+    let mut uploading = Box::pin(upload(body, stream));
+    tokio::select! {
+        biased;
+        uploaded = &mut uploading => {
+            uploaded.map_err(SendError::Unanswered)?;
+            response.await.map_err(judge)
+        }
+        answered = &mut response => {
+            // The server may go on reading while it answers.
+            answered.inspect(|_| drop(tokio::spawn(uploading))).map_err(judge)
+        }
+    }
+}
+
+struct Awaited {
+    /// Until it is answered.
+    stream: Option<(ResponseFuture, Place)>,
+    opened: Instant,
+}
+
+impl Future for Awaited {
+    type Output = Result<Response, h2::Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Some((response, _)) = &mut self.stream else { return Poll::Pending };
+        let response = ready!(Pin::new(response).poll(cx));
+        let _place = self.stream.take().map(|(_, place)| place);
+        Poll::Ready(Ok(response?.map(|stream| Body::new(Download { stream, _place }))))
+    }
+}
+
+impl Drop for Awaited {
+    fn drop(&mut self) {
+        if let Some((response, place)) = self.stream.take()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let until = self.opened + MIN_STREAM_LIFE;
+            runtime.spawn(async move {
+                let _place = place;
+                let _ = timeout_at(until, response).await;
+            });
+        }
+    }
+}
+
+/// On a stream, h2 reports a GOAWAY only if the server says that it has not started that stream.
+fn judge(error: h2::Error) -> SendError {
+    match error.is_remote() && (error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM)) {
+        true => SendError::NotSent(error.into()),
+        false => SendError::Unanswered(error.into()),
+    }
+}
+
+/// It fails only if the body does. Of a stream that has ended early, the response tells.
+async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), BoxError> {
+    loop {
+        let frame = tokio::select! {
+            biased;
+            _ = poll_fn(|cx| stream.poll_reset(cx)) => return Ok(()),
+            frame = body.frame() => frame,
+        };
+        let Some(frame) = frame else {
+            let _ = stream.send_data(Bytes::new(), true);
+            return Ok(());
+        };
+        let chunk = match frame.inspect_err(|_| stream.send_reset(Reason::CANCEL))?.into_data() {
+            Ok(chunk) => chunk,
+            Err(trailers) => {
+                let _ = stream.send_trailers(trailers.into_trailers().unwrap_or_default());
+                return Ok(());
+            }
+        };
+        // h2 would buffer without limit. With one byte of window, it holds a chunk at most beyond that.
+        stream.reserve_capacity(chunk.len().min(1));
+        while stream.capacity() < chunk.len().min(1) {
+            let Some(Ok(_)) = poll_fn(|cx| stream.poll_capacity(cx)).await else { return Ok(()) };
+        }
+        let is_last = body.is_end_stream();
+        if stream.send_data(chunk, is_last).is_err() || is_last {
+            return Ok(());
+        }
+    }
+}
+
+struct Download {
+    stream: RecvStream,
+    _place: Option<Place>,
+}
+
+impl http_body::Body for Download {
+    type Data = Bytes;
+    type Error = h2::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
+        let Some(chunk) = ready!(self.stream.poll_data(cx)).transpose()? else {
+            return self
+                .stream
+                .poll_trailers(cx)
+                .map(|trailers| Some(trailers.transpose()?.map(Frame::trailers)));
+        };
+        let _ = self.stream.flow_control().release_capacity(chunk.len());
+        Poll::Ready(Some(Ok(Frame::data(chunk))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.stream.is_end_stream()
+    }
+}

@@ -1,0 +1,86 @@
+//! SIGTERM and SIGINT. `real::replicas` has a rolling restart.
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::{PODS, WATCH, gate_with};
+use crate::support::{
+    assert_contains,
+    http::End,
+    mock::{JSON, Mock},
+    soon, until,
+};
+
+const LOG: &str = "/clusters/team/api/v1/namespaces/n/pods/p/log";
+
+#[tokio::test]
+async fn it_turns_unready_then_stops_accepting_and_lets_every_request_finish() {
+    let (mock, mut gate, client) = gate_with("shutdown", json!({"delay": "3s", "timeout": "1m"})).await;
+    gate.try_close("other", json!({"hold": "1m"})).await.ok();
+    let (log, feed) = mock.open(&client, LOG, JSON).await;
+    let (held, manual) = (client.clone(), client.header("manual", "1"));
+    let held = tokio::spawn(async move { held.get("/clusters/other/api").await });
+    let write = tokio::spawn(async move { manual.send("POST", PODS, "{}").await });
+    let call = mock.next_call().await;
+    until("the hold", async || gate.metric("shardgate_held_requests").await == 1.0).await;
+
+    gate.process.signal("TERM");
+    until("it to be unready", async || gate.admin.get("/readyz").await.code == 503).await;
+    assert_eq!(client.http1().get(PODS).await.headers["connection"], "close");
+    // Connected before the port closes, and asking only afterwards.
+    let mut late = None;
+    until("the port to close", async || {
+        client.http1().connect().await.map(|socket| late = Some(socket)).is_err()
+    })
+    .await;
+    let (mut late, mut answer) = (late.unwrap(), String::new());
+    late.write_all(b"GET /api HTTP/1.1\r\nHost: x\r\n\r\n").await.unwrap();
+    soon("its answer", late.read_to_string(&mut answer)).await.unwrap();
+    assert_contains(&answer, "200 OK");
+
+    gate.finish("other").await;
+    call.answer(201, "{}");
+    feed.send("the end").await;
+    drop(feed);
+    assert_eq!((held.await.unwrap().code, write.await.unwrap().code), (200, 201));
+    assert_eq!(log.rest().await, ("the end".into(), End::Clean));
+    assert_eq!(gate.process.exit_code().await, Some(0));
+    assert_eq!(gate.logged("stopped")[0]["all_requests_finished"], true);
+}
+
+#[tokio::test]
+async fn watches_end_cleanly_and_not_all_at_once() {
+    let (mock, mut gate, client) = Mock::behind_gate().await;
+    let client = client.sharing().await;
+    let open = join_all((0..150).map(|_| mock.open(&client, WATCH, JSON))).await;
+    let (watches, _feeds): (Vec<_>, Vec<_>) = open.into_iter().unzip();
+    let began = Instant::now();
+    gate.process.signal("TERM");
+    for rest in join_all(watches.into_iter().map(|watch| watch.rest())).await {
+        assert_eq!(rest, ("".into(), End::Clean));
+    }
+    assert!(began.elapsed() > Duration::from_secs(2));
+    assert_eq!(gate.process.exit_code().await, Some(0));
+}
+
+#[tokio::test]
+async fn what_never_finishes_is_cut_at_the_timeout_or_at_once_on_sigint() {
+    for (signal, timeout) in [("TERM", "2s"), ("INT", "1h")] {
+        let (mock, mut gate, client) = gate_with("shutdown", json!({"timeout": timeout})).await;
+        let (log, _feed) = mock.open(&client, LOG, JSON).await;
+        let _silent = client.connect().await.unwrap();
+        let manual = client.header("manual", "1");
+        let _unanswered = match signal {
+            "TERM" => Some((
+                tokio::spawn(async move { manual.try_open(PODS).await.is_ok() }),
+                mock.next_call().await,
+            )),
+            _ => None,
+        };
+        gate.process.signal(signal);
+        assert_eq!((log.rest().await.1, gate.process.exit_code().await), (End::Cut, Some(0)));
+    }
+}
