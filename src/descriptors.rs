@@ -61,6 +61,11 @@ pub(crate) fn for_admin() -> usize {
     shares().1 / 2
 }
 
+/// How many connections one listener may have open only to refuse them. They too come from the reserve.
+pub(crate) fn for_refusals() -> usize {
+    (shares().1 / 16).max(1)
+}
+
 /// As Go programs do, because the usual soft limit of 1,024 is meant for those that use `select`.
 pub(crate) fn raise_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);

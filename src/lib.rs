@@ -14,6 +14,7 @@
 
 mod admin;
 mod api;
+mod buffered;
 mod classify;
 pub mod cli;
 mod config;

@@ -9,19 +9,13 @@ use http::{
     header::{CACHE_CONTROL, CONTENT_TYPE, EXPECT, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS},
 };
 use http_body::Body as _;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
 use tokio_util::sync::CancellationToken;
 use tower::Service;
 
-use crate::api::{
-    Status,
-    event::{Failure, ObjectMeta},
-    headers,
-    watch::Encoding,
-    websocket,
-};
+use crate::api::{Status, event::Failure, headers, watch::Encoding, websocket};
 
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub(crate) type Request = http::Request<Body>;
@@ -159,7 +153,7 @@ pub(crate) fn code_of(response: &Response) -> u16 {
 #[derive(Clone)]
 struct LastWords(Bytes);
 
-/// The same over HTTP or WebSocket, whichever the request asks for.
+/// A watch that fails with one `ERROR` event, over HTTP or WebSocket, whichever the request asks for.
 pub(crate) fn in_stream_response(request: &HeaderMap, status: &Status) -> Response {
     let encoding = Encoding::accepted(request);
     match headers::is_upgrade(request) {
@@ -217,27 +211,4 @@ pub(crate) fn reject(request: Request, code: StatusCode, message: impl ToString)
 /// Reads a whole body of at most `limit` bytes.
 pub(crate) async fn read_body(body: Body, limit: usize) -> Result<Bytes, BoxError> {
     Ok(Limited::new(body, limit).collect().await?.to_bytes())
-}
-
-/// The body of a write, which the gate has read whole.
-pub(crate) struct BufferedObject {
-    pub(crate) bytes: Bytes,
-    /// If the body is an object in JSON or protobuf.
-    pub(crate) metadata: Option<ObjectMeta>,
-}
-
-/// The error is the answer to the request.
-pub(crate) async fn buffer_object(request: &HeaderMap, body: Body) -> Result<BufferedObject, Box<Response>> {
-    let bytes = read_body(body, MAX_BODY_BYTES).await.map_err(|error| {
-        let code = if error.is::<LengthLimitError>() {
-            StatusCode::PAYLOAD_TOO_LARGE
-        } else {
-            StatusCode::BAD_REQUEST
-        };
-        let status = Status::new(code, format!("cannot read the request's body: {error}"));
-        Box::new(Decision::Rejected.mark(status_response(&status)))
-    })?;
-    // Every kind of patch is JSON too, whatever its Content-Type.
-    let encoding = Encoding::of_response(request).unwrap_or(Encoding::Json);
-    Ok(BufferedObject { metadata: ObjectMeta::read(encoding, &bytes), bytes })
 }

@@ -78,6 +78,13 @@ impl Reloader {
             if accepted.recipe.stamps.insert(part.clone(), *stamp) != Some(*stamp) {
                 let renewed = self.renew(part, accepted);
                 self.report(format!("{part:?}"), &renewed);
+                // A proxyClient is of no use without the CA, so it may have failed only for that.
+                if let (Part::ShardCa(name), Ok(())) = (part, renewed) {
+                    let sibling = Part::ProxyClient(name.clone());
+                    if lock(&self.problems).contains_key(&format!("{sibling:?}")) {
+                        accepted.recipe.stamps.remove(&sibling);
+                    }
+                }
             }
         }
         now

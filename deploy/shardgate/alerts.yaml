@@ -55,6 +55,14 @@
     summary: Calls to the store keep failing
     description: "The log of {{ $labels.instance }} has the cause."
 
+- alert: ShardgateReloadFailing
+  expr: max(shardgate_reload_problems{SELECTOR}) > 0
+  for: 5m
+  labels: {severity: warning}
+  annotations:
+    summary: A changed certificate or token is not in force
+    description: "The gate goes on with the old one. See `shardgate status`."
+
 - alert: ShardgateDrainStuck
   expr: max(shardgate_migrations{SELECTOR, phase="Draining"}) > 0
   for: 5m

@@ -49,6 +49,11 @@ defaultCluster: ""
 
 migration: {} # bypassGroups, retryAfter, watchExpiry, drainTimeout, hold, maxHeld, fence, fenceMemoryMiB
 
+limits: {} # connections, headerMemoryMiB, pendingPerShard, handshakeTimeout, headerTimeout, idleTimeout, answerTimeout, pingInterval
+
+shutdown: {} # delay, timeout
+terminationGracePeriodSeconds: 30 # above shutdown.timeout, by the 5 s for which a Pod waits before it stops the gate
+
 faults:
   enabled: false # a fault acts only in the replica that was asked
 

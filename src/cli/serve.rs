@@ -57,7 +57,10 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         let guard = stop.clone().drop_guard();
         let mut signalled = tokio::spawn(stop_signal()?.inspect(|_| drop(guard)));
         let gate = match config {
-            Some(config) => Gate::start_unless(config, &stop).await?,
+            Some(config) => match Gate::start_unless(config, &stop).await {
+Err(_) if stop.is_cancelled() => return Ok(()),
+started => started?,
+},
             None => {
                 let token_file = args.state_dir.join(ADMIN_TOKEN_FILE);
                 let Args { context, listen, admin, state_dir, .. } = args;

@@ -43,6 +43,7 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Co
     for (key, duration) in file.limits.durations() {
         root.child("limits").child(key).ensure(!duration.is_zero(), "give a time above zero")?;
     }
+    root.child("shutdown.timeout").ensure(file.shutdown.timeout.as_secs() > 0, "give at least 1s")?;
     root.child("shutdown.delay")
         .ensure(file.shutdown.delay.is_none_or(|delay| delay <= file.shutdown.timeout / 2), {
             "shutdown.timeout includes it, and must be at least twice as long"

@@ -23,8 +23,9 @@ use super::{
 };
 use crate::{
     api::{Verb, headers, query, splitter::Wire, watch::Encoding},
+    buffered::buffer_object,
     classify::Classified,
-    message::{Answer, Body, Decision, Request, Response, Silence, answer, buffer_object, handler, reject},
+    message::{Answer, Body, Decision, Request, Response, Silence, answer, handler, reject},
     migration::Postponement,
     server::Peer,
     state::ShardId,

@@ -7,8 +7,8 @@ use http::{HeaderName, header::USER_AGENT, request::Parts};
 use super::Fault;
 use crate::{
     api::{ClusterName, RequestInfo, Scope, WorkspacePath, headers::AUDIT_ID, query::unescape},
+    buffered::BufferedObject,
     classify::Classified,
-    message::BufferedObject,
 };
 
 /// Is told of each injection into the request whose extensions hold it.

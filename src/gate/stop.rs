@@ -48,7 +48,7 @@ impl Gate {
         self.shutdown.cut.cancel();
         let closed = timeout_at(began + limit, self.shutdown.connections.wait()).await;
         if let Some(replica) = self.replica.as_ref().filter(|_| closed.is_ok()) {
-            replica.leave().await;
+            let _ = timeout_at(began + limit, replica.leave()).await;
         }
         info!(all_requests_finished = is_clean, "stopped");
     }

@@ -2,6 +2,8 @@
 
 use std::{ops::Deref, sync::Arc};
 
+use anyhow::bail;
+
 use super::{Coordinator, Lookup, Settings, bypass::Bypass, fence::Fence, publish::end};
 use crate::{
     state::{Snapshot, Topology},
@@ -53,17 +55,19 @@ impl Deref for InForce {
 }
 
 impl Coordinator {
-    /// Changes nothing if the state does not fit `topology`.
+    /// Changes nothing if the state does not fit `topology`, or a closed cluster would be reachable.
     pub(crate) async fn reconfigure(&self, topology: Topology, setup: Setup) -> anyhow::Result<()> {
         let _writer = self.writer.lock().await;
         let (before, fingerprint) = (self.snapshot(), topology.fingerprint());
         let snapshot = Snapshot::new(Arc::new(topology), before.state.clone())?;
+        keeps_closed(&before, &snapshot)?;
         let after = Arc::new(InForce { snapshot, setup: Arc::new(setup.after(&before.setup)) });
         self.in_force.store(after.clone());
         // A stream that would now go elsewhere, or meet another migration, cannot go on from its version.
         let fate = |in_force: &InForce, scope| {
             let at = in_force.locate(scope).ok()?;
-            Some((in_force.topology.shard_name(at.shard).clone(), at.migration.map(|record| record.revision)))
+            let shard = &in_force.setup.shards[at.shard.0];
+            Some((shard.origin.to_string(), shard.kind, at.migration.map(|record| record.revision)))
         };
         let entries = self.traffic.find(|entry| entry.kind != Kind::Write);
         let moved = entries.iter().filter(|entry| fate(&before, &entry.scope) != fate(&after, &entry.scope));
@@ -78,4 +82,27 @@ impl Coordinator {
         self.progress.send_modify(|progress| progress.topology = fingerprint);
         Ok(())
     }
+}
+
+fn keeps_closed(before: &Snapshot, after: &Snapshot) -> anyhow::Result<()> {
+    let (old, new) = (&before.topology, &after.topology);
+    for cluster in before.state.migrations.values().filter(|m| m.phase.is_closed()).map(|m| &m.cluster) {
+        let mut paths = old.clusters.get(cluster).into_iter().flat_map(|declared| &declared.paths);
+        let lost = if let Some(path) =
+            paths.find(|path| after.resolve(path).map_or(!new.has_lookup, |now| now != *cluster))
+        {
+            format!("its path \"{path}\"")
+        } else if old.has_lookup && !new.has_lookup {
+            "lookupKubeconfig".into()
+        } else if old.default_cluster.as_ref() == Some(cluster) && new.default_cluster != old.default_cluster
+        {
+            "defaultCluster".into()
+        } else {
+            continue;
+        };
+        bail!(
+            "cluster \"{cluster}\" is closed, and changing {lost} could let requests past; wait until it reopens"
+        );
+    }
+    Ok(())
 }

@@ -25,9 +25,10 @@ use crate::{
         splitter::{Splitter, Wire},
         watch::Encoding,
     },
+    buffered::buffer_object,
     classify::Classified,
     fault::{Fault, Lost, Subject, Witness},
-    message::{Answer, Body, Handler, Request, Response, buffer_object, code_of, handler, reject},
+    message::{Answer, Body, Handler, Request, Response, code_of, handler, reject},
     upstream::Filters,
 };
 

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::Write;
 use crate::{
     api::{event::ObjectMeta, query, substance},
-    message::BufferedObject,
+    buffered::BufferedObject,
 };
 
 pub(super) fn hash(of: impl Hash) -> u64 {
@@ -71,7 +71,7 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
-    use crate::message::buffer_object;
+    use crate::buffered::buffer_object;
 
     fn read(media_type: &str, query: &str, body: &[u8]) -> Write {
         let request = http::Request::builder().uri(format!("/?{query}")).header(CONTENT_TYPE, media_type);

@@ -14,7 +14,7 @@ use std::{
 
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
@@ -32,8 +32,8 @@ const RESTING_GRACE: Duration = Duration::from_secs(2);
 const FULL_GRACE: Duration = Duration::from_millis(250);
 /// A search that found nothing is not repeated sooner.
 const SEARCH_INTERVAL: Duration = Duration::from_millis(50);
-/// Connections past the limit that are being told so.
-const MAX_SURPLUS: usize = 8;
+/// How long a connection past the limit waits for its turn to be told so.
+const SURPLUS_WAIT: Duration = Duration::from_millis(100);
 /// What a head may take without counting against the budget.
 pub(super) const FREE_HEAD_BYTES: usize = 16 << 10;
 
@@ -179,7 +179,7 @@ pub(crate) struct Crowd {
 
 impl Crowd {
     pub(crate) fn new(audience: Audience, limits: Limits, breaches: Arc<Breaches>) -> Arc<Self> {
-        let (started, surplus) = (Instant::now(), Arc::new(Semaphore::new(MAX_SURPLUS)));
+        let (started, surplus) = (Instant::now(), Arc::new(Semaphore::new(descriptors::for_refusals())));
         Arc::new(Self { audience, limits, breaches, started, roll: Mutex::default(), surplus })
     }
 
@@ -208,7 +208,7 @@ impl Crowd {
             true => None,
             false => {
                 self.breaches.note(Breach::Connections);
-                Some(self.surplus.clone().try_acquire_owned().ok()?)
+                Some(timeout(SURPLUS_WAIT, self.surplus.clone().acquire_owned()).await.ok()?.ok()?)
             }
         };
         self.thin_out();

@@ -13,7 +13,10 @@ use tokio::{
     time::{Sleep, sleep},
 };
 
-use super::{Breach, crowd::Guest};
+use super::{
+    Breach,
+    crowd::{FREE_HEAD_BYTES, Guest},
+};
 
 const LINGER: Duration = Duration::from_millis(500);
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
@@ -141,6 +144,21 @@ impl<S> Metered<S> {
     }
 }
 
+impl<S: AsyncRead + Unpin> Metered<S> {
+    /// On HTTP/1.1, no more than is free. So a body that comes with its head costs nothing, and hyper's buffer, which
+    /// grows with each read that fills it, stays small.
+    fn poll_piece(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.scanner.position != Position::Http1 || buffer.remaining() <= FREE_HEAD_BYTES {
+            return Pin::new(&mut self.stream).poll_read(cx, buffer);
+        }
+        let mut piece = ReadBuf::new(buffer.initialize_unfilled_to(FREE_HEAD_BYTES));
+        ready!(Pin::new(&mut self.stream).poll_read(cx, &mut piece))?;
+        let count = piece.filled().len();
+        buffer.advance(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
 impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
     fn poll_read(
         self: Pin<&mut Self>,
@@ -150,7 +168,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
         let this = self.get_mut();
         let (before, is_busy) = (buffer.filled().len(), this.guest.is_busy());
         this.scanner.learn(this.guest.requests_begun(), is_busy);
-        if Pin::new(&mut this.stream).poll_read(cx, buffer)?.is_pending() {
+        if this.poll_piece(cx, buffer)?.is_pending() {
             this.guest.is_in_large_head.fetch_and(this.scanner.pending > 0, Relaxed);
             return this.poll_deadline(cx).map(Err);
         }

@@ -103,6 +103,8 @@ async fn a_bad_config_names_its_file_line_and_key() {
             "16: state.kubernetes.advertise",
             "use https",
         ),
+        ("migration:", "limits: {headerTimeout: 0s}\nmigration:", "15: limits.headerTimeout", "above zero"),
+        ("migration:", "shutdown: {delay: 10s}\nmigration:", "15: shutdown.delay", "twice as long"),
         ("0123", "Team", "12: clusters[0].name", "lower-case"),
         ("shard: a", "shard: b", "13: clusters[0].shard", "one of a"),
         (

@@ -63,3 +63,7 @@ serviceMonitor:
 prometheusRule:
   enabled: true
   labels: {release: prometheus}
+
+limits: {connections: 10000, answerTimeout: 5m}
+shutdown: {timeout: 40s}
+terminationGracePeriodSeconds: 50

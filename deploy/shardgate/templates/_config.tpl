@@ -59,7 +59,7 @@ the helpers below, which also add its volume, so the two cannot disagree.
 {{- end -}}
 
 {{- $config := dict "version" 1 "listen" $listen "admin" $admin "shards" $shards "state" (dict "kubernetes" $store) -}}
-{{- $optional := pick $values "workers" "clusters" "defaultCluster" "migration" "faults" -}}
+{{- $optional := pick $values "workers" "clusters" "defaultCluster" "migration" "limits" "shutdown" "faults" -}}
 {{- $_ = set $optional "authentication" $authentication -}}
 {{- $_ = set $optional "kcp" $kcp -}}
 {{- range $key, $value := $optional -}}

@@ -28,7 +28,7 @@ spec:
       serviceAccountName: {{ include "shardgate.serviceAccount" . | quote }}
       automountServiceAccountToken: {{ not (empty $storeNamespace) }}
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 30
+      terminationGracePeriodSeconds: {{ .Values.terminationGracePeriodSeconds | int }}
       {{- range $key, $value := pick .Values "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
       {{- if $value }}
       {{- dict $key $value | toYaml | nindent 6 }}

@@ -7,6 +7,7 @@ tests:
       - {series: 'up{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 1x30}
       - {series: 'shardgate_replicas{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 1x14 2 2 1x14}
       - {series: 'shardgate_replicas_behind{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 0x18 1 0x10}
+      - {series: 'shardgate_reload_problems{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 0x18 1 0x10}
       - {series: 'shardgate_replicas_unlike{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 0x18 1 0x10}
       - {series: 'shardgate_store_behind_seconds{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 5x30}
       - {series: 'shardgate_store_failures_total{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 0x5 1x25}
@@ -41,6 +42,7 @@ tests:
       - {series: 'up{namespace="kcp", job="alpha-shardgate-admin", pod="b"}', values: 0x70}
       - {series: 'shardgate_replicas{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 2x70}
       - {series: 'shardgate_replicas_behind{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 1x70}
+      - {series: 'shardgate_reload_problems{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 1x70}
       - {series: 'shardgate_replicas_unlike{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 1x70}
       - {series: 'shardgate_store_behind_seconds{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 31x70}
       - {series: 'shardgate_store_failures_total{namespace="kcp", job="alpha-shardgate-admin", pod="a"}', values: 0+1x70}
@@ -58,6 +60,7 @@ tests:
           - {labels: '{alertname="ShardgateShardFailing"}', value: 1}
           - {labels: '{alertname="ShardgateReplicaMissing"}', value: 1}
           - {labels: '{alertname="ShardgateReplicasBehind"}', value: 1}
+          - {labels: '{alertname="ShardgateReloadFailing"}', value: 1}
           - {labels: '{alertname="ShardgateReplicasUnlike"}', value: 1}
           - {labels: '{alertname="ShardgateStoreBehind"}', value: 1}
           - {labels: '{alertname="ShardgateStoreFailing"}', value: 1}

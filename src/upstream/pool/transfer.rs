@@ -46,12 +46,14 @@ pub(super) async fn exchange(
     tokio::select! {
         biased;
         uploaded = &mut uploading => {
-            uploaded.map_err(SendError::Unanswered)?;
+            // Dropping the response resets the stream, in its time.
+            uploaded.map_err(|(cause, _stream)| SendError::Unanswered(cause))?;
             response.await.map_err(judge)
         }
         answered = &mut response => {
             // The server may go on reading while it answers.
-            answered.inspect(|_| drop(tokio::spawn(uploading))).map_err(judge)
+            let rest = async { uploading.await.map_err(|(_, mut stream)| stream.send_reset(Reason::CANCEL)) };
+            answered.inspect(|_| drop(tokio::spawn(rest))).map_err(judge)
         }
     }
 }
@@ -96,18 +98,22 @@ fn judge(error: h2::Error) -> SendError {
 }
 
 /// It fails only if the body does. Of a stream that has ended early, the response tells.
-async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), BoxError> {
+async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), (BoxError, SendStream<Bytes>)> {
     loop {
         let frame = tokio::select! {
             biased;
             _ = poll_fn(|cx| stream.poll_reset(cx)) => return Ok(()),
             frame = body.frame() => frame,
         };
-        let Some(frame) = frame else {
-            let _ = stream.send_data(Bytes::new(), true);
-            return Ok(());
+        let frame = match frame {
+            Some(Ok(frame)) => frame,
+            Some(Err(cause)) => return Err((cause.into(), stream)),
+            None => {
+                let _ = stream.send_data(Bytes::new(), true);
+                return Ok(());
+            }
         };
-        let chunk = match frame.inspect_err(|_| stream.send_reset(Reason::CANCEL))?.into_data() {
+        let chunk = match frame.into_data() {
             Ok(chunk) => chunk,
             Err(trailers) => {
                 let _ = stream.send_trailers(trailers.into_trailers().unwrap_or_default());

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -33,12 +34,12 @@ async fn past_the_connection_limit_a_resting_one_goes_or_the_new_one_is_told() {
     busy.push(mock.open(&client, WATCH, JSON).await);
     until_closed(&mut resting).await;
 
-    for client in [client.clone(), client.http1()] {
-        let reply = client.get(PODS).await;
+    let newcomers = [client.clone(), client.http1()].into_iter().cycle().take(30);
+    for reply in join_all(newcomers.map(async |client| client.get(PODS).await)).await {
         assert_contains(&reply.failure(503), "limits.connections");
         assert_eq!(reply.headers["retry-after"], "1");
     }
-    assert_eq!(gate.metric(r#"limits_reached_total{limit="connections"}"#).await, 2.0);
+    assert_eq!(gate.metric(r#"limits_reached_total{limit="connections"}"#).await, 30.0);
     for (stream, feed) in &mut busy {
         feed.send("x").await;
         stream.bytes(1).await.unwrap();
@@ -128,4 +129,23 @@ async fn a_connection_has_a_thousand_streams_and_may_cancel_them_all() {
     mock.next_call().await.answer(200, "{}");
     next.await.unwrap().ok();
     assert_eq!(gate.metric(r#"limit="cancellations""#).await, 0.0);
+}
+
+#[tokio::test]
+async fn bodies_are_not_taken_for_heads() {
+    let (_mock, gate, client) = gate_with("limits", json!({"headerMemoryMiB": 1})).await;
+    gate.close("team").await;
+    let post =
+        format!("POST {PODS} HTTP/1.1\r\nHost: x\r\nContent-Length: 900000\r\n\r\n{}", "x".repeat(900_000));
+    let mut kept = Vec::new();
+    for _ in 0..20 {
+        let mut socket = client.http1().connect().await.unwrap();
+        send(&mut socket, post.repeat(3)).await;
+        let mut answers = Vec::new();
+        while String::from_utf8_lossy(&answers).matches("HTTP/1.1 503").count() < 3 {
+            assert_ne!(soon("an answer", socket.read_buf(&mut answers)).await.unwrap(), 0);
+        }
+        kept.push(socket);
+    }
+    assert_eq!(gate.metric(r#"limit="headerMemory""#).await, 0.0);
 }

@@ -58,13 +58,17 @@ async fn shards_clusters_and_settings_change_under_open_streams_and_a_closed_clu
     // The same connection, and the same memory of versions.
     assert_eq!(client.get(&format!("{PODS}?resourceVersion=7")).await.ok()["link"]["port"], port);
     client.get(&format!("{PODS}?resourceVersion=8")).await.failure(410);
-    gate.close_for("team", "b").await;
+
+    next["shards"][0]["url"] = json!(b.url);
+    assert_eq!(reload(&gate, &next).await, None);
+    untouched.assert_expires().await;
 }
 
 #[tokio::test]
 async fn a_config_that_cannot_be_used_changes_nothing() {
     let (a, b) = (Mock::start("a").await, Mock::start("b").await);
-    let good = config("kcp", &[&a.url, &b.url]);
+    let mut good = config("kcp", &[&a.url, &b.url]);
+    good["clusters"][1]["paths"] = json!(["root:other"]);
     let gate = Gate::start(&good).await;
     gate.close_for("team", "b").await;
     gate.finish("team").await;
@@ -78,6 +82,7 @@ async fn a_config_that_cannot_be_used_changes_nothing() {
     for (text, cause) in [
         ("shards: [".into(), "gate.json:"),
         (with("/shards", json!([good["shards"][0]])), "cluster team needs shard b"),
+        (with("/clusters/1/paths", json!([])), "could let requests past"),
         (with("/shards/1/caFile", json!("absent")), "shards[1].caFile"),
         (with("/listen/address", json!("127.0.0.1:1")), "listen.address: this change needs a restart"),
     ] {

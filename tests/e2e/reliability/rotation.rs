@@ -101,7 +101,11 @@ async fn cas_and_the_proxy_certificate_count_for_new_connections_and_open_ones_g
         veteran.get(PODS).await.failure(401);
 
         let renewed = PROXIES.client("shardgate", &[]);
+        // While the shard's CA is bad, which is mended only afterwards.
+        std::fs::write(gate.path("ca.crt"), "").unwrap();
         renewed.write(gate.dir.path(), "proxy-client");
+        until("both errors", async || gate.metric("shardgate_reload_problems").await == 2.0).await;
+        std::fs::write(gate.path("ca.crt"), SERVERS.pem()).unwrap();
         let presented = json!(renewed.der().0[0].as_ref());
         until("the new proxyClient", async || {
             lasting.get(PODS).await.ok()["link"]["certificate"] == presented
@@ -110,7 +114,7 @@ async fn cas_and_the_proxy_certificate_count_for_new_connections_and_open_ones_g
 
         // The shard's certificate is not from this CA, which only a new connection notices.
         std::fs::write(gate.path("ca.crt"), successor.pem()).unwrap();
-        until("the shard's new CA", async || gate.logged("reloaded").len() == 3).await;
+        until("the shard's new CA", async || gate.logged("reloaded").len() == 4).await;
         assert_contains(&gate.client.get(PODS).await.failure(503), "UnknownIssuer");
     })
     .await;

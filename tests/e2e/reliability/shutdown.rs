@@ -9,8 +9,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::{PODS, WATCH, gate_with};
 use crate::support::{
     assert_contains,
+    gate::config,
     http::End,
+    kube::Kubectl,
     mock::{JSON, Mock},
+    process::{Background, free_port},
     soon, until,
 };
 
@@ -83,4 +86,19 @@ async fn what_never_finishes_is_cut_at_the_timeout_or_at_once_on_sigint() {
         gate.process.signal(signal);
         assert_eq!((log.rest().await.1, gate.process.exit_code().await), (End::Cut, Some(0)));
     }
+}
+
+#[tokio::test]
+async fn a_replica_that_still_waits_for_its_store_stops_too() {
+    let (_mock, gate, _) = Mock::behind_gate().await;
+    let nowhere = format!("https://127.0.0.1:{}", free_port());
+    let (files, mut config) = (Kubectl::as_user(&nowhere, json!({}), "n"), config("kcp", &[&nowhere]));
+    config["admin"]["tokenFile"] = "state/admin.token".into();
+    config["state"] = json!({"kubernetes": {"kubeconfig": files.kubeconfig, "replica": "r"}});
+    std::fs::write(gate.path("replica.json"), config.to_string()).unwrap();
+    let mut replica =
+        Background::start(&mut gate.command("serve --config replica.json"), gate.path("replica.log"));
+    replica.line_with("cannot join the replicas yet").await;
+    replica.signal("TERM");
+    assert_eq!(replica.exit_code().await, Some(0));
 }
