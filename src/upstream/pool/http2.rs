@@ -8,6 +8,7 @@
 
 use std::{
     future::poll_fn,
+    num::NonZeroU32,
     pin::Pin,
     sync::{
         Arc,
@@ -19,6 +20,7 @@ use std::{
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use h2::{
     Ping, PingPong,
     client::{Builder, SendRequest},
@@ -38,12 +40,19 @@ const STREAM_WINDOW: u32 = 256 << 10;
 /// More than all streams can fill, so that stalled readers never hold up the rest. It also sets h2's
 /// allowance for small unread frames, which watches are full of.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+/// An unanswered stream lives at least this long, even if its client has left. A server closes a connection on which
+/// many streams are reset before it has got to them, under everybody who shares it.
+const MIN_STREAM_LIFE: Duration = Duration::from_millis(500);
+/// And this long past `EARLY_RESETS`, because a server under a flood lags.
+const MIN_STREAM_LIFE_IN_A_FLOOD: Duration = Duration::from_secs(10);
+const EARLY_RESETS: Quota = Quota::per_second(NonZeroU32::MIN).allow_burst(NonZeroU32::new(8).unwrap());
 
 struct Connection {
     sender: SendRequest<Bytes>,
     streams: AtomicUsize,
     /// The server's limit on streams, as last seen.
     limit: Arc<AtomicUsize>,
+    early_resets: DefaultDirectRateLimiter,
 }
 
 impl Connection {
@@ -105,8 +114,12 @@ impl Connections {
             }
         }
         let limit = Arc::new(AtomicUsize::new(driver.max_concurrent_send_streams()));
-        let connection =
-            Arc::new(Connection { sender: sender.clone(), streams: 1.into(), limit: limit.clone() });
+        let connection = Arc::new(Connection {
+            sender: sender.clone(),
+            streams: 1.into(),
+            limit: limit.clone(),
+            early_resets: RateLimiter::direct(EARLY_RESETS),
+        });
         let pings = driver.ping_pong().ok_or("the connection cannot be pinged")?;
         tokio::spawn(async move {
             let driven = poll_fn(|cx| {
@@ -139,6 +152,13 @@ async fn until_silent(mut pings: PingPong, interval: Duration) {
 
 /// Room for one stream on a connection.
 pub(super) struct Place(Arc<Connection>);
+
+impl Place {
+    /// From the stream's start, unless its answer comes sooner.
+    pub(super) fn life_if_cancelled(&self) -> Duration {
+        if self.0.early_resets.check().is_ok() { MIN_STREAM_LIFE } else { MIN_STREAM_LIFE_IN_A_FLOOD }
+    }
+}
 
 impl Drop for Place {
     fn drop(&mut self) {

@@ -4,7 +4,6 @@ use std::{
     future::poll_fn,
     pin::Pin,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use bytes::Bytes;
@@ -19,10 +18,6 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{SendError, http2::Place};
 use crate::message::{Body, BoxError, Request, Response};
-
-/// An unanswered stream lives at least this long, even if its client has left. A server closes a connection on which
-/// streams are reset as fast as they open, under everybody who shares it.
-const MIN_STREAM_LIFE: Duration = Duration::from_millis(500);
 
 /// Returns when the response's headers have come.
 pub(super) async fn exchange(
@@ -80,7 +75,7 @@ impl Drop for Awaited {
         if let Some((response, place)) = self.stream.take()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            let until = self.opened + MIN_STREAM_LIFE;
+            let until = self.opened + place.life_if_cancelled();
             runtime.spawn(async move {
                 let _place = place;
                 let _ = timeout_at(until, response).await;

@@ -134,7 +134,12 @@ impl Mock {
                     let mut builder = auto::Builder::new(TokioExecutor::new());
                     builder.http1().max_headers(2000).max_buf_size(1 << 20);
                     builder.http2().max_concurrent_streams(max_streams).max_header_list_size(1 << 20);
-                    let _ = builder.serve_connection_with_upgrades(TokioIo::new(stream), service).await;
+                    if let Err(error) =
+                        builder.serve_connection_with_upgrades(TokioIo::new(stream), service).await
+                    {
+                        // Shown only beside a test that fails.
+                        println!("the mock shard lost a connection: {error:?}");
+                    }
                 });
             }
         });
