@@ -51,7 +51,9 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
     let config = args.config.as_ref().map(Config::load).transpose()?;
     let runtime = runtime(config.as_ref().and_then(|config| config.workers))?;
     let served = runtime.block_on(async {
-        let (mut hangup, stop) = (signal(SignalKind::hangup())?, CancellationToken::new());
+        // Without a config there is nothing to reload, and a gate that lends a credential should end with its terminal.
+        let hangup = config.is_some().then(|| signal(SignalKind::hangup())).transpose()?;
+        let stop = CancellationToken::new();
         // Caught, so that a limit on the size of files fails a write as a full disk does, and does not end the gate.
         let _too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
         let guard = stop.clone().drop_guard();
@@ -73,10 +75,11 @@ started => started?,
         };
         info!(url = gate.url(), admin = gate.admin_url(), version = env!("CARGO_PKG_VERSION"), "serving");
         let reload = async {
+            if let Some(mut hangup) = hangup {
             while hangup.recv().await.is_some() {
                 // It has been logged, and shows in `status`.
                 let _ = gate.reload().await;
-            }
+            }}
             std::future::pending().await
         };
         let signal = tokio::select! {

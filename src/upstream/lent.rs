@@ -18,7 +18,10 @@ use tokio::sync::Mutex;
 use tower::{ServiceBuilder, ServiceExt};
 use tracing::{error, info, warn};
 
-use super::{Connector, Lane, Origin, Pool, SendError, source::Provider};
+use super::{
+    Connector, Lane, Origin, Pool, SendError,
+    source::{Provider, Reading},
+};
 use crate::{
     api::headers,
     files::Stamp,
@@ -32,12 +35,18 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Lent {
     provider: Provider,
-    /// The files, what they held when they were last tried, and when that was last compared.
-    tried: Mutex<(Vec<PathBuf>, Stamp, Instant)>,
+    tried: Mutex<Tried>,
     loaded: ArcSwap<Loaded>,
     last_reload: Mutex<Option<Instant>>,
     /// Why the token could not be renewed, and when.
     last_failure: Mutex<Option<(String, Instant)>>,
+}
+
+/// The credential's files, as they were when it was last made of them, or could not be.
+struct Tried {
+    files: Vec<PathBuf>,
+    stamp: Stamp,
+    compared: Instant,
 }
 
 /// A certificate belongs to the connections, so a new credential gets a new pool.
@@ -49,9 +58,10 @@ struct Loaded {
 }
 
 impl Lent {
-    pub(super) async fn new(provider: Provider) -> anyhow::Result<Self> {
-        let tried = Mutex::new(stamped(&provider));
-        let loaded = ArcSwap::from_pointee(Loaded::new(provider.config().await?).await?);
+    pub(super) async fn new(provider: Provider, reading: Reading) -> anyhow::Result<Self> {
+        let files = provider.files(&reading);
+        let tried = Mutex::new(Tried { stamp: Stamp::of(&files), files, compared: Instant::now() });
+        let loaded = ArcSwap::from_pointee(Loaded::new(provider.config(reading).await?).await?);
         Ok(Self { provider, tried, loaded, last_reload: Mutex::default(), last_failure: Mutex::default() })
     }
 
@@ -96,36 +106,36 @@ impl Lent {
 
     async fn follow_files(&self) {
         let Ok(mut tried) = self.tried.try_lock() else { return };
-        let (files, stamp, looked) = &mut *tried;
-        if looked.elapsed() < LOOK_INTERVAL {
+        if tried.compared.elapsed() < LOOK_INTERVAL {
             return;
         }
-        *looked = Instant::now();
-        if Stamp::of(files) == *stamp {
+        tried.compared = Instant::now();
+        if Stamp::of(&tried.files) == tried.stamp {
             return;
         }
-        let now = stamped(&self.provider);
+        let reading = self.provider.read();
+        let files =
+            reading.as_ref().map_or_else(|_| tried.files.clone(), |reading| self.provider.files(reading));
+        let (stamp, part) = (Stamp::of(&files), files.first().map(|file| file.display().to_string()));
         let renewed = async {
-            let config = self.provider.config().await?;
+            let config = self.provider.config(reading?).await?;
             ensure!(
                 config.cluster_url == self.loaded.load().config.cluster_url,
                 "another server needs a restart"
             );
             Loaded::new(config).await
         };
-        let part = now.0.first().map(|file| file.display().to_string());
         match renewed.await {
             Ok(loaded) => {
                 self.loaded.store(Arc::new(loaded));
                 info!(part, "reloaded");
             }
-            Err(cause) => error!(
-                part,
-                problem = format!("{cause:#}"),
-                "cannot reload, so what was read before stays in force"
-            ),
+            Err(cause) => {
+                let problem = format!("{cause:#}");
+                error!(part, problem, "cannot reload, so what was read before stays in force");
+            }
         }
-        *tried = now;
+        (tried.files, tried.stamp) = (files, stamp);
     }
 
     /// Gets a fresh credential for later requests, as client-go does after a 401.
@@ -140,12 +150,6 @@ impl Lent {
             Err(error) => warn!(error = format!("{error:#}"), "cannot renew the kubeconfig's credential"),
         }
     }
-}
-
-fn stamped(provider: &Provider) -> (Vec<PathBuf>, Stamp, Instant) {
-    let files = provider.files();
-    let stamp = Stamp::of(&files);
-    (files, stamp, Instant::now())
 }
 
 impl Loaded {

@@ -43,21 +43,27 @@ pub(super) struct Provider {
     server: fn(&Uri) -> anyhow::Result<Uri>,
 }
 
+/// A kubeconfig's context and content. `None` for a Pod's service account.
+pub(super) struct Reading(Option<(String, Kubeconfig)>);
+
 impl Provider {
     fn of(source: Option<Source>) -> Self {
         Self { source, server: |server| Ok(server.clone()) }
     }
 
     async fn load(mut self) -> anyhow::Result<Loaded> {
-        let mut context = String::new();
-        if let Some(source) = &mut self.source {
-            // For good, so that a later `kubectl config use-context` does not turn the gate to another cluster.
-            context = source.context.insert(source.read()?.0).clone();
-        }
-        let files = self.source.as_ref().map(|source| unusable(&source.files));
-        let lent = Lent::new(self).await;
-        let lent =
-            lent.with_context(|| files.unwrap_or_else(|| "cannot use the Pod's service account".into()))?;
+        // Once only, since a kubeconfig may be a pipe.
+        let reading = self.read()?;
+        let context = reading.0.as_ref().map(|(context, _)| context.clone()).unwrap_or_default();
+        let blame = match &mut self.source {
+            Some(source) => {
+                // For good, so that a later `kubectl config use-context` does not turn the gate to another cluster.
+                source.context = Some(context.clone());
+                unusable(&source.files)
+            }
+            None => "cannot use the Pod's service account".into(),
+        };
+        let lent = Lent::new(self, reading).await.context(blame)?;
         let (namespace, origin) = (lent.namespace(), lent.origin());
         let shard = Shard::new(
             "default".parse()?,
@@ -69,12 +75,16 @@ impl Provider {
         Ok(Loaded { context, namespace, shard })
     }
 
+    pub(super) fn read(&self) -> anyhow::Result<Reading> {
+        self.source.as_ref().map(Source::read).transpose().map(Reading)
+    }
+
     /// Those that the credential is made of.
-    pub(super) fn files(&self) -> Vec<PathBuf> {
-        let Some(source) = &self.source else {
+    pub(super) fn files(&self, reading: &Reading) -> Vec<PathBuf> {
+        let Some((source, (_, file))) = self.source.as_ref().zip(reading.0.as_ref()) else {
             return ["ca.crt", "token"].map(|name| Path::new(SERVICE_ACCOUNT_DIR).join(name)).into();
         };
-        let Kubeconfig { clusters, auth_infos, .. } = source.read().map(|(_, file)| file).unwrap_or_default();
+        let Kubeconfig { clusters, auth_infos, .. } = file.clone();
         let authorities = clusters.into_iter().filter_map(|named| named.cluster?.certificate_authority);
         let users = auth_infos.into_iter().filter_map(|named| named.auth_info);
         let credentials =
@@ -82,18 +92,17 @@ impl Provider {
         source.files.iter().cloned().chain(authorities.chain(credentials).map(Into::into)).collect()
     }
 
-    pub(super) async fn config(&self) -> anyhow::Result<kube::Config> {
-        let Some(source) = &self.source else {
+    pub(super) async fn config(&self, reading: Reading) -> anyhow::Result<kube::Config> {
+        let Some((context, file)) = reading.0 else {
             return kube::Config::incluster()
                 .map_err(|error| anyhow!("{error}; outside a Pod, name a kubeconfig"));
         };
-        let (context, file) = source.read()?;
         let options = KubeConfigOptions { context: Some(context), ..KubeConfigOptions::default() };
         let mut config =
             kube::Config::from_custom_kubeconfig(file, &options).await.map_err(|error| anyhow!("{error}"))?;
         config.cluster_url = (self.server)(&config.cluster_url)?;
         // kube would take a final newline for part of the token, and notice a new one only after a minute.
-        if let Some(file) = config.auth_info.token_file.take() {
+        if let Some(file) = config.auth_info.token_file.take().filter(|_| config.auth_info.token.is_none()) {
             config.auth_info.token = Some(Token::read(file.as_ref())?.expose().into());
         }
         Ok(config)

@@ -13,6 +13,7 @@ use crate::support::{
     kube::Kubectl,
     mock::{JSON, Mock},
     pki::{self, Authority, PROXIES, SERVERS, USERS, subject},
+    process::Background,
     until,
 };
 
@@ -163,4 +164,19 @@ async fn a_kubeconfig_follows_its_files_but_never_to_another_server() {
     until("the refusal", async || lends("third").await && gate.process.output().contains("needs a restart"))
         .await;
     assert!(other.echoed().is_empty());
+}
+
+#[tokio::test]
+async fn a_kubeconfig_may_be_a_pipe_and_its_gate_ends_with_the_terminal() {
+    let (mock, dir) = (Mock::start("a").await, TempDir::new().unwrap());
+    let files = Kubectl::as_user(&mock.url, json!({"token": "t"}), "n");
+    let script = r#"exec "$0" serve --kubeconfig <(cat "$1") --listen 127.0.0.1:0 --admin 127.0.0.1:0"#;
+    let mut bash = tokio::process::Command::new("bash");
+    bash.current_dir(&dir).args(["-c", script, env!("CARGO_BIN_EXE_shardgate")]).arg(&files.kubeconfig);
+    let mut gate = Background::start(&mut bash, dir.path().join("log"));
+    gate.line_with("serving").await;
+    // Not by sending it, because under nohup it is ignored from the start.
+    let status = std::fs::read_to_string(format!("/proc/{}/status", gate.child.id().unwrap())).unwrap();
+    let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+    assert_eq!(u64::from_str_radix(caught.trim(), 16).unwrap() & 1, 0, "it catches SIGHUP");
 }
