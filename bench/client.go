@@ -1,0 +1,75 @@
+// Requests as client-go makes them.
+
+package main
+
+import (
+	"encoding/base64"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+)
+
+var requestHeaders = [][2]string{
+	{"accept", "application/json, */*"},
+	{"accept-encoding", "gzip"},
+	{"authorization", "Bearer " + serviceAccountToken()},
+	{"user-agent", "controller/v1.34.0 (linux/amd64) kubernetes/f28b4c9"},
+}
+
+// serviceAccountToken has the shape of a Pod's token and about 900 bytes. Its signature is noise.
+func serviceAccountToken() string {
+	const (
+		header = `{"alg":"RS256","kid":"Zk3vQ8hXc1bN5mT7yR2wL9pD4sJ6gA0eUoIiKfHxVnM"}`
+		claims = `{"aud":["https://kubernetes.default.svc"],"exp":1893456000,"iat":1861920000,` +
+			`"iss":"https://kubernetes.default.svc","kubernetes.io":{"namespace":"default",` +
+			`"serviceaccount":{"name":"controller","uid":"5b1f0c7e-8a34-4d29-b6f1-93c2e7a4d580"}},` +
+			`"nbf":1861920000,"sub":"system:serviceaccount:default:controller","jti":"c41d7e92-3f6a-4b08"}`
+	)
+	signature := make([]byte, 256)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(signature) // never fails
+	encode := base64.RawURLEncoding.EncodeToString
+	return encode([]byte(header)) + "." + encode([]byte(claims)) + "." + encode(signature)
+}
+
+func (s *server) url(path string) string { return "https://" + s.address + path }
+
+// open returns an answer that has the wanted status, with its body unread.
+func (s *server) open(via http.RoundTripper, method, path string, want int) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(s.rig.ctx, method, s.url(path), nil)
+	if err != nil {
+		return nil, err
+	}
+	for _, header := range requestHeaders {
+		request.Header.Set(header[0], header[1])
+	}
+	return send(via, request, want)
+}
+
+// call is open, for an answer whose body does not matter.
+func (s *server) call(method, path string, want int) (*http.Response, error) {
+	answer, err := s.open(s.rig.transport, method, path, want)
+	if err != nil {
+		return nil, err
+	}
+	return answer, discard(answer)
+}
+
+func send(via http.RoundTripper, request *http.Request, want int) (*http.Response, error) {
+	answer, err := via.RoundTrip(request)
+	if err != nil {
+		return nil, fmt.Errorf("%s %s: %w", request.Method, request.URL, err)
+	}
+	if answer.StatusCode != want {
+		defer answer.Body.Close()
+		body, _ := io.ReadAll(io.LimitReader(answer.Body, 300))
+		return nil, fmt.Errorf("%s %s got %d instead of %d: %s", request.Method, request.URL, answer.StatusCode, want, body)
+	}
+	return answer, nil
+}
+
+func discard(answer *http.Response) error {
+	defer answer.Body.Close()
+	_, err := io.Copy(io.Discard, answer.Body)
+	return err
+}

@@ -1,0 +1,83 @@
+// The works that set the gate beside its peers.
+
+package main
+
+import "fmt"
+
+const (
+	cluster = "2xj8f9k3"
+	watches = 5_000
+)
+
+func smallGets(cluster string) load {
+	return load{path: objectPath(cluster), size: objectSize, connections: 8, streams: 8}
+}
+
+func largeLists(kind listKind, cluster string) load {
+	return load{path: kind.path(cluster, listItems), size: kind.size(listItems), connections: 4, streams: 1}
+}
+
+func sampleH2(r *rig, name string) error {
+	title := "2 KB GET, HTTP/2, 8 connections x 8 streams (µs)"
+	return compareRequests(r, name, row{title, 0.8}, smallGets(cluster), 20_000, 1)
+}
+
+func sampleH1(r *rig, name string) error {
+	gets := load{path: objectPath(cluster), size: objectSize, connections: 32, streams: 1, http1: true}
+	return compareRequests(r, name, row{"2 KB GET, HTTP/1.1, 32 connections (µs)", 1}, gets, 20_000, 1)
+}
+
+func sampleList(r *rig, name string) error {
+	return compareRequests(r, name, row{"8 MB list (ms)", 0.8}, largeLists(builtIn, cluster), 64, 1000)
+}
+
+// compareRequests reports the CPU time of a request, in a unit of that many microseconds.
+func compareRequests(r *rig, name string, row row, load load, requests int, unit float64) error {
+	p, err := r.startProxy(name)
+	if err != nil {
+		return err
+	}
+	if err := load.run(p, r.scaled(requests/8)); err != nil {
+		return err
+	}
+	micros, err := load.cost(p, r.scaled(requests))
+	if err != nil {
+		return err
+	}
+	r.report.compare(row, name, micros/unit)
+	return nil
+}
+
+func sampleEvent(r *rig, name string) error {
+	open, err := watchesOnFreshProxy(r, name, r.scaled(watches))
+	if err != nil {
+		return err
+	}
+	micros, err := open.eventCost(6)
+	if err != nil {
+		return err
+	}
+	r.report.compare(row{fmt.Sprintf("1 KB event, to each of %s watches (µs)", thousands(open.count)), 1.05}, name, micros)
+	return nil
+}
+
+func sampleWatch(r *rig, name string) error {
+	open, err := watchesOnFreshProxy(r, name, r.scaled(watches))
+	if err != nil {
+		return err
+	}
+	kib, err := open.kibEach()
+	if err != nil {
+		return err
+	}
+	r.report.compare(row{"Open watch, 50 to a connection (KiB)", 1}, name, kib)
+	return open.broadcast() // to show that all were still open
+}
+
+func watchesOnFreshProxy(r *rig, name string, count int) (*openWatches, error) {
+	p, err := r.startWarmProxy(name)
+	if err != nil {
+		return nil, err
+	}
+	return watchThrough(p, cluster, count)
+}

@@ -1,0 +1,3 @@
+module shardgate.test/bench
+
+go 1.26.0

@@ -1,0 +1,65 @@
+// Runs h2load, and checks that every request got its answer in full.
+
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"net/http"
+	"strconv"
+	"strings"
+)
+
+type load struct {
+	path                 string
+	status               int // 200 if not set
+	size                 int // of each body
+	connections, streams int
+	http1                bool
+}
+
+// cost is the server's CPU time for each request, in microseconds.
+func (l load) cost(s *server, requests int) (float64, error) {
+	requests = max(requests, l.connections)
+	return s.microsEach(requests, func() error { return l.run(s, requests) })
+}
+
+func (l load) run(s *server, requests int) error {
+	return l.h2load(s, max(requests, l.connections), s.url(l.path))
+}
+
+func (l load) h2load(s *server, requests int, more ...string) error {
+	args := []string{
+		"h2load", "--tls13-ciphers", cipher, "--connection-inactivity-timeout", "30",
+		"-n", strconv.Itoa(requests), "-c", strconv.Itoa(l.connections), "-m", strconv.Itoa(l.streams),
+	}
+	protocol := "h2"
+	if l.http1 {
+		args, protocol = append(args, "--h1"), "http/1.1"
+	}
+	for _, header := range requestHeaders {
+		args = append(args, "-H", header[0]+": "+header[1])
+	}
+	out, err := command(s.rig.ctx, append(args, more...)...).CombinedOutput()
+	if err != nil {
+		return fmt.Errorf("h2load: %w\n%s", err, out)
+	}
+	// h2load exits 0 whatever becomes of the requests.
+	statuses := fmt.Sprintf(" %d %dxx", requests, cmp.Or(l.status, http.StatusOK)/100)
+	if l.http1 {
+		// Nor does it count a status without a reason phrase, as HAProxy passes them on. The size still tells.
+		statuses = " 0 3xx, 0 4xx, 0 5xx"
+	}
+	for _, want := range []string{
+		"Application protocol: " + protocol,
+		fmt.Sprintf(" %d done,", requests),
+		" 0 errored, 0 timeout",
+		statuses,
+		fmt.Sprintf("(%d) data", requests*l.size),
+	} {
+		if !strings.Contains(string(out), want) {
+			return fmt.Errorf("requests for %s failed or came short: h2load does not report %q in\n%s", l.path, want, out)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,74 @@
+// Command bench measures the gate beside other proxies, and prints Markdown tables. scripts/bench runs it.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"syscall"
+)
+
+func main() {
+	log.SetFlags(0)
+	if err := dispatch(os.Args[1:]); err != nil && !errors.Is(err, flag.ErrHelp) {
+		log.Fatalf("bench: %v", err)
+	}
+}
+
+func dispatch(args []string) error {
+	if len(args) == 2 && args[0] == "origin" {
+		return serveOrigin(args[1])
+	}
+	if len(args) == 0 || (args[0] != "needs" && args[0] != "run") {
+		return errors.New("run this through scripts/bench")
+	}
+	opts, err := parseOptions(args[1:])
+	if err != nil {
+		return err
+	}
+	if args[0] == "needs" {
+		fmt.Println(strings.Join(opts.needs(), " "))
+		return nil
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	defer stop()
+	err = run(ctx, opts)
+	if ctx.Err() != nil {
+		return errors.New("interrupted")
+	}
+	return err
+}
+
+func run(ctx context.Context, opts options) error {
+	setup, err := newSetup(opts)
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(setup.dir)
+	versions, err := describeVersions(opts)
+	if err != nil {
+		return err
+	}
+	for _, work := range opts.works {
+		subjects := work.subjects(opts.proxies)
+		for round := range opts.rounds {
+			log.Printf("%s, round %d of %d", work.name, round+1, opts.rounds)
+			// Each round begins with another proxy, so that none always has the same place.
+			first := round % len(subjects)
+			for _, subject := range slices.Concat(subjects[first:], subjects[:first]) {
+				if err := setup.sample(ctx, work, subject); err != nil {
+					return fmt.Errorf("%s, %s: %w", work.name, subject, err)
+				}
+			}
+		}
+	}
+	setup.report.print(opts.proxies)
+	fmt.Println(versions)
+	return nil
+}

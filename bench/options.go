@@ -1,0 +1,105 @@
+// The command line.
+
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+const usage = `Usage: scripts/bench [flags]
+
+  --gate PATH     Measure this binary, instead of making a release build
+  --only A,B      Works: %s
+  --proxies A,B   Proxies: %s
+  --rounds N      Samples of each figure (default: 3)
+  --scale X       Multiply the requests, watches, clusters and bytes of each sample, by 0.01 to 2 (default: 1)
+`
+
+type options struct {
+	gate    string
+	works   []work
+	proxies []string
+	rounds  int
+	scale   float64
+}
+
+func parseOptions(args []string) (opts options, err error) {
+	var names []string
+	for _, work := range works {
+		names = append(names, work.name)
+	}
+	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
+	flags.SetOutput(io.Discard)
+	flags.StringVar(&opts.gate, "gate", "", "")
+	only := flags.String("only", strings.Join(names, ","), "")
+	proxies := flags.String("proxies", strings.Join(proxyNames, ","), "")
+	flags.IntVar(&opts.rounds, "rounds", 3, "")
+	flags.Float64Var(&opts.scale, "scale", 1, "")
+
+	switch err := flags.Parse(args); {
+	case errors.Is(err, flag.ErrHelp):
+		fmt.Fprintf(os.Stderr, usage, strings.Join(names, ", "), strings.Join(proxyNames, ", "))
+		return opts, err
+	case err != nil:
+		return opts, fmt.Errorf("%w; see --help", err)
+	case flags.NArg() > 0:
+		return opts, fmt.Errorf("%q is not a flag; see --help", flags.Arg(0))
+	case opts.rounds < 1:
+		return opts, errors.New("--rounds must be at least 1")
+	case !(opts.scale >= 0.01 && opts.scale <= 2):
+		return opts, errors.New("--scale must be from 0.01 to 2")
+	}
+	if opts.gate != "" {
+		if opts.gate, err = filepath.Abs(opts.gate); err == nil {
+			_, err = exec.LookPath(opts.gate)
+		}
+		if err != nil {
+			return opts, fmt.Errorf("--gate: %w", err)
+		}
+	}
+	if opts.proxies, err = choose("--proxies", *proxies, proxyNames); err != nil {
+		return opts, err
+	}
+	if names, err = choose("--only", *only, names); err != nil {
+		return opts, err
+	}
+	for _, work := range works {
+		if slices.Contains(names, work.name) && len(work.subjects(opts.proxies)) > 0 {
+			opts.works = append(opts.works, work)
+		}
+	}
+	if len(opts.works) == 0 {
+		return opts, fmt.Errorf("--only %s measures the gate alone; add %s to --proxies", *only, gate)
+	}
+	return opts, nil
+}
+
+// choose returns the names in a list with commas, in the order of known.
+func choose(flag, list string, known []string) ([]string, error) {
+	chosen := strings.Split(list, ",")
+	for _, name := range chosen {
+		if !slices.Contains(known, name) {
+			return nil, fmt.Errorf("%s: %q is not one of %s", flag, name, strings.Join(known, ", "))
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(known), func(name string) bool { return !slices.Contains(chosen, name) }), nil
+}
+
+// needs names the programs that scripts/bench has to install or build.
+func (o options) needs() []string {
+	programs := []string{"h2load"}
+	for _, name := range o.proxies {
+		if name != gate || o.gate == "" {
+			programs = append(programs, name)
+		}
+	}
+	return programs
+}

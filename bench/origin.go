@@ -1,0 +1,123 @@
+// The origin: a stand-in for an API server, on the same HTTP server. It runs as a process of its own.
+
+package main
+
+import (
+	"cmp"
+	"crypto/tls"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"strconv"
+	"sync"
+	"sync/atomic"
+)
+
+const broadcastPath = "/broadcast"
+
+func objectPath(cluster string) string {
+	return "/clusters/" + cluster + builtIn.collection + "/settings"
+}
+
+func watchPath(cluster string) string {
+	return "/clusters/" + cluster + builtIn.collection + "?allowWatchBookmarks=true&resourceVersion=" + listVersion + "&watch=true"
+}
+
+// path asks for a list of exactly that many items.
+func (k listKind) path(cluster string, items int) string {
+	return fmt.Sprintf("/clusters/%s%s?limit=%d", cluster, k.collection, items)
+}
+
+type origin struct {
+	object, firstEvent []byte
+	items              func() []byte
+	next               atomic.Pointer[broadcast]
+}
+
+// Broadcasts form a chain, which each watch follows at its own pace.
+type broadcast struct {
+	number int
+	sent   chan struct{} // closed once event and next are set
+	event  []byte
+	next   *broadcast
+}
+
+func serveOrigin(address string) error {
+	o := &origin{object: object(0, objectSize), firstEvent: event(0), items: sync.OnceValue(items)}
+	o.next.Store(&broadcast{sent: make(chan struct{})})
+
+	routes := http.NewServeMux()
+	routes.HandleFunc("GET "+objectPath("{cluster}"), func(w http.ResponseWriter, _ *http.Request) { w.Write(o.object) })
+	routes.HandleFunc("GET /clusters/{cluster}"+builtIn.collection, o.collection(builtIn))
+	routes.HandleFunc("GET /clusters/{cluster}"+custom.collection, o.collection(custom))
+	routes.HandleFunc("POST /clusters/{cluster}/apis/authentication.k8s.io/v1/selfsubjectreviews", review)
+	routes.HandleFunc("POST "+broadcastPath, o.broadcast)
+	server := http.Server{
+		Addr:      address,
+		Handler:   withUsualHeaders(routes),
+		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS13},
+	}
+	return server.ListenAndServeTLS("server.crt", "server.key")
+}
+
+func withUsualHeaders(next http.Handler) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		// So that no proxy saves work by dropping the token, or by falling back to another cipher.
+		if r.Header.Get("Authorization") == "" || r.TLS.CipherSuite != tls.TLS_AES_128_GCM_SHA256 {
+			http.Error(w, "the origin wants a token, and "+cipher, http.StatusUnauthorized)
+			return
+		}
+		header := w.Header()
+		header.Set("Audit-Id", cmp.Or(r.Header.Get("Audit-Id"), uid(rand.Uint64())))
+		header.Set("Cache-Control", "no-cache, private")
+		header.Set("Content-Type", "application/json")
+		header.Set("X-Kubernetes-Pf-Flowschema-Uid", "0d9c6b1e-52f7-4a83-9e40-7b1c8d2f6a35")
+		header.Set("X-Kubernetes-Pf-Prioritylevel-Uid", "e7a4f290-1c6d-4b5e-8f37-2a90c4d1b6e8")
+		next.ServeHTTP(w, r)
+	}
+}
+
+func (o *origin) collection(kind listKind) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		query := r.URL.Query()
+		if query.Get("watch") == "true" {
+			o.watch(w, r)
+			return
+		}
+		count, _ := strconv.Atoi(query.Get("limit"))
+		kind.write(w, o.items(), count)
+	}
+}
+
+func (o *origin) watch(w http.ResponseWriter, r *http.Request) {
+	// Before the headers go out, so that a client that has them misses no event.
+	next := o.next.Load()
+	// Over HTTP/2, nginx 1.22 holds the headers back until there is some body. So every watch begins with an event.
+	w.Write(o.firstEvent)
+	for {
+		w.(http.Flusher).Flush()
+		select {
+		case <-next.sent:
+			w.Write(next.event)
+			next = next.next
+		case <-r.Context().Done():
+			return
+		}
+	}
+}
+
+func (o *origin) broadcast(http.ResponseWriter, *http.Request) {
+	current := o.next.Load()
+	current.event = event(current.number + 1)
+	current.next = &broadcast{number: current.number + 1, sent: make(chan struct{})}
+	o.next.Store(current.next)
+	close(current.sent)
+}
+
+// The gate asks who a caller is before it turns them away from a closed cluster.
+func review(w http.ResponseWriter, _ *http.Request) {
+	w.WriteHeader(http.StatusCreated)
+	io.WriteString(w, `{"kind":"SelfSubjectReview","apiVersion":"authentication.k8s.io/v1","metadata":{},"status":{"userInfo":`+
+		`{"username":"system:serviceaccount:default:controller","groups":["system:serviceaccounts","system:authenticated"]}}}`)
+}

@@ -1,0 +1,23 @@
+# The defaults, but for one worker. Metrics are always on.
+version: 1
+workers: 1
+
+listen:
+  address: {{.Listen}}
+  certFile: {{.Certs}}/server.crt
+  keyFile: {{.Certs}}/server.key
+
+admin:
+  address: {{.Admin}}
+
+shards:
+  - name: origin
+    kind: kcp
+    url: https://{{.Origin}}
+    caFile: {{.Certs}}/ca.crt
+    serverName: localhost
+
+clusters:
+{{- range .Clusters}}
+  - name: {{.}}
+{{- end}}

@@ -1,0 +1,138 @@
+// Collects the figures of each round, and prints their medians as Markdown.
+
+package main
+
+import (
+	"fmt"
+	"log"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+const noTarget = 0
+
+// A row's target is the most that its ratio may be, or its figure where it has nothing to be set against.
+type row struct {
+	title  string
+	target float64
+}
+
+// A table holds each round's figure, by row and column.
+type table struct {
+	rows    []row
+	figures map[row]map[string][]float64
+}
+
+type report struct{ beside, alone table }
+
+// compare adds one proxy's figure to the table of all proxies.
+func (r *report) compare(row row, proxy string, figure float64) { r.beside.add(row, proxy, figure) }
+
+func (t *table) add(r row, column string, figure float64) {
+	log.Printf("  %-9s %8s  %s", column, number(figure), r.title)
+	if t.figures == nil {
+		t.figures = map[row]map[string][]float64{}
+	}
+	if t.figures[r] == nil {
+		t.rows, t.figures[r] = append(t.rows, r), map[string][]float64{}
+	}
+	t.figures[r][column] = append(t.figures[r][column], figure)
+}
+
+// median is NaN for what was not measured.
+func (t *table) median(r row, column string) float64 { return median(t.figures[r][column]) }
+
+func (r *report) print(proxies []string) {
+	r.printBeside(proxies)
+}
+
+func (r *report) printBeside(proxies []string) {
+	t := &r.beside
+	columns := proxies
+	if slices.ContainsFunc(t.rows, func(row row) bool { return t.figures[row][noProxy] != nil }) {
+		columns = slices.Concat([]string{noProxy}, proxies)
+	}
+	var lines [][]string
+	for _, row := range t.rows {
+		cells, best := []string{row.title}, math.NaN()
+		for _, column := range columns {
+			figure := t.median(row, column)
+			cells = append(cells, number(figure))
+			if column != gate && column != noProxy && (math.IsNaN(best) || figure < best) {
+				best = figure
+			}
+		}
+		toBest := t.median(row, gate) / best
+		lines = append(lines, append(cells, ratio(toBest), row.describeTarget(), row.verdict(toBest)))
+	}
+	head := []string{"Work"}
+	for _, column := range columns {
+		head = append(head, titles[column])
+	}
+	printTable(append(head, "To the best peer", "Target", "Result"), lines)
+}
+
+func printTable(head []string, lines [][]string) {
+	if len(lines) == 0 {
+		return
+	}
+	fmt.Printf("| %s |\n%s|\n", strings.Join(head, " | "), strings.Repeat("|---", len(head)))
+	for _, cells := range lines {
+		fmt.Printf("| %s |\n", strings.Join(cells, " | "))
+	}
+	fmt.Println()
+}
+
+func (r row) describeTarget() string {
+	if r.target == noTarget {
+		return ""
+	}
+	return fmt.Sprintf("%g or less", r.target)
+}
+
+func (r row) verdict(figure float64) string {
+	switch {
+	case r.target == noTarget || math.IsNaN(figure):
+		return ""
+	case figure <= r.target:
+		return "met"
+	default:
+		return "**missed**"
+	}
+}
+
+func median(figures []float64) float64 {
+	if len(figures) == 0 {
+		return math.NaN()
+	}
+	sorted := slices.Sorted(slices.Values(figures))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+}
+
+// number has about three digits.
+func number(figure float64) string {
+	switch {
+	case figure >= 100:
+		return thousands(int(math.Round(figure)))
+	case figure >= 10:
+		return fmt.Sprintf("%.1f", figure)
+	default:
+		return ratio(figure)
+	}
+}
+
+func ratio(figure float64) string {
+	if math.IsNaN(figure) {
+		return ""
+	}
+	return fmt.Sprintf("%.2f", figure)
+}
+
+func thousands(count int) string {
+	if count < 1000 {
+		return strconv.Itoa(count)
+	}
+	return fmt.Sprintf("%s,%03d", thousands(count/1000), count%1000)
+}

@@ -1,0 +1,76 @@
+// What a run shares, and the fresh processes of each sample.
+
+package main
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"net/http"
+	"os"
+	"time"
+)
+
+// sampleTimeout turns a proxy that hangs into an error.
+const sampleTimeout = 5 * time.Minute
+
+type setup struct {
+	options
+	dir       string // holds the certificates, configs and logs
+	proxyCore int
+	transport *http.Transport
+	report    report
+}
+
+func newSetup(opts options) (s *setup, err error) {
+	s = &setup{options: opts}
+	if s.proxyCore, err = divideCores(); err != nil {
+		return nil, err
+	}
+	if s.dir, err = os.MkdirTemp("", "shardgate-bench-"); err != nil {
+		return nil, err
+	}
+	roots, err := writeCertificates(s.dir)
+	if err != nil {
+		os.RemoveAll(s.dir)
+		return nil, err
+	}
+	s.transport = &http.Transport{
+		TLSClientConfig:       &tls.Config{RootCAs: roots},
+		ForceAttemptHTTP2:     true,
+		ResponseHeaderTimeout: time.Minute,
+	}
+	return s, nil
+}
+
+func (s *setup) scaled(count int) int { return max(1, int(float64(count)*s.scale)) }
+
+// A rig is the processes and connections of one sample. They all end with its context.
+type rig struct {
+	*setup
+	ctx       context.Context
+	origin    *server
+	processes []*process
+}
+
+func (s *setup) sample(ctx context.Context, work work, subject string) (err error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, sampleTimeout, fmt.Errorf("no result in %v", sampleTimeout))
+	r := &rig{setup: s, ctx: ctx}
+	defer func() {
+		if err != nil && ctx.Err() != nil {
+			err = context.Cause(ctx)
+		}
+		cancel()
+		for _, p := range r.processes {
+			<-p.ended
+			if err != nil {
+				err = fmt.Errorf("%w%s", err, p.lastWords())
+			}
+		}
+		s.transport.CloseIdleConnections()
+	}()
+	if r.origin, err = r.startOrigin(); err != nil {
+		return err
+	}
+	return work.sample(r, subject)
+}

@@ -1,0 +1,154 @@
+// Starts the origin, and the proxies from the templates in proxies/.
+
+package main
+
+import (
+	"crypto/tls"
+	"embed"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"text/template"
+	"time"
+)
+
+const (
+	gate    = "shardgate"
+	noProxy = "no proxy"
+)
+
+var proxyNames = []string{"nginx", "haproxy", "traefik", gate}
+
+//go:embed proxies
+var templates embed.FS
+
+// A server is the origin or a proxy.
+type server struct {
+	*process
+	rig     *rig
+	address string
+	config  config
+}
+
+// config fills the templates.
+type config struct {
+	Dir, Certs            string
+	Listen, Admin, Origin string
+	Clusters              []string // for the gate, which serves undeclared ones too
+}
+
+func (r *rig) startOrigin() (*server, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	addresses, err := freeAddresses(1)
+	if err != nil {
+		return nil, err
+	}
+	return r.serve("origin", addresses[0], self, "origin", addresses[0])
+}
+
+func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
+	if name == noProxy {
+		return r.origin, nil
+	}
+	dir, err := os.MkdirTemp(r.dir, name)
+	if err != nil {
+		return nil, err
+	}
+	addresses, err := freeAddresses(2)
+	if err != nil {
+		return nil, err
+	}
+	c := config{
+		Dir: dir, Certs: r.dir,
+		Listen: addresses[0], Admin: addresses[1], Origin: r.origin.address,
+		Clusters: append([]string{cluster}, moreClusters...),
+	}
+	if err := c.write(name); err != nil {
+		return nil, err
+	}
+	args := map[string][]string{
+		"nginx":   {"nginx", "-e", "stderr", "-p", dir, "-c", filepath.Join(dir, "nginx.conf")},
+		"haproxy": {"haproxy", "-db", "-f", filepath.Join(dir, "haproxy.cfg")},
+		"traefik": {"traefik", "--configFile", filepath.Join(dir, "traefik.yaml")},
+		gate:      {r.gate, "serve", "--config", filepath.Join(dir, "shardgate.yaml")},
+	}[name]
+	p, err := r.serve(name, c.Listen, slices.Concat([]string{"taskset", "-c", strconv.Itoa(r.proxyCore)}, args)...)
+	if err != nil {
+		return nil, err
+	}
+	p.config = c
+	return p, nil
+}
+
+// startWarmProxy is for samples of memory. It pages in the code, with one request at a time, because a heavier load
+// would leave free memory behind for the sample to hide in.
+func (r *rig) startWarmProxy(name string) (*server, error) {
+	p, err := r.startProxy(name)
+	if err != nil {
+		return nil, err
+	}
+	return p, load{path: objectPath(cluster), size: objectSize, connections: 1, streams: 1}.run(p, 50)
+}
+
+func (c config) write(name string) error {
+	files, err := template.ParseFS(templates, "proxies/"+name+"*")
+	if err != nil {
+		return err
+	}
+	for _, file := range files.Templates() {
+		var text strings.Builder
+		if err := file.Execute(&text, c); err != nil {
+			return err
+		}
+		if err := os.WriteFile(filepath.Join(c.Dir, file.Name()), []byte(text.String()), 0o600); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// serve starts a server, and waits until it answers with the protocols that every server is to use.
+func (r *rig) serve(name, address string, args ...string) (*server, error) {
+	p, err := r.start(name, args...)
+	if err != nil {
+		return nil, err
+	}
+	s := &server{process: p, rig: r, address: address}
+	for deadline := time.Now().Add(time.Minute); ; {
+		answer, err := s.call(http.MethodGet, objectPath(cluster), http.StatusOK)
+		switch {
+		case err == nil && (answer.ProtoMajor != 2 || answer.TLS.CipherSuite != tls.TLS_AES_128_GCM_SHA256):
+			return nil, fmt.Errorf("%s chose %s with %s, and not HTTP/2 with %s",
+				name, answer.Proto, tls.CipherSuiteName(answer.TLS.CipherSuite), cipher)
+		case err == nil:
+			return s, nil
+		case time.Now().After(deadline):
+			return nil, fmt.Errorf("%s did not get ready: %w", name, err)
+		}
+		select {
+		case <-p.ended:
+			return nil, fmt.Errorf("%s exited as it started", name)
+		case <-time.After(20 * time.Millisecond):
+		}
+	}
+}
+
+func freeAddresses(count int) (addresses []string, err error) {
+	for range count {
+		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		if err != nil {
+			return nil, err
+		}
+		defer listener.Close() // only at the end, so that they differ
+		addresses = append(addresses, listener.Addr().String())
+	}
+	return addresses, nil
+}
