@@ -62,13 +62,14 @@ func run(ctx context.Context, opts options) error {
 			// Each round begins with another proxy, so that none always has the same place.
 			first := round % len(subjects)
 			for _, subject := range slices.Concat(subjects[first:], subjects[:first]) {
-				if err := setup.sample(ctx, work, subject); err != nil {
+				if err := setup.withRig(ctx, func(r *rig) error { return work.sample(r, subject) }); err != nil {
 					return fmt.Errorf("%s, %s: %w", work.name, subject, err)
 				}
 			}
 		}
 	}
-	setup.report.print(opts.proxies)
+	setup.report.printBeside(opts.proxies)
+	setup.report.printAlone()
 	fmt.Println(versions)
 	return nil
 }

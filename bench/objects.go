@@ -15,16 +15,18 @@ const (
 	listVersion = "48210000"
 )
 
-type listKind struct{ collection, head, tail string }
+type listKind struct{ versionPlace, collection, head, tail string }
 
 var (
 	builtIn = listKind{
+		"first",
 		"/api/v1/namespaces/default/configmaps",
 		`{"kind":"ConfigMapList","apiVersion":"v1","metadata":{"resourceVersion":"` + listVersion + `"},"items":[`,
 		"]}\n",
 	}
 	// The keys of a custom resource are sorted, so the list's version comes after all its items.
 	custom = listKind{
+		"last",
 		"/apis/example.com/v1/namespaces/default/widgets",
 		`{"apiVersion":"example.com/v1","items":[`,
 		`],"kind":"WidgetList","metadata":{"continue":"","resourceVersion":"` + listVersion + `"}}` + "\n",

@@ -87,6 +87,23 @@ func (p *process) microsEach(units int, work func() error) (float64, error) {
 
 func (p *process) residentKiB() (float64, error) { return p.status("VmRSS") }
 
+// peakGrowthKiB is the most that resident memory rises during work, by the kernel's high-water mark.
+func (p *process) peakGrowthKiB(work func() error) (float64, error) {
+	const resetPeak = "5"
+	if err := os.WriteFile(fmt.Sprintf("/proc/%d/clear_refs", p.pid), []byte(resetPeak), 0); err != nil {
+		return 0, err
+	}
+	before, err := p.residentKiB()
+	if err != nil {
+		return 0, err
+	}
+	if err := work(); err != nil {
+		return 0, err
+	}
+	peak, err := p.status("VmHWM")
+	return peak - before, err
+}
+
 func (p *process) status(field string) (float64, error) {
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.pid))
 	found := regexp.MustCompile(field + `:\s*(\d+)`).FindSubmatch(status)

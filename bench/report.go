@@ -11,8 +11,6 @@ import (
 	"strings"
 )
 
-const noTarget = 0
-
 // A row's target is the most that its ratio may be, or its figure where it has nothing to be set against.
 type row struct {
 	title  string
@@ -30,6 +28,15 @@ type report struct{ beside, alone table }
 // compare adds one proxy's figure to the table of all proxies.
 func (r *report) compare(row row, proxy string, figure float64) { r.beside.add(row, proxy, figure) }
 
+// absolute adds a figure of the gate's that has a target of its own.
+func (r *report) absolute(row row, figure float64) { r.alone.add(row, gate, figure) }
+
+// against adds a figure of the gate's whose target is a ratio to another.
+func (r *report) against(row row, figure, baseline float64) {
+	r.alone.add(row, gate, figure)
+	r.alone.add(row, "against", baseline)
+}
+
 func (t *table) add(r row, column string, figure float64) {
 	log.Printf("  %-9s %8s  %s", column, number(figure), r.title)
 	if t.figures == nil {
@@ -43,10 +50,6 @@ func (t *table) add(r row, column string, figure float64) {
 
 // median is NaN for what was not measured.
 func (t *table) median(r row, column string) float64 { return median(t.figures[r][column]) }
-
-func (r *report) print(proxies []string) {
-	r.printBeside(proxies)
-}
 
 func (r *report) printBeside(proxies []string) {
 	t := &r.beside
@@ -74,6 +77,22 @@ func (r *report) printBeside(proxies []string) {
 	printTable(append(head, "To the best peer", "Target", "Result"), lines)
 }
 
+func (r *report) printAlone() {
+	t := &r.alone
+	var lines [][]string
+	for _, row := range t.rows {
+		figure, baseline := t.median(row, gate), t.median(row, "against")
+		judged := figure
+		if !math.IsNaN(baseline) {
+			judged = figure / baseline
+		}
+		lines = append(lines, []string{
+			row.title, number(figure), number(baseline), ratio(figure / baseline), row.describeTarget(), row.verdict(judged),
+		})
+	}
+	printTable([]string{"Work", titles[gate], "Against", "Ratio", "Target", "Result"}, lines)
+}
+
 func printTable(head []string, lines [][]string) {
 	if len(lines) == 0 {
 		return
@@ -85,16 +104,11 @@ func printTable(head []string, lines [][]string) {
 	fmt.Println()
 }
 
-func (r row) describeTarget() string {
-	if r.target == noTarget {
-		return ""
-	}
-	return fmt.Sprintf("%g or less", r.target)
-}
+func (r row) describeTarget() string { return fmt.Sprintf("%g or less", r.target) }
 
 func (r row) verdict(figure float64) string {
 	switch {
-	case r.target == noTarget || math.IsNaN(figure):
+	case math.IsNaN(figure):
 		return ""
 	case figure <= r.target:
 		return "met"

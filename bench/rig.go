@@ -53,7 +53,8 @@ type rig struct {
 	processes []*process
 }
 
-func (s *setup) sample(ctx context.Context, work work, subject string) (err error) {
+// withRig starts an origin, calls use, and ends every process of the rig.
+func (s *setup) withRig(ctx context.Context, use func(*rig) error) (err error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, sampleTimeout, fmt.Errorf("no result in %v", sampleTimeout))
 	r := &rig{setup: s, ctx: ctx}
 	defer func() {
@@ -72,5 +73,5 @@ func (s *setup) sample(ctx context.Context, work work, subject string) (err erro
 	if r.origin, err = r.startOrigin(); err != nil {
 		return err
 	}
-	return work.sample(r, subject)
+	return use(r)
 }

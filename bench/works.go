@@ -18,6 +18,13 @@ var works = []work{
 	{"list", everyProxy, sampleList},
 	{"event", everyProxy, sampleEvent},
 	{"watch", everyProxy, sampleWatch},
+	{"latency", everyProxyAndNone, sampleLatency},
+	{"scale", gateAlone, sampleScale},
+	{"start", gateAlone, sampleStart},
+	{"clusters", gateAlone, sampleClusters},
+	{"local", gateAlone, sampleLocal},
+	{"slow", gateAlone, sampleSlow},
+	{"fence", gateAlone, sampleFence},
 }
 
 func everyProxy(proxies []string) []string { return proxies }

@@ -1,0 +1,55 @@
+// The gate's admin API.
+
+package main
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+func (s *server) admin(method, path string) error {
+	token, err := os.ReadFile(filepath.Join(s.config.Dir, "state", "admin.token"))
+	if err != nil {
+		return err
+	}
+	request, err := http.NewRequestWithContext(s.rig.ctx, method, "http://"+s.config.Admin+path, nil)
+	if err != nil {
+		return err
+	}
+	request.Header.Set("Authorization", "Bearer "+strings.TrimSpace(string(token)))
+	answer, err := send(s.rig.transport, request, http.StatusOK)
+	if err != nil {
+		return err
+	}
+	return discard(answer)
+}
+
+func (s *server) startMigration(cluster string) error {
+	return s.admin(http.MethodPut, "/v1/migrations/"+cluster)
+}
+
+// fence migrates a cluster in place, and checks that it then expires a version that it has not handed out.
+func (s *server) fence(kind listKind, cluster string) error {
+	if err := s.startMigration(cluster); err != nil {
+		return err
+	}
+	if err := s.admin(http.MethodPost, "/v1/migrations/"+cluster+"/finish"); err != nil {
+		return err
+	}
+	return s.resume(kind, cluster, http.StatusGone)
+}
+
+// resume lists from the version of the origin's lists. A fence allows that only once it has read one of them.
+func (s *server) resume(kind listKind, cluster string, want int) error {
+	if _, err := s.call(http.MethodGet, resumePath(kind, cluster), want); err != nil {
+		return fmt.Errorf("checking the fence: %w", err)
+	}
+	return nil
+}
+
+func resumePath(kind listKind, cluster string) string {
+	return kind.path(cluster, 1) + "&resourceVersion=" + listVersion
+}
