@@ -3,6 +3,7 @@
 package main
 
 import (
+	"context"
 	"encoding/base64"
 	"fmt"
 	"io"
@@ -34,9 +35,9 @@ func serviceAccountToken() string {
 
 func (s *server) url(path string) string { return "https://" + s.address + path }
 
-// open returns an answer that has the wanted status, with its body unread.
-func (s *server) open(via http.RoundTripper, method, path string, want int) (*http.Response, error) {
-	request, err := http.NewRequestWithContext(s.rig.ctx, method, s.url(path), nil)
+// ask returns an answer that has the wanted status, with its body unread.
+func ask(ctx context.Context, via http.RoundTripper, method, url string, want int) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, method, url, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -44,6 +45,10 @@ func (s *server) open(via http.RoundTripper, method, path string, want int) (*ht
 		request.Header.Set(header[0], header[1])
 	}
 	return send(via, request, want)
+}
+
+func (s *server) open(via http.RoundTripper, method, path string, want int) (*http.Response, error) {
+	return ask(s.rig.ctx, via, method, s.url(path), want)
 }
 
 // call is open, for an answer whose body does not matter.

@@ -28,6 +28,7 @@ func sampleH1(r *rig, name string) error {
 }
 
 func sampleList(r *rig, name string) error {
+	r.forLists = true
 	return compareRequests(r, name, row{"8 MB list (ms)", 0.8}, largeLists(builtIn, cluster), 64, 1000)
 }
 

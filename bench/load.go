@@ -25,10 +25,7 @@ func (l load) cost(s *server, requests int) (float64, error) {
 }
 
 func (l load) run(s *server, requests int) error {
-	return l.h2load(s, max(requests, l.connections), s.url(l.path))
-}
-
-func (l load) h2load(s *server, requests int, more ...string) error {
+	requests = max(requests, l.connections)
 	args := []string{
 		"h2load", "--tls13-ciphers", cipher, "--connection-inactivity-timeout", "30",
 		"-n", strconv.Itoa(requests), "-c", strconv.Itoa(l.connections), "-m", strconv.Itoa(l.streams),
@@ -40,7 +37,7 @@ func (l load) h2load(s *server, requests int, more ...string) error {
 	for _, header := range requestHeaders {
 		args = append(args, "-H", header[0]+": "+header[1])
 	}
-	out, err := command(s.rig.ctx, append(args, more...)...).CombinedOutput()
+	out, err := command(s.rig.ctx, append(args, s.url(l.path))...).CombinedOutput()
 	if err != nil {
 		return fmt.Errorf("h2load: %w\n%s", err, out)
 	}

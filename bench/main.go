@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 )
@@ -24,6 +25,13 @@ func main() {
 func dispatch(args []string) error {
 	if len(args) == 2 && args[0] == "origin" {
 		return serveOrigin(args[1])
+	}
+	if len(args) == 3 && args[0] == "pacer" {
+		requests, err := strconv.Atoi(args[2])
+		if err != nil {
+			return err
+		}
+		return runPacer(args[1], requests)
 	}
 	if len(args) == 0 || (args[0] != "needs" && args[0] != "run") {
 		return errors.New("run this through scripts/bench")

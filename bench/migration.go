@@ -42,9 +42,9 @@ func sampleStart(r *rig, _ string) error {
 	if err := errors.Join(err, <-gets); err != nil {
 		return err
 	}
-	meanwhile := slices.DeleteFunc(timings, func(t timing) bool { return t.sent.After(until) || t.sent.Add(t.took).Before(from) })
+	meanwhile := slices.DeleteFunc(timings, func(t timing) bool { return t.Sent.After(until) || t.Sent.Add(t.Took).Before(from) })
 	if len(meanwhile) == 0 {
-		return errors.New("no GET was under way during the start; raise --scale, or free the cores")
+		return errors.New("no GET was under way during the start; raise --scale")
 	}
 	title := fmt.Sprintf("From `start` until %s watches have ended (ms)", thousands(open.count))
 	r.report.absolute(row{title, 1000}, until.Sub(from).Seconds()*1000)

@@ -16,6 +16,7 @@ const sampleTimeout = 5 * time.Minute
 
 type setup struct {
 	options
+	self      string // this program, which is also the origin and the pacer
 	dir       string // holds the certificates, configs and logs
 	proxyCore int
 	transport *http.Transport
@@ -24,6 +25,9 @@ type setup struct {
 
 func newSetup(opts options) (s *setup, err error) {
 	s = &setup{options: opts}
+	if s.self, err = os.Executable(); err != nil {
+		return nil, err
+	}
 	if s.proxyCore, err = divideCores(); err != nil {
 		return nil, err
 	}
@@ -51,6 +55,7 @@ type rig struct {
 	ctx       context.Context
 	origin    *server
 	processes []*process
+	forLists  bool // whether a peer is to be tuned for large bodies
 }
 
 // withRig starts an origin, calls use, and ends every process of the rig.

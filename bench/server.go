@@ -40,18 +40,15 @@ type config struct {
 	Dir, Certs            string
 	Listen, Admin, Origin string
 	Clusters              []string // for the gate, which serves undeclared ones too
+	ForLists              bool
 }
 
 func (r *rig) startOrigin() (*server, error) {
-	self, err := os.Executable()
-	if err != nil {
-		return nil, err
-	}
 	addresses, err := freeAddresses(1)
 	if err != nil {
 		return nil, err
 	}
-	return r.serve("origin", addresses[0], self, "origin", addresses[0])
+	return r.serve("origin", addresses[0], r.self, "origin", addresses[0])
 }
 
 func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
@@ -70,6 +67,7 @@ func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
 		Dir: dir, Certs: r.dir,
 		Listen: addresses[0], Admin: addresses[1], Origin: r.origin.address,
 		Clusters: append([]string{cluster}, moreClusters...),
+		ForLists: r.forLists,
 	}
 	if err := c.write(name); err != nil {
 		return nil, err
