@@ -23,7 +23,9 @@ use crate::{
     api::ClusterName,
     feed::{self, Event, Feed, Health, MAX_OBJECTS, MAX_PENDING_NEWS, News},
     migration::{ChangeError, Coordinator},
-    state::{Action, Command, Observed, Owner, Precondition, Progress, Refusal, Sighting, Vantage},
+    state::{
+        Action, Command, Migration, Observed, Owner, Precondition, Progress, Refusal, Sighting, Vantage,
+    },
     sync::lock,
     upstream::Remote,
 };
@@ -65,10 +67,8 @@ impl Follower {
         lock(&self.view).len()
     }
 
-    /// Whether, without the cluster's record, an object might finish a second time.
-    pub(crate) fn needs_record_of(&self, cluster: &ClusterName, fence: Duration, now: Timestamp) -> bool {
-        !self.health.report().has_synced()
-            || lock(&self.view).of(cluster).any(|object| object.progress.needs_fence(fence, now))
+    pub(crate) fn needs(&self, record: &Migration, fence: Duration, now: Timestamp) -> bool {
+        lock(&self.view).needs(record, fence, now)
     }
 }
 
@@ -145,6 +145,7 @@ impl Attempt {
                 self.health.confirm(as_of, by_watch);
             }
         }
+        lock(&self.view).vantage = Some(self.vantage);
         Ok(())
     }
 

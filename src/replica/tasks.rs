@@ -100,10 +100,7 @@ impl Tidier {
                 && record.revision <= acknowledged
                 && settings.fenced_until(record, now).is_none()
                 && snapshot.routes_alike_without(record)
-                && !self
-                    .follower
-                    .as_ref()
-                    .is_some_and(|follower| follower.needs_record_of(&record.cluster, settings.fence, now))
+                && !self.follower.as_ref().is_some_and(|follower| follower.needs(record, settings.fence, now))
         };
         let spent = snapshot.state.migrations.values().filter(is_spent).take(MAX_FORGOTTEN_AT_ONCE);
         spent

@@ -74,14 +74,12 @@ pub(crate) struct Vantage {
     pub(crate) later_than: u64,
 }
 
-impl Sighting {
+impl Vantage {
     /// Whether it may be older than what another replica made `record` from.
-    pub(super) fn may_be_behind(&self, record: &Migration) -> bool {
+    pub(crate) fn may_be_behind(self, record: &Migration) -> bool {
         let seen = record.kcp.as_ref().and_then(|kcp| kcp.seen);
-        self.vantage.is_some_and(|vantage| {
-            let is_past = vantage.version.is_some() && vantage.version >= seen;
-            record.kcp.is_some() && record.revision > vantage.later_than && !is_past
-        })
+        let is_past = self.version.is_some() && self.version >= seen;
+        record.kcp.is_some() && record.revision > self.later_than && !is_past
     }
 }
 

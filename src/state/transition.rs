@@ -112,7 +112,12 @@ impl Snapshot {
                 let cluster = self.name_of(&command.cluster).map_err(Refusal::Invalid)?;
                 let shard = self.topology.shard_name(self.origin_of(&cluster)?);
                 match following::follow(&cluster, shard, known, sighting, now) {
-                    Some(_) if known.is_some_and(|record| sighting.may_be_behind(record)) => {
+                    Some(_)
+                        if sighting
+                            .vantage
+                            .zip(known)
+                            .is_some_and(|(feed, record)| feed.may_be_behind(record)) =>
+                    {
                         return Err(Refusal::PreconditionFailed(
                             "another replica has seen more of kcp".into(),
                         ));
