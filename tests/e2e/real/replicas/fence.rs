@@ -1,9 +1,14 @@
 //! A version that one replica has handed out counts on all.
 
+use serde_json::json;
+use tempfile::NamedTempFile;
+
 use crate::support::{
     fleet::Fleet,
     gate::config,
     kube::{Site, named, version},
+    pki::{SERVERS, USERS},
+    until,
 };
 
 #[tokio::test]
@@ -46,4 +51,37 @@ async fn replicas_ask_each_other_before_they_expire_a_version() {
     let mut watch = third.open(&watch_from(version(&second.get(&configmaps).await.ok()))).await;
     a.root.send("POST", &configmaps, named("five")).await.ok();
     assert_eq!(watch.event().await.unwrap()["type"], "ADDED");
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_replica_takes_a_peer_ca_on_sighup_and_when_its_file_changes() {
+    let Site { a, configmaps, .. } = Site::new().await;
+    let (mut fleet, peer_ca) =
+        (Fleet::new(config("kubernetes", &[&a.url])).await, NamedTempFile::new().unwrap());
+    std::fs::write(&peer_ca, SERVERS.pem()).unwrap();
+    fleet.config["state"]["kubernetes"]["peerCAFile"] = json!(peer_ca.path());
+    let [writer, asker] = fleet.start().await;
+    writer.reopen("team").await;
+    let is_believed = async || {
+        let made = writer
+            .client
+            .token("alice-token")
+            .send("POST", &configmaps, json!({"metadata": {"generateName": "x"}}))
+            .await
+            .ok();
+        let (name, version) = (made["metadata"]["name"].as_str().unwrap(), version(&made));
+        let target = format!(
+            "{configmaps}?watch=1&timeoutSeconds=1&fieldSelector=metadata.name={name}&resourceVersion={version}"
+        );
+        asker.client.token("alice-token").get(&target).await.body.is_empty()
+    };
+    assert!(is_believed().await);
+
+    // A reload notes every file as read, so it must put this one in force too.
+    std::fs::write(&peer_ca, USERS.pem()).unwrap();
+    asker.process.signal("HUP");
+    until("the peer to be distrusted", async || !is_believed().await).await;
+    std::fs::write(&peer_ca, SERVERS.pem()).unwrap();
+    until("the peer to be trusted again", is_believed).await;
 }
