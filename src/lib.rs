@@ -14,6 +14,7 @@
 
 mod admin;
 mod api;
+mod batch;
 mod buffered;
 mod classify;
 pub mod cli;
@@ -42,6 +43,7 @@ mod state;
 mod store;
 mod sync;
 mod throttle;
+mod timer;
 mod tls;
 mod traffic;
 mod upstream;

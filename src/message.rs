@@ -84,6 +84,18 @@ pub(crate) enum Decision {
 }
 
 impl Decision {
+    pub(crate) const ALL: [Self; 9] = [
+        Self::Forwarded,
+        Self::Bypassed,
+        Self::Held,
+        Self::Expired,
+        Self::Fenced,
+        Self::Refused,
+        Self::Rejected,
+        Self::Failed,
+        Self::Injected,
+    ];
+
     pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Forwarded => "forwarded",

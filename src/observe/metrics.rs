@@ -1,39 +1,20 @@
 //! Prometheus metrics. No label takes a value that a caller chooses.
 
-use std::time::Duration;
-
 use prometheus_client::{
-    encoding::{EncodeLabelSet, text},
+    encoding::text,
     metrics::{
         counter::{ConstCounter, Counter},
         family::Family,
         gauge::{ConstGauge, Gauge},
-        histogram::Histogram,
     },
     registry::{Registry, Unit},
 };
 
-use crate::{api::Verb, message::Decision};
-
-const LATENCY_BUCKETS: [f64; 15] =
-    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0];
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
-struct RequestLabels {
-    verb: &'static str,
-    code: u16,
-    decision: &'static str,
-}
+use super::Metrics;
 
 type Label = [(&'static str, &'static str); 1];
 /// A number for each value of a label.
 type Counts = Vec<(String, usize)>;
-
-/// What is counted as requests pass.
-pub(crate) struct Metrics {
-    requests: Family<RequestLabels, Counter>,
-    latency: Family<Label, Histogram>,
-}
 
 /// What is read from the gate at each scrape.
 pub(crate) struct Gauges {
@@ -72,34 +53,11 @@ pub(crate) struct FollowerGauges {
     pub(crate) abandoned_clusters: usize,
 }
 
-impl Default for Metrics {
-    fn default() -> Self {
-        Self {
-            requests: Family::default(),
-            latency: Family::new_with_constructor(|| Histogram::new(LATENCY_BUCKETS)),
-        }
-    }
-}
-
 impl Metrics {
-    pub(super) fn record(&self, verb: Verb, code: u16, decision: Decision, latency: Duration) {
-        self.requests
-            .get_or_create(&RequestLabels { verb: verb.as_str(), code, decision: decision.as_str() })
-            .inc();
-        self.latency.get_or_create(&[("verb", verb.as_str())]).observe(latency.as_secs_f64());
-    }
-
     /// The OpenMetrics text.
     pub(crate) fn render(&self, gauges: Gauges) -> String {
         let mut registry = Registry::with_prefix("shardgate");
-        registry.register("requests", "Requests answered", self.requests.clone());
-        let latency = self.latency.clone();
-        registry.register_with_unit(
-            "request_duration",
-            "Time to the response's headers",
-            Unit::Seconds,
-            latency,
-        );
+        self.register(&mut registry);
         for (name, help, value) in [
             ("open_watches", "Watches that are open", gauges.open_watches),
             ("open_streams", "Other streams that are open, such as tunnels", gauges.open_streams),

@@ -2,6 +2,7 @@
 
 pub(crate) mod logs;
 mod metrics;
+mod tally;
 
 use std::{
     pin::Pin,
@@ -11,8 +12,9 @@ use std::{
 };
 
 use http::{HeaderValue, Method, Uri};
-pub(crate) use metrics::{FollowerGauges, Gauges, Metrics, ReplicaGauges};
+pub(crate) use metrics::{FollowerGauges, Gauges, ReplicaGauges};
 use pin_project_lite::pin_project;
+pub(crate) use tally::Metrics;
 use tracing::{Level, debug};
 
 use crate::{

@@ -2,9 +2,10 @@
 
 use std::{io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
+use http::Version;
 use hyper::service::service_fn;
 use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
+    rt::{TokioExecutor, TokioIo},
     server::conn::auto,
 };
 use rustls::ServerConfig;
@@ -21,9 +22,11 @@ use super::{
     tune,
 };
 use crate::{
+    batch,
     limits::Limits,
     message::{BoxError, Handler},
     throttle::Throttle,
+    timer::Timer,
 };
 
 const MAX_STREAMS: u32 = 1000;
@@ -90,8 +93,15 @@ async fn serve_http(
 ) -> Result<(), BoxError> {
     let peer = Arc::new(peer);
     let (guest, limits) = (&peer.guest, &peer.guest.crowd.limits);
-    let service = service_fn(|request| exchange::begin(request, &peer, handler.clone()));
-    let (builder, stream) = (builder(limits), TokioIo::new(Metered::new(stream, guest.clone())));
+    let (stream, batches) = batch::split(stream);
+    let service = service_fn(|request: http::Request<_>| {
+        // hyper gathers HTTP/1.1's writes itself, and a tunnel takes the stream to another task.
+        if request.version() == Version::HTTP_2 && guest.requests_begun() == 0 {
+            batches.begin();
+        }
+        exchange::begin(request, &peer, handler.clone())
+    });
+    let (builder, stream) = (builder(limits), TokioIo::new(Metered::new(stream, peer.clone())));
     let mut connection = pin!(builder.serve_connection_with_upgrades(stream, service));
     let never_used = async {
         sleep(limits.idle_timeout).await;
@@ -105,9 +115,10 @@ async fn serve_http(
     };
     tokio::select! {
         () = told_to_go => connection.as_mut().graceful_shutdown(),
-        result = connection.as_mut() => return result,
+        result = batches.drive(connection.as_mut()) => return result,
         true = never_used => return Err("no request came".into()),
     }
+    let connection = batches.drive(connection);
     if peer.is_cut() { timeout(CUT_GRACE, connection).await? } else { connection.await }
 }
 
@@ -115,13 +126,12 @@ fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder
         .http1()
-        .timer(TokioTimer::new())
+        .timer(Timer)
         .header_read_timeout(limits.idle_timeout)
         .max_buf_size(MAX_HEADER_BYTES)
         .max_headers(MAX_HEADERS);
     builder
         .http2()
-        .timer(TokioTimer::new())
         .max_header_list_size(MAX_HEADER_BYTES as u32)
         .max_concurrent_streams(MAX_STREAMS)
         .initial_stream_window_size(STREAM_WINDOW)

@@ -8,11 +8,14 @@ use http::{
     uri::{Authority, Scheme},
 };
 use rustls::{ClientConfig, pki_types::ServerName};
-use tokio::net::TcpStream;
+use tokio::{io::BufReader, net::TcpStream};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::either::Either;
 
 use crate::{message::BoxError, server::tune};
+
+/// rustls asks the system for 4 KiB at a time. Only shared connections get this, because the others may be many.
+const READ_AHEAD: usize = 64 << 10;
 
 /// A server's URL. Plain HTTP is for loopback only, because requests carry credentials.
 #[derive(Clone, Debug)]
@@ -77,7 +80,7 @@ impl std::fmt::Display for Origin {
     }
 }
 
-pub(super) type Stream = Either<TlsStream<TcpStream>, TcpStream>;
+pub(super) type Stream = Either<TlsStream<BufReader<TcpStream>>, TcpStream>;
 
 struct Tls {
     name: ServerName<'static>,
@@ -118,8 +121,8 @@ impl Connector {
         let tcp = TcpStream::connect((self.origin.host(), self.origin.port())).await?;
         tune(&tcp)?;
         let Some(tls) = &self.tls else { return Ok((Either::Right(tcp), false)) };
-        let connector = if offer_http2 { &tls.any_version } else { &tls.http1 };
-        let stream = connector.connect(tls.name.clone(), tcp).await?;
+        let (connector, ahead) = if offer_http2 { (&tls.any_version, READ_AHEAD) } else { (&tls.http1, 1) };
+        let stream = connector.connect(tls.name.clone(), BufReader::with_capacity(ahead, tcp)).await?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
         Ok((Either::Left(stream), is_http2))
     }

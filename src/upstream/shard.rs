@@ -16,6 +16,7 @@ use crate::{
     message::{Body, Request, Response, discard},
     state::ShardKind,
     throttle::Throttle,
+    timer::Alarm,
 };
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -85,9 +86,11 @@ impl Shard {
             let cause = format!("it has yet to answer {most} requests, which is limits.pendingPerShard");
             return self.noted(Err(SendError::NotSent(cause.into())));
         };
-        let limit = if is_patient { Duration::MAX } else { answer_timeout };
-        let answered = tokio::time::timeout(limit, self.forward(request, caller)).await;
-        self.noted(answered.unwrap_or_else(|_| Err(SendError::Unanswered(Overdue(limit).into()))))
+        self.noted(tokio::select! {
+            biased;
+            answered = self.forward(request, caller) => answered,
+            () = Alarm::after(answer_timeout), if !is_patient => Err(SendError::Unanswered(Overdue(answer_timeout).into())),
+        })
     }
 
     pub(crate) async fn send(&self, request: Request, caller: Caller) -> Result<Response, SendError> {

@@ -29,6 +29,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{SendError, Socket, transfer};
 use crate::{
+    batch,
     message::{BoxError, Request, Response},
     server::MAX_HEADER_BYTES,
 };
@@ -95,6 +96,7 @@ impl Connections {
         ping_interval: Duration,
         is_current: impl Fn() -> bool,
     ) -> Result<Stream, BoxError> {
+        let (stream, batches) = batch::split(stream);
         let (sender, mut driver) = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(0)
@@ -122,10 +124,11 @@ impl Connections {
         });
         let pings = driver.ping_pong().ok_or("the connection cannot be pinged")?;
         tokio::spawn(async move {
-            let driven = poll_fn(|cx| {
+            batches.begin();
+            let driven = batches.drive(poll_fn(|cx| {
                 limit.store(driver.max_concurrent_send_streams(), Relaxed);
                 Pin::new(&mut driver).poll(cx)
-            });
+            }));
             // An error reaches the requests that it concerns, and so does dropping the driver.
             tokio::select! {
                 biased;

@@ -67,6 +67,8 @@ impl Gate {
     pub(crate) async fn serve(dir: TempDir, arguments: String) -> Self {
         let mut command =
             shardgate(dir.path(), &format!("serve --log-format json --log-level debug {arguments}"));
+        // The allocator would reserve 1 GiB at the start, which a later `limit` could not take back.
+        command.env("MIMALLOC_ARENA_RESERVE", "32MiB");
         let mut process = Background::start(&mut command, dir.path().join("log"));
         let serving: Value = serde_json::from_str(&process.line_with(r#""serving""#).await).unwrap();
         let token = std::fs::read_to_string(dir.path().join("state/admin.token")).unwrap();
