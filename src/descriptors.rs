@@ -7,6 +7,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// A quarter of the limit is kept back, up to this.
 const MAX_RESERVE: usize = 4096;
+/// The most that [`for_refusals`] gives.
+pub(crate) const MAX_REFUSALS: usize = MAX_RESERVE / 16;
 
 static USED: AtomicUsize = AtomicUsize::new(0);
 
@@ -63,7 +65,7 @@ pub(crate) fn for_admin() -> usize {
 
 /// How many connections one listener may have open only to refuse them. They too come from the reserve.
 pub(crate) fn for_refusals() -> usize {
-    (shares().1 / 16).max(1)
+    (shares().1 * MAX_REFUSALS / MAX_RESERVE).max(1)
 }
 
 /// As Go programs do, because the usual soft limit of 1,024 is meant for those that use `select`.

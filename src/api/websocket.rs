@@ -57,7 +57,7 @@ pub(super) fn error_event(encoding: Encoding, status: &Status) -> Bytes {
     })
 }
 
-pub(super) fn close() -> Bytes {
+pub(crate) fn close() -> Bytes {
     format(Frame::close(Some(CloseFrame { code: CloseCode::Normal, reason: "".into() })))
 }
 
@@ -100,6 +100,10 @@ impl MessageScanner {
             self.frame.take_if(|(_, remaining)| *remaining == 0);
         }
         last
+    }
+
+    pub(crate) fn is_between_messages(&self) -> bool {
+        self.partial_header.is_empty() && self.frame.is_none() && self.message.is_none()
     }
 
     fn header_byte(&mut self, byte: u8) {

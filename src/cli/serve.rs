@@ -16,6 +16,8 @@ use crate::{
     upstream::Source,
 };
 
+const DISPLACED: &str = "another process has taken this replica's name; give each its own";
+
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").required(true))]
 pub(super) struct Args {
@@ -60,31 +62,33 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         let mut signalled = tokio::spawn(stop_signal()?.inspect(|_| drop(guard)));
         let gate = match config {
             Some(config) => match Gate::start_unless(config, &stop).await {
-Err(_) if stop.is_cancelled() => return Ok(()),
-started => started?,
-},
+                Err(_) if stop.is_cancelled() => return Ok(()),
+                started => started?,
+            },
             None => {
                 let token_file = args.state_dir.join(ADMIN_TOKEN_FILE);
                 let Args { context, listen, admin, state_dir, .. } = args;
                 let source = Source { files: args.kubeconfig.into_iter().collect(), context };
                 let options = kubeconfig::Options { source, listen, admin, state_dir, log: None };
                 let (gate, written) = kubeconfig::start(options).await?;
-                info!(kubeconfig = %written.display(), admin_token_file = %token_file.display(), "give clients this kubeconfig");
+                let (written, token_file) = (written.display(), token_file.display());
+                info!(kubeconfig = %written, admin_token_file = %token_file, "give clients this kubeconfig");
                 gate
             }
         };
         info!(url = gate.url(), admin = gate.admin_url(), version = env!("CARGO_PKG_VERSION"), "serving");
         let reload = async {
             if let Some(mut hangup) = hangup {
-            while hangup.recv().await.is_some() {
-                // It has been logged, and shows in `status`.
-                let _ = gate.reload().await;
-            }}
+                while hangup.recv().await.is_some() {
+                    // It has been logged, and shows in `status`.
+                    let _ = gate.reload().await;
+                }
+            }
             std::future::pending().await
         };
         let signal = tokio::select! {
             signal = &mut signalled => signal?,
-            () = gate.displaced() => anyhow::bail!("another process has taken this replica's name; give each its own"),
+            () = gate.displaced() => anyhow::bail!(DISPLACED),
             never = reload => never,
         };
         info!("stopping");

@@ -79,6 +79,12 @@ async fn forward(mut request: Request, mut inner: impl Handler, pass: Box<Pass>)
     let is_watch = stream.as_ref().is_some_and(|ticket| ticket.entry.kind == Kind::Watch);
     let watch_encoding = (is_watch && !is_upgrade).then(|| Encoding::accepted(request.headers()));
     route.tunnel = stream.clone().filter(|_| is_upgrade);
+    if let Some(ticket) =
+        route.tunnel.as_ref().filter(|_| is_watch && headers::is_websocket(request.headers()))
+    {
+        let entry = ticket.entry.clone();
+        Filters::add(&mut request, |messages| stream::close_at_shutdown(messages, entry));
+    }
     if let Some(ledger) = ledger.take_if(|_| is_upgrade && is_watch) {
         Filters::add(&mut request, |messages| ledger.read_websocket(messages));
     }

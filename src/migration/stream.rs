@@ -1,25 +1,36 @@
 //! The body of a watch, log or other long response, which the gate can end.
 //!
 //! A watch ends between two events, with an `ERROR` 410 that makes its client list again. Any other
-//! stream, and a watch that the gate cannot read, is cut, so that it does not look complete.
+//! stream, and a watch that the gate cannot read, is cut, so that it does not look complete. When the gate
+//! stops, every watch ends as it would at its timeout, so that its client resumes.
 
 use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
+use futures_util::stream::poll_fn;
 use http::{StatusCode, header::CONTENT_LENGTH};
-use http_body::Frame;
+use http_body::{Body as _, Frame};
+use tokio::time::{Sleep, sleep};
 
 use super::gate;
 use crate::{
-    api::watch::{Encoding, Framer},
+    api::{
+        watch::{Encoding, Framer},
+        websocket::{self, MessageScanner},
+    },
     message::{Body, BoxError, Response},
     sync::lock,
-    traffic::{Ending, Kind, Ticket},
+    traffic::{Ending, Entry, Kind, Ticket},
 };
+
+/// A server flushes whole events, so a watch that is silent for this long is between two. Should that be wrong,
+/// the client still sees it, because gzip and CBOR have framing of their own.
+const PAUSE: Duration = Duration::from_millis(250);
 
 /// Keeps a response under its ticket until its body is dropped.
 pub(super) fn track(response: Response, ticket: Arc<Ticket>) -> Response {
@@ -29,23 +40,41 @@ pub(super) fn track(response: Response, ticket: Arc<Ticket>) -> Response {
     }
     let encoding = Encoding::of_response(response.headers()).filter(|_| ticket.entry.kind == Kind::Watch);
     let (mut head, body) = response.into_parts();
-    if head.status == StatusCode::SWITCHING_PROTOCOLS || http_body::Body::is_end_stream(&body) {
+    if head.status == StatusCode::SWITCHING_PROTOCOLS || body.is_end_stream() {
         return Response::from_parts(head, body);
     }
-    if encoding.is_some() {
+    if ticket.entry.kind == Kind::Watch {
         head.headers.remove(CONTENT_LENGTH);
     }
     *lock(&ticket.entry.source) = Some(body);
     Response::from_parts(
         head,
-        Body::new(Tracked { ticket, framer: encoding.map(Framer::new), has_ended: false }),
+        Body::new(Tracked { ticket, framer: encoding.map(Framer::new), pause: None, has_ended: false }),
     )
+}
+
+/// Ends the messages of a WebSocket watch with a close, between two, when the gate stops.
+pub(super) fn close_at_shutdown(mut messages: Body, entry: Arc<Entry>) -> Body {
+    let mut scanner = MessageScanner::default();
+    Body::from_stream(poll_fn(move |cx| {
+        if entry.poll_ending(cx) == Poll::Ready(Ending::Shutdown) && scanner.is_between_messages() {
+            let is_open = !std::mem::replace(&mut scanner.has_ended, true);
+            return Poll::Ready(is_open.then(|| Ok(websocket::close())));
+        }
+        Pin::new(&mut messages).poll_frame(cx).map_ok(|frame| {
+            let chunk = frame.into_data().unwrap_or_default();
+            scanner.feed(&chunk);
+            chunk
+        })
+    }))
 }
 
 struct Tracked {
     ticket: Arc<Ticket>,
     /// `None` if the gate cannot tell where events end.
     framer: Option<Framer>,
+    /// Without a framer, once the gate stops: runs while the shard is silent.
+    pause: Option<Pin<Box<Sleep>>>,
     has_ended: bool,
 }
 
@@ -71,11 +100,20 @@ impl http_body::Body for Tracked {
                     (ending == Ending::Changed).then(|| framer.encoding().error_event(&gate::expired()));
                 return Poll::Ready(last.map(|event| Ok(Frame::data(event))));
             }
+            (Poll::Ready(Ending::Shutdown), None) if this.ticket.entry.kind == Kind::Watch => {}
             (Poll::Ready(_), None) => return cut(),
             _ => {}
         }
         let Some(body) = source.as_mut() else { return cut() };
-        let mut frame = ready!(Pin::new(body).poll_frame(cx));
+        let Poll::Ready(mut frame) = Pin::new(body).poll_frame(cx) else {
+            if ending.is_pending() || this.framer.is_some() {
+                return Poll::Pending;
+            }
+            ready!(this.pause.get_or_insert_with(|| Box::pin(sleep(PAUSE))).as_mut().poll(cx));
+            (*source, this.has_ended) = (None, true);
+            return Poll::Ready(None);
+        };
+        this.pause = None;
         if let (Some(Ok(frame)), Some(framer)) = (&mut frame, &mut this.framer)
             && let Some(chunk) = frame.data_mut()
         {
@@ -95,10 +133,7 @@ mod tests {
     use http_body_util::{BodyExt, StreamBody};
 
     use super::*;
-    use crate::{
-        api::Scope,
-        traffic::{Entry, Traffic},
-    };
+    use crate::{api::Scope, traffic::Traffic};
 
     /// A stream that sends `chunks` and then stays silent.
     fn open(content_type: &str, chunks: &'static [&'static str]) -> (Body, Arc<Entry>) {

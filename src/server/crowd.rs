@@ -52,6 +52,8 @@ pub(super) struct Guest {
     /// For its largest head so far, because the buffers that grew for that stay.
     charge: AtomicUsize,
     pub(super) is_in_large_head: AtomicBool,
+    /// On HTTP/1.1: the last request's body has not been seen to end.
+    pub(super) is_in_body: AtomicBool,
 }
 
 impl Guest {
@@ -93,7 +95,7 @@ impl Guest {
 }
 
 /// Lasts while a request or its response is on its way.
-pub(super) struct Busy(Arc<Guest>);
+pub(super) struct Busy(pub(super) Arc<Guest>);
 
 impl Clone for Busy {
     fn clone(&self) -> Self {
@@ -179,7 +181,7 @@ pub(crate) struct Crowd {
 
 impl Crowd {
     pub(crate) fn new(audience: Audience, limits: Limits, breaches: Arc<Breaches>) -> Arc<Self> {
-        let (started, surplus) = (Instant::now(), Arc::new(Semaphore::new(descriptors::for_refusals())));
+        let (started, surplus) = (Instant::now(), Arc::new(Semaphore::new(descriptors::MAX_REFUSALS)));
         Arc::new(Self { audience, limits, breaches, started, roll: Mutex::default(), surplus })
     }
 
@@ -208,7 +210,9 @@ impl Crowd {
             true => None,
             false => {
                 self.breaches.note(Breach::Connections);
-                Some(timeout(SURPLUS_WAIT, self.surplus.clone().acquire_owned()).await.ok()?.ok()?)
+                // The limit on open files can change, so it is the size of a turn that follows it.
+                let turn = descriptors::MAX_REFUSALS.div_ceil(descriptors::for_refusals()) as u32;
+                Some(timeout(SURPLUS_WAIT, self.surplus.clone().acquire_many_owned(turn)).await.ok()?.ok()?)
             }
         };
         self.thin_out();
@@ -224,6 +228,7 @@ impl Crowd {
             resting_since: self.now().into(),
             charge: 0.into(),
             is_in_large_head: false.into(),
+            is_in_body: false.into(),
         });
         if has_room {
             roll.guests.insert(guest.id, guest.clone());

@@ -4,8 +4,8 @@ use std::{
     future::ready,
     io,
     pin::Pin,
-    sync::Arc,
-    task::{Context, Poll},
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
@@ -35,9 +35,10 @@ pub(super) fn begin<H: Handler>(
     let busy = peer.guest.begin_request();
     let is_http1 = request.version() < Version::HTTP_2;
     let is_upload = is_http1 && !request.body().is_end_stream();
+    peer.guest.is_in_body.store(is_upload, Relaxed);
     let mut request = match is_upload {
         // Its body may go on after the response, and must not be taken for the next head.
-        true => request.map(|body| Body::new(Counted { body, _busy: busy.clone() })),
+        true => request.map(|body| Body::new(Counted { body, busy: busy.clone(), is_upload })),
         false => request.map(Body::new),
     };
     let answered = match refusal(&mut request, peer) {
@@ -54,7 +55,7 @@ pub(super) fn begin<H: Handler>(
         let Ok(mut response) = answered.await;
         awaited.end(&mut response, is_http1);
         let Some(Silence(until)) = response.extensions().get().cloned() else {
-            return Ok(response.map(|body| Counted { body, _busy: busy }));
+            return Ok(response.map(|body| Counted { body, busy, is_upload: false }));
         };
         if let Some(until) = until {
             Box::pin(until.cancelled_owned()).await;
@@ -128,7 +129,8 @@ impl Drop for Awaited {
 /// A body that keeps its connection from counting as at rest.
 pub(super) struct Counted<B> {
     body: B,
-    _busy: Busy,
+    busy: Busy,
+    is_upload: bool,
 }
 
 impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin> http_body::Body for Counted<B> {
@@ -136,9 +138,13 @@ impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin> http_body:
     type Error = io::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        if self.is_upload && (frame.is_none() || self.body.is_end_stream()) {
+            self.busy.0.is_in_body.store(false, Relaxed);
+        }
         // Without its cause, from which hyper would pass on a shard's NO_ERROR or REFUSED_STREAM. Some clients take
         // the first for the end of the body, and the second for leave to send the request again.
-        Pin::new(&mut self.body).poll_frame(cx).map_err(|error| io::Error::other(error.into().to_string()))
+        Poll::Ready(frame).map_err(|error| io::Error::other(error.into().to_string()))
     }
 
     fn is_end_stream(&self) -> bool {

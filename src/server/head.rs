@@ -8,22 +8,24 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     time::{Sleep, sleep},
 };
 
 use super::{
-    Breach,
-    crowd::{FREE_HEAD_BYTES, Guest},
+    Breach, Peer,
+    crowd::FREE_HEAD_BYTES,
+    escape::{Frames, Line},
 };
 
 const LINGER: Duration = Duration::from_millis(500);
-const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
-const FRAME_HEADER_BYTES: usize = 9;
-const HEADERS: u8 = 0x1;
-const CONTINUATION: u8 = 0x9;
-const END_HEADERS: u8 = 0x4;
+pub(super) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+pub(super) const FRAME_HEADER_BYTES: usize = 9;
+pub(super) const HEADERS: u8 = 0x1;
+pub(super) const CONTINUATION: u8 = 0x9;
+pub(super) const END_HEADERS: u8 = 0x4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Position {
@@ -117,16 +119,21 @@ impl Scanner {
 /// A client's stream, after TLS.
 pub(super) struct Metered<S> {
     stream: S,
-    guest: Arc<Guest>,
+    peer: Arc<Peer>,
     scanner: Scanner,
+    line: Line,
+    frames: Frames,
+    /// Escaped, and yet to be read.
+    unread: Bytes,
     /// Only once a head has kept the gate waiting, and with the number of that head.
     deadline: Option<(u64, Pin<Box<Sleep>>)>,
     linger: Option<Pin<Box<Sleep>>>,
 }
 
 impl<S> Metered<S> {
-    pub(super) fn new(stream: S, guest: Arc<Guest>) -> Self {
-        Self { stream, guest, scanner: Scanner::new(), deadline: None, linger: None }
+    pub(super) fn new(stream: S, peer: Arc<Peer>) -> Self {
+        let (scanner, line, frames) = (Scanner::new(), Line::Method, Frames::new());
+        Self { stream, peer, scanner, line, frames, unread: Bytes::new(), deadline: None, linger: None }
     }
 
     fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
@@ -135,7 +142,7 @@ impl<S> Metered<S> {
         if pending == 0 {
             return Poll::Pending;
         }
-        let crowd = &self.guest.crowd;
+        let crowd = &self.peer.guest.crowd;
         let (_, deadline) =
             self.deadline.get_or_insert_with(|| (ended, Box::pin(sleep(crowd.limits.header_timeout))));
         ready!(deadline.as_mut().poll(cx));
@@ -157,6 +164,28 @@ impl<S: AsyncRead + Unpin> Metered<S> {
         buffer.advance(count);
         Poll::Ready(Ok(()))
     }
+
+    fn poll_metered(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let (before, is_busy) = (buffer.filled().len(), self.peer.guest.is_busy());
+        self.scanner.learn(self.peer.guest.requests_begun(), is_busy);
+        // Escaping a body would change its length, and make its end the start of another request.
+        if is_busy || self.peer.guest.is_in_body.load(Relaxed) {
+            self.line = Line::Past;
+        } else if self.scanner.pending == 0 {
+            self.line = Line::Method;
+        }
+        if self.poll_piece(cx, buffer)?.is_pending() {
+            self.peer.guest.is_in_large_head.fetch_and(self.scanner.pending > 0, Relaxed);
+            return self.poll_deadline(cx).map(Err);
+        }
+        if is_busy && self.scanner.position == Position::Http1 {
+            return Poll::Ready(Ok(()));
+        }
+        Poll::Ready(match self.peer.guest.pay_for_head(self.scanner.feed(&buffer.filled()[before..])) {
+            true => Ok(()),
+            false => Err(io::Error::other("there is no memory for a request's headers")),
+        })
+    }
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
@@ -165,20 +194,26 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let this = self.get_mut();
-        let (before, is_busy) = (buffer.filled().len(), this.guest.is_busy());
-        this.scanner.learn(this.guest.requests_begun(), is_busy);
-        if this.poll_piece(cx, buffer)?.is_pending() {
-            this.guest.is_in_large_head.fetch_and(this.scanner.pending > 0, Relaxed);
-            return this.poll_deadline(cx).map(Err);
+        let (this, before) = (self.get_mut(), buffer.filled().len());
+        while this.unread.is_empty() {
+            ready!(this.poll_metered(cx, buffer))?;
+            let (chunk, is_http1) = (&buffer.filled()[before..], this.scanner.position == Position::Http1);
+            if chunk.is_empty() || (is_http1 && this.line == Line::Past) {
+                return Poll::Ready(Ok(()));
+            }
+            let mut escaped = Vec::with_capacity(chunk.len());
+            match is_http1 {
+                true => this.line.feed(chunk, &mut escaped),
+                false => this.frames.feed(chunk, &mut escaped),
+            }
+            if this.frames.is_table_skewed {
+                this.peer.go_away();
+            }
+            this.unread = escaped.into();
+            buffer.set_filled(before);
         }
-        if is_busy && this.scanner.position == Position::Http1 {
-            return Poll::Ready(Ok(()));
-        }
-        Poll::Ready(match this.guest.pay_for_head(this.scanner.feed(&buffer.filled()[before..])) {
-            true => Ok(()),
-            false => Err(io::Error::other("there is no memory for a request's headers")),
-        })
+        buffer.put_slice(&this.unread.split_to(this.unread.len().min(buffer.remaining())));
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -209,7 +244,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Metered<S> {
         let this = self.get_mut();
         if this.linger.is_none() {
             ready!(Pin::new(&mut this.stream).poll_shutdown(cx))?;
-            if this.scanner.position == Position::Http1 && this.guest.is_busy() {
+            if this.scanner.position == Position::Http1 && this.peer.guest.is_busy() {
                 return Poll::Ready(Ok(()));
             }
         }

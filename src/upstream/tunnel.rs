@@ -12,7 +12,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncWriteExt, copy_bidirectional},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_util::io::{ReaderStream, StreamReader};
 use tracing::debug;
@@ -20,7 +20,7 @@ use tracing::debug;
 use crate::{
     message::{Body, BoxError, Request},
     sync::lock,
-    traffic::{Kind, Ticket},
+    traffic::{Ending, Kind, Ticket},
 };
 
 /// How long one side of a filtered watch may go on after the other has closed.
@@ -41,9 +41,15 @@ impl Filters {
 
 pub(super) async fn run(client: OnUpgrade, shard: OnUpgrade, filters: Filters, ticket: Arc<Ticket>) {
     let filters = std::mem::take(&mut *lock(&filters.0));
+    let ended = async {
+        // Time for a filter to close the WebSocket, and for the client to answer.
+        if ticket.ending().await == Ending::Shutdown && ticket.entry.kind == Kind::Watch {
+            sleep(2 * LAST_WORDS).await;
+        }
+    };
     tokio::select! {
         biased;
-        _ = ticket.ending() => {}
+        () = ended => {}
         result = copy(client, shard, filters, ticket.entry.kind) => if let Err(error) = result {
             debug!(%error, "tunnel broke");
         },

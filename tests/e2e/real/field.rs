@@ -1,12 +1,16 @@
 //! Field cases that need the real server. Each compares the gate with it, or relies on its very behaviour.
 
 use futures_util::future::join_all;
-use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    process::Command,
+};
 
 use crate::support::{
     http::Client,
     kube::{Site, named, version},
+    process::run,
     soon, until,
 };
 
@@ -54,6 +58,29 @@ async fn a_secret_meets_only_the_servers_limits() {
     }
 }
 
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd, kubectl and curl; run scripts/test"]
+async fn curl_selects_with_a_raw_greater_than() {
+    let site = Site::new().await;
+    for cores in ["2", "8"] {
+        site.alice
+            .send("POST", &site.configmaps, json!({"metadata": {"name": cores, "labels": {"cores": cores}}}))
+            .await
+            .ok();
+    }
+    for protocol in ["--http1.1", "--http2"] {
+        let mut curl = Command::new("curl");
+        curl.args(["--disable", "--silent", "--show-error", "--fail", "--noproxy", "*", protocol]);
+        curl.args(["--oauth2-bearer", "alice-token", "--cacert"]).arg(site.gate.path("ca.crt"));
+        curl.arg(format!("{}{}?labelSelector=cores>4", site.gate.client.url, site.configmaps));
+        let list: Value = serde_json::from_str(&run(&mut curl).await.ok()).unwrap();
+        assert_eq!(
+            Vec::from_iter(list["items"].as_array().unwrap().iter().map(|item| &item["metadata"]["name"])),
+            ["8"]
+        );
+    }
+}
+
 /// The status lines of all that comes back on one connection.
 async fn codes(client: &Client, request: &str) -> Vec<String> {
     let (mut socket, mut answer) = (client.http1().connect().await.unwrap(), Vec::new());
@@ -78,6 +105,8 @@ async fn odd_but_valid_http_gets_the_servers_answer() {
         format!("GET {path}/ HTTP/1.1\r\n{last}\r\n"),
         format!("GET {path}? HTTP/1.1\n{}\n", last.replace('\r', "")),
         format!("GET {path}?labelSelector=a+in+(b,c),!d&x=[1]|{{2}}^`\\ HTTP/1.1\r\n{last}\r\n"),
+        format!("GET {path}?labelSelector=a>1,b<2&x=\"y\" HTTP/1.1\r\n{last}\r\n"),
+        format!("GET {path}/<`a`> HTTP/1.1\r\n{last}\r\n"),
         format!("GET {path}?labelSelector=é HTTP/1.1\r\n{last}User-Agent: é\r\nX-Empty:\r\n\r\n"),
         format!("GET {path} HTTP/1.1\r\n{last}Content-Length: 2\r\n\r\n{{}}"),
         format!(

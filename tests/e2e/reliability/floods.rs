@@ -171,5 +171,6 @@ async fn exhausted_descriptors() {
         (kept, admin)
     })
     .await;
-    assert!(!gate.process.output().contains("Too many open files"));
+    let output = gate.process.output();
+    assert_eq!(output.lines().find(|line| line.contains("Too many open files")), None);
 }

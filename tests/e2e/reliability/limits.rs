@@ -4,12 +4,16 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
 
 use super::{PODS, WATCH, gate_with};
 use crate::support::{
     assert_contains,
     frames::{self, CONTINUATION, HEADERS, frame},
+    gate::{Gate, config},
     http::Socket,
     mock::{JSON, Mock},
     soon, until,
@@ -82,6 +86,32 @@ async fn a_head_may_have_a_mebibyte_and_no_more() {
     let mut socket = client.http1().connect().await.unwrap();
     send(&mut socket, format!("GET / HTTP/1.1\r\nx: {}", "x".repeat(1 << 20))).await;
     assert_contains(&until_closed(&mut socket).await, "431");
+}
+
+#[tokio::test]
+async fn a_shards_head_past_the_limit_is_a_bad_gateway() {
+    let mock = Mock::start_with("a", &["http/1.1"], 1).await;
+    let gate = Gate::start(&config("kcp", &[&mock.url])).await;
+    let client = gate.client.token("t").header("manual", "1");
+    let answer = async { mock.next_call().await.stream(&[("x-big", &"x".repeat(3 << 20))]) };
+    assert_contains(&tokio::join!(client.get(PODS), answer).0.failure(502), r#"shard "a""#);
+}
+
+#[tokio::test]
+async fn connections_without_a_request_are_thinned_out_and_a_used_one_stays() {
+    let (_mock, gate, client) = gate_with("limits", json!({"handshakeTimeout": "1h"})).await;
+    let (used, mut silent) = (client.sharing().await, Vec::new());
+    used.get(PODS).await.ok();
+    // It looks once in 256 connections, and spares the young.
+    for count in [4200, 256] {
+        for _ in 0..count {
+            silent.push(TcpStream::connect(client.url.trim_start_matches("https://")).await.unwrap());
+        }
+        tokio::time::sleep(Duration::from_secs(3)).await;
+    }
+    assert_eq!(until_closed(&mut silent[0]).await, "");
+    assert!((4096.0..=4096.0 + 256.0).contains(&gate.metric("shardgate_connections").await));
+    used.get(PODS).await.ok();
 }
 
 #[tokio::test]

@@ -10,6 +10,7 @@ mod rotation;
 mod shards;
 mod shutdown;
 mod soak;
+mod targets;
 
 use serde_json::Value;
 

@@ -70,6 +70,27 @@ async fn watches_end_cleanly_and_not_all_at_once() {
 }
 
 #[tokio::test]
+async fn websocket_and_compressed_watches_end_cleanly_after_the_event_under_way() {
+    let (mock, mut gate, client) = Mock::behind_gate().await;
+    let (mut compressed, feed) = mock.open(&client, WATCH, &[JSON[0], ("content-encoding", "gzip")]).await;
+    let (manual, switched) =
+        (client.header("manual", "1"), async { mock.next_call().await.switch_protocols().await });
+    let (mut messages, mut shard) = tokio::join!(manual.open_websocket(WATCH), switched);
+    feed.send("member").await;
+    assert_eq!(compressed.bytes(6).await.unwrap(), "member");
+    shard.write_all(b"\x81\x011\x81\x02{").await.unwrap();
+    assert_eq!(messages.next().await, (0x81, "1".into()));
+
+    gate.process.signal("TERM");
+    until("both to be told", async || gate.metric("shardgate_open_watches").await == 0.0).await;
+    shard.write_all(b"}").await.unwrap();
+    assert_eq!(messages.next().await, (0x81, "{}".into()));
+    assert_eq!(messages.next().await, (0x88, 1000u16.to_be_bytes().to_vec().into()));
+    assert_eq!(compressed.rest().await, ("".into(), End::Clean));
+    assert_eq!(gate.process.exit_code().await, Some(0));
+}
+
+#[tokio::test]
 async fn what_never_finishes_is_cut_at_the_timeout_or_at_once_on_sigint() {
     for (signal, timeout) in [("TERM", "2s"), ("INT", "1h")] {
         let (mock, mut gate, client) = gate_with("shutdown", json!({"timeout": timeout})).await;

@@ -89,7 +89,11 @@ impl Call {
 
     pub(crate) async fn switch_protocols(self) -> TokioIo<hyper::upgrade::Upgraded> {
         let response = Response::builder().status(101).header("connection", "Upgrade");
-        let response = response.header("upgrade", &self.request.headers()["upgrade"]);
+        let mut response = response.header("upgrade", &self.request.headers()["upgrade"]);
+        if let Some(key) = self.request.headers().get("sec-websocket-key") {
+            response = response
+                .header("sec-websocket-accept", tungstenite::handshake::derive_accept_key(key.as_bytes()));
+        }
         self.reply.send(response.body(Body::empty()).unwrap()).unwrap();
         TokioIo::new(hyper::upgrade::on(self.request).await.unwrap())
     }

@@ -1,0 +1,289 @@
+//! Percent-encodes `"`, `<`, `>` and the backtick in a request's target, before hyper parses it.
+//!
+//! Go accepts them raw, and `curl '…?labelSelector=cores>4'` sends them so, but the `http` crate refuses the
+//! request. To a shard both spellings mean the same. No other byte of a connection changes its meaning.
+
+use httlib_huffman::DecoderSpeed;
+use percent_encoding::percent_encode_byte;
+
+use super::head::{CONTINUATION, END_HEADERS, FRAME_HEADER_BYTES, HEADERS, PREFACE};
+
+const PADDED: u8 = 0x8;
+const PRIORITY: u8 = 0x20;
+const PRIORITY_BYTES: usize = 5;
+/// The default, which the gate does not raise.
+const MAX_FRAME_BYTES: usize = 16 << 10;
+
+fn is_unwelcome(byte: &u8) -> bool {
+    matches!(byte, b'"' | b'<' | b'>' | b'`')
+}
+
+fn push_escaped(target: &[u8], out: &mut Vec<u8>) {
+    for byte in target {
+        match is_unwelcome(byte) {
+            true => out.extend(percent_encode_byte(*byte).bytes()),
+            false => out.push(*byte),
+        }
+    }
+}
+
+/// Where an HTTP/1.1 connection is in a request line.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Line {
+    Method,
+    Target,
+    /// Until the caller knows that another begins.
+    Past,
+}
+
+impl Line {
+    pub(super) fn feed(&mut self, mut chunk: &[u8], out: &mut Vec<u8>) {
+        while *self != Self::Past && !chunk.is_empty() {
+            let end = memchr::memchr2(b' ', b'\n', chunk);
+            let (word, rest) = chunk.split_at(end.map_or(chunk.len(), |end| end + 1));
+            match *self == Self::Target && word.iter().any(is_unwelcome) {
+                true => push_escaped(word, out),
+                false => out.extend_from_slice(word),
+            }
+            if end.is_some() {
+                *self = if *self == Self::Method && word.ends_with(b" ") { Self::Target } else { Self::Past };
+            }
+            chunk = rest;
+        }
+        out.extend_from_slice(chunk);
+    }
+}
+
+/// Follows the frames of an HTTP/2 connection.
+pub(super) struct Frames {
+    /// Bytes that pass unread.
+    skip: usize,
+    /// A frame's header, or a HEADERS frame, of which only a part has come.
+    held: Vec<u8>,
+    /// An escaped target has gone into HPACK's table, where it takes more room than the client reckons. No
+    /// header can be mistaken for another, but the oldest may be missing, so the connection should be replaced.
+    pub(super) is_table_skewed: bool,
+}
+
+impl Frames {
+    pub(super) fn new() -> Self {
+        Self { skip: PREFACE.len(), held: Vec::new(), is_table_skewed: false }
+    }
+
+    pub(super) fn feed(&mut self, chunk: &[u8], out: &mut Vec<u8>) {
+        let mut held = std::mem::take(&mut self.held);
+        let mut rest = chunk;
+        if !held.is_empty() {
+            held.extend_from_slice(chunk);
+            rest = &held;
+        }
+        loop {
+            let (passed, after) = rest.split_at(self.skip.min(rest.len()));
+            out.extend_from_slice(passed);
+            (rest, self.skip) = (after, self.skip - passed.len());
+            let Some(&[high, middle, low, kind, ..]) = rest.first_chunk::<FRAME_HEADER_BYTES>() else {
+                break;
+            };
+            let payload = u32::from_be_bytes([0, high, middle, low]) as usize;
+            if kind == HEADERS && payload <= MAX_FRAME_BYTES {
+                let Some((frame, after)) = rest.split_at_checked(FRAME_HEADER_BYTES + payload) else { break };
+                if self.rewrite(frame, out).is_some() {
+                    rest = after;
+                    continue;
+                }
+            }
+            self.skip = FRAME_HEADER_BYTES + payload;
+        }
+        self.held = rest.to_vec();
+    }
+
+    /// `None` if the frame is to stay as it is, also because it is malformed.
+    fn rewrite(&mut self, frame: &[u8], out: &mut Vec<u8>) -> Option<()> {
+        let (&[_, _, _, _, flags, ref stream @ ..], mut payload) =
+            frame.split_first_chunk::<FRAME_HEADER_BYTES>()?;
+        if flags & PADDED != 0 {
+            let (&padding, rest) = payload.split_first()?;
+            payload = &rest[..rest.len().checked_sub(padding.into())?];
+        }
+        let mut block = Block(payload.get(if flags & PRIORITY != 0 { PRIORITY_BYTES } else { 0 }..)?);
+        let is_indexed = block.seek_target()?;
+        let before = &payload[..payload.len() - block.0.len()];
+        let target = decode(block.string()?).filter(|target| target.iter().any(is_unwelcome))?;
+        let mut escaped = Vec::new();
+        push_escaped(&target, &mut escaped);
+        let payload = [before, &plain_string_prefix(escaped.len()), &escaped, block.0].concat();
+        // It may have outgrown one frame.
+        let last = (payload.len() - 1) / MAX_FRAME_BYTES;
+        for (index, part) in payload.chunks(MAX_FRAME_BYTES).enumerate() {
+            let (kind, own) =
+                if index == 0 { (HEADERS, flags & !(PADDED | END_HEADERS)) } else { (CONTINUATION, 0) };
+            let flags = if index == last { own | flags & END_HEADERS } else { own };
+            out.extend([&(part.len() as u32).to_be_bytes()[1..], &[kind, flags], stream, part].concat());
+        }
+        self.is_table_skewed |= is_indexed;
+        Some(())
+    }
+}
+
+/// The rest of a block of header fields, as RFC 7541 lays them out.
+struct Block<'a>(&'a [u8]);
+
+impl<'a> Block<'a> {
+    /// Stops before the value of a literal `:path`, and says whether that goes into the table.
+    fn seek_target(&mut self) -> Option<bool> {
+        loop {
+            let (bits, is_literal) = match self.0.first()? {
+                0x80.. => (7, false),
+                0x40.. => (6, true),
+                0x20.. => (5, false),
+                _ => (4, true),
+            };
+            let is_target = match self.integer(bits)? {
+                _ if !is_literal => continue,
+                0 => decode(self.string()?)? == b":path",
+                name => name == 4 || name == 5,
+            };
+            if is_target {
+                return Some(bits == 6);
+            }
+            self.string()?;
+        }
+    }
+
+    fn integer(&mut self, bits: u32) -> Option<usize> {
+        let mask = (1 << bits) - 1;
+        let mut value = usize::from(*self.0.split_off_first()?) & mask;
+        if value < mask {
+            return Some(value);
+        }
+        for shift in [0, 7, 14] {
+            let byte = self.0.split_off_first()?;
+            value += usize::from(byte & 0x7f) << shift;
+            if byte & 0x80 == 0 {
+                return Some(value);
+            }
+        }
+        None
+    }
+
+    /// With whether it is Huffman-coded.
+    fn string(&mut self) -> Option<(bool, &'a [u8])> {
+        let (is_coded, len) = (self.0.first()? & 0x80 != 0, self.integer(7)?);
+        Some((is_coded, self.0.split_off(..len)?))
+    }
+}
+
+fn decode((is_coded, bytes): (bool, &[u8])) -> Option<Vec<u8>> {
+    let mut text = Vec::with_capacity(2 * bytes.len());
+    match is_coded {
+        true => httlib_huffman::decode(bytes, &mut text, DecoderSpeed::FourBits).ok()?,
+        false => text.extend_from_slice(bytes),
+    }
+    Some(text)
+}
+
+fn plain_string_prefix(len: usize) -> Vec<u8> {
+    let Some(rest) = len.checked_sub(127) else { return vec![len as u8] };
+    let mut prefix = vec![127];
+    prost::encoding::encode_varint(rest as u64, &mut prefix);
+    prefix
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn frame(kind: u8, flags: u8, payload: &[u8]) -> Vec<u8> {
+        [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags, 0, 0, 0, 1], payload].concat()
+    }
+
+    fn plain(text: &str) -> Vec<u8> {
+        [&plain_string_prefix(text.len()), text.as_bytes()].concat()
+    }
+
+    fn through(frames: &[u8], chunk_len: usize) -> (Vec<u8>, Frames) {
+        let (mut state, mut out) = (Frames::new(), Vec::new());
+        [PREFACE, frames].concat().chunks(chunk_len).for_each(|chunk| state.feed(chunk, &mut out));
+        (out.split_off(PREFACE.len()), state)
+    }
+
+    #[test]
+    fn only_the_target_of_a_request_line_changes() {
+        for (sent, expected) in [
+            (
+                "GET /a?b>1&c=\"<`\" HTTP/1.1\r\nX: <\r\n\r\n> <",
+                "GET /a?b%3E1&c=%22%3C%60%22 HTTP/1.1\r\nX: <\r\n\r\n> <",
+            ),
+            ("<\n/< <", "<\n/< <"),
+            ("GET /\n< <", "GET /\n< <"),
+        ] {
+            for chunk_len in 1..sent.len() {
+                let (mut line, mut out) = (Line::Method, Vec::new());
+                sent.as_bytes().chunks(chunk_len).for_each(|chunk| line.feed(chunk, &mut out));
+                assert_eq!(out, expected.as_bytes());
+            }
+        }
+    }
+
+    #[test]
+    fn only_the_target_of_a_headers_frame_changes() {
+        let mut coded = Vec::new();
+        httlib_huffman::encode(b"/?a>1", &mut coded).unwrap();
+        let coded = [&[0x80 | coded.len() as u8], coded.as_slice()].concat();
+        // A table size, an indexed method, and an authority, before a target that is or is not indexed.
+        for (name, is_indexed) in
+            [(vec![0x04], false), (vec![0x45], true), ([vec![0], plain(":path")].concat(), false)]
+        {
+            let block = |target: &[u8]| {
+                [
+                    &[0; PRIORITY_BYTES][..],
+                    &[0x3f, 0xe1, 0x1f, 0x82, 0x41],
+                    &plain("<"),
+                    &name,
+                    target,
+                    &[0x87],
+                ]
+                .concat()
+            };
+            let padded = frame(
+                HEADERS,
+                PADDED | PRIORITY | END_HEADERS,
+                &[vec![2], block(&coded), vec![0; 2]].concat(),
+            );
+            let (data, clean) = (frame(0, 0, &padded), frame(HEADERS, PRIORITY, &block(&plain("/"))));
+            let escaped = frame(HEADERS, PRIORITY | END_HEADERS, &block(&plain("/?a%3E1")));
+            for chunk_len in 1..200 {
+                let (out, state) = through(&[&data, &padded, &clean].map(Vec::as_slice).concat(), chunk_len);
+                assert_eq!(out, [&data, &escaped, &clean].map(Vec::as_slice).concat());
+                assert_eq!(state.is_table_skewed, is_indexed);
+            }
+        }
+    }
+
+    #[test]
+    fn a_frame_that_grows_too_large_is_continued() {
+        let block = |byte: &str| [vec![0x04], plain(&byte.repeat(6000))].concat();
+        let (first, second) =
+            (block("%3C")[..MAX_FRAME_BYTES].to_vec(), block("%3C").split_off(MAX_FRAME_BYTES));
+        assert_eq!(
+            through(&frame(HEADERS, END_HEADERS | 1, &block("<")), 999).0,
+            [frame(HEADERS, 1, &first), frame(CONTINUATION, END_HEADERS, &second)].concat()
+        );
+    }
+
+    proptest! {
+        #[test]
+        fn garbage_in_a_headers_frame_leaves_the_next_frame_alone(
+            flags: u8,
+            garbage in prop::collection::vec(prop_oneof![any::<u8>(), 0..6u8, Just(b'<')], 0..60),
+            chunk_len in 1..99usize,
+        ) {
+            let next = frame(0, 0, b"<");
+            let (out, state) = through(&[frame(HEADERS, flags, &garbage), next.clone()].concat(), chunk_len);
+            prop_assert_eq!(&out[FRAME_HEADER_BYTES + usize::from(out[2])..], next);
+            prop_assert!(state.held.is_empty());
+        }
+    }
+}
