@@ -7,15 +7,16 @@ mod migration;
 mod output;
 mod remote;
 mod replica;
+mod runtime;
 mod scenario;
 mod serve;
 mod status;
 mod test;
 
-use std::{io, process::ExitCode};
+use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use tokio::runtime::{Builder, Runtime};
+use runtime::runtime;
 
 use crate::demo;
 
@@ -100,13 +101,4 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         }
     };
     result.map(|()| ExitCode::SUCCESS)
-}
-
-/// `None` is a worker for every CPU.
-fn runtime(workers: Option<usize>) -> io::Result<Runtime> {
-    match workers {
-        Some(1) => Builder::new_current_thread().enable_all().build(),
-        Some(workers) => Builder::new_multi_thread().worker_threads(workers).enable_all().build(),
-        None => Builder::new_multi_thread().enable_all().build(),
-    }
 }
