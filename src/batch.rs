@@ -4,6 +4,7 @@
 //! of what a small response or an event costs. Nothing waits for more: a batch leaves when its turn ends.
 
 use std::{
+    cell::Cell,
     future::poll_fn,
     io::{self, IoSlice},
     pin::Pin,
@@ -17,6 +18,11 @@ use crate::{message::BoxError, sync::lock};
 
 /// Four full TLS records, which is what rustls takes at once.
 const BATCH_BYTES: usize = 64 << 10;
+
+thread_local! {
+    /// The memory of this thread's last batch, which is still in the processor's cache.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// The stream, for the connection. Until [`Batches::begin`], it changes nothing.
 pub(crate) struct Batched<S>(Arc<Mutex<Shared<S>>>);
@@ -45,7 +51,10 @@ impl<S: AsyncWrite + Unpin> Shared<S> {
                 count => self.sent += count,
             }
         }
-        (self.batch, self.sent) = (Vec::new(), 0);
+        if std::mem::take(&mut self.sent) > 0 {
+            self.batch.clear();
+            SPARE.set(std::mem::take(&mut self.batch));
+        }
         Pin::new(&mut self.stream).poll_flush(cx)
     }
 }
@@ -104,7 +113,10 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Batched<S> {
             ready!(shared.poll_send(cx))?;
         }
         let before = shared.batch.len();
-        shared.batch.reserve_exact(BATCH_BYTES - before);
+        if before == 0 {
+            shared.batch = SPARE.take();
+            shared.batch.reserve_exact(BATCH_BYTES);
+        }
         for slice in slices {
             shared.batch.extend_from_slice(&slice[..slice.len().min(BATCH_BYTES - shared.batch.len())]);
         }

@@ -82,7 +82,7 @@ impl Admission {
         if let Scope::Cluster(path) = &address.scope
             && in_force.setup.lookup.is_some()
         {
-            looked_up = in_force.look_up(path, info.is_long_running()).await.map(Scope::Cluster);
+            looked_up = Box::pin(in_force.look_up(path, info.is_long_running())).await.map(Scope::Cluster);
             in_force = self.coordinator.snapshot();
         }
         let scope = looked_up.as_ref().unwrap_or(&address.scope);
@@ -102,7 +102,9 @@ impl Admission {
             }
             let case = Case { scope, info, method, request, in_force: &in_force };
             let outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
-                Some(closed) if !in_force.setup.bypass.allows(caller, request, location.shard).await => {
+                Some(closed)
+                    if !Box::pin(in_force.setup.bypass.allows(caller, request, location.shard)).await =>
+                {
                     self.stop(&case, closed)
                 }
                 Some(_) => self.pass(&case, location, Decision::Bypassed).await,
@@ -146,7 +148,7 @@ impl Admission {
             .filter(|migration| settings.fenced_until(migration, Timestamp::now()).is_some());
         let ledger = fenced.and_then(|migration| fence.ledger(migration.revision, info, request));
         if let Some(ledger) = &ledger
-            && !ledger.admits(info.continue_token.as_deref(), self.peers.as_deref()).await
+            && !Box::pin(ledger.admits(info.continue_token.as_deref(), self.peers.as_deref())).await
         {
             let response = match info.verb {
                 // On an HTTP 410, kube-rs and fabric8 repeat their version for ever, and kopf exits.
@@ -185,9 +187,12 @@ impl InForce {
 
 /// A path that could be any cluster's may not pass while any is closed or fenced.
 fn refuse_unresolved(scope: &Scope, in_force: &InForce) -> Option<Outcome> {
+    if !in_force.is_in_doubt(scope) {
+        return None;
+    }
     let (settings, now) = (&in_force.setup.settings, Timestamp::now());
     let is_guarded = |m: &Arc<Migration>| m.phase.is_closed() || settings.fenced_until(m, now).is_some();
-    (in_force.is_in_doubt(scope) && in_force.state.migrations.values().any(is_guarded)).then(|| {
+    in_force.state.migrations.values().any(is_guarded).then(|| {
         let message = format!(
             "the gate cannot tell which cluster the workspace path \"{}\" names, and a cluster is being or has just \
              been migrated; check the path, or use the cluster's name",

@@ -34,11 +34,17 @@ handler! {
 
     fn call(&mut self, mut request: Request) -> Self::Future {
         // The shard adopts it, so one ID joins the gate's log to the shard's audit log.
-        let audit_id = request.headers_mut().entry(AUDIT_ID).or_insert_with(new_audit_id).clone();
+        let audit_id = unindexed(request.headers_mut().entry(AUDIT_ID).or_insert_with(new_audit_id)).clone();
         let logged = tracing::enabled!(Level::DEBUG).then(|| Box::new((request.method().clone(), request.uri().clone())));
         let started = Instant::now();
         Observed { inner: self.inner.call(request), metrics: self.metrics.clone(), audit_id, logged, started }
     }
+}
+
+/// Keeps a value that never comes again out of HPACK's table, where it would push out those that do.
+fn unindexed(value: &mut HeaderValue) -> &HeaderValue {
+    value.set_sensitive(true);
+    value
 }
 
 fn new_audit_id() -> HeaderValue {
@@ -89,7 +95,7 @@ impl<F: Future<Output = Answer>> Future for Observed<F> {
                 "request"
             );
         }
-        response.headers_mut().entry(AUDIT_ID).or_insert_with(|| this.audit_id.clone());
+        unindexed(response.headers_mut().entry(AUDIT_ID).or_insert_with(|| this.audit_id.clone()));
         Poll::Ready(Ok(response))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use http::Version;
 use hyper::service::service_fn;
 use hyper_util::{
@@ -50,16 +51,20 @@ pub(super) async fn serve(accepted: Accepted, handler: impl Handler, shutdown: S
     let (address, guest) = (accepted.address, accepted.place.guest.clone());
     let unwanted = async {
         if !guest.is_surplus {
-            // Of its own, because each look at a token takes that token's lock.
-            shutdown.requested.child_token().cancelled_owned().await;
+            shutdown.requested.cancelled().await;
         }
         sleep(LAST_CALL).await;
         guest.is_surplus || guest.requests_begun() == 0
     };
+    let closed = async {
+        tokio::select! {
+            () = guest.close.cancelled() => {}
+            true = unwanted => {}
+        }
+    };
     tokio::select! {
         biased;
-        () = guest.close.cancelled() => {}
-        true = unwanted => {}
+        _ = seldom(closed) => {}
         result = serve_tcp(accepted, handler, &shutdown) => if let Err(error) = result {
             debug!(peer = %address, %error, "connection failed");
         },
@@ -113,13 +118,26 @@ async fn serve_http(
             sleep(LAST_CALL_POLL).await;
         }
     };
+    let has_been_used = async {
+        tokio::select! {
+            () = told_to_go => true,
+            true = never_used => false,
+        }
+    };
     tokio::select! {
-        () = told_to_go => connection.as_mut().graceful_shutdown(),
+        has_been_used = seldom(has_been_used) => match has_been_used {
+            Some(true) => connection.as_mut().graceful_shutdown(),
+            _ => return Err("no request came".into()),
+        },
         result = batches.drive(connection.as_mut()) => return result,
-        true = never_used => return Err("no request came".into()),
     }
     let connection = batches.drive(connection);
     if peer.is_cut() { timeout(CUT_GRACE, connection).await? } else { connection.await }
+}
+
+/// Polls a future only when that itself has something new, and not each time that the connection has.
+fn seldom<T>(future: impl Future<Output = T>) -> impl Future<Output = Option<T>> {
+    FuturesUnordered::from_iter([future]).into_future().map(|(output, _)| output)
 }
 
 fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {

@@ -108,7 +108,8 @@ impl Frames {
         let mut block = Block(payload.get(if flags & PRIORITY != 0 { PRIORITY_BYTES } else { 0 }..)?);
         let is_indexed = block.seek_target()?;
         let before = &payload[..payload.len() - block.0.len()];
-        let target = decode(block.string()?).filter(|target| target.iter().any(is_unwelcome))?;
+        let target = Some(block.string()?).filter(may_be_unwelcome).and_then(decode);
+        let target = target.filter(|target| target.iter().any(is_unwelcome))?;
         let mut escaped = Vec::new();
         push_escaped(&target, &mut escaped);
         let payload = [before, &plain_string_prefix(escaped.len()), &escaped, block.0].concat();
@@ -171,6 +172,16 @@ impl<'a> Block<'a> {
         let (is_coded, len) = (self.0.first()? & 0x80 != 0, self.integer(7)?);
         Some((is_coded, self.0.split_off(..len)?))
     }
+}
+
+/// Spares most targets their decoding. The Huffman code of each unwelcome byte holds one of two runs of ten bits.
+fn may_be_unwelcome(&(is_coded, bytes): &(bool, &[u8])) -> bool {
+    let mut window = 0u32;
+    !is_coded
+        || bytes.iter().any(|&byte| {
+            window = window << 8 | u32::from(byte);
+            (0..8).any(|shift| matches!(window >> shift & 0x3ff, 0x3f9 | 0x3fe))
+        })
 }
 
 fn decode((is_coded, bytes): (bool, &[u8])) -> Option<Vec<u8>> {
@@ -274,6 +285,13 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn no_unwelcome_byte_is_overlooked_at_any_bit(target in "[ -~]{0,9}[\"<>`][ -~]{0,2}") {
+            let mut coded = Vec::new();
+            httlib_huffman::encode(target.as_bytes(), &mut coded).unwrap();
+            prop_assert!(may_be_unwelcome(&(true, &coded)));
+        }
+
         #[test]
         fn garbage_in_a_headers_frame_leaves_the_next_frame_alone(
             flags: u8,

@@ -10,7 +10,7 @@ use std::{
 
 use bytes::Bytes;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
     time::{Sleep, sleep},
 };
 
@@ -155,14 +155,8 @@ impl<S: AsyncRead + Unpin> Metered<S> {
     /// On HTTP/1.1, no more than is free. So a body that comes with its head costs nothing, and hyper's buffer, which
     /// grows with each read that fills it, stays small.
     fn poll_piece(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        if self.scanner.position != Position::Http1 || buffer.remaining() <= FREE_HEAD_BYTES {
-            return Pin::new(&mut self.stream).poll_read(cx, buffer);
-        }
-        let mut piece = ReadBuf::new(buffer.initialize_unfilled_to(FREE_HEAD_BYTES));
-        ready!(Pin::new(&mut self.stream).poll_read(cx, &mut piece))?;
-        let count = piece.filled().len();
-        buffer.advance(count);
-        Poll::Ready(Ok(()))
+        let most = if self.scanner.position == Position::Http1 { FREE_HEAD_BYTES as u64 } else { u64::MAX };
+        Pin::new(&mut (&mut self.stream).take(most)).poll_read(cx, buffer)
     }
 
     fn poll_metered(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use http::HeaderValue;
 use rustls::pki_types::CertificateDer;
 use tokio_util::sync::CancellationToken;
 
@@ -23,6 +24,8 @@ const CANCELLATION_WINDOW: Duration = Duration::from_secs(10);
 /// The other end of a connection. Left in each request's extensions, in an `Arc`.
 pub(crate) struct Peer {
     pub(crate) address: SocketAddr,
+    /// As `X-Forwarded-For` spells it.
+    pub(crate) ip: HeaderValue,
     pub(crate) socket: Probe,
     /// Leaf first, and not yet verified.
     pub(crate) certificates: Vec<CertificateDer<'static>>,
@@ -40,6 +43,7 @@ impl Peer {
     pub(super) fn new(address: SocketAddr, socket: Probe, guest: Arc<Guest>, shutdown: &Shutdown) -> Self {
         Self {
             address,
+            ip: address.ip().to_canonical().to_string().try_into().expect("an address is ASCII"),
             socket,
             certificates: Vec::new(),
             identity: OnceLock::new(),

@@ -106,9 +106,10 @@ async fn forward(mut request: Request) -> Response {
 
 /// Keeps the client's address in the shard's audit log, which reads the first such header only.
 fn add_forwarded_for(request: &mut HeaderMap, peer: &Peer) {
-    let mut chain: String = headers::items(request, &FORWARDED_FOR).flat_map(|hop| [hop, ", "]).collect();
-    chain.push_str(&peer.address.ip().to_canonical().to_string());
-    if let Ok(chain) = HeaderValue::try_from(chain) {
+    let earlier: String = headers::items(request, &FORWARDED_FOR).flat_map(|hop| [hop, ", "]).collect();
+    if earlier.is_empty() {
+        request.insert(FORWARDED_FOR, peer.ip.clone());
+    } else if let Ok(chain) = HeaderValue::try_from([earlier.as_bytes(), peer.ip.as_bytes()].concat()) {
         request.insert(FORWARDED_FOR, chain);
     }
 }

@@ -11,7 +11,7 @@ use h2::{
     Reason, RecvStream, SendStream,
     client::{ResponseFuture, SendRequest},
 };
-use http::header::CONTENT_LENGTH;
+use http::{HeaderMap, Method, header::CONTENT_LENGTH};
 use http_body::{Body as _, Frame};
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout_at};
@@ -19,14 +19,14 @@ use tokio::time::{Instant, timeout_at};
 use super::{SendError, http2::Place};
 use crate::message::{Body, BoxError, Request, Response};
 
-/// Returns when the response's headers have come.
+/// Returns when the response's headers have come, and for a small read the start of its body.
 pub(super) async fn exchange(
     mut sender: SendRequest<Bytes>,
     place: Place,
     request: Request,
 ) -> Result<Response, SendError> {
     let (mut head, body) = request.into_parts();
-    let is_empty = body.is_end_stream();
+    let (is_empty, is_read) = (body.is_end_stream(), head.method == Method::GET);
     if let Some(length) = body.size_hint().exact().filter(|_| !is_empty) {
         head.headers.entry(CONTENT_LENGTH).or_insert(length.into());
     }
@@ -35,10 +35,15 @@ pub(super) async fn exchange(
     drop(sender);
     let mut response = Awaited { stream: Some((response, place)), opened: Instant::now() };
     if is_empty {
-        return response.await.map_err(judge);
+        let mut response = response.await.map_err(judge)?;
+        // Go often sends the two apart. Passed on so, they would cost two writes, and the client two reads.
+        if is_read && is_small(response.headers()) {
+            response.body_mut().read_ahead().await;
+        }
+        return Ok(response.map(Body::new));
     }
     let mut uploading = Box::pin(upload(body, stream));
-    tokio::select! {
+    let response = tokio::select! {
         biased;
         uploaded = &mut uploading => {
             // Dropping the response resets the stream, in its time.
@@ -50,7 +55,12 @@ pub(super) async fn exchange(
             let rest = async { uploading.await.map_err(|(_, mut stream)| stream.send_reset(Reason::CANCEL)) };
             answered.inspect(|_| drop(tokio::spawn(rest))).map_err(judge)
         }
-    }
+    };
+    Ok(response?.map(Body::new))
+}
+
+fn is_small(response: &HeaderMap) -> bool {
+    response.get(CONTENT_LENGTH).is_some_and(|digits| digits.len() < "10000".len())
 }
 
 struct Awaited {
@@ -60,13 +70,13 @@ struct Awaited {
 }
 
 impl Future for Awaited {
-    type Output = Result<Response, h2::Error>;
+    type Output = Result<http::Response<Download>, h2::Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Some((response, _)) = &mut self.stream else { return Poll::Pending };
         let response = ready!(Pin::new(response).poll(cx));
         let _place = self.stream.take().map(|(_, place)| place);
-        Poll::Ready(Ok(response?.map(|stream| Body::new(Download { stream, _place }))))
+        Poll::Ready(Ok(response?.map(|stream| Download { stream, ahead: None, _place })))
     }
 }
 
@@ -129,7 +139,14 @@ async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), (Bo
 
 struct Download {
     stream: RecvStream,
+    ahead: Option<Box<Result<Bytes, h2::Error>>>,
     _place: Option<Place>,
+}
+
+impl Download {
+    async fn read_ahead(&mut self) {
+        self.ahead = self.stream.data().await.map(Box::new);
+    }
 }
 
 impl http_body::Body for Download {
@@ -140,7 +157,11 @@ impl http_body::Body for Download {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
-        let Some(chunk) = ready!(self.stream.poll_data(cx)).transpose()? else {
+        let next = match self.ahead.take() {
+            Some(ahead) => Some(*ahead),
+            None => ready!(self.stream.poll_data(cx)),
+        };
+        let Some(chunk) = next.transpose()? else {
             return self
                 .stream
                 .poll_trailers(cx)
@@ -151,6 +172,6 @@ impl http_body::Body for Download {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.stream.is_end_stream()
+        self.ahead.is_none() && self.stream.is_end_stream()
     }
 }
