@@ -16,7 +16,8 @@ use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 const TICK: Duration = Duration::from_secs(1);
 
-fn next_tick() -> CancellationToken {
+/// Comes within a second.
+pub(crate) fn next_tick() -> CancellationToken {
     thread_local!(static NEXT: RefCell<Option<CancellationToken>> = const { RefCell::new(None) });
     NEXT.with_borrow_mut(|next| {
         next.take_if(|tick| tick.is_cancelled());

@@ -2,7 +2,7 @@
 //!
 //! A watch ends between two events, with an `ERROR` 410 that makes its client list again. Any other
 //! stream, and a watch that the gate cannot read, is cut, so that it does not look complete. When the gate
-//! stops, every watch ends as it would at its timeout, so that its client resumes.
+//! stops, every watch ends with no error event, so that its client resumes.
 
 use std::{
     pin::Pin,

@@ -52,8 +52,8 @@ pub(super) struct Guest {
     /// For its largest head so far, because the buffers that grew for that stay.
     charge: AtomicUsize,
     pub(super) is_in_large_head: AtomicBool,
-    /// On HTTP/1.1: the last request's body has not been seen to end.
-    pub(super) is_in_body: AtomicBool,
+    /// On HTTP/1.1: the number of the last request if its body has not been seen to end, and otherwise 0.
+    pub(super) upload: AtomicU64,
 }
 
 impl Guest {
@@ -228,7 +228,7 @@ impl Crowd {
             resting_since: self.now().into(),
             charge: 0.into(),
             is_in_large_head: false.into(),
-            is_in_body: false.into(),
+            upload: 0.into(),
         });
         if has_room {
             roll.guests.insert(guest.id, guest.clone());

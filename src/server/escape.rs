@@ -1,7 +1,7 @@
 //! Percent-encodes `"`, `<`, `>` and the backtick in a request's target, before hyper parses it.
 //!
 //! Go accepts them raw, and `curl '…?labelSelector=cores>4'` sends them so, but the `http` crate refuses the
-//! request. To a shard both spellings mean the same. No other byte of a connection changes its meaning.
+//! request. To a shard both spellings mean the same.
 
 use httlib_huffman::DecoderSpeed;
 use percent_encoding::percent_encode_byte;
@@ -31,26 +31,31 @@ fn push_escaped(target: &[u8], out: &mut Vec<u8>) {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Line {
     Method,
+    Space,
     Target,
     /// Until the caller knows that another begins.
     Past,
 }
 
 impl Line {
+    /// After a pipelined request the caller can be wrong, so what does not look like a request line stays as it is.
     pub(super) fn feed(&mut self, mut chunk: &[u8], out: &mut Vec<u8>) {
-        while *self != Self::Past && !chunk.is_empty() {
-            let end = memchr::memchr2(b' ', b'\n', chunk);
-            let (word, rest) = chunk.split_at(end.map_or(chunk.len(), |end| end + 1));
-            match *self == Self::Target && word.iter().any(is_unwelcome) {
-                true => push_escaped(word, out),
-                false => out.extend_from_slice(word),
+        while let Some(&next) = chunk.first() {
+            let (used, line) = match (*self, next) {
+                (Self::Method, b'A'..=b'Z') => (1, Self::Method),
+                (Self::Method, b' ') => (1, Self::Space),
+                (Self::Space, b'/') => (1, Self::Target),
+                (Self::Target, _) => memchr::memchr2(b' ', b'\n', chunk)
+                    .map_or((chunk.len(), Self::Target), |end| (end, Self::Past)),
+                _ => (chunk.len(), Self::Past),
+            };
+            let (part, rest) = chunk.split_at(used);
+            match *self == Self::Target && part.iter().any(is_unwelcome) {
+                true => push_escaped(part, out),
+                false => out.extend_from_slice(part),
             }
-            if end.is_some() {
-                *self = if *self == Self::Method && word.ends_with(b" ") { Self::Target } else { Self::Past };
-            }
-            chunk = rest;
+            (*self, chunk) = (line, rest);
         }
-        out.extend_from_slice(chunk);
     }
 }
 
@@ -228,6 +233,8 @@ mod tests {
                 "GET /a?b%3E1&c=%22%3C%60%22 HTTP/1.1\r\nX: <\r\n\r\n> <",
             ),
             ("<\n/< <", "<\n/< <"),
+            ("H: /<", "H: /<"),
+            (" \"abc\"", " \"abc\""),
             ("GET /\n< <", "GET /\n< <"),
         ] {
             for chunk_len in 1..sent.len() {

@@ -34,12 +34,12 @@ pub(super) fn begin<H: Handler>(
 ) -> impl Future<Output = io::Result<http::Response<Counted<Body>>>> + use<H> {
     let busy = peer.guest.begin_request();
     let is_http1 = request.version() < Version::HTTP_2;
-    let is_upload = is_http1 && !request.body().is_end_stream();
-    peer.guest.is_in_body.store(is_upload, Relaxed);
-    let mut request = match is_upload {
+    let upload = (is_http1 && !request.body().is_end_stream()).then(|| peer.guest.requests_begun());
+    peer.guest.upload.store(upload.unwrap_or(0), Relaxed);
+    let mut request = match upload {
         // Its body may go on after the response, and must not be taken for the next head.
-        true => request.map(|body| Body::new(Counted { body, busy: busy.clone(), is_upload })),
-        false => request.map(Body::new),
+        Some(upload) => request.map(|body| Body::new(Counted { body, busy: busy.clone(), upload })),
+        None => request.map(Body::new),
     };
     let answered = match refusal(&mut request, peer) {
         Some(status) => {
@@ -55,7 +55,7 @@ pub(super) fn begin<H: Handler>(
         let Ok(mut response) = answered.await;
         awaited.end(&mut response, is_http1);
         let Some(Silence(until)) = response.extensions().get().cloned() else {
-            return Ok(response.map(|body| Counted { body, busy, is_upload: false }));
+            return Ok(response.map(|body| Counted { body, busy, upload: 0 }));
         };
         if let Some(until) = until {
             Box::pin(until.cancelled_owned()).await;
@@ -130,7 +130,8 @@ impl Drop for Awaited {
 pub(super) struct Counted<B> {
     body: B,
     busy: Busy,
-    is_upload: bool,
+    /// As in `Guest`.
+    upload: u64,
 }
 
 impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin> http_body::Body for Counted<B> {
@@ -139,8 +140,9 @@ impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin> http_body:
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if self.is_upload && (frame.is_none() || self.body.is_end_stream()) {
-            self.busy.0.is_in_body.store(false, Relaxed);
+        if self.upload != 0 && (frame.is_none() || self.body.is_end_stream()) {
+            // A later request's body may have begun by now.
+            let _ = self.busy.0.upload.compare_exchange(self.upload, 0, Relaxed, Relaxed);
         }
         // Without its cause, from which hyper would pass on a shard's NO_ERROR or REFUSED_STREAM. Some clients take
         // the first for the end of the body, and the second for leave to send the request again.

@@ -163,7 +163,7 @@ impl<S: AsyncRead + Unpin> Metered<S> {
         let (before, is_busy) = (buffer.filled().len(), self.peer.guest.is_busy());
         self.scanner.learn(self.peer.guest.requests_begun(), is_busy);
         // Escaping a body would change its length, and make its end the start of another request.
-        if is_busy || self.peer.guest.is_in_body.load(Relaxed) {
+        if is_busy || self.peer.guest.upload.load(Relaxed) != 0 {
             self.line = Line::Past;
         } else if self.scanner.pending == 0 {
             self.line = Line::Method;

@@ -38,8 +38,6 @@ use crate::{
 const MAX_STREAMS: usize = 1000;
 /// Bounds what the gate buffers for a client that has stopped reading.
 const STREAM_WINDOW: u32 = 256 << 10;
-/// Fewer frames make a list cheaper. But h2's buffer grows to one frame, and an unread event keeps its buffer alive.
-const MAX_FRAME_BYTES: u32 = 64 << 10;
 /// More than all streams can fill, so that stalled readers never hold up the rest. It also sets h2's
 /// allowance for small unread frames, which watches are full of.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
@@ -99,11 +97,11 @@ impl Connections {
         is_current: impl Fn() -> bool,
     ) -> Result<Stream, BoxError> {
         let (stream, batches) = batch::split(stream);
+        // Frames keep their default size. With larger ones h2 allows a head fewer, and Go splits heads at 16 KiB.
         let (sender, mut driver) = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(0)
             .initial_window_size(STREAM_WINDOW)
-            .max_frame_size(MAX_FRAME_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_header_list_size(MAX_HEADER_BYTES as u32)
             .max_concurrent_reset_streams(MAX_STREAMS)

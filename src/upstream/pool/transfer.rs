@@ -17,7 +17,10 @@ use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout_at};
 
 use super::{SendError, http2::Place};
-use crate::message::{Body, BoxError, Request, Response};
+use crate::{
+    message::{Body, BoxError, Request, Response},
+    timer::next_tick,
+};
 
 /// Returns when the response's headers have come, and for a small read the start of its body.
 pub(super) async fn exchange(
@@ -38,7 +41,7 @@ pub(super) async fn exchange(
         let mut response = response.await.map_err(judge)?;
         // Go often sends the two apart. Passed on so, they would cost two writes, and the client two reads.
         if is_read && is_small(response.headers()) {
-            response.body_mut().read_ahead().await;
+            response.body_mut().read_ahead().await.map_err(|error| SendError::Unanswered(error.into()))?;
         }
         return Ok(response.map(Body::new));
     }
@@ -139,13 +142,19 @@ async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), (Bo
 
 struct Download {
     stream: RecvStream,
-    ahead: Option<Box<Result<Bytes, h2::Error>>>,
+    ahead: Option<Bytes>,
     _place: Option<Place>,
 }
 
 impl Download {
-    async fn read_ahead(&mut self) {
-        self.ahead = self.stream.data().await.map(Box::new);
+    /// It waits for a second at most.
+    async fn read_ahead(&mut self) -> Result<(), h2::Error> {
+        tokio::select! {
+            biased;
+            chunk = self.stream.data() => self.ahead = chunk.transpose()?,
+            () = async { next_tick().cancelled().await } => {}
+        }
+        Ok(())
     }
 }
 
@@ -158,7 +167,7 @@ impl http_body::Body for Download {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
         let next = match self.ahead.take() {
-            Some(ahead) => Some(*ahead),
+            Some(ahead) => Some(Ok(ahead)),
             None => ready!(self.stream.poll_data(cx)),
         };
         let Some(chunk) = next.transpose()? else {

@@ -82,6 +82,15 @@ async fn a_shard_that_keeps_saying_goaway_fails_no_write_and_gets_each_once() {
 }
 
 #[tokio::test]
+async fn headers_do_not_wait_long_for_a_small_body() {
+    let (mock, _gate, client) = Mock::behind_gate().await;
+    let (stream, feed) = mock.open(&client, PODS, &[("content-length", "2")]).await;
+    feed.send("{}").await;
+    drop(feed);
+    assert_eq!(stream.rest().await, ("{}".into(), End::Clean));
+}
+
+#[tokio::test]
 async fn no_way_of_cutting_a_body_looks_complete() {
     // HTTP/1.1: short of its length, and without the last chunk.
     let (listener, served) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(AtomicUsize::new(0)));

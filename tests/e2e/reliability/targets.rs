@@ -1,6 +1,11 @@
 //! Targets with characters that Go accepts raw, and the `http` crate does not. `real::field` has curl's.
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use std::time::Duration;
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::sleep,
+};
 
 use super::PODS;
 use crate::support::{
@@ -41,6 +46,32 @@ async fn each_target_on_a_connection_is_escaped_and_no_body_is() {
         seen,
         [format!("POST {PODS}?a%3E1 {body}"), format!("GET {PODS}?b%3C2 "), format!("GET {PODS} ")]
     );
+}
+
+#[tokio::test]
+async fn the_end_of_a_body_after_a_pipelined_one_is_not_taken_for_a_request() {
+    let (mock, gate, client) = Mock::behind_gate().await;
+    let mut socket = client.http1().connect().await.unwrap();
+    let post = |len| format!("POST /api//refused HTTP/1.1\r\nHost: x\r\nContent-Length: {len}\r\n\r\n");
+    // Escaped, it would grow by just the length of the request in it.
+    let inner = "GET /smuggled0 HTTP/1.1\r\nHost: x\r\n\r\n";
+    let last = format!("{}X /{} {inner}", "a".repeat(16 << 10), "<".repeat(inner.len() / 2));
+    // The gate discards this much. After one more piece it leaves the rest to hyper.
+    let discarded = "a".repeat(4 << 20);
+    for part in [format!("{}ab{}", post(2), post(discarded.len() + last.len())), discarded] {
+        socket.write_all(part.as_bytes()).await.unwrap();
+        socket.flush().await.unwrap();
+        sleep(Duration::from_millis(800)).await;
+    }
+    gate.process.signal("STOP");
+    socket
+        .write_all(format!("{last}GET {PODS} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n").as_bytes())
+        .await
+        .unwrap();
+    socket.flush().await.unwrap();
+    gate.process.signal("CONT");
+    let _ = soon("the end", socket.read_to_end(&mut Vec::new())).await;
+    assert_eq!(mock.echoed().iter().find(|echo| echo["target"] != PODS), None);
 }
 
 #[tokio::test]
