@@ -10,6 +10,7 @@ use tokio::{
 use super::PODS;
 use crate::support::{
     frames::{self, END_HEADERS, END_STREAM, HEADERS, frame, literal},
+    gate::{Gate, config},
     http::Socket,
     mock::Mock,
     soon,
@@ -50,8 +51,12 @@ async fn each_target_on_a_connection_is_escaped_and_no_body_is() {
 
 #[tokio::test]
 async fn the_end_of_a_body_after_a_pipelined_one_is_not_taken_for_a_request() {
-    let (mock, gate, client) = Mock::behind_gate().await;
-    let mut socket = client.http1().connect().await.unwrap();
+    let mock = Mock::start("a").await;
+    let mut config = config("kcp", &[&mock.url]);
+    // So that the first body ends after the second request has begun.
+    config["workers"] = 1.into();
+    let gate = Gate::start(&config).await;
+    let mut socket = gate.client.http1().connect().await.unwrap();
     let post = |len| format!("POST /api//refused HTTP/1.1\r\nHost: x\r\nContent-Length: {len}\r\n\r\n");
     // Escaped, it would grow by just the length of the request in it.
     let inner = "GET /smuggled0 HTTP/1.1\r\nHost: x\r\n\r\n";
