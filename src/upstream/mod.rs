@@ -21,7 +21,7 @@ pub(crate) use source::{Loaded, OWN_USER_AGENT, Remote, Source};
 pub(crate) use tunnel::Filters;
 
 use crate::{
-    api::{ClusterName, Scope, Status, headers},
+    api::{ClusterName, Scope, Status, Verb, headers},
     classify::Classified,
     identity::Caller,
     message::{Answer, Decision, Request, Response, handler, reject, status_response},
@@ -83,7 +83,8 @@ async fn forward(mut request: Request) -> Response {
     }
     let client_side = headers::is_upgrade(request.headers())
         .then(|| (hyper::upgrade::on(&mut request), request.extensions_mut().remove().unwrap_or_default()));
-    let mut response = match shard.relay(request, caller, route.is_patient).await {
+    let lane = if classified.info.verb == Verb::List { Lane::Lists } else { Lane::Shared };
+    let mut response = match shard.relay(request, caller, lane, route.is_patient).await {
         Ok(response) => response,
         Err(error) => return failure(shard, &error),
     };

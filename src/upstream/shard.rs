@@ -78,6 +78,7 @@ impl Shard {
         &self,
         request: Request,
         caller: Caller,
+        lane: Lane,
         is_patient: bool,
     ) -> Result<Response, SendError> {
         let Limits { pending_per_shard: most, answer_timeout, .. } = self.limits;
@@ -88,13 +89,13 @@ impl Shard {
         };
         self.noted(tokio::select! {
             biased;
-            answered = self.forward(request, caller) => answered,
+            answered = self.forward(request, caller, lane) => answered,
             () = Alarm::after(answer_timeout), if !is_patient => Err(SendError::Unanswered(Overdue(answer_timeout).into())),
         })
     }
 
     pub(crate) async fn send(&self, request: Request, caller: Caller) -> Result<Response, SendError> {
-        self.noted(self.forward(request, caller).await)
+        self.noted(self.forward(request, caller, Lane::Shared).await)
     }
 
     fn noted(&self, result: Result<Response, SendError>) -> Result<Response, SendError> {
@@ -105,10 +106,15 @@ impl Shard {
     }
 
     /// For a caller that reports failures itself.
-    pub(super) async fn forward(&self, request: Request, caller: Caller) -> Result<Response, SendError> {
+    pub(super) async fn forward(
+        &self,
+        request: Request,
+        caller: Caller,
+        lane: Lane,
+    ) -> Result<Response, SendError> {
         // An API server shuts an HTTP/2 connection after each anonymous request, whoever else is using it.
         let is_exclusive = caller == Caller::Anonymous || headers::is_upgrade(request.headers());
-        let lane = if is_exclusive { Lane::Exclusive } else { Lane::Shared };
+        let lane = if is_exclusive { Lane::Exclusive } else { lane };
         match (&self.access, caller) {
             (Access::Relay { plain, .. }, Caller::Anonymous | Caller::Token) => {
                 plain.send(request, lane).await

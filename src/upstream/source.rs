@@ -7,7 +7,7 @@ use http::{HeaderValue, Uri, header::USER_AGENT};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use tokio::sync::OnceCell;
 
-use super::{Access, Lent, Shard};
+use super::{Access, Lane, Lent, Shard};
 use crate::{
     identity::Caller,
     limits::Limits,
@@ -198,6 +198,9 @@ impl Remote {
     pub(crate) async fn send(&self, mut request: Request) -> anyhow::Result<Response> {
         let shard = &self.loaded().await?.shard;
         request.headers_mut().insert(USER_AGENT, OWN_USER_AGENT);
-        shard.forward(request, Caller::Borrower).await.map_err(|error| anyhow!("{} {error}", shard.origin))
+        shard
+            .forward(request, Caller::Borrower, Lane::Shared)
+            .await
+            .map_err(|error| anyhow!("{} {error}", shard.origin))
     }
 }

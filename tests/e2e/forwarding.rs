@@ -89,6 +89,15 @@ async fn a_body_that_the_shard_cuts_short_does_not_look_complete() {
 }
 
 #[tokio::test]
+async fn lists_share_a_connection_with_each_other_and_nothing_else() {
+    let (_mock, _gate, client) = Mock::behind_gate().await;
+    let port = async |rest| client.get(&format!("{PODS}{rest}")).await.ok()["link"]["port"].take();
+    let (lists, others) = (port("").await, port("/one").await);
+    assert_ne!(lists, others);
+    assert_eq!([port("?limit=1").await, port("?watch=1").await], [lists, others]);
+}
+
+#[tokio::test]
 async fn the_pool_follows_a_low_stream_limit_from_the_first_burst_on() {
     let mock = Mock::start_with("a", &["h2"], 4).await;
     let gate = Gate::start(&config("kcp", &[&mock.url])).await;
@@ -96,7 +105,7 @@ async fn the_pool_follows_a_low_stream_limit_from_the_first_burst_on() {
     let target = format!("{PODS}?watch=1");
     for _ in 0..2 {
         let open = join_all((0..30).map(|_| mock.open(&client, &target, JSON))).await;
-        client.get(PODS).await.ok();
+        client.get(&format!("{PODS}/one")).await.ok();
         assert_eq!(gate.metric("shardgate_upstream_connections").await, 8.0);
         let (streams, feeds): (Vec<_>, Vec<_>) = open.into_iter().unzip();
         drop(streams);

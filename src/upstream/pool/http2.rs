@@ -38,6 +38,10 @@ use crate::{
 const MAX_STREAMS: usize = 1000;
 /// Bounds what the gate buffers for a client that has stopped reading.
 const STREAM_WINDOW: u32 = 256 << 10;
+/// The default. h2's buffer grows to one frame, and each unread event keeps its buffer alive.
+pub(super) const SMALL_FRAME_BYTES: u32 = 16 << 10;
+/// Go then fills its TLS records and packets.
+pub(super) const LARGE_FRAME_BYTES: u32 = STREAM_WINDOW / 2;
 /// More than all streams can fill, so that stalled readers never hold up the rest. It also sets h2's
 /// allowance for small unread frames, which watches are full of.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
@@ -77,16 +81,22 @@ impl Connection {
 }
 
 /// Connections that take new streams, oldest first. One that is dropped from here closes after its last stream.
-#[derive(Default)]
-pub(super) struct Connections(ArcSwap<Vec<Arc<Connection>>>);
+pub(super) struct Connections {
+    open: ArcSwap<Vec<Arc<Connection>>>,
+    frame_bytes: u32,
+}
 
 impl Connections {
+    pub(super) fn new(frame_bytes: u32) -> Self {
+        Self { open: ArcSwap::default(), frame_bytes }
+    }
+
     pub(super) fn reserve(&self) -> Option<Stream> {
-        self.0.load().iter().find_map(Connection::reserve)
+        self.open.load().iter().find_map(Connection::reserve)
     }
 
     pub(super) fn clear(&self) {
-        self.0.store(Arc::default());
+        self.open.store(Arc::default());
     }
 
     /// Reserves the first stream of a new connection, and adds that unless it is outdated by then.
@@ -97,13 +107,14 @@ impl Connections {
         is_current: impl Fn() -> bool,
     ) -> Result<Stream, BoxError> {
         let (stream, batches) = batch::split(stream);
-        // Frames keep their default size. With larger ones h2 allows a head fewer, and Go splits heads at 16 KiB.
         let (sender, mut driver) = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(0)
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_header_list_size(MAX_HEADER_BYTES as u32)
+            .max_frame_size(self.frame_bytes)
+            // h2 allows a head as many frames as would fill this, but Go sends it in small ones whatever is allowed.
+            .max_header_list_size(MAX_HEADER_BYTES as u32 * (self.frame_bytes / SMALL_FRAME_BYTES))
             .max_concurrent_reset_streams(MAX_STREAMS)
             // Late frames for cancelled streams count as such errors, over the whole life of a connection.
             .max_local_error_reset_streams(None)
@@ -137,7 +148,7 @@ impl Connections {
                 () = until_silent(pings, ping_interval) => {}
             }
         });
-        self.0.rcu(|known| {
+        self.open.rcu(|known| {
             let open = known.iter().filter(|other| other.sender().is_some());
             open.chain(is_current().then_some(&connection)).cloned().collect::<Vec<_>>()
         });

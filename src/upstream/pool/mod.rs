@@ -43,6 +43,8 @@ const MAX_ATTEMPTS: u32 = 5;
 pub(crate) enum Lane {
     /// HTTP/2, if the server speaks it.
     Shared,
+    /// Likewise, on connections with large frames, where a long list holds up no event.
+    Lists,
     /// HTTP/1.1: the connection carries nothing else meanwhile.
     Exclusive,
 }
@@ -109,6 +111,7 @@ pub(crate) struct Pool {
     ping_interval: Duration,
     idle: Swap<http1::Idle>,
     shared: http2::Connections,
+    lists: http2::Connections,
     /// Held while a shared connection is being opened, so that a burst of requests opens only one.
     opening: Mutex<()>,
     /// Whether the last offer of HTTP/2 was declined.
@@ -119,7 +122,7 @@ pub(crate) struct Pool {
 impl Pool {
     pub(crate) fn new(connector: Connector) -> Self {
         let is_http1_only = AtomicBool::new(!connector.origin.is_tls());
-        let (shared, opening, open) = Default::default();
+        let (opening, open) = Default::default();
         let (origin, ping_interval, idle) =
             (connector.origin.clone(), Limits::default().ping_interval, http1::Idle::default().into());
         Self {
@@ -127,7 +130,8 @@ impl Pool {
             connector: connector.into(),
             ping_interval,
             idle,
-            shared,
+            shared: http2::Connections::new(http2::SMALL_FRAME_BYTES),
+            lists: http2::Connections::new(http2::LARGE_FRAME_BYTES),
             opening,
             is_http1_only,
             open,
@@ -144,6 +148,7 @@ impl Pool {
         if retire {
             self.idle.set(http1::Idle::default());
             self.shared.clear();
+            self.lists.clear();
         }
     }
 
@@ -208,12 +213,16 @@ impl Pool {
     }
 
     fn shares(&self, lane: Lane) -> bool {
-        lane == Lane::Shared && !self.is_http1_only.load(Ordering::Relaxed)
+        lane != Lane::Exclusive && !self.is_http1_only.load(Ordering::Relaxed)
+    }
+
+    fn connections(&self, lane: Lane) -> &http2::Connections {
+        if lane == Lane::Lists { &self.lists } else { &self.shared }
     }
 
     fn existing_slot(&self, lane: Lane) -> Option<Slot> {
         if self.shares(lane) {
-            self.shared.reserve().map(Slot::Http2)
+            self.connections(lane).reserve().map(Slot::Http2)
         } else {
             self.idle.peek().take().map(Slot::Http1)
         }
@@ -231,8 +240,8 @@ impl Pool {
         }
         // In the opposite order of `renew`, so that a connection of an old connector joins no new list.
         let (descriptor, idle, connector) = (Descriptor::take(), self.idle.get(), self.connector.get());
-        let (stream, is_http2) = connector.connect(lane == Lane::Shared).await?;
-        if lane == Lane::Shared {
+        let (stream, is_http2) = connector.connect(lane != Lane::Exclusive).await?;
+        if lane != Lane::Exclusive {
             self.is_http1_only.store(!is_http2, Ordering::Relaxed);
         }
         // On the socket itself, which outlives its place in the pool when the server is shutting it.
@@ -243,7 +252,7 @@ impl Pool {
         Ok(match is_http2 {
             true => {
                 let is_current = || Arc::ptr_eq(&connector, &self.connector.peek());
-                Slot::Http2(self.shared.add(stream, self.ping_interval, is_current).await?)
+                Slot::Http2(self.connections(lane).add(stream, self.ping_interval, is_current).await?)
             }
             false => Slot::Http1(http1::Connection::open(stream, &idle).await?),
         })

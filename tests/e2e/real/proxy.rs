@@ -123,6 +123,8 @@ async fn large_objects_and_headers_meet_only_the_servers_limits() {
         assert_eq!(names(&list), ["h1", "h2"]);
     }
     // The server sends it back, in some fifty frames.
-    let reply = site.alice.header("audit-id", &"X".repeat(800_000)).get(&site.configmaps).await;
-    assert_eq!((reply.code, reply.headers["audit-id"].len()), (200, 800_000));
+    for target in [site.configmaps.clone(), format!("{}/h1", site.configmaps)] {
+        let reply = site.alice.header("audit-id", &"X".repeat(800_000)).get(&target).await;
+        assert_eq!((reply.code, reply.headers["audit-id"].len()), (200, 800_000));
+    }
 }

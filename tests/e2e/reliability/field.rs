@@ -73,7 +73,7 @@ async fn a_shard_that_vanishes_is_found_out_by_pings() {
     let client = gate.client.token("t");
     let (watch, _feed) = mock.open(&client, WATCH, JSON).await;
     link.set(Line::Stalled);
-    assert_contains(&client.get(PODS).await.failure(502), r#"shard "a""#);
+    assert_contains(&client.get(&format!("{PODS}/one")).await.failure(502), r#"shard "a""#);
     assert_eq!(watch.rest().await.1, End::Cut);
     link.set(Line::Open);
     client.get(PODS).await.ok();
