@@ -101,6 +101,9 @@ async fn cas_and_the_proxy_certificate_count_for_new_connections_and_open_ones_g
         until("the new CA", async || newcomer.get(PODS).await.code == 200).await;
         veteran.get(PODS).await.failure(401);
 
+        // Lists and other requests each have connections to replace.
+        let pod = format!("{PODS}/one");
+        lasting.get(&pod).await.ok();
         let renewed = PROXIES.client("shardgate", &[]);
         // While the shard's CA is bad, which is mended only afterwards.
         std::fs::write(gate.path("ca.crt"), "").unwrap();
@@ -112,6 +115,7 @@ async fn cas_and_the_proxy_certificate_count_for_new_connections_and_open_ones_g
             lasting.get(PODS).await.ok()["link"]["certificate"] == presented
         })
         .await;
+        assert_eq!(lasting.get(&pod).await.ok()["link"]["certificate"], presented);
 
         // The shard's certificate is not from this CA, which only a new connection notices.
         std::fs::write(gate.path("ca.crt"), successor.pem()).unwrap();
