@@ -54,6 +54,10 @@ impl Scanner {
 
     pub(super) fn feed(&mut self, mut chunk: &[u8], found: &mut Metadata) {
         while let Some((&byte, rest)) = chunk.split_first() {
+            if let Some(used) = chunk.first_chunk().and_then(|block| self.pass_over(block)) {
+                chunk = &chunk[used..];
+                continue;
+            }
             chunk = match self.position {
                 Position::Done => return,
                 Position::Structure => {
@@ -76,6 +80,34 @@ impl Scanner {
                 }
             };
         }
+    }
+
+    /// Off the path, takes a block at once, with a bit for each byte. It stops where it is back on the path, and returns
+    /// how many bytes it has used. `None` leaves the next byte to the caller.
+    fn pass_over(&mut self, block: &[u8; 64]) -> Option<usize> {
+        if self.is_on_path() || self.position == Position::AfterBackslash || block[63] == b'\\' {
+            return None;
+        }
+        let backslashes = bits(block, |byte| byte == b'\\');
+        let escaped = each_bit(backslashes).fold(0, |escaped, bit| escaped | (bit & !escaped) << 1);
+        let quotes = bits(block, |byte| byte == b'"') & !escaped;
+        // A byte is in a string if the quotes up to it are odd.
+        let odd = [1, 2, 4, 8, 16, 32].iter().fold(quotes, |odd, shift| odd ^ odd << shift);
+        let structure = if self.position == Position::InString { odd } else { !odd };
+        if backslashes & structure != 0 {
+            return None;
+        }
+        let opening = bits(block, |byte| byte | 0x20 == b'{');
+        let closing = bits(block, |byte| byte | 0x20 == b'}');
+        for bit in each_bit((opening | closing) & structure) {
+            self.depth = if opening & bit != 0 { self.depth + 1 } else { self.depth - 1 };
+            if self.is_on_path() {
+                self.position = Position::Structure;
+                return Some(bit.trailing_zeros() as usize + 1);
+            }
+        }
+        self.position = if structure >> 63 == 1 { Position::Structure } else { Position::InString };
+        Some(block.len())
     }
 
     fn is_on_path(&self) -> bool {
@@ -130,11 +162,53 @@ impl Scanner {
     }
 }
 
+/// A bit for each byte that is wanted, the first lowest. The compiler makes vector instructions of it.
+fn bits(block: &[u8; 64], is_wanted: impl Fn(u8) -> bool) -> u64 {
+    let flags = block.map(|byte| u8::from(is_wanted(byte)));
+    // The product gathers the lowest bit of eight bytes in its highest byte.
+    let gather = |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+    flags.as_chunks().0.iter().rev().fold(0, |bits, eight| bits << 8 | gather(eight))
+}
+
+fn each_bit(mut bits: u64) -> impl Iterator<Item = u64> {
+    std::iter::from_fn(move || {
+        let lowest = bits & bits.wrapping_neg();
+        bits ^= lowest;
+        (lowest != 0).then_some(lowest)
+    })
+}
+
 fn unescape(raw: &[u8]) -> Option<Cow<'_, str>> {
     let text = std::str::from_utf8(raw).ok().filter(|text| text.len() <= MAX_TEXT_BYTES)?;
     if text.contains('\\') {
         serde_json::from_str(&format!("\"{text}\"")).map(Cow::Owned).ok()
     } else {
         Some(text.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn blocks_lead_where_single_bytes_do(
+            pieces in prop::collection::vec(
+                prop_oneof![20 => r#""([a{}\[\]]|\\["\\n]){0,9}""#, 20 => r"[{}\[\],;=]", 1 => r#"[\\"]"#],
+                0..120,
+            ),
+            chunk_len in 64..200usize,
+        ) {
+            let text = format!(r#"{{"items":[[[{}"#, pieces.concat());
+            let end = |chunk_len| {
+                let mut scanner = Scanner::new(Shape::List);
+                text.as_bytes().chunks(chunk_len).for_each(|chunk| scanner.feed(chunk, &mut Metadata::default()));
+                (scanner.depth, scanner.position as u8)
+            };
+            prop_assert_eq!(end(chunk_len), end(1));
+        }
     }
 }

@@ -160,7 +160,7 @@ mod tests {
         #![proptest_config(ProptestConfig::with_cases(1500))]
 
         #[test]
-        fn json_scanning_agrees_with_parsing(document in documents(), pretty: bool, chunk_len in 1..40usize) {
+        fn json_scanning_agrees_with_parsing(document in documents(), pretty: bool, chunk_len in 1..200usize) {
             let text = if pretty { format!("{document:#}") } else { document.to_string() };
             for (shape, found) in [(Shape::Object, &document["metadata"]), (Shape::Event, &document["object"]["metadata"])] {
                 let expected = metadata(found["name"].as_str(), found["resourceVersion"].as_str());
