@@ -57,7 +57,16 @@ pub(crate) struct Entry {
 impl Entry {
     /// Asks the stream to end at its next chance.
     pub(crate) fn end(&self, ending: Ending) {
+        self.end_quietly(ending);
+        self.wake();
+    }
+
+    /// Likewise, but a stream on which nothing happens does not notice before [`Self::wake`].
+    pub(crate) fn end_quietly(&self, ending: Ending) {
         let _ = self.ending.set(ending);
+    }
+
+    pub(crate) fn wake(&self) {
         self.waker.wake();
     }
 

@@ -3,7 +3,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use tokio::time::interval;
+use tokio::time::{interval, sleep};
 use tracing::info;
 
 use super::{Coordinator, InForce};
@@ -15,6 +15,11 @@ use crate::{
 
 /// How long a watch has to reach the end of its event before it is cut.
 const END_GRACE: Duration = Duration::from_secs(1);
+/// Thousands of quiet watches that ended in one go would hold up every other cluster's requests. So they are woken
+/// in steps, within 0.6 s. None passes on another event meanwhile.
+const WAKE_STEP: Duration = Duration::from_millis(4);
+const MAX_WAKE_STEPS: usize = 150;
+const MIN_WOKEN: usize = 64;
 /// Between watches that end for a shutdown, while there are few.
 const SPREAD_STEP: Duration = Duration::from_millis(20);
 
@@ -95,12 +100,22 @@ fn stays_closed(old: &Migration, new: &Migration) -> bool {
 /// Ends streams and wakes held requests. Returns how many streams there were.
 pub(super) fn end(mut entries: Vec<Arc<Entry>>, ending: Ending) -> usize {
     entries.retain(|entry| entry.is_live());
-    entries.iter().for_each(|entry| entry.end(ending));
+    for entry in &entries {
+        match (entry.kind, ending) {
+            (Kind::Watch, Ending::Changed) => entry.end_quietly(ending),
+            _ => entry.end(ending),
+        }
+    }
     entries.retain(|entry| entry.kind != Kind::Held);
     let count = entries.len();
     if count > 0 {
         tokio::spawn(async move {
-            tokio::time::sleep(END_GRACE).await;
+            let (grace, mut tick) = (sleep(END_GRACE), interval(WAKE_STEP));
+            for some in entries.chunks(count.div_ceil(MAX_WAKE_STEPS).max(MIN_WOKEN)) {
+                some.iter().for_each(|stream| stream.wake());
+                tick.tick().await;
+            }
+            grace.await;
             entries.iter().for_each(|stream| stream.cut());
         });
     }
