@@ -11,11 +11,11 @@ use hyper_util::{
 };
 use rustls::ServerConfig;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
     net::TcpStream,
     time::{sleep, timeout},
 };
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_util::either::Either;
 use tracing::{debug, info};
 
 use super::{
@@ -77,7 +77,7 @@ async fn serve_tcp(accepted: Accepted, handler: impl Handler, shutdown: &Shutdow
     let guest = place.guest.clone();
     let (stream, probe) = Socket::new(stream, place, tls.is_some());
     let mut peer = Peer::new(address, probe, guest, shutdown);
-    let Some(tls) = tls else { return Box::pin(serve_http(stream, peer, handler)).await };
+    let Some(tls) = tls else { return Box::pin(serve_http(Either::Right(stream), peer, handler)).await };
     let handshake = timeout(peer.guest.crowd.limits.handshake_timeout, TlsAcceptor::from(tls).accept(stream));
     let mut stream = Box::pin(handshake).await?.inspect_err(|error| {
         // Port probes merely hang up. Anything else is a cause that somebody is looking for.
@@ -88,11 +88,11 @@ async fn serve_tcp(accepted: Accepted, handler: impl Handler, shutdown: &Shutdow
     let (socket, session) = stream.get_mut();
     socket.end_handshake();
     peer.certificates = session.peer_certificates().unwrap_or_default().to_vec();
-    Box::pin(serve_http(stream, peer, handler)).await
+    Box::pin(serve_http(Either::Left(stream), peer, handler)).await
 }
 
 async fn serve_http(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    stream: Either<TlsStream<Socket>, Socket>,
     peer: Peer,
     handler: impl Handler,
 ) -> Result<(), BoxError> {

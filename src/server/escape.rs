@@ -3,28 +3,28 @@
 //! Go accepts them raw, and `curl '…?labelSelector=cores>4'` sends them so, but the `http` crate refuses the
 //! request. To a shard both spellings mean the same.
 
+use std::borrow::Cow;
+
 use httlib_huffman::DecoderSpeed;
 use percent_encoding::percent_encode_byte;
 
-use super::head::{CONTINUATION, END_HEADERS, FRAME_HEADER_BYTES, HEADERS, PREFACE};
+use super::frames::{CONTINUATION, END_HEADERS, FRAME_HEADER_BYTES, HEADERS, MAX_FRAME_BYTES};
 
 const PADDED: u8 = 0x8;
 const PRIORITY: u8 = 0x20;
 const PRIORITY_BYTES: usize = 5;
-/// The default, which the gate does not raise.
-const MAX_FRAME_BYTES: usize = 16 << 10;
 
 fn is_unwelcome(byte: &u8) -> bool {
     matches!(byte, b'"' | b'<' | b'>' | b'`')
 }
 
-fn push_escaped(target: &[u8], out: &mut Vec<u8>) {
-    for byte in target {
-        match is_unwelcome(byte) {
-            true => out.extend(percent_encode_byte(*byte).bytes()),
-            false => out.push(*byte),
-        }
-    }
+/// `None` if it needs no change.
+fn escape(target: &[u8]) -> Option<Vec<u8>> {
+    let spell = |byte| match is_unwelcome(byte) {
+        true => percent_encode_byte(*byte).as_bytes(),
+        false => std::slice::from_ref(byte),
+    };
+    target.iter().any(is_unwelcome).then(|| target.iter().flat_map(spell).copied().collect())
 }
 
 /// Where an HTTP/1.1 connection is in a request line.
@@ -39,96 +39,56 @@ pub(super) enum Line {
 
 impl Line {
     /// After a pipelined request the caller can be wrong, so what does not look like a request line stays as it is.
-    pub(super) fn feed(&mut self, mut chunk: &[u8], out: &mut Vec<u8>) {
-        while let Some(&next) = chunk.first() {
-            let (used, line) = match (*self, next) {
-                (Self::Method, b'A'..=b'Z') => (1, Self::Method),
-                (Self::Method, b' ') => (1, Self::Space),
-                (Self::Space, b'/') => (1, Self::Target),
-                (Self::Target, _) => memchr::memchr2(b' ', b'\n', chunk)
-                    .map_or((chunk.len(), Self::Target), |end| (end, Self::Past)),
-                _ => (chunk.len(), Self::Past),
+    pub(super) fn feed<'a>(&mut self, chunk: &'a [u8]) -> Cow<'a, [u8]> {
+        let mut start = 0;
+        while let (Self::Method | Self::Space, Some(next)) = (*self, chunk.get(start)) {
+            *self = match (*self, next) {
+                (Self::Method, b'A'..=b'Z') => Self::Method,
+                (Self::Method, b' ') => Self::Space,
+                (Self::Space, b'/') => Self::Target,
+                _ => Self::Past,
             };
-            let (part, rest) = chunk.split_at(used);
-            match *self == Self::Target && part.iter().any(is_unwelcome) {
-                true => push_escaped(part, out),
-                false => out.extend_from_slice(part),
-            }
-            (*self, chunk) = (line, rest);
+            start += 1;
         }
+        if *self != Self::Target {
+            return chunk.into();
+        }
+        let (before, rest) = chunk.split_at(start);
+        let end = memchr::memchr2(b' ', b'\n', rest).inspect(|_| *self = Self::Past);
+        let (target, after) = rest.split_at(end.unwrap_or(rest.len()));
+        escape(target).map_or(chunk.into(), |escaped| [before, &escaped, after].concat().into())
     }
 }
 
-/// Follows the frames of an HTTP/2 connection.
-pub(super) struct Frames {
-    /// Bytes that pass unread.
-    skip: usize,
-    /// A frame's header, or a HEADERS frame, of which only a part has come.
-    held: Vec<u8>,
-    /// An escaped target has gone into HPACK's table, where it takes more room than the client reckons. No
-    /// header can be mistaken for another, but the oldest may be missing, so the connection should be replaced.
-    pub(super) is_table_skewed: bool,
+/// What takes the place of a HEADERS frame.
+pub(super) struct Escaped {
+    pub(super) frames: Vec<u8>,
+    /// Whether the target goes into HPACK's table.
+    pub(super) is_indexed: bool,
 }
 
-impl Frames {
-    pub(super) fn new() -> Self {
-        Self { skip: PREFACE.len(), held: Vec::new(), is_table_skewed: false }
+/// `None` if the frame is to stay as it is, also because it is malformed.
+pub(super) fn headers_frame(frame: &[u8]) -> Option<Escaped> {
+    let (&[_, _, _, _, flags, ref stream @ ..], mut payload) =
+        frame.split_first_chunk::<FRAME_HEADER_BYTES>()?;
+    if flags & PADDED != 0 {
+        let (&padding, rest) = payload.split_first()?;
+        payload = &rest[..rest.len().checked_sub(padding.into())?];
     }
-
-    pub(super) fn feed(&mut self, chunk: &[u8], out: &mut Vec<u8>) {
-        let mut held = std::mem::take(&mut self.held);
-        let mut rest = chunk;
-        if !held.is_empty() {
-            held.extend_from_slice(chunk);
-            rest = &held;
-        }
-        loop {
-            let (passed, after) = rest.split_at(self.skip.min(rest.len()));
-            out.extend_from_slice(passed);
-            (rest, self.skip) = (after, self.skip - passed.len());
-            let Some(&[high, middle, low, kind, ..]) = rest.first_chunk::<FRAME_HEADER_BYTES>() else {
-                break;
-            };
-            let payload = u32::from_be_bytes([0, high, middle, low]) as usize;
-            if kind == HEADERS && payload <= MAX_FRAME_BYTES {
-                let Some((frame, after)) = rest.split_at_checked(FRAME_HEADER_BYTES + payload) else { break };
-                if self.rewrite(frame, out).is_some() {
-                    rest = after;
-                    continue;
-                }
-            }
-            self.skip = FRAME_HEADER_BYTES + payload;
-        }
-        self.held = rest.to_vec();
-    }
-
-    /// `None` if the frame is to stay as it is, also because it is malformed.
-    fn rewrite(&mut self, frame: &[u8], out: &mut Vec<u8>) -> Option<()> {
-        let (&[_, _, _, _, flags, ref stream @ ..], mut payload) =
-            frame.split_first_chunk::<FRAME_HEADER_BYTES>()?;
-        if flags & PADDED != 0 {
-            let (&padding, rest) = payload.split_first()?;
-            payload = &rest[..rest.len().checked_sub(padding.into())?];
-        }
-        let mut block = Block(payload.get(if flags & PRIORITY != 0 { PRIORITY_BYTES } else { 0 }..)?);
-        let is_indexed = block.seek_target()?;
-        let before = &payload[..payload.len() - block.0.len()];
-        let target = Some(block.string()?).filter(may_be_unwelcome).and_then(decode);
-        let target = target.filter(|target| target.iter().any(is_unwelcome))?;
-        let mut escaped = Vec::new();
-        push_escaped(&target, &mut escaped);
-        let payload = [before, &plain_string_prefix(escaped.len()), &escaped, block.0].concat();
-        // It may have outgrown one frame.
-        let last = (payload.len() - 1) / MAX_FRAME_BYTES;
-        for (index, part) in payload.chunks(MAX_FRAME_BYTES).enumerate() {
-            let (kind, own) =
-                if index == 0 { (HEADERS, flags & !(PADDED | END_HEADERS)) } else { (CONTINUATION, 0) };
-            let flags = if index == last { own | flags & END_HEADERS } else { own };
-            out.extend([&(part.len() as u32).to_be_bytes()[1..], &[kind, flags], stream, part].concat());
-        }
-        self.is_table_skewed |= is_indexed;
-        Some(())
-    }
+    let mut block = Block(payload.get(if flags & PRIORITY != 0 { PRIORITY_BYTES } else { 0 }..)?);
+    let is_indexed = block.seek_target()?;
+    let before = &payload[..payload.len() - block.0.len()];
+    let escaped = escape(&Some(block.string()?).filter(may_be_unwelcome).and_then(decode)?)?;
+    let payload = [before, &plain_string_prefix(escaped.len()), &escaped, block.0].concat();
+    // It may have outgrown one frame.
+    let last = (payload.len() - 1) / MAX_FRAME_BYTES;
+    let frames = payload.chunks(MAX_FRAME_BYTES).enumerate().flat_map(|(index, part)| {
+        let (kind, own) =
+            if index == 0 { (HEADERS, flags & !(PADDED | END_HEADERS)) } else { (CONTINUATION, 0) };
+        let flags = if index == last { own | flags & END_HEADERS } else { own };
+        [&(part.len() as u32).to_be_bytes()[1..], &[kind, flags], stream, part].concat()
+    });
+    Some(Escaped { frames: frames.collect(), is_indexed })
 }
 
 /// The rest of a block of header fields, as RFC 7541 lays them out.
@@ -179,13 +139,17 @@ impl<'a> Block<'a> {
     }
 }
 
-/// Spares most targets their decoding. The Huffman code of each unwelcome byte holds one of two runs of ten bits.
+/// Spares most targets their decoding. The Huffman code of each unwelcome byte has seven ones, and then 001 or 110.
 fn may_be_unwelcome(&(is_coded, bytes): &(bool, &[u8])) -> bool {
     let mut window = 0u32;
     !is_coded
         || bytes.iter().any(|&byte| {
             window = window << 8 | u32::from(byte);
-            (0..8).any(|shift| matches!(window >> shift & 0x3ff, 0x3f9 | 0x3fe))
+            let two_ones = window & window >> 1;
+            let four_ones = two_ones & two_ones >> 2;
+            let seven_ones = four_ones & four_ones >> 3;
+            (seven_ones >> 3) as u8 != 0
+                && (0..8).any(|shift| matches!(window >> shift & 0x3ff, 0x3f9 | 0x3fe))
         })
 }
 
@@ -210,19 +174,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-
-    fn frame(kind: u8, flags: u8, payload: &[u8]) -> Vec<u8> {
-        [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags, 0, 0, 0, 1], payload].concat()
-    }
+    use crate::server::frames::tests::{frame, through};
 
     fn plain(text: &str) -> Vec<u8> {
         [&plain_string_prefix(text.len()), text.as_bytes()].concat()
-    }
-
-    fn through(frames: &[u8], chunk_len: usize) -> (Vec<u8>, Frames) {
-        let (mut state, mut out) = (Frames::new(), Vec::new());
-        [PREFACE, frames].concat().chunks(chunk_len).for_each(|chunk| state.feed(chunk, &mut out));
-        (out.split_off(PREFACE.len()), state)
     }
 
     #[test]
@@ -238,9 +193,9 @@ mod tests {
             ("GET /\n< <", "GET /\n< <"),
         ] {
             for chunk_len in 1..sent.len() {
-                let (mut line, mut out) = (Line::Method, Vec::new());
-                sent.as_bytes().chunks(chunk_len).for_each(|chunk| line.feed(chunk, &mut out));
-                assert_eq!(out, expected.as_bytes());
+                let mut line = Line::Method;
+                let out = sent.as_bytes().chunks(chunk_len).map(|chunk| line.feed(chunk));
+                assert_eq!(Vec::from_iter(out).concat(), expected.as_bytes());
             }
         }
     }
@@ -273,7 +228,8 @@ mod tests {
             let (data, clean) = (frame(0, 0, &padded), frame(HEADERS, PRIORITY, &block(&plain("/"))));
             let escaped = frame(HEADERS, PRIORITY | END_HEADERS, &block(&plain("/?a%3E1")));
             for chunk_len in 1..200 {
-                let (out, state) = through(&[&data, &padded, &clean].map(Vec::as_slice).concat(), chunk_len);
+                let (out, state, _) =
+                    through(&[&data, &padded, &clean].map(Vec::as_slice).concat(), chunk_len);
                 assert_eq!(out, [&data, &escaped, &clean].map(Vec::as_slice).concat());
                 assert_eq!(state.is_table_skewed, is_indexed);
             }
@@ -306,9 +262,8 @@ mod tests {
             chunk_len in 1..99usize,
         ) {
             let next = frame(0, 0, b"<");
-            let (out, state) = through(&[frame(HEADERS, flags, &garbage), next.clone()].concat(), chunk_len);
+            let (out, ..) = through(&[frame(HEADERS, flags, &garbage), next.clone()].concat(), chunk_len);
             prop_assert_eq!(&out[FRAME_HEADER_BYTES + usize::from(out[2])..], next);
-            prop_assert!(state.held.is_empty());
         }
     }
 }

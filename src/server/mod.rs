@@ -1,13 +1,15 @@
 //! Listeners: TCP, TLS, HTTP/1.1 and HTTP/2, their limits, and stopping.
 //!
 //! `crowd` decides which connections there is room for, `connection` serves one, `head` bounds what it has not
-//! finished saying, `escape` mends targets that hyper would refuse, and `exchange` hands each request to the stack.
+//! finished saying, `frames` finds the heads of HTTP/2, `escape` mends targets that hyper would refuse, and `exchange`
+//! hands each request to the stack.
 
 mod breach;
 mod connection;
 mod crowd;
 mod escape;
 mod exchange;
+mod frames;
 mod head;
 mod peer;
 mod socket;

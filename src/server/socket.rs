@@ -78,7 +78,11 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut *lock(&self.stream)).poll_write_vectored(cx, slices)
+        match slices {
+            // `send` is a shorter way through the kernel than `writev`.
+            [only] => self.poll_write(cx, only),
+            _ => Pin::new(&mut *lock(&self.stream)).poll_write_vectored(cx, slices),
+        }
     }
 
     fn is_write_vectored(&self) -> bool {
