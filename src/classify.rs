@@ -4,7 +4,7 @@ use std::{
     future::{Ready, ready},
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use futures_util::future::Either;
@@ -32,7 +32,7 @@ pub(crate) struct Classify<S> {
 }
 
 handler! {
-    Classify<S>, Either<Ready<Answer>, Labelled<S::Future>>,
+    Classify<S>, Labelled<S::Future>,
 
     fn call(&mut self, mut request: Request) -> Self::Future {
         // First, so that `Connection` cannot later strip a header on which a decision was based.
@@ -41,19 +41,22 @@ handler! {
             Ok((address, info)) => {
                 let classified = Arc::new(Classified { address, info });
                 request.extensions_mut().insert(classified.clone());
-                Either::Right(Labelled { inner: self.inner.call(request), classified })
+                Labelled { inner: Either::Right(self.inner.call(request)), classified: Some(classified) }
             }
-            Err(error) => Either::Left(ready(Ok(reject(request, StatusCode::BAD_REQUEST, error)))),
+            Err(error) => {
+                let refusal = reject(request, StatusCode::BAD_REQUEST, error);
+                Labelled { inner: Either::Left(ready(Ok(refusal))), classified: None }
+            }
         }
     }
 }
 
 pin_project! {
-    /// Leaves the classification in the response's extensions, for the layer above.
+    /// Shows the classification to the layer above.
     pub(crate) struct Labelled<F> {
         #[pin]
-        inner: F,
-        classified: Arc<Classified>,
+        inner: Either<Ready<Answer>, F>,
+        pub(crate) classified: Option<Arc<Classified>>,
     }
 }
 
@@ -61,9 +64,6 @@ impl<F: Future<Output = Answer>> Future for Labelled<F> {
     type Output = Answer;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
-        let this = self.project();
-        let Ok(mut response) = ready!(this.inner.poll(cx));
-        response.extensions_mut().insert(this.classified.clone());
-        Poll::Ready(Ok(response))
+        self.project().inner.poll(cx)
     }
 }

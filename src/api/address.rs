@@ -130,14 +130,14 @@ fn is_unambiguous(path: &str, proxied_segments: usize) -> bool {
     if path.len() - trimmed.len() > 1 && proxied_segments == 0 {
         return false;
     }
-    let mut from_the_end = trimmed.rsplit('/');
+    let mut from_the_end = trimmed.as_bytes().rsplit(|byte| *byte == b'/');
     let climbs = from_the_end.by_ref().take(proxied_segments).fold(0usize, |climbs, segment| match segment {
-        ".." => climbs + 1,
-        "" | "." => climbs,
+        b".." => climbs + 1,
+        b"" | b"." => climbs,
         _ => climbs.saturating_sub(1),
     });
     // The leading slash leaves one empty segment.
-    climbs == 0 && from_the_end.filter(|segment| matches!(*segment, "" | "." | "..")).count() == 1
+    climbs == 0 && from_the_end.filter(|segment| matches!(*segment, b"" | b"." | b"..")).count() == 1
 }
 
 #[cfg(test)]

@@ -89,6 +89,9 @@ fn is_true(value: &str) -> bool {
 
 /// Percent-decodes, or gives `None` for a malformed escape.
 pub(crate) fn unescape(raw: &str) -> Option<Cow<'_, str>> {
+    if !raw.contains('%') {
+        return Some(raw.into());
+    }
     let is_escape =
         |rest: &str| rest.as_bytes().get(..2).is_some_and(|hex| hex.iter().all(u8::is_ascii_hexdigit));
     raw.split('%').skip(1).all(is_escape).then(|| percent_decode_str(raw).decode_utf8_lossy())

@@ -106,7 +106,8 @@ pub(crate) struct RequestInfo {
 impl RequestInfo {
     /// `path` is percent-decoded and has lost its cluster prefix; `query` is raw.
     pub(super) fn parse(method: &Method, path: &str, query: &str) -> Self {
-        let segments: Vec<&str> = path.trim_matches('/').split('/').collect();
+        let mut segments = Vec::with_capacity(8);
+        segments.extend(path.trim_matches('/').split(['/']));
         let (group, rest) = match segments.as_slice() {
             ["api", _version, rest @ ..] if !rest.is_empty() => ("", rest),
             ["apis", group, _version, rest @ ..] if !rest.is_empty() => (*group, rest),

@@ -9,7 +9,7 @@ use http::{HeaderMap, Method, StatusCode};
 use jiff::Timestamp;
 
 use super::{
-    Coordinator, InForce, Setup,
+    Coordinator, InForce, Lookup, Setup,
     fence::{self, Ledger},
     gaps::Gaps,
     gate::{self, Verdict},
@@ -80,7 +80,7 @@ impl Admission {
         let Classified { address, info } = classified;
         let (mut in_force, mut looked_up) = (self.coordinator.snapshot(), None);
         if let Scope::Cluster(path) = &address.scope
-            && in_force.setup.lookup.is_some()
+            && in_force.lookup_for(path).is_some()
         {
             looked_up = Box::pin(in_force.look_up(path, info.is_long_running())).await.map(Scope::Cluster);
             in_force = self.coordinator.snapshot();
@@ -180,8 +180,11 @@ impl InForce {
     /// The name behind a workspace path that only a shard knows. What is `lasting` would keep a stale answer
     /// for its whole life, so it gets a fresh one.
     pub(crate) async fn look_up(&self, path: &WorkspacePath, lasting: bool) -> Option<WorkspacePath> {
-        let lookup = self.setup.lookup.as_ref().filter(|_| self.resolve(path).is_none())?;
-        lookup.resolve(path, lasting.then(Instant::now)).await.map(Into::into)
+        self.lookup_for(path)?.resolve(path, lasting.then(Instant::now)).await.map(Into::into)
+    }
+
+    fn lookup_for(&self, path: &WorkspacePath) -> Option<&Lookup> {
+        self.setup.lookup.as_deref().filter(|_| self.resolve(path).is_none())
     }
 }
 

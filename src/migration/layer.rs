@@ -1,8 +1,14 @@
 //! The layer that carries out a request's admission: it answers, holds or forwards it.
 
-use std::sync::Arc;
+use std::{
+    ops::ControlFlow::{self, Break, Continue},
+    sync::Arc,
+};
 
-use futures_util::future::{BoxFuture, Either};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Either},
+};
 use http::StatusCode;
 
 use super::{
@@ -16,8 +22,7 @@ use crate::{
     api::{Status, headers, watch::Encoding},
     classify::Classified,
     message::{
-        Answer, Decision, Handler, Request, Response, answer, event_response, handler, reject,
-        status_response,
+        Answer, Decision, Handler, Request, Response, answer, event_response, handler, status_response,
     },
     traffic::{Ending, Kind, Ticket},
     upstream::Filters,
@@ -32,46 +37,58 @@ pub(crate) struct MigrationGate<S> {
 handler! {
     MigrationGate<S>, BoxFuture<'static, Answer>,
 
-    fn call(&mut self, request: Request) -> Self::Future {
+    fn call(&mut self, mut request: Request) -> Self::Future {
         let Self { inner, admission } = self.clone();
-        Box::pin(async move { Ok(handle(&admission, request, inner).await) })
+        Box::pin(async move {
+            Ok(match admit_or_hold(&admission, &mut request).await {
+                Break((decision, response)) => answer(request, decision, response),
+                Continue(pass) => forward(request, inner, *pass).await,
+            })
+        })
     }
 }
 
-async fn handle(admission: &Admission, mut request: Request, inner: impl Handler) -> Response {
+/// Leave to go on, or the gate's own answer.
+async fn admit_or_hold(
+    admission: &Admission,
+    request: &mut Request,
+) -> ControlFlow<(Decision, Response), Box<Pass>> {
     let extensions = request.extensions();
     let (Some(classified), Some(&caller)) = (extensions.get::<Arc<Classified>>().cloned(), extensions.get())
     else {
-        return reject(request, StatusCode::INTERNAL_SERVER_ERROR, "the request skipped a layer of the gate");
+        let status =
+            Status::new(StatusCode::INTERNAL_SERVER_ERROR, "the request skipped a layer of the gate");
+        return Break((Decision::Rejected, status_response(&status)));
     };
     let mut seat = None;
     // A held request is admitted, routed and fenced when it is released, like one that has just come.
-    let (decision, response) = loop {
-        match admission.admit(&classified, caller, request.method(), request.headers()).await {
-            Outcome::Answer(decision, response) => break (decision, response),
-            Outcome::Pass(mut pass) => {
-                if seat.take().is_some() {
-                    pass.decision = Decision::Held;
+    loop {
+        let (ticket, limit) =
+            match admission.admit(&classified, caller, request.method(), request.headers()).await {
+                Outcome::Answer(decision, response) => return Break((decision, response)),
+                Outcome::Pass(mut pass) => {
+                    if seat.is_some() {
+                        pass.decision = Decision::Held;
+                    }
+                    return Continue(pass);
                 }
-                return forward(request, inner, pass).await;
-            }
-            Outcome::Hold { ticket, limit } => {
-                let setup = admission.coordinator.snapshot().setup.clone();
-                seat = seat.or_else(|| admission.lobby.enter(setup.settings.max_held, limit));
-                let Some(seat) = &mut seat else {
-                    break Verdict::Refuse.respond(request.headers(), &setup.settings);
-                };
-                if !Box::pin(seat.wait(ticket, &mut request)).await {
-                    break Verdict::Refuse.respond(request.headers(), &setup.settings);
-                }
-            }
+                Outcome::Hold { ticket, limit } => (ticket, limit),
+            };
+        let setup = admission.coordinator.snapshot().setup.clone();
+        seat = seat.or_else(|| admission.lobby.enter(setup.settings.max_held, limit));
+        let is_released = match &mut seat {
+            Some(seat) => Box::pin(seat.wait(ticket, request)).await,
+            None => false,
+        };
+        if !is_released {
+            return Break(Verdict::Refuse.respond(request.headers(), &setup.settings));
         }
-    };
-    answer(request, decision, response)
+    }
 }
 
-async fn forward(mut request: Request, mut inner: impl Handler, pass: Box<Pass>) -> Response {
-    let Pass { mut route, write, stream, mut ledger, decision } = *pass;
+/// Not `async`, so that its future has no room for the request, which has gone on by then.
+fn forward(mut request: Request, mut inner: impl Handler, pass: Pass) -> impl Future<Output = Response> {
+    let Pass { mut route, write, stream, mut ledger, decision } = pass;
     if ledger.is_some() {
         headers::ask_for_readable(request.headers_mut());
     }
@@ -94,24 +111,22 @@ async fn forward(mut request: Request, mut inner: impl Handler, pass: Box<Pass>)
         request.extensions_mut().insert(postponement.clone());
         request = request.map(|body| drain::watch_upload(body, ticket));
     }
-    let sent = inner.call(request);
-    let answered = async move {
-        let Ok(response) = sent.await;
-        match ledger {
-            Some(ledger) => ledger.read(response),
-            None => response,
-        }
-    };
+    let answered = inner.call(request).map(|Ok(response)| match ledger {
+        Some(ledger) => ledger.read(response),
+        None => response,
+    });
     let answered = match write {
         Some(write) => Either::Left(drain::see_through(answered, write)),
         None => Either::Right(answered),
     };
-    let response = match stream {
-        Some(ticket) => open_stream(answered, ticket, watch_encoding).await,
-        None => answered.await,
+    let answered = match stream {
+        Some(ticket) => Either::Left(Box::pin(open_stream(answered, ticket, watch_encoding))),
+        None => Either::Right(answered),
     };
-    let is_marked = decision == Decision::Forwarded || response.extensions().get::<Decision>().is_some();
-    if is_marked { response } else { decision.mark(response) }
+    answered.map(move |response| {
+        let is_marked = decision == Decision::Forwarded || response.extensions().get::<Decision>().is_some();
+        if is_marked { response } else { decision.mark(response) }
+    })
 }
 
 /// A stream can be ended while it still waits for the shard's headers.

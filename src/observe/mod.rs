@@ -19,13 +19,13 @@ use tracing::{Level, debug};
 
 use crate::{
     api::headers::AUDIT_ID,
-    classify::Classified,
+    classify::{Classify, Labelled},
     message::{Answer, Decision, Request, code_of, handler},
 };
 
 #[derive(Clone)]
 pub(crate) struct Observe<S> {
-    pub(crate) inner: S,
+    pub(crate) inner: Classify<S>,
     pub(crate) metrics: Arc<Metrics>,
 }
 
@@ -56,7 +56,7 @@ fn new_audit_id() -> HeaderValue {
 pin_project! {
     pub(crate) struct Observed<F> {
         #[pin]
-        inner: F,
+        inner: Labelled<F>,
         metrics: Arc<Metrics>,
         audit_id: HeaderValue,
         logged: Option<Box<(Method, Uri)>>,
@@ -68,9 +68,9 @@ impl<F: Future<Output = Answer>> Future for Observed<F> {
     type Output = Answer;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
-        let this = self.project();
-        let Ok(mut response) = ready!(this.inner.poll(cx));
-        let classified = response.extensions_mut().remove::<Arc<Classified>>();
+        let mut this = self.project();
+        let Ok(mut response) = ready!(this.inner.as_mut().poll(cx));
+        let classified = &this.inner.classified;
         let info = classified.as_ref().map(|classified| &classified.info);
         let verb = info.map(|info| info.verb).unwrap_or_default();
         let decision = response.extensions().get::<Decision>().copied().unwrap_or_default();
