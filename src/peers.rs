@@ -73,7 +73,7 @@ pub(crate) fn shows_life(probe: &Result<Presence, Unanswered>) -> bool {
 }
 
 struct Line {
-    pool: Pool,
+    pool: Arc<Pool>,
     calls: Semaphore,
 }
 
@@ -145,10 +145,10 @@ impl Peers {
             self.lines.get_or_insert_with(address, || self.open(address)).map_err(|error| silent(&error))?;
         let request = http::Request::builder().method(method).uri(path);
         let request = request.header(AUTHORIZATION, format!("Bearer {}", self.token.peek().expose()));
-        let request = request.body(Body::from(body)).map_err(|error| silent(&error))?;
+        let mut request = request.body(Body::from(body)).map_err(|error| silent(&error))?;
         let exchange = async {
             let _call = line.calls.acquire().await;
-            let response = line.pool.send(request, Lane::Shared).await?;
+            let response = line.pool.send(&mut request, Lane::Shared).await?;
             let code = response.status();
             let answer =
                 read_body(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|error| silent(&error))?;
@@ -168,7 +168,7 @@ impl Peers {
         let trust = self.trust.get();
         let tls = || tls::client_config(trust.authorities.clone(), None);
         let origin = address.parse().context("has no usable address")?;
-        let pool = Pool::new(Connector::new(origin, trust.server_name.as_deref(), tls)?);
+        let pool = Arc::new(Pool::new(Connector::new(origin, trust.server_name.as_deref(), tls)?));
         Ok(Arc::new(Line { pool, calls: Semaphore::new(MAX_CALLS_PER_PEER) }))
     }
 }

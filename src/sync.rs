@@ -1,6 +1,9 @@
 //! Small helpers for state that threads share.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{
+    Arc, Mutex, MutexGuard, PoisonError,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use arc_swap::{ArcSwap, Guard};
 
@@ -8,6 +11,13 @@ use arc_swap::{ArcSwap, Guard};
 /// every later request.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Counts from 0, so that each thread can choose its own of several locks.
+pub(crate) fn thread_number() -> usize {
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed));
+    NUMBER.with(|number| *number)
 }
 
 /// A value that a reload replaces while others read it. Clones share it.

@@ -5,10 +5,7 @@
 //! Filing takes one lock, which threads do not share; looking takes them all, and is rare.
 
 use std::{
-    sync::{
-        Arc, Mutex, OnceLock,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::{Arc, Mutex, OnceLock},
     task::{Context, Poll},
 };
 
@@ -16,7 +13,11 @@ use futures_util::task::AtomicWaker;
 use slab::Slab;
 use tokio_util::sync::CancellationToken;
 
-use crate::{api::Scope, message::Body, sync::lock};
+use crate::{
+    api::Scope,
+    message::Body,
+    sync::{lock, thread_number},
+};
 
 const PARTITIONS: usize = 32;
 
@@ -104,13 +105,10 @@ pub(crate) struct Traffic {
 
 impl Traffic {
     pub(crate) fn register(&self, scope: Scope, kind: Kind, admitted_at: u64) -> Ticket {
-        static THREADS: AtomicUsize = AtomicUsize::new(0);
-        thread_local!(static PARTITION: usize = THREADS.fetch_add(1, Ordering::Relaxed) % PARTITIONS);
-
         let (ending, waker, source) = Default::default();
         let finished = (kind == Kind::Write).then(CancellationToken::new);
         let entry = Arc::new(Entry { scope, kind, admitted_at, ending, waker, finished, source });
-        let partition = self.partitions[PARTITION.with(|index| *index)].clone();
+        let partition = self.partitions[thread_number() % PARTITIONS].clone();
         let key = lock(&partition).insert(entry.clone());
         Ticket { entry, partition, key }
     }

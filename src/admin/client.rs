@@ -1,6 +1,6 @@
 //! A client of the admin API, for the commands and the demo.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use http::{
@@ -54,7 +54,7 @@ pub(crate) struct EndOptions {
 }
 
 pub(crate) struct Client {
-    pool: Pool,
+    pool: Arc<Pool>,
     token: Token,
     token_file: PathBuf,
 }
@@ -66,7 +66,7 @@ impl Client {
         let token = Token::read(&token_file).map_err(|cause| {
             anyhow!("{cause:#}; name the gate's admin token with --token-file, or its config with --config")
         })?;
-        Ok(Self { pool: Pool::new(Connector::new(origin, None, tls)?), token, token_file })
+        Ok(Self { pool: Arc::new(Pool::new(Connector::new(origin, None, tls)?)), token, token_file })
     }
 
     pub(crate) async fn start(
@@ -160,8 +160,8 @@ impl Client {
         if let Some(revision) = if_match {
             request = request.header(IF_MATCH, format!("\"{revision}\""));
         }
-        let request = request.body(Body::from(body)).map_err(anyhow::Error::from)?;
-        let response = self.pool.send(request, Lane::Exclusive).await.map_err(|error| {
+        let mut request = request.body(Body::from(body)).map_err(anyhow::Error::from)?;
+        let response = self.pool.send(&mut request, Lane::Exclusive).await.map_err(|error| {
             let mend = match error {
                 SendError::NotSent(_) => {
                     "is the gate running? Name its admin API with --admin (and --ca-file), or --config"

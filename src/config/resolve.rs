@@ -5,6 +5,7 @@ use std::{
     fmt::Display,
     net::SocketAddr,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use rustls::ServerConfig;
@@ -197,7 +198,7 @@ pub(super) fn shard(
         let tls = || tls::client_config(trusted.clone(), pair);
         let connector = Connector::new(origin.clone(), entry.server_name.as_deref(), tls);
         connector
-            .map(|connector| Box::new(Pool::new(connector).pinging_every(limits.ping_interval)))
+            .map(|connector| Arc::new(Pool::new(connector).pinging_every(limits.ping_interval)))
             .map_err(|cause| key.error(cause))
     };
     let asserting = match &entry.proxy_client {

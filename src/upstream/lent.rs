@@ -52,7 +52,7 @@ struct Tried {
 /// A certificate belongs to the connections, so a new credential gets a new pool.
 struct Loaded {
     config: kube::Config,
-    pool: Pool,
+    pool: Arc<Pool>,
     authorization: Option<AuthLayer>,
     impersonation: ExtraHeadersLayer,
 }
@@ -77,7 +77,7 @@ impl Lent {
         self.loaded.load().pool.open_connections()
     }
 
-    pub(super) async fn send(&self, mut request: Request, lane: Lane) -> Result<Response, SendError> {
+    pub(super) async fn send(&self, request: &mut Request, lane: Lane) -> Result<Response, SendError> {
         self.follow_files().await;
         let loaded = self.loaded.load_full();
         let mut lent = self.headers(&loaded).await.map_err(|cause| SendError::NotSent(cause.into()))?;
@@ -159,7 +159,7 @@ impl Loaded {
             let origin = config.cluster_url.to_string().parse()?;
             let authorization = config.auth_layer().map_err(|error| describe(error.into()))?;
             let tls = || config.rustls_client_config().map_err(|error| describe(error.into()));
-            let pool = Pool::new(Connector::new(origin, config.tls_server_name.as_deref(), tls)?);
+            let pool = Arc::new(Pool::new(Connector::new(origin, config.tls_server_name.as_deref(), tls)?));
             Ok(Self { pool, authorization, impersonation: config.extra_headers_layer()?, config })
         })
         .await?

@@ -9,7 +9,7 @@ mod shard;
 mod source;
 mod tunnel;
 
-use std::sync::Arc;
+use std::{mem::take, sync::Arc};
 
 pub(crate) use connect::{Connector, Origin};
 use futures_util::future::BoxFuture;
@@ -54,17 +54,22 @@ pub(crate) struct Upstream;
 handler! {
     Upstream, BoxFuture<'static, Answer>,
 
-    fn call(&mut self, request: Request) -> Self::Future {
-        Box::pin(async move { Ok(forward(request).await) })
+    fn call(&mut self, mut request: Request) -> Self::Future {
+        Box::pin(async move { Ok(forward(&mut request).await) })
     }
 }
 
-async fn forward(mut request: Request) -> Response {
+/// By reference here and below, or each function's future would have room for a copy.
+async fn forward(request: &mut Request) -> Response {
     let extensions = request.extensions_mut();
     let (Some(route), Some(caller), Some(classified)) =
         (extensions.remove::<Route>(), extensions.remove::<Caller>(), extensions.remove::<Arc<Classified>>())
     else {
-        return reject(request, StatusCode::INTERNAL_SERVER_ERROR, "the request skipped a layer of the gate");
+        return reject(
+            take(request),
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "the request skipped a layer of the gate",
+        );
     };
     let shard = &route.shards[route.shard.0];
     let (original, prefix_len) = (request.uri().path_and_query().cloned(), classified.address.prefix_len);
@@ -74,7 +79,11 @@ async fn forward(mut request: Request) -> Response {
         match target.parse() {
             Ok(uri) => *request.uri_mut() = uri,
             Err(error) => {
-                return reject(request, StatusCode::BAD_REQUEST, format!("bad request target: {error}"));
+                return reject(
+                    take(request),
+                    StatusCode::BAD_REQUEST,
+                    format!("bad request target: {error}"),
+                );
             }
         }
     }
@@ -82,7 +91,7 @@ async fn forward(mut request: Request) -> Response {
         add_forwarded_for(request.headers_mut(), &peer);
     }
     let client_side = headers::is_upgrade(request.headers())
-        .then(|| (hyper::upgrade::on(&mut request), request.extensions_mut().remove().unwrap_or_default()));
+        .then(|| (hyper::upgrade::on(&mut *request), request.extensions_mut().remove().unwrap_or_default()));
     let lane = if classified.info.verb == Verb::List { Lane::Lists } else { Lane::Shared };
     let mut response = match shard.relay(request, caller, lane, route.is_patient).await {
         Ok(response) => response,

@@ -41,9 +41,9 @@ pub(crate) enum Access {
     /// With what each caller brought.
     Relay {
         /// Presents no certificate.
-        plain: Box<Pool>,
+        plain: Arc<Pool>,
         /// Presents `proxyClient`, which makes the shard believe `X-Remote-*`.
-        asserting: Option<Box<Pool>>,
+        asserting: Option<Arc<Pool>>,
     },
     /// With the credential of a kubeconfig.
     Lend(Box<Lent>),
@@ -76,14 +76,14 @@ impl Shard {
     /// For a client's request. A shard that has stopped answering can tie up only so much, for only so long.
     pub(super) async fn relay(
         &self,
-        request: Request,
+        request: &mut Request,
         caller: Caller,
         lane: Lane,
         is_patient: bool,
     ) -> Result<Response, SendError> {
         let Limits { pending_per_shard: most, answer_timeout, .. } = self.limits;
         let Some(_pending) = Counted::below(&self.pending, most.get() as usize) else {
-            discard(request.into_body());
+            discard(std::mem::take(request.body_mut()));
             let cause = format!("it has yet to answer {most} requests, which is limits.pendingPerShard");
             return self.noted(Err(SendError::NotSent(cause.into())));
         };
@@ -94,8 +94,8 @@ impl Shard {
         })
     }
 
-    pub(crate) async fn send(&self, request: Request, caller: Caller) -> Result<Response, SendError> {
-        self.noted(self.forward(request, caller, Lane::Shared).await)
+    pub(crate) async fn send(&self, mut request: Request, caller: Caller) -> Result<Response, SendError> {
+        self.noted(self.forward(&mut request, caller, Lane::Shared).await)
     }
 
     fn noted(&self, result: Result<Response, SendError>) -> Result<Response, SendError> {
@@ -108,7 +108,7 @@ impl Shard {
     /// For a caller that reports failures itself.
     pub(super) async fn forward(
         &self,
-        request: Request,
+        request: &mut Request,
         caller: Caller,
         lane: Lane,
     ) -> Result<Response, SendError> {

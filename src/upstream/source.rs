@@ -199,7 +199,7 @@ impl Remote {
         let shard = &self.loaded().await?.shard;
         request.headers_mut().insert(USER_AGENT, OWN_USER_AGENT);
         shard
-            .forward(request, Caller::Borrower, Lane::Shared)
+            .forward(&mut request, Caller::Borrower, Lane::Shared)
             .await
             .map_err(|error| anyhow!("{} {error}", shard.origin))
     }

@@ -1,6 +1,9 @@
 //! What reaches the shard, and what comes back.
 
-use std::collections::HashSet;
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::join_all;
 use serde_json::json;
@@ -13,7 +16,7 @@ use crate::support::{
     mock::{JSON, Mock},
     pki::{BYPASS, USERS},
     process::free_port,
-    soon,
+    soon, until,
 };
 
 const PODS: &str = "/clusters/team/api/v1/pods";
@@ -111,6 +114,28 @@ async fn the_pool_follows_a_low_stream_limit_from_the_first_burst_on() {
         drop(streams);
         join_all(feeds.iter().map(|feed| feed.released())).await;
     }
+}
+
+#[tokio::test]
+async fn under_load_each_worker_gets_a_connection_of_its_own() {
+    let mock = Mock::start("a").await;
+    let mut config = config("kcp", &[&mock.url]);
+    config["workers"] = 2.into();
+    let gate = Gate::start(&config).await;
+    let (client, mut ports) = (gate.client.token("t").sharing().await, HashSet::new());
+    let (watch, one) = (format!("{PODS}?watch=1"), format!("{PODS}/one"));
+    let mut burst = async || {
+        let replies = join_all((0..30).map(|_| client.get(&one))).await;
+        ports.extend(replies.into_iter().map(|reply| reply.ok()["link"]["port"].take()));
+        ports.len()
+    };
+    let _open = join_all((0..30).map(|_| mock.open(&client, &watch, JSON))).await;
+    until("two connections to carry requests", async || burst().await >= 2).await;
+    let began = Instant::now();
+    while began.elapsed() < Duration::from_secs(2) {
+        assert_eq!(burst().await, 2);
+    }
+    assert_eq!(gate.metric("shardgate_upstream_connections").await, 2.0);
 }
 
 #[tokio::test]

@@ -32,10 +32,13 @@ use crate::{
     batch,
     message::{BoxError, Request, Response},
     server::MAX_HEADER_BYTES,
+    sync::thread_number,
 };
 
 /// However many the server allows.
 const MAX_STREAMS: usize = 1000;
+/// From this many on, threads would wait for each other at the connection's lock.
+const BUSY_STREAMS: usize = 8;
 /// Bounds what the gate buffers for a client that has stopped reading.
 const STREAM_WINDOW: u32 = 256 << 10;
 /// The default. h2's buffer grows to one frame, and each unread event keeps its buffer alive.
@@ -91,8 +94,15 @@ impl Connections {
         Self { open: ArcSwap::default(), frame_bytes }
     }
 
+    /// Each thread begins with another connection, since the streams of one share a lock.
     pub(super) fn reserve(&self) -> Option<Stream> {
-        self.open.load().iter().find_map(Connection::reserve)
+        let open = self.open.load();
+        let (others, from_own) = open.split_at(thread_number().checked_rem(open.len())?);
+        from_own.iter().chain(others).find_map(Connection::reserve)
+    }
+
+    pub(super) fn usable(&self) -> usize {
+        self.open.load().iter().filter_map(|connection| connection.sender()).count()
     }
 
     pub(super) fn clear(&self) {
@@ -188,7 +198,11 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub(super) async fn send(self, request: Request) -> Result<Response, SendError> {
-        transfer::exchange(self.sender, self.place, request).await
+    pub(super) fn is_on_busy_connection(&self) -> bool {
+        self.place.0.streams.load(Relaxed) >= BUSY_STREAMS
+    }
+
+    pub(super) fn send(self, request: Request) -> impl Future<Output = Result<Response, SendError>> {
+        transfer::exchange(self.sender, self.place, request)
     }
 }

@@ -1,6 +1,7 @@
 //! Connections to one server, under one TLS identity.
 //!
 //! - No request waits behind another: when every connection is busy or full, one more is opened.
+//! - Under load there is a shared connection for each worker, so that no lock is common to all requests.
 //! - A request is sent again only if the server provably did not process it.
 
 mod http1;
@@ -16,10 +17,12 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderValue, Uri, Version, header::HOST, request::Parts};
+use futures_util::future::Either;
+use http::{HeaderValue, Uri, Version, header::HOST};
 use hyper::client::conn::TrySendError;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
+    runtime::Handle,
     sync::Mutex,
     time::timeout,
 };
@@ -31,12 +34,14 @@ use crate::{
     limits::Limits,
     message::{Body, BoxError, Request, Response},
     sync::Swap,
+    throttle::Throttle,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Attempts on shared connections, before one on a connection that no other request can spoil.
 const SHARED_ATTEMPTS: u32 = 2;
 const MAX_ATTEMPTS: u32 = 5;
+const SPREAD_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Which connections may carry a request.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -114,6 +119,7 @@ pub(crate) struct Pool {
     lists: http2::Connections,
     /// Held while a shared connection is being opened, so that a burst of requests opens only one.
     opening: Mutex<()>,
+    spreading: Throttle,
     /// Whether the last offer of HTTP/2 was declined.
     is_http1_only: AtomicBool,
     open: Arc<AtomicUsize>,
@@ -133,6 +139,7 @@ impl Pool {
             shared: http2::Connections::new(http2::SMALL_FRAME_BYTES),
             lists: http2::Connections::new(http2::LARGE_FRAME_BYTES),
             opening,
+            spreading: Throttle::every(SPREAD_INTERVAL),
             is_http1_only,
             open,
         }
@@ -160,21 +167,26 @@ impl Pool {
         self.open.load(Ordering::Relaxed)
     }
 
-    /// Sends a request. Of its URI, only the path and query count.
-    pub(crate) async fn send(&self, request: Request, lane: Lane) -> Result<Response, SendError> {
-        let (head, body) = request.into_parts();
-        let replay = Replay::new(body);
+    /// Sends a request, and takes its body. Of its URI, only the path and query count.
+    pub(crate) async fn send(
+        self: &Arc<Self>,
+        request: &mut Request,
+        lane: Lane,
+    ) -> Result<Response, SendError> {
+        let replay = Replay::new(std::mem::take(request.body_mut()));
         let mut refusal = None;
         for attempt in 0..MAX_ATTEMPTS {
             let Some(body) = replay.rewind() else { break };
             let lane = if attempt < SHARED_ATTEMPTS { lane } else { Lane::Exclusive };
             let slot = self.slot(lane).await.map_err(SendError::NotSent)?;
-            let request = self.address(&head, body, &slot).map_err(SendError::NotSent)?;
-            let result = match slot {
-                Slot::Http1(connection) => connection.send(request).await,
-                Slot::Http2(stream) => stream.send(request).await,
+            let sent = {
+                let addressed = self.address(request, body, &slot).map_err(SendError::NotSent)?;
+                match slot {
+                    Slot::Http1(connection) => Either::Left(Box::pin(connection.send(addressed))),
+                    Slot::Http2(stream) => Either::Right(stream.send(addressed)),
+                }
             };
-            match result {
+            match sent.await {
                 Err(SendError::NotSent(cause)) => refusal = Some(cause),
                 result => return result,
             }
@@ -182,15 +194,15 @@ impl Pool {
         Err(SendError::NotSent(refusal.unwrap_or_else(|| "it refused the request".into())))
     }
 
-    fn address(&self, head: &Parts, body: Body, slot: &Slot) -> Result<Request, BoxError> {
+    fn address(&self, original: &Request, body: Body, slot: &Slot) -> Result<Request, BoxError> {
         let origin = self.origin();
-        let mut target = head.uri.path_and_query().ok_or("the request has no path")?.clone();
+        let mut target = original.uri().path_and_query().ok_or("the request has no path")?.clone();
         if origin.has_base_path() {
             target = format!("{}{target}", origin.base_path).try_into()?;
         }
         let mut request = Request::new(body);
-        *request.method_mut() = head.method.clone();
-        *request.headers_mut() = head.headers.clone();
+        *request.method_mut() = original.method().clone();
+        *request.headers_mut() = original.headers().clone();
         let mut uri = Uri::builder().path_and_query(target);
         if let Slot::Http2(_) = slot {
             *request.version_mut() = Version::HTTP_2;
@@ -203,13 +215,29 @@ impl Pool {
         Ok(request)
     }
 
-    async fn slot(&self, lane: Lane) -> Result<Slot, BoxError> {
+    async fn slot(self: &Arc<Self>, lane: Lane) -> Result<Slot, BoxError> {
         if let Some(slot) = self.existing_slot(lane) {
+            if matches!(&slot, Slot::Http2(stream) if stream.is_on_busy_connection()) {
+                self.spread(lane);
+            }
             return Ok(slot);
         }
         // Boxed, or every request's future would have room for a TLS handshake.
         let opened = Box::pin(timeout(CONNECT_TIMEOUT, self.new_slot(lane))).await;
         opened.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))?
+    }
+
+    /// Opens one more connection if there are more workers. No request waits for it, or fails with it.
+    fn spread(self: &Arc<Self>, lane: Lane) {
+        let workers = Handle::current().metrics().num_workers();
+        if workers > 1
+            && self.spreading.is_due()
+            && self.connections(lane).usable() < workers
+            && descriptors::has_room(Purpose::Idle)
+        {
+            let pool = self.clone();
+            tokio::spawn(async move { drop(timeout(CONNECT_TIMEOUT, pool.connect(lane)).await) });
+        }
     }
 
     fn shares(&self, lane: Lane) -> bool {
@@ -238,6 +266,10 @@ impl Pool {
         if !descriptors::has_room(if self.shares(lane) { Purpose::Shared } else { Purpose::Exclusive }) {
             return Err("the gate is at its limit on open files".into());
         }
+        self.connect(lane).await
+    }
+
+    async fn connect(&self, lane: Lane) -> Result<Slot, BoxError> {
         // In the opposite order of `renew`, so that a connection of an old connector joins no new list.
         let (descriptor, idle, connector) = (Descriptor::take(), self.idle.get(), self.connector.get());
         let (stream, is_http2) = connector.connect(lane != Lane::Exclusive).await?;

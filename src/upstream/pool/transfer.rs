@@ -22,29 +22,43 @@ use crate::{
     timer::next_tick,
 };
 
-/// Returns when the response's headers have come, and for a small read the start of its body.
-pub(super) async fn exchange(
+/// Opens the stream at once. Completes when the response's headers have come, and for a small read the start of its body.
+pub(super) fn exchange(
     mut sender: SendRequest<Bytes>,
     place: Place,
     request: Request,
-) -> Result<Response, SendError> {
+) -> impl Future<Output = Result<Response, SendError>> {
     let (mut head, body) = request.into_parts();
     let (is_empty, is_read) = (body.is_end_stream(), head.method == Method::GET);
     if let Some(length) = body.size_hint().exact().filter(|_| !is_empty) {
         head.headers.entry(CONTENT_LENGTH).or_insert(length.into());
     }
-    let opened = sender.send_request(http::Request::from_parts(head, ()), is_empty);
-    let (response, stream) = opened.map_err(|error| SendError::NotSent(error.into()))?;
-    drop(sender);
-    let mut response = Awaited { stream: Some((response, place)), opened: Instant::now() };
-    if is_empty {
+    let opened =
+        sender.send_request(http::Request::from_parts(head, ()), is_empty).map(|(response, stream)| {
+            (
+                Awaited { stream: Some((response, place)), opened: Instant::now() },
+                (!is_empty).then_some(stream),
+            )
+        });
+    async move {
+        let (response, stream) = opened.map_err(|error| SendError::NotSent(error.into()))?;
+        if let Some(stream) = stream {
+            return Box::pin(send_body(body, stream, response)).await;
+        }
         let mut response = response.await.map_err(judge)?;
         // Go often sends the two apart. Passed on so, they would cost two writes, and the client two reads.
         if is_read && is_small(response.headers()) {
             response.body_mut().read_ahead().await.map_err(|error| SendError::Unanswered(error.into()))?;
         }
-        return Ok(response.map(Body::new));
+        Ok(response.map(Body::new))
     }
+}
+
+async fn send_body(
+    body: Body,
+    stream: SendStream<Bytes>,
+    mut response: Awaited,
+) -> Result<Response, SendError> {
     let mut uploading = Box::pin(upload(body, stream));
     let response = tokio::select! {
         biased;

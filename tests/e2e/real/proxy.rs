@@ -75,7 +75,8 @@ async fn more_watches_than_one_connection_has_streams_block_nothing() {
         assert_eq!(watch.event().await.unwrap()["type"], "ADDED");
     }
     let connections = site.gate.metric(r#"shardgate_upstream_connections{shard="a"}"#).await;
-    assert!((2.0..=13.0).contains(&connections), "{connections} connections");
+    let most = std::thread::available_parallelism().unwrap().get().max(13);
+    assert!((2..=most).contains(&(connections as usize)), "{connections} connections");
 }
 
 /// The server shuts an HTTP/2 connection when one request on it has a bad token.
