@@ -39,6 +39,7 @@ pub(super) fn begin<H: Handler>(
     let mut request = match upload {
         // Its body may go on after the response, and must not be taken for the next head.
         Some(upload) => request.map(|body| Body::new(Counted { body, busy: busy.clone(), upload })),
+        None if request.body().is_end_stream() => request.map(|_| Body::empty()),
         None => request.map(Body::new),
     };
     let answered = match refusal(&mut request, peer) {
