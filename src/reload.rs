@@ -11,7 +11,6 @@ use std::{
 };
 
 use anyhow::Context;
-use rustls::ServerConfig;
 use tokio::{task::spawn_blocking, time::sleep};
 use tracing::{error, info};
 
@@ -24,6 +23,7 @@ use crate::{
     peers::Peers,
     secret::Token,
     sync::{Swap, lock},
+    tls::ServerTls,
 };
 
 /// A file is read once it is the same at two looks, so that neither half a file nor half a pair is.
@@ -31,8 +31,8 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Where a running gate keeps what can be replaced.
 pub(crate) struct Slots {
-    pub(crate) listen: Option<Swap<ServerConfig>>,
-    pub(crate) admin: Option<Swap<ServerConfig>>,
+    pub(crate) listen: Option<Swap<ServerTls>>,
+    pub(crate) admin: Option<Swap<ServerTls>>,
     pub(crate) token: Swap<Token>,
     pub(crate) authentication: Swap<Authentication>,
     pub(crate) peers: Option<Arc<Peers>>,
@@ -183,6 +183,6 @@ impl Reloader {
     }
 }
 
-fn set(slot: &Option<Swap<ServerConfig>>, tls: Option<ServerConfig>) {
+fn set(slot: &Option<Swap<ServerTls>>, tls: Option<ServerTls>) {
     slot.iter().zip(tls).for_each(|(slot, tls)| slot.set(tls));
 }

@@ -23,7 +23,7 @@ use crate::{
     server::Endpoint,
     state::Topology,
     store::Folder,
-    tls::{self, KeyPair, issue::Issued},
+    tls::{self, KeyPair, ServerTls, issue::Issued},
     upstream::{Loaded, Source},
 };
 
@@ -67,7 +67,7 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
     let token = Token::read_or_generate(&token_file)?;
     let config = Config {
         workers: None,
-        listen: Endpoint { address: listen, tls: Some(tls::server_config(pair, &[])?.into()) },
+        listen: Endpoint { address: listen, tls: Some(ServerTls::new(pair, &[])?.into()) },
         admin: Endpoint { address: admin, tls: None },
         admin_token: None,
         authentication: Authentication::Lend(token.clone()).into(),

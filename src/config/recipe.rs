@@ -5,8 +5,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustls::ServerConfig;
-
 use super::{
     ADMIN_TOKEN_FILE, Config, Document, replicas,
     resolve::{self, Key},
@@ -18,7 +16,7 @@ use crate::{
     identity::Trust,
     peers,
     secret::Token,
-    tls::{self, Authorities, KeyPair},
+    tls::{Authorities, KeyPair, ServerTls},
     upstream::Shard,
 };
 
@@ -50,8 +48,8 @@ pub(crate) struct Listening {
 }
 
 impl Listening {
-    pub(crate) fn tls(&self) -> anyhow::Result<Option<ServerConfig>> {
-        self.pair.clone().map(|pair| tls::server_config(pair, &self.client_authorities)).transpose()
+    pub(crate) fn tls(&self) -> anyhow::Result<Option<ServerTls>> {
+        self.pair.clone().map(|pair| ServerTls::new(pair, &self.client_authorities)).transpose()
     }
 }
 
@@ -114,7 +112,7 @@ impl Recipe {
         resolve::listen_pair(&self.root(), &self.file)
     }
 
-    pub(crate) fn admin_tls(&self) -> anyhow::Result<Option<ServerConfig>> {
+    pub(crate) fn admin_tls(&self) -> anyhow::Result<Option<ServerTls>> {
         resolve::admin_tls(&self.root(), &self.file)
     }
 

@@ -8,8 +8,6 @@ use std::{
     sync::Arc,
 };
 
-use rustls::ServerConfig;
-
 use super::{Config, Document, Listening, replicas, schema};
 use crate::{
     identity::{Authentication, FrontProxy, Trust},
@@ -18,7 +16,7 @@ use crate::{
     secret::Token,
     server::Endpoint,
     state::{DeclaredCluster, ShardId, ShardKind, Topology},
-    tls::{self, Authorities, KeyPair},
+    tls::{self, Authorities, KeyPair, ServerTls},
     upstream::{Access, Connector, Origin, Pool, Remote, Shard},
 };
 
@@ -125,10 +123,10 @@ pub(super) fn listen_pair(root: &Key<'_>, file: &schema::File) -> anyhow::Result
     serving_pair(&root.child("listen"), address.0, (cert_file, key_file))
 }
 
-pub(super) fn admin_tls(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<ServerConfig>> {
+pub(super) fn admin_tls(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<ServerTls>> {
     let schema::Admin { address, cert_file, key_file, .. } = &file.admin;
     let pair = serving_pair(&root.child("admin"), address.0, (cert_file, key_file))?;
-    pair.map(|pair| tls::server_config(pair, &[])).transpose()
+    pair.map(|pair| ServerTls::new(pair, &[])).transpose()
 }
 
 fn serving_pair(

@@ -9,12 +9,11 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
 };
-use rustls::ServerConfig;
 use tokio::{
     net::TcpStream,
     time::{sleep, timeout},
 };
-use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tracing::{debug, info};
 
@@ -28,6 +27,7 @@ use crate::{
     message::{BoxError, Handler},
     throttle::Throttle,
     timer::Timer,
+    tls::ServerTls,
 };
 
 const MAX_STREAMS: u32 = 1000;
@@ -42,7 +42,7 @@ const LAST_CALL_POLL: Duration = Duration::from_millis(10);
 pub(super) struct Accepted {
     pub(super) stream: TcpStream,
     pub(super) address: SocketAddr,
-    pub(super) tls: Option<Arc<ServerConfig>>,
+    pub(super) tls: Option<Arc<ServerTls>>,
     pub(super) place: Place,
     pub(super) complaints: Arc<Throttle>,
 }
@@ -78,7 +78,7 @@ async fn serve_tcp(accepted: Accepted, handler: impl Handler, shutdown: &Shutdow
     let (stream, probe) = Socket::new(stream, place, tls.is_some());
     let mut peer = Peer::new(address, probe, guest, shutdown);
     let Some(tls) = tls else { return Box::pin(serve_http(Either::Right(stream), peer, handler)).await };
-    let handshake = timeout(peer.guest.crowd.limits.handshake_timeout, TlsAcceptor::from(tls).accept(stream));
+    let handshake = timeout(peer.guest.crowd.limits.handshake_timeout, tls.accept(stream));
     let mut stream = Box::pin(handshake).await?.inspect_err(|error| {
         // Port probes merely hang up. Anything else is a cause that somebody is looking for.
         if error.kind() == io::ErrorKind::InvalidData && complaints.is_due() {

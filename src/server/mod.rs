@@ -23,7 +23,6 @@ use connection::Accepted;
 pub(crate) use crowd::{Audience, Crowd};
 use futures_util::FutureExt;
 pub(crate) use peer::Peer;
-use rustls::ServerConfig;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
@@ -33,7 +32,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::warn;
 
-use crate::{message::Handler, sync::Swap, throttle::Throttle};
+use crate::{message::Handler, sync::Swap, throttle::Throttle, tls::ServerTls};
 
 /// Go's limit. hyper's defaults would refuse large tokens and long lists of impersonated groups.
 pub(crate) const MAX_HEADER_BYTES: usize = 1 << 20;
@@ -45,7 +44,7 @@ const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 #[derive(Clone)]
 pub(crate) struct Endpoint {
     pub(crate) address: SocketAddr,
-    pub(crate) tls: Option<Swap<ServerConfig>>,
+    pub(crate) tls: Option<Swap<ServerTls>>,
 }
 
 /// Stops listeners in three stages, each of which implies those before it, and waits for their connections.
@@ -71,7 +70,7 @@ impl Default for Shutdown {
 pub(crate) struct Listener {
     socket: TcpListener,
     pub(crate) address: SocketAddr,
-    tls: Option<Swap<ServerConfig>>,
+    tls: Option<Swap<ServerTls>>,
 }
 
 impl Listener {

@@ -1,18 +1,20 @@
 //! TLS settings for both sides, from PEM files.
 
 pub(crate) mod issue;
+mod server;
 mod verify;
 
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, anyhow, ensure};
 use rustls::{
-    ClientConfig, InconsistentKeys, RootCertStore, ServerConfig,
+    ClientConfig, InconsistentKeys, RootCertStore,
     crypto::{CryptoProvider, aws_lc_rs},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{WebPkiClientVerifier, danger::ClientCertVerifier},
     sign::{CertifiedKey, SingleCertAndKey},
 };
+pub(crate) use server::ServerTls;
 
 use crate::files;
 
@@ -84,22 +86,6 @@ impl Authorities {
     pub(crate) fn client_verifier(&self) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
         Ok(WebPkiClientVerifier::builder_with_provider(self.roots.clone(), provider()).build()?)
     }
-}
-
-/// Asks clients for a certificate of `client_authorities`, if there are any, and accepts whatever comes.
-/// As on the API server, a certificate is judged by the request that relies on it.
-pub(crate) fn server_config(
-    pair: KeyPair,
-    client_authorities: &[Authorities],
-) -> anyhow::Result<ServerConfig> {
-    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    let builder = match client_authorities {
-        [] => builder.with_no_client_auth(),
-        some => builder.with_client_cert_verifier(Arc::new(verify::AnyClient::new(some))),
-    };
-    let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(pair.0)));
-    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-    Ok(config)
 }
 
 /// Without `trusted`, the system's CAs are.

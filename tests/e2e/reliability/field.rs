@@ -1,13 +1,25 @@
 //! Failures that other proxies have had in front of an API server.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use rustls::{
+    ClientConfig, HandshakeKind,
+    crypto::{
+        CryptoProvider,
+        aws_lc_rs::{
+            default_provider,
+            kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768},
+        },
+    },
+};
 use serde_json::json;
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
     process::Command,
 };
+use tokio_rustls::TlsConnector;
 
 use super::{PODS, WATCH, gate_with};
 use crate::support::{
@@ -18,7 +30,7 @@ use crate::support::{
     mock::{JSON, Mock},
     pki,
     process::run,
-    soon,
+    soon, until,
 };
 
 #[tokio::test]
@@ -147,4 +159,40 @@ async fn keys_and_certificates_as_openssl_makes_them_work_or_are_refused_with_th
         let checked = run(&mut crate::support::gate::shardgate(dir.path(), "check --config gate.json")).await;
         assert_contains(&checked.error(), cause);
     }
+}
+
+#[tokio::test]
+async fn a_handshake_takes_one_round_trip_whichever_curve_the_client_prefers() {
+    let (_mock, gate, _) = Mock::behind_gate().await;
+    for kx_groups in [
+        vec![X25519, SECP256R1, SECP384R1],
+        vec![SECP256R1, SECP384R1],
+        vec![SECP384R1, X25519],
+        vec![SECP384R1],
+        vec![X25519MLKEM768, X25519, SECP384R1],
+    ] {
+        let (preferred, provider) = (kx_groups[0].name(), CryptoProvider { kx_groups, ..default_provider() });
+        let config = ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(pki::SERVERS.roots())
+            .with_no_client_auth();
+        let tcp = TcpStream::connect(gate.client.url.trim_start_matches("https://")).await.unwrap();
+        let tls =
+            TlsConnector::from(Arc::new(config)).connect("127.0.0.1".try_into().unwrap(), tcp).await.unwrap();
+        let session = tls.get_ref().1;
+        assert_eq!(session.negotiated_key_exchange_group().unwrap().name(), preferred);
+        assert_eq!(session.handshake_kind(), Some(HandshakeKind::Full));
+    }
+}
+
+#[tokio::test]
+async fn a_client_that_speaks_no_tls_gets_an_alert_and_the_cause_is_logged() {
+    let (_mock, gate, _) = Mock::behind_gate().await;
+    let mut tcp = TcpStream::connect(gate.client.url.trim_start_matches("https://")).await.unwrap();
+    tcp.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+    const ALERT: u8 = 21;
+    assert_eq!(soon("an answer", tcp.read_u8()).await.unwrap(), ALERT);
+    until("the log line", async || !gate.logged("TLS handshake failed").is_empty()).await;
+    assert_contains(gate.logged("TLS handshake failed")[0]["error"].as_str().unwrap(), "InvalidContentType");
 }
