@@ -3,7 +3,7 @@ WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src
 COPY deploy deploy
-RUN cargo build --release --locked
+RUN cargo build --release --locked --features no-trace
 
 FROM gcr.io/distroless/cc-debian12:nonroot
 COPY --from=build /src/target/release/shardgate /usr/local/bin/shardgate
