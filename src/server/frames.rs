@@ -17,6 +17,7 @@ pub(super) const END_HEADERS: u8 = 0x4;
 pub(super) struct Heads {
     /// What has come of the one that is unfinished.
     pub(super) pending: usize,
+    /// Of all so far, since the buffer that grew for it stays.
     pub(super) largest: usize,
     pub(super) ended: u64,
 }

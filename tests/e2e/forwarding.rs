@@ -13,6 +13,7 @@ use crate::support::{
     assert_contains,
     gate::{Gate, config},
     http::End,
+    link::{Line, Link},
     mock::{JSON, Mock},
     pki::{BYPASS, USERS},
     process::free_port,
@@ -119,7 +120,8 @@ async fn the_pool_follows_a_low_stream_limit_from_the_first_burst_on() {
 #[tokio::test]
 async fn under_load_each_worker_gets_a_connection_of_its_own() {
     let mock = Mock::start("a").await;
-    let mut config = config("kcp", &[&mock.url]);
+    let link = Link::to(&mock.url).await;
+    let mut config = config("kcp", &[&link.url]);
     config["workers"] = 2.into();
     let gate = Gate::start(&config).await;
     let (client, mut ports) = (gate.client.token("t").sharing().await, HashSet::new());
@@ -129,6 +131,17 @@ async fn under_load_each_worker_gets_a_connection_of_its_own() {
         ports.extend(replies.into_iter().map(|reply| reply.ok()["link"]["port"].take()));
         ports.len()
     };
+    client.get(&one).await.ok();
+    // The load begins while a handshake takes seconds.
+    link.set(Line::Stalled);
+    join_all((0..30).map(async |nth| {
+        tokio::time::sleep(nth * Duration::from_millis(100)).await;
+        if nth == 29 {
+            link.set(Line::Open);
+        }
+        client.get(&one).await.ok();
+    }))
+    .await;
     let _open = join_all((0..30).map(|_| mock.open(&client, &watch, JSON))).await;
     until("two connections to carry requests", async || burst().await >= 2).await;
     let began = Instant::now();

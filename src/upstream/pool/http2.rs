@@ -25,7 +25,10 @@ use h2::{
     Ping, PingPong,
     client::{Builder, SendRequest},
 };
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{sleep, timeout},
+};
 
 use super::{SendError, Socket, transfer};
 use crate::{
@@ -83,15 +86,16 @@ impl Connection {
     }
 }
 
-/// Connections that take new streams, oldest first. One that is dropped from here closes after its last stream.
+/// Connections that take new streams. One that is dropped from here closes after its last stream.
 pub(super) struct Connections {
     open: ArcSwap<Vec<Arc<Connection>>>,
     frame_bytes: u32,
+    spreading: Arc<Semaphore>,
 }
 
 impl Connections {
     pub(super) fn new(frame_bytes: u32) -> Self {
-        Self { open: ArcSwap::default(), frame_bytes }
+        Self { open: ArcSwap::default(), frame_bytes, spreading: Semaphore::new(1).into() }
     }
 
     /// Each thread begins with another connection, since the streams of one share a lock.
@@ -99,6 +103,11 @@ impl Connections {
         let open = self.open.load();
         let (others, from_own) = open.split_at(thread_number().checked_rem(open.len())?);
         from_own.iter().chain(others).find_map(Connection::reserve)
+    }
+
+    /// One at a time, or a server with slow handshakes would get many more connections than there are workers.
+    pub(super) fn turn_to_spread(&self) -> Option<OwnedSemaphorePermit> {
+        self.spreading.clone().try_acquire_owned().ok()
     }
 
     pub(super) fn usable(&self) -> usize {

@@ -24,7 +24,7 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     runtime::Handle,
     sync::Mutex,
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_util::io::InspectReader;
 
@@ -33,8 +33,8 @@ use crate::{
     descriptors::{self, Descriptor, Purpose},
     limits::Limits,
     message::{Body, BoxError, Request, Response},
+    server::MAX_HEADERS,
     sync::Swap,
-    throttle::Throttle,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -119,7 +119,6 @@ pub(crate) struct Pool {
     lists: http2::Connections,
     /// Held while a shared connection is being opened, so that a burst of requests opens only one.
     opening: Mutex<()>,
-    spreading: Throttle,
     /// Whether the last offer of HTTP/2 was declined.
     is_http1_only: AtomicBool,
     open: Arc<AtomicUsize>,
@@ -139,7 +138,6 @@ impl Pool {
             shared: http2::Connections::new(http2::SMALL_FRAME_BYTES),
             lists: http2::Connections::new(http2::LARGE_FRAME_BYTES),
             opening,
-            spreading: Throttle::every(SPREAD_INTERVAL),
             is_http1_only,
             open,
         }
@@ -188,6 +186,11 @@ impl Pool {
             };
             match sent.await {
                 Err(SendError::NotSent(cause)) => refusal = Some(cause),
+                // HTTP/2 has no such limit of its own, and adding to a `HeaderMap` that is full panics.
+                Ok(response) if response.headers().len() > MAX_HEADERS => {
+                    let cause = format!("its response has more than {MAX_HEADERS} header lines");
+                    return Err(SendError::Unanswered(cause.into()));
+                }
                 result => return result,
             }
         }
@@ -231,12 +234,16 @@ impl Pool {
     fn spread(self: &Arc<Self>, lane: Lane) {
         let workers = Handle::current().metrics().num_workers();
         if workers > 1
-            && self.spreading.is_due()
-            && self.connections(lane).usable() < workers
-            && descriptors::has_room(Purpose::Idle)
+            && let Some(turn) = self.connections(lane).turn_to_spread()
         {
             let pool = self.clone();
-            tokio::spawn(async move { drop(timeout(CONNECT_TIMEOUT, pool.connect(lane)).await) });
+            tokio::spawn(async move {
+                let _turn = turn;
+                if pool.connections(lane).usable() < workers && descriptors::has_room(Purpose::Idle) {
+                    let _ = timeout(CONNECT_TIMEOUT, pool.connect(lane)).await;
+                }
+                sleep(SPREAD_INTERVAL).await;
+            });
         }
     }
 

@@ -91,6 +91,15 @@ async fn headers_do_not_wait_long_for_a_small_body() {
 }
 
 #[tokio::test]
+async fn a_response_with_too_many_headers_becomes_502() {
+    let (mock, _gate, client) = Mock::behind_gate().await;
+    let (manual, names) = (client.header("manual", "1"), Vec::from_iter((0..5000).map(|n| format!("h{n}"))));
+    let headers = Vec::from_iter(names.iter().map(|name| (name.as_str(), "1")));
+    let (reply, ()) = tokio::join!(manual.get(PODS), async { drop(mock.next_call().await.stream(&headers)) });
+    assert_contains(&reply.failure(502), "more than 4096 header lines");
+}
+
+#[tokio::test]
 async fn no_way_of_cutting_a_body_looks_complete() {
     // HTTP/1.1: short of its length, and without the last chunk.
     let (listener, served) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(AtomicUsize::new(0)));
