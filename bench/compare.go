@@ -2,7 +2,11 @@
 
 package main
 
-import "fmt"
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+)
 
 const (
 	cluster = "2xj8f9k3"
@@ -25,6 +29,15 @@ func sampleH2(r *rig, name string) error {
 func sampleH1(r *rig, name string) error {
 	gets := load{path: objectPath(cluster), size: objectSize, connections: 32, streams: 1, http1: true}
 	return compareRequests(r, name, row{"2 KB GET, HTTP/1.1, 32 connections (µs)", 1}, gets, 20_000, 1)
+}
+
+func sampleWrite(r *rig, name string) error {
+	puts := smallGets(cluster)
+	puts.body = filepath.Join(r.dir, "object.json")
+	if err := os.WriteFile(puts.body, object(0, objectSize), 0o600); err != nil {
+		return err
+	}
+	return compareRequests(r, name, row{"2 KB PUT, HTTP/2, 8 connections x 8 streams (µs)", 1}, puts, 10_000, 1)
 }
 
 func sampleList(r *rig, name string) error {

@@ -12,8 +12,9 @@ import (
 
 type load struct {
 	path                 string
-	status               int // 200 if not set
-	size                 int // of each body
+	body                 string // a file to PUT; without one, requests are GETs
+	status               int    // 200 if not set
+	size                 int    // of each body
 	connections, streams int
 	http1                bool
 }
@@ -33,6 +34,9 @@ func (l load) run(s *server, requests int) error {
 	protocol := "h2"
 	if l.http1 {
 		args, protocol = append(args, "--h1"), "http/1.1"
+	}
+	if l.body != "" {
+		args = append(args, "-d", l.body, "-H", ":method: PUT", "-H", "content-type: application/json")
 	}
 	for _, header := range requestHeaders {
 		args = append(args, "-H", header[0]+": "+header[1])

@@ -49,6 +49,7 @@ func serveOrigin(address string) error {
 
 	routes := http.NewServeMux()
 	routes.HandleFunc("GET "+objectPath("{cluster}"), func(w http.ResponseWriter, _ *http.Request) { w.Write(o.object) })
+	routes.HandleFunc("PUT "+objectPath("{cluster}"), update)
 	routes.HandleFunc("GET /clusters/{cluster}"+builtIn.collection, o.collection(builtIn))
 	routes.HandleFunc("GET /clusters/{cluster}"+custom.collection, o.collection(custom))
 	routes.HandleFunc("POST /clusters/{cluster}/apis/authentication.k8s.io/v1/selfsubjectreviews", review)
@@ -76,6 +77,12 @@ func withUsualHeaders(next http.Handler) http.HandlerFunc {
 		header.Set("X-Kubernetes-Pf-Prioritylevel-Uid", "e7a4f290-1c6d-4b5e-8f37-2a90c4d1b6e8")
 		next.ServeHTTP(w, r)
 	}
+}
+
+// update answers with what it got, so a body that came short fails the run.
+func update(w http.ResponseWriter, r *http.Request) {
+	body, _ := io.ReadAll(r.Body)
+	w.Write(body)
 }
 
 func (o *origin) collection(kind listKind) http.HandlerFunc {

@@ -24,10 +24,12 @@ type process struct {
 	ended chan struct{}
 }
 
-// command is killed when the context ends, or by the kernel if the driver dies first.
+// command is interrupted when the context ends, so that a gate can write its profile, and killed if it lingers or if
+// the driver dies first.
 func command(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(os.Interrupt) }, 2*time.Second
 	return cmd
 }
 
@@ -46,7 +48,7 @@ func (r *rig) start(name string, args ...string) (*process, error) {
 	}
 	p := &process{name: name, pid: cmd.Process.Pid, log: log.Name(), ended: make(chan struct{})}
 	go func() {
-		_ = cmd.Wait() // being killed is the usual end
+		_ = cmd.Wait() // a signal is the usual end
 		close(p.ended)
 	}()
 	r.processes = append(r.processes, p)

@@ -15,6 +15,7 @@ type work struct {
 var works = []work{
 	{"h2", everyProxy, sampleH2},
 	{"h1", everyProxy, sampleH1},
+	{"write", everyProxy, sampleWrite},
 	{"list", everyProxy, sampleList},
 	{"event", everyProxy, sampleEvent},
 	{"watch", everyProxy, sampleWatch},
