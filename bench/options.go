@@ -16,7 +16,7 @@ import (
 
 const usage = `Usage: scripts/bench [flags]
 
-  --gate PATH     Measure this binary, instead of making a release build
+  --gate PATH     Measure this binary, instead of the one that scripts/release builds
   --only A,B      Works: %s
   --proxies A,B   Proxies: %s
   --rounds N      Samples of each figure (default: 3)
