@@ -1,6 +1,6 @@
 # Around any one cluster (kind, envtest, staging), to rehearse migrations and faults.
 #
-# That usually needs no config at all. This lends the kubeconfig's credential to clients on this host:
+# That usually needs no config file. These commands let clients on this host use the kubeconfig's credential:
 #
 #   shardgate serve --kubeconfig ~/.kube/config
 #   kubectl --kubeconfig .shardgate/kubeconfig get pods
@@ -15,7 +15,7 @@ listen:
   certFile: ../certs/server.crt
   keyFile: ../certs/server.key
 
-# With no clusters declared there is one, named `default`.
+# With no `clusters` declared, the gate serves one cluster, named `default`.
 shards:
   - name: cluster
     kind: kubernetes

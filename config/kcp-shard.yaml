@@ -11,7 +11,7 @@ listen:
   keyFile: ../certs/server.key
 
 admin:
-  address: 0.0.0.0:9443 # off loopback, so it needs TLS too
+  address: 0.0.0.0:9443 # not a loopback address, so it needs TLS too
   certFile: ../certs/server.crt
   keyFile: ../certs/server.key
 
@@ -38,11 +38,11 @@ shards:
 # kcp:
 #   kubeconfig: cache-server.kubeconfig
 
-# Every cluster is served, declared or not. The front-proxy turns workspace paths into names; without a
-# lookupKubeconfig, declare the paths that clients use when they come to the gate directly.
+# The gate serves every cluster, declared or not. The front-proxy turns workspace paths into names. If clients connect
+# to the gate directly and there is no lookupKubeconfig, declare the paths that they use.
 clusters:
   - name: 2xj8f9k3
     paths: ["root:org:team"]
 
 state:
-  dir: state # must outlive the process: it holds which clusters are closed
+  dir: state # must outlive the process, because it records which clusters are closed

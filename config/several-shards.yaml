@@ -12,7 +12,8 @@ listen:
   certFile: ../certs/server.crt
   keyFile: ../certs/server.key
 
-# Only for users with certificates. Tokens go on as they are, so both servers must accept the same ones.
+# Needed only for users with client certificates. Tokens are forwarded unchanged, so both servers must accept the
+# same tokens.
 authentication:
   clientCAFile: ../certs/client-ca.crt
 
@@ -21,7 +22,7 @@ shards:
     kind: kubernetes
     url: https://localhost:6443
     caFile: ../certs/ca.crt
-    # From the servers' --requestheader-client-ca-file: it lets the gate say who is calling.
+    # Must be signed by the servers' --requestheader-client-ca-file, so that they trust the user that the gate names.
     proxyClient: &proxyClient
       certFile: ../certs/proxy-client.crt
       keyFile: ../certs/proxy-client.key
@@ -34,13 +35,13 @@ shards:
 # Clients reach a cluster at https://<gate>/clusters/<name>, and the default one at https://<gate>.
 clusters:
   - name: team
-    shard: a # until a migration has moved it
+    shard: a # applies until a migration moves the cluster
 defaultCluster: team
 
 migration:
   bypassGroups: ["system:kcp:external-logical-cluster-admin"]
   retryAfter: 1s
-  drainTimeout: 30s # how long start waits for writes that are under way
+  drainTimeout: 30s # how long `migration start` waits for writes in flight
   hold: 8s # requests wait this long for the cluster to reopen, instead of failing
-  fence: 1h # afterwards, resourceVersions from before the move are expired for this long
-  watchExpiry: event # kopf and kube-rs cope with this, and not with an HTTP 410
+  fence: 1h # for this long after the cluster reopens, resourceVersions from before the move get 410
+  watchExpiry: event # expire watches with an ERROR event, because kopf and kube-rs mishandle an HTTP 410

@@ -5,5 +5,5 @@ steps:
   - sleep: 2s
   - fault: {name: behind, match: {resumes: true}, respond: {code: 504, causes: false}}
   - fault: {name: cut, match: {verbs: [watch]}, endWatch: {how: close}, for: 1s}
-  # Longer than client-go's own ten retries.
+  # Outlasts the ten retries that client-go makes by itself.
   - sleep: 25s

@@ -1,4 +1,4 @@
-# docs/helm.md is the manual, and ci/ has two examples. The chart makes no key and no token: it mounts yours.
+# docs/helm.md is the manual, and ci/ has examples. The chart generates no keys or tokens; it mounts yours.
 #
 #   tlsSecret            names a Secret with tls.crt and tls.key
 #   a CA                 is {secret: NAME} or {configMap: NAME}, with an optional key (default: ca.crt)
@@ -14,7 +14,7 @@ imagePullSecrets: [] # [{name: registry}]
 replicas: 3
 fullnameOverride: "" # default: RELEASE-shardgate, or RELEASE if that contains "shardgate"
 
-# The gate's config. Keys that name no file are as in docs/configuration.md.
+# The gate's config. Keys that do not refer to a file are the same as in docs/configuration.md.
 
 bindAddress: 0.0.0.0 # "::" where Pods have IPv6 addresses
 
@@ -52,10 +52,11 @@ migration: {} # bypassGroups, retryAfter, watchExpiry, drainTimeout, hold, maxHe
 limits: {} # connections, headerMemoryMiB, pendingPerShard, handshakeTimeout, headerTimeout, idleTimeout, answerTimeout, pingInterval
 
 shutdown: {} # delay, timeout
-terminationGracePeriodSeconds: 30 # above shutdown.timeout, by the 5 s for which a Pod waits before it stops the gate
+# Keep this at least 5 s above shutdown.timeout, because a Pod waits that long before it stops the gate.
+terminationGracePeriodSeconds: 30
 
 faults:
-  enabled: false # a fault acts only in the replica that was asked
+  enabled: false # a fault acts only in the replica that it was added to
 
 kcp: {}
 #  kubeconfig: {secret: cache-server}
@@ -65,7 +66,7 @@ kcp: {}
 
 state:
   kubernetes: {}
-  #  name: alpha # of this set of replicas; default: the release's full name
+  #  name: alpha # the name shared by this set of replicas; default: the release's full name
   #  kubeconfig: {secret: store} # default: the Pod's service account
   #  namespace: gates # default: the kubeconfig's, or the release's
   #  peerCA: {configMap: admin-ca} # default: trust exactly the admin certificate
@@ -122,18 +123,18 @@ priorityClassName: ""
 nodeSelector: {}
 tolerations: []
 affinity: {}
-topologySpreadConstraints: [] # default: over nodes, where possible
+topologySpreadConstraints: [] # default: spread the Pods over nodes, where possible
 
-# These two need the Prometheus Operator's CRDs.
+# serviceMonitor and prometheusRule need the Prometheus Operator's CRDs.
 
 serviceMonitor:
   enabled: false
   labels: {}
   interval: 30s
-  tlsConfig: {} # default: verify the admin certificate by peerCA, or as it is
+  tlsConfig: {} # default: verify the admin certificate against peerCA, or without peerCA trust exactly that certificate
 
 prometheusRule:
   enabled: false
   labels: {}
-  selector: "" # label matchers of this release's series; default: those that the ServiceMonitor gives
+  selector: "" # label matchers for this release's series; default: the labels that the ServiceMonitor gives them
   without: [] # names of alerts to leave out
