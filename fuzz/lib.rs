@@ -1,13 +1,13 @@
 //! The gate's parsers without the rest of it, which would only make each build slow.
 
 #[allow(dead_code, unused_imports, reason = "the targets use only the parsers")]
-#[path = "../src/api/mod.rs"]
-mod api;
+#[path = "../src/kubernetes/mod.rs"]
+mod kubernetes;
 
 macro_rules! export {
     ($($name:ident),*) => {$(
         pub fn $name(bytes: &[u8]) {
-            api::properties::$name(bytes);
+            kubernetes::properties::$name(bytes);
         }
     )*};
 }

@@ -13,40 +13,18 @@
 //! ```
 
 mod admin;
-mod api;
-mod batch;
-mod buffered;
-mod classify;
 pub mod cli;
 mod config;
-mod demo;
-mod descriptors;
-mod duration;
-mod fault;
-mod feed;
-mod files;
 mod gate;
-mod identity;
-mod kcp;
-mod limits;
-mod message;
+mod http;
+mod kube_client;
+mod kubernetes;
+mod layers;
 mod migration;
-mod observe;
-mod peers;
-mod record;
 mod rehearsal;
-mod reload;
-mod replica;
-mod secret;
 mod server;
-mod state;
-mod store;
-mod sync;
-mod throttle;
-mod timer;
-mod tls;
-mod traffic;
 mod upstream;
+mod util;
 
 pub use config::Config;
 pub use gate::Gate;

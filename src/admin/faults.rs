@@ -15,8 +15,8 @@ use super::{
     wire::{self, FaultList},
 };
 use crate::{
-    api::{FaultName, Status},
-    fault::{Fault, Faults, Refusal, Spec},
+    kubernetes::{FaultName, Status},
+    layers::fault::{Fault, Faults, Refusal, Spec},
 };
 
 /// List the faults, oldest first.

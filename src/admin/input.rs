@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::{body::Body, http::StatusCode};
 use http_body_util::LengthLimitError;
 
-use crate::{api::Status, message::read_body};
+use crate::{http::read_body, kubernetes::Status};
 
 const MAX_BODY_BYTES: usize = 128 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);

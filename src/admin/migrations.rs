@@ -22,11 +22,13 @@ use super::{
     wire::{self, EndParameters, MigrationList, StartRequest},
 };
 use crate::{
-    api::{ClusterName, Status, WorkspacePath, headers},
-    duration,
-    migration::{ChangeError, LiveCounts},
+    kubernetes::{ClusterName, Status, WorkspacePath, headers},
+    migration::{
+        ChangeError, LiveCounts,
+        state::{Action, Command, Migration, Owner, Plan, Precondition, Refusal},
+    },
     server::Peer,
-    state::{Action, Command, Migration, Owner, Plan, Precondition, Refusal},
+    util::duration,
 };
 
 /// List every cluster's latest migration.

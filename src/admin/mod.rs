@@ -1,6 +1,5 @@
 //! The admin API: migrations, faults, replicas, status, probes, metrics and its own OpenAPI document.
 
-pub(crate) mod client;
 mod faults;
 mod input;
 mod migrations;
@@ -24,17 +23,13 @@ use utoipa::openapi::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
-    api::Status,
-    fault::Faults,
-    kcp::Follower,
-    message::{Handler, status_response},
-    migration::{Admission, Coordinator, Setup},
-    observe::Metrics,
-    reload::Reloader,
-    replica::Replica,
-    secret::Token,
+    gate::reload::Reloader,
+    http::{Handler, status_response},
+    kubernetes::Status,
+    layers::{fault::Faults, observe::Metrics},
+    migration::{Admission, Coordinator, Setup, kcp::Follower, replica::Replica},
     server::{Breaches, Crowd},
-    sync::Swap,
+    util::{secret::Token, sync::Swap},
 };
 
 /// How long a read waits for the store, before it answers from what this replica knows.

@@ -13,10 +13,9 @@ use super::{
     wire::{FollowerStatus, GateStatus, ShardStatus, StoreStatus, TaskStatus},
 };
 use crate::{
-    api::{ClusterName, Status},
-    observe::{FollowerGauges, Gauges, ReplicaGauges},
-    state::Phase,
-    store::shared::Awaited,
+    kubernetes::{ClusterName, Status},
+    layers::observe::{FollowerGauges, Gauges, ReplicaGauges},
+    migration::{state::Phase, store::shared::Awaited},
 };
 
 /// Probe every shard, and say what is closed.

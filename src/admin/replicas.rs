@@ -18,11 +18,13 @@ use super::{
     wire::{RemoveParameters, ReplicaList, ReplicaStatus},
 };
 use crate::{
-    api::Status,
-    migration::{Handed, Question},
-    peers::{Presence, shows_life},
-    replica::{Replica, check_replica_name},
-    store::shared::{CallError, Member},
+    kubernetes::Status,
+    migration::{
+        Handed, Question,
+        peers::{Presence, shows_life},
+        replica::{Replica, check_replica_name},
+        store::shared::{CallError, Member},
+    },
 };
 
 /// List the registered replicas, and probe each.

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
-    api::{ClusterName, ShardName, WorkspacePath},
-    fault::{Spec, State},
-    state::{Owner, Phase, ShardKind},
+    kubernetes::{ClusterName, ShardName, WorkspacePath},
+    layers::fault::{Spec, State},
+    migration::state::{Owner, Phase, ShardKind},
 };
 
 /// How to start a migration.
@@ -26,11 +26,11 @@ pub(crate) struct StartRequest {
     #[schema(value_type = Option<Vec<String>>)]
     pub(crate) paths: Option<Vec<WorkspacePath>>,
     /// How long a request waits for the cluster to reopen before it gets 503. Default: the config's.
-    #[serde(with = "crate::duration::optional")]
+    #[serde(with = "crate::util::duration::optional")]
     #[schema(value_type = Option<String>, example = "10s")]
     pub(crate) hold: Option<Duration>,
     /// How long the fence stands after reopening. Default: the config's.
-    #[serde(with = "crate::duration::optional")]
+    #[serde(with = "crate::util::duration::optional")]
     #[schema(value_type = Option<String>, example = "1h")]
     pub(crate) fence: Option<Duration>,
 }

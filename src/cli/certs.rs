@@ -6,7 +6,7 @@ use anyhow::ensure;
 use serde_json::json;
 
 use super::output::{self, Format};
-use crate::{files, migration::KCP_BYPASS_GROUP, tls::issue::Issued};
+use crate::{http::tls::issue::Issued, migration::KCP_BYPASS_GROUP, util::files};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::output::{self, Format};
-use crate::Config;
+use crate::config::Config;
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -7,17 +7,15 @@ use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
 use super::{
+    client::{CallError, Client, EndOptions},
     output::{self, Progress},
     remote::Remote,
 };
 use crate::{
-    admin::{
-        client::{CallError, Client, EndOptions},
-        wire::{Migration, StartRequest},
-    },
-    api::{ShardName, WorkspacePath},
-    duration,
-    state::{Owner, Phase},
+    admin::wire::{Migration, StartRequest},
+    kubernetes::{ShardName, WorkspacePath},
+    migration::state::{Owner, Phase},
+    util::duration,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);

@@ -2,7 +2,10 @@
 
 mod certs;
 mod check;
+mod client;
+mod demo;
 mod fault;
+mod logs;
 mod migration;
 mod output;
 mod remote;
@@ -17,8 +20,6 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use runtime::runtime;
-
-use crate::demo;
 
 /// Where `serve --kubeconfig` keeps its files, and so where the other commands look first.
 const DEFAULT_STATE_DIR: &str = ".shardgate";

@@ -2,11 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{DEFAULT_STATE_DIR, output::Format};
-use crate::{
-    admin::client::Client,
-    config::{ADMIN_TOKEN_FILE, AdminAccess, DEFAULT_ADMIN_ADDRESS},
-};
+use super::{DEFAULT_STATE_DIR, client::Client, output::Format};
+use crate::config::{ADMIN_TOKEN_FILE, AdminAccess, DEFAULT_ADMIN_ADDRESS};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Gate")]

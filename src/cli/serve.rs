@@ -7,13 +7,12 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, level_filters::LevelFilter};
 
-use super::{DEFAULT_STATE_DIR, runtime};
+use super::{DEFAULT_STATE_DIR, logs, runtime};
 use crate::{
-    Config, Gate,
-    config::{ADMIN_TOKEN_FILE, DEFAULT_ADMIN_ADDRESS, kubeconfig},
-    descriptors,
-    observe::logs,
+    config::{ADMIN_TOKEN_FILE, Config, DEFAULT_ADMIN_ADDRESS, kubeconfig},
+    gate::Gate,
     upstream::Source,
+    util::descriptors,
 };
 
 const DISPLACED: &str = "another process has taken this replica's name; give each its own";

@@ -3,7 +3,7 @@
 use super::{output, remote::Remote, replica};
 use crate::{
     admin::wire::{FollowerStatus, GateStatus, StoreStatus},
-    api::ClusterName,
+    kubernetes::ClusterName,
 };
 
 pub(super) async fn run(remote: &Remote) -> anyhow::Result<()> {

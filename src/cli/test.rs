@@ -19,7 +19,7 @@ use super::{
     serve::stop_signal,
 };
 use crate::{
-    fault::Match,
+    layers::fault::Match,
     rehearsal::{
         self, Audience, Cluster, Outcome, Stage, Verdict, report,
         scenario::{Fitting, ObjectName, Scenario},

@@ -12,7 +12,7 @@ use serde_saphyr::{
     granit_parser::{Event, Parser},
 };
 
-use crate::files;
+use crate::util::files;
 
 const TOO_DEEP: &str = "this is nested more than 64 levels deep";
 /// Room for 200,000 clusters with a path each.

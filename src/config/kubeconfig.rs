@@ -15,16 +15,13 @@ use serde_json::{Value, json};
 
 use super::Config;
 use crate::{
-    Gate, files,
-    identity::Authentication,
-    migration::Settings,
-    record::Log,
-    secret::Token,
+    gate::Gate,
+    http::tls::{self, KeyPair, ServerTls, issue::Issued},
+    layers::{identity::Authentication, record::Log},
+    migration::{Settings, state::Topology, store::Folder},
     server::Endpoint,
-    state::Topology,
-    store::Folder,
-    tls::{self, KeyPair, ServerTls, issue::Issued},
     upstream::{Loaded, Source},
+    util::{files, secret::Token},
 };
 
 pub(crate) struct Options {

@@ -5,6 +5,7 @@
 
 mod document;
 pub(crate) mod kubeconfig;
+pub(crate) mod limits;
 mod recipe;
 mod replicas;
 mod resolve;
@@ -17,20 +18,15 @@ use std::{
 };
 
 pub(crate) use document::Document;
+use limits::{Limits, Stopping};
 pub(crate) use recipe::{Listening, Part, Recipe};
 
 use crate::{
-    identity::Authentication,
-    kcp,
-    limits::{Limits, Stopping},
-    migration::Settings,
-    record::Log,
-    replica,
-    secret::Token,
+    layers::{identity::Authentication, record::Log},
+    migration::{Settings, kcp, replica, state::Topology},
     server::Endpoint,
-    state::Topology,
-    sync::Swap,
     upstream::{Remote, Shard},
+    util::{secret::Token, sync::Swap},
 };
 
 /// In the state folder, unless the config names another file.

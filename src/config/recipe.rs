@@ -11,13 +11,12 @@ use super::{
     schema,
 };
 use crate::{
-    api::ShardName,
-    files::Stamp,
-    identity::Trust,
-    peers,
-    secret::Token,
-    tls::{Authorities, KeyPair, ServerTls},
+    http::tls::{Authorities, KeyPair, ServerTls},
+    kubernetes::ShardName,
+    layers::identity::Trust,
+    migration::peers,
     upstream::Shard,
+    util::{files::Stamp, secret::Token},
 };
 
 /// Files that are replaced together. A bad one holds up no other part.

@@ -6,9 +6,11 @@ use rustls::pki_types::ServerName;
 
 use super::{resolve::Key, schema};
 use crate::{
-    peers::Trust,
-    replica::{Settings, check_gate_name, check_replica_name},
-    tls::Authorities,
+    http::tls::Authorities,
+    migration::{
+        peers::Trust,
+        replica::{Settings, check_gate_name, check_replica_name},
+    },
     upstream::{Origin, Remote},
 };
 

@@ -8,16 +8,17 @@ use std::{
     sync::Arc,
 };
 
-use super::{Config, Document, Listening, replicas, schema};
+use super::{Config, Document, Listening, limits::Limits, replicas, schema};
 use crate::{
-    identity::{Authentication, FrontProxy, Trust},
-    kcp,
-    limits::Limits,
-    secret::Token,
+    http::tls::{self, Authorities, KeyPair, ServerTls},
+    layers::identity::{Authentication, FrontProxy, Trust},
+    migration::{
+        kcp,
+        state::{DeclaredCluster, ShardId, ShardKind, Topology},
+    },
     server::Endpoint,
-    state::{DeclaredCluster, ShardId, ShardKind, Topology},
-    tls::{self, Authorities, KeyPair, ServerTls},
     upstream::{Access, Connector, Origin, Pool, Remote, Shard},
+    util::secret::Token,
 };
 
 pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Config, Listening)> {

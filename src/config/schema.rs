@@ -9,12 +9,13 @@ use std::{
 
 use serde::{Deserialize, Deserializer};
 
-use super::DEFAULT_ADMIN_ADDRESS;
-use crate::{
-    api::{ClusterName, ShardName, WorkspacePath},
+use super::{
+    DEFAULT_ADMIN_ADDRESS,
     limits::{Limits, Stopping},
-    migration::Settings,
-    state::ShardKind,
+};
+use crate::{
+    kubernetes::{ClusterName, ShardName, WorkspacePath},
+    migration::{Settings, state::ShardKind},
 };
 
 #[derive(Deserialize)]
@@ -175,6 +176,6 @@ pub(super) struct Kubernetes {
     #[serde(rename = "peerCAFile")]
     pub(super) peer_ca_file: Option<PathBuf>,
     pub(super) peer_server_name: Option<String>,
-    #[serde(with = "crate::duration::optional")]
+    #[serde(with = "crate::util::duration::optional")]
     pub(super) keep_ended: Option<Duration>,
 }

@@ -1,32 +1,35 @@
 //! A running gate: the stack and its two listeners.
 
+pub(crate) mod reload;
 mod stop;
 
 use std::sync::Arc;
 
 use anyhow::Context;
+use reload::{Reloader, Slots};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tower::{ServiceBuilder, layer::layer_fn};
 
 use crate::{
     admin::{self, Admin},
-    classify::Classify,
-    config::{ADMIN_TOKEN_FILE, Config},
-    fault::{Faults, Inject},
-    identity::{Authentication, Identity},
-    kcp::Follower,
-    limits::Stopping,
-    message::Handler,
-    migration::{Admission, Coordinator, Lookup, MigrationGate, Setup},
-    observe::{Metrics, Observe},
-    record::{Log, Record},
-    reload::{Reloader, Slots},
-    replica::{self, Joined, Replica},
-    secret::Token,
+    config::{ADMIN_TOKEN_FILE, Config, limits::Stopping},
+    http::Handler,
+    layers::{
+        classify::Classify,
+        fault::{Faults, Inject},
+        identity::{Authentication, Identity},
+        observe::{Metrics, Observe},
+        record::{Log, Record},
+    },
+    migration::{
+        Admission, Coordinator, Lookup, MigrationGate, Setup,
+        kcp::Follower,
+        replica::{self, Joined, Replica},
+        store::Folder,
+    },
     server::{Audience, Breaches, Crowd, Listener, Shutdown},
-    store::Folder,
-    sync::Swap,
     upstream::Upstream,
+    util::{secret::Token, sync::Swap},
 };
 
 /// Every request passes these layers, top to bottom. `bottom` is `Upstream`, under the fault layer if

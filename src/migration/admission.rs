@@ -14,15 +14,14 @@ use super::{
     gaps::Gaps,
     gate::{self, Verdict},
     hold::Lobby,
-};
-use crate::{
-    api::{RequestInfo, Scope, Status, Verb, WorkspacePath, headers},
-    classify::Classified,
-    identity::Caller,
-    message::{Decision, Response, in_stream_response, status_response},
     peers::Peers,
     state::{Location, Migration},
     traffic::{Kind, Ticket},
+};
+use crate::{
+    http::{Decision, Response, in_stream_response, status_response},
+    kubernetes::{RequestInfo, Scope, Status, Verb, WorkspacePath, headers},
+    layers::{classify::Classified, identity::Caller},
     upstream::Route,
 };
 

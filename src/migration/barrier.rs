@@ -6,8 +6,8 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
-use super::{ChangeError, Coordinator};
-use crate::{
+use super::{
+    ChangeError, Coordinator,
     state::{Action, Command, Migration, Phase, Precondition, Refusal},
     store::shared::Awaited,
     traffic::{Ending, Entry, Kind},

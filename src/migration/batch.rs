@@ -4,11 +4,11 @@ use std::{borrow::Cow, sync::Arc};
 
 use jiff::Timestamp;
 
-use crate::{
-    api::ClusterName,
+use super::{
     state::{Action, Command, Migration, Refusal, Snapshot},
     store::shared::Room,
 };
+use crate::kubernetes::ClusterName;
 
 pub(super) struct Batch {
     /// `None` if no command changed anything.

@@ -13,13 +13,15 @@ use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::answers::Answers;
-use crate::{
-    identity::{Caller, Credential, Fingerprint},
-    message::{Body, BoxError, Request, read_body},
+use super::{
+    answers::Answers,
     state::{ShardId, ShardKind},
-    throttle::Throttle,
+};
+use crate::{
+    http::{Body, BoxError, Request, read_body},
+    layers::identity::{Caller, Credential, Fingerprint},
     upstream::{OWN_USER_AGENT, Shard, Shards},
+    util::throttle::Throttle,
 };
 
 const MAX_CREDENTIALS: usize = 10_000;

@@ -16,12 +16,10 @@ use super::{
     ChangeError, Coordinator,
     batch::{Batch, Step},
     publish::log_change,
-};
-use crate::{
     state::{Action, Command, Migration, Snapshot, State},
     store::{SaveError, Store, shared::Object},
-    sync::lock,
 };
+use crate::util::sync::lock;
 
 /// How long a batch goes on losing to other replicas.
 const CONTENTION_TIMEOUT: Duration = Duration::from_secs(20);

@@ -17,14 +17,11 @@ use tracing::info;
 use super::{
     InForce, Setup,
     commit::{Job, Writer},
-};
-use crate::{
-    api::ClusterName,
-    duration,
     state::{Phase, Refusal, Snapshot, State, Topology},
     store::{Folder, Store, shared::Roster},
     traffic::{Entry, Kind, Traffic},
 };
+use crate::{kubernetes::ClusterName, util::duration};
 
 const MAX_QUEUED_COMMANDS: usize = 4096;
 

@@ -15,10 +15,10 @@ use tokio::{
     time::sleep,
 };
 
+use super::traffic::{Entry, Ticket};
 use crate::{
-    api::Status,
-    message::{Body, Decision, Response, status_response},
-    traffic::{Entry, Ticket},
+    http::{Body, Decision, Response, status_response},
+    kubernetes::Status,
 };
 
 /// How long a write is followed after its client has left. An API server gives up after 60 s.
@@ -103,8 +103,8 @@ mod tests {
 
     use super::*;
     use crate::{
-        api::Scope,
-        traffic::{Kind, Traffic},
+        kubernetes::Scope,
+        migration::traffic::{Kind, Traffic},
     };
 
     #[tokio::test(start_paused = true)]

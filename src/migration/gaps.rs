@@ -9,11 +9,11 @@ use std::{
 
 use quick_cache::sync::Cache;
 
-use crate::{
-    api::{RequestInfo, Scope, WorkspacePath},
+use super::{
     peers::Presence,
     state::{Migration, ShardKind, Snapshot},
 };
+use crate::kubernetes::{RequestInfo, Scope, WorkspacePath};
 
 /// How many undeclared workspace paths are remembered, and for how long.
 const MAX_UNKNOWN_PATHS: usize = 256;

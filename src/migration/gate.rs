@@ -4,8 +4,8 @@ use http::{HeaderMap, StatusCode};
 
 use super::{Settings, WatchExpiry};
 use crate::{
-    api::{RequestInfo, Status, Verb},
-    message::{Decision, Response, in_stream_response, status_response},
+    http::{Decision, Response, in_stream_response, status_response},
+    kubernetes::{RequestInfo, Status, Verb},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,7 +54,7 @@ mod tests {
     use http::Method;
 
     use super::{Verdict::*, *};
-    use crate::api::Address;
+    use crate::kubernetes::Address;
 
     #[test]
     fn only_a_request_that_resumes_expires() {

@@ -16,10 +16,10 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
+use super::traffic::{Ending, Ticket};
 use crate::{
-    message::{MAX_BODY_BYTES, Request, read_body},
+    http::{MAX_BODY_BYTES, Request, read_body},
     server::Peer,
-    traffic::{Ending, Ticket},
 };
 
 /// For the bodies of all released HTTP/1.1 requests together.

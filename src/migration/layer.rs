@@ -17,14 +17,12 @@ use super::{
     drain,
     gate::{self, Verdict},
     stream,
+    traffic::{Ending, Kind, Ticket},
 };
 use crate::{
-    api::{Status, headers, watch::Encoding},
-    classify::Classified,
-    message::{
-        Answer, Decision, Handler, Request, Response, answer, event_response, handler, status_response,
-    },
-    traffic::{Ending, Kind, Ticket},
+    http::{Answer, Decision, Handler, Request, Response, answer, event_response, handler, status_response},
+    kubernetes::{Status, headers, watch::Encoding},
+    layers::classify::Classified,
     upstream::Filters,
 };
 

@@ -13,10 +13,10 @@ use tracing::warn;
 
 use super::answers::Answers;
 use crate::{
-    api::{ClusterName, WorkspacePath},
-    message::{Body, MAX_BODY_BYTES, read_body},
-    throttle::Throttle,
+    http::{Body, MAX_BODY_BYTES, read_body},
+    kubernetes::{ClusterName, WorkspacePath},
     upstream::Remote,
+    util::throttle::Throttle,
 };
 
 const MAX_PATHS: usize = 20_000;

@@ -15,14 +15,20 @@ mod fence;
 mod gaps;
 mod gate;
 mod hold;
+pub(crate) mod kcp;
 mod layer;
 mod lookup;
 #[cfg(test)]
 mod model;
+pub(crate) mod peers;
 mod publish;
+pub(crate) mod replica;
 mod settings;
 mod setup;
+pub(crate) mod state;
+pub(crate) mod store;
 mod stream;
+pub(crate) mod traffic;
 
 pub(crate) use admission::Admission;
 pub(crate) use coordinator::{ChangeError, Coordinator, LiveCounts, Progress};

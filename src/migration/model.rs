@@ -22,13 +22,14 @@ use tokio::{
 };
 use tower::ServiceExt;
 
-use super::{Admission, Coordinator, MigrationGate, Settings, Setup};
-use crate::{
-    classify::Classify,
-    identity::Caller,
-    message::{Body, Request, Response},
+use super::{
+    Admission, Coordinator, MigrationGate, Settings, Setup,
     state::{Action, Command, Phase, Plan, Precondition, ShardKind, Topology},
     store::Folder,
+};
+use crate::{
+    http::{Body, Request, Response},
+    layers::{classify::Classify, identity::Caller},
     upstream::Route,
 };
 

@@ -6,12 +6,12 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use tokio::time::{interval, sleep};
 use tracing::info;
 
-use super::{Coordinator, InForce};
-use crate::{
-    api::ClusterName,
+use super::{
+    Coordinator, InForce,
     state::{Migration, Owner, Phase, Snapshot},
     traffic::{Ending, Entry, Kind},
 };
+use crate::kubernetes::ClusterName;
 
 /// How long a watch has to reach the end of its event before it is cut.
 const END_GRACE: Duration = Duration::from_secs(1);

@@ -5,7 +5,7 @@ use std::{num::NonZeroU16, time::Duration};
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use crate::state::Migration;
+use super::state::Migration;
 
 /// The group in which kcp copies a cluster.
 pub(crate) const KCP_BYPASS_GROUP: &str = "system:kcp:external-logical-cluster-admin";
@@ -25,15 +25,15 @@ pub(crate) enum WatchExpiry {
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct Settings {
     pub(crate) bypass_groups: Vec<String>,
-    #[serde(with = "crate::duration")]
+    #[serde(with = "crate::util::duration")]
     pub(crate) retry_after: Duration,
     pub(crate) watch_expiry: WatchExpiry,
-    #[serde(with = "crate::duration")]
+    #[serde(with = "crate::util::duration")]
     pub(crate) drain_timeout: Duration,
-    #[serde(with = "crate::duration")]
+    #[serde(with = "crate::util::duration")]
     pub(crate) hold: Duration,
     pub(crate) max_held: u32,
-    #[serde(with = "crate::duration")]
+    #[serde(with = "crate::util::duration")]
     pub(crate) fence: Duration,
     #[serde(rename = "fenceMemoryMiB")]
     pub(crate) fence_memory_mib: NonZeroU16,

@@ -4,12 +4,15 @@ use std::{ops::Deref, sync::Arc};
 
 use anyhow::bail;
 
-use super::{Coordinator, Lookup, Settings, bypass::Bypass, fence::Fence, publish::end};
-use crate::{
+use super::{
+    Coordinator, Lookup, Settings,
+    bypass::Bypass,
+    fence::Fence,
+    publish::end,
     state::{Snapshot, Topology},
     traffic::{Ending, Kind},
-    upstream::Shards,
 };
+use crate::upstream::Shards;
 
 pub(crate) struct Setup {
     pub(crate) settings: Settings,

@@ -17,15 +17,17 @@ use http::{StatusCode, header::CONTENT_LENGTH};
 use http_body::{Body as _, Frame};
 use tokio::time::{Sleep, sleep};
 
-use super::gate;
+use super::{
+    gate,
+    traffic::{Ending, Entry, Kind, Ticket},
+};
 use crate::{
-    api::{
+    http::{Body, BoxError, Response},
+    kubernetes::{
         watch::{Encoding, Framer},
         websocket::{self, MessageScanner},
     },
-    message::{Body, BoxError, Response},
-    sync::lock,
-    traffic::{Ending, Entry, Kind, Ticket},
+    util::sync::lock,
 };
 
 /// A server flushes whole events, so a watch that is silent for this long is between two. Should that be wrong,
@@ -133,7 +135,7 @@ mod tests {
     use http_body_util::{BodyExt, StreamBody};
 
     use super::*;
-    use crate::{api::Scope, traffic::Traffic};
+    use crate::{kubernetes::Scope, migration::traffic::Traffic};
 
     /// A stream that sends `chunks` and then stays silent.
     fn open(content_type: &str, chunks: &'static [&'static str]) -> (Body, Arc<Entry>) {

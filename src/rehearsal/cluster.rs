@@ -14,12 +14,11 @@ use serde_json::{Value, json};
 
 use super::scenario::StatusChange;
 use crate::{
-    api::{event::Failure, watch::Encoding},
-    files,
-    identity::Caller,
-    message::{Body, MAX_BODY_BYTES, read_body},
-    record::printable,
+    http::{Body, MAX_BODY_BYTES, read_body},
+    kubernetes::{event::Failure, watch::Encoding},
+    layers::{identity::Caller, record::printable},
     upstream::{Loaded, Shard, Source},
+    util::files,
 };
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);

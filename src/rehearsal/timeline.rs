@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{api::Verb, record::Exchange};
+use crate::{kubernetes::Verb, layers::record::Exchange};
 
 /// Past this many, the exchanges are judged and the older half is thinned out.
 pub(super) const MAX_JUDGED: usize = 20_000;
@@ -85,7 +85,7 @@ pub(super) fn take_oldest(exchanges: &mut Vec<Exchange>) -> Vec<Exchange> {
 mod tests {
     use super::*;
     use crate::{
-        record::{End, Target},
+        layers::record::{End, Target},
         rehearsal::judge::{Recording, unrecovered},
     };
 
@@ -103,7 +103,7 @@ mod tests {
                 selectors,
                 ..Target::default()
             };
-            let marks = vec![crate::record::Mark { fault: "f".parse().unwrap(), action: "endWatch" }];
+            let marks = vec![crate::layers::record::Mark { fault: "f".parse().unwrap(), action: "endWatch" }];
             let (answer, end) = (Some((at, 200)), Some((at, end)));
             exchanges.push(Exchange {
                 id: id.into(),

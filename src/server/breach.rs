@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tracing::warn;
 
-use crate::throttle::Throttle;
+use crate::util::throttle::Throttle;
 
 #[derive(Clone, Copy)]
 pub(super) enum Breach {

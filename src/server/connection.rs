@@ -22,12 +22,9 @@ use super::{
     tune,
 };
 use crate::{
-    batch,
-    limits::Limits,
-    message::{BoxError, Handler},
-    throttle::Throttle,
-    timer::Timer,
-    tls::ServerTls,
+    config::limits::Limits,
+    http::{BoxError, Handler, coalesce, tls::ServerTls},
+    util::{throttle::Throttle, timer::Timer},
 };
 
 const MAX_STREAMS: u32 = 1000;
@@ -98,7 +95,7 @@ async fn serve_http(
 ) -> Result<(), BoxError> {
     let peer = Arc::new(peer);
     let (guest, limits) = (&peer.guest, &peer.guest.crowd.limits);
-    let (stream, batches) = batch::split(stream);
+    let (stream, batches) = coalesce::split(stream);
     let service = service_fn(|request: http::Request<_>| {
         // hyper gathers HTTP/1.1's writes itself, and a tunnel takes the stream to another task.
         if request.version() == Version::HTTP_2 && guest.requests_begun() == 0 {

@@ -20,9 +20,11 @@ use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
 use super::{Breach, Breaches, Shutdown};
 use crate::{
-    descriptors::{self, Descriptor, Purpose},
-    limits::Limits,
-    sync::lock,
+    config::limits::Limits,
+    util::{
+        descriptors::{self, Descriptor, Purpose},
+        sync::lock,
+    },
 };
 
 /// Connections without a request, which need no credential, at about 30 KiB each.

@@ -20,8 +20,8 @@ use super::{
     crowd::{Busy, FREE_HEAD_BYTES},
 };
 use crate::{
-    api::Status,
-    message::{Body, BoxError, Decision, Handler, Request, Response, Silence, answer, status_response},
+    http::{Body, BoxError, Decision, Handler, Request, Response, Silence, answer, status_response},
+    kubernetes::Status,
 };
 
 /// What a header takes in a map, beside its name and value.

@@ -32,7 +32,10 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::warn;
 
-use crate::{message::Handler, sync::Swap, throttle::Throttle, tls::ServerTls};
+use crate::{
+    http::{Handler, tls::ServerTls},
+    util::{sync::Swap, throttle::Throttle},
+};
 
 /// Go's limit. hyper's defaults would refuse large tokens and long lists of impersonated groups.
 pub(crate) const MAX_HEADER_BYTES: usize = 1 << 20;

@@ -15,7 +15,7 @@ use rustls::pki_types::CertificateDer;
 use tokio_util::sync::CancellationToken;
 
 use super::{Breach, Shutdown, crowd::Guest, socket::Probe};
-use crate::sync::lock;
+use crate::util::sync::lock;
 
 /// Several times as many as a connection can have open, so that a client may give up all its requests at once.
 const MAX_CANCELLATIONS: u32 = 3000;

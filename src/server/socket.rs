@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::crowd::Place;
-use crate::sync::lock;
+use crate::util::sync::lock;
 
 pub(super) struct Socket {
     stream: Arc<Mutex<TcpStream>>,

@@ -12,7 +12,7 @@ use tokio::{io::BufReader, net::TcpStream};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::either::Either;
 
-use crate::{message::BoxError, server::tune};
+use crate::{http::BoxError, server::tune};
 
 /// rustls asks the system for 4 KiB at a time. Only shared connections get this, because the others may be many.
 const READ_AHEAD: usize = 64 << 10;

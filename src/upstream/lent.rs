@@ -23,9 +23,9 @@ use super::{
     source::{Provider, Reading},
 };
 use crate::{
-    api::headers,
-    files::Stamp,
-    message::{BoxError, Request, Response},
+    http::{BoxError, Request, Response},
+    kubernetes::headers,
+    util::files::Stamp,
 };
 
 /// A credential that keeps failing must not run its plugin for every request.

@@ -21,13 +21,14 @@ pub(crate) use source::{Loaded, OWN_USER_AGENT, Remote, Source};
 pub(crate) use tunnel::Filters;
 
 use crate::{
-    api::{ClusterName, Scope, Status, Verb, headers},
-    classify::Classified,
-    identity::Caller,
-    message::{Answer, Decision, Request, Response, handler, reject, status_response},
+    http::{Answer, Decision, Request, Response, handler, reject, status_response},
+    kubernetes::{ClusterName, Scope, Status, Verb, headers},
+    layers::{classify::Classified, identity::Caller},
+    migration::{
+        state::{ShardId, ShardKind},
+        traffic::Ticket,
+    },
     server::Peer,
-    state::{ShardId, ShardKind},
-    traffic::Ticket,
 };
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");

@@ -13,8 +13,8 @@ use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 
 use crate::{
-    message::{Body, BoxError, discard},
-    sync::lock,
+    http::{Body, BoxError, discard},
+    util::sync::lock,
 };
 
 /// A server grants no further window to a stream that it ignores, and Go's first is at most 1 MiB.

@@ -10,13 +10,12 @@ use tracing::warn;
 
 use super::{Lane, Lent, Origin, Pool, SendError, pool::Counted};
 use crate::{
-    api::{ShardName, headers},
-    identity::Caller,
-    limits::Limits,
-    message::{Body, Request, Response, discard},
-    state::ShardKind,
-    throttle::Throttle,
-    timer::Alarm,
+    config::limits::Limits,
+    http::{Body, Request, Response, discard},
+    kubernetes::{ShardName, headers},
+    layers::identity::Caller,
+    migration::state::ShardKind,
+    util::{throttle::Throttle, timer::Alarm},
 };
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -33,7 +32,7 @@ pub(crate) struct Shard {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("limits.answerTimeout of {} has passed", crate::duration::format(*.0))]
+#[error("limits.answerTimeout of {} has passed", crate::util::duration::format(*.0))]
 pub(super) struct Overdue(Duration);
 
 /// How the gate gets into a shard.

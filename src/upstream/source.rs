@@ -9,11 +9,11 @@ use tokio::sync::OnceCell;
 
 use super::{Access, Lane, Lent, Shard};
 use crate::{
-    identity::Caller,
-    limits::Limits,
-    message::{Request, Response},
-    secret::Token,
-    state::ShardKind,
+    config::limits::Limits,
+    http::{Request, Response},
+    layers::identity::Caller,
+    migration::state::ShardKind,
+    util::secret::Token,
 };
 
 pub(crate) const OWN_USER_AGENT: HeaderValue =

@@ -18,9 +18,9 @@ use tokio_util::io::{ReaderStream, StreamReader};
 use tracing::debug;
 
 use crate::{
-    message::{Body, BoxError, Request},
-    sync::lock,
-    traffic::{Ending, Kind, Ticket},
+    http::{Body, BoxError, Request},
+    migration::traffic::{Ending, Kind, Ticket},
+    util::sync::lock,
 };
 
 /// How long one side of a filtered watch may go on after the other has closed.

@@ -6,9 +6,9 @@ use anyhow::ensure;
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
 use crate::{
-    api::{Verb, WorkspacePath, event::EventType},
-    duration,
-    fault::{Match, Spec, action::*},
+    kubernetes::{Verb, WorkspacePath, event::EventType},
+    layers::fault::{Match, Spec, action::*},
+    util::duration,
 };
 
 /// By its name in a file, so that the error lists the choices.

@@ -10,10 +10,10 @@ use flags::{ActionFlags, LimitFlags, MatchFlags};
 use super::{output, remote::Remote};
 use crate::{
     admin::wire::Fault,
-    api::FaultName,
     config::Document,
-    duration,
-    fault::{Spec, State},
+    kubernetes::FaultName,
+    layers::fault::{Spec, State},
+    util::duration,
 };
 
 const EXAMPLES: &str = "Examples:

@@ -10,13 +10,13 @@ use http_body::{Frame, SizeHint};
 
 use super::{Ledger, Source};
 use crate::{
-    api::{
+    http::{Body, Response},
+    kubernetes::{
         ResourceVersion,
         scan::{Scanner, Shape, WatchScanner},
         watch::Encoding,
         websocket::MessageScanner,
     },
-    message::{Body, Response},
 };
 
 impl Ledger {

@@ -9,7 +9,7 @@ use std::{
     sync::Mutex,
 };
 
-use crate::sync::lock;
+use crate::util::sync::lock;
 
 /// So that threads seldom meet. With 14, the default budget divides into whole hash tables.
 const PARTITIONS: usize = 14;

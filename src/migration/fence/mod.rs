@@ -18,10 +18,10 @@ use memory::{Memory, Source};
 pub(crate) use question::{Handed, Question};
 use serde::{Deserialize, Serialize};
 
+use super::peers::Peers;
 use crate::{
-    api::{Continuation, RequestInfo, ResourceVersion, Status, Verb, scan::Shape},
-    identity::{Credential, Fingerprint},
-    peers::Peers,
+    kubernetes::{Continuation, RequestInfo, ResourceVersion, Status, Verb, scan::Shape},
+    layers::identity::{Credential, Fingerprint},
 };
 
 /// A client that ends a watch and resumes at once can arrive before the gate has seen that end, and with

@@ -10,7 +10,7 @@ use super::{
     Account, Fence, Ledger,
     memory::{Memory, Source},
 };
-use crate::{api::ResourceVersion, peers::Peers};
+use crate::{kubernetes::ResourceVersion, migration::peers::Peers};
 
 /// Whether a version has been handed to a caller since a cluster reopened.
 #[derive(Default, Serialize, Deserialize, ToSchema)]

@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::Exchange;
+use crate::layers::record::Exchange;
 
 const MAX_FINDINGS: usize = 50;
 /// From each end of a longer series.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Finding, Kind};
-use crate::{api::Verb, record::Exchange};
+use crate::{kubernetes::Verb, layers::record::Exchange};
 
 /// A client may open the new watch just before it closes the old.
 const HANDOVER: Duration = Duration::from_millis(250);

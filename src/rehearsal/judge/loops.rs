@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::{Finding, Kind};
 use crate::{
-    api::Verb,
-    duration,
-    record::{End, Exchange},
+    kubernetes::Verb,
+    layers::record::{End, Exchange},
+    util::duration,
 };
 
 /// Attempts a second.

@@ -16,7 +16,7 @@ use std::{collections::BTreeMap, time::Duration};
 pub(crate) use finding::{Finding, Findings, Kind};
 pub(crate) use recovery::unrecovered;
 
-use crate::record::Exchange;
+use crate::layers::record::Exchange;
 
 /// All that a judgement rests on.
 #[derive(Clone, Copy, Default)]

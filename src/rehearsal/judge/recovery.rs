@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::{Finding, Kind, Recording, group};
 use crate::{
-    api::Verb,
-    duration,
-    record::{End, Exchange},
+    kubernetes::Verb,
+    layers::record::{End, Exchange},
+    util::duration,
 };
 
 /// A watch counts as served once it has been open this long.

@@ -1,7 +1,7 @@
 //! Versions and continue tokens that come back after they were refused.
 
 use super::{Finding, Kind};
-use crate::{api::Verb, record::Exchange};
+use crate::{kubernetes::Verb, layers::record::Exchange};
 
 /// client-go lists once with an expired version, and the Python client watches once more.
 const RETURNS_AFTER_EXPIRY: usize = 3;

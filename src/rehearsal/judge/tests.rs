@@ -2,8 +2,8 @@
 
 use super::*;
 use crate::{
-    api::Verb,
-    record::{End, Mark, Target, Write},
+    kubernetes::Verb,
+    layers::record::{End, Mark, Target, Write},
 };
 
 /// `<second> <verb> <code> <word>...`. It is answered and ended in a millisecond, unless a word says otherwise.

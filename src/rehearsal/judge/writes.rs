@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use super::{Finding, Kind};
 use crate::{
-    api::Verb,
-    record::{End, Exchange, Write},
+    kubernetes::Verb,
+    layers::record::{End, Exchange, Write},
 };
 
 /// As many as the API server adds to a `generateName`.

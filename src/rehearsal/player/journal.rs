@@ -3,13 +3,13 @@
 use std::{cell::RefCell, sync::Arc, time::Duration};
 
 use crate::{
-    duration,
-    record::Log,
+    layers::record::Log,
     rehearsal::{
         Audience, Outcome,
         judge::{Findings, Kind, Recording, Setback, What, judge, unrecovered},
         timeline::{Band, BandKind, MAX_JUDGED, Timeline, take_oldest},
     },
+    util::duration,
 };
 
 /// Of a COMMAND that keeps failing, the first lives are drawn and the last crashes are judged.

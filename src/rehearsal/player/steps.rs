@@ -11,18 +11,20 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Journal, Stage};
 use crate::{
-    Gate,
-    api::{ClusterName, FaultName},
-    duration,
-    fault::{Fault, Faults, Spec},
-    record::printable,
+    gate::Gate,
+    kubernetes::{ClusterName, FaultName},
+    layers::{
+        fault::{Fault, Faults, Spec},
+        record::printable,
+    },
+    migration::state::{Action, Command, Plan, Precondition},
     rehearsal::{
         judge::Kind,
         process::Group,
         scenario::{Check, Expect, Fired, Migrate, Scenario, StatusChange, Step},
         timeline::BandKind,
     },
-    state::{Action, Command, Plan, Precondition},
+    util::duration,
 };
 
 const POLL: Duration = Duration::from_millis(20);

@@ -6,8 +6,8 @@ use maud::{Markup, html};
 
 use super::{answer, request, seconds};
 use crate::{
-    api::Verb,
-    record::{End, Exchange},
+    kubernetes::Verb,
+    layers::record::{End, Exchange},
     rehearsal::{
         Outcome,
         timeline::{Band, BandKind},

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{answer, request, seconds};
 use crate::{
-    record::Exchange,
+    layers::record::Exchange,
     rehearsal::{Outcome, Verdict},
 };
 

@@ -10,9 +10,9 @@ pub(crate) mod text;
 use std::{fmt::Write, time::Duration};
 
 use crate::{
-    api::Verb,
-    message::Decision,
-    record::{End, Exchange},
+    http::Decision,
+    kubernetes::Verb,
+    layers::record::{End, Exchange},
 };
 
 /// To the millisecond.

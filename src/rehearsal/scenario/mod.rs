@@ -13,12 +13,13 @@ use schema::{File, RawStep};
 
 use super::judge::Kind;
 use crate::{
-    api::FaultName,
     config::Document,
-    duration,
-    fault::{Invalid, Match, Spec},
-    files,
-    record::printable,
+    kubernetes::FaultName,
+    layers::{
+        fault::{Invalid, Match, Spec},
+        record::printable,
+    },
+    util::{duration, files},
 };
 
 macro_rules! builtin {

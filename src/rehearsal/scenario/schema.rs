@@ -7,8 +7,8 @@ use serde_json::{Map, Value};
 
 use super::Fitting;
 use crate::{
-    api::FaultName,
-    fault::{Invalid, Match, Spec},
+    kubernetes::FaultName,
+    layers::fault::{Invalid, Match, Spec},
     rehearsal::judge::Kind,
 };
 
@@ -21,7 +21,7 @@ pub(super) struct File {
     #[serde(default)]
     pub(super) description: String,
     /// Above client-go's longest backoff, which is a minute.
-    #[serde(default = "seconds::<90>", with = "crate::duration")]
+    #[serde(default = "seconds::<90>", with = "crate::util::duration")]
     pub(super) recover_within: Duration,
     #[serde(default)]
     pub(super) restart: Restart,
@@ -54,10 +54,10 @@ pub(super) struct RawStep {
     pub(super) optional: Option<bool>,
     pub(super) fired: Option<Fired>,
     pub(super) clear: Option<Vec<FaultName>>,
-    #[serde(with = "crate::duration::optional")]
+    #[serde(with = "crate::util::duration::optional")]
     pub(super) sleep: Option<Duration>,
     pub(super) migrate: Option<Migrate>,
-    #[serde(with = "crate::duration::optional")]
+    #[serde(with = "crate::util::duration::optional")]
     pub(super) recover: Option<Duration>,
     pub(super) set_status: Option<SetStatus>,
     pub(super) run: Option<Vec<String>>,
@@ -69,7 +69,7 @@ pub(super) struct RawStep {
 pub(crate) struct Expect {
     #[serde(rename = "match", default)]
     pub(crate) matcher: Match,
-    #[serde(default = "seconds::<30>", with = "crate::duration")]
+    #[serde(default = "seconds::<30>", with = "crate::util::duration")]
     pub(crate) within: Duration,
 }
 
@@ -78,18 +78,18 @@ pub(crate) struct Expect {
 pub(crate) struct Fired {
     /// Default: any that is in force.
     pub(crate) fault: Option<FaultName>,
-    #[serde(default = "seconds::<30>", with = "crate::duration")]
+    #[serde(default = "seconds::<30>", with = "crate::util::duration")]
     pub(crate) within: Duration,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Migrate {
-    #[serde(default = "seconds::<2>", with = "crate::duration")]
+    #[serde(default = "seconds::<2>", with = "crate::util::duration")]
     pub(crate) window: Duration,
-    #[serde(default, with = "crate::duration::optional")]
+    #[serde(default, with = "crate::util::duration::optional")]
     pub(crate) hold: Option<Duration>,
-    #[serde(default, with = "crate::duration::optional")]
+    #[serde(default, with = "crate::util::duration::optional")]
     pub(crate) fence: Option<Duration>,
 }
 
@@ -97,7 +97,7 @@ pub(crate) struct Migrate {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Check {
     pub(crate) run: Vec<String>,
-    #[serde(default = "seconds::<30>", with = "crate::duration")]
+    #[serde(default = "seconds::<30>", with = "crate::util::duration")]
     pub(crate) within: Duration,
 }
 

@@ -11,10 +11,12 @@ use hyper_util::rt::TokioIo;
 
 use super::{SendError, Socket};
 use crate::{
-    descriptors::{self, Purpose},
-    message::{Body, BoxError, Request, Response},
+    http::{Body, BoxError, Request, Response},
     server::{MAX_HEADER_BYTES, MAX_HEADERS},
-    sync::lock,
+    util::{
+        descriptors::{self, Purpose},
+        sync::lock,
+    },
 };
 
 const MAX_IDLE: usize = 256;

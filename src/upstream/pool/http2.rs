@@ -32,10 +32,9 @@ use tokio::{
 
 use super::{SendError, Socket, transfer};
 use crate::{
-    batch,
-    message::{BoxError, Request, Response},
+    http::{BoxError, Request, Response, coalesce},
     server::MAX_HEADER_BYTES,
-    sync::thread_number,
+    util::sync::thread_number,
 };
 
 /// However many the server allows.
@@ -125,7 +124,7 @@ impl Connections {
         ping_interval: Duration,
         is_current: impl Fn() -> bool,
     ) -> Result<Stream, BoxError> {
-        let (stream, batches) = batch::split(stream);
+        let (stream, batches) = coalesce::split(stream);
         let (sender, mut driver) = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(0)

@@ -30,11 +30,13 @@ use tokio_util::io::InspectReader;
 
 use super::{Connector, Origin, replay::Replay};
 use crate::{
-    descriptors::{self, Descriptor, Purpose},
-    limits::Limits,
-    message::{Body, BoxError, Request, Response},
+    config::limits::Limits,
+    http::{Body, BoxError, Request, Response},
     server::MAX_HEADERS,
-    sync::Swap,
+    util::{
+        descriptors::{self, Descriptor, Purpose},
+        sync::Swap,
+    },
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -18,8 +18,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{SendError, http2::Place};
 use crate::{
-    message::{Body, BoxError, Request, Response},
-    timer::next_tick,
+    http::{Body, BoxError, Request, Response},
+    util::timer::next_tick,
 };
 
 /// Opens the stream at once. Completes when the response's headers have come, and for a small read the start of its body.

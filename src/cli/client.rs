@@ -1,0 +1,193 @@
+//! A client of the admin API, for the commands and the demo.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow};
+use http::{
+    Method, StatusCode,
+    header::{AUTHORIZATION, IF_MATCH},
+};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
+
+use crate::{
+    admin::wire::{
+        Fault, FaultList, GateStatus, Migration, MigrationList, ReplicaList, ReplicaStatus, StartRequest,
+    },
+    config::AdminAccess,
+    http::{
+        Body, read_body,
+        tls::{self, Authorities},
+    },
+    kubernetes::{FaultName, Status, WorkspacePath},
+    layers::fault::Spec,
+    upstream::{Connector, Lane, Pool, SendError},
+    util::secret::Token,
+};
+
+const MAX_ANSWER_BYTES: usize = 256 << 20;
+/// For reads. A change has no limit here, because giving up would not undo it.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum CallError {
+    /// The gate said no.
+    #[error("{}", .0.message)]
+    Refused(Box<Status>),
+    /// No gate answered; one that is restarting might later.
+    #[error("{0}")]
+    Unreachable(String),
+    #[error(transparent)]
+    Other(#[from] anyhow::Error),
+}
+
+/// Who ends a migration, and on what terms.
+#[derive(Default, clap::Args)]
+pub(crate) struct EndOptions {
+    /// The migration's owner [default: admin]
+    #[arg(long)]
+    pub(crate) owner: Option<String>,
+    /// End it even if another owner holds it
+    #[arg(long)]
+    pub(crate) force: bool,
+    /// Only if the migration's revision is this
+    #[arg(long, value_name = "REVISION")]
+    pub(crate) if_match: Option<u64>,
+}
+
+pub(crate) struct Client {
+    pool: Arc<Pool>,
+    token: Token,
+    token_file: PathBuf,
+}
+
+impl Client {
+    pub(crate) fn new(AdminAccess { url, token_file, certificate }: AdminAccess) -> anyhow::Result<Self> {
+        let origin = url.parse().context("bad admin URL")?;
+        let tls = || tls::client_config(certificate.as_deref().map(Authorities::read).transpose()?, None);
+        let token = Token::read(&token_file).map_err(|cause| {
+            anyhow!("{cause:#}; name the gate's admin token with --token-file, or its config with --config")
+        })?;
+        Ok(Self { pool: Arc::new(Pool::new(Connector::new(origin, None, tls)?)), token, token_file })
+    }
+
+    pub(crate) async fn start(
+        &self,
+        cluster: &WorkspacePath,
+        request: &StartRequest,
+        if_match: Option<u64>,
+    ) -> Result<Migration, CallError> {
+        let body = serde_json::to_vec(request).map_err(anyhow::Error::from)?;
+        self.call(Method::PUT, &format!("/v1/migrations/{cluster}"), if_match, body).await
+    }
+
+    pub(crate) async fn finish(
+        &self,
+        cluster: &WorkspacePath,
+        options: &EndOptions,
+    ) -> Result<Migration, CallError> {
+        self.end(Method::POST, &format!("{cluster}/finish"), options).await
+    }
+
+    pub(crate) async fn abort(
+        &self,
+        cluster: &WorkspacePath,
+        options: &EndOptions,
+    ) -> Result<Migration, CallError> {
+        self.end(Method::DELETE, cluster.as_str(), options).await
+    }
+
+    pub(crate) async fn migration(&self, cluster: &WorkspacePath) -> Result<Migration, CallError> {
+        self.get(&format!("/v1/migrations/{cluster}")).await
+    }
+
+    pub(crate) async fn migrations(&self) -> Result<MigrationList, CallError> {
+        self.get("/v1/migrations").await
+    }
+
+    pub(crate) async fn status(&self) -> Result<GateStatus, CallError> {
+        self.get("/v1/status").await
+    }
+
+    pub(crate) async fn replicas(&self) -> Result<ReplicaList, CallError> {
+        self.get("/v1/replicas").await
+    }
+
+    pub(crate) async fn remove_replica(&self, name: &str, force: bool) -> Result<ReplicaStatus, CallError> {
+        self.call(Method::DELETE, &format!("/v1/replicas/{name}?force={force}"), None, Vec::new()).await
+    }
+
+    pub(crate) async fn add_fault(&self, name: &FaultName, spec: &Spec) -> Result<Fault, CallError> {
+        let body = serde_json::to_vec(spec).map_err(anyhow::Error::from)?;
+        self.call(Method::PUT, &format!("/v1/faults/{name}"), None, body).await
+    }
+
+    pub(crate) async fn faults(&self) -> Result<FaultList, CallError> {
+        self.get("/v1/faults").await
+    }
+
+    pub(crate) async fn remove_fault(&self, name: &FaultName) -> Result<Fault, CallError> {
+        self.call(Method::DELETE, &format!("/v1/faults/{name}"), None, Vec::new()).await
+    }
+
+    pub(crate) async fn clear_faults(&self) -> Result<FaultList, CallError> {
+        self.call(Method::DELETE, "/v1/faults", None, Vec::new()).await
+    }
+
+    async fn end(&self, method: Method, path: &str, options: &EndOptions) -> Result<Migration, CallError> {
+        let owner = utf8_percent_encode(options.owner.as_deref().unwrap_or_default(), NON_ALPHANUMERIC);
+        let target = format!("/v1/migrations/{path}?owner={owner}&force={}", options.force);
+        self.call(method, &target, options.if_match, Vec::new()).await
+    }
+
+    async fn get<T: DeserializeOwned>(&self, target: &str) -> Result<T, CallError> {
+        let silent = |_| {
+            CallError::Unreachable(format!("{} did not answer within {READ_TIMEOUT:?}", self.pool.origin()))
+        };
+        tokio::time::timeout(READ_TIMEOUT, self.call(Method::GET, target, None, Vec::new()))
+            .await
+            .map_err(silent)?
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        target: &str,
+        if_match: Option<u64>,
+        body: Vec<u8>,
+    ) -> Result<T, CallError> {
+        let url = self.pool.origin();
+        let mut request = http::Request::builder().method(method).uri(target);
+        request = request.header(AUTHORIZATION, format!("Bearer {}", self.token.expose()));
+        if let Some(revision) = if_match {
+            request = request.header(IF_MATCH, format!("\"{revision}\""));
+        }
+        let mut request = request.body(Body::from(body)).map_err(anyhow::Error::from)?;
+        let response = self.pool.send(&mut request, Lane::Exclusive).await.map_err(|error| {
+            let mend = match error {
+                SendError::NotSent(_) => {
+                    "is the gate running? Name its admin API with --admin (and --ca-file), or --config"
+                }
+                SendError::Unanswered(_) => {
+                    "check the URL's scheme and port; repeating the command is harmless"
+                }
+            };
+            CallError::Unreachable(format!("the admin API at {url} {error}; {mend}"))
+        })?;
+        let code = response.status();
+        let body = read_body(response.into_body(), MAX_ANSWER_BYTES).await;
+        let body = body
+            .map_err(|error| CallError::Unreachable(format!("the answer from {url} broke off: {error}")))?;
+        let stranger =
+            |_| anyhow!("{url} answered {code}, but not as shardgate's admin API does; check --admin");
+        match code {
+            StatusCode::OK => Ok(serde_json::from_slice(&body).map_err(stranger)?),
+            StatusCode::UNAUTHORIZED => {
+                let file = self.token_file.display();
+                Err(anyhow!("{url} does not accept the token in {file}; check --admin and --token-file")
+                    .into())
+            }
+            _ => Err(CallError::Refused(serde_json::from_slice(&body).map_err(stranger)?)),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The `limits` and `shutdown` sections of the config. `docs/reliability.md` has the limits that are fixed.
+
+use std::{
+    num::{NonZeroU16, NonZeroU32},
+    time::Duration,
+};
+
+use serde::Deserialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Limits {
+    pub(crate) connections: NonZeroU32,
+    #[serde(rename = "headerMemoryMiB")]
+    pub(crate) header_memory_mib: NonZeroU16,
+    #[serde(with = "crate::util::duration")]
+    pub(crate) handshake_timeout: Duration,
+    /// From the first byte of a request's head to its last.
+    #[serde(with = "crate::util::duration")]
+    pub(crate) header_timeout: Duration,
+    /// For a connection's first request, and for each later one on HTTP/1.1.
+    #[serde(with = "crate::util::duration")]
+    pub(crate) idle_timeout: Duration,
+    pub(crate) pending_per_shard: NonZeroU32,
+    #[serde(with = "crate::util::duration")]
+    pub(crate) answer_timeout: Duration,
+    #[serde(with = "crate::util::duration")]
+    pub(crate) ping_interval: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            connections: const { NonZeroU32::new(20_000).unwrap() },
+            header_memory_mib: const { NonZeroU16::new(64).unwrap() },
+            handshake_timeout: Duration::from_secs(10),
+            header_timeout: Duration::from_secs(30),
+            // The API server's own.
+            idle_timeout: Duration::from_secs(90),
+            // Above `maxHeld`, all of which are released at once.
+            pending_per_shard: const { NonZeroU32::new(20_000).unwrap() },
+            // Twice what an API server allows itself.
+            answer_timeout: Duration::from_secs(120),
+            ping_interval: Duration::from_secs(30),
+        }
+    }
+}
+
+impl Limits {
+    /// With their keys.
+    pub(crate) fn durations(&self) -> [(&'static str, Duration); 5] {
+        [
+            ("handshakeTimeout", self.handshake_timeout),
+            ("headerTimeout", self.header_timeout),
+            ("idleTimeout", self.idle_timeout),
+            ("answerTimeout", self.answer_timeout),
+            ("pingInterval", self.ping_interval),
+        ]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Stopping {
+    #[serde(with = "crate::util::duration::optional")]
+    pub(crate) delay: Option<Duration>,
+    /// For all of it, the delay included.
+    #[serde(with = "crate::util::duration")]
+    pub(crate) timeout: Duration,
+}
+
+impl Default for Stopping {
+    fn default() -> Self {
+        Self { delay: None, timeout: Duration::from_secs(15) }
+    }
+}
+
+impl Stopping {
+    /// How long an unready gate still accepts. Only a replica has others that a load balancer could turn to.
+    pub(crate) fn delay(&self, is_replica: bool) -> Duration {
+        self.delay.unwrap_or(if is_replica { self.timeout / 5 } else { Duration::ZERO })
+    }
+}

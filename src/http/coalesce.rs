@@ -1,0 +1,188 @@
+//! Gathers what an HTTP/2 connection writes in one turn of its task, and sends it in one piece.
+//!
+//! h2 flushes after each DATA frame. Left alone, each would be a TLS record and a system call, and those are most
+//! of what a small response or an event costs. Nothing waits for more: a batch leaves when its turn ends.
+
+use std::{
+    cell::Cell,
+    future::poll_fn,
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::{Arc, Mutex, Weak},
+    task::{Context, Poll, ready},
+};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::BoxError;
+use crate::util::sync::lock;
+
+/// Four full TLS records, which is what rustls takes at once.
+const BATCH_BYTES: usize = 64 << 10;
+
+thread_local! {
+    /// The memory of this thread's last batch, which is still in the processor's cache.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+/// The stream, for the connection. Until [`Batches::begin`], it changes nothing.
+pub(crate) struct Batched<S>(Arc<Mutex<Shared<S>>>);
+
+/// The other side, for the task that polls the connection. It does not keep the stream open.
+pub(crate) struct Batches<S>(Weak<Mutex<Shared<S>>>);
+
+struct Shared<S> {
+    stream: S,
+    is_batching: bool,
+    /// Has no memory between batches.
+    batch: Vec<u8>,
+    sent: usize,
+}
+
+pub(crate) fn split<S>(stream: S) -> (Batched<S>, Batches<S>) {
+    let shared = Arc::new(Mutex::new(Shared { stream, is_batching: false, batch: Vec::new(), sent: 0 }));
+    (Batched(shared.clone()), Batches(Arc::downgrade(&shared)))
+}
+
+impl<S: AsyncWrite + Unpin> Shared<S> {
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while self.sent < self.batch.len() {
+            match ready!(Pin::new(&mut self.stream).poll_write(cx, &self.batch[self.sent..]))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                count => self.sent += count,
+            }
+        }
+        if std::mem::take(&mut self.sent) > 0 {
+            self.batch.clear();
+            SPARE.set(std::mem::take(&mut self.batch));
+        }
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+}
+
+impl<S: AsyncWrite + Unpin> Batches<S> {
+    /// From here on, the stream may be written only within [`Self::drive`].
+    pub(crate) fn begin(&self) {
+        self.0.upgrade().inspect(|shared| lock(shared).is_batching = true);
+    }
+
+    /// Runs a connection, and sends what it has written whenever it pauses. At its end it shuts the stream, which
+    /// sends the rest.
+    pub(crate) fn drive<T, E: Into<BoxError>>(
+        &self,
+        mut connection: impl Future<Output = Result<T, E>> + Unpin,
+    ) -> impl Future<Output = Result<T, BoxError>> {
+        poll_fn(move |cx| {
+            let outcome = Pin::new(&mut connection).poll(cx).map_err(Into::into);
+            let sent = self.0.upgrade().map(|shared| {
+                let mut shared = lock(&shared);
+                if shared.is_batching { shared.poll_send(cx) } else { Poll::Pending }
+            });
+            match (outcome, sent) {
+                (Poll::Pending, Some(Poll::Ready(Err(error)))) => Poll::Ready(Err(error.into())),
+                (outcome, _) => outcome,
+            }
+        })
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Batched<S> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut lock(&self.0).stream).poll_read(cx, buffer)
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Batched<S> {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let shared = &mut *lock(&self.0);
+        if !shared.is_batching {
+            return Pin::new(&mut shared.stream).poll_write_vectored(cx, slices);
+        }
+        if shared.batch.len() == BATCH_BYTES {
+            ready!(shared.poll_send(cx))?;
+        }
+        let before = shared.batch.len();
+        if before == 0 {
+            shared.batch = SPARE.take();
+            shared.batch.reserve_exact(BATCH_BYTES);
+        }
+        for slice in slices {
+            shared.batch.extend_from_slice(&slice[..slice.len().min(BATCH_BYTES - shared.batch.len())]);
+        }
+        Poll::Ready(Ok(shared.batch.len() - before))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let shared = &mut *lock(&self.0);
+        if shared.is_batching { Poll::Ready(Ok(())) } else { shared.poll_send(cx) }
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let shared = &mut *lock(&self.0);
+        if std::mem::take(&mut shared.is_batching) || !shared.batch.is_empty() {
+            ready!(shared.poll_send(cx))?;
+        }
+        Pin::new(&mut shared.stream).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures_util::FutureExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+    use tokio_util::io::InspectWriter;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn one_turn_is_one_write_and_it_waits_for_nothing() {
+        let mut writes = Vec::new();
+        let (mut stream, batches) =
+            split(InspectWriter::new(Vec::new(), |bytes| writes.push(bytes.to_vec())));
+        batches.begin();
+        let connection = async move {
+            for frame in [b"a", b"b", b"c"] {
+                stream.write_all(frame).await?;
+                stream.flush().await?;
+            }
+            std::future::pending::<io::Result<()>>().await
+        };
+        assert!(batches.drive(Box::pin(connection)).now_or_never().is_none());
+        assert_eq!(writes, [b"abc"]);
+    }
+
+    #[tokio::test]
+    async fn a_slow_reader_holds_the_writer_back_and_gets_every_byte() {
+        let (near, mut far) = duplex(999);
+        let (mut stream, batches) = split(near);
+        let (sent, mut received) = (Vec::from_iter((0..300_000).map(|n| (n % 251) as u8)), Vec::new());
+        batches.begin();
+        let connection = pin!(async {
+            stream.write_all(&sent).await?;
+            stream.shutdown().await
+        });
+        let mut driven = pin!(batches.drive(connection));
+        assert!(driven.as_mut().now_or_never().is_none());
+        assert_eq!(lock(&batches.0.upgrade().unwrap()).batch.len(), BATCH_BYTES);
+        let (written, read) = tokio::join!(driven, far.read_to_end(&mut received));
+        assert!(written.is_ok() && read.is_ok() && received == sent);
+    }
+}

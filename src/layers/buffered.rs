@@ -1,0 +1,33 @@
+//! Reads a write's body whole, for the layers that look at the object in it: faults and the recorder.
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+use http_body_util::LengthLimitError;
+
+use crate::{
+    http::{Body, Decision, MAX_BODY_BYTES, Response, read_body, status_response},
+    kubernetes::{Status, event::ObjectMeta, watch::Encoding},
+};
+
+/// The body of a write, which the gate has read whole.
+pub(crate) struct BufferedObject {
+    pub(crate) bytes: Bytes,
+    /// If the body is an object in JSON or protobuf.
+    pub(crate) metadata: Option<ObjectMeta>,
+}
+
+/// The error is the answer to the request.
+pub(crate) async fn buffer_object(request: &HeaderMap, body: Body) -> Result<BufferedObject, Box<Response>> {
+    let bytes = read_body(body, MAX_BODY_BYTES).await.map_err(|error| {
+        let code = if error.is::<LengthLimitError>() {
+            StatusCode::PAYLOAD_TOO_LARGE
+        } else {
+            StatusCode::BAD_REQUEST
+        };
+        let status = Status::new(code, format!("cannot read the request's body: {error}"));
+        Box::new(Decision::Rejected.mark(status_response(&status)))
+    })?;
+    // Every kind of patch is JSON too, whatever its Content-Type.
+    let encoding = Encoding::of_response(request).unwrap_or(Encoding::Json);
+    Ok(BufferedObject { metadata: ObjectMeta::read(encoding, &bytes), bytes })
+}

@@ -1,0 +1,223 @@
+//! What a fault does. `docs/faults.md` has the same with its limits.
+
+use std::{
+    num::{NonZeroU32, NonZeroU64},
+    time::Duration,
+};
+
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::kubernetes::event::EventType;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Action {
+    Request(RequestAction),
+    /// These and the next also reach watches that are already open.
+    Watch(WatchAction),
+    Event(EventAction, EventFilter),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum RequestAction {
+    Respond(Respond),
+    Delay(Delay),
+    Hang,
+    Reset,
+    GoAway(GoAway),
+    LoseResponse(LoseResponse),
+    Throttle(Throttle),
+    Truncate(Truncate),
+    StaleList(StaleList),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum WatchAction {
+    End(EndWatch),
+    Stall,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum EventAction {
+    Drop,
+    Duplicate,
+    Delay(Duration),
+}
+
+/// An HTTP status code that reports a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "u16", into = "u16")]
+pub(crate) struct Code(pub(super) StatusCode);
+
+impl TryFrom<u16> for Code {
+    type Error = String;
+
+    fn try_from(code: u16) -> Result<Self, String> {
+        let failure = StatusCode::from_u16(code).ok().filter(|_| (400..600).contains(&code));
+        failure.map(Self).ok_or_else(|| format!("{code} is not a failure; give a code from 400 to 599"))
+    }
+}
+
+impl From<Code> for u16 {
+    fn from(code: Code) -> Self {
+        code.0.as_u16()
+    }
+}
+
+/// An action without options.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct NoOptions {}
+
+/// Answer in the gate, as an API server words that code.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Respond {
+    #[schema(value_type = u16, minimum = 400, maximum = 599)]
+    pub(crate) code: Code,
+    /// Rounded up to whole seconds; `0s` is none. Default: 1s for 429 and a too-large version, else none.
+    #[serde(default, with = "crate::util::duration::optional")]
+    #[schema(value_type = Option<String>, example = "1s")]
+    pub(crate) retry_after: Option<Duration>,
+    pub(crate) reason: Option<String>,
+    pub(crate) message: Option<String>,
+    pub(crate) format: Option<Format>,
+    /// `false` leaves `details.causes` out, as servers before Kubernetes 1.17 did.
+    pub(crate) causes: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Format {
+    /// A Status, in JSON or protobuf as the request prefers
+    #[default]
+    #[serde(alias = "json")]
+    Status,
+    /// The message alone, as text/plain
+    #[serde(alias = "plain")]
+    Text,
+    /// For watches: HTTP 200 and an ERROR event
+    Event,
+}
+
+/// Forward late.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Delay {
+    #[serde(with = "crate::util::duration")]
+    #[schema(value_type = String, example = "2s")]
+    pub(crate) duration: Duration,
+    /// Up to this much more, at random.
+    #[serde(default, with = "crate::util::duration::optional")]
+    #[schema(value_type = Option<String>)]
+    pub(crate) jitter: Option<Duration>,
+}
+
+/// Shut the client's connection.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct GoAway {
+    /// Serve this request, and let the connection's other streams finish.
+    pub(crate) graceful: bool,
+}
+
+/// Let the shard commit the request, and keep its answer from the client.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct LoseResponse {
+    /// What the client gets instead. Default: a reset.
+    #[schema(value_type = Option<u16>, minimum = 400, maximum = 599)]
+    pub(crate) code: Option<Code>,
+}
+
+/// Slow the response's body.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Throttle {
+    #[schema(value_type = u32, minimum = 1)]
+    pub(crate) bytes_per_second: NonZeroU32,
+}
+
+/// Break the stream inside the response's body.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Truncate {
+    pub(crate) after_bytes: u64,
+}
+
+/// Give a list at version `0` the shard's state of some time ago.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct StaleList {
+    #[serde(with = "crate::util::duration")]
+    #[schema(value_type = String, example = "30s")]
+    pub(crate) age: Duration,
+}
+
+/// End watches, between two events.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct EndWatch {
+    pub(crate) how: How,
+    /// Counted from when the fault reaches the watch. Default: at once, unless `afterEvents` is given.
+    #[serde(with = "crate::util::duration::optional")]
+    #[schema(value_type = Option<String>)]
+    pub(crate) after: Option<Duration>,
+    /// With `after`, whichever comes first.
+    pub(crate) after_events: Option<u64>,
+    /// With `expire`: leave the stream open after the `ERROR` event.
+    pub(crate) linger: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum How {
+    /// A clean end, as at a server's timeout
+    #[default]
+    Close,
+    /// A broken stream
+    Reset,
+    /// An ERROR 410 event
+    Expire,
+}
+
+/// Which events an action picks.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct EventFilter {
+    /// Default: ADDED, MODIFIED and DELETED.
+    pub(crate) types: Option<Vec<EventType>>,
+    /// Only changes that leave `generation` alone.
+    pub(crate) status_only: bool,
+}
+
+impl EventFilter {
+    pub(super) fn picks(&self, kind: EventType) -> bool {
+        let is_named = self.types.as_ref().map_or(kind.is_change(), |types| types.contains(&kind));
+        is_named && (!self.status_only || kind == EventType::Modified)
+    }
+}
+
+/// Deliver events late, and in order.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct DelayEvents {
+    #[serde(with = "crate::util::duration")]
+    #[schema(value_type = String, example = "2s")]
+    pub(crate) duration: Duration,
+    /// Default: ADDED, MODIFIED and DELETED.
+    pub(crate) types: Option<Vec<EventType>>,
+    /// Only changes that leave `generation` alone.
+    #[serde(default)]
+    pub(crate) status_only: bool,
+}
+
+/// How many times a fault may act.
+pub(crate) type Count = NonZeroU64;

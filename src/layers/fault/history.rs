@@ -1,0 +1,123 @@
+//! Which version each resource had when, as far as the traffic through the gate has shown.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use compact_str::CompactString;
+use http_body_util::BodyExt;
+use quick_cache::sync::Cache;
+use tokio::time::Instant;
+
+use crate::{
+    http::{Body, Response},
+    kubernetes::{
+        RequestInfo, ResourceVersion, Verb,
+        scan::{Scanner, Shape},
+        watch::Encoding,
+    },
+    migration::state::ShardId,
+    util::sync::lock,
+};
+
+const MAX_RESOURCES: usize = 256;
+const RESOLUTION: Duration = Duration::from_millis(100);
+/// At that resolution, more than the five minutes after which a shard compacts its history.
+const MAX_SIGHTINGS: usize = 4096;
+
+/// By shard and resource. The clusters of one shard share its counter.
+pub(super) struct History(Cache<(usize, CompactString), Timeline>);
+
+impl Default for History {
+    fn default() -> Self {
+        Self(Cache::new(MAX_RESOURCES))
+    }
+}
+
+impl History {
+    pub(super) fn of(&self, shard: ShardId, info: &RequestInfo) -> Timeline {
+        let key = (shard.0, info.qualified_resource());
+        let Ok(timeline) =
+            self.0.get_or_insert_with(&key, || Ok::<_, std::convert::Infallible>(Timeline::default()));
+        timeline
+    }
+
+    /// Notes the version in the answer to a list or a write, as it streams by.
+    pub(super) fn read(&self, shard: ShardId, info: &RequestInfo, response: Response) -> Response {
+        let shape = match info.verb {
+            // One that resumes may be of the past.
+            Verb::List if !info.resumes() => Shape::List,
+            Verb::Create | Verb::Update | Verb::Patch if !info.is_long_running() => Shape::Object,
+            _ => return response,
+        };
+        let is_read = response.status().is_success() && !info.resource.is_empty();
+        let Some(encoding) = Encoding::of_response(response.headers()).filter(|_| is_read) else {
+            return response;
+        };
+        let (timeline, mut scanner) = (self.of(shard, info), Scanner::new(encoding, shape));
+        response.map(|body| {
+            Body::new(body.inspect_frame(move |frame| {
+                scanner.feed(frame.data_ref().map_or(&[], |chunk| chunk));
+                scanner.found.version.take().iter().for_each(|version| timeline.note(version));
+            }))
+        })
+    }
+}
+
+/// Rising in time and in version.
+#[derive(Clone, Default)]
+pub(super) struct Timeline(Arc<Mutex<VecDeque<Sighting>>>);
+
+struct Sighting {
+    /// Later versions replace this one for a moment, which keeps a busy resource's history long.
+    open_until: Instant,
+    at: Instant,
+    version: u64,
+}
+
+impl Timeline {
+    pub(super) fn note(&self, version: &ResourceVersion) {
+        let Some(version) = version.number() else { return };
+        let (mut sightings, at) = (lock(&self.0), Instant::now());
+        match sightings.back_mut() {
+            Some(last) if last.version >= version => {}
+            Some(last) if at < last.open_until => (last.at, last.version) = (at, version),
+            _ => {
+                if sightings.len() == MAX_SIGHTINGS {
+                    sightings.pop_front();
+                }
+                sightings.push_back(Sighting { open_until: at + RESOLUTION, at, version });
+            }
+        }
+    }
+
+    /// The newest version that was seen at least `age` ago or, if none is that old, the oldest.
+    pub(super) fn version(&self, age: Duration) -> Option<u64> {
+        let sightings = lock(&self.0);
+        let old_enough = sightings.partition_point(|sighting| sighting.at.elapsed() >= age);
+        sightings.get(old_enough.saturating_sub(1)).map(|sighting| sighting.version)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_busy_resource_keeps_five_minutes_of_history() {
+        let timeline = Timeline::default();
+        assert_eq!(timeline.version(Duration::ZERO), None);
+        // One version every 10 ms for ten minutes, each followed by an older one.
+        for version in 2..=60_000u64 {
+            for seen in [version, version - 1] {
+                timeline.note(&ResourceVersion::specific(&seen.to_string()).unwrap());
+            }
+            tokio::time::advance(Duration::from_millis(10)).await;
+        }
+        assert!((29_990..=30_001).contains(&timeline.version(Duration::from_secs(300)).unwrap()));
+        assert!((19_000..19_100).contains(&timeline.version(Duration::from_secs(3600)).unwrap()));
+        assert_eq!(lock(&timeline.0).len(), MAX_SIGHTINGS);
+    }
+}

@@ -1,0 +1,269 @@
+//! The layer that picks a request's fault, and carries out the actions on requests.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use http::{
+    HeaderName, HeaderValue, StatusCode,
+    header::{CONTENT_LENGTH, EXPECT},
+};
+use http_body::Body as _;
+use tokio::time::{Instant, sleep_until};
+use tower::Service;
+
+use super::{
+    Fault, Faults, State, Subject,
+    action::{Action, Delay, GoAway, LoseResponse, RequestAction, StaleList},
+    generations::Generations,
+    history::History,
+    recall::Recall,
+    registry::Claim,
+    respond, shape,
+    watch::Opening,
+};
+use crate::{
+    http::{Answer, Body, Decision, Request, Response, Silence, answer, handler, reject},
+    kubernetes::{Verb, headers, query, splitter::Wire, watch::Encoding},
+    layers::{buffered::buffer_object, classify::Classified},
+    migration::{Postponement, state::ShardId},
+    server::Peer,
+    upstream::{Filters, Route, Upstream},
+};
+
+const FAULT_HEADER: HeaderName = HeaderName::from_static("shardgate-fault");
+
+/// In the extensions of a response that stands in for the shard's: what the shard answered.
+#[derive(Clone, Copy)]
+pub(crate) struct Lost(pub(crate) StatusCode);
+
+/// Marks the response to a request that its fault could not act on after all.
+#[derive(Clone)]
+struct Untouched;
+
+#[derive(Clone)]
+pub(crate) struct Inject {
+    inner: Upstream,
+    faults: Arc<Faults>,
+    history: Arc<History>,
+}
+
+handler! {
+    Inject, BoxFuture<'static, Answer>,
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        let this = self.clone();
+        Box::pin(async move { Ok(this.handle(request).await) })
+    }
+}
+
+/// A request on its way through the layer.
+struct Case {
+    subject: Subject,
+    shard: ShardId,
+    /// The newest fault that it was matched against.
+    offered: u64,
+}
+
+impl Inject {
+    pub(crate) fn new(inner: Upstream, faults: Arc<Faults>) -> Self {
+        Self { inner, faults, history: Arc::default() }
+    }
+
+    async fn handle(&self, request: Request) -> Response {
+        let (mut head, mut body) = request.into_parts();
+        let (Some(classified), Some(route)) =
+            (head.extensions.get::<Arc<Classified>>(), head.extensions.get::<Route>())
+        else {
+            let request = Request::from_parts(head, body);
+            return reject(
+                request,
+                StatusCode::INTERNAL_SERVER_ERROR,
+                "the request skipped a layer of the gate",
+            );
+        };
+        let (mut subject, shard, faults) =
+            (Subject::new(&head, classified, route.cluster.clone()), route.shard, self.faults.all());
+        if matches!(subject.info.verb, Verb::List | Verb::Watch) {
+            headers::ask_for_readable(&mut head.headers);
+        }
+        if subject.info.verb == Verb::Create && faults.iter().any(|fault| needs_name(fault, &subject)) {
+            match buffer_object(&head.headers, body).await {
+                Ok(object) => {
+                    subject.name_after(&object);
+                    body = object.bytes.into();
+                }
+                Err(refusal) => return *refusal,
+            }
+        }
+        let claim = faults.iter().filter(|fault| is_for(fault, &subject)).find_map(Fault::offer);
+        let case = Case { subject, shard, offered: faults.last().map_or(0, |fault| fault.serial) };
+        let request = Request::from_parts(head, body);
+        let Some(claim) = claim else { return self.forward(request, &case, None).await };
+        let fault = claim.fault.clone();
+        let mut response = match &fault.action {
+            Action::Request(action) => self.act(action, claim, request, &case).await,
+            _ => self.forward(request, &case, Some(claim)).await,
+        };
+        let is_untouched = response.extensions_mut().remove::<Untouched>().is_some();
+        if let (false, Ok(name)) = (is_untouched, HeaderValue::from_str(fault.name.as_str())) {
+            response.headers_mut().insert(FAULT_HEADER, name);
+        }
+        response
+    }
+
+    async fn act(&self, action: &RequestAction, claim: Claim, mut request: Request, case: &Case) -> Response {
+        let subject = &case.subject;
+        let peer = request.extensions().get::<Arc<Peer>>().cloned();
+        let own_answer = match action {
+            RequestAction::Respond(action) => {
+                claim.fire(subject);
+                respond::failure(action, subject, request.headers())
+            }
+            RequestAction::Hang => {
+                // Makes `answer` read the body, behind which lies the client's close.
+                request.headers_mut().remove(EXPECT);
+                Silence(Some(claim.fire(subject).ended.clone())).into_response()
+            }
+            RequestAction::Reset => {
+                claim.fire(subject);
+                Silence(None).into_response()
+            }
+            RequestAction::GoAway(GoAway { graceful: false }) => {
+                peer.iter().for_each(|peer| peer.cut());
+                Silence(Some(claim.fire(subject).ended.clone())).into_response()
+            }
+            RequestAction::GoAway(_) => {
+                claim.fire(subject);
+                peer.iter().for_each(|peer| peer.go_away());
+                return self.forward(request, case, None).await;
+            }
+            RequestAction::Delay(action) => return self.delay(action, claim, request, case).await,
+            RequestAction::Throttle(action) => {
+                let (action, fault) = (action.clone(), claim.fire(subject));
+                return self.shaped(request, case, move |body| shape::throttle(body, &action, fault)).await;
+            }
+            RequestAction::Truncate(action) => {
+                let (action, subject) = (action.clone(), subject.clone());
+                return self
+                    .shaped(request, case, move |body| shape::truncate(body, &action, claim, subject))
+                    .await;
+            }
+            RequestAction::LoseResponse(action) => return self.lose(action, claim, request, case).await,
+            RequestAction::StaleList(action) => return self.stale_list(action, claim, request, case).await,
+        };
+        answer(request, Decision::Injected, own_answer)
+    }
+
+    async fn delay(&self, action: &Delay, claim: Claim, request: Request, case: &Case) -> Response {
+        let (head, mut body) = request.into_parts();
+        let postponed = head.extensions.get().and_then(Postponement::begin);
+        let due = Instant::now() + action.duration + action.jitter.unwrap_or_default().mul_f64(claim.share);
+        let fault = claim.fire(&case.subject);
+        // At once, so that a write is whole even if its client leaves or its cluster closes.
+        if !body.is_end_stream() && !case.subject.info.is_long_running() {
+            match buffer_object(&head.headers, body).await {
+                Ok(object) => body = object.bytes.into(),
+                Err(refusal) => return *refusal,
+            }
+        }
+        fault.ended.run_until_cancelled(sleep_until(due)).await;
+        drop(postponed);
+        self.forward(Request::from_parts(head, body), case, None).await
+    }
+
+    /// Applies `shape` to the tunnel if the request asks for one, and else to the response's body.
+    async fn shaped(
+        &self,
+        mut request: Request,
+        case: &Case,
+        shape: impl FnOnce(Body) -> Body + Send + 'static,
+    ) -> Response {
+        if !headers::is_upgrade(request.headers()) {
+            return self.forward(request, case, None).await.map(shape);
+        }
+        Filters::add(&mut request, shape);
+        self.forward(request, case, None).await
+    }
+
+    async fn lose(&self, action: &LoseResponse, claim: Claim, request: Request, case: &Case) -> Response {
+        let mut substitute = match action.code {
+            Some(code) => respond::substitute(code, &case.subject.info, request.headers()),
+            None => Silence(None).into_response(),
+        };
+        let lost = self.forward(request, case, None).await;
+        claim.fire(&case.subject);
+        substitute.extensions_mut().insert(Lost(lost.status()));
+        Decision::Injected.mark(substitute)
+    }
+
+    async fn stale_list(&self, action: &StaleList, claim: Claim, request: Request, case: &Case) -> Response {
+        let (head, body) = request.into_parts();
+        // A server ignores the limit at version 0.
+        let replaced = ["resourceVersion", "resourceVersionMatch", "limit"];
+        let rest = query::without(head.uri.query().unwrap_or_default(), &replaced);
+        if let Some(version) = self.history.of(case.shard, &case.subject.info).version(action.age)
+            && let Some(response) = Recall::new(self.inner.clone(), &head).list(version, &rest).await
+        {
+            claim.fire(&case.subject);
+            return response;
+        }
+        let mut response = self.forward(Request::from_parts(head, body), case, None).await;
+        response.extensions_mut().insert(Untouched);
+        response
+    }
+
+    /// `claim` is a watch action's.
+    async fn forward(&self, request: Request, case: &Case, claim: Option<Claim>) -> Response {
+        let info = &case.subject.info;
+        if info.verb != Verb::Watch {
+            // A dry run echoes whatever version it was sent.
+            let is_dry_run = request.uri().query().is_some_and(|raw| query::value(raw, "dryRun").is_some());
+            let Ok(response) = self.inner.clone().call(request).await;
+            return if is_dry_run { response } else { self.history.read(case.shard, info, response) };
+        }
+        let (head, body) = request.into_parts();
+        let opening = Opening {
+            subject: case.subject.clone(),
+            faults: self.faults.list.subscribe(),
+            offered: case.offered,
+            claim,
+            generations: Generations::new(Recall::new(self.inner.clone(), &head)),
+            timeline: self.history.of(case.shard, info),
+        };
+        let mut request = Request::from_parts(head, body);
+        if headers::is_websocket(request.headers()) {
+            let wire = Wire::WebSocket(Encoding::accepted(request.headers()));
+            Filters::add(&mut request, move |messages| opening.filter(wire, messages));
+            let Ok(response) = self.inner.clone().call(request).await;
+            return response;
+        }
+        let Ok(mut response) = self.inner.clone().call(request).await;
+        let encoding =
+            Encoding::of_response(response.headers()).filter(|_| response.status() == StatusCode::OK);
+        let Some(encoding) = encoding else { return response };
+        response.headers_mut().remove(CONTENT_LENGTH);
+        response.map(|body| opening.filter(Wire::Http(encoding), body))
+    }
+}
+
+/// Event actions take events, so they keep no request from a younger fault.
+fn is_for(fault: &Fault, subject: &Subject) -> bool {
+    let info = &subject.info;
+    let applies = match fault.action {
+        Action::Request(RequestAction::StaleList(_)) => {
+            info.verb == Verb::List && info.accepts_any_version && !info.resumes()
+        }
+        Action::Request(_) => true,
+        Action::Watch(_) => info.verb == Verb::Watch,
+        Action::Event(..) => false,
+    };
+    applies && fault.matcher.fits(subject)
+}
+
+/// Whether the fault's match or its answer depends on the name in the body of this create.
+fn needs_name(fault: &Fault, subject: &Subject) -> bool {
+    let responds = matches!(fault.action, Action::Request(RequestAction::Respond(_)));
+    subject.info.name.is_empty()
+        && fault.state() == State::Active
+        && (fault.matcher.has_names() || (responds && fault.matcher.fits(subject)))
+}

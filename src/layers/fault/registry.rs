@@ -1,0 +1,366 @@
+//! The faults that have been added, and each one's budget. They live in this process's memory only.
+
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use prometheus_client::metrics::{counter::Counter, family::Family};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::info;
+use utoipa::ToSchema;
+
+use super::{Invalid, Match, Spec, Subject, action::Action};
+use crate::{
+    kubernetes::{FaultName, Scope, WorkspacePath, event::Event},
+    migration::state::Snapshot,
+    util::{duration, sync::lock},
+};
+
+const MAX_FAULTS: usize = 1000;
+/// How long a fault whose time has run out can still be read, for its counts.
+const KEPT_FOR: Duration = Duration::from_secs(10 * 60);
+
+/// Oldest first.
+pub(super) type List = Arc<[Arc<Fault>]>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error("the gate has {MAX_FAULTS} faults in force, which is its limit; remove some")]
+    Full,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = FaultState)]
+pub(crate) enum State {
+    Active,
+    /// It has acted `count` times. What it began, such as a stall, lasts until it has ended.
+    Spent,
+    /// Its time has run out, or it has been removed.
+    Ended,
+}
+
+pub(crate) struct Fault {
+    pub(crate) name: FaultName,
+    /// As it was given, with its seed and lifetime filled in.
+    pub(crate) spec: Spec,
+    pub(crate) action_key: &'static str,
+    pub(crate) added_at: Timestamp,
+    /// Cancelled when the fault ends, and with it whatever it is doing.
+    pub(crate) ended: CancellationToken,
+    pub(super) action: Action,
+    /// With clusters by their names.
+    pub(super) matcher: Match,
+    /// Rises from one fault to the next.
+    pub(super) serial: u64,
+    deadline: Instant,
+    tally: Mutex<Tally>,
+    metric: Counter,
+}
+
+struct Tally {
+    matched: u64,
+    /// Injections, and claims that may yet become one.
+    claimed: u64,
+    injected: u64,
+    /// Drawn from under the same lock, so that a seed fixes the fate of the nth match.
+    dice: fastrand::Rng,
+}
+
+impl Fault {
+    /// How often it has matched, and how often it has acted.
+    pub(crate) fn counts(&self) -> (u64, u64) {
+        let tally = lock(&self.tally);
+        (tally.matched, tally.injected)
+    }
+
+    pub(crate) fn state(&self) -> State {
+        match self.spec.count {
+            _ if self.ended.is_cancelled() => State::Ended,
+            Some(count) if self.counts().1 >= count.get() => State::Spent,
+            _ => State::Active,
+        }
+    }
+
+    pub(crate) fn time_left(&self) -> Duration {
+        if self.ended.is_cancelled() { Duration::ZERO } else { self.deadline - Instant::now() }
+    }
+
+    /// Counts a match, and says whether the fault takes it.
+    pub(super) fn offer(self: &Arc<Self>) -> Option<Claim> {
+        self.offer_or_stand_by().filter(|claim| claim.is_secured)
+    }
+
+    /// The same, but without budget the claim waits in case another goes back.
+    pub(super) fn offer_or_stand_by(self: &Arc<Self>) -> Option<Claim> {
+        if self.ended.is_cancelled() {
+            return None;
+        }
+        let mut tally = lock(&self.tally);
+        tally.matched += 1;
+        let (chance, share) = (tally.dice.f64(), tally.dice.f64());
+        let takes =
+            tally.matched > self.spec.skip.unwrap_or(0) && chance < self.spec.probability.unwrap_or(1.0);
+        takes.then(|| Claim {
+            fault: self.clone(),
+            share,
+            is_secured: self.reserve(&mut tally),
+            has_fired: false,
+        })
+    }
+
+    fn reserve(&self, tally: &mut Tally) -> bool {
+        let has_budget = self.spec.count.is_none_or(|count| tally.claimed < count.get());
+        tally.claimed += u64::from(has_budget);
+        has_budget
+    }
+}
+
+/// One unit of a fault's budget. If the chance to act never comes, it goes back.
+pub(super) struct Claim {
+    pub(super) fault: Arc<Fault>,
+    /// A number from 0 to 1 that the seed decides.
+    pub(super) share: f64,
+    is_secured: bool,
+    has_fired: bool,
+}
+
+impl Claim {
+    /// Whether it has budget, or can get some now.
+    pub(super) fn secure(&mut self) -> bool {
+        self.is_secured = self.is_secured || self.fault.reserve(&mut lock(&self.fault.tally));
+        self.is_secured
+    }
+
+    pub(super) fn fire(self, subject: &Subject) -> Arc<Fault> {
+        self.fire_on(subject, None)
+    }
+
+    pub(super) fn fire_on(mut self, subject: &Subject, event: Option<&Event>) -> Arc<Fault> {
+        self.has_fired = true;
+        let (fault, request) = (&self.fault, &subject.info);
+        subject.witness.iter().for_each(|witness| witness.0(fault));
+        lock(&fault.tally).injected += 1;
+        fault.metric.inc();
+        info!(
+            fault = fault.name.as_str(),
+            action = fault.action_key,
+            verb = request.verb.as_str(),
+            path = subject.path,
+            resource = request.resource.as_str(),
+            name = event.map_or(request.name.as_str(), |event| &event.object.name),
+            event = event.map(|event| event.kind.as_str()),
+            audit_id = subject.audit_id,
+            "fault injected"
+        );
+        fault.clone()
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if self.is_secured && !self.has_fired {
+            lock(&self.fault.tally).claimed -= 1;
+        }
+    }
+}
+
+pub(crate) struct Faults {
+    pub(super) list: watch::Sender<List>,
+    serial: AtomicU64,
+    /// By action.
+    pub(crate) injected: Family<[(&'static str, &'static str); 1], Counter>,
+}
+
+impl Faults {
+    pub(crate) fn new() -> Arc<Self> {
+        let faults =
+            Self { list: watch::Sender::default(), serial: AtomicU64::new(1), injected: Family::default() };
+        // From 0, so that a rate sees the first injection.
+        Spec::action_keys()
+            .into_iter()
+            .for_each(|key| drop(faults.injected.get_or_create(&[("action", key)])));
+        Arc::new(faults)
+    }
+
+    pub(crate) fn all(&self) -> List {
+        self.list.borrow().clone()
+    }
+
+    pub(crate) fn get(&self, name: &FaultName) -> Option<Arc<Fault>> {
+        self.all().iter().find(|fault| fault.name == *name).cloned()
+    }
+
+    /// How many are `Active`, by action.
+    pub(crate) fn active(&self) -> Vec<(String, usize)> {
+        let all = self.all();
+        let count = |key| all.iter().filter(|f| f.action_key == key && f.state() == State::Active).count();
+        Spec::action_keys().map(|key| (key.into(), count(key))).into()
+    }
+
+    /// Adds a fault as the newest, in place of any that has its name.
+    pub(crate) fn add(
+        self: &Arc<Self>,
+        name: FaultName,
+        mut spec: Spec,
+        snapshot: &Snapshot,
+    ) -> Result<Arc<Fault>, Refusal> {
+        let (action_key, action) = spec.check()?;
+        let cause = format!("the fault is added as \"{name}\"; give the same name here, or none");
+        Invalid::unless(*spec.name.get_or_insert(name.clone()) == name, "name", cause)?;
+        let mut matcher = spec.matcher.clone().unwrap_or_default();
+        matcher.resolve_clusters(&|cluster| resolve(cluster, snapshot)).map_err(|e| e.under("match"))?;
+        // Small enough for every JSON library to read back exactly.
+        let seed = *spec.seed.get_or_insert_with(|| fastrand::u32(..).into());
+        let lifetime = *spec.lifetime.insert(spec.lifetime());
+        let tally = Tally { matched: 0, claimed: 0, injected: 0, dice: fastrand::Rng::with_seed(seed) };
+        let mut fault = Fault {
+            name,
+            spec,
+            action_key,
+            added_at: Timestamp::now(),
+            ended: CancellationToken::new(),
+            action,
+            matcher,
+            serial: 0,
+            deadline: Instant::now() + lifetime,
+            tally: Mutex::new(tally),
+            metric: self.injected.get_or_create(&[("action", action_key)]).clone(),
+        };
+        let mut added = Err(Refusal::Full);
+        self.list.send_modify(|list| {
+            let (same, mut others): (Vec<_>, Vec<_>) =
+                list.iter().cloned().partition(|f| f.name == fault.name);
+            if others.len() >= MAX_FAULTS {
+                let Some(oldest) = others.iter().position(|f| f.ended.is_cancelled()) else { return };
+                others.remove(oldest);
+            }
+            same.iter().for_each(|replaced| replaced.ended.cancel());
+            fault.serial = self.serial.fetch_add(1, Ordering::Relaxed);
+            let fault = Arc::new(fault);
+            *list = others.into_iter().chain([fault.clone()]).collect();
+            added = Ok(fault);
+        });
+        let fault = added?;
+        info!(
+            fault = fault.name.as_str(),
+            action = action_key,
+            "for" = duration::format(lifetime),
+            seed,
+            "fault added"
+        );
+        tokio::spawn(self.clone().expire(fault.clone()));
+        Ok(fault)
+    }
+
+    async fn expire(self: Arc<Self>, fault: Arc<Fault>) {
+        fault.ended.run_until_cancelled(tokio::time::sleep_until(fault.deadline)).await;
+        fault.ended.cancel();
+        let (matched, injected) = fault.counts();
+        info!(fault = fault.name.as_str(), matched, injected, "fault ended");
+        let mut list = self.list.subscribe();
+        tokio::select! {
+            _ = list.wait_for(|list| list.iter().all(|other| other.serial != fault.serial)) => return,
+            () = sleep(KEPT_FOR) => {}
+        }
+        self.remove(|other| other.serial == fault.serial);
+    }
+
+    /// Ends and forgets the faults that are `unwanted`, and returns them.
+    pub(crate) fn remove(&self, unwanted: impl Fn(&Fault) -> bool) -> Vec<Arc<Fault>> {
+        let mut removed = Vec::new();
+        self.list.send_modify(|list| {
+            let kept;
+            (removed, kept) = list.iter().cloned().partition::<Vec<_>, _>(|fault| unwanted(fault));
+            removed.iter().for_each(|fault| fault.ended.cancel());
+            *list = kept.into();
+        });
+        removed
+    }
+}
+
+/// By its name where the gate knows that, so that every spelling of the cluster fits.
+fn resolve(cluster: &WorkspacePath, snapshot: &Snapshot) -> Result<WorkspacePath, Invalid> {
+    let location = snapshot.locate(&Scope::Cluster(cluster.clone()));
+    let name = location.map_err(|error| Invalid::new("clusters", error))?.cluster;
+    Ok(name.map_or_else(|| cluster.clone(), Into::into))
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+    use crate::migration::state::{ShardKind, Topology};
+
+    pub(in crate::layers::fault) fn add(
+        faults: &Arc<Faults>,
+        name: &str,
+        yaml: &str,
+    ) -> Result<Arc<Fault>, Refusal> {
+        let topology = Topology::new(vec![("a".parse().unwrap(), ShardKind::Kcp)], [].into(), None);
+        let snapshot = Snapshot::new(Arc::new(topology), Default::default()).unwrap();
+        faults.add(name.parse().unwrap(), serde_saphyr::from_str(&format!("{{{yaml}}}")).unwrap(), &snapshot)
+    }
+
+    /// `x` for each of 40 matches that the fault takes.
+    fn choices(yaml: &str) -> String {
+        let (fault, subject) = (add(&Faults::new(), "f", yaml).unwrap(), Subject::of_line("GET /", ""));
+        (0..40).map(|_| fault.offer().map(|claim| claim.fire(&subject)).map_or('.', |_| 'x')).collect()
+    }
+
+    #[tokio::test]
+    async fn skip_count_and_seed_decide_which_matches_are_taken() {
+        assert_eq!(choices("hang: {}, skip: 2, count: 3").trim_end_matches('.'), "..xxx");
+        assert_eq!(choices("hang: {}, probability: 0").trim_end_matches('.'), "");
+        let seeded = |seed: u8| choices(&format!("hang: {{}}, probability: 0.5, seed: {seed}"));
+        assert_eq!(seeded(1), seeded(1));
+        assert_ne!(seeded(1), seeded(2));
+        assert!((10..=30).contains(&seeded(1).matches('x').count()));
+    }
+
+    #[tokio::test]
+    async fn a_claim_that_never_fires_goes_back() {
+        let fault = add(&Faults::new(), "f", "hang: {}, count: 1").unwrap();
+        let claim = fault.offer().unwrap();
+        assert!(fault.offer().is_none());
+        drop(claim);
+        fault.offer().unwrap().fire(&Subject::of_line("GET /", ""));
+        assert_eq!((fault.counts(), fault.state()), ((3, 1), State::Spent));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_forgotten_fault_ends_after_ten_minutes_and_is_gone_after_twenty() {
+        let faults = Faults::new();
+        let fault = add(&faults, "f", "hang: {}").unwrap();
+        sleep(Duration::from_secs(599)).await;
+        assert_eq!((fault.state(), fault.time_left()), (State::Active, Duration::from_secs(1)));
+        sleep(Duration::from_secs(2)).await;
+        assert!(fault.offer().is_none());
+        assert_eq!(faults.all().len(), 1);
+        sleep(KEPT_FOR).await;
+        assert!(faults.all().is_empty());
+    }
+
+    #[tokio::test]
+    async fn a_full_gate_makes_room_only_by_forgetting_an_ended_fault() {
+        let faults = Faults::new();
+        let added: Vec<_> =
+            (0..MAX_FAULTS).map(|n| add(&faults, &format!("f{n}"), "hang: {}").unwrap()).collect();
+        assert!(matches!(add(&faults, "more", "hang: {}"), Err(Refusal::Full)));
+        add(&faults, "f0", "reset: {}").unwrap();
+        assert_eq!(added[0].state(), State::Ended);
+        added[5].ended.cancel();
+        add(&faults, "more", "hang: {}").unwrap();
+        assert!(faults.all().len() == MAX_FAULTS && faults.get(&added[5].name).is_none());
+    }
+}

@@ -1,0 +1,50 @@
+//! The answers that faults make themselves.
+
+use http::{HeaderMap, HeaderValue, StatusCode};
+
+use super::{
+    Subject,
+    action::{Code, Format, Respond},
+};
+use crate::{
+    http::{Response, failure_response, in_stream_response},
+    kubernetes::{RequestInfo, Status, watch::Encoding},
+};
+
+pub(super) fn failure(action: &Respond, subject: &Subject, request: &HeaderMap) -> Response {
+    let mut status = match (action.code.0, &subject.generate_name) {
+        (StatusCode::CONFLICT, prefix) if subject.info.name.is_empty() && !prefix.is_empty() => {
+            Status::no_unique_name(&subject.info, prefix)
+        }
+        (code, _) => Status::of_server(code, &subject.info),
+    };
+    status.reason = action.reason.clone().unwrap_or(status.reason);
+    status.message = action.message.clone().unwrap_or(status.message);
+    if let Some(details) = &mut status.details {
+        details.retry_after_seconds.take_if(|_| action.retry_after.is_some());
+        details.causes.retain(|_| action.causes != Some(false));
+    }
+    if let Some(wait) = action.retry_after.filter(|wait| !wait.is_zero()) {
+        status = status.retry_after(wait);
+    }
+    match action.format.unwrap_or_default() {
+        Format::Status => negotiated(&status, request),
+        Format::Event => in_stream_response(request, &status),
+        Format::Text => {
+            let content_type = HeaderValue::from_static("text/plain; charset=utf-8");
+            failure_response(&status, content_type, format!("{}\n", status.message).into())
+        }
+    }
+}
+
+/// In place of an answer that was lost. A 504 there is a plain timeout, whatever the request.
+pub(super) fn substitute(Code(code): Code, info: &RequestInfo, request: &HeaderMap) -> Response {
+    let status =
+        if code == StatusCode::GATEWAY_TIMEOUT { Status::timeout() } else { Status::of_server(code, info) };
+    negotiated(&status, request)
+}
+
+fn negotiated(status: &Status, request: &HeaderMap) -> Response {
+    let encoding = Encoding::accepted(request);
+    failure_response(status, encoding.content_type(), status.encode(encoding))
+}

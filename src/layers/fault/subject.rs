@@ -1,0 +1,81 @@
+//! What a fault knows of a request.
+
+use std::sync::Arc;
+
+use http::{HeaderName, header::USER_AGENT, request::Parts};
+
+use super::Fault;
+use crate::{
+    kubernetes::{ClusterName, RequestInfo, Scope, WorkspacePath, headers::AUDIT_ID, query::unescape},
+    layers::{buffered::BufferedObject, classify::Classified},
+};
+
+/// Is told of each injection into the request whose extensions hold it.
+#[derive(Clone)]
+pub(crate) struct Witness(pub(crate) Arc<dyn Fn(&Fault) + Send + Sync>);
+
+#[derive(Clone)]
+pub(crate) struct Subject {
+    /// With the name that the body of a create gives.
+    pub(crate) info: RequestInfo,
+    /// Likewise.
+    pub(super) generate_name: String,
+    pub(crate) scope: Scope,
+    /// The name behind `scope`, if the gate knows it.
+    pub(crate) cluster: Option<ClusterName>,
+    /// Decoded.
+    pub(crate) path: String,
+    pub(crate) user_agent: String,
+    pub(crate) audit_id: String,
+    pub(super) witness: Option<Witness>,
+}
+
+impl Subject {
+    pub(crate) fn new(head: &Parts, classified: &Classified, cluster: Option<ClusterName>) -> Self {
+        let header = |name: HeaderName| {
+            head.headers
+                .get(name)
+                .map(|value| String::from_utf8_lossy(value.as_bytes()).into())
+                .unwrap_or_default()
+        };
+        Self {
+            info: classified.info.clone(),
+            generate_name: String::new(),
+            scope: classified.address.scope.clone(),
+            cluster,
+            path: unescape(head.uri.path()).unwrap_or_default().into(),
+            user_agent: header(USER_AGENT),
+            audit_id: header(AUDIT_ID),
+            witness: head.extensions.get().cloned(),
+        }
+    }
+
+    /// Only its body says what a create is about.
+    pub(crate) fn name_after(&mut self, object: &BufferedObject) {
+        if let Some(metadata) = object.metadata.as_ref().filter(|_| self.info.name.is_empty()) {
+            self.info.name = metadata.name.as_str().into();
+            self.generate_name.clone_from(&metadata.generate_name);
+        }
+    }
+
+    pub(super) fn is_in(&self, cluster: &WorkspacePath) -> bool {
+        cluster.as_str() == self.cluster.as_ref().map_or(self.scope.as_str(), ClusterName::as_str)
+    }
+
+    /// The path with and without its cluster.
+    pub(super) fn paths(&self) -> [&str; 2] {
+        let below = self.path.strip_prefix("/clusters/").and_then(|rest| Some(&rest[rest.find('/')?..]));
+        [&self.path, below.unwrap_or(&self.path)]
+    }
+
+    /// From a request line such as `GET /api`.
+    #[cfg(test)]
+    pub(crate) fn of_line(line: &str, user_agent: &str) -> Self {
+        let (method, target) = line.split_once(' ').unwrap();
+        let request = http::Request::builder().method(method).uri(target).header(USER_AGENT, user_agent);
+        let (head, ()) = request.body(()).unwrap().into_parts();
+        let (address, info) =
+            crate::kubernetes::Address::parse(&head.method, &head.uri, &head.headers, false).unwrap();
+        Self::new(&head, &Classified { address, info }, None)
+    }
+}

@@ -1,0 +1,305 @@
+//! The watch and event actions. Every watch passes through here while faults are enabled, so that a fault
+//! which is added later finds it between two events.
+
+use std::{collections::VecDeque, future::pending, sync::Arc};
+
+use bytes::Bytes;
+use futures_util::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use tokio::{
+    sync::watch::Receiver,
+    time::{Instant, sleep_until},
+};
+
+use super::{
+    Fault, Subject,
+    action::{Action, EndWatch, EventAction, How, WatchAction},
+    generations::Generations,
+    history::Timeline,
+    registry::{Claim, List},
+    shape::broken,
+};
+use crate::{
+    http::Body,
+    kubernetes::{
+        ResourceVersion, Status,
+        event::{Event, EventType},
+        splitter::{Piece, Splitter, Wire},
+    },
+};
+
+/// Past this, the shard is not read until delayed events have left.
+const MAX_QUEUED_BYTES: usize = 4 << 20;
+/// What a piece costs beside its bytes.
+const OVERHEAD: usize = 256;
+
+type Chunks = BoxStream<'static, Result<Bytes, axum::Error>>;
+
+/// A watch whose response has yet to come.
+pub(super) struct Opening {
+    pub(super) subject: Subject,
+    pub(super) faults: Receiver<List>,
+    /// The newest fault that the request was matched against.
+    pub(super) offered: u64,
+    /// From the watch action that took the request.
+    pub(super) claim: Option<Claim>,
+    pub(super) generations: Generations,
+    pub(super) timeline: Timeline,
+}
+
+impl Opening {
+    pub(super) fn filter(mut self, wire: Wire, body: Body) -> Body {
+        let claim = self.claim.take();
+        let mut watch = Watch {
+            position: self.subject.info.resource_version.clone(),
+            context: self,
+            wire,
+            source: Some(body.into_data_stream().boxed()),
+            failure: None,
+            splitter: Splitter::new(wire),
+            queue: VecDeque::new(),
+            queued_bytes: 0,
+            endings: Vec::new(),
+            stalls: Vec::new(),
+        };
+        claim.into_iter().for_each(|claim| watch.adopt(claim));
+        let steps = stream::unfold(Some(watch), |watch| async {
+            let mut watch = watch?;
+            Some(match watch.step().await {
+                Step::Send(bytes) => (stream::iter([Ok(bytes)]).left_stream(), Some(watch)),
+                Step::Finish(rest) => (rest.right_stream(), None),
+            })
+        });
+        Body::from_stream(steps.flatten())
+    }
+}
+
+enum Step {
+    Send(Bytes),
+    Finish(Chunks),
+}
+
+struct Watch {
+    context: Opening,
+    wire: Wire,
+    /// `None` once the shard's side has ended.
+    source: Option<Chunks>,
+    failure: Option<axum::Error>,
+    splitter: Splitter,
+    /// One queue, so that nothing overtakes a delayed event.
+    queue: VecDeque<Queued>,
+    queued_bytes: usize,
+    endings: Vec<Ending>,
+    stalls: Vec<Arc<Fault>>,
+    /// The last version that the client has.
+    position: Option<ResourceVersion>,
+}
+
+#[derive(Clone)]
+struct Queued {
+    bytes: Bytes,
+    is_change: bool,
+    version: Option<ResourceVersion>,
+    delay: Option<(Instant, Arc<Fault>)>,
+}
+
+impl Queued {
+    fn is_due(&self) -> bool {
+        self.delay.as_ref().is_none_or(|(due, fault)| *due <= Instant::now() || fault.ended.is_cancelled())
+    }
+}
+
+struct Ending {
+    claim: Claim,
+    action: EndWatch,
+    deadline: Option<Instant>,
+}
+
+impl Ending {
+    fn is_due(&self) -> bool {
+        self.action.after_events == Some(0) || self.deadline.is_some_and(|due| due <= Instant::now())
+    }
+}
+
+impl Watch {
+    async fn step(&mut self) -> Step {
+        loop {
+            self.update_faults();
+            if let Some(index) = self.endings.iter().position(Ending::is_due) {
+                let mut ending = self.endings.remove(index);
+                if ending.claim.secure() {
+                    return Step::Finish(self.end(ending));
+                }
+                continue;
+            }
+            if !self.stalls.is_empty() {
+                self.wait(false).await;
+                continue;
+            }
+            if let Some(queued) = self.queue.pop_front_if(|queued| queued.is_due()) {
+                return Step::Send(self.deliver(queued));
+            }
+            let has_room = self.queued_bytes < MAX_QUEUED_BYTES;
+            match if has_room { self.splitter.next() } else { Ok(None) } {
+                Ok(Some(piece)) => self.enqueue(piece).await,
+                Ok(None) if self.source.is_none() && self.queue.is_empty() => {
+                    let rest =
+                        stream::iter(Some(self.splitter.rest()).filter(|rest| !rest.is_empty()).map(Ok));
+                    let failure = stream::iter(self.failure.take()).then(|_| broken());
+                    return Step::Finish(rest.chain(failure).boxed());
+                }
+                Ok(None) => self.wait(has_room).await,
+                Err(error) => {
+                    tracing::warn!(%error, audit_id = self.context.subject.audit_id, "a watch was cut");
+                    return Step::Finish(stream::once(broken()).boxed());
+                }
+            }
+        }
+    }
+
+    /// Until anything that `step` looks at may have changed.
+    async fn wait(&mut self, reads: bool) {
+        let delay = self.queue.front().and_then(|queued| queued.delay.as_ref());
+        // What ends the wait if it ends itself, and the delay's own time unless a stall outlasts it.
+        let (obstacle, due) = match self.stalls.first() {
+            Some(stall) => (Some(stall), None),
+            None => (delay.map(|(_, fault)| fault), delay.map(|(due, _)| *due)),
+        };
+        let deadline = self.endings.iter().filter_map(|ending| ending.deadline).chain(due).min();
+        let source = self.source.as_mut().filter(|_| reads);
+        let chunk = tokio::select! {
+            Ok(()) = self.context.faults.changed() => return,
+            () = if_any(obstacle.map(|fault| fault.ended.cancelled())) => return,
+            () = if_any(deadline.map(sleep_until)) => return,
+            chunk = if_any(source.map(StreamExt::next)) => chunk,
+        };
+        match chunk {
+            Some(Ok(chunk)) => self.splitter.push(&chunk),
+            end => (self.source, self.failure) = (None, end.and_then(Result::err)),
+        }
+    }
+
+    /// Lets go of faults that have ended, and meets each new watch action once.
+    fn update_faults(&mut self) {
+        self.endings.retain(|ending| !ending.claim.fault.ended.is_cancelled());
+        self.stalls.retain(|fault| !fault.ended.is_cancelled());
+        let faults = self.context.faults.borrow_and_update().clone();
+        for fault in &faults[faults.partition_point(|fault| fault.serial <= self.context.offered)..] {
+            self.context.offered = fault.serial;
+            if matches!(fault.action, Action::Watch(_))
+                && fault.matcher.fits(&self.context.subject)
+                && let Some(claim) = fault.offer_or_stand_by()
+            {
+                self.adopt(claim);
+            }
+        }
+    }
+
+    fn adopt(&mut self, mut claim: Claim) {
+        match claim.fault.action.clone() {
+            Action::Watch(WatchAction::End(action)) => {
+                let after = action.after.or(action.after_events.is_none().then(Default::default));
+                self.endings.push(Ending {
+                    claim,
+                    deadline: after.map(|after| Instant::now() + after),
+                    action,
+                });
+            }
+            _ => self.stalls.extend(claim.secure().then(|| claim.fire(&self.context.subject))),
+        }
+    }
+
+    fn end(&mut self, Ending { claim, action, .. }: Ending) -> Chunks {
+        let fault = claim.fire(&self.context.subject);
+        let farewell = stream::iter(self.wire.farewell().map(Ok));
+        match action.how {
+            How::Close => farewell.boxed(),
+            How::Reset => stream::once(broken()).boxed(),
+            How::Expire => {
+                let event = self.wire.error_event(&Status::too_old(self.position.as_ref()));
+                // A WebSocket client closes by a message to the shard, which then ends its side.
+                let source =
+                    self.source.take().filter(|_| action.linger && matches!(self.wire, Wire::WebSocket(_)));
+                let linger = async move {
+                    if action.linger {
+                        fault.ended.run_until_cancelled(if_any(source.map(StreamExt::count))).await;
+                    }
+                };
+                stream::iter([Ok(event)])
+                    .chain(stream::once(linger).filter_map(|()| async { None }))
+                    .chain(farewell)
+                    .boxed()
+            }
+        }
+    }
+
+    async fn enqueue(&mut self, Piece { bytes, event }: Piece) {
+        let is_change = event.as_ref().is_some_and(|event| event.kind.is_change());
+        let version = event.as_ref().and_then(|event| event.object.version());
+        // The objects that a watch begins with carry the versions of their last changes, not the present one.
+        let is_news = event.as_ref().is_some_and(|event| {
+            event.kind != EventType::Added || !self.context.subject.info.begins_with_state
+        });
+        version.iter().filter(|_| is_news).for_each(|version| self.context.timeline.note(version));
+        let mut queued = Queued { bytes, is_change, version, delay: None };
+        let mut copies = 1;
+        if let Some(event) = event {
+            match choose(&self.context, &event).await {
+                Some((EventAction::Drop, _)) => copies = 0,
+                Some((EventAction::Duplicate, _)) => copies = 2,
+                Some((EventAction::Delay(by), fault)) => queued.delay = Some((Instant::now() + by, fault)),
+                None => {}
+            }
+            self.context.generations.note(&event);
+        }
+        if copies > 0 && (queued.delay.is_some() || !self.queue.is_empty()) {
+            // A slice would keep the splitter's whole buffer alive, uncounted.
+            queued.bytes = Bytes::copy_from_slice(&queued.bytes);
+        }
+        self.queued_bytes += copies * (queued.bytes.len() + OVERHEAD);
+        self.queue.extend(std::iter::repeat_n(queued, copies));
+    }
+
+    fn deliver(&mut self, queued: Queued) -> Bytes {
+        self.queued_bytes -= queued.bytes.len() + OVERHEAD;
+        self.position = queued.version.or(self.position.take());
+        for left in self.endings.iter_mut().filter_map(|ending| ending.action.after_events.as_mut()) {
+            *left -= u64::from(queued.is_change);
+        }
+        queued.bytes
+    }
+}
+
+/// The oldest event action that takes this event.
+async fn choose(watch: &Opening, event: &Event) -> Option<(EventAction, Arc<Fault>)> {
+    let faults = watch.faults.borrow().clone();
+    let mut is_status_only = None;
+    for fault in faults.iter().filter(|fault| !fault.ended.is_cancelled()) {
+        let Action::Event(action, filter) = &fault.action else { continue };
+        if !filter.picks(event.kind) || !fault.matcher.fits_event(&watch.subject, &event.object) {
+            continue;
+        }
+        if filter.status_only && is_status_only.is_none() {
+            is_status_only = Some(Box::pin(watch.generations.is_unchanged(&event.object)).await);
+        }
+        if (!filter.status_only || is_status_only == Some(true))
+            && let Some(claim) = fault.offer()
+        {
+            return Some((*action, claim.fire_on(&watch.subject, Some(event))));
+        }
+    }
+    None
+}
+
+/// Never completes without a future.
+async fn if_any<F: Future>(future: Option<F>) -> F::Output {
+    match future {
+        Some(future) => future.await,
+        None => pending().await,
+    }
+}
+
+#[cfg(test)]
+mod tests;

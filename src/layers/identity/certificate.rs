@@ -1,0 +1,132 @@
+//! What a client certificate proves. The chain is verified once for each connection, and its expiry for
+//! each request.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderValue};
+use rustls::{
+    pki_types::{CertificateDer, UnixTime},
+    server::danger::ClientCertVerifier,
+};
+use x509_parser::{
+    der_parser::oid,
+    prelude::{AttributeTypeAndValue, X509Certificate, X509Version, parse_x509_certificate},
+};
+
+use crate::{
+    kubernetes::headers::{REMOTE_CREDENTIAL_ID, REMOTE_GROUP, REMOTE_UID, REMOTE_USER},
+    server::Peer,
+    util::secret::{hex, sha256},
+};
+
+/// Whose certificates count, and for what.
+#[derive(Default)]
+pub(crate) struct Trust {
+    pub(crate) users: Option<Arc<dyn ClientCertVerifier>>,
+    pub(crate) front_proxy: Option<FrontProxy>,
+}
+
+pub(crate) struct FrontProxy {
+    pub(crate) verifier: Arc<dyn ClientCertVerifier>,
+    /// Common names. Empty allows any.
+    pub(crate) allowed_names: Vec<String>,
+}
+
+/// What a trusted certificate is good for.
+pub(super) struct Standing {
+    pub(super) is_front_proxy: bool,
+    /// The `X-Remote-*` headers that say what the certificate says.
+    pub(super) user: Option<HeaderMap>,
+    not_after: i64,
+}
+
+/// A certificate's standing, or why it has none.
+pub(super) struct Verdict(Result<Standing, String>);
+
+impl Verdict {
+    pub(super) fn now(&self) -> Result<&Standing, &str> {
+        match &self.0 {
+            Ok(standing) if jiff::Timestamp::now().as_second() > standing.not_after => Err("it has expired"),
+            verdict => verdict.as_ref().map_err(String::as_str),
+        }
+    }
+}
+
+impl Trust {
+    /// `None` if the peer sent no certificate.
+    pub(super) fn judge_once<'a>(&self, peer: &'a Peer) -> Option<&'a Verdict> {
+        let (leaf, intermediates) = peer.certificates.split_first()?;
+        peer.identity.get_or_init(|| Box::new(Verdict(self.judge(leaf, intermediates)))).downcast_ref()
+    }
+
+    fn judge(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+    ) -> Result<Standing, String> {
+        let (_, parsed) =
+            parse_x509_certificate(leaf).map_err(|error| format!("it cannot be parsed: {error}"))?;
+        if parsed.version() != X509Version::V3 {
+            return Err(
+                "it is not X.509 version 3; issue it again with an extension, such as extendedKeyUsage"
+                    .into(),
+            );
+        }
+        // Go keeps the last of several.
+        let name = parsed.subject().iter_common_name().last().map(text).transpose()?.unwrap_or_default();
+        let verify = |verifier: &Arc<dyn ClientCertVerifier>| {
+            verifier
+                .verify_client_cert(leaf, intermediates, UnixTime::now())
+                .map_err(|error| error.to_string())
+        };
+        let as_user = self.users.as_ref().map(verify);
+        let as_front_proxy = self.front_proxy.as_ref().map(|proxy| {
+            verify(&proxy.verifier)
+                .map(|_| proxy.allowed_names.is_empty() || proxy.allowed_names.iter().any(|n| n == name))
+        });
+        let is_front_proxy = as_front_proxy == Some(Ok(true));
+        let user = match (as_user, as_front_proxy) {
+            (Some(Ok(_)), _) if !name.is_empty() => Some(user_headers(name, &parsed, leaf)?),
+            (Some(Ok(_)), _) | (_, Some(Ok(true))) => None,
+            (_, Some(Ok(false))) => {
+                return Err(format!("{name:?} is not among the front proxies' allowedNames"));
+            }
+            (Some(Err(cause)), _) | (None, Some(Err(cause))) => return Err(cause),
+            (None, None) => None,
+        };
+        // One that has already expired cannot be part of the chain that was accepted.
+        let issuers =
+            intermediates.iter().filter_map(|der| parse_x509_certificate(der).ok().map(|(_, issuer)| issuer));
+        let ends =
+            issuers.filter(|issuer| issuer.validity().is_valid()).map(|issuer| issuer.validity().not_after);
+        let not_after = ends.fold(parsed.validity().not_after, Ord::min).timestamp();
+        Ok(Standing { is_front_proxy, user, not_after })
+    }
+}
+
+/// The user that the API server would see, had the certificate reached it.
+fn user_headers(name: &str, certificate: &X509Certificate<'_>, der: &[u8]) -> Result<HeaderMap, String> {
+    let subject = certificate.subject();
+    let mut headers = HeaderMap::from_iter([(REMOTE_USER, header_value(name)?)]);
+    for group in subject.iter_organization() {
+        headers.append(REMOTE_GROUP, header_value(text(group)?)?);
+    }
+    // Kubernetes' own attribute for a user's UID.
+    for uid in subject.iter_by_oid(&oid!(1.3.6.1.4.1.57683.2)) {
+        if headers.insert(REMOTE_UID, header_value(text(uid)?)?).is_some() {
+            return Err("it has more than one UID".into());
+        }
+    }
+    headers.insert(REMOTE_CREDENTIAL_ID, header_value(&format!("X509SHA256={}", hex(&sha256(der))))?);
+    Ok(headers)
+}
+
+fn text<'a>(attribute: &'a AttributeTypeAndValue<'_>) -> Result<&'a str, String> {
+    attribute.as_str().map_err(|_| "its subject is not UTF-8".into())
+}
+
+/// HTTP trims a header's value, which would turn the user `admin ` into `admin`.
+fn header_value(text: &str) -> Result<HeaderValue, String> {
+    let value = HeaderValue::from_bytes(text.as_bytes()).ok().filter(|_| text.trim_ascii() == text);
+    value.ok_or_else(|| format!("its subject holds {text:?}, which a header cannot carry unchanged"))
+}

@@ -1,0 +1,8 @@
+//! The steps of the stack.
+
+pub(crate) mod buffered;
+pub(crate) mod classify;
+pub(crate) mod fault;
+pub(crate) mod identity;
+pub(crate) mod observe;
+pub(crate) mod record;

@@ -1,0 +1,144 @@
+//! One request and its answer, as plain data. Times count from the start of the run.
+
+use std::time::Duration;
+
+use compact_str::CompactString;
+
+use crate::{
+    http::Decision,
+    kubernetes::{FaultName, Verb},
+};
+
+const MAX_TEXT_BYTES: usize = 200;
+
+/// A client's text, made short and safe for a terminal.
+pub(crate) fn printable(text: &str) -> CompactString {
+    let end = text.floor_char_boundary(MAX_TEXT_BYTES);
+    let is_unsafe = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
+    let shown = text[..end].chars().map(|c| if is_unsafe(c) { char::REPLACEMENT_CHARACTER } else { c });
+    shown.chain((end < text.len()).then_some('…')).collect()
+}
+
+/// What a request is about, and who asks. One informer's lists and watches all have the same.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Target {
+    /// Such as `deployments.apps`. Empty outside the resources.
+    pub(crate) resource: CompactString,
+    /// Outside the resources, the path.
+    pub(crate) subresource: CompactString,
+    pub(crate) namespace: CompactString,
+    pub(crate) name: CompactString,
+    pub(crate) selectors: CompactString,
+    pub(crate) user_agent: CompactString,
+}
+
+/// What a create, update or patch sends.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Write {
+    /// `None` if the gate cannot read the body.
+    pub(crate) has_precondition: Option<bool>,
+    pub(crate) is_forced: bool,
+    pub(crate) is_dry_run: bool,
+    pub(crate) generates_name: bool,
+    /// The same for bodies that differ only in their name, wherever it stands, and their annotations.
+    pub(crate) fingerprint: u64,
+}
+
+/// A fault that acted on the request.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Mark {
+    pub(crate) fault: FaultName,
+    pub(crate) action: &'static str,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum End {
+    /// The server's side finished it.
+    Complete,
+    /// The server's side broke it off.
+    Broken,
+    /// The client gave it up.
+    Left,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Exchange {
+    /// Rises with `began`.
+    pub(crate) id: u64,
+    pub(crate) verb: Verb,
+    pub(crate) target: Target,
+    /// The resourceVersion that a list or watch resumes from.
+    pub(crate) version: Option<CompactString>,
+    /// A hash of a later page's continue token.
+    pub(crate) page: Option<u64>,
+    /// A watch that begins with the whole state, and so is a list too.
+    pub(crate) is_streaming_list: bool,
+    pub(crate) write: Option<Write>,
+
+    pub(crate) began: Duration,
+    /// When the headers came, and their code. 0 is a withheld answer.
+    pub(crate) answer: Option<(Duration, u16)>,
+    /// When a watch got an `ERROR` event, and its code.
+    pub(crate) error: Option<(Duration, u16)>,
+    pub(crate) end: Option<(Duration, End)>,
+
+    pub(crate) decision: Decision,
+    pub(crate) marks: Vec<Mark>,
+    /// The shard's code, if a fault kept it from the client.
+    pub(crate) lost: Option<u16>,
+    pub(crate) retry_after: Option<Duration>,
+    /// Whether a 504 says that the version is too large.
+    pub(crate) is_too_large: bool,
+    /// Of a watch, without bookmarks.
+    pub(crate) events: u64,
+    pub(crate) last_version: Option<CompactString>,
+}
+
+impl Exchange {
+    pub(crate) fn code(&self) -> Option<u16> {
+        self.answer.map(|(_, code)| code)
+    }
+
+    pub(crate) fn ended(&self) -> Option<Duration> {
+        self.end.map(|(at, _)| at)
+    }
+
+    pub(crate) fn ended_as(&self, how: End) -> bool {
+        self.end.is_some_and(|(_, end)| end == how)
+    }
+
+    pub(crate) fn is_accepted(&self) -> bool {
+        matches!(self.code(), Some(101 | 200..300))
+    }
+
+    /// Accepted, and so far without an error or a break.
+    pub(crate) fn is_served(&self) -> bool {
+        self.is_accepted() && self.error.is_none() && !self.ended_as(End::Broken)
+    }
+
+    /// When and with what code the client was told of a failure, by HTTP or by an event.
+    pub(crate) fn failure(&self) -> Option<(Duration, u16)> {
+        self.error.or(self.answer.filter(|(_, code)| *code >= 400))
+    }
+
+    /// Whether a fault or a migration had a hand in it.
+    pub(crate) fn is_disturbed(&self) -> bool {
+        !self.marks.is_empty()
+            || matches!(self.decision, Decision::Expired | Decision::Fenced | Decision::Refused)
+    }
+
+    pub(crate) fn is_list_or_watch(&self) -> bool {
+        matches!(self.verb, Verb::List | Verb::Watch)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_is_cut_short_and_cannot_steer_a_terminal() {
+        assert_eq!(printable("a\u{1b}[2J\n<b>"), "a\u{fffd}[2J\u{fffd}<b>");
+        assert_eq!(printable(&"é".repeat(MAX_TEXT_BYTES)), format!("{}…", "é".repeat(MAX_TEXT_BYTES / 2)));
+    }
+}

@@ -1,0 +1,213 @@
+//! Follows each request from its head to the last byte of its answer. It changes neither.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{StatusCode, header::RETRY_AFTER, request::Parts};
+use http_body::{Body as _, Frame, SizeHint};
+
+use super::{
+    End, Exchange, Log, Mark, Target,
+    log::{Entry, MAX_OPEN},
+    printable, write,
+};
+use crate::{
+    http::{Answer, Body, Handler, Request, Response, code_of, handler, reject},
+    kubernetes::{
+        ClusterName, TOO_LARGE, Verb,
+        event::{Event, Failure},
+        headers, query,
+        splitter::{Splitter, Wire},
+        watch::Encoding,
+    },
+    layers::{
+        buffered::buffer_object,
+        classify::Classified,
+        fault::{Fault, Lost, Subject, Witness},
+    },
+    upstream::Filters,
+};
+
+const MAX_MARKS: usize = 8;
+
+#[derive(Clone)]
+pub(crate) struct Record<S> {
+    pub(crate) inner: S,
+    pub(crate) log: Arc<Log>,
+}
+
+handler! {
+    Record<S>, BoxFuture<'static, Answer>,
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        let Self { inner, log } = self.clone();
+        Box::pin(async move { Ok(handle(&log, request, inner).await) })
+    }
+}
+
+async fn handle(log: &Arc<Log>, request: Request, mut inner: impl Handler) -> Response {
+    let Some(classified) = request.extensions().get::<Arc<Classified>>().cloned() else {
+        return reject(request, StatusCode::INTERNAL_SERVER_ERROR, "the request skipped a layer of the gate");
+    };
+    let (head, mut body) = request.into_parts();
+    let (mut subject, mut write) = (Subject::new(&head, &classified, Some(ClusterName::DEFAULT)), None);
+    let info = &classified.info;
+    if matches!(info.verb, Verb::Create | Verb::Update | Verb::Patch) && !info.is_long_running() {
+        let object = match buffer_object(&head.headers, body).await {
+            Ok(object) => object,
+            Err(refusal) => return *refusal,
+        };
+        subject.name_after(&object);
+        write = Some(write::summarize(&head, &object));
+        body = object.bytes.into();
+    }
+    let entry = log.begin(Exchange { write, ..describe(&head, &subject) }, &subject);
+    let mut request = Request::from_parts(head, body);
+    let is_watch = info.verb == Verb::Watch;
+    if log.counts().1 > MAX_OPEN {
+        let message = format!("the client has {MAX_OPEN} requests open, which is all that a rehearsal takes");
+        return follow(reject(request, StatusCode::TOO_MANY_REQUESTS, message), entry, false);
+    }
+    request.extensions_mut().insert(witness(&entry));
+    if headers::is_upgrade(request.headers()) {
+        let (entry, wire) = (entry.clone(), Wire::WebSocket(Encoding::accepted(request.headers())));
+        let events = (is_watch && headers::is_websocket(request.headers())).then(|| Splitter::new(wire));
+        Filters::add(&mut request, |body| Body::new(Followed { body, entry, events, is_timeout: false }));
+    }
+    let Ok(response) = inner.call(request).await;
+    follow(response, entry, is_watch)
+}
+
+fn describe(head: &Parts, subject: &Subject) -> Exchange {
+    let (info, query) = (&subject.info, head.uri.query().unwrap_or_default());
+    let selectors =
+        ["labelSelector", "fieldSelector"].map(|key| query::value(query, key).unwrap_or_default());
+    let is_resource = !info.resource.is_empty();
+    let target = Target {
+        resource: printable(&info.qualified_resource()),
+        subresource: printable(if is_resource { &info.subresource } else { &subject.path }),
+        namespace: printable(&info.namespace),
+        name: printable(&info.name),
+        selectors: printable(selectors.join(" ").trim()),
+        user_agent: printable(&subject.user_agent),
+    };
+    Exchange {
+        verb: info.verb,
+        target,
+        version: info.resource_version.as_ref().map(|version| printable(version.as_str())),
+        page: info.continue_token.as_ref().map(write::hash),
+        is_streaming_list: info.begins_with_state,
+        ..Exchange::default()
+    }
+}
+
+/// It must not keep the entry alive, since a write's future can outlast its client.
+fn witness(entry: &Arc<Entry>) -> Witness {
+    let entry = Arc::downgrade(entry);
+    Witness(Arc::new(move |fault: &Fault| {
+        let mark = Mark { fault: fault.name.clone(), action: fault.action_key };
+        entry.upgrade().inspect(|entry| {
+            entry.update(|exchange, _| {
+                if !exchange.marks.contains(&mark) && exchange.marks.len() < MAX_MARKS {
+                    exchange.marks.push(mark);
+                }
+            });
+        });
+    }))
+}
+
+fn follow(response: Response, entry: Arc<Entry>, is_watch: bool) -> Response {
+    let (code, known) = (code_of(&response), response.extensions());
+    let seconds =
+        response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+    entry.update(|exchange, now| {
+        exchange.answer = Some((now, code));
+        exchange.decision = known.get().copied().unwrap_or_default();
+        exchange.lost = known.get::<Lost>().map(|lost| lost.0.as_u16());
+        exchange.retry_after = seconds.map(|seconds| Duration::from_secs(seconds.into()));
+        known.get::<Failure>().into_iter().for_each(|failure| fail(exchange, failure, now));
+    });
+    // A tunnel has its own hold on the entry, and a withheld answer lasts as long as its empty body.
+    let goes_on = code == 0 || (code == 101 && known.get::<Failure>().is_none());
+    if response.body().is_end_stream() && !goes_on {
+        entry.end(End::Complete);
+    }
+    let encoding = Encoding::of_response(response.headers()).filter(|_| is_watch && code == 200);
+    let events = encoding.map(|encoding| Splitter::new(Wire::Http(encoding)));
+    response.map(|body| Body::new(Followed { body, entry, events, is_timeout: code == 504 }))
+}
+
+fn fail(exchange: &mut Exchange, failure: &Failure, now: Duration) {
+    exchange.error.get_or_insert((now, failure.code));
+    exchange.is_too_large |= failure.message.contains(TOO_LARGE);
+}
+
+struct Followed {
+    body: Body,
+    entry: Arc<Entry>,
+    events: Option<Splitter>,
+    is_timeout: bool,
+}
+
+impl Followed {
+    fn read(&mut self, chunk: &[u8]) {
+        // A Status is one chunk, and has these bytes in either encoding.
+        if self.is_timeout && memchr::memmem::find(chunk, TOO_LARGE.as_bytes()).is_some() {
+            self.entry.update(|exchange, _| exchange.is_too_large = true);
+        }
+        let Some(splitter) = &mut self.events else { return };
+        splitter.push(chunk);
+        loop {
+            match splitter.next() {
+                Ok(Some(piece)) => {
+                    piece.event.iter().for_each(|event| self.entry.update(|e, now| count(e, event, now)))
+                }
+                Ok(None) => return,
+                Err(_) => return self.events = None,
+            }
+        }
+    }
+}
+
+fn count(exchange: &mut Exchange, event: &Event, now: Duration) {
+    exchange.events += u64::from(event.kind.is_change());
+    if let Some(version) = event.object.version() {
+        exchange.last_version = Some(printable(version.as_str()));
+    }
+    event.failure.iter().for_each(|failure| fail(exchange, failure, now));
+}
+
+impl http_body::Body for Followed {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        if let Some(chunk) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
+            self.read(chunk);
+        }
+        match &frame {
+            Some(Err(_)) => self.entry.end(End::Broken),
+            Some(Ok(_)) if !self.body.is_end_stream() => {}
+            _ => self.entry.end(End::Complete),
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

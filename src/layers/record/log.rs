@@ -1,0 +1,125 @@
+//! The exchanges of one run, as they happen.
+
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use super::{End, Exchange};
+use crate::{
+    kubernetes::Verb,
+    layers::fault::{Match, Subject},
+    util::sync::lock,
+};
+
+/// Bounds what a client that leaks can make the gate hold.
+pub(super) const MAX_OPEN: usize = 2000;
+
+pub(crate) struct Log {
+    began: Instant,
+    /// Matches about which `has_seen` can be asked, by index.
+    awaited: Vec<Match>,
+    /// The gate's cutting of a tunnel looks just like the client's leaving.
+    pub(crate) is_migrating: AtomicBool,
+    entries: Mutex<Entries>,
+}
+
+#[derive(Default)]
+struct Entries {
+    exchanges: Vec<Exchange>,
+    total: u64,
+    open: usize,
+    sightings: Vec<Sighting>,
+}
+
+#[derive(Clone, Default)]
+struct Sighting {
+    last_request: Option<Duration>,
+    watches: Vec<u64>,
+}
+
+impl Entries {
+    fn position(&self, id: u64) -> Option<usize> {
+        self.exchanges.binary_search_by_key(&id, |exchange| exchange.id).ok()
+    }
+}
+
+impl Log {
+    pub(crate) fn new(awaited: Vec<Match>) -> Arc<Self> {
+        let entries = Entries { sightings: vec![Sighting::default(); awaited.len()], ..Entries::default() };
+        Arc::new(Self { began: Instant::now(), awaited, is_migrating: false.into(), entries: entries.into() })
+    }
+
+    pub(crate) fn now(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    /// How many requests there have been, and how many are open.
+    pub(crate) fn counts(&self) -> (u64, usize) {
+        let entries = lock(&self.entries);
+        (entries.total, entries.open)
+    }
+
+    /// Requests wait while `use_them` runs. It may remove any that have ended.
+    pub(crate) fn with_exchanges<T>(&self, use_them: impl FnOnce(&mut Vec<Exchange>) -> T) -> T {
+        use_them(&mut lock(&self.entries).exchanges)
+    }
+
+    /// Whether a request that fits an awaited match was made at `since` or later, or such a watch is open.
+    pub(crate) fn has_seen(&self, awaited: usize, since: Duration) -> bool {
+        let entries = lock(&self.entries);
+        let sighting = &entries.sightings[awaited];
+        let is_served = |id: &u64| entries.position(*id).is_some_and(|at| entries.exchanges[at].is_served());
+        sighting.last_request.is_some_and(|at| at >= since) || sighting.watches.iter().any(is_served)
+    }
+
+    pub(super) fn begin(self: &Arc<Self>, exchange: Exchange, subject: &Subject) -> Arc<Entry> {
+        let mut entries = lock(&self.entries);
+        entries.total += 1;
+        entries.open += 1;
+        let (id, began) = (entries.total, self.now());
+        for (sighting, _) in entries.sightings.iter_mut().zip(&self.awaited).filter(|(_, m)| m.fits(subject))
+        {
+            sighting.last_request = Some(began);
+            sighting.watches.extend((exchange.verb == Verb::Watch).then_some(id));
+        }
+        entries.exchanges.push(Exchange { id, began, ..exchange });
+        Arc::new(Entry { log: self.clone(), id })
+    }
+}
+
+/// An exchange that is under way. If it is dropped before it has ended, the client has left.
+pub(super) struct Entry {
+    log: Arc<Log>,
+    pub(super) id: u64,
+}
+
+impl Entry {
+    /// `change` gets the time too.
+    pub(super) fn update(&self, change: impl FnOnce(&mut Exchange, Duration)) {
+        let mut entries = lock(&self.log.entries);
+        if let Some(at) = entries.position(self.id) {
+            change(&mut entries.exchanges[at], self.log.now());
+        }
+    }
+
+    /// Only the first end counts.
+    pub(super) fn end(&self, how: End) {
+        let mut entries = lock(&self.log.entries);
+        let Some(at) = entries.position(self.id).filter(|at| entries.exchanges[*at].end.is_none()) else {
+            return;
+        };
+        entries.exchanges[at].end = Some((self.log.now(), how));
+        entries.open -= 1;
+        entries.sightings.iter_mut().for_each(|sighting| sighting.watches.retain(|id| *id != self.id));
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.end(if self.log.is_migrating.load(Ordering::Relaxed) { End::Broken } else { End::Left });
+    }
+}

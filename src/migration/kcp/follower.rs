@@ -1,0 +1,224 @@
+//! Keeps the state where the objects stand.
+//!
+//! Every replica follows, so that none is missed when it dies. Each says how far its feed has come, and
+//! `state::following` turns down one that may be behind whoever wrote the record.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::ensure;
+use jiff::Timestamp;
+use kube::{
+    Api,
+    api::{DynamicObject, ListParams},
+};
+use tokio::{sync::mpsc::Receiver, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use super::{object, view::View};
+use crate::{
+    kube_client::{self, Event, Feed, Health, MAX_OBJECTS, MAX_PENDING_NEWS, News},
+    kubernetes::ClusterName,
+    migration::{
+        ChangeError, Coordinator,
+        state::{
+            Action, Command, Migration, Observed, Owner, Precondition, Progress, Refusal, Sighting, Vantage,
+        },
+    },
+    upstream::Remote,
+    util::sync::lock,
+};
+
+/// The `kcp` section of the config.
+pub(crate) struct Settings {
+    pub(crate) remote: Remote,
+    pub(crate) identity_hash: Option<String>,
+}
+
+/// A UID, and what the object says if it names a cluster.
+type Seen = (String, Option<(ClusterName, Observed)>);
+
+pub(crate) struct Follower {
+    pub(crate) health: Arc<Health>,
+    view: Arc<Mutex<View>>,
+}
+
+impl Follower {
+    /// Follows until `stop`.
+    pub(crate) fn spawn(
+        settings: Settings,
+        coordinator: Arc<Coordinator>,
+        stop: CancellationToken,
+    ) -> Arc<Self> {
+        let resource = object::resource(settings.identity_hash.as_deref());
+        let api = Api::all_with(kube_client::client(settings.remote), &resource);
+        let view = Arc::<Mutex<View>>::default();
+        let shared = view.clone();
+        let health = Health::supervise("cannot follow kcp's migrations", stop, move |health| {
+            let read = |seen: DynamicObject| (object::uid(&seen).unwrap_or_default(), object::read(&seen));
+            let attempt = Attempt::new(coordinator.clone(), shared.clone(), health);
+            Feed { api: api.clone(), selection: ListParams::default(), read }.run(|news| attempt.follow(news))
+        });
+        Arc::new(Self { health, view })
+    }
+
+    pub(crate) fn objects(&self) -> usize {
+        lock(&self.view).len()
+    }
+
+    pub(crate) fn needs(&self, record: &Migration, fence: Duration, now: Timestamp) -> bool {
+        lock(&self.view).needs(record, fence, now)
+    }
+}
+
+/// From one list until its feed fails.
+struct Attempt {
+    coordinator: Arc<Coordinator>,
+    view: Arc<Mutex<View>>,
+    health: Arc<Health>,
+    vantage: Vantage,
+    /// A revision of the state, and a moment by which it had been made.
+    noted: (u64, Instant),
+    /// Clusters for which this feed may have been behind another replica's.
+    doubted: BTreeSet<ClusterName>,
+    /// Sent together, so that a burst of events costs few writes.
+    commands: Vec<Command>,
+}
+
+impl Attempt {
+    /// Before the list.
+    fn new(coordinator: Arc<Coordinator>, view: Arc<Mutex<View>>, health: Arc<Health>) -> Self {
+        let revision = coordinator.revision();
+        let (vantage, noted) = (Vantage { version: None, later_than: revision }, (revision, Instant::now()));
+        Self { coordinator, view, health, vantage, noted, doubted: BTreeSet::new(), commands: Vec::new() }
+    }
+
+    async fn follow(mut self, mut feed: Receiver<News<Seen>>) -> anyhow::Result<()> {
+        let (mut forced, mut news) = (self.coordinator.forced.subscribe(), Vec::new());
+        let mut has_listed = false;
+        loop {
+            tokio::select! {
+                // An operator may have reopened a cluster that kcp is still moving.
+                Ok(()) = forced.changed(), if has_listed => self.reconcile_all(),
+                count = feed.recv_many(&mut news, MAX_PENDING_NEWS) => if count == 0 {
+                    return Ok(());
+                },
+            }
+            has_listed = true;
+            for item in news.drain(..) {
+                self.take(item).await?;
+            }
+            self.send().await?;
+        }
+    }
+
+    async fn take(&mut self, News { event, version }: News<Seen>) -> anyhow::Result<()> {
+        self.vantage.version = version.parse().ok();
+        match event {
+            Event::Listed(listed) => {
+                let mut view = View::default();
+                listed
+                    .into_iter()
+                    .filter_map(|(_, seen)| seen)
+                    .for_each(|(name, seen)| view.insert(name, seen));
+                *lock(&self.view) = view;
+                self.reconcile_all();
+            }
+            Event::Changed((uid, now)) => self.change(&uid, now)?,
+            Event::Deleted((uid, last)) => {
+                // It may have completed in the same write.
+                self.change(&uid, last)?;
+                self.change(&uid, None)?;
+            }
+            Event::Current { as_of, by_watch } => {
+                if self.noted.1 <= as_of {
+                    self.vantage.later_than = self.noted.0;
+                    self.noted = (self.coordinator.revision(), Instant::now());
+                }
+                let mut doubted = std::mem::take(&mut self.doubted);
+                if self.coordinator.roster().is_some() {
+                    doubted.extend(self.disputed());
+                }
+                self.reconcile(doubted);
+                self.send().await?;
+                self.health.confirm(as_of, by_watch);
+            }
+        }
+        lock(&self.view).vantage = Some(self.vantage);
+        Ok(())
+    }
+
+    fn change(&mut self, uid: &str, now: Option<(ClusterName, Observed)>) -> anyhow::Result<()> {
+        let mut view = lock(&self.view);
+        let mut clusters = BTreeSet::from_iter(view.remove(uid));
+        if let Some((cluster, observed)) = now {
+            ensure!(view.len() < MAX_OBJECTS, "there are more than {MAX_OBJECTS} objects");
+            clusters.insert(cluster.clone());
+            view.insert(cluster, observed);
+        }
+        drop(view);
+        self.reconcile(clusters);
+        Ok(())
+    }
+
+    /// The clusters whose claims are not those of this view. A replica that lagged may have written them, and
+    /// died before it saw better.
+    fn disputed(&self) -> Vec<ClusterName> {
+        let (snapshot, view) = (self.coordinator.snapshot(), lock(&self.view));
+        let records = snapshot.state.migrations.values().filter(|record| {
+            let claims = record.kcp.iter().flat_map(|kcp| &kcp.claims).filter(|(_, claim)| !claim.is_deleted);
+            let moving = view.of(&record.cluster).filter(|object| object.progress == Progress::UnderWay);
+            !claims.map(|(uid, _)| uid).eq(moving.map(|object| &object.uid))
+        });
+        records.map(|record| record.cluster.clone()).collect()
+    }
+
+    /// With the clusters that are closed, whose objects may have gone meanwhile.
+    fn reconcile_all(&mut self) {
+        let snapshot = self.coordinator.snapshot();
+        let closed = snapshot.state.migrations.values().filter(|record| record.phase.is_closed());
+        let clusters =
+            closed.map(|record| &record.cluster).chain(lock(&self.view).clusters()).cloned().collect();
+        self.reconcile(clusters);
+    }
+
+    fn reconcile(&mut self, clusters: BTreeSet<ClusterName>) {
+        let view = lock(&self.view);
+        // Those that must close do not wait behind a backlog of completions.
+        let (moving, others): (Vec<_>, Vec<_>) = clusters
+            .into_iter()
+            .partition(|cluster| view.of(cluster).any(|object| object.progress == Progress::UnderWay));
+        let fence = self.coordinator.snapshot().setup.settings.fence;
+        let vantage = self.coordinator.roster().map(|_| self.vantage);
+        self.commands.extend(moving.into_iter().chain(others).map(|cluster| Command {
+            action: Action::Follow(Sighting {
+                objects: view.of(&cluster).cloned().collect(),
+                fence,
+                vantage,
+            }),
+            cluster: cluster.into(),
+            owner: Owner::kcp(),
+            precondition: Precondition::None,
+        }));
+    }
+
+    async fn send(&mut self) -> anyhow::Result<()> {
+        for commands in std::mem::take(&mut self.commands).chunks(MAX_PENDING_NEWS) {
+            let results = self.coordinator.execute_all(commands.into(), "the follower").await;
+            for (command, result) in commands.iter().zip(results) {
+                match result {
+                    // The objects ask for nothing, or the gate does not serve the cluster.
+                    Ok(_) | Err(ChangeError::Refused(Refusal::NotFound(_))) => {}
+                    Err(ChangeError::Refused(Refusal::PreconditionFailed(_))) => {
+                        self.doubted.extend(command.cluster.as_name());
+                    }
+                    Err(error) => return Err(error.into()),
+                }
+            }
+        }
+        Ok(())
+    }
+}

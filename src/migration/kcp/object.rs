@@ -1,0 +1,48 @@
+//! A LogicalClusterMigration, read leniently: the API is alpha, and one odd object must not stop the rest.
+
+use jiff::Timestamp;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+
+use crate::{
+    kubernetes::ClusterName,
+    migration::state::{Observed, Progress},
+};
+
+/// A shard serves a bound API across workspaces only under its identity.
+pub(super) fn resource(identity_hash: Option<&str>) -> ApiResource {
+    let kind = GroupVersionKind::gvk("migration.kcp.io", "v1alpha1", "LogicalClusterMigration");
+    let identity = identity_hash.map(|hash| format!(":{hash}")).unwrap_or_default();
+    ApiResource::from_gvk_with_plural(&kind, &format!("logicalclustermigrations{identity}"))
+}
+
+/// That of the original, since a copy in kcp's cache gets a new one whenever the cache is filled again.
+pub(super) fn uid(object: &DynamicObject) -> Option<String> {
+    let original =
+        object.metadata.annotations.as_ref().and_then(|all| all.get("cache.kcp.io/original-resource-UID"));
+    original.or(object.metadata.uid.as_ref()).cloned()
+}
+
+/// `None` if it names no cluster that can move.
+pub(super) fn read(object: &DynamicObject) -> Option<(ClusterName, Observed)> {
+    let (spec, status) = (&object.data["spec"], &object.data["status"]);
+    let cluster: ClusterName = spec["logicalCluster"].as_str()?.parse().ok()?;
+    let progress = match status["phase"].as_str().unwrap_or_default() {
+        "" => Progress::Pending,
+        "Failed" => Progress::Failed,
+        "Completed" => {
+            let conditions = status["conditions"].as_array().into_iter().flatten();
+            let times =
+                conditions.filter_map(|c| c["lastTransitionTime"].as_str()?.parse::<Timestamp>().ok());
+            Progress::Completed(times.max())
+        }
+        _ => Progress::UnderWay,
+    };
+    let observed = Observed {
+        uid: uid(object)?,
+        name: object.metadata.name.clone().unwrap_or_default(),
+        progress,
+        origin: status["originShard"].as_str().and_then(|name| name.parse().ok()),
+        destination: spec["destinationShard"].as_str().and_then(|name| name.parse().ok()),
+    };
+    (!cluster.is_shard_local()).then_some((cluster, observed))
+}

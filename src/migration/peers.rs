@@ -1,0 +1,174 @@
+//! Calls to the other replicas' admin APIs. A peer that does not answer promptly has said no.
+
+use std::{io, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use bytes::Bytes;
+use http::{Method, StatusCode, header::AUTHORIZATION};
+use quick_cache::sync::Cache;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::{sync::Semaphore, time::timeout};
+use tracing::warn;
+use utoipa::ToSchema;
+
+use super::store::shared::{Member, Roster};
+use crate::{
+    http::{
+        Body, read_body,
+        tls::{self, Authorities},
+    },
+    kubernetes::WorkspacePath,
+    upstream::{Connector, Lane, Pool, SendError},
+    util::{secret::Token, sync::Swap, throttle::Throttle},
+};
+
+const PROMPTLY: Duration = Duration::from_secs(1);
+const MAX_PEERS: usize = 256;
+const MAX_CALLS_PER_PEER: usize = 64;
+const MAX_ANSWER_BYTES: usize = 64 << 10;
+
+/// How a peer's certificate is verified, before it gets the admin token.
+#[derive(Clone)]
+pub(crate) struct Trust {
+    pub(crate) authorities: Option<Authorities>,
+    pub(crate) server_name: Option<String>,
+}
+
+/// Who answers at an address, and what it has seen that a start should warn of.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Presence {
+    pub(crate) instance: String,
+    /// Some of the workspace paths that it could not resolve.
+    #[schema(value_type = Vec<String>)]
+    pub(crate) unknown_paths: Vec<WorkspacePath>,
+    /// Whether clients have asked it for resources without naming a cluster.
+    pub(crate) saw_unnamed: bool,
+}
+
+/// Why a call has no answer.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unanswered {
+    #[error("{0}")]
+    Silent(String),
+    #[error("another process answers at its address")]
+    Replaced,
+    /// Something is there, and it may be the replica, with other credentials.
+    #[error("{0}")]
+    Misunderstood(String),
+}
+
+impl From<SendError> for Unanswered {
+    fn from(error: SendError) -> Self {
+        let (SendError::NotSent(cause) | SendError::Unanswered(cause)) = &error;
+        let is_tls =
+            cause.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::InvalidData);
+        if is_tls { Self::Misunderstood(error.to_string()) } else { Self::Silent(error.to_string()) }
+    }
+}
+
+/// Whether a probe's result gives reason to think that the replica runs.
+pub(crate) fn shows_life(probe: &Result<Presence, Unanswered>) -> bool {
+    matches!(probe, Ok(_) | Err(Unanswered::Misunderstood(_)))
+}
+
+struct Line {
+    pool: Arc<Pool>,
+    calls: Semaphore,
+}
+
+pub(crate) struct Peers {
+    roster: Arc<Roster>,
+    own_name: String,
+    token: Swap<Token>,
+    trust: Swap<Trust>,
+    /// By address.
+    lines: Cache<String, Arc<Line>>,
+    complaints: Throttle,
+}
+
+impl Peers {
+    pub(crate) fn new(roster: Arc<Roster>, own_name: String, token: Swap<Token>, trust: Trust) -> Self {
+        Self {
+            roster,
+            own_name,
+            token,
+            trust: trust.into(),
+            lines: Cache::new(MAX_PEERS),
+            complaints: Throttle::default(),
+        }
+    }
+
+    pub(crate) fn trust(&self, trust: Trust) {
+        self.trust.set(trust);
+        self.lines.clear();
+    }
+
+    /// It fails unless the very process that registered answers. Another may have its address by now.
+    pub(crate) async fn presence(&self, member: &Member) -> Result<Presence, Unanswered> {
+        let address = &member.registration.advertise;
+        let presence: Presence = self.call(address, Method::GET, "/v1/peer", Bytes::new()).await?;
+        (presence.instance == member.registration.instance).then_some(presence).ok_or(Unanswered::Replaced)
+    }
+
+    pub(crate) fn others(&self) -> Vec<Member> {
+        self.roster.seen.borrow().values().filter(|member| member.name != self.own_name).cloned().collect()
+    }
+
+    /// One call to each other replica, which gives `None` if it fails.
+    pub(crate) fn ask_each<T: DeserializeOwned>(
+        &self,
+        path: &'static str,
+        body: Bytes,
+    ) -> impl Iterator<Item = impl Future<Output = Option<T>>> {
+        self.others().into_iter().map(move |Member { name, registration, .. }| {
+            let body = body.clone();
+            async move {
+                let answer = self.call(&registration.advertise, Method::POST, path, body).await;
+                if let Some(error) = answer.as_ref().err().filter(|_| self.complaints.is_due()) {
+                    warn!(replica = name, address = registration.advertise, %error, "cannot ask another replica");
+                }
+                answer.ok()
+            }
+        })
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        address: &str,
+        method: Method,
+        path: &str,
+        body: Bytes,
+    ) -> Result<T, Unanswered> {
+        let silent = |error: &dyn std::fmt::Display| Unanswered::Silent(format!("{error:#}"));
+        let line =
+            self.lines.get_or_insert_with(address, || self.open(address)).map_err(|error| silent(&error))?;
+        let request = http::Request::builder().method(method).uri(path);
+        let request = request.header(AUTHORIZATION, format!("Bearer {}", self.token.peek().expose()));
+        let mut request = request.body(Body::from(body)).map_err(|error| silent(&error))?;
+        let exchange = async {
+            let _call = line.calls.acquire().await;
+            let response = line.pool.send(&mut request, Lane::Shared).await?;
+            let code = response.status();
+            let answer =
+                read_body(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|error| silent(&error))?;
+            serde_json::from_slice(&answer).ok().filter(|_| code == StatusCode::OK).ok_or_else(|| {
+                Unanswered::Misunderstood(match code {
+                    StatusCode::UNAUTHORIZED => "has another admin token".into(),
+                    _ => format!("answers {code}, and not as a replica does"),
+                })
+            })
+        };
+        timeout(PROMPTLY, exchange)
+            .await
+            .map_err(|_| silent(&format!("does not answer within {PROMPTLY:?}")))?
+    }
+
+    fn open(&self, address: &str) -> anyhow::Result<Arc<Line>> {
+        let trust = self.trust.get();
+        let tls = || tls::client_config(trust.authorities.clone(), None);
+        let origin = address.parse().context("has no usable address")?;
+        let pool = Arc::new(Pool::new(Connector::new(origin, trust.server_name.as_deref(), tls)?));
+        Ok(Arc::new(Line { pool, calls: Semaphore::new(MAX_CALLS_PER_PEER) }))
+    }
+}

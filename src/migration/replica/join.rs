@@ -1,0 +1,139 @@
+//! A replica registers, then reads the state, then serves. In that order it cannot slip past a barrier.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow, ensure};
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use super::{Joined, Membership, Settings, settings::pod};
+use crate::{
+    kube_client,
+    migration::{
+        Coordinator, Setup,
+        peers::{Peers, shows_life},
+        state::Topology,
+        store::{
+            Store,
+            shared::{CallError, Objects, Registration, Roster, Shared, install_definitions},
+        },
+    },
+    server::Listener,
+    util::{secret::Token, sync::Swap, throttle::Throttle},
+};
+
+/// How long a store that is down is waited for. Whatever runs the gate will start it again.
+const PATIENCE: Duration = Duration::from_secs(15);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+
+pub(crate) async fn join(
+    settings: Settings,
+    topology: Topology,
+    setup: Arc<Setup>,
+    admin: &Listener,
+    token: Swap<Token>,
+    stop: &CancellationToken,
+) -> anyhow::Result<Joined> {
+    let name = settings.replica_name(admin.address)?;
+    let registration = Registration {
+        format: 1,
+        instance: format!("{:016x}", fastrand::u64(..)),
+        advertise: settings.advertised(admin.address, admin.is_tls())?,
+        version: env!("CARGO_PKG_VERSION").into(),
+        topology: topology.fingerprint(),
+        started_at: Timestamp::now(),
+        ..Registration::default()
+    };
+    let Settings { remote, gate, namespace, trust, keep_ended, .. } = settings;
+    let namespace = match namespace {
+        Some(namespace) => namespace,
+        None => remote.namespace().await?,
+    };
+    let client = kube_client::client(remote);
+    let [states, replicas] =
+        ["GateState", "GateReplica"].map(|kind| Objects::new(client.clone(), &namespace, &gate, kind));
+    let roster = Arc::new(Roster::new(replicas));
+    let peers = Arc::new(Peers::new(roster.clone(), name.clone(), token, trust));
+    let membership = Arc::new(Membership::new(name, registration, pod(), roster, states));
+
+    let (deadline, complaints) = (Instant::now() + PATIENCE, Throttle::default());
+    let mut may_have_registered = false;
+    let error = loop {
+        let attempt = async {
+            prepare(&client, &membership).await?;
+            may_have_registered = true;
+            register(&membership, &peers).await?;
+            membership.roster.replace_seen(membership.roster.list().await?);
+            let (shared, state) = Shared::open(membership.states.clone()).await?;
+            membership.state_uid.get_or_init(|| shared.uid().unwrap_or_default());
+            Coordinator::start(
+                topology.clone(),
+                setup.clone(),
+                state,
+                Store::Shared(shared.into()),
+                Some(membership.roster.clone()),
+            )
+        };
+        let Some(attempted) = stop.run_until_cancelled(attempt).await else {
+            break anyhow!("the gate was told to stop");
+        };
+        match attempted {
+            Ok(coordinator) => {
+                info!(
+                    replica = membership.name,
+                    gate,
+                    namespace,
+                    revision = coordinator.revision(),
+                    "joined the replicas"
+                );
+                let replicas = membership.roster.unlike(&membership.registration.topology);
+                if !replicas.is_empty() {
+                    warn!(?replicas, "other replicas have other shards or clusters in their config");
+                }
+                return Ok(Joined { coordinator, peers, membership, keep_ended });
+            }
+            Err(error) if may_pass(&error) && Instant::now() < deadline => {
+                if complaints.is_due() {
+                    warn!(problem = format!("{error:#}"), "cannot join the replicas yet");
+                }
+                sleep(RETRY_INTERVAL).await;
+            }
+            Err(error) => break error,
+        }
+    };
+    if may_have_registered {
+        super::leave(&membership).await;
+    }
+    Err(error).context(format!("cannot join the replicas of \"{gate}\" in namespace \"{namespace}\""))
+}
+
+/// With a 404, because a definition takes a moment to be served.
+fn may_pass(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<CallError>().is_some_and(|error| !error.is_refusal() || error.is_conflict())
+}
+
+async fn prepare(client: &kube::Client, membership: &Membership) -> anyhow::Result<()> {
+    let prepared = async { Shared::prepare(&membership.states, &membership.roster.list().await?).await };
+    let result = prepared.await;
+    let code = result.as_ref().err().and_then(|error| error.downcast_ref::<CallError>()?.code);
+    if code == Some(404) {
+        install_definitions(client.clone()).await?;
+    }
+    result
+}
+
+/// Using a name again says that its last process has ended, which is believed unless that still answers.
+async fn register(membership: &Membership, peers: &Peers) -> anyhow::Result<()> {
+    let earlier = membership.roster.get(&membership.name).await?;
+    if let Some(earlier) = &earlier {
+        let address = &earlier.registration.advertise;
+        ensure!(
+            *address == membership.registration.advertise || !shows_life(&peers.presence(earlier).await),
+            "a replica named \"{}\" is running at {address}; give each its own state.kubernetes.replica",
+            membership.name
+        );
+    }
+    Ok(membership.register(earlier).await.map(drop)?)
+}

@@ -1,0 +1,173 @@
+//! This replica's GateReplica: making it, acknowledging changes in it, and deleting it.
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::ObjectMeta;
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep, timeout},
+};
+use tracing::{error, warn};
+
+use crate::{
+    kube_client::Health,
+    migration::{
+        Coordinator, Progress,
+        store::shared::{CallError, Member, Objects, Registration, Roster},
+    },
+    server::Shutdown,
+};
+
+const LEAVE_TIMEOUT: Duration = Duration::from_millis(1500);
+const LEAVE_RETRY_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(super) struct Membership {
+    pub(super) name: String,
+    /// With nothing acknowledged.
+    pub(super) registration: Registration,
+    pod: Option<OwnerReference>,
+    /// Of the GateState that it has read.
+    pub(super) state_uid: OnceLock<String>,
+    pub(super) roster: Arc<Roster>,
+    pub(super) states: Objects,
+    /// Held by a registration that is on its way, which could otherwise land after the deletion.
+    registering: Mutex<()>,
+}
+
+impl Membership {
+    pub(super) fn new(
+        name: String,
+        registration: Registration,
+        pod: Option<OwnerReference>,
+        roster: Arc<Roster>,
+        states: Objects,
+    ) -> Self {
+        Self {
+            name,
+            registration,
+            pod,
+            state_uid: OnceLock::new(),
+            roster,
+            states,
+            registering: Mutex::default(),
+        }
+    }
+
+    fn is_mine(&self, member: &Member) -> bool {
+        member.registration.instance == self.registration.instance
+    }
+
+    /// In place of `earlier`.
+    pub(super) async fn register(&self, earlier: Option<Member>) -> Result<Member, CallError> {
+        let fresh = || self.roster.objects.fresh(&self.roster.object_name(&self.name));
+        let owner_references = self.pod.clone().map(|pod| vec![pod]);
+        let metadata =
+            ObjectMeta { owner_references, ..earlier.map_or_else(fresh, |member| member.metadata) };
+        self.write(&metadata, self.registration.clone()).await
+    }
+
+    async fn write(&self, metadata: &ObjectMeta, registration: Registration) -> Result<Member, CallError> {
+        let metadata = self.roster.objects.write(metadata, &registration).await?;
+        Ok(Member { name: self.name.clone(), registration, metadata })
+    }
+
+    fn showing(&self, progress: &Progress) -> Registration {
+        Registration {
+            topology: progress.topology.clone(),
+            state_uid: self.state_uid.get().cloned(),
+            serving: progress.revision,
+            acknowledged: progress.revision,
+            draining: progress.draining.keys().cloned().collect(),
+            ..self.registration.clone()
+        }
+    }
+
+    /// Keeps the registration there, and true.
+    pub(super) async fn keep(
+        self: Arc<Self>,
+        coordinator: Arc<Coordinator>,
+        shutdown: Shutdown,
+        health: Arc<Health>,
+    ) -> anyhow::Result<Infallible> {
+        let (mut progress, mut seen) = (coordinator.progress.subscribe(), self.roster.seen.subscribe());
+        let mut stored = self.reclaim(&coordinator, &shutdown).await?;
+        loop {
+            let wanted = self.showing(&progress.borrow_and_update());
+            if wanted != stored.registration {
+                stored =
+                    self.write(&stored.metadata, wanted).await.context("cannot write the GateReplica")?;
+            }
+            health.confirm(Instant::now(), true);
+            tokio::select! {
+                _ = progress.changed() => {}
+                _ = seen.changed() => if !seen.borrow().get(&self.name).is_some_and(|member| self.is_mine(member)) {
+                    stored = self.reclaim(&coordinator, &shutdown).await?;
+                },
+            }
+        }
+    }
+
+    /// The registration as it is stored, made again if it is gone.
+    async fn reclaim(
+        self: &Arc<Self>,
+        coordinator: &Arc<Coordinator>,
+        shutdown: &Shutdown,
+    ) -> anyhow::Result<Member> {
+        let stored = match self.roster.get(&self.name).await? {
+            Some(stored) if self.is_mine(&stored) => stored,
+            Some(other) => {
+                let at = other.registration.advertise;
+                error!(replica = self.name, at, "another process has taken this replica's name; stopping");
+                shutdown.cut.cancel();
+                coordinator.shut_down();
+                self.roster.left.cancel();
+                bail!("another process has taken this replica's name");
+            }
+            None => {
+                warn!(replica = self.name, "this replica was removed while it ran; registering again");
+                let this = self.clone();
+                // On its own task, which `leave` waits for and does not abort.
+                let registered = tokio::spawn(async move {
+                    let _registering = this.registering.lock().await;
+                    anyhow::ensure!(!this.roster.left.is_cancelled(), "the replica has left");
+                    Ok(this.register(None).await?)
+                });
+                registered.await??
+            }
+        };
+        let Err(error) = coordinator.refresh().await else { return Ok(stored) };
+        // The store may have gone back. Then newcomers must learn of it, and none of its revisions is this one's.
+        let wanted = Registration { acknowledged: 0, ..self.showing(&coordinator.progress.borrow()) };
+        if wanted != stored.registration {
+            self.write(&stored.metadata, wanted).await?;
+        }
+        Err(error)
+    }
+
+    pub(super) async fn leave(&self) -> anyhow::Result<()> {
+        self.roster.left.cancel();
+        let mut problem = None;
+        let left = timeout(LEAVE_TIMEOUT, async {
+            let _registering = self.registering.lock().await;
+            while let Err(error) = self.delete().await {
+                problem = Some(error);
+                sleep(LEAVE_RETRY_INTERVAL).await;
+            }
+        });
+        left.await
+            .map_err(|_| problem.map_or_else(|| anyhow::anyhow!("the store did not answer"), Into::into))
+    }
+
+    async fn delete(&self) -> Result<(), CallError> {
+        match self.roster.get(&self.name).await? {
+            Some(stored) if self.is_mine(&stored) => self.roster.objects.delete(&stored.metadata).await,
+            _ => Ok(()),
+        }
+    }
+}

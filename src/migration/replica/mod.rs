@@ -1,0 +1,92 @@
+//! One of several processes that act as one gate, with a Kubernetes API server as their only store.
+//!
+//! A replica that is silent may still be forwarding, so none is ever assumed dead. `join` registers it and
+//! reads the state, `tasks` keep it current, and `membership` acknowledges each change and leaves.
+
+mod join;
+mod membership;
+mod settings;
+mod tasks;
+
+use std::sync::Arc;
+
+pub(crate) use join::join;
+use membership::Membership;
+pub(crate) use settings::{Settings, check_gate_name, check_replica_name};
+use tracing::{info, warn};
+
+use super::{Coordinator, kcp::Follower, peers::Peers};
+use crate::{kube_client::Health, server::Shutdown};
+
+pub(crate) struct Replica {
+    pub(crate) peers: Arc<Peers>,
+    membership: Arc<Membership>,
+    /// By name. The first keeps the state current.
+    pub(crate) tasks: [(&'static str, Arc<Health>); 4],
+}
+
+/// A replica that is registered and has the state, but does not keep up with it yet.
+pub(crate) struct Joined {
+    pub(crate) coordinator: Arc<Coordinator>,
+    pub(crate) peers: Arc<Peers>,
+    membership: Arc<Membership>,
+    keep_ended: std::time::Duration,
+}
+
+impl Joined {
+    /// `shutdown` is cut short if another process takes this replica's name.
+    pub(crate) fn run(self, follower: Option<Arc<Follower>>, shutdown: Shutdown) -> Arc<Replica> {
+        let Self { coordinator, peers, membership, keep_ended } = self;
+        let (roster, stop) = (membership.roster.clone(), || membership.roster.left.clone());
+        let tidier = Arc::new(tasks::Tidier { coordinator: coordinator.clone(), follower, keep_ended });
+        let (mirrored, states, member) = (coordinator.clone(), membership.states.clone(), membership.clone());
+        let state = Health::supervise("cannot follow the shared state", stop(), move |health| {
+            tasks::mirror_state(states.clone(), mirrored.clone(), health)
+        });
+        let replicas = Health::supervise("cannot follow the other replicas", stop(), move |health| {
+            tasks::mirror_roster(roster.clone(), health)
+        });
+        let acknowledge = Health::supervise("cannot acknowledge changes", stop(), move |health| {
+            member.clone().keep(coordinator.clone(), shutdown.clone(), health)
+        });
+        let tidy =
+            Health::supervise("cannot tidy the store", stop(), move |health| tidier.clone().run(health));
+        let tasks = [("state", state), ("replicas", replicas), ("acknowledge", acknowledge), ("tidy", tidy)];
+        Arc::new(Replica { peers, membership, tasks })
+    }
+
+    pub(crate) async fn leave(&self) {
+        leave(&self.membership).await;
+    }
+}
+
+impl Replica {
+    pub(crate) fn name(&self) -> &str {
+        &self.membership.name
+    }
+
+    pub(crate) fn roster(&self) -> &crate::migration::store::shared::Roster {
+        &self.membership.roster
+    }
+
+    pub(crate) fn instance(&self) -> &str {
+        &self.membership.registration.instance
+    }
+
+    /// Only once nothing can be forwarded or answered any more.
+    pub(crate) async fn leave(&self) {
+        leave(&self.membership).await;
+    }
+}
+
+async fn leave(membership: &Membership) {
+    let replica = &membership.name;
+    match membership.leave().await {
+        Ok(()) => info!(replica, "left the replicas"),
+        Err(error) => warn!(
+            replica,
+            error = format!("{error:#}"),
+            "still registered, so migrations will wait for this replica until it returns or `shardgate replica remove` is run"
+        ),
+    }
+}

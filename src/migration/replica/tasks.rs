@@ -1,0 +1,117 @@
+//! What a replica does in the background. Each runs until its first failure, under supervision.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    kube_client::{Event, Health},
+    migration::{
+        ChangeError, Coordinator,
+        kcp::Follower,
+        state::{Action, Command, Migration, Precondition},
+        store::shared::{Member, Objects, Roster},
+    },
+};
+
+/// On average. Replicas differ, so that they seldom do the same work.
+const TIDY_INTERVAL: Duration = Duration::from_secs(3);
+const MAX_FORGOTTEN_AT_ONCE: usize = 1024;
+
+pub(super) async fn mirror_state(
+    states: Objects,
+    coordinator: Arc<Coordinator>,
+    health: Arc<Health>,
+) -> anyhow::Result<Infallible> {
+    let feed = states.feed(Some(&states.gate));
+    feed.run(|mut feed| async move {
+        while let Some(news) = feed.recv().await {
+            match news.event {
+                Event::Changed(head) => coordinator.absorb(head).await?,
+                Event::Listed(_) | Event::Deleted(_) => coordinator.refresh().await?,
+                Event::Current { as_of, by_watch } => {
+                    // In a watch, a head that has gone back looks like a late event.
+                    coordinator.refresh().await?;
+                    health.confirm(as_of, by_watch);
+                }
+            }
+        }
+        Ok(())
+    })
+    .await
+}
+
+pub(super) async fn mirror_roster(roster: Arc<Roster>, health: Arc<Health>) -> anyhow::Result<Infallible> {
+    let feed = roster.objects.feed(None);
+    feed.run(|mut feed| async move {
+        while let Some(news) = feed.recv().await {
+            match news.event {
+                Event::Listed(all) => roster.replace_seen(all.into_iter().map(Into::into)),
+                Event::Changed(object) => {
+                    let member = Member::from(object);
+                    roster.seen.send_modify(|seen| drop(seen.insert(member.name.clone(), member)));
+                }
+                Event::Deleted(object) => {
+                    roster.seen.send_modify(|seen| drop(seen.remove(&Member::from(object).name)))
+                }
+                Event::Current { as_of, by_watch } => health.confirm(as_of, by_watch),
+            }
+        }
+        Ok(())
+    })
+    .await
+}
+
+/// Forgets the ended migrations that decide nothing any more, and folds the store's head.
+pub(super) struct Tidier {
+    pub(super) coordinator: Arc<Coordinator>,
+    pub(super) follower: Option<Arc<Follower>>,
+    pub(super) keep_ended: Duration,
+}
+
+impl Tidier {
+    pub(super) async fn run(self: Arc<Self>, health: Arc<Health>) -> anyhow::Result<Infallible> {
+        loop {
+            sleep(TIDY_INTERVAL.mul_f64(0.5 + fastrand::f64())).await;
+            for result in self.coordinator.execute_all(self.spent(), "the gate").await {
+                match result {
+                    Ok(_) | Err(ChangeError::Refused(_)) => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            self.coordinator.fold().await?;
+            health.confirm(Instant::now(), true);
+        }
+    }
+
+    fn spent(&self) -> Vec<Command> {
+        let (snapshot, now) = (self.coordinator.snapshot(), Timestamp::now());
+        let members = self.coordinator.roster().map(Roster::members).unwrap_or_default();
+        // Without the record, each replica routes by its own config.
+        if members.windows(2).any(|pair| pair[0].registration.topology != pair[1].registration.topology) {
+            return Vec::new();
+        }
+        let acknowledged =
+            members.iter().map(|member| member.registration.acknowledged).min().unwrap_or_default();
+        let settings = &snapshot.setup.settings;
+        let is_spent = |record: &&Arc<Migration>| {
+            let is_old =
+                |ended: Timestamp| ended.checked_add(self.keep_ended).is_ok_and(|until| until <= now);
+            record.ended_at.is_some_and(is_old)
+                && record.revision <= acknowledged
+                && settings.fenced_until(record, now).is_none()
+                && snapshot.routes_alike_without(record)
+                && !self.follower.as_ref().is_some_and(|follower| follower.needs(record, settings.fence, now))
+        };
+        let spent = snapshot.state.migrations.values().filter(is_spent).take(MAX_FORGOTTEN_AT_ONCE);
+        spent
+            .map(|record| Command {
+                cluster: record.cluster.clone().into(),
+                owner: record.owner.clone(),
+                precondition: Precondition::ETags(vec![record.etag()]),
+                action: Action::Forget,
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,282 @@
+//! What kcp's LogicalClusterMigration objects make of a cluster's record. One step takes the record to where
+//! the objects stand, whichever phases were missed.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Migration, Owner, Phase};
+use crate::kubernetes::{ClusterName, ShardName};
+
+/// One object, as far as the gate cares.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Observed {
+    pub(crate) uid: String,
+    pub(crate) name: String,
+    pub(crate) progress: Progress,
+    pub(crate) origin: Option<ShardName>,
+    pub(crate) destination: Option<ShardName>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Progress {
+    /// No phase yet.
+    Pending,
+    /// From `Preparing` to `DestinationFinalize`, or a phase that the gate does not know.
+    UnderWay,
+    /// With the time, if the object gives one.
+    Completed(Option<Timestamp>),
+    Failed,
+}
+
+/// The follower's part of a record. It is stored, and makes the state one of format 2.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Following {
+    /// By UID: the objects that keep the cluster closed.
+    pub(crate) claims: BTreeMap<String, Claim>,
+    /// The UIDs of objects that have had their one reopening, and still existed at the last change.
+    pub(crate) finished: Vec<String>,
+    /// kcp's names for its shards, which route nothing here.
+    pub(crate) origin: Option<ShardName>,
+    pub(crate) destination: Option<ShardName>,
+    /// Among replicas: how far the feed of the one that made the last change had come. Never in a folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) seen: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Claim {
+    pub(crate) name: String,
+    /// It went away before it completed, so nobody knows where the data is.
+    pub(crate) is_deleted: bool,
+}
+
+/// All the objects that name one cluster.
+#[derive(Clone, Debug)]
+pub(crate) struct Sighting {
+    pub(crate) objects: Vec<Observed>,
+    /// A completion older than this needs no fence.
+    pub(crate) fence: Duration,
+    /// `None` if no other follower shares the state.
+    pub(crate) vantage: Option<Vantage>,
+}
+
+/// How far a replica's feed has come.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Vantage {
+    /// Its resourceVersion, if that is a number.
+    pub(crate) version: Option<u64>,
+    /// A revision of the state that is older than what the feed has seen. This needs no version, so it also
+    /// holds when kcp's counter starts again.
+    pub(crate) later_than: u64,
+}
+
+impl Vantage {
+    /// Whether it may be older than what another replica made `record` from.
+    pub(crate) fn may_be_behind(self, record: &Migration) -> bool {
+        let seen = record.kcp.as_ref().and_then(|kcp| kcp.seen);
+        let is_past = self.version.is_some() && self.version >= seen;
+        record.kcp.is_some() && record.revision > self.later_than && !is_past
+    }
+}
+
+impl Progress {
+    /// Whether it is a completion that some client may not have noticed yet.
+    pub(crate) fn needs_fence(self, fence: Duration, now: Timestamp) -> bool {
+        let is_recent = |at: Timestamp| at.checked_add(fence).map_or(true, |until| now < until);
+        matches!(self, Self::Completed(at) if at.is_none_or(is_recent))
+    }
+}
+
+impl Following {
+    /// What it becomes, and whether an object has newly completed.
+    fn after(&self, sighting: &Sighting, closed_since: Option<Timestamp>, now: Timestamp) -> (Self, bool) {
+        let mut next = self.clone();
+        let exists = |uid: &String| sighting.objects.iter().any(|object| object.uid == *uid);
+        next.finished.retain(exists);
+        next.claims.iter_mut().for_each(|(uid, claim)| claim.is_deleted = !exists(uid));
+        let mut has_completed = false;
+        for object in &sighting.objects {
+            match object.progress {
+                Progress::UnderWay => {
+                    // kcp's cache can keep the UID of an object that is made again under its name.
+                    next.finished.retain(|uid| *uid != object.uid);
+                    next.claims
+                        .insert(object.uid.clone(), Claim { name: object.name.clone(), is_deleted: false });
+                }
+                Progress::Completed(at) if !self.finished.contains(&object.uid) => {
+                    let is_recent = object.progress.needs_fence(sighting.fence, now);
+                    let was_claim = next.claims.remove(&object.uid).is_some();
+                    let is_latest =
+                        was_claim || closed_since.is_some_and(|since| at.is_none_or(|at| at > since));
+                    if !is_recent && !is_latest {
+                        continue;
+                    }
+                    // kcp has moved the cluster since those were deleted, so it is whole somewhere.
+                    next.claims.retain(|_, claim| !(claim.is_deleted && is_latest));
+                    next.finished.push(object.uid.clone());
+                    has_completed = true;
+                }
+                Progress::Failed => {
+                    next.claims.remove(&object.uid);
+                    continue;
+                }
+                Progress::Pending | Progress::Completed(_) => continue,
+            }
+            (next.origin, next.destination) = (object.origin.clone(), object.destination.clone());
+        }
+        (next, has_completed)
+    }
+}
+
+/// The cluster's next record, or `None` if it stays as it is. `shard` is the one that serves it.
+pub(super) fn follow(
+    cluster: &ClusterName,
+    shard: &ShardName,
+    current: Option<&Migration>,
+    sighting: &Sighting,
+    now: Timestamp,
+) -> Option<Migration> {
+    let before = current.and_then(|record| record.kcp.clone()).unwrap_or_default();
+    let closed = current.filter(|record| record.phase.is_closed());
+    let (after, has_completed) = before.after(sighting, closed.map(|record| record.started_at), now);
+    let (is_claimed, is_same) = (!after.claims.is_empty(), after == before);
+    let after = Following { seen: sighting.vantage.and_then(|vantage| vantage.version), ..after };
+    let ended = |phase, record| Migration { phase, ended_at: Some(now), ..record };
+    match closed {
+        Some(_) if is_same => None,
+        Some(closed) => {
+            let record = Migration { kcp: Some(after), ..closed.clone() };
+            // An operator's migration ends only by that operator's call.
+            Some(match (is_claimed || closed.owner != Owner::kcp(), has_completed) {
+                (true, _) => record,
+                (false, true) => ended(Phase::Completed, record),
+                (false, false) => ended(Phase::Aborted, record),
+            })
+        }
+        // Any change of an open cluster's record would end its watches and empty its fence.
+        None if !is_claimed && !has_completed => None,
+        None => {
+            let record = Migration {
+                cluster: cluster.clone(),
+                phase: Phase::Draining,
+                owner: Owner::kcp(),
+                origin: shard.clone(),
+                destination: None,
+                paths: current.map(|earlier| earlier.paths.clone()).unwrap_or_default(),
+                // The cluster will not come back to this gate's shard.
+                hold: Some(Duration::ZERO),
+                fence: None,
+                revision: 0,
+                started_at: now,
+                ended_at: None,
+                has_moved: false,
+                kcp: Some(after),
+            };
+            Some(if is_claimed { record } else { ended(Phase::Completed, record) })
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::migration::state::{
+        Action, Command, Plan, Precondition, ShardKind, Snapshot, State, Topology,
+    };
+
+    /// Each step is an operator's call, or the objects as they stand, such as `a:moving b:failed`. The result
+    /// has the phase after each, `=` for no change and `409` for a refusal. A replica adds its vantage: `@7,0`.
+    fn play(steps: &[&str]) -> String {
+        let (topology, now) = (Arc::new(Topology::example(ShardKind::Kcp)), Timestamp::now());
+        let object = |word: &str| {
+            let (uid, phase) = word.split_once(':').unwrap();
+            let progress = match phase {
+                "new" => Progress::Pending,
+                "moving" => Progress::UnderWay,
+                "done" => Progress::Completed(Some(now + Duration::from_secs(1))),
+                "done-before" => Progress::Completed(Some(now - Duration::from_secs(60))),
+                "done-long-ago" => Progress::Completed(Some(Timestamp::UNIX_EPOCH)),
+                "done-untimed" => Progress::Completed(None),
+                _ => Progress::Failed,
+            };
+            Observed { uid: uid.into(), name: uid.into(), progress, origin: None, destination: None }
+        };
+        let mut state = State::default();
+        let results = steps.iter().map(|step| {
+            let action = match *step {
+                "start" => Action::Start(Plan::default()),
+                "drained" => Action::Drained,
+                "finish" => Action::Finish { force: false },
+                "force" => Action::Abort { force: true },
+                objects => {
+                    let (objects, vantage) = objects.split_once('@').unwrap_or((objects, ""));
+                    let vantage = vantage.split_once(',').map(|(version, revision)| Vantage {
+                        version: version.parse().ok(),
+                        later_than: revision.parse().unwrap(),
+                    });
+                    let objects = objects.split_whitespace().map(object).collect();
+                    Action::Follow(Sighting { objects, fence: Duration::from_secs(3600), vantage })
+                }
+            };
+            let command = Command {
+                cluster: "team".parse().unwrap(),
+                owner: Owner::default(),
+                precondition: Precondition::None,
+                action,
+            };
+            match Snapshot::new(topology.clone(), state.clone()).unwrap().apply(&command, now) {
+                Ok(record) if record.revision > state.revision => {
+                    // Through the stored form, as across a restart.
+                    state.revision = record.revision;
+                    state.migrations.insert(record.cluster.clone(), record.clone().into());
+                    state = serde_json::from_value(serde_json::to_value(&state).unwrap()).unwrap();
+                    record.phase.to_string()
+                }
+                Err(crate::migration::state::Refusal::Conflict(_)) => "409".into(),
+                Err(crate::migration::state::Refusal::PreconditionFailed(_)) => "behind".into(),
+                _ => "=".into(),
+            }
+        });
+        results.collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn a_record_follows_its_objects() {
+        for (steps, expected) in [
+            (&["a:new", "a:moving", "a:moving", "a:done", "a:done", ""][..], "= Draining = Completed = ="),
+            (&["a:failed", "b:done-long-ago"], "= ="),
+            (&["a:done", "a:done b:done-untimed", "a:done b:done-untimed"], "Completed Completed ="),
+            (&["a:moving", "a:done-long-ago"], "Draining Completed"),
+            (&["a:moving", "a:new", "a:failed"], "Draining = Aborted"),
+            // One object's end releases only its own claim.
+            (&["a:moving b:moving", "a:moving b:failed", "a:done b:failed"], "Draining Draining Completed"),
+            (&["a:moving", "a:done b:moving", "a:done b:done"], "Draining Draining Completed"),
+            // A second move under the same UID.
+            (&["a:done", "a:new", "a:moving", "a:done", "a:done"], "Completed = Draining Completed ="),
+            // Deleted on the way.
+            (&["a:moving", "", "", "b:failed", "force", ""], "Draining Draining = = Aborted ="),
+            (&["a:moving", "", "b:done"], "Draining Draining Completed"),
+            (&["a:moving", "", "b:done-before"], "Draining Draining Draining"),
+            // With an operator.
+            (&["a:moving", "start", "finish", "force", "a:moving"], "Draining 409 409 Aborted Draining"),
+            (
+                &["start", "drained", "a:moving", "finish", "a:done", "finish", "a:done"],
+                "Draining Migrating Migrating 409 Migrating Completed =",
+            ),
+            (&["a:done", "start", "drained", "finish", "a:done"], "Completed Draining Migrating Completed ="),
+            // Among replicas: one that lags, one whose versions are no numbers, and a counter that starts again.
+            (&["a:moving@7,0", "@6,0", "a:done@8,0", "a:moving@7,0"], "Draining behind Completed behind"),
+            (&["a:moving@x,0", "a:done@y,0", "a:done@y,1"], "Draining behind Completed"),
+            (&["a:moving@7,0", "a:done@2,1", "a:moving@3,1"], "Draining Completed Draining"),
+            (&["a:moving@7,0", "force", "a:moving@6,0"], "Draining Aborted Draining"),
+        ] {
+            assert_eq!(play(steps), expected, "{steps:?}");
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The record of a migration. Its serde form is the stored format, so a change here is a change of format.
+
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Following;
+use crate::kubernetes::{ClusterName, ShardName, WorkspacePath};
+
+/// Where a migration stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub(crate) enum Phase {
+    /// Closed, and writes admitted earlier still await their answers.
+    Draining,
+    /// Closed. The data may be copied.
+    Migrating,
+    /// Open again, on the destination.
+    Completed,
+    /// Open again, on the origin.
+    Aborted,
+}
+
+impl Phase {
+    pub(crate) const ALL: [Self; 4] = [Self::Draining, Self::Migrating, Self::Completed, Self::Aborted];
+
+    pub(crate) fn is_closed(self) -> bool {
+        matches!(self, Self::Draining | Self::Migrating)
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// Who holds a migration. Chosen by the caller: it keeps colleagues and programs apart, and is no credential.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Owner(String);
+
+impl Owner {
+    /// The follower.
+    pub(crate) fn kcp() -> Self {
+        Self("kcp".into())
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl Default for Owner {
+    fn default() -> Self {
+        Self("admin".into())
+    }
+}
+
+impl TryFrom<String> for Owner {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        if name.is_empty() {
+            return Ok(Self::default());
+        }
+        let is_valid = name.len() <= 253 && !name.contains(char::is_control);
+        is_valid
+            .then_some(Self(name))
+            .ok_or("an owner is at most 253 bytes of text without control characters")
+    }
+}
+
+/// A cluster's latest migration. It stays after it ends, because it holds the route and the fence.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Migration {
+    pub(crate) cluster: ClusterName,
+    pub(crate) phase: Phase,
+    pub(crate) owner: Owner,
+    pub(crate) origin: ShardName,
+    /// `None` reopens in place.
+    pub(crate) destination: Option<ShardName>,
+    /// Workspace paths of the cluster, beside those in the config.
+    pub(crate) paths: Vec<WorkspacePath>,
+    /// `None` follows the config.
+    #[serde(with = "crate::util::duration::optional")]
+    pub(crate) hold: Option<Duration>,
+    #[serde(with = "crate::util::duration::optional")]
+    pub(crate) fence: Option<Duration>,
+    /// The revision of the state that last changed this record.
+    pub(crate) revision: u64,
+    pub(crate) started_at: Timestamp,
+    pub(crate) ended_at: Option<Timestamp>,
+    /// Whether an earlier migration changed the cluster's shard. Never set in a folder, which forgets nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_moved: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) kcp: Option<Following>,
+}
+
+impl Migration {
+    /// The shard that serves the cluster now.
+    pub(crate) fn route(&self) -> &ShardName {
+        self.destination.as_ref().filter(|_| self.phase == Phase::Completed).unwrap_or(&self.origin)
+    }
+
+    /// By this migration or an earlier one.
+    pub(crate) fn has_changed_shard(&self) -> bool {
+        self.has_moved || *self.route() != self.origin
+    }
+
+    pub(crate) fn etag(&self) -> String {
+        format!("\"{}\"", self.revision)
+    }
+}
+
+/// Everything that must survive a restart.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct State {
+    /// Counts changes.
+    pub(crate) revision: u64,
+    pub(crate) migrations: BTreeMap<ClusterName, Arc<Migration>>,
+}

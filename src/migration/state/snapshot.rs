@@ -1,0 +1,212 @@
+//! One moment's answer to "which shard, and is the cluster open?". Requests read it without a lock.
+
+use std::{collections::HashMap, sync::Arc};
+
+use super::{Migration, ShardId, State, Topology, paths::PathIndex};
+use crate::kubernetes::{ClusterName, Scope, ShardName, WorkspacePath};
+
+/// Stored state that does not fit the config.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the migration of cluster {cluster} needs shard {shard}, which the config does not declare; \
+     put the shard back, and move the cluster off it before removing it"
+)]
+pub(crate) struct MissingShard {
+    cluster: ClusterName,
+    shard: ShardName,
+}
+
+/// A request for a cluster that no shard has.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) enum NotServed {
+    #[error("this gate does not serve cluster \"{0}\"; declare it under `clusters` in the gate's config")]
+    Cluster(WorkspacePath),
+    #[error("this gate does not serve requests across clusters, because its first shard is not kcp")]
+    Wildcard,
+    #[error("the request names no cluster; put /clusters/<name> before the path, or set `defaultCluster`")]
+    Unnamed,
+}
+
+/// Where a request belongs.
+#[derive(Debug)]
+pub(crate) struct Location<'a> {
+    pub(crate) shard: ShardId,
+    /// `None` for a wildcard, an unknown path, and a request to kcp that names no cluster.
+    pub(crate) cluster: Option<ClusterName>,
+    pub(crate) migration: Option<&'a Arc<Migration>>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Snapshot {
+    pub(crate) topology: Arc<Topology>,
+    pub(crate) state: State,
+    routes: HashMap<ClusterName, (ShardId, Option<Arc<Migration>>)>,
+    paths: Arc<PathIndex>,
+}
+
+impl Snapshot {
+    pub(crate) fn new(topology: Arc<Topology>, state: State) -> Result<Self, MissingShard> {
+        let routes = topology.clusters.iter().map(|(name, c)| (name.clone(), (c.shard, None))).collect();
+        let mut this = Self { topology, state: State::default(), routes, paths: Arc::default() };
+        state.migrations.values().try_for_each(|migration| this.add_route(migration))?;
+        this.state = state;
+        this.index_paths();
+        Ok(this)
+    }
+
+    /// Makes it the snapshot after one record has changed, at less cost than a new one.
+    pub(crate) fn put(&mut self, migration: Arc<Migration>) -> Result<(), MissingShard> {
+        self.add_route(&migration)?;
+        self.state.revision = self.state.revision.max(migration.revision);
+        let claims = |m: &Migration| (!m.paths.is_empty()).then(|| (m.phase.is_closed(), m.paths.clone()));
+        let earlier = self.state.migrations.insert(migration.cluster.clone(), migration.clone());
+        if earlier.and_then(|earlier| claims(&earlier)) != claims(&migration) {
+            self.index_paths();
+        }
+        Ok(())
+    }
+
+    /// Drops a record, as a change of its own.
+    pub(crate) fn forget(&mut self, cluster: &ClusterName) {
+        self.state.revision += 1;
+        match self.topology.clusters.get(cluster) {
+            Some(declared) => self.routes.insert(cluster.clone(), (declared.shard, None)),
+            None => self.routes.remove(cluster),
+        };
+        if self.state.migrations.remove(cluster).is_some_and(|forgotten| !forgotten.paths.is_empty()) {
+            self.index_paths();
+        }
+    }
+
+    /// Whether an ended migration's record decides no route and no spelling. That of a cluster which has ever moved counts,
+    /// so that going back to an earlier config cannot send the cluster to the shard that it left.
+    pub(crate) fn routes_alike_without(&self, ended: &Migration) -> bool {
+        let declared = self.topology.clusters.get(&ended.cluster);
+        let configured = declared.map(|cluster| cluster.shard).or(self.topology.catch_all());
+        let is_known = |path| self.topology.has_lookup || declared.is_some_and(|c| c.paths.contains(path));
+        !ended.has_changed_shard()
+            && configured == self.topology.shard_id(&ended.origin)
+            && ended.paths.iter().all(is_known)
+    }
+
+    fn add_route(&mut self, migration: &Arc<Migration>) -> Result<(), MissingShard> {
+        let (topology, cluster) = (&self.topology, &migration.cluster);
+        let is_served = topology.catch_all().is_some() || topology.clusters.contains_key(cluster);
+        if !is_served && !migration.phase.is_closed() {
+            self.routes.remove(cluster);
+            return Ok(());
+        }
+        let shard_id = |shard: &ShardName| {
+            topology
+                .shard_id(shard)
+                .ok_or_else(|| MissingShard { cluster: cluster.clone(), shard: shard.clone() })
+        };
+        migration.destination.as_ref().filter(|_| migration.phase.is_closed()).map(shard_id).transpose()?;
+        self.routes.insert(cluster.clone(), (shard_id(migration.route())?, Some(migration.clone())));
+        Ok(())
+    }
+
+    /// A workspace can be deleted and made again, so the newest claim to a path wins: ended migrations by age,
+    /// then the config, then migrations in progress.
+    fn index_paths(&mut self) {
+        let mut migrations: Vec<_> = self.state.migrations.values().filter(|m| !m.paths.is_empty()).collect();
+        migrations.sort_by_key(|migration| migration.revision);
+        let claims_of = |closed: bool| {
+            let migrations = migrations.iter().filter(move |m| m.phase.is_closed() == closed);
+            migrations.flat_map(|m| m.paths.iter().map(|path| (path, &m.cluster)))
+        };
+        let declared = self.topology.clusters.iter();
+        let configured = declared.flat_map(|(name, c)| c.paths.iter().map(move |path| (path, name)));
+        // A shard that can be asked knows better than an ended migration.
+        let ended = claims_of(false).filter(|_| !self.topology.has_lookup);
+        let claims: Vec<_> = ended.chain(configured).chain(claims_of(true)).collect();
+        self.paths = Arc::new(PathIndex::new(&claims));
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_as_if_new(&self) -> bool {
+        let new = Self::new(self.topology.clone(), self.state.clone()).unwrap();
+        (&new.routes, &new.paths) == (&self.routes, &self.paths)
+    }
+
+    /// The name behind a spelling, if the gate knows it.
+    pub(crate) fn resolve(&self, path: &WorkspacePath) -> Option<ClusterName> {
+        self.paths.resolve(path)
+    }
+
+    /// The one cluster that `scope` reaches, if the gate knows it.
+    pub(crate) fn cluster_of(&self, scope: &Scope) -> Option<ClusterName> {
+        match scope {
+            Scope::Cluster(path) => self.resolve(path),
+            Scope::Unnamed => self.topology.default_cluster.clone(),
+            Scope::Wildcard => None,
+        }
+    }
+
+    /// Whether a `scope` that the gate cannot name is a path whose lookup failed, and so might be any cluster.
+    pub(crate) fn is_in_doubt(&self, scope: &Scope) -> bool {
+        self.topology.has_lookup && matches!(scope, Scope::Cluster(_))
+    }
+
+    pub(crate) fn may_reach(&self, scope: &Scope, cluster: &ClusterName) -> bool {
+        self.cluster_of(scope).map_or(self.is_in_doubt(scope), |reached| reached == *cluster)
+    }
+
+    /// The shard that serves a cluster now.
+    pub(crate) fn route(&self, cluster: &ClusterName) -> Option<ShardId> {
+        self.routes.get(cluster).map(|(shard, _)| *shard).or(self.topology.catch_all())
+    }
+
+    pub(crate) fn locate(&self, scope: &Scope) -> Result<Location<'_>, NotServed> {
+        let cluster = self.cluster_of(scope);
+        if let Some((shard, migration)) = cluster.as_ref().and_then(|name| self.routes.get(name)) {
+            return Ok(Location { shard: *shard, cluster, migration: migration.as_ref() });
+        }
+        let shard = self.topology.catch_all().ok_or_else(|| match scope {
+            Scope::Cluster(path) => NotServed::Cluster(path.clone()),
+            Scope::Wildcard => NotServed::Wildcard,
+            Scope::Unnamed => NotServed::Unnamed,
+        })?;
+        Ok(Location { shard, cluster, migration: None })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::migration::state::ShardKind;
+
+    fn located(topology: Topology, scope: &str) -> Result<(usize, Option<String>), NotServed> {
+        let scope = match scope {
+            "" => Scope::Unnamed,
+            "*" => Scope::Wildcard,
+            path => Scope::Cluster(path.parse().unwrap()),
+        };
+        let snapshot = Snapshot::new(Arc::new(topology), State::default()).unwrap();
+        snapshot.locate(&scope).map(|at| (at.shard.0, at.cluster.map(|name| name.to_string())))
+    }
+
+    #[test]
+    fn the_first_kcp_shard_gets_whatever_is_not_declared() {
+        for (scope, cluster) in [
+            ("root:org:team", Some("team")),
+            ("other", Some("other")),
+            ("root:x", None),
+            ("*", None),
+            ("", None),
+        ] {
+            assert_eq!(located(Topology::example(ShardKind::Kcp), scope), Ok((0, cluster.map(Into::into))));
+        }
+    }
+
+    #[test]
+    fn plain_api_servers_serve_only_declared_clusters() {
+        let plain = || Topology::example(ShardKind::Kubernetes);
+        assert_eq!(located(plain(), "root:org:team"), Ok((0, Some("team".into()))));
+        assert!(matches!(located(plain(), "other"), Err(NotServed::Cluster(_))));
+        assert_eq!(located(plain(), "*"), Err(NotServed::Wildcard));
+        assert_eq!(located(plain(), ""), Err(NotServed::Unnamed));
+        let bare = Topology::new(plain().shards, [].into(), None);
+        assert_eq!(located(bare, ""), Ok((0, Some("default".into()))));
+    }
+}

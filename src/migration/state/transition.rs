@@ -1,0 +1,402 @@
+//! The state machine of a migration: a snapshot and a command in, the next record or a refusal out.
+//!
+//! ```text
+//! open --start--> Draining --writes done--> Migrating --finish--> Completed  (route: destination)
+//!                     \--------------------------\-----abort---> Aborted    (route: origin)
+//! ```
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+
+use super::{Following, Migration, Owner, Phase, ShardId, Sighting, Snapshot, following};
+use crate::kubernetes::{ClusterName, ShardName, WorkspacePath};
+
+/// How many workspace paths one cluster's record may hold.
+const MAX_PATHS: usize = 64;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Command {
+    pub(crate) cluster: WorkspacePath,
+    pub(crate) owner: Owner,
+    pub(crate) precondition: Precondition,
+    pub(crate) action: Action,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Action {
+    Start(Plan),
+    /// The gate's own, once no earlier write is outstanding.
+    Drained,
+    /// The follower's.
+    Follow(Sighting),
+    /// The gate's own, for an ended migration that decides nothing any more.
+    Forget,
+    /// `force` ends another owner's migration.
+    Finish {
+        force: bool,
+    },
+    Abort {
+        force: bool,
+    },
+}
+
+/// What a start asks for.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Plan {
+    pub(crate) destination: Option<ShardName>,
+    pub(crate) paths: Vec<WorkspacePath>,
+    pub(crate) hold: Option<Duration>,
+    pub(crate) fence: Option<Duration>,
+}
+
+/// What `If-Match` asks for.
+#[derive(Clone, Debug)]
+pub(crate) enum Precondition {
+    None,
+    /// The migration has one of these ETags; `*` is any.
+    ETags(Vec<String>),
+}
+
+/// Why a command changes nothing.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Refusal {
+    /// The command can never work.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    /// The command does not fit the migration as it stands.
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    PreconditionFailed(String),
+}
+
+impl Snapshot {
+    /// The name behind a spelling that an operator gave.
+    fn name_of(&self, path: &WorkspacePath) -> Result<ClusterName, String> {
+        // Closing only the spelling would leave the cluster open under its name.
+        self.resolve(path).ok_or_else(|| {
+            format!(
+                "the gate does not know which cluster the workspace path \"{path}\" names; give the cluster's \
+                 name (the Workspace's spec.cluster), and declare the path in the migration's `paths` or in the config"
+            )
+        })
+    }
+
+    pub(crate) fn migration(&self, path: &WorkspacePath) -> Result<&Arc<Migration>, Refusal> {
+        let cluster = self.name_of(path).map_err(Refusal::NotFound)?;
+        let none = || Refusal::NotFound(format!("cluster \"{cluster}\" has no migration; start one first"));
+        self.state.migrations.get(&cluster).ok_or_else(none)
+    }
+
+    /// The cluster's record after `command`. It keeps its revision if the command was a repetition.
+    pub(crate) fn apply(&self, command: &Command, now: Timestamp) -> Result<Migration, Refusal> {
+        let current = self.migration(&command.cluster).map(Arc::as_ref);
+        let known = current.as_ref().ok().copied();
+        command.precondition.check(known)?;
+        let mut next = match &command.action {
+            Action::Start(plan) => {
+                let mut next = self.start(command, known, plan.destination.as_ref(), now)?;
+                self.add_paths(&mut next, &plan.paths)?;
+                Migration { hold: plan.hold.or(next.hold), fence: plan.fence.or(next.fence), ..next }
+            }
+            Action::Drained => match current? {
+                draining if draining.phase == Phase::Draining => {
+                    Migration { phase: Phase::Migrating, ..draining.clone() }
+                }
+                other => other.clone(),
+            },
+            Action::Follow(sighting) => {
+                let cluster = self.name_of(&command.cluster).map_err(Refusal::Invalid)?;
+                let shard = self.topology.shard_name(self.origin_of(&cluster)?);
+                match following::follow(&cluster, shard, known, sighting, now) {
+                    Some(_)
+                        if sighting
+                            .vantage
+                            .zip(known)
+                            .is_some_and(|(feed, record)| feed.may_be_behind(record)) =>
+                    {
+                        return Err(Refusal::PreconditionFailed(
+                            "another replica has seen more of kcp".into(),
+                        ));
+                    }
+                    Some(next) => Migration { paths: self.paths_kept(&next), ..next },
+                    None => current?.clone(),
+                }
+            }
+            Action::Forget => current?.clone(),
+            Action::Finish { force } => end(current?, &command.owner, *force, Phase::Completed, now)?,
+            Action::Abort { force } => end(current?, &command.owner, *force, Phase::Aborted, now)?,
+        };
+        if known != Some(&next) {
+            next.revision = self.state.revision + 1;
+        }
+        Ok(next)
+    }
+
+    fn start(
+        &self,
+        command: &Command,
+        current: Option<&Migration>,
+        destination: Option<&ShardName>,
+        now: Timestamp,
+    ) -> Result<Migration, Refusal> {
+        if let Some(shard) = destination.filter(|shard| self.topology.shard_id(shard).is_none()) {
+            let known = self.topology.shard_names();
+            return Err(Refusal::Invalid(format!(
+                "there is no shard \"{shard}\"; the config declares {known}"
+            )));
+        }
+        if let Some(held) = current.filter(|migration| migration.phase.is_closed()) {
+            if held.owner == command.owner && held.destination.as_ref() == destination {
+                return Ok(held.clone());
+            }
+            let target =
+                held.destination.as_ref().map_or("in place".into(), |shard| format!("to shard \"{shard}\""));
+            return Err(Refusal::Conflict(format!(
+                "cluster \"{}\" is already being migrated {target} by owner {:?}; finish or abort that migration first",
+                held.cluster,
+                held.owner.as_str(),
+            )));
+        }
+        let cluster = self.name_of(&command.cluster).map_err(Refusal::Invalid)?;
+        if cluster.is_shard_local() {
+            return Err(Refusal::Invalid(format!(
+                "cluster \"{cluster}\" belongs to its shard and cannot move"
+            )));
+        }
+        let origin = self.origin_of(&cluster)?;
+        Ok(Migration {
+            paths: current.map(|earlier| self.paths_kept(earlier)).unwrap_or_default(),
+            cluster,
+            phase: Phase::Draining,
+            owner: command.owner.clone(),
+            origin: self.topology.shard_name(origin).clone(),
+            destination: destination.cloned(),
+            hold: None,
+            fence: None,
+            revision: 0,
+            started_at: now,
+            ended_at: None,
+            has_moved: false,
+            // Which objects have finished, so that none does again.
+            kcp: current.and_then(|earlier| earlier.kcp.clone()),
+        })
+    }
+
+    fn origin_of(&self, cluster: &ClusterName) -> Result<ShardId, Refusal> {
+        self.route(cluster).ok_or_else(|| {
+            Refusal::NotFound(format!(
+                "this gate does not serve cluster \"{cluster}\"; declare it under `clusters`"
+            ))
+        })
+    }
+
+    /// Paths stay with a cluster from one migration to the next, unless another has taken them since.
+    fn paths_kept(&self, record: &Migration) -> Vec<WorkspacePath> {
+        record
+            .paths
+            .iter()
+            .filter(|path| self.resolve(path).as_ref() == Some(&record.cluster))
+            .cloned()
+            .collect()
+    }
+
+    fn add_paths(&self, migration: &mut Migration, paths: &[WorkspacePath]) -> Result<(), Refusal> {
+        for path in paths {
+            let other = self.resolve(path).filter(|other| *other != migration.cluster);
+            if let Some(other) = other.filter(|other| !self.can_give_up(other, path)) {
+                return Err(Refusal::Conflict(format!(
+                    "the workspace path \"{path}\" names cluster \"{other}\"; leave it out of `paths`"
+                )));
+            }
+            if !migration.paths.contains(path) {
+                migration.paths.push(path.clone());
+                // Writes may be on their way under the new spelling.
+                migration.phase = Phase::Draining;
+            }
+            if migration.paths.len() > MAX_PATHS {
+                return Err(Refusal::Invalid(format!("a cluster can have at most {MAX_PATHS} paths")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether nothing but an ended migration says that `path` is this cluster's.
+    fn can_give_up(&self, cluster: &ClusterName, path: &WorkspacePath) -> bool {
+        self.state.migrations.get(cluster).is_some_and(|m| !m.phase.is_closed() && m.paths.contains(path))
+            && !self.topology.clusters.get(cluster).is_some_and(|declared| declared.paths.contains(path))
+            && path.with_home_resolved().as_name().is_none()
+    }
+}
+
+fn end(
+    current: &Migration,
+    owner: &Owner,
+    force: bool,
+    phase: Phase,
+    now: Timestamp,
+) -> Result<Migration, Refusal> {
+    let cluster = &current.cluster;
+    if current.owner != *owner && !force {
+        return Err(Refusal::Conflict(format!(
+            "the migration of cluster \"{cluster}\" belongs to owner {:?}, not {:?}; call as that owner, or use force",
+            current.owner.as_str(),
+            owner.as_str(),
+        )));
+    }
+    if let Some(claim) = current.kcp.iter().flat_map(|kcp| kcp.claims.values()).next().filter(|_| !force) {
+        return Err(Refusal::Conflict(format!(
+            "kcp's LogicalClusterMigration {:?} keeps cluster \"{cluster}\" closed; wait for it or, if it has been \
+             deleted, use force",
+            claim.name
+        )));
+    }
+    let kcp = current.kcp.clone().map(|kcp| Following { claims: Default::default(), seen: None, ..kcp });
+    match current.phase {
+        Phase::Draining if phase == Phase::Completed => Err(Refusal::Conflict(format!(
+            "cluster \"{cluster}\" is still Draining, so a copy may lack writes; wait for Migrating and copy, or abort"
+        ))),
+        Phase::Draining | Phase::Migrating => {
+            Ok(Migration { phase, ended_at: Some(now), kcp, ..current.clone() })
+        }
+        ended if ended == phase => Ok(current.clone()),
+        ended => Err(Refusal::Conflict(format!(
+            "the migration of cluster \"{cluster}\" is already {ended}, and the cluster is open on shard \"{}\"; \
+             start a new migration to move it",
+            current.route()
+        ))),
+    }
+}
+
+impl Precondition {
+    fn check(&self, current: Option<&Migration>) -> Result<(), Refusal> {
+        let Self::ETags(wanted) = self else { return Ok(()) };
+        let message = match current.map(Migration::etag) {
+            Some(etag) if wanted.iter().any(|tag| tag == "*" || *tag == etag) => return Ok(()),
+            Some(etag) => format!("the migration has changed and its ETag is now {etag}; read it again"),
+            None => "If-Match was given, but the cluster has no migration".into(),
+        };
+        Err(Refusal::PreconditionFailed(message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::migration::state::{ShardKind, State, Topology};
+
+    /// `<action> <cluster> [key=value]...`
+    fn command(line: &str) -> Command {
+        let words: Vec<&str> = line.split(' ').collect();
+        let option = |key: &str| words.iter().find_map(|word| word.strip_prefix(key)?.strip_prefix('='));
+        let force = words.contains(&"force");
+        Command {
+            cluster: words[1].parse().unwrap(),
+            owner: option("owner").unwrap_or_default().to_owned().try_into().unwrap(),
+            precondition: option("if")
+                .map_or(Precondition::None, |tag| Precondition::ETags(vec![tag.into()])),
+            action: match words[0] {
+                "start" => Action::Start(Plan {
+                    destination: option("to").map(|shard| shard.parse().unwrap()),
+                    paths: option("path").map(|path| path.parse().unwrap()).into_iter().collect(),
+                    hold: option("hold").map(|hold| crate::util::duration::parse(hold).unwrap()),
+                    fence: None,
+                }),
+                "drained" => Action::Drained,
+                "finish" => Action::Finish { force },
+                _ => Action::Abort { force },
+            },
+        }
+    }
+
+    /// Plays commands, and describes the outcome of the last.
+    fn play(script: &str) -> (Snapshot, String) {
+        let topology = Arc::new(Topology::example(ShardKind::Kcp));
+        let mut snapshot = Snapshot::new(topology.clone(), State::default()).unwrap();
+        let mut outcome = String::new();
+        for (second, line) in script.split("; ").enumerate() {
+            outcome = match snapshot.apply(&command(line), Timestamp::from_second(second as i64).unwrap()) {
+                Ok(next) => {
+                    let outcome = format!("{} on {} at {}", next.phase, next.route(), next.revision);
+                    snapshot.put(Arc::new(next)).unwrap();
+                    assert!(snapshot.is_as_if_new(), "{script}");
+                    outcome
+                }
+                Err(refusal) => format!("{refusal:?}"),
+            };
+        }
+        (snapshot, outcome)
+    }
+
+    #[test]
+    fn commands_follow_the_state_machine() {
+        for (script, expected) in [
+            ("start team to=b", "Draining on a at 1"),
+            ("start team to=b; drained team", "Migrating on a at 2"),
+            ("start root:org:team to=b; drained team; finish team", "Completed on b at 3"),
+            ("start team to=b; finish team force", "Conflict"),
+            ("start team to=b; abort root:org:team", "Aborted on a at 2"),
+            ("start team to=b; abort team; drained team", "Aborted on a at 2"),
+            ("start team; drained team; finish team", "Completed on a at 3"),
+            ("start team to=b; drained team; finish team; start team to=a; abort team", "Aborted on b at 5"),
+            ("start undeclared", "Draining on a at 1"),
+            // Repetition is harmless, and only a new path drains again.
+            ("start team to=b; start team to=b", "Draining on a at 1"),
+            ("start team hold=5s path=root:p; drained team; start team path=root:p", "Migrating on a at 2"),
+            ("start team; drained team; start team hold=5s", "Migrating on a at 3"),
+            ("start team; drained team; start team path=root:p", "Draining on a at 3"),
+            ("start team to=b; drained team; finish team; finish team", "Completed on b at 3"),
+            ("start team to=b; abort team; abort team", "Aborted on a at 2"),
+            // A migration is a lock.
+            ("start team owner=x; start team owner=y", "Conflict"),
+            ("start team to=b; start team", "Conflict"),
+            ("start team owner=x; drained team; finish team", "Conflict"),
+            ("start team owner=x; abort team owner=y", "Conflict"),
+            ("start team owner=x; abort team force", "Aborted on a at 2"),
+            ("start team owner=x; abort team owner=x; start team owner=y", "Draining on a at 3"),
+            ("start team; drained team; finish team; abort team force", "Conflict"),
+            ("start team; abort team; finish team", "Conflict"),
+            // Compare and swap.
+            ("start team; abort team if=\"1\"", "Aborted on a at 2"),
+            ("start team; abort team if=*", "Aborted on a at 2"),
+            ("start team; abort team; start team; drained team if=\"1\"", "PreconditionFailed"),
+            ("start team if=*", "PreconditionFailed"),
+            // Nonsense.
+            ("finish team", "NotFound"),
+            ("start team to=c", "Invalid"),
+            ("start root:unknown", "Invalid"),
+            ("start system:admin", "Invalid"),
+            ("start x path=root:org:team", "Conflict"),
+            ("start x path=y", "Conflict"),
+            ("start x path=root:p; start y path=root:p", "Conflict"),
+        ] {
+            let (_, outcome) = play(script);
+            assert!(outcome.starts_with(expected), "{script}: {outcome}");
+        }
+    }
+
+    #[test]
+    fn a_conflict_names_the_holder() {
+        for script in ["start team owner=alice; start team", "start team owner=alice; finish team"] {
+            assert!(play(script).1.contains("alice"), "{script}");
+        }
+    }
+
+    #[test]
+    fn a_path_stays_with_its_cluster_until_another_claims_it() {
+        for (script, cluster) in [
+            ("start x path=root:p; abort x; start x; abort x", "x"),
+            ("start x; start x path=root:p", "x"),
+            ("start x path=root:p; abort x; start y path=root:p; abort y; start x; abort x", "y"),
+        ] {
+            assert_eq!(
+                play(script).0.resolve(&"root:p".parse().unwrap()).unwrap().as_str(),
+                cluster,
+                "{script}"
+            );
+        }
+    }
+}

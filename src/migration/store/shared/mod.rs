@@ -1,0 +1,166 @@
+//! The state that replicas share, as custom resources on a Kubernetes API server.
+//!
+//! `format` lays it out, `pages` keeps the head small, and `roster` knows which replicas have taken a change.
+
+mod format;
+mod objects;
+mod pages;
+mod roster;
+
+use anyhow::{Context, anyhow, bail, ensure};
+pub(crate) use format::{Folded, Room};
+use format::{Head, decode, descends};
+use kube::api::ObjectMeta;
+pub(crate) use objects::{CallError, Object, Objects, install_definitions};
+pub(crate) use pages::Fold;
+pub(crate) use roster::{Awaited, Member, Registration, Roster};
+
+use super::SaveError;
+use crate::{kubernetes::ClusterName, migration::state::State};
+
+/// A head with more changes than this is worth folding.
+const TIDY_CHANGES: usize = 64;
+const RUNBOOK: &str = "see \"A lost or restored store\" in docs/replicas.md";
+
+pub(crate) struct Shared {
+    objects: Objects,
+    /// The head as it was last read or written.
+    head: Head,
+    metadata: ObjectMeta,
+    /// Pages that this replica has written. The head learns of them with the next save.
+    folded: Folded,
+    /// Once the store has gone back in time, its later revisions are not those that this replica knew.
+    has_diverged: bool,
+}
+
+impl Shared {
+    /// Makes an empty state, unless there is one. It refuses one that is not what the `others` serve.
+    pub(crate) async fn prepare(objects: &Objects, others: &[Member]) -> anyhow::Result<()> {
+        let found = pages::load(objects).await?.map(|(metadata, head, _)| (metadata.uid, head.revision));
+        let (uid, revision) = found.clone().unwrap_or_default();
+        let knows_better = |member: &&Member| {
+            let Registration { serving, state_uid, .. } = &member.registration;
+            *serving > revision || (*serving > 0 && *state_uid != uid)
+        };
+        if let Some(member) = others.iter().find(knows_better) {
+            bail!(
+                "the GateState {} is missing, older than or not the same as the one that replica \"{}\" serves, so \
+                 the gate might open a closed cluster or use an old route; {RUNBOOK}",
+                objects.gate,
+                member.name
+            );
+        }
+        if found.is_none() {
+            match objects.write(&objects.fresh(&objects.gate), Head::default()).await {
+                Err(error) if error.code != Some(409) => return Err(error.into()),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn open(objects: Objects) -> anyhow::Result<(Self, State)> {
+        let loaded = pages::load(&objects).await?;
+        let (metadata, head, state) = loaded.with_context(|| missing(&objects))?;
+        Ok((Self { objects, head, metadata, folded: Folded::default(), has_diverged: false }, state))
+    }
+
+    pub(crate) fn uid(&self) -> Option<String> {
+        self.metadata.uid.clone()
+    }
+
+    pub(crate) async fn save(
+        &mut self,
+        before: &State,
+        after: &State,
+        changed: &[ClusterName],
+    ) -> Result<(), SaveError> {
+        if self.has_diverged || self.head.revision != before.revision {
+            return Err(SaveError::Outdated);
+        }
+        let mut head = self.head.clone().trimmed(&self.folded);
+        if head.is_full() {
+            self.folded = Fold::new(&self.objects, &head, before).write().await.map_err(SaveError::Failed)?;
+            head = head.trimmed(&self.folded);
+        }
+        let head = head.with(after, changed);
+        match self.objects.write(&self.metadata, &head).await {
+            Ok(metadata) => {
+                (self.head, self.metadata) = (head, metadata);
+                Ok(())
+            }
+            Err(error) if error.is_conflict() => Err(SaveError::Outdated),
+            Err(error) if error.is_refusal() => Err(SaveError::Failed(error.into())),
+            Err(error) => Err(SaveError::Unconfirmed(error.into())),
+        }
+    }
+
+    pub(super) async fn refresh(&mut self, known: &State) -> anyhow::Result<Option<State>> {
+        let stored = self.objects.get(&self.objects.gate).await?.with_context(|| missing(&self.objects))?;
+        let head = self.read(&stored)?;
+        self.has_diverged |= head.revision < self.head.revision;
+        self.take(head, stored.metadata);
+        self.catch_up(known).await
+    }
+
+    /// The same from a watch's event, which may be older than what is known.
+    pub(crate) async fn absorb(&mut self, known: &State, seen: Object) -> anyhow::Result<Option<State>> {
+        let head = self.read(&seen)?;
+        if head.position() > self.head.position() {
+            self.take(head, seen.metadata);
+        }
+        self.catch_up(known).await
+    }
+
+    fn take(&mut self, head: Head, metadata: ObjectMeta) {
+        self.has_diverged |= metadata.uid != self.metadata.uid;
+        (self.head, self.metadata) = (head, metadata);
+    }
+
+    fn read(&self, object: &Object) -> anyhow::Result<Head> {
+        decode(&object.spec).with_context(|| format!("cannot use the GateState {}", self.objects.gate))
+    }
+
+    async fn catch_up(&mut self, known: &State) -> anyhow::Result<Option<State>> {
+        let mut next = None;
+        if known.revision < self.head.folded.revision && !self.has_diverged {
+            let loaded = pages::load(&self.objects).await?;
+            let (metadata, head, state) = loaded.with_context(|| missing(&self.objects))?;
+            self.has_diverged |= head.revision < self.head.revision || !descends(&state, known);
+            self.take(head, metadata);
+            next = Some(state);
+        } else if known.revision < self.head.revision {
+            self.has_diverged |= !self.head.descends_from(known);
+            next = Some(self.head.applied_to(known.clone()));
+        }
+        ensure!(
+            !self.has_diverged,
+            "the GateState {} has gone back or been replaced since revision {}, which this replica goes on serving; \
+             {RUNBOOK}",
+            self.objects.gate,
+            known.revision
+        );
+        Ok(next)
+    }
+
+    /// The fold that is due, if any. It runs without this store, so that it holds up no change.
+    pub(crate) fn due_fold(&self, known: &State) -> Option<Fold> {
+        let changes = &self.head.changes;
+        let is_due = changes.len() > TIDY_CHANGES || changes.values().any(|change| change.record.is_none());
+        let is_current = known.revision == self.head.revision && !self.has_diverged;
+        (is_due && is_current).then(|| Fold::new(&self.objects, &self.head, known))
+    }
+
+    /// Tells the head of a fold, now or with the next change. Returns what the head says.
+    pub(crate) async fn end_fold(&mut self, known: &State, folded: Folded) -> anyhow::Result<Folded> {
+        self.folded = folded;
+        match self.save(known, known, &[]).await {
+            Ok(()) | Err(SaveError::Outdated) => Ok(self.head.folded.clone()),
+            Err(SaveError::Failed(error) | SaveError::Unconfirmed(error)) => Err(error),
+        }
+    }
+}
+
+fn missing(objects: &Objects) -> anyhow::Error {
+    anyhow!("the GateState {} is missing; {RUNBOOK}", objects.gate)
+}

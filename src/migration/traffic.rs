@@ -1,0 +1,148 @@
+//! The requests that a migration must find: streams to end, writes to wait for, held requests to release.
+//!
+//! Each is filed under the cluster as its caller spelled it, and is resolved only when somebody
+//! looks. A workspace path that a migration declares therefore also finds what came before it.
+//! Filing takes one lock, which threads do not share; looking takes them all, and is rare.
+
+use std::{
+    sync::{Arc, Mutex, OnceLock},
+    task::{Context, Poll},
+};
+
+use futures_util::task::AtomicWaker;
+use slab::Slab;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    http::Body,
+    kubernetes::Scope,
+    util::sync::{lock, thread_number},
+};
+
+const PARTITIONS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    Watch,
+    /// A tunnel, a log or a proxied response.
+    Stream,
+    /// A write that has no answer from the shard yet.
+    Write,
+    /// A request that waits for its cluster to reopen.
+    Held,
+}
+
+/// Why the gate ends a stream or a wait.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Ending {
+    /// The cluster closed or reopened: a watcher must list again.
+    Changed,
+    /// The gate is stopping: a watcher may resume.
+    Shutdown,
+}
+
+/// One request.
+pub(crate) struct Entry {
+    pub(crate) scope: Scope,
+    pub(crate) kind: Kind,
+    /// The revision of the state that let it in.
+    pub(crate) admitted_at: u64,
+    ending: OnceLock<Ending>,
+    waker: AtomicWaker,
+    /// For a write: cancelled when its ticket goes.
+    finished: Option<CancellationToken>,
+    /// The shard's side. It lives here so that it can be released while a stuck client polls nothing.
+    pub(crate) source: Mutex<Option<Body>>,
+}
+
+impl Entry {
+    /// Asks the stream to end at its next chance.
+    pub(crate) fn end(&self, ending: Ending) {
+        self.end_quietly(ending);
+        self.wake();
+    }
+
+    /// Likewise, but a stream on which nothing happens does not notice before [`Self::wake`].
+    pub(crate) fn end_quietly(&self, ending: Ending) {
+        let _ = self.ending.set(ending);
+    }
+
+    pub(crate) fn wake(&self) {
+        self.waker.wake();
+    }
+
+    /// Releases the shard's side, wherever the stream is.
+    pub(crate) fn cut(&self) {
+        drop(lock(&self.source).take());
+        self.waker.wake();
+    }
+
+    /// Waits until a write has its answer.
+    pub(crate) async fn finished(&self) {
+        if let Some(finished) = &self.finished {
+            finished.cancelled().await;
+        }
+    }
+
+    /// Only the task that asked last is woken.
+    pub(crate) fn poll_ending(&self, cx: &mut Context<'_>) -> Poll<Ending> {
+        self.waker.register(cx.waker());
+        self.ending.get().map_or(Poll::Pending, |ending| Poll::Ready(*ending))
+    }
+
+    /// A write counts until it has its answer, whatever has been asked of it.
+    pub(crate) fn is_live(&self) -> bool {
+        self.kind == Kind::Write || self.ending.get().is_none()
+    }
+}
+
+type Partition = Mutex<Slab<Arc<Entry>>>;
+
+#[derive(Default)]
+pub(crate) struct Traffic {
+    partitions: [Arc<Partition>; PARTITIONS],
+}
+
+impl Traffic {
+    pub(crate) fn register(&self, scope: Scope, kind: Kind, admitted_at: u64) -> Ticket {
+        let (ending, waker, source) = Default::default();
+        let finished = (kind == Kind::Write).then(CancellationToken::new);
+        let entry = Arc::new(Entry { scope, kind, admitted_at, ending, waker, finished, source });
+        let partition = self.partitions[thread_number() % PARTITIONS].clone();
+        let key = lock(&partition).insert(entry.clone());
+        Ticket { entry, partition, key }
+    }
+
+    /// Every entry registered before this call, and still there, that `wanted` accepts.
+    pub(crate) fn find(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<Arc<Entry>> {
+        let mut found = Vec::new();
+        for partition in &self.partitions {
+            found.extend(
+                lock(partition).iter().filter(|(_, entry)| wanted(entry)).map(|(_, entry)| entry.clone()),
+            );
+        }
+        found
+    }
+}
+
+/// Keeps an entry registered. A stream takes it along, from the request's future to its body or tunnel.
+pub(crate) struct Ticket {
+    pub(crate) entry: Arc<Entry>,
+    partition: Arc<Partition>,
+    key: usize,
+}
+
+impl Ticket {
+    pub(crate) async fn ending(&self) -> Ending {
+        std::future::poll_fn(|cx| self.entry.poll_ending(cx)).await
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        lock(&self.partition).remove(self.key);
+        // Somebody who found the entry may keep it for a while; the shard's stream must not wait for that.
+        self.entry.cut();
+        self.entry.finished.iter().for_each(CancellationToken::cancel);
+    }
+}

@@ -1,0 +1,9 @@
+//! Small helpers that know nothing of HTTP or Kubernetes.
+
+pub(crate) mod descriptors;
+pub(crate) mod duration;
+pub(crate) mod files;
+pub(crate) mod secret;
+pub(crate) mod sync;
+pub(crate) mod throttle;
+pub(crate) mod timer;
