@@ -41,8 +41,9 @@ func dispatch(args []string) error {
 		return err
 	}
 	if args[0] == "needs" {
-		fmt.Println(strings.Join(opts.needs(), " "))
-		return nil
+		programs, err := opts.needs()
+		fmt.Println(strings.Join(programs, " "))
+		return err
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()

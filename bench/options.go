@@ -16,15 +16,17 @@ import (
 
 const usage = `Usage: scripts/bench [flags]
 
-  --gate PATH     Measure this binary, instead of the one that scripts/release builds
-  --only A,B      Works: %s
-  --proxies A,B   Proxies: %s
-  --rounds N      Samples of each figure (default: 3)
-  --scale X       Multiply the requests, watches, clusters and bytes of each sample, by 0.01 to 2 (default: 1)
+  --gate PATH      Measure this binary, instead of building the gate with Cargo's release profile
+  --quick          Build the gate with Cargo's fast profile, which links sooner and may run slower
+  --only A,B       Works: %s
+  --proxies A,B    Proxies: %s
+  --rounds N       Samples of each figure (default: 3)
+  --scale X        Multiply the requests, watches, clusters and bytes of each sample, by 0.01 to 2 (default: 1)
 `
 
 type options struct {
 	gate    string
+	quick   bool
 	works   []work
 	proxies []string
 	rounds  int
@@ -39,6 +41,7 @@ func parseOptions(args []string) (opts options, err error) {
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	flags.StringVar(&opts.gate, "gate", "", "")
+	flags.BoolVar(&opts.quick, "quick", false, "")
 	only := flags.String("only", strings.Join(names, ","), "")
 	proxies := flags.String("proxies", strings.Join(proxyNames, ","), "")
 	flags.IntVar(&opts.rounds, "rounds", 3, "")
@@ -93,13 +96,24 @@ func choose(flag, list string, known []string) ([]string, error) {
 	return slices.DeleteFunc(slices.Clone(known), func(name string) bool { return !slices.Contains(chosen, name) }), nil
 }
 
-// needs names the programs that scripts/bench has to install or build.
-func (o options) needs() []string {
+// needs names the programs that scripts/bench has to install or build. The gate is named with the Cargo profile to
+// build it with, as in "shardgate:release".
+func (o options) needs() ([]string, error) {
+	// parseOptions cannot check this, because scripts/bench adds --gate to the user's flags once it has built the gate.
+	if o.quick && o.gate != "" {
+		return nil, errors.New("--quick chooses how to build the gate, and --gate skips the build; give only one")
+	}
+	profile := "release"
+	if o.quick {
+		profile = "fast"
+	}
 	programs := []string{"h2load"}
 	for _, name := range o.proxies {
-		if name != gate || o.gate == "" {
+		if name != gate {
 			programs = append(programs, name)
+		} else if o.gate == "" {
+			programs = append(programs, gate+":"+profile)
 		}
 	}
-	return programs
+	return programs, nil
 }
