@@ -10,13 +10,13 @@ import (
 	"time"
 )
 
-func sampleScale(r *rig, _ string) error {
+func sampleScale(r *rig, name string) error {
 	var kib, micros [2]float64
 	counts := [2]int{r.scaled(watches), r.scaled(10 * watches)}
 	for i, broadcasts := range [2]int{6, 2} {
 		// Each has an origin of its own, so that a broadcast reaches only its watches.
 		err := r.withRig(r.ctx, func(r *rig) error {
-			open, err := watchesOnFreshProxy(r, gate, counts[i])
+			open, err := watchesOnFreshProxy(r, name, counts[i])
 			if err != nil {
 				return err
 			}
@@ -31,17 +31,17 @@ func sampleScale(r *rig, _ string) error {
 		}
 	}
 	among := fmt.Sprintf("among %s watches, against %s", thousands(counts[1]), thousands(counts[0]))
-	r.report.against(row{"Open watch " + among + " (KiB)", 1}, kib[1], kib[0])
-	r.report.against(row{"1 KB event " + among + " (µs)", 1}, micros[1], micros[0])
+	r.report.against(row{"Open watch " + among + " (KiB)", 1}, name, kib[1], kib[0])
+	r.report.against(row{"1 KB event " + among + " (µs)", 1}, name, micros[1], micros[0])
 	return nil
 }
 
-func sampleClusters(r *rig, _ string) error {
+func sampleClusters(r *rig, name string) error {
 	others := make([]string, r.scaled(10_000)-1)
 	for i := range others {
 		others[i] = fmt.Sprintf("c%07d", i)
 	}
-	crowded, err := r.startProxy(gate, others...)
+	crowded, err := r.startProxy(name, others...)
 	if err != nil {
 		return err
 	}
@@ -51,7 +51,7 @@ func sampleClusters(r *rig, _ string) error {
 			return err
 		}
 	}
-	lone, err := r.startProxy(gate)
+	lone, err := r.startProxy(name)
 	if err != nil {
 		return err
 	}
@@ -62,14 +62,14 @@ func sampleClusters(r *rig, _ string) error {
 	}
 	title := fmt.Sprintf("2 KB GET with %s clusters and %s migrations, against one cluster (µs)",
 		thousands(len(others)+1), thousands(len(migrating)))
-	r.report.against(row{title, 1.05}, micros[0], micros[1])
+	r.report.against(row{title, 1.05}, name, micros[0], micros[1])
 	return nil
 }
 
-func sampleSlow(r *rig, _ string) error {
+func sampleSlow(r *rig, name string) error {
 	items := r.scaled(250_000)
 	for _, state := range []string{"unfenced", "fenced"} {
-		p, err := r.startWarmProxy(gate)
+		p, err := r.startWarmProxy(name)
 		if err != nil {
 			return err
 		}
@@ -87,7 +87,7 @@ func sampleSlow(r *rig, _ string) error {
 			return err
 		}
 		title := fmt.Sprintf("Peak memory added by a %d MB list to a slow reader, %s (MiB)", items*objectSize/1e6, state)
-		r.report.absolute(row{title, 16}, kib/1024)
+		r.report.absolute(row{title, 16}, name, kib/1024)
 	}
 	return nil
 }

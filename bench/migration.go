@@ -13,8 +13,8 @@ import (
 
 const migrated = "7qm4w1zd"
 
-func sampleStart(r *rig, _ string) error {
-	p, err := r.startProxy(gate, migrated)
+func sampleStart(r *rig, name string) error {
+	p, err := r.startProxy(name, migrated)
 	if err != nil {
 		return err
 	}
@@ -47,13 +47,13 @@ func sampleStart(r *rig, _ string) error {
 		return errors.New("no GET was under way during the start; raise --scale")
 	}
 	title := fmt.Sprintf("From `start` until %s watches have ended (ms)", thousands(open.count))
-	r.report.absolute(row{title, 1000}, until.Sub(from).Seconds()*1000)
-	r.report.absolute(row{"Another cluster's p99 meanwhile (ms)", 50}, percentile(meanwhile, 99)/1000)
+	r.report.absolute(row{title, 1000}, name, until.Sub(from).Seconds()*1000)
+	r.report.absolute(row{"Another cluster's p99 meanwhile (ms)", 50}, name, percentile(meanwhile, 99)/1000)
 	return nil
 }
 
-func sampleLocal(r *rig, _ string) error {
-	p, err := r.startProxy(gate, migrated)
+func sampleLocal(r *rig, name string) error {
+	p, err := r.startProxy(name, migrated)
 	if err != nil {
 		return err
 	}
@@ -72,8 +72,8 @@ func sampleLocal(r *rig, _ string) error {
 	if err != nil {
 		return err
 	}
-	r.report.against(row{"Local 410, against a forwarded GET (µs)", 1}, micros[1], micros[0])
-	r.report.against(row{"Local 503, against a forwarded GET (µs)", 1}, micros[2], micros[0])
+	r.report.against(row{"Local 410, against a forwarded GET (µs)", 1}, name, micros[1], micros[0])
+	r.report.against(row{"Local 503, against a forwarded GET (µs)", 1}, name, micros[2], micros[0])
 	return nil
 }
 
@@ -88,9 +88,9 @@ func localAnswers(p *server, path string, status int) (load, error) {
 	return load{path: path, status: status, size: len(body), connections: 8, streams: 8}, err
 }
 
-func sampleFence(r *rig, _ string) error {
+func sampleFence(r *rig, name string) error {
 	for _, kind := range []listKind{builtIn, custom} {
-		p, err := r.startProxy(gate, migrated)
+		p, err := r.startProxy(name, migrated)
 		if err != nil {
 			return err
 		}
@@ -105,7 +105,7 @@ func sampleFence(r *rig, _ string) error {
 			return err
 		}
 		title := fmt.Sprintf("Fenced 8 MB list with its version %s, against unfenced (ms)", kind.versionPlace)
-		r.report.against(row{title, 2}, micros[0]/1000, micros[1]/1000)
+		r.report.against(row{title, 2}, name, micros[0]/1000, micros[1]/1000)
 	}
 	return nil
 }

@@ -18,6 +18,7 @@ const usage = `Usage: scripts/bench [flags]
 
   --gate PATH      Measure this binary, instead of building the gate with Cargo's release profile
   --quick          Build the gate with Cargo's fast profile, which links sooner and may run slower
+  --baseline PATH  Also measure this other gate binary, in the same rounds, and give the ratio to it in every row
   --only A,B       Works: %s
   --proxies A,B    Proxies: %s
   --rounds N       Samples of each figure (default: 3)
@@ -25,12 +26,13 @@ const usage = `Usage: scripts/bench [flags]
 `
 
 type options struct {
-	gate    string
-	quick   bool
-	works   []work
-	proxies []string
-	rounds  int
-	scale   float64
+	gate     string
+	baseline string
+	quick    bool
+	works    []work
+	proxies  []string
+	rounds   int
+	scale    float64
 }
 
 func parseOptions(args []string) (opts options, err error) {
@@ -41,6 +43,7 @@ func parseOptions(args []string) (opts options, err error) {
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	flags.StringVar(&opts.gate, "gate", "", "")
+	flags.StringVar(&opts.baseline, "baseline", "", "")
 	flags.BoolVar(&opts.quick, "quick", false, "")
 	only := flags.String("only", strings.Join(names, ","), "")
 	proxies := flags.String("proxies", strings.Join(proxyNames, ","), "")
@@ -60,16 +63,20 @@ func parseOptions(args []string) (opts options, err error) {
 	case !(opts.scale >= 0.01 && opts.scale <= 2):
 		return opts, errors.New("--scale must be from 0.01 to 2")
 	}
-	if opts.gate != "" {
-		if opts.gate, err = filepath.Abs(opts.gate); err == nil {
-			_, err = exec.LookPath(opts.gate)
-		}
-		if err != nil {
-			return opts, fmt.Errorf("--gate: %w", err)
-		}
+	if opts.gate, err = findBinary(opts.gate); err != nil {
+		return opts, fmt.Errorf("--gate: %w", err)
+	}
+	if opts.baseline, err = findBinary(opts.baseline); err != nil {
+		return opts, fmt.Errorf("--baseline: %w", err)
 	}
 	if opts.proxies, err = choose("--proxies", *proxies, proxyNames); err != nil {
 		return opts, err
+	}
+	if opts.baseline != "" {
+		if !slices.Contains(opts.proxies, gate) {
+			return opts, fmt.Errorf("--baseline is compared with the gate; add %s to --proxies", gate)
+		}
+		opts.proxies = append(opts.proxies, baseline)
 	}
 	if names, err = choose("--only", *only, names); err != nil {
 		return opts, err
@@ -85,7 +92,20 @@ func parseOptions(args []string) (opts options, err error) {
 	return opts, nil
 }
 
-// choose returns the names in a list with commas, in the order of known.
+// findBinary checks that a path can be run, and makes it absolute, because servers start in another folder. An empty
+// path stays empty.
+func findBinary(path string) (string, error) {
+	if path == "" {
+		return "", nil
+	}
+	path, err := filepath.Abs(path)
+	if err != nil {
+		return "", err
+	}
+	return exec.LookPath(path)
+}
+
+// choose splits a flag's comma-separated list, rejects unknown names, and returns the rest in the order of known.
 func choose(flag, list string, known []string) ([]string, error) {
 	chosen := strings.Split(list, ",")
 	for _, name := range chosen {
@@ -109,9 +129,9 @@ func (o options) needs() ([]string, error) {
 	}
 	programs := []string{"h2load"}
 	for _, name := range o.proxies {
-		if name != gate {
+		if isPeer(name) {
 			programs = append(programs, name)
-		} else if o.gate == "" {
+		} else if name == gate && o.gate == "" {
 			programs = append(programs, gate+":"+profile)
 		}
 	}

@@ -11,7 +11,7 @@ import (
 	"strings"
 )
 
-// A row's target is the most that its ratio may be, or its figure where it has nothing to be set against.
+// A row's target is the upper limit of its ratio. In a row that has no ratio, it is the upper limit of the figure.
 type row struct {
 	title  string
 	target float64
@@ -28,17 +28,19 @@ type report struct{ beside, alone table }
 // compare adds one proxy's figure to the table of all proxies.
 func (r *report) compare(row row, proxy string, figure float64) { r.beside.add(row, proxy, figure) }
 
-// absolute adds a figure of the gate's that has a target of its own.
-func (r *report) absolute(row row, figure float64) { r.alone.add(row, gate, figure) }
+// absolute adds a gate's figure whose target is a limit on the figure itself.
+func (r *report) absolute(row row, subject string, figure float64) { r.alone.add(row, subject, figure) }
 
-// against adds a figure of the gate's whose target is a ratio to another.
-func (r *report) against(row row, figure, baseline float64) {
-	r.alone.add(row, gate, figure)
-	r.alone.add(row, "against", baseline)
+// against adds a gate's figure whose target is a limit on its ratio to a reference: the same gate under an easier load.
+func (r *report) against(row row, subject string, figure, reference float64) {
+	r.alone.add(row, subject, figure)
+	r.alone.add(row, referenceColumn(subject), reference)
 }
 
+func referenceColumn(subject string) string { return subject + ", against" }
+
 func (t *table) add(r row, column string, figure float64) {
-	log.Printf("  %-9s %8s  %s", column, number(figure), r.title)
+	log.Printf("  %-18s %8s  %s", column, number(figure), r.title)
 	if t.figures == nil {
 		t.figures = map[row]map[string][]float64{}
 	}
@@ -51,11 +53,15 @@ func (t *table) add(r row, column string, figure float64) {
 // median is NaN for what was not measured.
 func (t *table) median(r row, column string) float64 { return median(t.figures[r][column]) }
 
+func (t *table) hasColumn(column string) bool {
+	return slices.ContainsFunc(t.rows, func(r row) bool { return t.figures[r][column] != nil })
+}
+
 func (r *report) printBeside(proxies []string) {
 	t := &r.beside
-	columns := proxies
-	if slices.ContainsFunc(t.rows, func(row row) bool { return t.figures[row][noProxy] != nil }) {
-		columns = slices.Concat([]string{noProxy}, proxies)
+	columns := slices.DeleteFunc(slices.Clone(proxies), func(name string) bool { return name == baseline })
+	if t.hasColumn(noProxy) {
+		columns = slices.Concat([]string{noProxy}, columns)
 	}
 	var lines [][]string
 	for _, row := range t.rows {
@@ -63,7 +69,7 @@ func (r *report) printBeside(proxies []string) {
 		for _, column := range columns {
 			figure := t.median(row, column)
 			cells = append(cells, number(figure))
-			if column != gate && column != noProxy && (math.IsNaN(best) || figure < best) {
+			if isPeer(column) && (math.IsNaN(best) || figure < best) {
 				best = figure
 			}
 		}
@@ -74,28 +80,36 @@ func (r *report) printBeside(proxies []string) {
 	for _, column := range columns {
 		head = append(head, titles[column])
 	}
-	printTable(append(head, "To the best peer", "Target", "Result"), lines)
+	t.print(append(head, "To the best peer", "Target", "Result"), lines)
 }
 
 func (r *report) printAlone() {
 	t := &r.alone
 	var lines [][]string
 	for _, row := range t.rows {
-		figure, baseline := t.median(row, gate), t.median(row, "against")
+		figure, reference := t.median(row, gate), t.median(row, referenceColumn(gate))
 		judged := figure
-		if !math.IsNaN(baseline) {
-			judged = figure / baseline
+		if !math.IsNaN(reference) {
+			judged = figure / reference
 		}
 		lines = append(lines, []string{
-			row.title, number(figure), number(baseline), ratio(figure / baseline), row.describeTarget(), row.verdict(judged),
+			row.title, number(figure), number(reference), ratio(figure / reference), row.describeTarget(), row.verdict(judged),
 		})
 	}
-	printTable([]string{"Work", titles[gate], "Against", "Ratio", "Target", "Result"}, lines)
+	t.print([]string{"Work", titles[gate], "Against", "Ratio", "Target", "Result"}, lines)
 }
 
-func printTable(head []string, lines [][]string) {
+// print takes one line of cells for each of the table's rows. If a baseline was measured, it adds two columns for it.
+func (t *table) print(head []string, lines [][]string) {
 	if len(lines) == 0 {
 		return
+	}
+	if t.hasColumn(baseline) {
+		head = append(head, titles[baseline], "To the baseline")
+		for i, row := range t.rows {
+			figure := t.median(row, baseline)
+			lines[i] = append(lines[i], number(figure), ratio(t.median(row, gate)/figure))
+		}
 	}
 	fmt.Printf("| %s |\n%s|\n", strings.Join(head, " | "), strings.Repeat("|---", len(head)))
 	for _, cells := range lines {
@@ -125,7 +139,7 @@ func median(figures []float64) float64 {
 	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }
 
-// number has about three digits.
+// number formats a figure with about three significant digits.
 func number(figure float64) string {
 	switch {
 	case figure >= 100:
@@ -138,7 +152,7 @@ func number(figure float64) string {
 }
 
 func ratio(figure float64) string {
-	if math.IsNaN(figure) {
+	if math.IsNaN(figure) || math.IsInf(figure, 0) {
 		return ""
 	}
 	return fmt.Sprintf("%.2f", figure)

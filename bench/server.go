@@ -17,12 +17,18 @@ import (
 	"time"
 )
 
+// The subjects of a work that are not peers.
 const (
-	gate    = "shardgate"
-	noProxy = "no proxy"
+	gate     = "shardgate"
+	baseline = "baseline" // the second gate binary, from --baseline
+	noProxy  = "no proxy"
 )
 
 var proxyNames = []string{"nginx", "haproxy", "traefik", gate}
+
+func isGate(subject string) bool { return subject == gate || subject == baseline }
+
+func isPeer(subject string) bool { return !isGate(subject) && subject != noProxy }
 
 //go:embed proxies
 var templates embed.FS
@@ -77,6 +83,7 @@ func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
 		"haproxy": {"haproxy", "-db", "-f", filepath.Join(dir, "haproxy.cfg")},
 		"traefik": {"traefik", "--configFile", filepath.Join(dir, "traefik.yaml")},
 		gate:      {r.gate, "serve", "--config", filepath.Join(dir, "shardgate.yaml")},
+		baseline:  {r.baseline, "serve", "--config", filepath.Join(dir, "shardgate.yaml")},
 	}[name]
 	p, err := r.serve(name, c.Listen, slices.Concat([]string{"taskset", "-c", strconv.Itoa(r.proxyCore)}, args)...)
 	if err != nil {
@@ -97,6 +104,9 @@ func (r *rig) startWarmProxy(name string) (*server, error) {
 }
 
 func (c config) write(name string) error {
+	if isGate(name) {
+		name = gate // both binaries get the same config
+	}
 	files, err := template.ParseFS(templates, "proxies/"+name+"*")
 	if err != nil {
 		return err

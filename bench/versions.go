@@ -12,13 +12,14 @@ import (
 )
 
 var titles = map[string]string{
-	"nginx": "nginx", "haproxy": "HAProxy", "traefik": "Traefik", gate: "shardgate", noProxy: "No proxy", "h2load": "h2load",
+	"nginx": "nginx", "haproxy": "HAProxy", "traefik": "Traefik", gate: "shardgate", baseline: "Baseline",
+	noProxy: "No proxy", "h2load": "h2load",
 }
 
 func describeVersions(opts options) (string, error) {
 	commands := map[string][]string{
 		"nginx": {"nginx", "-v"}, "haproxy": {"haproxy", "-v"}, "traefik": {"traefik", "version"},
-		gate: {opts.gate, "--version"}, "h2load": {"h2load", "--version"},
+		gate: {opts.gate, "--version"}, baseline: {opts.baseline, "--version"}, "h2load": {"h2load", "--version"},
 	}
 	var versions []string
 	for _, name := range append([]string{"h2load"}, opts.proxies...) {

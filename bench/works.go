@@ -32,9 +32,4 @@ func everyProxy(proxies []string) []string { return proxies }
 
 func everyProxyAndNone(proxies []string) []string { return slices.Concat(proxies, []string{noProxy}) }
 
-func gateAlone(proxies []string) []string {
-	if slices.Contains(proxies, gate) {
-		return []string{gate}
-	}
-	return nil
-}
+func gateAlone(proxies []string) []string { return slices.DeleteFunc(slices.Clone(proxies), isPeer) }
