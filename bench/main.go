@@ -60,7 +60,11 @@ func run(ctx context.Context, opts options) error {
 		return err
 	}
 	defer os.RemoveAll(setup.dir)
-	versions, err := describeVersions(opts)
+	header, err := describeRun(opts)
+	if err != nil {
+		return err
+	}
+	ticksBefore, err := readCoreTicks(setup.loadCore, setup.proxyCore)
 	if err != nil {
 		return err
 	}
@@ -77,8 +81,12 @@ func run(ctx context.Context, opts options) error {
 			}
 		}
 	}
+	ticks, err := readCoreTicks(setup.loadCore, setup.proxyCore)
+	if err != nil {
+		return err
+	}
+	fmt.Printf("%s Steal time: %.2f%% of the two cores' time.\n\n", header, ticks.percentStolenSince(ticksBefore))
 	setup.report.printBeside(opts.proxies)
 	setup.report.printAlone()
-	fmt.Println(versions)
 	return nil
 }

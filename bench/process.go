@@ -115,11 +115,12 @@ func (p *process) status(field string) (float64, error) {
 	return strconv.ParseFloat(string(found[1]), 64)
 }
 
-// divideCores pins the driver, and so whatever it starts, to the first core. It returns the last, for the proxy.
-func divideCores() (int, error) {
+// divideCores chooses one core for the origin and the load, and another for the proxy. It pins the driver to the
+// load's core, which every process that the driver starts inherits.
+func divideCores() (loadCore, proxyCore int, err error) {
 	var mask [128]byte
 	if _, _, errno := syscall.Syscall(syscall.SYS_SCHED_GETAFFINITY, 0, uintptr(len(mask)), uintptr(unsafe.Pointer(&mask))); errno != 0 {
-		return 0, fmt.Errorf("reading the allowed cores: %w", errno)
+		return 0, 0, fmt.Errorf("reading the allowed cores: %w", errno)
 	}
 	var cores []int
 	for core := range 8 * len(mask) {
@@ -128,11 +129,11 @@ func divideCores() (int, error) {
 		}
 	}
 	if len(cores) < 2 {
-		return 0, errors.New("two cores are needed: one for the proxy, and one for the origin and the load")
+		return 0, 0, errors.New("two cores are needed: one for the proxy, and one for the origin and the load")
 	}
 	runtime.GOMAXPROCS(1)
 	if out, err := exec.Command("taskset", "-apc", strconv.Itoa(cores[0]), strconv.Itoa(os.Getpid())).CombinedOutput(); err != nil {
-		return 0, fmt.Errorf("taskset: %w: %s", err, out)
+		return 0, 0, fmt.Errorf("taskset: %w: %s", err, out)
 	}
-	return cores[len(cores)-1], nil
+	return cores[0], cores[len(cores)-1], nil
 }

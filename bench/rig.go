@@ -18,6 +18,7 @@ type setup struct {
 	options
 	self      string // this program, which is also the origin and the pacer
 	dir       string // holds the certificates, configs and logs
+	loadCore  int
 	proxyCore int
 	transport *http.Transport
 	report    report
@@ -28,7 +29,7 @@ func newSetup(opts options) (s *setup, err error) {
 	if s.self, err = os.Executable(); err != nil {
 		return nil, err
 	}
-	if s.proxyCore, err = divideCores(); err != nil {
+	if s.loadCore, s.proxyCore, err = divideCores(); err != nil {
 		return nil, err
 	}
 	if s.dir, err = os.MkdirTemp("", "shardgate-bench-"); err != nil {

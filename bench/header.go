@@ -1,4 +1,4 @@
-// The line under the tables: what was measured, and on what.
+// The report's header: the versions of the programs, the CPU, and the size of the run.
 
 package main
 
@@ -16,7 +16,7 @@ var titles = map[string]string{
 	noProxy: "No proxy", "h2load": "h2load",
 }
 
-func describeVersions(opts options) (string, error) {
+func describeRun(opts options) (string, error) {
 	commands := map[string][]string{
 		"nginx": {"nginx", "-v"}, "haproxy": {"haproxy", "-v"}, "traefik": {"traefik", "version"},
 		gate: {opts.gate, "--version"}, baseline: {opts.baseline, "--version"}, "h2load": {"h2load", "--version"},
@@ -38,6 +38,10 @@ func describeVersions(opts options) (string, error) {
 	if opts.scale != 1 {
 		scale = fmt.Sprintf(", at scale %g", opts.scale)
 	}
-	return fmt.Sprintf("%s, origin on Go %s. Two cores of %s. Rounds: %d%s.",
-		strings.Join(versions, ", "), strings.TrimPrefix(runtime.Version(), "go"), cpu, opts.rounds, scale), nil
+	sameBinary := ""
+	if opts.baseline != "" && opts.baseline == opts.gate {
+		sameBinary = " The baseline is the gate's own binary, so the ratios to it show only noise."
+	}
+	return fmt.Sprintf("%s, origin on Go %s. Two cores of %s. Rounds: %d%s.%s",
+		strings.Join(versions, ", "), strings.TrimPrefix(runtime.Version(), "go"), cpu, opts.rounds, scale, sameBinary), nil
 }
