@@ -55,3 +55,14 @@ func writeCertificates(dir string) (*x509.CertPool, error) {
 	roots.AppendCertsFromPEM(caPEM)
 	return roots, nil
 }
+
+// readRoots is for the driver's child processes, which start in the folder that holds the certificates.
+func readRoots() (*x509.CertPool, error) {
+	ca, err := os.ReadFile("ca.crt")
+	if err != nil {
+		return nil, err
+	}
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(ca)
+	return roots, nil
+}

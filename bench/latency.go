@@ -1,20 +1,24 @@
-// Latency under a steady load that does not wait for answers.
+// Latency at 1,000 requests a second, where a proxy is mostly idle.
 
 package main
 
 import (
 	"fmt"
 	"slices"
+	"time"
 )
 
-// percentile is in microseconds.
-func percentile(timings []timing, percent int) float64 {
-	var micros []float64
+// percentile returns the nearest-rank percentile, in microseconds.
+func percentile(durations []time.Duration, percent int) float64 {
+	sorted := slices.Sorted(slices.Values(durations))
+	return float64(sorted[(len(sorted)*percent+99)/100-1]) / float64(time.Microsecond)
+}
+
+func latencies(timings []timing) (took []time.Duration) {
 	for _, t := range timings {
-		micros = append(micros, float64(t.Took.Microseconds()))
+		took = append(took, t.Took)
 	}
-	slices.Sort(micros)
-	return micros[(len(micros)*percent+99)/100-1]
+	return took
 }
 
 func sampleLatency(r *rig, name string) error {
@@ -32,7 +36,7 @@ func sampleLatency(r *rig, name string) error {
 	}
 	for _, percent := range []int{50, 99} {
 		title := fmt.Sprintf("Latency at 1,000 requests a second, p%d (µs)", percent)
-		r.report.compare(row{title, 1}, name, percentile(timings, percent))
+		r.report.compare(row{title, 1}, name, percentile(latencies(timings), percent))
 	}
 	return nil
 }

@@ -9,7 +9,6 @@ import (
 	"log"
 	"os"
 	"os/signal"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -25,6 +24,9 @@ func main() {
 func dispatch(args []string) error {
 	if len(args) == 2 && args[0] == "origin" {
 		return serveOrigin(args[1])
+	}
+	if len(args) == 2 && args[0] == "lean" {
+		return runLeanClient(args[1])
 	}
 	if len(args) == 3 && args[0] == "pacer" {
 		requests, err := strconv.Atoi(args[2])
@@ -69,16 +71,8 @@ func run(ctx context.Context, opts options) error {
 		return err
 	}
 	for _, work := range opts.works {
-		subjects := work.subjects(opts.proxies)
-		for round := range opts.rounds {
-			log.Printf("%s, round %d of %d", work.name, round+1, opts.rounds)
-			// Each round begins with another proxy, so that none always has the same place.
-			first := round % len(subjects)
-			for _, subject := range slices.Concat(subjects[first:], subjects[:first]) {
-				if err := setup.withRig(ctx, func(r *rig) error { return work.sample(r, subject) }); err != nil {
-					return fmt.Errorf("%s, %s: %w", work.name, subject, err)
-				}
-			}
+		if err := work.run(ctx, setup); err != nil {
+			return err
 		}
 	}
 	ticks, err := readCoreTicks(setup.loadCore, setup.proxyCore)
@@ -88,5 +82,6 @@ func run(ctx context.Context, opts options) error {
 	fmt.Printf("%s Steal time: %.2f%% of the two cores' time.\n\n", header, ticks.percentStolenSince(ticksBefore))
 	setup.report.printBeside(opts.proxies)
 	setup.report.printAlone()
+	setup.report.printNotes()
 	return nil
 }

@@ -48,7 +48,7 @@ func sampleStart(r *rig, name string) error {
 	}
 	title := fmt.Sprintf("From `start` until %s watches have ended (ms)", thousands(open.count))
 	r.report.absolute(row{title, 1000}, name, until.Sub(from).Seconds()*1000)
-	r.report.absolute(row{"Another cluster's p99 meanwhile (ms)", 50}, name, percentile(meanwhile, 99)/1000)
+	r.report.absolute(row{"Another cluster's p99 meanwhile (ms)", 50}, name, percentile(latencies(meanwhile), 99)/1000)
 	return nil
 }
 

@@ -7,7 +7,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"crypto/x509"
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
@@ -39,12 +38,10 @@ func pacedGets(s *server, cluster string, requests int) (timings []timing, err e
 
 func runPacer(url string, requests int) error {
 	debug.SetGCPercent(-1) // its pauses would count as latency
-	ca, err := os.ReadFile("ca.crt")
+	roots, err := readRoots()
 	if err != nil {
 		return err
 	}
-	roots := x509.NewCertPool()
-	roots.AppendCertsFromPEM(ca)
 	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, ForceAttemptHTTP2: true}
 	if _, err := timeGet(transport, url); err != nil { // connects
 		return err

@@ -64,27 +64,52 @@ func (p *process) lastWords() string {
 	return fmt.Sprintf("\n%s last logged:\n  %s", p.name, strings.Join(lines[max(0, len(lines)-5):], "\n  "))
 }
 
-// cpu reads the process's CPU clock: user and system time in nanoseconds, also of threads that have ended.
-func (p *process) cpu() (time.Duration, error) {
-	clock := ^p.pid<<3 | 2 // as clock_getcpuclockid(3) makes it
+// cpuTime reads a process's CPU clock: user and system time in nanoseconds, also of threads that have ended.
+func cpuTime(pid int) (time.Duration, error) {
+	clock := ^pid<<3 | 2 // as clock_getcpuclockid(3) makes it
 	var spent syscall.Timespec
 	if _, _, errno := syscall.Syscall(syscall.SYS_CLOCK_GETTIME, uintptr(clock), uintptr(unsafe.Pointer(&spent)), 0); errno != 0 {
-		return 0, fmt.Errorf("reading the CPU time of %s: %w", p.name, errno)
+		return 0, fmt.Errorf("reading the CPU time of process %d: %w", pid, errno)
 	}
 	return time.Duration(spent.Nano()), nil
 }
 
 // microsEach is the CPU time that the process spends during work, for each of its units.
 func (p *process) microsEach(units int, work func() error) (float64, error) {
-	before, err := p.cpu()
+	before, err := cpuTime(p.pid)
 	if err != nil {
 		return 0, err
 	}
 	if err := work(); err != nil {
 		return 0, err
 	}
-	after, err := p.cpu()
+	after, err := cpuTime(p.pid)
 	return float64(after-before) / float64(time.Microsecond) / float64(units), err
+}
+
+// percentBusy is the CPU time of each process during work, in percent of the time that work takes.
+func percentBusy(pids []int, work func() error) ([]float64, error) {
+	percents := make([]float64, len(pids))
+	before := make([]time.Duration, len(pids))
+	var err error
+	for i, pid := range pids {
+		if before[i], err = cpuTime(pid); err != nil {
+			return nil, err
+		}
+	}
+	from := time.Now()
+	if err := work(); err != nil {
+		return nil, err
+	}
+	elapsed := time.Since(from)
+	for i, pid := range pids {
+		after, err := cpuTime(pid)
+		if err != nil {
+			return nil, err
+		}
+		percents[i] = 100 * float64(after-before[i]) / float64(elapsed)
+	}
+	return percents, nil
 }
 
 func (p *process) residentKiB() (float64, error) { return p.status("VmRSS") }

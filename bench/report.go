@@ -17,13 +17,19 @@ type row struct {
 	target float64
 }
 
+// noTarget marks a row that only helps to read the others.
+const noTarget = 0
+
 // A table holds each round's figure, by row and column.
 type table struct {
 	rows    []row
 	figures map[row]map[string][]float64
 }
 
-type report struct{ beside, alone table }
+type report struct {
+	beside, alone table
+	notes         []string // printed under the tables
+}
 
 // compare adds one proxy's figure to the table of all proxies.
 func (r *report) compare(row row, proxy string, figure float64) { r.beside.add(row, proxy, figure) }
@@ -73,6 +79,10 @@ func (r *report) printBeside(proxies []string) {
 				best = figure
 			}
 		}
+		if row.target == noTarget {
+			lines = append(lines, append(cells, "", "", ""))
+			continue
+		}
 		toBest := t.median(row, gate) / best
 		lines = append(lines, append(cells, ratio(toBest), row.describeTarget(), row.verdict(toBest)))
 	}
@@ -97,6 +107,12 @@ func (r *report) printAlone() {
 		})
 	}
 	t.print([]string{"Work", titles[gate], "Against", "Ratio", "Target", "Result"}, lines)
+}
+
+func (r *report) printNotes() {
+	for _, note := range r.notes {
+		fmt.Println(note)
+	}
 }
 
 // print takes one line of cells for each of the table's rows. If a baseline was measured, it adds two columns for it.

@@ -16,12 +16,13 @@ const sampleTimeout = 5 * time.Minute
 
 type setup struct {
 	options
-	self      string // this program, which is also the origin and the pacer
-	dir       string // holds the certificates, configs and logs
-	loadCore  int
-	proxyCore int
-	transport *http.Transport
-	report    report
+	self       string // this program, which is also the origin, the pacer and the lean client
+	dir        string // holds the certificates, configs and logs
+	loadCore   int
+	proxyCore  int
+	transport  *http.Transport
+	report     report
+	loadedRate int // the requests a second of the work "loaded"
 }
 
 func newSetup(opts options) (s *setup, err error) {

@@ -1,8 +1,14 @@
-// The list of works.
+// The list of works, and the rounds in which each is run.
 
 package main
 
-import "slices"
+import (
+	"context"
+	"fmt"
+	"log"
+	"slices"
+	"time"
+)
 
 // A work takes one sample of one subject, and adds its figures to the report.
 type work struct {
@@ -10,22 +16,48 @@ type work struct {
 	// subjects picks, given the chosen proxies, what the work is run on.
 	subjects func(proxies []string) []string
 	sample   func(r *rig, subject string) error
+	// prepare, if set, runs once before the first round.
+	prepare func(ctx context.Context, s *setup) error
 }
 
 var works = []work{
-	{"h2", everyProxy, sampleH2},
-	{"h1", everyProxy, sampleH1},
-	{"write", everyProxy, sampleWrite},
-	{"list", everyProxy, sampleList},
-	{"event", everyProxy, sampleEvent},
-	{"watch", everyProxy, sampleWatch},
-	{"latency", everyProxyAndNone, sampleLatency},
-	{"scale", gateAlone, sampleScale},
-	{"start", gateAlone, sampleStart},
-	{"clusters", gateAlone, sampleClusters},
-	{"local", gateAlone, sampleLocal},
-	{"slow", gateAlone, sampleSlow},
-	{"fence", gateAlone, sampleFence},
+	{name: "h2", subjects: everyProxy, sample: sampleH2},
+	{name: "h1", subjects: everyProxy, sample: sampleH1},
+	{name: "write", subjects: everyProxy, sample: sampleWrite},
+	{name: "list", subjects: everyProxy, sample: sampleList},
+	{name: "event", subjects: everyProxy, sample: sampleEvent},
+	{name: "watch", subjects: everyProxy, sample: sampleWatch},
+	{name: "latency", subjects: everyProxyAndNone, sample: sampleLatency},
+	{name: "loaded", subjects: everyProxyAndNone, sample: sampleLoaded, prepare: chooseLoadedRate},
+	{name: "scale", subjects: gateAlone, sample: sampleScale},
+	{name: "start", subjects: gateAlone, sample: sampleStart},
+	{name: "clusters", subjects: gateAlone, sample: sampleClusters},
+	{name: "local", subjects: gateAlone, sample: sampleLocal},
+	{name: "slow", subjects: gateAlone, sample: sampleSlow},
+	{name: "fence", subjects: gateAlone, sample: sampleFence},
+}
+
+func (w work) run(ctx context.Context, s *setup) error {
+	if w.prepare != nil {
+		log.Printf("%s, preparing", w.name)
+		if err := w.prepare(ctx, s); err != nil {
+			return fmt.Errorf("%s: %w", w.name, err)
+		}
+	}
+	subjects := w.subjects(s.proxies)
+	for round := range s.rounds {
+		log.Printf("%s, round %d of %d", w.name, round+1, s.rounds)
+		began := time.Now()
+		// Each round begins with another subject, so that the order favours none of them.
+		first := round % len(subjects)
+		for _, subject := range slices.Concat(subjects[first:], subjects[:first]) {
+			if err := s.withRig(ctx, func(r *rig) error { return w.sample(r, subject) }); err != nil {
+				return fmt.Errorf("%s, %s: %w", w.name, subject, err)
+			}
+		}
+		log.Printf("  the round took %.1f s", time.Since(began).Seconds())
+	}
+	return nil
 }
 
 func everyProxy(proxies []string) []string { return proxies }

@@ -1,0 +1,109 @@
+// Latency at half of the saturating load, where a proxy is busy and requests begin to queue.
+
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log"
+	"math"
+	"slices"
+)
+
+const (
+	// mostStreams on each of the lean client's connections make 256 requests, as many as nginx keeps connections to the
+	// origin. With more, a short stall would make nginx spend its time on handshakes.
+	mostStreams = 32
+	// saturationSamples is how many fresh processes of a proxy have their saturating rate measured.
+	saturationSamples = 3
+	loadedSeconds     = 3
+)
+
+// chooseLoadedRate sets one rate for every column and round: half of the gate's saturating rate, or of the baseline's
+// if that is lower. So the choice of peers does not change the gate's load. In a run with no gate, the slowest peer
+// sets the rate.
+func chooseLoadedRate(ctx context.Context, s *setup) error {
+	subjects := gateAlone(s.proxies)
+	if len(subjects) == 0 {
+		subjects = s.proxies
+	}
+	rates, realTime := map[string][]float64{}, true
+	for range saturationSamples {
+		for _, subject := range subjects {
+			err := s.withRig(ctx, func(r *rig) error {
+				best, err := saturate(r, subject)
+				rates[subject], realTime = append(rates[subject], best.Rate), best.RealTime
+				return err
+			})
+			if err != nil {
+				return fmt.Errorf("saturating %s: %w", subject, err)
+			}
+		}
+	}
+	lowest, note := math.Inf(1), "Saturating load, in requests a second:"
+	for _, subject := range subjects {
+		rate := median(rates[subject])
+		lowest, note = min(lowest, rate), fmt.Sprintf("%s %s %s;", note, titles[subject], number(rate))
+	}
+	s.loadedRate = max(1, int(lowest/2))
+	note += fmt.Sprintf(" the rows at half load use %s.", thousands(s.loadedRate))
+	if !realTime {
+		note += " Their client was not allowed real-time priority, so it may have waited for the origin."
+	}
+	s.report.notes = append(s.report.notes, note)
+	return nil
+}
+
+// saturate returns the faster of two closed loops. Which of them is faster depends on the proxy.
+func saturate(r *rig, name string) (best leanResult, err error) {
+	p, err := startWithFullPool(r, name)
+	if err != nil {
+		return best, err
+	}
+	var results []leanResult
+	for _, streams := range []int{8, mostStreams} {
+		// The floor keeps the time in which the streams fill and drain a small part of the whole.
+		requests := max(2_000, r.scaled(8_000))
+		result, err := leanGets(p, leanJob{Streams: streams, Warmup: requests / 8, Requests: requests})
+		if err != nil {
+			return best, err
+		}
+		log.Printf("  %-18s %8s  requests a second on %d x %d streams; CPU of proxy %.0f%%, origin %.0f%%, client %.0f%%",
+			name, number(result.Rate), leanConnections, streams, result.ProxyBusy, result.OriginBusy, result.ClientBusy)
+		results = append(results, result)
+	}
+	return slices.MaxFunc(results, func(a, b leanResult) int { return cmp.Compare(a.Rate, b.Rate) }), nil
+}
+
+// startWithFullPool starts a proxy, and makes it open all the connections to the origin that a backlog would need.
+func startWithFullPool(r *rig, name string) (*server, error) {
+	p, err := r.startProxy(name)
+	if err != nil {
+		return nil, err
+	}
+	_, err = leanGets(p, leanJob{Streams: mostStreams, Requests: 4 * leanConnections * mostStreams})
+	return p, err
+}
+
+func sampleLoaded(r *rig, name string) error {
+	p, err := startWithFullPool(r, name)
+	if err != nil {
+		return err
+	}
+	requests := r.scaled(loadedSeconds * r.loadedRate)
+	result, err := leanGets(p, leanJob{Streams: mostStreams, Rate: r.loadedRate, Warmup: requests / 10, Requests: requests})
+	if err != nil {
+		return err
+	}
+	latency := fmt.Sprintf("Latency at half load, %s requests a second, ", thousands(r.loadedRate))
+	r.report.compare(row{latency + "p50 (µs)", 1}, name, result.P50)
+	r.report.compare(row{latency + "p99 (µs)", 1}, name, result.P99)
+	r.report.compare(row{"At half load, the client's delay in sending, p50 (µs)", noTarget}, name, result.LateP50)
+	r.report.compare(row{"At half load, the client's delay in sending, p99 (µs)", noTarget}, name, result.LateP99)
+	r.report.compare(row{"At half load, CPU of the origin and the client (% of their core)", noTarget}, name, result.OriginBusy+result.ClientBusy)
+	if name != noProxy {
+		r.report.compare(row{"At half load, CPU of the proxy (% of its core)", noTarget}, name, result.ProxyBusy)
+	}
+	return nil
+}
