@@ -24,12 +24,10 @@ type process struct {
 	ended chan struct{}
 }
 
-// command is interrupted when the context ends, so that a gate can write its profile, and killed if it lingers or if
-// the driver dies first.
+// command prepares a process that is killed when the context ends, or if the driver dies first.
 func command(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(os.Interrupt) }, 2*time.Second
 	return cmd
 }
 
@@ -41,6 +39,10 @@ func (r *rig) start(name string, args ...string) (*process, error) {
 	}
 	defer log.Close()
 	cmd := command(r.ctx, args...)
+	if isGate(name) {
+		// A gate that scripts/release has instrumented writes its profile as it exits, so it gets 2 s before the kill.
+		cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(os.Interrupt) }, 2*time.Second
+	}
 	cmd.Dir, cmd.Stdout, cmd.Stderr = r.dir, log, log
 	cmd.Env = append(os.Environ(), "GOMAXPROCS=1")
 	if err := cmd.Start(); err != nil {
