@@ -31,7 +31,8 @@ func (s *server) startMigration(cluster string) error {
 	return s.admin(http.MethodPut, "/v1/migrations/"+cluster)
 }
 
-// fence migrates a cluster in place, and checks that it then expires a version that it has not handed out.
+// fence starts and finishes a migration to the same shard, which leaves the cluster fenced. It checks that the gate
+// then answers 410 to a resource version that no list through the fence has carried.
 func (s *server) fence(kind listKind, cluster string) error {
 	if err := s.startMigration(cluster); err != nil {
 		return err
@@ -42,7 +43,8 @@ func (s *server) fence(kind listKind, cluster string) error {
 	return s.resume(kind, cluster, http.StatusGone)
 }
 
-// resume lists from the version of the origin's lists. A fence allows that only once it has read one of them.
+// resume asks for a list at listVersion, and checks the status. A fenced cluster answers 410 until the gate has seen
+// that version in one of the origin's lists, so a 200 proves that the gate did scan a list.
 func (s *server) resume(kind listKind, cluster string, want int) error {
 	if _, err := s.call(http.MethodGet, resumePath(kind, cluster), want); err != nil {
 		return fmt.Errorf("checking the fence: %w", err)

@@ -17,7 +17,8 @@ import (
 	"time"
 )
 
-// cipher is the one of TLS 1.3 that Go chooses on a CPU with AES instructions. Go cannot be told otherwise.
+// cipher is the TLS 1.3 cipher of every connection. Go's cannot be configured, so the other programs are set to the one
+// that Go chooses on a CPU with AES instructions.
 const cipher = "TLS_AES_128_GCM_SHA256"
 
 func writeCertificates(dir string) (*x509.CertPool, error) {

@@ -18,7 +18,7 @@ var requestHeaders = [][2]string{
 	{"user-agent", "controller/v1.34.0 (linux/amd64) kubernetes/f28b4c9"},
 }
 
-// serviceAccountToken has the shape of a Pod's token and about 900 bytes. Its signature is noise.
+// serviceAccountToken has the shape of a Pod's token and about 900 bytes. Its signature is random bytes.
 func serviceAccountToken() string {
 	const (
 		header = `{"alg":"RS256","kid":"Zk3vQ8hXc1bN5mT7yR2wL9pD4sJ6gA0eUoIiKfHxVnM"}`
@@ -51,7 +51,7 @@ func (s *server) open(via http.RoundTripper, method, path string, want int) (*ht
 	return ask(s.rig.ctx, via, method, s.url(path), want)
 }
 
-// call is open, for an answer whose body does not matter.
+// call sends a request, checks the answer's status, and discards its body.
 func (s *server) call(method, path string, want int) (*http.Response, error) {
 	answer, err := s.open(s.rig.transport, method, path, want)
 	if err != nil {

@@ -1,4 +1,4 @@
-// The works that set the gate beside its peers.
+// The works that compare the gate's CPU time and memory with its peers'.
 
 package main
 
@@ -45,8 +45,9 @@ func sampleList(r *rig, name string) error {
 	return compareRequests(r, name, row{"8 MB list (ms)", 0.8}, largeLists(builtIn, cluster), 64, 1000)
 }
 
-// compareRequests reports the CPU time of a request, in a unit of that many microseconds.
-func compareRequests(r *rig, name string, row row, load load, requests int, unit float64) error {
+// compareRequests warms a proxy up, and reports its CPU time for one request. microsPerUnit converts that time to the
+// row's unit: 1 for µs, 1000 for ms.
+func compareRequests(r *rig, name string, row row, load load, requests int, microsPerUnit float64) error {
 	p, err := r.startProxy(name)
 	if err != nil {
 		return err
@@ -58,7 +59,7 @@ func compareRequests(r *rig, name string, row row, load load, requests int, unit
 	if err != nil {
 		return err
 	}
-	r.report.compare(row, name, micros/unit)
+	r.report.compare(row, name, micros/microsPerUnit)
 	return nil
 }
 
@@ -85,7 +86,7 @@ func sampleWatch(r *rig, name string) error {
 		return err
 	}
 	r.report.compare(row{"Open watch, 50 to a connection (KiB)", 1}, name, kib)
-	return open.broadcast() // to show that all were still open
+	return open.broadcast() // fails if a watch has ended, which would have lowered the figure
 }
 
 func watchesOnFreshProxy(r *rig, name string, count int) (*openWatches, error) {

@@ -14,7 +14,7 @@ func sampleScale(r *rig, name string) error {
 	var kib, micros [2]float64
 	counts := [2]int{r.scaled(watches), r.scaled(10 * watches)}
 	for i, broadcasts := range [2]int{6, 2} {
-		// Each has an origin of its own, so that a broadcast reaches only its watches.
+		// Each count of watches gets an origin of its own, so that a broadcast reaches only the watches being measured.
 		err := r.withRig(r.ctx, func(r *rig) error {
 			open, err := watchesOnFreshProxy(r, name, counts[i])
 			if err != nil {
@@ -73,7 +73,7 @@ func sampleSlow(r *rig, name string) error {
 		if err != nil {
 			return err
 		}
-		// With the version last, the fence has to read all of the list.
+		// A custom resource's list has its version last, so the fence has to scan all of it.
 		if state == "fenced" {
 			if err := p.fence(custom, cluster); err != nil {
 				return err

@@ -45,10 +45,11 @@ func (l load) run(s *server, requests int) error {
 	if err != nil {
 		return fmt.Errorf("h2load: %w\n%s", err, out)
 	}
-	// h2load exits 0 whatever becomes of the requests.
+	// h2load exits 0 even if requests fail, so its summary has to be checked.
 	statuses := fmt.Sprintf(" %d %dxx", requests, cmp.Or(l.status, http.StatusOK)/100)
 	if l.http1 {
-		// Nor does it count a status without a reason phrase, as HAProxy passes them on. The size still tells.
+		// h2load does not count a status line that has no reason phrase, and HAProxy sends such lines. So this only
+		// rules out other statuses. The total size of the bodies still shows that every answer came.
 		statuses = " 0 3xx, 0 4xx, 0 5xx"
 	}
 	for _, want := range []string{

@@ -23,7 +23,7 @@ func sampleStart(r *rig, name string) error {
 		return err
 	}
 
-	// The GETs last for 3 s, so they cover any start that is near its target.
+	// The GETs last for 3 s, so they outlast any start that is near its target of 1 s.
 	var timings []timing
 	gets := make(chan error, 1)
 	go func() {
@@ -77,7 +77,8 @@ func sampleLocal(r *rig, name string) error {
 	return nil
 }
 
-// localAnswers asks once for the exact status, which h2load does not report, and for the size that goes with it.
+// localAnswers returns a load of requests that the gate answers by itself. It sends one first, to check the exact
+// status, which h2load does not report, and to learn the size of the body.
 func localAnswers(p *server, path string, status int) (load, error) {
 	answer, err := p.open(p.rig.transport, http.MethodGet, path, status)
 	if err != nil {

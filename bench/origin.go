@@ -1,4 +1,4 @@
-// The origin: a stand-in for an API server, on the same HTTP server. It runs as a process of its own.
+// The origin: a stand-in for an API server, built on Go's HTTP server as the real one is. It runs as a process of its own.
 
 package main
 
@@ -35,7 +35,8 @@ type origin struct {
 	next               atomic.Pointer[broadcast]
 }
 
-// Broadcasts form a chain, which each watch follows at its own pace.
+// A broadcast is one event for every watch. Broadcasts form a linked list, so a slow watch can follow at its own pace
+// and miss none.
 type broadcast struct {
 	number int
 	sent   chan struct{} // closed once event and next are set
@@ -64,7 +65,7 @@ func serveOrigin(address string) error {
 
 func withUsualHeaders(next http.Handler) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		// So that no proxy saves work by dropping the token, or by falling back to another cipher.
+		// This check keeps a proxy from saving work by dropping the token, or by falling back to another cipher.
 		if r.Header.Get("Authorization") == "" || r.TLS.CipherSuite != tls.TLS_AES_128_GCM_SHA256 {
 			http.Error(w, "the origin wants a token, and "+cipher, http.StatusUnauthorized)
 			return
@@ -98,7 +99,7 @@ func (o *origin) collection(kind listKind) http.HandlerFunc {
 }
 
 func (o *origin) watch(w http.ResponseWriter, r *http.Request) {
-	// Before the headers go out, so that a client that has them misses no event.
+	// The watch joins the broadcasts before its headers go out, so that a client that has the headers misses no event.
 	next := o.next.Load()
 	// Over HTTP/2, nginx 1.22 holds the headers back until there is some body. So every watch begins with an event.
 	w.Write(o.firstEvent)
@@ -122,7 +123,7 @@ func (o *origin) broadcast(http.ResponseWriter, *http.Request) {
 	close(current.sent)
 }
 
-// The gate asks who a caller is before it turns them away from a closed cluster.
+// review answers a SelfSubjectReview, which the gate sends to identify a caller before it refuses them a closed cluster.
 func review(w http.ResponseWriter, _ *http.Request) {
 	w.WriteHeader(http.StatusCreated)
 	io.WriteString(w, `{"kind":"SelfSubjectReview","apiVersion":"authentication.k8s.io/v1","metadata":{},"status":{"userInfo":`+

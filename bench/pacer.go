@@ -1,5 +1,6 @@
-// The pacer sends a GET each millisecond on one HTTP/2 connection, without waiting for answers. h2load cannot: its
-// timers are too coarse, and send in clumps. It is a process of its own, so that the driver's watches do not delay it.
+// The pacer sends a GET each millisecond on one HTTP/2 connection, without waiting for answers. h2load cannot do
+// this, because its coarse timers send requests in clumps. The pacer is a process of its own, so that the driver's
+// watches do not delay it.
 
 package main
 
@@ -37,13 +38,13 @@ func pacedGets(s *server, cluster string, requests int) (timings []timing, err e
 }
 
 func runPacer(url string, requests int) error {
-	debug.SetGCPercent(-1) // its pauses would count as latency
+	debug.SetGCPercent(-1) // the garbage collector's pauses would count as latency
 	roots, err := readRoots()
 	if err != nil {
 		return err
 	}
 	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, ForceAttemptHTTP2: true}
-	if _, err := timeGet(transport, url); err != nil { // connects
+	if _, err := timeGet(transport, url); err != nil { // opens the connection before the timing begins
 		return err
 	}
 
@@ -85,7 +86,8 @@ func timeGet(via http.RoundTripper, url string) (timing, error) {
 	return timing{sent, time.Since(sent)}, err
 }
 
-// ticker is a timerfd, from which a read gives the periods that have passed. Go's timers can be a millisecond late.
+// ticker returns a timerfd, because Go's timers can be a millisecond late. Each read of it gives the number of periods
+// that have passed since the last read.
 func ticker(period time.Duration) (*os.File, error) {
 	const monotonic = 1
 	fd, _, errno := syscall.Syscall(syscall.SYS_TIMERFD_CREATE, monotonic, syscall.O_NONBLOCK, 0)

@@ -45,7 +45,7 @@ type server struct {
 type config struct {
 	Dir, Certs            string
 	Listen, Admin, Origin string
-	Clusters              []string // for the gate, which serves undeclared ones too
+	Clusters              []string // declared in the gate's config; the gate serves undeclared clusters too
 	ForLists              bool
 }
 
@@ -93,8 +93,8 @@ func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
 	return p, nil
 }
 
-// startWarmProxy is for samples of memory. It pages in the code, with one request at a time, because a heavier load
-// would leave free memory behind for the sample to hide in.
+// startWarmProxy starts a proxy for a sample of memory, and sends a few requests so that its code is paged in. They go
+// one at a time, because a heavier load would leave freed memory that the sample could reuse without growing.
 func (r *rig) startWarmProxy(name string) (*server, error) {
 	p, err := r.startProxy(name)
 	if err != nil {
@@ -155,7 +155,7 @@ func freeAddresses(count int) (addresses []string, err error) {
 		if err != nil {
 			return nil, err
 		}
-		defer listener.Close() // only at the end, so that they differ
+		defer listener.Close() // each stays open until the return, so that no port is given twice
 		addresses = append(addresses, listener.Addr().String())
 	}
 	return addresses, nil

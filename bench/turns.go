@@ -1,4 +1,4 @@
-// Compares costs that are close together.
+// Compares CPU costs that differ by less than the machine's speed drifts.
 
 package main
 
@@ -7,8 +7,8 @@ type trial struct {
 	load   load
 }
 
-// inTurns returns each trial's median cost of a request, in microseconds. They take short turns, after one to warm up,
-// so that a change in the machine's speed falls on all alike.
+// inTurns returns each trial's median cost of a request, in microseconds. The trials take short turns, so that a
+// change in the machine's speed affects them all alike. An extra first turn warms them up, and is not counted.
 func inTurns(turns, requests int, trials ...trial) (medians []float64, err error) {
 	costs := make([][]float64, len(trials))
 	for range 1 + turns {

@@ -13,7 +13,7 @@ import (
 
 const (
 	watchesPerConnection = 50
-	// Watches open a few at a time, so that memory shows what they keep, and not the peak of a rush.
+	// Watches open a few at a time, so that memory shows what open watches hold, and not the peak of opening them.
 	openers      = 4
 	eventTimeout = time.Minute
 )

@@ -1,4 +1,4 @@
-# The defaults, but for one worker. Metrics are always on.
+# The gate's default settings, except that it has one worker. Metrics are always on.
 version: 1
 workers: 1
 

@@ -6,13 +6,13 @@ http:
       tls: {}
   services:
     origin:
-      # It flushes a body of unknown length, such as a watch, after each write.
+      # Traefik flushes a body of unknown length, such as a watch, after each write.
       loadBalancer:
         serversTransport: origin
         servers:
           - url: https://{{.Origin}}
   serversTransports:
-    # It speaks HTTP/2 to an origin that offers it.
+    # Traefik speaks HTTP/2 to an origin that offers it.
     origin:
       serverName: localhost
       rootCAs:
