@@ -7,7 +7,11 @@ mod operations;
 mod replicas;
 pub(crate) mod wire;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use axum::{
     extract::{Request, State},
@@ -23,17 +27,22 @@ use utoipa::openapi::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
-    gate::reload::Reloader,
     http::{Handler, status_response},
     kubernetes::Status,
     layers::{fault::Faults, observe::Metrics},
     migration::{Admission, Coordinator, Setup, kcp::Follower, replica::Replica},
     server::{Breaches, Crowd},
-    util::{secret::Token, sync::Swap},
+    util::{
+        secret::Token,
+        sync::{Swap, lock},
+    },
 };
 
 /// How long a read waits for the store, before it answers from what this replica knows.
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Why changed files are not in force, by group of files. Reloads fill it in, and `status` shows it.
+pub(crate) type ReloadProblems = Arc<Mutex<BTreeMap<String, String>>>;
 
 /// What the handlers work with.
 pub(crate) struct Admin {
@@ -43,7 +52,7 @@ pub(crate) struct Admin {
     pub(crate) faults: Option<Arc<Faults>>,
     pub(crate) follower: Option<Arc<Follower>>,
     pub(crate) replica: Option<Arc<Replica>>,
-    pub(crate) reloader: Option<Arc<Reloader>>,
+    pub(crate) reload_problems: ReloadProblems,
     /// Of the client listener.
     pub(crate) crowd: Arc<Crowd>,
     pub(crate) breaches: Arc<Breaches>,
@@ -57,7 +66,7 @@ impl Admin {
     }
 
     fn reload_problems(&self) -> Vec<String> {
-        self.reloader.as_ref().map(|reloader| reloader.problems()).unwrap_or_default()
+        lock(&self.reload_problems).values().cloned().collect()
     }
 
     /// Makes a read see every change that any replica has acknowledged to a caller. Returns a warning if not.

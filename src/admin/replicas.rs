@@ -18,11 +18,12 @@ use super::{
     wire::{RemoveParameters, ReplicaList, ReplicaStatus},
 };
 use crate::{
+    config::check_replica_name,
     kubernetes::Status,
     migration::{
         Handed, Question,
         peers::{Presence, shows_life},
-        replica::{Replica, check_replica_name},
+        replica::Replica,
         store::shared::{CallError, Member},
     },
 };

@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
+    config::ShardKind,
     kubernetes::{ClusterName, ShardName, WorkspacePath},
     layers::fault::{Spec, State},
-    migration::state::{Owner, Phase, ShardKind},
+    migration::state::{Owner, Phase},
 };
 
 /// How to start a migration.

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use serde_json::json;
 
 use super::output::{self, Format};
-use crate::{http::tls::issue::Issued, migration::KCP_BYPASS_GROUP, util::files};
+use crate::{config::KCP_BYPASS_GROUP, http::tls::issue::Issued, util::files};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -29,14 +29,14 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
     let shards = shards.iter().enumerate();
     let described = shards.clone().map(|(index, shard)| {
         let clusters: Vec<_> = clusters_on(index).collect();
-        json!({"name": shard.name, "kind": shard.kind, "url": shard.origin.to_string(), "clusters": clusters})
+        json!({"name": shard.name, "kind": shard.kind, "url": shard.plain.origin.to_string(), "clusters": clusters})
     });
     let summary =
         json!({"listen": listen.address, "admin": admin.address, "shards": described.collect::<Vec<_>>()});
     args.output.show(&summary, |_| {
         let rows = shards.map(|(index, shard)| {
             let clusters = clusters_on(index).count().to_string();
-            [shard.name.to_string(), shard.kind.to_string(), shard.origin.to_string(), clusters]
+            [shard.name.to_string(), shard.kind.to_string(), shard.plain.origin.to_string(), clusters]
         });
         let table = output::table(["SHARD", "KIND", "URL", "DECLARED CLUSTERS"], rows);
         let file = args.config.display();

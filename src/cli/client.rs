@@ -16,12 +16,14 @@ use crate::{
     },
     config::AdminAccess,
     http::{
-        Body, read_body,
+        Body,
+        connect::Connector,
+        read_body,
         tls::{self, Authorities},
     },
     kubernetes::{FaultName, Status, WorkspacePath},
     layers::fault::Spec,
-    upstream::{Connector, Lane, Pool, SendError},
+    upstream::{Lane, Pool, SendError},
     util::secret::Token,
 };
 

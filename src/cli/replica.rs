@@ -1,7 +1,7 @@
 //! `shardgate replica`.
 
 use super::{output, remote::Remote};
-use crate::{admin::wire::ReplicaStatus, migration::replica::check_replica_name};
+use crate::{admin::wire::ReplicaStatus, config::check_replica_name};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

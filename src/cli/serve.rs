@@ -9,9 +9,8 @@ use tracing::{info, level_filters::LevelFilter};
 
 use super::{DEFAULT_STATE_DIR, logs, runtime};
 use crate::{
-    config::{ADMIN_TOKEN_FILE, Config, DEFAULT_ADMIN_ADDRESS, kubeconfig},
-    gate::Gate,
-    upstream::Source,
+    config::{ADMIN_TOKEN_FILE, Config, DEFAULT_ADMIN_ADDRESS, Source},
+    gate::{Gate, kubeconfig},
     util::descriptors,
 };
 

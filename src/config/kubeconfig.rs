@@ -1,118 +1,74 @@
-//! `serve --kubeconfig`: a gate around any cluster, with nothing to configure.
-//!
-//! The gate calls the cluster with the kubeconfig's credential. So that it lends that to nobody else, it
-//! listens on loopback only and demands the token in a second kubeconfig, which it writes.
+//! Reads and checks kubeconfigs. Nothing here contacts a server or runs a credential plugin.
 
-use std::{
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
-use base64::{Engine, prelude::BASE64_STANDARD};
-use serde_json::{Value, json};
+use anyhow::{Context, anyhow, ensure};
+use kube::config::{Kubeconfig, KubeconfigError};
 
-use super::Config;
-use crate::{
-    gate::Gate,
-    http::tls::{self, KeyPair, ServerTls, issue::Issued},
-    layers::{identity::Authentication, record::Log},
-    migration::{Settings, state::Topology, store::Folder},
-    server::Endpoint,
-    upstream::{Loaded, Source},
-    util::{files, secret::Token},
-};
-
-pub(crate) struct Options {
-    pub(crate) source: Source,
-    pub(crate) listen: SocketAddr,
-    pub(crate) admin: SocketAddr,
-    pub(crate) state_dir: PathBuf,
-    /// For a rehearsal.
-    pub(crate) log: Option<Arc<Log>>,
+/// Kubeconfigs, merged as kubectl merges them, and the context to use if not the current one.
+#[derive(Clone)]
+pub(crate) struct Source {
+    pub(crate) files: Vec<PathBuf>,
+    pub(crate) context: Option<String>,
 }
 
-/// Starts the gate, and returns it with the path of the kubeconfig that leads through it.
-pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
-    let Options { source, listen, admin, state_dir: dir, log } = options;
-    for (flag, address) in [("--listen", listen), ("--admin", admin)] {
-        ensure!(
-            address.ip().is_loopback(),
-            "{flag} {address} is not loopback, and a gate that lends a kubeconfig's credential serves only \
-             this host; use 127.0.0.1, or --config"
-        );
+impl Source {
+    /// One file's current context. The file is read now, so that a bad one is reported at start-up.
+    pub(crate) fn checked(file: &Path) -> anyhow::Result<Self> {
+        let source = Self { files: vec![file.into()], context: None };
+        source.read()?;
+        Ok(source)
     }
-    let written = dir.join("kubeconfig");
-    let is_written =
-        |file: &PathBuf| file.canonicalize().is_ok_and(|given| written.canonicalize().ok() == Some(given));
-    ensure!(
-        !source.files.iter().any(is_written),
-        "{} is where the gate writes its own kubeconfig; give the cluster's, or another --state-dir",
-        written.display()
-    );
-    let token_file = dir.join("client.token");
-    ensure!(
-        token_file.exists() || !written.exists(),
-        "{} exists, and no gate wrote it; choose another --state-dir",
-        written.display()
-    );
-    let Loaded { namespace, shard, .. } = source.load().await?;
 
-    let folder = Folder::open(&dir)?;
-    let (authority, pair) = certificates(&dir, listen)?;
-    let token = Token::read_or_generate(&token_file)?;
-    let config = Config {
-        workers: None,
-        listen: Endpoint { address: listen, tls: Some(ServerTls::new(pair, &[])?.into()) },
-        admin: Endpoint { address: admin, tls: None },
-        admin_token: None,
-        authentication: Authentication::Lend(token.clone()).into(),
-        topology: Topology::new(vec![(shard.name.clone(), shard.kind)], [].into(), None),
-        shards: vec![shard],
-        migration: Settings::default(),
-        faults: true,
-        log,
-        lookups: Vec::new(),
-        kcp: None,
-        replica: None,
-        state_dir: dir,
-        limits: Default::default(),
-        stopping: Default::default(),
-        recipe: None,
-    };
-    let gate = Gate::start_in(config, folder)?;
-    let server =
-        json!({"server": gate.url(), "certificate-authority-data": BASE64_STANDARD.encode(authority)});
-    write(&written, server, json!({"token": token.expose()}), &namespace)?;
-    Ok((gate, written))
-}
-
-/// The CA's PEM and a fresh serving certificate. The CA is kept, so that running clients outlive a restart.
-fn certificates(dir: &Path, listen: SocketAddr) -> anyhow::Result<(String, KeyPair)> {
-    if !dir.join("gate-ca.crt").exists() {
-        Issued::authority("shardgate")?.write(dir, "gate-ca")?;
+    /// How an error about these files begins.
+    pub(crate) fn error_context(&self) -> String {
+        unusable(&self.files)
     }
-    let authority = Issued::read(dir, "gate-ca")?;
-    authority
-        .server("shardgate server", vec!["localhost".into(), listen.ip().to_string()])?
-        .write(dir, "gate")?;
-    let pair = KeyPair::read(tls::read_certificates(&dir.join("gate.crt"))?, &dir.join("gate.key"))?;
-    Ok((authority.certificate, pair))
+
+    /// The context's name, and the merged files. It contacts and runs nothing.
+    pub(crate) fn read(&self) -> anyhow::Result<(String, Kubeconfig)> {
+        let mut merged = Kubeconfig::default();
+        for file in self.files.chunks(1) {
+            merged =
+                read(&file[0]).and_then(|next| Ok(merged.merge(next)?)).with_context(|| unusable(file))?;
+        }
+        let name = self.context.clone().or(merged.current_context.clone()).unwrap_or_default();
+        check_context(&merged, &name).with_context(|| unusable(&self.files))?;
+        Ok((name, merged))
+    }
 }
 
-/// Writes a kubeconfig with one context.
-pub(crate) fn write(path: &Path, cluster: Value, user: Value, namespace: &str) -> anyhow::Result<()> {
-    let kubeconfig = json!({
-        "apiVersion": "v1",
-        "kind": "Config",
-        "current-context": "shardgate",
-        "clusters": [{"name": "shardgate", "cluster": cluster}],
-        "users": [{"name": "shardgate", "user": user}],
-        "contexts": [{
-            "name": "shardgate",
-            "context": {"cluster": "shardgate", "user": "shardgate", "namespace": namespace},
-        }],
-    });
-    files::replace(path, format!("{kubeconfig:#}\n").as_bytes())
+fn unusable(files: &[PathBuf]) -> String {
+    format!(
+        "cannot use {}",
+        files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(":")
+    )
+}
+
+fn read(path: &Path) -> anyhow::Result<Kubeconfig> {
+    Kubeconfig::read_from(path).map_err(|error| match error {
+        // The parser's message quotes the file, credentials and all.
+        KubeconfigError::Parse(error) => {
+            anyhow!("it is not a valid kubeconfig; see line {}", error.location().map_or(1, |at| at.line()))
+        }
+        other => anyhow!("{other}"),
+    })
+}
+
+fn check_context(file: &Kubeconfig, name: &str) -> anyhow::Result<()> {
+    let chosen =
+        file.contexts.iter().find(|context| context.name == name).and_then(|named| named.context.as_ref());
+    let chosen = chosen.with_context(|| {
+        let known: Vec<_> = file.contexts.iter().map(|context| context.name.as_str()).collect();
+        format!(
+            "it has no context {name:?}; choose one of {known:?} with --context, or as its current-context"
+        )
+    })?;
+    let cluster =
+        file.clusters.iter().find(|named| named.name == chosen.cluster).and_then(|c| c.cluster.as_ref());
+    ensure!(
+        cluster.is_none_or(|cluster| cluster.proxy_url.as_deref().unwrap_or_default().is_empty()),
+        "its cluster has a proxy-url, and the gate only connects directly"
+    );
+    Ok(())
 }

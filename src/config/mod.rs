@@ -1,32 +1,37 @@
-//! Everything that a gate needs to start, checked and with its files read.
+//! Files in, checked data out. Nothing here opens a connection or starts a task: `gate` builds those from a [`Config`].
 //!
-//! `schema` is the file's shape, `document` parses it and knows its lines, `resolve` checks it, and `recipe`
-//! keeps it for reloads. `kubeconfig` makes the same from a kubeconfig instead.
+//! `schema` is the file's shape, `document` parses it and knows its lines, and `resolve` checks it and reads the files
+//! that it names. `file` keeps it for reloads.
 
+mod authentication;
 mod document;
-pub(crate) mod kubeconfig;
-pub(crate) mod limits;
-mod recipe;
+mod file;
+mod kubeconfig;
+mod limits;
+mod migration;
 mod replicas;
 mod resolve;
 mod schema;
+mod topology;
 
 use std::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
+pub(crate) use authentication::{Authentication, Trust};
 pub(crate) use document::Document;
-use limits::{Limits, Stopping};
-pub(crate) use recipe::{Listening, Part, Recipe};
+pub(crate) use file::{Listening, Part, Recipe};
+pub(crate) use kubeconfig::Source;
+pub(crate) use limits::{Limits, Stopping};
+pub(crate) use migration::{KCP_BYPASS_GROUP, Settings, WatchExpiry};
+pub(crate) use replicas::{PeerTrust, ReplicaSettings, check_replica_name};
+pub(crate) use topology::{DeclaredCluster, ShardId, ShardKind, Topology};
 
 use crate::{
-    layers::{identity::Authentication, record::Log},
-    migration::{Settings, kcp, replica, state::Topology},
-    server::Endpoint,
-    upstream::{Remote, Shard},
-    util::{secret::Token, sync::Swap},
+    http::{connect::Connector, tls::ServerTls},
+    kubernetes::ShardName,
+    util::secret::Token,
 };
 
 /// In the state folder, unless the config names another file.
@@ -42,20 +47,18 @@ pub struct Config {
     pub(crate) admin: Endpoint,
     /// `None` is one that the gate generates.
     pub(crate) admin_token: Option<Token>,
-    pub(crate) authentication: Swap<Authentication>,
+    pub(crate) authentication: Authentication,
     /// In the order of `topology`.
-    pub(crate) shards: Vec<Shard>,
+    pub(crate) shards: Vec<ShardConfig>,
     pub(crate) topology: Topology,
     pub(crate) migration: Settings,
     /// Whether faults are enabled.
     pub(crate) faults: bool,
-    /// Where a rehearsal has the requests written down.
-    pub(crate) log: Option<Arc<Log>>,
     /// Where workspace paths are resolved.
-    pub(crate) lookups: Vec<Remote>,
-    pub(crate) kcp: Option<kcp::Settings>,
+    pub(crate) lookups: Vec<Source>,
+    pub(crate) kcp: Option<KcpSettings>,
     /// `None` for a gate of one process.
-    pub(crate) replica: Option<replica::Settings>,
+    pub(crate) replica: Option<ReplicaSettings>,
     /// Of a gate of one process.
     pub(crate) state_dir: PathBuf,
     pub(crate) limits: Limits,
@@ -73,6 +76,29 @@ impl Config {
     pub fn load(path: impl AsRef<Path>) -> anyhow::Result<Self> {
         Recipe::load(path.as_ref())
     }
+}
+
+/// Where and how to listen.
+#[derive(Clone)]
+pub(crate) struct Endpoint {
+    pub(crate) address: SocketAddr,
+    pub(crate) tls: Option<ServerTls>,
+}
+
+/// An entry of `shards`.
+pub(crate) struct ShardConfig {
+    pub(crate) name: ShardName,
+    pub(crate) kind: ShardKind,
+    /// Presents no certificate.
+    pub(crate) plain: Connector,
+    /// Presents `proxyClient`, which makes the shard believe `X-Remote-*`.
+    pub(crate) asserting: Option<Connector>,
+}
+
+/// The `kcp` section.
+pub(crate) struct KcpSettings {
+    pub(crate) kubeconfig: Source,
+    pub(crate) identity_hash: Option<String>,
 }
 
 /// How a command on the gate's host reaches its admin API.

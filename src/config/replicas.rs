@@ -2,22 +2,54 @@
 
 use std::time::Duration;
 
+use anyhow::ensure;
 use rustls::pki_types::ServerName;
 
-use super::{resolve::Key, schema};
-use crate::{
-    http::tls::Authorities,
-    migration::{
-        peers::Trust,
-        replica::{Settings, check_gate_name, check_replica_name},
-    },
-    upstream::{Origin, Remote},
-};
+use super::{Source, resolve::Key, schema};
+use crate::http::{connect::Origin, tls::Authorities};
 
 /// Long enough for a caller to repeat a `finish` whose answer it has lost.
 const DEFAULT_KEEP_ENDED: Duration = Duration::from_secs(60);
 
-pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<Settings>> {
+pub(crate) struct ReplicaSettings {
+    /// `None` is the Pod's service account.
+    pub(crate) kubeconfig: Option<Source>,
+    /// The name that the replicas of one gate share.
+    pub(crate) gate: String,
+    pub(crate) namespace: Option<String>,
+    pub(crate) replica: Option<String>,
+    pub(crate) advertise: Option<Origin>,
+    pub(crate) trust: PeerTrust,
+    pub(crate) keep_ended: Duration,
+}
+
+/// How a peer's certificate is verified, before it gets the admin token.
+#[derive(Clone)]
+pub(crate) struct PeerTrust {
+    pub(crate) authorities: Option<Authorities>,
+    pub(crate) server_name: Option<String>,
+}
+
+fn is_label(text: &str) -> bool {
+    let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    (1..=63).contains(&text.len()) && is_plain && !text.starts_with('-') && !text.ends_with('-')
+}
+
+/// Also for a namespace.
+pub(crate) fn check_gate_name(name: &str) -> anyhow::Result<()> {
+    ensure!(is_label(name), "{name:?} is not up to 63 lower-case letters, digits and inner hyphens");
+    Ok(())
+}
+
+pub(crate) fn check_replica_name(name: &str) -> anyhow::Result<()> {
+    ensure!(
+        name.len() <= 189 && name.split('.').all(is_label),
+        "{name:.200?} is not a replica's name; use lower-case letters, digits, and inner hyphens and dots"
+    );
+    Ok(())
+}
+
+pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<ReplicaSettings>> {
     let Some(section) = &file.state.kubernetes else { return Ok(None) };
     let key = root.child("state.kubernetes");
     root.child("state.dir").ensure(file.state.dir.is_none(), "give either dir or kubernetes")?;
@@ -34,11 +66,12 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Opt
         true => address.parse::<Origin>(),
         false => format!("{scheme}://{address}").parse(),
     });
-    Ok(Some(Settings {
-        remote: match &section.kubeconfig {
-            Some(file) => key.child("kubeconfig").read(file, Remote::new)?,
-            None => Remote::of_pod(),
-        },
+    Ok(Some(ReplicaSettings {
+        kubeconfig: section
+            .kubeconfig
+            .as_ref()
+            .map(|file| key.child("kubeconfig").read(file, Source::checked))
+            .transpose()?,
         gate: checked("name", &section.name, check_gate_name)?.unwrap_or_else(|| "shardgate".into()),
         namespace: checked("namespace", &section.namespace, check_gate_name)?,
         replica: checked("replica", &section.replica, check_replica_name)?,
@@ -52,7 +85,7 @@ pub(super) fn trust(
     root: &Key<'_>,
     file: &schema::File,
     section: &schema::Kubernetes,
-) -> anyhow::Result<Trust> {
+) -> anyhow::Result<PeerTrust> {
     let key = root.child("state.kubernetes");
     let authorities = match (&section.peer_ca_file, &file.admin.cert_file) {
         (Some(file), _) => Some(key.child("peerCAFile").read(file, Authorities::read)?),
@@ -62,5 +95,5 @@ pub(super) fn trust(
     let server_name = section.peer_server_name.clone();
     let is_host = server_name.as_deref().is_none_or(|name| ServerName::try_from(name).is_ok());
     key.child("peerServerName").ensure(is_host, "not a host name")?;
-    Ok(Trust { authorities, server_name })
+    Ok(PeerTrust { authorities, server_name })
 }

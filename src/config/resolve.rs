@@ -5,19 +5,17 @@ use std::{
     fmt::Display,
     net::SocketAddr,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
-use super::{Config, Document, Listening, limits::Limits, replicas, schema};
+use super::{
+    Authentication, Config, DeclaredCluster, Document, Endpoint, KcpSettings, Listening, ShardConfig,
+    ShardId, ShardKind, Source, Topology, authentication::trust, replicas, schema,
+};
 use crate::{
-    http::tls::{self, Authorities, KeyPair, ServerTls},
-    layers::identity::{Authentication, FrontProxy, Trust},
-    migration::{
-        kcp,
-        state::{DeclaredCluster, ShardId, ShardKind, Topology},
+    http::{
+        connect::{Connector, Origin},
+        tls::{self, Authorities, KeyPair, ServerTls},
     },
-    server::Endpoint,
-    upstream::{Access, Connector, Origin, Pool, Remote, Shard},
     util::secret::Token,
 };
 
@@ -52,23 +50,23 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Co
     let shards = file.shards.iter().enumerate();
     let config = Config {
         workers: file.workers.map(|workers| workers.get().into()),
-        listen: Endpoint { address: listen.address.0, tls: listening.tls()?.map(Into::into) },
-        admin: Endpoint { address: admin.address.0, tls: admin_tls(root, file)?.map(Into::into) },
+        listen: Endpoint { address: listen.address.0, tls: listening.tls()? },
+        admin: Endpoint { address: admin.address.0, tls: admin_tls(root, file)? },
         admin_token: admin
             .token_file
             .as_deref()
             .map(|f| root.child("admin.tokenFile").read(f, Token::read))
             .transpose()?,
-        authentication: Authentication::Relay(trust).into(),
+        authentication: Authentication::Relay(trust),
         shards: shards
-            .map(|(i, entry)| shard(&root.child("shards").item(i), entry, asserts, &file.limits))
+            .map(|(i, entry)| shard(&root.child("shards").item(i), entry, asserts))
             .collect::<Result<_, _>>()?,
         topology,
         replica: replicas::resolve(root, file)?,
         state_dir: root.document.path_to(file.state.dir()),
         migration: file.migration.clone(),
         faults: file.faults.enabled,
-        log: None,
+
         lookups,
         kcp,
         limits: file.limits,
@@ -147,38 +145,8 @@ fn serving_pair(
     }
 }
 
-pub(super) fn trust(
-    key: &Key<'_>,
-    section: &schema::Authentication,
-) -> anyhow::Result<(Trust, Vec<Authorities>)> {
-    let mut all = Vec::new();
-    let mut verifier = |name: &str, file: &Path| {
-        let authorities = key.child(name).read(file, Authorities::read)?;
-        all.push(authorities.clone());
-        authorities.client_verifier()
-    };
-    let mut trust = Trust::default();
-    if let Some(file) = &section.client_ca_file {
-        trust.users = Some(verifier("clientCAFile", file)?);
-    }
-    if let Some(schema::RequestHeader { client_ca_file, allowed_names }) = &section.request_header {
-        let verifier = verifier("requestHeader.clientCAFile", client_ca_file)?;
-        trust.front_proxy = Some(FrontProxy { verifier, allowed_names: allowed_names.clone() });
-        let is_shared = matches!(all.as_slice(), [users, proxies] if users.overlaps(proxies));
-        key.child("requestHeader").ensure(!is_shared || !allowed_names.is_empty(), {
-            "users' certificates come from this CA too, so any user could pose as another; set allowedNames"
-        })?;
-    }
-    Ok((trust, all))
-}
-
 /// `asserts` says whether the gate accepts identities that only `proxyClient` can pass on.
-pub(super) fn shard(
-    key: &Key<'_>,
-    entry: &schema::Shard,
-    asserts: bool,
-    limits: &Limits,
-) -> anyhow::Result<Shard> {
+pub(super) fn shard(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> anyhow::Result<ShardConfig> {
     let origin: Origin = entry.url.parse().map_err(|cause| key.child("url").error(cause))?;
     key.child("url").ensure(entry.kind == ShardKind::Kubernetes || !origin.has_base_path(), {
         "a kcp shard's URL has no path, because the gate sends /clusters/<name> itself"
@@ -193,35 +161,30 @@ pub(super) fn shard(
     })?;
     let trusted =
         entry.ca_file.as_deref().map(|file| key.child("caFile").read(file, Authorities::read)).transpose()?;
-    let pool = |pair: Option<KeyPair>| {
+    let connector = |pair: Option<KeyPair>| {
         let tls = || tls::client_config(trusted.clone(), pair);
-        let connector = Connector::new(origin.clone(), entry.server_name.as_deref(), tls);
-        connector
-            .map(|connector| Arc::new(Pool::new(connector).pinging_every(limits.ping_interval)))
-            .map_err(|cause| key.error(cause))
+        Connector::new(origin.clone(), entry.server_name.as_deref(), tls).map_err(|cause| key.error(cause))
     };
-    let asserting = match &entry.proxy_client {
-        Some(files) => {
-            Some(pool(Some(key.child("proxyClient").key_pair(&files.cert_file, &files.key_file)?))?)
-        }
-        None => None,
-    };
-    let access = Access::Relay { plain: pool(None)?, asserting };
-    Ok(Shard::new(entry.name.clone(), entry.kind, origin, access, *limits))
+    let asserting = entry
+        .proxy_client
+        .as_ref()
+        .map(|files| connector(Some(key.child("proxyClient").key_pair(&files.cert_file, &files.key_file)?)));
+    let asserting = asserting.transpose()?;
+    Ok(ShardConfig { name: entry.name.clone(), kind: entry.kind, plain: connector(None)?, asserting })
 }
 
-fn lookups(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Vec<Remote>> {
-    let mut remotes = Vec::new();
+fn lookups(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Vec<Source>> {
+    let mut sources = Vec::new();
     for (index, shard) in file.shards.iter().enumerate() {
         let Some(kubeconfig) = &shard.lookup_kubeconfig else { continue };
         let key = root.child("shards").item(index).child("lookupKubeconfig");
         key.ensure(shard.kind == ShardKind::Kcp, "only a shard of `kind: kcp` has workspace paths")?;
-        remotes.push(key.read(kubeconfig, Remote::new)?.above_clusters());
+        sources.push(key.read(kubeconfig, Source::checked)?);
     }
-    Ok(remotes)
+    Ok(sources)
 }
 
-fn follower(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<kcp::Settings>> {
+fn follower(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<KcpSettings>> {
     let Some(schema::Kcp { kubeconfig, identity_hash }) = &file.kcp else { return Ok(None) };
     let key = root.child("kcp");
     key.ensure(
@@ -232,8 +195,8 @@ fn follower(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<kcp::S
         identity_hash.iter().all(|hash| !hash.is_empty() && hash.bytes().all(|b| b.is_ascii_hexdigit()));
     key.child("identityHash")
         .ensure(is_hash, "give status.identityHash of root's APIExport migration.kcp.io")?;
-    let remote = key.child("kubeconfig").read(kubeconfig, Remote::new)?;
-    Ok(Some(kcp::Settings { remote, identity_hash: identity_hash.clone() }))
+    let kubeconfig = key.child("kubeconfig").read(kubeconfig, Source::checked)?;
+    Ok(Some(KcpSettings { kubeconfig, identity_hash: identity_hash.clone() }))
 }
 
 fn topology(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Topology> {

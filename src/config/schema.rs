@@ -10,13 +10,10 @@ use std::{
 use serde::{Deserialize, Deserializer};
 
 use super::{
-    DEFAULT_ADMIN_ADDRESS,
+    DEFAULT_ADMIN_ADDRESS, Settings, ShardKind,
     limits::{Limits, Stopping},
 };
-use crate::{
-    kubernetes::{ClusterName, ShardName, WorkspacePath},
-    migration::{Settings, state::ShardKind},
-};
+use crate::kubernetes::{ClusterName, ShardName, WorkspacePath};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]

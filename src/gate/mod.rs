@@ -1,6 +1,7 @@
 //! A running gate: the stack and its two listeners.
 
-pub(crate) mod reload;
+pub(crate) mod kubeconfig;
+mod reload;
 mod stop;
 
 use std::sync::Arc;
@@ -12,23 +13,25 @@ use tower::{ServiceBuilder, layer::layer_fn};
 
 use crate::{
     admin::{self, Admin},
-    config::{ADMIN_TOKEN_FILE, Config, limits::Stopping},
+    config::{ADMIN_TOKEN_FILE, Authentication, Config, Stopping},
     http::Handler,
     layers::{
         classify::Classify,
         fault::{Faults, Inject},
-        identity::{Authentication, Identity},
+        forward::Upstream,
+        identity::Identity,
+        migration::{Lobby, MigrationGate},
         observe::{Metrics, Observe},
         record::{Log, Record},
     },
     migration::{
-        Admission, Coordinator, Lookup, MigrationGate, Setup,
+        Admission, Coordinator, Lookup, Setup,
         kcp::Follower,
         replica::{self, Joined, Replica},
         store::Folder,
     },
     server::{Audience, Breaches, Crowd, Listener, Shutdown},
-    upstream::Upstream,
+    upstream::{Shard, Shards},
     util::{secret::Token, sync::Swap},
 };
 
@@ -46,7 +49,11 @@ fn stack(
         .layer_fn(|inner| Classify { inner, coordinator: admission.coordinator.clone() })
         .layer_fn(|inner| Identity { inner, authentication: authentication.clone() })
         .option_layer(log.map(|log| layer_fn(move |inner| Record { inner, log: log.clone() })))
-        .layer_fn(|inner| MigrationGate { inner, admission: admission.clone() })
+        .layer_fn(|inner| MigrationGate {
+            inner,
+            admission: admission.clone(),
+            lobby: Arc::new(Lobby::new()),
+        })
         .service(bottom)
 }
 
@@ -78,21 +85,28 @@ impl Gate {
     }
 
     pub(crate) async fn start_unless(mut config: Config, stop: &CancellationToken) -> anyhow::Result<Self> {
+        let shards = std::mem::take(&mut config.shards).into_iter();
+        let shards = shards.map(|shard| Arc::new(Shard::new(shard, config.limits))).collect();
         let Some(settings) = config.replica.take() else {
             let folder = Folder::open(&config.state_dir)?;
-            return Self::start_in(config, folder);
+            return Self::start_in(config, folder, shards, None);
         };
         let token = Swap::from(config.admin_token.clone().context("replicas need admin.tokenFile")?);
-        let setup = setup(&mut config);
+        let setup = setup(&config, shards);
         let admin = Listener::bind(config.admin.clone())?;
         let joined =
             Box::pin(replica::join(settings, config.topology.clone(), setup, &admin, token.clone(), stop))
                 .await?;
         // Only now, because a load balancer takes an open port for a replica that serves.
         match Listener::bind(config.listen.clone()) {
-            Ok(clients) => {
-                Ok(Self::serve(config, [clients, admin], token, joined.coordinator.clone(), Some(joined)))
-            }
+            Ok(clients) => Ok(Self::serve(
+                config,
+                [clients, admin],
+                token,
+                joined.coordinator.clone(),
+                Some(joined),
+                None,
+            )),
             Err(error) => {
                 joined.leave().await;
                 Err(error)
@@ -100,7 +114,13 @@ impl Gate {
         }
     }
 
-    pub(crate) fn start_in(mut config: Config, folder: Folder) -> anyhow::Result<Self> {
+    /// Starts a gate of one process. With a `log`, it records every request there.
+    fn start_in(
+        mut config: Config,
+        folder: Folder,
+        shards: Shards,
+        log: Option<Arc<Log>>,
+    ) -> anyhow::Result<Self> {
         let token = match config.admin_token.clone() {
             Some(token) => token,
             None => {
@@ -109,9 +129,9 @@ impl Gate {
                 token
             }
         };
-        let coordinator = Coordinator::alone(config.topology.clone(), setup(&mut config), folder)?;
+        let coordinator = Coordinator::alone(config.topology.clone(), setup(&config, shards), folder)?;
         let listeners = [Listener::bind(config.listen.clone())?, Listener::bind(config.admin.clone())?];
-        Ok(Self::serve(config, listeners, token.into(), coordinator, None))
+        Ok(Self::serve(config, listeners, token.into(), coordinator, None, log))
     }
 
     fn serve(
@@ -120,6 +140,7 @@ impl Gate {
         token: Swap<Token>,
         coordinator: Arc<Coordinator>,
         joined: Option<Joined>,
+        log: Option<Arc<Log>>,
     ) -> Self {
         let (shutdown, admin_shutdown) = (Shutdown::default(), Shutdown::default());
         let follower =
@@ -127,10 +148,10 @@ impl Gate {
         let replica = joined.map(|joined| joined.run(follower.clone(), shutdown.clone()));
         let peers = replica.as_ref().map(|replica| replica.peers.clone());
         let admission = Arc::new(Admission::new(coordinator.clone(), peers.clone()));
-        let authentication = config.authentication;
+        let authentication = Swap::from(config.authentication);
         let slots = Slots {
-            listen: config.listen.tls,
-            admin: config.admin.tls,
+            listen: listener.tls.clone(),
+            admin: admin_listener.tls.clone(),
             token: token.clone(),
             authentication: authentication.clone(),
             peers,
@@ -163,7 +184,11 @@ impl Gate {
             metrics: metrics.clone(),
             follower,
             replica: gate.replica.clone(),
-            reloader: gate.reloader.clone(),
+            reload_problems: gate
+                .reloader
+                .as_ref()
+                .map(|reloader| reloader.problems.clone())
+                .unwrap_or_default(),
             crowd: clients.clone(),
             breaches,
             stopping: gate.shutdown.unready.clone(),
@@ -171,14 +196,14 @@ impl Gate {
         admin_listener.spawn(admin::service(admin), operators, &admin_shutdown);
         match gate.faults.clone() {
             None => listener.spawn(
-                stack(metrics, authentication, config.log, admission, Upstream),
+                stack(metrics, authentication, log, admission, Upstream),
                 clients,
                 &gate.shutdown,
             ),
             Some(faults) => {
                 let inject = Inject::new(Upstream, faults);
                 listener.spawn(
-                    stack(metrics, authentication, config.log, admission, inject),
+                    stack(metrics, authentication, log, admission, inject),
                     clients,
                     &gate.shutdown,
                 );
@@ -215,7 +240,6 @@ impl Gate {
     }
 }
 
-fn setup(config: &mut Config) -> Arc<Setup> {
-    let shards = std::mem::take(&mut config.shards).into_iter().map(Arc::new).collect();
-    Arc::new(Setup::new(config.migration.clone(), shards, Lookup::new(std::mem::take(&mut config.lookups))))
+fn setup(config: &Config, shards: Shards) -> Arc<Setup> {
+    Arc::new(Setup::new(config.migration.clone(), shards, Lookup::new(config.lookups.clone())))
 }

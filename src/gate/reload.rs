@@ -4,21 +4,18 @@
 //! It compares contents, because neither a file's time nor a notification survives every way of replacing it,
 //! such as Kubernetes' swap of a symbolic link.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::{task::spawn_blocking, time::sleep};
 use tracing::{error, info};
 
 use crate::{
-    config::{Config, Listening, Part, Recipe},
+    admin::ReloadProblems,
+    config::{Authentication, Config, Listening, Part, Recipe},
     http::tls::ServerTls,
-    layers::identity::Authentication,
     migration::{Coordinator, Lookup, Setup, peers::Peers},
+    upstream::Shard,
     util::{
         files::Stamp,
         secret::Token,
@@ -48,17 +45,12 @@ struct Accepted {
 pub(crate) struct Reloader {
     slots: Slots,
     accepted: tokio::sync::Mutex<Accepted>,
-    /// Why what is on disk is not in force, by part.
-    problems: Mutex<BTreeMap<String, String>>,
+    pub(super) problems: ReloadProblems,
 }
 
 impl Reloader {
     pub(crate) fn new(slots: Slots, recipe: Recipe, listening: Listening) -> Arc<Self> {
-        Arc::new(Self { slots, accepted: Accepted { recipe, listening }.into(), problems: Mutex::default() })
-    }
-
-    pub(crate) fn problems(&self) -> Vec<String> {
-        lock(&self.problems).values().cloned().collect()
+        Arc::new(Self { slots, accepted: Accepted { recipe, listening }.into(), problems: Arc::default() })
     }
 
     pub(crate) async fn watch(self: Arc<Self>) {
@@ -116,7 +108,7 @@ impl Reloader {
                     .shard(name, true)
                     .or_else(|error| if is_identity { Err(error) } else { recipe.shard(name, false) });
                 if let Some((index, fresh)) = fresh? {
-                    self.slots.coordinator.snapshot().setup.shards[index].renew(&fresh, is_identity);
+                    self.slots.coordinator.snapshot().setup.shards[index].renew(fresh, is_identity);
                 }
             }
         }
@@ -156,7 +148,9 @@ impl Reloader {
         let earlier = self.slots.coordinator.snapshot().setup.clone();
         let shards = config.shards.into_iter().enumerate().map(|(index, fresh)| {
             // One that is declared as before keeps its connections. The next look compares its files.
-            let Some(kept) = recipe.same_shard(index, &accepted.recipe) else { return Arc::new(fresh) };
+            let Some(kept) = recipe.same_shard(index, &accepted.recipe) else {
+                return Arc::new(Shard::new(fresh, config.limits));
+            };
             for part in [Part::ShardCa(fresh.name.clone()), Part::ProxyClient(fresh.name)] {
                 recipe.stamps.extend(accepted.recipe.stamps.get(&part).map(|stamp| (part, *stamp)));
             }
@@ -173,10 +167,9 @@ impl Reloader {
             .await?;
 
         self.slots.token.set(token);
-        self.slots.authentication.follow(&config.authentication);
-        for (slot, endpoint) in [(&self.slots.listen, config.listen), (&self.slots.admin, config.admin)] {
-            slot.iter().zip(&endpoint.tls).for_each(|(slot, tls)| slot.follow(tls));
-        }
+        self.slots.authentication.set(config.authentication);
+        set(&self.slots.listen, config.listen.tls);
+        set(&self.slots.admin, config.admin.tls);
         self.slots.peers.iter().zip(config.replica).for_each(|(peers, replica)| peers.trust(replica.trust));
         *accepted = Accepted { recipe, listening };
         Ok(())

@@ -1,6 +1,7 @@
 //! The messages that pass through the stack, and the one place where a `Status` becomes a response.
 
 pub(crate) mod coalesce;
+pub(crate) mod connect;
 pub(crate) mod tls;
 
 use std::{convert::Infallible, time::Duration};
@@ -26,6 +27,9 @@ pub(crate) type Response = http::Response<Body>;
 
 /// The most of a request's body that the gate reads itself. Above the API server's own limit of 3 MiB.
 pub(crate) const MAX_BODY_BYTES: usize = 4 << 20;
+/// Go's limit. hyper's defaults would refuse large tokens and long lists of impersonated groups.
+pub(crate) const MAX_HEADER_BYTES: usize = 1 << 20;
+pub(crate) const MAX_HEADERS: usize = 4096;
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A layer of the stack, or the whole of it. It is always ready, and a refusal is a response.

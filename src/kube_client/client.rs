@@ -5,10 +5,8 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use http_body_util::BodyExt;
 
-use crate::{
-    http::{Body, BoxError},
-    upstream::Remote,
-};
+use super::Remote;
+use crate::http::{Body, BoxError};
 
 pub(crate) fn client(remote: Remote) -> kube::Client {
     let remote = Arc::new(remote);

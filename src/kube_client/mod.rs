@@ -5,6 +5,7 @@
 
 mod client;
 mod health;
+mod remote;
 
 use std::{convert::Infallible, fmt::Debug, pin::pin, time::Duration};
 
@@ -16,6 +17,7 @@ use kube::{
     Api, Resource,
     api::{ListParams, WatchEvent, WatchParams},
 };
+pub(crate) use remote::Remote;
 use serde::de::DeserializeOwned;
 use tokio::{
     sync::mpsc::{self, Receiver, Sender},

@@ -33,6 +33,13 @@ pub(crate) struct Address {
     pub(crate) prefix_len: usize,
 }
 
+/// Where a request is going and what it does. The classify layer leaves it in the request's extensions, in an `Arc`.
+#[derive(Debug)]
+pub(crate) struct Classified {
+    pub(crate) address: Address,
+    pub(crate) info: RequestInfo,
+}
+
 /// A request whose cluster is in doubt.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum BadAddress {

@@ -13,16 +13,9 @@ use pin_project_lite::pin_project;
 
 use crate::{
     http::{Answer, Request, handler, reject},
-    kubernetes::{Address, RequestInfo, headers},
+    kubernetes::{Address, Classified, headers},
     migration::Coordinator,
 };
-
-/// Left in a request's extensions, in an `Arc`.
-#[derive(Debug)]
-pub(crate) struct Classified {
-    pub(crate) address: Address,
-    pub(crate) info: RequestInfo,
-}
 
 #[derive(Clone)]
 pub(crate) struct Classify<S> {

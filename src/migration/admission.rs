@@ -13,26 +13,25 @@ use super::{
     fence::{self, Ledger},
     gaps::Gaps,
     gate::{self, Verdict},
-    hold::Lobby,
     peers::Peers,
     state::{Location, Migration},
     traffic::{Kind, Ticket},
 };
 use crate::{
+    config::ShardId,
     http::{Decision, Response, in_stream_response, status_response},
-    kubernetes::{RequestInfo, Scope, Status, Verb, WorkspacePath, headers},
-    layers::{classify::Classified, identity::Caller},
-    upstream::Route,
+    kubernetes::{Classified, ClusterName, RequestInfo, Scope, Status, Verb, WorkspacePath, headers},
+    upstream::{Caller, Shards},
 };
 
 pub(crate) struct Admission {
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) gaps: Gaps,
-    pub(super) lobby: Lobby,
+
     peers: Option<Arc<Peers>>,
 }
 
-pub(super) enum Outcome {
+pub(crate) enum Outcome {
     Pass(Box<Pass>),
     Answer(Decision, Response),
     /// The ticket ends when the cluster reopens.
@@ -43,15 +42,28 @@ pub(super) enum Outcome {
 }
 
 /// Leave to go to a shard.
-pub(super) struct Pass {
-    pub(super) route: Route,
+pub(crate) struct Pass {
+    pub(crate) route: Route,
     /// Lasts until the shard's answer.
-    pub(super) write: Option<Ticket>,
+    pub(crate) write: Option<Ticket>,
     /// Lasts until the response's or the tunnel's end. A write that asks for an upgrade has both.
-    pub(super) stream: Option<Arc<Ticket>>,
+    pub(crate) stream: Option<Arc<Ticket>>,
     /// On a fenced cluster.
-    pub(super) ledger: Option<Ledger>,
-    pub(super) decision: Decision,
+    pub(crate) ledger: Option<Ledger>,
+    pub(crate) decision: Decision,
+}
+
+/// Where a request goes. The layer above leaves it in the extensions, from the snapshot that admitted it.
+#[derive(Clone)]
+pub(crate) struct Route {
+    pub(crate) shards: Shards,
+    pub(crate) shard: ShardId,
+    /// If the gate knows its name.
+    pub(crate) cluster: Option<ClusterName>,
+    /// Whether the shard may take any time to answer.
+    pub(crate) is_patient: bool,
+    /// For an upgrade: what lets the gate end the tunnel.
+    pub(crate) tunnel: Option<Arc<Ticket>>,
 }
 
 /// A request, and what it is judged by.
@@ -66,10 +78,10 @@ struct Case<'a> {
 
 impl Admission {
     pub(crate) fn new(coordinator: Arc<Coordinator>, peers: Option<Arc<Peers>>) -> Self {
-        Self { coordinator, gaps: Gaps::default(), lobby: Lobby::new(), peers }
+        Self { coordinator, gaps: Gaps::default(), peers }
     }
 
-    pub(super) async fn admit(
+    pub(crate) async fn admit(
         &self,
         classified: &Classified,
         caller: Caller,

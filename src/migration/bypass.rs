@@ -13,14 +13,11 @@ use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::{
-    answers::Answers,
-    state::{ShardId, ShardKind},
-};
+use super::answers::Answers;
 use crate::{
+    config::{ShardId, ShardKind},
     http::{Body, BoxError, Request, read_body},
-    layers::identity::{Caller, Credential, Fingerprint},
-    upstream::{OWN_USER_AGENT, Shard, Shards},
+    upstream::{Caller, Credential, Fingerprint, OWN_USER_AGENT, Shard, Shards},
     util::throttle::Throttle,
 };
 

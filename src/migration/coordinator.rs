@@ -17,11 +17,11 @@ use tracing::info;
 use super::{
     InForce, Setup,
     commit::{Job, Writer},
-    state::{Phase, Refusal, Snapshot, State, Topology},
+    state::{Phase, Refusal, Snapshot, State},
     store::{Folder, Store, shared::Roster},
     traffic::{Entry, Kind, Traffic},
 };
-use crate::{kubernetes::ClusterName, util::duration};
+use crate::{config::Topology, kubernetes::ClusterName, util::duration};
 
 const MAX_QUEUED_COMMANDS: usize = 4096;
 

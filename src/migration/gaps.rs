@@ -11,9 +11,12 @@ use quick_cache::sync::Cache;
 
 use super::{
     peers::Presence,
-    state::{Migration, ShardKind, Snapshot},
+    state::{Migration, Snapshot},
 };
-use crate::kubernetes::{RequestInfo, Scope, WorkspacePath};
+use crate::{
+    config::ShardKind,
+    kubernetes::{RequestInfo, Scope, WorkspacePath},
+};
 
 /// How many undeclared workspace paths are remembered, and for how long.
 const MAX_UNKNOWN_PATHS: usize = 256;

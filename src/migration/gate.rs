@@ -2,14 +2,14 @@
 
 use http::{HeaderMap, StatusCode};
 
-use super::{Settings, WatchExpiry};
 use crate::{
+    config::{Settings, WatchExpiry},
     http::{Decision, Response, in_stream_response, status_response},
     kubernetes::{RequestInfo, Status, Verb},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Verdict {
+pub(crate) enum Verdict {
     /// HTTP 410. It has no `Retry-After`, because the same request can never work again.
     Expire,
     /// A watch that opens, sends an `ERROR` 410 event, and ends.
@@ -19,7 +19,7 @@ pub(super) enum Verdict {
 }
 
 /// A request without a resourceVersion never expires: client-go would repeat it without a pause.
-pub(super) fn decide(info: &RequestInfo, watch_expiry: WatchExpiry) -> Verdict {
+pub(crate) fn decide(info: &RequestInfo, watch_expiry: WatchExpiry) -> Verdict {
     match (info.resumes(), info.verb, watch_expiry) {
         (false, ..) => Verdict::Refuse,
         (true, Verb::Watch, WatchExpiry::Event) => Verdict::ExpireInStream,
@@ -27,7 +27,7 @@ pub(super) fn decide(info: &RequestInfo, watch_expiry: WatchExpiry) -> Verdict {
     }
 }
 
-pub(super) fn expired() -> Status {
+pub(crate) fn expired() -> Status {
     Status::new(
         StatusCode::GONE,
         "the logical cluster is being migrated, and this resourceVersion is void; list again",
@@ -35,7 +35,7 @@ pub(super) fn expired() -> Status {
 }
 
 impl Verdict {
-    pub(super) fn respond(self, request: &HeaderMap, settings: &Settings) -> (Decision, Response) {
+    pub(crate) fn respond(self, request: &HeaderMap, settings: &Settings) -> (Decision, Response) {
         match self {
             Self::Expire => (Decision::Expired, status_response(&expired())),
             Self::ExpireInStream => (Decision::Expired, in_stream_response(request, &expired())),

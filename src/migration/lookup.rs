@@ -13,9 +13,10 @@ use tracing::warn;
 
 use super::answers::Answers;
 use crate::{
+    config::Source,
     http::{Body, MAX_BODY_BYTES, read_body},
+    kube_client::Remote,
     kubernetes::{ClusterName, WorkspacePath},
-    upstream::Remote,
     util::throttle::Throttle,
 };
 
@@ -34,7 +35,9 @@ pub(crate) struct Lookup {
 
 impl Lookup {
     /// `None` without any shard to ask.
-    pub(crate) fn new(remotes: Vec<Remote>) -> Option<Arc<Self>> {
+    pub(crate) fn new(kubeconfigs: Vec<Source>) -> Option<Arc<Self>> {
+        let remotes =
+            Vec::from_iter(kubeconfigs.into_iter().map(|source| Remote::new(Some(source)).above_clusters()));
         (!remotes.is_empty()).then(|| {
             Arc::new(Self { remotes, clusters: Answers::new(MAX_PATHS), complaints: Throttle::default() })
         })

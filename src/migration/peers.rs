@@ -13,12 +13,10 @@ use utoipa::ToSchema;
 
 use super::store::shared::{Member, Roster};
 use crate::{
-    http::{
-        Body, read_body,
-        tls::{self, Authorities},
-    },
+    config::PeerTrust,
+    http::{Body, connect::Connector, read_body, tls},
     kubernetes::WorkspacePath,
-    upstream::{Connector, Lane, Pool, SendError},
+    upstream::{Lane, Pool, SendError},
     util::{secret::Token, sync::Swap, throttle::Throttle},
 };
 
@@ -26,13 +24,6 @@ const PROMPTLY: Duration = Duration::from_secs(1);
 const MAX_PEERS: usize = 256;
 const MAX_CALLS_PER_PEER: usize = 64;
 const MAX_ANSWER_BYTES: usize = 64 << 10;
-
-/// How a peer's certificate is verified, before it gets the admin token.
-#[derive(Clone)]
-pub(crate) struct Trust {
-    pub(crate) authorities: Option<Authorities>,
-    pub(crate) server_name: Option<String>,
-}
 
 /// Who answers at an address, and what it has seen that a start should warn of.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
@@ -81,14 +72,14 @@ pub(crate) struct Peers {
     roster: Arc<Roster>,
     own_name: String,
     token: Swap<Token>,
-    trust: Swap<Trust>,
+    trust: Swap<PeerTrust>,
     /// By address.
     lines: Cache<String, Arc<Line>>,
     complaints: Throttle,
 }
 
 impl Peers {
-    pub(crate) fn new(roster: Arc<Roster>, own_name: String, token: Swap<Token>, trust: Trust) -> Self {
+    pub(crate) fn new(roster: Arc<Roster>, own_name: String, token: Swap<Token>, trust: PeerTrust) -> Self {
         Self {
             roster,
             own_name,
@@ -99,7 +90,7 @@ impl Peers {
         }
     }
 
-    pub(crate) fn trust(&self, trust: Trust) {
+    pub(crate) fn trust(&self, trust: PeerTrust) {
         self.trust.set(trust);
         self.lines.clear();
     }

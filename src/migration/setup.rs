@@ -5,14 +5,17 @@ use std::{ops::Deref, sync::Arc};
 use anyhow::bail;
 
 use super::{
-    Coordinator, Lookup, Settings,
+    Coordinator, Lookup,
     bypass::Bypass,
     fence::Fence,
     publish::end,
-    state::{Snapshot, Topology},
+    state::Snapshot,
     traffic::{Ending, Kind},
 };
-use crate::upstream::Shards;
+use crate::{
+    config::{Settings, Topology},
+    upstream::Shards,
+};
 
 pub(crate) struct Setup {
     pub(crate) settings: Settings,

@@ -14,10 +14,11 @@ use serde_json::{Value, json};
 
 use super::scenario::StatusChange;
 use crate::{
+    config::Source,
     http::{Body, MAX_BODY_BYTES, read_body},
     kubernetes::{event::Failure, watch::Encoding},
-    layers::{identity::Caller, record::printable},
-    upstream::{Loaded, Shard, Source},
+    layers::record::printable,
+    upstream::{Caller, Provider, Shard},
     util::files,
 };
 
@@ -51,8 +52,9 @@ impl Cluster {
             "there is no kubeconfig at {candidates:?}; name one with --kubeconfig or KUBECONFIG"
         );
         let source = Source { files, context };
-        let Loaded { context, namespace, shard } = source.load().await?;
-        Ok(Self { context, source, namespace, shard })
+        let credential = Provider::new(Some(source.clone())).load().await?;
+        let (context, namespace) = (credential.context().into(), credential.namespace());
+        Ok(Self { context, source, namespace, shard: Shard::with_credential(credential) })
     }
 
     pub(crate) fn server(&self) -> String {

@@ -17,13 +17,10 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tracing::{debug, info};
 
-use super::{
-    MAX_HEADER_BYTES, MAX_HEADERS, Peer, Shutdown, crowd::Place, exchange, head::Metered, socket::Socket,
-    tune,
-};
+use super::{Peer, Shutdown, crowd::Place, exchange, head::Metered, socket::Socket};
 use crate::{
-    config::limits::Limits,
-    http::{BoxError, Handler, coalesce, tls::ServerTls},
+    config::Limits,
+    http::{BoxError, Handler, MAX_HEADER_BYTES, MAX_HEADERS, coalesce, connect::tune, tls::ServerTls},
     util::{throttle::Throttle, timer::Timer},
 };
 

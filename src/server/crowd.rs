@@ -20,7 +20,7 @@ use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
 use super::{Breach, Breaches, Shutdown};
 use crate::{
-    config::limits::Limits,
+    config::Limits,
     util::{
         descriptors::{self, Descriptor, Purpose},
         sync::lock,

@@ -16,11 +16,13 @@ use http_body::{Body as _, Frame, SizeHint};
 use hyper::body::Incoming;
 
 use super::{
-    MAX_HEADERS, Peer,
+    Peer,
     crowd::{Busy, FREE_HEAD_BYTES},
 };
 use crate::{
-    http::{Body, BoxError, Decision, Handler, Request, Response, Silence, answer, status_response},
+    http::{
+        Body, BoxError, Decision, Handler, MAX_HEADERS, Request, Response, Silence, answer, status_response,
+    },
     kubernetes::Status,
 };
 

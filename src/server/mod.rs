@@ -14,7 +14,7 @@ mod head;
 mod peer;
 mod socket;
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use breach::Breach;
@@ -23,9 +23,8 @@ use connection::Accepted;
 pub(crate) use crowd::{Audience, Crowd};
 use futures_util::FutureExt;
 pub(crate) use peer::Peer;
-use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    net::{TcpListener, TcpSocket, TcpStream},
+    net::{TcpListener, TcpSocket},
     task::coop::unconstrained,
     time::sleep,
 };
@@ -33,22 +32,13 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::warn;
 
 use crate::{
+    config::Endpoint,
     http::{Handler, tls::ServerTls},
     util::{sync::Swap, throttle::Throttle},
 };
 
-/// Go's limit. hyper's defaults would refuse large tokens and long lists of impersonated groups.
-pub(crate) const MAX_HEADER_BYTES: usize = 1 << 20;
-pub(crate) const MAX_HEADERS: usize = 4096;
 const BACKLOG: u32 = 4096;
 const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(50);
-
-/// Where and how to listen.
-#[derive(Clone)]
-pub(crate) struct Endpoint {
-    pub(crate) address: SocketAddr,
-    pub(crate) tls: Option<Swap<ServerTls>>,
-}
 
 /// Stops listeners in three stages, each of which implies those before it, and waits for their connections.
 #[derive(Clone)]
@@ -73,11 +63,13 @@ impl Default for Shutdown {
 pub(crate) struct Listener {
     socket: TcpListener,
     pub(crate) address: SocketAddr,
-    tls: Option<Swap<ServerTls>>,
+    /// A reload replaces the certificates in here.
+    pub(crate) tls: Option<Swap<ServerTls>>,
 }
 
 impl Listener {
     pub(crate) fn bind(Endpoint { address, tls }: Endpoint) -> anyhow::Result<Self> {
+        let tls = tls.map(Swap::from);
         let bind = || {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
@@ -131,11 +123,4 @@ impl Listener {
             take(accepted).await;
         }
     }
-}
-
-/// Small events leave at once, and a peer that has vanished is noticed without a limit on idle streams.
-pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    let probes = TcpKeepalive::new().with_time(Duration::from_secs(20)).with_interval(Duration::from_secs(4));
-    SockRef::from(stream).set_tcp_keepalive(&probes)
 }

@@ -1,136 +1,23 @@
-//! The bottom of the stack: sends a request to the shard that was chosen for it, and relays the answer.
+//! Connections to the servers that the gate calls: pools, shards, and the credential of a kubeconfig.
 
-mod connect;
-mod lent;
+mod caller;
+mod credential;
 mod pool;
-mod prefix;
+mod provider;
 mod replay;
 mod shard;
-mod source;
-mod tunnel;
 
-use std::{mem::take, sync::Arc};
+use std::sync::Arc;
 
-pub(crate) use connect::{Connector, Origin};
-use futures_util::future::BoxFuture;
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
-pub(crate) use lent::Lent;
+pub(crate) use caller::{Caller, Credential, Fingerprint};
+pub(crate) use credential::Lent;
+use http::HeaderValue;
 pub(crate) use pool::{Lane, Pool, SendError};
-pub(crate) use shard::{Access, Shard};
-pub(crate) use source::{Loaded, OWN_USER_AGENT, Remote, Source};
-pub(crate) use tunnel::Filters;
+pub(crate) use provider::Provider;
+pub(crate) use shard::{Overdue, Shard};
 
-use crate::{
-    http::{Answer, Decision, Request, Response, handler, reject, status_response},
-    kubernetes::{ClusterName, Scope, Status, Verb, headers},
-    layers::{classify::Classified, identity::Caller},
-    migration::{
-        state::{ShardId, ShardKind},
-        traffic::Ticket,
-    },
-    server::Peer,
-};
-
-const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-
-/// Where a request goes. The layer above leaves it in the extensions, from the snapshot that admitted it.
-#[derive(Clone)]
-pub(crate) struct Route {
-    pub(crate) shards: Shards,
-    pub(crate) shard: ShardId,
-    /// If the gate knows its name.
-    pub(crate) cluster: Option<ClusterName>,
-    /// Whether the shard may take any time to answer.
-    pub(crate) is_patient: bool,
-    /// For an upgrade: what lets the gate end the tunnel.
-    pub(crate) tunnel: Option<Arc<Ticket>>,
-}
+pub(crate) const OWN_USER_AGENT: HeaderValue =
+    HeaderValue::from_static(concat!("shardgate/", env!("CARGO_PKG_VERSION")));
 
 /// Every shard, in the order of the config.
 pub(crate) type Shards = Arc<[Arc<Shard>]>;
-
-#[derive(Clone)]
-pub(crate) struct Upstream;
-
-handler! {
-    Upstream, BoxFuture<'static, Answer>,
-
-    fn call(&mut self, mut request: Request) -> Self::Future {
-        Box::pin(async move { Ok(forward(&mut request).await) })
-    }
-}
-
-/// By reference here and below, or each function's future would have room for a copy.
-async fn forward(request: &mut Request) -> Response {
-    let extensions = request.extensions_mut();
-    let (Some(route), Some(caller), Some(classified)) =
-        (extensions.remove::<Route>(), extensions.remove::<Caller>(), extensions.remove::<Arc<Classified>>())
-    else {
-        return reject(
-            take(request),
-            StatusCode::INTERNAL_SERVER_ERROR,
-            "the request skipped a layer of the gate",
-        );
-    };
-    let shard = &route.shards[route.shard.0];
-    let (original, prefix_len) = (request.uri().path_and_query().cloned(), classified.address.prefix_len);
-    let original = original.as_ref().map_or("", |target| target.as_str());
-    let implied = route.cluster.as_ref().filter(|_| classified.address.scope == Scope::Unnamed);
-    if let Some(target) = prefix::adapt(original, prefix_len, shard.kind, implied) {
-        match target.parse() {
-            Ok(uri) => *request.uri_mut() = uri,
-            Err(error) => {
-                return reject(
-                    take(request),
-                    StatusCode::BAD_REQUEST,
-                    format!("bad request target: {error}"),
-                );
-            }
-        }
-    }
-    if let Some(peer) = request.extensions_mut().remove::<Arc<Peer>>() {
-        add_forwarded_for(request.headers_mut(), &peer);
-    }
-    let client_side = headers::is_upgrade(request.headers())
-        .then(|| (hyper::upgrade::on(&mut *request), request.extensions_mut().remove().unwrap_or_default()));
-    let lane = if classified.info.verb == Verb::List { Lane::Lists } else { Lane::Shared };
-    let mut response = match shard.relay(request, caller, lane, route.is_patient).await {
-        Ok(response) => response,
-        Err(error) => return failure(shard, &error),
-    };
-    match (response.status(), client_side.zip(route.tunnel)) {
-        (StatusCode::SWITCHING_PROTOCOLS, Some(((client_side, filters), ticket))) => {
-            tokio::spawn(tunnel::run(client_side, hyper::upgrade::on(&mut response), filters, ticket));
-        }
-        (StatusCode::SWITCHING_PROTOCOLS, None) => {
-            return failure(shard, &SendError::Unanswered("it switched protocols unasked".into()));
-        }
-        _ => headers::remove_hop_by_hop(response.headers_mut()),
-    }
-    if shard.kind == ShardKind::Kubernetes && prefix_len > 0 && response.status().is_redirection() {
-        prefix::restore_in_redirect(response.headers_mut(), &original[..prefix_len], &shard.origin.base_path);
-    }
-    // The client's connection has its own version.
-    *response.version_mut() = http::Version::default();
-    response
-}
-
-/// Keeps the client's address in the shard's audit log, which reads the first such header only.
-fn add_forwarded_for(request: &mut HeaderMap, peer: &Peer) {
-    let earlier: String = headers::items(request, &FORWARDED_FOR).flat_map(|hop| [hop, ", "]).collect();
-    if earlier.is_empty() {
-        request.insert(FORWARDED_FOR, peer.ip.clone());
-    } else if let Ok(chain) = HeaderValue::try_from([earlier.as_bytes(), peer.ip.as_bytes()].concat()) {
-        request.insert(FORWARDED_FOR, chain);
-    }
-}
-
-/// No such answer has a `Retry-After`: client-go would repeat a write that may have happened.
-fn failure(shard: &Shard, error: &SendError) -> Response {
-    let code = match error {
-        SendError::NotSent(_) => StatusCode::SERVICE_UNAVAILABLE,
-        SendError::Unanswered(cause) if cause.is::<shard::Overdue>() => StatusCode::GATEWAY_TIMEOUT,
-        SendError::Unanswered(_) => StatusCode::BAD_GATEWAY,
-    };
-    Decision::Failed.mark(status_response(&Status::new(code, format!("shard \"{}\" {error}", shard.name))))
-}

@@ -8,13 +8,11 @@ use std::{
 use http::{StatusCode, Uri};
 use tracing::warn;
 
-use super::{Lane, Lent, Origin, Pool, SendError, pool::Counted};
+use super::{Caller, Lane, Lent, Pool, SendError, pool::Counted};
 use crate::{
-    config::limits::Limits,
-    http::{Body, Request, Response, discard},
+    config::{Limits, ShardConfig, ShardKind},
+    http::{Body, Request, Response, connect::Origin, discard},
     kubernetes::{ShardName, headers},
-    layers::identity::Caller,
-    migration::state::ShardKind,
     util::{throttle::Throttle, timer::Alarm},
 };
 
@@ -33,10 +31,10 @@ pub(crate) struct Shard {
 
 #[derive(Debug, thiserror::Error)]
 #[error("limits.answerTimeout of {} has passed", crate::util::duration::format(*.0))]
-pub(super) struct Overdue(Duration);
+pub(crate) struct Overdue(Duration);
 
 /// How the gate gets into a shard.
-pub(crate) enum Access {
+enum Access {
     /// With what each caller brought.
     Relay {
         /// Presents no certificate.
@@ -49,31 +47,38 @@ pub(crate) enum Access {
 }
 
 impl Shard {
-    pub(crate) fn new(
-        name: ShardName,
-        kind: ShardKind,
-        origin: Origin,
-        access: Access,
-        limits: Limits,
-    ) -> Self {
+    pub(crate) fn new(config: ShardConfig, limits: Limits) -> Self {
+        let ShardConfig { name, kind, plain, asserting } = config;
+        let pool = |connector| Arc::new(Pool::new(connector).pinging_every(limits.ping_interval));
+        let origin = plain.origin.clone();
+        let access = Access::Relay { plain: pool(plain), asserting: asserting.map(pool) };
         Self { name, kind, origin, access, limits, pending: Arc::default(), complaints: Throttle::default() }
     }
 
-    /// Makes new connections as `fresh` would. Those that present an earlier `proxyClient` take no further request
-    /// if there is a new one, since the shard refuses them once that has expired.
-    pub(crate) fn renew(&self, fresh: &Self, is_new_identity: bool) {
-        if let (
-            Access::Relay { plain, asserting },
-            Access::Relay { plain: new_plain, asserting: new_asserting },
-        ) = (&self.access, &fresh.access)
-        {
-            plain.renew(new_plain, false);
-            asserting.iter().zip(new_asserting).for_each(|(pool, new)| pool.renew(new, is_new_identity));
+    /// The cluster of a kubeconfig, as the plain API server `default`.
+    pub(crate) fn with_credential(credential: Lent) -> Self {
+        Self {
+            name: "default".parse().expect("it is a valid name"),
+            kind: ShardKind::Kubernetes,
+            origin: credential.origin(),
+            access: Access::Lend(credential.into()),
+            limits: Limits::default(),
+            pending: Arc::default(),
+            complaints: Throttle::default(),
+        }
+    }
+
+    /// Uses the certificates of `fresh` for new connections. If `proxyClient` has changed, the connections that
+    /// present the earlier one take no further request, because the shard refuses them once it has expired.
+    pub(crate) fn renew(&self, fresh: ShardConfig, is_new_identity: bool) {
+        if let Access::Relay { plain, asserting } = &self.access {
+            plain.renew(fresh.plain, false);
+            asserting.iter().zip(fresh.asserting).for_each(|(pool, new)| pool.renew(new, is_new_identity));
         }
     }
 
     /// For a client's request. A shard that has stopped answering can tie up only so much, for only so long.
-    pub(super) async fn relay(
+    pub(crate) async fn relay(
         &self,
         request: &mut Request,
         caller: Caller,
@@ -104,8 +109,7 @@ impl Shard {
         result
     }
 
-    /// For a caller that reports failures itself.
-    pub(super) async fn forward(
+    async fn forward(
         &self,
         request: &mut Request,
         caller: Caller,

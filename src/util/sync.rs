@@ -48,9 +48,4 @@ impl<T> Swap<T> {
     pub(crate) fn set(&self, value: T) {
         self.0.store(Arc::new(value));
     }
-
-    /// Takes the value that `other` has now.
-    pub(crate) fn follow(&self, other: &Self) {
-        self.0.store(other.get());
-    }
 }

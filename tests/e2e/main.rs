@@ -4,6 +4,7 @@
 //! use a mock shard for what a real server cannot do on demand.
 
 mod admin;
+mod architecture;
 mod cli;
 mod config;
 mod drain;

@@ -18,9 +18,9 @@ use shard::DemoShard;
 use super::client::{Client, EndOptions};
 use crate::{
     admin::wire::StartRequest,
-    config::{AdminAccess, Config, kubeconfig},
-    gate::Gate,
-    server::{Audience, Crowd, Endpoint, Listener, Shutdown},
+    config::{AdminAccess, Config, Endpoint},
+    gate::{Gate, kubeconfig},
+    server::{Audience, Crowd, Listener, Shutdown},
     util::files,
 };
 

@@ -16,6 +16,7 @@ use super::{Authorities, KeyPair, provider, verify::AnyClient};
 
 /// Short of a post-quantum group, rustls chooses P-384 whenever it can. Most clients name it but send a key for another
 /// curve, so that would cost them a second round trip, and the gate a much dearer handshake.
+#[derive(Clone)]
 pub(crate) struct ServerTls {
     without_p384: Arc<ServerConfig>,
     with_p384: Arc<ServerConfig>,

@@ -12,13 +12,13 @@ use quick_cache::sync::Cache;
 use tokio::time::Instant;
 
 use crate::{
+    config::ShardId,
     http::{Body, Response},
     kubernetes::{
         RequestInfo, ResourceVersion, Verb,
         scan::{Scanner, Shape},
         watch::Encoding,
     },
-    migration::state::ShardId,
     util::sync::lock,
 };
 

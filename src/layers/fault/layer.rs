@@ -22,12 +22,16 @@ use super::{
     watch::Opening,
 };
 use crate::{
+    config::ShardId,
     http::{Answer, Body, Decision, Request, Response, Silence, answer, handler, reject},
-    kubernetes::{Verb, headers, query, splitter::Wire, watch::Encoding},
-    layers::{buffered::buffer_object, classify::Classified},
-    migration::{Postponement, state::ShardId},
+    kubernetes::{Classified, Verb, headers, query, splitter::Wire, watch::Encoding},
+    layers::{
+        buffered::buffer_object,
+        forward::{Filters, Upstream},
+        migration::Postponement,
+    },
+    migration::Route,
     server::Peer,
-    upstream::{Filters, Route, Upstream},
 };
 
 const FAULT_HEADER: HeaderName = HeaderName::from_static("shardgate-fault");

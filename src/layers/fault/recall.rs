@@ -11,9 +11,10 @@ use tower::Service;
 
 use crate::{
     http::{Body, Request, Response},
-    kubernetes::headers,
-    layers::{classify::Classified, identity::Caller},
-    upstream::{Route, Upstream},
+    kubernetes::{Classified, headers},
+    layers::forward::Upstream,
+    migration::Route,
+    upstream::Caller,
 };
 
 pub(super) struct Recall {

@@ -300,7 +300,7 @@ fn resolve(cluster: &WorkspacePath, snapshot: &Snapshot) -> Result<WorkspacePath
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use crate::migration::state::{ShardKind, Topology};
+    use crate::config::{ShardKind, Topology};
 
     pub(in crate::layers::fault) fn add(
         faults: &Arc<Faults>,

@@ -6,8 +6,10 @@ use http::{HeaderName, header::USER_AGENT, request::Parts};
 
 use super::Fault;
 use crate::{
-    kubernetes::{ClusterName, RequestInfo, Scope, WorkspacePath, headers::AUDIT_ID, query::unescape},
-    layers::{buffered::BufferedObject, classify::Classified},
+    kubernetes::{
+        Classified, ClusterName, RequestInfo, Scope, WorkspacePath, headers::AUDIT_ID, query::unescape,
+    },
+    layers::buffered::BufferedObject,
 };
 
 /// Is told of each injection into the request whose extensions hold it.

@@ -14,23 +14,11 @@ use x509_parser::{
 };
 
 use crate::{
+    config::Trust,
     kubernetes::headers::{REMOTE_CREDENTIAL_ID, REMOTE_GROUP, REMOTE_UID, REMOTE_USER},
     server::Peer,
     util::secret::{hex, sha256},
 };
-
-/// Whose certificates count, and for what.
-#[derive(Default)]
-pub(crate) struct Trust {
-    pub(crate) users: Option<Arc<dyn ClientCertVerifier>>,
-    pub(crate) front_proxy: Option<FrontProxy>,
-}
-
-pub(crate) struct FrontProxy {
-    pub(crate) verifier: Arc<dyn ClientCertVerifier>,
-    /// Common names. Empty allows any.
-    pub(crate) allowed_names: Vec<String>,
-}
 
 /// What a trusted certificate is good for.
 pub(super) struct Standing {

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     http::{Answer, Body, Handler, Request, Response, code_of, handler, reject},
     kubernetes::{
-        ClusterName, TOO_LARGE, Verb,
+        Classified, ClusterName, TOO_LARGE, Verb,
         event::{Event, Failure},
         headers, query,
         splitter::{Splitter, Wire},
@@ -28,10 +28,9 @@ use crate::{
     },
     layers::{
         buffered::buffer_object,
-        classify::Classified,
         fault::{Fault, Lost, Subject, Witness},
+        forward::Filters,
     },
-    upstream::Filters,
 };
 
 const MAX_MARKS: usize = 8;

@@ -20,7 +20,7 @@ use crate::{
 };
 
 impl Ledger {
-    pub(in crate::migration) fn read(self, response: Response) -> Response {
+    pub(crate) fn read(self, response: Response) -> Response {
         let encoding = Encoding::of_response(response.headers()).filter(|_| response.status().is_success());
         let reader = match (encoding, self.shape) {
             (None, _) => return response,
@@ -30,7 +30,7 @@ impl Ledger {
         response.map(|body| Body::new(Scanned { body, reading: Reading::new(self, reader) }))
     }
 
-    pub(in crate::migration) fn read_websocket(self, body: Body) -> Body {
+    pub(crate) fn read_websocket(self, body: Body) -> Body {
         Body::new(Scanned { body, reading: Reading::new(self, Reader::WebSocket(MessageScanner::default())) })
     }
 }

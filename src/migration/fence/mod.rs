@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use super::peers::Peers;
 use crate::{
     kubernetes::{Continuation, RequestInfo, ResourceVersion, Status, Verb, scan::Shape},
-    layers::identity::{Credential, Fingerprint},
+    upstream::{Credential, Fingerprint},
 };
 
 /// A client that ends a watch and resumes at once can arrive before the gate has seen that end, and with
@@ -91,7 +91,7 @@ struct Account {
 }
 
 /// What one request may resume from, and where the versions in its response are entered.
-pub(super) struct Ledger {
+pub(crate) struct Ledger {
     memory: Arc<Memory>,
     account: Account,
     shape: Shape,

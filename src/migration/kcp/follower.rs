@@ -20,7 +20,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{object, view::View};
 use crate::{
-    kube_client::{self, Event, Feed, Health, MAX_OBJECTS, MAX_PENDING_NEWS, News},
+    config::KcpSettings,
+    kube_client::{self, Event, Feed, Health, MAX_OBJECTS, MAX_PENDING_NEWS, News, Remote},
     kubernetes::ClusterName,
     migration::{
         ChangeError, Coordinator,
@@ -28,15 +29,8 @@ use crate::{
             Action, Command, Migration, Observed, Owner, Precondition, Progress, Refusal, Sighting, Vantage,
         },
     },
-    upstream::Remote,
     util::sync::lock,
 };
-
-/// The `kcp` section of the config.
-pub(crate) struct Settings {
-    pub(crate) remote: Remote,
-    pub(crate) identity_hash: Option<String>,
-}
 
 /// A UID, and what the object says if it names a cluster.
 type Seen = (String, Option<(ClusterName, Observed)>);
@@ -49,12 +43,12 @@ pub(crate) struct Follower {
 impl Follower {
     /// Follows until `stop`.
     pub(crate) fn spawn(
-        settings: Settings,
+        settings: KcpSettings,
         coordinator: Arc<Coordinator>,
         stop: CancellationToken,
     ) -> Arc<Self> {
         let resource = object::resource(settings.identity_hash.as_deref());
-        let api = Api::all_with(kube_client::client(settings.remote), &resource);
+        let api = Api::all_with(kube_client::client(Remote::new(Some(settings.kubeconfig))), &resource);
         let view = Arc::<Mutex<View>>::default();
         let shared = view.clone();
         let health = Health::supervise("cannot follow kcp's migrations", stop, move |health| {

@@ -7,4 +7,4 @@ mod follower;
 mod object;
 mod view;
 
-pub(crate) use follower::{Follower, Settings};
+pub(crate) use follower::Follower;

@@ -8,13 +8,13 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::{Joined, Membership, Settings, settings::pod};
+use super::{Joined, Membership, environment::pod};
 use crate::{
-    kube_client,
+    config::{ReplicaSettings, Topology},
+    kube_client::{self, Remote},
     migration::{
         Coordinator, Setup,
         peers::{Peers, shows_life},
-        state::Topology,
         store::{
             Store,
             shared::{CallError, Objects, Registration, Roster, Shared, install_definitions},
@@ -29,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(15);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) async fn join(
-    settings: Settings,
+    settings: ReplicaSettings,
     topology: Topology,
     setup: Arc<Setup>,
     admin: &Listener,
@@ -46,7 +46,8 @@ pub(crate) async fn join(
         started_at: Timestamp::now(),
         ..Registration::default()
     };
-    let Settings { remote, gate, namespace, trust, keep_ended, .. } = settings;
+    let ReplicaSettings { kubeconfig, gate, namespace, trust, keep_ended, .. } = settings;
+    let remote = Remote::new(kubeconfig);
     let namespace = match namespace {
         Some(namespace) => namespace,
         None => remote.namespace().await?,

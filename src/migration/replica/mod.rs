@@ -3,16 +3,15 @@
 //! A replica that is silent may still be forwarding, so none is ever assumed dead. `join` registers it and
 //! reads the state, `tasks` keep it current, and `membership` acknowledges each change and leaves.
 
+mod environment;
 mod join;
 mod membership;
-mod settings;
 mod tasks;
 
 use std::sync::Arc;
 
 pub(crate) use join::join;
 use membership::Membership;
-pub(crate) use settings::{Settings, check_gate_name, check_replica_name};
 use tracing::{info, warn};
 
 use super::{Coordinator, kcp::Follower, peers::Peers};

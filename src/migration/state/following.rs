@@ -186,8 +186,9 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::migration::state::{
-        Action, Command, Plan, Precondition, ShardKind, Snapshot, State, Topology,
+    use crate::{
+        config::{ShardKind, Topology},
+        migration::state::{Action, Command, Plan, Precondition, Snapshot, State},
     };
 
     /// Each step is an operator's call, or the objects as they stand, such as `a:moving b:failed`. The result

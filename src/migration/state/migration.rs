@@ -7,7 +7,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Following;
-use crate::kubernetes::{ClusterName, ShardName, WorkspacePath};
+use crate::{
+    config::Settings,
+    kubernetes::{ClusterName, ShardName, WorkspacePath},
+};
 
 /// Where a migration stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -123,4 +126,20 @@ pub(crate) struct State {
     /// Counts changes.
     pub(crate) revision: u64,
     pub(crate) migrations: BTreeMap<ClusterName, Arc<Migration>>,
+}
+
+impl Settings {
+    pub(crate) fn hold_of(&self, migration: &Migration) -> Duration {
+        migration.hold.unwrap_or(self.hold)
+    }
+
+    pub(crate) fn fence_of(&self, migration: &Migration) -> Duration {
+        migration.fence.unwrap_or(self.fence)
+    }
+
+    /// When the cluster's fence comes down, if it stands now.
+    pub(crate) fn fenced_until(&self, migration: &Migration, now: Timestamp) -> Option<Timestamp> {
+        let length = Some(self.fence_of(migration)).filter(|length| !length.is_zero())?;
+        Some(migration.ended_at?.checked_add(length).unwrap_or(Timestamp::MAX)).filter(|until| now < *until)
+    }
 }

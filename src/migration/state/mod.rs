@@ -5,11 +5,10 @@ mod following;
 mod migration;
 mod paths;
 mod snapshot;
-mod topology;
+
 mod transition;
 
 pub(crate) use following::{Following, Observed, Progress, Sighting, Vantage};
 pub(crate) use migration::{Migration, Owner, Phase, State};
 pub(crate) use snapshot::{Location, Snapshot};
-pub(crate) use topology::{DeclaredCluster, ShardId, ShardKind, Topology};
 pub(crate) use transition::{Action, Command, Plan, Precondition, Refusal};

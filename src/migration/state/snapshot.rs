@@ -2,8 +2,11 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use super::{Migration, ShardId, State, Topology, paths::PathIndex};
-use crate::kubernetes::{ClusterName, Scope, ShardName, WorkspacePath};
+use super::{Migration, State, paths::PathIndex};
+use crate::{
+    config::{ShardId, Topology},
+    kubernetes::{ClusterName, Scope, ShardName, WorkspacePath},
+};
 
 /// Stored state that does not fit the config.
 #[derive(Debug, thiserror::Error)]
@@ -174,7 +177,7 @@ impl Snapshot {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::migration::state::ShardKind;
+    use crate::config::ShardKind;
 
     fn located(topology: Topology, scope: &str) -> Result<(usize, Option<String>), NotServed> {
         let scope = match scope {

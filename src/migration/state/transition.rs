@@ -9,8 +9,11 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Following, Migration, Owner, Phase, ShardId, Sighting, Snapshot, following};
-use crate::kubernetes::{ClusterName, ShardName, WorkspacePath};
+use super::{Following, Migration, Owner, Phase, Sighting, Snapshot, following};
+use crate::{
+    config::ShardId,
+    kubernetes::{ClusterName, ShardName, WorkspacePath},
+};
 
 /// How many workspace paths one cluster's record may hold.
 const MAX_PATHS: usize = 64;
@@ -286,7 +289,10 @@ impl Precondition {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::migration::state::{ShardKind, State, Topology};
+    use crate::{
+        config::{ShardKind, Topology},
+        migration::state::State,
+    };
 
     /// `<action> <cluster> [key=value]...`
     fn command(line: &str) -> Command {

@@ -18,7 +18,7 @@ use super::{
     scenario::{Restart, Scenario},
     timeline::BandKind,
 };
-use crate::{config::kubeconfig, layers::record::Log};
+use crate::{gate::kubeconfig, layers::record::Log};
 
 const TICK: Duration = Duration::from_millis(200);
 /// Far shorter than a kubelet's, to keep runs short.

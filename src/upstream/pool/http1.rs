@@ -11,8 +11,7 @@ use hyper_util::rt::TokioIo;
 
 use super::{SendError, Socket};
 use crate::{
-    http::{Body, BoxError, Request, Response},
-    server::{MAX_HEADER_BYTES, MAX_HEADERS},
+    http::{Body, BoxError, MAX_HEADER_BYTES, MAX_HEADERS, Request, Response},
     util::{
         descriptors::{self, Purpose},
         sync::lock,

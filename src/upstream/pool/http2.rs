@@ -32,8 +32,7 @@ use tokio::{
 
 use super::{SendError, Socket, transfer};
 use crate::{
-    http::{BoxError, Request, Response, coalesce},
-    server::MAX_HEADER_BYTES,
+    http::{BoxError, MAX_HEADER_BYTES, Request, Response, coalesce},
     util::sync::thread_number,
 };
 

@@ -28,11 +28,13 @@ use tokio::{
 };
 use tokio_util::io::InspectReader;
 
-use super::{Connector, Origin, replay::Replay};
+use super::replay::Replay;
 use crate::{
-    config::limits::Limits,
-    http::{Body, BoxError, Request, Response},
-    server::MAX_HEADERS,
+    config::Limits,
+    http::{
+        Body, BoxError, MAX_HEADERS, Request, Response,
+        connect::{Connector, Origin},
+    },
     util::{
         descriptors::{self, Descriptor, Purpose},
         sync::Swap,
@@ -149,9 +151,9 @@ impl Pool {
         Self { ping_interval, ..self }
     }
 
-    /// Opens later connections as `fresh` does. With `retire`, the present ones close after their last request.
-    pub(super) fn renew(&self, fresh: &Self, retire: bool) {
-        self.connector.follow(&fresh.connector);
+    /// Opens later connections with `fresh`. With `retire`, the present ones close after their last request.
+    pub(super) fn renew(&self, fresh: Connector, retire: bool) {
+        self.connector.set(fresh);
         if retire {
             self.idle.set(http1::Idle::default());
             self.shared.clear();

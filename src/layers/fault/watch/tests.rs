@@ -12,8 +12,10 @@ use tokio::time::{sleep, timeout};
 use super::*;
 use crate::{
     kubernetes::watch::Encoding,
-    layers::fault::{Faults, recall::Recall, registry::tests::add},
-    upstream::Upstream,
+    layers::{
+        fault::{Faults, recall::Recall, registry::tests::add},
+        forward::Upstream,
+    },
 };
 
 fn event(kind: &str, version: usize) -> String {

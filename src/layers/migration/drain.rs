@@ -15,10 +15,10 @@ use tokio::{
     time::sleep,
 };
 
-use super::traffic::{Entry, Ticket};
 use crate::{
     http::{Body, Decision, Response, status_response},
     kubernetes::Status,
+    migration::traffic::{Entry, Ticket},
 };
 
 /// How long a write is followed after its client has left. An API server gives up after 60 s.

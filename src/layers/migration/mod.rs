@@ -1,44 +1,49 @@
 //! The layer that carries out a request's admission: it answers, holds or forwards it.
 
+mod drain;
+mod hold;
+#[cfg(test)]
+mod model;
+mod stream;
+
 use std::{
     ops::ControlFlow::{self, Break, Continue},
     sync::Arc,
 };
 
+pub(crate) use drain::Postponement;
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Either},
 };
+pub(crate) use hold::Lobby;
 use http::StatusCode;
 
-use super::{
-    Admission, Postponement,
-    admission::{Outcome, Pass},
-    drain,
-    gate::{self, Verdict},
-    stream,
-    traffic::{Ending, Kind, Ticket},
-};
+use super::forward::Filters;
 use crate::{
     http::{Answer, Decision, Handler, Request, Response, answer, event_response, handler, status_response},
-    kubernetes::{Status, headers, watch::Encoding},
-    layers::classify::Classified,
-    upstream::Filters,
+    kubernetes::{Classified, Status, headers, watch::Encoding},
+    migration::{
+        Admission, Outcome, Pass,
+        gate::{self, Verdict},
+        traffic::{Ending, Kind, Ticket},
+    },
 };
 
 #[derive(Clone)]
 pub(crate) struct MigrationGate<S> {
     pub(crate) inner: S,
     pub(crate) admission: Arc<Admission>,
+    pub(crate) lobby: Arc<Lobby>,
 }
 
 handler! {
     MigrationGate<S>, BoxFuture<'static, Answer>,
 
     fn call(&mut self, mut request: Request) -> Self::Future {
-        let Self { inner, admission } = self.clone();
+        let Self { inner, admission, lobby } = self.clone();
         Box::pin(async move {
-            Ok(match admit_or_hold(&admission, &mut request).await {
+            Ok(match admit_or_hold(&admission, &lobby, &mut request).await {
                 Break((decision, response)) => answer(request, decision, response),
                 Continue(pass) => forward(request, inner, *pass).await,
             })
@@ -49,6 +54,7 @@ handler! {
 /// Leave to go on, or the gate's own answer.
 async fn admit_or_hold(
     admission: &Admission,
+    lobby: &Lobby,
     request: &mut Request,
 ) -> ControlFlow<(Decision, Response), Box<Pass>> {
     let extensions = request.extensions();
@@ -73,7 +79,7 @@ async fn admit_or_hold(
                 Outcome::Hold { ticket, limit } => (ticket, limit),
             };
         let setup = admission.coordinator.snapshot().setup.clone();
-        seat = seat.or_else(|| admission.lobby.enter(setup.settings.max_held, limit));
+        seat = seat.or_else(|| lobby.enter(setup.settings.max_held, limit));
         let is_released = match &mut seat {
             Some(seat) => Box::pin(seat.wait(ticket, request)).await,
             None => false,

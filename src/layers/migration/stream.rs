@@ -17,15 +17,15 @@ use http::{StatusCode, header::CONTENT_LENGTH};
 use http_body::{Body as _, Frame};
 use tokio::time::{Sleep, sleep};
 
-use super::{
-    gate,
-    traffic::{Ending, Entry, Kind, Ticket},
-};
 use crate::{
     http::{Body, BoxError, Response},
     kubernetes::{
         watch::{Encoding, Framer},
         websocket::{self, MessageScanner},
+    },
+    migration::{
+        gate,
+        traffic::{Ending, Entry, Kind, Ticket},
     },
     util::sync::lock,
 };

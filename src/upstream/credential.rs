@@ -19,11 +19,14 @@ use tower::{ServiceBuilder, ServiceExt};
 use tracing::{error, info, warn};
 
 use super::{
-    Connector, Lane, Origin, Pool, SendError,
-    source::{Provider, Reading},
+    Lane, Pool, SendError,
+    provider::{Provider, Reading},
 };
 use crate::{
-    http::{BoxError, Request, Response},
+    http::{
+        BoxError, Request, Response,
+        connect::{Connector, Origin},
+    },
     kubernetes::headers,
     util::files::Stamp,
 };
@@ -65,7 +68,11 @@ impl Lent {
         Ok(Self { provider, tried, loaded, last_reload: Mutex::default(), last_failure: Mutex::default() })
     }
 
-    pub(super) fn namespace(&self) -> String {
+    pub(crate) fn context(&self) -> &str {
+        self.provider.context()
+    }
+
+    pub(crate) fn namespace(&self) -> String {
         self.loaded.load().config.default_namespace.clone()
     }
 
@@ -77,7 +84,7 @@ impl Lent {
         self.loaded.load().pool.open_connections()
     }
 
-    pub(super) async fn send(&self, request: &mut Request, lane: Lane) -> Result<Response, SendError> {
+    pub(crate) async fn send(&self, request: &mut Request, lane: Lane) -> Result<Response, SendError> {
         self.follow_files().await;
         let loaded = self.loaded.load_full();
         let mut lent = self.headers(&loaded).await.map_err(|cause| SendError::NotSent(cause.into()))?;

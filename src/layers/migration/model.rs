@@ -22,15 +22,17 @@ use tokio::{
 };
 use tower::ServiceExt;
 
-use super::{
-    Admission, Coordinator, MigrationGate, Settings, Setup,
-    state::{Action, Command, Phase, Plan, Precondition, ShardKind, Topology},
-    store::Folder,
-};
+use super::{Lobby, MigrationGate};
 use crate::{
+    config::{Settings, ShardKind, Topology},
     http::{Body, Request, Response},
-    layers::{classify::Classify, identity::Caller},
-    upstream::Route,
+    layers::classify::Classify,
+    migration::{
+        Admission, Coordinator, Route, Setup,
+        state::{Action, Command, Phase, Plan, Precondition},
+        store::Folder,
+    },
+    upstream::Caller,
 };
 
 const MAX_HELD: usize = 3;
@@ -201,6 +203,7 @@ struct Ends {
 /// One life of the gate's process.
 struct System {
     admission: Arc<Admission>,
+    lobby: Arc<Lobby>,
     requests: Vec<Arc<Mutex<Ends>>>,
     /// The latest call of `start`, until it has been seen to return.
     starting: Option<JoinHandle<bool>>,
@@ -212,7 +215,12 @@ impl System {
         let settings = Settings { bypass_groups: Vec::new(), hold, max_held, ..Settings::default() };
         let (topology, setup) = (Topology::example(ShardKind::Kcp), Setup::new(settings, [].into(), None));
         let coordinator = Coordinator::alone(topology, setup.into(), Folder::open(dir).unwrap()).unwrap();
-        Self { admission: Arc::new(Admission::new(coordinator, None)), requests: Vec::new(), starting: None }
+        Self {
+            admission: Arc::new(Admission::new(coordinator, None)),
+            lobby: Arc::new(Lobby::new()),
+            requests: Vec::new(),
+            starting: None,
+        }
     }
 
     fn send(&mut self, caller: u8, ask: Ask) {
@@ -237,7 +245,11 @@ impl System {
             replied.map(|response| Ok::<_, Infallible>(response.unwrap_or_default()))
         });
         let stack = Classify {
-            inner: MigrationGate { inner: shard, admission: self.admission.clone() },
+            inner: MigrationGate {
+                inner: shard,
+                admission: self.admission.clone(),
+                lobby: self.lobby.clone(),
+            },
             coordinator: self.admission.coordinator.clone(),
         };
         let response = stack.oneshot(request.unwrap()).boxed();

@@ -16,9 +16,9 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use super::traffic::{Ending, Ticket};
 use crate::{
     http::{MAX_BODY_BYTES, Request, read_body},
+    migration::traffic::{Ending, Ticket},
     server::Peer,
 };
 

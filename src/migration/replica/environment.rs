@@ -1,53 +1,17 @@
-//! The `state.kubernetes` section of the config, and what a Pod's environment adds to it.
+//! A replica's name, address and owner: from the config, or else from the Pod's environment.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    time::Duration,
-};
+use std::net::{IpAddr, SocketAddr};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
-use crate::{
-    migration::peers::Trust,
-    upstream::{Origin, Remote},
-};
-
-pub(crate) struct Settings {
-    pub(crate) remote: Remote,
-    /// The name that the replicas of one gate share.
-    pub(crate) gate: String,
-    pub(crate) namespace: Option<String>,
-    pub(crate) replica: Option<String>,
-    pub(crate) advertise: Option<Origin>,
-    pub(crate) trust: Trust,
-    pub(crate) keep_ended: Duration,
-}
+use crate::config::{ReplicaSettings, check_replica_name};
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn is_label(text: &str) -> bool {
-    let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-    (1..=63).contains(&text.len()) && is_plain && !text.starts_with('-') && !text.ends_with('-')
-}
-
-/// Also for a namespace.
-pub(crate) fn check_gate_name(name: &str) -> anyhow::Result<()> {
-    ensure!(is_label(name), "{name:?} is not up to 63 lower-case letters, digits and inner hyphens");
-    Ok(())
-}
-
-pub(crate) fn check_replica_name(name: &str) -> anyhow::Result<()> {
-    ensure!(
-        name.len() <= 189 && name.split('.').all(is_label),
-        "{name:.200?} is not a replica's name; use lower-case letters, digits, and inner hyphens and dots"
-    );
-    Ok(())
-}
-
-impl Settings {
+impl ReplicaSettings {
     /// With the port, so that replicas on one host differ.
     pub(super) fn replica_name(&self, admin: SocketAddr) -> anyhow::Result<String> {
         let name = self.replica.clone().or_else(|| variable("SHARDGATE_POD_NAME")).unwrap_or_else(|| {

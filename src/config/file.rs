@@ -6,16 +6,13 @@ use std::{
 };
 
 use super::{
-    ADMIN_TOKEN_FILE, Config, Document, replicas,
+    ADMIN_TOKEN_FILE, Config, Document, PeerTrust, ShardConfig, Trust, authentication, replicas,
     resolve::{self, Key},
     schema,
 };
 use crate::{
     http::tls::{Authorities, KeyPair, ServerTls},
     kubernetes::ShardName,
-    layers::identity::Trust,
-    migration::peers,
-    upstream::Shard,
     util::{files::Stamp, secret::Token},
 };
 
@@ -116,14 +113,14 @@ impl Recipe {
     }
 
     pub(crate) fn trust(&self) -> anyhow::Result<(Trust, Vec<Authorities>)> {
-        resolve::trust(&self.root().child("authentication"), &self.file.authentication)
+        authentication::trust(&self.root().child("authentication"), &self.file.authentication)
     }
 
     pub(crate) fn admin_token(&self) -> anyhow::Result<Token> {
         self.root().child("admin.tokenFile").read(&self.token_file(), Token::read)
     }
 
-    pub(crate) fn peer_trust(&self) -> anyhow::Result<Option<peers::Trust>> {
+    pub(crate) fn peer_trust(&self) -> anyhow::Result<Option<PeerTrust>> {
         let section = self.file.state.kubernetes.as_ref();
         section.map(|section| replicas::trust(&self.root(), &self.file, section)).transpose()
     }
@@ -133,14 +130,13 @@ impl Recipe {
         &self,
         name: &ShardName,
         with_proxy_client: bool,
-    ) -> anyhow::Result<Option<(usize, Shard)>> {
+    ) -> anyhow::Result<Option<(usize, ShardConfig)>> {
         let Some(index) = self.file.shards.iter().position(|entry| entry.name == *name) else {
             return Ok(None);
         };
         let mut entry = self.file.shards[index].clone();
         entry.proxy_client.take_if(|_| !with_proxy_client);
-        let shard =
-            resolve::shard(&self.root().child("shards").item(index), &entry, false, &self.file.limits)?;
+        let shard = resolve::shard(&self.root().child("shards").item(index), &entry, false)?;
         Ok(Some((index, shard)))
     }
 

@@ -2,10 +2,7 @@
 
 use std::{num::NonZeroU16, time::Duration};
 
-use jiff::Timestamp;
 use serde::Deserialize;
-
-use super::state::Migration;
 
 /// The group in which kcp copies a cluster.
 pub(crate) const KCP_BYPASS_GROUP: &str = "system:kcp:external-logical-cluster-admin";
@@ -51,21 +48,5 @@ impl Default for Settings {
             fence: Duration::from_secs(3600),
             fence_memory_mib: const { NonZeroU16::new(64).unwrap() },
         }
-    }
-}
-
-impl Settings {
-    pub(crate) fn hold_of(&self, migration: &Migration) -> Duration {
-        migration.hold.unwrap_or(self.hold)
-    }
-
-    pub(crate) fn fence_of(&self, migration: &Migration) -> Duration {
-        migration.fence.unwrap_or(self.fence)
-    }
-
-    /// When the cluster's fence comes down, if it stands now.
-    pub(crate) fn fenced_until(&self, migration: &Migration, now: Timestamp) -> Option<Timestamp> {
-        let length = Some(self.fence_of(migration)).filter(|length| !length.is_zero())?;
-        Some(migration.ended_at?.checked_add(length).unwrap_or(Timestamp::MAX)).filter(|until| now < *until)
     }
 }

@@ -2,7 +2,7 @@
 
 use http::{HeaderMap, HeaderValue, header::LOCATION};
 
-use crate::{kubernetes::ClusterName, migration::state::ShardKind};
+use crate::{config::ShardKind, kubernetes::ClusterName};
 
 /// The target as a shard of this kind needs it, unless it already is. `prefix_len` is that of the
 /// prefix that it has.

@@ -1,6 +1,6 @@
 //! Opens connections to one server.
 
-use std::{net::IpAddr, str::FromStr, sync::Arc};
+use std::{io, net::IpAddr, str::FromStr, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use http::{
@@ -8,11 +8,12 @@ use http::{
     uri::{Authority, Scheme},
 };
 use rustls::{ClientConfig, pki_types::ServerName};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::{io::BufReader, net::TcpStream};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::either::Either;
 
-use crate::{http::BoxError, server::tune};
+use super::BoxError;
 
 /// rustls asks the system for 4 KiB at a time. Only shared connections get this, because the others may be many.
 const READ_AHEAD: usize = 64 << 10;
@@ -20,10 +21,10 @@ const READ_AHEAD: usize = 64 << 10;
 /// A server's URL. Plain HTTP is for loopback only, because requests carry credentials.
 #[derive(Clone, Debug)]
 pub(crate) struct Origin {
-    pub(super) scheme: Scheme,
-    pub(super) authority: Authority,
+    pub(crate) scheme: Scheme,
+    pub(crate) authority: Authority,
     /// Goes before every path. Empty, or starts with a slash and does not end with one.
-    pub(super) base_path: String,
+    pub(crate) base_path: String,
 }
 
 impl Origin {
@@ -80,16 +81,19 @@ impl std::fmt::Display for Origin {
     }
 }
 
-pub(super) type Stream = Either<TlsStream<BufReader<TcpStream>>, TcpStream>;
+pub(crate) type Stream = Either<TlsStream<BufReader<TcpStream>>, TcpStream>;
 
+#[derive(Clone)]
 struct Tls {
     name: ServerName<'static>,
     any_version: TlsConnector,
     http1: TlsConnector,
 }
 
+/// All that it takes to connect to one server. It holds no connection itself.
+#[derive(Clone)]
 pub(crate) struct Connector {
-    pub(super) origin: Origin,
+    pub(crate) origin: Origin,
     tls: Option<Tls>,
 }
 
@@ -117,7 +121,7 @@ impl Connector {
     }
 
     /// A new connection, and whether it speaks HTTP/2.
-    pub(super) async fn connect(&self, offer_http2: bool) -> Result<(Stream, bool), BoxError> {
+    pub(crate) async fn connect(&self, offer_http2: bool) -> Result<(Stream, bool), BoxError> {
         let tcp = TcpStream::connect((self.origin.host(), self.origin.port())).await?;
         tune(&tcp)?;
         let Some(tls) = &self.tls else { return Ok((Either::Right(tcp), false)) };
@@ -126,4 +130,11 @@ impl Connector {
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
         Ok((Either::Left(stream), is_http2))
     }
+}
+
+/// Small events leave at once, and a peer that has vanished is noticed without a limit on idle streams.
+pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let probes = TcpKeepalive::new().with_time(Duration::from_secs(20)).with_interval(Duration::from_secs(4));
+    SockRef::from(stream).set_tcp_keepalive(&probes)
 }

@@ -1,0 +1,54 @@
+//! The `authentication` section: whose certificates the gate accepts.
+
+use std::{path::Path, sync::Arc};
+
+use rustls::server::danger::ClientCertVerifier;
+
+use super::{resolve::Key, schema};
+use crate::{http::tls::Authorities, util::secret::Token};
+
+/// How callers prove themselves to the gate.
+pub(crate) enum Authentication {
+    /// As to an API server.
+    Relay(Trust),
+    /// By this token alone, which buys the use of the gate's own credential.
+    Lend(Token),
+}
+
+/// Whose certificates count, and for what.
+#[derive(Default)]
+pub(crate) struct Trust {
+    pub(crate) users: Option<Arc<dyn ClientCertVerifier>>,
+    pub(crate) front_proxy: Option<FrontProxy>,
+}
+
+pub(crate) struct FrontProxy {
+    pub(crate) verifier: Arc<dyn ClientCertVerifier>,
+    /// Common names. Empty allows any.
+    pub(crate) allowed_names: Vec<String>,
+}
+
+pub(super) fn trust(
+    key: &Key<'_>,
+    section: &schema::Authentication,
+) -> anyhow::Result<(Trust, Vec<Authorities>)> {
+    let mut all = Vec::new();
+    let mut verifier = |name: &str, file: &Path| {
+        let authorities = key.child(name).read(file, Authorities::read)?;
+        all.push(authorities.clone());
+        authorities.client_verifier()
+    };
+    let mut trust = Trust::default();
+    if let Some(file) = &section.client_ca_file {
+        trust.users = Some(verifier("clientCAFile", file)?);
+    }
+    if let Some(schema::RequestHeader { client_ca_file, allowed_names }) = &section.request_header {
+        let verifier = verifier("requestHeader.clientCAFile", client_ca_file)?;
+        trust.front_proxy = Some(FrontProxy { verifier, allowed_names: allowed_names.clone() });
+        let is_shared = matches!(all.as_slice(), [users, proxies] if users.overlaps(proxies));
+        key.child("requestHeader").ensure(!is_shared || !allowed_names.is_empty(), {
+            "users' certificates come from this CA too, so any user could pose as another; set allowedNames"
+        })?;
+    }
+    Ok((trust, all))
+}

@@ -1,0 +1,117 @@
+//! `serve --kubeconfig`: a gate around any cluster, with nothing to configure.
+//!
+//! The gate calls the cluster with the kubeconfig's credential. So that it lends that to nobody else, it
+//! listens on loopback only and demands the token in a second kubeconfig, which it writes.
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::ensure;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Value, json};
+
+use super::Gate;
+use crate::{
+    config::{Authentication, Config, Endpoint, Settings, Source, Topology},
+    http::tls::{self, KeyPair, ServerTls, issue::Issued},
+    layers::record::Log,
+    migration::store::Folder,
+    upstream::{Provider, Shard},
+    util::{files, secret::Token},
+};
+
+pub(crate) struct Options {
+    pub(crate) source: Source,
+    pub(crate) listen: SocketAddr,
+    pub(crate) admin: SocketAddr,
+    pub(crate) state_dir: PathBuf,
+    /// For a rehearsal.
+    pub(crate) log: Option<Arc<Log>>,
+}
+
+/// Starts the gate, and returns it with the path of the kubeconfig that leads through it.
+pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
+    let Options { source, listen, admin, state_dir: dir, log } = options;
+    for (flag, address) in [("--listen", listen), ("--admin", admin)] {
+        ensure!(
+            address.ip().is_loopback(),
+            "{flag} {address} is not loopback, and a gate that lends a kubeconfig's credential serves only \
+             this host; use 127.0.0.1, or --config"
+        );
+    }
+    let written = dir.join("kubeconfig");
+    let is_written =
+        |file: &PathBuf| file.canonicalize().is_ok_and(|given| written.canonicalize().ok() == Some(given));
+    ensure!(
+        !source.files.iter().any(is_written),
+        "{} is where the gate writes its own kubeconfig; give the cluster's, or another --state-dir",
+        written.display()
+    );
+    let token_file = dir.join("client.token");
+    ensure!(
+        token_file.exists() || !written.exists(),
+        "{} exists, and no gate wrote it; choose another --state-dir",
+        written.display()
+    );
+    let credential = Provider::new(Some(source)).load().await?;
+    let (namespace, shard) = (credential.namespace(), Shard::with_credential(credential));
+
+    let folder = Folder::open(&dir)?;
+    let (authority, pair) = certificates(&dir, listen)?;
+    let token = Token::read_or_generate(&token_file)?;
+    let config = Config {
+        workers: None,
+        listen: Endpoint { address: listen, tls: Some(ServerTls::new(pair, &[])?) },
+        admin: Endpoint { address: admin, tls: None },
+        admin_token: None,
+        authentication: Authentication::Lend(token.clone()),
+        topology: Topology::new(vec![(shard.name.clone(), shard.kind)], [].into(), None),
+        shards: Vec::new(),
+        migration: Settings::default(),
+        faults: true,
+        lookups: Vec::new(),
+        kcp: None,
+        replica: None,
+        state_dir: dir,
+        limits: Default::default(),
+        stopping: Default::default(),
+        recipe: None,
+    };
+    let gate = Gate::start_in(config, folder, [Arc::new(shard)].into(), log)?;
+    let server =
+        json!({"server": gate.url(), "certificate-authority-data": BASE64_STANDARD.encode(authority)});
+    write(&written, server, json!({"token": token.expose()}), &namespace)?;
+    Ok((gate, written))
+}
+
+/// The CA's PEM and a fresh serving certificate. The CA is kept, so that running clients outlive a restart.
+fn certificates(dir: &Path, listen: SocketAddr) -> anyhow::Result<(String, KeyPair)> {
+    if !dir.join("gate-ca.crt").exists() {
+        Issued::authority("shardgate")?.write(dir, "gate-ca")?;
+    }
+    let authority = Issued::read(dir, "gate-ca")?;
+    authority
+        .server("shardgate server", vec!["localhost".into(), listen.ip().to_string()])?
+        .write(dir, "gate")?;
+    let pair = KeyPair::read(tls::read_certificates(&dir.join("gate.crt"))?, &dir.join("gate.key"))?;
+    Ok((authority.certificate, pair))
+}
+
+/// Writes a kubeconfig with one context.
+pub(crate) fn write(path: &Path, cluster: Value, user: Value, namespace: &str) -> anyhow::Result<()> {
+    let kubeconfig = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "shardgate",
+        "clusters": [{"name": "shardgate", "cluster": cluster}],
+        "users": [{"name": "shardgate", "user": user}],
+        "contexts": [{
+            "name": "shardgate",
+            "context": {"cluster": "shardgate", "user": "shardgate", "namespace": namespace},
+        }],
+    });
+    files::replace(path, format!("{kubeconfig:#}\n").as_bytes())
+}

@@ -1,0 +1,45 @@
+//! An API server that the gate calls for its own purposes, with the credential of a kubeconfig or of its Pod.
+
+use anyhow::anyhow;
+use http::header::USER_AGENT;
+use tokio::sync::OnceCell;
+
+use crate::{
+    config::Source,
+    http::{Request, Response},
+    upstream::{Lane, Lent, OWN_USER_AGENT, Provider},
+};
+
+/// The credential is loaded at the first call, and again at each later call until loading succeeds.
+pub(crate) struct Remote {
+    provider: Provider,
+    credential: OnceCell<Lent>,
+}
+
+impl Remote {
+    /// Without a `kubeconfig`, it uses the Pod's service account.
+    pub(crate) fn new(kubeconfig: Option<Source>) -> Self {
+        Self { provider: Provider::new(kubeconfig), credential: OnceCell::new() }
+    }
+
+    /// Leaves out the `/clusters/<x>` that the server's URL may end in.
+    pub(crate) fn above_clusters(self) -> Self {
+        Self { provider: self.provider.above_clusters(), ..self }
+    }
+
+    async fn credential(&self) -> anyhow::Result<&Lent> {
+        self.credential.get_or_try_init(|| Box::pin(self.provider.clone().load())).await
+    }
+
+    /// The credential's default namespace.
+    pub(crate) async fn namespace(&self) -> anyhow::Result<String> {
+        Ok(self.credential().await?.namespace())
+    }
+
+    pub(crate) async fn send(&self, mut request: Request) -> anyhow::Result<Response> {
+        let credential = self.credential().await?;
+        request.headers_mut().insert(USER_AGENT, OWN_USER_AGENT);
+        let sent = Box::pin(credential.send(&mut request, Lane::Shared)).await;
+        sent.map_err(|error| anyhow!("{} {error}", credential.origin()))
+    }
+}

@@ -1,0 +1,91 @@
+//! Finds a credential and its files, in a kubeconfig or in the Pod's service account.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow};
+use http::Uri;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+
+use super::Lent;
+use crate::{config::Source, util::secret::Token};
+
+const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+/// Where a credential comes from, and can be read again.
+#[derive(Clone)]
+pub(crate) struct Provider {
+    /// `None` is the Pod's service account.
+    source: Option<Source>,
+    /// Makes the URL to call of the one in the kubeconfig.
+    server: fn(&Uri) -> anyhow::Result<Uri>,
+}
+
+/// A kubeconfig's context and content. `None` for a Pod's service account.
+pub(super) struct Reading(Option<(String, Kubeconfig)>);
+
+impl Provider {
+    pub(crate) fn new(source: Option<Source>) -> Self {
+        Self { source, server: |server| Ok(server.clone()) }
+    }
+
+    /// Leaves out the `/clusters/<x>` that the server's URL may end in.
+    pub(crate) fn above_clusters(self) -> Self {
+        Self {
+            server: |server| Ok(server.to_string().split("/clusters/").next().unwrap_or_default().parse()?),
+            ..self
+        }
+    }
+
+    /// The kubeconfig's context, once the credential has been loaded.
+    pub(super) fn context(&self) -> &str {
+        self.source.as_ref().and_then(|source| source.context.as_deref()).unwrap_or_default()
+    }
+
+    pub(crate) async fn load(mut self) -> anyhow::Result<Lent> {
+        // Once only, since a kubeconfig may be a pipe.
+        let reading = self.read()?;
+        let context = reading.0.as_ref().map(|(context, _)| context.clone()).unwrap_or_default();
+        let blame = match &mut self.source {
+            Some(source) => {
+                // For good, so that a later `kubectl config use-context` does not turn the gate to another cluster.
+                source.context = Some(context);
+                source.error_context()
+            }
+            None => "cannot use the Pod's service account".into(),
+        };
+        Lent::new(self, reading).await.context(blame)
+    }
+
+    pub(super) fn read(&self) -> anyhow::Result<Reading> {
+        self.source.as_ref().map(Source::read).transpose().map(Reading)
+    }
+
+    /// Those that the credential is made of.
+    pub(super) fn files(&self, reading: &Reading) -> Vec<PathBuf> {
+        let Some((source, (_, file))) = self.source.as_ref().zip(reading.0.as_ref()) else {
+            return ["ca.crt", "token"].map(|name| Path::new(SERVICE_ACCOUNT_DIR).join(name)).into();
+        };
+        let Kubeconfig { clusters, auth_infos, .. } = file.clone();
+        let authorities = clusters.into_iter().filter_map(|named| named.cluster?.certificate_authority);
+        let users = auth_infos.into_iter().filter_map(|named| named.auth_info);
+        let credentials =
+            users.flat_map(|user| [user.client_certificate, user.client_key, user.token_file]).flatten();
+        source.files.iter().cloned().chain(authorities.chain(credentials).map(Into::into)).collect()
+    }
+
+    pub(super) async fn config(&self, reading: Reading) -> anyhow::Result<kube::Config> {
+        let Some((context, file)) = reading.0 else {
+            return kube::Config::incluster()
+                .map_err(|error| anyhow!("{error}; outside a Pod, name a kubeconfig"));
+        };
+        let options = KubeConfigOptions { context: Some(context), ..KubeConfigOptions::default() };
+        let mut config =
+            kube::Config::from_custom_kubeconfig(file, &options).await.map_err(|error| anyhow!("{error}"))?;
+        config.cluster_url = (self.server)(&config.cluster_url)?;
+        // kube would take a final newline for part of the token, and notice a new one only after a minute.
+        if let Some(file) = config.auth_info.token_file.take().filter(|_| config.auth_info.token.is_none()) {
+            config.auth_info.token = Some(Token::read(file.as_ref())?.expose().into());
+        }
+        Ok(config)
+    }
+}
