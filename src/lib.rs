@@ -28,3 +28,4 @@ mod util;
 
 pub use config::Config;
 pub use gate::Gate;
+pub use layers::migration::embed;

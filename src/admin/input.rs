@@ -1,17 +1,29 @@
 //! Reading what a caller of the admin API sends.
 
-use std::time::Duration;
+use std::{error::Error, time::Duration};
 
 use axum::{body::Body, http::StatusCode};
-use http_body_util::LengthLimitError;
+use http_body_util::{BodyExt, Collected, LengthLimitError};
 
-use crate::{http::read_body, kubernetes::Status};
+use crate::{
+    http::{Response, status_response},
+    kubernetes::Status,
+};
 
-const MAX_BODY_BYTES: usize = 128 << 10;
-const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const MAX_BODY_BYTES: usize = 128 << 10;
+pub(super) const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) fn bad_request(message: impl ToString) -> Status {
     Status::new(StatusCode::BAD_REQUEST, message)
+}
+
+fn too_large() -> Status {
+    Status::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {MAX_BODY_BYTES} bytes"))
+}
+
+/// tower-http answers a `Content-Length` over the limit in plain text, but every error of this API is a `Status`.
+pub(super) async fn too_large_as_status(response: Response) -> Response {
+    if response.status() == StatusCode::PAYLOAD_TOO_LARGE { status_response(&too_large()) } else { response }
 }
 
 pub(super) fn read_flag(name: &str, value: Option<String>) -> Result<bool, String> {
@@ -24,14 +36,13 @@ pub(super) fn read_flag(name: &str, value: Option<String>) -> Result<bool, Strin
 
 /// Reads a JSON object whatever the Content-Type. An empty body is an empty object.
 pub(super) async fn read_json<T: serde::de::DeserializeOwned + Default>(body: Body) -> Result<T, Status> {
-    let read = tokio::time::timeout(BODY_TIMEOUT, read_body(body, MAX_BODY_BYTES)).await;
-    let bytes = read.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| match error
-        .is::<LengthLimitError>(
-    ) {
-        true => {
-            Status::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {MAX_BODY_BYTES} bytes"))
+    // The router's layers bound the body's size and time.
+    let bytes = body.collect().await.map(Collected::to_bytes).map_err(|error| {
+        let mut causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
+        match causes.any(|cause| cause.is::<LengthLimitError>()) {
+            true => too_large(),
+            false => bad_request(format!("cannot read the body: {error}")),
         }
-        false => bad_request(format!("cannot read the body: {error}")),
     })?;
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     if text.trim_ascii().is_empty() {

@@ -20,6 +20,10 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use tokio_util::sync::CancellationToken;
+use tower_http::{
+    catch_panic::CatchPanicLayer, limit::RequestBodyLimitLayer,
+    sensitive_headers::SetSensitiveRequestHeadersLayer, timeout::RequestBodyDeadlineLayer,
+};
 use utoipa::openapi::{
     Components, InfoBuilder, License, OpenApi,
     security::{Http, HttpAuthScheme, SecurityScheme},
@@ -27,7 +31,7 @@ use utoipa::openapi::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
-    http::{Handler, status_response},
+    http::{Handler, panic_response, status_response},
     kubernetes::Status,
     layers::{fault::Faults, observe::Metrics},
     migration::{Admission, Coordinator, Setup, kcp::Follower, replica::Replica},
@@ -121,7 +125,13 @@ pub(crate) fn service(admin: Admin) -> impl Handler {
         .method_not_allowed_fallback(async || {
             Status::new(StatusCode::METHOD_NOT_ALLOWED, "this route has no such method; see /openapi.json")
         })
+        // A request meets these layers from the bottom up.
+        .layer(RequestBodyDeadlineLayer::new(input::BODY_TIMEOUT))
+        .layer(RequestBodyLimitLayer::new(input::MAX_BODY_BYTES))
+        .layer(middleware::map_response(input::too_large_as_status))
         .layer(middleware::from_fn_with_state(admin.clone(), require_token))
+        .layer(CatchPanicLayer::custom(panic_response))
+        .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION]))
         .with_state(admin)
 }
 

@@ -19,7 +19,7 @@ pub(crate) fn init(format: Format, level: LevelFilter) {
     let layer = fmt::layer().log_internal_errors(false).with_writer(io::stderr).with_target(false);
     let layer = match format {
         Format::Text => layer.with_ansi(io::stderr().is_terminal()).boxed(),
-        Format::Json => layer.json().flatten_event(true).boxed(),
+        Format::Json => layer.json().flatten_event(true).with_span_list(false).boxed(),
     };
     // An embedder's own subscriber stays.
     let _ = tracing_subscriber::registry().with(filter).with(layer).try_init();

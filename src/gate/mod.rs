@@ -2,28 +2,20 @@
 
 pub(crate) mod kubeconfig;
 mod reload;
+mod stack;
 mod stop;
 
 use std::sync::Arc;
 
 use anyhow::Context;
 use reload::{Reloader, Slots};
+use stack::{StackParts, stack};
 use tokio_util::sync::{CancellationToken, DropGuard};
-use tower::{ServiceBuilder, layer::layer_fn};
 
 use crate::{
     admin::{self, Admin},
-    config::{ADMIN_TOKEN_FILE, Authentication, Config, Stopping},
-    http::Handler,
-    layers::{
-        classify::Classify,
-        fault::{Faults, Inject},
-        forward::Upstream,
-        identity::Identity,
-        migration::{Lobby, MigrationGate},
-        observe::{Metrics, Observe},
-        record::{Log, Record},
-    },
+    config::{ADMIN_TOKEN_FILE, Config, Stopping},
+    layers::{fault::Faults, forward::Forward, observe::Metrics, record::Log},
     migration::{
         Admission, Coordinator, Lookup, Setup,
         kcp::Follower,
@@ -34,28 +26,6 @@ use crate::{
     upstream::{Shard, Shards},
     util::{secret::Token, sync::Swap},
 };
-
-/// Every request passes these layers, top to bottom. `bottom` is `Upstream`, under the fault layer if
-/// faults are enabled.
-fn stack(
-    metrics: Arc<Metrics>,
-    authentication: Swap<Authentication>,
-    log: Option<Arc<Log>>,
-    admission: Arc<Admission>,
-    bottom: impl Handler,
-) -> impl Handler {
-    ServiceBuilder::new()
-        .layer_fn(|inner| Observe { inner, metrics: metrics.clone() })
-        .layer_fn(|inner| Classify { inner, coordinator: admission.coordinator.clone() })
-        .layer_fn(|inner| Identity { inner, authentication: authentication.clone() })
-        .option_layer(log.map(|log| layer_fn(move |inner| Record { inner, log: log.clone() })))
-        .layer_fn(|inner| MigrationGate {
-            inner,
-            admission: admission.clone(),
-            lobby: Arc::new(Lobby::new()),
-        })
-        .service(bottom)
-}
 
 /// A gate that is serving. Dropping it stops the listeners without waiting for requests, and leaves a replica
 /// registered.
@@ -194,21 +164,8 @@ impl Gate {
             stopping: gate.shutdown.unready.clone(),
         };
         admin_listener.spawn(admin::service(admin), operators, &admin_shutdown);
-        match gate.faults.clone() {
-            None => listener.spawn(
-                stack(metrics, authentication, log, admission, Upstream),
-                clients,
-                &gate.shutdown,
-            ),
-            Some(faults) => {
-                let inject = Inject::new(Upstream, faults);
-                listener.spawn(
-                    stack(metrics, authentication, log, admission, inject),
-                    clients,
-                    &gate.shutdown,
-                );
-            }
-        }
+        let parts = StackParts { metrics, authentication, log, admission, faults: gate.faults.clone() };
+        listener.spawn(stack(parts, Forward), clients, &gate.shutdown);
         gate
     }
 

@@ -19,7 +19,7 @@ mod token;
 pub(crate) mod watch;
 pub(crate) mod websocket;
 
-pub(crate) use address::{Address, Classified, Scope};
+pub(crate) use address::{Address, BadAddress, Classified, Scope};
 pub(crate) use continuation::Continuation;
 pub(crate) use failure::TOO_LARGE;
 pub(crate) use names::{ClusterName, FaultName, ResourceVersion, ShardName, WorkspacePath};

@@ -1,6 +1,7 @@
 //! The layer that reads what a request is, once, for all the layers below it.
 
 use std::{
+    convert::Infallible,
     future::{Ready, ready},
     pin::Pin,
     sync::Arc,
@@ -10,53 +11,87 @@ use std::{
 use futures_util::future::Either;
 use http::StatusCode;
 use pin_project_lite::pin_project;
+use tower::{Layer, Service};
 
 use crate::{
-    http::{Answer, Request, handler, reject},
-    kubernetes::{Address, Classified, headers},
+    http::{Answer, Body, Handler, Request, Response, reject},
+    kubernetes::{Address, BadAddress, Classified, headers},
     migration::Coordinator,
 };
 
+/// Adds [`Classified`] to each request, and to its response for the layers above. A bad path gets 400.
 #[derive(Clone)]
-pub(crate) struct Classify<S> {
-    pub(crate) inner: S,
+pub(crate) struct ClassifyLayer {
     /// Knows whether a token's claim can name the cluster.
     pub(crate) coordinator: Arc<Coordinator>,
 }
 
-handler! {
-    Classify<S>, Labelled<S::Future>,
+impl<S> Layer<S> for ClassifyLayer {
+    type Service = Classify<S>;
+
+    fn layer(&self, inner: S) -> Classify<S> {
+        Classify { inner, coordinator: self.coordinator.clone() }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Classify<S> {
+    inner: S,
+    coordinator: Arc<Coordinator>,
+}
+
+impl<S: Handler<Body = Body>> Service<Request> for Classify<S> {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = Either<Ready<Answer>, ClassifyFuture<S::Future>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(cx)
+    }
 
     fn call(&mut self, mut request: Request) -> Self::Future {
-        // First, so that `Connection` cannot later strip a header on which a decision was based.
-        headers::remove_hop_by_hop(request.headers_mut());
-        match Address::parse(request.method(), request.uri(), request.headers(), self.coordinator.routes_by_token()) {
-            Ok((address, info)) => {
-                let classified = Arc::new(Classified { address, info });
-                request.extensions_mut().insert(classified.clone());
-                Labelled { inner: Either::Right(self.inner.call(request)), classified: Some(classified) }
-            }
-            Err(error) => {
-                let refusal = reject(request, StatusCode::BAD_REQUEST, error);
-                Labelled { inner: Either::Left(ready(Ok(refusal))), classified: None }
-            }
+        match classify(&mut request, self.coordinator.routes_by_token()) {
+            Ok(classified) => Either::Right(ClassifyFuture {
+                inner: self.inner.call(request),
+                classified: Some(classified),
+            }),
+            Err(error) => Either::Left(ready(Ok(reject(request, StatusCode::BAD_REQUEST, error)))),
         }
     }
 }
 
+/// Reads a request, and leaves the result in its extensions too.
+pub(super) fn classify<B>(
+    request: &mut http::Request<B>,
+    routes_by_token: bool,
+) -> Result<Arc<Classified>, BadAddress> {
+    // This comes first, so that `Connection` cannot later strip a header on which a decision was based.
+    headers::remove_hop_by_hop(request.headers_mut());
+    let (address, info) =
+        Address::parse(request.method(), request.uri(), request.headers(), routes_by_token)?;
+    let classified = Arc::new(Classified { address, info });
+    request.extensions_mut().insert(classified.clone());
+    Ok(classified)
+}
+
 pin_project! {
-    /// Shows the classification to the layer above.
-    pub(crate) struct Labelled<F> {
+    pub(crate) struct ClassifyFuture<F> {
         #[pin]
-        inner: Either<Ready<Answer>, F>,
-        pub(crate) classified: Option<Arc<Classified>>,
+        inner: F,
+        classified: Option<Arc<Classified>>,
     }
 }
 
-impl<F: Future<Output = Answer>> Future for Labelled<F> {
+impl<F: Future<Output = Answer>> Future for ClassifyFuture<F> {
     type Output = Answer;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
-        self.project().inner.poll(cx)
+        let this = self.project();
+        this.inner.poll(cx).map_ok(|mut response| {
+            if let Some(classified) = this.classified.take() {
+                response.extensions_mut().insert(classified);
+            }
+            response
+        })
     }
 }

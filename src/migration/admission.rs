@@ -9,7 +9,7 @@ use http::{HeaderMap, Method, StatusCode};
 use jiff::Timestamp;
 
 use super::{
-    Coordinator, InForce, Lookup, Setup,
+    Coordinator, InForce, Lookup, Requester, Setup,
     fence::{self, Ledger},
     gaps::Gaps,
     gate::{self, Verdict},
@@ -21,7 +21,7 @@ use crate::{
     config::ShardId,
     http::{Decision, Response, in_stream_response, status_response},
     kubernetes::{Classified, ClusterName, RequestInfo, Scope, Status, Verb, WorkspacePath, headers},
-    upstream::{Caller, Shards},
+    upstream::Shards,
 };
 
 pub(crate) struct Admission {
@@ -62,8 +62,6 @@ pub(crate) struct Route {
     pub(crate) cluster: Option<ClusterName>,
     /// Whether the shard may take any time to answer.
     pub(crate) is_patient: bool,
-    /// For an upgrade: what lets the gate end the tunnel.
-    pub(crate) tunnel: Option<Arc<Ticket>>,
 }
 
 /// A request, and what it is judged by.
@@ -71,6 +69,7 @@ struct Case<'a> {
     /// With its name in place of a path that was looked up.
     scope: &'a Scope,
     info: &'a RequestInfo,
+    requester: &'a Requester,
     method: &'a Method,
     request: &'a HeaderMap,
     in_force: &'a InForce,
@@ -84,7 +83,7 @@ impl Admission {
     pub(crate) async fn admit(
         &self,
         classified: &Classified,
-        caller: Caller,
+        requester: &Requester,
         method: &Method,
         request: &HeaderMap,
     ) -> Outcome {
@@ -111,10 +110,10 @@ impl Admission {
                 }
                 self.gaps.note(scope, info);
             }
-            let case = Case { scope, info, method, request, in_force: &in_force };
+            let case = Case { scope, info, requester, method, request, in_force: &in_force };
             let outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
                 Some(closed)
-                    if !Box::pin(in_force.setup.bypass.allows(caller, request, location.shard)).await =>
+                    if !Box::pin(in_force.setup.bypass.allows(requester, request, location.shard)).await =>
                 {
                     self.stop(&case, closed)
                 }
@@ -157,7 +156,9 @@ impl Admission {
         let fenced = location
             .migration
             .filter(|migration| settings.fenced_until(migration, Timestamp::now()).is_some());
-        let ledger = fenced.and_then(|migration| fence.ledger(migration.revision, info, request));
+        let ledger = fenced.and_then(|migration| {
+            fence.ledger(migration.revision, info, case.requester.fingerprint(request))
+        });
         if let Some(ledger) = &ledger
             && !Box::pin(ledger.admits(info.continue_token.as_deref(), self.peers.as_deref())).await
         {
@@ -178,7 +179,7 @@ impl Admission {
         // A pod behind a proxy URL may be slow, and so may the dump of a cluster.
         let is_patient = decision == Decision::Bypassed || (info.is_long_running() && kind != Kind::Watch);
         let Location { shard, cluster, .. } = location;
-        let route = Route { shards: shards.clone(), shard, cluster, is_patient, tunnel: None };
+        let route = Route { shards: shards.clone(), shard, cluster, is_patient };
         Outcome::Pass(Box::new(Pass { route, write, stream, ledger, decision }))
     }
 

@@ -13,11 +13,11 @@ use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::answers::Answers;
+use super::{Requester, answers::Answers};
 use crate::{
     config::{ShardId, ShardKind},
     http::{Body, BoxError, Request, read_body},
-    upstream::{Caller, Credential, Fingerprint, OWN_USER_AGENT, Shard, Shards},
+    upstream::{AuthMethod, Credential, Fingerprint, OWN_USER_AGENT, Shard, Shards},
     util::throttle::Throttle,
 };
 
@@ -42,20 +42,24 @@ impl Bypass {
     }
 
     /// No answer means no bypass.
-    pub(super) async fn allows(&self, caller: Caller, request: &HeaderMap, shard: ShardId) -> bool {
+    pub(super) async fn allows(&self, requester: &Requester, request: &HeaderMap, shard: ShardId) -> bool {
         if self.groups.is_empty() {
             return false;
         }
-        if let Some(groups) = caller.known_groups(request) {
+        let auth = match requester {
+            Requester::Named(caller) => return self.includes(caller.groups()),
+            Requester::ByHeaders(auth) => *auth,
+        };
+        if let Some(groups) = auth.known_groups(request) {
             return self.includes(groups);
         }
         let credential = Credential::of(request);
         let key = (shard, credential.fingerprint());
-        self.members.get(&key, None, || self.ask(&self.shards[shard.0], caller, credential)).await.is_some()
+        self.members.get(&key, None, || self.ask(&self.shards[shard.0], auth, credential)).await.is_some()
     }
 
-    async fn ask(&self, shard: &Shard, caller: Caller, credential: Credential) -> (Option<()>, Duration) {
-        match timeout(REVIEW_TIMEOUT, review(shard, caller, credential))
+    async fn ask(&self, shard: &Shard, auth: AuthMethod, credential: Credential) -> (Option<()>, Duration) {
+        match timeout(REVIEW_TIMEOUT, review(shard, auth, credential))
             .await
             .unwrap_or_else(|late| Err(late.into()))
         {
@@ -75,7 +79,7 @@ impl Bypass {
 }
 
 /// The effective user's groups; none if the shard rejects the credential or the impersonation.
-async fn review(shard: &Shard, caller: Caller, credential: Credential) -> Result<Vec<String>, BoxError> {
+async fn review(shard: &Shard, auth: AuthMethod, credential: Credential) -> Result<Vec<String>, BoxError> {
     let mut request =
         Request::new(Body::from(r#"{"apiVersion":"authentication.k8s.io/v1","kind":"SelfSubjectReview"}"#));
     *request.method_mut() = Method::POST;
@@ -90,7 +94,7 @@ async fn review(shard: &Shard, caller: Caller, credential: Credential) -> Result
         (CONTENT_TYPE, HeaderValue::from_static("application/json")),
         (USER_AGENT, OWN_USER_AGENT),
     ]);
-    let response = shard.send(request, caller).await?;
+    let response = shard.send(request, auth).await?;
     match response.status() {
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Ok(Vec::new()),
         code if code.is_success() => {

@@ -179,13 +179,13 @@ impl Coordinator {
     pub(crate) async fn fold(&self) -> anyhow::Result<()> {
         let due = match &self.writer.lock().await.store {
             Store::Shared(shared) => shared.due_fold(&self.snapshot().state),
-            Store::Folder(_) => None,
+            _ => None,
         };
         let Some(fold) = due else { return Ok(()) };
         let folded = fold.write().await?;
         let stored = match &mut self.writer.lock().await.store {
             Store::Shared(shared) => shared.end_fold(&self.snapshot().state, folded).await?,
-            Store::Folder(_) => return Ok(()),
+            _ => return Ok(()),
         };
         fold.sweep(&stored).await
     }

@@ -8,6 +8,7 @@ mod answers;
 mod barrier;
 mod batch;
 mod bypass;
+mod caller;
 mod commit;
 mod coordinator;
 
@@ -30,6 +31,8 @@ pub(crate) mod store;
 pub(crate) mod traffic;
 
 pub(crate) use admission::{Admission, Outcome, Pass, Route};
+pub use caller::Caller;
+pub(crate) use caller::Requester;
 pub(crate) use coordinator::{ChangeError, Coordinator, LiveCounts, Progress};
 pub(crate) use fence::{Handed, Question};
 pub(crate) use lookup::Lookup;

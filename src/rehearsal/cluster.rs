@@ -18,7 +18,7 @@ use crate::{
     http::{Body, MAX_BODY_BYTES, read_body},
     kubernetes::{event::Failure, watch::Encoding},
     layers::record::printable,
-    upstream::{Caller, Provider, Shard},
+    upstream::{AuthMethod, Provider, Shard},
     util::files,
 };
 
@@ -116,8 +116,11 @@ impl Cluster {
         let request =
             http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, media_type).body(body)?;
         let exchange = async {
-            let response =
-                self.shard.send(request, Caller::Borrower).await.map_err(|error| anyhow!("it {error}"))?;
+            let response = self
+                .shard
+                .send(request, AuthMethod::Borrower)
+                .await
+                .map_err(|error| anyhow!("it {error}"))?;
             let code = response.status();
             anyhow::Ok((
                 code,

@@ -1,28 +1,29 @@
 //! One request on a client's connection: the limits that come before the stack, and what hyper is told after it.
 
 use std::{
+    convert::Infallible,
     future::ready,
     io,
     pin::Pin,
     sync::{Arc, atomic::Ordering::Relaxed},
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
     time::Duration,
 };
 
 use bytes::Bytes;
-use futures_util::future::Either;
+use futures_util::{FutureExt, TryFutureExt};
 use http::{HeaderValue, StatusCode, Version, header::CONNECTION};
 use http_body::{Body as _, Frame, SizeHint};
+use http_body_util::Either;
 use hyper::body::Incoming;
+use tower::ServiceExt;
 
 use super::{
     Peer,
     crowd::{Busy, FREE_HEAD_BYTES},
 };
 use crate::{
-    http::{
-        Body, BoxError, Decision, Handler, MAX_HEADERS, Request, Response, Silence, answer, status_response,
-    },
+    http::{Body, BoxError, Decision, Handler, MAX_HEADERS, Request, Silence, answer, status_response},
     kubernetes::Status,
 };
 
@@ -32,8 +33,8 @@ const BYTES_PER_HEADER: usize = 100;
 pub(super) fn begin<H: Handler>(
     request: http::Request<Incoming>,
     peer: &Arc<Peer>,
-    mut handler: H,
-) -> impl Future<Output = io::Result<http::Response<Counted<Body>>>> + use<H> {
+    handler: H,
+) -> impl Future<Output = io::Result<http::Response<Counted<Either<H::Body, Body>>>>> + use<H> {
     let busy = peer.guest.begin_request();
     let is_http1 = request.version() < Version::HTTP_2;
     let upload = (is_http1 && !request.body().is_end_stream()).then(|| peer.guest.requests_begun());
@@ -46,11 +47,12 @@ pub(super) fn begin<H: Handler>(
     };
     let answered = match refusal(&mut request, peer) {
         Some(status) => {
-            Either::Left(ready(Ok(answer(request, Decision::Rejected, status_response(&status)))))
+            let response = answer(request, Decision::Rejected, status_response(&status));
+            Box::pin(ready(Ok(response.map(Either::Right)))).left_future()
         }
         None => {
             request.extensions_mut().insert(peer.clone());
-            Either::Right(handler.call(request))
+            call_when_ready(handler, request).map_ok(|response| response.map(Either::Left)).right_future()
         }
     };
     let mut awaited = Awaited { peer: peer.clone(), is_answered: false };
@@ -65,6 +67,18 @@ pub(super) fn begin<H: Handler>(
         }
         // hyper turns an error into a reset stream or, on HTTP/1.1, a closed connection.
         Err(io::Error::other("a fault broke the stream"))
+    }
+}
+
+/// Does what `oneshot` does. A handler is nearly always ready, and then the future needs no room for it and the request.
+/// That counts, because hyper keeps the future's memory for as long as a watch is open.
+fn call_when_ready<H: Handler>(
+    mut handler: H,
+    request: Request,
+) -> impl Future<Output = Result<H::Response, Infallible>> {
+    match handler.poll_ready(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(Ok(())) => handler.call(request).left_future(),
+        Poll::Pending => Box::pin(handler.oneshot(request)).right_future(),
     }
 }
 
@@ -108,7 +122,7 @@ struct Awaited {
 
 impl Awaited {
     /// Settles what becomes of the connection.
-    fn end(&mut self, response: &mut Response, is_http1: bool) {
+    fn end(&mut self, response: &mut http::Response<impl Sized>, is_http1: bool) {
         self.is_answered = true;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             self.peer.guest.stay_busy();

@@ -1,6 +1,6 @@
 //! Connections to the servers that the gate calls: pools, shards, and the credential of a kubeconfig.
 
-mod caller;
+mod auth;
 mod credential;
 mod pool;
 mod provider;
@@ -9,7 +9,7 @@ mod shard;
 
 use std::sync::Arc;
 
-pub(crate) use caller::{Caller, Credential, Fingerprint};
+pub(crate) use auth::{AuthMethod, Credential, Fingerprint};
 pub(crate) use credential::Lent;
 use http::HeaderValue;
 pub(crate) use pool::{Lane, Pool, SendError};

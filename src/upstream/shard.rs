@@ -8,7 +8,7 @@ use std::{
 use http::{StatusCode, Uri};
 use tracing::warn;
 
-use super::{Caller, Lane, Lent, Pool, SendError, pool::Counted};
+use super::{AuthMethod, Lane, Lent, Pool, SendError, pool::Counted};
 use crate::{
     config::{Limits, ShardConfig, ShardKind},
     http::{Body, Request, Response, connect::Origin, discard},
@@ -81,7 +81,7 @@ impl Shard {
     pub(crate) async fn relay(
         &self,
         request: &mut Request,
-        caller: Caller,
+        auth: AuthMethod,
         lane: Lane,
         is_patient: bool,
     ) -> Result<Response, SendError> {
@@ -93,13 +93,13 @@ impl Shard {
         };
         self.noted(tokio::select! {
             biased;
-            answered = self.forward(request, caller, lane) => answered,
+            answered = self.forward(request, auth, lane) => answered,
             () = Alarm::after(answer_timeout), if !is_patient => Err(SendError::Unanswered(Overdue(answer_timeout).into())),
         })
     }
 
-    pub(crate) async fn send(&self, mut request: Request, caller: Caller) -> Result<Response, SendError> {
-        self.noted(self.forward(&mut request, caller, Lane::Shared).await)
+    pub(crate) async fn send(&self, mut request: Request, auth: AuthMethod) -> Result<Response, SendError> {
+        self.noted(self.forward(&mut request, auth, Lane::Shared).await)
     }
 
     fn noted(&self, result: Result<Response, SendError>) -> Result<Response, SendError> {
@@ -112,18 +112,20 @@ impl Shard {
     async fn forward(
         &self,
         request: &mut Request,
-        caller: Caller,
+        auth: AuthMethod,
         lane: Lane,
     ) -> Result<Response, SendError> {
         // An API server shuts an HTTP/2 connection after each anonymous request, whoever else is using it.
-        let is_exclusive = caller == Caller::Anonymous || headers::is_upgrade(request.headers());
+        let is_exclusive = auth == AuthMethod::Anonymous || headers::is_upgrade(request.headers());
         let lane = if is_exclusive { Lane::Exclusive } else { lane };
-        match (&self.access, caller) {
-            (Access::Relay { plain, .. }, Caller::Anonymous | Caller::Token) => {
+        match (&self.access, auth) {
+            (Access::Relay { plain, .. }, AuthMethod::Anonymous | AuthMethod::Token) => {
                 plain.send(request, lane).await
             }
-            (Access::Relay { asserting: Some(pool), .. }, Caller::Asserted) => pool.send(request, lane).await,
-            (Access::Lend(lent), Caller::Borrower) => Box::pin(lent.send(request, lane)).await,
+            (Access::Relay { asserting: Some(pool), .. }, AuthMethod::Asserted) => {
+                pool.send(request, lane).await
+            }
+            (Access::Lend(lent), AuthMethod::Borrower) => Box::pin(lent.send(request, lane)).await,
             _ => Err(SendError::NotSent("the gate has no way to pass on this kind of credential".into())),
         }
     }
@@ -141,11 +143,11 @@ impl Shard {
     pub(crate) async fn probe(&self) -> Result<(), String> {
         let mut request = Request::new(Body::empty());
         *request.uri_mut() = Uri::from_static("/readyz");
-        let caller =
-            if matches!(self.access, Access::Lend(_)) { Caller::Borrower } else { Caller::Anonymous };
-        match tokio::time::timeout(PROBE_TIMEOUT, self.send(request, caller)).await {
+        let auth =
+            if matches!(self.access, Access::Lend(_)) { AuthMethod::Borrower } else { AuthMethod::Anonymous };
+        match tokio::time::timeout(PROBE_TIMEOUT, self.send(request, auth)).await {
             Ok(Ok(response)) => match response.status() {
-                StatusCode::UNAUTHORIZED if caller == Caller::Borrower => {
+                StatusCode::UNAUTHORIZED if auth == AuthMethod::Borrower => {
                     Err("refuses the kubeconfig's credential".into())
                 }
                 // A shard that hides its probes from strangers is at least up.

@@ -8,6 +8,7 @@ mod architecture;
 mod cli;
 mod config;
 mod drain;
+mod embed;
 mod faults;
 mod fence;
 mod forwarding;

@@ -1,15 +1,19 @@
 //! The layer that picks a request's fault, and carries out the actions on requests.
 
-use std::sync::Arc;
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    task::{Context, Poll},
+};
 
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use http::{
     HeaderName, HeaderValue, StatusCode,
     header::{CONTENT_LENGTH, EXPECT},
 };
 use http_body::Body as _;
 use tokio::time::{Instant, sleep_until};
-use tower::Service;
+use tower::{Layer, Service, ServiceExt};
 
 use super::{
     Fault, Faults, State, Subject,
@@ -23,13 +27,11 @@ use super::{
 };
 use crate::{
     config::ShardId,
-    http::{Answer, Body, Decision, Request, Response, Silence, answer, handler, reject},
-    kubernetes::{Classified, Verb, headers, query, splitter::Wire, watch::Encoding},
-    layers::{
-        buffered::buffer_object,
-        forward::{Filters, Upstream},
-        migration::Postponement,
+    http::{
+        Answer, Body, Decision, Handler, Request, Response, Silence, answer, reject_skipped_layer, take_ready,
     },
+    kubernetes::{Classified, Verb, headers, query, splitter::Wire, watch::Encoding},
+    layers::{buffered::buffer_object, forward::Filters, migration::Postponement},
     migration::Route,
     server::Peer,
 };
@@ -44,19 +46,38 @@ pub(crate) struct Lost(pub(crate) StatusCode);
 #[derive(Clone)]
 struct Untouched;
 
+/// Carries out the faults that have been added.
 #[derive(Clone)]
-pub(crate) struct Inject {
-    inner: Upstream,
+pub(crate) struct InjectLayer {
+    pub(crate) faults: Arc<Faults>,
+}
+
+impl<S> Layer<S> for InjectLayer {
+    type Service = Inject<S>;
+
+    fn layer(&self, inner: S) -> Inject<S> {
+        Inject { inner, faults: self.faults.clone(), history: Arc::default() }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Inject<S> {
+    inner: S,
     faults: Arc<Faults>,
     history: Arc<History>,
 }
 
-handler! {
-    Inject, BoxFuture<'static, Answer>,
+impl<S: Handler<Body = Body>> Service<Request> for Inject<S> {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Answer>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(cx)
+    }
 
     fn call(&mut self, request: Request) -> Self::Future {
-        let this = self.clone();
-        Box::pin(async move { Ok(this.handle(request).await) })
+        Box::pin(take_ready(self).handle(request).map(Ok))
     }
 }
 
@@ -68,22 +89,13 @@ struct Case {
     offered: u64,
 }
 
-impl Inject {
-    pub(crate) fn new(inner: Upstream, faults: Arc<Faults>) -> Self {
-        Self { inner, faults, history: Arc::default() }
-    }
-
-    async fn handle(&self, request: Request) -> Response {
+impl<S: Handler<Body = Body>> Inject<S> {
+    async fn handle(self, request: Request) -> Response {
         let (mut head, mut body) = request.into_parts();
         let (Some(classified), Some(route)) =
             (head.extensions.get::<Arc<Classified>>(), head.extensions.get::<Route>())
         else {
-            let request = Request::from_parts(head, body);
-            return reject(
-                request,
-                StatusCode::INTERNAL_SERVER_ERROR,
-                "the request skipped a layer of the gate",
-            );
+            return reject_skipped_layer(Request::from_parts(head, body));
         };
         let (mut subject, shard, faults) =
             (Subject::new(&head, classified, route.cluster.clone()), route.shard, self.faults.all());
@@ -115,7 +127,7 @@ impl Inject {
         response
     }
 
-    async fn act(&self, action: &RequestAction, claim: Claim, mut request: Request, case: &Case) -> Response {
+    async fn act(self, action: &RequestAction, claim: Claim, mut request: Request, case: &Case) -> Response {
         let subject = &case.subject;
         let peer = request.extensions().get::<Arc<Peer>>().cloned();
         let own_answer = match action {
@@ -158,7 +170,7 @@ impl Inject {
         answer(request, Decision::Injected, own_answer)
     }
 
-    async fn delay(&self, action: &Delay, claim: Claim, request: Request, case: &Case) -> Response {
+    async fn delay(self, action: &Delay, claim: Claim, request: Request, case: &Case) -> Response {
         let (head, mut body) = request.into_parts();
         let postponed = head.extensions.get().and_then(Postponement::begin);
         let due = Instant::now() + action.duration + action.jitter.unwrap_or_default().mul_f64(claim.share);
@@ -177,7 +189,7 @@ impl Inject {
 
     /// Applies `shape` to the tunnel if the request asks for one, and else to the response's body.
     async fn shaped(
-        &self,
+        self,
         mut request: Request,
         case: &Case,
         shape: impl FnOnce(Body) -> Body + Send + 'static,
@@ -189,7 +201,7 @@ impl Inject {
         self.forward(request, case, None).await
     }
 
-    async fn lose(&self, action: &LoseResponse, claim: Claim, request: Request, case: &Case) -> Response {
+    async fn lose(self, action: &LoseResponse, claim: Claim, request: Request, case: &Case) -> Response {
         let mut substitute = match action.code {
             Some(code) => respond::substitute(code, &case.subject.info, request.headers()),
             None => Silence(None).into_response(),
@@ -200,8 +212,16 @@ impl Inject {
         Decision::Injected.mark(substitute)
     }
 
-    async fn stale_list(&self, action: &StaleList, claim: Claim, request: Request, case: &Case) -> Response {
+    async fn stale_list(
+        mut self,
+        action: &StaleList,
+        claim: Claim,
+        request: Request,
+        case: &Case,
+    ) -> Response {
         let (head, body) = request.into_parts();
+        // Gives up the readiness of the inner service, whose last permit the call below might otherwise wait for.
+        self.inner = self.inner.clone();
         // A server ignores the limit at version 0.
         let replaced = ["resourceVersion", "resourceVersionMatch", "limit"];
         let rest = query::without(head.uri.query().unwrap_or_default(), &replaced);
@@ -217,12 +237,12 @@ impl Inject {
     }
 
     /// `claim` is a watch action's.
-    async fn forward(&self, request: Request, case: &Case, claim: Option<Claim>) -> Response {
+    async fn forward(self, request: Request, case: &Case, claim: Option<Claim>) -> Response {
         let info = &case.subject.info;
         if info.verb != Verb::Watch {
             // A dry run echoes whatever version it was sent.
             let is_dry_run = request.uri().query().is_some_and(|raw| query::value(raw, "dryRun").is_some());
-            let Ok(response) = self.inner.clone().call(request).await;
+            let Ok(response) = self.inner.oneshot(request).await;
             return if is_dry_run { response } else { self.history.read(case.shard, info, response) };
         }
         let (head, body) = request.into_parts();
@@ -238,10 +258,10 @@ impl Inject {
         if headers::is_websocket(request.headers()) {
             let wire = Wire::WebSocket(Encoding::accepted(request.headers()));
             Filters::add(&mut request, move |messages| opening.filter(wire, messages));
-            let Ok(response) = self.inner.clone().call(request).await;
+            let Ok(response) = self.inner.oneshot(request).await;
             return response;
         }
-        let Ok(mut response) = self.inner.clone().call(request).await;
+        let Ok(mut response) = self.inner.oneshot(request).await;
         let encoding =
             Encoding::of_response(response.headers()).filter(|_| response.status() == StatusCode::OK);
         let Some(encoding) = encoding else { return response };

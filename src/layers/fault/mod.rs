@@ -18,7 +18,7 @@ mod spec;
 mod subject;
 mod watch;
 
-pub(crate) use layer::{Inject, Lost};
+pub(crate) use layer::{InjectLayer, Lost};
 pub(crate) use matcher::Match;
 pub(crate) use registry::{Fault, Faults, Refusal, State};
 pub(crate) use spec::{Invalid, Spec};

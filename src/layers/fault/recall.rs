@@ -1,29 +1,28 @@
 //! Asks the shard for an earlier state of what a request lists or watches, as that request's own caller.
 
-use std::sync::Arc;
+use std::{convert::Infallible, sync::Arc};
 
 use http::{
     HeaderValue, StatusCode,
     header::{ACCEPT, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, UPGRADE},
     request::Parts,
 };
-use tower::Service;
+use tower::{ServiceExt, util::BoxCloneSyncService};
 
 use crate::{
-    http::{Body, Request, Response},
+    http::{Body, Handler, Request, Response},
     kubernetes::{Classified, headers},
-    layers::forward::Upstream,
     migration::Route,
-    upstream::Caller,
+    upstream::AuthMethod,
 };
 
 pub(super) struct Recall {
-    upstream: Upstream,
+    inner: BoxCloneSyncService<Request, Response, Infallible>,
     head: Parts,
 }
 
 impl Recall {
-    pub(super) fn new(upstream: Upstream, original: &Parts) -> Self {
+    pub(super) fn new(inner: impl Handler<Body = Body>, original: &Parts) -> Self {
         let (mut head, ()) = http::Request::new(()).into_parts();
         (head.uri, head.headers) = (original.uri.clone(), original.headers.clone());
         let authorization = headers::authorization(&head.headers);
@@ -33,14 +32,14 @@ impl Recall {
         });
         head.headers.extend(authorization.map(|value| (Some(AUTHORIZATION), value)));
         let known = &original.extensions;
-        if let (Some(route), Some(&caller), Some(classified)) =
-            (known.get::<Route>(), known.get::<Caller>(), known.get::<Arc<Classified>>())
+        if let (Some(route), Some(&auth), Some(classified)) =
+            (known.get::<Route>(), known.get::<AuthMethod>(), known.get::<Arc<Classified>>())
         {
-            head.extensions.insert(Route { tunnel: None, ..route.clone() });
-            head.extensions.insert(caller);
+            head.extensions.insert(route.clone());
+            head.extensions.insert(auth);
             head.extensions.insert(classified.clone());
         }
-        Self { upstream, head }
+        Self { inner: BoxCloneSyncService::new(inner), head }
     }
 
     pub(super) fn accepting(mut self, media_types: &'static str) -> Self {
@@ -54,7 +53,7 @@ impl Recall {
         let path = self.head.uri.path();
         let target = format!("{path}?resourceVersion={version}&resourceVersionMatch=Exact&{more_query}");
         *request.uri_mut() = target.trim_end_matches('&').parse().ok()?;
-        let Ok(response) = self.upstream.clone().call(request).await;
+        let Ok(response) = self.inner.clone().oneshot(request).await;
         (response.status() == StatusCode::OK).then_some(response)
     }
 }

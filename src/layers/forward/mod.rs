@@ -3,28 +3,43 @@
 mod prefix;
 mod tunnel;
 
-use std::{mem::take, sync::Arc};
+use std::{
+    convert::Infallible,
+    mem::take,
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use tower::Service;
 pub(crate) use tunnel::Filters;
 
+use super::migration::TunnelGuard;
 use crate::{
     config::ShardKind,
-    http::{Answer, Decision, Request, Response, handler, reject, status_response},
+    http::{Answer, Decision, Request, Response, reject, reject_skipped_layer, status_response},
     kubernetes::{Classified, Scope, Status, Verb, headers},
     migration::Route,
     server::Peer,
-    upstream::{Caller, Lane, Overdue, SendError, Shard},
+    upstream::{AuthMethod, Lane, Overdue, SendError, Shard},
 };
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
+/// Sends each request to the shard of its [`Route`].
 #[derive(Clone)]
-pub(crate) struct Upstream;
+pub(crate) struct Forward;
 
-handler! {
-    Upstream, BoxFuture<'static, Answer>,
+impl Service<Request> for Forward {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Answer>;
+
+    /// Always ready, because the limits are per shard, and only the request says which shard it needs.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
 
     fn call(&mut self, mut request: Request) -> Self::Future {
         Box::pin(async move { Ok(forward(&mut request).await) })
@@ -34,14 +49,12 @@ handler! {
 /// By reference here and below, or each function's future would have room for a copy.
 async fn forward(request: &mut Request) -> Response {
     let extensions = request.extensions_mut();
-    let (Some(route), Some(caller), Some(classified)) =
-        (extensions.remove::<Route>(), extensions.remove::<Caller>(), extensions.remove::<Arc<Classified>>())
-    else {
-        return reject(
-            take(request),
-            StatusCode::INTERNAL_SERVER_ERROR,
-            "the request skipped a layer of the gate",
-        );
+    let (Some(route), Some(auth), Some(classified)) = (
+        extensions.remove::<Route>(),
+        extensions.remove::<AuthMethod>(),
+        extensions.remove::<Arc<Classified>>(),
+    ) else {
+        return reject_skipped_layer(take(request));
     };
     let shard = &route.shards[route.shard.0];
     let (original, prefix_len) = (request.uri().path_and_query().cloned(), classified.address.prefix_len);
@@ -62,15 +75,20 @@ async fn forward(request: &mut Request) -> Response {
     if let Some(peer) = request.extensions_mut().remove::<Arc<Peer>>() {
         add_forwarded_for(request.headers_mut(), &peer);
     }
-    let client_side = headers::is_upgrade(request.headers())
-        .then(|| (hyper::upgrade::on(&mut *request), request.extensions_mut().remove().unwrap_or_default()));
+    let tunnel = request.extensions_mut().remove::<TunnelGuard>().map(|guard| {
+        (
+            hyper::upgrade::on(&mut *request),
+            request.extensions_mut().remove().unwrap_or_default(),
+            guard.ticket,
+        )
+    });
     let lane = if classified.info.verb == Verb::List { Lane::Lists } else { Lane::Shared };
-    let mut response = match shard.relay(request, caller, lane, route.is_patient).await {
+    let mut response = match shard.relay(request, auth, lane, route.is_patient).await {
         Ok(response) => response,
         Err(error) => return failure(shard, &error),
     };
-    match (response.status(), client_side.zip(route.tunnel)) {
-        (StatusCode::SWITCHING_PROTOCOLS, Some(((client_side, filters), ticket))) => {
+    match (response.status(), tunnel) {
+        (StatusCode::SWITCHING_PROTOCOLS, Some((client_side, filters, ticket))) => {
             tokio::spawn(tunnel::run(client_side, hyper::upgrade::on(&mut response), filters, ticket));
         }
         (StatusCode::SWITCHING_PROTOCOLS, None) => {

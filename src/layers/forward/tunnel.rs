@@ -18,7 +18,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 use tracing::debug;
 
 use crate::{
-    http::{Body, BoxError, Request},
+    http::{Body, BoxError},
     migration::traffic::{Ending, Kind, Ticket},
     util::sync::lock,
 };
@@ -34,7 +34,7 @@ type Filter = Box<dyn FnOnce(Body) -> Body + Send>;
 pub(crate) struct Filters(Arc<Mutex<Vec<Filter>>>);
 
 impl Filters {
-    pub(crate) fn add(request: &mut Request, filter: impl FnOnce(Body) -> Body + Send + 'static) {
+    pub(crate) fn add<B>(request: &mut http::Request<B>, filter: impl FnOnce(Body) -> Body + Send + 'static) {
         lock(&request.extensions_mut().get_or_insert_default::<Self>().0).push(Box::new(filter));
     }
 }

@@ -6,34 +6,57 @@
 mod certificate;
 
 use std::{
+    convert::Infallible,
     future::{Ready, ready},
     sync::Arc,
+    task::{Context, Poll},
 };
 
 use certificate::{Standing, Verdict};
 use futures_util::future::Either;
 use http::{HeaderMap, StatusCode};
+use tower::{Layer, Service};
 
 use crate::{
     config::Authentication,
-    http::{Answer, Request, handler, reject},
+    http::{Answer, Body, Handler, Request, Response, reject},
     kubernetes::headers::{self, REMOTE_USER},
     server::Peer,
-    upstream::Caller,
+    upstream::AuthMethod,
     util::{secret::Token, sync::Swap},
 };
 
+/// Adds an [`AuthMethod`] to each request. A bad certificate or token gets 401.
 #[derive(Clone)]
-pub(crate) struct Identity<S> {
-    pub(crate) inner: S,
+pub(crate) struct IdentityLayer {
     pub(crate) authentication: Swap<Authentication>,
 }
 
-handler! {
-    Identity<S>, Either<Ready<Answer>, S::Future>,
+impl<S> Layer<S> for IdentityLayer {
+    type Service = Identity<S>;
+
+    fn layer(&self, inner: S) -> Identity<S> {
+        Identity { inner, authentication: self.authentication.clone() }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Identity<S> {
+    inner: S,
+    authentication: Swap<Authentication>,
+}
+
+impl<S: Handler<Body = Body>> Service<Request> for Identity<S> {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = Either<Ready<Answer>, S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(cx)
+    }
 
     fn call(&mut self, mut request: Request) -> Self::Future {
-        let caller = match &**self.authentication.peek() {
+        let auth = match &**self.authentication.peek() {
             Authentication::Lend(token) => admit_borrower(token, request.headers_mut()),
             Authentication::Relay(trust) => {
                 let peer = request.extensions().get::<Arc<Peer>>().cloned();
@@ -41,9 +64,9 @@ handler! {
                 relay(verdict, request.headers_mut())
             }
         };
-        match caller {
-            Ok(caller) => {
-                request.extensions_mut().insert(caller);
+        match auth {
+            Ok(auth) => {
+                request.extensions_mut().insert(auth);
                 Either::Right(self.inner.call(request))
             }
             Err(cause) => Either::Left(ready(Ok(reject(request, StatusCode::UNAUTHORIZED, cause)))),
@@ -51,7 +74,7 @@ handler! {
     }
 }
 
-fn admit_borrower(token: &Token, request: &mut HeaderMap) -> Result<Caller, String> {
+fn admit_borrower(token: &Token, request: &mut HeaderMap) -> Result<AuthMethod, String> {
     if !headers::authorization(request).is_some_and(|offered| token.is_in(&offered)) {
         return Err(
             "this gate accepts only the token in the kubeconfig that it wrote; use that kubeconfig".into()
@@ -59,24 +82,24 @@ fn admit_borrower(token: &Token, request: &mut HeaderMap) -> Result<Caller, Stri
     }
     headers::remove_authorization(request);
     headers::remove_where(request, headers::is_remote);
-    Ok(Caller::Borrower)
+    Ok(AuthMethod::Borrower)
 }
 
 /// Tries what the API server tries, in its order: front proxy, certificate, token.
-fn relay(verdict: Option<&Verdict>, request: &mut HeaderMap) -> Result<Caller, String> {
+fn relay(verdict: Option<&Verdict>, request: &mut HeaderMap) -> Result<AuthMethod, String> {
     let standing = verdict.map(Verdict::now);
     let is_front_proxy = matches!(standing, Some(Ok(Standing { is_front_proxy: true, .. })));
     if is_front_proxy && request.get(REMOTE_USER).is_some_and(|user| !user.is_empty()) {
-        return Ok(Caller::Asserted);
+        return Ok(AuthMethod::Asserted);
     }
     headers::remove_where(request, headers::is_remote);
     if let Some(Ok(Standing { user: Some(user), .. })) = standing {
         request.extend(user.clone());
-        return Ok(Caller::Asserted);
+        return Ok(AuthMethod::Asserted);
     }
     match (headers::authorization(request), standing) {
-        (Some(_), _) => Ok(Caller::Token),
+        (Some(_), _) => Ok(AuthMethod::Token),
         (None, Some(Err(cause))) => Err(format!("the client certificate is not accepted: {cause}")),
-        (None, _) => Ok(Caller::Anonymous),
+        (None, _) => Ok(AuthMethod::Anonymous),
     }
 }

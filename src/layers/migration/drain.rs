@@ -1,6 +1,7 @@
 //! What a drain needs of each write: that the gate learns its answer, and that a stalled one can be given up.
 
 use std::{
+    panic::{AssertUnwindSafe, resume_unwind},
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -8,12 +9,14 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::StatusCode;
 use http_body::{Body as _, Frame, SizeHint};
 use tokio::{
     sync::{Mutex, OwnedMutexGuard, oneshot},
     time::sleep,
 };
+use tracing::Instrument;
 
 use crate::{
     http::{Body, Decision, Response, status_response},
@@ -72,12 +75,12 @@ impl Postponement {
 
 /// Sees a write through, even if its client leaves. A cancelled write may still commit, at a moment
 /// that the gate would never learn.
-pub(super) async fn see_through(
-    write: impl Future<Output = Response> + Send + 'static,
+pub(super) async fn see_through<E: Send + 'static>(
+    write: impl Future<Output = Result<Response, E>> + Send + 'static,
     (ticket, postponement): (Ticket, Postponement),
-) -> Response {
+) -> Result<Response, E> {
     let (mut sender, receiver) = oneshot::channel();
-    tokio::spawn(async move {
+    let task = async move {
         let abandoned = async {
             sender.closed().await;
             drop(postponement.0.lock().await);
@@ -85,16 +88,19 @@ pub(super) async fn see_through(
         };
         let response = tokio::select! {
             biased;
-            response = write => response,
+            response = AssertUnwindSafe(write).catch_unwind() => response,
             () = abandoned => return,
         };
         drop(ticket);
         let _ = sender.send(response);
-    });
-    receiver.await.unwrap_or_else(|_| {
+    };
+    tokio::spawn(task.in_current_span());
+    let Ok(outcome) = receiver.await else {
         let message = "the gate lost track of the request, which the shard may or may not have processed";
-        Decision::Failed.mark(status_response(&Status::new(StatusCode::BAD_GATEWAY, message)))
-    })
+        return Ok(Decision::Failed.mark(status_response(&Status::new(StatusCode::BAD_GATEWAY, message))));
+    };
+    // A panic continues in the request's own task, where a layer above can catch it like any other.
+    outcome.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 #[cfg(test)]
@@ -116,7 +122,7 @@ mod tests {
         let write = async {
             sleep(2 * ORPHAN_TIMEOUT).await;
             drop(postponed);
-            std::future::pending().await
+            std::future::pending::<crate::http::Answer>().await
         };
         assert!(timeout(Duration::from_secs(1), see_through(write, (ticket, postponement))).await.is_err());
         entry.finished().await;

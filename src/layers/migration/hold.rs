@@ -16,8 +16,9 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
+use super::replaceable_body;
 use crate::{
-    http::{MAX_BODY_BYTES, Request, read_body},
+    http::{Body, MAX_BODY_BYTES, read_body},
     migration::traffic::{Ending, Ticket},
     server::Peer,
 };
@@ -33,13 +34,13 @@ const CLOSE_DELAY: Duration = Duration::from_millis(10);
 const DEPARTURE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Room for held requests.
-pub(crate) struct Lobby {
+pub(super) struct Lobby {
     seated: AtomicUsize,
     body_bytes: Arc<Semaphore>,
 }
 
 impl Lobby {
-    pub(crate) fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self { seated: AtomicUsize::new(0), body_bytes: Arc::new(Semaphore::new(BODY_BUDGET_BYTES)) }
     }
 
@@ -68,7 +69,7 @@ impl Drop for Seat<'_> {
 impl Seat<'_> {
     /// Whether the cluster changed in time, and the client is still there, so that the request should be
     /// judged again.
-    pub(super) async fn wait(&mut self, ticket: Ticket, request: &mut Request) -> bool {
+    pub(super) async fn wait<B: 'static>(&mut self, ticket: Ticket, request: &mut http::Request<B>) -> bool {
         // hyper drops an HTTP/2 request's future when its client leaves. On HTTP/1.1 the close lies behind the body.
         let is_http1 = request.version() < Version::HTTP_2;
         let peer = request.extensions().get::<Arc<Peer>>().filter(|_| is_http1).cloned();
@@ -85,9 +86,14 @@ impl Seat<'_> {
         if ending != Ok(Ending::Changed) {
             return false;
         }
-        if is_http1 && !self.has_read_body && !request.body().is_end_stream() {
-            let Ok(Some(body)) = timeout(BODY_TIMEOUT, self.read_body(request)).await else { return false };
-            (*request.body_mut(), self.has_read_body) = (body.into(), true);
+        if is_http1
+            && !self.has_read_body
+            && let Some(body) = replaceable_body(request).filter(|body| !body.is_end_stream())
+        {
+            let Ok(Some(bytes)) = timeout(BODY_TIMEOUT, self.read_body(std::mem::take(body))).await else {
+                return false;
+            };
+            (*body, self.has_read_body) = (bytes.into(), true);
             sleep(CLOSE_DELAY).await;
         }
         // Lets hyper see a reset that came together with the release.
@@ -95,8 +101,7 @@ impl Seat<'_> {
         !has_left()
     }
 
-    async fn read_body(&self, request: &mut Request) -> Option<Bytes> {
-        let body = std::mem::take(request.body_mut());
+    async fn read_body(&self, body: Body) -> Option<Bytes> {
         let size = body.size_hint().upper().unwrap_or(u64::MAX).min(MAX_BODY_BYTES as u64);
         if size <= SMALL_BODY_BYTES {
             return read_body(body, MAX_BODY_BYTES).await.ok();

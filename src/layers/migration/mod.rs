@@ -1,160 +1,204 @@
-//! The layer that carries out a request's admission: it answers, holds or forwards it.
+//! The migration layer: it answers, holds or forwards each request, as `migration::Admission` decides.
+//!
+//! `hold` keeps a request waiting, and `pass` forwards one, with `drain` for a write and `stream` for a watch. `embed`
+//! is the public way to make and control this layer.
 
 mod drain;
+pub mod embed;
 mod hold;
 #[cfg(test)]
 mod model;
+mod pass;
 mod stream;
 
 use std::{
-    ops::ControlFlow::{self, Break, Continue},
+    any::Any,
+    fmt,
+    pin::Pin,
     sync::Arc,
+    task::{Context, Poll},
 };
 
+use bytes::Bytes;
 pub(crate) use drain::Postponement;
-use futures_util::{
-    FutureExt,
-    future::{BoxFuture, Either},
-};
-pub(crate) use hold::Lobby;
+use futures_util::{TryFutureExt, future::BoxFuture};
+use hold::Lobby;
 use http::StatusCode;
+use http_body::{Frame, SizeHint};
+use tower::{Layer, Service, ServiceExt};
 
-use super::forward::Filters;
+use super::classify::classify;
 use crate::{
-    http::{Answer, Decision, Handler, Request, Response, answer, event_response, handler, status_response},
-    kubernetes::{Classified, Status, headers, watch::Encoding},
-    migration::{
-        Admission, Outcome, Pass,
-        gate::{self, Verdict},
-        traffic::{Ending, Kind, Ticket},
-    },
+    http::{Body, BoxError, Decision, Response, answer, status_response, take_ready},
+    kubernetes::{Classified, Status},
+    migration::{Admission, Outcome, Pass, Requester, gate::Verdict, traffic::Ticket},
 };
 
+/// Wraps services in [`MigrationGate`]. Its clones, and all the services that they wrap, share one set of migrations.
 #[derive(Clone)]
-pub(crate) struct MigrationGate<S> {
-    pub(crate) inner: S,
-    pub(crate) admission: Arc<Admission>,
-    pub(crate) lobby: Arc<Lobby>,
+pub struct MigrationGateLayer(Arc<LayerState>);
+
+struct LayerState {
+    admission: Arc<Admission>,
+    lobby: Lobby,
 }
 
-handler! {
-    MigrationGate<S>, BoxFuture<'static, Answer>,
+impl MigrationGateLayer {
+    pub(crate) fn with_admission(admission: Arc<Admission>) -> Self {
+        Self(Arc::new(LayerState { admission, lobby: Lobby::new() }))
+    }
+}
 
-    fn call(&mut self, mut request: Request) -> Self::Future {
-        let Self { inner, admission, lobby } = self.clone();
+impl fmt::Debug for MigrationGateLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MigrationGateLayer").finish_non_exhaustive()
+    }
+}
+
+impl<S> Layer<S> for MigrationGateLayer {
+    type Service = MigrationGate<S>;
+
+    fn layer(&self, inner: S) -> MigrationGate<S> {
+        MigrationGate { inner, layer: self.clone() }
+    }
+}
+
+/// Keeps requests from a cluster that is being migrated, and passes all others to the inner service.
+///
+/// It is ready when the inner service is, and its errors are the inner service's. Its own refusals are responses.
+#[derive(Clone, Debug)]
+pub struct MigrationGate<S> {
+    inner: S,
+    layer: MigrationGateLayer,
+}
+
+impl<S, B, R> Service<http::Request<B>> for MigrationGate<S>
+where
+    S: Service<http::Request<B>, Response = http::Response<R>, Error: Send, Future: Send>
+        + Clone
+        + Send
+        + 'static,
+    B: http_body::Body + Send + 'static,
+    R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = http::Response<ResponseBody>;
+    type Error = S::Error;
+    type Future = BoxFuture<'static, Result<Self::Response, S::Error>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: http::Request<B>) -> Self::Future {
+        let Self { mut inner, layer } = take_ready(self);
         Box::pin(async move {
-            Ok(match admit_or_hold(&admission, &lobby, &mut request).await {
-                Break((decision, response)) => answer(request, decision, response),
-                Continue(pass) => forward(request, inner, *pass).await,
-            })
+            // A held request gives up what `poll_ready` has reserved. Otherwise held requests could take every permit
+            // of a limit beneath this layer, from other clusters and from the copy that they wait for.
+            let give_up_readiness = || inner = inner.clone();
+            let pass = match layer.0.admit_or_hold(&mut request, give_up_readiness).await {
+                Ok(pass) => pass,
+                Err(refusal) => return Ok(answer(request, refusal.0, refusal.1).map(ResponseBody)),
+            };
+            if pass.decision == Decision::Held {
+                inner.ready().await?;
+            }
+            let call = move |request| inner.call(request).map_ok(|response| response.map(Body::new));
+            Ok(pass::forward(request, *pass, call).await?.map(ResponseBody))
         })
     }
 }
 
-/// Leave to go on, or the gate's own answer.
-async fn admit_or_hold(
-    admission: &Admission,
-    lobby: &Lobby,
-    request: &mut Request,
-) -> ControlFlow<(Decision, Response), Box<Pass>> {
-    let extensions = request.extensions();
-    let (Some(classified), Some(&caller)) = (extensions.get::<Arc<Classified>>().cloned(), extensions.get())
-    else {
-        let status =
-            Status::new(StatusCode::INTERNAL_SERVER_ERROR, "the request skipped a layer of the gate");
-        return Break((Decision::Rejected, status_response(&status)));
-    };
-    let mut seat = None;
-    // A held request is admitted, routed and fenced when it is released, like one that has just come.
-    loop {
-        let (ticket, limit) =
-            match admission.admit(&classified, caller, request.method(), request.headers()).await {
-                Outcome::Answer(decision, response) => return Break((decision, response)),
-                Outcome::Pass(mut pass) => {
-                    if seat.is_some() {
-                        pass.decision = Decision::Held;
-                    }
-                    return Continue(pass);
-                }
-                Outcome::Hold { ticket, limit } => (ticket, limit),
-            };
-        let setup = admission.coordinator.snapshot().setup.clone();
-        seat = seat.or_else(|| lobby.enter(setup.settings.max_held, limit));
-        let is_released = match &mut seat {
-            Some(seat) => Box::pin(seat.wait(ticket, request)).await,
-            None => false,
+impl LayerState {
+    /// The error is the layer's own answer to the request. `on_hold` is called before the request waits.
+    async fn admit_or_hold<B: 'static>(
+        &self,
+        request: &mut http::Request<B>,
+        mut on_hold: impl FnMut(),
+    ) -> Result<Box<Pass>, Box<(Decision, Response)>> {
+        let Self { admission, lobby } = self;
+        let classified = match request.extensions().get::<Arc<Classified>>() {
+            Some(classified) => classified.clone(),
+            // A program that embeds this layer has no classify layer above it.
+            None => classify(request, admission.coordinator.routes_by_token()).map_err(|error| {
+                (Decision::Rejected, status_response(&Status::new(StatusCode::BAD_REQUEST, error)))
+            })?,
         };
-        if !is_released {
-            return Break(Verdict::Refuse.respond(request.headers(), &setup.settings));
+        let (requester, mut seat) = (Requester::of(request.extensions()), None);
+        // A held request is admitted, routed and fenced when it is released, like one that has just arrived.
+        loop {
+            let (ticket, limit) =
+                match admission.admit(&classified, &requester, request.method(), request.headers()).await {
+                    Outcome::Answer(decision, response) => return Err((decision, response).into()),
+                    Outcome::Pass(mut pass) => {
+                        if seat.is_some() {
+                            pass.decision = Decision::Held;
+                        }
+                        return Ok(pass);
+                    }
+                    Outcome::Hold { ticket, limit } => (ticket, limit),
+                };
+            on_hold();
+            let setup = admission.coordinator.snapshot().setup.clone();
+            seat = seat.or_else(|| lobby.enter(setup.settings.max_held, limit));
+            let is_released = match &mut seat {
+                Some(seat) => Box::pin(seat.wait(ticket, request)).await,
+                None => false,
+            };
+            if !is_released {
+                return Err(Verdict::Refuse.respond(request.headers(), &setup.settings).into());
+            }
         }
     }
 }
 
-/// Not `async`, so that its future has no room for the request, which has gone on by then.
-fn forward(mut request: Request, mut inner: impl Handler, pass: Pass) -> impl Future<Output = Response> {
-    let Pass { mut route, write, stream, mut ledger, decision } = pass;
-    if ledger.is_some() {
-        headers::ask_for_readable(request.headers_mut());
-    }
-    let is_upgrade = headers::is_upgrade(request.headers());
-    let is_watch = stream.as_ref().is_some_and(|ticket| ticket.entry.kind == Kind::Watch);
-    let watch_encoding = (is_watch && !is_upgrade).then(|| Encoding::accepted(request.headers()));
-    route.tunnel = stream.clone().filter(|_| is_upgrade);
-    if let Some(ticket) =
-        route.tunnel.as_ref().filter(|_| is_watch && headers::is_websocket(request.headers()))
-    {
-        let entry = ticket.entry.clone();
-        Filters::add(&mut request, |messages| stream::close_at_shutdown(messages, entry));
-    }
-    if let Some(ledger) = ledger.take_if(|_| is_upgrade && is_watch) {
-        Filters::add(&mut request, |messages| ledger.read_websocket(messages));
-    }
-    request.extensions_mut().insert(route);
-    let write = write.map(|ticket| (ticket, Postponement::default()));
-    if let Some((ticket, postponement)) = &write {
-        request.extensions_mut().insert(postponement.clone());
-        request = request.map(|body| drain::watch_upload(body, ticket));
-    }
-    let answered = inner.call(request).map(|Ok(response)| match ledger {
-        Some(ledger) => ledger.read(response),
-        None => response,
-    });
-    let answered = match write {
-        Some(write) => Either::Left(drain::see_through(answered, write)),
-        None => Either::Right(answered),
-    };
-    let answered = match stream {
-        Some(ticket) => Either::Left(Box::pin(open_stream(answered, ticket, watch_encoding))),
-        None => Either::Right(answered),
-    };
-    answered.map(move |response| {
-        let is_marked = decision == Decision::Forwarded || response.extensions().get::<Decision>().is_some();
-        if is_marked { response } else { decision.mark(response) }
-    })
+/// The inner service takes the request's own type of body. So the layer can put another body in its place only if
+/// that type is axum's `Body`, which can hold any other.
+fn replaceable_body<B: 'static>(request: &mut http::Request<B>) -> Option<&mut Body> {
+    (request.body_mut() as &mut dyn Any).downcast_mut()
 }
 
-/// A stream can be ended while it still waits for the shard's headers.
-async fn open_stream(
-    answered: impl Future<Output = Response>,
-    ticket: Arc<Ticket>,
-    watch_encoding: Option<Encoding>,
-) -> Response {
-    let mut answered = std::pin::pin!(answered);
-    let ending = tokio::select! {
-        biased;
-        // First, so that nothing here takes the ticket's waker from a tunnel that has just started.
-        response = &mut answered => return stream::track(response, ticket),
-        ending = ticket.ending() => ending,
-    };
-    let message = match (ending, watch_encoding) {
-        (Ending::Changed, Some(encoding)) => {
-            return Decision::Expired.mark(event_response(encoding, &gate::expired()));
-        }
-        (Ending::Changed, None) => "the logical cluster is being migrated, so the gate gave up the request",
-        // It ends cleanly as soon as it has begun.
-        (Ending::Shutdown, Some(_)) => return stream::track(answered.await, ticket),
-        (Ending::Shutdown, None) => "the gate is shutting down, so it gave up the request",
-    };
-    // No `Retry-After`: the shard may have acted on it.
-    Decision::Refused.mark(status_response(&Status::new(StatusCode::SERVICE_UNAVAILABLE, message)))
+/// In the extensions of a request that asks for an upgrade, such as an exec or a watch over WebSocket.
+///
+/// The bytes after a `101` do not pass through the layer, so it cannot end the tunnel. Whoever serves the tunnel takes
+/// this guard from the request, and closes the tunnel when [`ended`](Self::ended) completes.
+#[derive(Clone)]
+pub struct TunnelGuard {
+    pub(super) ticket: Arc<Ticket>,
+}
+
+impl TunnelGuard {
+    /// Completes once the tunnel's cluster has closed or reopened. Await it in one task only, after the upgrade.
+    pub async fn ended(self) {
+        self.ticket.ending().await;
+    }
+}
+
+impl fmt::Debug for TunnelGuard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TunnelGuard").finish_non_exhaustive()
+    }
+}
+
+/// The body of a response from [`MigrationGate`].
+#[derive(Debug, Default)]
+pub struct ResponseBody(pub(crate) Body);
+
+impl http_body::Body for ResponseBody {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        Pin::new(&mut self.0).poll_frame(cx).map_err(axum::Error::into_inner)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.size_hint()
+    }
 }

@@ -20,19 +20,18 @@ use tokio::{
     sync::{mpsc, oneshot},
     task::JoinHandle,
 };
-use tower::ServiceExt;
+use tower::{Layer, ServiceExt};
 
-use super::{Lobby, MigrationGate};
+use super::MigrationGateLayer;
 use crate::{
     config::{Settings, ShardKind, Topology},
     http::{Body, Request, Response},
-    layers::classify::Classify,
     migration::{
         Admission, Coordinator, Route, Setup,
         state::{Action, Command, Phase, Plan, Precondition},
         store::Folder,
     },
-    upstream::Caller,
+    upstream::AuthMethod,
 };
 
 const MAX_HELD: usize = 3;
@@ -203,7 +202,7 @@ struct Ends {
 /// One life of the gate's process.
 struct System {
     admission: Arc<Admission>,
-    lobby: Arc<Lobby>,
+    layer: MigrationGateLayer,
     requests: Vec<Arc<Mutex<Ends>>>,
     /// The latest call of `start`, until it has been seen to return.
     starting: Option<JoinHandle<bool>>,
@@ -215,12 +214,9 @@ impl System {
         let settings = Settings { bypass_groups: Vec::new(), hold, max_held, ..Settings::default() };
         let (topology, setup) = (Topology::example(ShardKind::Kcp), Setup::new(settings, [].into(), None));
         let coordinator = Coordinator::alone(topology, setup.into(), Folder::open(dir).unwrap()).unwrap();
-        Self {
-            admission: Arc::new(Admission::new(coordinator, None)),
-            lobby: Arc::new(Lobby::new()),
-            requests: Vec::new(),
-            starting: None,
-        }
+        let admission = Arc::new(Admission::new(coordinator, None));
+        let layer = MigrationGateLayer::with_admission(admission.clone());
+        Self { admission, layer, requests: Vec::new(), starting: None }
     }
 
     fn send(&mut self, caller: u8, ask: Ask) {
@@ -231,8 +227,10 @@ impl System {
         };
         let request =
             http::Request::builder().method(method).uri(format!("/clusters/team/api/v1/pods?{query}"));
-        let request =
-            request.header("authorization", u16::from(caller)).extension(Caller::Token).body(Body::empty());
+        let request = request
+            .header("authorization", u16::from(caller))
+            .extension(AuthMethod::Token)
+            .body(Body::empty());
         let ends = Arc::<Mutex<Ends>>::default();
         let (shards_end, clients_end) = (ends.clone(), ends.clone());
         let shard = tower::service_fn(move |request: Request| {
@@ -244,15 +242,7 @@ impl System {
             );
             replied.map(|response| Ok::<_, Infallible>(response.unwrap_or_default()))
         });
-        let stack = Classify {
-            inner: MigrationGate {
-                inner: shard,
-                admission: self.admission.clone(),
-                lobby: self.lobby.clone(),
-            },
-            coordinator: self.admission.coordinator.clone(),
-        };
-        let response = stack.oneshot(request.unwrap()).boxed();
+        let response = self.layer.layer(shard).oneshot(request.unwrap()).boxed();
         ends.lock().unwrap().client = Some(tokio::spawn(async move {
             let Ok(response) = response.await;
             let status = response.status().as_u16();

@@ -1,86 +1,103 @@
-//! The layer that gives each request an `Audit-ID`, counts it, times it and logs it.
+//! The layer that counts, times and logs each request.
 
 mod metrics;
 mod tally;
 
 use std::{
+    convert::Infallible,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
     time::Instant,
 };
 
-use http::{HeaderValue, Method, Uri};
+use http::{Method, Uri};
 pub(crate) use metrics::{FollowerGauges, Gauges, ReplicaGauges};
 use pin_project_lite::pin_project;
 pub(crate) use tally::Metrics;
+use tower::{Layer, Service};
 use tracing::{Level, debug};
 
-use super::classify::{Classify, Labelled};
+use super::audit_id;
 use crate::{
-    http::{Answer, Decision, Request, code_of, handler},
-    kubernetes::headers::AUDIT_ID,
+    http::{Decision, Handler, Request, code_of},
+    kubernetes::Classified,
 };
 
+/// Counts and times each request up to the headers of its response, and logs it at the debug level.
 #[derive(Clone)]
-pub(crate) struct Observe<S> {
-    pub(crate) inner: Classify<S>,
+pub(crate) struct ObserveLayer {
     pub(crate) metrics: Arc<Metrics>,
 }
 
-handler! {
-    Observe<S>, Observed<S::Future>,
+impl<S> Layer<S> for ObserveLayer {
+    type Service = Observe<S>;
 
-    fn call(&mut self, mut request: Request) -> Self::Future {
-        // The shard adopts it, so one ID joins the gate's log to the shard's audit log.
-        let audit_id = unindexed(request.headers_mut().entry(AUDIT_ID).or_insert_with(new_audit_id)).clone();
-        let logged = tracing::enabled!(Level::DEBUG).then(|| Box::new((request.method().clone(), request.uri().clone())));
-        let started = Instant::now();
-        Observed { inner: self.inner.call(request), metrics: self.metrics.clone(), audit_id, logged, started }
+    fn layer(&self, inner: S) -> Observe<S> {
+        Observe { inner, metrics: self.metrics.clone() }
     }
 }
 
-/// Keeps a value that never comes again out of HPACK's table, where it would push out those that do.
-fn unindexed(value: &mut HeaderValue) -> &HeaderValue {
-    value.set_sensitive(true);
-    value
+#[derive(Clone)]
+pub(crate) struct Observe<S> {
+    inner: S,
+    metrics: Arc<Metrics>,
 }
 
-fn new_audit_id() -> HeaderValue {
-    let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_be_bytes()).into_uuid();
-    HeaderValue::from_str(id.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()))
-        .expect("a UUID is ASCII")
+impl<S: Handler> Service<Request> for Observe<S> {
+    type Response = S::Response;
+    type Error = Infallible;
+    type Future = ObserveFuture<S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        let logged = tracing::enabled!(Level::DEBUG).then(|| {
+            let audit_id = audit_id::of(&request).into();
+            Box::new(Logged { method: request.method().clone(), uri: request.uri().clone(), audit_id })
+        });
+        let started = Instant::now();
+        ObserveFuture { inner: self.inner.call(request), metrics: self.metrics.clone(), logged, started }
+    }
+}
+
+/// What the log line needs of a request, which has gone on by the time of its answer.
+struct Logged {
+    method: Method,
+    uri: Uri,
+    audit_id: String,
 }
 
 pin_project! {
-    pub(crate) struct Observed<F> {
+    pub(crate) struct ObserveFuture<F> {
         #[pin]
-        inner: Labelled<F>,
+        inner: F,
         metrics: Arc<Metrics>,
-        audit_id: HeaderValue,
-        logged: Option<Box<(Method, Uri)>>,
+        logged: Option<Box<Logged>>,
         started: Instant,
     }
 }
 
-impl<F: Future<Output = Answer>> Future for Observed<F> {
-    type Output = Answer;
+impl<F: Future<Output = Result<http::Response<B>, Infallible>>, B> Future for ObserveFuture<F> {
+    type Output = F::Output;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
-        let mut this = self.project();
-        let Ok(mut response) = ready!(this.inner.as_mut().poll(cx));
-        let classified = &this.inner.classified;
-        let info = classified.as_ref().map(|classified| &classified.info);
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let this = self.project();
+        let Ok(response) = ready!(this.inner.poll(cx));
+        let classified = response.extensions().get::<Arc<Classified>>();
+        let info = classified.map(|classified| &classified.info);
         let verb = info.map(|info| info.verb).unwrap_or_default();
         let decision = response.extensions().get::<Decision>().copied().unwrap_or_default();
         let (code, latency) = (code_of(&response), this.started.elapsed());
         this.metrics.record(verb, code, decision, latency);
-        if let Some((method, uri)) = this.logged.as_deref() {
-            // Not the query: an exec's holds the command line.
+        if let Some(Logged { method, uri, audit_id }) = this.logged.as_deref() {
+            // The query is left out, because an exec's query holds the command line.
             debug!(
                 %method,
                 path = uri.path(),
-                cluster = classified.as_ref().map(|classified| classified.address.scope.as_str()),
+                cluster = classified.map(|classified| classified.address.scope.as_str()),
                 verb = verb.as_str(),
                 group = info.map(|info| info.group.as_str()),
                 resource = info.map(|info| info.resource.as_str()),
@@ -90,11 +107,10 @@ impl<F: Future<Output = Answer>> Future for Observed<F> {
                 code,
                 decision = decision.as_str(),
                 ?latency,
-                audit_id = this.audit_id.to_str().unwrap_or_default(),
+                audit_id,
                 "request"
             );
         }
-        unindexed(response.headers_mut().entry(AUDIT_ID).or_insert_with(|| this.audit_id.clone()));
         Poll::Ready(Ok(response))
     }
 }

@@ -1,16 +1,16 @@
 //! Follows each request from its head to the last byte of its answer. It changes neither.
 
 use std::{
-    pin::Pin,
+    convert::Infallible,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
     time::Duration,
 };
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{StatusCode, header::RETRY_AFTER, request::Parts};
-use http_body::{Body as _, Frame, SizeHint};
+use http_body::Body as _;
+use tower::{Layer, Service};
 
 use super::{
     End, Exchange, Log, Mark, Target,
@@ -18,7 +18,10 @@ use super::{
     printable, write,
 };
 use crate::{
-    http::{Answer, Body, Handler, Request, Response, code_of, handler, reject},
+    http::{
+        Answer, Body, BodyObserver, Handler, Request, Response, code_of, observe_body, reject,
+        reject_skipped_layer, take_ready,
+    },
     kubernetes::{
         Classified, ClusterName, TOO_LARGE, Verb,
         event::{Event, Failure},
@@ -35,24 +38,44 @@ use crate::{
 
 const MAX_MARKS: usize = 8;
 
+/// Writes each request and its answer into a log.
 #[derive(Clone)]
-pub(crate) struct Record<S> {
-    pub(crate) inner: S,
+pub(crate) struct RecordLayer {
     pub(crate) log: Arc<Log>,
 }
 
-handler! {
-    Record<S>, BoxFuture<'static, Answer>,
+impl<S> Layer<S> for RecordLayer {
+    type Service = Record<S>;
+
+    fn layer(&self, inner: S) -> Record<S> {
+        Record { inner, log: self.log.clone() }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Record<S> {
+    inner: S,
+    log: Arc<Log>,
+}
+
+impl<S: Handler<Body = Body>> Service<Request> for Record<S> {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Answer>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(cx)
+    }
 
     fn call(&mut self, request: Request) -> Self::Future {
-        let Self { inner, log } = self.clone();
+        let (inner, log) = (take_ready(&mut self.inner), self.log.clone());
         Box::pin(async move { Ok(handle(&log, request, inner).await) })
     }
 }
 
-async fn handle(log: &Arc<Log>, request: Request, mut inner: impl Handler) -> Response {
+async fn handle(log: &Arc<Log>, request: Request, mut inner: impl Handler<Body = Body>) -> Response {
     let Some(classified) = request.extensions().get::<Arc<Classified>>().cloned() else {
-        return reject(request, StatusCode::INTERNAL_SERVER_ERROR, "the request skipped a layer of the gate");
+        return reject_skipped_layer(request);
     };
     let (head, mut body) = request.into_parts();
     let (mut subject, mut write) = (Subject::new(&head, &classified, Some(ClusterName::DEFAULT)), None);
@@ -77,7 +100,9 @@ async fn handle(log: &Arc<Log>, request: Request, mut inner: impl Handler) -> Re
     if headers::is_upgrade(request.headers()) {
         let (entry, wire) = (entry.clone(), Wire::WebSocket(Encoding::accepted(request.headers())));
         let events = (is_watch && headers::is_websocket(request.headers())).then(|| Splitter::new(wire));
-        Filters::add(&mut request, |body| Body::new(Followed { body, entry, events, is_timeout: false }));
+        Filters::add(&mut request, |body| {
+            observe_body(body, ResponseRecorder { entry, events, is_timeout: false })
+        });
     }
     let Ok(response) = inner.call(request).await;
     follow(response, entry, is_watch)
@@ -139,7 +164,7 @@ fn follow(response: Response, entry: Arc<Entry>, is_watch: bool) -> Response {
     }
     let encoding = Encoding::of_response(response.headers()).filter(|_| is_watch && code == 200);
     let events = encoding.map(|encoding| Splitter::new(Wire::Http(encoding)));
-    response.map(|body| Body::new(Followed { body, entry, events, is_timeout: code == 504 }))
+    response.map(|body| observe_body(body, ResponseRecorder { entry, events, is_timeout: code == 504 }))
 }
 
 fn fail(exchange: &mut Exchange, failure: &Failure, now: Duration) {
@@ -147,15 +172,19 @@ fn fail(exchange: &mut Exchange, failure: &Failure, now: Duration) {
     exchange.is_too_large |= failure.message.contains(TOO_LARGE);
 }
 
-struct Followed {
-    body: Body,
+/// Notes the events of a response in its entry, and how the response ends.
+struct ResponseRecorder {
     entry: Arc<Entry>,
     events: Option<Splitter>,
     is_timeout: bool,
 }
 
-impl Followed {
-    fn read(&mut self, chunk: &[u8]) {
+impl BodyObserver for ResponseRecorder {
+    fn on_end(&mut self, is_complete: bool) {
+        self.entry.end(if is_complete { End::Complete } else { End::Broken });
+    }
+
+    fn on_data(&mut self, chunk: &[u8]) {
         // A Status is one chunk, and has these bytes in either encoding.
         if self.is_timeout && memchr::memmem::find(chunk, TOO_LARGE.as_bytes()).is_some() {
             self.entry.update(|exchange, _| exchange.is_too_large = true);
@@ -180,33 +209,4 @@ fn count(exchange: &mut Exchange, event: &Event, now: Duration) {
         exchange.last_version = Some(printable(version.as_str()));
     }
     event.failure.iter().for_each(|failure| fail(exchange, failure, now));
-}
-
-impl http_body::Body for Followed {
-    type Data = Bytes;
-    type Error = axum::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if let Some(chunk) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
-            self.read(chunk);
-        }
-        match &frame {
-            Some(Err(_)) => self.entry.end(End::Broken),
-            Some(Ok(_)) if !self.body.is_end_stream() => {}
-            _ => self.entry.end(End::Complete),
-        }
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
 }

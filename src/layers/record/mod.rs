@@ -9,5 +9,5 @@ mod log;
 mod write;
 
 pub(crate) use exchange::{End, Exchange, Mark, Target, Write, printable};
-pub(crate) use layer::Record;
+pub(crate) use layer::RecordLayer;
 pub(crate) use log::Log;

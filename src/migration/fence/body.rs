@@ -1,16 +1,8 @@
 //! Enters the versions in a response into its ledger, each before the client can act on it.
 
-use std::{
-    pin::Pin,
-    task::{Context, Poll, ready},
-};
-
-use bytes::Bytes;
-use http_body::{Frame, SizeHint};
-
 use super::{Ledger, Source};
 use crate::{
-    http::{Body, Response},
+    http::{Body, BodyObserver, Response, observe_body},
     kubernetes::{
         ResourceVersion,
         scan::{Scanner, Shape, WatchScanner},
@@ -27,11 +19,11 @@ impl Ledger {
             (Some(encoding), Shape::Event) => Reader::Watch(WatchScanner::new(encoding)),
             (Some(encoding), shape) => Reader::Single(Scanner::new(encoding, shape)),
         };
-        response.map(|body| Body::new(Scanned { body, reading: Reading::new(self, reader) }))
+        response.map(|body| observe_body(body, Reading::new(self, reader)))
     }
 
     pub(crate) fn read_websocket(self, body: Body) -> Body {
-        Body::new(Scanned { body, reading: Reading::new(self, Reader::WebSocket(MessageScanner::default())) })
+        observe_body(body, Reading::new(self, Reader::WebSocket(MessageScanner::default())))
     }
 }
 
@@ -53,15 +45,17 @@ impl Reading {
     fn new(ledger: Ledger, reader: Reader) -> Self {
         Self { last: ledger.resumes_from.clone().filter(|_| ledger.shape == Shape::Event), ledger, reader }
     }
+}
 
-    fn scan(&mut self, chunk: &[u8]) {
+impl BodyObserver for Reading {
+    fn on_data(&mut self, chunk: &[u8]) {
         match &mut self.reader {
             Reader::Done => {}
             Reader::Watch(scanner) => self.last = scanner.feed(chunk).or(self.last.take()),
             Reader::WebSocket(scanner) => {
                 self.last = scanner.feed(chunk).or(self.last.take());
                 if scanner.has_ended {
-                    self.end();
+                    self.on_end(true);
                 }
             }
             Reader::Single(scanner) => {
@@ -79,7 +73,7 @@ impl Reading {
         }
     }
 
-    fn end(&mut self) {
+    fn on_end(&mut self, _is_complete: bool) {
         self.reader = Reader::Done;
         if let Some(version) = self.last.take() {
             self.ledger.hand_watch(&version);
@@ -90,38 +84,6 @@ impl Reading {
 /// The client ended the watch.
 impl Drop for Reading {
     fn drop(&mut self) {
-        self.end();
-    }
-}
-
-struct Scanned {
-    body: Body,
-    reading: Reading,
-}
-
-impl http_body::Body for Scanned {
-    type Data = Bytes;
-    type Error = axum::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if let Some(chunk) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
-            self.reading.scan(chunk);
-        }
-        if !matches!(frame, Some(Ok(_))) || self.body.is_end_stream() {
-            self.reading.end();
-        }
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        self.on_end(false);
     }
 }

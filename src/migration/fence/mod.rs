@@ -13,7 +13,7 @@ use std::{sync::Arc, time::Duration};
 
 use compact_str::CompactString;
 use futures_util::future::OptionFuture;
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 use memory::{Memory, Source};
 pub(crate) use question::{Handed, Question};
 use serde::{Deserialize, Serialize};
@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use super::peers::Peers;
 use crate::{
     kubernetes::{Continuation, RequestInfo, ResourceVersion, Status, Verb, scan::Shape},
-    upstream::{Credential, Fingerprint},
+    upstream::Fingerprint,
 };
 
 /// A client that ends a watch and resumes at once can arrive before the gate has seen that end, and with
@@ -44,7 +44,7 @@ impl Fence {
     ///
     /// `reopening` is the revision that reopened the cluster. No other reopening of any cluster has it, so
     /// whatever was handed out before it, or to a request admitted before it, can never match again.
-    pub(super) fn ledger(&self, reopening: u64, info: &RequestInfo, request: &HeaderMap) -> Option<Ledger> {
+    pub(super) fn ledger(&self, reopening: u64, info: &RequestInfo, caller: Fingerprint) -> Option<Ledger> {
         let returns_the_object = !info.resource.is_empty()
             && matches!(
                 &*info.subresource,
@@ -58,7 +58,7 @@ impl Fence {
             }
             _ => return None,
         };
-        let caller = Credential::of(request).fingerprint();
+
         Some(Ledger {
             memory: self.0.clone(),
             account: Account {

@@ -14,6 +14,10 @@ use crate::kubernetes::ClusterName;
 pub(crate) enum Store {
     Folder(Arc<Folder>),
     Shared(Box<Shared>),
+    /// Nothing is stored. Only a program that embeds the migration layer can choose this.
+    Memory,
+    /// The gate has stopped, and has given up its folder.
+    Closed,
 }
 
 #[derive(Debug)]
@@ -41,13 +45,15 @@ impl Store {
                 saved.unwrap_or_else(|panic| Err(panic.into())).map_err(SaveError::Failed)
             }
             Self::Shared(shared) => shared.save(before, after, changed).await,
+            Self::Memory => Ok(()),
+            Self::Closed => Err(SaveError::Failed(anyhow::anyhow!("the gate has stopped"))),
         }
     }
 
     /// The state as it is now, if somebody else has changed it since `known`.
     pub(crate) async fn refresh(&mut self, known: &State) -> anyhow::Result<Option<State>> {
         match self {
-            Self::Folder(_) => Ok(None),
+            Self::Folder(_) | Self::Memory | Self::Closed => Ok(None),
             Self::Shared(shared) => shared.refresh(known).await,
         }
     }

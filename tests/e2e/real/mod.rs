@@ -2,6 +2,7 @@
 
 mod bypass;
 mod classifier;
+mod embed;
 mod faults;
 mod fence;
 mod field;

@@ -14,7 +14,7 @@ use crate::{
     kubernetes::watch::Encoding,
     layers::{
         fault::{Faults, recall::Recall, registry::tests::add},
-        forward::Upstream,
+        forward::Forward,
     },
 };
 
@@ -27,7 +27,7 @@ fn event(kind: &str, version: usize) -> String {
 
 /// A watch that has yet to meet any fault.
 fn open(faults: &Faults, source: impl futures_util::Stream<Item = Vec<u8>> + Send + 'static) -> Chunks {
-    let recall = Recall::new(Upstream, &http::Request::new(()).into_parts().0);
+    let recall = Recall::new(Forward, &http::Request::new(()).into_parts().0);
     let opening = Opening {
         subject: Subject::of_line("GET /api/v1/pods?watch=1", ""),
         faults: faults.list.subscribe(),

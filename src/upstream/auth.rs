@@ -9,7 +9,7 @@ use crate::{
 
 /// What vouches for a request. Left in its extensions, and decides which connections may carry it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Caller {
+pub(crate) enum AuthMethod {
     Anonymous,
     /// Its own `Authorization`, which the gate has not checked.
     Token,
@@ -19,7 +19,7 @@ pub(crate) enum Caller {
     Borrower,
 }
 
-impl Caller {
+impl AuthMethod {
     /// The effective user's groups, if the gate knows them without asking a shard.
     pub(crate) fn known_groups(self, request: &HeaderMap) -> Option<Vec<&[u8]>> {
         match self {

@@ -1,0 +1,212 @@
+//! Assembles the layers that every client's request passes.
+
+use std::sync::Arc;
+
+use http::{
+    HeaderName,
+    header::{AUTHORIZATION, COOKIE, SEC_WEBSOCKET_PROTOCOL, SET_COOKIE},
+};
+use tower::ServiceBuilder;
+use tower_http::{
+    catch_panic::CatchPanicLayer,
+    request_id::{PropagateRequestIdLayer, SetRequestIdLayer},
+    sensitive_headers::{SetSensitiveRequestHeadersLayer, SetSensitiveResponseHeadersLayer},
+    trace::TraceLayer,
+};
+
+use crate::{
+    config::Authentication,
+    http::{Body, Handler, panic_response},
+    kubernetes::headers::AUDIT_ID,
+    layers::{
+        audit_id::{self, MakeAuditId},
+        classify::ClassifyLayer,
+        fault::{Faults, InjectLayer},
+        identity::IdentityLayer,
+        migration::{MigrationGateLayer, ResponseBody},
+        observe::{Metrics, ObserveLayer},
+        record::{Log, RecordLayer},
+    },
+    migration::Admission,
+    util::sync::Swap,
+};
+
+/// A sensitive header is hidden from `Debug`, and stays out of HPACK's tables, which callers share on a connection to a
+/// shard. `Audit-ID` is no secret, but its values never repeat, so in a table they would push out those that do.
+const SENSITIVE_IN_REQUESTS: [HeaderName; 4] = [AUTHORIZATION, COOKIE, SEC_WEBSOCKET_PROTOCOL, AUDIT_ID];
+const SENSITIVE_IN_RESPONSES: [HeaderName; 2] = [SET_COOKIE, AUDIT_ID];
+
+/// What the layers share with the rest of the gate.
+pub(super) struct StackParts {
+    pub(super) metrics: Arc<Metrics>,
+    pub(super) authentication: Swap<Authentication>,
+    /// `None` except in a rehearsal.
+    pub(super) log: Option<Arc<Log>>,
+    pub(super) admission: Arc<Admission>,
+    /// `None` unless faults are enabled.
+    pub(super) faults: Option<Arc<Faults>>,
+}
+
+/// A request meets the layers from top to bottom, and then `forward`.
+pub(super) fn stack(parts: StackParts, forward: impl Handler<Body = Body>) -> impl Handler {
+    let StackParts { metrics, authentication, log, admission, faults } = parts;
+    // Only the span: the observe layer writes the one log line of a request.
+    let span = TraceLayer::new_for_http()
+        .make_span_with(audit_id::span::<Body>)
+        .on_request(())
+        .on_response(())
+        .on_eos(())
+        .on_failure(());
+    ServiceBuilder::new()
+        .layer(SetRequestIdLayer::new(AUDIT_ID, MakeAuditId))
+        .layer(SetSensitiveRequestHeadersLayer::new(SENSITIVE_IN_REQUESTS))
+        .layer(SetSensitiveResponseHeadersLayer::new(SENSITIVE_IN_RESPONSES))
+        .layer(PropagateRequestIdLayer::new(AUDIT_ID))
+        .layer(span)
+        .layer(ObserveLayer { metrics })
+        .layer(CatchPanicLayer::custom(panic_response))
+        .layer(ClassifyLayer { coordinator: admission.coordinator.clone() })
+        .layer(IdentityLayer { authentication })
+        .option_layer(log.map(|log| RecordLayer { log }))
+        .map_response(|response: http::Response<ResponseBody>| response.map(|body| body.0))
+        .layer(MigrationGateLayer::with_admission(admission))
+        .option_layer(faults.map(|faults| InjectLayer { faults }))
+        .service(forward)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{convert::Infallible, sync::Mutex, time::Duration};
+
+    use bytes::Bytes;
+    use futures_util::{FutureExt, stream};
+    use http_body_util::BodyExt;
+    use hyper::client::conn::http2::{SendRequest, handshake};
+    use hyper_util::rt::{TokioExecutor, TokioIo};
+    use tokio::{net::TcpStream, sync::mpsc};
+    use tower::{ServiceExt, limit::ConcurrencyLimit, service_fn};
+
+    use super::*;
+    use crate::{
+        config::{Endpoint, Limits, Settings, ShardKind, Topology, Trust},
+        http::{Request, Response},
+        kubernetes::Status,
+        migration::{
+            Coordinator, Setup,
+            state::{Action, Command, Owner, Plan, Precondition, State},
+            store::Store,
+        },
+        server::{Audience, Crowd, Listener, Shutdown},
+    };
+
+    const PODS: &str = "http://gate/clusters/team/api/v1/pods";
+
+    /// With every optional layer.
+    fn parts() -> StackParts {
+        let setup = Arc::new(Setup::new(Settings::default(), [].into(), None));
+        let topology = Topology::example(ShardKind::Kcp);
+        let coordinator = Coordinator::start(topology, setup, State::default(), Store::Memory, None).unwrap();
+        StackParts {
+            metrics: Arc::default(),
+            authentication: Authentication::Relay(Trust::default()).into(),
+            log: Some(Log::new(Vec::new())),
+            admission: Arc::new(Admission::new(coordinator, None)),
+            faults: Some(Faults::new()),
+        }
+    }
+
+    /// Serves `handler`, and opens one HTTP/2 connection to it.
+    async fn connect(handler: impl Handler) -> SendRequest<Body> {
+        let listener = Listener::bind(Endpoint { address: ([127, 0, 0, 1], 0).into(), tls: None }).unwrap();
+        let socket = TcpStream::connect(listener.address).await.unwrap();
+        listener.spawn(
+            handler,
+            Crowd::new(Audience::Clients, Limits::default(), Arc::default()),
+            &Shutdown::default(),
+        );
+        let (sender, connection) = handshake(TokioExecutor::new(), TokioIo::new(socket)).await.unwrap();
+        tokio::spawn(connection);
+        sender
+    }
+
+    fn request(method: &str, query: &str) -> Request {
+        http::Request::builder().method(method).uri(format!("{PODS}?{query}")).body(Body::empty()).unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_panic_is_a_500_that_harms_neither_other_streams_nor_a_drain() {
+        let (events, receiver) = mpsc::channel::<Bytes>(1);
+        let receiver = Arc::new(Mutex::new(Some(receiver)));
+        let shard = service_fn(move |request: Request| {
+            assert_ne!(request.uri().query(), Some("in-call"));
+            let receiver = receiver.clone();
+            async move {
+                assert_ne!(request.uri().query(), Some("in-future"));
+                let mut receiver = receiver.lock().unwrap().take().unwrap();
+                let events = stream::poll_fn(move |cx| {
+                    receiver.poll_recv(cx).map(|next| next.map(Ok::<_, Infallible>))
+                });
+                Ok(Response::new(Body::from_stream(events)))
+            }
+        });
+        let parts = parts();
+        let coordinator = parts.admission.coordinator.clone();
+        let mut client = connect(stack(parts, shard)).await;
+        let mut watch = client.send_request(request("GET", "watch=1")).await.unwrap().into_body();
+
+        for (method, query) in
+            [("GET", "in-call"), ("GET", "in-future"), ("POST", "in-call"), ("POST", "in-future")]
+        {
+            let (head, body) = client.send_request(request(method, query)).await.unwrap().into_parts();
+            let status: Status = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap();
+            assert_eq!(
+                (head.status.as_u16(), status.code, status.reason.as_str()),
+                (500, 500, "InternalError")
+            );
+            assert!(head.headers.contains_key(AUDIT_ID) && !head.headers.contains_key("retry-after"));
+            events.send(query.into()).await.unwrap();
+            assert_eq!(watch.frame().await.unwrap().unwrap().into_data().unwrap(), query);
+        }
+
+        let counts = coordinator.live_totals();
+        assert_eq!((counts.writes, counts.watches), (0, 1));
+        let (cluster, action) = ("team".parse().unwrap(), Action::Start(Plan::default()));
+        let start = Command { cluster, owner: Owner::default(), precondition: Precondition::None, action };
+        let started = coordinator.execute(start, String::new()).await.unwrap();
+        coordinator.drained(&started, Duration::from_secs(60)).await.unwrap();
+    }
+
+    /// `ConcurrencyLimit` panics if it is called without having been polled ready, and that would be a 500.
+    #[tokio::test]
+    async fn the_server_and_every_layer_wait_until_the_next_is_ready() {
+        let shard = service_fn(|_| tokio::task::yield_now().map(|()| Ok(Response::default())));
+        let client = connect(ConcurrencyLimit::new(stack(parts(), ConcurrencyLimit::new(shard, 1)), 3)).await;
+        let sent = ["GET", "POST"]
+            .repeat(10)
+            .into_iter()
+            .map(|method| client.clone().send_request(request(method, "")));
+        let codes = futures_util::future::join_all(sent)
+            .await
+            .into_iter()
+            .map(|answer| answer.unwrap().status().as_u16());
+        assert_eq!(Vec::from_iter(codes), [200; 20]);
+    }
+
+    #[tokio::test]
+    async fn credentials_do_not_show_when_a_request_is_printed() {
+        let shard =
+            service_fn(async |request: Request| Ok(Response::new(format!("{:?}", request.headers()).into())));
+        let mut request = request("GET", "");
+        for name in ["authorization", "cookie", "sec-websocket-protocol", "user-agent"] {
+            request.headers_mut().insert(name, format!("value of {name}").parse().unwrap());
+        }
+        let response = stack(parts(), shard).oneshot(request).await.unwrap();
+        let printed = crate::http::read_body(Body::new(response.into_body()), 4096).await.unwrap();
+        let printed = std::str::from_utf8(&printed).unwrap();
+        assert_eq!(
+            (printed.matches("value of").count(), printed.contains("value of user-agent")),
+            (1, true),
+            "{printed}"
+        );
+    }
+}

@@ -1,0 +1,128 @@
+//! The gate's own answers. This is the one place where a `Status` becomes a response.
+
+use std::any::Any;
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, HeaderValue, StatusCode,
+    header::{CACHE_CONTROL, CONTENT_TYPE, EXPECT, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS},
+};
+use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
+use tokio_util::sync::CancellationToken;
+
+use super::{Body, BoxError, Decision, Request, Response, body::DISCARD_TIMEOUT, discard};
+use crate::kubernetes::{Status, event::Failure, headers, watch::Encoding, websocket};
+
+pub(crate) fn status_response(status: &Status) -> Response {
+    failure_response(status, Encoding::Json.content_type(), status.to_json())
+}
+
+/// The code and headers of `status`, with any body.
+pub(crate) fn failure_response(status: &Status, content_type: HeaderValue, body: Vec<u8>) -> Response {
+    let mut response = Response::new(Body::from(body));
+    *response.status_mut() = StatusCode::from_u16(status.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, content_type);
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    if let Some(seconds) = status.retry_after_seconds() {
+        headers.insert(RETRY_AFTER, seconds.into());
+    }
+    response
+}
+
+/// A watch that fails as an API server's does: HTTP 200, one `ERROR` event, end of stream.
+pub(crate) fn event_response(encoding: Encoding, status: &Status) -> Response {
+    let mut response = Response::new(Body::from(encoding.error_event(status)));
+    response.headers_mut().insert(CONTENT_TYPE, encoding.stream_content_type());
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
+    response
+}
+
+/// Makes the server break the stream instead of sending the response that carries it: at once, or when the
+/// token is cancelled. The layers in between are done with the request, so a drain does not wait for it.
+#[derive(Clone)]
+pub(crate) struct Silence(pub(crate) Option<CancellationToken>);
+
+impl Silence {
+    pub(crate) fn into_response(self) -> Response {
+        let mut response = Response::default();
+        *response.status_mut() = StatusCode::BAD_GATEWAY;
+        response.extensions_mut().insert(self);
+        response
+    }
+}
+
+/// The status code that the client gets, or 0 for none.
+pub(crate) fn code_of<B>(response: &http::Response<B>) -> u16 {
+    if response.extensions().get::<Silence>().is_some() { 0 } else { response.status().as_u16() }
+}
+
+/// What `answer` sends on a connection once it has switched protocols.
+#[derive(Clone)]
+struct LastWords(Bytes);
+
+/// A watch that fails with one `ERROR` event, over HTTP or WebSocket, whichever the request asks for.
+pub(crate) fn in_stream_response(request: &HeaderMap, status: &Status) -> Response {
+    let encoding = Encoding::accepted(request);
+    match headers::is_upgrade(request) {
+        true => {
+            websocket_event_response(request, encoding, status).unwrap_or_else(|| status_response(status))
+        }
+        false => event_response(encoding, status),
+    }
+}
+
+/// `None` if the request is not a WebSocket handshake.
+fn websocket_event_response(request: &HeaderMap, encoding: Encoding, status: &Status) -> Option<Response> {
+    let mut response = Response::default();
+    *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
+    *response.headers_mut() = websocket::accept(request)?;
+    response.extensions_mut().insert(LastWords(websocket::error_and_close(encoding, status)));
+    // For the layers above, which see no body.
+    response.extensions_mut().insert(Failure { code: status.code, message: status.message.clone() });
+    Some(response)
+}
+
+/// Answers a request in the gate, without forwarding it.
+pub(crate) fn answer(
+    request: http::Request<impl http_body::Body + Send + 'static>,
+    decision: Decision,
+    mut response: Response,
+) -> Response {
+    if let Some(LastWords(bytes)) = response.extensions_mut().remove() {
+        tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, async move {
+            let mut socket = TokioIo::new(hyper::upgrade::on(request).await?);
+            socket.write_all(&bytes).await?;
+            socket.shutdown().await?;
+            // Closing with the client's reply unread would reset the connection, and might lose the bytes.
+            Ok::<_, BoxError>(tokio::io::copy(&mut socket, &mut tokio::io::sink()).await?)
+        }));
+    } else if !request.headers().contains_key(EXPECT) {
+        discard(request.into_body());
+    }
+    decision.mark(response)
+}
+
+/// Answers a request that no shard should see.
+pub(crate) fn reject(
+    request: http::Request<impl http_body::Body + Send + 'static>,
+    code: StatusCode,
+    message: impl ToString,
+) -> Response {
+    answer(request, Decision::Rejected, status_response(&Status::new(code, message)))
+}
+
+/// Answers a request that lacks what an earlier layer should have left in its extensions.
+pub(crate) fn reject_skipped_layer(request: Request) -> Response {
+    reject(request, StatusCode::INTERNAL_SERVER_ERROR, "the request skipped a layer of the gate")
+}
+
+/// The answer to a request whose handling has panicked. It has no `Retry-After`, because the request may have had
+/// its effect, and it leaves out the panic's message, which the panic hook has already printed.
+pub(crate) fn panic_response(_panic: Box<dyn Any + Send>) -> Response {
+    tracing::error!("a request's handler panicked");
+    let message = "the gate failed while it handled the request, which may or may not have been processed";
+    Decision::Failed.mark(status_response(&Status::new(StatusCode::INTERNAL_SERVER_ERROR, message)))
+}

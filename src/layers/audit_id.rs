@@ -1,0 +1,30 @@
+//! The request id. It is Kubernetes' `Audit-ID`, which the shard adopts, so one id joins the gate's log to the
+//! shard's audit log.
+
+use http::{HeaderValue, Request};
+use tower_http::request_id::{MakeRequestId, RequestId};
+use tracing::{Span, debug_span};
+
+use crate::kubernetes::headers::AUDIT_ID;
+
+/// Makes a random UUID. tower-http's own maker asks the operating system for the random bytes of each.
+#[derive(Clone, Copy)]
+pub(crate) struct MakeAuditId;
+
+impl MakeRequestId for MakeAuditId {
+    fn make_request_id<B>(&mut self, _: &Request<B>) -> Option<RequestId> {
+        let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_be_bytes()).into_uuid();
+        HeaderValue::from_str(id.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()))
+            .ok()
+            .map(Into::into)
+    }
+}
+
+pub(super) fn of<B>(request: &Request<B>) -> &str {
+    request.headers().get(AUDIT_ID).and_then(|id| id.to_str().ok()).unwrap_or_default()
+}
+
+/// The span of one request. At the debug level it adds the id to whatever is logged while the request is handled.
+pub(crate) fn span<B>(request: &Request<B>) -> Span {
+    debug_span!("request", audit_id = of(request))
+}

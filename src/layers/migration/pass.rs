@@ -1,0 +1,96 @@
+//! Takes an admitted request through the inner service, and keeps it counted until its response has ended.
+
+use std::sync::Arc;
+
+use futures_util::{TryFutureExt, future::Either};
+use http::StatusCode;
+
+use super::{Postponement, TunnelGuard, drain, replaceable_body, stream};
+use crate::{
+    http::{Decision, Response, event_response, status_response},
+    kubernetes::{Status, headers, watch::Encoding},
+    layers::forward::Filters,
+    migration::{
+        Pass, gate,
+        traffic::{Ending, Kind, Ticket},
+    },
+};
+
+/// `call` sends the request on. This function is not `async`, so that its future keeps no room for the request.
+pub(super) fn forward<B: 'static, F, E>(
+    mut request: http::Request<B>,
+    pass: Pass,
+    call: impl FnOnce(http::Request<B>) -> F,
+) -> impl Future<Output = Result<Response, E>>
+where
+    F: Future<Output = Result<Response, E>> + Send + 'static,
+    E: Send + 'static,
+{
+    let Pass { route, write, stream, mut ledger, decision } = pass;
+    if ledger.is_some() {
+        headers::ask_for_readable(request.headers_mut());
+    }
+    let is_upgrade = headers::is_upgrade(request.headers());
+    let is_watch = stream.as_ref().is_some_and(|ticket| ticket.entry.kind == Kind::Watch);
+    let watch_encoding = (is_watch && !is_upgrade).then(|| Encoding::accepted(request.headers()));
+    if let Some(ticket) = stream.as_ref().filter(|_| is_upgrade) {
+        request.extensions_mut().insert(TunnelGuard { ticket: ticket.clone() });
+        if is_watch && headers::is_websocket(request.headers()) {
+            let entry = ticket.entry.clone();
+            Filters::add(&mut request, |messages| stream::close_at_shutdown(messages, entry));
+        }
+    }
+    if let Some(ledger) = ledger.take_if(|_| is_upgrade && is_watch) {
+        Filters::add(&mut request, |messages| ledger.read_websocket(messages));
+    }
+    request.extensions_mut().insert(route);
+    let write = write.map(|ticket| (ticket, Postponement::default()));
+    if let Some((ticket, postponement)) = &write {
+        request.extensions_mut().insert(postponement.clone());
+        if let Some(body) = replaceable_body(&mut request) {
+            *body = drain::watch_upload(std::mem::take(body), ticket);
+        }
+    }
+    let answered = call(request).map_ok(|response| match ledger {
+        Some(ledger) => ledger.read(response),
+        None => response,
+    });
+    let answered = match write {
+        Some(write) => Either::Left(drain::see_through(answered, write)),
+        None => Either::Right(answered),
+    };
+    let answered = match stream {
+        Some(ticket) => Either::Left(Box::pin(open_stream(answered, ticket, watch_encoding))),
+        None => Either::Right(answered),
+    };
+    answered.map_ok(move |response| {
+        let is_marked = decision == Decision::Forwarded || response.extensions().get::<Decision>().is_some();
+        if is_marked { response } else { decision.mark(response) }
+    })
+}
+
+/// Waits for the headers of a stream's response, unless the gate ends the stream first.
+async fn open_stream<E>(
+    answered: impl Future<Output = Result<Response, E>>,
+    ticket: Arc<Ticket>,
+    watch_encoding: Option<Encoding>,
+) -> Result<Response, E> {
+    let mut answered = std::pin::pin!(answered);
+    let ending = tokio::select! {
+        biased;
+        // This is polled first, so that the other branch does not take the ticket's waker from a new tunnel.
+        response = &mut answered => return Ok(stream::track(response?, ticket)),
+        ending = ticket.ending() => ending,
+    };
+    let message = match (ending, watch_encoding) {
+        (Ending::Changed, Some(encoding)) => {
+            return Ok(Decision::Expired.mark(event_response(encoding, &gate::expired())));
+        }
+        (Ending::Changed, None) => "the logical cluster is being migrated, so the gate gave up the request",
+        // It ends cleanly as soon as it has begun.
+        (Ending::Shutdown, Some(_)) => return Ok(stream::track(answered.await?, ticket)),
+        (Ending::Shutdown, None) => "the gate is shutting down, so it gave up the request",
+    };
+    // No `Retry-After`: the shard may have acted on it.
+    Ok(Decision::Refused.mark(status_response(&Status::new(StatusCode::SERVICE_UNAVAILABLE, message))))
+}
