@@ -6,7 +6,7 @@ use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use http::Version;
 use hyper::service::service_fn;
 use hyper_util::{
-    rt::{TokioExecutor, TokioIo},
+    rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto,
 };
 use tokio::{
@@ -21,7 +21,7 @@ use super::{Peer, Shutdown, crowd::Place, exchange, head::Metered, socket::Socke
 use crate::{
     config::Limits,
     http::{BoxError, Handler, MAX_HEADER_BYTES, MAX_HEADERS, coalesce, connect::tune, tls::ServerTls},
-    util::{throttle::Throttle, timer::Timer},
+    util::throttle::Throttle,
 };
 
 const MAX_STREAMS: u32 = 1000;
@@ -138,7 +138,7 @@ fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder
         .http1()
-        .timer(Timer)
+        .timer(TokioTimer::new())
         .header_read_timeout(limits.idle_timeout)
         .max_buf_size(MAX_HEADER_BYTES)
         .max_headers(MAX_HEADERS);

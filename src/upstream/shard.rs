@@ -6,6 +6,7 @@ use std::{
 };
 
 use http::{StatusCode, Uri};
+use tokio::time::sleep;
 use tracing::warn;
 
 use super::{AuthMethod, Lane, Lent, Pool, SendError, pool::Counted};
@@ -13,7 +14,7 @@ use crate::{
     config::{Limits, ShardConfig, ShardKind},
     http::{Body, Request, Response, connect::Origin, discard},
     kubernetes::{ShardName, headers},
-    util::{throttle::Throttle, timer::Alarm},
+    util::throttle::Throttle,
 };
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -94,7 +95,7 @@ impl Shard {
         self.noted(tokio::select! {
             biased;
             answered = self.forward(request, auth, lane) => answered,
-            () = Alarm::after(answer_timeout), if !is_patient => Err(SendError::Unanswered(Overdue(answer_timeout).into())),
+            () = sleep(answer_timeout), if !is_patient => Err(SendError::Unanswered(Overdue(answer_timeout).into())),
         })
     }
 

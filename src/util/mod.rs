@@ -6,4 +6,3 @@ pub(crate) mod files;
 pub(crate) mod secret;
 pub(crate) mod sync;
 pub(crate) mod throttle;
-pub(crate) mod timer;

@@ -4,6 +4,7 @@ use std::{
     future::poll_fn,
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -14,13 +15,12 @@ use h2::{
 use http::{HeaderMap, Method, header::CONTENT_LENGTH};
 use http_body::{Body as _, Frame};
 use http_body_util::BodyExt;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{SendError, http2::Place};
-use crate::{
-    http::{Body, BoxError, Request, Response},
-    util::timer::next_tick,
-};
+use crate::http::{Body, BoxError, Request, Response};
+
+const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Opens the stream at once. Completes when the response's headers have come, and for a small read the start of its body.
 pub(super) fn exchange(
@@ -161,12 +161,10 @@ struct Download {
 }
 
 impl Download {
-    /// It waits for a second at most.
+    /// Waits a short while for the first chunk of the body, and keeps it.
     async fn read_ahead(&mut self) -> Result<(), h2::Error> {
-        tokio::select! {
-            biased;
-            chunk = self.stream.data() => self.ahead = chunk.transpose()?,
-            () = async { next_tick().cancelled().await } => {}
+        if let Ok(chunk) = timeout(READ_AHEAD_TIMEOUT, self.stream.data()).await {
+            self.ahead = chunk.transpose()?;
         }
         Ok(())
     }
