@@ -10,7 +10,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use reload::{Reloader, Slots};
 use stack::{StackParts, stack};
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     admin::{self, Admin},
@@ -40,8 +40,8 @@ pub struct Gate {
     reloader: Option<Arc<Reloader>>,
     stopping: Stopping,
     shutdown: Shutdown,
-    /// The admin API stays until the gate is dropped, so that probes see it stopping.
-    _admin: DropGuard,
+    /// The admin API stops last, so that probes see the gate stopping.
+    admin_shutdown: Shutdown,
 }
 
 impl Gate {
@@ -140,7 +140,7 @@ impl Gate {
             reloader,
             stopping: config.stopping,
             shutdown,
-            _admin: admin_shutdown.requested.clone().drop_guard(),
+            admin_shutdown,
         };
 
         let (metrics, breaches) = (Arc::<Metrics>::default(), Arc::<Breaches>::default());
@@ -163,7 +163,7 @@ impl Gate {
             breaches,
             stopping: gate.shutdown.unready.clone(),
         };
-        admin_listener.spawn(admin::service(admin), operators, &admin_shutdown);
+        admin_listener.spawn(admin::service(admin), operators, &gate.admin_shutdown);
         let parts = StackParts { metrics, authentication, log, admission, faults: gate.faults.clone() };
         listener.spawn(stack(parts, Forward), clients, &gate.shutdown);
         gate

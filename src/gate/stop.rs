@@ -15,6 +15,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 impl Gate {
     /// Stops as on SIGTERM, within the config's `shutdown.timeout`: requests may finish, and watches end so that
     /// their clients can resume. A replica then leaves the others.
+    ///
+    /// When it returns, the ports and the state folder are free for another gate.
     pub async fn shutdown(self) {
         self.shut_down(false).await;
     }
@@ -50,6 +52,11 @@ impl Gate {
         if let Some(replica) = self.replica.as_ref().filter(|_| closed.is_ok()) {
             let _ = timeout_at(began + limit, replica.leave()).await;
         }
+        let _ = timeout_at(began + limit, self.coordinator.close_folder()).await;
+        // Cutting takes no time, so this wait needs no limit. It includes the task that holds the port.
+        self.admin_shutdown.cut.cancel();
+        self.admin_shutdown.connections.close();
+        self.admin_shutdown.connections.wait().await;
         info!(all_requests_finished = is_clean, "stopped");
     }
 
@@ -65,6 +72,7 @@ impl Gate {
 impl Drop for Gate {
     fn drop(&mut self) {
         self.stop_accepting();
+        self.admin_shutdown.requested.cancel();
         self.replica.iter().for_each(|replica| replica.roster().left.cancel());
     }
 }

@@ -48,11 +48,10 @@ impl Coordinator {
                 }
             }
         };
-        let left = self.roster().map(|roster| roster.left.clone()).unwrap_or_default();
         tokio::select! {
             biased;
             _ = self.next_record(&draining) => {}
-            () = left.cancelled() => {}
+            () = self.stopped.cancelled() => {}
             () = drain => {}
         }
     }

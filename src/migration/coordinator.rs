@@ -12,6 +12,7 @@ use tokio::{
     sync::{Semaphore, watch},
     time::Instant,
 };
+use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use super::{
@@ -104,6 +105,8 @@ pub(crate) struct Coordinator {
     /// Told of each reopening by force.
     pub(crate) forced: watch::Sender<()>,
     pub(super) traffic: Traffic,
+    /// Cancelled when the gate has stopped, or this replica has left. No drain goes on after that.
+    pub(super) stopped: CancellationToken,
 }
 
 impl Coordinator {
@@ -129,6 +132,7 @@ impl Coordinator {
             writer: Writer { store, refreshed: Instant::now() }.into(),
             queue: Mutex::default(),
             places: Arc::new(Semaphore::new(MAX_QUEUED_COMMANDS)),
+            stopped: roster.as_ref().map(|roster| roster.left.child_token()).unwrap_or_default(),
             roster,
             progress: watch::Sender::new(progress),
             forced: watch::Sender::default(),
@@ -150,6 +154,15 @@ impl Coordinator {
             }
         }
         Ok(this)
+    }
+
+    /// Gives up the state folder, once the change under way has been stored. Later commands fail. Background tasks
+    /// may hold on to the coordinator for a while, so dropping it would not free the folder in time.
+    pub(crate) async fn close_folder(&self) {
+        if self.roster.is_none() {
+            self.stopped.cancel();
+            self.writer.lock().await.store = Store::Closed;
+        }
     }
 
     pub(crate) fn snapshot(&self) -> Arc<InForce> {

@@ -18,7 +18,7 @@ use tower::{
     BoxError, Layer, Service, ServiceExt, limit::ConcurrencyLimit, service_fn, util::BoxCloneService,
 };
 
-use crate::support::assert_contains;
+use crate::support::{assert_contains, until};
 
 const PODS: &str = "/clusters/team/api/v1/pods";
 const OTHER: &str = "/clusters/other/api/v1/pods";
@@ -238,6 +238,8 @@ async fn a_state_folder_keeps_a_cluster_closed_and_serves_one_layer_at_a_time() 
     };
     assert_contains(&message, "is using the state folder");
     drop(first);
+    until("the first layer's tasks to end", async || MigrationGateLayer::new(options.clone()).await.is_ok())
+        .await;
     let (layer, migrations) = MigrationGateLayer::new(options).await.unwrap();
     let service =
         layer.layer(service_fn(async |_: Request<String>| Ok::<_, Infallible>(Response::new(String::new()))));

@@ -13,6 +13,7 @@ mod faults;
 mod fence;
 mod forwarding;
 mod hold;
+mod library;
 mod lookup;
 mod matrix;
 mod real;

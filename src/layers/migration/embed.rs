@@ -49,8 +49,9 @@ use crate::{
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// A folder in which closed clusters and fences survive a restart. One layer at a time can use it, until the layer,
-    /// its services and its handles have been dropped. The default, `None`, keeps them in memory.
+    /// A folder in which closed clusters and fences survive a restart. One layer at a time can use it. It is free
+    /// again a moment after that layer, its services and its handles have been dropped. The default, `None`, keeps the
+    /// state in memory.
     pub state_dir: Option<PathBuf>,
     /// A [`Caller`] in one of these groups passes a closed cluster. The default is kcp's
     /// `system:kcp:external-logical-cluster-admin`.

@@ -96,6 +96,13 @@ impl Folder {
     }
 }
 
+/// Closing the file is not enough: a child process that is just being started still shares it, and so the lock.
+impl Drop for Folder {
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
+    }
+}
+
 fn checksum(state: &RawValue) -> String {
     hex(&sha256(state.get().as_bytes()))
 }
