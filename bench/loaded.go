@@ -57,15 +57,16 @@ func chooseLoadedRate(ctx context.Context, s *setup) error {
 
 // saturate returns the faster of two closed loops. Which of them is faster depends on the proxy.
 func saturate(r *rig, name string) (best leanResult, err error) {
-	p, err := startWithFullPool(r, name)
+	// With fewer requests than this floor, the time in which the streams fill and drain would distort the rate.
+	requests := max(2_000, r.scaled(8_000))
+	warmup, streamCounts := requests/8, []int{8, mostStreams}
+	p, err := startForLeanGets(r, name, len(streamCounts)*(warmup+requests))
 	if err != nil {
 		return best, err
 	}
 	var results []leanResult
-	for _, streams := range []int{8, mostStreams} {
-		// The floor keeps the time in which the streams fill and drain a small part of the whole.
-		requests := max(2_000, r.scaled(8_000))
-		result, err := leanGets(p, leanJob{Streams: streams, Warmup: requests / 8, Requests: requests})
+	for _, streams := range streamCounts {
+		result, err := leanGets(p, leanJob{Streams: streams, Warmup: warmup, Requests: requests})
 		if err != nil {
 			return best, err
 		}
@@ -76,23 +77,27 @@ func saturate(r *rig, name string) (best leanResult, err error) {
 	return slices.MaxFunc(results, func(a, b leanResult) int { return cmp.Compare(a.Rate, b.Rate) }), nil
 }
 
-// startWithFullPool starts a proxy, and makes it open all the connections to the origin that a backlog would need.
-func startWithFullPool(r *rig, name string) (*server, error) {
+// startForLeanGets starts a proxy, and makes it open all the connections to the origin that a backlog would need. Then
+// it readies the origin for that many requests.
+func startForLeanGets(r *rig, name string, requests int) (*server, error) {
 	p, err := r.startProxy(name)
 	if err != nil {
 		return nil, err
 	}
-	_, err = leanGets(p, leanJob{Streams: mostStreams, Requests: 4 * leanConnections * mostStreams})
-	return p, err
+	if _, err := leanGets(p, leanJob{Streams: mostStreams, Requests: 4 * leanConnections * mostStreams}); err != nil {
+		return nil, err
+	}
+	return p, r.stopCollecting(requests)
 }
 
 func sampleLoaded(r *rig, name string) error {
-	p, err := startWithFullPool(r, name)
+	requests := r.scaled(loadedSeconds * r.loadedRate)
+	warmup := requests / 10
+	p, err := startForLeanGets(r, name, warmup+requests)
 	if err != nil {
 		return err
 	}
-	requests := r.scaled(loadedSeconds * r.loadedRate)
-	result, err := leanGets(p, leanJob{Streams: mostStreams, Rate: r.loadedRate, Warmup: requests / 10, Requests: requests})
+	result, err := leanGets(p, leanJob{Streams: mostStreams, Rate: r.loadedRate, Warmup: warmup, Requests: requests})
 	if err != nil {
 		return err
 	}

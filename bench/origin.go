@@ -55,6 +55,7 @@ func serveOrigin(address string) error {
 	routes.HandleFunc("GET /clusters/{cluster}"+custom.collection, o.collection(custom))
 	routes.HandleFunc("POST /clusters/{cluster}/apis/authentication.k8s.io/v1/selfsubjectreviews", review)
 	routes.HandleFunc("POST "+broadcastPath, o.broadcast)
+	routes.HandleFunc("POST "+stopCollectingPath, serveStopCollecting)
 	server := http.Server{
 		Addr:      address,
 		Handler:   withUsualHeaders(routes),
