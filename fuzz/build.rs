@@ -1,4 +1,4 @@
-//! Tells `src/api` to include its properties, also when this is only linted.
+//! Tells the modules from `src/` to include their properties, also when this is only linted.
 
 fn main() {
     println!("cargo::rustc-cfg=fuzz_crate");

@@ -4,12 +4,17 @@
 #[path = "../src/kubernetes/mod.rs"]
 mod kubernetes;
 
+#[allow(dead_code, reason = "the targets do not use all that the server does")]
+#[path = "../src/server/wire/mod.rs"]
+mod wire;
+
 macro_rules! export {
-    ($($name:ident),*) => {$(
+    ($module:ident: $($name:ident),*) => {$(
         pub fn $name(bytes: &[u8]) {
-            kubernetes::properties::$name(bytes);
+            $module::properties::$name(bytes);
         }
     )*};
 }
 
-export!(request_target, token_claim, watch_frames, version_scanner, continue_token);
+export!(kubernetes: request_target, token_claim, watch_frames, version_scanner, continue_token);
+export!(wire: http1_requests, http2_frames);

@@ -162,30 +162,31 @@ pub(crate) fn continue_token(bytes: &[u8]) {
     );
 }
 
+/// Each seed as it is, then with parts of it replaced by parts of the others.
+#[cfg(test)]
+pub(crate) fn try_mutations(name: &str, property: fn(&[u8])) {
+    let files = std::fs::read_dir(format!("{}/fuzz/seeds/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let mut seeds: Vec<_> = files.map(|file| std::fs::read(file.unwrap().path()).unwrap()).collect();
+    seeds.sort();
+    seeds.iter().for_each(|seed| property(seed));
+    let mut random = fastrand::Rng::with_seed(410);
+    for _ in 0..2000 {
+        let [mut input, donor] = [(); 2].map(|()| random.choice(&seeds).unwrap().clone());
+        for _ in 0..random.usize(1..4) {
+            let [hole, graft] = [input.len(), donor.len()].map(|len| {
+                let start = random.usize(..=len);
+                start..len.min(start + random.usize(..12))
+            });
+            input.splice(hole, donor[graft].iter().copied());
+        }
+        let outcome = std::panic::catch_unwind(|| property(&input));
+        assert!(outcome.is_ok(), "{name}: {}", input.escape_ascii());
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    /// Each seed as it is, then with parts of it replaced by parts of the others.
-    fn try_mutations(name: &str, property: fn(&[u8])) {
-        let files = std::fs::read_dir(format!("{}/fuzz/seeds/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-        let mut seeds: Vec<_> = files.map(|file| std::fs::read(file.unwrap().path()).unwrap()).collect();
-        seeds.sort();
-        seeds.iter().for_each(|seed| property(seed));
-        let mut random = fastrand::Rng::with_seed(410);
-        for _ in 0..2000 {
-            let [mut input, donor] = [(); 2].map(|()| random.choice(&seeds).unwrap().clone());
-            for _ in 0..random.usize(1..4) {
-                let [hole, graft] = [input.len(), donor.len()].map(|len| {
-                    let start = random.usize(..=len);
-                    start..len.min(start + random.usize(..12))
-                });
-                input.splice(hole, donor[graft].iter().copied());
-            }
-            let outcome = std::panic::catch_unwind(|| property(&input));
-            assert!(outcome.is_ok(), "{name}: {}", input.escape_ascii());
-        }
-    }
 
     #[test]
     fn request_targets() {

@@ -17,7 +17,7 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tracing::{debug, info};
 
-use super::{Peer, Shutdown, crowd::Place, exchange, head::Metered, socket::Socket};
+use super::{Peer, Shutdown, crowd::Place, exchange, socket::Socket, stream::Metered};
 use crate::{
     config::Limits,
     http::{BoxError, Handler, MAX_HEADER_BYTES, MAX_HEADERS, coalesce, connect::tune, tls::ServerTls},

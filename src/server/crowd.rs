@@ -18,7 +18,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
-use super::{Breach, Breaches, Shutdown};
+use super::{Breach, Breaches, Shutdown, wire::Http1Progress};
 use crate::{
     config::Limits,
     util::{
@@ -39,6 +39,8 @@ const SURPLUS_WAIT: Duration = Duration::from_millis(100);
 /// What a head may take without counting against the budget.
 pub(super) const FREE_HEAD_BYTES: usize = 16 << 10;
 
+const UNKNOWN_LEN: u64 = u64::MAX;
+
 /// One connection.
 pub(super) struct Guest {
     id: u64,
@@ -56,6 +58,8 @@ pub(super) struct Guest {
     pub(super) is_in_large_head: AtomicBool,
     /// On HTTP/1.1: the number of the last request if its body has not been seen to end, and otherwise 0.
     pub(super) upload: AtomicU64,
+    /// On HTTP/1.1: the length of the last request's body, or `UNKNOWN_LEN`.
+    body_len: AtomicU64,
 }
 
 impl Guest {
@@ -71,6 +75,19 @@ impl Guest {
         self.requests_begun.fetch_add(1, Relaxed);
         self.requests_open.fetch_add(1, Relaxed);
         Busy(self.clone())
+    }
+
+    pub(super) fn set_body_len(&self, len: Option<u64>) {
+        self.body_len.store(len.unwrap_or(UNKNOWN_LEN), Relaxed);
+    }
+
+    pub(super) fn http1_progress(&self) -> Http1Progress {
+        Http1Progress {
+            requests_begun: self.requests_begun(),
+            body_len: Some(self.body_len.load(Relaxed)).filter(|len| *len != UNKNOWN_LEN),
+            is_busy: self.is_busy(),
+            is_uploading: self.upload.load(Relaxed) != 0,
+        }
     }
 
     /// For a tunnel.
@@ -231,6 +248,7 @@ impl Crowd {
             charge: 0.into(),
             is_in_large_head: false.into(),
             upload: 0.into(),
+            body_len: 0.into(),
         });
         if has_room {
             roll.guests.insert(guest.id, guest.clone());

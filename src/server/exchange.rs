@@ -12,7 +12,10 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{FutureExt, TryFutureExt};
-use http::{HeaderValue, StatusCode, Version, header::CONNECTION};
+use http::{
+    HeaderValue, Method, StatusCode, Uri, Version,
+    header::{CONNECTION, UPGRADE},
+};
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::Either;
 use hyper::body::Incoming;
@@ -21,6 +24,7 @@ use tower::ServiceExt;
 use super::{
     Peer,
     crowd::{Busy, FREE_HEAD_BYTES},
+    wire::target,
 };
 use crate::{
     http::{Body, BoxError, Decision, Handler, MAX_HEADERS, Request, Silence, answer, status_response},
@@ -31,12 +35,19 @@ use crate::{
 const BYTES_PER_HEADER: usize = 100;
 
 pub(super) fn begin<H: Handler>(
-    request: http::Request<Incoming>,
+    mut request: http::Request<Incoming>,
     peer: &Arc<Peer>,
     handler: H,
 ) -> impl Future<Output = io::Result<http::Response<Counted<Either<H::Body, Body>>>>> + use<H> {
     let busy = peer.guest.begin_request();
     let is_http1 = request.version() < Version::HTTP_2;
+    if is_http1 {
+        let may_become_tunnel =
+            request.headers().contains_key(UPGRADE) || request.method() == Method::CONNECT;
+        peer.guest.set_body_len(request.body().size_hint().exact().filter(|_| !may_become_tunnel));
+    } else if let Some(uri) = restore_target(request.uri()) {
+        *request.uri_mut() = uri;
+    }
     let upload = (is_http1 && !request.body().is_end_stream()).then(|| peer.guest.requests_begun());
     peer.guest.upload.store(upload.unwrap_or(0), Relaxed);
     let mut request = match upload {
@@ -68,6 +79,14 @@ pub(super) fn begin<H: Handler>(
         // hyper turns an error into a reset stream or, on HTTP/1.1, a closed connection.
         Err(io::Error::other("a fault broke the stream"))
     }
+}
+
+/// `None` unless the scanner has put substitutes into the target.
+fn restore_target(uri: &Uri) -> Option<Uri> {
+    let target = target::restore(uri.path_and_query()?.as_str().as_bytes())?;
+    let mut parts = uri.clone().into_parts();
+    parts.path_and_query = Some(target.try_into().ok()?);
+    Uri::from_parts(parts).ok()
 }
 
 /// Does what `oneshot` does. A handler is nearly always ready, and then the future needs no room for it and the request.

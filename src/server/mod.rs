@@ -7,12 +7,12 @@
 mod breach;
 mod connection;
 mod crowd;
-mod escape;
+
 mod exchange;
-mod frames;
-mod head;
 mod peer;
 mod socket;
+mod stream;
+mod wire;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     time::sleep,
@@ -9,7 +10,7 @@ use tokio::{
 
 use super::PODS;
 use crate::support::{
-    frames::{self, END_HEADERS, END_STREAM, HEADERS, frame, literal},
+    frames::{self, END_HEADERS, END_STREAM, HEADERS, RST_STREAM, frame, literal},
     gate::{Gate, config},
     http::Socket,
     mock::Mock,
@@ -80,24 +81,94 @@ async fn the_end_of_a_body_after_a_pipelined_one_is_not_taken_for_a_request() {
 }
 
 #[tokio::test]
-async fn a_target_that_is_indexed_is_served_and_its_connection_then_replaced() {
+async fn a_pipelined_request_has_its_target_escaped_and_not_its_headers() {
+    let (mock, _gate, client) = Mock::behind_gate().await;
+    let mut socket = client.http1().connect().await.unwrap();
+    let head = "HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer t\r\n";
+    // The rest of the second request comes after the first answer, and begins like a request line.
+    exchange(&mut socket, &format!("GET {PODS}?a>1 {head}\r\nGET {PODS}?b<2 {head}Note: "), r#""HTTP/2.0""#)
+        .await;
+    exchange(&mut socket, "SEE /<b>\r\n\r\n", r#""HTTP/2.0""#).await;
+    let echoed = mock.echoed();
+    assert_eq!(
+        Vec::from_iter(echoed.iter().map(|echo| echo["target"].clone())),
+        [format!("{PODS}?a%3E1"), format!("{PODS}?b%3C2")]
+    );
+    assert_eq!(echoed[1]["headers"]["note"][0], "SEE /<b>");
+}
+
+/// Reads HTTP/2 frames until a request has its answer or is reset. The gate must not give up the connection meanwhile.
+async fn is_next_answer_a_reset(socket: &mut Socket) -> bool {
     const GOAWAY: u8 = 0x7;
+    let mut header = [0; 9];
+    while ![HEADERS, RST_STREAM].contains(&header[3]) {
+        soon("a frame", socket.read_exact(&mut header)).await.unwrap();
+        assert!(header[3] != GOAWAY && !header.starts_with(b"HTTP/"), "{}", header.escape_ascii());
+        socket.read_exact(&mut vec![0; u16::from_be_bytes([header[1], header[2]]).into()]).await.unwrap();
+    }
+    header[3] == RST_STREAM
+}
+
+#[tokio::test]
+async fn a_target_that_fills_the_hpack_table_is_served_and_harms_no_other_request() {
     let (mock, _gate, client) = Mock::behind_gate().await;
     let mut socket = frames::open(&client).await.unwrap();
-    // GET and https from the static table, and a path for the dynamic one. The second request refers to that.
-    let path = [b"\x44\x08".as_slice(), b"/api?a>1"].concat();
-    let heads = [(1, path), (3, vec![0x80 | 62])].map(|(stream, path)| {
-        let block =
-            [vec![0x82, 0x87], literal(":authority", "x"), path, literal("authorization", "Bearer t")];
-        frame(HEADERS, END_HEADERS | END_STREAM, stream, &block.concat())
-    });
-    socket.write_all(&heads.concat()).await.unwrap();
-    socket.flush().await.unwrap();
-    let (mut kinds, mut header) = (Vec::new(), [0; 9]);
-    while !kinds.contains(&GOAWAY) || kinds.iter().filter(|kind| **kind == HEADERS).count() < 2 {
-        soon("a frame", socket.read_exact(&mut header)).await.unwrap();
-        socket.read_exact(&mut vec![0; u16::from_be_bytes([header[1], header[2]]).into()]).await.unwrap();
-        kinds.push(header[3]);
+    let indexed = |name: &str, value: &str| [&[0x40], &literal(name, value)[1..]].concat();
+    let entry = |age: u8| vec![0x80 | (62 + age)];
+    // An entry takes 32 bytes beside its name and value. These two fill the table's 4,096 bytes exactly, so the filler
+    // would drop out of a table in which the target had grown.
+    let (target, filler) = ("/api?a>1", "f".repeat(4096 - 2 * 32 - ":path/api?a>1filler".len()));
+    let requests = [
+        (literal(":path", "/api"), indexed("filler", &filler), false),
+        (indexed(":path", target), entry(1), false),
+        (entry(0), entry(1), false),
+        // The gate cannot pass this target on, and that is the end of this request alone.
+        (indexed(":path", "/api?a>1|2"), Vec::new(), true),
+        (entry(1), Vec::new(), false),
+    ];
+    for ((path, header, is_reset), stream) in requests.into_iter().zip((1..).step_by(2)) {
+        // GET and https come from the static table.
+        let block = [
+            vec![0x82, 0x87],
+            literal(":authority", "x"),
+            path,
+            header,
+            literal("authorization", "Bearer t"),
+        ];
+        socket.write_all(&frame(HEADERS, END_HEADERS | END_STREAM, stream, &block.concat())).await.unwrap();
+        socket.flush().await.unwrap();
+        assert_eq!(is_next_answer_a_reset(&mut socket).await, is_reset, "stream {stream}");
     }
-    assert_eq!(Vec::from_iter(mock.echoed().iter().map(|echo| echo["target"].clone())), ["/api?a%3E1"; 2]);
+    let echoed = mock.echoed();
+    assert_eq!(
+        Vec::from_iter(echoed.iter().map(|echo| echo["target"].clone())),
+        ["/api", "/api?a%3E1", "/api?a%3E1", "/api?a%3E1"]
+    );
+    assert!(echoed[..3].iter().all(|echo| echo["headers"]["filler"][0] == filler));
+}
+
+#[tokio::test]
+async fn the_http2_preface_may_arrive_in_pieces() {
+    let (mock, _gate, client) = Mock::behind_gate().await;
+    let sent = [
+        frames::preface(),
+        frame(HEADERS, END_HEADERS | END_STREAM, 1, &frames::request_head("GET", "/api?a>1")),
+    ]
+    .concat();
+    let cuts = [1, 4, 5, 16, 18, 23, 24, 30];
+    join_all(cuts.map(async |cut| {
+        let mut socket = client.connect().await.unwrap();
+        for piece in [&sent[..cut], &sent[cut..]] {
+            socket.write_all(piece).await.unwrap();
+            socket.flush().await.unwrap();
+            // Nothing shows that the gate has read the first piece.
+            sleep(Duration::from_millis(200)).await;
+        }
+        assert!(!is_next_answer_a_reset(&mut socket).await, "cut at {cut}");
+    }))
+    .await;
+    assert_eq!(
+        Vec::from_iter(mock.echoed().iter().map(|echo| echo["target"].clone())),
+        cuts.map(|_| "/api?a%3E1")
+    );
 }

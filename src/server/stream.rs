@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
     time::{Sleep, sleep},
@@ -18,61 +18,20 @@ use tokio::{
 use super::{
     Breach, Peer,
     crowd::FREE_HEAD_BYTES,
-    escape::Line,
-    frames::{Frames, Heads, PREFACE},
+    wire::{HeaderSizes, WireScanner},
 };
 
 const LINGER: Duration = Duration::from_millis(500);
-
-/// Follows the bytes of either protocol just far enough to know how many belong to an unfinished head.
-struct Scanner {
-    /// What is yet to come of it, unless this is HTTP/1.1.
-    preface: Option<&'static [u8]>,
-    heads: Heads,
-    line: Line,
-    frames: Frames,
-}
-
-impl Scanner {
-    fn new() -> Self {
-        Self { preface: Some(PREFACE), heads: Heads::default(), line: Line::Method, frames: Frames::new() }
-    }
-
-    fn is_http1(&self) -> bool {
-        self.preface.is_none()
-    }
-
-    /// On HTTP/1.1 only hyper knows where heads end, and what comes while a request is open is its body.
-    fn learn(&mut self, requests_begun: u64, is_busy: bool, is_uploading: bool) {
-        if self.is_http1() && (is_busy || requests_begun != self.heads.ended) {
-            (self.heads.pending, self.heads.ended) = (0, requests_begun);
-        }
-        // Escaping a body would change its length, and make its end the start of another request.
-        if is_busy || is_uploading {
-            self.line = Line::Past;
-        } else if self.heads.pending == 0 {
-            self.line = Line::Method;
-        }
-    }
-
-    /// Returns what may go on to hyper. If that is borrowed, it is the start of `chunk`.
-    fn feed<'a>(&mut self, chunk: &'a [u8]) -> Cow<'a, [u8]> {
-        self.preface = self.preface.and_then(|rest| rest.strip_prefix(&chunk[..chunk.len().min(rest.len())]));
-        if !self.is_http1() {
-            return self.frames.feed(chunk, &mut self.heads);
-        }
-        self.heads.grow(chunk.len());
-        self.line.feed(chunk)
-    }
-}
 
 /// A client's stream, after TLS.
 pub(super) struct Metered<S> {
     stream: S,
     peer: Arc<Peer>,
-    scanner: Scanner,
-    /// Escaped, and yet to be read.
+    scanner: WireScanner,
+    /// Scanned, and next for hyper.
     unread: Bytes,
+    /// Received, but not to be scanned before hyper has parsed all that came earlier.
+    unscanned: Bytes,
     /// Only once a head has kept the gate waiting, and with the number of that head.
     deadline: Option<(u64, Pin<Box<Sleep>>)>,
     linger: Option<Pin<Box<Sleep>>>,
@@ -80,11 +39,19 @@ pub(super) struct Metered<S> {
 
 impl<S> Metered<S> {
     pub(super) fn new(stream: S, peer: Arc<Peer>) -> Self {
-        Self { stream, peer, scanner: Scanner::new(), unread: Bytes::new(), deadline: None, linger: None }
+        Self {
+            stream,
+            peer,
+            scanner: WireScanner::new(),
+            unread: Bytes::new(),
+            unscanned: Bytes::new(),
+            deadline: None,
+            linger: None,
+        }
     }
 
     fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
-        let Heads { pending, ended, .. } = self.scanner.heads;
+        let HeaderSizes { pending, ended, .. } = self.scanner.sizes;
         self.deadline.take_if(|(head, _)| pending == 0 || *head != ended);
         if pending == 0 {
             return Poll::Pending;
@@ -102,6 +69,10 @@ impl<S: AsyncRead + Unpin> Metered<S> {
     /// On HTTP/1.1, no more than is free. So a body that comes with its head costs nothing, and hyper's buffer, which
     /// grows with each read that fills it, stays small.
     fn poll_piece(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if !self.unscanned.is_empty() {
+            buffer.put_slice(&self.unscanned[..self.unscanned.len().min(buffer.remaining())]);
+            return Poll::Ready(Ok(()));
+        }
         let most = if self.scanner.is_http1() { FREE_HEAD_BYTES as u64 } else { u64::MAX };
         Pin::new(&mut (&mut self.stream).take(most)).poll_read(cx, buffer)
     }
@@ -115,22 +86,23 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
     ) -> Poll<io::Result<()>> {
         let (this, before) = (self.get_mut(), buffer.filled().len());
         while this.unread.is_empty() {
-            let (guest, is_busy) = (&this.peer.guest, this.peer.guest.is_busy());
-            this.scanner.learn(guest.requests_begun(), is_busy, guest.upload.load(Relaxed) != 0);
+            this.scanner.catch_up(this.peer.guest.http1_progress());
             if this.poll_piece(cx, buffer)?.is_pending() {
-                this.peer.guest.is_in_large_head.fetch_and(this.scanner.heads.pending > 0, Relaxed);
+                this.peer.guest.is_in_large_head.fetch_and(this.scanner.sizes.pending > 0, Relaxed);
                 return this.poll_deadline(cx).map(Err);
             }
             let chunk = &buffer.filled()[before..];
-            if chunk.is_empty() || (is_busy && this.scanner.is_http1()) {
+            if chunk.is_empty() {
                 return Poll::Ready(Ok(()));
             }
-            let onward = this.scanner.feed(chunk);
-            if !this.peer.guest.pay_for_head(this.scanner.heads.largest) {
-                return Poll::Ready(Err(io::Error::other("there is no memory for a request's headers")));
+            let (onward, rest) = this.scanner.feed(chunk);
+            match this.unscanned.is_empty() {
+                true => this.unscanned = Bytes::copy_from_slice(rest),
+                // The chunk was a copy of its start.
+                false => this.unscanned.advance(chunk.len() - rest.len()),
             }
-            if this.scanner.frames.is_table_skewed {
-                this.peer.go_away();
+            if !this.peer.guest.pay_for_head(this.scanner.sizes.largest) {
+                return Poll::Ready(Err(io::Error::other("there is no memory for a request's headers")));
             }
             if let Cow::Borrowed(unchanged @ [_, ..]) = onward {
                 buffer.set_filled(before + unchanged.len());
@@ -186,24 +158,5 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Metered<S> {
             }
         }
         Poll::Ready(Ok(()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn on_http1_a_head_ends_when_hyper_says_so() {
-        let mut scanner = Scanner::new();
-        let mut pending = |requests_begun, chunk: &str| {
-            scanner.learn(requests_begun, false, false);
-            assert_eq!(scanner.feed(chunk.as_bytes()), chunk.as_bytes());
-            scanner.heads.pending
-        };
-        assert_eq!(
-            [pending(0, "P"), pending(0, "UT /"), pending(0, " HTTP"), pending(1, "GET")],
-            [1, 5, 10, 3]
-        );
     }
 }

@@ -1,0 +1,111 @@
+//! Finds the target in an HTTP/2 header block, and replaces it. It keeps no HPACK table, and leaves each entry of
+//! hyper's table the size that the client expects.
+
+use httlib_huffman::DecoderSpeed;
+
+use super::target;
+
+/// `None` if the block is to stay as it is, also because it is malformed or the target is not whole in it.
+pub(super) fn escape_target(fields: &[u8]) -> Option<Vec<u8>> {
+    let mut block = Block(fields);
+    let is_indexed = block.seek_target()?;
+    let before = &fields[..fields.len() - block.0.len()];
+    let raw = decode(block.string().filter(may_need_escaping)?)?;
+    let new = if is_indexed { target::substitute(&raw) } else { target::escape(&raw) }?;
+    Some([before, &plain_string_prefix(new.len()), &new, block.0].concat())
+}
+
+/// The rest of a block of header fields, as RFC 7541 lays them out.
+struct Block<'a>(&'a [u8]);
+
+impl<'a> Block<'a> {
+    /// Stops before the value of a literal `:path`, and says whether that goes into the table.
+    fn seek_target(&mut self) -> Option<bool> {
+        loop {
+            let (bits, is_literal) = match self.0.first()? {
+                0x80.. => (7, false),
+                0x40.. => (6, true),
+                0x20.. => (5, false),
+                _ => (4, true),
+            };
+            let is_target = match self.integer(bits)? {
+                _ if !is_literal => continue,
+                0 => decode(self.string()?)? == b":path",
+                // The two entries for `:path` in the static table.
+                name => name == 4 || name == 5,
+            };
+            if is_target {
+                return Some(bits == 6);
+            }
+            self.string()?;
+        }
+    }
+
+    fn integer(&mut self, bits: u32) -> Option<usize> {
+        let mask = (1 << bits) - 1;
+        let mut value = usize::from(*self.0.split_off_first()?) & mask;
+        if value < mask {
+            return Some(value);
+        }
+        for shift in [0, 7, 14] {
+            let byte = self.0.split_off_first()?;
+            value += usize::from(byte & 0x7f) << shift;
+            if byte & 0x80 == 0 {
+                return Some(value);
+            }
+        }
+        None
+    }
+
+    /// A string literal, and whether it is Huffman-coded.
+    fn string(&mut self) -> Option<(bool, &'a [u8])> {
+        let (is_coded, len) = (self.0.first()? & 0x80 != 0, self.integer(7)?);
+        Some((is_coded, self.0.split_off(..len)?))
+    }
+}
+
+/// Spares most targets their decoding. The Huffman code of each character in question begins with one of two
+/// patterns of ten bits.
+fn may_need_escaping(&(is_coded, bytes): &(bool, &[u8])) -> bool {
+    let mut window = 0u32;
+    !is_coded
+        || bytes.iter().any(|&byte| {
+            window = window << 8 | u32::from(byte);
+            (0..8).any(|shift| matches!(window >> shift & 0x3ff, 0x3f9 | 0x3fe))
+        })
+}
+
+fn decode((is_coded, bytes): (bool, &[u8])) -> Option<Vec<u8>> {
+    let mut text = Vec::with_capacity(2 * bytes.len());
+    match is_coded {
+        true => httlib_huffman::decode(bytes, &mut text, DecoderSpeed::FourBits).ok()?,
+        false => text.extend_from_slice(bytes),
+    }
+    Some(text)
+}
+
+/// The length of a string literal that is not Huffman-coded. What exceeds seven bits is a varint, as in protobuf.
+pub(super) fn plain_string_prefix(len: usize) -> Vec<u8> {
+    let Some(rest) = len.checked_sub(127) else { return vec![len as u8] };
+    let mut prefix = vec![127];
+    prost::encoding::encode_varint(rest as u64, &mut prefix);
+    prefix
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(410), ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_raw_character_is_overlooked_at_any_bit(target in "[ -~]{0,9}[\"<>`][ -~]{0,2}") {
+            let mut coded = Vec::new();
+            httlib_huffman::encode(target.as_bytes(), &mut coded).unwrap();
+            prop_assert!(may_need_escaping(&(true, &coded)));
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! Follows the frames of a client's HTTP/2 connection, just far enough to measure its header blocks and to
+//! escape their targets.
+
+use std::borrow::Cow;
+
+use super::{HeaderSizes, hpack};
+
+pub(super) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+pub(super) const FRAME_HEADER_BYTES: usize = 9;
+/// The default, which the gate does not raise.
+pub(super) const MAX_FRAME_BYTES: usize = 16 << 10;
+pub(super) const HEADERS: u8 = 0x1;
+pub(super) const CONTINUATION: u8 = 0x9;
+pub(super) const END_HEADERS: u8 = 0x4;
+pub(super) const PADDED: u8 = 0x8;
+pub(super) const PRIORITY: u8 = 0x20;
+pub(super) const PRIORITY_BYTES: usize = 5;
+
+pub(super) struct Frames {
+    rest: FrameRest,
+    /// A frame's header, or a HEADERS frame, of which only a part has come.
+    held: Vec<u8>,
+}
+
+/// What is left of a frame that needs no further look.
+struct FrameRest {
+    bytes: usize,
+    is_in_block: bool,
+    ends_block: bool,
+}
+
+impl FrameRest {
+    /// Returns how many of the bytes that have come are this frame's.
+    fn advance(&mut self, available: usize, sizes: &mut HeaderSizes) -> usize {
+        let passed = self.bytes.min(available);
+        self.bytes -= passed;
+        if self.is_in_block {
+            sizes.grow(passed);
+        }
+        if self.bytes == 0 && std::mem::take(&mut self.ends_block) {
+            (sizes.pending, sizes.ended) = (0, sizes.ended + 1);
+        }
+        passed
+    }
+}
+
+impl Frames {
+    pub(super) fn new() -> Self {
+        let rest = FrameRest { bytes: PREFACE.len(), is_in_block: true, ends_block: true };
+        Self { rest, held: Vec::new() }
+    }
+
+    /// Returns what may go on to hyper. If that is borrowed, it is the start of `chunk`.
+    pub(super) fn feed<'a>(&mut self, chunk: &'a [u8], sizes: &mut HeaderSizes) -> Cow<'a, [u8]> {
+        sizes.pending -= self.held_header_bytes();
+        let onward = match std::mem::take(&mut self.held) {
+            held if held.is_empty() => self.walk(chunk, sizes),
+            held => self.walk(&[&held, chunk].concat(), sizes).into_owned().into(),
+        };
+        sizes.grow(self.held_header_bytes());
+        onward
+    }
+
+    fn held_header_bytes(&self) -> usize {
+        if self.held.len() < FRAME_HEADER_BYTES { 0 } else { self.held.len() }
+    }
+
+    fn walk<'a>(&mut self, bytes: &'a [u8], sizes: &mut HeaderSizes) -> Cow<'a, [u8]> {
+        // `rewritten` stands for the bytes before `unchanged`.
+        let (mut rewritten, mut unchanged, mut at) = (Vec::new(), 0, 0);
+        loop {
+            at += self.rest.advance(bytes.len() - at, sizes);
+            let Some(&[high, middle, low, kind, flags, ..]) = bytes[at..].first_chunk::<FRAME_HEADER_BYTES>()
+            else {
+                break;
+            };
+            let len = FRAME_HEADER_BYTES + u32::from_be_bytes([0, high, middle, low]) as usize;
+            if kind == HEADERS && len <= FRAME_HEADER_BYTES + MAX_FRAME_BYTES {
+                let Some(frame) = bytes.get(at..at + len) else { break };
+                if let Some(frames) = escape_target(flags, frame) {
+                    rewritten.extend([&bytes[unchanged..at], &frames].concat());
+                    unchanged = at + len;
+                }
+            }
+            let is_in_block = [HEADERS, CONTINUATION].contains(&kind);
+            self.rest =
+                FrameRest { bytes: len, is_in_block, ends_block: is_in_block && flags & END_HEADERS != 0 };
+        }
+        self.held = bytes[at..].to_vec();
+        if unchanged == 0 { bytes[..at].into() } else { [&rewritten, &bytes[unchanged..at]].concat().into() }
+    }
+}
+
+/// The frames that take the place of a HEADERS frame. `None` if it is to stay as it is.
+fn escape_target(flags: u8, frame: &[u8]) -> Option<Vec<u8>> {
+    let ([_, _, _, _, _, stream @ ..], mut payload) = frame.split_first_chunk::<FRAME_HEADER_BYTES>()?;
+    if flags & PADDED != 0 {
+        let (&padding, rest) = payload.split_first()?;
+        payload = &rest[..rest.len().checked_sub(padding.into())?];
+    }
+    let (priority, block) =
+        payload.split_at_checked(if flags & PRIORITY != 0 { PRIORITY_BYTES } else { 0 })?;
+    let payload = [priority, &hpack::escape_target(block)?].concat();
+    // It may have outgrown one frame.
+    let last = (payload.len() - 1) / MAX_FRAME_BYTES;
+    let frames = payload.chunks(MAX_FRAME_BYTES).enumerate().flat_map(|(index, part)| {
+        let (kind, own) =
+            if index == 0 { (HEADERS, flags & !(PADDED | END_HEADERS)) } else { (CONTINUATION, 0) };
+        let flags = if index == last { own | flags & END_HEADERS } else { own };
+        [&(part.len() as u32).to_be_bytes()[1..], &[kind, flags], stream, part].concat()
+    });
+    Some(frames.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::server::wire::properties::frames_through_scanner as through;
+
+    fn frame(kind: u8, flags: u8, payload: &[u8]) -> Vec<u8> {
+        [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags, 0, 0, 0, 1], payload].concat()
+    }
+
+    fn plain(text: &str) -> Vec<u8> {
+        [&hpack::plain_string_prefix(text.len()), text.as_bytes()].concat()
+    }
+
+    #[test]
+    fn only_the_target_of_a_headers_frame_changes() {
+        let mut coded = Vec::new();
+        httlib_huffman::encode(b"/?a>1", &mut coded).unwrap();
+        let coded = [&[0x80 | coded.len() as u8], coded.as_slice()].concat();
+        // A table size, an indexed method, and an authority, before a target that is or is not indexed.
+        for (name, expected) in
+            [(vec![0x04], "/?a%3E1"), (vec![0x45], "??a|1"), ([vec![0], plain(":path")].concat(), "/?a%3E1")]
+        {
+            let block = |target: &[u8]| {
+                [
+                    &[0; PRIORITY_BYTES][..],
+                    &[0x3f, 0xe1, 0x1f, 0x82, 0x41],
+                    &plain("<"),
+                    &name,
+                    target,
+                    &[0x87],
+                ]
+                .concat()
+            };
+            let padded = frame(
+                HEADERS,
+                PADDED | PRIORITY | END_HEADERS,
+                &[vec![2], block(&coded), vec![0; 2]].concat(),
+            );
+            let (data, clean) = (frame(0, 0, &padded), frame(HEADERS, PRIORITY, &block(&plain("/"))));
+            let escaped = frame(HEADERS, PRIORITY | END_HEADERS, &block(&plain(expected)));
+            for chunk_len in 1..200 {
+                let (out, _) = through(&[&data, &padded, &clean].map(Vec::as_slice).concat(), chunk_len);
+                assert_eq!(out, [&data, &escaped, &clean].map(Vec::as_slice).concat());
+            }
+        }
+    }
+
+    #[test]
+    fn a_frame_that_grows_too_large_is_continued() {
+        let block = |byte: &str| [vec![0x04], plain(&byte.repeat(6000))].concat();
+        let (first, second) =
+            (block("%3C")[..MAX_FRAME_BYTES].to_vec(), block("%3C").split_off(MAX_FRAME_BYTES));
+        assert_eq!(
+            through(&frame(HEADERS, END_HEADERS | 1, &block("<")), 999).0,
+            [frame(HEADERS, 1, &first), frame(CONTINUATION, END_HEADERS, &second)].concat()
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(410), ..ProptestConfig::default() })]
+
+        #[test]
+        fn garbage_in_a_headers_frame_leaves_the_next_frame_alone(
+            flags: u8,
+            garbage in prop::collection::vec(prop_oneof![any::<u8>(), 0..6u8, Just(b'<')], 0..60),
+            chunk_len in 1..99usize,
+        ) {
+            let next = frame(0, 0, b"<");
+            let (out, ..) = through(&[frame(HEADERS, flags, &garbage), next.clone()].concat(), chunk_len);
+            prop_assert_eq!(&out[FRAME_HEADER_BYTES + usize::from(out[2])..], next);
+        }
+    }
+
+    #[test]
+    fn only_the_frames_of_a_header_block_count_wherever_chunks_end() {
+        let frame = |kind, flags, len| frame(kind, flags, &vec![HEADERS; len]);
+        let whole = [
+            frame(4, 0, 0),
+            frame(HEADERS, 0, 300),
+            frame(CONTINUATION, END_HEADERS, 0),
+            frame(0, END_HEADERS, 70_000),
+        ]
+        .concat();
+        for size in [1, 2, 8, 9, 10, 333, usize::MAX] {
+            let (onward, sizes) = through(&[&whole, &frame(HEADERS, END_HEADERS, 50)[..29]].concat(), size);
+            assert_eq!((sizes.largest, sizes.pending, sizes.ended), (318, 29, 2), "in chunks of {size}");
+            assert!(onward == whole, "in chunks of {size}");
+        }
+    }
+}

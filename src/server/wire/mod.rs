@@ -1,0 +1,113 @@
+//! Follows what a client sends, before hyper parses it, for two things that hyper cannot do: to measure request headers
+//! that have not ended yet, and to accept the raw characters in a target that Go accepts (`target`).
+//!
+//! It runs before authentication. So it does no I/O and imports nothing of the crate, which lets `fuzz/` build it alone.
+
+mod hpack;
+mod http1;
+mod http2;
+#[cfg(any(test, fuzz_crate))]
+pub(crate) mod properties;
+pub(crate) mod target;
+
+use std::borrow::Cow;
+
+use http1::RequestLines;
+use http2::{Frames, PREFACE};
+
+/// The sizes of one connection's header blocks, in either protocol. HTTP/2's preface counts as a block.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct HeaderSizes {
+    /// The bytes so far of the block that has not ended.
+    pub(crate) pending: usize,
+    /// The bytes of the largest block so far. The buffer that grew for it stays allocated.
+    pub(crate) largest: usize,
+    /// How many blocks have ended.
+    pub(crate) ended: u64,
+}
+
+impl HeaderSizes {
+    fn grow(&mut self, bytes: usize) {
+        self.pending += bytes;
+        self.largest = self.largest.max(self.pending);
+    }
+}
+
+/// What hyper has made of an HTTP/1.1 connection's bytes so far.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Http1Progress {
+    pub(crate) requests_begun: u64,
+    /// The length of the last request's body. `None` if the body is chunked, or a tunnel may follow.
+    pub(crate) body_len: Option<u64>,
+    /// Whether a request, its response or a tunnel is open.
+    pub(crate) is_busy: bool,
+    /// Whether the last request's body has not been read to its end. That can outlast the response.
+    pub(crate) is_uploading: bool,
+}
+
+pub(crate) struct WireScanner {
+    /// What is yet to come of HTTP/2's preface. `None` once the connection has turned out to be HTTP/1.1.
+    preface: Option<&'static [u8]>,
+    pub(crate) sizes: HeaderSizes,
+    http1: RequestLines,
+    http2: Frames,
+}
+
+impl WireScanner {
+    pub(crate) fn new() -> Self {
+        Self {
+            preface: Some(PREFACE),
+            sizes: HeaderSizes::default(),
+            http1: RequestLines::default(),
+            http2: Frames::new(),
+        }
+    }
+
+    pub(crate) fn is_http1(&self) -> bool {
+        self.preface.is_none()
+    }
+
+    /// Call this each time that hyper asks for more bytes.
+    pub(crate) fn catch_up(&mut self, hyper: Http1Progress) {
+        if self.is_http1() {
+            if hyper.is_busy || hyper.requests_begun != self.sizes.ended {
+                (self.sizes.pending, self.sizes.ended) = (0, hyper.requests_begun);
+            }
+            self.http1.catch_up(hyper);
+        }
+    }
+
+    /// Returns the bytes for hyper, and the end of `chunk` that must wait until hyper asks again. If the first are
+    /// borrowed, they are the start of `chunk`.
+    pub(crate) fn feed<'a>(&mut self, chunk: &'a [u8]) -> (Cow<'a, [u8]>, &'a [u8]) {
+        self.preface = self.preface.and_then(|rest| rest.strip_prefix(&chunk[..chunk.len().min(rest.len())]));
+        if !self.is_http1() {
+            return (self.http2.feed(chunk, &mut self.sizes), &[]);
+        }
+        let (onward, rest) = self.http1.feed(chunk);
+        // What comes while a request is open is taken for its body.
+        if !self.http1.hyper.is_busy {
+            self.sizes.grow(chunk.len() - rest.len());
+        }
+        (onward, rest)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn on_http1_a_header_block_ends_when_hyper_says_so() {
+        let mut scanner = WireScanner::new();
+        let mut pending = |requests_begun, chunk: &str| {
+            scanner.catch_up(Http1Progress { requests_begun, ..Http1Progress::default() });
+            assert_eq!(scanner.feed(chunk.as_bytes()).0, chunk.as_bytes());
+            scanner.sizes.pending
+        };
+        assert_eq!(
+            [pending(0, "P"), pending(0, "UT /"), pending(0, " HTTP"), pending(1, "GET")],
+            [1, 5, 10, 3]
+        );
+    }
+}
