@@ -15,16 +15,44 @@ use crate::support::{
 
 const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 
-/// Whether a watch is let through. One that is not must end as a server's own expired watch does.
-async fn may_watch(client: &Client, target: &str, version: &str) -> bool {
+/// Whether a watch from the version `from` is let through. If it is, it must deliver a change: to the ConfigMap
+/// that `target` selects by name, or else to one named `probe`. If not, it must end as a server's expired watch does.
+async fn may_watch(site: &Site, client: &Client, target: &str, from: &str) -> bool {
     let separator = if target.contains('?') { '&' } else { '?' };
-    let watch = client.open(&format!("{target}{separator}watch=1&resourceVersion={version}")).await;
-    // Only the shard sets it.
-    if watch.headers.contains_key("x-kubernetes-pf-flowschema-uid") {
-        return true;
+    let mut watch = client.open(&format!("{target}{separator}watch=1&resourceVersion={from}")).await;
+    // Only the shard sets this header, so without it the gate has answered by itself.
+    if !watch.headers.contains_key("x-kubernetes-pf-flowschema-uid") {
+        watch.assert_expires().await;
+        return false;
     }
-    watch.assert_expires().await;
-    false
+    let name = target.split_once("metadata.name=").map_or("probe", |(_, name)| name);
+    let changed = change(site, name).await;
+    loop {
+        let event = watch.event().await.unwrap();
+        assert_ne!(event["type"], "ERROR", "{event}");
+        if version(&event["object"]) == changed {
+            break;
+        }
+    }
+    // A watch that was still open at the gate would hand over the versions of the test's later writes.
+    drop(watch);
+    until_no_watch_is_open(site).await;
+    true
+}
+
+/// Creates or changes a ConfigMap with the label `a`, directly at the server. Returns its new version.
+async fn change(site: &Site, name: &str) -> String {
+    let (metadata, data) =
+        (json!({"name": name, "labels": {"a": "b"}}), json!({"probe": fastrand::u64(..).to_string()}));
+    let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
+    let client = site.a.root.header("content-type", "application/apply-patch+yaml");
+    let target = format!("{}/{name}?fieldManager=test", site.configmaps);
+    let applied = client.send("PATCH", &target, object).await.ok();
+    version(&applied).to_owned()
+}
+
+async fn until_no_watch_is_open(site: &Site) {
+    until("the watches to end", async || site.gate.metric("shardgate_open_watches").await == 0.0).await;
 }
 
 async fn fenced() -> Site {
@@ -44,11 +72,11 @@ async fn a_version_from_before_is_expired_and_a_fresh_lists_is_not() {
     let site = Site::new().await;
     let (alice, path) = (&site.alice, &site.configmaps);
     let before = alice.get(path).await.ok();
-    assert!(may_watch(alice, path, version(&before)).await);
+    assert!(may_watch(&site, alice, path, version(&before)).await);
     site.gate.reopen("team").await;
     create(&site, "x").await;
 
-    assert!(!may_watch(alice, path, version(&before)).await);
+    assert!(!may_watch(&site, alice, path, version(&before)).await);
     let reply = alice.get(&format!("{path}?resourceVersion={}", version(&before))).await;
     assert_contains(&reply.failure(410), "list again");
     assert_eq!(reply.headers.get("retry-after"), None);
@@ -56,23 +84,26 @@ async fn a_version_from_before_is_expired_and_a_fresh_lists_is_not() {
         alice.open_websocket(&format!("{path}?watch=1&resourceVersion={}", version(&before))).await;
     assert!(socket.next().await.1.ends_with(b"\"code\":410}}\n"));
     assert_eq!(site.gate.metric(r#"decision="fenced""#).await, 3.0);
-    assert!(may_watch(alice, path, "0").await && may_watch(alice, path, "").await);
-    assert!(may_watch(alice, &format!("/clusters/other{path}"), version(&before)).await);
+    assert!(may_watch(&site, alice, path, "0").await && may_watch(&site, alice, path, "").await);
+    assert!(may_watch(&site, alice, &format!("/clusters/other{path}"), version(&before)).await);
 
+    // So that the list's version is not one that the watches above have handed over.
+    create(&site, "y").await;
     let fresh = alice.get(path).await.ok();
     let fresh = version(&fresh);
     alice.get(&format!("{path}?resourceVersion={fresh}")).await.ok();
     assert!(
-        may_watch(&alice.http1(), "/clusters/root:org:team/api/v1/configmaps?labelSelector=a", fresh).await
+        may_watch(&site, &alice.http1(), "/clusters/root:org:team/api/v1/configmaps?labelSelector=a", fresh)
+            .await
     );
-    assert!(!may_watch(alice, "/api/v1/events", fresh).await, "another resource");
-    assert!(!may_watch(&site.gate.client.token("bob-token"), path, fresh).await, "another caller");
+    assert!(!may_watch(&site, alice, "/api/v1/events", fresh).await, "another resource");
+    assert!(!may_watch(&site, &site.gate.client.token("bob-token"), path, fresh).await, "another caller");
     assert!(
-        !may_watch(&alice.header("impersonate-user", "bob"), path, fresh).await,
+        !may_watch(&site, &alice.header("impersonate-user", "bob"), path, fresh).await,
         "another effective user"
     );
     site.gate.reopen("team").await;
-    assert!(!may_watch(alice, path, fresh).await, "each reopening empties the memory");
+    assert!(!may_watch(&site, alice, path, fresh).await, "each reopening empties the memory");
 }
 
 #[tokio::test]
@@ -96,7 +127,7 @@ async fn a_lists_version_is_read_in_every_encoding() {
             None => version(&reply.ok()).into(),
         };
         assert_eq!(reply.body.starts_with(b"k8s"), accept.starts_with(PROTOBUF));
-        assert!(may_watch(&caller, &site.configmaps, &handed).await, "{accept}");
+        assert!(may_watch(&site, &caller, &site.configmaps, &handed).await, "{accept}");
     }
 }
 
@@ -120,11 +151,11 @@ async fn a_watch_hands_over_its_last_version_once_it_has_ended() {
                 watch.event().await.is_ok()
             });
         }
-        assert!(!may_watch(alice, path, &versions[1]).await, "{accept}: it is still open");
+        assert!(!may_watch(&site, alice, path, &versions[1]).await, "{accept}: it is still open");
         drop(watch);
-        until("the watch to end", async || site.gate.metric("shardgate_open_watches").await == 0.0).await;
-        assert!(may_watch(alice, path, &versions[1]).await, "{accept}");
-        assert!(!may_watch(alice, path, &versions[0]).await, "{accept}: only the last counts");
+        until_no_watch_is_open(&site).await;
+        assert!(may_watch(&site, alice, path, &versions[1]).await, "{accept}");
+        assert!(!may_watch(&site, alice, path, &versions[0]).await, "{accept}: only the last counts");
     }
 
     // A streaming list that the server ends: its last event is a bookmark.
@@ -134,8 +165,9 @@ async fn a_watch_hands_over_its_last_version_once_it_has_ended() {
     while let Ok(event) = watch.event().await {
         events.push(event);
     }
-    assert_eq!(events[6]["object"]["metadata"]["annotations"]["k8s.io/initial-events-end"], "true");
-    assert!(may_watch(&bob, path, version(&events.last().unwrap()["object"])).await);
+    // The six ConfigMaps from above and `probe` come first.
+    assert_eq!(events[7]["object"]["metadata"]["annotations"]["k8s.io/initial-events-end"], "true");
+    assert!(may_watch(&site, &bob, path, version(&events.last().unwrap()["object"])).await);
 }
 
 #[tokio::test]
@@ -150,19 +182,28 @@ async fn an_objects_version_is_good_only_for_a_watch_of_that_object() {
         objects.push((name.into(), create(&site, name).await));
         assert_eq!(alice.header("accept", accept).get(&format!("{path}/{name}")).await.code, 200);
     }
-    for (name, version) in &objects {
-        assert!(!may_watch(alice, path, version).await, "{name}");
+    for (name, from) in &objects {
+        let by_name = format!("{path}?fieldSelector=metadata.name={name}");
+        assert!(!may_watch(&site, alice, path, from).await, "{name}");
         assert!(
-            !may_watch(alice, &format!("{path}?fieldSelector=metadata.name=another"), version).await,
+            !may_watch(&site, alice, &format!("{path}?fieldSelector=metadata.name=another"), from).await,
             "{name}"
         );
+
+        // A watch without an event hands over the version at which it began, and only for its object.
+        drop(alice.open(&format!("{by_name}&watch=1&resourceVersion={from}")).await);
+        until_no_watch_is_open(&site).await;
+        assert!(!may_watch(&site, alice, path, from).await, "{name}: watching the object does not widen it");
+
+        // A watch with an event hands over that event's version, and again only for its object.
+        assert!(may_watch(&site, alice, &by_name, from).await, "{name}");
+        let changed = site.a.root.get(&format!("{path}/{name}")).await.ok();
         assert!(
-            may_watch(alice, &format!("{path}?fieldSelector=metadata.name={name}"), version).await,
-            "{name}"
+            !may_watch(&site, alice, path, version(&changed)).await,
+            "{name}: nor does an event widen it"
         );
+        assert!(may_watch(&site, alice, &by_name, version(&changed)).await, "{name}");
     }
-    until("the watches to end", async || site.gate.metric("shardgate_open_watches").await == 0.0).await;
-    assert!(!may_watch(alice, path, &objects[0].1).await, "watching the object does not widen it");
 }
 
 #[tokio::test]
@@ -222,9 +263,9 @@ async fn a_websocket_watch_hands_over_its_last_version_too() {
         let mut socket = alice.header("accept", accept).open_websocket(&target).await;
         let last = create(&site, name).await;
         assert_contains(&String::from_utf8_lossy(&socket.next().await.1), "ADDED");
-        assert!(!may_watch(alice, path, &last).await, "{accept}: it is still open");
+        assert!(!may_watch(&site, alice, path, &last).await, "{accept}: it is still open");
         drop(socket);
-        until("the watch to end", async || site.gate.metric("shardgate_open_watches").await == 0.0).await;
-        assert!(may_watch(alice, path, &last).await, "{accept}");
+        until_no_watch_is_open(&site).await;
+        assert!(may_watch(&site, alice, path, &last).await, "{accept}");
     }
 }
