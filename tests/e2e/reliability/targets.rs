@@ -57,6 +57,23 @@ async fn the_end_of_a_body_after_a_pipelined_one_is_not_taken_for_a_request() {
     // So that the first body ends after the second request has begun.
     config["workers"] = 1.into();
     let gate = Gate::start(&config).await;
+    // A gate that falls behind may close the connection before the last request. That is safe, but shows nothing.
+    for _ in 0..5 {
+        let answers = pipeline_a_body_that_holds_a_request(&gate).await;
+        let forwarded = Vec::from_iter(mock.echoed().iter().map(|echo| echo["target"].clone()));
+        if !forwarded.is_empty() {
+            assert_eq!(forwarded, [PODS]);
+            let codes = Vec::from_iter(answers.split("HTTP/1.1 ").skip(1).map(|rest| &rest[..3]));
+            assert_eq!(codes, ["400", "400", "200"], "{answers}");
+            return;
+        }
+    }
+    panic!("the request after the bodies never reached the shard");
+}
+
+/// Sends two POSTs that the gate refuses, and then a GET of `PODS`, on one connection. The second POST's body ends
+/// with the text of a request. Returns all that comes back.
+async fn pipeline_a_body_that_holds_a_request(gate: &Gate) -> String {
     let mut socket = gate.client.http1().connect().await.unwrap();
     let post = |len| format!("POST /api//refused HTTP/1.1\r\nHost: x\r\nContent-Length: {len}\r\n\r\n");
     // Escaped, it would grow by just the length of the request in it.
@@ -76,8 +93,9 @@ async fn the_end_of_a_body_after_a_pipelined_one_is_not_taken_for_a_request() {
         .unwrap();
     socket.flush().await.unwrap();
     gate.process.signal("CONT");
-    let _ = soon("the end", socket.read_to_end(&mut Vec::new())).await;
-    assert_eq!(mock.echoed().iter().find(|echo| echo["target"] != PODS), None);
+    let mut answers = Vec::new();
+    let _ = soon("the end", socket.read_to_end(&mut answers)).await;
+    String::from_utf8_lossy(&answers).into()
 }
 
 #[tokio::test]
