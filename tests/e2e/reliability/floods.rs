@@ -16,24 +16,37 @@ use crate::support::{
 
 const MEMORY_CAP: u64 = 512 << 20;
 
+/// Counts the rounds of requests that the good client has begun.
+#[derive(Default)]
+struct Rounds(Cell<usize>);
+
+impl Rounds {
+    /// Returns once the good client has finished its current round and begun another. Each flood calls this part
+    /// way through, so that it meets the good client however the two are scheduled.
+    async fn until_next(&self) {
+        let before = self.0.get();
+        until("the good client's next round", async || self.0.get() > before).await;
+    }
+}
+
 /// `flood` returns what it keeps open.
 async fn withstands<T>(
     name: &str,
     open_files: Option<u64>,
-    flood: impl AsyncFnOnce(&Gate, &Mock) -> T,
+    flood: impl AsyncFnOnce(&Gate, &Mock, &Rounds) -> T,
 ) -> Gate {
     let (mock, gate, client) = Mock::behind_gate().await;
     // An allocation past it aborts the process.
     gate.limit(rustix::process::Resource::Data, MEMORY_CAP);
     open_files.inspect(|count| gate.limit(rustix::process::Resource::Nofile, *count));
     let (mut watch, feed) = mock.open(&client, WATCH, JSON).await;
-    let (is_over, rounds) = (Cell::new(false), Cell::new(0));
+    let (is_over, rounds) = (Cell::new(false), Rounds::default());
     let be_served = async || {
+        rounds.0.set(rounds.0.get() + 1);
         client.send("POST", PODS, "{}").await.ok();
         client.http1().header("x-big", &"x".repeat(20_000)).get(PODS).await.ok();
         gate.reopen("bystander").await;
         feed.send("{}\n").await;
-        rounds.set(rounds.get() + 1);
     };
     let good = async {
         while !is_over.get() {
@@ -43,14 +56,17 @@ async fn withstands<T>(
         }
     };
     let ((), _kept) = tokio::join!(good, async {
-        let kept = flood(&gate, &mock).await;
+        let kept = flood(&gate, &mock, &rounds).await;
+        // The first round begins together with the flood, before there is any load.
+        assert!(rounds.0.get() > 1, "{name}: the good client began no round during the flood");
         is_over.set(true);
         kept
     });
     be_served().await;
+    watch.event().await.unwrap();
     println!(
         "{name}: {} rounds of good requests, {} MiB at the peak",
-        rounds.get(),
+        rounds.0.get(),
         gate.memory_kib("VmHWM") >> 10
     );
     gate
@@ -58,19 +74,25 @@ async fn withstands<T>(
 
 /// Opens connections, and leaves each open after its bytes.
 async fn send_on_many(client: &Client, count: usize, bytes: &[u8]) -> Vec<Socket> {
+    let opened = Cell::new(0usize);
     let send = async |_| {
         let mut socket = client.connect().await.ok()?;
+        opened.set(opened.get() + 1);
         socket.write_all(bytes).await.ok()?;
         socket.flush().await.ok().map(|()| socket)
     };
-    stream::iter(0..count).map(send).buffer_unordered(16).filter_map(std::future::ready).collect().await
+    let kept: Vec<Socket> =
+        stream::iter(0..count).map(send).buffer_unordered(16).filter_map(std::future::ready).collect().await;
+    assert!(opened.get() > count / 2, "only {} of {count} connections opened", opened.get());
+    kept
 }
 
 #[tokio::test]
 async fn slow_headers() {
-    let gate = withstands("slow headers", None, async |gate, _| {
+    let gate = withstands("slow headers", None, async |gate, _, rounds| {
         let large = format!("GET / HTTP/1.1\r\nx: {}", "x".repeat(1_000_000));
         let kept = send_on_many(&gate.client.http1(), 700, large.as_bytes()).await;
+        rounds.until_next().await;
         let plain = Client::new(&gate.client.url.replace("https", "http"));
         (kept, send_on_many(&plain, 6000, b"\x16\x03\x01\x3f\x00\x01").await)
     })
@@ -80,13 +102,14 @@ async fn slow_headers() {
 
 #[tokio::test]
 async fn continuation_frames() {
-    let gate = withstands("CONTINUATION", None, async |gate, _| {
+    let gate = withstands("CONTINUATION", None, async |gate, _, rounds| {
         let begun = [frames::preface(), frame(HEADERS, 0, 1, &frames::request_head("GET", PODS))];
         let with = |payload: &[u8], count| {
             [begun.concat(), frame(CONTINUATION, 0, 1, payload).repeat(count)].concat()
         };
         let kept =
             send_on_many(&gate.client, 700, &with(&frames::literal("x", &"x".repeat(16_000)), 60)).await;
+        rounds.until_next().await;
         (kept, send_on_many(&gate.client, 100, &with(&[], 100_000)).await)
     })
     .await;
@@ -95,7 +118,7 @@ async fn continuation_frames() {
 
 #[tokio::test]
 async fn rapid_resets() {
-    withstands("rapid resets", None, async |gate, mock| {
+    withstands("rapid resets", None, async |gate, mock, rounds| {
         let ids = |burst: u32| (500 * burst..500 * (burst + 1)).map(|number| 2 * number + 1);
         let open = |method, burst| {
             let head = [frames::request_head(method, PODS), frames::literal("manual", "1")].concat();
@@ -118,6 +141,9 @@ async fn rapid_resets() {
                     calls.len() >= 500 || closed().await > before
                 })
                 .await;
+                if burst == 0 {
+                    rounds.until_next().await;
+                }
                 let _ = socket.write_all(&Vec::from_iter(reset(burst).flatten())).await;
                 let _ = socket.flush().await;
                 // So that the shard's answers come too late.
@@ -134,11 +160,15 @@ async fn rapid_resets() {
 
 #[tokio::test]
 async fn distinct_tokens_at_a_closed_cluster() {
-    withstands("distinct tokens", None, async |gate, _| {
+    withstands("distinct tokens", None, async |gate, _, rounds| {
         gate.close("other").await;
         let (client, padding) = (gate.client.sharing().await, "t".repeat(2000));
-        let ask =
-            async |n| client.token(&format!("{padding}{n}")).get("/clusters/other/api").await.failure(503);
+        let ask = async |n: u32| {
+            if n == 7_500 {
+                rounds.until_next().await;
+            }
+            client.token(&format!("{padding}{n}")).get("/clusters/other/api").await.failure(503)
+        };
         stream::iter(0..15_000).map(ask).buffer_unordered(200).count().await
     })
     .await;
@@ -146,9 +176,10 @@ async fn distinct_tokens_at_a_closed_cluster() {
 
 #[tokio::test]
 async fn exhausted_descriptors() {
-    let gate = withstands("descriptors", Some(256), async |gate, mock| {
+    let gate = withstands("descriptors", Some(256), async |gate, mock, rounds| {
         let kept = send_on_many(&Client::new(&gate.client.url.replace("https", "http")), 1500, b"").await;
         let admin = send_on_many(&gate.admin, 200, b"GET /").await;
+        rounds.until_next().await;
         // Anonymous requests each take a connection to the shard.
         let anonymous = gate.client.header("manual", "1").sharing().await;
         let (refused, mut calls) = (Cell::new(0), Vec::new());
