@@ -111,7 +111,13 @@ async fn the_pool_follows_a_low_stream_limit_from_the_first_burst_on() {
         let open = join_all((0..30).map(|_| mock.open(&client, &target, JSON))).await;
         client.get(&format!("{PODS}/one")).await.ok();
         assert_eq!(gate.metric("shardgate_upstream_connections").await, 8.0);
-        let (streams, feeds): (Vec<_>, Vec<_>) = open.into_iter().unzip();
+        let (mut streams, feeds): (Vec<_>, Vec<_>) = open.into_iter().unzip();
+        for feed in &feeds {
+            feed.send("x").await;
+        }
+        for stream in &mut streams {
+            assert_eq!(stream.bytes(1).await.unwrap(), "x");
+        }
         drop(streams);
         join_all(feeds.iter().map(|feed| feed.released())).await;
     }

@@ -2,7 +2,7 @@
 
 use axum::body::Body;
 use serde_json::json;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::{
     http::{End, PROTOBUF, Reply},
@@ -63,13 +63,17 @@ async fn a_tunnel_is_cut_at_both_ends_and_only_its_clusters() {
         })
     };
     // The second looks like an ordinary write until its 101.
-    let (exec, custom) = (open("team", "exec").await, open("team", "console").await);
+    let (mut exec, mut custom) = (open("team", "exec").await, open("team", "console").await);
     let mut bystander = open("other", "exec").await;
+    for (near, far) in [&mut exec, &mut custom] {
+        near.write_u8(7).await.unwrap();
+        assert_eq!(soon("a byte", far.read_u8()).await.unwrap(), 7);
+    }
     gate.close("team").await;
     for mut end in [exec.0, exec.1, custom.0, custom.1] {
         assert!(!matches!(soon("the cut", end.read(&mut [0])).await, Ok(1)));
     }
-    tokio::io::AsyncWriteExt::write_u8(&mut bystander.0, 7).await.unwrap();
+    bystander.0.write_u8(7).await.unwrap();
     assert_eq!(soon("a byte", bystander.1.read_u8()).await.unwrap(), 7);
 }
 

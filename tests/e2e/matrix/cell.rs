@@ -276,6 +276,8 @@ impl<'a> Stage<'a> {
                 break;
             }
         }
+        // A refused watch is answered with 200 too. Every other client is paused, so only these can have been refused.
+        assert_eq!(self.gates[0].metric(r#"decision="fenced""#).await, 0.0, "a busy watch was refused");
     }
 
     async fn observe(&mut self, since: Instant) -> Vec<Outcome> {

@@ -4,6 +4,7 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use serde_json::json;
 
 use crate::support::{
+    assert_contains,
     http::Client,
     kube::{Site, named, names},
     pki::{Authority, BYPASS, PROXIES, USERS},
@@ -51,8 +52,9 @@ async fn members_pass_a_closed_gate_to_the_origin() {
         "base64url.bearer.authorization.k8s.io.{}, binary.k8s.io",
         BASE64_URL_SAFE_NO_PAD.encode("migrator-token")
     );
-    let browser = anonymous.websocket().header("sec-websocket-protocol", &protocol);
-    browser.tunnel("GET", &format!("{}?watch=1", site.configmaps)).await;
+    let browser = anonymous.header("sec-websocket-protocol", &protocol);
+    let mut watch = browser.open_websocket(&format!("{}?watch=1", site.configmaps)).await;
+    assert_contains(&String::from_utf8_lossy(&watch.next().await.1), r#""type":"ADDED""#);
     let kubectl = site.kubectl(&anonymous.token("actor-token"));
     kubectl.run(&format!("--as=someone --as-group={BYPASS} delete configmap c-token")).await.ok();
 }

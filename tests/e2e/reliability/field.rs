@@ -53,6 +53,9 @@ async fn a_quiet_stream_outlasts_every_timeout() {
         feed.send("x").await;
         assert_eq!(stream.bytes(1).await.unwrap(), "x");
     }
+    let mut received = [0u8; 7];
+    soon("the client's bytes", far.read_exact(&mut received)).await.unwrap();
+    assert_eq!(&received, b"no head");
     far.write_u8(7).await.unwrap();
     assert_eq!(soon("a byte", near.read_u8()).await.unwrap(), 7);
 }

@@ -71,10 +71,13 @@ async fn a_replica_takes_a_peer_ca_on_sighup_and_when_its_file_changes() {
             .await
             .ok();
         let (name, version) = (made["metadata"]["name"].as_str().unwrap(), version(&made));
-        let target = format!(
-            "{configmaps}?watch=1&timeoutSeconds=1&fieldSelector=metadata.name={name}&resourceVersion={version}"
-        );
-        asker.client.token("alice-token").get(&target).await.body.is_empty()
+        let target =
+            format!("{configmaps}?watch=1&fieldSelector=metadata.name={name}&resourceVersion={version}");
+        let mut watch = asker.client.token("alice-token").open(&target).await;
+        a.root.send("DELETE", &format!("{configmaps}/{name}"), "").await.ok();
+        let event = watch.event().await.unwrap();
+        assert!(event["type"] == "DELETED" || event["object"]["code"] == 410, "{event}");
+        event["type"] == "DELETED"
     };
     assert!(is_believed().await);
 
