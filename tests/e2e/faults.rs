@@ -51,6 +51,7 @@ async fn the_oldest_fault_with_budget_left_acts() {
     let (mock, gate, client) = enabled().await;
     gate.try_fault("old", "respond: {code: 429}, skip: 1, count: 2").await.ok();
     gate.try_fault("young", "respond: {code: 500}, count: 2").await.ok();
+    assert_eq!(gate.metric("active_faults").await, 2.0);
     assert_eq!(codes(&client, 5).await, [500, 429, 429, 500, 200]);
     assert_eq!([gate.fault_counts("old").await, gate.fault_counts("young").await], [[5, 2], [3, 2]]);
     assert_eq!(mock.echoed().len(), 1);
@@ -129,7 +130,9 @@ async fn a_client_that_leaves_a_stalled_watch_releases_the_shard() {
     }
     let websocket = client.websocket().header("manual", "1");
     let shard = async { mock.next_call().await.switch_protocols().await };
-    let _shard = tokio::join!(websocket.tunnel("GET", &watch), shard).1;
+    let (tunnel, _shard) = tokio::join!(websocket.tunnel("GET", &watch), shard);
+    until("the tunnel to count as a watch", async || gate.metric("open_watches").await == 1.0).await;
+    drop(tunnel);
     until("the watches to go", async || gate.metric("open_watches").await == 0.0).await;
 }
 

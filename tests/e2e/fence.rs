@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::support::{
-    http::Client,
+    http::{Client, End},
     mock::{JSON, Mock},
     until,
 };
@@ -11,7 +11,9 @@ use crate::support::{
 const PODS: &str = "/clusters/team/api/v1/pods";
 
 async fn may_resume(client: &Client, version: u32) -> bool {
-    client.get(&format!("{PODS}?resourceVersion={version}")).await.code == 200
+    let reply = client.get(&format!("{PODS}?resourceVersion={version}")).await;
+    assert!([200, 410].contains(&reply.code), "{reply:?}");
+    reply.code == 200
 }
 
 #[tokio::test]
@@ -39,9 +41,10 @@ async fn a_response_to_a_request_from_before_the_reopening_does_not_count() {
     gate.reopen("team").await;
     let (late, feed) = mock.open(&client, PODS, JSON).await;
     gate.reopen("team").await;
-    feed.send(r#"{"metadata":{"resourceVersion":"7"}}"#).await;
+    let list = r#"{"metadata":{"resourceVersion":"7"}}"#;
+    feed.send(list).await;
     drop(feed);
-    late.rest().await;
+    assert_eq!(late.rest().await, (list.into(), End::Clean));
     assert!(!may_resume(&client, 7).await);
 }
 
@@ -71,6 +74,7 @@ async fn the_fence_outlives_a_crash_and_comes_down_in_time() {
     let gate = gate.crash_and_restart().await;
     assert!(!may_resume(&gate.client, 5).await);
     assert_eq!(gate.admin.get("/v1/status").await.ok()["fencedClusters"], json!(["team"]));
+    assert_eq!(gate.metric("shardgate_fenced_clusters").await, 1.0);
 
     gate.run("migration start team --fence 300ms").await.ok();
     assert!(gate.abort("team").await["fence"] == "300ms");

@@ -265,6 +265,7 @@ async fn identity_is_reviewed_only_for_closed_clusters_at_root_and_once() {
 
     let (flood, began) = (gate.client.sharing().await, std::time::Instant::now());
     join_all((0..900).map(async |n| flood.token(&format!("t{n}")).get(PODS).await.failure(503))).await;
+    assert!(reviews().len() > 1, "none of the new tokens was reviewed");
     let allowed = 201.0 + 200.0 * began.elapsed().as_secs_f64();
     assert!(reviews().len() as f64 <= allowed, "{} reviews, where {allowed} are allowed", reviews().len());
 }

@@ -83,7 +83,9 @@ async fn a_path_whose_lookup_fails_passes_only_while_nothing_is_closed_or_fenced
 async fn a_burst_of_requests_costs_one_lookup() {
     let (mock, gate, _files) = site().await;
     let (client, path) = (gate.client.sharing().await, pods("root:free", ""));
-    futures_util::future::join_all((0..50).map(|_| client.get(&path))).await;
+    for reply in futures_util::future::join_all((0..50).map(|_| client.get(&path))).await {
+        reply.ok();
+    }
     client.get(&pods("root:org:team", "")).await.ok();
     client.get(&pods("free", "")).await.ok();
     assert!((1..=2).contains(&mock.lookups().len()), "{:?}", mock.lookups());

@@ -109,9 +109,13 @@ async fn plain_api_servers_lose_the_prefix_and_kcp_gains_it() {
 async fn start_warns_of_paths_that_it_cannot_resolve() {
     let (_mock, gate, client) = Mock::behind_gate().await;
     client.get("/clusters/root:mystery/api").await.ok();
-    assert_contains(&gate.run("migration start team").await.stderr, "root:mystery");
+    let warned = gate.run("migration start team").await.stderr;
+    assert_contains(&warned, "warning");
+    assert_contains(&warned, "root:mystery");
     assert_contains(&gate.run("migration start root:mystery").await.error(), "give the cluster's name");
-    assert!(!gate.run("migration start team --path root:mystery").await.stderr.contains("warning"));
+    let declared = gate.run("migration start team --path root:mystery").await;
+    assert!(!declared.stderr.contains("warning"), "{declared:#?}");
+    assert_contains(&declared.ok(), "Migrating");
     client.get("/clusters/root:mystery/api").await.failure(503);
 }
 

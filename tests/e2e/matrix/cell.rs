@@ -328,6 +328,9 @@ impl<'a> Stage<'a> {
                     "{name} should list once; it asked {before:?}, and was expired {expired} times"
                 ));
             }
+            if after.resumes == before.resumes {
+                faults.push(format!("{name} did not resume after its watch ended in the ordinary way"));
+            }
             let relisted = after.lists - before.lists;
             if relisted > 0 {
                 faults.push(format!(

@@ -252,6 +252,7 @@ async fn fifty_moves_through_failing_replicas_lose_no_write_and_leave_no_client_
     for (writer, keys) in keys.iter().enumerate() {
         let object = a.root.get(&format!("{}/w{writer}", written.configmaps)).await.ok();
         let lost: Vec<_> = keys.iter().filter(|key| object["data"].get(key).is_none()).collect();
+        assert!(!keys.is_empty(), "no write of writer {writer} was acknowledged");
         assert!(lost.is_empty(), "writer {writer} lost {lost:?} of {} writes", keys.len());
     }
     let most_lists = restless.most_fruitless.get();

@@ -109,6 +109,7 @@ async fn memory_tasks_and_descriptors_stay_flat() {
         events.get(),
         visits.get()
     );
+    assert!(writes.get() > 0 && events.get() > 0 && visits.get() > 0, "a part of the load never ran");
     let second_half = &samples[samples.len() / 2..];
     let (earlier, later) = second_half.split_at(second_half.len() / 2);
     for (column, name) in ["KiB of memory", "tasks", "descriptors", "open watches"].into_iter().enumerate() {

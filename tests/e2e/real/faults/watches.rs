@@ -149,6 +149,7 @@ async fn a_migration_ends_a_stalled_watch() {
     let site = Site::with_faults().await;
     site.gate.fault("stallWatch: {}").await;
     let watch = site.alice.open(&format!("{}?watch=1", site.configmaps)).await;
+    site.gate.until_injected(1).await;
     site.gate.close("team").await;
     watch.assert_expires().await;
 }

@@ -109,7 +109,8 @@ async fn a_replica_without_the_store_serves_its_last_state_and_catches_up() {
     first.patiently("DELETE", "team", json!({})).await;
     until("every task to recover", async || {
         let store = cut.admin.get("/v1/status").await.ok()["store"].take();
-        store["tasks"].as_array().unwrap().iter().all(|task| task["problem"] == Value::Null)
+        let tasks = store["tasks"].as_array().unwrap();
+        !tasks.is_empty() && tasks.iter().all(|task| task["problem"] == Value::Null)
     })
     .await;
 }

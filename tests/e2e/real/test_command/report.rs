@@ -113,7 +113,8 @@ async fn reports_show_the_run_keep_markup_as_text_and_hold_no_secret() {
     );
     assert_eq!(light, dark);
     assert_contains(light["junitText"].take().as_str().unwrap(), &format!("list {resource}: 429"));
-    assert!(light["agents"].take().as_array().unwrap().iter().all(|agent| agent == MARKUP));
+    let agents: Vec<String> = serde_json::from_value(light["agents"].take()).unwrap();
+    assert!(!agents.is_empty() && agents.iter().all(|agent| agent == MARKUP), "{agents:?}");
     let lanes = ["", "steps", "faults, migrations", "COMMAND", "findings", resource, "configmaps"];
     let expected = json!({
         "foreign": 0, "lanes": lanes, "deadLinks": 0, "markColours": 2, "barEndsAtMigration": true,
