@@ -25,15 +25,21 @@ async fn served_certificate(client: &Client) -> Vec<u8> {
 /// Runs `change` under requests, none of which may fail.
 async fn under_load(client: &Client, change: impl Future<Output = ()>) {
     let (is_over, lasting) = (Cell::new(false), client.sharing().await);
+    let rounds = Cell::new(0usize);
     let load = async {
         while !is_over.get() {
             lasting.send("POST", PODS, "{}").await.ok();
             client.http1().get(PODS).await.ok();
+            rounds.set(rounds.get() + 1);
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };
     tokio::join!(load, async {
+        until("the load to begin", async || rounds.get() > 0).await;
+        let before = rounds.get();
         change.await;
+        // One round may have been under way already.
+        assert!(rounds.get() > before + 1, "no whole round of requests fell within the change");
         is_over.set(true);
     });
 }
