@@ -3,6 +3,7 @@
 
 mod report;
 
+use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
@@ -78,12 +79,11 @@ const OUTAGE: &str = "fault: {name: outage, match: {verbs: [list]}, respond: {co
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn the_exit_status_tells_a_pass_from_findings_and_from_a_run_that_tested_nothing() {
-    let bench = Bench::new("status").await;
     let (fired, stuck) =
         (format!("steps: [{OUTAGE}, fired: {{}}]\nrecoverWithin: 1s"), format!("{LIST}; sleep 600"));
     let retries = format!("until {LIST}; do sleep 0.5; done; sleep 600");
     let expects = "steps: [expect: {match: {verbs: [delete]}, within: 10m}]";
-    for (expected, scenario, script) in [
+    let cases: [(&str, String, &str); 17] = [
         ("0", fired.replace("1s", "50s"), retries.as_str()),
         ("1 never-recovered", fired.clone(), &stuck),
         ("0 never-recovered", format!("{fired}\nallow: [never-recovered]"), &stuck),
@@ -106,9 +106,13 @@ async fn the_exit_status_tells_a_pass_from_findings_and_from_a_run_that_tested_n
         ),
         ("2", "steps: [run: ['false']]".into(), "sleep 600"),
         ("1 check-failed", "steps: [check: {run: ['false'], within: 200ms}]".into(), "sleep 600"),
-    ] {
+    ];
+    // Most of each run is waiting, so a few go side by side, each in a folder of its own.
+    let runs = cases.into_iter().enumerate().map(async |(number, (expected, scenario, script))| {
+        let bench = Bench::new(&format!("status-{number}")).await;
         assert_eq!(bench.verdict(&scenario, script).await, expected, "{scenario}; {script}");
-    }
+    });
+    stream::iter(runs).buffer_unordered(4).count().await;
 }
 
 #[tokio::test]
