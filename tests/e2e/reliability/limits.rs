@@ -103,11 +103,13 @@ async fn connections_without_a_request_are_thinned_out_and_a_used_one_stays() {
     let (used, mut silent) = (client.sharing().await, Vec::new());
     used.get(PODS).await.ok();
     // It looks once in 256 connections, and spares the young.
-    for count in [4200, 256] {
+    for (count, pause) in [(4200, Duration::from_secs(3)), (256, Duration::ZERO)] {
         for _ in 0..count {
             silent.push(TcpStream::connect(client.url.trim_start_matches("https://")).await.unwrap());
         }
-        tokio::time::sleep(Duration::from_secs(3)).await;
+        // Connections are accepted in order, so an answer on a new one shows that the gate has taken all of these.
+        client.get(PODS).await.ok();
+        tokio::time::sleep(pause).await;
     }
     assert_eq!(until_closed(&mut silent[0]).await, "");
     assert!((4096.0..=4096.0 + 256.0).contains(&gate.metric("shardgate_connections").await));

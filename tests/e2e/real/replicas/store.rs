@@ -125,7 +125,7 @@ async fn a_store_that_is_lost_or_has_gone_back_opens_nothing() {
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn a_replica_never_mixes_two_histories() {
-    for keeps_its_uid in [false, true] {
+    let runs = [false, true].into_iter().map(async |keeps_its_uid: bool| {
         let (fleet, _mocks) = fleet(json!({})).await;
         let [old] = fleet.start().await;
         let (root, head) = (&fleet.store.root, fleet.path("gatestates/shardgate"));
@@ -158,7 +158,8 @@ async fn a_replica_never_mixes_two_histories() {
         until("its return", async || fleet.stored("gatereplicas").await.len() == 2).await;
         assert_eq!(new.admin.get("/v1/replicas").await.ok()["items"][1]["acknowledged"], 0);
         assert_eq!(old.client.get("/clusters/team/api").await.ok()["shard"], "b");
-    }
+    });
+    join_all(runs.map(Box::pin)).await;
 }
 
 /// Every release must open `tests/fixtures/shared-v1`.
