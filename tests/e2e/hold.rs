@@ -1,4 +1,4 @@
-//! Hold.
+//! Hold: requests that wait for a closed cluster to reopen, instead of failing.
 
 use futures_util::future::join_all;
 use serde_json::{Value, json};
@@ -95,7 +95,7 @@ async fn a_request_whose_client_has_left_is_never_forwarded() {
         let body = "x".repeat(size);
         let request =
             format!("POST {PODS} HTTP/1.1\r\nHost: x\r\nContent-Length: {size}\r\n\r\n{body}{trailing}");
-        // All of it fits the kernel's buffers, so the close queues behind a complete request.
+        // The whole request fits the kernel's buffers, so the client's close arrives behind a complete request.
         socket.write_all(request.as_bytes()).await.unwrap();
         socket.flush().await.unwrap();
         sockets.push(socket);

@@ -62,7 +62,7 @@ async fn a_path_whose_lookup_fails_passes_only_while_nothing_is_closed_or_fenced
     let manual = client.header("manual", "1");
     let migrate = async {
         let write = mock.next_call().await;
-        // Either may be of the cluster that closes.
+        // The path is unresolved, so both the watch and the write may belong to the cluster that closes.
         let answer = async {
             watch.assert_expires().await;
             assert_eq!(gate.admin.get("/v1/migrations/hidden").await.ok()["phase"], "Draining");

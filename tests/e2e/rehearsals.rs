@@ -1,4 +1,4 @@
-//! `shardgate test` on real controllers: it finds each flaw, and does not cry wolf. `scripts/rehearse` prints
+//! `shardgate test` on real controllers: it finds each flaw, and passes correct clients. `scripts/rehearse` prints
 //! the tables, and `scripts/matrix` runs the short subset.
 
 use std::{
@@ -19,7 +19,7 @@ use crate::{
     },
 };
 
-/// Most of a rehearsal is waiting.
+/// How many rehearsals run at once. They can be many, because most of a rehearsal is waiting.
 const SIDE_BY_SIDE: usize = 18;
 const PASSED: &str = "passed";
 const NOT_APPLICABLE: &str = "n/a";
@@ -35,7 +35,7 @@ const BUILT_IN: [&str; 9] = [
     "status-only",
     "lease-hang",
 ];
-/// Those that apply to a client that only reads.
+/// The first this many scenarios of `BUILT_IN` apply to a client that only reads.
 const READING: usize = 5;
 
 /// The controller, its flaw, the scenario, and the findings.
@@ -67,7 +67,7 @@ const FLAWS: [(&str, &str, &str, &str); 17] = [
 /// The kinds found, `passed` or `n/a`. `client` is a launcher and its arguments, and `scenario` is built in,
 /// a file in `scenarios`, or a file's text.
 async fn rehearse(client: &str, scenario: &str) -> String {
-    // Dozens of these at once would overflow the stack.
+    // Boxed, because dozens of these large futures at once would overflow the stack.
     Box::pin(run_one(client, scenario)).await
 }
 

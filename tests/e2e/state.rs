@@ -70,7 +70,7 @@ async fn every_field_survives_a_crash() {
 async fn a_change_that_cannot_be_stored_is_not_in_force() {
     let (_mock, gate, client) = Mock::behind_gate().await;
     gate.close("team").await;
-    // In the way of the next write, even for root.
+    // A folder in place of the temporary file makes the next write fail, even for root.
     std::fs::create_dir(gate.path("state/.state.json.new")).unwrap();
     assert_contains(&gate.run("migration finish team").await.error(), "could not be stored");
     client.get("/clusters/team/api").await.failure(503);

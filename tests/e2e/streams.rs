@@ -62,7 +62,7 @@ async fn a_tunnel_is_cut_at_both_ends_and_only_its_clusters() {
             mock.next_call().await.switch_protocols().await
         })
     };
-    // The second looks like an ordinary write until its 101.
+    // The gate does not know the subresource `console`, and takes it for an ordinary write until the 101.
     let (mut exec, mut custom) = (open("team", "exec").await, open("team", "console").await);
     let mut bystander = open("other", "exec").await;
     for (near, far) in [&mut exec, &mut custom] {

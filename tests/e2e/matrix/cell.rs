@@ -48,7 +48,7 @@ pub(super) enum Counter {
 pub(super) struct Row {
     pub(super) window: Window,
     pub(super) counter: Counter,
-    /// All have one credential, which a busy watcher and writer use too.
+    /// Whether all clients have one credential, which a busy watcher and writer use too.
     pub(super) is_shared: bool,
 }
 
@@ -65,7 +65,7 @@ pub(super) enum Outcome {
 pub(super) struct Results {
     /// By library: with the fence, and without.
     pub(super) outcomes: Vec<[Outcome; 2]>,
-    /// Broken promises, other than the outcomes.
+    /// A message for each failed check, other than those of the outcomes.
     pub(super) faults: Vec<String>,
 }
 
@@ -191,7 +191,7 @@ impl<'a> Stage<'a> {
         now
     }
 
-    /// What the clients must come to see.
+    /// Makes the changes that each client's cache must show in the end.
     async fn change(&self, server: &ApiServer) {
         for Running { namespace, .. } in &self.clients {
             tokio::join!(put(server, namespace, "changed", "2"), put(server, namespace, "added", "2"));
@@ -257,7 +257,7 @@ impl<'a> Stage<'a> {
         if row.window == Window::Paused { self.resume() } else { Instant::now() }
     }
 
-    /// Under the sleepers' credential, writes and watches ConfigMaps at each of the sleepers' old versions.
+    /// With the paused clients' credential, writes and watches ConfigMaps at each version that those clients may hold.
     async fn keep_busy(&self, name: &str, until_version: u64) {
         let namespace = format!("busy-{name}");
         self.destination.create_namespace(&namespace).await;
@@ -341,7 +341,7 @@ impl<'a> Stage<'a> {
         faults
     }
 
-    /// A client that is stale is left to its outcome.
+    /// Changes a ConfigMap of each client, and waits until the client sees it. Skips stale clients, which fail anyway.
     async fn change_and_wait(&self, value: &str) {
         let current = self.clients.iter().filter(|client| client.cache()["added"] == "2");
         join_all(current.map(async |client| {

@@ -44,7 +44,7 @@ const LIBRARIES: [Library; 10] = [
 ];
 
 impl Library {
-    /// Those that `scripts/matrix` has built and chosen.
+    /// The libraries that `scripts/matrix` has built and chosen.
     pub(crate) fn chosen() -> Vec<Self> {
         let names = std::env::var("MATRIX_CLIENTS").expect("run scripts/matrix");
         names.split_whitespace().map(Self::named).collect()
@@ -84,7 +84,7 @@ impl Running {
         }
     }
 
-    /// What it printed last.
+    /// The cache that the client printed last.
     pub(super) fn cache(&self) -> Value {
         let output = self.process.output();
         let mut reports = output.lines().rev().filter(|line| line.starts_with(r#"{"cache""#));

@@ -67,7 +67,7 @@ async fn until_ready(port: u16) {
     .await;
 }
 
-/// Whatever is still running when it is dropped stops.
+/// The running kcp installation. Dropping it stops all its programs.
 struct Kcp {
     gates: Vec<Gate>,
     front_proxy: String,

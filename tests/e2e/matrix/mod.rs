@@ -17,7 +17,7 @@ use client::Library;
 
 use crate::support::kube::ApiServer;
 
-/// On top of a library's own retry delay.
+/// The seconds that a client may take to catch up, on top of its library's own retry delay.
 const ALLOWANCE: f64 = 2.0;
 
 fn rows() -> Vec<Row> {
@@ -64,7 +64,7 @@ fn is_in_time(outcome: Outcome, library: &Library, row: Row) -> bool {
 #[ignore = "needs real API servers and client libraries; run scripts/matrix"]
 async fn with_the_fence_every_client_catches_up() {
     let libraries = Library::chosen();
-    // Its own, because it sets their counters.
+    // This test sets the servers' etcd revisions, so it cannot use the shared servers.
     let (origin, destination) = tokio::join!(ApiServer::start(), ApiServer::start());
     let names: Vec<_> = libraries.iter().map(|library| library.name).collect();
     let header =

@@ -57,7 +57,7 @@ impl Relay {
         relay
     }
 
-    /// For watches that are idle.
+    /// Ends every open watch cleanly. Call it only while the watches are idle, or it may cut an event in two.
     pub(super) fn end_watches(&self) {
         self.watches_end.notify_waiters();
     }
@@ -75,7 +75,7 @@ impl Relay {
     ) -> Result<Response<Body>, axum::BoxError> {
         let mut target = request.uri().to_string();
         if resumes(&target) && self.expires_watches.load(Ordering::Relaxed) {
-            // The first of two values wins.
+            // The server uses the first of two `resourceVersion` parameters.
             let expired = target.replacen('?', "?resourceVersion=1&", 1);
             let prefix = &expired[..expired.find('&').unwrap()];
             if !self

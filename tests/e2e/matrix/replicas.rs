@@ -30,7 +30,7 @@ const WRITERS: usize = 6;
 #[derive(Default)]
 struct Restless {
     cache: RefCell<BTreeMap<String, Value>>,
-    /// Lists since a watch last brought an event or ran its time.
+    /// How often the informer has listed since a watch last brought an event.
     fruitless: Cell<usize>,
     most_fruitless: Cell<usize>,
 }
@@ -109,7 +109,8 @@ enum Trouble {
     AllCutOff,
 }
 
-/// `asked` is driven, and `victim` fails. `copy` runs once the start has returned.
+/// Moves the cluster `team` to the shard `to`. The first replica gets the start, the second suffers `trouble`, and the
+/// third gets the finish. `copy` runs once the start has returned.
 async fn move_despite(
     trouble: Trouble,
     replicas: &mut [Replica; 3],
@@ -224,14 +225,15 @@ async fn fifty_moves_through_failing_replicas_lose_no_write_and_leave_no_client_
             let before = total.get();
             until("writes between moves", async || total.get() >= before + WRITERS).await;
             move_despite(trouble, &mut replicas, name, async {
-                // Before the copy, so that only a client that lists again can have it.
+                // This object is added before the copy, so only a client that lists again can see it.
                 add("during").await;
                 for site in [&written, &watched] {
                     to.etcd.copy_from(&from.etcd, &format!("/registry/configmaps/{}/", site.namespace)).await;
                 }
             })
             .await;
-            // Twice, so that the second comes by a watch.
+            // Two objects are added in turn. The first may come with the informer's list, so the second comes by a
+            // watch.
             for when in ["after", "later"] {
                 let expected = add(when).await;
                 until(&format!("the informer, after {trouble:?}"), async || {

@@ -61,7 +61,7 @@ async fn kubectl_streams_over_spdy_and_websocket() {
             );
             command
         };
-        // kubectl falls back to SPDY without a word.
+        // kubectl falls back to SPDY silently, so its log must show which protocol it used.
         let assert_protocol = |log: &str| {
             assert_contains(
                 log.lines().find(|line| line.contains("101 Switching")).unwrap(),

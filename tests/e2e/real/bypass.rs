@@ -72,7 +72,7 @@ async fn pretenders_do_not() {
     let claims = BASE64_URL_SAFE_NO_PAD.encode(json!({"sub": "migrator", "groups": [BYPASS]}).to_string());
     let actor = anonymous.token("actor-token").http1();
     site.gate.close("team").await;
-    // So that a cache which confuses callers has something to confuse them with.
+    // Real members come first, so that a cache that mixed up callers would have a member's entry to hand out.
     for caller in [anonymous.token("migrator-token"), acting(&actor, BYPASS)] {
         caller.get(&site.configmaps).await.ok();
     }

@@ -61,7 +61,7 @@ async fn fenced() -> Site {
     site
 }
 
-/// So that the next list has a version of its own.
+/// Creates a ConfigMap directly at the server, and returns its version. The next list then has a new version too.
 async fn create(site: &Site, name: &str) -> String {
     version(&site.a.root.send("POST", &site.configmaps, named(name)).await.ok()).into()
 }

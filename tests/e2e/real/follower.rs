@@ -86,7 +86,7 @@ impl Following {
         self.gate.admin.get("/v1/status").await.ok()["follower"].take()
     }
 
-    /// Until the follower vouches for all that has happened so far.
+    /// Waits until the follower reports that it has seen every change made before this call.
     async fn until_current(&self) {
         let since = Instant::now();
         until("the follower to catch up", async || {
@@ -131,7 +131,7 @@ async fn phases_close_reopen_and_fence_a_cluster() {
         "\"phases-a\" keeps cluster",
     );
 
-    // A second object fails, as kcp makes it, and releases nothing.
+    // kcp fails a second migration of the same cluster. That failure must not reopen the cluster.
     site.create("b").await;
     for (name, phase) in
         [("a", "Migrating"), ("b", "Failed"), ("a", "OriginCleanup"), ("a", "NotYetInvented")]
@@ -270,7 +270,7 @@ async fn watches_that_close_expire_or_stall_cost_a_pause_and_a_list() {
         site.create("a").await;
         let (before, began) = (between.logged("request").len(), Instant::now());
         between.fault(fault).await;
-        // It gets through although no watch works.
+        // The follower learns of the new phase from a list, although no watch works.
         between.until_injected(1).await;
         site.set_phase("a", "Migrating").await;
         site.until_it_is(CLOSED).await;

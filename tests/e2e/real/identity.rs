@@ -81,7 +81,7 @@ async fn a_certificate_that_the_server_would_refuse_gets_401_with_the_cause() {
         assert_eq!(caller.at(&site.a.url).get(&site.configmaps).await.code, 401);
         assert_contains(&caller.get(&site.configmaps).await.failure(401), cause);
     }
-    // A header would lose the space, and make this user somebody else.
+    // A header would lose the trailing space, and so put this user in `system:masters`.
     let padded = site.gate.client.certificate(USERS.client("carol", &["system:masters "]));
     assert_contains(&padded.get(&site.configmaps).await.failure(401), "cannot carry");
 }

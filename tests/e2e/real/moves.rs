@@ -1,4 +1,4 @@
-//! No lost write.
+//! Repeated moves between real API servers lose no acknowledged write.
 
 use std::cell::Cell;
 

@@ -123,7 +123,7 @@ async fn large_objects_and_headers_meet_only_the_servers_limits() {
         let list = client.header("impersonate-group", "devs").get(&site.configmaps).await.ok();
         assert_eq!(names(&list), ["h1", "h2"]);
     }
-    // The server sends it back, in some fifty frames.
+    // The server echoes the `Audit-ID` header, which at this size takes some fifty HTTP/2 frames.
     for target in [site.configmaps.clone(), format!("{}/h1", site.configmaps)] {
         let reply = site.alice.header("audit-id", &"X".repeat(800_000)).get(&target).await;
         assert_eq!((reply.code, reply.headers["audit-id"].len()), (200, 800_000));

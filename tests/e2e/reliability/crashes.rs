@@ -13,7 +13,7 @@ use crate::support::{
     mock::Mock,
 };
 
-/// One cluster's endless round: start towards the other shard, and finish. Each call is a step.
+/// Moves one cluster back and forth between the shards. Each call to start or finish a migration is a step.
 #[derive(Default)]
 struct Walk {
     acknowledged: usize,
@@ -25,7 +25,7 @@ fn after(steps: usize) -> (u16, &'static str) {
 }
 
 impl Walk {
-    /// Until a call fails.
+    /// Takes steps until the connection to the gate breaks.
     async fn run(&mut self, admin: &Client, cluster: &str) {
         loop {
             let (method, tail, body) = match after(self.acknowledged + 1) {

@@ -1,4 +1,4 @@
-//! Files as people save them, and files made to exhaust a parser. `config` has the config's own.
+//! Files as people save them, and files made to exhaust a parser. The module `config` tests the config file.
 
 use serde_json::{Value, json};
 
@@ -34,7 +34,7 @@ async fn a_scenario_reads_the_same_however_it_was_saved() {
     let clean = "version: 1\nname: 1.10\nsteps:\n  - fault: {name: 007, hang: {}}\n  - clear: [007]\n";
     for saved in as_saved(clean) {
         std::fs::write(gate.path("s.yaml"), &saved).unwrap();
-        // It gets as far as the cluster, which it would not if the name were taken for a number.
+        // Only a valid scenario gets as far as the kubeconfig. It would be invalid if `007` were read as a number.
         let ran = gate.run("test --scenario s.yaml --kubeconfig absent -- true").await;
         assert_contains(&ran.stderr, "there is no kubeconfig");
         std::fs::write(gate.path("s.yaml"), saved.replace("[007]", "[7]")).unwrap();

@@ -29,14 +29,14 @@ impl Rounds {
     }
 }
 
-/// `flood` returns what it keeps open.
+/// Runs `flood` beside a good client, none of whose requests may fail. `flood` returns the sockets that it keeps open.
 async fn withstands<T>(
     name: &str,
     open_files: Option<u64>,
     flood: impl AsyncFnOnce(&Gate, &Mock, &Rounds) -> T,
 ) -> Gate {
     let (mock, gate, client) = Mock::behind_gate().await;
-    // An allocation past it aborts the process.
+    // An allocation past this limit aborts the gate.
     gate.limit(rustix::process::Resource::Data, MEMORY_CAP);
     open_files.inspect(|count| gate.limit(rustix::process::Resource::Nofile, *count));
     let (mut watch, feed) = mock.open(&client, WATCH, JSON).await;
@@ -125,11 +125,12 @@ async fn rapid_resets() {
             ids(burst).map(move |id| frame(HEADERS, END_HEADERS | END_STREAM, id, &head))
         };
         let reset = |burst| ids(burst).map(|id| frame(RST_STREAM, 0, id, &8u32.to_be_bytes()));
-        // As fast as it goes.
+        // First, each stream is reset right after its headers, as fast as the connection takes them.
         let pairs = (0..100).flat_map(|burst| open("GET", burst).zip(reset(burst))).flat_map(<[_; 2]>::from);
         send_on_many(&gate.client, 10, &[frames::preface(), pairs.flatten().collect()].concat()).await;
 
-        // Each only once it has reached the shard, which the HTTP/2 library takes for ordinary use.
+        // Then each stream is reset only once it has reached the shard. The HTTP/2 library takes that for ordinary use,
+        // so the gate's own limit must stop it.
         let closed = async || gate.metric(r#"limit="cancellations""#).await;
         for method in ["GET", "POST"] {
             let (mut socket, before) = (frames::open(&gate.client).await.unwrap(), closed().await);
@@ -146,7 +147,7 @@ async fn rapid_resets() {
                 }
                 let _ = socket.write_all(&Vec::from_iter(reset(burst).flatten())).await;
                 let _ = socket.flush().await;
-                // So that the shard's answers come too late.
+                // The shard answers when `calls` is dropped. The pause lets the resets reach the gate first.
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 if closed().await > before {
                     break;

@@ -1,4 +1,4 @@
-//! What comes past each limit.
+//! What happens when a client or a shard exceeds each limit.
 
 use std::time::Duration;
 
@@ -61,7 +61,7 @@ async fn a_handshake_or_a_head_that_takes_too_long_is_cut_off() {
         (client.http1().connect().await.unwrap(), frames::open(&client).await.unwrap());
     let idle = client.sharing().await;
     idle.get(PODS).await.ok();
-    // As a second request, and with a steady trickle.
+    // The slow headers belong to a connection's second request, and keep trickling in. Neither may lift the timeout.
     send(&mut http1, "GET /api HTTP/1.1\r\nHost: x\r\n\r\n").await;
     assert_ne!(soon("the first answer", http1.read(&mut [0; 4096])).await.unwrap(), 0);
     send(&mut http1, "GET /api HTTP/1.1\r\nx: ").await;
@@ -102,7 +102,7 @@ async fn connections_without_a_request_are_thinned_out_and_a_used_one_stays() {
     let (_mock, gate, client) = gate_with("limits", json!({"handshakeTimeout": "1h"})).await;
     let (used, mut silent) = (client.sharing().await, Vec::new());
     used.get(PODS).await.ok();
-    // It looks once in 256 connections, and spares the young.
+    // The gate looks for idle connections once in every 256 that it accepts, and spares those younger than 2 s.
     for (count, pause) in [(4200, Duration::from_secs(3)), (256, Duration::ZERO)] {
         for _ in 0..count {
             silent.push(TcpStream::connect(client.url.trim_start_matches("https://")).await.unwrap());

@@ -1,4 +1,4 @@
-//! What `docs/reliability.md` promises. Those that need a real server are in `real::field`.
+//! What `docs/reliability.md` promises. The tests that need a real server are in `real::field`.
 
 mod crashes;
 mod field;

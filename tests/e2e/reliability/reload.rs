@@ -1,4 +1,4 @@
-//! SIGHUP.
+//! Reloading the config on SIGHUP.
 
 use serde_json::{Value, json};
 
@@ -11,7 +11,7 @@ use crate::support::{
     until,
 };
 
-/// Returns the problem, if there is one.
+/// Writes the config and sends SIGHUP. Returns the logged problem if the reload fails.
 async fn reload(gate: &Gate, config: impl ToString) -> Option<String> {
     let outcomes =
         || [gate.logged("reloaded"), gate.logged("cannot reload, so what was read before stays in force")];
@@ -55,7 +55,7 @@ async fn shards_clusters_and_settings_change_under_open_streams_and_a_closed_clu
     );
     feed.send("{}\n").await;
     assert_eq!(untouched.event().await, Ok(json!({})));
-    // The same connection, and the same memory of versions.
+    // The reload has kept the connection to the shard, and the versions that the fence remembers.
     assert_eq!(client.get(&format!("{PODS}?resourceVersion=7")).await.ok()["link"]["port"], port);
     client.get(&format!("{PODS}?resourceVersion=8")).await.failure(410);
 

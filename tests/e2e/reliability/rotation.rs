@@ -77,7 +77,7 @@ async fn a_serving_certificate_follows_kubernetes_swap_of_a_link_and_a_bad_one_c
         assert_contains(&gate.run("status --ca-file ca.crt").await.ok(), "is not the key of");
         assert!(serves(&second).await);
 
-        // It holds up no other file.
+        // The bad certificate does not keep other files from being reloaded.
         std::fs::write(gate.path("state/admin.token"), "\u{feff}rotated\r\n").unwrap();
         let rotated = Client::new(&gate.admin.url).token("rotated");
         until("the new token", async || rotated.get("/v1/migrations").await.code == 200).await;
@@ -111,7 +111,7 @@ async fn cas_and_the_proxy_certificate_count_for_new_connections_and_open_ones_g
         let pod = format!("{PODS}/one");
         lasting.get(&pod).await.ok();
         let renewed = PROXIES.client("shardgate", &[]);
-        // While the shard's CA is bad, which is mended only afterwards.
+        // The proxy certificate is renewed while the shard's CA file is invalid, and must count once that is fixed.
         std::fs::write(gate.path("ca.crt"), "").unwrap();
         renewed.write(gate.dir.path(), "proxy-client");
         until("both errors", async || gate.metric("shardgate_reload_problems").await == 2.0).await;
@@ -160,7 +160,7 @@ async fn a_kubeconfig_follows_its_files_but_never_to_another_server() {
         source.display()
     );
     let gate = Gate::serve(TempDir::new().unwrap(), arguments).await;
-    // Each probe goes with the credential.
+    // A request for the status makes the gate probe the shard, with the kubeconfig's credential.
     let lends = async |token: &str| {
         gate.admin.get("/v1/status").await.ok();
         mock.echoed().last().unwrap()["headers"]["authorization"][0] == format!("Bearer {token}")
@@ -185,7 +185,7 @@ async fn a_kubeconfig_may_be_a_pipe_and_its_gate_ends_with_the_terminal() {
     bash.current_dir(&dir).args(["-c", script, env!("CARGO_BIN_EXE_shardgate")]).arg(&files.kubeconfig);
     let mut gate = Background::start(&mut bash, dir.path().join("log"));
     gate.line_with("serving").await;
-    // Not by sending it, because under nohup it is ignored from the start.
+    // This reads the mask of caught signals. Sending SIGHUP would show nothing under nohup, which makes it ignored.
     let status = std::fs::read_to_string(format!("/proc/{}/status", gate.child.id().unwrap())).unwrap();
     let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
     assert_eq!(u64::from_str_radix(caught.trim(), 16).unwrap() & 1, 0, "it catches SIGHUP");

@@ -60,7 +60,7 @@ async fn a_shard_that_restarts_gets_no_request_twice() {
 
 #[tokio::test]
 async fn a_shard_that_keeps_saying_goaway_fails_no_write_and_gets_each_once() {
-    // A second gate says it, each time after the request that it is told to.
+    // A second gate stands in for the shard. A fault makes it send GOAWAY after one request in five.
     let mock = Mock::start("a").await;
     let mut inner = config("kcp", &[&mock.url]);
     inner["faults"] = json!({"enabled": true});
@@ -101,7 +101,7 @@ async fn a_response_with_too_many_headers_becomes_502() {
 
 #[tokio::test]
 async fn no_way_of_cutting_a_body_looks_complete() {
-    // HTTP/1.1: short of its length, and without the last chunk.
+    // HTTP/1.1: a body that is shorter than its Content-Length, and one that lacks its last chunk.
     let (listener, served) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(AtomicUsize::new(0)));
     let mut plain = config("kcp", &["https://unused"]);
     plain["shards"] = json!([{"name": "a", "url": format!("http://{}", listener.local_addr().unwrap())}]);
@@ -126,7 +126,7 @@ async fn no_way_of_cutting_a_body_looks_complete() {
     }
     assert_eq!(served.load(Relaxed), 4);
 
-    // HTTP/2: reasons that a client might take for a clean end, or for leave to repeat the request.
+    // HTTP/2: reset reasons that a client might take for a clean end, or for permission to repeat the request.
     let (mock, _gate, client) = Mock::behind_gate().await;
     for reason in [h2::Reason::NO_ERROR, h2::Reason::REFUSED_STREAM, h2::Reason::CANCEL] {
         let manual = client.header("manual", "1");

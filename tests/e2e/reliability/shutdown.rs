@@ -33,7 +33,7 @@ async fn it_turns_unready_then_stops_accepting_and_lets_every_request_finish() {
     gate.process.signal("TERM");
     until("it to be unready", async || gate.admin.get("/readyz").await.code == 503).await;
     assert_eq!(client.http1().get(PODS).await.headers["connection"], "close");
-    // Connected before the port closes, and asking only afterwards.
+    // This client connects before the port closes, and sends its request only afterwards.
     let mut late = None;
     until("the port to close", async || {
         client.http1().connect().await.map(|socket| late = Some(socket)).is_err()

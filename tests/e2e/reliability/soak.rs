@@ -12,7 +12,7 @@ use crate::support::{
 };
 
 const WATCHES: usize = 5000;
-/// Of those, on the cluster that moves.
+/// How many of the watches are on the cluster that moves.
 const MOVING: usize = 1000;
 const OBJECTS: usize = 100;
 const MOVE_INTERVAL: Duration = Duration::from_secs(10);

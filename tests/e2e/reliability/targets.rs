@@ -1,4 +1,4 @@
-//! Targets with characters that Go accepts raw, and the `http` crate does not. `real::field` has curl's.
+//! Targets with characters that Go accepts raw, and the `http` crate does not. `real::field` tries one with curl.
 
 use std::time::Duration;
 
@@ -36,7 +36,7 @@ async fn each_target_on_a_connection_is_escaped_and_no_body_is() {
     exchange(&mut socket, &format!("POST {PODS}?a>1 {post}Expect: 100-continue\r\n\r\n"), " 100 ").await;
     exchange(&mut socket, body, r#""HTTP/2.0""#).await;
     exchange(&mut socket, &format!("GET {PODS}?b<2 {head}\r\n"), r#""HTTP/2.0""#).await;
-    // This body comes after its answer.
+    // The body of this request is sent only after the gate has refused the request.
     exchange(&mut socket, &format!("POST /clusters/closed/api {post}\r\n"), r#""code":503}"#).await;
     exchange(&mut socket, &format!("{body}GET {PODS} {head}\r\n"), r#""HTTP/2.0""#).await;
     let seen = mock
@@ -54,7 +54,7 @@ async fn each_target_on_a_connection_is_escaped_and_no_body_is() {
 async fn the_end_of_a_body_after_a_pipelined_one_is_not_taken_for_a_request() {
     let mock = Mock::start("a").await;
     let mut config = config("kcp", &[&mock.url]);
-    // So that the first body ends after the second request has begun.
+    // With one worker, the gate discards the first body only after the second request has begun.
     config["workers"] = 1.into();
     let gate = Gate::start(&config).await;
     // A gate that falls behind may close the connection before the last request. That is safe, but shows nothing.
@@ -76,10 +76,11 @@ async fn the_end_of_a_body_after_a_pipelined_one_is_not_taken_for_a_request() {
 async fn pipeline_a_body_that_holds_a_request(gate: &Gate) -> String {
     let mut socket = gate.client.http1().connect().await.unwrap();
     let post = |len| format!("POST /api//refused HTTP/1.1\r\nHost: x\r\nContent-Length: {len}\r\n\r\n");
-    // Escaped, it would grow by just the length of the request in it.
+    // If the gate escaped the `<` in the end of this body, the body would grow by exactly the length of `inner`, which
+    // would then be read as a request.
     let inner = "GET /smuggled0 HTTP/1.1\r\nHost: x\r\n\r\n";
     let last = format!("{}X /{} {inner}", "a".repeat(16 << 10), "<".repeat(inner.len() / 2));
-    // The gate discards this much. After one more piece it leaves the rest to hyper.
+    // The gate discards this much of a refused body. After one more read of 16 KiB, it leaves the rest to hyper.
     let discarded = "a".repeat(4 << 20);
     for part in [format!("{}ab{}", post(2), post(discarded.len() + last.len())), discarded] {
         socket.write_all(part.as_bytes()).await.unwrap();

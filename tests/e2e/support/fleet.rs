@@ -17,7 +17,7 @@ use super::{
 pub(crate) struct Replica {
     pub(crate) name: String,
     pub(crate) gate: Gate,
-    /// To the store.
+    /// The replica's connection to the store, which a test can cut or stall.
     pub(crate) link: Link,
 }
 
@@ -30,7 +30,7 @@ impl std::ops::Deref for Replica {
 }
 
 impl Replica {
-    /// After its process has ended: under the same name and addresses.
+    /// Starts a replica whose process has ended, under the same name and addresses.
     pub(crate) async fn start_again(&mut self) {
         let dir = std::mem::replace(&mut self.gate.dir, TempDir::new().unwrap());
         self.gate = Gate::serve(dir, "--config gate.json".into()).await;
@@ -46,7 +46,7 @@ impl Replica {
         self.client.get(&format!("/clusters/{cluster}/api")).await.code
     }
 
-    /// Each as `<name> <whether it is reachable>`.
+    /// The replicas that this one lists, each as `<name> <whether it is reachable>`.
     pub(crate) async fn sees(&self) -> Vec<String> {
         let listed = self.admin.get("/v1/replicas").await.ok();
         let items = listed["items"].as_array().unwrap().iter();
@@ -94,7 +94,7 @@ impl Fleet {
         Replica { name: name.into(), gate: Gate::serve(dir, "--config gate.json".into()).await, link }
     }
 
-    /// Why a replica does not start.
+    /// Starts a replica that must fail to start, and returns its error.
     pub(crate) async fn refuses(&self, name: &str) -> String {
         let (dir, _link) = self.prepare(name).await;
         run(&mut shardgate(dir.path(), "serve --config gate.json")).await.error()

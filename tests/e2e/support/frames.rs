@@ -42,7 +42,7 @@ pub(crate) fn request_head(method: &str, path: &str) -> Vec<u8> {
         .collect()
 }
 
-/// With empty settings.
+/// The client's connection preface, with an empty SETTINGS frame.
 pub(crate) fn preface() -> Vec<u8> {
     [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".as_slice(), &frame(4, 0, 0, &[])].concat()
 }

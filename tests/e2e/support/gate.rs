@@ -126,7 +126,7 @@ impl Gate {
         self.admin.send("DELETE", &format!("/v1/migrations/{cluster}"), "").await.ok()
     }
 
-    /// Repeats a call under `/v1/migrations/` for as long as it is told to.
+    /// Repeats a call under `/v1/migrations/` while the answer is 503 or 504. The last answer must be a success.
     pub(crate) async fn patiently(&self, method: &str, tail: &str, body: Value) -> Value {
         let mut last = None;
         until(tail, async || {

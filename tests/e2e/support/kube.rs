@@ -165,7 +165,7 @@ pub(crate) struct Site {
     pub(crate) namespace: String,
     /// The path of the namespace's ConfigMaps.
     pub(crate) configmaps: String,
-    /// Through the gate.
+    /// The user `alice`, calling through the gate.
     pub(crate) alice: Client,
 }
 
@@ -174,7 +174,7 @@ impl Site {
         Self::with(json!({})).await
     }
 
-    /// With this `migration` section.
+    /// A site whose gate has this `migration` section.
     pub(crate) async fn with(migration: Value) -> Self {
         Self::start("migration", migration).await
     }

@@ -166,7 +166,7 @@ impl Mock {
         self.shared.workspaces.lock().unwrap().insert(path.into(), cluster.into());
     }
 
-    /// Each as `<path> <authorization>`.
+    /// The lookups of workspace paths so far, each as `<path> <authorization>`.
     pub(crate) fn lookups(&self) -> Vec<String> {
         self.shared.lookups.lock().unwrap().clone()
     }

@@ -27,7 +27,7 @@ pub(crate) async fn until(what: &str, condition: impl AsyncFnMut() -> bool) {
     poll(PATIENCE, Duration::from_millis(10), what, condition).await;
 }
 
-/// The same for what is slow.
+/// Like `until`, for a slow condition: it has a limit of its own, and polls less often.
 pub(crate) async fn within(limit: Duration, what: &str, condition: impl AsyncFnMut() -> bool) {
     poll(limit, Duration::from_millis(250), what, condition).await;
 }

@@ -99,7 +99,7 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        // Closes the pipe first.
+        // `wait` first closes the shell's standard input, which makes the shell kill the server.
         self.0.wait().unwrap();
     }
 }

@@ -9,12 +9,12 @@ use serde_json::Value;
 use crate::support::kube::{Site, named, names};
 
 impl Site {
-    /// Past the gate.
+    /// The names of the namespace's ConfigMaps, read directly from the server.
     async fn stored(&self) -> String {
         names(&self.a.root.get(&self.configmaps).await.ok()).join(" ")
     }
 
-    /// Past the gate.
+    /// Creates a ConfigMap directly at the server.
     async fn create(&self, name: &str) -> Value {
         self.a.root.send("POST", &self.configmaps, named(name)).await.ok()
     }

@@ -66,7 +66,7 @@ async fn a_delayed_write_is_stored_late_and_a_drain_waits_for_it() {
 async fn a_large_delayed_write_is_stored_after_its_client_has_left() {
     let site = Site::with_faults().await;
     site.gate.fault("delay: {duration: 1h}").await;
-    // More than the stream's window, so the last of it is asked for only if the gate reads.
+    // The body exceeds the HTTP/2 stream's window, so the upload can finish only if the gate reads it.
     let (feed, body) = crate::support::mock::Feed::new();
     let large = json!({"metadata": {"name": "a"}, "data": {"k": "x".repeat(900_000)}}).to_string();
     let upload = async move {

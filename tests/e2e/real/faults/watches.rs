@@ -95,7 +95,7 @@ async fn end_watch_closes_resets_or_expires() {
         watches.expect(end).await;
         assert_eq!(site.gate.fault_counts("f").await, [Watches::COUNT; 2]);
 
-        // These are opened under the fault.
+        // This time the watches are opened after the fault is added.
         site.gate.fault(&format!("endWatch: {{how: {how}, afterEvents: 1}}")).await;
         let mut watches = Watches::open(&site).await;
         site.create(how).await;
@@ -115,7 +115,7 @@ async fn a_lingering_watch_stays_open_until_its_fault_ends() {
     watches.expect(&["ERROR "]).await;
     site.create("unseen").await;
     watches.expect_silence().await;
-    // Or until its client closes it, which over WebSocket takes an answer.
+    // A lingering watch also ends when its client closes it. Over WebSocket, the gate must answer the close frame.
     let Some(Watch::WebSocket(mut closing)) = watches.0.pop() else { unreachable!() };
     closing.close().await;
     assert_eq!(closing.next().await.0, 0x88);
@@ -133,7 +133,7 @@ async fn a_stalled_watch_is_silent_past_its_timeout_and_then_catches_up() {
     let mut timed = Watches(vec![Watch::Json(site.alice.open(&short).await)]);
     site.gate.until_injected(Watches::COUNT + 1).await;
     site.create("a").await;
-    // The same watch, past the gate, shows when the timeout has passed.
+    // The same watch, opened directly at the server, shows when the timeout has passed.
     assert_eq!(site.a.root.open(&short).await.rest().await.1, End::Clean);
     tokio::join!(watches.expect_silence(), timed.expect_silence());
     assert_eq!(site.stored().await, "a");

@@ -146,7 +146,7 @@ async fn an_expired_watch_reads_as_the_servers_does() {
     let expired = format!("{}?watch=1&resourceVersion=1", site.configmaps);
     let real = read(&expired).await;
     assert!(real.iter().all(|text| text.contains("ERROR") && text.contains("Expired")), "{real:?}");
-    // The server would serve this one.
+    // The server would serve a watch from this version, so only the fault can expire it.
     let now = version(&site.alice.get(&site.configmaps).await.ok()).to_owned();
     for fault in ["endWatch: {how: expire}", "respond: {code: 410, format: event}, match: {verbs: [watch]}"] {
         site.gate.fault(fault).await;

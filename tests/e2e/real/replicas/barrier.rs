@@ -46,7 +46,7 @@ async fn of_racing_starts_one_wins() {
     let (fleet, _mocks) = fleet(json!({})).await;
     let replicas = fleet.start::<3>().await;
     for round in 0..10 {
-        // For one cluster, and for one path of different clusters.
+        // Two races at once: starts for the same cluster, and starts for different clusters that claim the same path.
         let starts = replicas.iter().flat_map(|replica| {
             let (name, path) = (&replica.name, format!("root:p{round}"));
             [

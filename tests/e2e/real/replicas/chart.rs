@@ -55,7 +55,7 @@ impl Release {
         self.server.root.get(&format!("{api}/namespaces/{}/{tail}", self.name)).await.ok()
     }
 
-    /// As the Deployment's controller would make it.
+    /// Creates a Pod from the Deployment's template, as the Deployment's controller would.
     async fn create_pod(&self) -> Value {
         let template = self.get("/apis/apps/v1", "deployments").await["items"][0]["spec"]["template"].take();
         let pod = json!({"metadata": {"name": "gate-0"}, "spec": template["spec"]});
@@ -159,7 +159,7 @@ async fn the_chart_installs_and_a_replica_runs_under_exactly_its_rights() {
         pod["metadata"]["uid"]
     );
 
-    // Enough to make pages, and to delete them again.
+    // Seventy migrations make the store create pages, and their end makes it delete them. Both need rights.
     for (method, body, are_pages) in [("PUT", json!({"fence": "0s"}), true), ("DELETE", json!({}), false)] {
         let calls =
             (0..70).map(async |n| admin.send(method, &format!("/v1/migrations/c{n}"), &body).await.ok());

@@ -34,7 +34,7 @@ async fn replicas_ask_each_other_before_they_expire_a_version() {
     let last = watch.event().await.unwrap()["object"].take();
     drop(watch);
 
-    // The last version of a watch, and an object's for that object alone.
+    // The last version of a watch counts on another replica. An object's version does too, but only for that object.
     let mut resumed = first.open(&watch_from(version(&last))).await;
     let four = second.send("POST", &configmaps, named("four")).await.ok();
     assert_eq!(resumed.event().await.unwrap()["object"], four);
@@ -44,7 +44,7 @@ async fn replicas_ask_each_other_before_they_expire_a_version() {
     a.root.send("DELETE", &format!("{configmaps}/four"), "").await.ok();
     assert_eq!(single.event().await.unwrap()["type"], "DELETED");
 
-    // A silent peer has said no, and does not hide another's yes.
+    // A version that only a frozen replica knows is expired. One that a running replica knows still passes.
     let from_silent = first.get(&configmaps).await.ok();
     replicas[0].process.signal("STOP");
     third.open(&watch_from(version(&from_silent))).await.assert_expires().await;
@@ -81,7 +81,7 @@ async fn a_replica_takes_a_peer_ca_on_sighup_and_when_its_file_changes() {
     };
     assert!(is_believed().await);
 
-    // A reload notes every file as read, so it must put this one in force too.
+    // A reload on SIGHUP marks every file as read, so it must also put the changed peer CA in force.
     std::fs::write(&peer_ca, USERS.pem()).unwrap();
     asker.process.signal("HUP");
     until("the peer to be distrusted", async || !is_believed().await).await;

@@ -27,7 +27,7 @@ async fn until_current(replica: &Replica) {
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn a_follower_that_lags_undoes_nothing_and_any_one_is_enough() {
-    // The other server, whose objects no other test's follower changes.
+    // kcp's objects go to the second shared server, because the followers of other tests use the first.
     let (kcp, mock) = (ApiServer::shared(1).await, Mock::start("a").await);
     kcp.install("migration.kcp.io", "v1alpha1", "LogicalClusterMigration", "Cluster").await;
     let mut fleet = Fleet::new(config("kcp", &[&mock.url])).await;
@@ -59,10 +59,11 @@ async fn a_follower_that_lags_undoes_nothing_and_any_one_is_enough() {
     let finished = late.admin.get("/v1/migrations/team").await.ok();
     late_link.set(Line::Open);
     until_current(&late).await;
-    // Nor is it forgotten, since a completion without a time would then count again.
+    // The lagging follower has changed nothing. The record is also kept despite `keepEnded: 0s`, because without it a
+    // completion that has no time would count again.
     assert_eq!(prompt.admin.get("/v1/migrations/team").await.ok(), finished);
 
-    // What a replica leaves that saw a move begin, and died before it saw the object go.
+    // This record is what a replica would leave if it saw a move begin, and died before kcp's object was deleted.
     let head = fleet.path("gatestates/shardgate");
     let mut stored = fleet.store.root.get(&head).await.ok();
     let (revision, mut record) = (

@@ -53,7 +53,7 @@ async fn a_replica_joins_closed_leaves_cleanly_and_returns_if_it_is_removed_aliv
     second.gate.process.line_with("registering again").await;
     until("its return", async || first.sees().await == ["r0 true", "second true"]).await;
 
-    // It goes on acknowledging while it finishes a write.
+    // A replica that is stopping goes on acknowledging changes while it finishes a write.
     let writer = second.client.header("manual", "1");
     let write =
         tokio::spawn(async move { writer.send("POST", "/clusters/other/api/v1/pods", "").await.code });
@@ -103,7 +103,7 @@ async fn a_replica_without_the_store_serves_its_last_state_and_catches_up() {
     assert_contains(&cut.run("status --ca-file ca.crt").await.ok(), "task state fails");
     assert!(cut.metric("shardgate_store_failures_total").await > 0.0);
 
-    // It has missed a whole migration.
+    // The replica that was cut off has missed a whole migration, and must still expire its watch.
     cut.link.set(Line::Open);
     watch.assert_expires().await;
     first.patiently("DELETE", "team", json!({})).await;

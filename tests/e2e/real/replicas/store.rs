@@ -46,7 +46,7 @@ async fn ten_thousand_clusters_and_a_thousand_migrations_at_once() {
         println!("1,000 starts took {closing:.1?}, and their finishes {:.1?}", began.elapsed());
     }
 
-    // A newcomer reads it all from the pages.
+    // A replica that joins now must read most of the state from the pages, because the head object has shrunk.
     until("a small head", async || {
         let head = fleet.store.root.get(&fleet.path("gatestates/shardgate")).await.ok();
         head["spec"]["changes"].as_object().unwrap().len() <= 64
@@ -83,7 +83,7 @@ async fn ended_migrations_go_once_they_decide_nothing() {
         first.try_close(cluster, body).await.ok();
         first.finish(cluster).await;
     }
-    // Back where the config has it, by way of a migration that moves nothing.
+    // The cluster returns to the shard that the config gives it, and then has a migration that moves nothing.
     first.close_for("moved", "a").await;
     first.finish("moved").await;
     first.reopen("moved").await;
@@ -133,7 +133,8 @@ async fn a_replica_never_mixes_two_histories() {
         old.close_for("team", "b").await;
         old.finish("team").await;
 
-        // It registers again, and so keeps newcomers out.
+        // The replica registers again with the revision that it serves, which keeps out replicas that read an older
+        // one.
         root.send("DELETE", &fleet.path("gatereplicas"), "").await.ok();
         until("its return", async || json!(fleet.stored("gatereplicas").await)[0]["spec"]["serving"] == 3)
             .await;
@@ -167,7 +168,7 @@ async fn a_replica_never_mixes_two_histories() {
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn a_shared_state_of_format_1_opens_but_not_without_a_page() {
     let (fleet, _mocks) = fleet(json!({"fence": "0s"})).await;
-    // It makes the definitions.
+    // A replica that starts creates the CustomResourceDefinitions.
     fleet.add("first").await.stop().await;
     let (root, states) = (&fleet.store.root, fleet.path("gatestates"));
     root.send("DELETE", &states, "").await.ok();
