@@ -27,7 +27,7 @@ use crate::{
         ChangeError, LiveCounts,
         state::{Action, Command, Migration, Owner, Plan, Precondition, Refusal},
     },
-    server::Peer,
+    server::ClientConnection,
     util::duration,
 };
 
@@ -193,8 +193,11 @@ impl FromRequestParts<Arc<Admin>> for Target {
             true => Precondition::ETags(headers::items(&parts.headers, &IF_MATCH).map(Into::into).collect()),
             false => Precondition::None,
         };
-        let from =
-            parts.extensions.get::<Arc<Peer>>().map(|peer| peer.address.to_string()).unwrap_or_default();
+        let from = parts
+            .extensions
+            .get::<Arc<ClientConnection>>()
+            .map(|client| client.address.to_string())
+            .unwrap_or_default();
         Ok(Self { cluster, precondition, from })
     }
 }

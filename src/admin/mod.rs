@@ -35,7 +35,7 @@ use crate::{
     kubernetes::Status,
     layers::{fault::Faults, observe::Metrics},
     migration::{Admission, Coordinator, Setup, kcp::Follower, replica::Replica},
-    server::{Breaches, Crowd},
+    server::{ConnectionLimiter, LimitCounters},
     util::{
         secret::Token,
         sync::{Swap, lock},
@@ -58,8 +58,8 @@ pub(crate) struct Admin {
     pub(crate) replica: Option<Arc<Replica>>,
     pub(crate) reload_problems: ReloadProblems,
     /// Of the client listener.
-    pub(crate) crowd: Arc<Crowd>,
-    pub(crate) breaches: Arc<Breaches>,
+    pub(crate) limiter: Arc<ConnectionLimiter>,
+    pub(crate) limits_reached: Arc<LimitCounters>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) stopping: CancellationToken,
 }

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     kubernetes::{ClusterName, Status},
     layers::observe::{FollowerGauges, Gauges, ReplicaGauges},
-    migration::{state::Phase, store::shared::Awaited},
+    migration::{state::Phase, store::shared::BarrierCondition},
 };
 
 /// Probe every shard, and say what is closed.
@@ -98,9 +98,9 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
         outstanding_writes: open.writes,
         held_requests: open.held,
         fenced_clusters: fenced_clusters(&admin).len(),
-        connections: admin.crowd.connections(),
+        connections: admin.limiter.connections(),
         reload_problems: admin.reload_problems().len(),
-        breaches: admin.breaches.counts(),
+        limits_reached: admin.limits_reached.counts(),
         follower: follower(&admin).map(|status| FollowerGauges {
             synced: status.synced,
             behind_seconds: status.behind_seconds,
@@ -109,7 +109,10 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
         }),
         replica: admin.replica.as_ref().zip(store(&admin)).map(|(replica, store)| ReplicaGauges {
             registered: replica.roster().members().len(),
-            behind: replica.roster().laggards(Awaited { revision: store.revision, drained: None }).len(),
+            behind: replica
+                .roster()
+                .laggards(BarrierCondition { revision: store.revision, drained: None })
+                .len(),
             unlike: replica.roster().unlike(&admin.coordinator.topology()).len(),
             store_behind_seconds: store.behind_seconds,
             store_failures: store.tasks.iter().map(|task| task.failures).sum(),

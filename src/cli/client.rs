@@ -23,7 +23,7 @@ use crate::{
     },
     kubernetes::{FaultName, Status, WorkspacePath},
     layers::fault::Spec,
-    upstream::{Lane, Pool, SendError},
+    upstream::{ConnectionClass, Pool, SendError},
     util::secret::Token,
 };
 
@@ -165,7 +165,7 @@ impl Client {
             request = request.header(IF_MATCH, format!("\"{revision}\""));
         }
         let mut request = request.body(Body::from(body)).map_err(anyhow::Error::from)?;
-        let response = self.pool.send(&mut request, Lane::Exclusive).await.map_err(|error| {
+        let response = self.pool.send(&mut request, ConnectionClass::Exclusive).await.map_err(|error| {
             let mend = match error {
                 SendError::NotSent(_) => {
                     "is the gate running? Name its admin API with --admin (and --ca-file), or --config"

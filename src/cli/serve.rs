@@ -9,7 +9,7 @@ use tracing::{info, level_filters::LevelFilter};
 
 use super::{DEFAULT_STATE_DIR, logs, runtime};
 use crate::{
-    config::{ADMIN_TOKEN_FILE, Config, DEFAULT_ADMIN_ADDRESS, Source},
+    config::{ADMIN_TOKEN_FILE, Config, DEFAULT_ADMIN_ADDRESS, KubeconfigSource},
     gate::{Gate, kubeconfig},
     util::descriptors,
 };
@@ -66,7 +66,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
             None => {
                 let token_file = args.state_dir.join(ADMIN_TOKEN_FILE);
                 let Args { context, listen, admin, state_dir, .. } = args;
-                let source = Source { files: args.kubeconfig.into_iter().collect(), context };
+                let source = KubeconfigSource { files: args.kubeconfig.into_iter().collect(), context };
                 let options = kubeconfig::Options { source, listen, admin, state_dir, log: None };
                 let (gate, written) = kubeconfig::start(options).await?;
                 let (written, token_file) = (written.display(), token_file.display());

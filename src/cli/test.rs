@@ -21,8 +21,8 @@ use super::{
 use crate::{
     layers::fault::Match,
     rehearsal::{
-        self, Audience, Cluster, Outcome, Stage, Verdict, report,
-        scenario::{Fitting, ObjectName, Scenario},
+        self, Cluster, Outcome, RunContext, RunObserver, Verdict, report,
+        scenario::{ObjectName, Scenario, ScenarioOverrides},
     },
 };
 
@@ -125,13 +125,13 @@ fn create(path: &Path) -> anyhow::Result<(File, &Path)> {
 
 async fn play_all(args: &Args, subject: &mut String) -> anyhow::Result<Vec<Outcome>> {
     let interrupted = interruption()?;
-    let fitting = Fitting {
+    let overrides = ScenarioOverrides {
         resources: args.resource.clone(),
         object: args.object.clone(),
         status: args.status.clone(),
     };
     let scenarios: Vec<_> =
-        args.scenario.iter().map(|source| Scenario::load(source, &fitting)).collect::<Result<_, _>>()?;
+        args.scenario.iter().map(|source| Scenario::load(source, &overrides)).collect::<Result<_, _>>()?;
     let log = args.log.as_deref().map(create).transpose()?.map(|(file, _)| file);
     let found = Cluster::find(args.kubeconfig.clone(), args.context.clone());
     let cluster = interrupted.run_until_cancelled(found).await.context("interrupted")??;
@@ -139,18 +139,18 @@ async fn play_all(args: &Args, subject: &mut String) -> anyhow::Result<Vec<Outco
     *subject = format!("{subject} in context {}, on {:.0}", cluster.context, jiff::Timestamp::now());
     interrupted.run_until_cancelled(cluster.check()).await.context("interrupted")??;
 
-    let audience = Arc::new(Console { progress: Progress::new(), log });
-    let stage = Stage { cluster, command: args.command.clone(), audience, interrupted };
+    let observer = Arc::new(Console { progress: Progress::new(), log });
+    let context = RunContext { cluster, command: args.command.clone(), observer, interrupted };
     let mut outcomes = Vec::new();
     for scenario in &scenarios {
-        if stage.interrupted.is_cancelled() {
+        if context.interrupted.is_cancelled() {
             outcomes.push(Outcome::unplayed(scenario.name.clone(), &anyhow::anyhow!("interrupted")));
             continue;
         }
-        stage.audience.say(
+        context.observer.say(
             format!("scenario {}: {}", scenario.name, scenario.description).trim_end_matches([':', ' ']),
         );
-        outcomes.push(rehearsal::play(&stage, scenario).await);
+        outcomes.push(rehearsal::play(&context, scenario).await);
     }
     Ok(outcomes)
 }
@@ -175,7 +175,7 @@ struct Console {
     log: Option<File>,
 }
 
-impl Audience for Console {
+impl RunObserver for Console {
     fn say(&self, line: &str) {
         self.progress.above(|| output::note(line));
     }

@@ -10,14 +10,14 @@ use crate::{http::tls::Authorities, util::secret::Token};
 /// How callers prove themselves to the gate.
 pub(crate) enum Authentication {
     /// As to an API server.
-    Relay(Trust),
+    Relay(ClientTrust),
     /// By this token alone, which buys the use of the gate's own credential.
-    Lend(Token),
+    GateToken(Token),
 }
 
 /// Whose certificates count, and for what.
 #[derive(Default)]
-pub(crate) struct Trust {
+pub(crate) struct ClientTrust {
     pub(crate) users: Option<Arc<dyn ClientCertVerifier>>,
     pub(crate) front_proxy: Option<FrontProxy>,
 }
@@ -31,14 +31,14 @@ pub(crate) struct FrontProxy {
 pub(super) fn trust(
     key: &Key<'_>,
     section: &schema::Authentication,
-) -> anyhow::Result<(Trust, Vec<Authorities>)> {
+) -> anyhow::Result<(ClientTrust, Vec<Authorities>)> {
     let mut all = Vec::new();
     let mut verifier = |name: &str, file: &Path| {
         let authorities = key.child(name).read(file, Authorities::read)?;
         all.push(authorities.clone());
         authorities.client_verifier()
     };
-    let mut trust = Trust::default();
+    let mut trust = ClientTrust::default();
     if let Some(file) = &section.client_ca_file {
         trust.users = Some(verifier("clientCAFile", file)?);
     }

@@ -6,19 +6,19 @@ use std::{
 };
 
 use super::{
-    ADMIN_TOKEN_FILE, Config, Document, PeerTrust, ShardConfig, Trust, authentication, replicas,
+    ADMIN_TOKEN_FILE, ClientTrust, Config, Document, PeerTrust, ShardConfig, authentication, replicas,
     resolve::{self, Key},
     schema,
 };
 use crate::{
     http::tls::{Authorities, KeyPair, ServerTls},
     kubernetes::ShardName,
-    util::{files::Stamp, secret::Token},
+    util::{files::ContentHash, secret::Token},
 };
 
 /// Files that are replaced together. A bad one holds up no other part.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Part {
+pub(crate) enum FileGroup {
     Listen,
     Authentication,
     Admin,
@@ -28,34 +28,34 @@ pub(crate) enum Part {
     ProxyClient(ShardName),
 }
 
-pub(crate) struct Recipe {
+pub(crate) struct ConfigFile {
     document: Document,
     file: schema::File,
     /// From before the files were read, so that no change goes unnoticed.
-    pub(crate) stamps: HashMap<Part, Stamp>,
+    pub(crate) hashes: HashMap<FileGroup, ContentHash>,
 }
 
 /// What the client listener's TLS is made of.
 #[derive(Clone, Default)]
-pub(crate) struct Listening {
+pub(crate) struct ListenerTls {
     pub(crate) pair: Option<KeyPair>,
     /// Clients choose their certificate by these.
     pub(crate) client_authorities: Vec<Authorities>,
 }
 
-impl Listening {
+impl ListenerTls {
     pub(crate) fn tls(&self) -> anyhow::Result<Option<ServerTls>> {
         self.pair.clone().map(|pair| ServerTls::new(pair, &self.client_authorities)).transpose()
     }
 }
 
-impl Recipe {
+impl ConfigFile {
     pub(crate) fn load(path: &Path) -> anyhow::Result<Config> {
         let document = Document::read(path)?;
-        let mut this = Self { file: document.parse_version_1()?, document, stamps: HashMap::new() };
-        this.stamps = this.parts().map(|(part, files)| (part, Stamp::of(&files))).collect();
-        let (config, listening) = resolve::resolve(&this.root(), &this.file)?;
-        Ok(Config { recipe: Some((this, listening)), ..config })
+        let mut this = Self { file: document.parse_version_1()?, document, hashes: HashMap::new() };
+        this.hashes = this.parts().map(|(part, files)| (part, ContentHash::of(&files))).collect();
+        let (config, listener_tls) = resolve::resolve(&this.root(), &this.file)?;
+        Ok(Config { config_file: Some((this, listener_tls)), ..config })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -72,11 +72,12 @@ impl Recipe {
 
     /// So that a token which the gate has just made does not count as a change.
     pub(crate) fn note_generated_token(&mut self) {
-        self.stamps.insert(Part::AdminToken, Stamp::of(&[self.document.path_to(&self.token_file())]));
+        self.hashes
+            .insert(FileGroup::AdminToken, ContentHash::of(&[self.document.path_to(&self.token_file())]));
     }
 
     /// With their files.
-    pub(crate) fn parts(&self) -> impl Iterator<Item = (Part, Vec<PathBuf>)> {
+    pub(crate) fn parts(&self) -> impl Iterator<Item = (FileGroup, Vec<PathBuf>)> {
         let schema::File { listen, admin, authentication, shards, state, .. } = &self.file;
         let front_proxy =
             authentication.request_header.as_ref().map(|section| section.client_ca_file.clone());
@@ -85,17 +86,17 @@ impl Recipe {
             .as_ref()
             .and_then(|section| section.peer_ca_file.clone().or(admin.cert_file.clone()));
         let own = [
-            (Part::Listen, [listen.cert_file.clone(), listen.key_file.clone()]),
-            (Part::Authentication, [authentication.client_ca_file.clone(), front_proxy]),
-            (Part::Admin, [admin.cert_file.clone(), admin.key_file.clone()]),
-            (Part::AdminToken, [Some(self.token_file()), None]),
-            (Part::PeerCa, [peers, None]),
+            (FileGroup::Listen, [listen.cert_file.clone(), listen.key_file.clone()]),
+            (FileGroup::Authentication, [authentication.client_ca_file.clone(), front_proxy]),
+            (FileGroup::Admin, [admin.cert_file.clone(), admin.key_file.clone()]),
+            (FileGroup::AdminToken, [Some(self.token_file()), None]),
+            (FileGroup::PeerCa, [peers, None]),
         ];
         let of_shards = shards.iter().flat_map(|schema::Shard { name, ca_file, proxy_client, .. }| {
             let pair = proxy_client.clone().map(|pair| [Some(pair.cert_file), Some(pair.key_file)]);
             [
-                (Part::ShardCa(name.clone()), [ca_file.clone(), None]),
-                (Part::ProxyClient(name.clone()), pair.unwrap_or_default()),
+                (FileGroup::ShardCa(name.clone()), [ca_file.clone(), None]),
+                (FileGroup::ProxyClient(name.clone()), pair.unwrap_or_default()),
             ]
         });
         let all = own.into_iter().chain(of_shards);
@@ -112,7 +113,7 @@ impl Recipe {
         resolve::admin_tls(&self.root(), &self.file)
     }
 
-    pub(crate) fn trust(&self) -> anyhow::Result<(Trust, Vec<Authorities>)> {
+    pub(crate) fn trust(&self) -> anyhow::Result<(ClientTrust, Vec<Authorities>)> {
         authentication::trust(&self.root().child("authentication"), &self.file.authentication)
     }
 

@@ -7,12 +7,12 @@ use kube::config::{Kubeconfig, KubeconfigError};
 
 /// Kubeconfigs, merged as kubectl merges them, and the context to use if not the current one.
 #[derive(Clone)]
-pub(crate) struct Source {
+pub(crate) struct KubeconfigSource {
     pub(crate) files: Vec<PathBuf>,
     pub(crate) context: Option<String>,
 }
 
-impl Source {
+impl KubeconfigSource {
     /// One file's current context. The file is read now, so that a bad one is reported at start-up.
     pub(crate) fn checked(file: &Path) -> anyhow::Result<Self> {
         let source = Self { files: vec![file.into()], context: None };

@@ -61,7 +61,7 @@ impl Limits {
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Stopping {
+pub(crate) struct ShutdownSettings {
     #[serde(with = "crate::util::duration::optional")]
     pub(crate) delay: Option<Duration>,
     /// For all of it, the delay included.
@@ -69,13 +69,13 @@ pub(crate) struct Stopping {
     pub(crate) timeout: Duration,
 }
 
-impl Default for Stopping {
+impl Default for ShutdownSettings {
     fn default() -> Self {
         Self { delay: None, timeout: Duration::from_secs(15) }
     }
 }
 
-impl Stopping {
+impl ShutdownSettings {
     /// How long an unready gate still accepts. Only a replica has others that a load balancer could turn to.
     pub(crate) fn delay(&self, is_replica: bool) -> Duration {
         self.delay.unwrap_or(if is_replica { self.timeout / 5 } else { Duration::ZERO })

@@ -20,7 +20,7 @@ pub(crate) enum WatchExpiry {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct Settings {
+pub(crate) struct MigrationSettings {
     pub(crate) bypass_groups: Vec<String>,
     #[serde(with = "crate::util::duration")]
     pub(crate) retry_after: Duration,
@@ -36,7 +36,7 @@ pub(crate) struct Settings {
     pub(crate) fence_memory_mib: NonZeroU16,
 }
 
-impl Default for Settings {
+impl Default for MigrationSettings {
     fn default() -> Self {
         Self {
             bypass_groups: vec![KCP_BYPASS_GROUP.into()],

@@ -19,12 +19,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub(crate) use authentication::{Authentication, Trust};
+pub(crate) use authentication::{Authentication, ClientTrust};
 pub(crate) use document::Document;
-pub(crate) use file::{Listening, Part, Recipe};
-pub(crate) use kubeconfig::Source;
-pub(crate) use limits::{Limits, Stopping};
-pub(crate) use migration::{KCP_BYPASS_GROUP, Settings, WatchExpiry};
+pub(crate) use file::{ConfigFile, FileGroup, ListenerTls};
+pub(crate) use kubeconfig::KubeconfigSource;
+pub(crate) use limits::{Limits, ShutdownSettings};
+pub(crate) use migration::{KCP_BYPASS_GROUP, MigrationSettings, WatchExpiry};
 pub(crate) use replicas::{PeerTrust, ReplicaSettings, check_replica_name};
 pub(crate) use topology::{DeclaredCluster, ShardId, ShardKind, Topology};
 
@@ -51,20 +51,20 @@ pub struct Config {
     /// In the order of `topology`.
     pub(crate) shards: Vec<ShardConfig>,
     pub(crate) topology: Topology,
-    pub(crate) migration: Settings,
+    pub(crate) migration: MigrationSettings,
     /// Whether faults are enabled.
     pub(crate) faults: bool,
     /// Where workspace paths are resolved.
-    pub(crate) lookups: Vec<Source>,
+    pub(crate) lookups: Vec<KubeconfigSource>,
     pub(crate) kcp: Option<KcpSettings>,
     /// `None` for a gate of one process.
     pub(crate) replica: Option<ReplicaSettings>,
     /// Of a gate of one process.
     pub(crate) state_dir: PathBuf,
     pub(crate) limits: Limits,
-    pub(crate) stopping: Stopping,
+    pub(crate) stopping: ShutdownSettings,
     /// `None` if it is not from a file.
-    pub(crate) recipe: Option<(Recipe, Listening)>,
+    pub(crate) config_file: Option<(ConfigFile, ListenerTls)>,
 }
 
 impl Config {
@@ -74,7 +74,7 @@ impl Config {
     ///
     /// The message names the file, line and key at fault.
     pub fn load(path: impl AsRef<Path>) -> anyhow::Result<Self> {
-        Recipe::load(path.as_ref())
+        ConfigFile::load(path.as_ref())
     }
 }
 
@@ -97,7 +97,7 @@ pub(crate) struct ShardConfig {
 
 /// The `kcp` section.
 pub(crate) struct KcpSettings {
-    pub(crate) kubeconfig: Source,
+    pub(crate) kubeconfig: KubeconfigSource,
     pub(crate) identity_hash: Option<String>,
 }
 

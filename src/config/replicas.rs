@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use rustls::pki_types::ServerName;
 
-use super::{Source, resolve::Key, schema};
+use super::{KubeconfigSource, resolve::Key, schema};
 use crate::http::{connect::Origin, tls::Authorities};
 
 /// Long enough for a caller to repeat a `finish` whose answer it has lost.
@@ -13,7 +13,7 @@ const DEFAULT_KEEP_ENDED: Duration = Duration::from_secs(60);
 
 pub(crate) struct ReplicaSettings {
     /// `None` is the Pod's service account.
-    pub(crate) kubeconfig: Option<Source>,
+    pub(crate) kubeconfig: Option<KubeconfigSource>,
     /// The name that the replicas of one gate share.
     pub(crate) gate: String,
     pub(crate) namespace: Option<String>,
@@ -70,7 +70,7 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Opt
         kubeconfig: section
             .kubeconfig
             .as_ref()
-            .map(|file| key.child("kubeconfig").read(file, Source::checked))
+            .map(|file| key.child("kubeconfig").read(file, KubeconfigSource::checked))
             .transpose()?,
         gate: checked("name", &section.name, check_gate_name)?.unwrap_or_else(|| "shardgate".into()),
         namespace: checked("namespace", &section.namespace, check_gate_name)?,

@@ -8,8 +8,8 @@ use std::{
 };
 
 use super::{
-    Authentication, Config, DeclaredCluster, Document, Endpoint, KcpSettings, Listening, ShardConfig,
-    ShardId, ShardKind, Source, Topology, authentication::trust, replicas, schema,
+    Authentication, Config, DeclaredCluster, Document, Endpoint, KcpSettings, KubeconfigSource, ListenerTls,
+    ShardConfig, ShardId, ShardKind, Topology, authentication::trust, replicas, schema,
 };
 use crate::{
     http::{
@@ -19,7 +19,7 @@ use crate::{
     util::secret::Token,
 };
 
-pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Config, Listening)> {
+pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Config, ListenerTls)> {
     let (lookups, kcp) = (lookups(root, file)?, follower(root, file)?);
     let topology = Topology { has_lookup: !lookups.is_empty(), ..topology(root, file)? };
     let (trust, client_authorities) = trust(&root.child("authentication"), &file.authentication)?;
@@ -46,11 +46,11 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Co
         .ensure(file.shutdown.delay.is_none_or(|delay| delay <= file.shutdown.timeout / 2), {
             "shutdown.timeout includes it, and must be at least twice as long"
         })?;
-    let listening = Listening { pair: listen_pair(root, file)?, client_authorities };
+    let listener_tls = ListenerTls { pair: listen_pair(root, file)?, client_authorities };
     let shards = file.shards.iter().enumerate();
     let config = Config {
         workers: file.workers.map(|workers| workers.get().into()),
-        listen: Endpoint { address: listen.address.0, tls: listening.tls()? },
+        listen: Endpoint { address: listen.address.0, tls: listener_tls.tls()? },
         admin: Endpoint { address: admin.address.0, tls: admin_tls(root, file)? },
         admin_token: admin
             .token_file
@@ -71,9 +71,9 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Co
         kcp,
         limits: file.limits,
         stopping: file.shutdown,
-        recipe: None,
+        config_file: None,
     };
-    Ok((config, listening))
+    Ok((config, listener_tls))
 }
 
 /// A place in the file, to blame.
@@ -137,8 +137,8 @@ fn serving_pair(
         (Some(cert_file), Some(key_file)) => key.key_pair(cert_file, key_file).map(Some),
         (None, None) if address.ip().is_loopback() => Ok(None),
         (None, None) => {
-            let mend = "add certFile and keyFile (`shardgate certs` makes some), or listen on 127.0.0.1";
-            Err(key.child("address").error(format!("{address} is not loopback, so it needs TLS; {mend}")))
+            let fix = "add certFile and keyFile (`shardgate certs` makes some), or listen on 127.0.0.1";
+            Err(key.child("address").error(format!("{address} is not loopback, so it needs TLS; {fix}")))
         }
         (Some(_), None) => Err(key.child("certFile").error("a certFile needs a keyFile")),
         (None, Some(_)) => Err(key.child("keyFile").error("a keyFile needs a certFile")),
@@ -173,13 +173,13 @@ pub(super) fn shard(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> anyh
     Ok(ShardConfig { name: entry.name.clone(), kind: entry.kind, plain: connector(None)?, asserting })
 }
 
-fn lookups(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Vec<Source>> {
+fn lookups(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Vec<KubeconfigSource>> {
     let mut sources = Vec::new();
     for (index, shard) in file.shards.iter().enumerate() {
         let Some(kubeconfig) = &shard.lookup_kubeconfig else { continue };
         let key = root.child("shards").item(index).child("lookupKubeconfig");
         key.ensure(shard.kind == ShardKind::Kcp, "only a shard of `kind: kcp` has workspace paths")?;
-        sources.push(key.read(kubeconfig, Source::checked)?);
+        sources.push(key.read(kubeconfig, KubeconfigSource::checked)?);
     }
     Ok(sources)
 }
@@ -195,7 +195,7 @@ fn follower(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<KcpSet
         identity_hash.iter().all(|hash| !hash.is_empty() && hash.bytes().all(|b| b.is_ascii_hexdigit()));
     key.child("identityHash")
         .ensure(is_hash, "give status.identityHash of root's APIExport migration.kcp.io")?;
-    let kubeconfig = key.child("kubeconfig").read(kubeconfig, Source::checked)?;
+    let kubeconfig = key.child("kubeconfig").read(kubeconfig, KubeconfigSource::checked)?;
     Ok(Some(KcpSettings { kubeconfig, identity_hash: identity_hash.clone() }))
 }
 

@@ -10,8 +10,8 @@ use std::{
 use serde::{Deserialize, Deserializer};
 
 use super::{
-    DEFAULT_ADMIN_ADDRESS, Settings, ShardKind,
-    limits::{Limits, Stopping},
+    DEFAULT_ADMIN_ADDRESS, MigrationSettings, ShardKind,
+    limits::{Limits, ShutdownSettings},
 };
 use crate::kubernetes::{ClusterName, ShardName, WorkspacePath};
 
@@ -31,7 +31,7 @@ pub(super) struct File {
     pub(super) clusters: Vec<Cluster>,
     pub(super) default_cluster: Option<ClusterName>,
     #[serde(default, deserialize_with = "or_default")]
-    pub(super) migration: Settings,
+    pub(super) migration: MigrationSettings,
     #[serde(default, deserialize_with = "or_default")]
     pub(super) faults: Faults,
     #[serde(default, deserialize_with = "or_default")]
@@ -40,7 +40,7 @@ pub(super) struct File {
     #[serde(default, deserialize_with = "or_default")]
     pub(super) limits: Limits,
     #[serde(default, deserialize_with = "or_default")]
-    pub(super) shutdown: Stopping,
+    pub(super) shutdown: ShutdownSettings,
 }
 
 #[derive(PartialEq, Deserialize)]

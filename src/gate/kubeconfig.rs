@@ -15,16 +15,16 @@ use serde_json::{Value, json};
 
 use super::Gate;
 use crate::{
-    config::{Authentication, Config, Endpoint, Settings, Source, Topology},
+    config::{Authentication, Config, Endpoint, KubeconfigSource, MigrationSettings, Topology},
     http::tls::{self, KeyPair, ServerTls, issue::Issued},
     layers::record::Log,
     migration::store::Folder,
-    upstream::{Provider, Shard},
+    upstream::{CredentialSource, Shard},
     util::{files, secret::Token},
 };
 
 pub(crate) struct Options {
-    pub(crate) source: Source,
+    pub(crate) source: KubeconfigSource,
     pub(crate) listen: SocketAddr,
     pub(crate) admin: SocketAddr,
     pub(crate) state_dir: PathBuf,
@@ -56,7 +56,7 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         "{} exists, and no gate wrote it; choose another --state-dir",
         written.display()
     );
-    let credential = Provider::new(Some(source)).load().await?;
+    let credential = CredentialSource::new(Some(source)).load().await?;
     let (namespace, shard) = (credential.namespace(), Shard::with_credential(credential));
 
     let folder = Folder::open(&dir)?;
@@ -67,10 +67,10 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         listen: Endpoint { address: listen, tls: Some(ServerTls::new(pair, &[])?) },
         admin: Endpoint { address: admin, tls: None },
         admin_token: None,
-        authentication: Authentication::Lend(token.clone()),
+        authentication: Authentication::GateToken(token.clone()),
         topology: Topology::new(vec![(shard.name.clone(), shard.kind)], [].into(), None),
         shards: Vec::new(),
-        migration: Settings::default(),
+        migration: MigrationSettings::default(),
         faults: true,
         lookups: Vec::new(),
         kcp: None,
@@ -78,7 +78,7 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         state_dir: dir,
         limits: Default::default(),
         stopping: Default::default(),
-        recipe: None,
+        config_file: None,
     };
     let gate = Gate::start_in(config, folder, [Arc::new(shard)].into(), log)?;
     let server =

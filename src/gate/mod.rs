@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     admin::{self, Admin},
-    config::{ADMIN_TOKEN_FILE, Config, Stopping},
+    config::{ADMIN_TOKEN_FILE, Config, ShutdownSettings},
     layers::{fault::Faults, forward::Forward, observe::Metrics, record::Log},
     migration::{
         Admission, Coordinator, Lookup, Setup,
@@ -22,7 +22,7 @@ use crate::{
         replica::{self, Joined, Replica},
         store::Folder,
     },
-    server::{Audience, Breaches, Crowd, Listener, Shutdown},
+    server::{ConnectionLimiter, LimitCounters, Listener, ListenerKind, Shutdown},
     upstream::{Shard, Shards},
     util::{secret::Token, sync::Swap},
 };
@@ -38,7 +38,7 @@ pub struct Gate {
     replica: Option<Arc<Replica>>,
     /// `None` unless the config is from a file.
     reloader: Option<Arc<Reloader>>,
-    stopping: Stopping,
+    stopping: ShutdownSettings,
     shutdown: Shutdown,
     /// The admin API stops last, so that probes see the gate stopping.
     admin_shutdown: Shutdown,
@@ -95,7 +95,7 @@ impl Gate {
             Some(token) => token,
             None => {
                 let token = Token::read_or_generate(&folder.dir().join(ADMIN_TOKEN_FILE))?;
-                config.recipe.iter_mut().for_each(|(recipe, _)| recipe.note_generated_token());
+                config.config_file.iter_mut().for_each(|(config_file, _)| config_file.note_generated_token());
                 token
             }
         };
@@ -127,7 +127,9 @@ impl Gate {
             peers,
             coordinator: coordinator.clone(),
         };
-        let reloader = config.recipe.map(|(recipe, listening)| Reloader::new(slots, recipe, listening));
+        let reloader = config
+            .config_file
+            .map(|(config_file, listener_tls)| Reloader::new(slots, config_file, listener_tls));
         if let Some(reloader) = &reloader {
             tokio::spawn(shutdown.requested.clone().run_until_cancelled_owned(reloader.clone().watch()));
         }
@@ -143,9 +145,9 @@ impl Gate {
             admin_shutdown,
         };
 
-        let (metrics, breaches) = (Arc::<Metrics>::default(), Arc::<Breaches>::default());
-        let [clients, operators] = [Audience::Clients, Audience::Operators]
-            .map(|audience| Crowd::new(audience, config.limits, breaches.clone()));
+        let (metrics, limits_reached) = (Arc::<Metrics>::default(), Arc::<LimitCounters>::default());
+        let [clients, operators] = [ListenerKind::Clients, ListenerKind::Operators]
+            .map(|kind| ConnectionLimiter::new(kind, config.limits, limits_reached.clone()));
         let admin = Admin {
             admission: admission.clone(),
             token,
@@ -159,8 +161,8 @@ impl Gate {
                 .as_ref()
                 .map(|reloader| reloader.problems.clone())
                 .unwrap_or_default(),
-            crowd: clients.clone(),
-            breaches,
+            limiter: clients.clone(),
+            limits_reached,
             stopping: gate.shutdown.unready.clone(),
         };
         admin_listener.spawn(admin::service(admin), operators, &gate.admin_shutdown);

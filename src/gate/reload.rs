@@ -12,12 +12,12 @@ use tracing::{error, info};
 
 use crate::{
     admin::ReloadProblems,
-    config::{Authentication, Config, Listening, Part, Recipe},
+    config::{Authentication, Config, ConfigFile, FileGroup, ListenerTls},
     http::tls::ServerTls,
     migration::{Coordinator, Lookup, Setup, peers::Peers},
     upstream::Shard,
     util::{
-        files::Stamp,
+        files::ContentHash,
         secret::Token,
         sync::{Swap, lock},
     },
@@ -38,8 +38,8 @@ pub(crate) struct Slots {
 
 struct Accepted {
     /// Its stamps are of the files as they were last tried.
-    recipe: Recipe,
-    listening: Listening,
+    config_file: ConfigFile,
+    listener_tls: ListenerTls,
 }
 
 pub(crate) struct Reloader {
@@ -49,8 +49,12 @@ pub(crate) struct Reloader {
 }
 
 impl Reloader {
-    pub(crate) fn new(slots: Slots, recipe: Recipe, listening: Listening) -> Arc<Self> {
-        Arc::new(Self { slots, accepted: Accepted { recipe, listening }.into(), problems: Arc::default() })
+    pub(crate) fn new(slots: Slots, config_file: ConfigFile, listener_tls: ListenerTls) -> Arc<Self> {
+        Arc::new(Self {
+            slots,
+            accepted: Accepted { config_file, listener_tls }.into(),
+            problems: Arc::default(),
+        })
     }
 
     pub(crate) async fn watch(self: Arc<Self>) {
@@ -62,19 +66,19 @@ impl Reloader {
         }
     }
 
-    fn look(&self, before: &HashMap<Part, Stamp>) -> HashMap<Part, Stamp> {
+    fn look(&self, before: &HashMap<FileGroup, ContentHash>) -> HashMap<FileGroup, ContentHash> {
         let accepted = &mut *self.accepted.blocking_lock();
         let now: HashMap<_, _> =
-            accepted.recipe.parts().map(|(part, files)| (part, Stamp::of(&files))).collect();
-        for (part, stamp) in now.iter().filter(|(part, stamp)| before.get(part) == Some(stamp)) {
-            if accepted.recipe.stamps.insert(part.clone(), *stamp) != Some(*stamp) {
+            accepted.config_file.parts().map(|(part, files)| (part, ContentHash::of(&files))).collect();
+        for (part, hash) in now.iter().filter(|(part, hash)| before.get(part) == Some(hash)) {
+            if accepted.config_file.hashes.insert(part.clone(), *hash) != Some(*hash) {
                 let renewed = self.renew(part, accepted);
                 self.report(format!("{part:?}"), &renewed);
                 // A proxyClient is of no use without the CA, so it may have failed only for that.
-                if let (Part::ShardCa(name), Ok(())) = (part, renewed) {
-                    let sibling = Part::ProxyClient(name.clone());
+                if let (FileGroup::ShardCa(name), Ok(())) = (part, renewed) {
+                    let sibling = FileGroup::ProxyClient(name.clone());
                     if lock(&self.problems).contains_key(&format!("{sibling:?}")) {
-                        accepted.recipe.stamps.remove(&sibling);
+                        accepted.config_file.hashes.remove(&sibling);
                     }
                 }
             }
@@ -82,31 +86,35 @@ impl Reloader {
         now
     }
 
-    fn renew(&self, part: &Part, Accepted { recipe, listening }: &mut Accepted) -> anyhow::Result<()> {
+    fn renew(
+        &self,
+        part: &FileGroup,
+        Accepted { config_file, listener_tls }: &mut Accepted,
+    ) -> anyhow::Result<()> {
         match part {
-            Part::Listen => {
-                listening.pair = recipe.listen_pair()?;
-                set(&self.slots.listen, listening.tls()?);
+            FileGroup::Listen => {
+                listener_tls.pair = config_file.listen_pair()?;
+                set(&self.slots.listen, listener_tls.tls()?);
             }
-            Part::Authentication => {
-                let (trust, authorities) = recipe.trust()?;
-                listening.client_authorities = authorities;
+            FileGroup::Authentication => {
+                let (trust, authorities) = config_file.trust()?;
+                listener_tls.client_authorities = authorities;
                 self.slots.authentication.set(Authentication::Relay(trust));
-                set(&self.slots.listen, listening.tls()?);
+                set(&self.slots.listen, listener_tls.tls()?);
             }
-            Part::Admin => set(&self.slots.admin, recipe.admin_tls()?),
-            Part::AdminToken => self.slots.token.set(recipe.admin_token()?),
-            Part::PeerCa => {
-                if let Some((peers, trust)) = self.slots.peers.as_ref().zip(recipe.peer_trust()?) {
+            FileGroup::Admin => set(&self.slots.admin, config_file.admin_tls()?),
+            FileGroup::AdminToken => self.slots.token.set(config_file.admin_token()?),
+            FileGroup::PeerCa => {
+                if let Some((peers, trust)) = self.slots.peers.as_ref().zip(config_file.peer_trust()?) {
                     peers.trust(trust);
                 }
             }
-            Part::ShardCa(name) | Part::ProxyClient(name) => {
-                let is_identity = matches!(part, Part::ProxyClient(_));
+            FileGroup::ShardCa(name) | FileGroup::ProxyClient(name) => {
+                let is_identity = matches!(part, FileGroup::ProxyClient(_));
                 // A new CA still counts for tokens while `proxyClient` is bad.
-                let fresh = recipe
+                let fresh = config_file
                     .shard(name, true)
-                    .or_else(|error| if is_identity { Err(error) } else { recipe.shard(name, false) });
+                    .or_else(|error| if is_identity { Err(error) } else { config_file.shard(name, false) });
                 if let Some((index, fresh)) = fresh? {
                     self.slots.coordinator.snapshot().setup.shards[index].renew(fresh, is_identity);
                 }
@@ -140,24 +148,24 @@ impl Reloader {
     }
 
     async fn replace(&self, accepted: &mut Accepted) -> anyhow::Result<()> {
-        let path = accepted.recipe.path().to_owned();
+        let path = accepted.config_file.path().to_owned();
         let mut config = spawn_blocking(move || Config::load(path)).await??;
-        let (mut recipe, listening) = config.recipe.take().context("the config has no file")?;
-        recipe.check_follows(&accepted.recipe)?;
-        let token = recipe.admin_token()?;
+        let (mut config_file, listener_tls) = config.config_file.take().context("the config has no file")?;
+        config_file.check_follows(&accepted.config_file)?;
+        let token = config_file.admin_token()?;
         let earlier = self.slots.coordinator.snapshot().setup.clone();
         let shards = config.shards.into_iter().enumerate().map(|(index, fresh)| {
             // One that is declared as before keeps its connections. The next look compares its files.
-            let Some(kept) = recipe.same_shard(index, &accepted.recipe) else {
+            let Some(kept) = config_file.same_shard(index, &accepted.config_file) else {
                 return Arc::new(Shard::new(fresh, config.limits));
             };
-            for part in [Part::ShardCa(fresh.name.clone()), Part::ProxyClient(fresh.name)] {
-                recipe.stamps.extend(accepted.recipe.stamps.get(&part).map(|stamp| (part, *stamp)));
+            for part in [FileGroup::ShardCa(fresh.name.clone()), FileGroup::ProxyClient(fresh.name)] {
+                config_file.hashes.extend(accepted.config_file.hashes.get(&part).map(|hash| (part, *hash)));
             }
             earlier.shards[kept].clone()
         });
         let shards = shards.collect();
-        let lookup = match recipe.has_lookups_of(&accepted.recipe) {
+        let lookup = match config_file.has_lookups_of(&accepted.config_file) {
             true => earlier.lookup.clone(),
             false => Lookup::new(config.lookups),
         };
@@ -171,7 +179,7 @@ impl Reloader {
         set(&self.slots.listen, config.listen.tls);
         set(&self.slots.admin, config.admin.tls);
         self.slots.peers.iter().zip(config.replica).for_each(|(peers, replica)| peers.trust(replica.trust));
-        *accepted = Accepted { recipe, listening };
+        *accepted = Accepted { config_file, listener_tls };
         Ok(())
     }
 }

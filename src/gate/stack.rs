@@ -88,7 +88,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        config::{Endpoint, Limits, Settings, ShardKind, Topology, Trust},
+        config::{ClientTrust, Endpoint, Limits, MigrationSettings, ShardKind, Topology},
         http::{Request, Response},
         kubernetes::Status,
         migration::{
@@ -96,19 +96,19 @@ mod tests {
             state::{Action, Command, Owner, Plan, Precondition, State},
             store::Store,
         },
-        server::{Audience, Crowd, Listener, Shutdown},
+        server::{ConnectionLimiter, Listener, ListenerKind, Shutdown},
     };
 
     const PODS: &str = "http://gate/clusters/team/api/v1/pods";
 
     /// With every optional layer.
     fn parts() -> StackParts {
-        let setup = Arc::new(Setup::new(Settings::default(), [].into(), None));
+        let setup = Arc::new(Setup::new(MigrationSettings::default(), [].into(), None));
         let topology = Topology::example(ShardKind::Kcp);
         let coordinator = Coordinator::start(topology, setup, State::default(), Store::Memory, None).unwrap();
         StackParts {
             metrics: Arc::default(),
-            authentication: Authentication::Relay(Trust::default()).into(),
+            authentication: Authentication::Relay(ClientTrust::default()).into(),
             log: Some(Log::new(Vec::new())),
             admission: Arc::new(Admission::new(coordinator, None)),
             faults: Some(Faults::new()),
@@ -121,7 +121,7 @@ mod tests {
         let socket = TcpStream::connect(listener.address).await.unwrap();
         listener.spawn(
             handler,
-            Crowd::new(Audience::Clients, Limits::default(), Arc::default()),
+            ConnectionLimiter::new(ListenerKind::Clients, Limits::default(), Arc::default()),
             &Shutdown::default(),
         );
         let (sender, connection) = handshake(TokioExecutor::new(), TokioIo::new(socket)).await.unwrap();
@@ -157,13 +157,13 @@ mod tests {
         for (method, query) in
             [("GET", "in-call"), ("GET", "in-future"), ("POST", "in-call"), ("POST", "in-future")]
         {
-            let (head, body) = client.send_request(request(method, query)).await.unwrap().into_parts();
+            let (parts, body) = client.send_request(request(method, query)).await.unwrap().into_parts();
             let status: Status = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap();
             assert_eq!(
-                (head.status.as_u16(), status.code, status.reason.as_str()),
+                (parts.status.as_u16(), status.code, status.reason.as_str()),
                 (500, 500, "InternalError")
             );
-            assert!(head.headers.contains_key(AUDIT_ID) && !head.headers.contains_key("retry-after"));
+            assert!(parts.headers.contains_key(AUDIT_ID) && !parts.headers.contains_key("retry-after"));
             events.send(query.into()).await.unwrap();
             assert_eq!(watch.frame().await.unwrap().unwrap().into_data().unwrap(), query);
         }

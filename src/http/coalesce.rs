@@ -18,7 +18,7 @@ use super::BoxError;
 use crate::util::sync::lock;
 
 /// Four full TLS records, which is what rustls takes at once.
-const BATCH_BYTES: usize = 64 << 10;
+const BUFFER_BYTES: usize = 64 << 10;
 
 thread_local! {
     /// The memory of this thread's last batch, which is still in the processor's cache.
@@ -26,44 +26,44 @@ thread_local! {
 }
 
 /// The stream, for the connection. Until [`Batches::begin`], it changes nothing.
-pub(crate) struct Batched<S>(Arc<Mutex<Shared<S>>>);
+pub(crate) struct CoalescingStream<S>(Arc<Mutex<Shared<S>>>);
 
 /// The other side, for the task that polls the connection. It does not keep the stream open.
-pub(crate) struct Batches<S>(Weak<Mutex<Shared<S>>>);
+pub(crate) struct Flusher<S>(Weak<Mutex<Shared<S>>>);
 
 struct Shared<S> {
     stream: S,
-    is_batching: bool,
+    is_coalescing: bool,
     /// Has no memory between batches.
-    batch: Vec<u8>,
+    buffer: Vec<u8>,
     sent: usize,
 }
 
-pub(crate) fn split<S>(stream: S) -> (Batched<S>, Batches<S>) {
-    let shared = Arc::new(Mutex::new(Shared { stream, is_batching: false, batch: Vec::new(), sent: 0 }));
-    (Batched(shared.clone()), Batches(Arc::downgrade(&shared)))
+pub(crate) fn split<S>(stream: S) -> (CoalescingStream<S>, Flusher<S>) {
+    let shared = Arc::new(Mutex::new(Shared { stream, is_coalescing: false, buffer: Vec::new(), sent: 0 }));
+    (CoalescingStream(shared.clone()), Flusher(Arc::downgrade(&shared)))
 }
 
 impl<S: AsyncWrite + Unpin> Shared<S> {
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while self.sent < self.batch.len() {
-            match ready!(Pin::new(&mut self.stream).poll_write(cx, &self.batch[self.sent..]))? {
+        while self.sent < self.buffer.len() {
+            match ready!(Pin::new(&mut self.stream).poll_write(cx, &self.buffer[self.sent..]))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                 count => self.sent += count,
             }
         }
         if std::mem::take(&mut self.sent) > 0 {
-            self.batch.clear();
-            SPARE.set(std::mem::take(&mut self.batch));
+            self.buffer.clear();
+            SPARE.set(std::mem::take(&mut self.buffer));
         }
         Pin::new(&mut self.stream).poll_flush(cx)
     }
 }
 
-impl<S: AsyncWrite + Unpin> Batches<S> {
+impl<S: AsyncWrite + Unpin> Flusher<S> {
     /// From here on, the stream may be written only within [`Self::drive`].
     pub(crate) fn begin(&self) {
-        self.0.upgrade().inspect(|shared| lock(shared).is_batching = true);
+        self.0.upgrade().inspect(|shared| lock(shared).is_coalescing = true);
     }
 
     /// Runs a connection, and sends what it has written whenever it pauses. At its end it shuts the stream, which
@@ -76,7 +76,7 @@ impl<S: AsyncWrite + Unpin> Batches<S> {
             let outcome = Pin::new(&mut connection).poll(cx).map_err(Into::into);
             let sent = self.0.upgrade().map(|shared| {
                 let mut shared = lock(&shared);
-                if shared.is_batching { shared.poll_send(cx) } else { Poll::Pending }
+                if shared.is_coalescing { shared.poll_send(cx) } else { Poll::Pending }
             });
             match (outcome, sent) {
                 (Poll::Pending, Some(Poll::Ready(Err(error)))) => Poll::Ready(Err(error.into())),
@@ -86,7 +86,7 @@ impl<S: AsyncWrite + Unpin> Batches<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Batched<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for CoalescingStream<S> {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -96,7 +96,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Batched<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Batched<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for CoalescingStream<S> {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
@@ -107,21 +107,21 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Batched<S> {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let shared = &mut *lock(&self.0);
-        if !shared.is_batching {
+        if !shared.is_coalescing {
             return Pin::new(&mut shared.stream).poll_write_vectored(cx, slices);
         }
-        if shared.batch.len() == BATCH_BYTES {
+        if shared.buffer.len() == BUFFER_BYTES {
             ready!(shared.poll_send(cx))?;
         }
-        let before = shared.batch.len();
+        let before = shared.buffer.len();
         if before == 0 {
-            shared.batch = SPARE.take();
-            shared.batch.reserve_exact(BATCH_BYTES);
+            shared.buffer = SPARE.take();
+            shared.buffer.reserve_exact(BUFFER_BYTES);
         }
         for slice in slices {
-            shared.batch.extend_from_slice(&slice[..slice.len().min(BATCH_BYTES - shared.batch.len())]);
+            shared.buffer.extend_from_slice(&slice[..slice.len().min(BUFFER_BYTES - shared.buffer.len())]);
         }
-        Poll::Ready(Ok(shared.batch.len() - before))
+        Poll::Ready(Ok(shared.buffer.len() - before))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -130,12 +130,12 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Batched<S> {
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let shared = &mut *lock(&self.0);
-        if shared.is_batching { Poll::Ready(Ok(())) } else { shared.poll_send(cx) }
+        if shared.is_coalescing { Poll::Ready(Ok(())) } else { shared.poll_send(cx) }
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let shared = &mut *lock(&self.0);
-        if std::mem::take(&mut shared.is_batching) || !shared.batch.is_empty() {
+        if std::mem::take(&mut shared.is_coalescing) || !shared.buffer.is_empty() {
             ready!(shared.poll_send(cx))?;
         }
         Pin::new(&mut shared.stream).poll_shutdown(cx)
@@ -155,9 +155,9 @@ mod tests {
     #[tokio::test]
     async fn one_turn_is_one_write_and_it_waits_for_nothing() {
         let mut writes = Vec::new();
-        let (mut stream, batches) =
+        let (mut stream, flusher) =
             split(InspectWriter::new(Vec::new(), |bytes| writes.push(bytes.to_vec())));
-        batches.begin();
+        flusher.begin();
         let connection = async move {
             for frame in [b"a", b"b", b"c"] {
                 stream.write_all(frame).await?;
@@ -165,23 +165,23 @@ mod tests {
             }
             std::future::pending::<io::Result<()>>().await
         };
-        assert!(batches.drive(Box::pin(connection)).now_or_never().is_none());
+        assert!(flusher.drive(Box::pin(connection)).now_or_never().is_none());
         assert_eq!(writes, [b"abc"]);
     }
 
     #[tokio::test]
     async fn a_slow_reader_holds_the_writer_back_and_gets_every_byte() {
         let (near, mut far) = duplex(999);
-        let (mut stream, batches) = split(near);
+        let (mut stream, flusher) = split(near);
         let (sent, mut received) = (Vec::from_iter((0..300_000).map(|n| (n % 251) as u8)), Vec::new());
-        batches.begin();
+        flusher.begin();
         let connection = pin!(async {
             stream.write_all(&sent).await?;
             stream.shutdown().await
         });
-        let mut driven = pin!(batches.drive(connection));
+        let mut driven = pin!(flusher.drive(connection));
         assert!(driven.as_mut().now_or_never().is_none());
-        assert_eq!(lock(&batches.0.upgrade().unwrap()).batch.len(), BATCH_BYTES);
+        assert_eq!(lock(&flusher.0.upgrade().unwrap()).buffer.len(), BUFFER_BYTES);
         let (written, read) = tokio::join!(driven, far.read_to_end(&mut received));
         assert!(written.is_ok() && read.is_ok() && received == sent);
     }

@@ -14,8 +14,8 @@ pub(crate) use body::{BodyObserver, MAX_BODY_BYTES, discard, observe_body, read_
 use bytes::Bytes;
 pub(crate) use decision::Decision;
 pub(crate) use respond::{
-    Silence, answer, code_of, event_response, failure_response, in_stream_response, panic_response, reject,
-    reject_skipped_layer, status_response,
+    NoResponse, answer, code_of, event_response, failure_response, in_stream_response, panic_response,
+    reject, reject_skipped_layer, status_response,
 };
 use tower::Service;
 

@@ -43,9 +43,9 @@ pub(crate) fn event_response(encoding: Encoding, status: &Status) -> Response {
 /// Makes the server break the stream instead of sending the response that carries it: at once, or when the
 /// token is cancelled. The layers in between are done with the request, so a drain does not wait for it.
 #[derive(Clone)]
-pub(crate) struct Silence(pub(crate) Option<CancellationToken>);
+pub(crate) struct NoResponse(pub(crate) Option<CancellationToken>);
 
-impl Silence {
+impl NoResponse {
     pub(crate) fn into_response(self) -> Response {
         let mut response = Response::default();
         *response.status_mut() = StatusCode::BAD_GATEWAY;
@@ -56,12 +56,12 @@ impl Silence {
 
 /// The status code that the client gets, or 0 for none.
 pub(crate) fn code_of<B>(response: &http::Response<B>) -> u16 {
-    if response.extensions().get::<Silence>().is_some() { 0 } else { response.status().as_u16() }
+    if response.extensions().get::<NoResponse>().is_some() { 0 } else { response.status().as_u16() }
 }
 
 /// What `answer` sends on a connection once it has switched protocols.
 #[derive(Clone)]
-struct LastWords(Bytes);
+struct FinalMessages(Bytes);
 
 /// A watch that fails with one `ERROR` event, over HTTP or WebSocket, whichever the request asks for.
 pub(crate) fn in_stream_response(request: &HeaderMap, status: &Status) -> Response {
@@ -79,7 +79,7 @@ fn websocket_event_response(request: &HeaderMap, encoding: Encoding, status: &St
     let mut response = Response::default();
     *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
     *response.headers_mut() = websocket::accept(request)?;
-    response.extensions_mut().insert(LastWords(websocket::error_and_close(encoding, status)));
+    response.extensions_mut().insert(FinalMessages(websocket::error_and_close(encoding, status)));
     // For the layers above, which see no body.
     response.extensions_mut().insert(Failure { code: status.code, message: status.message.clone() });
     Some(response)
@@ -91,7 +91,7 @@ pub(crate) fn answer(
     decision: Decision,
     mut response: Response,
 ) -> Response {
-    if let Some(LastWords(bytes)) = response.extensions_mut().remove() {
+    if let Some(FinalMessages(bytes)) = response.extensions_mut().remove() {
         tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, async move {
             let mut socket = TokioIo::new(hyper::upgrade::on(request).await?);
             socket.write_all(&bytes).await?;

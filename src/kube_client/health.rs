@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::warn;
 
-use crate::util::{sync::lock, throttle::Throttle};
+use crate::util::{sync::lock, throttle::LogThrottle};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 /// Low, because a cluster may be moving all the while.
@@ -50,12 +50,12 @@ impl Health {
         let health = Arc::new(Self { started: Instant::now(), report: Mutex::default() });
         let this = health.clone();
         tokio::spawn(stop.run_until_cancelled_owned(async move {
-            let (mut pause, complaints) = (FIRST_PAUSE, Throttle::default());
+            let (mut pause, log_throttle) = (FIRST_PAUSE, LogThrottle::default());
             loop {
                 let ended = AbortOnDropHandle::new(tokio::spawn(attempt(this.clone()))).await;
                 let Err(error) = ended.unwrap_or_else(|panic| Err(anyhow!(panic)));
                 let problem = format!("{error:#}");
-                if complaints.is_due() {
+                if log_throttle.is_due() {
                     warn!(problem, behind = ?this.behind(), "{complaint}; trying again");
                 }
                 pause = if this.fail(problem) { FIRST_PAUSE } else { MAX_PAUSE.min(pause * 2) };

@@ -27,7 +27,7 @@ use tokio::{
 const PAGE_SIZE: u32 = 500;
 const PAGE_TIMEOUT: Duration = Duration::from_secs(15);
 pub(crate) const MAX_OBJECTS: usize = 100_000;
-pub(crate) const MAX_PENDING_NEWS: usize = 256;
+pub(crate) const MAX_PENDING_ITEMS: usize = 256;
 /// Short, because only the end of a watch shows that its silence meant no change.
 const WATCH_SECONDS: u32 = 5;
 const WATCH_TIME: Duration = Duration::from_secs(WATCH_SECONDS as u64);
@@ -46,7 +46,7 @@ pub(crate) enum Event<T> {
     },
 }
 
-pub(crate) struct News<T> {
+pub(crate) struct FeedItem<T> {
     pub(crate) event: Event<T>,
     /// The resourceVersion that the feed has reached with it.
     pub(crate) version: String,
@@ -64,14 +64,14 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
     /// Ends only with the reason. What the feed sent before it failed still reaches `consume`.
     pub(crate) async fn run<F: Future<Output = anyhow::Result<()>>>(
         self,
-        consume: impl FnOnce(Receiver<News<T>>) -> F,
+        consume: impl FnOnce(Receiver<FeedItem<T>>) -> F,
     ) -> anyhow::Result<Infallible> {
-        let (sender, receiver) = mpsc::channel(MAX_PENDING_NEWS);
+        let (sender, receiver) = mpsc::channel(MAX_PENDING_ITEMS);
         let (fed, consumed) = tokio::join!(self.produce(sender), consume(receiver));
         consumed.and(fed)
     }
 
-    async fn produce(self, news: Sender<News<T>>) -> anyhow::Result<Infallible> {
+    async fn produce(self, news: Sender<FeedItem<T>>) -> anyhow::Result<Infallible> {
         let began = Instant::now();
         let (objects, mut version) = self.list().await.context("cannot list")?;
         send(&news, Event::Listed(objects), &version).await?;
@@ -102,7 +102,7 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
         bail!("there are more than {MAX_OBJECTS} objects; delete those that have ended")
     }
 
-    async fn watch(&self, version: &mut String, news: &Sender<News<T>>) -> anyhow::Result<()> {
+    async fn watch(&self, version: &mut String, news: &Sender<FeedItem<T>>) -> anyhow::Result<()> {
         let ListParams { label_selector, field_selector, .. } = self.selection.clone();
         let parameters =
             WatchParams { label_selector, field_selector, ..WatchParams::default() }.timeout(WATCH_SECONDS);
@@ -124,6 +124,6 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
     }
 }
 
-async fn send<T>(news: &Sender<News<T>>, event: Event<T>, version: &str) -> anyhow::Result<()> {
-    news.send(News { event, version: version.into() }).await.map_err(|_| anyhow!("nobody reads the feed"))
+async fn send<T>(news: &Sender<FeedItem<T>>, event: Event<T>, version: &str) -> anyhow::Result<()> {
+    news.send(FeedItem { event, version: version.into() }).await.map_err(|_| anyhow!("nobody reads the feed"))
 }

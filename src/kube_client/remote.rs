@@ -5,21 +5,21 @@ use http::header::USER_AGENT;
 use tokio::sync::OnceCell;
 
 use crate::{
-    config::Source,
+    config::KubeconfigSource,
     http::{Request, Response},
-    upstream::{Lane, Lent, OWN_USER_AGENT, Provider},
+    upstream::{ConnectionClass, CredentialSource, KubeconfigCredential, OWN_USER_AGENT},
 };
 
 /// The credential is loaded at the first call, and again at each later call until loading succeeds.
 pub(crate) struct Remote {
-    provider: Provider,
-    credential: OnceCell<Lent>,
+    provider: CredentialSource,
+    credential: OnceCell<KubeconfigCredential>,
 }
 
 impl Remote {
     /// Without a `kubeconfig`, it uses the Pod's service account.
-    pub(crate) fn new(kubeconfig: Option<Source>) -> Self {
-        Self { provider: Provider::new(kubeconfig), credential: OnceCell::new() }
+    pub(crate) fn new(kubeconfig: Option<KubeconfigSource>) -> Self {
+        Self { provider: CredentialSource::new(kubeconfig), credential: OnceCell::new() }
     }
 
     /// Leaves out the `/clusters/<x>` that the server's URL may end in.
@@ -27,7 +27,7 @@ impl Remote {
         Self { provider: self.provider.above_clusters(), ..self }
     }
 
-    async fn credential(&self) -> anyhow::Result<&Lent> {
+    async fn credential(&self) -> anyhow::Result<&KubeconfigCredential> {
         self.credential.get_or_try_init(|| Box::pin(self.provider.clone().load())).await
     }
 
@@ -39,7 +39,7 @@ impl Remote {
     pub(crate) async fn send(&self, mut request: Request) -> anyhow::Result<Response> {
         let credential = self.credential().await?;
         request.headers_mut().insert(USER_AGENT, OWN_USER_AGENT);
-        let sent = Box::pin(credential.send(&mut request, Lane::Shared)).await;
+        let sent = Box::pin(credential.send(&mut request, ConnectionClass::Shared)).await;
         sent.map_err(|error| anyhow!("{} {error}", credential.origin()))
     }
 }

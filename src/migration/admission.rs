@@ -9,13 +9,13 @@ use http::{HeaderMap, Method, StatusCode};
 use jiff::Timestamp;
 
 use super::{
-    Coordinator, InForce, Lookup, Requester, Setup,
-    fence::{self, Ledger},
-    gaps::Gaps,
-    gate::{self, Verdict},
+    ActiveState, Coordinator, Lookup, Requester, Setup,
+    fence::{self, RequestFence},
+    gaps::CoverageGaps,
+    gate::{self, ClosedAnswer},
     peers::Peers,
     state::{Location, Migration},
-    traffic::{Kind, Ticket},
+    traffic::{RequestKind, Ticket},
 };
 use crate::{
     config::ShardId,
@@ -26,13 +26,13 @@ use crate::{
 
 pub(crate) struct Admission {
     pub(crate) coordinator: Arc<Coordinator>,
-    pub(crate) gaps: Gaps,
+    pub(crate) gaps: CoverageGaps,
 
     peers: Option<Arc<Peers>>,
 }
 
-pub(crate) enum Outcome {
-    Pass(Box<Pass>),
+pub(crate) enum AdmissionOutcome {
+    Admitted(Box<Admitted>),
     Answer(Decision, Response),
     /// The ticket ends when the cluster reopens.
     Hold {
@@ -42,14 +42,14 @@ pub(crate) enum Outcome {
 }
 
 /// Leave to go to a shard.
-pub(crate) struct Pass {
+pub(crate) struct Admitted {
     pub(crate) route: Route,
     /// Lasts until the shard's answer.
     pub(crate) write: Option<Ticket>,
     /// Lasts until the response's or the tunnel's end. A write that asks for an upgrade has both.
     pub(crate) stream: Option<Arc<Ticket>>,
     /// On a fenced cluster.
-    pub(crate) ledger: Option<Ledger>,
+    pub(crate) request_fence: Option<RequestFence>,
     pub(crate) decision: Decision,
 }
 
@@ -65,19 +65,19 @@ pub(crate) struct Route {
 }
 
 /// A request, and what it is judged by.
-struct Case<'a> {
+struct AdmissionRequest<'a> {
     /// With its name in place of a path that was looked up.
     scope: &'a Scope,
     info: &'a RequestInfo,
     requester: &'a Requester,
     method: &'a Method,
     request: &'a HeaderMap,
-    in_force: &'a InForce,
+    active: &'a ActiveState,
 }
 
 impl Admission {
     pub(crate) fn new(coordinator: Arc<Coordinator>, peers: Option<Arc<Peers>>) -> Self {
-        Self { coordinator, gaps: Gaps::default(), peers }
+        Self { coordinator, gaps: CoverageGaps::default(), peers }
     }
 
     pub(crate) async fn admit(
@@ -86,34 +86,34 @@ impl Admission {
         requester: &Requester,
         method: &Method,
         request: &HeaderMap,
-    ) -> Outcome {
+    ) -> AdmissionOutcome {
         let Classified { address, info } = classified;
-        let (mut in_force, mut looked_up) = (self.coordinator.snapshot(), None);
+        let (mut active, mut looked_up) = (self.coordinator.snapshot(), None);
         if let Scope::Cluster(path) = &address.scope
-            && in_force.lookup_for(path).is_some()
+            && active.lookup_for(path).is_some()
         {
-            looked_up = Box::pin(in_force.look_up(path, info.is_long_running())).await.map(Scope::Cluster);
-            in_force = self.coordinator.snapshot();
+            looked_up = Box::pin(active.look_up(path, info.is_long_running())).await.map(Scope::Cluster);
+            active = self.coordinator.snapshot();
         }
         let scope = looked_up.as_ref().unwrap_or(&address.scope);
         loop {
-            let location = match in_force.locate(scope) {
+            let location = match active.locate(scope) {
                 Ok(location) => location,
                 Err(error) => {
                     let response = status_response(&Status::new(StatusCode::NOT_FOUND, error));
-                    return Outcome::Answer(Decision::Rejected, response);
+                    return AdmissionOutcome::Answer(Decision::Rejected, response);
                 }
             };
             if location.cluster.is_none() {
-                if let Some(refusal) = refuse_unresolved(scope, &in_force) {
+                if let Some(refusal) = refuse_unresolved(scope, &active) {
                     return refusal;
                 }
                 self.gaps.note(scope, info);
             }
-            let case = Case { scope, info, requester, method, request, in_force: &in_force };
+            let case = AdmissionRequest { scope, info, requester, method, request, active: &active };
             let outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
                 Some(closed)
-                    if !Box::pin(in_force.setup.bypass.allows(requester, request, location.shard)).await =>
+                    if !Box::pin(active.setup.bypass.allows(requester, request, location.shard)).await =>
                 {
                     self.stop(&case, closed)
                 }
@@ -121,74 +121,80 @@ impl Admission {
                 None => self.pass(&case, location, Decision::Forwarded).await,
             };
             // It has taken its time, and no later state would let the version in.
-            if matches!(outcome, Outcome::Answer(Decision::Fenced, _)) {
+            if matches!(outcome, AdmissionOutcome::Answer(Decision::Fenced, _)) {
                 return outcome;
             }
             // A change publishes its snapshot and then looks for tickets; a request takes its ticket and then
             // looks at the snapshot. One of the two always sees the other, so admitting a write and counting
             // it are one step.
-            if self.coordinator.is_in_force(&in_force) {
+            if self.coordinator.is_active(&active) {
                 return outcome;
             }
-            in_force = self.coordinator.snapshot();
+            active = self.coordinator.snapshot();
         }
     }
 
     /// At a closed gate.
-    fn stop(&self, case: &Case<'_>, closed: &Migration) -> Outcome {
-        let settings = &case.in_force.setup.settings;
+    fn stop(&self, case: &AdmissionRequest<'_>, closed: &Migration) -> AdmissionOutcome {
+        let settings = &case.active.setup.settings;
         let limit = settings.hold_of(closed);
         match gate::decide(case.info, settings.watch_expiry) {
-            Verdict::Refuse if !limit.is_zero() => {
-                Outcome::Hold { ticket: self.register(case, Kind::Held), limit }
+            ClosedAnswer::Refuse if !limit.is_zero() => {
+                AdmissionOutcome::Hold { ticket: self.register(case, RequestKind::Held), limit }
             }
-            verdict => {
-                let (decision, response) = verdict.respond(case.request, settings);
-                Outcome::Answer(decision, response)
+            answer => {
+                let (decision, response) = answer.respond(case.request, settings);
+                AdmissionOutcome::Answer(decision, response)
             }
         }
     }
 
     /// Through the gate, unless the fence stops it.
-    async fn pass(&self, case: &Case<'_>, location: Location<'_>, decision: Decision) -> Outcome {
+    async fn pass(
+        &self,
+        case: &AdmissionRequest<'_>,
+        location: Location<'_>,
+        decision: Decision,
+    ) -> AdmissionOutcome {
         let (info, request) = (case.info, case.request);
-        let Setup { settings, fence, shards, .. } = &*case.in_force.setup;
+        let Setup { settings, fence, shards, .. } = &*case.active.setup;
         let fenced = location
             .migration
             .filter(|migration| settings.fenced_until(migration, Timestamp::now()).is_some());
-        let ledger = fenced.and_then(|migration| {
-            fence.ledger(migration.revision, info, case.requester.fingerprint(request))
+        let request_fence = fenced.and_then(|migration| {
+            fence.request_fence(migration.revision, info, case.requester.fingerprint(request))
         });
-        if let Some(ledger) = &ledger
-            && !Box::pin(ledger.admits(info.continue_token.as_deref(), self.peers.as_deref())).await
+        if let Some(request_fence) = &request_fence
+            && !Box::pin(request_fence.admits(info.continue_token.as_deref(), self.peers.as_deref())).await
         {
             let response = match info.verb {
                 // On an HTTP 410, kube-rs and fabric8 repeat their version for ever, and kopf exits.
                 Verb::Watch => in_stream_response(request, &fence::expired()),
                 _ => status_response(&fence::expired()),
             };
-            return Outcome::Answer(Decision::Fenced, response);
+            return AdmissionOutcome::Answer(Decision::Fenced, response);
         }
         // A drain does not wait for those who bypass the gate.
         let is_write = !case.method.is_safe() && !info.is_long_running() && decision != Decision::Bypassed;
-        let write = is_write.then(|| self.register(case, Kind::Write));
+        let write = is_write.then(|| self.register(case, RequestKind::Write));
         // Anything else is a short read, which may simply finish.
-        let kind = if info.verb == Verb::Watch { Kind::Watch } else { Kind::Stream };
+        let kind = if info.verb == Verb::Watch { RequestKind::Watch } else { RequestKind::Stream };
         let stream = (info.is_long_running() || headers::is_upgrade(request))
             .then(|| Arc::new(self.register(case, kind)));
         // A pod behind a proxy URL may be slow, and so may the dump of a cluster.
-        let is_patient = decision == Decision::Bypassed || (info.is_long_running() && kind != Kind::Watch);
+        let is_patient =
+            decision == Decision::Bypassed || (info.is_long_running() && kind != RequestKind::Watch);
         let Location { shard, cluster, .. } = location;
         let route = Route { shards: shards.clone(), shard, cluster, is_patient };
-        Outcome::Pass(Box::new(Pass { route, write, stream, ledger, decision }))
+        AdmissionOutcome::Admitted(Box::new(Admitted { route, write, stream, request_fence, decision }))
     }
 
-    fn register(&self, case: &Case<'_>, kind: Kind) -> Ticket {
-        self.coordinator.traffic.register(case.scope.clone(), kind, case.in_force.state.revision)
+    fn register(&self, case: &AdmissionRequest<'_>, kind: RequestKind) -> Ticket {
+        self.coordinator.traffic.register(case.scope.clone(), kind, case.active.state.revision)
     }
 }
 
-impl InForce {
+impl ActiveState {
     /// The name behind a workspace path that only a shard knows. What is `lasting` would keep a stale answer
     /// for its whole life, so it gets a fresh one.
     pub(crate) async fn look_up(&self, path: &WorkspacePath, lasting: bool) -> Option<WorkspacePath> {
@@ -201,19 +207,19 @@ impl InForce {
 }
 
 /// A path that could be any cluster's may not pass while any is closed or fenced.
-fn refuse_unresolved(scope: &Scope, in_force: &InForce) -> Option<Outcome> {
-    if !in_force.is_in_doubt(scope) {
+fn refuse_unresolved(scope: &Scope, active: &ActiveState) -> Option<AdmissionOutcome> {
+    if !active.is_in_doubt(scope) {
         return None;
     }
-    let (settings, now) = (&in_force.setup.settings, Timestamp::now());
+    let (settings, now) = (&active.setup.settings, Timestamp::now());
     let is_guarded = |m: &Arc<Migration>| m.phase.is_closed() || settings.fenced_until(m, now).is_some();
-    in_force.state.migrations.values().any(is_guarded).then(|| {
+    active.state.migrations.values().any(is_guarded).then(|| {
         let message = format!(
             "the gate cannot tell which cluster the workspace path \"{}\" names, and a cluster is being or has just \
              been migrated; check the path, or use the cluster's name",
             scope.as_str()
         );
         let status = Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(settings.retry_after);
-        Outcome::Answer(Decision::Refused, status_response(&status))
+        AdmissionOutcome::Answer(Decision::Refused, status_response(&status))
     })
 }

@@ -9,8 +9,8 @@ use tokio::time::{sleep, timeout};
 use super::{
     ChangeError, Coordinator,
     state::{Action, Command, Migration, Phase, Precondition, Refusal},
-    store::shared::Awaited,
-    traffic::{Ending, Entry, Kind},
+    store::shared::BarrierCondition,
+    traffic::{EndReason, RequestKind, TrackedRequest},
 };
 
 /// How long a write's body may still take once the cluster has closed.
@@ -22,19 +22,20 @@ const ROSTER_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 impl Coordinator {
     /// Makes a published `Draining` record `Migrating` once all writes are done, unless it changes first. Every
     /// replica does this, so it does not matter which of them lives to see it.
-    pub(super) async fn drain(self: Arc<Self>, draining: Arc<Migration>, writes: Vec<Arc<Entry>>) {
+    pub(super) async fn drain(self: Arc<Self>, draining: Arc<Migration>, writes: Vec<Arc<TrackedRequest>>) {
         let cluster = &draining.cluster;
         let drain = async {
             let mut finished = pin!(join_all(writes.iter().map(|write| write.finished())));
             if timeout(UPLOAD_GRACE, &mut finished).await.is_err() {
-                writes.iter().for_each(|write| write.end(Ending::Changed));
+                writes.iter().for_each(|write| write.end(EndReason::Changed));
                 finished.await;
             }
             self.progress.send_if_modified(|progress| {
                 let is_this = progress.draining.get(cluster) == Some(&draining.revision);
                 is_this && progress.draining.remove(cluster).is_some()
             });
-            self.until_all_have(Awaited { revision: draining.revision, drained: Some(cluster) }).await;
+            self.until_all_have(BarrierCondition { revision: draining.revision, drained: Some(cluster) })
+                .await;
             let command = Command {
                 cluster: cluster.clone().into(),
                 owner: draining.owner.clone(),
@@ -56,7 +57,7 @@ impl Coordinator {
         }
     }
 
-    async fn until_all_have(&self, awaited: Awaited<'_>) {
+    async fn until_all_have(&self, awaited: BarrierCondition<'_>) {
         let Some(roster) = self.roster() else { return };
         while !roster.all_have(awaited, || self.revision()).await {
             sleep(ROSTER_RETRY_INTERVAL).await;
@@ -98,7 +99,7 @@ impl Coordinator {
         if let Ok(settled) = timeout(limit, settled).await {
             return Ok(settled.map(|()| current)?);
         }
-        let awaited = Awaited { revision: current.revision, drained: Some(&cluster) };
+        let awaited = BarrierCondition { revision: current.revision, drained: Some(&cluster) };
         if let Some(roster) = self.roster() {
             return Err(ChangeError::DrainUnacknowledged {
                 replicas: roster.laggards(awaited),
@@ -107,14 +108,16 @@ impl Coordinator {
             });
         }
         let snapshot = self.snapshot();
-        let writes =
-            self.traffic.find(|e| e.kind == Kind::Write && snapshot.may_reach(&e.scope, &cluster)).len();
+        let writes = self
+            .traffic
+            .find(|e| e.kind == RequestKind::Write && snapshot.may_reach(&e.scope, &cluster))
+            .len();
         Err(ChangeError::StillDraining { cluster, writes, limit })
     }
 
     /// Waits until a migration that has ended has done so on every replica.
     pub(crate) async fn reopened(&self, ended: &Migration, limit: Duration) -> Result<(), ChangeError> {
-        let awaited = Awaited { revision: ended.revision, drained: None };
+        let awaited = BarrierCondition { revision: ended.revision, drained: None };
         timeout(limit, self.until_all_have(awaited)).await.map_err(|_| ChangeError::EndUnacknowledged {
             cluster: ended.cluster.clone(),
             phase: ended.phase,

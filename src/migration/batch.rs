@@ -6,35 +6,35 @@ use jiff::Timestamp;
 
 use super::{
     state::{Action, Command, Migration, Refusal, Snapshot},
-    store::shared::Room,
+    store::shared::SizeBudget,
 };
 use crate::kubernetes::ClusterName;
 
-pub(super) struct Batch {
+pub(super) struct CommandBatch {
     /// `None` if no command changed anything.
     pub(super) after: Option<Snapshot>,
     /// Of the first commands, in order. The others did not fit.
-    pub(super) steps: Vec<Result<Step, Refusal>>,
+    pub(super) steps: Vec<Result<CommandResult, Refusal>>,
 }
 
-pub(super) struct Step {
+pub(super) struct CommandResult {
     /// The cluster's record after the command, or the one that it has made the gate forget.
     pub(super) record: Arc<Migration>,
     pub(super) is_change: bool,
 }
 
-impl Batch {
+impl CommandBatch {
     /// Only a shared store has a `room`.
     pub(super) fn decide<'a>(
         before: &Snapshot,
         commands: impl IntoIterator<Item = &'a Command>,
-        mut room: Option<Room>,
+        mut room: Option<SizeBudget>,
         now: Timestamp,
     ) -> Self {
         let (mut draft, mut steps) = (Cow::Borrowed(before), Vec::new());
         for command in commands {
             steps.push(step(&mut draft, command, room.as_mut(), now));
-            if room.as_ref().is_some_and(Room::is_batch_full) {
+            if room.as_ref().is_some_and(SizeBudget::is_batch_full) {
                 break;
             }
         }
@@ -54,16 +54,16 @@ impl Batch {
 fn step(
     draft: &mut Cow<'_, Snapshot>,
     command: &Command,
-    room: Option<&mut Room>,
+    room: Option<&mut SizeBudget>,
     now: Timestamp,
-) -> Result<Step, Refusal> {
+) -> Result<CommandResult, Refusal> {
     let mut record = draft.apply(command, now)?;
     if matches!(command.action, Action::Forget) {
         draft.to_mut().forget(&record.cluster);
-        return Ok(Step { record: record.into(), is_change: true });
+        return Ok(CommandResult { record: record.into(), is_change: true });
     }
     if record.revision <= draft.state.revision {
-        return Ok(Step { record: record.into(), is_change: false });
+        return Ok(CommandResult { record: record.into(), is_change: false });
     }
     if let Some(room) = room {
         let before = draft.state.migrations.get(&record.cluster).map(Arc::as_ref);
@@ -72,5 +72,5 @@ fn step(
     }
     let record = Arc::new(record);
     draft.to_mut().put(record.clone()).map_err(|missing| Refusal::Invalid(missing.to_string()))?;
-    Ok(Step { record, is_change: true })
+    Ok(CommandResult { record, is_change: true })
 }

@@ -13,12 +13,12 @@ use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::{Requester, answers::Answers};
+use super::{Requester, cache::RateLimitedCache};
 use crate::{
     config::{ShardId, ShardKind},
     http::{Body, BoxError, Request, read_body},
-    upstream::{AuthMethod, Credential, Fingerprint, OWN_USER_AGENT, Shard, Shards},
-    util::throttle::Throttle,
+    upstream::{AuthMethod, CredentialHeaders, Fingerprint, OWN_USER_AGENT, Shard, Shards},
+    util::throttle::LogThrottle,
 };
 
 const MAX_CREDENTIALS: usize = 10_000;
@@ -32,13 +32,18 @@ const FAILURE_LIFETIME: Duration = Duration::from_secs(1);
 pub(super) struct Bypass {
     groups: Vec<String>,
     shards: Shards,
-    members: Answers<(ShardId, Fingerprint), ()>,
-    complaints: Throttle,
+    members: RateLimitedCache<(ShardId, Fingerprint), ()>,
+    log_throttle: LogThrottle,
 }
 
 impl Bypass {
     pub(super) fn new(groups: Vec<String>, shards: Shards) -> Self {
-        Self { groups, shards, members: Answers::new(MAX_CREDENTIALS), complaints: Throttle::default() }
+        Self {
+            groups,
+            shards,
+            members: RateLimitedCache::new(MAX_CREDENTIALS),
+            log_throttle: LogThrottle::default(),
+        }
     }
 
     /// No answer means no bypass.
@@ -53,19 +58,24 @@ impl Bypass {
         if let Some(groups) = auth.known_groups(request) {
             return self.includes(groups);
         }
-        let credential = Credential::of(request);
+        let credential = CredentialHeaders::of(request);
         let key = (shard, credential.fingerprint());
         self.members.get(&key, None, || self.ask(&self.shards[shard.0], auth, credential)).await.is_some()
     }
 
-    async fn ask(&self, shard: &Shard, auth: AuthMethod, credential: Credential) -> (Option<()>, Duration) {
+    async fn ask(
+        &self,
+        shard: &Shard,
+        auth: AuthMethod,
+        credential: CredentialHeaders,
+    ) -> (Option<()>, Duration) {
         match timeout(REVIEW_TIMEOUT, review(shard, auth, credential))
             .await
             .unwrap_or_else(|late| Err(late.into()))
         {
             Ok(groups) => (self.includes(groups.iter().map(String::as_bytes)).then_some(()), ANSWER_LIFETIME),
             Err(error) => {
-                if self.complaints.is_due() {
+                if self.log_throttle.is_due() {
                     warn!(shard = %shard.name, %error, "identity reviews fail, so their callers do not bypass");
                 }
                 (None, FAILURE_LIFETIME)
@@ -79,7 +89,11 @@ impl Bypass {
 }
 
 /// The effective user's groups; none if the shard rejects the credential or the impersonation.
-async fn review(shard: &Shard, auth: AuthMethod, credential: Credential) -> Result<Vec<String>, BoxError> {
+async fn review(
+    shard: &Shard,
+    auth: AuthMethod,
+    credential: CredentialHeaders,
+) -> Result<Vec<String>, BoxError> {
     let mut request =
         Request::new(Body::from(r#"{"apiVersion":"authentication.k8s.io/v1","kind":"SelfSubjectReview"}"#));
     *request.method_mut() = Method::POST;

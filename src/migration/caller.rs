@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::{Extensions, HeaderMap};
 
 use crate::{
-    upstream::{AuthMethod, Credential, Fingerprint},
+    upstream::{AuthMethod, CredentialHeaders, Fingerprint},
     util::secret::sha256,
 };
 
@@ -47,7 +47,7 @@ impl Requester {
         match self {
             // No header's name begins with a colon, so no set of headers has this fingerprint.
             Self::Named(caller) => sha256(&[b":user:", caller.0.0.as_bytes()].concat()),
-            Self::ByHeaders(_) => Credential::of(request).fingerprint(),
+            Self::ByHeaders(_) => CredentialHeaders::of(request).fingerprint(),
         }
     }
 }

@@ -14,7 +14,7 @@ use tracing::{error, info};
 
 use super::{
     ChangeError, Coordinator,
-    batch::{Batch, Step},
+    batch::{CommandBatch, CommandResult},
     publish::log_change,
     state::{Action, Command, Migration, Snapshot, State},
     store::{SaveError, Store, shared::Object},
@@ -32,7 +32,7 @@ pub(super) struct Job {
     command: Command,
     from: String,
     reply: oneshot::Sender<Outcome>,
-    _place: Option<OwnedSemaphorePermit>,
+    _queue_slot: Option<OwnedSemaphorePermit>,
 }
 
 /// Holding it is the right to change the snapshot.
@@ -58,10 +58,10 @@ impl Coordinator {
     }
 
     async fn enqueue(self: &Arc<Self>, command: Command, from: String) -> oneshot::Receiver<Outcome> {
-        let _place = self.places.clone().acquire_owned().await.ok();
+        let _queue_slot = self.queue_slots.clone().acquire_owned().await.ok();
         let (reply, receiver) = oneshot::channel();
         let mut queue = lock(&self.queue);
-        queue.push_back(Job { command, from, reply, _place });
+        queue.push_back(Job { command, from, reply, _queue_slot });
         if queue.len() == 1 {
             // On its own task, so that a caller who hangs up cannot leave a change stored but not in force.
             tokio::spawn(self.clone().work());
@@ -92,7 +92,7 @@ impl Coordinator {
         while Instant::now() < deadline {
             let before = self.snapshot();
             let (commands, room) = (jobs.iter().map(|job| &job.command), writer.store.room(&before.state));
-            let batch = Batch::decide(&before, commands, room, Timestamp::now());
+            let batch = CommandBatch::decide(&before, commands, room, Timestamp::now());
             let is_settled = match &batch.after {
                 // A refusal or a repetition holds only by a state that is no older than the command.
                 None => writer.refreshed >= taken,
@@ -119,15 +119,15 @@ impl Coordinator {
         Err(ChangeError::Unavailable("other replicas kept changing it".into()))
     }
 
-    fn conclude(self: &Arc<Self>, Batch { after, steps }: Batch, jobs: &mut VecDeque<Job>) {
+    fn conclude(self: &Arc<Self>, CommandBatch { after, steps }: CommandBatch, jobs: &mut VecDeque<Job>) {
         let mut ended = after.map(|after| self.publish(after)).unwrap_or_default();
         let answered = jobs.drain(..steps.len());
         for (Job { command, from, reply, .. }, step) in answered.zip(steps) {
             match (&command.action, &step) {
-                (Action::Forget, Ok(Step { record, .. })) => {
+                (Action::Forget, Ok(CommandResult { record, .. })) => {
                     info!(cluster = %record.cluster, "ended migration forgotten");
                 }
-                (action, Ok(Step { record, is_change: true })) => {
+                (action, Ok(CommandResult { record, is_change: true })) => {
                     let forced =
                         matches!(action, Action::Finish { force: true } | Action::Abort { force: true });
                     self.forced.send_if_modified(|()| forced);

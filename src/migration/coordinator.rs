@@ -16,11 +16,11 @@ use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use super::{
-    InForce, Setup,
+    ActiveState, Setup,
     commit::{Job, Writer},
     state::{Phase, Refusal, Snapshot, State},
     store::{Folder, Store, shared::Roster},
-    traffic::{Entry, Kind, Traffic},
+    traffic::{RequestKind, TrackedRequest, Traffic},
 };
 use crate::{config::Topology, kubernetes::ClusterName, util::duration};
 
@@ -73,19 +73,19 @@ pub(crate) struct LiveCounts {
 }
 
 impl LiveCounts {
-    fn count(&mut self, kind: Kind) {
+    fn count(&mut self, kind: RequestKind) {
         *match kind {
-            Kind::Watch => &mut self.watches,
-            Kind::Stream => &mut self.streams,
-            Kind::Write => &mut self.writes,
-            Kind::Held => &mut self.held,
+            RequestKind::Watch => &mut self.watches,
+            RequestKind::Stream => &mut self.streams,
+            RequestKind::Write => &mut self.writes,
+            RequestKind::Held => &mut self.held,
         } += 1;
     }
 }
 
 /// What this process can acknowledge.
 #[derive(Default)]
-pub(crate) struct Progress {
+pub(crate) struct AppliedState {
     /// In force, and with its streams told to end.
     pub(crate) revision: u64,
     /// The fingerprint of the config in force.
@@ -95,13 +95,13 @@ pub(crate) struct Progress {
 }
 
 pub(crate) struct Coordinator {
-    pub(super) in_force: ArcSwap<InForce>,
+    pub(super) active: ArcSwap<ActiveState>,
     pub(super) writer: tokio::sync::Mutex<Writer>,
     pub(super) queue: Mutex<VecDeque<Job>>,
-    pub(super) places: Arc<Semaphore>,
+    pub(super) queue_slots: Arc<Semaphore>,
     roster: Option<Arc<Roster>>,
     /// Changes with each new snapshot.
-    pub(crate) progress: watch::Sender<Progress>,
+    pub(crate) progress: watch::Sender<AppliedState>,
     /// Told of each reopening by force.
     pub(crate) forced: watch::Sender<()>,
     pub(super) traffic: Traffic,
@@ -122,16 +122,19 @@ impl Coordinator {
         store: Store,
         roster: Option<Arc<Roster>>,
     ) -> anyhow::Result<Arc<Self>> {
-        let progress =
-            Progress { revision: state.revision, topology: topology.fingerprint(), ..Progress::default() };
+        let progress = AppliedState {
+            revision: state.revision,
+            topology: topology.fingerprint(),
+            ..AppliedState::default()
+        };
         let this = Arc::new(Self {
-            in_force: ArcSwap::from_pointee(InForce {
+            active: ArcSwap::from_pointee(ActiveState {
                 snapshot: Snapshot::new(Arc::new(topology), state)?,
                 setup,
             }),
             writer: Writer { store, refreshed: Instant::now() }.into(),
             queue: Mutex::default(),
-            places: Arc::new(Semaphore::new(MAX_QUEUED_COMMANDS)),
+            queue_slots: Arc::new(Semaphore::new(MAX_QUEUED_COMMANDS)),
             stopped: roster.as_ref().map(|roster| roster.left.child_token()).unwrap_or_default(),
             roster,
             progress: watch::Sender::new(progress),
@@ -165,20 +168,20 @@ impl Coordinator {
         }
     }
 
-    pub(crate) fn snapshot(&self) -> Arc<InForce> {
-        self.in_force.load_full()
+    pub(crate) fn snapshot(&self) -> Arc<ActiveState> {
+        self.active.load_full()
     }
 
-    pub(super) fn is_in_force(&self, snapshot: &Arc<InForce>) -> bool {
-        Arc::ptr_eq(&self.in_force.load(), snapshot)
+    pub(super) fn is_active(&self, snapshot: &Arc<ActiveState>) -> bool {
+        Arc::ptr_eq(&self.active.load(), snapshot)
     }
 
     pub(crate) fn routes_by_token(&self) -> bool {
-        self.in_force.load().topology.routes_by_token()
+        self.active.load().topology.routes_by_token()
     }
 
     pub(crate) fn revision(&self) -> u64 {
-        self.in_force.load().state.revision
+        self.active.load().state.revision
     }
 
     pub(crate) fn topology(&self) -> String {
@@ -194,7 +197,7 @@ impl Coordinator {
     pub(crate) fn live_counts(&self) -> HashMap<ClusterName, LiveCounts> {
         let snapshot = self.snapshot();
         let mut counts = HashMap::<_, LiveCounts>::new();
-        for entry in self.traffic.find(Entry::is_live) {
+        for entry in self.traffic.find(TrackedRequest::is_live) {
             if let Some(cluster) = snapshot.cluster_of(&entry.scope) {
                 counts.entry(cluster).or_default().count(entry.kind);
             }
@@ -204,7 +207,7 @@ impl Coordinator {
 
     pub(crate) fn live_totals(&self) -> LiveCounts {
         let mut totals = LiveCounts::default();
-        self.traffic.find(Entry::is_live).iter().for_each(|entry| totals.count(entry.kind));
+        self.traffic.find(TrackedRequest::is_live).iter().for_each(|entry| totals.count(entry.kind));
         totals
     }
 }

@@ -23,18 +23,18 @@ const MAX_UNKNOWN_PATHS: usize = 256;
 const UNKNOWN_PATH_MEMORY: Duration = Duration::from_secs(3600);
 const MAX_LISTED: usize = 10;
 
-pub(crate) struct Gaps {
+pub(crate) struct CoverageGaps {
     unknown_paths: Cache<WorkspacePath, Instant>,
     saw_unnamed: AtomicBool,
 }
 
-impl Default for Gaps {
+impl Default for CoverageGaps {
     fn default() -> Self {
         Self { unknown_paths: Cache::new(MAX_UNKNOWN_PATHS), saw_unnamed: AtomicBool::new(false) }
     }
 }
 
-impl Gaps {
+impl CoverageGaps {
     /// Notes a request that is forwarded although the gate cannot name its cluster.
     pub(super) fn note(&self, scope: &Scope, info: &RequestInfo) {
         let is_fresh =

@@ -3,13 +3,13 @@
 use http::{HeaderMap, StatusCode};
 
 use crate::{
-    config::{Settings, WatchExpiry},
+    config::{MigrationSettings, WatchExpiry},
     http::{Decision, Response, in_stream_response, status_response},
     kubernetes::{RequestInfo, Status, Verb},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum ClosedAnswer {
     /// HTTP 410. It has no `Retry-After`, because the same request can never work again.
     Expire,
     /// A watch that opens, sends an `ERROR` 410 event, and ends.
@@ -19,11 +19,11 @@ pub(crate) enum Verdict {
 }
 
 /// A request without a resourceVersion never expires: client-go would repeat it without a pause.
-pub(crate) fn decide(info: &RequestInfo, watch_expiry: WatchExpiry) -> Verdict {
+pub(crate) fn decide(info: &RequestInfo, watch_expiry: WatchExpiry) -> ClosedAnswer {
     match (info.resumes(), info.verb, watch_expiry) {
-        (false, ..) => Verdict::Refuse,
-        (true, Verb::Watch, WatchExpiry::Event) => Verdict::ExpireInStream,
-        (true, ..) => Verdict::Expire,
+        (false, ..) => ClosedAnswer::Refuse,
+        (true, Verb::Watch, WatchExpiry::Event) => ClosedAnswer::ExpireInStream,
+        (true, ..) => ClosedAnswer::Expire,
     }
 }
 
@@ -34,8 +34,8 @@ pub(crate) fn expired() -> Status {
     )
 }
 
-impl Verdict {
-    pub(crate) fn respond(self, request: &HeaderMap, settings: &Settings) -> (Decision, Response) {
+impl ClosedAnswer {
+    pub(crate) fn respond(self, request: &HeaderMap, settings: &MigrationSettings) -> (Decision, Response) {
         match self {
             Self::Expire => (Decision::Expired, status_response(&expired())),
             Self::ExpireInStream => (Decision::Expired, in_stream_response(request, &expired())),
@@ -53,7 +53,7 @@ impl Verdict {
 mod tests {
     use http::Method;
 
-    use super::{Verdict::*, *};
+    use super::{ClosedAnswer::*, *};
     use crate::kubernetes::Address;
 
     #[test]

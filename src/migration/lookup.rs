@@ -11,13 +11,13 @@ use serde_json::Value;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::answers::Answers;
+use super::cache::RateLimitedCache;
 use crate::{
-    config::Source,
+    config::KubeconfigSource,
     http::{Body, MAX_BODY_BYTES, read_body},
     kube_client::Remote,
     kubernetes::{ClusterName, WorkspacePath},
-    util::throttle::Throttle,
+    util::throttle::LogThrottle,
 };
 
 const MAX_PATHS: usize = 20_000;
@@ -29,17 +29,21 @@ const FAILURE_LIFETIME: Duration = Duration::from_secs(1);
 pub(crate) struct Lookup {
     /// In the order of the shards.
     remotes: Vec<Remote>,
-    clusters: Answers<WorkspacePath, ClusterName>,
-    complaints: Throttle,
+    clusters: RateLimitedCache<WorkspacePath, ClusterName>,
+    log_throttle: LogThrottle,
 }
 
 impl Lookup {
     /// `None` without any shard to ask.
-    pub(crate) fn new(kubeconfigs: Vec<Source>) -> Option<Arc<Self>> {
+    pub(crate) fn new(kubeconfigs: Vec<KubeconfigSource>) -> Option<Arc<Self>> {
         let remotes =
             Vec::from_iter(kubeconfigs.into_iter().map(|source| Remote::new(Some(source)).above_clusters()));
         (!remotes.is_empty()).then(|| {
-            Arc::new(Self { remotes, clusters: Answers::new(MAX_PATHS), complaints: Throttle::default() })
+            Arc::new(Self {
+                remotes,
+                clusters: RateLimitedCache::new(MAX_PATHS),
+                log_throttle: LogThrottle::default(),
+            })
         })
     }
 
@@ -55,7 +59,7 @@ impl Lookup {
                 .unwrap_or_else(|elapsed| Err(elapsed.into()))
             {
                 Ok(Some(cluster)) => return (Some(cluster), ANSWER_LIFETIME),
-                Err(error) if self.complaints.is_due() => {
+                Err(error) if self.log_throttle.is_due() => {
                     warn!(%path, error = format!("{error:#}"), "cannot resolve a workspace path");
                 }
                 _ => {}

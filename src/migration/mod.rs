@@ -4,10 +4,10 @@
 //! applies `lookup`, `gate`, `bypass` and `fence`, and `layer` carries the outcome out, through `hold` and `stream`.
 
 mod admission;
-mod answers;
 mod barrier;
 mod batch;
 mod bypass;
+mod cache;
 mod caller;
 mod commit;
 mod coordinator;
@@ -30,10 +30,10 @@ pub(crate) mod store;
 
 pub(crate) mod traffic;
 
-pub(crate) use admission::{Admission, Outcome, Pass, Route};
+pub(crate) use admission::{Admission, AdmissionOutcome, Admitted, Route};
 pub use caller::Caller;
 pub(crate) use caller::Requester;
-pub(crate) use coordinator::{ChangeError, Coordinator, LiveCounts, Progress};
+pub(crate) use coordinator::{AppliedState, ChangeError, Coordinator, LiveCounts};
 pub(crate) use fence::{Handed, Question};
 pub(crate) use lookup::Lookup;
-pub(crate) use setup::{InForce, Setup};
+pub(crate) use setup::{ActiveState, Setup};

@@ -16,11 +16,11 @@ use crate::{
     config::PeerTrust,
     http::{Body, connect::Connector, read_body, tls},
     kubernetes::WorkspacePath,
-    upstream::{Lane, Pool, SendError},
-    util::{secret::Token, sync::Swap, throttle::Throttle},
+    upstream::{ConnectionClass, Pool, SendError},
+    util::{secret::Token, sync::Swap, throttle::LogThrottle},
 };
 
-const PROMPTLY: Duration = Duration::from_secs(1);
+const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_PEERS: usize = 256;
 const MAX_CALLS_PER_PEER: usize = 64;
 const MAX_ANSWER_BYTES: usize = 64 << 10;
@@ -63,7 +63,7 @@ pub(crate) fn shows_life(probe: &Result<Presence, Unanswered>) -> bool {
     matches!(probe, Ok(_) | Err(Unanswered::Misunderstood(_)))
 }
 
-struct Line {
+struct PeerConnection {
     pool: Arc<Pool>,
     calls: Semaphore,
 }
@@ -74,8 +74,8 @@ pub(crate) struct Peers {
     token: Swap<Token>,
     trust: Swap<PeerTrust>,
     /// By address.
-    lines: Cache<String, Arc<Line>>,
-    complaints: Throttle,
+    connections: Cache<String, Arc<PeerConnection>>,
+    log_throttle: LogThrottle,
 }
 
 impl Peers {
@@ -85,14 +85,14 @@ impl Peers {
             own_name,
             token,
             trust: trust.into(),
-            lines: Cache::new(MAX_PEERS),
-            complaints: Throttle::default(),
+            connections: Cache::new(MAX_PEERS),
+            log_throttle: LogThrottle::default(),
         }
     }
 
     pub(crate) fn trust(&self, trust: PeerTrust) {
         self.trust.set(trust);
-        self.lines.clear();
+        self.connections.clear();
     }
 
     /// It fails unless the very process that registered answers. Another may have its address by now.
@@ -116,7 +116,7 @@ impl Peers {
             let body = body.clone();
             async move {
                 let answer = self.call(&registration.advertise, Method::POST, path, body).await;
-                if let Some(error) = answer.as_ref().err().filter(|_| self.complaints.is_due()) {
+                if let Some(error) = answer.as_ref().err().filter(|_| self.log_throttle.is_due()) {
                     warn!(replica = name, address = registration.advertise, %error, "cannot ask another replica");
                 }
                 answer.ok()
@@ -132,14 +132,16 @@ impl Peers {
         body: Bytes,
     ) -> Result<T, Unanswered> {
         let silent = |error: &dyn std::fmt::Display| Unanswered::Silent(format!("{error:#}"));
-        let line =
-            self.lines.get_or_insert_with(address, || self.open(address)).map_err(|error| silent(&error))?;
+        let connection = self
+            .connections
+            .get_or_insert_with(address, || self.open(address))
+            .map_err(|error| silent(&error))?;
         let request = http::Request::builder().method(method).uri(path);
         let request = request.header(AUTHORIZATION, format!("Bearer {}", self.token.peek().expose()));
         let mut request = request.body(Body::from(body)).map_err(|error| silent(&error))?;
         let exchange = async {
-            let _call = line.calls.acquire().await;
-            let response = line.pool.send(&mut request, Lane::Shared).await?;
+            let _call = connection.calls.acquire().await;
+            let response = connection.pool.send(&mut request, ConnectionClass::Shared).await?;
             let code = response.status();
             let answer =
                 read_body(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|error| silent(&error))?;
@@ -150,16 +152,16 @@ impl Peers {
                 })
             })
         };
-        timeout(PROMPTLY, exchange)
+        timeout(CALL_TIMEOUT, exchange)
             .await
-            .map_err(|_| silent(&format!("does not answer within {PROMPTLY:?}")))?
+            .map_err(|_| silent(&format!("does not answer within {CALL_TIMEOUT:?}")))?
     }
 
-    fn open(&self, address: &str) -> anyhow::Result<Arc<Line>> {
+    fn open(&self, address: &str) -> anyhow::Result<Arc<PeerConnection>> {
         let trust = self.trust.get();
         let tls = || tls::client_config(trust.authorities.clone(), None);
         let origin = address.parse().context("has no usable address")?;
         let pool = Arc::new(Pool::new(Connector::new(origin, trust.server_name.as_deref(), tls)?));
-        Ok(Arc::new(Line { pool, calls: Semaphore::new(MAX_CALLS_PER_PEER) }))
+        Ok(Arc::new(PeerConnection { pool, calls: Semaphore::new(MAX_CALLS_PER_PEER) }))
     }
 }

@@ -7,9 +7,9 @@ use tokio::time::{interval, sleep};
 use tracing::info;
 
 use super::{
-    Coordinator, InForce,
+    ActiveState, Coordinator,
     state::{Migration, Owner, Phase, Snapshot},
-    traffic::{Ending, Entry, Kind},
+    traffic::{EndReason, RequestKind, TrackedRequest},
 };
 use crate::kubernetes::ClusterName;
 
@@ -26,8 +26,8 @@ const SPREAD_STEP: Duration = Duration::from_millis(20);
 impl Coordinator {
     /// Returns how many streams it ended, for each cluster that changed.
     pub(super) fn publish(self: &Arc<Self>, after: Snapshot) -> HashMap<ClusterName, usize> {
-        let after = Arc::new(InForce { snapshot: after, setup: self.snapshot().setup.clone() });
-        let before = self.in_force.swap(after.clone());
+        let after = Arc::new(ActiveState { snapshot: after, setup: self.snapshot().setup.clone() });
+        let before = self.active.swap(after.clone());
         let (old, new) = (&before.state.migrations, &after.state.migrations);
         let changed = new.values().filter(|record| record.revision > before.state.revision);
         // Only a replica that was not waited for sees a closed cluster's record go.
@@ -47,7 +47,7 @@ impl Coordinator {
         let (mut ended, mut drains) = (HashMap::new(), Vec::new());
         for (cluster, entries) in found {
             let (writes, mut others): (Vec<_>, Vec<_>) =
-                entries.into_iter().partition(|e| e.kind == Kind::Write);
+                entries.into_iter().partition(|e| e.kind == RequestKind::Write);
             // A change that leaves the cluster closed is nothing to the streams that bypassed it.
             if old.get(&cluster).zip(new.get(&cluster)).is_some_and(|(old, new)| stays_closed(old, new)) {
                 others.retain(|entry| before.cluster_of(&entry.scope).as_ref() != Some(&cluster));
@@ -55,7 +55,7 @@ impl Coordinator {
             if let Some(draining) = new.get(&cluster).filter(|record| record.phase == Phase::Draining) {
                 drains.push((draining.clone(), writes));
             }
-            ended.insert(cluster, end(others, Ending::Changed));
+            ended.insert(cluster, end(others, EndReason::Changed));
         }
         self.progress.send_modify(|progress| {
             progress.revision = after.state.revision;
@@ -76,11 +76,11 @@ impl Coordinator {
             ((spread.div_duration_f64(SPREAD_STEP) as usize).max(1), interval(SPREAD_STEP));
         let mut is_first = true;
         loop {
-            let mut watches = self.traffic.find(|entry| entry.kind == Kind::Watch && entry.is_live());
+            let mut watches = self.traffic.find(|entry| entry.kind == RequestKind::Watch && entry.is_live());
             fastrand::shuffle(&mut watches);
             let steps = if std::mem::take(&mut is_first) { steps } else { 1 };
             for some in watches.chunks(watches.len().div_ceil(steps).max(1)) {
-                end(some.into(), Ending::Shutdown);
+                end(some.into(), EndReason::Shutdown);
                 tick.tick().await;
             }
             tick.tick().await;
@@ -89,7 +89,7 @@ impl Coordinator {
 
     /// Ends every stream, and refuses every held request.
     pub(crate) fn shut_down(&self) {
-        end(self.traffic.find(|entry| entry.kind != Kind::Write), Ending::Shutdown);
+        end(self.traffic.find(|entry| entry.kind != RequestKind::Write), EndReason::Shutdown);
     }
 }
 
@@ -98,15 +98,15 @@ fn stays_closed(old: &Migration, new: &Migration) -> bool {
 }
 
 /// Ends streams and wakes held requests. Returns how many streams there were.
-pub(super) fn end(mut entries: Vec<Arc<Entry>>, ending: Ending) -> usize {
+pub(super) fn end(mut entries: Vec<Arc<TrackedRequest>>, ending: EndReason) -> usize {
     entries.retain(|entry| entry.is_live());
     for entry in &entries {
         match (entry.kind, ending) {
-            (Kind::Watch, Ending::Changed) => entry.end_quietly(ending),
+            (RequestKind::Watch, EndReason::Changed) => entry.end_quietly(ending),
             _ => entry.end(ending),
         }
     }
-    entries.retain(|entry| entry.kind != Kind::Held);
+    entries.retain(|entry| entry.kind != RequestKind::Held);
     let count = entries.len();
     if count > 0 {
         tokio::spawn(async move {

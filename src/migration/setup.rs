@@ -10,15 +10,15 @@ use super::{
     fence::Fence,
     publish::end,
     state::Snapshot,
-    traffic::{Ending, Kind},
+    traffic::{EndReason, RequestKind},
 };
 use crate::{
-    config::{Settings, Topology},
+    config::{MigrationSettings, Topology},
     upstream::Shards,
 };
 
 pub(crate) struct Setup {
-    pub(crate) settings: Settings,
+    pub(crate) settings: MigrationSettings,
     /// In the order of the topology.
     pub(crate) shards: Shards,
     pub(crate) lookup: Option<Arc<Lookup>>,
@@ -27,7 +27,7 @@ pub(crate) struct Setup {
 }
 
 impl Setup {
-    pub(crate) fn new(settings: Settings, shards: Shards, lookup: Option<Arc<Lookup>>) -> Self {
+    pub(crate) fn new(settings: MigrationSettings, shards: Shards, lookup: Option<Arc<Lookup>>) -> Self {
         let fence = Fence::new(usize::from(settings.fence_memory_mib.get()) << 20);
         let bypass = Arc::new(Bypass::new(settings.bypass_groups.clone(), shards.clone()));
         Self { settings, shards, lookup, fence, bypass }
@@ -47,12 +47,12 @@ impl Setup {
 }
 
 /// All that a request is judged and routed by, as of one moment.
-pub(crate) struct InForce {
+pub(crate) struct ActiveState {
     pub(crate) snapshot: Snapshot,
     pub(crate) setup: Arc<Setup>,
 }
 
-impl Deref for InForce {
+impl Deref for ActiveState {
     type Target = Snapshot;
 
     fn deref(&self) -> &Snapshot {
@@ -67,17 +67,17 @@ impl Coordinator {
         let (before, fingerprint) = (self.snapshot(), topology.fingerprint());
         let snapshot = Snapshot::new(Arc::new(topology), before.state.clone())?;
         keeps_closed(&before, &snapshot)?;
-        let after = Arc::new(InForce { snapshot, setup: Arc::new(setup.after(&before.setup)) });
-        self.in_force.store(after.clone());
+        let after = Arc::new(ActiveState { snapshot, setup: Arc::new(setup.after(&before.setup)) });
+        self.active.store(after.clone());
         // A stream that would now go elsewhere, or meet another migration, cannot go on from its version.
-        let fate = |in_force: &InForce, scope| {
-            let at = in_force.locate(scope).ok()?;
-            let shard = &in_force.setup.shards[at.shard.0];
+        let fate = |active: &ActiveState, scope| {
+            let at = active.locate(scope).ok()?;
+            let shard = &active.setup.shards[at.shard.0];
             Some((shard.origin.to_string(), shard.kind, at.migration.map(|record| record.revision)))
         };
-        let entries = self.traffic.find(|entry| entry.kind != Kind::Write);
+        let entries = self.traffic.find(|entry| entry.kind != RequestKind::Write);
         let moved = entries.iter().filter(|entry| fate(&before, &entry.scope) != fate(&after, &entry.scope));
-        end(moved.cloned().collect(), Ending::Changed);
+        end(moved.cloned().collect(), EndReason::Changed);
         for cluster in after.topology.clusters.keys() {
             let [from, to] =
                 [&before, &after].map(|at| at.route(cluster).map(|id| at.topology.shard_name(id).as_str()));

@@ -22,7 +22,7 @@ use crate::{
 const PARTITIONS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum RequestKind {
     Watch,
     /// A tunnel, a log or a proxied response.
     Stream,
@@ -34,7 +34,7 @@ pub(crate) enum Kind {
 
 /// Why the gate ends a stream or a wait.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Ending {
+pub(crate) enum EndReason {
     /// The cluster closed or reopened: a watcher must list again.
     Changed,
     /// The gate is stopping: a watcher may resume.
@@ -42,12 +42,12 @@ pub(crate) enum Ending {
 }
 
 /// One request.
-pub(crate) struct Entry {
+pub(crate) struct TrackedRequest {
     pub(crate) scope: Scope,
-    pub(crate) kind: Kind,
+    pub(crate) kind: RequestKind,
     /// The revision of the state that let it in.
     pub(crate) admitted_at: u64,
-    ending: OnceLock<Ending>,
+    ending: OnceLock<EndReason>,
     waker: AtomicWaker,
     /// For a write: cancelled when its ticket goes.
     finished: Option<CancellationToken>,
@@ -55,15 +55,15 @@ pub(crate) struct Entry {
     pub(crate) source: Mutex<Option<Body>>,
 }
 
-impl Entry {
+impl TrackedRequest {
     /// Asks the stream to end at its next chance.
-    pub(crate) fn end(&self, ending: Ending) {
+    pub(crate) fn end(&self, ending: EndReason) {
         self.end_quietly(ending);
         self.wake();
     }
 
     /// Likewise, but a stream on which nothing happens does not notice before [`Self::wake`].
-    pub(crate) fn end_quietly(&self, ending: Ending) {
+    pub(crate) fn end_quietly(&self, ending: EndReason) {
         let _ = self.ending.set(ending);
     }
 
@@ -85,18 +85,18 @@ impl Entry {
     }
 
     /// Only the task that asked last is woken.
-    pub(crate) fn poll_ending(&self, cx: &mut Context<'_>) -> Poll<Ending> {
+    pub(crate) fn poll_ending(&self, cx: &mut Context<'_>) -> Poll<EndReason> {
         self.waker.register(cx.waker());
         self.ending.get().map_or(Poll::Pending, |ending| Poll::Ready(*ending))
     }
 
     /// A write counts until it has its answer, whatever has been asked of it.
     pub(crate) fn is_live(&self) -> bool {
-        self.kind == Kind::Write || self.ending.get().is_none()
+        self.kind == RequestKind::Write || self.ending.get().is_none()
     }
 }
 
-type Partition = Mutex<Slab<Arc<Entry>>>;
+type Partition = Mutex<Slab<Arc<TrackedRequest>>>;
 
 #[derive(Default)]
 pub(crate) struct Traffic {
@@ -104,17 +104,17 @@ pub(crate) struct Traffic {
 }
 
 impl Traffic {
-    pub(crate) fn register(&self, scope: Scope, kind: Kind, admitted_at: u64) -> Ticket {
+    pub(crate) fn register(&self, scope: Scope, kind: RequestKind, admitted_at: u64) -> Ticket {
         let (ending, waker, source) = Default::default();
-        let finished = (kind == Kind::Write).then(CancellationToken::new);
-        let entry = Arc::new(Entry { scope, kind, admitted_at, ending, waker, finished, source });
+        let finished = (kind == RequestKind::Write).then(CancellationToken::new);
+        let entry = Arc::new(TrackedRequest { scope, kind, admitted_at, ending, waker, finished, source });
         let partition = self.partitions[thread_number() % PARTITIONS].clone();
         let key = lock(&partition).insert(entry.clone());
         Ticket { entry, partition, key }
     }
 
     /// Every entry registered before this call, and still there, that `wanted` accepts.
-    pub(crate) fn find(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<Arc<Entry>> {
+    pub(crate) fn find(&self, wanted: impl Fn(&TrackedRequest) -> bool) -> Vec<Arc<TrackedRequest>> {
         let mut found = Vec::new();
         for partition in &self.partitions {
             found.extend(
@@ -127,13 +127,13 @@ impl Traffic {
 
 /// Keeps an entry registered. A stream takes it along, from the request's future to its body or tunnel.
 pub(crate) struct Ticket {
-    pub(crate) entry: Arc<Entry>,
+    pub(crate) entry: Arc<TrackedRequest>,
     partition: Arc<Partition>,
     key: usize,
 }
 
 impl Ticket {
-    pub(crate) async fn ending(&self) -> Ending {
+    pub(crate) async fn ending(&self) -> EndReason {
         std::future::poll_fn(|cx| self.entry.poll_ending(cx)).await
     }
 }

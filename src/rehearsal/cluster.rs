@@ -14,11 +14,11 @@ use serde_json::{Value, json};
 
 use super::scenario::StatusChange;
 use crate::{
-    config::Source,
+    config::KubeconfigSource,
     http::{Body, MAX_BODY_BYTES, read_body},
     kubernetes::{event::Failure, watch::Encoding},
     layers::record::printable,
-    upstream::{AuthMethod, Provider, Shard},
+    upstream::{AuthMethod, CredentialSource, Shard},
     util::files,
 };
 
@@ -26,7 +26,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) struct Cluster {
     pub(crate) context: String,
-    pub(super) source: Source,
+    pub(super) source: KubeconfigSource,
     namespace: String,
     shard: Shard,
 }
@@ -51,8 +51,8 @@ impl Cluster {
             !files.is_empty(),
             "there is no kubeconfig at {candidates:?}; name one with --kubeconfig or KUBECONFIG"
         );
-        let source = Source { files, context };
-        let credential = Provider::new(Some(source.clone())).load().await?;
+        let source = KubeconfigSource { files, context };
+        let credential = CredentialSource::new(Some(source.clone())).load().await?;
         let (context, namespace) = (credential.context().into(), credential.namespace());
         Ok(Self { context, source, namespace, shard: Shard::with_credential(credential) })
     }
@@ -118,7 +118,7 @@ impl Cluster {
         let exchange = async {
             let response = self
                 .shard
-                .send(request, AuthMethod::Borrower)
+                .send(request, AuthMethod::Kubeconfig)
                 .await
                 .map_err(|error| anyhow!("it {error}"))?;
             let code = response.status();

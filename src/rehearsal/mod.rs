@@ -14,10 +14,10 @@ mod timeline;
 
 pub(crate) use cluster::Cluster;
 pub(crate) use outcome::{Outcome, Verdict};
-pub(crate) use player::{Stage, play};
+pub(crate) use player::{RunContext, play};
 
 /// Whoever follows a run as it goes.
-pub(crate) trait Audience: Send + Sync {
+pub(crate) trait RunObserver: Send + Sync {
     /// Something has happened.
     fn say(&self, line: &str);
     /// How things stand, several times a second.

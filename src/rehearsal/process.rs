@@ -16,7 +16,7 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use super::Audience;
+use super::RunObserver;
 
 /// Between SIGTERM and SIGKILL.
 const STOP_GRACE: Duration = Duration::from_secs(5);
@@ -37,7 +37,7 @@ impl Group {
     pub(super) fn start(
         arguments: &[impl AsRef<OsStr>],
         environment: &[(&str, OsString)],
-        audience: &Arc<dyn Audience>,
+        observer: &Arc<dyn RunObserver>,
     ) -> anyhow::Result<Self> {
         let (program, arguments) = arguments.split_first().context("there is no program to run")?;
         let mut command = Command::new(program);
@@ -47,8 +47,8 @@ impl Group {
         let mut leader =
             command.spawn().with_context(|| format!("cannot start {}", program.as_ref().display()))?;
         let relays = TaskTracker::new();
-        leader.stdout.take().map(|output| relays.spawn(relay(output, audience.clone())));
-        leader.stderr.take().map(|output| relays.spawn(relay(output, audience.clone())));
+        leader.stdout.take().map(|output| relays.spawn(relay(output, observer.clone())));
+        leader.stderr.take().map(|output| relays.spawn(relay(output, observer.clone())));
         relays.close();
         Ok(Self { id: leader.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)), leader, relays })
     }
@@ -91,10 +91,10 @@ impl Drop for Group {
     }
 }
 
-async fn relay(output: impl AsyncRead + Unpin, audience: Arc<dyn Audience>) {
+async fn relay(output: impl AsyncRead + Unpin, observer: Arc<dyn RunObserver>) {
     let (mut output, mut line) = (BufReader::new(output), Vec::new());
     while (&mut output).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
-        audience.output(&line);
+        observer.output(&line);
         line.clear();
         // A program that never stops talking must not starve the gate.
         tokio::task::consume_budget().await;

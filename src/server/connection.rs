@@ -17,11 +17,13 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tracing::{debug, info};
 
-use super::{Peer, Shutdown, crowd::Place, exchange, socket::Socket, stream::Metered};
+use super::{
+    ClientConnection, Shutdown, exchange, limiter::ConnectionSlot, socket::Socket, stream::ClientStream,
+};
 use crate::{
     config::Limits,
     http::{BoxError, Handler, MAX_HEADER_BYTES, MAX_HEADERS, coalesce, connect::tune, tls::ServerTls},
-    util::throttle::Throttle,
+    util::throttle::LogThrottle,
 };
 
 const MAX_STREAMS: u32 = 1000;
@@ -30,35 +32,35 @@ const STREAM_WINDOW: u32 = 64 << 10;
 const CUT_GRACE: Duration = Duration::from_millis(100);
 /// For a connection that is to go before its first request: the gate is stopping, or has no room for it. The
 /// request is probably on its way, and should get an answer.
-const LAST_CALL: Duration = Duration::from_secs(2);
-const LAST_CALL_POLL: Duration = Duration::from_millis(10);
+const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(2);
+const FIRST_REQUEST_POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Accepted {
     pub(super) stream: TcpStream,
     pub(super) address: SocketAddr,
     pub(super) tls: Option<Arc<ServerTls>>,
-    pub(super) place: Place,
-    pub(super) complaints: Arc<Throttle>,
+    pub(super) slot: ConnectionSlot,
+    pub(super) log_throttle: Arc<LogThrottle>,
 }
 
 pub(super) async fn serve(accepted: Accepted, handler: impl Handler, shutdown: Shutdown) {
-    let (address, guest) = (accepted.address, accepted.place.guest.clone());
+    let (address, tracked) = (accepted.address, accepted.slot.tracked.clone());
     let unwanted = async {
-        if !guest.is_surplus {
+        if !tracked.is_over_limit {
             shutdown.requested.cancelled().await;
         }
-        sleep(LAST_CALL).await;
-        guest.is_surplus || guest.requests_begun() == 0
+        sleep(FIRST_REQUEST_GRACE).await;
+        tracked.is_over_limit || tracked.requests_begun() == 0
     };
     let closed = async {
         tokio::select! {
-            () = guest.close.cancelled() => {}
+            () = tracked.close.cancelled() => {}
             true = unwanted => {}
         }
     };
     tokio::select! {
         biased;
-        _ = seldom(closed) => {}
+        _ = poll_only_when_woken(closed) => {}
         result = serve_tcp(accepted, handler, &shutdown) => if let Err(error) = result {
             debug!(peer = %address, %error, "connection failed");
         },
@@ -66,50 +68,50 @@ pub(super) async fn serve(accepted: Accepted, handler: impl Handler, shutdown: S
 }
 
 async fn serve_tcp(accepted: Accepted, handler: impl Handler, shutdown: &Shutdown) -> Result<(), BoxError> {
-    let Accepted { stream, address, tls, place, complaints } = accepted;
+    let Accepted { stream, address, tls, slot, log_throttle } = accepted;
     tune(&stream)?;
-    let guest = place.guest.clone();
-    let (stream, probe) = Socket::new(stream, place, tls.is_some());
-    let mut peer = Peer::new(address, probe, guest, shutdown);
-    let Some(tls) = tls else { return Box::pin(serve_http(Either::Right(stream), peer, handler)).await };
-    let handshake = timeout(peer.guest.crowd.limits.handshake_timeout, tls.accept(stream));
+    let tracked = slot.tracked.clone();
+    let (stream, probe) = Socket::new(stream, slot, tls.is_some());
+    let mut client = ClientConnection::new(address, probe, tracked, shutdown);
+    let Some(tls) = tls else { return Box::pin(serve_http(Either::Right(stream), client, handler)).await };
+    let handshake = timeout(client.tracked.limiter.limits.handshake_timeout, tls.accept(stream));
     let mut stream = Box::pin(handshake).await?.inspect_err(|error| {
         // Port probes merely hang up. Anything else is a cause that somebody is looking for.
-        if error.kind() == io::ErrorKind::InvalidData && complaints.is_due() {
+        if error.kind() == io::ErrorKind::InvalidData && log_throttle.is_due() {
             info!(peer = %address, %error, "TLS handshake failed");
         }
     })?;
     let (socket, session) = stream.get_mut();
     socket.end_handshake();
-    peer.certificates = session.peer_certificates().unwrap_or_default().to_vec();
-    Box::pin(serve_http(Either::Left(stream), peer, handler)).await
+    client.certificates = session.peer_certificates().unwrap_or_default().to_vec();
+    Box::pin(serve_http(Either::Left(stream), client, handler)).await
 }
 
 async fn serve_http(
     stream: Either<TlsStream<Socket>, Socket>,
-    peer: Peer,
+    client: ClientConnection,
     handler: impl Handler,
 ) -> Result<(), BoxError> {
-    let peer = Arc::new(peer);
-    let (guest, limits) = (&peer.guest, &peer.guest.crowd.limits);
-    let (stream, batches) = coalesce::split(stream);
+    let client = Arc::new(client);
+    let (tracked, limits) = (&client.tracked, &client.tracked.limiter.limits);
+    let (stream, flusher) = coalesce::split(stream);
     let service = service_fn(|request: http::Request<_>| {
         // hyper gathers HTTP/1.1's writes itself, and a tunnel takes the stream to another task.
-        if request.version() == Version::HTTP_2 && guest.requests_begun() == 0 {
-            batches.begin();
+        if request.version() == Version::HTTP_2 && tracked.requests_begun() == 0 {
+            flusher.begin();
         }
-        exchange::begin(request, &peer, handler.clone())
+        exchange::begin(request, &client, handler.clone())
     });
-    let (builder, stream) = (builder(limits), TokioIo::new(Metered::new(stream, peer.clone())));
+    let (builder, stream) = (builder(limits), TokioIo::new(ClientStream::new(stream, client.clone())));
     let mut connection = pin!(builder.serve_connection_with_upgrades(stream, service));
     let never_used = async {
         sleep(limits.idle_timeout).await;
-        guest.requests_begun() == 0
+        tracked.requests_begun() == 0
     };
     let told_to_go = async {
-        peer.stop.cancelled().await;
-        while guest.requests_begun() == 0 {
-            sleep(LAST_CALL_POLL).await;
+        client.stop.cancelled().await;
+        while tracked.requests_begun() == 0 {
+            sleep(FIRST_REQUEST_POLL).await;
         }
     };
     let has_been_used = async {
@@ -119,18 +121,18 @@ async fn serve_http(
         }
     };
     tokio::select! {
-        has_been_used = seldom(has_been_used) => match has_been_used {
+        has_been_used = poll_only_when_woken(has_been_used) => match has_been_used {
             Some(true) => connection.as_mut().graceful_shutdown(),
             _ => return Err("no request came".into()),
         },
-        result = batches.drive(connection.as_mut()) => return result,
+        result = flusher.drive(connection.as_mut()) => return result,
     }
-    let connection = batches.drive(connection);
-    if peer.is_cut() { timeout(CUT_GRACE, connection).await? } else { connection.await }
+    let connection = flusher.drive(connection);
+    if client.is_cut() { timeout(CUT_GRACE, connection).await? } else { connection.await }
 }
 
 /// Polls a future only when that itself has something new, and not each time that the connection has.
-fn seldom<T>(future: impl Future<Output = T>) -> impl Future<Output = Option<T>> {
+fn poll_only_when_woken<T>(future: impl Future<Output = T>) -> impl Future<Output = Option<T>> {
     FuturesUnordered::from_iter([future]).into_future().map(|(output, _)| output)
 }
 

@@ -22,12 +22,12 @@ use hyper::body::Incoming;
 use tower::ServiceExt;
 
 use super::{
-    Peer,
-    crowd::{Busy, FREE_HEAD_BYTES},
+    ClientConnection,
+    limiter::{BusyGuard, FREE_HEADER_BYTES},
     wire::target,
 };
 use crate::{
-    http::{Body, BoxError, Decision, Handler, MAX_HEADERS, Request, Silence, answer, status_response},
+    http::{Body, BoxError, Decision, Handler, MAX_HEADERS, NoResponse, Request, answer, status_response},
     kubernetes::Status,
 };
 
@@ -36,42 +36,42 @@ const BYTES_PER_HEADER: usize = 100;
 
 pub(super) fn begin<H: Handler>(
     mut request: http::Request<Incoming>,
-    peer: &Arc<Peer>,
+    client: &Arc<ClientConnection>,
     handler: H,
-) -> impl Future<Output = io::Result<http::Response<Counted<Either<H::Body, Body>>>>> + use<H> {
-    let busy = peer.guest.begin_request();
+) -> impl Future<Output = io::Result<http::Response<BusyBody<Either<H::Body, Body>>>>> + use<H> {
+    let busy = client.tracked.begin_request();
     let is_http1 = request.version() < Version::HTTP_2;
     if is_http1 {
         let may_become_tunnel =
             request.headers().contains_key(UPGRADE) || request.method() == Method::CONNECT;
-        peer.guest.set_body_len(request.body().size_hint().exact().filter(|_| !may_become_tunnel));
+        client.tracked.set_body_len(request.body().size_hint().exact().filter(|_| !may_become_tunnel));
     } else if let Some(uri) = restore_target(request.uri()) {
         *request.uri_mut() = uri;
     }
-    let upload = (is_http1 && !request.body().is_end_stream()).then(|| peer.guest.requests_begun());
-    peer.guest.upload.store(upload.unwrap_or(0), Relaxed);
+    let upload = (is_http1 && !request.body().is_end_stream()).then(|| client.tracked.requests_begun());
+    client.tracked.upload.store(upload.unwrap_or(0), Relaxed);
     let mut request = match upload {
         // Its body may go on after the response, and must not be taken for the next head.
-        Some(upload) => request.map(|body| Body::new(Counted { body, busy: busy.clone(), upload })),
+        Some(upload) => request.map(|body| Body::new(BusyBody { body, busy: busy.clone(), upload })),
         None if request.body().is_end_stream() => request.map(|_| Body::empty()),
         None => request.map(Body::new),
     };
-    let answered = match refusal(&mut request, peer) {
+    let answered = match refusal(&mut request, client) {
         Some(status) => {
             let response = answer(request, Decision::Rejected, status_response(&status));
             Box::pin(ready(Ok(response.map(Either::Right)))).left_future()
         }
         None => {
-            request.extensions_mut().insert(peer.clone());
+            request.extensions_mut().insert(client.clone());
             call_when_ready(handler, request).map_ok(|response| response.map(Either::Left)).right_future()
         }
     };
-    let mut awaited = Awaited { peer: peer.clone(), is_answered: false };
+    let mut pending = PendingAnswer { client: client.clone(), is_answered: false };
     async move {
         let Ok(mut response) = answered.await;
-        awaited.end(&mut response, is_http1);
-        let Some(Silence(until)) = response.extensions().get().cloned() else {
-            return Ok(response.map(|body| Counted { body, busy, upload: 0 }));
+        pending.end(&mut response, is_http1);
+        let Some(NoResponse(until)) = response.extensions().get().cloned() else {
+            return Ok(response.map(|body| BusyBody { body, busy, upload: 0 }));
         };
         if let Some(until) = until {
             Box::pin(until.cancelled_owned()).await;
@@ -101,10 +101,10 @@ fn call_when_ready<H: Handler>(
     }
 }
 
-fn refusal(request: &mut Request, peer: &Peer) -> Option<Status> {
+fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
     let busy =
         |message| Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(Duration::from_secs(1));
-    if peer.guest.is_surplus {
+    if client.tracked.is_over_limit {
         return Some(busy(
             "the gate has as many connections as limits.connections, or its limit on open files, allows",
         ));
@@ -121,32 +121,32 @@ fn refusal(request: &mut Request, peer: &Peer) -> Option<Status> {
             .map(|(name, value)| name.as_str().len() + value.len() + BYTES_PER_HEADER);
         let bytes =
             lines.sum::<usize>() + request.uri().path_and_query().map_or(0, |target| target.as_str().len());
-        if bytes > FREE_HEAD_BYTES {
-            let Some(loan) = peer.guest.crowd.lend(bytes - FREE_HEAD_BYTES) else {
+        if bytes > FREE_HEADER_BYTES {
+            let Some(permit) = client.tracked.limiter.reserve_header_memory(bytes - FREE_HEADER_BYTES) else {
                 return Some(busy(
                     "requests with large headers have used up the gate's limits.headerMemoryMiB",
                 ));
             };
-            request.extensions_mut().insert(Arc::new(loan));
+            request.extensions_mut().insert(Arc::new(permit));
         }
     }
     None
 }
 
 /// Notices a request that its client cancels before the answer.
-struct Awaited {
-    peer: Arc<Peer>,
+struct PendingAnswer {
+    client: Arc<ClientConnection>,
     is_answered: bool,
 }
 
-impl Awaited {
+impl PendingAnswer {
     /// Settles what becomes of the connection.
     fn end(&mut self, response: &mut http::Response<impl Sized>, is_http1: bool) {
         self.is_answered = true;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            self.peer.guest.stay_busy();
-        } else if self.peer.guest.is_surplus || self.peer.unready.is_cancelled() {
-            self.peer.go_away();
+            self.client.tracked.stay_busy();
+        } else if self.client.tracked.is_over_limit || self.client.unready.is_cancelled() {
+            self.client.go_away();
             if is_http1 {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
@@ -154,23 +154,23 @@ impl Awaited {
     }
 }
 
-impl Drop for Awaited {
+impl Drop for PendingAnswer {
     fn drop(&mut self) {
         if !self.is_answered {
-            self.peer.note_cancellation();
+            self.client.note_cancellation();
         }
     }
 }
 
 /// A body that keeps its connection from counting as at rest.
-pub(super) struct Counted<B> {
+pub(super) struct BusyBody<B> {
     body: B,
-    busy: Busy,
-    /// As in `Guest`.
+    busy: BusyGuard,
+    /// As in `TrackedConnection`.
     upload: u64,
 }
 
-impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin> http_body::Body for Counted<B> {
+impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin> http_body::Body for BusyBody<B> {
     type Data = Bytes;
     type Error = io::Error;
 

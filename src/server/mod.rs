@@ -1,15 +1,15 @@
 //! Listeners: TCP, TLS, HTTP/1.1 and HTTP/2, their limits, and stopping.
 //!
-//! `crowd` decides which connections there is room for, `connection` serves one, `head` bounds what it has not
+//! `limiter` decides which connections there is room for, `connection` serves one, `block` bounds what it has not
 //! finished saying, `frames` finds the heads of HTTP/2, `escape` mends targets that hyper would refuse, and `exchange`
 //! hands each request to the stack.
 
-mod breach;
 mod connection;
-mod crowd;
+mod limit_counters;
+mod limiter;
 
+mod client;
 mod exchange;
-mod peer;
 mod socket;
 mod stream;
 mod wire;
@@ -17,12 +17,12 @@ mod wire;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use breach::Breach;
-pub(crate) use breach::Breaches;
+pub(crate) use client::ClientConnection;
 use connection::Accepted;
-pub(crate) use crowd::{Audience, Crowd};
 use futures_util::FutureExt;
-pub(crate) use peer::Peer;
+use limit_counters::Limit;
+pub(crate) use limit_counters::LimitCounters;
+pub(crate) use limiter::{ConnectionLimiter, ListenerKind};
 use tokio::{
     net::{TcpListener, TcpSocket},
     task::coop::unconstrained,
@@ -34,7 +34,7 @@ use tracing::warn;
 use crate::{
     config::Endpoint,
     http::{Handler, tls::ServerTls},
-    util::{sync::Swap, throttle::Throttle},
+    util::{sync::Swap, throttle::LogThrottle},
 };
 
 const BACKLOG: u32 = 4096;
@@ -88,16 +88,16 @@ impl Listener {
         format!("{}://{}", if self.is_tls() { "https" } else { "http" }, self.address)
     }
 
-    pub(crate) fn spawn(self, handler: impl Handler, crowd: Arc<Crowd>, shutdown: &Shutdown) {
-        shutdown.connections.spawn(self.accept(handler, crowd, shutdown.clone()));
+    pub(crate) fn spawn(self, handler: impl Handler, limiter: Arc<ConnectionLimiter>, shutdown: &Shutdown) {
+        shutdown.connections.spawn(self.accept(handler, limiter, shutdown.clone()));
     }
 
-    async fn accept(self, handler: impl Handler, crowd: Arc<Crowd>, shutdown: Shutdown) {
-        let (failures, complaints) = (Throttle::default(), Arc::<Throttle>::default());
+    async fn accept(self, handler: impl Handler, limiter: Arc<ConnectionLimiter>, shutdown: Shutdown) {
+        let (failures, log_throttle) = (LogThrottle::default(), Arc::<LogThrottle>::default());
         let take = async |(stream, address)| {
-            if let Some(place) = crowd.admit(&shutdown).await {
-                let (tls, complaints) = (self.tls.as_ref().map(Swap::get), complaints.clone());
-                let accepted = Accepted { stream, address, tls, place, complaints };
+            if let Some(slot) = limiter.admit(&shutdown).await {
+                let (tls, log_throttle) = (self.tls.as_ref().map(Swap::get), log_throttle.clone());
+                let accepted = Accepted { stream, address, tls, slot, log_throttle };
                 tokio::spawn(connection::serve(accepted, handler.clone(), shutdown.clone()));
             }
         };
@@ -109,7 +109,7 @@ impl Listener {
                         warn!(%error, "cannot accept a connection");
                     }
                     // Most likely something else in the process has used up the descriptors.
-                    if !crowd.make_room().await {
+                    if !limiter.make_room().await {
                         sleep(ACCEPT_RETRY_INTERVAL).await;
                     }
                 }

@@ -16,24 +16,24 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::crowd::Place;
+use super::limiter::ConnectionSlot;
 use crate::util::sync::lock;
 
 pub(super) struct Socket {
     stream: Arc<Mutex<TcpStream>>,
-    place: Place,
+    slot: ConnectionSlot,
     /// Until it ends, the bytes of a TLS handshake, which rustls gathers as hyper does a head.
     handshake_bytes: Option<usize>,
 }
 
 /// Looks at a [`Socket`] without keeping it open.
-pub(crate) struct Probe(Weak<Mutex<TcpStream>>);
+pub(crate) struct CloseProbe(Weak<Mutex<TcpStream>>);
 
 impl Socket {
-    pub(super) fn new(stream: TcpStream, place: Place, is_tls: bool) -> (Self, Probe) {
+    pub(super) fn new(stream: TcpStream, slot: ConnectionSlot, is_tls: bool) -> (Self, CloseProbe) {
         let stream = Arc::new(Mutex::new(stream));
-        let probe = Probe(Arc::downgrade(&stream));
-        (Self { stream, place, handshake_bytes: is_tls.then_some(0) }, probe)
+        let probe = CloseProbe(Arc::downgrade(&stream));
+        (Self { stream, slot, handshake_bytes: is_tls.then_some(0) }, probe)
     }
 
     pub(super) fn end_handshake(&mut self) {
@@ -41,7 +41,7 @@ impl Socket {
     }
 }
 
-impl Probe {
+impl CloseProbe {
     /// Whether the close has reached this host, even if bytes before it are unread.
     pub(crate) fn is_closed(&self) -> bool {
         let Some(stream) = self.0.upgrade() else { return true };
@@ -60,7 +60,7 @@ impl AsyncRead for Socket {
         ready!(Pin::new(&mut *lock(&this.stream)).poll_read(cx, buffer))?;
         if let Some(bytes) = &mut this.handshake_bytes {
             *bytes += buffer.filled().len() - before;
-            if !this.place.guest.pay_for_head(*bytes) {
+            if !this.slot.tracked.charge_header_memory(*bytes) {
                 return Poll::Ready(Err(io::Error::other("there is no memory for the handshake")));
             }
         }

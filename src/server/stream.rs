@@ -16,17 +16,17 @@ use tokio::{
 };
 
 use super::{
-    Breach, Peer,
-    crowd::FREE_HEAD_BYTES,
+    ClientConnection, Limit,
+    limiter::FREE_HEADER_BYTES,
     wire::{HeaderSizes, WireScanner},
 };
 
 const LINGER: Duration = Duration::from_millis(500);
 
 /// A client's stream, after TLS.
-pub(super) struct Metered<S> {
+pub(super) struct ClientStream<S> {
     stream: S,
-    peer: Arc<Peer>,
+    client: Arc<ClientConnection>,
     scanner: WireScanner,
     /// Scanned, and next for hyper.
     unread: Bytes,
@@ -37,11 +37,11 @@ pub(super) struct Metered<S> {
     linger: Option<Pin<Box<Sleep>>>,
 }
 
-impl<S> Metered<S> {
-    pub(super) fn new(stream: S, peer: Arc<Peer>) -> Self {
+impl<S> ClientStream<S> {
+    pub(super) fn new(stream: S, client: Arc<ClientConnection>) -> Self {
         Self {
             stream,
-            peer,
+            client,
             scanner: WireScanner::new(),
             unread: Bytes::new(),
             unscanned: Bytes::new(),
@@ -52,20 +52,20 @@ impl<S> Metered<S> {
 
     fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
         let HeaderSizes { pending, ended, .. } = self.scanner.sizes;
-        self.deadline.take_if(|(head, _)| pending == 0 || *head != ended);
+        self.deadline.take_if(|(block, _)| pending == 0 || *block != ended);
         if pending == 0 {
             return Poll::Pending;
         }
-        let crowd = &self.peer.guest.crowd;
+        let limiter = &self.client.tracked.limiter;
         let (_, deadline) =
-            self.deadline.get_or_insert_with(|| (ended, Box::pin(sleep(crowd.limits.header_timeout))));
+            self.deadline.get_or_insert_with(|| (ended, Box::pin(sleep(limiter.limits.header_timeout))));
         ready!(deadline.as_mut().poll(cx));
-        crowd.breaches.note(Breach::HeaderTimeout);
+        limiter.limits_reached.note(Limit::HeaderTimeout);
         Poll::Ready(io::Error::new(io::ErrorKind::TimedOut, "a request's headers took too long"))
     }
 }
 
-impl<S: AsyncRead + Unpin> Metered<S> {
+impl<S: AsyncRead + Unpin> ClientStream<S> {
     /// On HTTP/1.1, no more than is free. So a body that comes with its head costs nothing, and hyper's buffer, which
     /// grows with each read that fills it, stays small.
     fn poll_piece(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
@@ -73,12 +73,12 @@ impl<S: AsyncRead + Unpin> Metered<S> {
             buffer.put_slice(&self.unscanned[..self.unscanned.len().min(buffer.remaining())]);
             return Poll::Ready(Ok(()));
         }
-        let most = if self.scanner.is_http1() { FREE_HEAD_BYTES as u64 } else { u64::MAX };
+        let most = if self.scanner.is_http1() { FREE_HEADER_BYTES as u64 } else { u64::MAX };
         Pin::new(&mut (&mut self.stream).take(most)).poll_read(cx, buffer)
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for ClientStream<S> {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -86,9 +86,12 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
     ) -> Poll<io::Result<()>> {
         let (this, before) = (self.get_mut(), buffer.filled().len());
         while this.unread.is_empty() {
-            this.scanner.catch_up(this.peer.guest.http1_progress());
+            this.scanner.catch_up(this.client.tracked.http1_progress());
             if this.poll_piece(cx, buffer)?.is_pending() {
-                this.peer.guest.is_in_large_head.fetch_and(this.scanner.sizes.pending > 0, Relaxed);
+                this.client
+                    .tracked
+                    .is_reading_large_headers
+                    .fetch_and(this.scanner.sizes.pending > 0, Relaxed);
                 return this.poll_deadline(cx).map(Err);
             }
             let chunk = &buffer.filled()[before..];
@@ -101,7 +104,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
                 // The chunk was a copy of its start.
                 false => this.unscanned.advance(chunk.len() - rest.len()),
             }
-            if !this.peer.guest.pay_for_head(this.scanner.sizes.largest) {
+            if !this.client.tracked.charge_header_memory(this.scanner.sizes.largest) {
                 return Poll::Ready(Err(io::Error::other("there is no memory for a request's headers")));
             }
             if let Cow::Borrowed(unchanged @ [_, ..]) = onward {
@@ -116,7 +119,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
     }
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Metered<S> {
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for ClientStream<S> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(cx, bytes)
     }
@@ -143,7 +146,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Metered<S> {
         let this = self.get_mut();
         if this.linger.is_none() {
             ready!(Pin::new(&mut this.stream).poll_shutdown(cx))?;
-            if this.scanner.is_http1() && this.peer.guest.is_busy() {
+            if this.scanner.is_http1() && this.client.tracked.is_busy() {
                 return Poll::Ready(Ok(()));
             }
         }

@@ -16,7 +16,7 @@ pub(crate) enum AuthMethod {
     /// The gate, through the `X-Remote-*` headers that the request now has.
     Asserted,
     /// The credential of the gate's kubeconfig.
-    Borrower,
+    Kubeconfig,
 }
 
 impl AuthMethod {
@@ -34,12 +34,12 @@ impl AuthMethod {
 }
 
 /// The headers that make up a caller's effective user: its credential, and whom it impersonates.
-pub(crate) struct Credential(Vec<(HeaderName, HeaderValue)>);
+pub(crate) struct CredentialHeaders(Vec<(HeaderName, HeaderValue)>);
 
-/// Stands for a [`Credential`] in memory, without being one.
+/// Stands for a [`CredentialHeaders`] in memory, without being one.
 pub(crate) type Fingerprint = [u8; 32];
 
-impl Credential {
+impl CredentialHeaders {
     /// `request` has passed this layer.
     pub(crate) fn of(request: &HeaderMap) -> Self {
         let named =
@@ -70,7 +70,7 @@ mod tests {
         let lines = lines
             .iter()
             .map(|(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value)));
-        Credential::of(&lines.collect()).fingerprint()
+        CredentialHeaders::of(&lines.collect()).fingerprint()
     }
 
     #[test]

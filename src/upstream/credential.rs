@@ -19,8 +19,8 @@ use tower::{ServiceBuilder, ServiceExt};
 use tracing::{error, info, warn};
 
 use super::{
-    Lane, Pool, SendError,
-    provider::{Provider, Reading},
+    ConnectionClass, Pool, SendError,
+    provider::{CredentialSource, KubeconfigContent},
 };
 use crate::{
     http::{
@@ -28,7 +28,7 @@ use crate::{
         connect::{Connector, Origin},
     },
     kubernetes::headers,
-    util::files::Stamp,
+    util::files::ContentHash,
 };
 
 /// A credential that keeps failing must not run its plugin for every request.
@@ -36,35 +36,36 @@ const MIN_RELOAD_INTERVAL: Duration = Duration::from_secs(5);
 /// How often a request looks whether the credential's files have changed.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(crate) struct Lent {
-    provider: Provider,
-    tried: Mutex<Tried>,
-    loaded: ArcSwap<Loaded>,
+pub(crate) struct KubeconfigCredential {
+    provider: CredentialSource,
+    tried: Mutex<CredentialFiles>,
+    loaded: ArcSwap<LoadedCredential>,
     last_reload: Mutex<Option<Instant>>,
     /// Why the token could not be renewed, and when.
     last_failure: Mutex<Option<(String, Instant)>>,
 }
 
 /// The credential's files, as they were when it was last made of them, or could not be.
-struct Tried {
+struct CredentialFiles {
     files: Vec<PathBuf>,
-    stamp: Stamp,
+    hash: ContentHash,
     compared: Instant,
 }
 
 /// A certificate belongs to the connections, so a new credential gets a new pool.
-struct Loaded {
+struct LoadedCredential {
     config: kube::Config,
     pool: Arc<Pool>,
     authorization: Option<AuthLayer>,
     impersonation: ExtraHeadersLayer,
 }
 
-impl Lent {
-    pub(super) async fn new(provider: Provider, reading: Reading) -> anyhow::Result<Self> {
-        let files = provider.files(&reading);
-        let tried = Mutex::new(Tried { stamp: Stamp::of(&files), files, compared: Instant::now() });
-        let loaded = ArcSwap::from_pointee(Loaded::new(provider.config(reading).await?).await?);
+impl KubeconfigCredential {
+    pub(super) async fn new(provider: CredentialSource, content: KubeconfigContent) -> anyhow::Result<Self> {
+        let files = provider.files(&content);
+        let tried =
+            Mutex::new(CredentialFiles { hash: ContentHash::of(&files), files, compared: Instant::now() });
+        let loaded = ArcSwap::from_pointee(LoadedCredential::new(provider.config(content).await?).await?);
         Ok(Self { provider, tried, loaded, last_reload: Mutex::default(), last_failure: Mutex::default() })
     }
 
@@ -84,23 +85,27 @@ impl Lent {
         self.loaded.load().pool.open_connections()
     }
 
-    pub(crate) async fn send(&self, request: &mut Request, lane: Lane) -> Result<Response, SendError> {
+    pub(crate) async fn send(
+        &self,
+        request: &mut Request,
+        class: ConnectionClass,
+    ) -> Result<Response, SendError> {
         self.follow_files().await;
         let loaded = self.loaded.load_full();
-        let mut lent = self.headers(&loaded).await.map_err(|cause| SendError::NotSent(cause.into()))?;
+        let mut credential = self.headers(&loaded).await.map_err(|cause| SendError::NotSent(cause.into()))?;
         // As with `kubectl --as`, the caller's impersonation replaces the kubeconfig's.
         if request.headers().keys().any(headers::is_impersonation) {
-            headers::remove_where(&mut lent, headers::is_impersonation);
+            headers::remove_where(&mut credential, headers::is_impersonation);
         }
-        request.headers_mut().extend(lent);
-        let response = loaded.pool.send(request, lane).await?;
+        request.headers_mut().extend(credential);
+        let response = loaded.pool.send(request, class).await?;
         if response.status() == StatusCode::UNAUTHORIZED {
             self.reload().await;
         }
         Ok(response)
     }
 
-    async fn headers(&self, loaded: &Loaded) -> Result<HeaderMap, String> {
+    async fn headers(&self, loaded: &LoadedCredential) -> Result<HeaderMap, String> {
         let mut failure = self.last_failure.lock().await;
         if let Some((cause, _)) = failure.as_ref().filter(|(_, when)| when.elapsed() < MIN_RELOAD_INTERVAL) {
             return Err(cause.clone());
@@ -117,20 +122,20 @@ impl Lent {
             return;
         }
         tried.compared = Instant::now();
-        if Stamp::of(&tried.files) == tried.stamp {
+        if ContentHash::of(&tried.files) == tried.hash {
             return;
         }
-        let reading = self.provider.read();
+        let content = self.provider.read();
         let files =
-            reading.as_ref().map_or_else(|_| tried.files.clone(), |reading| self.provider.files(reading));
-        let (stamp, part) = (Stamp::of(&files), files.first().map(|file| file.display().to_string()));
+            content.as_ref().map_or_else(|_| tried.files.clone(), |content| self.provider.files(content));
+        let (hash, part) = (ContentHash::of(&files), files.first().map(|file| file.display().to_string()));
         let renewed = async {
-            let config = self.provider.config(reading?).await?;
+            let config = self.provider.config(content?).await?;
             ensure!(
                 config.cluster_url == self.loaded.load().config.cluster_url,
                 "another server needs a restart"
             );
-            Loaded::new(config).await
+            LoadedCredential::new(config).await
         };
         match renewed.await {
             Ok(loaded) => {
@@ -142,7 +147,7 @@ impl Lent {
                 error!(part, problem, "cannot reload, so what was read before stays in force");
             }
         }
-        (tried.files, tried.stamp) = (files, stamp);
+        (tried.files, tried.hash) = (files, hash);
     }
 
     /// Gets a fresh credential for later requests, as client-go does after a 401.
@@ -152,14 +157,14 @@ impl Lent {
             return;
         }
         *last = Some(Instant::now());
-        match Loaded::new(self.loaded.load_full().config.clone()).await {
+        match LoadedCredential::new(self.loaded.load_full().config.clone()).await {
             Ok(loaded) => self.loaded.store(Arc::new(loaded)),
             Err(error) => warn!(error = format!("{error:#}"), "cannot renew the kubeconfig's credential"),
         }
     }
 }
 
-impl Loaded {
+impl LoadedCredential {
     async fn new(config: kube::Config) -> anyhow::Result<Self> {
         // A credential plugin is a child process that may take its time.
         tokio::task::spawn_blocking(move || {

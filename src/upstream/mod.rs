@@ -9,12 +9,12 @@ mod shard;
 
 use std::sync::Arc;
 
-pub(crate) use auth::{AuthMethod, Credential, Fingerprint};
-pub(crate) use credential::Lent;
+pub(crate) use auth::{AuthMethod, CredentialHeaders, Fingerprint};
+pub(crate) use credential::KubeconfigCredential;
 use http::HeaderValue;
-pub(crate) use pool::{Lane, Pool, SendError};
-pub(crate) use provider::Provider;
-pub(crate) use shard::{Overdue, Shard};
+pub(crate) use pool::{ConnectionClass, Pool, SendError};
+pub(crate) use provider::CredentialSource;
+pub(crate) use shard::{AnswerTimeout, Shard};
 
 pub(crate) const OWN_USER_AGENT: HeaderValue =
     HeaderValue::from_static(concat!("shardgate/", env!("CARGO_PKG_VERSION")));

@@ -6,25 +6,25 @@ use anyhow::{Context, anyhow};
 use http::Uri;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
-use super::Lent;
-use crate::{config::Source, util::secret::Token};
+use super::KubeconfigCredential;
+use crate::{config::KubeconfigSource, util::secret::Token};
 
 const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// Where a credential comes from, and can be read again.
 #[derive(Clone)]
-pub(crate) struct Provider {
+pub(crate) struct CredentialSource {
     /// `None` is the Pod's service account.
-    source: Option<Source>,
+    source: Option<KubeconfigSource>,
     /// Makes the URL to call of the one in the kubeconfig.
     server: fn(&Uri) -> anyhow::Result<Uri>,
 }
 
 /// A kubeconfig's context and content. `None` for a Pod's service account.
-pub(super) struct Reading(Option<(String, Kubeconfig)>);
+pub(super) struct KubeconfigContent(Option<(String, Kubeconfig)>);
 
-impl Provider {
-    pub(crate) fn new(source: Option<Source>) -> Self {
+impl CredentialSource {
+    pub(crate) fn new(source: Option<KubeconfigSource>) -> Self {
         Self { source, server: |server| Ok(server.clone()) }
     }
 
@@ -41,11 +41,11 @@ impl Provider {
         self.source.as_ref().and_then(|source| source.context.as_deref()).unwrap_or_default()
     }
 
-    pub(crate) async fn load(mut self) -> anyhow::Result<Lent> {
+    pub(crate) async fn load(mut self) -> anyhow::Result<KubeconfigCredential> {
         // Once only, since a kubeconfig may be a pipe.
-        let reading = self.read()?;
-        let context = reading.0.as_ref().map(|(context, _)| context.clone()).unwrap_or_default();
-        let blame = match &mut self.source {
+        let content = self.read()?;
+        let context = content.0.as_ref().map(|(context, _)| context.clone()).unwrap_or_default();
+        let error_context = match &mut self.source {
             Some(source) => {
                 // For good, so that a later `kubectl config use-context` does not turn the gate to another cluster.
                 source.context = Some(context);
@@ -53,16 +53,16 @@ impl Provider {
             }
             None => "cannot use the Pod's service account".into(),
         };
-        Lent::new(self, reading).await.context(blame)
+        KubeconfigCredential::new(self, content).await.context(error_context)
     }
 
-    pub(super) fn read(&self) -> anyhow::Result<Reading> {
-        self.source.as_ref().map(Source::read).transpose().map(Reading)
+    pub(super) fn read(&self) -> anyhow::Result<KubeconfigContent> {
+        self.source.as_ref().map(KubeconfigSource::read).transpose().map(KubeconfigContent)
     }
 
     /// Those that the credential is made of.
-    pub(super) fn files(&self, reading: &Reading) -> Vec<PathBuf> {
-        let Some((source, (_, file))) = self.source.as_ref().zip(reading.0.as_ref()) else {
+    pub(super) fn files(&self, content: &KubeconfigContent) -> Vec<PathBuf> {
+        let Some((source, (_, file))) = self.source.as_ref().zip(content.0.as_ref()) else {
             return ["ca.crt", "token"].map(|name| Path::new(SERVICE_ACCOUNT_DIR).join(name)).into();
         };
         let Kubeconfig { clusters, auth_infos, .. } = file.clone();
@@ -73,8 +73,8 @@ impl Provider {
         source.files.iter().cloned().chain(authorities.chain(credentials).map(Into::into)).collect()
     }
 
-    pub(super) async fn config(&self, reading: Reading) -> anyhow::Result<kube::Config> {
-        let Some((context, file)) = reading.0 else {
+    pub(super) async fn config(&self, content: KubeconfigContent) -> anyhow::Result<kube::Config> {
+        let Some((context, file)) = content.0 else {
             return kube::Config::incluster()
                 .map_err(|error| anyhow!("{error}; outside a Pod, name a kubeconfig"));
         };

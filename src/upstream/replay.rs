@@ -21,9 +21,9 @@ use crate::{
 const MAX_KEPT_BYTES: usize = 2 << 20;
 
 /// The body, and what has been read of it. `None` if it is empty.
-pub(super) struct Replay(Option<Arc<Mutex<Tape>>>);
+pub(super) struct Replay(Option<Arc<Mutex<ReplayBuffer>>>);
 
-struct Tape {
+struct ReplayBuffer {
     source: Body,
     size: SizeHint,
     /// `None` once the body can no longer be sent again.
@@ -34,7 +34,7 @@ struct Tape {
 }
 
 /// The shard was not reached, or has answered early.
-impl Drop for Tape {
+impl Drop for ReplayBuffer {
     fn drop(&mut self) {
         discard(std::mem::take(&mut self.source));
     }
@@ -44,22 +44,22 @@ impl Replay {
     pub(super) fn new(source: Body) -> Self {
         let size = source.size_hint();
         let is_empty = source.is_end_stream();
-        let tape = Tape { source, size, kept: Some(Vec::new()), kept_bytes: 0, attempts: 0 };
-        Self((!is_empty).then(|| Arc::new(Mutex::new(tape))))
+        let buffer = ReplayBuffer { source, size, kept: Some(Vec::new()), kept_bytes: 0, attempts: 0 };
+        Self((!is_empty).then(|| Arc::new(Mutex::new(buffer))))
     }
 
     /// The body from its first byte, if that is still possible.
     pub(super) fn rewind(&self) -> Option<Body> {
         let Some(shared) = &self.0 else { return Some(Body::empty()) };
-        let mut tape = lock(shared);
-        tape.kept.as_ref()?;
-        tape.attempts += 1;
-        Some(Body::new(Attempt { tape: shared.clone(), number: tape.attempts, chunks_sent: 0 }))
+        let mut buffer = lock(shared);
+        buffer.kept.as_ref()?;
+        buffer.attempts += 1;
+        Some(Body::new(Attempt { buffer: shared.clone(), number: buffer.attempts, chunks_sent: 0 }))
     }
 }
 
 struct Attempt {
-    tape: Arc<Mutex<Tape>>,
+    buffer: Arc<Mutex<ReplayBuffer>>,
     number: u32,
     chunks_sent: usize,
 }
@@ -73,34 +73,36 @@ impl http_body::Body for Attempt {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let this = self.get_mut();
-        let tape = &mut *lock(&this.tape);
-        if tape.attempts != this.number {
+        let buffer = &mut *lock(&this.buffer);
+        if buffer.attempts != this.number {
             return Poll::Ready(Some(Err("the request was sent again".into())));
         }
-        if let Some(chunk) = tape.kept.as_ref().and_then(|kept| kept.get(this.chunks_sent)) {
+        if let Some(chunk) = buffer.kept.as_ref().and_then(|kept| kept.get(this.chunks_sent)) {
             this.chunks_sent += 1;
             return Poll::Ready(Some(Ok(Frame::data(chunk.clone()))));
         }
-        let Some(frame) = ready!(Pin::new(&mut tape.source).poll_frame(cx)) else { return Poll::Ready(None) };
-        match (frame.as_ref().ok().and_then(Frame::data_ref), &mut tape.kept) {
-            (Some(chunk), Some(kept)) if tape.kept_bytes + chunk.len() <= MAX_KEPT_BYTES => {
-                tape.kept_bytes += chunk.len();
+        let Some(frame) = ready!(Pin::new(&mut buffer.source).poll_frame(cx)) else {
+            return Poll::Ready(None);
+        };
+        match (frame.as_ref().ok().and_then(Frame::data_ref), &mut buffer.kept) {
+            (Some(chunk), Some(kept)) if buffer.kept_bytes + chunk.len() <= MAX_KEPT_BYTES => {
+                buffer.kept_bytes += chunk.len();
                 kept.push(chunk.clone());
                 this.chunks_sent += 1;
             }
-            _ => tape.kept = None,
+            _ => buffer.kept = None,
         }
         Poll::Ready(Some(frame.map_err(axum::Error::into_inner)))
     }
 
     fn is_end_stream(&self) -> bool {
-        let tape = lock(&self.tape);
-        let has_caught_up = tape.kept.as_ref().is_none_or(|kept| kept.len() == self.chunks_sent);
-        tape.attempts == self.number && has_caught_up && tape.source.is_end_stream()
+        let buffer = lock(&self.buffer);
+        let has_caught_up = buffer.kept.as_ref().is_none_or(|kept| kept.len() == self.chunks_sent);
+        buffer.attempts == self.number && has_caught_up && buffer.source.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        if self.chunks_sent == 0 { lock(&self.tape).size } else { SizeHint::default() }
+        if self.chunks_sent == 0 { lock(&self.buffer).size } else { SizeHint::default() }
     }
 }
 

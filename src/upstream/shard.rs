@@ -9,12 +9,12 @@ use http::{StatusCode, Uri};
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::{AuthMethod, Lane, Lent, Pool, SendError, pool::Counted};
+use super::{AuthMethod, ConnectionClass, KubeconfigCredential, Pool, SendError, pool::CountGuard};
 use crate::{
     config::{Limits, ShardConfig, ShardKind},
     http::{Body, Request, Response, connect::Origin, discard},
     kubernetes::{ShardName, headers},
-    util::throttle::Throttle,
+    util::throttle::LogThrottle,
 };
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -27,12 +27,12 @@ pub(crate) struct Shard {
     limits: Limits,
     /// Requests that it has not begun to answer.
     pending: Arc<AtomicUsize>,
-    complaints: Throttle,
+    log_throttle: LogThrottle,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("limits.answerTimeout of {} has passed", crate::util::duration::format(*.0))]
-pub(crate) struct Overdue(Duration);
+pub(crate) struct AnswerTimeout(Duration);
 
 /// How the gate gets into a shard.
 enum Access {
@@ -44,7 +44,7 @@ enum Access {
         asserting: Option<Arc<Pool>>,
     },
     /// With the credential of a kubeconfig.
-    Lend(Box<Lent>),
+    Kubeconfig(Box<KubeconfigCredential>),
 }
 
 impl Shard {
@@ -53,19 +53,27 @@ impl Shard {
         let pool = |connector| Arc::new(Pool::new(connector).pinging_every(limits.ping_interval));
         let origin = plain.origin.clone();
         let access = Access::Relay { plain: pool(plain), asserting: asserting.map(pool) };
-        Self { name, kind, origin, access, limits, pending: Arc::default(), complaints: Throttle::default() }
+        Self {
+            name,
+            kind,
+            origin,
+            access,
+            limits,
+            pending: Arc::default(),
+            log_throttle: LogThrottle::default(),
+        }
     }
 
     /// The cluster of a kubeconfig, as the plain API server `default`.
-    pub(crate) fn with_credential(credential: Lent) -> Self {
+    pub(crate) fn with_credential(credential: KubeconfigCredential) -> Self {
         Self {
             name: "default".parse().expect("it is a valid name"),
             kind: ShardKind::Kubernetes,
             origin: credential.origin(),
-            access: Access::Lend(credential.into()),
+            access: Access::Kubeconfig(credential.into()),
             limits: Limits::default(),
             pending: Arc::default(),
-            complaints: Throttle::default(),
+            log_throttle: LogThrottle::default(),
         }
     }
 
@@ -83,28 +91,28 @@ impl Shard {
         &self,
         request: &mut Request,
         auth: AuthMethod,
-        lane: Lane,
+        class: ConnectionClass,
         is_patient: bool,
     ) -> Result<Response, SendError> {
         let Limits { pending_per_shard: most, answer_timeout, .. } = self.limits;
-        let Some(_pending) = Counted::below(&self.pending, most.get() as usize) else {
+        let Some(_pending) = CountGuard::below(&self.pending, most.get() as usize) else {
             discard(std::mem::take(request.body_mut()));
             let cause = format!("it has yet to answer {most} requests, which is limits.pendingPerShard");
             return self.noted(Err(SendError::NotSent(cause.into())));
         };
         self.noted(tokio::select! {
             biased;
-            answered = self.forward(request, auth, lane) => answered,
-            () = sleep(answer_timeout), if !is_patient => Err(SendError::Unanswered(Overdue(answer_timeout).into())),
+            answered = self.forward(request, auth, class) => answered,
+            () = sleep(answer_timeout), if !is_patient => Err(SendError::Unanswered(AnswerTimeout(answer_timeout).into())),
         })
     }
 
     pub(crate) async fn send(&self, mut request: Request, auth: AuthMethod) -> Result<Response, SendError> {
-        self.noted(self.forward(&mut request, auth, Lane::Shared).await)
+        self.noted(self.forward(&mut request, auth, ConnectionClass::Shared).await)
     }
 
     fn noted(&self, result: Result<Response, SendError>) -> Result<Response, SendError> {
-        if let Some(error) = result.as_ref().err().filter(|_| self.complaints.is_due()) {
+        if let Some(error) = result.as_ref().err().filter(|_| self.log_throttle.is_due()) {
             warn!(shard = %self.name, %error, "requests to a shard fail");
         }
         result
@@ -114,19 +122,21 @@ impl Shard {
         &self,
         request: &mut Request,
         auth: AuthMethod,
-        lane: Lane,
+        class: ConnectionClass,
     ) -> Result<Response, SendError> {
         // An API server shuts an HTTP/2 connection after each anonymous request, whoever else is using it.
         let is_exclusive = auth == AuthMethod::Anonymous || headers::is_upgrade(request.headers());
-        let lane = if is_exclusive { Lane::Exclusive } else { lane };
+        let class = if is_exclusive { ConnectionClass::Exclusive } else { class };
         match (&self.access, auth) {
             (Access::Relay { plain, .. }, AuthMethod::Anonymous | AuthMethod::Token) => {
-                plain.send(request, lane).await
+                plain.send(request, class).await
             }
             (Access::Relay { asserting: Some(pool), .. }, AuthMethod::Asserted) => {
-                pool.send(request, lane).await
+                pool.send(request, class).await
             }
-            (Access::Lend(lent), AuthMethod::Borrower) => Box::pin(lent.send(request, lane)).await,
+            (Access::Kubeconfig(credential), AuthMethod::Kubeconfig) => {
+                Box::pin(credential.send(request, class)).await
+            }
             _ => Err(SendError::NotSent("the gate has no way to pass on this kind of credential".into())),
         }
     }
@@ -136,7 +146,7 @@ impl Shard {
             Access::Relay { plain, asserting } => {
                 asserting.iter().chain([plain]).map(|p| p.open_connections()).sum()
             }
-            Access::Lend(lent) => lent.open_connections(),
+            Access::Kubeconfig(credential) => credential.open_connections(),
         }
     }
 
@@ -144,11 +154,14 @@ impl Shard {
     pub(crate) async fn probe(&self) -> Result<(), String> {
         let mut request = Request::new(Body::empty());
         *request.uri_mut() = Uri::from_static("/readyz");
-        let auth =
-            if matches!(self.access, Access::Lend(_)) { AuthMethod::Borrower } else { AuthMethod::Anonymous };
+        let auth = if matches!(self.access, Access::Kubeconfig(_)) {
+            AuthMethod::Kubeconfig
+        } else {
+            AuthMethod::Anonymous
+        };
         match tokio::time::timeout(PROBE_TIMEOUT, self.send(request, auth)).await {
             Ok(Ok(response)) => match response.status() {
-                StatusCode::UNAUTHORIZED if auth == AuthMethod::Borrower => {
+                StatusCode::UNAUTHORIZED if auth == AuthMethod::Kubeconfig => {
                     Err("refuses the kubeconfig's credential".into())
                 }
                 // A shard that hides its probes from strangers is at least up.

@@ -24,9 +24,9 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
 
 /// Changes when the content of any of some files does.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Stamp(u64);
+pub(crate) struct ContentHash(u64);
 
-impl Stamp {
+impl ContentHash {
     pub(crate) fn of(files: &[PathBuf]) -> Self {
         let mut hasher = DefaultHasher::new();
         // A pipe, as from a shell's `<(...)`, can be read only once.

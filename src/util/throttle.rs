@@ -6,15 +6,15 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 
 const INTERVAL: Duration = Duration::from_secs(10);
 
-pub(crate) struct Throttle(DefaultDirectRateLimiter);
+pub(crate) struct LogThrottle(DefaultDirectRateLimiter);
 
-impl Default for Throttle {
+impl Default for LogThrottle {
     fn default() -> Self {
         Self(RateLimiter::direct(Quota::with_period(INTERVAL).expect("the interval is not zero")))
     }
 }
 
-impl Throttle {
+impl LogThrottle {
     /// True at most once in each interval.
     pub(crate) fn is_due(&self) -> bool {
         self.0.check().is_ok()

@@ -20,7 +20,7 @@ use crate::{
     admin::wire::StartRequest,
     config::{AdminAccess, Config, Endpoint},
     gate::{Gate, kubeconfig},
-    server::{Audience, Crowd, Listener, Shutdown},
+    server::{ConnectionLimiter, Listener, ListenerKind, Shutdown},
     util::files,
 };
 
@@ -96,7 +96,7 @@ pub(crate) async fn run(exit: bool, print: Print) -> anyhow::Result<()> {
 fn serve(shard: &DemoShard) -> anyhow::Result<String> {
     let listener = Listener::bind(Endpoint { address: (Ipv4Addr::LOCALHOST, 0).into(), tls: None })?;
     let url = listener.url();
-    let crowd = Crowd::new(Audience::Operators, Default::default(), Default::default());
+    let crowd = ConnectionLimiter::new(ListenerKind::Operators, Default::default(), Default::default());
     listener.spawn(shard.service(), crowd, &Shutdown::default());
     Ok(url)
 }

@@ -9,7 +9,7 @@ use std::{
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
-use super::recall::Recall;
+use super::recall::PastLister;
 use crate::{
     http::{MAX_BODY_BYTES, read_body},
     kubernetes::event::{Event, EventType, ObjectMeta},
@@ -26,11 +26,11 @@ pub(super) struct Generations {
     seen: HashMap<u64, i64>,
     hasher: RandomState,
     /// For an object that the client listed before the watch began.
-    recall: Recall,
+    recall: PastLister,
 }
 
 impl Generations {
-    pub(super) fn new(recall: Recall) -> Self {
+    pub(super) fn new(recall: PastLister) -> Self {
         Self { seen: HashMap::new(), hasher: RandomState::new(), recall: recall.accepting(METADATA_ONLY) }
     }
 

@@ -28,7 +28,7 @@ const RESOLUTION: Duration = Duration::from_millis(100);
 const MAX_SIGHTINGS: usize = 4096;
 
 /// By shard and resource. The clusters of one shard share its counter.
-pub(super) struct History(Cache<(usize, CompactString), Timeline>);
+pub(super) struct History(Cache<(usize, CompactString), VersionTimeline>);
 
 impl Default for History {
     fn default() -> Self {
@@ -37,10 +37,10 @@ impl Default for History {
 }
 
 impl History {
-    pub(super) fn of(&self, shard: ShardId, info: &RequestInfo) -> Timeline {
+    pub(super) fn of(&self, shard: ShardId, info: &RequestInfo) -> VersionTimeline {
         let key = (shard.0, info.qualified_resource());
         let Ok(timeline) =
-            self.0.get_or_insert_with(&key, || Ok::<_, std::convert::Infallible>(Timeline::default()));
+            self.0.get_or_insert_with(&key, || Ok::<_, std::convert::Infallible>(VersionTimeline::default()));
         timeline
     }
 
@@ -68,36 +68,36 @@ impl History {
 
 /// Rising in time and in version.
 #[derive(Clone, Default)]
-pub(super) struct Timeline(Arc<Mutex<VecDeque<Sighting>>>);
+pub(super) struct VersionTimeline(Arc<Mutex<VecDeque<VersionSample>>>);
 
-struct Sighting {
+struct VersionSample {
     /// Later versions replace this one for a moment, which keeps a busy resource's history long.
     open_until: Instant,
     at: Instant,
     version: u64,
 }
 
-impl Timeline {
+impl VersionTimeline {
     pub(super) fn note(&self, version: &ResourceVersion) {
         let Some(version) = version.number() else { return };
-        let (mut sightings, at) = (lock(&self.0), Instant::now());
-        match sightings.back_mut() {
+        let (mut samples, at) = (lock(&self.0), Instant::now());
+        match samples.back_mut() {
             Some(last) if last.version >= version => {}
             Some(last) if at < last.open_until => (last.at, last.version) = (at, version),
             _ => {
-                if sightings.len() == MAX_SIGHTINGS {
-                    sightings.pop_front();
+                if samples.len() == MAX_SIGHTINGS {
+                    samples.pop_front();
                 }
-                sightings.push_back(Sighting { open_until: at + RESOLUTION, at, version });
+                samples.push_back(VersionSample { open_until: at + RESOLUTION, at, version });
             }
         }
     }
 
     /// The newest version that was seen at least `age` ago or, if none is that old, the oldest.
     pub(super) fn version(&self, age: Duration) -> Option<u64> {
-        let sightings = lock(&self.0);
-        let old_enough = sightings.partition_point(|sighting| sighting.at.elapsed() >= age);
-        sightings.get(old_enough.saturating_sub(1)).map(|sighting| sighting.version)
+        let samples = lock(&self.0);
+        let old_enough = samples.partition_point(|sample| sample.at.elapsed() >= age);
+        samples.get(old_enough.saturating_sub(1)).map(|sample| sample.version)
     }
 }
 
@@ -107,7 +107,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_busy_resource_keeps_five_minutes_of_history() {
-        let timeline = Timeline::default();
+        let timeline = VersionTimeline::default();
         assert_eq!(timeline.version(Duration::ZERO), None);
         // One version every 10 ms for ten minutes, each followed by an older one.
         for version in 2..=60_000u64 {

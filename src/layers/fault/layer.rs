@@ -20,27 +20,28 @@ use super::{
     action::{Action, Delay, GoAway, LoseResponse, RequestAction, StaleList},
     generations::Generations,
     history::History,
-    recall::Recall,
-    registry::Claim,
+    recall::PastLister,
+    registry::BudgetClaim,
     respond, shape,
     watch::Opening,
 };
 use crate::{
     config::ShardId,
     http::{
-        Answer, Body, Decision, Handler, Request, Response, Silence, answer, reject_skipped_layer, take_ready,
+        Answer, Body, Decision, Handler, NoResponse, Request, Response, answer, reject_skipped_layer,
+        take_ready,
     },
     kubernetes::{Classified, Verb, headers, query, splitter::Wire, watch::Encoding},
     layers::{buffered::buffer_object, forward::Filters, migration::Postponement},
     migration::Route,
-    server::Peer,
+    server::ClientConnection,
 };
 
 const FAULT_HEADER: HeaderName = HeaderName::from_static("shardgate-fault");
 
 /// In the extensions of a response that stands in for the shard's: what the shard answered.
 #[derive(Clone, Copy)]
-pub(crate) struct Lost(pub(crate) StatusCode);
+pub(crate) struct LostResponse(pub(crate) StatusCode);
 
 /// Marks the response to a request that its fault could not act on after all.
 #[derive(Clone)]
@@ -82,7 +83,7 @@ impl<S: Handler<Body = Body>> Service<Request> for Inject<S> {
 }
 
 /// A request on its way through the layer.
-struct Case {
+struct FaultContext {
     subject: Subject,
     shard: ShardId,
     /// The newest fault that it was matched against.
@@ -91,19 +92,19 @@ struct Case {
 
 impl<S: Handler<Body = Body>> Inject<S> {
     async fn handle(self, request: Request) -> Response {
-        let (mut head, mut body) = request.into_parts();
+        let (mut parts, mut body) = request.into_parts();
         let (Some(classified), Some(route)) =
-            (head.extensions.get::<Arc<Classified>>(), head.extensions.get::<Route>())
+            (parts.extensions.get::<Arc<Classified>>(), parts.extensions.get::<Route>())
         else {
-            return reject_skipped_layer(Request::from_parts(head, body));
+            return reject_skipped_layer(Request::from_parts(parts, body));
         };
         let (mut subject, shard, faults) =
-            (Subject::new(&head, classified, route.cluster.clone()), route.shard, self.faults.all());
+            (Subject::new(&parts, classified, route.cluster.clone()), route.shard, self.faults.all());
         if matches!(subject.info.verb, Verb::List | Verb::Watch) {
-            headers::ask_for_readable(&mut head.headers);
+            headers::ask_for_readable(&mut parts.headers);
         }
         if subject.info.verb == Verb::Create && faults.iter().any(|fault| needs_name(fault, &subject)) {
-            match buffer_object(&head.headers, body).await {
+            match buffer_object(&parts.headers, body).await {
                 Ok(object) => {
                     subject.name_after(&object);
                     body = object.bytes.into();
@@ -112,13 +113,13 @@ impl<S: Handler<Body = Body>> Inject<S> {
             }
         }
         let claim = faults.iter().filter(|fault| is_for(fault, &subject)).find_map(Fault::offer);
-        let case = Case { subject, shard, offered: faults.last().map_or(0, |fault| fault.serial) };
-        let request = Request::from_parts(head, body);
-        let Some(claim) = claim else { return self.forward(request, &case, None).await };
+        let context = FaultContext { subject, shard, offered: faults.last().map_or(0, |fault| fault.serial) };
+        let request = Request::from_parts(parts, body);
+        let Some(claim) = claim else { return self.forward(request, &context, None).await };
         let fault = claim.fault.clone();
         let mut response = match &fault.action {
-            Action::Request(action) => self.act(action, claim, request, &case).await,
-            _ => self.forward(request, &case, Some(claim)).await,
+            Action::Request(action) => self.act(action, claim, request, &context).await,
+            _ => self.forward(request, &context, Some(claim)).await,
         };
         let is_untouched = response.extensions_mut().remove::<Untouched>().is_some();
         if let (false, Ok(name)) = (is_untouched, HeaderValue::from_str(fault.name.as_str())) {
@@ -127,9 +128,15 @@ impl<S: Handler<Body = Body>> Inject<S> {
         response
     }
 
-    async fn act(self, action: &RequestAction, claim: Claim, mut request: Request, case: &Case) -> Response {
-        let subject = &case.subject;
-        let peer = request.extensions().get::<Arc<Peer>>().cloned();
+    async fn act(
+        self,
+        action: &RequestAction,
+        claim: BudgetClaim,
+        mut request: Request,
+        context: &FaultContext,
+    ) -> Response {
+        let subject = &context.subject;
+        let client = request.extensions().get::<Arc<ClientConnection>>().cloned();
         let own_answer = match action {
             RequestAction::Respond(action) => {
                 claim.fire(subject);
@@ -138,123 +145,139 @@ impl<S: Handler<Body = Body>> Inject<S> {
             RequestAction::Hang => {
                 // Makes `answer` read the body, behind which lies the client's close.
                 request.headers_mut().remove(EXPECT);
-                Silence(Some(claim.fire(subject).ended.clone())).into_response()
+                NoResponse(Some(claim.fire(subject).ended.clone())).into_response()
             }
             RequestAction::Reset => {
                 claim.fire(subject);
-                Silence(None).into_response()
+                NoResponse(None).into_response()
             }
             RequestAction::GoAway(GoAway { graceful: false }) => {
-                peer.iter().for_each(|peer| peer.cut());
-                Silence(Some(claim.fire(subject).ended.clone())).into_response()
+                client.iter().for_each(|client| client.cut());
+                NoResponse(Some(claim.fire(subject).ended.clone())).into_response()
             }
             RequestAction::GoAway(_) => {
                 claim.fire(subject);
-                peer.iter().for_each(|peer| peer.go_away());
-                return self.forward(request, case, None).await;
+                client.iter().for_each(|client| client.go_away());
+                return self.forward(request, context, None).await;
             }
-            RequestAction::Delay(action) => return self.delay(action, claim, request, case).await,
+            RequestAction::Delay(action) => return self.delay(action, claim, request, context).await,
             RequestAction::Throttle(action) => {
                 let (action, fault) = (action.clone(), claim.fire(subject));
-                return self.shaped(request, case, move |body| shape::throttle(body, &action, fault)).await;
+                return self
+                    .shaped(request, context, move |body| shape::throttle(body, &action, fault))
+                    .await;
             }
             RequestAction::Truncate(action) => {
                 let (action, subject) = (action.clone(), subject.clone());
                 return self
-                    .shaped(request, case, move |body| shape::truncate(body, &action, claim, subject))
+                    .shaped(request, context, move |body| shape::truncate(body, &action, claim, subject))
                     .await;
             }
-            RequestAction::LoseResponse(action) => return self.lose(action, claim, request, case).await,
-            RequestAction::StaleList(action) => return self.stale_list(action, claim, request, case).await,
+            RequestAction::LoseResponse(action) => return self.lose(action, claim, request, context).await,
+            RequestAction::StaleList(action) => {
+                return self.stale_list(action, claim, request, context).await;
+            }
         };
         answer(request, Decision::Injected, own_answer)
     }
 
-    async fn delay(self, action: &Delay, claim: Claim, request: Request, case: &Case) -> Response {
-        let (head, mut body) = request.into_parts();
-        let postponed = head.extensions.get().and_then(Postponement::begin);
+    async fn delay(
+        self,
+        action: &Delay,
+        claim: BudgetClaim,
+        request: Request,
+        context: &FaultContext,
+    ) -> Response {
+        let (parts, mut body) = request.into_parts();
+        let postponed = parts.extensions.get().and_then(Postponement::begin);
         let due = Instant::now() + action.duration + action.jitter.unwrap_or_default().mul_f64(claim.share);
-        let fault = claim.fire(&case.subject);
+        let fault = claim.fire(&context.subject);
         // At once, so that a write is whole even if its client leaves or its cluster closes.
-        if !body.is_end_stream() && !case.subject.info.is_long_running() {
-            match buffer_object(&head.headers, body).await {
+        if !body.is_end_stream() && !context.subject.info.is_long_running() {
+            match buffer_object(&parts.headers, body).await {
                 Ok(object) => body = object.bytes.into(),
                 Err(refusal) => return *refusal,
             }
         }
         fault.ended.run_until_cancelled(sleep_until(due)).await;
         drop(postponed);
-        self.forward(Request::from_parts(head, body), case, None).await
+        self.forward(Request::from_parts(parts, body), context, None).await
     }
 
     /// Applies `shape` to the tunnel if the request asks for one, and else to the response's body.
     async fn shaped(
         self,
         mut request: Request,
-        case: &Case,
+        context: &FaultContext,
         shape: impl FnOnce(Body) -> Body + Send + 'static,
     ) -> Response {
         if !headers::is_upgrade(request.headers()) {
-            return self.forward(request, case, None).await.map(shape);
+            return self.forward(request, context, None).await.map(shape);
         }
         Filters::add(&mut request, shape);
-        self.forward(request, case, None).await
+        self.forward(request, context, None).await
     }
 
-    async fn lose(self, action: &LoseResponse, claim: Claim, request: Request, case: &Case) -> Response {
+    async fn lose(
+        self,
+        action: &LoseResponse,
+        claim: BudgetClaim,
+        request: Request,
+        context: &FaultContext,
+    ) -> Response {
         let mut substitute = match action.code {
-            Some(code) => respond::substitute(code, &case.subject.info, request.headers()),
-            None => Silence(None).into_response(),
+            Some(code) => respond::substitute(code, &context.subject.info, request.headers()),
+            None => NoResponse(None).into_response(),
         };
-        let lost = self.forward(request, case, None).await;
-        claim.fire(&case.subject);
-        substitute.extensions_mut().insert(Lost(lost.status()));
+        let lost = self.forward(request, context, None).await;
+        claim.fire(&context.subject);
+        substitute.extensions_mut().insert(LostResponse(lost.status()));
         Decision::Injected.mark(substitute)
     }
 
     async fn stale_list(
         mut self,
         action: &StaleList,
-        claim: Claim,
+        claim: BudgetClaim,
         request: Request,
-        case: &Case,
+        context: &FaultContext,
     ) -> Response {
-        let (head, body) = request.into_parts();
+        let (parts, body) = request.into_parts();
         // Gives up the readiness of the inner service, whose last permit the call below might otherwise wait for.
         self.inner = self.inner.clone();
         // A server ignores the limit at version 0.
         let replaced = ["resourceVersion", "resourceVersionMatch", "limit"];
-        let rest = query::without(head.uri.query().unwrap_or_default(), &replaced);
-        if let Some(version) = self.history.of(case.shard, &case.subject.info).version(action.age)
-            && let Some(response) = Recall::new(self.inner.clone(), &head).list(version, &rest).await
+        let rest = query::without(parts.uri.query().unwrap_or_default(), &replaced);
+        if let Some(version) = self.history.of(context.shard, &context.subject.info).version(action.age)
+            && let Some(response) = PastLister::new(self.inner.clone(), &parts).list(version, &rest).await
         {
-            claim.fire(&case.subject);
+            claim.fire(&context.subject);
             return response;
         }
-        let mut response = self.forward(Request::from_parts(head, body), case, None).await;
+        let mut response = self.forward(Request::from_parts(parts, body), context, None).await;
         response.extensions_mut().insert(Untouched);
         response
     }
 
     /// `claim` is a watch action's.
-    async fn forward(self, request: Request, case: &Case, claim: Option<Claim>) -> Response {
-        let info = &case.subject.info;
+    async fn forward(self, request: Request, context: &FaultContext, claim: Option<BudgetClaim>) -> Response {
+        let info = &context.subject.info;
         if info.verb != Verb::Watch {
             // A dry run echoes whatever version it was sent.
             let is_dry_run = request.uri().query().is_some_and(|raw| query::value(raw, "dryRun").is_some());
             let Ok(response) = self.inner.oneshot(request).await;
-            return if is_dry_run { response } else { self.history.read(case.shard, info, response) };
+            return if is_dry_run { response } else { self.history.read(context.shard, info, response) };
         }
-        let (head, body) = request.into_parts();
+        let (parts, body) = request.into_parts();
         let opening = Opening {
-            subject: case.subject.clone(),
+            subject: context.subject.clone(),
             faults: self.faults.list.subscribe(),
-            offered: case.offered,
+            offered: context.offered,
             claim,
-            generations: Generations::new(Recall::new(self.inner.clone(), &head)),
-            timeline: self.history.of(case.shard, info),
+            generations: Generations::new(PastLister::new(self.inner.clone(), &parts)),
+            timeline: self.history.of(context.shard, info),
         };
-        let mut request = Request::from_parts(head, body);
+        let mut request = Request::from_parts(parts, body);
         if headers::is_websocket(request.headers()) {
             let wire = Wire::WebSocket(Encoding::accepted(request.headers()));
             Filters::add(&mut request, move |messages| opening.filter(wire, messages));

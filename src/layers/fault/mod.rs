@@ -18,8 +18,8 @@ mod spec;
 mod subject;
 mod watch;
 
-pub(crate) use layer::{InjectLayer, Lost};
+pub(crate) use layer::{InjectLayer, LostResponse};
 pub(crate) use matcher::Match;
 pub(crate) use registry::{Fault, Faults, Refusal, State};
 pub(crate) use spec::{Invalid, Spec};
-pub(crate) use subject::{Subject, Witness};
+pub(crate) use subject::{InjectionListener, Subject};

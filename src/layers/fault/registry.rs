@@ -65,11 +65,11 @@ pub(crate) struct Fault {
     /// Rises from one fault to the next.
     pub(super) serial: u64,
     deadline: Instant,
-    tally: Mutex<Tally>,
+    counts: Mutex<FaultCounts>,
     metric: Counter,
 }
 
-struct Tally {
+struct FaultCounts {
     matched: u64,
     /// Injections, and claims that may yet become one.
     claimed: u64,
@@ -81,8 +81,8 @@ struct Tally {
 impl Fault {
     /// How often it has matched, and how often it has acted.
     pub(crate) fn counts(&self) -> (u64, u64) {
-        let tally = lock(&self.tally);
-        (tally.matched, tally.injected)
+        let counts = lock(&self.counts);
+        (counts.matched, counts.injected)
     }
 
     pub(crate) fn state(&self) -> State {
@@ -98,37 +98,37 @@ impl Fault {
     }
 
     /// Counts a match, and says whether the fault takes it.
-    pub(super) fn offer(self: &Arc<Self>) -> Option<Claim> {
+    pub(super) fn offer(self: &Arc<Self>) -> Option<BudgetClaim> {
         self.offer_or_stand_by().filter(|claim| claim.is_secured)
     }
 
     /// The same, but without budget the claim waits in case another goes back.
-    pub(super) fn offer_or_stand_by(self: &Arc<Self>) -> Option<Claim> {
+    pub(super) fn offer_or_stand_by(self: &Arc<Self>) -> Option<BudgetClaim> {
         if self.ended.is_cancelled() {
             return None;
         }
-        let mut tally = lock(&self.tally);
-        tally.matched += 1;
-        let (chance, share) = (tally.dice.f64(), tally.dice.f64());
+        let mut counts = lock(&self.counts);
+        counts.matched += 1;
+        let (chance, share) = (counts.dice.f64(), counts.dice.f64());
         let takes =
-            tally.matched > self.spec.skip.unwrap_or(0) && chance < self.spec.probability.unwrap_or(1.0);
-        takes.then(|| Claim {
+            counts.matched > self.spec.skip.unwrap_or(0) && chance < self.spec.probability.unwrap_or(1.0);
+        takes.then(|| BudgetClaim {
             fault: self.clone(),
             share,
-            is_secured: self.reserve(&mut tally),
+            is_secured: self.reserve(&mut counts),
             has_fired: false,
         })
     }
 
-    fn reserve(&self, tally: &mut Tally) -> bool {
-        let has_budget = self.spec.count.is_none_or(|count| tally.claimed < count.get());
-        tally.claimed += u64::from(has_budget);
+    fn reserve(&self, counts: &mut FaultCounts) -> bool {
+        let has_budget = self.spec.count.is_none_or(|count| counts.claimed < count.get());
+        counts.claimed += u64::from(has_budget);
         has_budget
     }
 }
 
 /// One unit of a fault's budget. If the chance to act never comes, it goes back.
-pub(super) struct Claim {
+pub(super) struct BudgetClaim {
     pub(super) fault: Arc<Fault>,
     /// A number from 0 to 1 that the seed decides.
     pub(super) share: f64,
@@ -136,10 +136,10 @@ pub(super) struct Claim {
     has_fired: bool,
 }
 
-impl Claim {
+impl BudgetClaim {
     /// Whether it has budget, or can get some now.
     pub(super) fn secure(&mut self) -> bool {
-        self.is_secured = self.is_secured || self.fault.reserve(&mut lock(&self.fault.tally));
+        self.is_secured = self.is_secured || self.fault.reserve(&mut lock(&self.fault.counts));
         self.is_secured
     }
 
@@ -150,8 +150,8 @@ impl Claim {
     pub(super) fn fire_on(mut self, subject: &Subject, event: Option<&Event>) -> Arc<Fault> {
         self.has_fired = true;
         let (fault, request) = (&self.fault, &subject.info);
-        subject.witness.iter().for_each(|witness| witness.0(fault));
-        lock(&fault.tally).injected += 1;
+        subject.listener.iter().for_each(|listener| listener.0(fault));
+        lock(&fault.counts).injected += 1;
         fault.metric.inc();
         info!(
             fault = fault.name.as_str(),
@@ -168,10 +168,10 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for BudgetClaim {
     fn drop(&mut self) {
         if self.is_secured && !self.has_fired {
-            lock(&self.fault.tally).claimed -= 1;
+            lock(&self.fault.counts).claimed -= 1;
         }
     }
 }
@@ -224,7 +224,8 @@ impl Faults {
         // Small enough for every JSON library to read back exactly.
         let seed = *spec.seed.get_or_insert_with(|| fastrand::u32(..).into());
         let lifetime = *spec.lifetime.insert(spec.lifetime());
-        let tally = Tally { matched: 0, claimed: 0, injected: 0, dice: fastrand::Rng::with_seed(seed) };
+        let counts =
+            FaultCounts { matched: 0, claimed: 0, injected: 0, dice: fastrand::Rng::with_seed(seed) };
         let mut fault = Fault {
             name,
             spec,
@@ -235,7 +236,7 @@ impl Faults {
             matcher,
             serial: 0,
             deadline: Instant::now() + lifetime,
-            tally: Mutex::new(tally),
+            counts: Mutex::new(counts),
             metric: self.injected.get_or_create(&[("action", action_key)]).clone(),
         };
         let mut added = Err(Refusal::Full);

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::{
     Fault, Subject,
     action::{Throttle, Truncate},
-    registry::Claim,
+    registry::BudgetClaim,
 };
 use crate::http::Body;
 
@@ -55,7 +55,7 @@ impl Throttled {
 }
 
 /// A body that is no longer than the limit passes whole, and costs the fault nothing.
-pub(super) fn truncate(body: Body, action: &Truncate, claim: Claim, subject: Subject) -> Body {
+pub(super) fn truncate(body: Body, action: &Truncate, claim: BudgetClaim, subject: Subject) -> Body {
     let (mut room, mut claim) = (action.after_bytes, Some(claim));
     Body::from_stream(body.into_data_stream().flat_map(move |mut chunk| {
         let mut is_cut = false;

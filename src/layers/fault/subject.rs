@@ -14,7 +14,7 @@ use crate::{
 
 /// Is told of each injection into the request whose extensions hold it.
 #[derive(Clone)]
-pub(crate) struct Witness(pub(crate) Arc<dyn Fn(&Fault) + Send + Sync>);
+pub(crate) struct InjectionListener(pub(crate) Arc<dyn Fn(&Fault) + Send + Sync>);
 
 #[derive(Clone)]
 pub(crate) struct Subject {
@@ -29,13 +29,14 @@ pub(crate) struct Subject {
     pub(crate) path: String,
     pub(crate) user_agent: String,
     pub(crate) audit_id: String,
-    pub(super) witness: Option<Witness>,
+    pub(super) listener: Option<InjectionListener>,
 }
 
 impl Subject {
-    pub(crate) fn new(head: &Parts, classified: &Classified, cluster: Option<ClusterName>) -> Self {
+    pub(crate) fn new(parts: &Parts, classified: &Classified, cluster: Option<ClusterName>) -> Self {
         let header = |name: HeaderName| {
-            head.headers
+            parts
+                .headers
                 .get(name)
                 .map(|value| String::from_utf8_lossy(value.as_bytes()).into())
                 .unwrap_or_default()
@@ -45,10 +46,10 @@ impl Subject {
             generate_name: String::new(),
             scope: classified.address.scope.clone(),
             cluster,
-            path: unescape(head.uri.path()).unwrap_or_default().into(),
+            path: unescape(parts.uri.path()).unwrap_or_default().into(),
             user_agent: header(USER_AGENT),
             audit_id: header(AUDIT_ID),
-            witness: head.extensions.get().cloned(),
+            listener: parts.extensions.get().cloned(),
         }
     }
 
@@ -75,9 +76,9 @@ impl Subject {
     pub(crate) fn of_line(line: &str, user_agent: &str) -> Self {
         let (method, target) = line.split_once(' ').unwrap();
         let request = http::Request::builder().method(method).uri(target).header(USER_AGENT, user_agent);
-        let (head, ()) = request.body(()).unwrap().into_parts();
+        let (parts, ()) = request.body(()).unwrap().into_parts();
         let (address, info) =
-            crate::kubernetes::Address::parse(&head.method, &head.uri, &head.headers, false).unwrap();
-        Self::new(&head, &Classified { address, info }, None)
+            crate::kubernetes::Address::parse(&parts.method, &parts.uri, &parts.headers, false).unwrap();
+        Self::new(&parts, &Classified { address, info }, None)
     }
 }

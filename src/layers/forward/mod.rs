@@ -21,8 +21,8 @@ use crate::{
     http::{Answer, Decision, Request, Response, reject, reject_skipped_layer, status_response},
     kubernetes::{Classified, Scope, Status, Verb, headers},
     migration::Route,
-    server::Peer,
-    upstream::{AuthMethod, Lane, Overdue, SendError, Shard},
+    server::ClientConnection,
+    upstream::{AnswerTimeout, AuthMethod, ConnectionClass, SendError, Shard},
 };
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -72,8 +72,8 @@ async fn forward(request: &mut Request) -> Response {
             }
         }
     }
-    if let Some(peer) = request.extensions_mut().remove::<Arc<Peer>>() {
-        add_forwarded_for(request.headers_mut(), &peer);
+    if let Some(client) = request.extensions_mut().remove::<Arc<ClientConnection>>() {
+        add_forwarded_for(request.headers_mut(), &client);
     }
     let tunnel = request.extensions_mut().remove::<TunnelGuard>().map(|guard| {
         (
@@ -82,8 +82,9 @@ async fn forward(request: &mut Request) -> Response {
             guard.ticket,
         )
     });
-    let lane = if classified.info.verb == Verb::List { Lane::Lists } else { Lane::Shared };
-    let mut response = match shard.relay(request, auth, lane, route.is_patient).await {
+    let class =
+        if classified.info.verb == Verb::List { ConnectionClass::Lists } else { ConnectionClass::Shared };
+    let mut response = match shard.relay(request, auth, class, route.is_patient).await {
         Ok(response) => response,
         Err(error) => return failure(shard, &error),
     };
@@ -105,11 +106,11 @@ async fn forward(request: &mut Request) -> Response {
 }
 
 /// Keeps the client's address in the shard's audit log, which reads the first such header only.
-fn add_forwarded_for(request: &mut HeaderMap, peer: &Peer) {
+fn add_forwarded_for(request: &mut HeaderMap, client: &ClientConnection) {
     let earlier: String = headers::items(request, &FORWARDED_FOR).flat_map(|hop| [hop, ", "]).collect();
     if earlier.is_empty() {
-        request.insert(FORWARDED_FOR, peer.ip.clone());
-    } else if let Ok(chain) = HeaderValue::try_from([earlier.as_bytes(), peer.ip.as_bytes()].concat()) {
+        request.insert(FORWARDED_FOR, client.ip.clone());
+    } else if let Ok(chain) = HeaderValue::try_from([earlier.as_bytes(), client.ip.as_bytes()].concat()) {
         request.insert(FORWARDED_FOR, chain);
     }
 }
@@ -118,7 +119,7 @@ fn add_forwarded_for(request: &mut HeaderMap, peer: &Peer) {
 fn failure(shard: &Shard, error: &SendError) -> Response {
     let code = match error {
         SendError::NotSent(_) => StatusCode::SERVICE_UNAVAILABLE,
-        SendError::Unanswered(cause) if cause.is::<Overdue>() => StatusCode::GATEWAY_TIMEOUT,
+        SendError::Unanswered(cause) if cause.is::<AnswerTimeout>() => StatusCode::GATEWAY_TIMEOUT,
         SendError::Unanswered(_) => StatusCode::BAD_GATEWAY,
     };
     Decision::Failed.mark(status_response(&Status::new(code, format!("shard \"{}\" {error}", shard.name))))

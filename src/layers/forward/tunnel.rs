@@ -19,12 +19,12 @@ use tracing::debug;
 
 use crate::{
     http::{Body, BoxError},
-    migration::traffic::{Ending, Kind, Ticket},
+    migration::traffic::{EndReason, RequestKind, Ticket},
     util::sync::lock,
 };
 
 /// How long one side of a filtered watch may go on after the other has closed.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+const CLOSE_GRACE: Duration = Duration::from_millis(500);
 
 type Filter = Box<dyn FnOnce(Body) -> Body + Send>;
 
@@ -43,8 +43,8 @@ pub(super) async fn run(client: OnUpgrade, shard: OnUpgrade, filters: Filters, t
     let filters = std::mem::take(&mut *lock(&filters.0));
     let ended = async {
         // Time for a filter to close the WebSocket, and for the client to answer.
-        if ticket.ending().await == Ending::Shutdown && ticket.entry.kind == Kind::Watch {
-            sleep(2 * LAST_WORDS).await;
+        if ticket.ending().await == EndReason::Shutdown && ticket.entry.kind == RequestKind::Watch {
+            sleep(2 * CLOSE_GRACE).await;
         }
     };
     tokio::select! {
@@ -56,7 +56,12 @@ pub(super) async fn run(client: OnUpgrade, shard: OnUpgrade, filters: Filters, t
     }
 }
 
-async fn copy(client: OnUpgrade, shard: OnUpgrade, filters: Vec<Filter>, kind: Kind) -> Result<(), BoxError> {
+async fn copy(
+    client: OnUpgrade,
+    shard: OnUpgrade,
+    filters: Vec<Filter>,
+    kind: RequestKind,
+) -> Result<(), BoxError> {
     let (client, shard) = tokio::try_join!(client, shard)?;
     let (mut client, mut shard) = (TokioIo::new(client), TokioIo::new(shard));
     if filters.is_empty() {
@@ -80,15 +85,15 @@ async fn copy(client: OnUpgrade, shard: OnUpgrade, filters: Vec<Filter>, kind: K
         }
         to_shard.shutdown().await
     };
-    if kind != Kind::Watch {
+    if kind != RequestKind::Watch {
         tokio::try_join!(down, up)?;
         return Ok(());
     }
     let (mut down, mut up) = (pin!(down), pin!(up));
     // A filter may also hold back the shard's close, so the client's close must do.
     tokio::select! {
-        sent = &mut down => { sent?; timeout(LAST_WORDS, up).await?? }
-        sent = &mut up => { sent?; timeout(LAST_WORDS, down).await?? }
+        sent = &mut down => { sent?; timeout(CLOSE_GRACE, up).await?? }
+        sent = &mut up => { sent?; timeout(CLOSE_GRACE, down).await?? }
     }
     Ok(())
 }

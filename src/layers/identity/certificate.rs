@@ -14,14 +14,14 @@ use x509_parser::{
 };
 
 use crate::{
-    config::Trust,
+    config::ClientTrust,
     kubernetes::headers::{REMOTE_CREDENTIAL_ID, REMOTE_GROUP, REMOTE_UID, REMOTE_USER},
-    server::Peer,
+    server::ClientConnection,
     util::secret::{hex, sha256},
 };
 
 /// What a trusted certificate is good for.
-pub(super) struct Standing {
+pub(super) struct CertificateIdentity {
     pub(super) is_front_proxy: bool,
     /// The `X-Remote-*` headers that say what the certificate says.
     pub(super) user: Option<HeaderMap>,
@@ -29,29 +29,32 @@ pub(super) struct Standing {
 }
 
 /// A certificate's standing, or why it has none.
-pub(super) struct Verdict(Result<Standing, String>);
+pub(super) struct CheckedCertificate(Result<CertificateIdentity, String>);
 
-impl Verdict {
-    pub(super) fn now(&self) -> Result<&Standing, &str> {
+impl CheckedCertificate {
+    pub(super) fn now(&self) -> Result<&CertificateIdentity, &str> {
         match &self.0 {
-            Ok(standing) if jiff::Timestamp::now().as_second() > standing.not_after => Err("it has expired"),
-            verdict => verdict.as_ref().map_err(String::as_str),
+            Ok(identity) if jiff::Timestamp::now().as_second() > identity.not_after => Err("it has expired"),
+            checked => checked.as_ref().map_err(String::as_str),
         }
     }
 }
 
-impl Trust {
+impl ClientTrust {
     /// `None` if the peer sent no certificate.
-    pub(super) fn judge_once<'a>(&self, peer: &'a Peer) -> Option<&'a Verdict> {
-        let (leaf, intermediates) = peer.certificates.split_first()?;
-        peer.identity.get_or_init(|| Box::new(Verdict(self.judge(leaf, intermediates)))).downcast_ref()
+    pub(super) fn judge_once<'a>(&self, client: &'a ClientConnection) -> Option<&'a CheckedCertificate> {
+        let (leaf, intermediates) = client.certificates.split_first()?;
+        client
+            .identity
+            .get_or_init(|| Box::new(CheckedCertificate(self.judge(leaf, intermediates))))
+            .downcast_ref()
     }
 
     fn judge(
         &self,
         leaf: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
-    ) -> Result<Standing, String> {
+    ) -> Result<CertificateIdentity, String> {
         let (_, parsed) =
             parse_x509_certificate(leaf).map_err(|error| format!("it cannot be parsed: {error}"))?;
         if parsed.version() != X509Version::V3 {
@@ -88,7 +91,7 @@ impl Trust {
         let ends =
             issuers.filter(|issuer| issuer.validity().is_valid()).map(|issuer| issuer.validity().not_after);
         let not_after = ends.fold(parsed.validity().not_after, Ord::min).timestamp();
-        Ok(Standing { is_front_proxy, user, not_after })
+        Ok(CertificateIdentity { is_front_proxy, user, not_after })
     }
 }
 

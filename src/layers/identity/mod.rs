@@ -12,7 +12,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use certificate::{Standing, Verdict};
+use certificate::{CertificateIdentity, CheckedCertificate};
 use futures_util::future::Either;
 use http::{HeaderMap, StatusCode};
 use tower::{Layer, Service};
@@ -21,7 +21,7 @@ use crate::{
     config::Authentication,
     http::{Answer, Body, Handler, Request, Response, reject},
     kubernetes::headers::{self, REMOTE_USER},
-    server::Peer,
+    server::ClientConnection,
     upstream::AuthMethod,
     util::{secret::Token, sync::Swap},
 };
@@ -57,11 +57,11 @@ impl<S: Handler<Body = Body>> Service<Request> for Identity<S> {
 
     fn call(&mut self, mut request: Request) -> Self::Future {
         let auth = match &**self.authentication.peek() {
-            Authentication::Lend(token) => admit_borrower(token, request.headers_mut()),
+            Authentication::GateToken(token) => check_gate_token(token, request.headers_mut()),
             Authentication::Relay(trust) => {
-                let peer = request.extensions().get::<Arc<Peer>>().cloned();
-                let verdict = peer.as_deref().and_then(|peer| trust.judge_once(peer));
-                relay(verdict, request.headers_mut())
+                let client = request.extensions().get::<Arc<ClientConnection>>().cloned();
+                let checked = client.as_deref().and_then(|client| trust.judge_once(client));
+                relay(checked, request.headers_mut())
             }
         };
         match auth {
@@ -74,7 +74,7 @@ impl<S: Handler<Body = Body>> Service<Request> for Identity<S> {
     }
 }
 
-fn admit_borrower(token: &Token, request: &mut HeaderMap) -> Result<AuthMethod, String> {
+fn check_gate_token(token: &Token, request: &mut HeaderMap) -> Result<AuthMethod, String> {
     if !headers::authorization(request).is_some_and(|offered| token.is_in(&offered)) {
         return Err(
             "this gate accepts only the token in the kubeconfig that it wrote; use that kubeconfig".into()
@@ -82,22 +82,22 @@ fn admit_borrower(token: &Token, request: &mut HeaderMap) -> Result<AuthMethod, 
     }
     headers::remove_authorization(request);
     headers::remove_where(request, headers::is_remote);
-    Ok(AuthMethod::Borrower)
+    Ok(AuthMethod::Kubeconfig)
 }
 
 /// Tries what the API server tries, in its order: front proxy, certificate, token.
-fn relay(verdict: Option<&Verdict>, request: &mut HeaderMap) -> Result<AuthMethod, String> {
-    let standing = verdict.map(Verdict::now);
-    let is_front_proxy = matches!(standing, Some(Ok(Standing { is_front_proxy: true, .. })));
+fn relay(checked: Option<&CheckedCertificate>, request: &mut HeaderMap) -> Result<AuthMethod, String> {
+    let identity = checked.map(CheckedCertificate::now);
+    let is_front_proxy = matches!(identity, Some(Ok(CertificateIdentity { is_front_proxy: true, .. })));
     if is_front_proxy && request.get(REMOTE_USER).is_some_and(|user| !user.is_empty()) {
         return Ok(AuthMethod::Asserted);
     }
     headers::remove_where(request, headers::is_remote);
-    if let Some(Ok(Standing { user: Some(user), .. })) = standing {
+    if let Some(Ok(CertificateIdentity { user: Some(user), .. })) = identity {
         request.extend(user.clone());
         return Ok(AuthMethod::Asserted);
     }
-    match (headers::authorization(request), standing) {
+    match (headers::authorization(request), identity) {
         (Some(_), _) => Ok(AuthMethod::Token),
         (None, Some(Err(cause))) => Err(format!("the client certificate is not accepted: {cause}")),
         (None, _) => Ok(AuthMethod::Anonymous),

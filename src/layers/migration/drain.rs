@@ -21,7 +21,7 @@ use tracing::Instrument;
 use crate::{
     http::{Body, Decision, Response, status_response},
     kubernetes::Status,
-    migration::traffic::{Entry, Ticket},
+    migration::traffic::{Ticket, TrackedRequest},
 };
 
 /// How long a write is followed after its client has left. An API server gives up after 60 s.
@@ -35,7 +35,7 @@ pub(super) fn watch_upload(body: Body, ticket: &Ticket) -> Body {
 
 struct Upload {
     body: Body,
-    entry: Arc<Entry>,
+    entry: Arc<TrackedRequest>,
 }
 
 impl http_body::Body for Upload {
@@ -110,13 +110,13 @@ mod tests {
     use super::*;
     use crate::{
         kubernetes::Scope,
-        migration::traffic::{Kind, Traffic},
+        migration::traffic::{RequestKind, Traffic},
     };
 
     #[tokio::test(start_paused = true)]
     async fn an_orphan_is_given_up_only_once_it_has_been_at_the_shard_for_its_time() {
         let (ticket, postponement) =
-            (Traffic::default().register(Scope::Unnamed, Kind::Write, 0), Postponement::default());
+            (Traffic::default().register(Scope::Unnamed, RequestKind::Write, 0), Postponement::default());
         let (entry, postponed, began) =
             (ticket.entry.clone(), postponement.begin(), tokio::time::Instant::now());
         let write = async {

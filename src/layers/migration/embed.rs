@@ -35,7 +35,7 @@ use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 pub use super::{MigrationGate, MigrationGateLayer, ResponseBody, TunnelGuard};
 pub use crate::migration::Caller;
 use crate::{
-    config::{Settings, ShardKind, Topology},
+    config::{MigrationSettings, ShardKind, Topology},
     kubernetes::ClusterName,
     migration::{
         Admission, ChangeError, Coordinator, Setup,
@@ -67,7 +67,8 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        let Settings { bypass_groups, hold, fence, drain_timeout, .. } = Settings::default();
+        let MigrationSettings { bypass_groups, hold, fence, drain_timeout, .. } =
+            MigrationSettings::default();
         Self { state_dir: None, bypass_groups, hold, fence, drain_timeout }
     }
 }
@@ -109,7 +110,8 @@ impl MigrationGateLayer {
                 return Err(Error::Refused(format!("{name} is longer than a year")));
             }
         }
-        let settings = Settings { bypass_groups, hold, fence, drain_timeout, ..Settings::default() };
+        let settings =
+            MigrationSettings { bypass_groups, hold, fence, drain_timeout, ..MigrationSettings::default() };
         let setup = Arc::new(Setup::new(settings, [].into(), None));
         let open = move || match state_dir {
             Some(dir) => Coordinator::alone(topology(), setup, Folder::open(&dir)?),

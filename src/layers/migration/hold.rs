@@ -19,8 +19,8 @@ use tokio::{
 use super::replaceable_body;
 use crate::{
     http::{Body, MAX_BODY_BYTES, read_body},
-    migration::traffic::{Ending, Ticket},
-    server::Peer,
+    migration::traffic::{EndReason, Ticket},
+    server::ClientConnection,
 };
 
 /// For the bodies of all released HTTP/1.1 requests together.
@@ -34,46 +34,46 @@ const CLOSE_DELAY: Duration = Duration::from_millis(10);
 const DEPARTURE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Room for held requests.
-pub(super) struct Lobby {
-    seated: AtomicUsize,
+pub(super) struct HoldQueue {
+    held: AtomicUsize,
     body_bytes: Arc<Semaphore>,
 }
 
-impl Lobby {
+impl HoldQueue {
     pub(super) fn new() -> Self {
-        Self { seated: AtomicUsize::new(0), body_bytes: Arc::new(Semaphore::new(BODY_BUDGET_BYTES)) }
+        Self { held: AtomicUsize::new(0), body_bytes: Arc::new(Semaphore::new(BODY_BUDGET_BYTES)) }
     }
 
     /// `None` if it is full.
-    pub(super) fn enter(&self, seats: u32, limit: Duration) -> Option<Seat<'_>> {
-        self.seated
-            .fetch_update(Relaxed, Relaxed, |seated| (seated < seats as usize).then_some(seated + 1))
+    pub(super) fn enter(&self, capacity: u32, limit: Duration) -> Option<HoldSlot<'_>> {
+        self.held
+            .fetch_update(Relaxed, Relaxed, |held| (held < capacity as usize).then_some(held + 1))
             .ok()?;
-        Some(Seat { lobby: self, deadline: Instant::now() + limit, has_read_body: false })
+        Some(HoldSlot { hold_queue: self, deadline: Instant::now() + limit, has_read_body: false })
     }
 }
 
 /// One request's place. Its deadline stands even if the cluster reopens and closes again.
-pub(super) struct Seat<'a> {
-    lobby: &'a Lobby,
+pub(super) struct HoldSlot<'a> {
+    hold_queue: &'a HoldQueue,
     deadline: Instant,
     has_read_body: bool,
 }
 
-impl Drop for Seat<'_> {
+impl Drop for HoldSlot<'_> {
     fn drop(&mut self) {
-        self.lobby.seated.fetch_sub(1, Relaxed);
+        self.hold_queue.held.fetch_sub(1, Relaxed);
     }
 }
 
-impl Seat<'_> {
+impl HoldSlot<'_> {
     /// Whether the cluster changed in time, and the client is still there, so that the request should be
     /// judged again.
     pub(super) async fn wait<B: 'static>(&mut self, ticket: Ticket, request: &mut http::Request<B>) -> bool {
         // hyper drops an HTTP/2 request's future when its client leaves. On HTTP/1.1 the close lies behind the body.
         let is_http1 = request.version() < Version::HTTP_2;
-        let peer = request.extensions().get::<Arc<Peer>>().filter(|_| is_http1).cloned();
-        let has_left = || peer.as_ref().is_some_and(|peer| peer.socket.is_closed());
+        let client = request.extensions().get::<Arc<ClientConnection>>().filter(|_| is_http1).cloned();
+        let has_left = || client.as_ref().is_some_and(|client| client.socket.is_closed());
         let departure = async {
             while !has_left() {
                 sleep(DEPARTURE_CHECK_INTERVAL).await;
@@ -81,9 +81,9 @@ impl Seat<'_> {
         };
         let ending = tokio::select! {
             ending = timeout_at(self.deadline, ticket.ending()) => ending,
-            () = departure, if peer.is_some() => return false,
+            () = departure, if client.is_some() => return false,
         };
-        if ending != Ok(Ending::Changed) {
+        if ending != Ok(EndReason::Changed) {
             return false;
         }
         if is_http1
@@ -106,7 +106,7 @@ impl Seat<'_> {
         if size <= SMALL_BODY_BYTES {
             return read_body(body, MAX_BODY_BYTES).await.ok();
         }
-        let mut permit = self.lobby.body_bytes.clone().acquire_many_owned(size as u32).await.ok()?;
+        let mut permit = self.hold_queue.body_bytes.clone().acquire_many_owned(size as u32).await.ok()?;
         let bytes = read_body(body, MAX_BODY_BYTES).await.ok()?;
         Some(Bytes::from_owner(Budgeted { _permit: permit.split(bytes.len())?, bytes }))
     }

@@ -22,7 +22,7 @@ use std::{
 use bytes::Bytes;
 pub(crate) use drain::Postponement;
 use futures_util::{TryFutureExt, future::BoxFuture};
-use hold::Lobby;
+use hold::HoldQueue;
 use http::StatusCode;
 use http_body::{Frame, SizeHint};
 use tower::{Layer, Service, ServiceExt};
@@ -31,7 +31,7 @@ use super::classify::classify;
 use crate::{
     http::{Body, BoxError, Decision, Response, answer, status_response, take_ready},
     kubernetes::{Classified, Status},
-    migration::{Admission, Outcome, Pass, Requester, gate::Verdict, traffic::Ticket},
+    migration::{Admission, AdmissionOutcome, Admitted, Requester, gate::ClosedAnswer, traffic::Ticket},
 };
 
 /// Wraps services in [`MigrationGate`]. Its clones, and all the services that they wrap, share one set of migrations.
@@ -40,12 +40,12 @@ pub struct MigrationGateLayer(Arc<LayerState>);
 
 struct LayerState {
     admission: Arc<Admission>,
-    lobby: Lobby,
+    hold_queue: HoldQueue,
 }
 
 impl MigrationGateLayer {
     pub(crate) fn with_admission(admission: Arc<Admission>) -> Self {
-        Self(Arc::new(LayerState { admission, lobby: Lobby::new() }))
+        Self(Arc::new(LayerState { admission, hold_queue: HoldQueue::new() }))
     }
 }
 
@@ -114,8 +114,8 @@ impl LayerState {
         &self,
         request: &mut http::Request<B>,
         mut on_hold: impl FnMut(),
-    ) -> Result<Box<Pass>, Box<(Decision, Response)>> {
-        let Self { admission, lobby } = self;
+    ) -> Result<Box<Admitted>, Box<(Decision, Response)>> {
+        let Self { admission, hold_queue } = self;
         let classified = match request.extensions().get::<Arc<Classified>>() {
             Some(classified) => classified.clone(),
             // A program that embeds this layer has no classify layer above it.
@@ -123,29 +123,29 @@ impl LayerState {
                 (Decision::Rejected, status_response(&Status::new(StatusCode::BAD_REQUEST, error)))
             })?,
         };
-        let (requester, mut seat) = (Requester::of(request.extensions()), None);
+        let (requester, mut slot) = (Requester::of(request.extensions()), None);
         // A held request is admitted, routed and fenced when it is released, like one that has just arrived.
         loop {
             let (ticket, limit) =
                 match admission.admit(&classified, &requester, request.method(), request.headers()).await {
-                    Outcome::Answer(decision, response) => return Err((decision, response).into()),
-                    Outcome::Pass(mut pass) => {
-                        if seat.is_some() {
+                    AdmissionOutcome::Answer(decision, response) => return Err((decision, response).into()),
+                    AdmissionOutcome::Admitted(mut pass) => {
+                        if slot.is_some() {
                             pass.decision = Decision::Held;
                         }
                         return Ok(pass);
                     }
-                    Outcome::Hold { ticket, limit } => (ticket, limit),
+                    AdmissionOutcome::Hold { ticket, limit } => (ticket, limit),
                 };
             on_hold();
             let setup = admission.coordinator.snapshot().setup.clone();
-            seat = seat.or_else(|| lobby.enter(setup.settings.max_held, limit));
-            let is_released = match &mut seat {
-                Some(seat) => Box::pin(seat.wait(ticket, request)).await,
+            slot = slot.or_else(|| hold_queue.enter(setup.settings.max_held, limit));
+            let is_released = match &mut slot {
+                Some(slot) => Box::pin(slot.wait(ticket, request)).await,
                 None => false,
             };
             if !is_released {
-                return Err(Verdict::Refuse.respond(request.headers(), &setup.settings).into());
+                return Err(ClosedAnswer::Refuse.respond(request.headers(), &setup.settings).into());
             }
         }
     }

@@ -24,7 +24,7 @@ use tower::{Layer, ServiceExt};
 
 use super::MigrationGateLayer;
 use crate::{
-    config::{Settings, ShardKind, Topology},
+    config::{MigrationSettings, ShardKind, Topology},
     http::{Body, Request, Response},
     migration::{
         Admission, Coordinator, Route, Setup,
@@ -77,7 +77,7 @@ fn steps() -> impl Strategy<Value = Step> {
 
 /// Where a request is, as seen from outside the gate.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Place {
+enum RequestState {
     Held,
     /// At this shard, unanswered.
     Sent(usize),
@@ -91,7 +91,7 @@ enum Place {
 struct Expected {
     caller: u8,
     ask: Ask,
-    place: Place,
+    state: RequestState,
     /// The reopening after which it was admitted.
     epoch: u32,
     has_left: bool,
@@ -113,16 +113,16 @@ impl Model {
         self.phase.is_some_and(Phase::is_closed)
     }
 
-    fn admit(&self, caller: u8, ask: Ask) -> Place {
-        let held = self.requests.iter().filter(|request| request.place == Place::Held).count();
+    fn admit(&self, caller: u8, ask: Ask) -> RequestState {
+        let held = self.requests.iter().filter(|request| request.state == RequestState::Held).count();
         match (ask, self.is_closed()) {
-            (Ask::Watch(_), true) => Place::Answered(410),
-            (_, true) if held < MAX_HELD => Place::Held,
-            (_, true) => Place::Answered(503),
+            (Ask::Watch(_), true) => RequestState::Answered(410),
+            (_, true) if held < MAX_HELD => RequestState::Held,
+            (_, true) => RequestState::Answered(503),
             (Ask::Watch(from), false) if self.epoch > 0 && !self.handed.contains(&(caller, from)) => {
-                Place::Answered(410)
+                RequestState::Answered(410)
             }
-            (_, false) => Place::Sent(self.route),
+            (_, false) => RequestState::Sent(self.route),
         }
     }
 
@@ -133,10 +133,10 @@ impl Model {
 
     fn answer(&mut self, id: usize, version: Version) {
         let request = &mut self.requests[id];
-        request.place = if request.has_left { Place::Gone } else { Place::Answered(200) };
+        request.state = if request.has_left { RequestState::Gone } else { RequestState::Answered(200) };
         match request.ask {
             Ask::List if request.epoch == self.epoch => drop(self.handed.insert((request.caller, version))),
-            Ask::Watch(_) => (request.ask, request.place) = (Ask::Watch(version), Place::Streaming),
+            Ask::Watch(_) => (request.ask, request.state) = (Ask::Watch(version), RequestState::Streaming),
             _ => {}
         }
     }
@@ -144,12 +144,12 @@ impl Model {
     fn leave(&mut self, id: usize) {
         let request = &mut self.requests[id];
         request.has_left = true;
-        match (request.ask, request.place) {
-            (Ask::Write, Place::Sent(_)) => return,
-            (Ask::Watch(last), Place::Streaming) => drop(self.handed.insert((request.caller, last))),
+        match (request.ask, request.state) {
+            (Ask::Write, RequestState::Sent(_)) => return,
+            (Ask::Watch(last), RequestState::Streaming) => drop(self.handed.insert((request.caller, last))),
             _ => {}
         }
-        request.place = Place::Gone;
+        request.state = RequestState::Gone;
     }
 
     /// Whether the command is accepted.
@@ -171,9 +171,13 @@ impl Model {
             self.handed.clear();
         }
         for request in &mut self.requests {
-            match (request.ask, request.place) {
-                (Ask::Watch(_), Place::Sent(_) | Place::Streaming) => request.place = Place::Answered(410),
-                (_, Place::Held) => (request.place, request.epoch) = (Place::Sent(self.route), self.epoch),
+            match (request.ask, request.state) {
+                (Ask::Watch(_), RequestState::Sent(_) | RequestState::Streaming) => {
+                    request.state = RequestState::Answered(410)
+                }
+                (_, RequestState::Held) => {
+                    (request.state, request.epoch) = (RequestState::Sent(self.route), self.epoch)
+                }
                 _ => {}
             }
         }
@@ -183,7 +187,7 @@ impl Model {
     /// The barrier: `Migrating` exactly when no write is at a shard.
     fn drain(&mut self) {
         let is_outstanding =
-            |request: &Expected| request.ask == Ask::Write && matches!(request.place, Place::Sent(_));
+            |request: &Expected| request.ask == Ask::Write && matches!(request.state, RequestState::Sent(_));
         if self.phase == Some(Phase::Draining) && !self.requests.iter().any(is_outstanding) {
             self.phase = Some(Phase::Migrating);
         }
@@ -211,7 +215,8 @@ struct System {
 impl System {
     fn start(dir: &Path) -> Self {
         let (hold, max_held) = (FOR_EVER, MAX_HELD as u32);
-        let settings = Settings { bypass_groups: Vec::new(), hold, max_held, ..Settings::default() };
+        let settings =
+            MigrationSettings { bypass_groups: Vec::new(), hold, max_held, ..MigrationSettings::default() };
         let (topology, setup) = (Topology::example(ShardKind::Kcp), Setup::new(settings, [].into(), None));
         let coordinator = Coordinator::alone(topology, setup.into(), Folder::open(dir).unwrap()).unwrap();
         let admission = Arc::new(Admission::new(coordinator, None));
@@ -293,15 +298,15 @@ impl System {
         true
     }
 
-    fn places(&self) -> Vec<Place> {
-        let place = |ends: &Ends| match (ends.code, &ends.at_shard, &ends.events) {
-            (_, Some((shard, reply)), _) if !reply.is_closed() => Place::Sent(*shard),
-            (_, _, Some(events)) if !events.is_closed() => Place::Streaming,
-            (Some(code), ..) => Place::Answered(code),
-            _ if ends.client.as_ref().is_some_and(|task| !task.is_finished()) => Place::Held,
-            _ => Place::Gone,
+    fn states(&self) -> Vec<RequestState> {
+        let state = |ends: &Ends| match (ends.code, &ends.at_shard, &ends.events) {
+            (_, Some((shard, reply)), _) if !reply.is_closed() => RequestState::Sent(*shard),
+            (_, _, Some(events)) if !events.is_closed() => RequestState::Streaming,
+            (Some(code), ..) => RequestState::Answered(code),
+            _ if ends.client.as_ref().is_some_and(|task| !task.is_finished()) => RequestState::Held,
+            _ => RequestState::Gone,
         };
-        self.requests.iter().map(|ends| place(&ends.lock().unwrap())).collect()
+        self.requests.iter().map(|ends| state(&ends.lock().unwrap())).collect()
     }
 }
 
@@ -315,7 +320,7 @@ async fn check(system: &mut System, model: &mut Model) {
         !system.starting.as_ref().is_some_and(JoinHandle::is_finished),
         "start returned before the drain"
     );
-    assert_eq!(system.places(), model.requests.iter().map(|request| request.place).collect::<Vec<_>>());
+    assert_eq!(system.states(), model.requests.iter().map(|request| request.state).collect::<Vec<_>>());
     let (snapshot, team) = (system.admission.coordinator.snapshot(), "team".parse().unwrap());
     assert_eq!(snapshot.state.migrations.get(&team).map(|migration| migration.phase), model.phase);
     assert_eq!(snapshot.route(&team).unwrap().0, model.route);
@@ -330,12 +335,13 @@ async fn live(dir: &Path, model: &mut Model, steps: &[Step]) {
     for step in steps {
         match *step {
             Step::Send(caller, ask) => {
-                let place = model.admit(caller, ask);
-                model.requests.push(Expected { caller, ask, place, epoch: model.epoch, has_left: false });
+                let state = model.admit(caller, ask);
+                model.requests.push(Expected { caller, ask, state, epoch: model.epoch, has_left: false });
                 system.send(caller, ask);
             }
             Step::Answer(which, version) => {
-                if let Some(id) = model.pick(&which, |r| matches!(r.place, Place::Sent(_) | Place::Streaming))
+                if let Some(id) =
+                    model.pick(&which, |r| matches!(r.state, RequestState::Sent(_) | RequestState::Streaming))
                 {
                     system.answer(id, model.requests[id].ask, version);
                     model.answer(id, version);
@@ -343,7 +349,7 @@ async fn live(dir: &Path, model: &mut Model, steps: &[Step]) {
             }
             Step::Leave(which) => {
                 if let Some(id) =
-                    model.pick(&which, |r| !r.has_left && !matches!(r.place, Place::Answered(_)))
+                    model.pick(&which, |r| !r.has_left && !matches!(r.state, RequestState::Answered(_)))
                 {
                     system.requests[id].lock().unwrap().client.take().unwrap().abort();
                     model.leave(id);

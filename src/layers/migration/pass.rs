@@ -11,27 +11,27 @@ use crate::{
     kubernetes::{Status, headers, watch::Encoding},
     layers::forward::Filters,
     migration::{
-        Pass, gate,
-        traffic::{Ending, Kind, Ticket},
+        Admitted, gate,
+        traffic::{EndReason, RequestKind, Ticket},
     },
 };
 
 /// `call` sends the request on. This function is not `async`, so that its future keeps no room for the request.
 pub(super) fn forward<B: 'static, F, E>(
     mut request: http::Request<B>,
-    pass: Pass,
+    pass: Admitted,
     call: impl FnOnce(http::Request<B>) -> F,
 ) -> impl Future<Output = Result<Response, E>>
 where
     F: Future<Output = Result<Response, E>> + Send + 'static,
     E: Send + 'static,
 {
-    let Pass { route, write, stream, mut ledger, decision } = pass;
-    if ledger.is_some() {
+    let Admitted { route, write, stream, mut request_fence, decision } = pass;
+    if request_fence.is_some() {
         headers::ask_for_readable(request.headers_mut());
     }
     let is_upgrade = headers::is_upgrade(request.headers());
-    let is_watch = stream.as_ref().is_some_and(|ticket| ticket.entry.kind == Kind::Watch);
+    let is_watch = stream.as_ref().is_some_and(|ticket| ticket.entry.kind == RequestKind::Watch);
     let watch_encoding = (is_watch && !is_upgrade).then(|| Encoding::accepted(request.headers()));
     if let Some(ticket) = stream.as_ref().filter(|_| is_upgrade) {
         request.extensions_mut().insert(TunnelGuard { ticket: ticket.clone() });
@@ -40,8 +40,8 @@ where
             Filters::add(&mut request, |messages| stream::close_at_shutdown(messages, entry));
         }
     }
-    if let Some(ledger) = ledger.take_if(|_| is_upgrade && is_watch) {
-        Filters::add(&mut request, |messages| ledger.read_websocket(messages));
+    if let Some(request_fence) = request_fence.take_if(|_| is_upgrade && is_watch) {
+        Filters::add(&mut request, |messages| request_fence.read_websocket(messages));
     }
     request.extensions_mut().insert(route);
     let write = write.map(|ticket| (ticket, Postponement::default()));
@@ -51,8 +51,8 @@ where
             *body = drain::watch_upload(std::mem::take(body), ticket);
         }
     }
-    let answered = call(request).map_ok(|response| match ledger {
-        Some(ledger) => ledger.read(response),
+    let answered = call(request).map_ok(|response| match request_fence {
+        Some(request_fence) => request_fence.read(response),
         None => response,
     });
     let answered = match write {
@@ -83,13 +83,15 @@ async fn open_stream<E>(
         ending = ticket.ending() => ending,
     };
     let message = match (ending, watch_encoding) {
-        (Ending::Changed, Some(encoding)) => {
+        (EndReason::Changed, Some(encoding)) => {
             return Ok(Decision::Expired.mark(event_response(encoding, &gate::expired())));
         }
-        (Ending::Changed, None) => "the logical cluster is being migrated, so the gate gave up the request",
+        (EndReason::Changed, None) => {
+            "the logical cluster is being migrated, so the gate gave up the request"
+        }
         // It ends cleanly as soon as it has begun.
-        (Ending::Shutdown, Some(_)) => return Ok(stream::track(answered.await?, ticket)),
-        (Ending::Shutdown, None) => "the gate is shutting down, so it gave up the request",
+        (EndReason::Shutdown, Some(_)) => return Ok(stream::track(answered.await?, ticket)),
+        (EndReason::Shutdown, None) => "the gate is shutting down, so it gave up the request",
     };
     // No `Retry-After`: the shard may have acted on it.
     Ok(Decision::Refused.mark(status_response(&Status::new(StatusCode::SERVICE_UNAVAILABLE, message))))

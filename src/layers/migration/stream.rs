@@ -25,7 +25,7 @@ use crate::{
     },
     migration::{
         gate,
-        traffic::{Ending, Entry, Kind, Ticket},
+        traffic::{EndReason, RequestKind, Ticket, TrackedRequest},
     },
     util::sync::lock,
 };
@@ -36,30 +36,31 @@ const PAUSE: Duration = Duration::from_millis(250);
 
 /// Keeps a response under its ticket until its body is dropped.
 pub(super) fn track(response: Response, ticket: Arc<Ticket>) -> Response {
-    if ticket.entry.kind == Kind::Watch && response.status() != StatusCode::OK {
+    if ticket.entry.kind == RequestKind::Watch && response.status() != StatusCode::OK {
         // A refusal, or a tunnel, which holds the ticket itself.
         return response;
     }
-    let encoding = Encoding::of_response(response.headers()).filter(|_| ticket.entry.kind == Kind::Watch);
-    let (mut head, body) = response.into_parts();
-    if head.status == StatusCode::SWITCHING_PROTOCOLS || body.is_end_stream() {
-        return Response::from_parts(head, body);
+    let encoding =
+        Encoding::of_response(response.headers()).filter(|_| ticket.entry.kind == RequestKind::Watch);
+    let (mut parts, body) = response.into_parts();
+    if parts.status == StatusCode::SWITCHING_PROTOCOLS || body.is_end_stream() {
+        return Response::from_parts(parts, body);
     }
-    if ticket.entry.kind == Kind::Watch {
-        head.headers.remove(CONTENT_LENGTH);
+    if ticket.entry.kind == RequestKind::Watch {
+        parts.headers.remove(CONTENT_LENGTH);
     }
     *lock(&ticket.entry.source) = Some(body);
     Response::from_parts(
-        head,
+        parts,
         Body::new(Tracked { ticket, framer: encoding.map(Framer::new), pause: None, has_ended: false }),
     )
 }
 
 /// Ends the messages of a WebSocket watch with a close, between two, when the gate stops.
-pub(super) fn close_at_shutdown(mut messages: Body, entry: Arc<Entry>) -> Body {
+pub(super) fn close_at_shutdown(mut messages: Body, entry: Arc<TrackedRequest>) -> Body {
     let mut scanner = MessageScanner::default();
     Body::from_stream(poll_fn(move |cx| {
-        if entry.poll_ending(cx) == Poll::Ready(Ending::Shutdown) && scanner.is_between_messages() {
+        if entry.poll_ending(cx) == Poll::Ready(EndReason::Shutdown) && scanner.is_between_messages() {
             let is_open = !std::mem::replace(&mut scanner.has_ended, true);
             return Poll::Ready(is_open.then(|| Ok(websocket::close())));
         }
@@ -99,10 +100,10 @@ impl http_body::Body for Tracked {
             (Poll::Ready(ending), Some(framer)) if framer.is_between_events() => {
                 (*source, this.has_ended) = (None, true);
                 let last =
-                    (ending == Ending::Changed).then(|| framer.encoding().error_event(&gate::expired()));
+                    (ending == EndReason::Changed).then(|| framer.encoding().error_event(&gate::expired()));
                 return Poll::Ready(last.map(|event| Ok(Frame::data(event))));
             }
-            (Poll::Ready(Ending::Shutdown), None) if this.ticket.entry.kind == Kind::Watch => {}
+            (Poll::Ready(EndReason::Shutdown), None) if this.ticket.entry.kind == RequestKind::Watch => {}
             (Poll::Ready(_), None) => return cut(),
             _ => {}
         }
@@ -138,11 +139,11 @@ mod tests {
     use crate::{kubernetes::Scope, migration::traffic::Traffic};
 
     /// A stream that sends `chunks` and then stays silent.
-    fn open(content_type: &str, chunks: &'static [&'static str]) -> (Body, Arc<Entry>) {
+    fn open(content_type: &str, chunks: &'static [&'static str]) -> (Body, Arc<TrackedRequest>) {
         let frames = chunks.iter().map(|chunk| Ok::<_, BoxError>(Frame::data(Bytes::from(*chunk))));
         let body = Body::new(StreamBody::new(stream::iter(frames).chain(stream::pending())));
         let response = http::Response::builder().header(CONTENT_TYPE, content_type).body(body).unwrap();
-        let ticket = Arc::new(Traffic::default().register(Scope::Unnamed, Kind::Watch, 0));
+        let ticket = Arc::new(Traffic::default().register(Scope::Unnamed, RequestKind::Watch, 0));
         let entry = ticket.entry.clone();
         (track(response, ticket).into_body(), entry)
     }
@@ -160,7 +161,7 @@ mod tests {
     fn the_event_under_way_is_finished_and_no_other_begun() {
         let (mut body, entry) = open("application/json", &["{1}\n{2", "}\n{3}\n"]);
         assert_eq!(next(&mut body), "{1}\n{2");
-        entry.end(Ending::Changed);
+        entry.end(EndReason::Changed);
         assert_eq!(next(&mut body), "}\n");
         assert!(next(&mut body).starts_with(r#"{"type":"ERROR""#));
         assert_eq!(next(&mut body), "end");
@@ -170,7 +171,7 @@ mod tests {
     fn an_event_that_is_never_finished_is_cut() {
         let (mut body, entry) = open("application/json", &["{1"]);
         assert_eq!(next(&mut body), "{1");
-        entry.end(Ending::Changed);
+        entry.end(EndReason::Changed);
         assert_eq!(next(&mut body), "pending");
         entry.cut();
         assert_eq!(next(&mut body), "cut");
@@ -179,14 +180,14 @@ mod tests {
     #[test]
     fn an_unreadable_watch_is_cut_at_once() {
         let (mut body, entry) = open("application/cbor-seq", &["x"]);
-        entry.end(Ending::Changed);
+        entry.end(EndReason::Changed);
         assert_eq!(next(&mut body), "cut");
     }
 
     #[test]
     fn shutting_down_does_not_make_a_watcher_list_again() {
         let (mut body, entry) = open("application/json", &[]);
-        entry.end(Ending::Shutdown);
+        entry.end(EndReason::Shutdown);
         assert_eq!(next(&mut body), "end");
     }
 }

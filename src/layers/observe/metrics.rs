@@ -27,7 +27,7 @@ pub(crate) struct Gauges {
     pub(crate) connections: usize,
     pub(crate) reload_problems: usize,
     /// By limit.
-    pub(crate) breaches: Vec<(&'static str, u64)>,
+    pub(crate) limits_reached: Vec<(&'static str, u64)>,
     /// By phase.
     pub(crate) migrations: Counts,
     /// If faults are enabled: injections and active faults, by action.
@@ -79,11 +79,15 @@ impl Metrics {
         ] {
             registry.register(name, help, gauge(value));
         }
-        let breaches = Family::<Label, Counter>::default();
-        for (limit, count) in gauges.breaches {
-            breaches.get_or_create(&[("limit", limit)]).inc_by(count);
+        let limits_reached = Family::<Label, Counter>::default();
+        for (limit, count) in gauges.limits_reached {
+            limits_reached.get_or_create(&[("limit", limit)]).inc_by(count);
         }
-        registry.register("limits_reached", "Times that a limit has refused or closed something", breaches);
+        registry.register(
+            "limits_reached",
+            "Times that a limit has refused or closed something",
+            limits_reached,
+        );
         let migrations = gauges_by("phase", gauges.migrations);
         registry.register("migrations", "Clusters by the phase of their latest migration", migrations);
         let connections = gauges_by("shard", gauges.upstream_connections);

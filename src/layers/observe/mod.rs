@@ -1,7 +1,7 @@
 //! The layer that counts, times and logs each request.
 
+mod counters;
 mod metrics;
-mod tally;
 
 use std::{
     convert::Infallible,
@@ -11,10 +11,10 @@ use std::{
     time::Instant,
 };
 
+pub(crate) use counters::Metrics;
 use http::{Method, Uri};
 pub(crate) use metrics::{FollowerGauges, Gauges, ReplicaGauges};
 use pin_project_lite::pin_project;
-pub(crate) use tally::Metrics;
 use tower::{Layer, Service};
 use tracing::{Level, debug};
 

@@ -14,7 +14,7 @@ use tower::{Layer, Service};
 
 use super::{
     End, Exchange, Log, Mark, Target,
-    log::{Entry, MAX_OPEN},
+    log::{MAX_OPEN, OpenExchange},
     printable, write,
 };
 use crate::{
@@ -31,7 +31,7 @@ use crate::{
     },
     layers::{
         buffered::buffer_object,
-        fault::{Fault, Lost, Subject, Witness},
+        fault::{Fault, InjectionListener, LostResponse, Subject},
         forward::Filters,
     },
 };
@@ -77,26 +77,26 @@ async fn handle(log: &Arc<Log>, request: Request, mut inner: impl Handler<Body =
     let Some(classified) = request.extensions().get::<Arc<Classified>>().cloned() else {
         return reject_skipped_layer(request);
     };
-    let (head, mut body) = request.into_parts();
-    let (mut subject, mut write) = (Subject::new(&head, &classified, Some(ClusterName::DEFAULT)), None);
+    let (parts, mut body) = request.into_parts();
+    let (mut subject, mut write) = (Subject::new(&parts, &classified, Some(ClusterName::DEFAULT)), None);
     let info = &classified.info;
     if matches!(info.verb, Verb::Create | Verb::Update | Verb::Patch) && !info.is_long_running() {
-        let object = match buffer_object(&head.headers, body).await {
+        let object = match buffer_object(&parts.headers, body).await {
             Ok(object) => object,
             Err(refusal) => return *refusal,
         };
         subject.name_after(&object);
-        write = Some(write::summarize(&head, &object));
+        write = Some(write::summarize(&parts, &object));
         body = object.bytes.into();
     }
-    let entry = log.begin(Exchange { write, ..describe(&head, &subject) }, &subject);
-    let mut request = Request::from_parts(head, body);
+    let entry = log.begin(Exchange { write, ..describe(&parts, &subject) }, &subject);
+    let mut request = Request::from_parts(parts, body);
     let is_watch = info.verb == Verb::Watch;
     if log.counts().1 > MAX_OPEN {
         let message = format!("the client has {MAX_OPEN} requests open, which is all that a rehearsal takes");
         return follow(reject(request, StatusCode::TOO_MANY_REQUESTS, message), entry, false);
     }
-    request.extensions_mut().insert(witness(&entry));
+    request.extensions_mut().insert(listener(&entry));
     if headers::is_upgrade(request.headers()) {
         let (entry, wire) = (entry.clone(), Wire::WebSocket(Encoding::accepted(request.headers())));
         let events = (is_watch && headers::is_websocket(request.headers())).then(|| Splitter::new(wire));
@@ -108,8 +108,8 @@ async fn handle(log: &Arc<Log>, request: Request, mut inner: impl Handler<Body =
     follow(response, entry, is_watch)
 }
 
-fn describe(head: &Parts, subject: &Subject) -> Exchange {
-    let (info, query) = (&subject.info, head.uri.query().unwrap_or_default());
+fn describe(parts: &Parts, subject: &Subject) -> Exchange {
+    let (info, query) = (&subject.info, parts.uri.query().unwrap_or_default());
     let selectors =
         ["labelSelector", "fieldSelector"].map(|key| query::value(query, key).unwrap_or_default());
     let is_resource = !info.resource.is_empty();
@@ -132,9 +132,9 @@ fn describe(head: &Parts, subject: &Subject) -> Exchange {
 }
 
 /// It must not keep the entry alive, since a write's future can outlast its client.
-fn witness(entry: &Arc<Entry>) -> Witness {
+fn listener(entry: &Arc<OpenExchange>) -> InjectionListener {
     let entry = Arc::downgrade(entry);
-    Witness(Arc::new(move |fault: &Fault| {
+    InjectionListener(Arc::new(move |fault: &Fault| {
         let mark = Mark { fault: fault.name.clone(), action: fault.action_key };
         entry.upgrade().inspect(|entry| {
             entry.update(|exchange, _| {
@@ -146,14 +146,14 @@ fn witness(entry: &Arc<Entry>) -> Witness {
     }))
 }
 
-fn follow(response: Response, entry: Arc<Entry>, is_watch: bool) -> Response {
+fn follow(response: Response, entry: Arc<OpenExchange>, is_watch: bool) -> Response {
     let (code, known) = (code_of(&response), response.extensions());
     let seconds =
         response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
     entry.update(|exchange, now| {
         exchange.answer = Some((now, code));
         exchange.decision = known.get().copied().unwrap_or_default();
-        exchange.lost = known.get::<Lost>().map(|lost| lost.0.as_u16());
+        exchange.lost = known.get::<LostResponse>().map(|lost| lost.0.as_u16());
         exchange.retry_after = seconds.map(|seconds| Duration::from_secs(seconds.into()));
         known.get::<Failure>().into_iter().for_each(|failure| fail(exchange, failure, now));
     });
@@ -174,7 +174,7 @@ fn fail(exchange: &mut Exchange, failure: &Failure, now: Duration) {
 
 /// Notes the events of a response in its entry, and how the response ends.
 struct ResponseRecorder {
-    entry: Arc<Entry>,
+    entry: Arc<OpenExchange>,
     events: Option<Splitter>,
     is_timeout: bool,
 }

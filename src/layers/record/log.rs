@@ -32,11 +32,11 @@ struct Entries {
     exchanges: Vec<Exchange>,
     total: u64,
     open: usize,
-    sightings: Vec<Sighting>,
+    matches: Vec<MatchedRequests>,
 }
 
 #[derive(Clone, Default)]
-struct Sighting {
+struct MatchedRequests {
     last_request: Option<Duration>,
     watches: Vec<u64>,
 }
@@ -49,7 +49,8 @@ impl Entries {
 
 impl Log {
     pub(crate) fn new(awaited: Vec<Match>) -> Arc<Self> {
-        let entries = Entries { sightings: vec![Sighting::default(); awaited.len()], ..Entries::default() };
+        let entries =
+            Entries { matches: vec![MatchedRequests::default(); awaited.len()], ..Entries::default() };
         Arc::new(Self { began: Instant::now(), awaited, is_migrating: false.into(), entries: entries.into() })
     }
 
@@ -71,33 +72,32 @@ impl Log {
     /// Whether a request that fits an awaited match was made at `since` or later, or such a watch is open.
     pub(crate) fn has_seen(&self, awaited: usize, since: Duration) -> bool {
         let entries = lock(&self.entries);
-        let sighting = &entries.sightings[awaited];
+        let matched = &entries.matches[awaited];
         let is_served = |id: &u64| entries.position(*id).is_some_and(|at| entries.exchanges[at].is_served());
-        sighting.last_request.is_some_and(|at| at >= since) || sighting.watches.iter().any(is_served)
+        matched.last_request.is_some_and(|at| at >= since) || matched.watches.iter().any(is_served)
     }
 
-    pub(super) fn begin(self: &Arc<Self>, exchange: Exchange, subject: &Subject) -> Arc<Entry> {
+    pub(super) fn begin(self: &Arc<Self>, exchange: Exchange, subject: &Subject) -> Arc<OpenExchange> {
         let mut entries = lock(&self.entries);
         entries.total += 1;
         entries.open += 1;
         let (id, began) = (entries.total, self.now());
-        for (sighting, _) in entries.sightings.iter_mut().zip(&self.awaited).filter(|(_, m)| m.fits(subject))
-        {
-            sighting.last_request = Some(began);
-            sighting.watches.extend((exchange.verb == Verb::Watch).then_some(id));
+        for (matched, _) in entries.matches.iter_mut().zip(&self.awaited).filter(|(_, m)| m.fits(subject)) {
+            matched.last_request = Some(began);
+            matched.watches.extend((exchange.verb == Verb::Watch).then_some(id));
         }
         entries.exchanges.push(Exchange { id, began, ..exchange });
-        Arc::new(Entry { log: self.clone(), id })
+        Arc::new(OpenExchange { log: self.clone(), id })
     }
 }
 
 /// An exchange that is under way. If it is dropped before it has ended, the client has left.
-pub(super) struct Entry {
+pub(super) struct OpenExchange {
     log: Arc<Log>,
     pub(super) id: u64,
 }
 
-impl Entry {
+impl OpenExchange {
     /// `change` gets the time too.
     pub(super) fn update(&self, change: impl FnOnce(&mut Exchange, Duration)) {
         let mut entries = lock(&self.log.entries);
@@ -114,11 +114,11 @@ impl Entry {
         };
         entries.exchanges[at].end = Some((self.log.now(), how));
         entries.open -= 1;
-        entries.sightings.iter_mut().for_each(|sighting| sighting.watches.retain(|id| *id != self.id));
+        entries.matches.iter_mut().for_each(|matched| matched.watches.retain(|id| *id != self.id));
     }
 }
 
-impl Drop for Entry {
+impl Drop for OpenExchange {
     fn drop(&mut self) {
         self.end(if self.log.is_migrating.load(Ordering::Relaxed) { End::Broken } else { End::Left });
     }

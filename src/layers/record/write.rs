@@ -18,13 +18,13 @@ pub(super) fn hash(of: impl Hash) -> u64 {
     hasher.finish()
 }
 
-pub(super) fn summarize(head: &Parts, object: &BufferedObject) -> Write {
-    let query = head.uri.query().unwrap_or_default();
+pub(super) fn summarize(parts: &Parts, object: &BufferedObject) -> Write {
+    let query = parts.uri.query().unwrap_or_default();
     let content = match (substance(&object.bytes), &object.metadata) {
         (Some(substance), Some(metadata)) => {
             Some((metadata.clone(), metadata.version().is_some(), substance))
         }
-        _ => document(head, &object.bytes).map(of_document),
+        _ => document(parts, &object.bytes).map(of_document),
     };
     let (metadata, has_precondition, substance) = match content {
         Some((metadata, has_precondition, substance)) => (metadata, Some(has_precondition), substance),
@@ -44,9 +44,9 @@ pub(super) fn summarize(head: &Parts, object: &BufferedObject) -> Write {
     }
 }
 
-fn document(head: &Parts, body: &[u8]) -> Option<Value> {
+fn document(parts: &Parts, body: &[u8]) -> Option<Value> {
     let is_yaml =
-        || head.headers.get(CONTENT_TYPE)?.to_str().ok().filter(|media_type| media_type.contains("yaml"));
+        || parts.headers.get(CONTENT_TYPE)?.to_str().ok().filter(|media_type| media_type.contains("yaml"));
     serde_json::from_slice(body).ok().or_else(|| is_yaml().and_then(|_| serde_saphyr::from_slice(body).ok()))
 }
 
@@ -75,9 +75,9 @@ mod tests {
 
     fn read(media_type: &str, query: &str, body: &[u8]) -> Write {
         let request = http::Request::builder().uri(format!("/?{query}")).header(CONTENT_TYPE, media_type);
-        let (head, ()) = request.body(()).unwrap().into_parts();
-        let object = buffer_object(&head.headers, body.to_vec().into()).now_or_never().unwrap();
-        summarize(&head, &object.ok().unwrap())
+        let (parts, ()) = request.body(()).unwrap().into_parts();
+        let object = buffer_object(&parts.headers, body.to_vec().into()).now_or_never().unwrap();
+        summarize(&parts, &object.ok().unwrap())
     }
 
     /// An object whose metadata has these short fields, and whose data is `data`.

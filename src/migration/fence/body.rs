@@ -1,6 +1,6 @@
 //! Enters the versions in a response into its ledger, each before the client can act on it.
 
-use super::{Ledger, Source};
+use super::{RequestFence, VersionSource};
 use crate::{
     http::{Body, BodyObserver, Response, observe_body},
     kubernetes::{
@@ -11,7 +11,7 @@ use crate::{
     },
 };
 
-impl Ledger {
+impl RequestFence {
     pub(crate) fn read(self, response: Response) -> Response {
         let encoding = Encoding::of_response(response.headers()).filter(|_| response.status().is_success());
         let reader = match (encoding, self.shape) {
@@ -19,11 +19,11 @@ impl Ledger {
             (Some(encoding), Shape::Event) => Reader::Watch(WatchScanner::new(encoding)),
             (Some(encoding), shape) => Reader::Single(Scanner::new(encoding, shape)),
         };
-        response.map(|body| observe_body(body, Reading::new(self, reader)))
+        response.map(|body| observe_body(body, VersionReader::new(self, reader)))
     }
 
     pub(crate) fn read_websocket(self, body: Body) -> Body {
-        observe_body(body, Reading::new(self, Reader::WebSocket(MessageScanner::default())))
+        observe_body(body, VersionReader::new(self, Reader::WebSocket(MessageScanner::default())))
     }
 }
 
@@ -34,20 +34,24 @@ enum Reader {
     Done,
 }
 
-struct Reading {
-    ledger: Ledger,
+struct VersionReader {
+    request_fence: RequestFence,
     reader: Reader,
     /// Where a watch stands: at its last event or, before any, where it began.
     last: Option<ResourceVersion>,
 }
 
-impl Reading {
-    fn new(ledger: Ledger, reader: Reader) -> Self {
-        Self { last: ledger.resumes_from.clone().filter(|_| ledger.shape == Shape::Event), ledger, reader }
+impl VersionReader {
+    fn new(request_fence: RequestFence, reader: Reader) -> Self {
+        Self {
+            last: request_fence.resumes_from.clone().filter(|_| request_fence.shape == Shape::Event),
+            request_fence,
+            reader,
+        }
     }
 }
 
-impl BodyObserver for Reading {
+impl BodyObserver for VersionReader {
     fn on_data(&mut self, chunk: &[u8]) {
         match &mut self.reader {
             Reader::Done => {}
@@ -61,11 +65,14 @@ impl BodyObserver for Reading {
             Reader::Single(scanner) => {
                 scanner.feed(chunk);
                 // A Table has no name, and a create's URL has none.
-                let name =
-                    Some(&self.ledger.name).filter(|name| !name.is_empty()).or(scanner.found.name.as_ref());
-                match (&scanner.found.version, self.ledger.shape, name) {
-                    (Some(version), Shape::List, _) => self.ledger.hand(Source::List, version),
-                    (Some(version), _, Some(name)) => self.ledger.hand_object(name, version),
+                let name = Some(&self.request_fence.name)
+                    .filter(|name| !name.is_empty())
+                    .or(scanner.found.name.as_ref());
+                match (&scanner.found.version, self.request_fence.shape, name) {
+                    (Some(version), Shape::List, _) => {
+                        self.request_fence.remember(VersionSource::List, version)
+                    }
+                    (Some(version), _, Some(name)) => self.request_fence.remember_object(name, version),
                     _ => return,
                 }
                 self.reader = Reader::Done;
@@ -76,13 +83,13 @@ impl BodyObserver for Reading {
     fn on_end(&mut self, _is_complete: bool) {
         self.reader = Reader::Done;
         if let Some(version) = self.last.take() {
-            self.ledger.hand_watch(&version);
+            self.request_fence.remember_watch(&version);
         }
     }
 }
 
 /// The client ended the watch.
-impl Drop for Reading {
+impl Drop for VersionReader {
     fn drop(&mut self) {
         self.on_end(false);
     }

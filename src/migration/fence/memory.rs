@@ -18,20 +18,20 @@ const BYTES_PER_BUCKET: usize = 9;
 
 /// Where a version was read.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Source {
+pub(super) enum VersionSource {
     List,
     Watch,
     Object,
 }
 
 /// A set that keeps at least its newest `capacity` members, and at most twice as many.
-struct Generations {
+struct GenerationalSet {
     capacity: usize,
     young: HashSet<u64>,
     old: HashSet<u64>,
 }
 
-impl Generations {
+impl GenerationalSet {
     fn within(bytes: usize) -> Mutex<Self> {
         // A table has a power of two of buckets, and grows when seven eighths are used.
         let buckets = 1usize << (bytes / 2 / BYTES_PER_BUCKET).max(8).ilog2();
@@ -48,31 +48,31 @@ impl Generations {
 }
 
 /// It keeps 64-bit hashes under a secret key, so a caller cannot aim for a collision.
-pub(super) struct Memory {
+pub(super) struct VersionMemory {
     hasher: RandomState,
     /// By partition, then by source.
-    sets: [[Mutex<Generations>; 3]; PARTITIONS],
+    sets: [[Mutex<GenerationalSet>; 3]; PARTITIONS],
 }
 
-impl Memory {
+impl VersionMemory {
     /// It takes memory only as it fills.
     pub(super) fn within(bytes: usize) -> Self {
-        let partition = || [2, 4, 4].map(|share| Generations::within(bytes / PARTITIONS / share));
+        let partition = || [2, 4, 4].map(|share| GenerationalSet::within(bytes / PARTITIONS / share));
         Self { hasher: RandomState::new(), sets: std::array::from_fn(|_| partition()) }
     }
 
-    pub(super) fn insert(&self, source: Source, key: impl Hash) {
+    pub(super) fn insert(&self, source: VersionSource, key: impl Hash) {
         let hash = self.hasher.hash_one(key);
         lock(self.set(source, hash)).insert(hash);
     }
 
-    pub(super) fn contains(&self, source: Source, key: impl Hash) -> bool {
+    pub(super) fn contains(&self, source: VersionSource, key: impl Hash) -> bool {
         let hash = self.hasher.hash_one(key);
         let set = lock(self.set(source, hash));
         set.young.contains(&hash) || set.old.contains(&hash)
     }
 
-    fn set(&self, source: Source, hash: u64) -> &Mutex<Generations> {
+    fn set(&self, source: VersionSource, hash: u64) -> &Mutex<GenerationalSet> {
         &self.sets[(hash % PARTITIONS as u64) as usize][source as usize]
     }
 
@@ -91,26 +91,26 @@ mod tests {
 
     #[test]
     fn watches_and_writes_never_evict_a_list() {
-        let memory = Memory::within(BUDGET);
-        memory.insert(Source::List, "yet to be watched");
+        let memory = VersionMemory::within(BUDGET);
+        memory.insert(VersionSource::List, "yet to be watched");
         for version in 0..100_000 {
-            memory.insert(Source::Watch, version);
-            memory.insert(Source::Object, version);
+            memory.insert(VersionSource::Watch, version);
+            memory.insert(VersionSource::Object, version);
         }
-        assert!(memory.contains(Source::List, "yet to be watched"));
-        assert!(!memory.contains(Source::Watch, 0) && !memory.contains(Source::Object, 0));
+        assert!(memory.contains(VersionSource::List, "yet to be watched"));
+        assert!(!memory.contains(VersionSource::Watch, 0) && !memory.contains(VersionSource::Object, 0));
     }
 
     #[test]
     fn a_full_memory_stays_within_its_budget_and_keeps_the_newest() {
-        let memory = Memory::within(BUDGET);
+        let memory = VersionMemory::within(BUDGET);
         assert_eq!(memory.bytes(), 0);
         for version in 0..150_000 {
-            [Source::List, Source::Watch, Source::Object]
+            [VersionSource::List, VersionSource::Watch, VersionSource::Object]
                 .into_iter()
                 .for_each(|source| memory.insert(source, version));
         }
         assert!((BUDGET * 9 / 10..=BUDGET).contains(&memory.bytes()), "{} bytes", memory.bytes());
-        assert!((130_000..150_000).all(|version| memory.contains(Source::List, version)));
+        assert!((130_000..150_000).all(|version| memory.contains(VersionSource::List, version)));
     }
 }

@@ -14,7 +14,7 @@ use std::{sync::Arc, time::Duration};
 use compact_str::CompactString;
 use futures_util::future::OptionFuture;
 use http::StatusCode;
-use memory::{Memory, Source};
+use memory::{VersionMemory, VersionSource};
 pub(crate) use question::{Handed, Question};
 use serde::{Deserialize, Serialize};
 
@@ -29,11 +29,11 @@ use crate::{
 const REWATCH_GRACE: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
-pub(crate) struct Fence(Arc<Memory>);
+pub(crate) struct Fence(Arc<VersionMemory>);
 
 impl Fence {
     pub(crate) fn new(memory_bytes: usize) -> Self {
-        Self(Arc::new(Memory::within(memory_bytes)))
+        Self(Arc::new(VersionMemory::within(memory_bytes)))
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {
@@ -44,7 +44,12 @@ impl Fence {
     ///
     /// `reopening` is the revision that reopened the cluster. No other reopening of any cluster has it, so
     /// whatever was handed out before it, or to a request admitted before it, can never match again.
-    pub(super) fn ledger(&self, reopening: u64, info: &RequestInfo, caller: Fingerprint) -> Option<Ledger> {
+    pub(super) fn request_fence(
+        &self,
+        reopening: u64,
+        info: &RequestInfo,
+        caller: Fingerprint,
+    ) -> Option<RequestFence> {
         let returns_the_object = !info.resource.is_empty()
             && matches!(
                 &*info.subresource,
@@ -59,9 +64,9 @@ impl Fence {
             _ => return None,
         };
 
-        Some(Ledger {
+        Some(RequestFence {
             memory: self.0.clone(),
-            account: Account {
+            account: VersionOwner {
                 reopening,
                 caller,
                 group: info.group.clone(),
@@ -83,7 +88,7 @@ pub(super) fn expired() -> Status {
 
 /// Whose versions these are. Namespace and selector do not count, because a resource has one history.
 #[derive(Clone, Default, Hash, Serialize, Deserialize)]
-struct Account {
+struct VersionOwner {
     reopening: u64,
     caller: Fingerprint,
     group: CompactString,
@@ -91,16 +96,16 @@ struct Account {
 }
 
 /// What one request may resume from, and where the versions in its response are entered.
-pub(crate) struct Ledger {
-    memory: Arc<Memory>,
-    account: Account,
+pub(crate) struct RequestFence {
+    memory: Arc<VersionMemory>,
+    account: VersionOwner,
     shape: Shape,
     namespace: CompactString,
     name: CompactString,
     resumes_from: Option<ResourceVersion>,
 }
 
-impl Ledger {
+impl RequestFence {
     pub(super) async fn admits(&self, continue_token: Option<&str>, peers: Option<&Peers>) -> bool {
         let page = match continue_token.map(Continuation::decode) {
             None | Some(Some(Continuation::Latest)) => None,
@@ -108,7 +113,8 @@ impl Ledger {
             Some(None) => return false,
         };
         for version in [&page, &self.resumes_from].into_iter().flatten() {
-            if !self.was_handed(version) && !Box::pin(self.turns_up(version, peers)).await {
+            if !self.was_returned(version) && !Box::pin(self.is_known_elsewhere_or_soon(version, peers)).await
+            {
                 return false;
             }
         }
@@ -116,7 +122,7 @@ impl Ledger {
     }
 
     /// On another replica, or in a moment.
-    async fn turns_up(&self, version: &ResourceVersion, peers: Option<&Peers>) -> bool {
+    async fn is_known_elsewhere_or_soon(&self, version: &ResourceVersion, peers: Option<&Peers>) -> bool {
         let elsewhere = || OptionFuture::from(peers.map(|peers| self.learn(version, peers)));
         let grace = tokio::time::sleep(REWATCH_GRACE);
         if elsewhere().await == Some(true) {
@@ -126,41 +132,41 @@ impl Ledger {
             return false;
         }
         grace.await;
-        self.was_handed(version) || elsewhere().await == Some(true)
+        self.was_returned(version) || elsewhere().await == Some(true)
     }
 
     fn watched_object(&self) -> Option<(&str, &str)> {
         (self.shape == Shape::Event && !self.name.is_empty()).then_some((&self.namespace, &self.name))
     }
 
-    fn was_handed(&self, version: &ResourceVersion) -> bool {
+    fn was_returned(&self, version: &ResourceVersion) -> bool {
         self.memory.handed(&self.account, version.as_str(), self.watched_object()) != Handed::No
     }
 
-    fn was_handed_for_all(&self, version: &ResourceVersion) -> bool {
+    fn was_returned_for_all(&self, version: &ResourceVersion) -> bool {
         self.memory.handed(&self.account, version.as_str(), None) == Handed::ForAll
     }
 
     /// A watch that was let in on one object's version stays a matter of that object.
-    fn hand_watch(&self, last: &ResourceVersion) {
+    fn remember_watch(&self, last: &ResourceVersion) {
         match &self.resumes_from {
-            Some(from) if !self.name.is_empty() && !self.was_handed_for_all(from) => {
-                self.hand_object(&self.name, last)
+            Some(from) if !self.name.is_empty() && !self.was_returned_for_all(from) => {
+                self.remember_object(&self.name, last)
             }
-            _ => self.hand(Source::Watch, last),
+            _ => self.remember(VersionSource::Watch, last),
         }
     }
 
     /// Only a list's version and a watch's last count. If every event or write did, a busy process would
     /// soon unlock the old version of a sleeping one that shares its credential.
-    fn hand(&self, source: Source, version: &ResourceVersion) {
+    fn remember(&self, source: VersionSource, version: &ResourceVersion) {
         self.memory.insert(source, (&self.account, version.as_str()));
     }
 
-    fn hand_object(&self, name: &str, version: &ResourceVersion) {
+    fn remember_object(&self, name: &str, version: &ResourceVersion) {
         // A watch may select the name in all namespaces.
         for namespace in [&*self.namespace, ""] {
-            self.memory.insert(Source::Object, (&self.account, version.as_str(), namespace, name));
+            self.memory.insert(VersionSource::Object, (&self.account, version.as_str(), namespace, name));
         }
     }
 }

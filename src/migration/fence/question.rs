@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    Account, Fence, Ledger,
-    memory::{Memory, Source},
+    Fence, RequestFence, VersionOwner,
+    memory::{VersionMemory, VersionSource},
 };
 use crate::{kubernetes::ResourceVersion, migration::peers::Peers};
 
@@ -17,7 +17,7 @@ use crate::{kubernetes::ResourceVersion, migration::peers::Peers};
 #[schema(as = FenceQuestion)]
 pub(crate) struct Question {
     #[schema(value_type = Object)]
-    account: Account,
+    account: VersionOwner,
     #[schema(value_type = String)]
     version: CompactString,
     /// For a watch of one object: its namespace and name.
@@ -33,13 +33,23 @@ pub(crate) enum Handed {
     ForObject,
 }
 
-impl Memory {
-    pub(super) fn handed(&self, account: &Account, version: &str, object: Option<(&str, &str)>) -> Handed {
-        if [Source::List, Source::Watch].into_iter().any(|source| self.contains(source, (account, version))) {
+impl VersionMemory {
+    pub(super) fn handed(
+        &self,
+        account: &VersionOwner,
+        version: &str,
+        object: Option<(&str, &str)>,
+    ) -> Handed {
+        if [VersionSource::List, VersionSource::Watch]
+            .into_iter()
+            .any(|source| self.contains(source, (account, version)))
+        {
             return Handed::ForAll;
         }
         match object {
-            Some((namespace, name)) if self.contains(Source::Object, (account, version, namespace, name)) => {
+            Some((namespace, name))
+                if self.contains(VersionSource::Object, (account, version, namespace, name)) =>
+            {
                 Handed::ForObject
             }
             _ => Handed::No,
@@ -53,7 +63,7 @@ impl Fence {
     }
 }
 
-impl Ledger {
+impl RequestFence {
     /// Whether another replica has handed the version out. If so, this one remembers it too.
     pub(super) async fn learn(&self, version: &ResourceVersion, peers: &Peers) -> bool {
         let object = self.watched_object().map(|(namespace, name)| (namespace.into(), name.into()));
@@ -62,8 +72,8 @@ impl Ledger {
         let mut answers = FuturesUnordered::from_iter(peers.ask_each("/v1/peer/handed", body.into()));
         while let Some(answer) = answers.next().await {
             match answer {
-                Some(Handed::ForAll) => self.hand(Source::Watch, version),
-                Some(Handed::ForObject) => self.hand_object(&self.name, version),
+                Some(Handed::ForAll) => self.remember(VersionSource::Watch, version),
+                Some(Handed::ForObject) => self.remember_object(&self.name, version),
                 Some(Handed::No) | None => continue,
             }
             return true;

@@ -21,12 +21,13 @@ use tokio_util::sync::CancellationToken;
 use super::{object, view::View};
 use crate::{
     config::KcpSettings,
-    kube_client::{self, Event, Feed, Health, MAX_OBJECTS, MAX_PENDING_NEWS, News, Remote},
+    kube_client::{self, Event, Feed, FeedItem, Health, MAX_OBJECTS, MAX_PENDING_ITEMS, Remote},
     kubernetes::ClusterName,
     migration::{
         ChangeError, Coordinator,
         state::{
-            Action, Command, Migration, Observed, Owner, Precondition, Progress, Refusal, Sighting, Vantage,
+            Action, Command, FeedPosition, KcpProgress, Migration, Observed, ObservedCluster, Owner,
+            Precondition, Refusal,
         },
     },
     util::sync::lock,
@@ -73,7 +74,7 @@ struct Attempt {
     coordinator: Arc<Coordinator>,
     view: Arc<Mutex<View>>,
     health: Arc<Health>,
-    vantage: Vantage,
+    vantage: FeedPosition,
     /// A revision of the state, and a moment by which it had been made.
     noted: (u64, Instant),
     /// Clusters for which this feed may have been behind another replica's.
@@ -86,18 +87,19 @@ impl Attempt {
     /// Before the list.
     fn new(coordinator: Arc<Coordinator>, view: Arc<Mutex<View>>, health: Arc<Health>) -> Self {
         let revision = coordinator.revision();
-        let (vantage, noted) = (Vantage { version: None, later_than: revision }, (revision, Instant::now()));
+        let (vantage, noted) =
+            (FeedPosition { version: None, later_than: revision }, (revision, Instant::now()));
         Self { coordinator, view, health, vantage, noted, doubted: BTreeSet::new(), commands: Vec::new() }
     }
 
-    async fn follow(mut self, mut feed: Receiver<News<Seen>>) -> anyhow::Result<()> {
+    async fn follow(mut self, mut feed: Receiver<FeedItem<Seen>>) -> anyhow::Result<()> {
         let (mut forced, mut news) = (self.coordinator.forced.subscribe(), Vec::new());
         let mut has_listed = false;
         loop {
             tokio::select! {
                 // An operator may have reopened a cluster that kcp is still moving.
                 Ok(()) = forced.changed(), if has_listed => self.reconcile_all(),
-                count = feed.recv_many(&mut news, MAX_PENDING_NEWS) => if count == 0 {
+                count = feed.recv_many(&mut news, MAX_PENDING_ITEMS) => if count == 0 {
                     return Ok(());
                 },
             }
@@ -109,7 +111,7 @@ impl Attempt {
         }
     }
 
-    async fn take(&mut self, News { event, version }: News<Seen>) -> anyhow::Result<()> {
+    async fn take(&mut self, FeedItem { event, version }: FeedItem<Seen>) -> anyhow::Result<()> {
         self.vantage.version = version.parse().ok();
         match event {
             Event::Listed(listed) => {
@@ -164,7 +166,7 @@ impl Attempt {
         let (snapshot, view) = (self.coordinator.snapshot(), lock(&self.view));
         let records = snapshot.state.migrations.values().filter(|record| {
             let claims = record.kcp.iter().flat_map(|kcp| &kcp.claims).filter(|(_, claim)| !claim.is_deleted);
-            let moving = view.of(&record.cluster).filter(|object| object.progress == Progress::UnderWay);
+            let moving = view.of(&record.cluster).filter(|object| object.progress == KcpProgress::UnderWay);
             !claims.map(|(uid, _)| uid).eq(moving.map(|object| &object.uid))
         });
         records.map(|record| record.cluster.clone()).collect()
@@ -184,11 +186,11 @@ impl Attempt {
         // Those that must close do not wait behind a backlog of completions.
         let (moving, others): (Vec<_>, Vec<_>) = clusters
             .into_iter()
-            .partition(|cluster| view.of(cluster).any(|object| object.progress == Progress::UnderWay));
+            .partition(|cluster| view.of(cluster).any(|object| object.progress == KcpProgress::UnderWay));
         let fence = self.coordinator.snapshot().setup.settings.fence;
         let vantage = self.coordinator.roster().map(|_| self.vantage);
         self.commands.extend(moving.into_iter().chain(others).map(|cluster| Command {
-            action: Action::Follow(Sighting {
+            action: Action::Follow(ObservedCluster {
                 objects: view.of(&cluster).cloned().collect(),
                 fence,
                 vantage,
@@ -200,7 +202,7 @@ impl Attempt {
     }
 
     async fn send(&mut self) -> anyhow::Result<()> {
-        for commands in std::mem::take(&mut self.commands).chunks(MAX_PENDING_NEWS) {
+        for commands in std::mem::take(&mut self.commands).chunks(MAX_PENDING_ITEMS) {
             let results = self.coordinator.execute_all(commands.into(), "the follower").await;
             for (command, result) in commands.iter().zip(results) {
                 match result {

@@ -5,7 +5,7 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 
 use crate::{
     kubernetes::ClusterName,
-    migration::state::{Observed, Progress},
+    migration::state::{KcpProgress, Observed},
 };
 
 /// A shard serves a bound API across workspaces only under its identity.
@@ -27,15 +27,15 @@ pub(super) fn read(object: &DynamicObject) -> Option<(ClusterName, Observed)> {
     let (spec, status) = (&object.data["spec"], &object.data["status"]);
     let cluster: ClusterName = spec["logicalCluster"].as_str()?.parse().ok()?;
     let progress = match status["phase"].as_str().unwrap_or_default() {
-        "" => Progress::Pending,
-        "Failed" => Progress::Failed,
+        "" => KcpProgress::Pending,
+        "Failed" => KcpProgress::Failed,
         "Completed" => {
             let conditions = status["conditions"].as_array().into_iter().flatten();
             let times =
                 conditions.filter_map(|c| c["lastTransitionTime"].as_str()?.parse::<Timestamp>().ok());
-            Progress::Completed(times.max())
+            KcpProgress::Completed(times.max())
         }
-        _ => Progress::UnderWay,
+        _ => KcpProgress::UnderWay,
     };
     let observed = Observed {
         uid: uid(object)?,

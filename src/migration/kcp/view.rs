@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use crate::{
     kubernetes::ClusterName,
-    migration::state::{Migration, Observed, Vantage},
+    migration::state::{FeedPosition, Migration, Observed},
 };
 
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub(super) struct View {
     /// The cluster of each UID.
     homes: HashMap<String, ClusterName>,
     /// The objects are at least this new.
-    pub(super) vantage: Option<Vantage>,
+    pub(super) vantage: Option<FeedPosition>,
 }
 
 impl View {
@@ -74,7 +74,8 @@ mod tests {
         for (vantage, is_needed) in
             [(None, true), (Some((69, 2)), true), (Some((70, 2)), false), (Some((1, 3)), false)]
         {
-            let vantage = vantage.map(|(version, later_than)| Vantage { version: Some(version), later_than });
+            let vantage =
+                vantage.map(|(version, later_than)| FeedPosition { version: Some(version), later_than });
             let view = View { vantage, ..View::default() };
             assert_eq!(view.needs(&record, Duration::ZERO, Timestamp::now()), is_needed, "{vantage:?}");
         }

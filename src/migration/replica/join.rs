@@ -21,7 +21,7 @@ use crate::{
         },
     },
     server::Listener,
-    util::{secret::Token, sync::Swap, throttle::Throttle},
+    util::{secret::Token, sync::Swap, throttle::LogThrottle},
 };
 
 /// How long a store that is down is waited for. Whatever runs the gate will start it again.
@@ -59,7 +59,7 @@ pub(crate) async fn join(
     let peers = Arc::new(Peers::new(roster.clone(), name.clone(), token, trust));
     let membership = Arc::new(Membership::new(name, registration, pod(), roster, states));
 
-    let (deadline, complaints) = (Instant::now() + PATIENCE, Throttle::default());
+    let (deadline, log_throttle) = (Instant::now() + PATIENCE, LogThrottle::default());
     let mut may_have_registered = false;
     let error = loop {
         let attempt = async {
@@ -96,7 +96,7 @@ pub(crate) async fn join(
                 return Ok(Joined { coordinator, peers, membership, keep_ended });
             }
             Err(error) if may_pass(&error) && Instant::now() < deadline => {
-                if complaints.is_due() {
+                if log_throttle.is_due() {
                     warn!(problem = format!("{error:#}"), "cannot join the replicas yet");
                 }
                 sleep(RETRY_INTERVAL).await;

@@ -18,7 +18,7 @@ use tracing::{error, warn};
 use crate::{
     kube_client::Health,
     migration::{
-        Coordinator, Progress,
+        AppliedState, Coordinator,
         store::shared::{CallError, Member, Objects, Registration, Roster},
     },
     server::Shutdown,
@@ -77,7 +77,7 @@ impl Membership {
         Ok(Member { name: self.name.clone(), registration, metadata })
     }
 
-    fn showing(&self, progress: &Progress) -> Registration {
+    fn showing(&self, progress: &AppliedState) -> Registration {
         Registration {
             topology: progress.topology.clone(),
             state_uid: self.state_uid.get().cloned(),

@@ -14,13 +14,13 @@ use crate::kubernetes::{ClusterName, ShardName};
 pub(crate) struct Observed {
     pub(crate) uid: String,
     pub(crate) name: String,
-    pub(crate) progress: Progress,
+    pub(crate) progress: KcpProgress,
     pub(crate) origin: Option<ShardName>,
     pub(crate) destination: Option<ShardName>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Progress {
+pub(crate) enum KcpProgress {
     /// No phase yet.
     Pending,
     /// From `Preparing` to `DestinationFinalize`, or a phase that the gate does not know.
@@ -35,7 +35,7 @@ pub(crate) enum Progress {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Following {
     /// By UID: the objects that keep the cluster closed.
-    pub(crate) claims: BTreeMap<String, Claim>,
+    pub(crate) claims: BTreeMap<String, ObjectClaim>,
     /// The UIDs of objects that have had their one reopening, and still existed at the last change.
     pub(crate) finished: Vec<String>,
     /// kcp's names for its shards, which route nothing here.
@@ -48,7 +48,7 @@ pub(crate) struct Following {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct Claim {
+pub(crate) struct ObjectClaim {
     pub(crate) name: String,
     /// It went away before it completed, so nobody knows where the data is.
     pub(crate) is_deleted: bool,
@@ -56,17 +56,17 @@ pub(crate) struct Claim {
 
 /// All the objects that name one cluster.
 #[derive(Clone, Debug)]
-pub(crate) struct Sighting {
+pub(crate) struct ObservedCluster {
     pub(crate) objects: Vec<Observed>,
     /// A completion older than this needs no fence.
     pub(crate) fence: Duration,
     /// `None` if no other follower shares the state.
-    pub(crate) vantage: Option<Vantage>,
+    pub(crate) vantage: Option<FeedPosition>,
 }
 
 /// How far a replica's feed has come.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Vantage {
+pub(crate) struct FeedPosition {
     /// Its resourceVersion, if that is a number.
     pub(crate) version: Option<u64>,
     /// A revision of the state that is older than what the feed has seen. This needs no version, so it also
@@ -74,7 +74,7 @@ pub(crate) struct Vantage {
     pub(crate) later_than: u64,
 }
 
-impl Vantage {
+impl FeedPosition {
     /// Whether it may be older than what another replica made `record` from.
     pub(crate) fn may_be_behind(self, record: &Migration) -> bool {
         let seen = record.kcp.as_ref().and_then(|kcp| kcp.seen);
@@ -83,7 +83,7 @@ impl Vantage {
     }
 }
 
-impl Progress {
+impl KcpProgress {
     /// Whether it is a completion that some client may not have noticed yet.
     pub(crate) fn needs_fence(self, fence: Duration, now: Timestamp) -> bool {
         let is_recent = |at: Timestamp| at.checked_add(fence).map_or(true, |until| now < until);
@@ -93,22 +93,24 @@ impl Progress {
 
 impl Following {
     /// What it becomes, and whether an object has newly completed.
-    fn after(&self, sighting: &Sighting, closed_since: Option<Timestamp>, now: Timestamp) -> (Self, bool) {
+    fn after(&self, seen: &ObservedCluster, closed_since: Option<Timestamp>, now: Timestamp) -> (Self, bool) {
         let mut next = self.clone();
-        let exists = |uid: &String| sighting.objects.iter().any(|object| object.uid == *uid);
+        let exists = |uid: &String| seen.objects.iter().any(|object| object.uid == *uid);
         next.finished.retain(exists);
         next.claims.iter_mut().for_each(|(uid, claim)| claim.is_deleted = !exists(uid));
         let mut has_completed = false;
-        for object in &sighting.objects {
+        for object in &seen.objects {
             match object.progress {
-                Progress::UnderWay => {
+                KcpProgress::UnderWay => {
                     // kcp's cache can keep the UID of an object that is made again under its name.
                     next.finished.retain(|uid| *uid != object.uid);
-                    next.claims
-                        .insert(object.uid.clone(), Claim { name: object.name.clone(), is_deleted: false });
+                    next.claims.insert(
+                        object.uid.clone(),
+                        ObjectClaim { name: object.name.clone(), is_deleted: false },
+                    );
                 }
-                Progress::Completed(at) if !self.finished.contains(&object.uid) => {
-                    let is_recent = object.progress.needs_fence(sighting.fence, now);
+                KcpProgress::Completed(at) if !self.finished.contains(&object.uid) => {
+                    let is_recent = object.progress.needs_fence(seen.fence, now);
                     let was_claim = next.claims.remove(&object.uid).is_some();
                     let is_latest =
                         was_claim || closed_since.is_some_and(|since| at.is_none_or(|at| at > since));
@@ -120,11 +122,11 @@ impl Following {
                     next.finished.push(object.uid.clone());
                     has_completed = true;
                 }
-                Progress::Failed => {
+                KcpProgress::Failed => {
                     next.claims.remove(&object.uid);
                     continue;
                 }
-                Progress::Pending | Progress::Completed(_) => continue,
+                KcpProgress::Pending | KcpProgress::Completed(_) => continue,
             }
             (next.origin, next.destination) = (object.origin.clone(), object.destination.clone());
         }
@@ -137,14 +139,14 @@ pub(super) fn follow(
     cluster: &ClusterName,
     shard: &ShardName,
     current: Option<&Migration>,
-    sighting: &Sighting,
+    seen: &ObservedCluster,
     now: Timestamp,
 ) -> Option<Migration> {
     let before = current.and_then(|record| record.kcp.clone()).unwrap_or_default();
     let closed = current.filter(|record| record.phase.is_closed());
-    let (after, has_completed) = before.after(sighting, closed.map(|record| record.started_at), now);
+    let (after, has_completed) = before.after(seen, closed.map(|record| record.started_at), now);
     let (is_claimed, is_same) = (!after.claims.is_empty(), after == before);
-    let after = Following { seen: sighting.vantage.and_then(|vantage| vantage.version), ..after };
+    let after = Following { seen: seen.vantage.and_then(|vantage| vantage.version), ..after };
     let ended = |phase, record| Migration { phase, ended_at: Some(now), ..record };
     match closed {
         Some(_) if is_same => None,
@@ -198,13 +200,13 @@ mod tests {
         let object = |word: &str| {
             let (uid, phase) = word.split_once(':').unwrap();
             let progress = match phase {
-                "new" => Progress::Pending,
-                "moving" => Progress::UnderWay,
-                "done" => Progress::Completed(Some(now + Duration::from_secs(1))),
-                "done-before" => Progress::Completed(Some(now - Duration::from_secs(60))),
-                "done-long-ago" => Progress::Completed(Some(Timestamp::UNIX_EPOCH)),
-                "done-untimed" => Progress::Completed(None),
-                _ => Progress::Failed,
+                "new" => KcpProgress::Pending,
+                "moving" => KcpProgress::UnderWay,
+                "done" => KcpProgress::Completed(Some(now + Duration::from_secs(1))),
+                "done-before" => KcpProgress::Completed(Some(now - Duration::from_secs(60))),
+                "done-long-ago" => KcpProgress::Completed(Some(Timestamp::UNIX_EPOCH)),
+                "done-untimed" => KcpProgress::Completed(None),
+                _ => KcpProgress::Failed,
             };
             Observed { uid: uid.into(), name: uid.into(), progress, origin: None, destination: None }
         };
@@ -217,12 +219,12 @@ mod tests {
                 "force" => Action::Abort { force: true },
                 objects => {
                     let (objects, vantage) = objects.split_once('@').unwrap_or((objects, ""));
-                    let vantage = vantage.split_once(',').map(|(version, revision)| Vantage {
+                    let vantage = vantage.split_once(',').map(|(version, revision)| FeedPosition {
                         version: version.parse().ok(),
                         later_than: revision.parse().unwrap(),
                     });
                     let objects = objects.split_whitespace().map(object).collect();
-                    Action::Follow(Sighting { objects, fence: Duration::from_secs(3600), vantage })
+                    Action::Follow(ObservedCluster { objects, fence: Duration::from_secs(3600), vantage })
                 }
             };
             let command = Command {

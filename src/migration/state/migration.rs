@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::Following;
 use crate::{
-    config::Settings,
+    config::MigrationSettings,
     kubernetes::{ClusterName, ShardName, WorkspacePath},
 };
 
@@ -128,7 +128,7 @@ pub(crate) struct State {
     pub(crate) migrations: BTreeMap<ClusterName, Arc<Migration>>,
 }
 
-impl Settings {
+impl MigrationSettings {
     pub(crate) fn hold_of(&self, migration: &Migration) -> Duration {
         migration.hold.unwrap_or(self.hold)
     }

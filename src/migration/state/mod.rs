@@ -8,7 +8,7 @@ mod snapshot;
 
 mod transition;
 
-pub(crate) use following::{Following, Observed, Progress, Sighting, Vantage};
+pub(crate) use following::{FeedPosition, Following, KcpProgress, Observed, ObservedCluster};
 pub(crate) use migration::{Migration, Owner, Phase, State};
 pub(crate) use snapshot::{Location, Snapshot};
 pub(crate) use transition::{Action, Command, Plan, Precondition, Refusal};

@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Following, Migration, Owner, Phase, Sighting, Snapshot, following};
+use super::{Following, Migration, ObservedCluster, Owner, Phase, Snapshot, following};
 use crate::{
     config::ShardId,
     kubernetes::{ClusterName, ShardName, WorkspacePath},
@@ -32,7 +32,7 @@ pub(crate) enum Action {
     /// The gate's own, once no earlier write is outstanding.
     Drained,
     /// The follower's.
-    Follow(Sighting),
+    Follow(ObservedCluster),
     /// The gate's own, for an ended migration that decides nothing any more.
     Forget,
     /// `force` ends another owner's migration.
@@ -111,12 +111,12 @@ impl Snapshot {
                 }
                 other => other.clone(),
             },
-            Action::Follow(sighting) => {
+            Action::Follow(seen) => {
                 let cluster = self.name_of(&command.cluster).map_err(Refusal::Invalid)?;
                 let shard = self.topology.shard_name(self.origin_of(&cluster)?);
-                match following::follow(&cluster, shard, known, sighting, now) {
+                match following::follow(&cluster, shard, known, seen, now) {
                     Some(_)
-                        if sighting
+                        if seen
                             .vantage
                             .zip(known)
                             .is_some_and(|(feed, record)| feed.may_be_behind(record)) =>

@@ -6,7 +6,7 @@ pub(crate) mod shared;
 use std::sync::Arc;
 
 pub(crate) use folder::Folder;
-use shared::{Room, Shared};
+use shared::{Shared, SizeBudget};
 
 use super::state::State;
 use crate::kubernetes::ClusterName;
@@ -59,7 +59,7 @@ impl Store {
     }
 
     /// What one save may add to `state`. A folder has no limit.
-    pub(crate) fn room(&self, state: &State) -> Option<Room> {
-        matches!(self, Self::Shared(_)).then(|| Room::beside(state))
+    pub(crate) fn room(&self, state: &State) -> Option<SizeBudget> {
+        matches!(self, Self::Shared(_)).then(|| SizeBudget::beside(state))
     }
 }

@@ -25,13 +25,13 @@ pub(crate) struct Recording<'a> {
     pub(crate) exchanges: &'a [Exchange],
     /// When COMMAND failed.
     pub(crate) crashes: &'a [Duration],
-    pub(crate) setbacks: &'a [Setback],
+    pub(crate) setbacks: &'a [Incident],
     pub(crate) now: Duration,
 }
 
 /// Something that went wrong beside the wire.
 #[derive(Clone, Debug)]
-pub(crate) struct Setback {
+pub(crate) struct Incident {
     pub(crate) at: Duration,
     pub(crate) what: What,
 }
@@ -69,7 +69,7 @@ pub(crate) fn judge(recording: Recording<'_>) -> Findings {
     }) {
         findings.extend(writes::blind_write(&object, since));
     }
-    for Setback { at, what } in recording.setbacks {
+    for Incident { at, what } in recording.setbacks {
         match what {
             What::NoRecovery(limit) => findings.extend(recovery::never_recovered(recording, *limit)),
             What::Plain { kind, resource, message } => {

@@ -75,7 +75,7 @@ fn series(from: f64, count: usize, pause: f64, growth: f64, rest: &str) -> Strin
 const END: Duration = Duration::from_secs(1000);
 
 #[track_caller]
-fn assert_table(kind: Kind, setbacks: &[Setback], table: &[(&str, bool, String)]) {
+fn assert_table(kind: Kind, setbacks: &[Incident], table: &[(&str, bool, String)]) {
     for (case, is_found, script) in table {
         let exchanges = exchanges(script);
         let crashes = [Duration::from_secs(500)];
@@ -288,7 +288,7 @@ fn leaked_watch() {
 
 #[test]
 fn never_recovered() {
-    let ran_out = [Setback { at: END, what: What::NoRecovery(Duration::from_secs(90)) }];
+    let ran_out = [Incident { at: END, what: What::NoRecovery(Duration::from_secs(90)) }];
     let table = [
         ("a failed first list", true, "0 list 503 fault"),
         ("a failed streaming list", true, "0 watch 503 streaming fault"),
@@ -385,7 +385,7 @@ fn a_setback_carries_the_requests_that_led_up_to_it() {
     let exchanges = exchanges(&("0 watch 410 fault;".to_owned() + &series(1.0, 20, 1.0, 1.0, "get 200")));
     for kind in [Kind::ExpectationFailed, Kind::CheckFailed, Kind::ClientExited] {
         let what = What::Plain { kind, resource: String::new(), message: "m".into() };
-        let setbacks = [Setback { at: Duration::from_secs(10), what }];
+        let setbacks = [Incident { at: Duration::from_secs(10), what }];
         let findings =
             judge(Recording { exchanges: &exchanges, setbacks: &setbacks, ..Recording::default() }).0;
         let evidence: Vec<_> = findings[0].evidence.iter().map(|exchange| exchange.id).collect();

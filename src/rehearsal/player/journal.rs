@@ -5,8 +5,8 @@ use std::{cell::RefCell, sync::Arc, time::Duration};
 use crate::{
     layers::record::Log,
     rehearsal::{
-        Audience, Outcome,
-        judge::{Findings, Kind, Recording, Setback, What, judge, unrecovered},
+        Outcome, RunObserver,
+        judge::{Findings, Incident, Kind, Recording, What, judge, unrecovered},
         timeline::{Band, BandKind, MAX_JUDGED, Timeline, take_oldest},
     },
     util::duration,
@@ -21,7 +21,7 @@ const STABLE: Duration = Duration::from_secs(3);
 /// Shared by the futures of one task.
 pub(super) struct Journal {
     pub(super) log: Arc<Log>,
-    audience: Arc<dyn Audience>,
+    observer: Arc<dyn RunObserver>,
     notes: RefCell<Notes>,
 }
 
@@ -30,7 +30,7 @@ struct Notes {
     timeline: Timeline,
     /// From exchanges that have been thinned out since.
     findings: Findings,
-    setbacks: Vec<Setback>,
+    setbacks: Vec<Incident>,
     crashes: Vec<Duration>,
     running_since: Option<Duration>,
     activity: String,
@@ -43,12 +43,12 @@ impl Notes {
 }
 
 impl Journal {
-    pub(super) fn new(log: Arc<Log>, audience: Arc<dyn Audience>) -> Self {
-        Self { log, audience, notes: RefCell::default() }
+    pub(super) fn new(log: Arc<Log>, observer: Arc<dyn RunObserver>) -> Self {
+        Self { log, observer, notes: RefCell::default() }
     }
 
     pub(super) fn say(&self, what: &str) {
-        self.audience.say(&format!("{:>7.1}s  {what}", self.log.now().as_secs_f64()));
+        self.observer.say(&format!("{:>7.1}s  {what}", self.log.now().as_secs_f64()));
     }
 
     /// For the status line.
@@ -95,7 +95,7 @@ impl Journal {
 
     pub(super) fn setback(&self, kind: Kind, resource: String, message: String) {
         let what = What::Plain { kind, resource, message };
-        self.notes.borrow_mut().setbacks.push(Setback { at: self.log.now(), what });
+        self.notes.borrow_mut().setbacks.push(Incident { at: self.log.now(), what });
     }
 
     /// Judged at once, since what is missing now may come later.
@@ -105,7 +105,7 @@ impl Journal {
             let message = format!("COMMAND did not stay up within {limit}; failures: {crashes}");
             self.setback(Kind::NeverRecovered, String::new(), message);
         }
-        self.judge(&[Setback { at: self.log.now(), what: What::NoRecovery(limit) }]);
+        self.judge(&[Incident { at: self.log.now(), what: What::NoRecovery(limit) }]);
     }
 
     /// The resources that the client has yet to get back.
@@ -128,10 +128,10 @@ impl Journal {
             self.notes.borrow_mut().timeline.draw(oldest, self.log.now());
         }
         let (requests, open) = self.log.counts();
-        self.audience.status(format!("{}; requests: {requests}, open: {open}", self.notes.borrow().activity));
+        self.observer.status(format!("{}; requests: {requests}, open: {open}", self.notes.borrow().activity));
     }
 
-    fn judge(&self, more: &[Setback]) {
+    fn judge(&self, more: &[Incident]) {
         let notes = &mut *self.notes.borrow_mut();
         let setbacks = [std::mem::take(&mut notes.setbacks).as_slice(), more].concat();
         let found = self.log.with_exchanges(|exchanges| {

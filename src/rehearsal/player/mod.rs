@@ -7,12 +7,12 @@ use std::{convert::Infallible, ffi::OsString, net::Ipv4Addr, path::Path, sync::A
 
 use anyhow::anyhow;
 use journal::Journal;
-use steps::{Director, Halt};
+use steps::{Halt, StepRunner};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Audience, Cluster, Outcome, Verdict,
+    Cluster, Outcome, RunObserver, Verdict,
     judge::Kind,
     process::Group,
     scenario::{Restart, Scenario},
@@ -26,46 +26,46 @@ const FIRST_RESTART_DELAY: Duration = Duration::from_secs(1);
 const MAX_RESTART_DELAY: Duration = Duration::from_secs(10);
 
 /// What all the scenarios of one run share.
-pub(crate) struct Stage {
+pub(crate) struct RunContext {
     pub(crate) cluster: Cluster,
     pub(crate) command: Vec<OsString>,
-    pub(crate) audience: Arc<dyn Audience>,
+    pub(crate) observer: Arc<dyn RunObserver>,
     pub(crate) interrupted: CancellationToken,
 }
 
-pub(crate) async fn play(stage: &Stage, scenario: &Scenario) -> Outcome {
-    try_play(stage, scenario).await.unwrap_or_else(|error| Outcome::unplayed(scenario.name.clone(), &error))
+pub(crate) async fn play(context: &RunContext, scenario: &Scenario) -> Outcome {
+    try_play(context, scenario).await.unwrap_or_else(|error| Outcome::unplayed(scenario.name.clone(), &error))
 }
 
-async fn try_play(stage: &Stage, scenario: &Scenario) -> anyhow::Result<Outcome> {
+async fn try_play(context: &RunContext, scenario: &Scenario) -> anyhow::Result<Outcome> {
     let dir = tempfile::Builder::new().prefix("shardgate-test-").tempdir()?;
     let (log, any_port) = (Log::new(scenario.awaited()), (Ipv4Addr::LOCALHOST, 0).into());
     let (gate, through_gate) = kubeconfig::start(kubeconfig::Options {
-        source: stage.cluster.source.clone(),
+        source: context.cluster.source.clone(),
         listen: any_port,
         admin: any_port,
         state_dir: dir.path().join("gate"),
         log: Some(log.clone()),
     })
     .await?;
-    let journal = Journal::new(log, stage.audience.clone());
-    let mut director =
-        Director::new(stage, scenario, &gate, &journal, stage.cluster.direct_kubeconfig(dir.path())?)?;
-    director.arm_leading_faults().await?;
+    let journal = Journal::new(log, context.observer.clone());
+    let mut runner =
+        StepRunner::new(context, scenario, &gate, &journal, context.cluster.direct_kubeconfig(dir.path())?)?;
+    runner.arm_leading_faults().await?;
 
     let mut group = None;
     let ending = tokio::select! {
         biased;
-        () = stage.interrupted.cancelled() => Err(Halt::Error(anyhow!("interrupted"))),
-        halt = supervise(stage, scenario.restart, &through_gate, &journal, &mut group) => Err(halt),
-        ending = director.play() => ending,
+        () = context.interrupted.cancelled() => Err(Halt::Error(anyhow!("interrupted"))),
+        halt = supervise(context, scenario.restart, &through_gate, &journal, &mut group) => Err(halt),
+        ending = runner.play() => ending,
         never = keep_books(&journal) => match never {},
     };
     if matches!(ending, Err(Halt::Done)) {
-        director.wind_up();
+        runner.wind_up();
     }
     // Before COMMAND is stopped, so that nothing is held against it for the way it stops.
-    let undone = director.finish();
+    let undone = runner.finish();
     let mut outcome = Outcome {
         scenario: scenario.name.clone(),
         description: scenario.description.clone(),
@@ -79,10 +79,10 @@ async fn try_play(stage: &Stage, scenario: &Scenario) -> anyhow::Result<Outcome>
     let has_exited = outcome.findings.iter().any(|finding| finding.kind == Kind::ClientExited);
     outcome.error = match (ending, outcome.verdict()) {
         (Err(Halt::Error(error)), _) => Some(format!("{error:#}")),
-        (_, Verdict::Failed) if is_absent && has_exited => director.untested(),
+        (_, Verdict::Failed) if is_absent && has_exited => runner.untested(),
         // The client is not to blame for a cluster that has gone.
-        (_, Verdict::Failed) => stage.cluster.check().await.err().map(|error| format!("{error:#}")),
-        _ => director.untested().or(undone.clone().filter(|_| is_absent)),
+        (_, Verdict::Failed) => context.cluster.check().await.err().map(|error| format!("{error:#}")),
+        _ => runner.untested().or(undone.clone().filter(|_| is_absent)),
     };
     let absence =
         is_absent.then(|| "COMMAND made no request through the gate; does it read KUBECONFIG?".into());
@@ -92,7 +92,7 @@ async fn try_play(stage: &Stage, scenario: &Scenario) -> anyhow::Result<Outcome>
 
 /// Runs COMMAND, and again if the scenario says so. `group` is left for the caller to stop.
 async fn supervise(
-    stage: &Stage,
+    context: &RunContext,
     restart: Restart,
     kubeconfig: &Path,
     journal: &Journal,
@@ -101,7 +101,7 @@ async fn supervise(
     let environment = environment(kubeconfig);
     let mut delay = FIRST_RESTART_DELAY;
     loop {
-        let started = match Group::start(&stage.command, &environment, &stage.audience) {
+        let started = match Group::start(&context.command, &environment, &context.observer) {
             Ok(started) => group.insert(started),
             Err(error) => return Halt::Error(error),
         };
@@ -118,7 +118,7 @@ async fn supervise(
         journal.crashed();
         if restart == Restart::Never {
             journal.setback(Kind::ClientExited, String::new(), format!("COMMAND ended with {status}"));
-            return Halt::Setback;
+            return Halt::Incident;
         }
         if let Some(group) = group.take() {
             group.stop().await;

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Journal, Stage};
+use super::{Journal, RunContext};
 use crate::{
     gate::Gate,
     kubernetes::{ClusterName, FaultName},
@@ -42,7 +42,7 @@ pub(super) enum Halt {
     /// COMMAND has exited with 0.
     Done,
     /// A finding after which the remaining steps would mean nothing.
-    Setback,
+    Incident,
     Error(anyhow::Error),
 }
 
@@ -52,8 +52,8 @@ impl From<anyhow::Error> for Halt {
     }
 }
 
-pub(super) struct Director<'a> {
-    stage: &'a Stage,
+pub(super) struct StepRunner<'a> {
+    context: &'a RunContext,
     scenario: &'a Scenario,
     gate: &'a Gate,
     faults: &'a Arc<Faults>,
@@ -74,9 +74,9 @@ struct Armed {
     band: usize,
 }
 
-impl<'a> Director<'a> {
+impl<'a> StepRunner<'a> {
     pub(super) fn new(
-        stage: &'a Stage,
+        context: &'a RunContext,
         scenario: &'a Scenario,
         gate: &'a Gate,
         journal: &'a Journal,
@@ -84,7 +84,18 @@ impl<'a> Director<'a> {
     ) -> anyhow::Result<Self> {
         let faults = gate.faults.as_ref().context("the gate has no faults")?;
         let (current, began, armed, changes) = Default::default();
-        Ok(Self { stage, scenario, gate, faults, journal, direct_kubeconfig, current, began, armed, changes })
+        Ok(Self {
+            context,
+            scenario,
+            gate,
+            faults,
+            journal,
+            direct_kubeconfig,
+            current,
+            began,
+            armed,
+            changes,
+        })
     }
 
     pub(super) async fn arm_leading_faults(&mut self) -> anyhow::Result<()> {
@@ -193,7 +204,7 @@ impl<'a> Director<'a> {
     }
 
     fn go_on_after(&self, kind: Kind) -> Result<(), Halt> {
-        if self.scenario.allow.contains(&kind) { Ok(()) } else { Err(Halt::Setback) }
+        if self.scenario.allow.contains(&kind) { Ok(()) } else { Err(Halt::Incident) }
     }
 
     fn arm(&mut self, name: &FaultName, spec: &Spec) -> anyhow::Result<()> {
@@ -268,14 +279,14 @@ impl<'a> Director<'a> {
         });
         let unasked =
             || format!("the client has not asked for {given}, so the scenario does not apply to it");
-        self.stage.cluster.set_status(&asked.with_context(unasked)?, change).await?;
+        self.context.cluster.set_status(&asked.with_context(unasked)?, change).await?;
         self.changes += 1;
         Ok(())
     }
 
     async fn run(&self, command: &[String]) -> anyhow::Result<std::process::ExitStatus> {
         let environment = [("KUBECONFIG", self.direct_kubeconfig.clone())];
-        let mut group = Group::start(command, &environment, &self.stage.audience)?;
+        let mut group = Group::start(command, &environment, &self.context.observer)?;
         let status = group.exit().await;
         group.stop().await;
         status

@@ -41,7 +41,7 @@ pub(crate) const BUILTIN: [(&str, &str); 9] = builtin!(
 
 /// What the command line says about every scenario.
 #[derive(Default)]
-pub(crate) struct Fitting {
+pub(crate) struct ScenarioOverrides {
     /// For matches that name neither resources nor paths.
     pub(crate) resources: Option<Vec<String>>,
     pub(crate) object: Option<ObjectName>,
@@ -117,7 +117,7 @@ pub(crate) fn description(name: &str) -> anyhow::Result<String> {
 
 impl Scenario {
     /// `source` is a built-in scenario's name, or else a file.
-    pub(crate) fn load(source: &Path, fitting: &Fitting) -> anyhow::Result<Self> {
+    pub(crate) fn load(source: &Path, overrides: &ScenarioOverrides) -> anyhow::Result<Self> {
         let name = source.to_string_lossy();
         let (document, dir) = match builtin(&name) {
             Ok(text) => (Document::of_text(&name, text), None),
@@ -127,8 +127,8 @@ impl Scenario {
         let file: File = document.parse_version_1()?;
         let mut steps = Vec::new();
         for (index, raw) in file.steps.into_iter().enumerate() {
-            let step =
-                step(raw, &steps, fitting, dir).map_err(|invalid| invalid.under(&format!("steps[{index}]")));
+            let step = step(raw, &steps, overrides, dir)
+                .map_err(|invalid| invalid.under(&format!("steps[{index}]")));
             steps.push(step.map_err(|invalid| document.error(&invalid.key, invalid.cause))?);
         }
         if steps.is_empty() {
@@ -155,9 +155,14 @@ impl Scenario {
     }
 }
 
-fn step(raw: RawStep, earlier: &[Step], fitting: &Fitting, dir: Option<&Path>) -> Result<Step, Invalid> {
+fn step(
+    raw: RawStep,
+    earlier: &[Step],
+    overrides: &ScenarioOverrides,
+    dir: Option<&Path>,
+) -> Result<Step, Invalid> {
     let expect = |mut expect: Expect| {
-        narrow(&mut expect.matcher, fitting);
+        narrow(&mut expect.matcher, overrides);
         expect.matcher.check().map(|()| expect).map_err(|invalid| invalid.under("match"))
     };
     let known = |name: &FaultName| {
@@ -178,13 +183,13 @@ fn step(raw: RawStep, earlier: &[Step], fitting: &Fitting, dir: Option<&Path>) -
     let kinds = [
         ("expect", raw.expect.map(|e| expect(e).map(Step::Expect))),
         ("require", raw.require.map(|e| expect(e).map(Step::Require))),
-        ("fault", raw.fault.map(|spec| fault(spec, is_optional, earlier.len(), fitting))),
+        ("fault", raw.fault.map(|spec| fault(spec, is_optional, earlier.len(), overrides))),
         ("fired", raw.fired.map(fired)),
         ("clear", raw.clear.map(|names| names.iter().try_for_each(known).map(|()| Step::Clear(names)))),
         ("sleep", raw.sleep.map(|time| Ok(Step::Sleep(time)))),
         ("migrate", raw.migrate.map(|migrate| Ok(Step::Migrate(migrate)))),
         ("recover", raw.recover.map(|limit| Ok(Step::Recover(limit)))),
-        ("setStatus", raw.set_status.map(|given| given.complete(fitting).map(Step::SetStatus))),
+        ("setStatus", raw.set_status.map(|given| given.complete(overrides).map(Step::SetStatus))),
         ("run", raw.run.map(|run| locate(run, dir).map(Step::Run))),
         (
             "check",
@@ -204,8 +209,13 @@ fn step(raw: RawStep, earlier: &[Step], fitting: &Fitting, dir: Option<&Path>) -
     }
 }
 
-fn fault(mut spec: Spec, is_optional: bool, index: usize, fitting: &Fitting) -> Result<Step, Invalid> {
-    narrow(spec.matcher.get_or_insert_default(), fitting);
+fn fault(
+    mut spec: Spec,
+    is_optional: bool,
+    index: usize,
+    overrides: &ScenarioOverrides,
+) -> Result<Step, Invalid> {
+    narrow(spec.matcher.get_or_insert_default(), overrides);
     // The scenario ends it, so it cannot be forgotten.
     spec.lifetime.get_or_insert(duration::MAX);
     spec.check()?;
@@ -213,9 +223,9 @@ fn fault(mut spec: Spec, is_optional: bool, index: usize, fitting: &Fitting) -> 
     Ok(Step::Fault { name: spec.name.clone().map_or_else(numbered, Ok)?, spec: spec.into(), is_optional })
 }
 
-fn narrow(matcher: &mut Match, fitting: &Fitting) {
+fn narrow(matcher: &mut Match, overrides: &ScenarioOverrides) {
     if matcher.resources.is_none() && matcher.paths.is_none() {
-        matcher.resources.clone_from(&fitting.resources);
+        matcher.resources.clone_from(&overrides.resources);
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr, time::Duration};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::Fitting;
+use super::ScenarioOverrides;
 use crate::{
     kubernetes::FaultName,
     layers::fault::{Invalid, Match, Spec},
@@ -115,11 +115,11 @@ pub(crate) struct StatusChange {
 }
 
 impl SetStatus {
-    pub(super) fn complete(self, fitting: &Fitting) -> Result<StatusChange, Invalid> {
+    pub(super) fn complete(self, overrides: &ScenarioOverrides) -> Result<StatusChange, Invalid> {
         let missing = "say which object's status to change and how, such as \
                        --object widgets.example.com/my-widget --status '{\"phase\": \"Ready\"}'";
         let (object, status) =
-            (fitting.object.clone().or(self.object), fitting.status.clone().or(self.status));
+            (overrides.object.clone().or(self.object), overrides.status.clone().or(self.status));
         let (object, status) = object.zip(status).ok_or_else(|| Invalid::new("", missing))?;
         Ok(StatusChange { object, status })
     }

@@ -27,11 +27,11 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) struct Connection {
     sender: SendRequest<Body>,
     /// Gone once the pool has retired its connections.
-    home: Weak<Idle>,
+    pool: Weak<Idle>,
 }
 
 impl Connection {
-    pub(super) async fn open(stream: impl Socket, home: &Arc<Idle>) -> Result<Self, BoxError> {
+    pub(super) async fn open(stream: impl Socket, pool: &Arc<Idle>) -> Result<Self, BoxError> {
         let mut builder = Builder::new();
         builder.max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
         let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
@@ -40,27 +40,27 @@ impl Connection {
             let _ = connection.with_upgrades().await;
         });
         sender.ready().await?;
-        Ok(Self { sender, home: Arc::downgrade(home) })
+        Ok(Self { sender, pool: Arc::downgrade(pool) })
     }
 
     /// The connection goes back to its home once the response has been read to its end.
     pub(super) async fn send(mut self, request: Request) -> Result<Response, SendError> {
         let response = self.sender.try_send_request(request).await?;
         if self.sender.is_ready() {
-            self.go_home();
+            self.return_to_pool();
         } else if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             tokio::spawn(async move {
                 if self.sender.ready().await.is_ok() {
-                    self.go_home();
+                    self.return_to_pool();
                 }
             });
         }
         Ok(response.map(Body::new))
     }
 
-    fn go_home(self) {
-        if let Some(home) = self.home.upgrade() {
-            home.put(self);
+    fn return_to_pool(self) {
+        if let Some(pool) = self.pool.upgrade() {
+            pool.put(self);
         }
     }
 }

@@ -79,8 +79,8 @@ impl Connection {
         self.streams
             .fetch_update(Relaxed, Relaxed, |streams| (streams < usable).then_some(streams + 1))
             .ok()?;
-        let place = Place(self.clone());
-        Some(Stream { sender: self.sender()?, place })
+        let permit = StreamPermit(self.clone());
+        Some(Stream { sender: self.sender()?, permit })
     }
 }
 
@@ -123,7 +123,7 @@ impl Connections {
         ping_interval: Duration,
         is_current: impl Fn() -> bool,
     ) -> Result<Stream, BoxError> {
-        let (stream, batches) = coalesce::split(stream);
+        let (stream, flusher) = coalesce::split(stream);
         let (sender, mut driver) = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(0)
@@ -153,8 +153,8 @@ impl Connections {
         });
         let pings = driver.ping_pong().ok_or("the connection cannot be pinged")?;
         tokio::spawn(async move {
-            batches.begin();
-            let driven = batches.drive(poll_fn(|cx| {
+            flusher.begin();
+            let driven = flusher.drive(poll_fn(|cx| {
                 limit.store(driver.max_concurrent_send_streams(), Relaxed);
                 Pin::new(&mut driver).poll(cx)
             }));
@@ -169,7 +169,7 @@ impl Connections {
             let open = known.iter().filter(|other| other.sender().is_some());
             open.chain(is_current().then_some(&connection)).cloned().collect::<Vec<_>>()
         });
-        Ok(Stream { sender, place: Place(connection) })
+        Ok(Stream { sender, permit: StreamPermit(connection) })
     }
 }
 
@@ -183,16 +183,16 @@ async fn until_silent(mut pings: PingPong, interval: Duration) {
 }
 
 /// Room for one stream on a connection.
-pub(super) struct Place(Arc<Connection>);
+pub(super) struct StreamPermit(Arc<Connection>);
 
-impl Place {
+impl StreamPermit {
     /// From the stream's start, unless its answer comes sooner.
     pub(super) fn life_if_cancelled(&self) -> Duration {
         if self.0.early_resets.check().is_ok() { MIN_STREAM_LIFE } else { MIN_STREAM_LIFE_IN_A_FLOOD }
     }
 }
 
-impl Drop for Place {
+impl Drop for StreamPermit {
     fn drop(&mut self) {
         self.0.streams.fetch_sub(1, Relaxed);
     }
@@ -201,15 +201,15 @@ impl Drop for Place {
 /// One reserved stream.
 pub(super) struct Stream {
     sender: SendRequest<Bytes>,
-    place: Place,
+    permit: StreamPermit,
 }
 
 impl Stream {
     pub(super) fn is_on_busy_connection(&self) -> bool {
-        self.place.0.streams.load(Relaxed) >= BUSY_STREAMS
+        self.permit.0.streams.load(Relaxed) >= BUSY_STREAMS
     }
 
     pub(super) fn send(self, request: Request) -> impl Future<Output = Result<Response, SendError>> {
-        transfer::exchange(self.sender, self.place, request)
+        transfer::exchange(self.sender, self.permit, request)
     }
 }

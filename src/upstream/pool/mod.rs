@@ -49,7 +49,7 @@ const SPREAD_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Which connections may carry a request.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Lane {
+pub(crate) enum ConnectionClass {
     /// HTTP/2, if the server speaks it.
     Shared,
     /// Likewise, on connections with large frames, where a long list holds up no event.
@@ -83,9 +83,9 @@ impl From<TrySendError<Request>> for SendError {
 }
 
 /// Counts something for as long as it lives.
-pub(super) struct Counted(Arc<AtomicUsize>);
+pub(super) struct CountGuard(Arc<AtomicUsize>);
 
-impl Counted {
+impl CountGuard {
     fn new(count: &Arc<AtomicUsize>) -> Self {
         count.fetch_add(1, Ordering::Relaxed);
         Self(count.clone())
@@ -98,7 +98,7 @@ impl Counted {
     }
 }
 
-impl Drop for Counted {
+impl Drop for CountGuard {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }
@@ -173,14 +173,14 @@ impl Pool {
     pub(crate) async fn send(
         self: &Arc<Self>,
         request: &mut Request,
-        lane: Lane,
+        class: ConnectionClass,
     ) -> Result<Response, SendError> {
         let replay = Replay::new(std::mem::take(request.body_mut()));
         let mut refusal = None;
         for attempt in 0..MAX_ATTEMPTS {
             let Some(body) = replay.rewind() else { break };
-            let lane = if attempt < SHARED_ATTEMPTS { lane } else { Lane::Exclusive };
-            let slot = self.slot(lane).await.map_err(SendError::NotSent)?;
+            let class = if attempt < SHARED_ATTEMPTS { class } else { ConnectionClass::Exclusive };
+            let slot = self.slot(class).await.map_err(SendError::NotSent)?;
             let sent = {
                 let addressed = self.address(request, body, &slot).map_err(SendError::NotSent)?;
                 match slot {
@@ -222,80 +222,80 @@ impl Pool {
         Ok(request)
     }
 
-    async fn slot(self: &Arc<Self>, lane: Lane) -> Result<Slot, BoxError> {
-        if let Some(slot) = self.existing_slot(lane) {
+    async fn slot(self: &Arc<Self>, class: ConnectionClass) -> Result<Slot, BoxError> {
+        if let Some(slot) = self.existing_slot(class) {
             if matches!(&slot, Slot::Http2(stream) if stream.is_on_busy_connection()) {
-                self.spread(lane);
+                self.spread(class);
             }
             return Ok(slot);
         }
         // Boxed, or every request's future would have room for a TLS handshake.
-        let opened = Box::pin(timeout(CONNECT_TIMEOUT, self.new_slot(lane))).await;
+        let opened = Box::pin(timeout(CONNECT_TIMEOUT, self.new_slot(class))).await;
         opened.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))?
     }
 
     /// Opens one more connection if there are more workers. No request waits for it, or fails with it.
-    fn spread(self: &Arc<Self>, lane: Lane) {
+    fn spread(self: &Arc<Self>, class: ConnectionClass) {
         let workers = Handle::current().metrics().num_workers();
         if workers > 1
-            && let Some(turn) = self.connections(lane).turn_to_spread()
+            && let Some(turn) = self.connections(class).turn_to_spread()
         {
             let pool = self.clone();
             tokio::spawn(async move {
                 let _turn = turn;
-                if pool.connections(lane).usable() < workers && descriptors::has_room(Purpose::Idle) {
-                    let _ = timeout(CONNECT_TIMEOUT, pool.connect(lane)).await;
+                if pool.connections(class).usable() < workers && descriptors::has_room(Purpose::Idle) {
+                    let _ = timeout(CONNECT_TIMEOUT, pool.connect(class)).await;
                 }
                 sleep(SPREAD_INTERVAL).await;
             });
         }
     }
 
-    fn shares(&self, lane: Lane) -> bool {
-        lane != Lane::Exclusive && !self.is_http1_only.load(Ordering::Relaxed)
+    fn shares(&self, class: ConnectionClass) -> bool {
+        class != ConnectionClass::Exclusive && !self.is_http1_only.load(Ordering::Relaxed)
     }
 
-    fn connections(&self, lane: Lane) -> &http2::Connections {
-        if lane == Lane::Lists { &self.lists } else { &self.shared }
+    fn connections(&self, class: ConnectionClass) -> &http2::Connections {
+        if class == ConnectionClass::Lists { &self.lists } else { &self.shared }
     }
 
-    fn existing_slot(&self, lane: Lane) -> Option<Slot> {
-        if self.shares(lane) {
-            self.connections(lane).reserve().map(Slot::Http2)
+    fn existing_slot(&self, class: ConnectionClass) -> Option<Slot> {
+        if self.shares(class) {
+            self.connections(class).reserve().map(Slot::Http2)
         } else {
             self.idle.peek().take().map(Slot::Http1)
         }
     }
 
-    async fn new_slot(&self, lane: Lane) -> Result<Slot, BoxError> {
-        let turn = if self.shares(lane) { Some(self.opening.lock().await) } else { None };
-        if let Some(slot) = self.existing_slot(lane) {
+    async fn new_slot(&self, class: ConnectionClass) -> Result<Slot, BoxError> {
+        let turn = if self.shares(class) { Some(self.opening.lock().await) } else { None };
+        if let Some(slot) = self.existing_slot(class) {
             return Ok(slot);
         }
         // The request that had the turn before may have learned that there is nothing to share.
-        let _turn = turn.filter(|_| self.shares(lane));
-        if !descriptors::has_room(if self.shares(lane) { Purpose::Shared } else { Purpose::Exclusive }) {
+        let _turn = turn.filter(|_| self.shares(class));
+        if !descriptors::has_room(if self.shares(class) { Purpose::Shared } else { Purpose::Exclusive }) {
             return Err("the gate is at its limit on open files".into());
         }
-        self.connect(lane).await
+        self.connect(class).await
     }
 
-    async fn connect(&self, lane: Lane) -> Result<Slot, BoxError> {
+    async fn connect(&self, class: ConnectionClass) -> Result<Slot, BoxError> {
         // In the opposite order of `renew`, so that a connection of an old connector joins no new list.
         let (descriptor, idle, connector) = (Descriptor::take(), self.idle.get(), self.connector.get());
-        let (stream, is_http2) = connector.connect(lane != Lane::Exclusive).await?;
-        if lane != Lane::Exclusive {
+        let (stream, is_http2) = connector.connect(class != ConnectionClass::Exclusive).await?;
+        if class != ConnectionClass::Exclusive {
             self.is_http1_only.store(!is_http2, Ordering::Relaxed);
         }
         // On the socket itself, which outlives its place in the pool when the server is shutting it.
-        let counted = (Counted::new(&self.open), descriptor);
+        let counted = (CountGuard::new(&self.open), descriptor);
         let stream = InspectReader::new(stream, move |_: &[u8]| {
             let _owned = &counted;
         });
         Ok(match is_http2 {
             true => {
                 let is_current = || Arc::ptr_eq(&connector, &self.connector.peek());
-                Slot::Http2(self.connections(lane).add(stream, self.ping_interval, is_current).await?)
+                Slot::Http2(self.connections(class).add(stream, self.ping_interval, is_current).await?)
             }
             false => Slot::Http1(http1::Connection::open(stream, &idle).await?),
         })

@@ -17,7 +17,7 @@ use http_body::{Body as _, Frame};
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{SendError, http2::Place};
+use super::{SendError, http2::StreamPermit};
 use crate::http::{Body, BoxError, Request, Response};
 
 const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(1);
@@ -25,18 +25,18 @@ const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(1);
 /// Opens the stream at once. Completes when the response's headers have come, and for a small read the start of its body.
 pub(super) fn exchange(
     mut sender: SendRequest<Bytes>,
-    place: Place,
+    permit: StreamPermit,
     request: Request,
 ) -> impl Future<Output = Result<Response, SendError>> {
-    let (mut head, body) = request.into_parts();
-    let (is_empty, is_read) = (body.is_end_stream(), head.method == Method::GET);
+    let (mut parts, body) = request.into_parts();
+    let (is_empty, is_read) = (body.is_end_stream(), parts.method == Method::GET);
     if let Some(length) = body.size_hint().exact().filter(|_| !is_empty) {
-        head.headers.entry(CONTENT_LENGTH).or_insert(length.into());
+        parts.headers.entry(CONTENT_LENGTH).or_insert(length.into());
     }
     let opened =
-        sender.send_request(http::Request::from_parts(head, ()), is_empty).map(|(response, stream)| {
+        sender.send_request(http::Request::from_parts(parts, ()), is_empty).map(|(response, stream)| {
             (
-                Awaited { stream: Some((response, place)), opened: Instant::now() },
+                PendingResponse { stream: Some((response, permit)), opened: Instant::now() },
                 (!is_empty).then_some(stream),
             )
         });
@@ -57,7 +57,7 @@ pub(super) fn exchange(
 async fn send_body(
     body: Body,
     stream: SendStream<Bytes>,
-    mut response: Awaited,
+    mut response: PendingResponse,
 ) -> Result<Response, SendError> {
     let mut uploading = Box::pin(upload(body, stream));
     let response = tokio::select! {
@@ -80,31 +80,31 @@ fn is_small(response: &HeaderMap) -> bool {
     response.get(CONTENT_LENGTH).is_some_and(|digits| digits.len() < "10000".len())
 }
 
-struct Awaited {
+struct PendingResponse {
     /// Until it is answered.
-    stream: Option<(ResponseFuture, Place)>,
+    stream: Option<(ResponseFuture, StreamPermit)>,
     opened: Instant,
 }
 
-impl Future for Awaited {
+impl Future for PendingResponse {
     type Output = Result<http::Response<Download>, h2::Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Some((response, _)) = &mut self.stream else { return Poll::Pending };
         let response = ready!(Pin::new(response).poll(cx));
-        let _place = self.stream.take().map(|(_, place)| place);
-        Poll::Ready(Ok(response?.map(|stream| Download { stream, ahead: None, _place })))
+        let _permit = self.stream.take().map(|(_, permit)| permit);
+        Poll::Ready(Ok(response?.map(|stream| Download { stream, ahead: None, _permit })))
     }
 }
 
-impl Drop for Awaited {
+impl Drop for PendingResponse {
     fn drop(&mut self) {
-        if let Some((response, place)) = self.stream.take()
+        if let Some((response, permit)) = self.stream.take()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            let until = self.opened + place.life_if_cancelled();
+            let until = self.opened + permit.life_if_cancelled();
             runtime.spawn(async move {
-                let _place = place;
+                let _permit = permit;
                 let _ = timeout_at(until, response).await;
             });
         }
@@ -157,7 +157,7 @@ async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), (Bo
 struct Download {
     stream: RecvStream,
     ahead: Option<Bytes>,
-    _place: Option<Place>,
+    _permit: Option<StreamPermit>,
 }
 
 impl Download {

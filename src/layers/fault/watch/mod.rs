@@ -17,8 +17,8 @@ use super::{
     Fault, Subject,
     action::{Action, EndWatch, EventAction, How, WatchAction},
     generations::Generations,
-    history::Timeline,
-    registry::{Claim, List},
+    history::VersionTimeline,
+    registry::{BudgetClaim, List},
     shape::broken,
 };
 use crate::{
@@ -44,9 +44,9 @@ pub(super) struct Opening {
     /// The newest fault that the request was matched against.
     pub(super) offered: u64,
     /// From the watch action that took the request.
-    pub(super) claim: Option<Claim>,
+    pub(super) claim: Option<BudgetClaim>,
     pub(super) generations: Generations,
-    pub(super) timeline: Timeline,
+    pub(super) timeline: VersionTimeline,
 }
 
 impl Opening {
@@ -91,7 +91,7 @@ struct Watch {
     /// One queue, so that nothing overtakes a delayed event.
     queue: VecDeque<Queued>,
     queued_bytes: usize,
-    endings: Vec<Ending>,
+    endings: Vec<WatchEnd>,
     stalls: Vec<Arc<Fault>>,
     /// The last version that the client has.
     position: Option<ResourceVersion>,
@@ -111,13 +111,13 @@ impl Queued {
     }
 }
 
-struct Ending {
-    claim: Claim,
+struct WatchEnd {
+    claim: BudgetClaim,
     action: EndWatch,
     deadline: Option<Instant>,
 }
 
-impl Ending {
+impl WatchEnd {
     fn is_due(&self) -> bool {
         self.action.after_events == Some(0) || self.deadline.is_some_and(|due| due <= Instant::now())
     }
@@ -127,7 +127,7 @@ impl Watch {
     async fn step(&mut self) -> Step {
         loop {
             self.update_faults();
-            if let Some(index) = self.endings.iter().position(Ending::is_due) {
+            if let Some(index) = self.endings.iter().position(WatchEnd::is_due) {
                 let mut ending = self.endings.remove(index);
                 if ending.claim.secure() {
                     return Step::Finish(self.end(ending));
@@ -197,11 +197,11 @@ impl Watch {
         }
     }
 
-    fn adopt(&mut self, mut claim: Claim) {
+    fn adopt(&mut self, mut claim: BudgetClaim) {
         match claim.fault.action.clone() {
             Action::Watch(WatchAction::End(action)) => {
                 let after = action.after.or(action.after_events.is_none().then(Default::default));
-                self.endings.push(Ending {
+                self.endings.push(WatchEnd {
                     claim,
                     deadline: after.map(|after| Instant::now() + after),
                     action,
@@ -211,7 +211,7 @@ impl Watch {
         }
     }
 
-    fn end(&mut self, Ending { claim, action, .. }: Ending) -> Chunks {
+    fn end(&mut self, WatchEnd { claim, action, .. }: WatchEnd) -> Chunks {
         let fault = claim.fire(&self.context.subject);
         let farewell = stream::iter(self.wire.farewell().map(Ok));
         match action.how {

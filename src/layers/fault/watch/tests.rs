@@ -13,7 +13,7 @@ use super::*;
 use crate::{
     kubernetes::watch::Encoding,
     layers::{
-        fault::{Faults, recall::Recall, registry::tests::add},
+        fault::{Faults, recall::PastLister, registry::tests::add},
         forward::Forward,
     },
 };
@@ -27,14 +27,14 @@ fn event(kind: &str, version: usize) -> String {
 
 /// A watch that has yet to meet any fault.
 fn open(faults: &Faults, source: impl futures_util::Stream<Item = Vec<u8>> + Send + 'static) -> Chunks {
-    let recall = Recall::new(Forward, &http::Request::new(()).into_parts().0);
+    let recall = PastLister::new(Forward, &http::Request::new(()).into_parts().0);
     let opening = Opening {
         subject: Subject::of_line("GET /api/v1/pods?watch=1", ""),
         faults: faults.list.subscribe(),
         offered: 0,
         claim: None,
         generations: Generations::new(recall),
-        timeline: Timeline::default(),
+        timeline: VersionTimeline::default(),
     };
     let body = Body::from_stream(source.map(Ok::<_, axum::Error>));
     opening.filter(Wire::Http(Encoding::Json), body).into_data_stream().boxed()

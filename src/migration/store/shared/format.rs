@@ -158,12 +158,12 @@ fn weight(record: &Migration) -> usize {
 }
 
 /// Keeps a batch of changes from making an object too large to store.
-pub(crate) struct Room {
+pub(crate) struct SizeBudget {
     pages: [usize; PAGES],
     batch: usize,
 }
 
-impl Room {
+impl SizeBudget {
     pub(crate) fn beside(state: &State) -> Self {
         let mut pages = [0; PAGES];
         state.migrations.values().for_each(|record| pages[page_of(&record.cluster)] += weight(record));
@@ -236,7 +236,7 @@ mod tests {
 
     #[test]
     fn a_full_page_refuses_only_what_would_grow_it() {
-        let (mut room, heavy) = (Room::beside(&State::default()), record("c", 64));
+        let (mut room, heavy) = (SizeBudget::beside(&State::default()), record("c", 64));
         let taken = (0..100).take_while(|_| room.take(None, &heavy).is_ok()).count();
         assert_eq!((taken, room.is_batch_full()), (16, true));
         assert_eq!(room.take(Some(&heavy), &heavy), Ok(()));

@@ -8,12 +8,12 @@ mod pages;
 mod roster;
 
 use anyhow::{Context, anyhow, bail, ensure};
-pub(crate) use format::{Folded, Room};
+pub(crate) use format::{Folded, SizeBudget};
 use format::{Head, decode, descends};
 use kube::api::ObjectMeta;
 pub(crate) use objects::{CallError, Object, Objects, install_definitions};
 pub(crate) use pages::Fold;
-pub(crate) use roster::{Awaited, Member, Registration, Roster};
+pub(crate) use roster::{BarrierCondition, Member, Registration, Roster};
 
 use super::SaveError;
 use crate::{kubernetes::ClusterName, migration::state::State};

@@ -51,13 +51,13 @@ impl From<Object> for Member {
 
 /// What a barrier wants of every replica.
 #[derive(Clone, Copy)]
-pub(crate) struct Awaited<'a> {
+pub(crate) struct BarrierCondition<'a> {
     pub(crate) revision: u64,
     /// Also that it has no earlier write on this cluster.
     pub(crate) drained: Option<&'a ClusterName>,
 }
 
-impl Awaited<'_> {
+impl BarrierCondition<'_> {
     fn is_met_by(self, member: &Member) -> bool {
         let Registration { acknowledged, draining, .. } = &member.registration;
         *acknowledged >= self.revision && self.drained.is_none_or(|cluster| !draining.contains(cluster))
@@ -114,7 +114,7 @@ impl Roster {
     }
 
     /// Those that have not been seen to do it.
-    pub(crate) fn laggards(&self, awaited: Awaited<'_>) -> Vec<String> {
+    pub(crate) fn laggards(&self, awaited: BarrierCondition<'_>) -> Vec<String> {
         let seen = self.seen.borrow();
         seen.values().filter(|member| !awaited.is_met_by(member)).map(|member| member.name.clone()).collect()
     }
@@ -123,7 +123,7 @@ impl Roster {
     ///
     /// `committed` is a revision that is known to be stored, and no earlier than the awaited one. A replica
     /// registers and then reads the state; a barrier commits and then lists. One of the two sees the other.
-    pub(crate) async fn all_have(&self, awaited: Awaited<'_>, committed: impl Fn() -> u64) -> bool {
+    pub(crate) async fn all_have(&self, awaited: BarrierCondition<'_>, committed: impl Fn() -> u64) -> bool {
         let _ = self.seen.subscribe().wait_for(|seen| seen.values().all(|m| awaited.is_met_by(m))).await;
         let is_proof = |(after, members): &(u64, Vec<Member>)| {
             *after >= awaited.revision && members.iter().all(|member| awaited.is_met_by(member))

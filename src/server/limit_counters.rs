@@ -4,18 +4,18 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tracing::warn;
 
-use crate::util::throttle::Throttle;
+use crate::util::throttle::LogThrottle;
 
 #[derive(Clone, Copy)]
-pub(super) enum Breach {
+pub(super) enum Limit {
     Connections,
-    Resting,
+    Idle,
     HeaderMemory,
     HeaderTimeout,
     Cancellations,
 }
 
-/// In the order of `Breach`: the metric's label, and the log's message.
+/// In the order of `Limit`: the metric's label, and the log's message.
 const NAMES: [(&str, &str); 5] = [
     ("connections", "refusing connections; raise limits.connections, or the limit on open files"),
     ("resting", "closing connections that have no request, to make room"),
@@ -25,13 +25,13 @@ const NAMES: [(&str, &str); 5] = [
 ];
 
 #[derive(Default)]
-pub(crate) struct Breaches([(AtomicU64, Throttle); NAMES.len()]);
+pub(crate) struct LimitCounters([(AtomicU64, LogThrottle); NAMES.len()]);
 
-impl Breaches {
-    pub(super) fn note(&self, breach: Breach) {
-        let ((count, complaints), (limit, message)) = (&self.0[breach as usize], NAMES[breach as usize]);
+impl LimitCounters {
+    pub(super) fn note(&self, reached: Limit) {
+        let ((count, log_throttle), (limit, message)) = (&self.0[reached as usize], NAMES[reached as usize]);
         count.fetch_add(1, Relaxed);
-        if complaints.is_due() {
+        if log_throttle.is_due() {
             warn!(limit, "{message}");
         }
     }

@@ -18,7 +18,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
-use super::{Breach, Breaches, Shutdown, wire::Http1Progress};
+use super::{Limit, LimitCounters, Shutdown, wire::Http1Progress};
 use crate::{
     config::Limits,
     util::{
@@ -28,41 +28,41 @@ use crate::{
 };
 
 /// Connections without a request, which need no credential, at about 30 KiB each.
-const MAX_RESTING: usize = 4096;
+const MAX_IDLE: usize = 4096;
 /// How long a connection is safe when there are too many of those, and when there is no room at all.
-const RESTING_GRACE: Duration = Duration::from_secs(2);
+const IDLE_GRACE: Duration = Duration::from_secs(2);
 const FULL_GRACE: Duration = Duration::from_millis(250);
 /// A search that found nothing is not repeated sooner.
 const SEARCH_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a connection past the limit waits for its turn to be told so.
-const SURPLUS_WAIT: Duration = Duration::from_millis(100);
+const REFUSAL_WAIT: Duration = Duration::from_millis(100);
 /// What a head may take without counting against the budget.
-pub(super) const FREE_HEAD_BYTES: usize = 16 << 10;
+pub(super) const FREE_HEADER_BYTES: usize = 16 << 10;
 
 const UNKNOWN_LEN: u64 = u64::MAX;
 
 /// One connection.
-pub(super) struct Guest {
+pub(super) struct TrackedConnection {
     id: u64,
-    pub(super) crowd: Arc<Crowd>,
+    pub(super) limiter: Arc<ConnectionLimiter>,
     /// Closes it, whatever is open on it.
     pub(super) close: CancellationToken,
     /// It gets a refusal, and nothing else.
-    pub(super) is_surplus: bool,
+    pub(super) is_over_limit: bool,
     requests_begun: AtomicU64,
     requests_open: AtomicUsize,
     /// In milliseconds since the crowd's start.
-    resting_since: AtomicU64,
+    idle_since: AtomicU64,
     /// For its largest head so far, because the buffers that grew for that stay.
     charge: AtomicUsize,
-    pub(super) is_in_large_head: AtomicBool,
+    pub(super) is_reading_large_headers: AtomicBool,
     /// On HTTP/1.1: the number of the last request if its body has not been seen to end, and otherwise 0.
     pub(super) upload: AtomicU64,
     /// On HTTP/1.1: the length of the last request's body, or `UNKNOWN_LEN`.
     body_len: AtomicU64,
 }
 
-impl Guest {
+impl TrackedConnection {
     pub(super) fn requests_begun(&self) -> u64 {
         self.requests_begun.load(Relaxed)
     }
@@ -71,10 +71,10 @@ impl Guest {
         self.requests_open.load(Relaxed) > 0
     }
 
-    pub(super) fn begin_request(self: &Arc<Self>) -> Busy {
+    pub(super) fn begin_request(self: &Arc<Self>) -> BusyGuard {
         self.requests_begun.fetch_add(1, Relaxed);
         self.requests_open.fetch_add(1, Relaxed);
-        Busy(self.clone())
+        BusyGuard(self.clone())
     }
 
     pub(super) fn set_body_len(&self, len: Option<u64>) {
@@ -96,116 +96,116 @@ impl Guest {
     }
 
     /// Whether it may keep a head of this size.
-    pub(super) fn pay_for_head(&self, bytes: usize) -> bool {
-        let owed = bytes.saturating_sub(FREE_HEAD_BYTES);
+    pub(super) fn charge_header_memory(&self, bytes: usize) -> bool {
+        let owed = bytes.saturating_sub(FREE_HEADER_BYTES);
         if owed <= self.charge.load(Relaxed) {
             return true;
         }
-        let mut roll = lock(&self.crowd.roll);
-        if roll.guests.contains_key(&self.id) {
-            roll.head_bytes += owed - self.charge.swap(owed, Relaxed);
-            self.is_in_large_head.store(true, Relaxed);
-            if !self.crowd.fit_heads(&mut roll) {
-                roll.evict(self.id);
+        let mut open = lock(&self.limiter.open);
+        if open.connections.contains_key(&self.id) {
+            open.header_bytes += owed - self.charge.swap(owed, Relaxed);
+            self.is_reading_large_headers.store(true, Relaxed);
+            if !self.limiter.fit_header_memory(&mut open) {
+                open.evict(self.id);
             }
         }
-        roll.guests.contains_key(&self.id)
+        open.connections.contains_key(&self.id)
     }
 }
 
 /// Lasts while a request or its response is on its way.
-pub(super) struct Busy(pub(super) Arc<Guest>);
+pub(super) struct BusyGuard(pub(super) Arc<TrackedConnection>);
 
-impl Clone for Busy {
+impl Clone for BusyGuard {
     fn clone(&self) -> Self {
         self.0.requests_open.fetch_add(1, Relaxed);
         Self(self.0.clone())
     }
 }
 
-impl Drop for Busy {
+impl Drop for BusyGuard {
     fn drop(&mut self) {
         if self.0.requests_open.fetch_sub(1, Relaxed) == 1 {
-            self.0.resting_since.store(self.0.crowd.now(), Relaxed);
+            self.0.idle_since.store(self.0.limiter.now(), Relaxed);
         }
     }
 }
 
 /// Keeps a guest counted. It lives in the socket, which a tunnel takes along.
-pub(super) struct Place {
-    pub(super) guest: Arc<Guest>,
+pub(super) struct ConnectionSlot {
+    pub(super) tracked: Arc<TrackedConnection>,
     _descriptor: Option<Descriptor>,
-    _surplus: Option<OwnedSemaphorePermit>,
-    _tracked: TaskTrackerToken,
+    _refusal: Option<OwnedSemaphorePermit>,
+    _shutdown_token: TaskTrackerToken,
 }
 
-impl Drop for Place {
+impl Drop for ConnectionSlot {
     fn drop(&mut self) {
-        lock(&self.guest.crowd.roll).remove(self.guest.id);
+        lock(&self.tracked.limiter.open).remove(self.tracked.id);
     }
 }
 
 /// Part of the budget for heads, for as long as a request keeps its headers.
-pub(super) struct Loan(Arc<Crowd>, usize);
+pub(super) struct HeaderMemoryPermit(Arc<ConnectionLimiter>, usize);
 
-impl Drop for Loan {
+impl Drop for HeaderMemoryPermit {
     fn drop(&mut self) {
-        lock(&self.0.roll).head_bytes -= self.1;
+        lock(&self.0.open).header_bytes -= self.1;
     }
 }
 
 #[derive(Default)]
-struct Roll {
-    guests: BTreeMap<u64, Arc<Guest>>,
+struct OpenConnections {
+    connections: BTreeMap<u64, Arc<TrackedConnection>>,
     next_id: u64,
-    head_bytes: usize,
+    header_bytes: usize,
     next_search: Option<Instant>,
 }
 
-impl Roll {
-    fn remove(&mut self, id: u64) -> Option<Arc<Guest>> {
-        self.guests.remove(&id).inspect(|guest| self.head_bytes -= guest.charge.load(Relaxed))
+impl OpenConnections {
+    fn remove(&mut self, id: u64) -> Option<Arc<TrackedConnection>> {
+        self.connections.remove(&id).inspect(|tracked| self.header_bytes -= tracked.charge.load(Relaxed))
     }
 
     fn evict(&mut self, id: u64) {
-        self.remove(id).inspect(|guest| guest.close.cancel());
+        self.remove(id).inspect(|tracked| tracked.close.cancel());
     }
 
     /// First those that never had a request, and among equals the longest at rest.
-    fn resting(&self) -> Vec<(bool, u64, u64)> {
-        let resting = self.guests.values().filter(|guest| !guest.is_busy());
-        let mut resting: Vec<_> = resting
-            .map(|guest| (guest.requests_begun() > 0, guest.resting_since.load(Relaxed), guest.id))
+    fn idle(&self) -> Vec<(bool, u64, u64)> {
+        let idle = self.connections.values().filter(|tracked| !tracked.is_busy());
+        let mut idle: Vec<_> = idle
+            .map(|tracked| (tracked.requests_begun() > 0, tracked.idle_since.load(Relaxed), tracked.id))
             .collect();
-        resting.sort_unstable();
-        resting
+        idle.sort_unstable();
+        idle
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Audience {
+pub(crate) enum ListenerKind {
     Clients,
     Operators,
 }
 
-pub(crate) struct Crowd {
-    audience: Audience,
+pub(crate) struct ConnectionLimiter {
+    kind: ListenerKind,
     pub(super) limits: Limits,
-    pub(super) breaches: Arc<Breaches>,
+    pub(super) limits_reached: Arc<LimitCounters>,
     started: Instant,
     /// Taken when a connection comes or goes, and for large heads. An ordinary request does not.
-    roll: Mutex<Roll>,
-    surplus: Arc<Semaphore>,
+    open: Mutex<OpenConnections>,
+    refusals: Arc<Semaphore>,
 }
 
-impl Crowd {
-    pub(crate) fn new(audience: Audience, limits: Limits, breaches: Arc<Breaches>) -> Arc<Self> {
-        let (started, surplus) = (Instant::now(), Arc::new(Semaphore::new(descriptors::MAX_REFUSALS)));
-        Arc::new(Self { audience, limits, breaches, started, roll: Mutex::default(), surplus })
+impl ConnectionLimiter {
+    pub(crate) fn new(kind: ListenerKind, limits: Limits, limits_reached: Arc<LimitCounters>) -> Arc<Self> {
+        let (started, refusals) = (Instant::now(), Arc::new(Semaphore::new(descriptors::MAX_REFUSALS)));
+        Arc::new(Self { kind, limits, limits_reached, started, open: Mutex::default(), refusals })
     }
 
     pub(crate) fn connections(&self) -> usize {
-        lock(&self.roll).guests.len()
+        lock(&self.open).connections.len()
     }
 
     fn now(&self) -> u64 {
@@ -213,48 +213,53 @@ impl Crowd {
     }
 
     fn is_full(&self) -> bool {
-        match self.audience {
-            Audience::Clients => {
+        match self.kind {
+            ListenerKind::Clients => {
                 self.connections() >= self.limits.connections.get() as usize
                     || !descriptors::has_room(Purpose::Client)
             }
-            Audience::Operators => self.connections() >= descriptors::for_admin(),
+            ListenerKind::Operators => self.connections() >= descriptors::for_admin(),
         }
     }
 
     /// `None` if there is not even room to refuse it.
-    pub(super) async fn admit(self: &Arc<Self>, shutdown: &Shutdown) -> Option<Place> {
+    pub(super) async fn admit(self: &Arc<Self>, shutdown: &Shutdown) -> Option<ConnectionSlot> {
         let has_room = !self.is_full() || self.make_room().await;
-        let surplus = match has_room {
+        let refusals = match has_room {
             true => None,
             false => {
-                self.breaches.note(Breach::Connections);
+                self.limits_reached.note(Limit::Connections);
                 // The limit on open files can change, so it is the size of a turn that follows it.
                 let turn = descriptors::MAX_REFUSALS.div_ceil(descriptors::for_refusals()) as u32;
-                Some(timeout(SURPLUS_WAIT, self.surplus.clone().acquire_many_owned(turn)).await.ok()?.ok()?)
+                Some(timeout(REFUSAL_WAIT, self.refusals.clone().acquire_many_owned(turn)).await.ok()?.ok()?)
             }
         };
-        self.thin_out();
-        let mut roll = lock(&self.roll);
-        roll.next_id += 1;
-        let guest = Arc::new(Guest {
-            id: roll.next_id,
-            crowd: self.clone(),
+        self.close_excess_idle();
+        let mut open = lock(&self.open);
+        open.next_id += 1;
+        let tracked = Arc::new(TrackedConnection {
+            id: open.next_id,
+            limiter: self.clone(),
             close: shutdown.cut.child_token(),
-            is_surplus: !has_room,
+            is_over_limit: !has_room,
             requests_begun: 0.into(),
             requests_open: 0.into(),
-            resting_since: self.now().into(),
+            idle_since: self.now().into(),
             charge: 0.into(),
-            is_in_large_head: false.into(),
+            is_reading_large_headers: false.into(),
             upload: 0.into(),
             body_len: 0.into(),
         });
         if has_room {
-            roll.guests.insert(guest.id, guest.clone());
+            open.connections.insert(tracked.id, tracked.clone());
         }
-        let _descriptor = (has_room && self.audience == Audience::Clients).then(Descriptor::take);
-        Some(Place { guest, _descriptor, _surplus: surplus, _tracked: shutdown.connections.token() })
+        let _descriptor = (has_room && self.kind == ListenerKind::Clients).then(Descriptor::take);
+        Some(ConnectionSlot {
+            tracked,
+            _descriptor,
+            _refusal: refusals,
+            _shutdown_token: shutdown.connections.token(),
+        })
     }
 
     /// Closes a few resting connections. It waits out their grace, while newcomers wait in the backlog.
@@ -262,20 +267,20 @@ impl Crowd {
         let mut may_wait = true;
         loop {
             let wait = {
-                let mut roll = lock(&self.roll);
-                if may_wait && roll.next_search.is_some_and(|next| Instant::now() < next) {
+                let mut open = lock(&self.open);
+                if may_wait && open.next_search.is_some_and(|next| Instant::now() < next) {
                     return false;
                 }
-                let (resting, batch) = (roll.resting(), roll.guests.len() / 16 + 1);
-                if self.evict_oldest(&mut roll, &resting, batch, FULL_GRACE) > 0 {
+                let (idle, batch) = (open.idle(), open.connections.len() / 16 + 1);
+                if self.evict_oldest(&mut open, &idle, batch, FULL_GRACE) > 0 {
                     break;
                 }
-                match resting.first() {
+                match idle.first() {
                     Some(&(false, since, _)) if std::mem::take(&mut may_wait) => {
                         FULL_GRACE.saturating_sub(Duration::from_millis(self.now() - since))
                     }
                     _ => {
-                        roll.next_search = Some(Instant::now() + SEARCH_INTERVAL);
+                        open.next_search = Some(Instant::now() + SEARCH_INTERVAL);
                         return false;
                     }
                 }
@@ -287,35 +292,36 @@ impl Crowd {
         true
     }
 
-    fn thin_out(&self) {
-        let mut roll = lock(&self.roll);
-        if roll.guests.len() > MAX_RESTING && roll.next_id.is_multiple_of(256) {
-            let resting = roll.resting();
-            self.evict_oldest(&mut roll, &resting, resting.len().saturating_sub(MAX_RESTING), RESTING_GRACE);
+    fn close_excess_idle(&self) {
+        let mut open = lock(&self.open);
+        if open.connections.len() > MAX_IDLE && open.next_id.is_multiple_of(256) {
+            let idle = open.idle();
+            self.evict_oldest(&mut open, &idle, idle.len().saturating_sub(MAX_IDLE), IDLE_GRACE);
         }
     }
 
     fn evict_oldest(
         &self,
-        roll: &mut Roll,
-        resting: &[(bool, u64, u64)],
+        open: &mut OpenConnections,
+        idle: &[(bool, u64, u64)],
         most: usize,
         grace: Duration,
     ) -> usize {
         let now = self.now();
-        let old =
-            resting.iter().filter(|(_, since, _)| Duration::from_millis(now - since) >= grace).take(most);
-        old.inspect(|(.., id)| roll.evict(*id)).inspect(|_| self.breaches.note(Breach::Resting)).count()
+        let old = idle.iter().filter(|(_, since, _)| Duration::from_millis(now - since) >= grace).take(most);
+        old.inspect(|(.., id)| open.evict(*id)).inspect(|_| self.limits_reached.note(Limit::Idle)).count()
     }
 
     /// Closes those with the largest heads, but none for a head that has become a request under way.
-    fn fit_heads(&self, roll: &mut Roll) -> bool {
-        while roll.head_bytes > usize::from(self.limits.header_memory_mib.get()) << 20 {
-            self.breaches.note(Breach::HeaderMemory);
-            let liable =
-                roll.guests.values().filter(|guest| !guest.is_busy() || guest.is_in_large_head.load(Relaxed));
-            match liable.map(|guest| (guest.charge.load(Relaxed), guest.id)).max() {
-                Some((1.., id)) => roll.evict(id),
+    fn fit_header_memory(&self, open: &mut OpenConnections) -> bool {
+        while open.header_bytes > usize::from(self.limits.header_memory_mib.get()) << 20 {
+            self.limits_reached.note(Limit::HeaderMemory);
+            let candidates = open
+                .connections
+                .values()
+                .filter(|tracked| !tracked.is_busy() || tracked.is_reading_large_headers.load(Relaxed));
+            match candidates.map(|tracked| (tracked.charge.load(Relaxed), tracked.id)).max() {
+                Some((1.., id)) => open.evict(id),
                 _ => return false,
             }
         }
@@ -323,13 +329,13 @@ impl Crowd {
     }
 
     /// One HTTP/2 connection can carry many large heads at once, in few bytes.
-    pub(super) fn lend(self: &Arc<Self>, bytes: usize) -> Option<Loan> {
-        let loan = Loan(self.clone(), bytes);
+    pub(super) fn reserve_header_memory(self: &Arc<Self>, bytes: usize) -> Option<HeaderMemoryPermit> {
+        let permit = HeaderMemoryPermit(self.clone(), bytes);
         let fits = {
-            let mut roll = lock(&self.roll);
-            roll.head_bytes += bytes;
-            self.fit_heads(&mut roll)
+            let mut open = lock(&self.open);
+            open.header_bytes += bytes;
+            self.fit_header_memory(&mut open)
         };
-        fits.then_some(loan)
+        fits.then_some(permit)
     }
 }

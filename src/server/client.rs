@@ -14,7 +14,7 @@ use http::HeaderValue;
 use rustls::pki_types::CertificateDer;
 use tokio_util::sync::CancellationToken;
 
-use super::{Breach, Shutdown, crowd::Guest, socket::Probe};
+use super::{Limit, Shutdown, limiter::TrackedConnection, socket::CloseProbe};
 use crate::util::sync::lock;
 
 /// Several times as many as a connection can have open, so that a client may give up all its requests at once.
@@ -22,16 +22,16 @@ const MAX_CANCELLATIONS: u32 = 3000;
 const CANCELLATION_WINDOW: Duration = Duration::from_secs(10);
 
 /// The other end of a connection. Left in each request's extensions, in an `Arc`.
-pub(crate) struct Peer {
+pub(crate) struct ClientConnection {
     pub(crate) address: SocketAddr,
     /// As `X-Forwarded-For` spells it.
     pub(crate) ip: HeaderValue,
-    pub(crate) socket: Probe,
+    pub(crate) socket: CloseProbe,
     /// Leaf first, and not yet verified.
     pub(crate) certificates: Vec<CertificateDer<'static>>,
     /// Room for what the identity layer makes of the certificates.
     pub(crate) identity: OnceLock<Box<dyn Any + Send + Sync>>,
-    pub(super) guest: Arc<Guest>,
+    pub(super) tracked: Arc<TrackedConnection>,
     pub(super) unready: CancellationToken,
     pub(super) stop: CancellationToken,
     is_cut: AtomicBool,
@@ -39,15 +39,20 @@ pub(crate) struct Peer {
     cancellations: Mutex<(Instant, u32)>,
 }
 
-impl Peer {
-    pub(super) fn new(address: SocketAddr, socket: Probe, guest: Arc<Guest>, shutdown: &Shutdown) -> Self {
+impl ClientConnection {
+    pub(super) fn new(
+        address: SocketAddr,
+        socket: CloseProbe,
+        tracked: Arc<TrackedConnection>,
+        shutdown: &Shutdown,
+    ) -> Self {
         Self {
             address,
             ip: address.ip().to_canonical().to_string().try_into().expect("an address is ASCII"),
             socket,
             certificates: Vec::new(),
             identity: OnceLock::new(),
-            guest,
+            tracked,
             unready: shutdown.unready.child_token(),
             stop: shutdown.requested.child_token(),
             is_cut: AtomicBool::new(false),
@@ -78,8 +83,8 @@ impl Peer {
         }
         *count += 1;
         if *count == MAX_CANCELLATIONS {
-            self.guest.crowd.breaches.note(Breach::Cancellations);
-            self.guest.close.cancel();
+            self.tracked.limiter.limits_reached.note(Limit::Cancellations);
+            self.tracked.close.cancel();
         }
     }
 }

@@ -39,10 +39,10 @@ const CODES: usize = 1000;
 
 /// What is counted as requests pass, by verb.
 #[derive(Default)]
-pub(crate) struct Metrics([Tally; Verb::ALL.len()]);
+pub(crate) struct Metrics([VerbCounters; Verb::ALL.len()]);
 
 #[derive(Default)]
-struct Tally {
+struct VerbCounters {
     /// By decision, and then by code.
     answers: [OnceLock<Box<[AtomicU64]>>; Decision::ALL.len()],
     buckets: [AtomicU64; BOUNDS.len()],
@@ -58,19 +58,21 @@ struct RequestLabels {
 
 impl Metrics {
     pub(super) fn record(&self, verb: Verb, code: u16, decision: Decision, latency: Duration) {
-        let tally = &self.0[verb as usize];
-        let codes = tally.answers[decision as usize].get_or_init(|| (0..CODES).map(|_| 0.into()).collect());
+        let counters = &self.0[verb as usize];
+        let codes =
+            counters.answers[decision as usize].get_or_init(|| (0..CODES).map(|_| 0.into()).collect());
         codes[usize::from(code)].fetch_add(1, Relaxed);
-        tally.buckets[BOUNDS.partition_point(|bound| *bound < latency.as_secs_f64())].fetch_add(1, Relaxed);
-        tally.micros.fetch_add(latency.as_micros() as u64, Relaxed);
+        counters.buckets[BOUNDS.partition_point(|bound| *bound < latency.as_secs_f64())]
+            .fetch_add(1, Relaxed);
+        counters.micros.fetch_add(latency.as_micros() as u64, Relaxed);
     }
 
     /// With the counts as they are now.
     pub(super) fn register(&self, registry: &mut Registry) {
         let (requests, mut latencies) = (Family::<_, Counter>::default(), Vec::new());
-        for (verb, tally) in Verb::ALL.map(|verb| (verb.as_str(), &self.0[verb as usize])) {
+        for (verb, counters) in Verb::ALL.map(|verb| (verb.as_str(), &self.0[verb as usize])) {
             for decision in Decision::ALL {
-                let codes = tally.answers[decision as usize].get().into_iter().flatten();
+                let codes = counters.answers[decision as usize].get().into_iter().flatten();
                 for (code, count) in
                     codes.map(|count| count.load(Relaxed)).enumerate().filter(|(_, n)| *n > 0)
                 {
@@ -79,9 +81,9 @@ impl Metrics {
                         .inc_by(count);
                 }
             }
-            let counts = tally.buckets.each_ref().map(|count| count.load(Relaxed));
+            let counts = counters.buckets.each_ref().map(|count| count.load(Relaxed));
             if counts.iter().any(|count| *count > 0) {
-                latencies.push((verb, Duration::from_micros(tally.micros.load(Relaxed)), counts));
+                latencies.push((verb, Duration::from_micros(counters.micros.load(Relaxed)), counts));
             }
         }
         registry.register("requests", "Requests answered", requests);

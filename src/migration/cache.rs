@@ -23,13 +23,13 @@ struct Entry<V> {
     validity: Option<(Instant, Instant)>,
 }
 
-pub(super) struct Answers<K, V> {
+pub(super) struct RateLimitedCache<K, V> {
     /// Holding an entry's lock is the right to ask about that key.
     known: Cache<K, Arc<Mutex<Entry<V>>>>,
     limiter: DefaultDirectRateLimiter,
 }
 
-impl<K: Clone + Eq + Hash, V: Clone> Answers<K, V> {
+impl<K: Clone + Eq + Hash, V: Clone> RateLimitedCache<K, V> {
     pub(super) fn new(capacity: usize) -> Self {
         Self {
             known: Cache::new(capacity),
