@@ -11,8 +11,23 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! To give an API server or a proxy of your own the gate's migrations, wrap it in the layer in [`embed`].
+//!
+//! The default feature `cli` adds the command line, the demo and rehearsals. Without it, enable a version feature of
+//! `k8s-openapi` in your own manifest.
+
+#![cfg_attr(
+    not(feature = "cli"),
+    allow(
+        dead_code,
+        unused_imports,
+        reason = "the lower modules have some items that only the commands use"
+    )
+)]
 
 mod admin;
+#[cfg(feature = "cli")]
 pub mod cli;
 mod config;
 mod gate;
@@ -21,6 +36,7 @@ mod kube_client;
 mod kubernetes;
 mod layers;
 mod migration;
+#[cfg(feature = "cli")]
 mod rehearsal;
 mod server;
 mod upstream;

@@ -1,5 +1,6 @@
 //! A running gate: the stack and its two listeners.
 
+#[cfg(feature = "cli")]
 pub(crate) mod kubeconfig;
 mod reload;
 mod stack;

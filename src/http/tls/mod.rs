@@ -1,5 +1,6 @@
 //! TLS settings for both sides, from PEM files.
 
+#[cfg(feature = "cli")]
 pub(crate) mod issue;
 mod server;
 mod verify;

@@ -88,7 +88,8 @@ pub(crate) struct Respond {
     pub(crate) causes: Option<bool>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum Format {
     /// A Status, in JSON or protobuf as the request prefers
@@ -174,7 +175,8 @@ pub(crate) struct EndWatch {
     pub(crate) linger: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum How {
     /// A clean end, as at a server's timeout
