@@ -92,7 +92,8 @@ func startForLeanGets(r *rig, name string, requests int) (*server, error) {
 
 func sampleLoaded(r *rig, name string) error {
 	requests := r.scaled(loadedSeconds * r.loadedRate)
-	warmup := requests / 10
+	// The warm-up lasts half a second at any --scale, because the client can stall for about 50 ms as it starts.
+	warmup := r.loadedRate / 2
 	p, err := startForLeanGets(r, name, warmup+requests)
 	if err != nil {
 		return err
