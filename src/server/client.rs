@@ -1,4 +1,4 @@
-//! What the layers may know of a client's connection, and do to it.
+//! A client's connection as the layers see it: its address, its certificates, and ways to close it.
 
 use std::{
     any::Any,
@@ -17,25 +17,27 @@ use tokio_util::sync::CancellationToken;
 use super::{Limit, Shutdown, limiter::TrackedConnection, socket::CloseProbe};
 use crate::util::sync::lock;
 
-/// Several times as many as a connection can have open, so that a client may give up all its requests at once.
+/// A connection that cancels this many requests within `CANCELLATION_WINDOW` is closed. It is several times the limit
+/// on open streams, so that a client may cancel all its requests at once.
 const MAX_CANCELLATIONS: u32 = 3000;
 const CANCELLATION_WINDOW: Duration = Duration::from_secs(10);
 
-/// The other end of a connection. Left in each request's extensions, in an `Arc`.
+/// A client's connection. Each request has it in its extensions, in an `Arc`.
 pub(crate) struct ClientConnection {
     pub(crate) address: SocketAddr,
-    /// As `X-Forwarded-For` spells it.
+    /// The client's IP address, formatted for `X-Forwarded-For`.
     pub(crate) ip: HeaderValue,
     pub(crate) socket: CloseProbe,
     /// Leaf first, and not yet verified.
     pub(crate) certificates: Vec<CertificateDer<'static>>,
-    /// Room for what the identity layer makes of the certificates.
+    /// The identity layer's cache of what it derives from `certificates`.
     pub(crate) identity: OnceLock<Box<dyn Any + Send + Sync>>,
     pub(super) tracked: Arc<TrackedConnection>,
     pub(super) unready: CancellationToken,
+    /// Cancelled when the connection should take no new requests.
     pub(super) stop: CancellationToken,
     is_cut: AtomicBool,
-    /// Since when, and how many.
+    /// The start of the current window, and the number of requests cancelled in it.
     cancellations: Mutex<(Instant, u32)>,
 }
 
@@ -65,7 +67,7 @@ impl ClientConnection {
         self.stop.cancel();
     }
 
-    /// Says GOAWAY, and then closes the connection under whatever is open on it.
+    /// Sends GOAWAY, and then closes the connection even if requests are open.
     pub(crate) fn cut(&self) {
         self.is_cut.store(true, Ordering::Relaxed);
         self.stop.cancel();
@@ -75,7 +77,8 @@ impl ClientConnection {
         self.is_cut.load(Ordering::Relaxed)
     }
 
-    /// A cancelled stream frees its place at once, so the limit on streams does not bound the work that they cause.
+    /// Counts a cancelled request, and closes a connection that cancels too many. A cancelled stream stops counting
+    /// against the stream limit at once, so that limit does not bound the work that such streams cause.
     pub(super) fn note_cancellation(&self) {
         let (since, count) = &mut *lock(&self.cancellations);
         if since.elapsed() > CANCELLATION_WINDOW {

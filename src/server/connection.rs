@@ -26,15 +26,18 @@ use crate::{
     util::throttle::LogThrottle,
 };
 
+/// The limit on concurrent HTTP/2 streams on one connection.
 const MAX_STREAMS: u32 = 1000;
+/// The HTTP/2 flow-control window of each request body, in bytes.
 const STREAM_WINDOW: u32 = 64 << 10;
-/// Long enough for a GOAWAY to leave.
+/// How long a connection that is cut stays open, so that its GOAWAY can be sent.
 const CUT_GRACE: Duration = Duration::from_millis(100);
-/// For a connection that is to go before its first request: the gate is stopping, or has no room for it. The
+/// How long to wait for the first request on a connection that must close because the gate is stopping or full. The
 /// request is probably on its way, and should get an answer.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(2);
 const FIRST_REQUEST_POLL: Duration = Duration::from_millis(10);
 
+/// A connection that has been accepted and given a slot, before its TLS handshake.
 pub(super) struct Accepted {
     pub(super) stream: TcpStream,
     pub(super) address: SocketAddr,
@@ -76,7 +79,7 @@ async fn serve_tcp(accepted: Accepted, handler: impl Handler, shutdown: &Shutdow
     let Some(tls) = tls else { return Box::pin(serve_http(Either::Right(stream), client, handler)).await };
     let handshake = timeout(client.tracked.limiter.limits.handshake_timeout, tls.accept(stream));
     let mut stream = Box::pin(handshake).await?.inspect_err(|error| {
-        // Port probes merely hang up. Anything else is a cause that somebody is looking for.
+        // Port probes just hang up, and are not logged. Invalid TLS is, because somebody will be looking for the cause.
         if error.kind() == io::ErrorKind::InvalidData && log_throttle.is_due() {
             info!(peer = %address, %error, "TLS handshake failed");
         }
@@ -96,7 +99,7 @@ async fn serve_http(
     let (tracked, limits) = (&client.tracked, &client.tracked.limiter.limits);
     let (stream, flusher) = coalesce::split(stream);
     let service = service_fn(|request: http::Request<_>| {
-        // hyper gathers HTTP/1.1's writes itself, and a tunnel takes the stream to another task.
+        // Coalesce only HTTP/2: hyper batches HTTP/1.1 writes itself, and a tunnel moves the stream to another task.
         if request.version() == Version::HTTP_2 && tracked.requests_begun() == 0 {
             flusher.begin();
         }
@@ -131,7 +134,7 @@ async fn serve_http(
     if client.is_cut() { timeout(CUT_GRACE, connection).await? } else { connection.await }
 }
 
-/// Polls a future only when that itself has something new, and not each time that the connection has.
+/// Polls `future` only when its own waker has fired, and not each time that the connection's task wakes.
 fn poll_only_when_woken<T>(future: impl Future<Output = T>) -> impl Future<Output = Option<T>> {
     FuturesUnordered::from_iter([future]).into_future().map(|(output, _)| output)
 }
@@ -149,7 +152,7 @@ fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
         .max_header_list_size(MAX_HEADER_BYTES as u32)
         .max_concurrent_streams(MAX_STREAMS)
         .initial_stream_window_size(STREAM_WINDOW)
-        // Room for every stream at once, so that bodies which nobody reads yet cannot block another.
+        // Covers every stream's window at once, so that unread request bodies cannot block other streams.
         .initial_connection_window_size(2 * MAX_STREAMS * STREAM_WINDOW)
         // A controller that stops cancels all its requests at once, which is no attack.
         .max_pending_accept_reset_streams(MAX_STREAMS as usize);

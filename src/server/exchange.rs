@@ -1,4 +1,4 @@
-//! One request on a client's connection: the limits that come before the stack, and what hyper is told after it.
+//! One request on a client's connection: checks the limits, calls the stack, and hands the response to hyper.
 
 use std::{
     convert::Infallible,
@@ -31,7 +31,7 @@ use crate::{
     kubernetes::Status,
 };
 
-/// What a header takes in a map, beside its name and value.
+/// The memory that a header takes in a `HeaderMap`, on top of its name and value.
 const BYTES_PER_HEADER: usize = 100;
 
 pub(super) fn begin<H: Handler>(
@@ -51,7 +51,7 @@ pub(super) fn begin<H: Handler>(
     let upload = (is_http1 && !request.body().is_end_stream()).then(|| client.tracked.requests_begun());
     client.tracked.upload.store(upload.unwrap_or(0), Relaxed);
     let mut request = match upload {
-        // Its body may go on after the response, and must not be taken for the next head.
+        // The request body may outlast the response, and must not be mistaken for the next request's headers.
         Some(upload) => request.map(|body| Body::new(BusyBody { body, busy: busy.clone(), upload })),
         None if request.body().is_end_stream() => request.map(|_| Body::empty()),
         None => request.map(Body::new),
@@ -81,7 +81,7 @@ pub(super) fn begin<H: Handler>(
     }
 }
 
-/// `None` unless the scanner has put substitutes into the target.
+/// Undoes the substitution of characters by `wire::target`. `None` if the target was not changed.
 fn restore_target(uri: &Uri) -> Option<Uri> {
     let target = target::restore(uri.path_and_query()?.as_str().as_bytes())?;
     let mut parts = uri.clone().into_parts();
@@ -89,8 +89,8 @@ fn restore_target(uri: &Uri) -> Option<Uri> {
     Uri::from_parts(parts).ok()
 }
 
-/// Does what `oneshot` does. A handler is nearly always ready, and then the future needs no room for it and the request.
-/// That counts, because hyper keeps the future's memory for as long as a watch is open.
+/// Like `oneshot`, with a smaller future: a handler is nearly always ready, so the future need not store the handler
+/// and the request. Size matters, because hyper keeps the future's memory for as long as a watch is open.
 fn call_when_ready<H: Handler>(
     mut handler: H,
     request: Request,
@@ -101,6 +101,7 @@ fn call_when_ready<H: Handler>(
     }
 }
 
+/// The `Status` to answer with, if the request or its connection is over a limit.
 fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
     let busy =
         |message| Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(Duration::from_secs(1));
@@ -109,7 +110,7 @@ fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
             "the gate has as many connections as limits.connections, or its limit on open files, allows",
         ));
     }
-    // HTTP/2 has no such limit of its own, and adding to a `HeaderMap` that is full panics.
+    // hyper limits the number of headers only on HTTP/1.1, and adding to a full `HeaderMap` panics.
     if request.headers().len() > MAX_HEADERS {
         let message = format!("the request has more than {MAX_HEADERS} header lines");
         return Some(Status::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, message));
@@ -140,7 +141,8 @@ struct PendingAnswer {
 }
 
 impl PendingAnswer {
-    /// Settles what becomes of the connection.
+    /// Marks the request as answered. The connection stays busy if it becomes a tunnel, and is asked to close if it is
+    /// over the limit or the gate is stopping.
     fn end(&mut self, response: &mut http::Response<impl Sized>, is_http1: bool) {
         self.is_answered = true;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
@@ -162,11 +164,11 @@ impl Drop for PendingAnswer {
     }
 }
 
-/// A body that keeps its connection from counting as at rest.
+/// A body that keeps its connection from counting as idle.
 pub(super) struct BusyBody<B> {
     body: B,
     busy: BusyGuard,
-    /// As in `TrackedConnection`.
+    /// The request's number for an HTTP/1.1 request body, and otherwise 0. See `TrackedConnection::upload`.
     upload: u64,
 }
 
@@ -177,11 +179,11 @@ impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin> http_body:
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         if self.upload != 0 && (frame.is_none() || self.body.is_end_stream()) {
-            // A later request's body may have begun by now.
+            // Clear only this request's number, because a later request's body may have begun by now.
             let _ = self.busy.0.upload.compare_exchange(self.upload, 0, Relaxed, Relaxed);
         }
-        // Without its cause, from which hyper would pass on a shard's NO_ERROR or REFUSED_STREAM. Some clients take
-        // the first for the end of the body, and the second for leave to send the request again.
+        // Keep only the error's text, or hyper would pass on a shard's NO_ERROR or REFUSED_STREAM. Some clients take
+        // NO_ERROR for the end of the body, and REFUSED_STREAM for permission to send the request again.
         Poll::Ready(frame).map_err(|error| io::Error::other(error.into().to_string()))
     }
 

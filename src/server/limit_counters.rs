@@ -24,6 +24,7 @@ const NAMES: [(&str, &str); 5] = [
     ("cancellations", "closing connections that cancel requests in a flood"),
 ];
 
+/// How often each `Limit` has been reached.
 #[derive(Default)]
 pub(crate) struct LimitCounters([(AtomicU64, LogThrottle); NAMES.len()]);
 

@@ -1,7 +1,7 @@
-//! Keeps a listener's connections, and the memory of their requests' heads, within bounds.
+//! Keeps a listener's connections, and the memory of their request headers, within limits.
 //!
-//! Past a bound, what goes is the connection that has gone longest without a request. So those who connect and
-//! say nothing, or say it slowly, crowd out only each other.
+//! At the connection limit, the longest idle connections are closed, starting with those that never sent a request. So
+//! clients that connect and send nothing, or send slowly, displace only each other.
 
 use std::{
     collections::BTreeMap,
@@ -27,34 +27,36 @@ use crate::{
     },
 };
 
-/// Connections without a request, which need no credential, at about 30 KiB each.
+/// The limit on idle connections. Opening one needs no credential, and each takes about 30 KiB.
 const MAX_IDLE: usize = 4096;
-/// How long a connection is safe when there are too many of those, and when there is no room at all.
+/// How long a connection must have been idle before it is closed for exceeding `MAX_IDLE`.
 const IDLE_GRACE: Duration = Duration::from_secs(2);
+/// How long a connection must have been idle before it is closed to make room for a new one.
 const FULL_GRACE: Duration = Duration::from_millis(250);
-/// A search that found nothing is not repeated sooner.
+/// After a search finds no idle connection to close, the next search waits this long.
 const SEARCH_INTERVAL: Duration = Duration::from_millis(50);
-/// How long a connection past the limit waits for its turn to be told so.
+/// How long a connection over the limit waits for a refusal permit. Without one, it is closed with no response.
 const REFUSAL_WAIT: Duration = Duration::from_millis(100);
-/// What a head may take without counting against the budget.
+/// The size that a request's headers may have without counting against `limits.headerMemoryMiB`.
 pub(super) const FREE_HEADER_BYTES: usize = 16 << 10;
 
 const UNKNOWN_LEN: u64 = u64::MAX;
 
-/// One connection.
+/// What the limiter knows of one connection.
 pub(super) struct TrackedConnection {
     id: u64,
     pub(super) limiter: Arc<ConnectionLimiter>,
-    /// Closes it, whatever is open on it.
+    /// Cancelling this closes the connection, even with requests open.
     pub(super) close: CancellationToken,
-    /// It gets a refusal, and nothing else.
+    /// Accepted over the connection limit, only to be answered with 503.
     pub(super) is_over_limit: bool,
     requests_begun: AtomicU64,
     requests_open: AtomicUsize,
-    /// In milliseconds since the crowd's start.
+    /// In milliseconds since `ConnectionLimiter::started`.
     idle_since: AtomicU64,
-    /// For its largest head so far, because the buffers that grew for that stay.
+    /// Bytes of header memory charged for the largest headers so far, because their buffers stay allocated.
     charge: AtomicUsize,
+    /// Set while headers that raised `charge` are arriving. The connection may then be evicted even if it is busy.
     pub(super) is_reading_large_headers: AtomicBool,
     /// On HTTP/1.1: the number of the last request if its body has not been seen to end, and otherwise 0.
     pub(super) upload: AtomicU64,
@@ -90,12 +92,12 @@ impl TrackedConnection {
         }
     }
 
-    /// For a tunnel.
+    /// Counts the connection as busy for the rest of its life, because it has become a tunnel.
     pub(super) fn stay_busy(&self) {
         self.requests_open.fetch_add(1, Relaxed);
     }
 
-    /// Whether it may keep a head of this size.
+    /// Charges request headers of this size to the budget. Returns false if the connection must close for lack of room.
     pub(super) fn charge_header_memory(&self, bytes: usize) -> bool {
         let owed = bytes.saturating_sub(FREE_HEADER_BYTES);
         if owed <= self.charge.load(Relaxed) {
@@ -113,7 +115,7 @@ impl TrackedConnection {
     }
 }
 
-/// Lasts while a request or its response is on its way.
+/// Keeps a connection counted as busy while a request or its response is in flight.
 pub(super) struct BusyGuard(pub(super) Arc<TrackedConnection>);
 
 impl Clone for BusyGuard {
@@ -131,7 +133,7 @@ impl Drop for BusyGuard {
     }
 }
 
-/// Keeps a guest counted. It lives in the socket, which a tunnel takes along.
+/// Keeps a connection counted. The `Socket` owns the slot, so the count holds when a tunnel takes the socket over.
 pub(super) struct ConnectionSlot {
     pub(super) tracked: Arc<TrackedConnection>,
     _descriptor: Option<Descriptor>,
@@ -145,7 +147,7 @@ impl Drop for ConnectionSlot {
     }
 }
 
-/// Part of the budget for heads, for as long as a request keeps its headers.
+/// A share of the header memory budget, held for as long as an HTTP/2 request keeps its headers.
 pub(super) struct HeaderMemoryPermit(Arc<ConnectionLimiter>, usize);
 
 impl Drop for HeaderMemoryPermit {
@@ -154,6 +156,7 @@ impl Drop for HeaderMemoryPermit {
     }
 }
 
+/// The connections that were admitted within the limit, and the header memory in use.
 #[derive(Default)]
 struct OpenConnections {
     connections: BTreeMap<u64, Arc<TrackedConnection>>,
@@ -171,7 +174,8 @@ impl OpenConnections {
         self.remove(id).inspect(|tracked| tracked.close.cancel());
     }
 
-    /// First those that never had a request, and among equals the longest at rest.
+    /// The idle connections as (has had a request, idle since, id), in the order of eviction: unused connections first,
+    /// and then the longest idle.
     fn idle(&self) -> Vec<(bool, u64, u64)> {
         let idle = self.connections.values().filter(|tracked| !tracked.is_busy());
         let mut idle: Vec<_> = idle
@@ -182,19 +186,22 @@ impl OpenConnections {
     }
 }
 
+/// Whom a listener serves: API clients, or operators on the admin API. Each kind has its own connection limit.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ListenerKind {
     Clients,
     Operators,
 }
 
+/// Admits, refuses and evicts the connections of one listener.
 pub(crate) struct ConnectionLimiter {
     kind: ListenerKind,
     pub(super) limits: Limits,
     pub(super) limits_reached: Arc<LimitCounters>,
     started: Instant,
-    /// Taken when a connection comes or goes, and for large heads. An ordinary request does not.
+    /// Locked when a connection opens or closes, and for large headers. An ordinary request does not take the lock.
     open: Mutex<OpenConnections>,
+    /// Bounds the connections that are open only to be answered with 503.
     refusals: Arc<Semaphore>,
 }
 
@@ -222,14 +229,15 @@ impl ConnectionLimiter {
         }
     }
 
-    /// `None` if there is not even room to refuse it.
+    /// Finds a slot for a new connection. `None` if there is not even room to answer it with 503.
     pub(super) async fn admit(self: &Arc<Self>, shutdown: &Shutdown) -> Option<ConnectionSlot> {
         let has_room = !self.is_full() || self.make_room().await;
         let refusals = match has_room {
             true => None,
             false => {
                 self.limits_reached.note(Limit::Connections);
-                // The limit on open files can change, so it is the size of a turn that follows it.
+                // The limit on open files can change while the semaphore's size is fixed, so the number of permits per
+                // refusal varies instead.
                 let turn = descriptors::MAX_REFUSALS.div_ceil(descriptors::for_refusals()) as u32;
                 Some(timeout(REFUSAL_WAIT, self.refusals.clone().acquire_many_owned(turn)).await.ok()?.ok()?)
             }
@@ -262,7 +270,8 @@ impl ConnectionLimiter {
         })
     }
 
-    /// Closes a few resting connections. It waits out their grace, while newcomers wait in the backlog.
+    /// Closes a few idle connections, and returns whether it closed any. It may wait up to `FULL_GRACE` for an unused
+    /// connection to be old enough, while new connections wait in the backlog.
     pub(super) async fn make_room(&self) -> bool {
         let mut may_wait = true;
         loop {
@@ -287,7 +296,7 @@ impl ConnectionLimiter {
             };
             sleep(wait + Duration::from_millis(1)).await;
         }
-        // For their descriptors to be closed.
+        // Give the evicted connections' tasks time to close their descriptors.
         sleep(Duration::from_millis(1)).await;
         true
     }
@@ -312,7 +321,8 @@ impl ConnectionLimiter {
         old.inspect(|(.., id)| open.evict(*id)).inspect(|_| self.limits_reached.note(Limit::Idle)).count()
     }
 
-    /// Closes those with the largest heads, but none for a head that has become a request under way.
+    /// Evicts the connections with the largest headers until the budget is met, and returns whether it is. A busy
+    /// connection is spared unless it is still reading large headers.
     fn fit_header_memory(&self, open: &mut OpenConnections) -> bool {
         while open.header_bytes > usize::from(self.limits.header_memory_mib.get()) << 20 {
             self.limits_reached.note(Limit::HeaderMemory);
@@ -328,7 +338,8 @@ impl ConnectionLimiter {
         true
     }
 
-    /// One HTTP/2 connection can carry many large heads at once, in few bytes.
+    /// Charges one request's headers to the budget. A charge per connection is not enough on HTTP/2, where a few
+    /// compressed bytes can open many requests with large headers.
     pub(super) fn reserve_header_memory(self: &Arc<Self>, bytes: usize) -> Option<HeaderMemoryPermit> {
         let permit = HeaderMemoryPermit(self.clone(), bytes);
         let fits = {

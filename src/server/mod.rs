@@ -1,8 +1,8 @@
 //! Listeners: TCP, TLS, HTTP/1.1 and HTTP/2, their limits, and stopping.
 //!
-//! `limiter` decides which connections there is room for, `connection` serves one, `block` bounds what it has not
-//! finished saying, `frames` finds the heads of HTTP/2, `escape` mends targets that hyper would refuse, and `exchange`
-//! hands each request to the stack.
+//! `limiter` decides which connections there is room for, and `connection` serves one. `socket` wraps its TCP stream,
+//! and `stream` bounds the time and memory of its request headers, which `wire` measures before hyper parses them.
+//! `exchange` hands each request to the stack, and `client` is what the layers see of the connection.
 
 mod connection;
 mod limit_counters;
@@ -37,17 +37,18 @@ use crate::{
     util::{sync::Swap, throttle::LogThrottle},
 };
 
+/// How many connections the kernel may queue until the listener accepts them.
 const BACKLOG: u32 = 4096;
 const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Stops listeners in three stages, each of which implies those before it, and waits for their connections.
 #[derive(Clone)]
 pub(crate) struct Shutdown {
-    /// Each connection is told to go at its next request.
+    /// Stage 1: the port stays open, but each connection is asked to close when its next request is answered.
     pub(crate) unready: CancellationToken,
-    /// The port closes, and all connections are told to go.
+    /// Stage 2: the port closes, and every connection closes once its open requests have finished.
     pub(crate) requested: CancellationToken,
-    /// They are closed under whatever is open on them.
+    /// Stage 3: connections are closed at once, even with requests open.
     pub(crate) cut: CancellationToken,
     pub(crate) connections: TaskTracker,
 }
@@ -60,6 +61,7 @@ impl Default for Shutdown {
     }
 }
 
+/// A bound port. It accepts connections once `spawn` is called.
 pub(crate) struct Listener {
     socket: TcpListener,
     pub(crate) address: SocketAddr,
@@ -115,7 +117,7 @@ impl Listener {
                 }
             }
         }
-        // Closing the port would reset those that the system has already accepted.
+        // Empty the backlog first: closing the port would reset the connections that the kernel has queued.
         let backlog = std::iter::from_fn(|| unconstrained(self.socket.accept()).now_or_never()?.ok());
         let backlog: Vec<_> = backlog.take(BACKLOG as usize).collect();
         drop(self.socket);

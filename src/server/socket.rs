@@ -19,14 +19,15 @@ use tokio::{
 use super::limiter::ConnectionSlot;
 use crate::util::sync::lock;
 
+/// A client's TCP stream, below TLS.
 pub(super) struct Socket {
     stream: Arc<Mutex<TcpStream>>,
     slot: ConnectionSlot,
-    /// Until it ends, the bytes of a TLS handshake, which rustls gathers as hyper does a head.
+    /// The bytes read so far of an unfinished TLS handshake. rustls buffers them, so they count as header memory.
     handshake_bytes: Option<usize>,
 }
 
-/// Looks at a [`Socket`] without keeping it open.
+/// Tells whether the client has closed a [`Socket`], without keeping the socket open.
 pub(crate) struct CloseProbe(Weak<Mutex<TcpStream>>);
 
 impl Socket {
@@ -42,7 +43,7 @@ impl Socket {
 }
 
 impl CloseProbe {
-    /// Whether the close has reached this host, even if bytes before it are unread.
+    /// Whether the client's close has reached this host, even if earlier bytes are still unread.
     pub(crate) fn is_closed(&self) -> bool {
         let Some(stream) = self.0.upgrade() else { return true };
         let ready = lock(&stream).ready(Interest::READABLE).now_or_never();
@@ -79,7 +80,7 @@ impl AsyncWrite for Socket {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         match slices {
-            // `send` is a shorter way through the kernel than `writev`.
+            // `send` costs less in the kernel than `writev`.
             [only] => self.poll_write(cx, only),
             _ => Pin::new(&mut *lock(&self.stream)).poll_write_vectored(cx, slices),
         }

@@ -1,4 +1,4 @@
-//! Bounds the time and memory of a request's head, which hyper gathers before the gate sees anything.
+//! Bounds the time and memory of request headers, which hyper buffers before the gate sees the request.
 
 use std::{
     borrow::Cow,
@@ -21,6 +21,7 @@ use super::{
     wire::{HeaderSizes, WireScanner},
 };
 
+/// How long a closing connection waits for the client to close its side. See `poll_shutdown`.
 const LINGER: Duration = Duration::from_millis(500);
 
 /// A client's stream, after TLS.
@@ -28,11 +29,12 @@ pub(super) struct ClientStream<S> {
     stream: S,
     client: Arc<ClientConnection>,
     scanner: WireScanner,
-    /// Scanned, and next for hyper.
+    /// Bytes that have been scanned, and that hyper reads next.
     unread: Bytes,
     /// Received, but not to be scanned before hyper has parsed all that came earlier.
     unscanned: Bytes,
-    /// Only once a head has kept the gate waiting, and with the number of that head.
+    /// The header timeout, with the number of the header block that it is for. Set only once a read has to wait for the
+    /// rest of a block.
     deadline: Option<(u64, Pin<Box<Sleep>>)>,
     linger: Option<Pin<Box<Sleep>>>,
 }
@@ -66,8 +68,8 @@ impl<S> ClientStream<S> {
 }
 
 impl<S: AsyncRead + Unpin> ClientStream<S> {
-    /// On HTTP/1.1, no more than is free. So a body that comes with its head costs nothing, and hyper's buffer, which
-    /// grows with each read that fills it, stays small.
+    /// Reads the next bytes to scan, on HTTP/1.1 at most `FREE_HEADER_BYTES`. So a body that arrives with its headers
+    /// is not charged as header memory, and hyper's buffer, which grows with each read that fills it, stays small.
     fn poll_piece(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if !self.unscanned.is_empty() {
             buffer.put_slice(&self.unscanned[..self.unscanned.len().min(buffer.remaining())]);
@@ -101,7 +103,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for ClientStream<S> {
             let (onward, rest) = this.scanner.feed(chunk);
             match this.unscanned.is_empty() {
                 true => this.unscanned = Bytes::copy_from_slice(rest),
-                // The chunk was a copy of its start.
+                // The chunk was copied from the start of `unscanned`.
                 false => this.unscanned.advance(chunk.len() - rest.len()),
             }
             if !this.client.tracked.charge_header_memory(this.scanner.sizes.largest) {
