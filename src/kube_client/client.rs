@@ -14,7 +14,7 @@ pub(crate) fn client(remote: Remote) -> kube::Client {
         let remote = remote.clone();
         async move {
             let response = remote.send(request.map(Body::new)).await.map_err(|error| format!("{error:#}"))?;
-            // kube takes some errors, by their words, for a clean end.
+            // Replace a body error's text, because kube mistakes some texts for a clean end of the stream.
             Ok::<_, BoxError>(
                 response.map(|body| body.map_err(|_| std::io::Error::other("the stream broke"))),
             )
@@ -23,7 +23,7 @@ pub(crate) fn client(remote: Remote) -> kube::Client {
     kube::Client::new(transport, "")
 }
 
-/// On one line of bounded length.
+/// Shortens kube's error. A server's message is put on one line of bounded length.
 pub(crate) fn describe(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) => {

@@ -14,9 +14,10 @@ use tracing::warn;
 use crate::util::{sync::lock, throttle::LogThrottle};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
-/// Low, because a cluster may be moving all the while.
+/// The longest pause between attempts. It is short, because a cluster may be moving in the meantime.
 const MAX_PAUSE: Duration = Duration::from_secs(4);
 
+/// How a supervised task is doing. The task reports progress with `confirm`.
 pub(crate) struct Health {
     started: Instant,
     report: Mutex<Report>,
@@ -24,11 +25,11 @@ pub(crate) struct Health {
 
 #[derive(Clone, Default)]
 pub(crate) struct Report {
-    /// The last moment of which it is known that every change before it is in force.
+    /// The task is known to have applied every change made before this moment.
     confirmed: Option<Instant>,
     /// Whether the present attempt has shown that it works.
     is_steady: bool,
-    /// Since then.
+    /// The latest failure, if there has been one since the last `confirm`.
     pub(crate) problem: Option<String>,
     pub(crate) failures: u64,
 }
@@ -40,8 +41,8 @@ impl Report {
 }
 
 impl Health {
-    /// Repeats `attempt` until `stop`, and logs `complaint` while it fails. Each attempt is a task with nothing
-    /// from the last, so a panic too costs only a pause.
+    /// Repeats `attempt` until `stop`, and logs `complaint` while it fails. Each attempt is a new task that inherits no
+    /// state, so even a panic costs only a pause.
     pub(crate) fn supervise<F: Future<Output = anyhow::Result<Infallible>> + Send + 'static>(
         complaint: &'static str,
         stop: CancellationToken,
@@ -69,19 +70,20 @@ impl Health {
         lock(&self.report).clone()
     }
 
-    /// At most this far. A silent watch proves nothing until it has ended.
+    /// An upper bound on the task's lag. A quiet watch confirms nothing until it has ended.
     pub(crate) fn behind(&self) -> Duration {
         lock(&self.report).confirmed.unwrap_or(self.started).elapsed()
     }
 
-    /// `is_steady` resets the pause. A list that works is not enough for that, since the watch may not.
+    /// Records that the task is up to date as of `as_of`. `is_steady` also resets the backoff. A successful list is not
+    /// enough for that, since the watch may still fail.
     pub(crate) fn confirm(&self, as_of: Instant, is_steady: bool) {
         let mut report = lock(&self.report);
         (report.confirmed, report.problem) = (Some(as_of), None);
         report.is_steady |= is_steady;
     }
 
-    /// Returns whether the attempt had been steady.
+    /// Records a failure, and returns whether the attempt had been steady.
     fn fail(&self, problem: String) -> bool {
         let mut report = lock(&self.report);
         (report.problem, report.failures) = (Some(problem), report.failures + 1);

@@ -1,7 +1,7 @@
-//! Keeps up with objects on an API server, for the follower and for replicas.
+//! Lists and watches objects on an API server, for the kcp follower and for replicas.
 //!
-//! A feed gives up at the first doubt, and `supervise` pauses and begins again. kube's own watcher reconnects
-//! without a pause after a clean close, and keeps its version after an HTTP 410.
+//! A `Feed` fails at the first irregularity, and `Health::supervise` starts it again after a pause. kube's own watcher
+//! is not used: it reconnects without a pause after a clean close, and keeps its resourceVersion after an HTTP 410.
 
 mod client;
 mod health;
@@ -27,19 +27,21 @@ use tokio::{
 const PAGE_SIZE: u32 = 500;
 const PAGE_TIMEOUT: Duration = Duration::from_secs(15);
 pub(crate) const MAX_OBJECTS: usize = 100_000;
+/// How many items a feed may queue for its consumer.
 pub(crate) const MAX_PENDING_ITEMS: usize = 256;
-/// Short, because only the end of a watch shows that its silence meant no change.
+/// How long each watch lasts. It is short, because only a watch's clean end proves that no event was missed.
 const WATCH_SECONDS: u32 = 5;
 const WATCH_TIME: Duration = Duration::from_secs(WATCH_SECONDS as u64);
+/// A watch that is still open this long after its timeout counts as stalled.
 const STALL_MARGIN: Duration = Duration::from_secs(3);
 
 pub(crate) enum Event<T> {
-    /// Every object. It comes first, and once.
+    /// All objects. This is the first event, and comes only once.
     Listed(Vec<T>),
     Changed(T),
-    /// With its last state.
+    /// A deleted object, in its last state.
     Deleted(T),
-    /// Nothing before this moment has been missed.
+    /// No change before `as_of` has been missed. `by_watch` is false if only the list shows that.
     Current {
         as_of: Instant,
         by_watch: bool,
@@ -48,20 +50,21 @@ pub(crate) enum Event<T> {
 
 pub(crate) struct FeedItem<T> {
     pub(crate) event: Event<T>,
-    /// The resourceVersion that the feed has reached with it.
+    /// The resourceVersion that the feed has reached with this event.
     pub(crate) version: String,
 }
 
+/// Lists objects of kind `K`, then watches them, and delivers each as a `T`.
 pub(crate) struct Feed<K, T> {
     pub(crate) api: Api<K>,
-    /// Only its selectors count.
+    /// Selects the objects, by its label and field selectors.
     pub(crate) selection: ListParams,
-    /// Keeps what matters of an object.
+    /// Reduces an object to what the consumer needs.
     pub(crate) read: fn(K) -> T,
 }
 
 impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
-    /// Ends only with the reason. What the feed sent before it failed still reaches `consume`.
+    /// Runs until the feed or `consume` fails. What the feed sent before it failed still reaches `consume`.
     pub(crate) async fn run<F: Future<Output = anyhow::Result<()>>>(
         self,
         consume: impl FnOnce(Receiver<FeedItem<T>>) -> F,
@@ -86,7 +89,7 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
         }
     }
 
-    /// Without a version, so that it is never older than what has been seen.
+    /// Lists without a resourceVersion, so that the result is never older than anything seen before.
     async fn list(&self) -> anyhow::Result<(Vec<T>, String)> {
         let (mut objects, mut parameters) = (Vec::new(), self.selection.clone().limit(PAGE_SIZE));
         for _ in 0..MAX_OBJECTS.div_ceil(PAGE_SIZE as usize) {

@@ -7,15 +7,15 @@ use crate::{
     util::secret::sha256,
 };
 
-/// What vouches for a request. Left in its extensions, and decides which connections may carry it.
+/// How a request is authenticated. It is kept in the request's extensions, and decides which connections may carry it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum AuthMethod {
     Anonymous,
-    /// Its own `Authorization`, which the gate has not checked.
+    /// By the request's own `Authorization` header, which the gate has not checked.
     Token,
-    /// The gate, through the `X-Remote-*` headers that the request now has.
+    /// By the gate, which has verified the caller and named it in the `X-Remote-*` headers.
     Asserted,
-    /// The credential of the gate's kubeconfig.
+    /// By the credential of the gate's kubeconfig.
     Kubeconfig,
 }
 
@@ -36,11 +36,11 @@ impl AuthMethod {
 /// The headers that make up a caller's effective user: its credential, and whom it impersonates.
 pub(crate) struct CredentialHeaders(Vec<(HeaderName, HeaderValue)>);
 
-/// Stands for a [`CredentialHeaders`] in memory, without being one.
+/// A hash of [`CredentialHeaders`], to identify a caller without keeping its credential in memory.
 pub(crate) type Fingerprint = [u8; 32];
 
 impl CredentialHeaders {
-    /// `request` has passed this layer.
+    /// `request` must have passed the identity layer, which drops the headers that a caller may not set.
     pub(crate) fn of(request: &HeaderMap) -> Self {
         let named =
             request.iter().filter(|(name, _)| headers::is_remote(name) || headers::is_impersonation(name));

@@ -1,4 +1,4 @@
-//! The credential of a kubeconfig, for the gate's own calls, or for `serve --kubeconfig` to lend to its callers.
+//! The credential of a kubeconfig, for the gate's own calls and for the requests that `serve --kubeconfig` forwards.
 
 use std::{
     future::{Ready, ready},
@@ -33,9 +33,10 @@ use crate::{
 
 /// A credential that keeps failing must not run its plugin for every request.
 const MIN_RELOAD_INTERVAL: Duration = Duration::from_secs(5);
-/// How often a request looks whether the credential's files have changed.
+/// How often, at most, a request checks whether the credential's files have changed.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Sends requests with a kubeconfig's credential, and reloads the credential after a 401 or when its files change.
 pub(crate) struct KubeconfigCredential {
     provider: CredentialSource,
     tried: Mutex<CredentialFiles>,
@@ -45,14 +46,14 @@ pub(crate) struct KubeconfigCredential {
     last_failure: Mutex<Option<(String, Instant)>>,
 }
 
-/// The credential's files, as they were when it was last made of them, or could not be.
+/// The credential's files and their hash at the last attempt to load them, whether or not it succeeded.
 struct CredentialFiles {
     files: Vec<PathBuf>,
     hash: ContentHash,
     compared: Instant,
 }
 
-/// A certificate belongs to the connections, so a new credential gets a new pool.
+/// One version of the credential. It has its own pool, because a client certificate is tied to its connections.
 struct LoadedCredential {
     config: kube::Config,
     pool: Arc<Pool>,
@@ -116,6 +117,7 @@ impl KubeconfigCredential {
             .map_err(|error| failure.insert((describe(error).to_string(), Instant::now())).0.clone())
     }
 
+    /// Reloads the credential if its files have changed.
     async fn follow_files(&self) {
         let Ok(mut tried) = self.tried.try_lock() else { return };
         if tried.compared.elapsed() < LOOK_INTERVAL {
@@ -177,7 +179,7 @@ impl LoadedCredential {
         .await?
     }
 
-    /// The headers that kube's own client would add now. It renews a token that is about to expire.
+    /// The headers that kube's own client would add now. kube renews a token that is about to expire.
     async fn headers(&self) -> Result<HeaderMap, BoxError> {
         fn echo(request: Request) -> Ready<Result<http::Response<Request>, BoxError>> {
             ready(Ok(http::Response::new(request)))
@@ -190,7 +192,7 @@ impl LoadedCredential {
     }
 }
 
-/// kube's messages quote a plugin's output, which may hold the credential.
+/// Rewords kube's errors, because they quote a plugin's output, which may hold the credential.
 fn describe(error: BoxError) -> anyhow::Error {
     let auth = match error.downcast_ref::<kube::Error>() {
         Some(kube::Error::Auth(auth)) => Some(auth),

@@ -16,7 +16,7 @@ const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount
 pub(crate) struct CredentialSource {
     /// `None` is the Pod's service account.
     source: Option<KubeconfigSource>,
-    /// Makes the URL to call of the one in the kubeconfig.
+    /// Turns the kubeconfig's server URL into the URL to call.
     server: fn(&Uri) -> anyhow::Result<Uri>,
 }
 
@@ -42,12 +42,12 @@ impl CredentialSource {
     }
 
     pub(crate) async fn load(mut self) -> anyhow::Result<KubeconfigCredential> {
-        // Once only, since a kubeconfig may be a pipe.
+        // Read only once here, because a kubeconfig may be a pipe.
         let content = self.read()?;
         let context = content.0.as_ref().map(|(context, _)| context.clone()).unwrap_or_default();
         let error_context = match &mut self.source {
             Some(source) => {
-                // For good, so that a later `kubectl config use-context` does not turn the gate to another cluster.
+                // Pin the context, so that a later `kubectl config use-context` cannot change the gate's cluster.
                 source.context = Some(context);
                 source.error_context()
             }
@@ -60,7 +60,7 @@ impl CredentialSource {
         self.source.as_ref().map(KubeconfigSource::read).transpose().map(KubeconfigContent)
     }
 
-    /// Those that the credential is made of.
+    /// The files to watch for a change of the credential.
     pub(super) fn files(&self, content: &KubeconfigContent) -> Vec<PathBuf> {
         let Some((source, (_, file))) = self.source.as_ref().zip(content.0.as_ref()) else {
             return ["ca.crt", "token"].map(|name| Path::new(SERVICE_ACCOUNT_DIR).join(name)).into();
@@ -82,7 +82,7 @@ impl CredentialSource {
         let mut config =
             kube::Config::from_custom_kubeconfig(file, &options).await.map_err(|error| anyhow!("{error}"))?;
         config.cluster_url = (self.server)(&config.cluster_url)?;
-        // kube would take a final newline for part of the token, and notice a new one only after a minute.
+        // Read the token here: kube would keep a final newline in it, and notice a new token only after a minute.
         if let Some(file) = config.auth_info.token_file.take().filter(|_| config.auth_info.token.is_none()) {
             config.auth_info.token = Some(Token::read(file.as_ref())?.expose().into());
         }

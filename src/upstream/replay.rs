@@ -1,4 +1,4 @@
-//! A request body that can be sent again after a shard has turned it down unread.
+//! A request body that can be sent again after a shard has refused the request without processing it.
 //!
 //! An API server shuts an HTTP/2 connection whenever one request on it fails to authenticate. Requests of
 //! other callers that were already on the wire must not fail for that.
@@ -17,10 +17,11 @@ use crate::{
     util::sync::lock,
 };
 
-/// A server grants no further window to a stream that it ignores, and Go's first is at most 1 MiB.
+/// How much of a body is kept for a retry. This is enough, because a server grants no further flow-control window to a
+/// stream that it ignores, and Go's initial window is at most 1 MiB.
 const MAX_KEPT_BYTES: usize = 2 << 20;
 
-/// The body, and what has been read of it. `None` if it is empty.
+/// A request body, with a copy of what has been read of it. `None` if the body is empty.
 pub(super) struct Replay(Option<Arc<Mutex<ReplayBuffer>>>);
 
 struct ReplayBuffer {
@@ -29,11 +30,11 @@ struct ReplayBuffer {
     /// `None` once the body can no longer be sent again.
     kept: Option<Vec<Bytes>>,
     kept_bytes: usize,
-    /// Only the latest attempt may read.
+    /// The number of the latest attempt, which alone may read the body.
     attempts: u32,
 }
 
-/// The shard was not reached, or has answered early.
+/// Discards any unread rest of the body, which is left if the shard was not reached or has answered early.
 impl Drop for ReplayBuffer {
     fn drop(&mut self) {
         discard(std::mem::take(&mut self.source));
@@ -58,6 +59,7 @@ impl Replay {
     }
 }
 
+/// The body of one attempt to send the request: first the kept chunks, then the rest of the source.
 struct Attempt {
     buffer: Arc<Mutex<ReplayBuffer>>,
     number: u32,

@@ -19,13 +19,14 @@ use crate::{
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// An API server that the gate forwards to, with its connection pools.
 pub(crate) struct Shard {
     pub(crate) name: ShardName,
     pub(crate) kind: ShardKind,
     pub(crate) origin: Origin,
     access: Access,
     limits: Limits,
-    /// Requests that it has not begun to answer.
+    /// The number of requests that the shard has not begun to answer.
     pending: Arc<AtomicUsize>,
     log_throttle: LogThrottle,
 }
@@ -34,9 +35,9 @@ pub(crate) struct Shard {
 #[error("limits.answerTimeout of {} has passed", crate::util::duration::format(*.0))]
 pub(crate) struct AnswerTimeout(Duration);
 
-/// How the gate gets into a shard.
+/// How requests authenticate to a shard.
 enum Access {
-    /// With what each caller brought.
+    /// With each caller's own token or identity.
     Relay {
         /// Presents no certificate.
         plain: Arc<Pool>,
@@ -77,8 +78,8 @@ impl Shard {
         }
     }
 
-    /// Uses the certificates of `fresh` for new connections. If `proxyClient` has changed, the connections that
-    /// present the earlier one take no further request, because the shard refuses them once it has expired.
+    /// Uses the certificates of `fresh` for new connections. If `proxyClient` has changed, connections that present the
+    /// old certificate take no further request, because the shard refuses them once that certificate has expired.
     pub(crate) fn renew(&self, fresh: ShardConfig, is_new_identity: bool) {
         if let Access::Relay { plain, asserting } = &self.access {
             plain.renew(fresh.plain, false);
@@ -86,7 +87,8 @@ impl Shard {
         }
     }
 
-    /// For a client's request. A shard that has stopped answering can tie up only so much, for only so long.
+    /// Forwards a client's request within `limits.pendingPerShard` and `limits.answerTimeout`, which bound what a hung
+    /// shard can tie up. `is_patient` exempts the request from the timeout.
     pub(crate) async fn relay(
         &self,
         request: &mut Request,
@@ -107,10 +109,12 @@ impl Shard {
         })
     }
 
+    /// Sends a request of the gate's own, without the limits of `relay`.
     pub(crate) async fn send(&self, mut request: Request, auth: AuthMethod) -> Result<Response, SendError> {
         self.noted(self.forward(&mut request, auth, ConnectionClass::Shared).await)
     }
 
+    /// Logs a failure, throttled, and returns `result` unchanged.
     fn noted(&self, result: Result<Response, SendError>) -> Result<Response, SendError> {
         if let Some(error) = result.as_ref().err().filter(|_| self.log_throttle.is_due()) {
             warn!(shard = %self.name, %error, "requests to a shard fail");
@@ -164,7 +168,7 @@ impl Shard {
                 StatusCode::UNAUTHORIZED if auth == AuthMethod::Kubeconfig => {
                     Err("refuses the kubeconfig's credential".into())
                 }
-                // A shard that hides its probes from strangers is at least up.
+                // A shard that refuses anonymous probes is at least up.
                 code if !code.is_server_error() => Ok(()),
                 code => Err(format!("answers /readyz with {code}")),
             },

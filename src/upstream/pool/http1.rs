@@ -19,14 +19,14 @@ use crate::{
 };
 
 const MAX_IDLE: usize = 256;
-/// Kept even when descriptors are scarce.
+/// This many idle connections are kept even when descriptors are scarce.
 const ALWAYS_IDLE: usize = 2;
-/// Below the API server's 90 s, so that a request does not meet a connection as the server closes it.
+/// Below the API server's 90 s, so that no request is sent on a connection just as the server closes it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Connection {
     sender: SendRequest<Body>,
-    /// Gone once the pool has retired its connections.
+    /// The idle list to return to. It is gone once the pool has retired its connections.
     pool: Weak<Idle>,
 }
 
@@ -36,14 +36,14 @@ impl Connection {
         builder.max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
         let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
         tokio::spawn(async move {
-            // An error reaches the request that it concerns.
+            // A connection error also reaches the affected request, so it can be ignored here.
             let _ = connection.with_upgrades().await;
         });
         sender.ready().await?;
         Ok(Self { sender, pool: Arc::downgrade(pool) })
     }
 
-    /// The connection goes back to its home once the response has been read to its end.
+    /// Sends a request. The connection returns to the pool once the response has been read to its end.
     pub(super) async fn send(mut self, request: Request) -> Result<Response, SendError> {
         let response = self.sender.try_send_request(request).await?;
         if self.sender.is_ready() {

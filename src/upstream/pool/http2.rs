@@ -3,8 +3,8 @@
 //! A connection at the server's limit queues further streams, and watches hold theirs for an hour. So
 //! streams are counted here, from before a request is sent until its response body is dropped.
 //!
-//! This is h2 without hyper's client, which can report a GOAWAY for a request that has already gone out, in the
-//! same words as for one that the server has turned down.
+//! This uses h2 directly. hyper's client can report a GOAWAY with the same error for a request that the server may have
+//! processed as for a request that the server has refused.
 
 use std::{
     future::poll_fn,
@@ -36,24 +36,25 @@ use crate::{
     util::sync::thread_number,
 };
 
-/// However many the server allows.
+/// The limit on streams per connection, even if the server allows more.
 const MAX_STREAMS: usize = 1000;
-/// From this many on, threads would wait for each other at the connection's lock.
+/// With this many streams a connection counts as busy, because threads would contend for its lock.
 const BUSY_STREAMS: usize = 8;
 /// Bounds what the gate buffers for a client that has stopped reading.
 const STREAM_WINDOW: u32 = 256 << 10;
-/// The default. h2's buffer grows to one frame, and each unread event keeps its buffer alive.
+/// HTTP/2's default frame size. h2's buffer grows to one frame, and each unread watch event keeps its buffer alive.
 pub(super) const SMALL_FRAME_BYTES: u32 = 16 << 10;
-/// Go then fills its TLS records and packets.
+/// The frame size for lists. With large frames, a Go server fills its TLS records and packets.
 pub(super) const LARGE_FRAME_BYTES: u32 = STREAM_WINDOW / 2;
 /// More than all streams can fill, so that stalled readers never hold up the rest. It also sets h2's
 /// allowance for small unread frames, which watches are full of.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
-/// An unanswered stream lives at least this long, even if its client has left. A server closes a connection on which
-/// many streams are reset before it has got to them, under everybody who shares it.
+/// An unanswered stream is not reset before this age, even if its client has left. If many streams are reset before the
+/// server has handled them, it closes the connection, which fails every request that shares it.
 const MIN_STREAM_LIFE: Duration = Duration::from_millis(500);
-/// And this long past `EARLY_RESETS`, because a server under a flood lags.
+/// Replaces `MIN_STREAM_LIFE` once `EARLY_RESETS` is used up, because a flooded server lags.
 const MIN_STREAM_LIFE_IN_A_FLOOD: Duration = Duration::from_secs(10);
+/// How many cancelled streams of one connection get the shorter `MIN_STREAM_LIFE`.
 const EARLY_RESETS: Quota = Quota::per_second(NonZeroU32::MIN).allow_burst(NonZeroU32::new(8).unwrap());
 
 struct Connection {
@@ -65,7 +66,7 @@ struct Connection {
 }
 
 impl Connection {
-    /// `None` once it takes no more streams.
+    /// `None` once the connection takes no more streams.
     fn sender(&self) -> Option<SendRequest<Bytes>> {
         let mut sender = self.sender.clone();
         let readiness = sender.poll_ready(&mut Context::from_waker(Waker::noop()));
@@ -84,7 +85,7 @@ impl Connection {
     }
 }
 
-/// Connections that take new streams. One that is dropped from here closes after its last stream.
+/// Connections that take new streams. A connection that is removed from here closes after its last stream.
 pub(super) struct Connections {
     open: ArcSwap<Vec<Arc<Connection>>>,
     frame_bytes: u32,
@@ -96,14 +97,15 @@ impl Connections {
         Self { open: ArcSwap::default(), frame_bytes, spreading: Semaphore::new(1).into() }
     }
 
-    /// Each thread begins with another connection, since the streams of one share a lock.
+    /// Reserves a stream. Each thread tries a different connection first, because a connection's streams share a lock.
     pub(super) fn reserve(&self) -> Option<Stream> {
         let open = self.open.load();
         let (others, from_own) = open.split_at(thread_number().checked_rem(open.len())?);
         from_own.iter().chain(others).find_map(Connection::reserve)
     }
 
-    /// One at a time, or a server with slow handshakes would get many more connections than there are workers.
+    /// The permit to open an extra connection. There is only one, or a server with slow handshakes would get many more
+    /// connections than there are workers.
     pub(super) fn turn_to_spread(&self) -> Option<OwnedSemaphorePermit> {
         self.spreading.clone().try_acquire_owned().ok()
     }
@@ -116,7 +118,8 @@ impl Connections {
         self.open.store(Arc::default());
     }
 
-    /// Reserves the first stream of a new connection, and adds that unless it is outdated by then.
+    /// Starts HTTP/2 on `stream` and reserves its first stream. The connection joins the set only if `is_current` still
+    /// holds after the handshake.
     pub(super) async fn add(
         &self,
         stream: impl Socket,
@@ -130,14 +133,15 @@ impl Connections {
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_frame_size(self.frame_bytes)
-            // h2 allows a head as many frames as would fill this, but Go sends it in small ones whatever is allowed.
+            // h2 limits a header block's frames to this size divided by the frame size, but Go sends headers in small
+            // frames whatever is allowed. So scale the limit with the frame size.
             .max_header_list_size(MAX_HEADER_BYTES as u32 * (self.frame_bytes / SMALL_FRAME_BYTES))
             .max_concurrent_reset_streams(MAX_STREAMS)
-            // Late frames for cancelled streams count as such errors, over the whole life of a connection.
+            // No limit: h2 counts late frames for cancelled streams as errors, over the connection's whole life.
             .max_local_error_reset_streams(None)
             .handshake(stream)
             .await?;
-        // There is no signal for the server's settings, and a guess could overfill the connection.
+        // Poll for the server's SETTINGS: h2 does not signal them, and a guessed limit could overfill the connection.
         while driver.max_concurrent_send_streams() == 0 {
             tokio::select! {
                 result = &mut driver => return Err(result.map_or_else(Into::into, |()| "it closed the connection".into())),
@@ -158,7 +162,7 @@ impl Connections {
                 limit.store(driver.max_concurrent_send_streams(), Relaxed);
                 Pin::new(&mut driver).poll(cx)
             }));
-            // An error reaches the requests that it concerns, and so does dropping the driver.
+            // The affected requests get an error of their own, both when the driver fails and when it is dropped.
             tokio::select! {
                 biased;
                 _ = driven => {}
@@ -173,6 +177,7 @@ impl Connections {
     }
 }
 
+/// Pings the server, and returns when a ping fails or is not answered within half of `interval`.
 async fn until_silent(mut pings: PingPong, interval: Duration) {
     loop {
         sleep(interval).await;
@@ -182,11 +187,11 @@ async fn until_silent(mut pings: PingPong, interval: Duration) {
     }
 }
 
-/// Room for one stream on a connection.
+/// Counts one stream against its connection's limit until it is dropped.
 pub(super) struct StreamPermit(Arc<Connection>);
 
 impl StreamPermit {
-    /// From the stream's start, unless its answer comes sooner.
+    /// How long after its start a cancelled stream is kept open, unless the response comes sooner.
     pub(super) fn life_if_cancelled(&self) -> Duration {
         if self.0.early_resets.check().is_ok() { MIN_STREAM_LIFE } else { MIN_STREAM_LIFE_IN_A_FLOOD }
     }

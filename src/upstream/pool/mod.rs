@@ -42,9 +42,10 @@ use crate::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Attempts on shared connections, before one on a connection that no other request can spoil.
+/// After this many attempts, a request gets an exclusive connection, which no other request can cause to be closed.
 const SHARED_ATTEMPTS: u32 = 2;
 const MAX_ATTEMPTS: u32 = 5;
+/// The pause between the extra connections that `Pool::spread` opens.
 const SPREAD_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Which connections may carry a request.
@@ -52,7 +53,7 @@ const SPREAD_INTERVAL: Duration = Duration::from_millis(500);
 pub(crate) enum ConnectionClass {
     /// HTTP/2, if the server speaks it.
     Shared,
-    /// Likewise, on connections with large frames, where a long list holds up no event.
+    /// Like `Shared`, but on separate connections with large frames, so that a long list delays no watch event.
     Lists,
     /// HTTP/1.1: the connection carries nothing else meanwhile.
     Exclusive,
@@ -82,7 +83,7 @@ impl From<TrySendError<Request>> for SendError {
     }
 }
 
-/// Counts something for as long as it lives.
+/// Adds one to a counter until the guard is dropped.
 pub(super) struct CountGuard(Arc<AtomicUsize>);
 
 impl CountGuard {
@@ -91,7 +92,7 @@ impl CountGuard {
         Self(count.clone())
     }
 
-    /// Unless `limit` are counted already.
+    /// Like `new`, but `None` if the counter has already reached `limit`.
     pub(super) fn below(count: &Arc<AtomicUsize>, limit: usize) -> Option<Self> {
         let is_below = count.fetch_add(1, Ordering::Relaxed) < limit;
         Some(Self(count.clone())).filter(|_| is_below)
@@ -108,12 +109,13 @@ trait Socket: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Socket for T {}
 
-/// Room for one request.
+/// A connection or stream that is reserved for one request.
 enum Slot {
     Http1(http1::Connection),
     Http2(http2::Stream),
 }
 
+/// The connections to one server: idle HTTP/1.1 connections, and two sets of shared HTTP/2 connections.
 pub(crate) struct Pool {
     origin: Origin,
     connector: Swap<Connector>,
@@ -151,7 +153,7 @@ impl Pool {
         Self { ping_interval, ..self }
     }
 
-    /// Opens later connections with `fresh`. With `retire`, the present ones close after their last request.
+    /// Opens later connections with `fresh`. With `retire`, existing connections close after their open requests.
     pub(super) fn renew(&self, fresh: Connector, retire: bool) {
         self.connector.set(fresh);
         if retire {
@@ -169,7 +171,7 @@ impl Pool {
         self.open.load(Ordering::Relaxed)
     }
 
-    /// Sends a request, and takes its body. Of its URI, only the path and query count.
+    /// Sends a request, taking its body out of `request`. Only the path and query of its URI are used.
     pub(crate) async fn send(
         self: &Arc<Self>,
         request: &mut Request,
@@ -190,7 +192,7 @@ impl Pool {
             };
             match sent.await {
                 Err(SendError::NotSent(cause)) => refusal = Some(cause),
-                // HTTP/2 has no such limit of its own, and adding to a `HeaderMap` that is full panics.
+                // h2 does not limit the number of headers, and adding to a full `HeaderMap` panics.
                 Ok(response) if response.headers().len() > MAX_HEADERS => {
                     let cause = format!("its response has more than {MAX_HEADERS} header lines");
                     return Err(SendError::Unanswered(cause.into()));
@@ -201,6 +203,7 @@ impl Pool {
         Err(SendError::NotSent(refusal.unwrap_or_else(|| "it refused the request".into())))
     }
 
+    /// A copy of `original` that is addressed to this server, in the form that the slot's HTTP version needs.
     fn address(&self, original: &Request, body: Body, slot: &Slot) -> Result<Request, BoxError> {
         let origin = self.origin();
         let mut target = original.uri().path_and_query().ok_or("the request has no path")?.clone();
@@ -234,7 +237,8 @@ impl Pool {
         opened.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))?
     }
 
-    /// Opens one more connection if there are more workers. No request waits for it, or fails with it.
+    /// Opens one more HTTP/2 connection in the background, if there are fewer than worker threads. No request waits for
+    /// that connection, or fails if it cannot be opened.
     fn spread(self: &Arc<Self>, class: ConnectionClass) {
         let workers = Handle::current().metrics().num_workers();
         if workers > 1
@@ -272,7 +276,7 @@ impl Pool {
         if let Some(slot) = self.existing_slot(class) {
             return Ok(slot);
         }
-        // The request that had the turn before may have learned that there is nothing to share.
+        // The previous holder of the lock may have found that the server has no HTTP/2. Then connect without the lock.
         let _turn = turn.filter(|_| self.shares(class));
         if !descriptors::has_room(if self.shares(class) { Purpose::Shared } else { Purpose::Exclusive }) {
             return Err("the gate is at its limit on open files".into());
@@ -281,13 +285,14 @@ impl Pool {
     }
 
     async fn connect(&self, class: ConnectionClass) -> Result<Slot, BoxError> {
-        // In the opposite order of `renew`, so that a connection of an old connector joins no new list.
+        // Read in the opposite order of `renew`'s writes, so that a connection made with the old connector never joins
+        // the new idle list.
         let (descriptor, idle, connector) = (Descriptor::take(), self.idle.get(), self.connector.get());
         let (stream, is_http2) = connector.connect(class != ConnectionClass::Exclusive).await?;
         if class != ConnectionClass::Exclusive {
             self.is_http1_only.store(!is_http2, Ordering::Relaxed);
         }
-        // On the socket itself, which outlives its place in the pool when the server is shutting it.
+        // The socket owns the guards, because a connection that the server is shutting outlives its place in the pool.
         let counted = (CountGuard::new(&self.open), descriptor);
         let stream = InspectReader::new(stream, move |_: &[u8]| {
             let _owned = &counted;

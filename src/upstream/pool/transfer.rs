@@ -22,7 +22,8 @@ use crate::http::{Body, BoxError, Request, Response};
 
 const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Opens the stream at once. Completes when the response's headers have come, and for a small read the start of its body.
+/// Opens the stream at once. The future completes with the response headers, and for a GET with a small response also
+/// waits for the start of the body.
 pub(super) fn exchange(
     mut sender: SendRequest<Bytes>,
     permit: StreamPermit,
@@ -46,7 +47,7 @@ pub(super) fn exchange(
             return Box::pin(send_body(body, stream, response)).await;
         }
         let mut response = response.await.map_err(judge)?;
-        // Go often sends the two apart. Passed on so, they would cost two writes, and the client two reads.
+        // Go often sends headers and body apart. Forwarded apart, they would cost two writes, and the client two reads.
         if is_read && is_small(response.headers()) {
             response.body_mut().read_ahead().await.map_err(|error| SendError::Unanswered(error.into()))?;
         }
@@ -63,7 +64,7 @@ async fn send_body(
     let response = tokio::select! {
         biased;
         uploaded = &mut uploading => {
-            // Dropping the response resets the stream, in its time.
+            // On failure, dropping `response` resets the stream once its minimum life has passed.
             uploaded.map_err(|(cause, _stream)| SendError::Unanswered(cause))?;
             response.await.map_err(judge)
         }
@@ -76,12 +77,14 @@ async fn send_body(
     Ok(response?.map(Body::new))
 }
 
+/// Whether `Content-Length` is below 10,000.
 fn is_small(response: &HeaderMap) -> bool {
     response.get(CONTENT_LENGTH).is_some_and(|digits| digits.len() < "10000".len())
 }
 
+/// Awaits the response headers. If it is dropped before they come, the stream stays open for `life_if_cancelled`.
 struct PendingResponse {
-    /// Until it is answered.
+    /// `None` once the response has come.
     stream: Option<(ResponseFuture, StreamPermit)>,
     opened: Instant,
 }
@@ -111,7 +114,8 @@ impl Drop for PendingResponse {
     }
 }
 
-/// On a stream, h2 reports a GOAWAY only if the server says that it has not started that stream.
+/// Decides whether the server may have processed the request. h2 reports a GOAWAY on a stream only if the server says
+/// that it has not started that stream.
 fn judge(error: h2::Error) -> SendError {
     match error.is_remote() && (error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM)) {
         true => SendError::NotSent(error.into()),
@@ -119,7 +123,7 @@ fn judge(error: h2::Error) -> SendError {
     }
 }
 
-/// It fails only if the body does. Of a stream that has ended early, the response tells.
+/// Sends a request body. Fails only if reading `body` fails: if the stream ends early, the response reports why.
 async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), (BoxError, SendStream<Bytes>)> {
     loop {
         let frame = tokio::select! {
@@ -142,7 +146,7 @@ async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), (Bo
                 return Ok(());
             }
         };
-        // h2 would buffer without limit. With one byte of window, it holds a chunk at most beyond that.
+        // h2 would buffer without limit, so wait for one byte of window. h2 then holds at most one extra chunk.
         stream.reserve_capacity(chunk.len().min(1));
         while stream.capacity() < chunk.len().min(1) {
             let Some(Ok(_)) = poll_fn(|cx| stream.poll_capacity(cx)).await else { return Ok(()) };
@@ -154,6 +158,7 @@ async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), (Bo
     }
 }
 
+/// A response body, which keeps its stream counted.
 struct Download {
     stream: RecvStream,
     ahead: Option<Bytes>,
