@@ -9,22 +9,23 @@ use crate::{http::tls::Authorities, util::secret::Token};
 
 /// How callers prove themselves to the gate.
 pub(crate) enum Authentication {
-    /// As to an API server.
+    /// With their own token or certificate, as they would to an API server.
     Relay(ClientTrust),
-    /// By this token alone, which buys the use of the gate's own credential.
+    /// With this token only. The gate then forwards their requests with its own credential.
     GateToken(Token),
 }
 
-/// Whose certificates count, and for what.
+/// Verifies the client certificates of users and of a front proxy.
 #[derive(Default)]
 pub(crate) struct ClientTrust {
     pub(crate) users: Option<Arc<dyn ClientCertVerifier>>,
     pub(crate) front_proxy: Option<FrontProxy>,
 }
 
+/// The `requestHeader` section: a proxy in front of the gate that may name the user in request headers.
 pub(crate) struct FrontProxy {
     pub(crate) verifier: Arc<dyn ClientCertVerifier>,
-    /// Common names. Empty allows any.
+    /// The common names that the proxy's certificate may have. Empty allows any.
     pub(crate) allowed_names: Vec<String>,
 }
 

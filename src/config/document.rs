@@ -15,9 +15,10 @@ use serde_saphyr::{
 use crate::util::files;
 
 const TOO_DEEP: &str = "this is nested more than 64 levels deep";
-/// Room for 200,000 clusters with a path each.
+/// The limit on YAML nodes: enough for 200,000 clusters with a path each.
 const MAX_NODES: usize = 2_000_000;
 
+/// A file's text and path, kept so that an error can name its line.
 pub(crate) struct Document {
     pub(super) path: PathBuf,
     text: String,
@@ -30,17 +31,17 @@ impl Document {
         Ok(Self { path: path.into(), text })
     }
 
-    /// One that is built in.
+    /// A document that is built into the binary. `name` stands for its path in errors.
     pub(crate) fn of_text(name: &str, text: &str) -> Self {
         Self { path: name.into(), text: text.into() }
     }
 
-    /// A path in the file is relative to the file.
+    /// Resolves a path that the document names, relative to the document's folder.
     pub(crate) fn path_to(&self, file: &Path) -> PathBuf {
         self.path.parent().unwrap_or(Path::new("")).join(file)
     }
 
-    /// The version comes first, because another version's keys would only be reported as unknown.
+    /// Checks `version` before parsing the rest, because another version's keys would only be reported as unknown.
     pub(crate) fn parse_version_1<T: DeserializeOwned>(&self) -> anyhow::Result<T> {
         #[derive(Deserialize)]
         #[serde(expecting = "a map that begins with `version: 1`")]
@@ -67,7 +68,7 @@ impl Document {
                 })
             });
         parsed.map_err(|error| {
-            // Not the parser's snippet of the file, which may be the wrong file and hold a secret.
+            // Leave out the parser's snippet: the user may have named the wrong file, and that may hold a secret.
             let cause = UserMessageFormatter.format_message(error.without_snippet());
             let cause = match &*cause {
                 "expected sequence start" => "expected a list, such as [a, b] or []",
@@ -89,7 +90,7 @@ impl Document {
         })
     }
 
-    /// `key` is spelled like `shards[0].url`.
+    /// An error at the line of `key`, which is written like `shards[0].url`.
     pub(crate) fn error(&self, key: &str, cause: impl Display) -> anyhow::Error {
         self.error_on(self.line_of(key), key, cause)
     }
@@ -101,6 +102,7 @@ impl Document {
 
     /// The line of `key` or, if it is absent, of its nearest ancestor.
     fn line_of(&self, key: &str) -> usize {
+        /// A map or list that the parser is inside.
         enum Open {
             /// With the key whose value comes next.
             Map(Option<String>),

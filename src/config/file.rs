@@ -1,4 +1,4 @@
-//! A config file as it was accepted, from which each credential can be read again on its own.
+//! The config file as it was last accepted, from which each certificate, CA or token can be reloaded separately.
 
 use std::{
     collections::HashMap,
@@ -16,7 +16,7 @@ use crate::{
     util::{files::ContentHash, secret::Token},
 };
 
-/// Files that are replaced together. A bad one holds up no other part.
+/// Files that are reloaded together. A bad file in one group does not block the other groups.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum FileGroup {
     Listen,
@@ -28,10 +28,11 @@ pub(crate) enum FileGroup {
     ProxyClient(ShardName),
 }
 
+/// A parsed config file, and the hashes of the files that it names.
 pub(crate) struct ConfigFile {
     document: Document,
     file: schema::File,
-    /// From before the files were read, so that no change goes unnoticed.
+    /// Each group's hash, taken before its files were read so that no change goes unnoticed.
     pub(crate) hashes: HashMap<FileGroup, ContentHash>,
 }
 
@@ -39,7 +40,7 @@ pub(crate) struct ConfigFile {
 #[derive(Clone, Default)]
 pub(crate) struct ListenerTls {
     pub(crate) pair: Option<KeyPair>,
-    /// Clients choose their certificate by these.
+    /// The CAs named in the handshake, by which clients choose their certificate.
     pub(crate) client_authorities: Vec<Authorities>,
 }
 
@@ -70,13 +71,13 @@ impl ConfigFile {
         self.file.admin.token_file.clone().unwrap_or_else(|| self.file.state.dir().join(ADMIN_TOKEN_FILE))
     }
 
-    /// So that a token which the gate has just made does not count as a change.
+    /// Hashes the admin token's file again, so that a token which the gate has just generated is not seen as a change.
     pub(crate) fn note_generated_token(&mut self) {
         self.hashes
             .insert(FileGroup::AdminToken, ContentHash::of(&[self.document.path_to(&self.token_file())]));
     }
 
-    /// With their files.
+    /// Each `FileGroup` with its files.
     pub(crate) fn parts(&self) -> impl Iterator<Item = (FileGroup, Vec<PathBuf>)> {
         let schema::File { listen, admin, authentication, shards, state, .. } = &self.file;
         let front_proxy =
@@ -126,7 +127,8 @@ impl ConfigFile {
         section.map(|section| replicas::trust(&self.root(), &self.file, section)).transpose()
     }
 
-    /// With its place in the config. For its CA alone, it is made without `proxyClient`.
+    /// Reads a shard's files again, and returns the shard with its index in the config. Without `with_proxy_client`,
+    /// only the CA is read.
     pub(crate) fn shard(
         &self,
         name: &ShardName,
@@ -141,11 +143,12 @@ impl ConfigFile {
         Ok(Some((index, shard)))
     }
 
-    /// Where `earlier` has the same shard as this one has at `index`.
+    /// The index in `earlier` of the shard at `index` here, if its entry is unchanged.
     pub(crate) fn same_shard(&self, index: usize, earlier: &Self) -> Option<usize> {
         earlier.file.shards.iter().position(|entry| *entry == self.file.shards[index])
     }
 
+    /// Whether both configs name the same `lookupKubeconfig` files.
     pub(crate) fn has_lookups_of(&self, earlier: &Self) -> bool {
         let lookups = |of: &Self| {
             Vec::from_iter(of.file.shards.iter().filter_map(|shard| shard.lookup_kubeconfig.clone()))

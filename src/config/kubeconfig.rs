@@ -13,7 +13,7 @@ pub(crate) struct KubeconfigSource {
 }
 
 impl KubeconfigSource {
-    /// One file's current context. The file is read now, so that a bad one is reported at start-up.
+    /// Uses the current context of `file`. The file is read now, so that a bad kubeconfig is reported at start-up.
     pub(crate) fn checked(file: &Path) -> anyhow::Result<Self> {
         let source = Self { files: vec![file.into()], context: None };
         source.read()?;
@@ -25,7 +25,7 @@ impl KubeconfigSource {
         unusable(&self.files)
     }
 
-    /// The context's name, and the merged files. It contacts and runs nothing.
+    /// Returns the context's name and the merged kubeconfig. It contacts no server and runs no plugin.
     pub(crate) fn read(&self) -> anyhow::Result<(String, Kubeconfig)> {
         let mut merged = Kubeconfig::default();
         for file in self.files.chunks(1) {

@@ -15,10 +15,10 @@ pub(crate) struct Limits {
     pub(crate) header_memory_mib: NonZeroU16,
     #[serde(with = "crate::util::duration")]
     pub(crate) handshake_timeout: Duration,
-    /// From the first byte of a request's head to its last.
+    /// The time allowed from the first byte of a request's headers to the last.
     #[serde(with = "crate::util::duration")]
     pub(crate) header_timeout: Duration,
-    /// For a connection's first request, and for each later one on HTTP/1.1.
+    /// How long to wait for a connection's first request, and on HTTP/1.1 for each later request.
     #[serde(with = "crate::util::duration")]
     pub(crate) idle_timeout: Duration,
     pub(crate) pending_per_shard: NonZeroU32,
@@ -35,11 +35,11 @@ impl Default for Limits {
             header_memory_mib: const { NonZeroU16::new(64).unwrap() },
             handshake_timeout: Duration::from_secs(10),
             header_timeout: Duration::from_secs(30),
-            // The API server's own.
+            // The same as the API server's idle timeout.
             idle_timeout: Duration::from_secs(90),
-            // Above `maxHeld`, all of which are released at once.
+            // Above `migration.maxHeld`, because all held requests can be released at once.
             pending_per_shard: const { NonZeroU32::new(20_000).unwrap() },
-            // Twice what an API server allows itself.
+            // Twice the API server's own request timeout.
             answer_timeout: Duration::from_secs(120),
             ping_interval: Duration::from_secs(30),
         }
@@ -47,7 +47,7 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// With their keys.
+    /// Each duration with its config key.
     pub(crate) fn durations(&self) -> [(&'static str, Duration); 5] {
         [
             ("handshakeTimeout", self.handshake_timeout),
@@ -64,7 +64,7 @@ impl Limits {
 pub(crate) struct ShutdownSettings {
     #[serde(with = "crate::util::duration::optional")]
     pub(crate) delay: Option<Duration>,
-    /// For all of it, the delay included.
+    /// The time allowed for the whole shutdown, including `delay`.
     #[serde(with = "crate::util::duration")]
     pub(crate) timeout: Duration,
 }
@@ -76,7 +76,8 @@ impl Default for ShutdownSettings {
 }
 
 impl ShutdownSettings {
-    /// How long an unready gate still accepts. Only a replica has others that a load balancer could turn to.
+    /// How long the gate still accepts connections after it has become unready. The default is zero except for a
+    /// replica, because only then can a load balancer turn to another process.
     pub(crate) fn delay(&self, is_replica: bool) -> Duration {
         self.delay.unwrap_or(if is_replica { self.timeout / 5 } else { Duration::ZERO })
     }

@@ -4,10 +4,10 @@ use std::{num::NonZeroU16, time::Duration};
 
 use serde::Deserialize;
 
-/// The group in which kcp copies a cluster.
+/// The user group that kcp acts in when it copies a cluster.
 pub(crate) const KCP_BYPASS_GROUP: &str = "system:kcp:external-logical-cluster-admin";
 
-/// How a closed cluster tells a watch that its resourceVersion is void.
+/// How a closed cluster tells a watch that its resourceVersion has expired.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum WatchExpiry {

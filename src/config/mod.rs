@@ -1,7 +1,7 @@
 //! Files in, checked data out. Nothing here opens a connection or starts a task: `gate` builds those from a [`Config`].
 //!
-//! `schema` is the file's shape, `document` parses it and knows its lines, and `resolve` checks it and reads the files
-//! that it names. `file` keeps it for reloads.
+//! `schema` is the file's shape, `document` parses it and finds the line of an error, and `resolve` checks it and reads
+//! the files that it names. `file` keeps the parsed file for reloads.
 
 mod authentication;
 mod document;
@@ -34,18 +34,18 @@ use crate::{
     util::secret::Token,
 };
 
-/// In the state folder, unless the config names another file.
+/// The admin token's file in the state folder, used unless the config sets `admin.tokenFile`.
 pub(crate) const ADMIN_TOKEN_FILE: &str = "admin.token";
 pub(crate) const DEFAULT_ADMIN_ADDRESS: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9443);
 
 /// A gate's configuration.
 pub struct Config {
-    /// `None` is every CPU.
+    /// The number of worker threads. `None` means one per CPU.
     pub(crate) workers: Option<usize>,
     pub(crate) listen: Endpoint,
     pub(crate) admin: Endpoint,
-    /// `None` is one that the gate generates.
+    /// `None` means that the gate generates a token.
     pub(crate) admin_token: Option<Token>,
     pub(crate) authentication: Authentication,
     /// In the order of `topology`.
@@ -54,16 +54,16 @@ pub struct Config {
     pub(crate) migration: MigrationSettings,
     /// Whether faults are enabled.
     pub(crate) faults: bool,
-    /// Where workspace paths are resolved.
+    /// The kubeconfigs of the shards that are asked to resolve workspace paths.
     pub(crate) lookups: Vec<KubeconfigSource>,
     pub(crate) kcp: Option<KcpSettings>,
     /// `None` for a gate of one process.
     pub(crate) replica: Option<ReplicaSettings>,
-    /// Of a gate of one process.
+    /// The state folder. Replicas do not use it.
     pub(crate) state_dir: PathBuf,
     pub(crate) limits: Limits,
     pub(crate) stopping: ShutdownSettings,
-    /// `None` if it is not from a file.
+    /// What a reload needs. `None` if the config is not from a file.
     pub(crate) config_file: Option<(ConfigFile, ListenerTls)>,
 }
 
@@ -105,7 +105,7 @@ pub(crate) struct KcpSettings {
 pub(crate) struct AdminAccess {
     pub(crate) url: String,
     pub(crate) token_file: PathBuf,
-    /// The listener's own certificate, which a client can trust as it is.
+    /// The admin listener's own certificate, which a client can trust without a CA.
     pub(crate) certificate: Option<PathBuf>,
 }
 

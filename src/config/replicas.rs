@@ -11,6 +11,7 @@ use crate::http::{connect::Origin, tls::Authorities};
 /// Long enough for a caller to repeat a `finish` whose answer it has lost.
 const DEFAULT_KEEP_ENDED: Duration = Duration::from_secs(60);
 
+/// The checked `state.kubernetes` section.
 pub(crate) struct ReplicaSettings {
     /// `None` is the Pod's service account.
     pub(crate) kubeconfig: Option<KubeconfigSource>,
@@ -18,12 +19,14 @@ pub(crate) struct ReplicaSettings {
     pub(crate) gate: String,
     pub(crate) namespace: Option<String>,
     pub(crate) replica: Option<String>,
+    /// Where other replicas reach this replica's admin API.
     pub(crate) advertise: Option<Origin>,
     pub(crate) trust: PeerTrust,
+    /// The minimum time for which an ended migration stays readable.
     pub(crate) keep_ended: Duration,
 }
 
-/// How a peer's certificate is verified, before it gets the admin token.
+/// How another replica's certificate is verified, before the admin token is sent to that replica.
 #[derive(Clone)]
 pub(crate) struct PeerTrust {
     pub(crate) authorities: Option<Authorities>,
@@ -35,7 +38,7 @@ fn is_label(text: &str) -> bool {
     (1..=63).contains(&text.len()) && is_plain && !text.starts_with('-') && !text.ends_with('-')
 }
 
-/// Also for a namespace.
+/// Checks a gate's name or a namespace. Both must be DNS labels.
 pub(crate) fn check_gate_name(name: &str) -> anyhow::Result<()> {
     ensure!(is_label(name), "{name:?} is not up to 63 lower-case letters, digits and inner hyphens");
     Ok(())

@@ -76,7 +76,7 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Co
     Ok((config, listener_tls))
 }
 
-/// A place in the file, to blame.
+/// A key of the config, such as `shards[0].url`, for errors that name it and its line.
 pub(super) struct Key<'a> {
     document: &'a Document,
     name: String,
@@ -103,6 +103,7 @@ impl<'a> Key<'a> {
         if holds { Ok(()) } else { Err(self.error(cause)) }
     }
 
+    /// Reads the file that this key names, and reports a failure at this key.
     pub(super) fn read<T>(
         &self,
         file: &Path,

@@ -50,7 +50,7 @@ pub(super) struct Kcp {
     pub(super) identity_hash: Option<String>,
 }
 
-/// A section whose every line is commented out is null.
+/// Reads null as the default, because a section whose every line is commented out is null.
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(section: D) -> Result<T, D::Error> {
     Ok(Option::deserialize(section)?.unwrap_or_default())
 }
@@ -147,7 +147,7 @@ pub(super) struct Faults {
 #[serde(default, deny_unknown_fields)]
 pub(super) struct State {
     pub(super) dir: Option<PathBuf>,
-    /// Present even if it is null, which must not turn a replica into a gate of its own.
+    /// `Some` even if the section is null, so that an empty section does not turn a replica into a standalone gate.
     #[serde(deserialize_with = "present")]
     pub(super) kubernetes: Option<Kubernetes>,
 }

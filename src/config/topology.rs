@@ -40,7 +40,7 @@ pub(crate) struct DeclaredCluster {
     pub(crate) paths: Vec<WorkspacePath>,
 }
 
-/// There is at least one shard, and every `ShardId` names one.
+/// The declared shards and clusters. There is at least one shard, and every `ShardId` is a valid index.
 #[derive(Clone, Debug)]
 pub(crate) struct Topology {
     pub(crate) shards: Vec<(ShardName, ShardKind)>,
@@ -52,7 +52,7 @@ pub(crate) struct Topology {
 }
 
 impl Topology {
-    /// Gives plain API servers their one cluster, `default`, if none is declared.
+    /// If the first shard is a plain API server and no cluster is declared, adds the cluster `default` on that shard.
     pub(crate) fn new(
         shards: Vec<(ShardName, ShardKind)>,
         mut clusters: BTreeMap<ClusterName, DeclaredCluster>,
@@ -74,7 +74,7 @@ impl Topology {
         &self.shards[id.0].0
     }
 
-    /// The same for two configs that route alike.
+    /// A short hash that is equal for two configs that route alike.
     pub(crate) fn fingerprint(&self) -> String {
         let shards: BTreeMap<_, _> = self.shards.iter().cloned().collect();
         let clusters = self.clusters.iter().map(|(name, c)| (name, self.shard_name(c.shard), &c.paths));
@@ -83,17 +83,17 @@ impl Topology {
         hex(&sha256(&serde_json::to_vec(&all).unwrap_or_default())[..8])
     }
 
-    /// For messages.
+    /// The shards' names, separated by commas, for messages.
     pub(crate) fn shard_names(&self) -> String {
         self.shards.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")
     }
 
-    /// The shard that gets whatever is not declared. Only kcp can tell such clusters apart.
+    /// The shard that gets all undeclared clusters: the first, if it is kcp. Only kcp can tell such clusters apart.
     pub(crate) fn catch_all(&self) -> Option<ShardId> {
         matches!(self.shards.first(), Some((_, ShardKind::Kcp))).then_some(ShardId(0))
     }
 
-    /// Whether a request without a prefix reaches a shard that routes it by its token.
+    /// Whether a request without a `/clusters/<x>` prefix goes to a shard that finds the cluster from the token.
     pub(crate) fn routes_by_token(&self) -> bool {
         self.default_cluster.is_none() && self.catch_all().is_some()
     }

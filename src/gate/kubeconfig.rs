@@ -1,7 +1,7 @@
 //! `serve --kubeconfig`: a gate around any cluster, with nothing to configure.
 //!
-//! The gate calls the cluster with the kubeconfig's credential. So that it lends that to nobody else, it
-//! listens on loopback only and demands the token in a second kubeconfig, which it writes.
+//! The gate calls the cluster with the kubeconfig's credential. So that nobody else can use that credential, the gate
+//! listens on loopback only and demands a token, which it writes into a second kubeconfig.
 
 use std::{
     net::SocketAddr,
@@ -28,7 +28,7 @@ pub(crate) struct Options {
     pub(crate) listen: SocketAddr,
     pub(crate) admin: SocketAddr,
     pub(crate) state_dir: PathBuf,
-    /// For a rehearsal.
+    /// Where a rehearsal records every request. `None` otherwise.
     pub(crate) log: Option<Arc<Log>>,
 }
 

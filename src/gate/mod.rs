@@ -68,7 +68,7 @@ impl Gate {
         let joined =
             Box::pin(replica::join(settings, config.topology.clone(), setup, &admin, token.clone(), stop))
                 .await?;
-        // Only now, because a load balancer takes an open port for a replica that serves.
+        // Bind the client port only after joining, because a load balancer treats an open port as ready to serve.
         match Listener::bind(config.listen.clone()) {
             Ok(clients) => Ok(Self::serve(
                 config,
@@ -187,7 +187,7 @@ impl Gate {
         self.shutdown.cut.cancelled().await;
     }
 
-    /// Reads the config again, as on SIGHUP. Certificates, CAs and tokens are read again by themselves.
+    /// Reads the config again, as on SIGHUP. Certificates, CAs and tokens reload without this call when they change.
     ///
     /// # Errors
     ///

@@ -1,8 +1,8 @@
-//! Puts changed files in force: credentials as soon as they change, and the config when told to. Whatever
-//! cannot be used leaves in force what was there.
+//! Applies changed files: certificates, CAs and tokens as soon as they change, and the config on request. If a new file
+//! cannot be used, the previous version stays in force.
 //!
-//! It compares contents, because neither a file's time nor a notification survives every way of replacing it,
-//! such as Kubernetes' swap of a symbolic link.
+//! Changes are found by comparing contents, because modification times and notifications miss some ways of replacing a
+//! file, such as Kubernetes' swap of a symbolic link.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -23,10 +23,11 @@ use crate::{
     },
 };
 
-/// A file is read once it is the same at two looks, so that neither half a file nor half a pair is.
+/// How often the files are hashed. A change is applied only once two checks in a row agree, so that neither a
+/// half-written file nor half of a new key pair is loaded.
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Where a running gate keeps what can be replaced.
+/// Handles to the parts of a running gate that a reload replaces.
 pub(crate) struct Slots {
     pub(crate) listen: Option<Swap<ServerTls>>,
     pub(crate) admin: Option<Swap<ServerTls>>,
@@ -36,8 +37,9 @@ pub(crate) struct Slots {
     pub(crate) coordinator: Arc<Coordinator>,
 }
 
+/// The config that is in force.
 struct Accepted {
-    /// Its stamps are of the files as they were last tried.
+    /// Its `hashes` are those of the last attempt to load each group, whether or not that succeeded.
     config_file: ConfigFile,
     listener_tls: ListenerTls,
 }
@@ -66,6 +68,7 @@ impl Reloader {
         }
     }
 
+    /// Reloads each group that has changed and is the same as in `before`. Returns the hashes for the next call.
     fn look(&self, before: &HashMap<FileGroup, ContentHash>) -> HashMap<FileGroup, ContentHash> {
         let accepted = &mut *self.accepted.blocking_lock();
         let now: HashMap<_, _> =
@@ -74,7 +77,7 @@ impl Reloader {
             if accepted.config_file.hashes.insert(part.clone(), *hash) != Some(*hash) {
                 let renewed = self.renew(part, accepted);
                 self.report(format!("{part:?}"), &renewed);
-                // A proxyClient is of no use without the CA, so it may have failed only for that.
+                // `proxyClient` may have failed only because the CA was bad, so forget its hash to try it again.
                 if let (FileGroup::ShardCa(name), Ok(())) = (part, renewed) {
                     let sibling = FileGroup::ProxyClient(name.clone());
                     if lock(&self.problems).contains_key(&format!("{sibling:?}")) {
@@ -111,7 +114,7 @@ impl Reloader {
             }
             FileGroup::ShardCa(name) | FileGroup::ProxyClient(name) => {
                 let is_identity = matches!(part, FileGroup::ProxyClient(_));
-                // A new CA still counts for tokens while `proxyClient` is bad.
+                // If `proxyClient` is bad, still apply a new CA to the connections that present no certificate.
                 let fresh = config_file
                     .shard(name, true)
                     .or_else(|error| if is_identity { Err(error) } else { config_file.shard(name, false) });
@@ -137,7 +140,7 @@ impl Reloader {
         }
     }
 
-    /// Reads the config again, and takes all of it or none.
+    /// Reads the config again, and applies all of it or none.
     pub(crate) async fn reload(&self) -> anyhow::Result<()> {
         let outcome = self.replace(&mut *self.accepted.lock().await).await;
         if outcome.is_ok() {
@@ -155,7 +158,8 @@ impl Reloader {
         let token = config_file.admin_token()?;
         let earlier = self.slots.coordinator.snapshot().setup.clone();
         let shards = config.shards.into_iter().enumerate().map(|(index, fresh)| {
-            // One that is declared as before keeps its connections. The next look compares its files.
+            // A shard with an unchanged entry keeps its connections, and its old hashes, so that the next `look`
+            // notices changed files.
             let Some(kept) = config_file.same_shard(index, &accepted.config_file) else {
                 return Arc::new(Shard::new(fresh, config.limits));
             };

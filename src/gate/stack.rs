@@ -32,7 +32,7 @@ use crate::{
 };
 
 /// A sensitive header is hidden from `Debug`, and stays out of HPACK's tables, which callers share on a connection to a
-/// shard. `Audit-ID` is no secret, but its values never repeat, so in a table they would push out those that do.
+/// shard. `Audit-ID` is no secret, but its values never repeat, so they would only evict useful entries from a table.
 const SENSITIVE_IN_REQUESTS: [HeaderName; 4] = [AUTHORIZATION, COOKIE, SEC_WEBSOCKET_PROTOCOL, AUDIT_ID];
 const SENSITIVE_IN_RESPONSES: [HeaderName; 2] = [SET_COOKIE, AUDIT_ID];
 
@@ -50,7 +50,7 @@ pub(super) struct StackParts {
 /// A request meets the layers from top to bottom, and then `forward`.
 pub(super) fn stack(parts: StackParts, forward: impl Handler<Body = Body>) -> impl Handler {
     let StackParts { metrics, authentication, log, admission, faults } = parts;
-    // Only the span: the observe layer writes the one log line of a request.
+    // `TraceLayer` only makes the span, because the observe layer writes each request's one log line.
     let span = TraceLayer::new_for_http()
         .make_span_with(audit_id::span::<Body>)
         .on_request(())

@@ -1,4 +1,4 @@
-//! Stopping: become unready, close the port, let requests finish, end watches a few at a time, and leave.
+//! Stopping: become unready, close the port, let requests finish, end watches gradually, and deregister a replica.
 
 use std::time::Duration;
 
@@ -7,9 +7,9 @@ use tracing::info;
 
 use super::Gate;
 
-/// Of the timeout, at most this is kept for ending what is left, and for a replica to leave.
+/// At most this much of `shutdown.timeout` is reserved for closing the last connections and deregistering a replica.
 const RESERVE: Duration = Duration::from_secs(2);
-/// More than once, because a connection may admit a few more requests while it closes.
+/// How often the remaining streams are ended. Once is not enough: a closing connection may admit a few more requests.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Gate {
@@ -46,14 +46,15 @@ impl Gate {
             waited = timeout_at(deadline + reserve / 8, self.shutdown.connections.wait()) => waited.is_ok(),
             never = end_streams => never,
         };
-        // No barrier waits for a replica that has left, so from then on it must not acknowledge a write.
+        // Cut connections before leaving: no barrier waits for a replica that has left, so it must not acknowledge a
+        // write after that.
         self.shutdown.cut.cancel();
         let closed = timeout_at(began + limit, self.shutdown.connections.wait()).await;
         if let Some(replica) = self.replica.as_ref().filter(|_| closed.is_ok()) {
             let _ = timeout_at(began + limit, replica.leave()).await;
         }
         let _ = timeout_at(began + limit, self.coordinator.close_folder()).await;
-        // Cutting takes no time, so this wait needs no limit. It includes the task that holds the port.
+        // Cutting is immediate, so this wait needs no timeout. It also covers the accept task, which holds the port.
         self.admin_shutdown.cut.cancel();
         self.admin_shutdown.connections.close();
         self.admin_shutdown.connections.wait().await;
@@ -62,7 +63,7 @@ impl Gate {
 
     fn stop_accepting(&self) {
         self.shutdown.requested.cancel();
-        // Releases whatever they hold up.
+        // Removing the faults releases the requests that they delay.
         if let Some(faults) = &self.faults {
             faults.remove(|_| true);
         }
