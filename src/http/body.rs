@@ -14,6 +14,7 @@ use super::{Body, BoxError};
 
 /// The most of a request's body that the gate reads itself. It is above the API server's own limit of 3 MiB.
 pub(crate) const MAX_BODY_BYTES: usize = 4 << 20;
+/// How long the gate keeps reading, only to discard, from a client that it has already answered.
 pub(super) const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Reads a whole body of at most `limit` bytes.

@@ -1,7 +1,7 @@
-//! Gathers what an HTTP/2 connection writes in one turn of its task, and sends it in one piece.
+//! Buffers what an HTTP/2 connection writes during one poll of its task, and sends it in one write.
 //!
-//! h2 flushes after each DATA frame. Left alone, each would be a TLS record and a system call, and those are most
-//! of what a small response or an event costs. Nothing waits for more: a batch leaves when its turn ends.
+//! h2 flushes after each DATA frame. Each flush would be a TLS record and a system call, which are most of the cost of
+//! a small response or a watch event. This adds no delay: the buffer is sent as soon as the poll ends.
 
 use std::{
     cell::Cell,
@@ -21,20 +21,20 @@ use crate::util::sync::lock;
 const BUFFER_BYTES: usize = 64 << 10;
 
 thread_local! {
-    /// The memory of this thread's last batch, which is still in the processor's cache.
+    /// The buffer of this thread's last batch, reused because it is still in the processor's cache.
     static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
-/// The stream, for the connection. Until [`Batches::begin`], it changes nothing.
+/// The half that the connection reads and writes. Until [`Flusher::begin`], writes pass straight through.
 pub(crate) struct CoalescingStream<S>(Arc<Mutex<Shared<S>>>);
 
-/// The other side, for the task that polls the connection. It does not keep the stream open.
+/// The half that sends the buffer, for the task that polls the connection. It does not keep the stream open.
 pub(crate) struct Flusher<S>(Weak<Mutex<Shared<S>>>);
 
 struct Shared<S> {
     stream: S,
     is_coalescing: bool,
-    /// Has no memory between batches.
+    /// Unallocated between batches: its memory goes to `SPARE`.
     buffer: Vec<u8>,
     sent: usize,
 }
@@ -61,13 +61,13 @@ impl<S: AsyncWrite + Unpin> Shared<S> {
 }
 
 impl<S: AsyncWrite + Unpin> Flusher<S> {
-    /// From here on, the stream may be written only within [`Self::drive`].
+    /// Starts buffering. From here on, the stream may be written only within [`Self::drive`].
     pub(crate) fn begin(&self) {
         self.0.upgrade().inspect(|shared| lock(shared).is_coalescing = true);
     }
 
-    /// Runs a connection, and sends what it has written whenever it pauses. At its end it shuts the stream, which
-    /// sends the rest.
+    /// Polls `connection`, and sends what it has written after each poll. When the connection ends, it shuts the stream
+    /// down, which sends the rest.
     pub(crate) fn drive<T, E: Into<BoxError>>(
         &self,
         mut connection: impl Future<Output = Result<T, E>> + Unpin,

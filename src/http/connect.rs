@@ -15,7 +15,8 @@ use tokio_util::either::Either;
 
 use super::BoxError;
 
-/// rustls asks the system for 4 KiB at a time. Only shared connections get this, because the others may be many.
+/// The size of a read buffer below rustls, which reads only 4 KiB at a time. Only connections that offer HTTP/2 get the
+/// buffer, because there may be many of the others.
 const READ_AHEAD: usize = 64 << 10;
 
 /// A server's URL. Plain HTTP is for loopback only, because requests carry credentials.
@@ -98,7 +99,7 @@ pub(crate) struct Connector {
 }
 
 impl Connector {
-    /// `tls` is asked for only if the origin needs it. `server_name` replaces the host in the handshake.
+    /// `tls` is called only for an https origin. `server_name` replaces the host in the handshake.
     pub(crate) fn new(
         origin: Origin,
         server_name: Option<&str>,
@@ -132,7 +133,8 @@ impl Connector {
     }
 }
 
-/// Small events leave at once, and a peer that has vanished is noticed without a limit on idle streams.
+/// Sets `TCP_NODELAY`, so that small events are sent at once, and keepalive, so that a vanished peer is noticed without
+/// a timeout on idle streams.
 pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let probes = TcpKeepalive::new().with_time(Duration::from_secs(20)).with_interval(Duration::from_secs(4));

@@ -2,7 +2,7 @@
 
 use super::Response;
 
-/// What the gate did with a request. A response without one was forwarded.
+/// What the gate did with a request. A response without a `Decision` in its extensions was forwarded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum Decision {
     #[default]
@@ -13,7 +13,7 @@ pub(crate) enum Decision {
     Held,
     /// 410 from a closed cluster, as a status or as an event.
     Expired,
-    /// 410 from the fence, likewise.
+    /// 410 from the fence, as a status or as an event.
     Fenced,
     /// 503 from a closed cluster.
     Refused,

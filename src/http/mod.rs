@@ -24,7 +24,7 @@ pub(crate) type Request = http::Request<Body>;
 pub(crate) type Response = http::Response<Body>;
 pub(crate) type Answer = Result<Response, Infallible>;
 
-/// Go's limit. hyper's defaults would refuse large tokens and long lists of impersonated groups.
+/// Go's limit on the size of headers. hyper's defaults would refuse large tokens and long lists of impersonated groups.
 pub(crate) const MAX_HEADER_BYTES: usize = 1 << 20;
 pub(crate) const MAX_HEADERS: usize = 4096;
 

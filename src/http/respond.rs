@@ -18,7 +18,7 @@ pub(crate) fn status_response(status: &Status) -> Response {
     failure_response(status, Encoding::Json.content_type(), status.to_json())
 }
 
-/// The code and headers of `status`, with any body.
+/// A response with the code and headers of `status`, and the given body.
 pub(crate) fn failure_response(status: &Status, content_type: HeaderValue, body: Vec<u8>) -> Response {
     let mut response = Response::new(Body::from(body));
     *response.status_mut() = StatusCode::from_u16(status.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
@@ -40,7 +40,7 @@ pub(crate) fn event_response(encoding: Encoding, status: &Status) -> Response {
     response
 }
 
-/// Makes the server break the stream instead of sending the response that carries it: at once, or when the
+/// A response extension that makes `server` break the stream instead of sending the response: at once, or when the
 /// token is cancelled. The layers in between are done with the request, so a drain does not wait for it.
 #[derive(Clone)]
 pub(crate) struct NoResponse(pub(crate) Option<CancellationToken>);
@@ -80,7 +80,7 @@ fn websocket_event_response(request: &HeaderMap, encoding: Encoding, status: &St
     *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
     *response.headers_mut() = websocket::accept(request)?;
     response.extensions_mut().insert(FinalMessages(websocket::error_and_close(encoding, status)));
-    // For the layers above, which see no body.
+    // Tells the outer layers of the failure, because this response has no body for them to read.
     response.extensions_mut().insert(Failure { code: status.code, message: status.message.clone() });
     Some(response)
 }

@@ -12,19 +12,20 @@ pub(crate) const MAX_REFUSALS: usize = MAX_RESERVE / 16;
 
 static USED: AtomicUsize = AtomicUsize::new(0);
 
-/// Those further down can still have a descriptor when those further up cannot.
+/// What a descriptor is for, by rising priority: later variants still get a descriptor when earlier ones do not.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
-    /// Keeping a connection to a shard that nothing uses.
+    /// An idle connection to a shard.
     Idle,
+    /// A client's connection.
     Client,
     /// A connection to a shard that carries one request.
     Exclusive,
-    /// One that carries many.
+    /// A connection to a shard that carries many requests.
     Shared,
 }
 
-/// Counts for as long as it lives.
+/// Counts one descriptor as used until it is dropped.
 pub(crate) struct Descriptor(());
 
 impl Descriptor {
@@ -40,7 +41,7 @@ impl Drop for Descriptor {
     }
 }
 
-/// What connections may use, and what is kept back. It is read each time, since it can change from outside.
+/// The descriptors for connections, and the reserve. The limit is read each time, since it can change from outside.
 fn shares() -> (usize, usize) {
     let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
     let reserve = MAX_RESERVE.min(limit / 4);
@@ -68,7 +69,7 @@ pub(crate) fn for_refusals() -> usize {
     (shares().1 * MAX_REFUSALS / MAX_RESERVE).max(1)
 }
 
-/// As Go programs do, because the usual soft limit of 1,024 is meant for those that use `select`.
+/// Raises the soft limit on open files to the hard limit, as Go does. The usual 1,024 is meant for users of `select`.
 pub(crate) fn raise_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
-/// Far above any use, and far below what overflows a clock.
+/// The longest duration accepted: far above any real use, and far below what overflows a clock.
 pub(crate) const MAX: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 
 pub(crate) fn parse(text: &str) -> Result<Duration, String> {

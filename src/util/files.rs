@@ -22,14 +22,14 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
     }
 }
 
-/// Changes when the content of any of some files does.
+/// A hash of the contents of several files, to detect a change in any of them.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct ContentHash(u64);
 
 impl ContentHash {
     pub(crate) fn of(files: &[PathBuf]) -> Self {
         let mut hasher = DefaultHasher::new();
-        // A pipe, as from a shell's `<(...)`, can be read only once.
+        // Skip all but regular files: a pipe, as from a shell's `<(...)`, can be read only once.
         files.iter().for_each(|file| file.is_file().then(|| read(file).ok()).hash(&mut hasher));
         Self(hasher.finish())
     }
@@ -54,11 +54,11 @@ pub(crate) fn create_private_dir(dir: &Path) -> anyhow::Result<()> {
     if dir.is_dir() { Ok(()) } else { create().with_context(|| format!("cannot create {}", dir.display())) }
 }
 
-/// Replaces a file, for its owner's eyes only. After a crash it holds the old bytes or the new, and the
-/// new once this has returned.
+/// Atomically replaces a file with one that only its owner can read. After a crash the file holds the old bytes or the
+/// new, and always the new once this has returned.
 pub(crate) fn replace(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
     let write = || -> io::Result<()> {
-        // A fixed name, so that crashes leave at most one behind.
+        // A fixed name, so that crashes leave at most one temporary file behind.
         let name = format!(".{}.new", path.file_name().unwrap_or_default().display());
         let _ = fs::remove_file(parent(path).join(&name));
         let mut file = tempfile::Builder::new().prefix(&name).rand_bytes(0).tempfile_in(parent(path))?;

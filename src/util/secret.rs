@@ -16,7 +16,7 @@ impl Token {
     pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
         let text = files::read_text(path)?;
         let lines = text.lines().map(str::trim).zip(1..);
-        // A token may begin with `#`, so that marks a comment only before a space or beside a token.
+        // A token may begin with `#`, so `#` marks a comment only before a space, or beside another possible token.
         let mut lines: Vec<_> =
             lines.filter(|(line, _)| !line.is_empty() && !line.starts_with("# ")).collect();
         if lines.len() > 1 {
@@ -50,7 +50,7 @@ impl Token {
         &self.0
     }
 
-    /// Whether an `Authorization` value carries this token. The time taken tells nothing about it.
+    /// Whether an `Authorization` value carries this token. The comparison takes constant time.
     pub(crate) fn is_in(&self, authorization: &HeaderValue) -> bool {
         let Some((scheme, offered)) = authorization.as_bytes().split_at_checked("Bearer ".len()) else {
             return false;

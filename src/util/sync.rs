@@ -7,13 +7,13 @@ use std::sync::{
 
 use arc_swap::{ArcSwap, Guard};
 
-/// Every mutex here guards data that is whole between statements, so poison is no reason to fail
-/// every later request.
+/// Locks a mutex, ignoring poison. Every mutex in the crate guards data that is consistent between statements, so one
+/// panic is no reason to fail every later request.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Counts from 0, so that each thread can choose its own of several locks.
+/// The current thread's number, counted from 0, so that threads can spread over several locks.
 pub(crate) fn thread_number() -> usize {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
     thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed));

@@ -6,6 +6,7 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 
 const INTERVAL: Duration = Duration::from_secs(10);
 
+/// Allows one log line per `INTERVAL`.
 pub(crate) struct LogThrottle(DefaultDirectRateLimiter);
 
 impl Default for LogThrottle {

@@ -61,7 +61,7 @@ impl Issued {
     fn sign(&self, mut params: CertificateParams, purpose: ExtendedKeyUsagePurpose) -> anyhow::Result<Self> {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![purpose];
-        // Python verifies strictly, and demands it.
+        // Python's strict verification requires this extension.
         params.use_authority_key_identifier_extension = true;
         let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
         let key = KeyPair::generate()?;
@@ -73,7 +73,7 @@ fn params(common_name: &str, lifetime: Duration) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
-    // Clocks differ.
+    // Backdated, to allow for clock skew.
     params.not_before = (SystemTime::now() - DAY).into();
     params.not_after = (SystemTime::now() + lifetime).into();
     params

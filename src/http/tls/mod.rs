@@ -38,7 +38,7 @@ pub(crate) struct KeyPair(Arc<CertifiedKey>);
 impl KeyPair {
     pub(crate) fn read(chain: Vec<CertificateDer<'static>>, key_file: &Path) -> anyhow::Result<Self> {
         let key_name = key_file.display();
-        // The parser's own error may quote the file.
+        // Drop the parser's own error, which may quote the key file.
         let key = PrivateKeyDer::from_pem_slice(files::read_text(key_file)?.as_bytes()).map_err(|_| {
             anyhow!("{key_name} holds no unencrypted PEM private key (PKCS#1, SEC1 or PKCS#8)")
         })?;
@@ -89,7 +89,7 @@ impl Authorities {
     }
 }
 
-/// Without `trusted`, the system's CAs are.
+/// A client's TLS settings. Without `trusted`, the system's CAs are trusted.
 pub(crate) fn client_config(
     trusted: Option<Authorities>,
     pair: Option<KeyPair>,

@@ -14,8 +14,10 @@ use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
 
 use super::{Authorities, KeyPair, provider, verify::AnyClient};
 
-/// Short of a post-quantum group, rustls chooses P-384 whenever it can. Most clients name it but send a key for another
-/// curve, so that would cost them a second round trip, and the gate a much dearer handshake.
+/// A listener's TLS settings, with and without the P-384 group.
+///
+/// Unless a post-quantum group is available, rustls chooses P-384 whenever it can. Most clients list P-384 but send a
+/// key for another curve, so that would cost them a second round trip, and the gate a much more expensive handshake.
 #[derive(Clone)]
 pub(crate) struct ServerTls {
     without_p384: Arc<ServerConfig>,
@@ -23,8 +25,8 @@ pub(crate) struct ServerTls {
 }
 
 impl ServerTls {
-    /// Asks clients for a certificate of `client_authorities`, if there are any, and accepts whatever comes.
-    /// As on the API server, a certificate is judged by the request that relies on it.
+    /// Asks clients for a certificate from `client_authorities`, if there are any, but lets any certificate or none
+    /// through the handshake. As on the API server, a certificate is verified when a request relies on it.
     pub(crate) fn new(pair: KeyPair, client_authorities: &[Authorities]) -> anyhow::Result<Self> {
         let certificate = Arc::new(SingleCertAndKey::from(pair.0));
         let config = |is_offered: fn(NamedGroup) -> bool| {

@@ -34,8 +34,8 @@ macro_rules! verify_signatures {
             certificate: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            // By the bare key, so that a certificate which webpki cannot parse (X.509 v1) gets as far as a
-            // request, whose 401 names the cause.
+            // Verify with the raw public key, so that a certificate which webpki cannot parse (X.509 v1) passes the
+            // handshake. The client's request then gets a 401 that names the cause.
             let (_, parsed) =
                 parse_x509_certificate(certificate).map_err(|_| CertificateError::BadEncoding)?;
             let key = parsed.public_key().raw.into();
@@ -48,7 +48,7 @@ macro_rules! verify_signatures {
     };
 }
 
-/// Lets any client certificate through the handshake. `identity` verifies its chain afterwards.
+/// Lets any client certificate through the handshake. The identity layer verifies its chain afterwards.
 #[derive(Debug)]
 pub(super) struct AnyClient {
     hints: Vec<DistinguishedName>,
@@ -83,7 +83,8 @@ impl ClientCertVerifier for AnyClient {
     verify_signatures!();
 }
 
-/// Trusts a server whose chain leads to the CA file, or whose very certificate is in it.
+/// Trusts a server whose chain leads to the CA file, or whose own certificate is in that file. In the second case the
+/// certificate's dates are checked, but not its host name.
 #[derive(Debug)]
 pub(super) struct TrustedServer {
     pinned: Vec<CertificateDer<'static>>,
