@@ -24,6 +24,7 @@ use crate::{
     upstream::Shards,
 };
 
+/// Decides whether each request is forwarded, held or answered by the gate itself.
 pub(crate) struct Admission {
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) gaps: CoverageGaps,
@@ -34,39 +35,39 @@ pub(crate) struct Admission {
 pub(crate) enum AdmissionOutcome {
     Admitted(Box<Admitted>),
     Answer(Decision, Response),
-    /// The ticket ends when the cluster reopens.
+    /// The request waits for at most `limit`. Its ticket is told to end when the cluster reopens.
     Hold {
         ticket: Ticket,
         limit: Duration,
     },
 }
 
-/// Leave to go to a shard.
+/// An admitted request: its route, and the tickets by which a migration finds it.
 pub(crate) struct Admitted {
     pub(crate) route: Route,
-    /// Lasts until the shard's answer.
+    /// Keeps a write counted for a drain until the shard answers.
     pub(crate) write: Option<Ticket>,
-    /// Lasts until the response's or the tunnel's end. A write that asks for an upgrade has both.
+    /// Keeps a stream registered until the response or tunnel ends. A write that asks for an upgrade has both tickets.
     pub(crate) stream: Option<Arc<Ticket>>,
-    /// On a fenced cluster.
+    /// On a fenced cluster: remembers the versions in the response.
     pub(crate) request_fence: Option<RequestFence>,
     pub(crate) decision: Decision,
 }
 
-/// Where a request goes. The layer above leaves it in the extensions, from the snapshot that admitted it.
+/// Where a request goes, by the snapshot that admitted it. The migration layer leaves it in the request's extensions.
 #[derive(Clone)]
 pub(crate) struct Route {
     pub(crate) shards: Shards,
     pub(crate) shard: ShardId,
-    /// If the gate knows its name.
+    /// `None` if the gate does not know the cluster's name.
     pub(crate) cluster: Option<ClusterName>,
-    /// Whether the shard may take any time to answer.
+    /// Whether the request is exempt from the timeout for the shard's answer.
     pub(crate) is_patient: bool,
 }
 
-/// A request, and what it is judged by.
+/// A request, and the state that it is judged against.
 struct AdmissionRequest<'a> {
-    /// With its name in place of a path that was looked up.
+    /// If the request's workspace path was looked up, this holds the cluster's name instead.
     scope: &'a Scope,
     info: &'a RequestInfo,
     requester: &'a Requester,
@@ -120,7 +121,7 @@ impl Admission {
                 Some(_) => self.pass(&case, location, Decision::Bypassed).await,
                 None => self.pass(&case, location, Decision::Forwarded).await,
             };
-            // It has taken its time, and no later state would let the version in.
+            // Not judged again: the fence has already waited for the version, and no later state would accept it.
             if matches!(outcome, AdmissionOutcome::Answer(Decision::Fenced, _)) {
                 return outcome;
             }
@@ -134,7 +135,7 @@ impl Admission {
         }
     }
 
-    /// At a closed gate.
+    /// Holds or refuses a request to a closed cluster.
     fn stop(&self, case: &AdmissionRequest<'_>, closed: &Migration) -> AdmissionOutcome {
         let settings = &case.active.setup.settings;
         let limit = settings.hold_of(closed);
@@ -149,7 +150,7 @@ impl Admission {
         }
     }
 
-    /// Through the gate, unless the fence stops it.
+    /// Admits a request to an open or bypassed cluster, unless the fence refuses its version.
     async fn pass(
         &self,
         case: &AdmissionRequest<'_>,
@@ -174,10 +175,10 @@ impl Admission {
             };
             return AdmissionOutcome::Answer(Decision::Fenced, response);
         }
-        // A drain does not wait for those who bypass the gate.
+        // A drain does not wait for writes that bypass the gate.
         let is_write = !case.method.is_safe() && !info.is_long_running() && decision != Decision::Bypassed;
         let write = is_write.then(|| self.register(case, RequestKind::Write));
-        // Anything else is a short read, which may simply finish.
+        // Only writes and streams are tracked. Anything else is a short read, which may simply finish.
         let kind = if info.verb == Verb::Watch { RequestKind::Watch } else { RequestKind::Stream };
         let stream = (info.is_long_running() || headers::is_upgrade(request))
             .then(|| Arc::new(self.register(case, kind)));
@@ -195,8 +196,8 @@ impl Admission {
 }
 
 impl ActiveState {
-    /// The name behind a workspace path that only a shard knows. What is `lasting` would keep a stale answer
-    /// for its whole life, so it gets a fresh one.
+    /// Looks up the cluster name of a workspace path that only a shard knows. A `lasting` use, such as a watch, would
+    /// keep a stale name for its whole life, so it does not take a cached name.
     pub(crate) async fn look_up(&self, path: &WorkspacePath, lasting: bool) -> Option<WorkspacePath> {
         self.lookup_for(path)?.resolve(path, lasting.then(Instant::now)).await.map(Into::into)
     }
@@ -206,7 +207,7 @@ impl ActiveState {
     }
 }
 
-/// A path that could be any cluster's may not pass while any is closed or fenced.
+/// Refuses a path whose lookup failed while any cluster is closed or fenced, since the path might name that cluster.
 fn refuse_unresolved(scope: &Scope, active: &ActiveState) -> Option<AdmissionOutcome> {
     if !active.is_in_doubt(scope) {
         return None;

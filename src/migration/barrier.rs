@@ -16,12 +16,12 @@ use super::{
 /// How long a write's body may still take once the cluster has closed.
 const UPLOAD_GRACE: Duration = Duration::from_secs(5);
 const STORE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// For the watch of the replicas to catch up with a list that has contradicted it.
+/// The pause for the watch of the replicas to catch up, after a list has contradicted it.
 const ROSTER_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Coordinator {
-    /// Makes a published `Draining` record `Migrating` once all writes are done, unless it changes first. Every
-    /// replica does this, so it does not matter which of them lives to see it.
+    /// Moves a published `Draining` record to `Migrating` once all writes are done, unless the record changes first.
+    /// Every replica runs this, so the drain completes whichever of them survives.
     pub(super) async fn drain(self: Arc<Self>, draining: Arc<Migration>, writes: Vec<Arc<TrackedRequest>>) {
         let cluster = &draining.cluster;
         let drain = async {
@@ -64,7 +64,7 @@ impl Coordinator {
         }
     }
 
-    /// Waits until the cluster's record is another than `record`.
+    /// Waits until `record` is replaced or removed, and returns the cluster's new record.
     async fn next_record(&self, record: &Migration) -> Option<Arc<Migration>> {
         let mut published = self.progress.subscribe();
         loop {
@@ -115,7 +115,7 @@ impl Coordinator {
         Err(ChangeError::StillDraining { cluster, writes, limit })
     }
 
-    /// Waits until a migration that has ended has done so on every replica.
+    /// Waits until every replica has acknowledged that the migration has ended.
     pub(crate) async fn reopened(&self, ended: &Migration, limit: Duration) -> Result<(), ChangeError> {
         let awaited = BarrierCondition { revision: ended.revision, drained: None };
         timeout(limit, self.until_all_have(awaited)).await.map_err(|_| ChangeError::EndUnacknowledged {

@@ -1,4 +1,4 @@
-//! Commands that wait together are stored together. Pure: a snapshot and commands in, the next snapshot out.
+//! Applies queued commands as one batch, to be stored in one write. Pure: a snapshot and commands in, a snapshot out.
 
 use std::{borrow::Cow, sync::Arc};
 
@@ -10,21 +10,22 @@ use super::{
 };
 use crate::kubernetes::ClusterName;
 
+/// The result of applying some commands to a snapshot, before it is stored.
 pub(super) struct CommandBatch {
-    /// `None` if no command changed anything.
+    /// The resulting snapshot, or `None` if no command changed anything.
     pub(super) after: Option<Snapshot>,
-    /// Of the first commands, in order. The others did not fit.
+    /// The results of the first commands, in order. Any other commands did not fit, and wait for the next batch.
     pub(super) steps: Vec<Result<CommandResult, Refusal>>,
 }
 
 pub(super) struct CommandResult {
-    /// The cluster's record after the command, or the one that it has made the gate forget.
+    /// The cluster's record after the command or, for `Action::Forget`, the record that was dropped.
     pub(super) record: Arc<Migration>,
     pub(super) is_change: bool,
 }
 
 impl CommandBatch {
-    /// Only a shared store has a `room`.
+    /// Applies commands until the size budget is used up. Only a shared store has a budget.
     pub(super) fn decide<'a>(
         before: &Snapshot,
         commands: impl IntoIterator<Item = &'a Command>,

@@ -24,11 +24,12 @@ use crate::{
 const MAX_CREDENTIALS: usize = 10_000;
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_REVIEW_BYTES: usize = 2 << 20;
-/// How long a shard's answer stands. The shard still checks the credential on every forwarded request.
+/// How long a review's answer is cached. The shard still checks the credential on every forwarded request.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(10);
-/// How long the lack of one stands.
+/// How long a failed review is cached.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(1);
 
+/// Decides whether a caller is in a bypass group, and caches the shards' identity reviews.
 pub(super) struct Bypass {
     groups: Vec<String>,
     shards: Shards,
@@ -46,7 +47,7 @@ impl Bypass {
         }
     }
 
-    /// No answer means no bypass.
+    /// Whether the caller may bypass the gate. If the shard does not answer the review, the caller may not.
     pub(super) async fn allows(&self, requester: &Requester, request: &HeaderMap, shard: ShardId) -> bool {
         if self.groups.is_empty() {
             return false;

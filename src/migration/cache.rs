@@ -1,5 +1,5 @@
-//! What shards have said to the gate's own questions. Callers choose the questions, so their number and rate
-//! are bounded.
+//! A cache of the shards' answers to the gate's own requests: path lookups and identity reviews. Clients choose the
+//! keys, so both the number of entries and the rate of those requests are bounded.
 
 use std::{
     convert::Infallible,
@@ -17,14 +17,14 @@ const QUESTIONS_PER_SECOND: NonZeroU32 = NonZeroU32::new(200).unwrap();
 
 struct Entry<V> {
     answer: Option<V>,
-    /// Once it has had an answer, it is outside the rate limit, so that made-up keys cannot crowd it out.
+    /// The key has had an answer before. It is exempt from the rate limit, so that made-up keys cannot starve it.
     is_proven: bool,
-    /// When the shard was asked, and until when that stands.
+    /// When the shard was asked, and when the result expires.
     validity: Option<(Instant, Instant)>,
 }
 
 pub(super) struct RateLimitedCache<K, V> {
-    /// Holding an entry's lock is the right to ask about that key.
+    /// Only the holder of an entry's lock asks the shard, so concurrent requests for one key share the answer.
     known: Cache<K, Arc<Mutex<Entry<V>>>>,
     limiter: DefaultDirectRateLimiter,
 }
@@ -37,8 +37,8 @@ impl<K: Clone + Eq + Hash, V: Clone> RateLimitedCache<K, V> {
         }
     }
 
-    /// `ask` also says how long its answer, or the lack of one, stands. With `since`, an answer counts only if it
-    /// was asked for then or later.
+    /// The cached answer, or else that of `ask`, which also says how long to cache its answer or the lack of one. With
+    /// `since`, a cached answer counts only if it was asked for then or later.
     pub(super) async fn get<F: Future<Output = (Option<V>, Duration)>>(
         &self,
         key: &K,
@@ -47,7 +47,7 @@ impl<K: Clone + Eq + Hash, V: Clone> RateLimitedCache<K, V> {
     ) -> Option<V> {
         let known = self.known.get(key);
         let is_new = known.is_none();
-        // Before it is entered, so that a flood of keys does not push the proven ones out either.
+        // Checked before the key is inserted, so that a flood of new keys cannot evict the proven keys either.
         if is_new && self.limiter.check().is_err() {
             return None;
         }

@@ -12,12 +12,12 @@ use crate::{
 /// The authenticated user of a request, after any impersonation. Insert it into the request's extensions before the
 /// request reaches the migration layer.
 ///
-/// A request without one never bypasses a closed cluster, and the fence knows it by its `Authorization` header.
+/// A request without a `Caller` never bypasses a closed cluster. The fence identifies it by `Authorization`.
 #[derive(Clone, Debug)]
 pub struct Caller(Arc<(String, Vec<String>)>);
 
 impl Caller {
-    /// The fence keeps versions apart by `user`, and the bypass looks at `groups`.
+    /// The fence remembers versions separately for each `user`, and the bypass looks at `groups`.
     pub fn new(user: impl Into<String>, groups: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self(Arc::new((user.into(), groups.into_iter().map(Into::into).collect())))
     }
@@ -29,7 +29,7 @@ impl Caller {
 
 /// Where to learn who sent a request.
 pub(crate) enum Requester {
-    /// A program that embeds the migration layer has said so.
+    /// A program that embeds the migration layer has supplied the user.
     Named(Caller),
     /// From the request's headers.
     ByHeaders(AuthMethod),

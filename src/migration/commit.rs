@@ -21,13 +21,14 @@ use super::{
 };
 use crate::util::sync::lock;
 
-/// How long a batch goes on losing to other replicas.
+/// How long a batch is retried while other replicas keep writing the store first.
 const CONTENTION_TIMEOUT: Duration = Duration::from_secs(20);
-/// The most that a loser waits, so that two do not stay in step.
+/// The longest random pause before such a retry, so that two replicas do not keep colliding.
 const MAX_CONTENTION_PAUSE_MS: u64 = 20;
 
 type Outcome = Result<Arc<Migration>, ChangeError>;
 
+/// A queued command, and the channel for its result.
 pub(super) struct Job {
     command: Command,
     from: String,
@@ -35,10 +36,10 @@ pub(super) struct Job {
     _queue_slot: Option<OwnedSemaphorePermit>,
 }
 
-/// Holding it is the right to change the snapshot.
+/// The store, behind a lock that must be held to replace the snapshot.
 pub(super) struct Writer {
     pub(super) store: Store,
-    /// The snapshot has every change from before this moment.
+    /// The snapshot includes every change that was stored before this moment.
     pub(super) refreshed: Instant,
 }
 
@@ -48,7 +49,7 @@ impl Coordinator {
         answer(self.enqueue(command, from).await).await
     }
 
-    /// In order.
+    /// Queues the commands in order, and returns their results in the same order.
     pub(crate) async fn execute_all(self: &Arc<Self>, commands: Vec<Command>, from: &str) -> Vec<Outcome> {
         let mut replies = Vec::new();
         for command in commands {
@@ -63,7 +64,7 @@ impl Coordinator {
         let mut queue = lock(&self.queue);
         queue.push_back(Job { command, from, reply, _queue_slot });
         if queue.len() == 1 {
-            // On its own task, so that a caller who hangs up cannot leave a change stored but not in force.
+            // On its own task, so that a caller who hangs up cannot leave a change stored but not published.
             tokio::spawn(self.clone().work());
         }
         receiver
@@ -81,7 +82,7 @@ impl Coordinator {
         }
     }
 
-    /// Answers at least the first job.
+    /// Decides, stores and publishes one batch. On success, at least the first job is answered and removed.
     async fn commit(
         self: &Arc<Self>,
         writer: &mut Writer,
@@ -94,7 +95,7 @@ impl Coordinator {
             let (commands, room) = (jobs.iter().map(|job| &job.command), writer.store.room(&before.state));
             let batch = CommandBatch::decide(&before, commands, room, Timestamp::now());
             let is_settled = match &batch.after {
-                // A refusal or a repetition holds only by a state that is no older than the command.
+                // Nothing to store. A refusal or no-op is valid only if the state was read after the command came.
                 None => writer.refreshed >= taken,
                 Some(after) => match writer.store.save(&before.state, &after.state, &batch.changed()).await {
                     Ok(()) => true,
@@ -140,7 +141,7 @@ impl Coordinator {
         }
     }
 
-    /// Takes every change that other replicas had stored before this call.
+    /// Loads and publishes every change that other replicas had stored before this call.
     pub(crate) async fn refresh(self: &Arc<Self>) -> anyhow::Result<()> {
         if self.roster().is_none() {
             return Ok(());
@@ -157,7 +158,7 @@ impl Coordinator {
         Ok(())
     }
 
-    /// Takes what a watch of the store's head has brought.
+    /// Publishes any new changes in a head object that the watch of the store has delivered.
     pub(crate) async fn absorb(self: &Arc<Self>, head: Object) -> anyhow::Result<()> {
         let Store::Shared(shared) = &mut self.writer.lock().await.store else { return Ok(()) };
         self.adopt(shared.absorb(&self.snapshot().state, head).await?)
@@ -175,7 +176,7 @@ impl Coordinator {
         Ok(())
     }
 
-    /// Keeps the store's head small.
+    /// Moves the changes in the shared store's head object into its pages, when due, to keep the head small.
     pub(crate) async fn fold(&self) -> anyhow::Result<()> {
         let due = match &self.writer.lock().await.store {
             Store::Shared(shared) => shared.due_fold(&self.snapshot().state),

@@ -1,5 +1,5 @@
-//! Owns the state in force and the traffic that it governs. `commit` changes the state, `publish` puts it in
-//! force, and `barrier` waits for what follows.
+//! Owns the active state and the requests in flight. `commit` stores changes, `publish` makes them active, and
+//! `barrier` waits for drains and for the other replicas' acknowledgements.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -26,6 +26,7 @@ use crate::{config::Topology, kubernetes::ClusterName, util::duration};
 
 const MAX_QUEUED_COMMANDS: usize = 4096;
 
+/// Why a command failed, or why waiting for its effect timed out.
 #[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum ChangeError {
     #[error(transparent)]
@@ -63,7 +64,7 @@ fn blame(replicas: &[String]) -> String {
     }
 }
 
-/// What is under way.
+/// How many tracked requests of each kind are in flight.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct LiveCounts {
     pub(crate) watches: usize,
@@ -83,17 +84,18 @@ impl LiveCounts {
     }
 }
 
-/// What this process can acknowledge.
+/// How far this process has applied the state, and so what it can acknowledge to the other replicas.
 #[derive(Default)]
 pub(crate) struct AppliedState {
-    /// In force, and with its streams told to end.
+    /// The active revision. The streams that it affects have been told to end.
     pub(crate) revision: u64,
-    /// The fingerprint of the config in force.
+    /// The fingerprint of the active config's topology.
     pub(crate) topology: String,
     /// Clusters with earlier writes outstanding, and the revision that waits for them.
     pub(crate) draining: BTreeMap<ClusterName, u64>,
 }
 
+/// The one place where the migration state changes, and from which requests read it.
 pub(crate) struct Coordinator {
     pub(super) active: ArcSwap<ActiveState>,
     pub(super) writer: tokio::sync::Mutex<Writer>,
@@ -102,7 +104,7 @@ pub(crate) struct Coordinator {
     roster: Option<Arc<Roster>>,
     /// Changes with each new snapshot.
     pub(crate) progress: watch::Sender<AppliedState>,
-    /// Told of each reopening by force.
+    /// Signalled when a finish or abort with `force` reopens a cluster, so that the follower checks kcp again.
     pub(crate) forced: watch::Sender<()>,
     pub(super) traffic: Traffic,
     /// Cancelled when the gate has stopped, or this replica has left. No drain goes on after that.
@@ -110,7 +112,7 @@ pub(crate) struct Coordinator {
 }
 
 impl Coordinator {
-    /// For a gate of one process.
+    /// Starts the coordinator of a gate without replicas, whose state is in `folder`.
     pub(crate) fn alone(topology: Topology, setup: Arc<Setup>, folder: Folder) -> anyhow::Result<Arc<Self>> {
         Self::start(topology, setup, folder.load()?, Store::Folder(Arc::new(folder)), None)
     }
@@ -193,7 +195,7 @@ impl Coordinator {
         self.roster.as_deref()
     }
 
-    /// What is under way now, on each cluster that the gate can name.
+    /// Counts the requests in flight by cluster, leaving out those whose cluster the gate cannot name.
     pub(crate) fn live_counts(&self) -> HashMap<ClusterName, LiveCounts> {
         let snapshot = self.snapshot();
         let mut counts = HashMap::<_, LiveCounts>::new();

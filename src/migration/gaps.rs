@@ -21,8 +21,10 @@ use crate::{
 /// How many undeclared workspace paths are remembered, and for how long.
 const MAX_UNKNOWN_PATHS: usize = 256;
 const UNKNOWN_PATH_MEMORY: Duration = Duration::from_secs(3600);
+/// How many paths or clusters one warning lists.
 const MAX_LISTED: usize = 10;
 
+/// Remembers the requests that were forwarded without a known cluster, which a migration would not stop.
 pub(crate) struct CoverageGaps {
     unknown_paths: Cache<WorkspacePath, Instant>,
     saw_unnamed: AtomicBool,
@@ -48,7 +50,7 @@ impl CoverageGaps {
         }
     }
 
-    /// What this process has noted, for itself or another replica to warn of.
+    /// What this process has noted, for the warnings of a start on this or another replica.
     pub(crate) fn seen(&self, snapshot: &Snapshot) -> Presence {
         let recent = self.unknown_paths.iter().filter(|(_, seen)| seen.elapsed() < UNKNOWN_PATH_MEMORY);
         let unknown = recent
@@ -59,7 +61,7 @@ impl CoverageGaps {
         Presence { unknown_paths, saw_unnamed, ..Presence::default() }
     }
 
-    /// `seen` is what the other replicas have noted.
+    /// The warnings for the start of `migration`. `seen` is what the other replicas have noted.
     pub(crate) fn warnings(
         &self,
         snapshot: &Snapshot,

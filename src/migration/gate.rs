@@ -18,7 +18,8 @@ pub(crate) enum ClosedAnswer {
     Refuse,
 }
 
-/// A request without a resourceVersion never expires: client-go would repeat it without a pause.
+/// Chooses between 410 and 503. A request that resumes from no version never gets 410: client-go would repeat it
+/// without a pause.
 pub(crate) fn decide(info: &RequestInfo, watch_expiry: WatchExpiry) -> ClosedAnswer {
     match (info.resumes(), info.verb, watch_expiry) {
         (false, ..) => ClosedAnswer::Refuse,

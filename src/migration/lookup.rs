@@ -22,10 +22,12 @@ use crate::{
 
 const MAX_PATHS: usize = 20_000;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
-/// Short, because a workspace that is deleted and made again has a new cluster under the old path.
+/// Short, because a workspace that is deleted and recreated has a new cluster under the old path.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(5);
+/// How long it is cached that no shard resolved a path.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(1);
 
+/// Resolves workspace paths by asking the shards, and caches the answers.
 pub(crate) struct Lookup {
     /// In the order of the shards.
     remotes: Vec<Remote>,
@@ -47,7 +49,7 @@ impl Lookup {
         })
     }
 
-    /// With `since`, only by a question that was put then or later.
+    /// The cluster that `path` names. With `since`, a cached name counts only if it was looked up then or later.
     pub(crate) async fn resolve(&self, path: &WorkspacePath, since: Option<Instant>) -> Option<ClusterName> {
         self.clusters.get(path, since, || self.ask_each(path)).await
     }

@@ -1,7 +1,8 @@
-//! Closing, reopening and moving clusters.
+//! Closing, reopening and moving clusters. This module decides; `layers::migration` carries the decisions out.
 //!
-//! `coordinator` changes the state, and `barrier` and `drain` make a start wait for writes. For each request, `admission`
-//! applies `lookup`, `gate`, `bypass` and `fence`, and `layer` carries the outcome out, through `hold` and `stream`.
+//! `coordinator` owns the `state`, which `store` persists, and `barrier` makes a start wait for the writes in
+//! `traffic`. For each request, `admission` applies `lookup`, `gate`, `bypass` and `fence`. `replica` and `peers` let
+//! several processes act as one gate, and `kcp` follows kcp's own migrations.
 
 mod admission;
 mod barrier;

@@ -1,4 +1,4 @@
-//! Calls to the other replicas' admin APIs. A peer that does not answer promptly has said no.
+//! Calls to the other replicas' admin APIs. No prompt answer counts as a negative answer.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -37,14 +37,14 @@ pub(crate) struct Presence {
     pub(crate) saw_unnamed: bool,
 }
 
-/// Why a call has no answer.
+/// Why a call to a peer got no usable answer.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Unanswered {
     #[error("{0}")]
     Silent(String),
     #[error("another process answers at its address")]
     Replaced,
-    /// Something is there, and it may be the replica, with other credentials.
+    /// Something listens, but TLS failed or the response was wrong. It may be the replica, with other credentials.
     #[error("{0}")]
     Misunderstood(String),
 }
@@ -68,6 +68,7 @@ struct PeerConnection {
     calls: Semaphore,
 }
 
+/// The client for the other replicas' admin APIs.
 pub(crate) struct Peers {
     roster: Arc<Roster>,
     own_name: String,
@@ -95,7 +96,7 @@ impl Peers {
         self.connections.clear();
     }
 
-    /// It fails unless the very process that registered answers. Another may have its address by now.
+    /// Probes a replica. Fails unless the process that registered answers, since another may have its address by now.
     pub(crate) async fn presence(&self, member: &Member) -> Result<Presence, Unanswered> {
         let address = &member.registration.advertise;
         let presence: Presence = self.call(address, Method::GET, "/v1/peer", Bytes::new()).await?;
@@ -106,7 +107,7 @@ impl Peers {
         self.roster.seen.borrow().values().filter(|member| member.name != self.own_name).cloned().collect()
     }
 
-    /// One call to each other replica, which gives `None` if it fails.
+    /// One future for each other replica, which posts `body` to it and yields `None` if the call fails.
     pub(crate) fn ask_each<T: DeserializeOwned>(
         &self,
         path: &'static str,

@@ -1,5 +1,5 @@
-//! Puts a stored state in force: swaps the snapshot, ends the streams of the clusters that changed, and finds
-//! the writes that a drain must wait for. A replica may have missed any number of states between the two.
+//! Makes a stored state active: swaps the snapshot, ends the streams of the clusters that changed, and finds the writes
+//! that a drain must wait for. A replica may have missed any number of states between the old and new snapshot.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -15,12 +15,13 @@ use crate::kubernetes::ClusterName;
 
 /// How long a watch has to reach the end of its event before it is cut.
 const END_GRACE: Duration = Duration::from_secs(1);
-/// Thousands of quiet watches that ended in one go would hold up every other cluster's requests. So they are woken
-/// in steps, within 0.6 s. None passes on another event meanwhile.
+/// Ending thousands of idle watches at once would hold up every other cluster's requests, so they are woken in steps,
+/// within 0.6 s. A watch that waits for its step forwards no further event.
 const WAKE_STEP: Duration = Duration::from_millis(4);
 const MAX_WAKE_STEPS: usize = 150;
+/// The fewest streams that one step wakes.
 const MIN_WOKEN: usize = 64;
-/// Between watches that end for a shutdown, while there are few.
+/// The pause between the groups of watches that a shutdown ends.
 const SPREAD_STEP: Duration = Duration::from_millis(20);
 
 impl Coordinator {
@@ -30,7 +31,7 @@ impl Coordinator {
         let before = self.active.swap(after.clone());
         let (old, new) = (&before.state.migrations, &after.state.migrations);
         let changed = new.values().filter(|record| record.revision > before.state.revision);
-        // Only a replica that was not waited for sees a closed cluster's record go.
+        // A closed cluster's record vanishes only on a replica whose acknowledgement the others did not wait for.
         let vanished = old.values().filter(|r| r.phase.is_closed() && !new.contains_key(&r.cluster));
         let mut found: HashMap<_, _> =
             changed.chain(vanished).map(|r| (r.cluster.clone(), Vec::new())).collect();
@@ -48,7 +49,7 @@ impl Coordinator {
         for (cluster, entries) in found {
             let (writes, mut others): (Vec<_>, Vec<_>) =
                 entries.into_iter().partition(|e| e.kind == RequestKind::Write);
-            // A change that leaves the cluster closed is nothing to the streams that bypassed it.
+            // A change that leaves the cluster closed does not end the streams that bypassed the gate.
             if old.get(&cluster).zip(new.get(&cluster)).is_some_and(|(old, new)| stays_closed(old, new)) {
                 others.retain(|entry| before.cluster_of(&entry.scope).as_ref() != Some(&cluster));
             }
@@ -69,8 +70,8 @@ impl Coordinator {
         ended
     }
 
-    /// Ends the watches within `spread`, so that their clients do not all come back at once, and then each later
-    /// one. It never returns.
+    /// For a shutdown: ends the open watches gradually over `spread`, so that their clients do not all reconnect at
+    /// once. It then goes on ending any new watches, and never returns.
     pub(crate) async fn end_watches_over(&self, spread: Duration) {
         let (steps, mut tick) =
             ((spread.div_duration_f64(SPREAD_STEP) as usize).max(1), interval(SPREAD_STEP));

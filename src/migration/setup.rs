@@ -1,4 +1,4 @@
-//! What a reload replaces, and how that is put in force together with the state.
+//! The settings and shards that a reload replaces, and how they become active in one step with the snapshot.
 
 use std::{ops::Deref, sync::Arc};
 
@@ -17,9 +17,10 @@ use crate::{
     upstream::Shards,
 };
 
+/// What admission needs that is built from the config.
 pub(crate) struct Setup {
     pub(crate) settings: MigrationSettings,
-    /// In the order of the topology.
+    /// In the order of the topology, so a `ShardId` is an index.
     pub(crate) shards: Shards,
     pub(crate) lookup: Option<Arc<Lookup>>,
     pub(crate) fence: Fence,
@@ -33,7 +34,7 @@ impl Setup {
         Self { settings, shards, lookup, fence, bypass }
     }
 
-    /// With what `earlier` has learned, as far as that still holds.
+    /// Carries over the fence's memory and the bypass's cache from `earlier`, unless their settings have changed.
     fn after(mut self, earlier: &Self) -> Self {
         if self.settings.fence_memory_mib == earlier.settings.fence_memory_mib {
             self.fence = earlier.fence.clone();
@@ -61,7 +62,8 @@ impl Deref for ActiveState {
 }
 
 impl Coordinator {
-    /// Changes nothing if the state does not fit `topology`, or a closed cluster would be reachable.
+    /// Applies a reloaded config. Changes nothing if the state does not fit `topology`, or a closed cluster would
+    /// become reachable.
     pub(crate) async fn reconfigure(&self, topology: Topology, setup: Setup) -> anyhow::Result<()> {
         let _writer = self.writer.lock().await;
         let (before, fingerprint) = (self.snapshot(), topology.fingerprint());
@@ -69,7 +71,7 @@ impl Coordinator {
         keeps_closed(&before, &snapshot)?;
         let after = Arc::new(ActiveState { snapshot, setup: Arc::new(setup.after(&before.setup)) });
         self.active.store(after.clone());
-        // A stream that would now go elsewhere, or meet another migration, cannot go on from its version.
+        // A stream that now maps to another shard or migration cannot continue from its version, so it is ended.
         let fate = |active: &ActiveState, scope| {
             let at = active.locate(scope).ok()?;
             let shard = &active.setup.shards[at.shard.0];

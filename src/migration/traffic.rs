@@ -1,8 +1,8 @@
 //! The requests that a migration must find: streams to end, writes to wait for, held requests to release.
 //!
-//! Each is filed under the cluster as its caller spelled it, and is resolved only when somebody
-//! looks. A workspace path that a migration declares therefore also finds what came before it.
-//! Filing takes one lock, which threads do not share; looking takes them all, and is rare.
+//! Each request is registered under its cluster as the caller spelled it, and the spelling is resolved only during a
+//! search. So a migration that declares a workspace path also finds the requests that used that path earlier.
+//! Registering locks only the thread's own partition; a search locks every partition, and is rare.
 
 use std::{
     sync::{Arc, Mutex, OnceLock},
@@ -32,7 +32,7 @@ pub(crate) enum RequestKind {
     Held,
 }
 
-/// Why the gate ends a stream or a wait.
+/// Why the gate ends a stream or a hold.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum EndReason {
     /// The cluster closed or reopened: a watcher must list again.
@@ -41,17 +41,17 @@ pub(crate) enum EndReason {
     Shutdown,
 }
 
-/// One request.
+/// A request in flight, shared between the task that serves it and any change that finds it.
 pub(crate) struct TrackedRequest {
     pub(crate) scope: Scope,
     pub(crate) kind: RequestKind,
-    /// The revision of the state that let it in.
+    /// The revision of the state that admitted the request.
     pub(crate) admitted_at: u64,
     ending: OnceLock<EndReason>,
     waker: AtomicWaker,
-    /// For a write: cancelled when its ticket goes.
+    /// For a write: cancelled when its `Ticket` is dropped.
     finished: Option<CancellationToken>,
-    /// The shard's side. It lives here so that it can be released while a stuck client polls nothing.
+    /// The shard's response body. It lives here so that it can be dropped even while a stuck client polls nothing.
     pub(crate) source: Mutex<Option<Body>>,
 }
 
@@ -62,7 +62,7 @@ impl TrackedRequest {
         self.wake();
     }
 
-    /// Likewise, but a stream on which nothing happens does not notice before [`Self::wake`].
+    /// Like [`Self::end`], but without waking the task: an idle stream does not notice until [`Self::wake`].
     pub(crate) fn end_quietly(&self, ending: EndReason) {
         let _ = self.ending.set(ending);
     }
@@ -71,7 +71,7 @@ impl TrackedRequest {
         self.waker.wake();
     }
 
-    /// Releases the shard's side, wherever the stream is.
+    /// Drops the shard's response body at once, even in the middle of an event.
     pub(crate) fn cut(&self) {
         drop(lock(&self.source).take());
         self.waker.wake();
@@ -84,13 +84,13 @@ impl TrackedRequest {
         }
     }
 
-    /// Only the task that asked last is woken.
+    /// Ready once the request has been asked to end. Only the task that polled last is woken.
     pub(crate) fn poll_ending(&self, cx: &mut Context<'_>) -> Poll<EndReason> {
         self.waker.register(cx.waker());
         self.ending.get().map_or(Poll::Pending, |ending| Poll::Ready(*ending))
     }
 
-    /// A write counts until it has its answer, whatever has been asked of it.
+    /// Whether the request still counts as in flight. A write counts until it is answered, even if asked to end.
     pub(crate) fn is_live(&self) -> bool {
         self.kind == RequestKind::Write || self.ending.get().is_none()
     }
@@ -98,6 +98,7 @@ impl TrackedRequest {
 
 type Partition = Mutex<Slab<Arc<TrackedRequest>>>;
 
+/// The registry of tracked requests.
 #[derive(Default)]
 pub(crate) struct Traffic {
     partitions: [Arc<Partition>; PARTITIONS],
@@ -125,7 +126,7 @@ impl Traffic {
     }
 }
 
-/// Keeps an entry registered. A stream takes it along, from the request's future to its body or tunnel.
+/// Keeps a request registered until dropped. For a stream, it moves from the request's future to the body or tunnel.
 pub(crate) struct Ticket {
     pub(crate) entry: Arc<TrackedRequest>,
     partition: Arc<Partition>,
@@ -141,7 +142,7 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         lock(&self.partition).remove(self.key);
-        // Somebody who found the entry may keep it for a while; the shard's stream must not wait for that.
+        // A search may still hold an `Arc` of the entry, and the shard's stream must not stay open for that.
         self.entry.cut();
         self.entry.finished.iter().for_each(CancellationToken::cancel);
     }

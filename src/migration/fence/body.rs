@@ -1,4 +1,4 @@
-//! Enters the versions in a response into its ledger, each before the client can act on it.
+//! Reads the resourceVersions in a response, so that the fence remembers each before the client can act on it.
 
 use super::{RequestFence, VersionSource};
 use crate::{
@@ -27,6 +27,7 @@ impl RequestFence {
     }
 }
 
+/// The scanner for a response's format. `Done` once there is nothing more to read.
 enum Reader {
     Single(Scanner),
     Watch(WatchScanner),
@@ -37,7 +38,7 @@ enum Reader {
 struct VersionReader {
     request_fence: RequestFence,
     reader: Reader,
-    /// Where a watch stands: at its last event or, before any, where it began.
+    /// A watch's position: the version of its last event or, before any event, the version that it resumed from.
     last: Option<ResourceVersion>,
 }
 
@@ -64,7 +65,7 @@ impl BodyObserver for VersionReader {
             }
             Reader::Single(scanner) => {
                 scanner.feed(chunk);
-                // A Table has no name, and a create's URL has none.
+                // Prefer the name in the URL, since a Table has none. A create has its name only in the response.
                 let name = Some(&self.request_fence.name)
                     .filter(|name| !name.is_empty())
                     .or(scanner.found.name.as_ref());
@@ -88,7 +89,7 @@ impl BodyObserver for VersionReader {
     }
 }
 
-/// The client ended the watch.
+/// If the client ends the watch, the body is dropped before its end, and the last version must still be remembered.
 impl Drop for VersionReader {
     fn drop(&mut self) {
         self.on_end(false);

@@ -1,7 +1,7 @@
-//! The versions that the gate has handed out, within a fixed amount of memory.
+//! The versions that the gate has returned to callers, within a fixed amount of memory.
 //!
-//! Forgetting one costs its client a relist. Forgetting a list's version before its watch arrives would
-//! make the client loop, so each source has room of its own: no number of watches or writes evicts a list.
+//! Forgetting a version costs its client a relist. Forgetting a list's version before its watch arrives would make the
+//! client loop, so each source has its own share of memory: no number of watches or writes evicts a list's version.
 
 use std::{
     collections::HashSet,
@@ -11,7 +11,7 @@ use std::{
 
 use crate::util::sync::lock;
 
-/// So that threads seldom meet. With 14, the default budget divides into whole hash tables.
+/// Separate locks, so that threads seldom contend. With 14, the default budget divides into whole hash tables.
 const PARTITIONS: usize = 14;
 /// A hash, and the table's control byte.
 const BYTES_PER_BUCKET: usize = 9;
@@ -47,7 +47,7 @@ impl GenerationalSet {
     }
 }
 
-/// It keeps 64-bit hashes under a secret key, so a caller cannot aim for a collision.
+/// The remembered versions, as 64-bit hashes under a secret key, so that a caller cannot craft a collision.
 pub(super) struct VersionMemory {
     hasher: RandomState,
     /// By partition, then by source.
@@ -55,7 +55,7 @@ pub(super) struct VersionMemory {
 }
 
 impl VersionMemory {
-    /// It takes memory only as it fills.
+    /// A memory of at most `bytes`, which are allocated only as it fills.
     pub(super) fn within(bytes: usize) -> Self {
         let partition = || [2, 4, 4].map(|share| GenerationalSet::within(bytes / PARTITIONS / share));
         Self { hasher: RandomState::new(), sets: std::array::from_fn(|_| partition()) }

@@ -1,5 +1,5 @@
-//! The fence: after a cluster reopens, a list, watch or continue token may resume only from a
-//! resourceVersion that this gate has handed to this caller, for this resource, since the reopening.
+//! The fence: after a cluster reopens, a list, watch or continue token may resume only from a resourceVersion that this
+//! gate has returned to this caller, for this resource, since the reopening.
 //!
 //! A client that slept through a move brings the origin's version to the destination, which would answer
 //! 200 and silently skip events. The rule needs no knowledge of either shard's counter, so it holds
@@ -24,10 +24,11 @@ use crate::{
     upstream::Fingerprint,
 };
 
-/// A client that ends a watch and resumes at once can arrive before the gate has seen that end, and with
-/// it the version.
+/// How long a watch from an unknown version waits before it is refused. A client that ends a watch and resumes at once
+/// can arrive before the gate has seen that end and remembered the watch's last version.
 const REWATCH_GRACE: Duration = Duration::from_millis(50);
 
+/// A shared handle to the remembered versions of all clusters.
 #[derive(Clone)]
 pub(crate) struct Fence(Arc<VersionMemory>);
 
@@ -40,10 +41,10 @@ impl Fence {
         self.0.bytes()
     }
 
-    /// The request's ledger, unless it has nothing to do with versions.
+    /// The fence for one request, or `None` if the request neither resumes from a version nor returns one.
     ///
-    /// `reopening` is the revision that reopened the cluster. No other reopening of any cluster has it, so
-    /// whatever was handed out before it, or to a request admitted before it, can never match again.
+    /// `reopening` is the revision that reopened the cluster. No other reopening of any cluster has that revision, so a
+    /// version returned before the reopening, or to a request admitted before it, can never match again.
     pub(super) fn request_fence(
         &self,
         reopening: u64,
@@ -86,7 +87,7 @@ pub(super) fn expired() -> Status {
     Status::new(StatusCode::GONE, message)
 }
 
-/// Whose versions these are. Namespace and selector do not count, because a resource has one history.
+/// The key under which versions are remembered. It has no namespace or selector, because a resource has one history.
 #[derive(Clone, Default, Hash, Serialize, Deserialize)]
 struct VersionOwner {
     reopening: u64,
@@ -95,7 +96,7 @@ struct VersionOwner {
     resource: CompactString,
 }
 
-/// What one request may resume from, and where the versions in its response are entered.
+/// Checks the versions that one request resumes from, and remembers the versions in its response.
 pub(crate) struct RequestFence {
     memory: Arc<VersionMemory>,
     account: VersionOwner,
@@ -121,7 +122,7 @@ impl RequestFence {
         true
     }
 
-    /// On another replica, or in a moment.
+    /// Whether another replica has returned `version` or, for a watch, any replica has after `REWATCH_GRACE`.
     async fn is_known_elsewhere_or_soon(&self, version: &ResourceVersion, peers: Option<&Peers>) -> bool {
         let elsewhere = || OptionFuture::from(peers.map(|peers| self.learn(version, peers)));
         let grace = tokio::time::sleep(REWATCH_GRACE);
@@ -147,7 +148,8 @@ impl RequestFence {
         self.memory.handed(&self.account, version.as_str(), None) == Handed::ForAll
     }
 
-    /// A watch that was let in on one object's version stays a matter of that object.
+    /// Remembers a watch's last version. If the watch was admitted on one object's version, this too is valid only for
+    /// that object.
     fn remember_watch(&self, last: &ResourceVersion) {
         match &self.resumes_from {
             Some(from) if !self.name.is_empty() && !self.was_returned_for_all(from) => {
@@ -157,12 +159,14 @@ impl RequestFence {
         }
     }
 
-    /// Only a list's version and a watch's last count. If every event or write did, a busy process would
-    /// soon unlock the old version of a sleeping one that shares its credential.
+    /// Remembers a version as valid for the whole resource. Only a list's version and a watch's last version are: if
+    /// every event or write counted, a busy process would soon unlock the old version of a sleeping process that shares
+    /// its credential.
     fn remember(&self, source: VersionSource, version: &ResourceVersion) {
         self.memory.insert(source, (&self.account, version.as_str()));
     }
 
+    /// Remembers a version as valid only for a watch of the object `name`.
     fn remember_object(&self, name: &str, version: &ResourceVersion) {
         // A watch may select the name in all namespaces.
         for namespace in [&*self.namespace, ""] {

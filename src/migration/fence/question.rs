@@ -1,5 +1,7 @@
-//! What replicas ask each other before they expire a version. Without it, a client whose list and watch land on
-//! different replicas would list for ever. The serde forms may only grow, since releases run side by side.
+//! Before refusing a version, a replica asks the others whether they returned it. Otherwise a client whose list and
+//! watch land on different replicas would relist for ever.
+//!
+//! The serde forms may only grow, since releases run side by side.
 
 use compact_str::CompactString;
 use futures_util::{StreamExt, stream::FuturesUnordered};
@@ -64,7 +66,7 @@ impl Fence {
 }
 
 impl RequestFence {
-    /// Whether another replica has handed the version out. If so, this one remembers it too.
+    /// Asks whether another replica has returned the version. If so, this replica remembers it too.
     pub(super) async fn learn(&self, version: &ResourceVersion, peers: &Peers) -> bool {
         let object = self.watched_object().map(|(namespace, name)| (namespace.into(), name.into()));
         let question = Question { account: self.account.clone(), version: version.as_str().into(), object };

@@ -1,7 +1,7 @@
-//! Keeps the state where the objects stand.
+//! Lists and watches kcp's LogicalClusterMigration objects, and sends the commands that make the state match them.
 //!
-//! Every replica follows, so that none is missed when it dies. Each says how far its feed has come, and
-//! `state::following` turns down one that may be behind whoever wrote the record.
+//! Every replica follows, so that no event is missed when a replica dies. Each command carries the feed's position, and
+//! the state machine refuses a command from a feed that may be behind the feed that wrote the record.
 
 use std::{
     collections::BTreeSet,
@@ -33,9 +33,10 @@ use crate::{
     util::sync::lock,
 };
 
-/// A UID, and what the object says if it names a cluster.
+/// An object's UID and, if the object names a cluster, that cluster and the object's fields.
 type Seen = (String, Option<(ClusterName, Observed)>);
 
+/// A handle to the follower's background task.
 pub(crate) struct Follower {
     pub(crate) health: Arc<Health>,
     view: Arc<Mutex<View>>,
@@ -69,22 +70,22 @@ impl Follower {
     }
 }
 
-/// From one list until its feed fails.
+/// One run of the follower, from a list until the feed fails.
 struct Attempt {
     coordinator: Arc<Coordinator>,
     view: Arc<Mutex<View>>,
     health: Arc<Health>,
     vantage: FeedPosition,
-    /// A revision of the state, and a moment by which it had been made.
+    /// A revision of the state, and when it was read. Once the feed is current as of then, it becomes `later_than`.
     noted: (u64, Instant),
-    /// Clusters for which this feed may have been behind another replica's.
+    /// Clusters whose command was refused because this feed may have been behind another replica's. They are retried.
     doubted: BTreeSet<ClusterName>,
-    /// Sent together, so that a burst of events costs few writes.
+    /// Pending commands. They are sent together, so that a burst of events costs few writes.
     commands: Vec<Command>,
 }
 
 impl Attempt {
-    /// Before the list.
+    /// Must be called before the list, so that the revision read here is older than anything that the feed sees.
     fn new(coordinator: Arc<Coordinator>, view: Arc<Mutex<View>>, health: Arc<Health>) -> Self {
         let revision = coordinator.revision();
         let (vantage, noted) =
@@ -125,7 +126,7 @@ impl Attempt {
             }
             Event::Changed((uid, now)) => self.change(&uid, now)?,
             Event::Deleted((uid, last)) => {
-                // It may have completed in the same write.
+                // Apply the last state first: the object may have completed in the write that deleted it.
                 self.change(&uid, last)?;
                 self.change(&uid, None)?;
             }
@@ -160,8 +161,8 @@ impl Attempt {
         Ok(())
     }
 
-    /// The clusters whose claims are not those of this view. A replica that lagged may have written them, and
-    /// died before it saw better.
+    /// The clusters whose stored claims differ from this view. A lagging replica may have written those claims, and
+    /// died before it caught up.
     fn disputed(&self) -> Vec<ClusterName> {
         let (snapshot, view) = (self.coordinator.snapshot(), lock(&self.view));
         let records = snapshot.state.migrations.values().filter(|record| {
@@ -172,7 +173,7 @@ impl Attempt {
         records.map(|record| record.cluster.clone()).collect()
     }
 
-    /// With the clusters that are closed, whose objects may have gone meanwhile.
+    /// Reconciles every cluster in the view, and every closed cluster, whose objects may have been deleted meanwhile.
     fn reconcile_all(&mut self) {
         let snapshot = self.coordinator.snapshot();
         let closed = snapshot.state.migrations.values().filter(|record| record.phase.is_closed());
@@ -183,7 +184,7 @@ impl Attempt {
 
     fn reconcile(&mut self, clusters: BTreeSet<ClusterName>) {
         let view = lock(&self.view);
-        // Those that must close do not wait behind a backlog of completions.
+        // Clusters that must close go first, so that they do not wait behind a backlog of completions.
         let (moving, others): (Vec<_>, Vec<_>) = clusters
             .into_iter()
             .partition(|cluster| view.of(cluster).any(|object| object.progress == KcpProgress::UnderWay));

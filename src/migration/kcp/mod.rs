@@ -1,7 +1,7 @@
 //! The follower, which closes, reopens and fences clusters as kcp's LogicalClusterMigration objects say.
 //!
-//! `object` reads one, `view` holds them all, and `follower` takes the state to where they stand. The decision
-//! itself is `state::following`.
+//! `object` parses one object, `view` holds all that have been seen, and `follower` makes the state match them. The
+//! decision itself is in `state::following`.
 
 mod follower;
 mod object;

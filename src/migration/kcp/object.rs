@@ -8,21 +8,21 @@ use crate::{
     migration::state::{KcpProgress, Observed},
 };
 
-/// A shard serves a bound API across workspaces only under its identity.
+/// The resource to list and watch. Across workspaces, a shard serves a bound API only with its identity hash.
 pub(super) fn resource(identity_hash: Option<&str>) -> ApiResource {
     let kind = GroupVersionKind::gvk("migration.kcp.io", "v1alpha1", "LogicalClusterMigration");
     let identity = identity_hash.map(|hash| format!(":{hash}")).unwrap_or_default();
     ApiResource::from_gvk_with_plural(&kind, &format!("logicalclustermigrations{identity}"))
 }
 
-/// That of the original, since a copy in kcp's cache gets a new one whenever the cache is filled again.
+/// The original object's UID, since a copy in kcp's cache gets a new UID whenever the cache is filled again.
 pub(super) fn uid(object: &DynamicObject) -> Option<String> {
     let original =
         object.metadata.annotations.as_ref().and_then(|all| all.get("cache.kcp.io/original-resource-UID"));
     original.or(object.metadata.uid.as_ref()).cloned()
 }
 
-/// `None` if it names no cluster that can move.
+/// `None` if the object names no cluster that can move.
 pub(super) fn read(object: &DynamicObject) -> Option<(ClusterName, Observed)> {
     let (spec, status) = (&object.data["spec"], &object.data["status"]);
     let cluster: ClusterName = spec["logicalCluster"].as_str()?.parse().ok()?;

@@ -1,4 +1,4 @@
-//! The objects as one feed has seen them.
+//! The LogicalClusterMigration objects as this replica's feed has seen them.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -14,11 +14,11 @@ use crate::{
 
 #[derive(Default)]
 pub(super) struct View {
-    /// And then by UID.
+    /// The objects by cluster, and then by UID.
     by_cluster: HashMap<ClusterName, BTreeMap<String, Observed>>,
     /// The cluster of each UID.
     homes: HashMap<String, ClusterName>,
-    /// The objects are at least this new.
+    /// The feed's position: the objects are at least this new.
     pub(super) vantage: Option<FeedPosition>,
 }
 
@@ -35,7 +35,8 @@ impl View {
         self.by_cluster.get(cluster).into_iter().flat_map(BTreeMap::values)
     }
 
-    /// Whether, without the record, an object might finish a second time. A feed that lags cannot rule that out.
+    /// Whether `record` must be kept, because without it an object might be taken as newly completed a second time. A
+    /// feed that lags cannot rule that out.
     pub(super) fn needs(&self, record: &Migration, fence: Duration, now: Timestamp) -> bool {
         self.vantage.is_none_or(|vantage| vantage.may_be_behind(record))
             || self.of(&record.cluster).any(|object| object.progress.needs_fence(fence, now))
@@ -46,7 +47,7 @@ impl View {
         self.by_cluster.entry(cluster).or_default().insert(observed.uid.clone(), observed);
     }
 
-    /// Returns the cluster that it named.
+    /// Returns the cluster that the removed object named.
     pub(super) fn remove(&mut self, uid: &str) -> Option<ClusterName> {
         let cluster = self.homes.remove(uid)?;
         let others = self.by_cluster.get_mut(&cluster)?;

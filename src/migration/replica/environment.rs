@@ -12,7 +12,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 impl ReplicaSettings {
-    /// With the port, so that replicas on one host differ.
+    /// The configured name, else the Pod's, else the host's with the admin port, so that replicas on one host differ.
     pub(super) fn replica_name(&self, admin: SocketAddr) -> anyhow::Result<String> {
         let name = self.replica.clone().or_else(|| variable("SHARDGATE_POD_NAME")).unwrap_or_else(|| {
             format!(
@@ -41,7 +41,7 @@ impl ReplicaSettings {
     }
 }
 
-/// The Pod with which the registration is to go.
+/// This Pod as the registration's owner, so that Kubernetes deletes the registration with the Pod.
 pub(super) fn pod() -> Option<OwnerReference> {
     Some(OwnerReference {
         api_version: "v1".into(),

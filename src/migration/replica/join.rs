@@ -24,7 +24,7 @@ use crate::{
     util::{secret::Token, sync::Swap, throttle::LogThrottle},
 };
 
-/// How long a store that is down is waited for. Whatever runs the gate will start it again.
+/// How long joining is retried while the store is down. The gate then exits, for its supervisor to restart it.
 const PATIENCE: Duration = Duration::from_secs(15);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -110,7 +110,7 @@ pub(crate) async fn join(
     Err(error).context(format!("cannot join the replicas of \"{gate}\" in namespace \"{namespace}\""))
 }
 
-/// With a 404, because a definition takes a moment to be served.
+/// Whether the error may be temporary. That includes 404, because a new CRD takes a moment to be served.
 fn may_pass(error: &anyhow::Error) -> bool {
     error.downcast_ref::<CallError>().is_some_and(|error| !error.is_refusal() || error.is_conflict())
 }
@@ -125,7 +125,7 @@ async fn prepare(client: &kube::Client, membership: &Membership) -> anyhow::Resu
     result
 }
 
-/// Using a name again says that its last process has ended, which is believed unless that still answers.
+/// Registers this replica. An earlier process with the same name is assumed to have ended, unless it still answers.
 async fn register(membership: &Membership, peers: &Peers) -> anyhow::Result<()> {
     let earlier = membership.roster.get(&membership.name).await?;
     if let Some(earlier) = &earlier {

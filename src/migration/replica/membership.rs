@@ -1,4 +1,4 @@
-//! This replica's GateReplica: making it, acknowledging changes in it, and deleting it.
+//! This replica's GateReplica: creating it, acknowledging changes in it, and deleting it.
 
 use std::{
     convert::Infallible,
@@ -29,14 +29,14 @@ const LEAVE_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Membership {
     pub(super) name: String,
-    /// With nothing acknowledged.
+    /// The registration as first written, with nothing acknowledged.
     pub(super) registration: Registration,
     pod: Option<OwnerReference>,
-    /// Of the GateState that it has read.
+    /// The UID of the GateState that this replica read when it joined.
     pub(super) state_uid: OnceLock<String>,
     pub(super) roster: Arc<Roster>,
     pub(super) states: Objects,
-    /// Held by a registration that is on its way, which could otherwise land after the deletion.
+    /// Held while a registration is being written, which could otherwise land after `leave` has deleted the object.
     registering: Mutex<()>,
 }
 
@@ -63,7 +63,7 @@ impl Membership {
         member.registration.instance == self.registration.instance
     }
 
-    /// In place of `earlier`.
+    /// Writes the registration, replacing `earlier` if there is one.
     pub(super) async fn register(&self, earlier: Option<Member>) -> Result<Member, CallError> {
         let fresh = || self.roster.objects.fresh(&self.roster.object_name(&self.name));
         let owner_references = self.pod.clone().map(|pod| vec![pod]);
@@ -88,7 +88,7 @@ impl Membership {
         }
     }
 
-    /// Keeps the registration there, and true.
+    /// Keeps the registration up to date with this replica's progress, and recreates it if it is deleted.
     pub(super) async fn keep(
         self: Arc<Self>,
         coordinator: Arc<Coordinator>,
@@ -113,7 +113,8 @@ impl Membership {
         }
     }
 
-    /// The registration as it is stored, made again if it is gone.
+    /// Returns the stored registration, recreated if it is gone, and refreshes the state. Stops the gate if another
+    /// process has taken this replica's name.
     async fn reclaim(
         self: &Arc<Self>,
         coordinator: &Arc<Coordinator>,
@@ -142,7 +143,8 @@ impl Membership {
             }
         };
         let Err(error) = coordinator.refresh().await else { return Ok(stored) };
-        // The store may have gone back. Then newcomers must learn of it, and none of its revisions is this one's.
+        // The store may have been rolled back. So show joining replicas what this replica serves, but acknowledge
+        // nothing: the store's revisions may no longer mean the same as this replica's.
         let wanted = Registration { acknowledged: 0, ..self.showing(&coordinator.progress.borrow()) };
         if wanted != stored.registration {
             self.write(&stored.metadata, wanted).await?;

@@ -1,7 +1,7 @@
 //! One of several processes that act as one gate, with a Kubernetes API server as their only store.
 //!
-//! A replica that is silent may still be forwarding, so none is ever assumed dead. `join` registers it and
-//! reads the state, `tasks` keep it current, and `membership` acknowledges each change and leaves.
+//! A replica that is silent may still be forwarding, so none is ever assumed dead. `join` registers this replica and
+//! reads the state, `tasks` keeps the state current, and `membership` acknowledges each change and deregisters.
 
 mod environment;
 mod join;
@@ -17,14 +17,15 @@ use tracing::{info, warn};
 use super::{Coordinator, kcp::Follower, peers::Peers};
 use crate::{kube_client::Health, server::Shutdown};
 
+/// This process as a running replica.
 pub(crate) struct Replica {
     pub(crate) peers: Arc<Peers>,
     membership: Arc<Membership>,
-    /// By name. The first keeps the state current.
+    /// The name and health of each background task. The first task keeps the state current.
     pub(crate) tasks: [(&'static str, Arc<Health>); 4],
 }
 
-/// A replica that is registered and has the state, but does not keep up with it yet.
+/// A replica that is registered and has read the state, but has not started its background tasks yet.
 pub(crate) struct Joined {
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) peers: Arc<Peers>,
@@ -33,7 +34,7 @@ pub(crate) struct Joined {
 }
 
 impl Joined {
-    /// `shutdown` is cut short if another process takes this replica's name.
+    /// Starts the background tasks. They cut `shutdown` short if another process takes this replica's name.
     pub(crate) fn run(self, follower: Option<Arc<Follower>>, shutdown: Shutdown) -> Arc<Replica> {
         let Self { coordinator, peers, membership, keep_ended } = self;
         let (roster, stop) = (membership.roster.clone(), || membership.roster.left.clone());
@@ -72,7 +73,7 @@ impl Replica {
         &self.membership.registration.instance
     }
 
-    /// Only once nothing can be forwarded or answered any more.
+    /// Deregisters this replica. Call it only once no request can be forwarded or answered any more.
     pub(crate) async fn leave(&self) {
         leave(&self.membership).await;
     }

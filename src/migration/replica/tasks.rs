@@ -1,4 +1,4 @@
-//! What a replica does in the background. Each runs until its first failure, under supervision.
+//! A replica's background tasks. Each returns at its first failure, and `Health::supervise` restarts it.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-/// On average. Replicas differ, so that they seldom do the same work.
+/// An average: each pause is random, so that replicas seldom do the same work.
 const TIDY_INTERVAL: Duration = Duration::from_secs(3);
 const MAX_FORGOTTEN_AT_ONCE: usize = 1024;
 
@@ -31,7 +31,7 @@ pub(super) async fn mirror_state(
                 Event::Changed(head) => coordinator.absorb(head).await?,
                 Event::Listed(_) | Event::Deleted(_) => coordinator.refresh().await?,
                 Event::Current { as_of, by_watch } => {
-                    // In a watch, a head that has gone back looks like a late event.
+                    // Read the head directly: in a watch, a head that was rolled back looks like a late event.
                     coordinator.refresh().await?;
                     health.confirm(as_of, by_watch);
                 }
@@ -63,7 +63,7 @@ pub(super) async fn mirror_roster(roster: Arc<Roster>, health: Arc<Health>) -> a
     .await
 }
 
-/// Forgets the ended migrations that decide nothing any more, and folds the store's head.
+/// Deletes the records of ended migrations that no longer affect anything, and folds the store's head.
 pub(super) struct Tidier {
     pub(super) coordinator: Arc<Coordinator>,
     pub(super) follower: Option<Arc<Follower>>,
@@ -88,7 +88,7 @@ impl Tidier {
     fn spent(&self) -> Vec<Command> {
         let (snapshot, now) = (self.coordinator.snapshot(), Timestamp::now());
         let members = self.coordinator.roster().map(Roster::members).unwrap_or_default();
-        // Without the record, each replica routes by its own config.
+        // Keep every record while the configs differ: without a record, each replica routes by its own config.
         if members.windows(2).any(|pair| pair[0].registration.topology != pair[1].registration.topology) {
             return Vec::new();
         }

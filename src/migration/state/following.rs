@@ -1,5 +1,5 @@
-//! What kcp's LogicalClusterMigration objects make of a cluster's record. One step takes the record to where
-//! the objects stand, whichever phases were missed.
+//! Derives a cluster's record from kcp's LogicalClusterMigration objects. One step brings the record up to date with
+//! the objects, whichever of their phases were missed.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Migration, Owner, Phase};
 use crate::kubernetes::{ClusterName, ShardName};
 
-/// One object, as far as the gate cares.
+/// The fields of one LogicalClusterMigration that the gate uses.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Observed {
     pub(crate) uid: String,
@@ -19,38 +19,40 @@ pub(crate) struct Observed {
     pub(crate) destination: Option<ShardName>,
 }
 
+/// The phase of a LogicalClusterMigration.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum KcpProgress {
     /// No phase yet.
     Pending,
     /// From `Preparing` to `DestinationFinalize`, or a phase that the gate does not know.
     UnderWay,
-    /// With the time, if the object gives one.
+    /// With the time of completion, if the object gives one.
     Completed(Option<Timestamp>),
     Failed,
 }
 
-/// The follower's part of a record. It is stored, and makes the state one of format 2.
+/// The follower's part of a record. It is stored, and a state file that contains it has format 2.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Following {
     /// By UID: the objects that keep the cluster closed.
     pub(crate) claims: BTreeMap<String, ObjectClaim>,
-    /// The UIDs of objects that have had their one reopening, and still existed at the last change.
+    /// The UIDs of completed objects that still existed at the last change. Each may reopen the cluster only once.
     pub(crate) finished: Vec<String>,
-    /// kcp's names for its shards, which route nothing here.
+    /// kcp's own names for the two shards. They are only shown, and never used for routing.
     pub(crate) origin: Option<ShardName>,
     pub(crate) destination: Option<ShardName>,
-    /// Among replicas: how far the feed of the one that made the last change had come. Never in a folder.
+    /// The resourceVersion that the feed had reached on the replica that made the last change. `None` without replicas.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) seen: Option<u64>,
 }
 
+/// A LogicalClusterMigration that keeps the cluster closed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct ObjectClaim {
     pub(crate) name: String,
-    /// It went away before it completed, so nobody knows where the data is.
+    /// The object was deleted before it completed, so nobody knows which shard has the data.
     pub(crate) is_deleted: bool,
 }
 
@@ -60,22 +62,22 @@ pub(crate) struct ObservedCluster {
     pub(crate) objects: Vec<Observed>,
     /// A completion older than this needs no fence.
     pub(crate) fence: Duration,
-    /// `None` if no other follower shares the state.
+    /// The position of the feed that saw `objects`. `None` if no other follower shares the state.
     pub(crate) vantage: Option<FeedPosition>,
 }
 
-/// How far a replica's feed has come.
+/// How far a replica's feed, its list and watch of kcp's objects, has come.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct FeedPosition {
-    /// Its resourceVersion, if that is a number.
+    /// The feed's resourceVersion, if that is a number.
     pub(crate) version: Option<u64>,
-    /// A revision of the state that is older than what the feed has seen. This needs no version, so it also
-    /// holds when kcp's counter starts again.
+    /// A revision of the state that was made before the feed was last known to be current. Comparing revisions needs no
+    /// resourceVersion, so it also works when kcp's counter starts again.
     pub(crate) later_than: u64,
 }
 
 impl FeedPosition {
-    /// Whether it may be older than what another replica made `record` from.
+    /// Whether this feed may be behind the feed from which another replica wrote `record`.
     pub(crate) fn may_be_behind(self, record: &Migration) -> bool {
         let seen = record.kcp.as_ref().and_then(|kcp| kcp.seen);
         let is_past = self.version.is_some() && self.version >= seen;
@@ -84,7 +86,7 @@ impl FeedPosition {
 }
 
 impl KcpProgress {
-    /// Whether it is a completion that some client may not have noticed yet.
+    /// Whether the object completed so recently (or at an unknown time) that a client may not have noticed yet.
     pub(crate) fn needs_fence(self, fence: Duration, now: Timestamp) -> bool {
         let is_recent = |at: Timestamp| at.checked_add(fence).map_or(true, |until| now < until);
         matches!(self, Self::Completed(at) if at.is_none_or(is_recent))
@@ -92,7 +94,7 @@ impl KcpProgress {
 }
 
 impl Following {
-    /// What it becomes, and whether an object has newly completed.
+    /// The next value given the objects in `seen`, and whether an object has newly completed.
     fn after(&self, seen: &ObservedCluster, closed_since: Option<Timestamp>, now: Timestamp) -> (Self, bool) {
         let mut next = self.clone();
         let exists = |uid: &String| seen.objects.iter().any(|object| object.uid == *uid);
@@ -102,7 +104,7 @@ impl Following {
         for object in &seen.objects {
             match object.progress {
                 KcpProgress::UnderWay => {
-                    // kcp's cache can keep the UID of an object that is made again under its name.
+                    // kcp's cache can keep the UID of an object that is recreated under the same name.
                     next.finished.retain(|uid| *uid != object.uid);
                     next.claims.insert(
                         object.uid.clone(),
@@ -117,7 +119,7 @@ impl Following {
                     if !is_recent && !is_latest {
                         continue;
                     }
-                    // kcp has moved the cluster since those were deleted, so it is whole somewhere.
+                    // kcp has moved the cluster since the deleted objects claimed it, so its data is whole somewhere.
                     next.claims.retain(|_, claim| !(claim.is_deleted && is_latest));
                     next.finished.push(object.uid.clone());
                     has_completed = true;
@@ -134,7 +136,7 @@ impl Following {
     }
 }
 
-/// The cluster's next record, or `None` if it stays as it is. `shard` is the one that serves it.
+/// The cluster's next record, or `None` if the record stays as it is. `shard` serves the cluster now.
 pub(super) fn follow(
     cluster: &ClusterName,
     shard: &ShardName,
@@ -169,7 +171,7 @@ pub(super) fn follow(
                 origin: shard.clone(),
                 destination: None,
                 paths: current.map(|earlier| earlier.paths.clone()).unwrap_or_default(),
-                // The cluster will not come back to this gate's shard.
+                // Holding is pointless: the cluster will not come back to this gate's shard.
                 hold: Some(Duration::ZERO),
                 fence: None,
                 revision: 0,
@@ -193,8 +195,8 @@ mod tests {
         migration::state::{Action, Command, Plan, Precondition, Snapshot, State},
     };
 
-    /// Each step is an operator's call, or the objects as they stand, such as `a:moving b:failed`. The result
-    /// has the phase after each, `=` for no change and `409` for a refusal. A replica adds its vantage: `@7,0`.
+    /// Each step is an operator's call, or the current objects, such as `a:moving b:failed`. The result has the phase
+    /// after each, `=` for no change and `409` for a refusal. A replica adds its `FeedPosition`: `@7,0`.
     fn play(steps: &[&str]) -> String {
         let (topology, now) = (Arc::new(Topology::example(ShardKind::Kcp)), Timestamp::now());
         let object = |word: &str| {
@@ -262,7 +264,7 @@ mod tests {
             (&["a:moving", "a:done b:moving", "a:done b:done"], "Draining Draining Completed"),
             // A second move under the same UID.
             (&["a:done", "a:new", "a:moving", "a:done", "a:done"], "Completed = Draining Completed ="),
-            // Deleted on the way.
+            // The object is deleted before it completes.
             (&["a:moving", "", "", "b:failed", "force", ""], "Draining Draining = = Aborted ="),
             (&["a:moving", "", "b:done"], "Draining Draining Completed"),
             (&["a:moving", "", "b:done-before"], "Draining Draining Draining"),
@@ -273,7 +275,7 @@ mod tests {
                 "Draining Migrating Migrating 409 Migrating Completed =",
             ),
             (&["a:done", "start", "drained", "finish", "a:done"], "Completed Draining Migrating Completed ="),
-            // Among replicas: one that lags, one whose versions are no numbers, and a counter that starts again.
+            // With replicas: a feed that lags, versions that are not numbers, and a counter that starts again.
             (&["a:moving@7,0", "@6,0", "a:done@8,0", "a:moving@7,0"], "Draining behind Completed behind"),
             (&["a:moving@x,0", "a:done@y,0", "a:done@y,1"], "Draining behind Completed"),
             (&["a:moving@7,0", "a:done@2,1", "a:moving@3,1"], "Draining Completed Draining"),

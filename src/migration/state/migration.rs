@@ -45,7 +45,7 @@ impl fmt::Display for Phase {
 pub(crate) struct Owner(String);
 
 impl Owner {
-    /// The follower.
+    /// The owner of the migrations that the kcp follower starts.
     pub(crate) fn kcp() -> Self {
         Self("kcp".into())
     }
@@ -85,9 +85,9 @@ pub(crate) struct Migration {
     pub(crate) origin: ShardName,
     /// `None` reopens in place.
     pub(crate) destination: Option<ShardName>,
-    /// Workspace paths of the cluster, beside those in the config.
+    /// Workspace paths of the cluster, in addition to those in the config.
     pub(crate) paths: Vec<WorkspacePath>,
-    /// `None` follows the config.
+    /// `None` means the config's value, here and for `fence`.
     #[serde(with = "crate::util::duration::optional")]
     pub(crate) hold: Option<Duration>,
     #[serde(with = "crate::util::duration::optional")]
@@ -96,7 +96,7 @@ pub(crate) struct Migration {
     pub(crate) revision: u64,
     pub(crate) started_at: Timestamp,
     pub(crate) ended_at: Option<Timestamp>,
-    /// Whether an earlier migration changed the cluster's shard. Never set in a folder, which forgets nothing.
+    /// Whether an earlier migration changed the cluster's shard. Never set in a state folder, which deletes no record.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_moved: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -109,7 +109,7 @@ impl Migration {
         self.destination.as_ref().filter(|_| self.phase == Phase::Completed).unwrap_or(&self.origin)
     }
 
-    /// By this migration or an earlier one.
+    /// Whether this migration or an earlier one moved the cluster to another shard.
     pub(crate) fn has_changed_shard(&self) -> bool {
         self.has_moved || *self.route() != self.origin
     }
@@ -123,7 +123,7 @@ impl Migration {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct State {
-    /// Counts changes.
+    /// Grows by one with each change.
     pub(crate) revision: u64,
     pub(crate) migrations: BTreeMap<ClusterName, Arc<Migration>>,
 }
@@ -137,7 +137,7 @@ impl MigrationSettings {
         migration.fence.unwrap_or(self.fence)
     }
 
-    /// When the cluster's fence comes down, if it stands now.
+    /// When the cluster's fence expires, or `None` if the cluster is not fenced now.
     pub(crate) fn fenced_until(&self, migration: &Migration, now: Timestamp) -> Option<Timestamp> {
         let length = Some(self.fence_of(migration)).filter(|length| !length.is_zero())?;
         Some(migration.ended_at?.checked_add(length).unwrap_or(Timestamp::MAX)).filter(|until| now < *until)

@@ -17,10 +17,10 @@ pub(super) struct PathIndex {
 }
 
 impl PathIndex {
-    /// Of two clusters with the same path, the later wins.
+    /// If two clusters declare the same path, the later declaration wins.
     pub(super) fn new(declared: &[(&WorkspacePath, &ClusterName)]) -> Self {
-        // A key depends on the keys of its ancestors, so each round settles at least one more generation.
-        // Declarations that form a circle never settle, hence the limit.
+        // A key depends on the keys of its ancestors, so each round settles at least one more level of the tree.
+        // Declarations that form a cycle never settle, hence the limit.
         const MAX_ROUNDS: usize = 32;
         let mut index = Self::default();
         for _ in 0..MAX_ROUNDS {

@@ -39,6 +39,7 @@ pub(crate) struct Location<'a> {
     pub(crate) migration: Option<&'a Arc<Migration>>,
 }
 
+/// The topology and the migration state, indexed by cluster name and workspace path.
 #[derive(Clone, Debug)]
 pub(crate) struct Snapshot {
     pub(crate) topology: Arc<Topology>,
@@ -57,7 +58,7 @@ impl Snapshot {
         Ok(this)
     }
 
-    /// Makes it the snapshot after one record has changed, at less cost than a new one.
+    /// Updates the snapshot for one changed record, which is cheaper than building a new snapshot.
     pub(crate) fn put(&mut self, migration: Arc<Migration>) -> Result<(), MissingShard> {
         self.add_route(&migration)?;
         self.state.revision = self.state.revision.max(migration.revision);
@@ -69,7 +70,7 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Drops a record, as a change of its own.
+    /// Drops a cluster's record. That counts as a change, so the revision grows.
     pub(crate) fn forget(&mut self, cluster: &ClusterName) {
         self.state.revision += 1;
         match self.topology.clusters.get(cluster) {
@@ -81,8 +82,8 @@ impl Snapshot {
         }
     }
 
-    /// Whether an ended migration's record decides no route and no spelling. That of a cluster which has ever moved counts,
-    /// so that going back to an earlier config cannot send the cluster to the shard that it left.
+    /// Whether routes and paths would stay the same without this ended migration's record. Never true for a cluster
+    /// that has ever moved, so that going back to an earlier config cannot send the cluster to the shard that it left.
     pub(crate) fn routes_alike_without(&self, ended: &Migration) -> bool {
         let declared = self.topology.clusters.get(&ended.cluster);
         let configured = declared.map(|cluster| cluster.shard).or(self.topology.catch_all());
@@ -109,8 +110,8 @@ impl Snapshot {
         Ok(())
     }
 
-    /// A workspace can be deleted and made again, so the newest claim to a path wins: ended migrations by age,
-    /// then the config, then migrations in progress.
+    /// Rebuilds the path index. A workspace can be deleted and recreated, so the newest claim to a path wins. From
+    /// weakest to strongest: ended migrations by age, the config, migrations in progress.
     fn index_paths(&mut self) {
         let mut migrations: Vec<_> = self.state.migrations.values().filter(|m| !m.paths.is_empty()).collect();
         migrations.sort_by_key(|migration| migration.revision);
@@ -120,7 +121,7 @@ impl Snapshot {
         };
         let declared = self.topology.clusters.iter();
         let configured = declared.flat_map(|(name, c)| c.paths.iter().map(move |path| (path, name)));
-        // A shard that can be asked knows better than an ended migration.
+        // If paths can be looked up, the shard's answer is more reliable than an ended migration's.
         let ended = claims_of(false).filter(|_| !self.topology.has_lookup);
         let claims: Vec<_> = ended.chain(configured).chain(claims_of(true)).collect();
         self.paths = Arc::new(PathIndex::new(&claims));
@@ -132,7 +133,7 @@ impl Snapshot {
         (&new.routes, &new.paths) == (&self.routes, &self.paths)
     }
 
-    /// The name behind a spelling, if the gate knows it.
+    /// The cluster name for a name or workspace path, if the gate knows it.
     pub(crate) fn resolve(&self, path: &WorkspacePath) -> Option<ClusterName> {
         self.paths.resolve(path)
     }

@@ -18,6 +18,7 @@ use crate::{
 /// How many workspace paths one cluster's record may hold.
 const MAX_PATHS: usize = 64;
 
+/// A request to change one cluster's migration.
 #[derive(Clone, Debug)]
 pub(crate) struct Command {
     pub(crate) cluster: WorkspacePath,
@@ -29,11 +30,11 @@ pub(crate) struct Command {
 #[derive(Clone, Debug)]
 pub(crate) enum Action {
     Start(Plan),
-    /// The gate's own, once no earlier write is outstanding.
+    /// Sent by the gate itself, once no earlier write is outstanding.
     Drained,
-    /// The follower's.
+    /// Sent by the kcp follower, with the objects that name the cluster.
     Follow(ObservedCluster),
-    /// The gate's own, for an ended migration that decides nothing any more.
+    /// Sent by the gate itself, to delete the record of an ended migration that no longer affects anything.
     Forget,
     /// `force` ends another owner's migration.
     Finish {
@@ -77,9 +78,9 @@ pub(crate) enum Refusal {
 }
 
 impl Snapshot {
-    /// The name behind a spelling that an operator gave.
+    /// The cluster name for a name or workspace path that an operator gave.
     fn name_of(&self, path: &WorkspacePath) -> Result<ClusterName, String> {
-        // Closing only the spelling would leave the cluster open under its name.
+        // An unresolved path is an error: closing only that spelling would leave the cluster open under its name.
         self.resolve(path).ok_or_else(|| {
             format!(
                 "the gate does not know which cluster the workspace path \"{path}\" names; give the cluster's \
@@ -184,7 +185,7 @@ impl Snapshot {
             started_at: now,
             ended_at: None,
             has_moved: false,
-            // Which objects have finished, so that none does again.
+            // Keep the list of kcp objects that have finished, so that none reopens the cluster a second time.
             kcp: current.and_then(|earlier| earlier.kcp.clone()),
         })
     }
@@ -197,7 +198,7 @@ impl Snapshot {
         })
     }
 
-    /// Paths stay with a cluster from one migration to the next, unless another has taken them since.
+    /// Paths stay with a cluster from one migration to the next, unless another cluster has taken them since.
     fn paths_kept(&self, record: &Migration) -> Vec<WorkspacePath> {
         record
             .paths
@@ -217,7 +218,7 @@ impl Snapshot {
             }
             if !migration.paths.contains(path) {
                 migration.paths.push(path.clone());
-                // Writes may be on their way under the new spelling.
+                // Drain again, because writes may be in flight under the new path.
                 migration.phase = Phase::Draining;
             }
             if migration.paths.len() > MAX_PATHS {

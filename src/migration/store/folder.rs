@@ -21,14 +21,15 @@ use crate::{
     },
 };
 
-/// Format 2 is format 1 with the follower's part in a record. A state without that is still written as 1, so
+/// Format 2 adds the follower's field, `Migration::kcp`. A state without that field is still written as format 1, so
 /// that an earlier release can take over.
 const LATEST_FORMAT: u32 = 2;
 
+/// The contents of `state.json`.
 #[derive(Serialize, Deserialize)]
 struct Envelope<'a> {
     version: u32,
-    /// Of the exact bytes of `state`. Damage that still parses could open a closed cluster.
+    /// The checksum of the exact bytes of `state`. Without it, damage that still parses could open a closed cluster.
     sha256: String,
     #[serde(borrow)]
     state: &'a RawValue,
@@ -96,7 +97,7 @@ impl Folder {
     }
 }
 
-/// Closing the file is not enough: a child process that is just being started still shares it, and so the lock.
+/// Unlocks explicitly. Closing is not enough: a child process that is being spawned still shares the file and its lock.
 impl Drop for Folder {
     fn drop(&mut self) {
         let _ = self.lock.unlock();

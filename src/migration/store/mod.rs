@@ -22,16 +22,16 @@ pub(crate) enum Store {
 
 #[derive(Debug)]
 pub(crate) enum SaveError {
-    /// Another replica was first.
+    /// Another replica changed the state first. Nothing was stored.
     Outdated,
     /// Nothing was stored.
     Failed(anyhow::Error),
-    /// It may have been stored.
+    /// The change may or may not have been stored.
     Unconfirmed(anyhow::Error),
 }
 
 impl Store {
-    /// Replaces `before`, from which `after` differs in the `changed` clusters.
+    /// Stores `after` in place of `before`. The two differ only in the `changed` clusters.
     pub(crate) async fn save(
         &mut self,
         before: &State,
@@ -50,7 +50,7 @@ impl Store {
         }
     }
 
-    /// The state as it is now, if somebody else has changed it since `known`.
+    /// The stored state, if another replica has changed it since `known`.
     pub(crate) async fn refresh(&mut self, known: &State) -> anyhow::Result<Option<State>> {
         match self {
             Self::Folder(_) | Self::Memory | Self::Closed => Ok(None),
@@ -58,7 +58,7 @@ impl Store {
         }
     }
 
-    /// What one save may add to `state`. A folder has no limit.
+    /// How much one save may add to `state`. Only a shared store has a limit.
     pub(crate) fn room(&self, state: &State) -> Option<SizeBudget> {
         matches!(self, Self::Shared(_)).then(|| SizeBudget::beside(state))
     }

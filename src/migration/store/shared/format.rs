@@ -17,27 +17,28 @@ use crate::{
 
 const FORMAT: u64 = 1;
 pub(super) const PAGES: usize = 32;
-/// etcd takes 1.5 MiB. The head can reach its own limit plus one batch plus one record.
+/// etcd limits an object to 1.5 MiB. The head can reach its own limit plus one batch plus one record.
 const MAX_PAGE_BYTES: usize = 1 << 20;
 const MAX_HEAD_BYTES: usize = 640 << 10;
 const MAX_BATCH_BYTES: usize = 256 << 10;
 
+/// The spec of the head object: the state's revision, and the changes that are not yet in the pages.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Head {
     format: u64,
     pub(super) revision: u64,
     pub(super) folded: Folded,
-    /// The latest of each cluster that has changed since.
+    /// The latest change of each cluster that has changed since the last fold.
     pub(super) changes: BTreeMap<ClusterName, Change>,
 }
 
-/// How much of the state the pages hold.
+/// How much of the state the pages hold: every change up to `revision`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Folded {
     pub(super) revision: u64,
-    /// The least revision that each page must have. With 0 it is empty, whether or not its object exists.
+    /// The least revision that each page must have. 0 means that the page is empty, whether or not its object exists.
     pub(super) pages: [u64; PAGES],
 }
 
@@ -45,12 +46,12 @@ pub(crate) struct Folded {
 #[serde(deny_unknown_fields)]
 pub(super) struct Change {
     revision: u64,
-    /// `None` if it was forgotten.
+    /// `None` if the cluster's record was deleted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) record: Option<Arc<Migration>>,
 }
 
-/// Its clusters' records in the state of this revision.
+/// The spec of a page object: the records, as of `revision`, of the clusters that hash to this page.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Page {
@@ -68,7 +69,7 @@ pub(super) fn decode<T: DeserializeOwned>(spec: &Value) -> anyhow::Result<T> {
     T::deserialize(spec).context("it is damaged")
 }
 
-/// FNV-1a, which is part of the format.
+/// The index of a cluster's page. The hash, FNV-1a, is part of the stored format.
 pub(super) fn page_of(cluster: &ClusterName) -> usize {
     let step = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
     cluster.as_str().bytes().fold(0x811c_9dc5, step) as usize % PAGES
@@ -88,7 +89,7 @@ impl Default for Head {
 }
 
 impl Head {
-    /// Grows with every write.
+    /// Orders the versions of the head: it grows with every write, including a fold.
     pub(super) fn position(&self) -> (u64, u64) {
         (self.revision, self.folded.revision)
     }
@@ -107,7 +108,7 @@ impl Head {
         self
     }
 
-    /// Without the changes that the pages now hold.
+    /// This head without the changes that the pages now hold.
     pub(super) fn trimmed(mut self, folded: &Folded) -> Self {
         if folded.revision > self.folded.revision {
             self.changes.retain(|_, change| change.revision > folded.revision);
@@ -116,8 +117,8 @@ impl Head {
         self
     }
 
-    /// Whether it agrees with what was known, as far as it shows that. One that was restored from a backup and has
-    /// moved on since lacks the changes that were lost.
+    /// Whether this head continues the history of `known`, as far as its unfolded changes show. A head that was
+    /// restored from a backup and has moved on since lacks the changes that were lost.
     pub(super) fn descends_from(&self, known: &State) -> bool {
         let mut recent = known.migrations.values().filter(|record| record.revision > self.folded.revision);
         recent.all(|record| {
@@ -127,7 +128,7 @@ impl Head {
         })
     }
 
-    /// Its state, from one that is no older than the pages must be.
+    /// Applies this head's changes to `state`, which must be no older than the last fold.
     pub(super) fn applied_to(&self, mut state: State) -> State {
         for (cluster, change) in &self.changes {
             match &change.record {
@@ -139,7 +140,7 @@ impl Head {
     }
 }
 
-/// The same of a whole state.
+/// Like `Head::descends_from`, for a whole state.
 pub(super) fn descends(state: &State, known: &State) -> bool {
     known.migrations.values().all(|record| may_follow(state.migrations.get(&record.cluster), record, known))
 }
@@ -148,7 +149,8 @@ fn may_follow(now: Option<&Arc<Migration>>, earlier: &Arc<Migration>, known: &St
     now.map_or(!earlier.has_changed_shard(), |now| now == earlier || now.revision > known.revision)
 }
 
-/// No less than the record's JSON, and the same in every phase, so that a migration that could start can end.
+/// An upper bound on the size of the record's JSON. It is the same in every phase, so that a migration that fitted when
+/// it started can also end.
 fn weight(record: &Migration) -> usize {
     let shards = [Some(&record.origin), record.destination.as_ref()];
     let names = shards.into_iter().flatten().map(|shard| shard.as_str().len()).sum::<usize>();

@@ -1,6 +1,7 @@
 //! The state that replicas share, as custom resources on a Kubernetes API server.
 //!
-//! `format` lays it out, `pages` keeps the head small, and `roster` knows which replicas have taken a change.
+//! `format` splits the state into a head object with the recent changes and page objects with the rest. `pages` *folds*
+//! changes from the head into the pages. `roster` knows which replicas have acknowledged a change.
 
 mod format;
 mod objects;
@@ -22,19 +23,20 @@ use crate::{kubernetes::ClusterName, migration::state::State};
 const TIDY_CHANGES: usize = 64;
 const RUNBOOK: &str = "see \"A lost or restored store\" in docs/replicas.md";
 
+/// One replica's handle on the shared state.
 pub(crate) struct Shared {
     objects: Objects,
     /// The head as it was last read or written.
     head: Head,
     metadata: ObjectMeta,
-    /// Pages that this replica has written. The head learns of them with the next save.
+    /// The last fold that this replica wrote to the pages. The next save records it in the head.
     folded: Folded,
-    /// Once the store has gone back in time, its later revisions are not those that this replica knew.
+    /// The store was rolled back or replaced, so its revisions no longer continue the history that this replica knows.
     has_diverged: bool,
 }
 
 impl Shared {
-    /// Makes an empty state, unless there is one. It refuses one that is not what the `others` serve.
+    /// Creates an empty state if there is none. Fails if any of the `others` serves a newer or different state.
     pub(crate) async fn prepare(objects: &Objects, others: &[Member]) -> anyhow::Result<()> {
         let found = pages::load(objects).await?.map(|(metadata, head, _)| (metadata.uid, head.revision));
         let (uid, revision) = found.clone().unwrap_or_default();
@@ -103,7 +105,7 @@ impl Shared {
         self.catch_up(known).await
     }
 
-    /// The same from a watch's event, which may be older than what is known.
+    /// Like `refresh`, but with the head from a watch event, which may be older than the head already known.
     pub(crate) async fn absorb(&mut self, known: &State, seen: Object) -> anyhow::Result<Option<State>> {
         let head = self.read(&seen)?;
         if head.position() > self.head.position() {
@@ -143,7 +145,7 @@ impl Shared {
         Ok(next)
     }
 
-    /// The fold that is due, if any. It runs without this store, so that it holds up no change.
+    /// The fold that is due, if any. A `Fold` does not borrow this store, so writing it blocks no change.
     pub(crate) fn due_fold(&self, known: &State) -> Option<Fold> {
         let changes = &self.head.changes;
         let is_due = changes.len() > TIDY_CHANGES || changes.values().any(|change| change.record.is_none());
@@ -151,7 +153,7 @@ impl Shared {
         (is_due && is_current).then(|| Fold::new(&self.objects, &self.head, known))
     }
 
-    /// Tells the head of a fold, now or with the next change. Returns what the head says.
+    /// Records a written fold in the head, now or with the next change. Returns the fold that the head now records.
     pub(crate) async fn end_fold(&mut self, known: &State, folded: Folded) -> anyhow::Result<Folded> {
         self.folded = folded;
         match self.save(known, known, &[]).await {

@@ -1,5 +1,5 @@
-//! Reads and writes one kind of the replicas' custom resources. There is no blind write: a create fails if
-//! the name is taken, and an update or delete if the resourceVersion has moved.
+//! Reads and writes one kind of the replicas' custom resources. Every write is conditional: a create fails if the name
+//! is taken, and an update or delete if the resourceVersion has changed.
 
 use std::time::Duration;
 
@@ -27,10 +27,11 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) type Object = kube::api::Object<Value, NotUsed>;
 
+/// A failed call to the store's API server.
 #[derive(Debug, thiserror::Error)]
 #[error("{cause:#}")]
 pub(crate) struct CallError {
-    /// If the server answered.
+    /// The HTTP status, if the server answered.
     pub(crate) code: Option<u16>,
     cause: anyhow::Error,
 }
@@ -41,7 +42,7 @@ impl CallError {
         matches!(self.code, Some(404 | 409))
     }
 
-    /// Whether the server has turned the call down, so that it had no effect and would have none again.
+    /// Whether the server rejected the call, so that it had no effect and a retry would have none either.
     pub(crate) fn is_refusal(&self) -> bool {
         self.code.is_some_and(|code| code < 500 && code != 429)
     }
@@ -73,14 +74,14 @@ impl Objects {
         ListParams::default().labels(&format!("{GATE_LABEL}={}", self.gate))
     }
 
-    /// Of all of them, or the one with this name.
+    /// A list and watch of all this gate's objects, or only of the object `name`.
     pub(crate) fn feed(&self, name: Option<&str>) -> Feed<Object, Object> {
         let field_selector = name.map(|name| format!("metadata.name={name}"));
         let selection = ListParams { field_selector, ..self.selection() };
         Feed { api: self.api.clone(), selection, read: |object| object }
     }
 
-    /// As of one moment, no earlier than the call.
+    /// A consistent list, no older than the call.
     pub(crate) async fn list(&self) -> Result<Vec<Object>, CallError> {
         Ok(call(LIST_TIMEOUT, self.api.list(&self.selection())).await?.items)
     }
@@ -89,13 +90,13 @@ impl Objects {
         call(CALL_TIMEOUT, self.api.get_opt(name)).await
     }
 
-    /// The metadata with which `write` makes a new object.
+    /// The metadata with which `write` creates a new object.
     pub(crate) fn fresh(&self, name: &str) -> ObjectMeta {
         let labels = [(GATE_LABEL.into(), self.gate.clone())].into();
         ObjectMeta { name: Some(name.into()), labels: Some(labels), ..ObjectMeta::default() }
     }
 
-    /// Replaces the object that `metadata` was read from, or makes a `fresh` one. Returns the new metadata.
+    /// Replaces the object that `metadata` was read from, or creates one from `fresh`. Returns the new metadata.
     pub(crate) async fn write(
         &self,
         metadata: &ObjectMeta,
@@ -122,7 +123,7 @@ impl Objects {
     }
 }
 
-/// Makes those of the CustomResourceDefinitions that are missing.
+/// Creates whichever of shardgate's CustomResourceDefinitions are missing.
 pub(crate) async fn install_definitions(client: kube::Client) -> anyhow::Result<()> {
     let api = Api::<CustomResourceDefinition>::all(client);
     for text in DEFINITIONS.split("\n---\n") {

@@ -1,7 +1,7 @@
-//! Moves records from the head into the pages, and reads the whole state back.
+//! Folds records from the head into the pages, and reads the whole state back.
 //!
-//! Any replica may fold at any time. A page only ever holds what the head has already committed and only
-//! moves forward, and the head lets go of a change only afterwards.
+//! Any replica may fold at any time: a page holds only what the head has already committed, a page's revision only
+//! grows, and the head drops a change only after its page has been written.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -22,7 +22,7 @@ fn name(objects: &Objects, index: usize) -> String {
     format!("{}.page-{index}", objects.gate)
 }
 
-/// `None` if there is no object at all.
+/// Reads the head and the whole state. `None` if the gate has no GateState object at all.
 pub(super) async fn load(objects: &Objects) -> anyhow::Result<Option<(ObjectMeta, Head, State)>> {
     let listed = objects.list().await?.into_iter();
     let found: HashMap<_, _> =
@@ -57,7 +57,7 @@ pub(crate) struct Fold {
 }
 
 impl Fold {
-    /// `state` is the head's.
+    /// `state` must be the state at `head`'s revision.
     pub(super) fn new(objects: &Objects, head: &Head, state: &State) -> Self {
         let changed = head.changes.keys().map(page_of).collect();
         Self { objects: objects.clone(), before: head.folded.clone(), state: state.clone(), changed }
@@ -93,11 +93,11 @@ impl Fold {
         bail!("the GateState {name} keeps changing")
     }
 
-    /// Deletes the pages that have become empty, given what the head now says.
+    /// Deletes the pages that have become empty according to `stored`, the fold that the head now records.
     pub(crate) async fn sweep(&self, stored: &Folded) -> anyhow::Result<()> {
         for index in (0..PAGES).filter(|index| self.before.pages[*index] > 0 && stored.pages[*index] == 0) {
             let page = self.objects.get(&name(&self.objects, index)).await?;
-            // A later one belongs to a fold that is under way.
+            // A page with a later revision belongs to another fold that is under way.
             if let Some(page) = page.filter(|page| page.spec["revision"].as_u64() <= Some(stored.revision)) {
                 self.objects
                     .delete(&page.metadata)

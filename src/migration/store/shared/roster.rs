@@ -16,23 +16,25 @@ use crate::kubernetes::ClusterName;
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Registration {
     pub(crate) format: u32,
-    /// Differs between two processes of one name.
+    /// Random, to tell apart two processes with the same replica name.
     pub(crate) instance: String,
-    /// The URL of its admin API.
+    /// The URL of the replica's admin API.
     pub(crate) advertise: String,
     pub(crate) version: String,
-    /// The same on replicas whose configs route alike.
+    /// The topology's fingerprint, which is the same on replicas whose configs route alike.
     pub(crate) topology: String,
     pub(crate) started_at: Timestamp,
-    /// What it serves, also if the store has lost that. A newcomer checks the store against it.
+    /// The UID and, in `serving`, the revision of the state that the replica serves, even if the store has lost that
+    /// state. A joining replica checks the store against both.
     pub(crate) state_uid: Option<String>,
     pub(crate) serving: u64,
-    /// The same revision, but only while that is one of the store's.
+    /// Equal to `serving`, or 0 while the replica cannot confirm that its revision is one of the store's.
     pub(crate) acknowledged: u64,
-    /// Closed clusters that still have earlier writes on it.
+    /// Closed clusters for which this replica still has earlier writes outstanding.
     pub(crate) draining: BTreeSet<ClusterName>,
 }
 
+/// A registered replica, as read from its GateReplica object.
 #[derive(Clone, Debug)]
 pub(crate) struct Member {
     pub(crate) name: String,
@@ -41,7 +43,7 @@ pub(crate) struct Member {
 }
 
 impl From<Object> for Member {
-    /// One that cannot be read has acknowledged nothing.
+    /// A spec that does not parse counts as having acknowledged nothing.
     fn from(Object { metadata, spec, .. }: Object) -> Self {
         let object = metadata.name.as_deref().unwrap_or_default();
         let name = object.split_once('.').map_or(object, |(_gate, replica)| replica).into();
@@ -49,11 +51,11 @@ impl From<Object> for Member {
     }
 }
 
-/// What a barrier wants of every replica.
+/// What a barrier waits for: that every replica has acknowledged `revision`.
 #[derive(Clone, Copy)]
 pub(crate) struct BarrierCondition<'a> {
     pub(crate) revision: u64,
-    /// Also that it has no earlier write on this cluster.
+    /// If set, the replica must also have no earlier write outstanding on this cluster.
     pub(crate) drained: Option<&'a ClusterName>,
 }
 
@@ -64,13 +66,14 @@ impl BarrierCondition<'_> {
     }
 }
 
+/// The registered replicas of this gate.
 pub(crate) struct Roster {
     pub(crate) objects: Objects,
-    /// By name, as a watch has seen them, so perhaps late.
+    /// The replicas by name, as the watch last showed them, so possibly stale.
     pub(crate) seen: watch::Sender<BTreeMap<String, Member>>,
-    /// The last list, and a revision that had been committed before it. Many barriers share one list.
+    /// A revision that was committed before the last list of the replicas, and that list. Many barriers share one list.
     listed: Mutex<(u64, Vec<Member>)>,
-    /// Cancelled when this replica takes no more part.
+    /// Cancelled when this replica leaves, or another process takes its name.
     pub(crate) left: CancellationToken,
 }
 
@@ -104,7 +107,7 @@ impl Roster {
         self.seen.borrow().values().cloned().collect()
     }
 
-    /// Those whose config has another fingerprint than `topology`.
+    /// The names of the replicas whose config has another fingerprint than `topology`.
     pub(crate) fn unlike(&self, topology: &str) -> Vec<String> {
         let seen = self.seen.borrow();
         seen.values()
@@ -113,13 +116,13 @@ impl Roster {
             .collect()
     }
 
-    /// Those that have not been seen to do it.
+    /// The names of the replicas that do not meet `awaited` yet, according to the watch.
     pub(crate) fn laggards(&self, awaited: BarrierCondition<'_>) -> Vec<String> {
         let seen = self.seen.borrow();
         seen.values().filter(|member| !awaited.is_met_by(member)).map(|member| member.name.clone()).collect()
     }
 
-    /// Waits until the watch shows that every replica has done it, and returns whether a list agrees.
+    /// Waits until the watch shows that every replica meets `awaited`, and returns whether a consistent list agrees.
     ///
     /// `committed` is a revision that is known to be stored, and no earlier than the awaited one. A replica
     /// registers and then reads the state; a barrier commits and then lists. One of the two sees the other.
