@@ -94,6 +94,7 @@ pub(super) async fn remove(Enabled(faults): Enabled, Name(name): Name) -> Result
         .ok_or_else(|| missing(&name))
 }
 
+/// Extracts the fault registry, or answers 403 if faults are not enabled.
 pub(super) struct Enabled(Arc<Faults>);
 
 impl FromRequestParts<Arc<Admin>> for Enabled {
@@ -106,6 +107,7 @@ impl FromRequestParts<Arc<Admin>> for Enabled {
     }
 }
 
+/// Extracts the fault's name from the path.
 pub(super) struct Name(FaultName);
 
 impl<S: Send + Sync> FromRequestParts<S> for Name {

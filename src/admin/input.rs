@@ -50,7 +50,7 @@ pub(super) async fn read_json<T: serde::de::DeserializeOwned + Default>(body: Bo
     }
     serde_json::from_slice::<serde_json::Map<_, _>>(text)
         .map_err(|error| bad_request(format!("the body is not a JSON object: {error}")))?;
-    // From the text again, where a key that is given twice still shows.
+    // Parse the text again, not the map, which would hide a duplicate key.
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(text))
         .map_err(|error| Status::new(StatusCode::UNPROCESSABLE_ENTITY, error))
 }

@@ -170,7 +170,7 @@ async fn end(
     Ok(respond(admin, &ended, Vec::new()))
 }
 
-/// What every call about one cluster carries.
+/// Extracts what every call about one cluster carries: the cluster, `If-Match`, and the caller's address for the log.
 pub(super) struct Target {
     cluster: WorkspacePath,
     precondition: Precondition,

@@ -45,7 +45,7 @@ use crate::{
 /// How long a read waits for the store, before it answers from what this replica knows.
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Why changed files are not in force, by group of files. Reloads fill it in, and `status` shows it.
+/// Why changed files could not be reloaded, by group of files. Reloads fill it in, and `/v1/status` shows it.
 pub(crate) type ReloadProblems = Arc<Mutex<BTreeMap<String, String>>>;
 
 /// What the handlers work with.
@@ -57,7 +57,7 @@ pub(crate) struct Admin {
     pub(crate) follower: Option<Arc<Follower>>,
     pub(crate) replica: Option<Arc<Replica>>,
     pub(crate) reload_problems: ReloadProblems,
-    /// Of the client listener.
+    /// The connection limiter of the client listener.
     pub(crate) limiter: Arc<ConnectionLimiter>,
     pub(crate) limits_reached: Arc<LimitCounters>,
     pub(crate) metrics: Arc<Metrics>,
@@ -73,7 +73,8 @@ impl Admin {
         lock(&self.reload_problems).values().cloned().collect()
     }
 
-    /// Makes a read see every change that any replica has acknowledged to a caller. Returns a warning if not.
+    /// Refreshes the state, so that a read sees every change that any replica has confirmed to a caller. Returns a
+    /// warning if that fails.
     async fn catch_up(&self) -> Vec<String> {
         let problem = match tokio::time::timeout(READ_TIMEOUT, self.coordinator.refresh()).await {
             Ok(Ok(())) => return Vec::new(),
@@ -105,7 +106,7 @@ fn routes() -> OpenApiRouter<Arc<Admin>> {
         .routes(routes!(operations::openapi))
 }
 
-/// Generated from the same table as the router, so the two cannot differ.
+/// The OpenAPI document. It is generated from the same table as the router, so the two cannot differ.
 fn document() -> OpenApi {
     let mut document = routes().into_openapi();
     document.info = InfoBuilder::new()
@@ -135,7 +136,7 @@ pub(crate) fn service(admin: Admin) -> impl Handler {
         .with_state(admin)
 }
 
-/// By prefix, so that a new route cannot be left open by mistake.
+/// Requires the admin token for everything under `/v1`, so that a new route cannot be left open by mistake.
 async fn require_token(State(admin): Shared, request: Request, next: Next) -> Response {
     let has_token =
         request.headers().get(header::AUTHORIZATION).is_some_and(|value| admin.token.peek().is_in(value));

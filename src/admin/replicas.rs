@@ -106,7 +106,7 @@ fn alone() -> Status {
     Status::new(StatusCode::NOT_FOUND, "this gate has a state folder, and so no replicas")
 }
 
-/// Without the store, as its watch has last shown them.
+/// Probes and describes every replica. If the store cannot be listed, it takes the replicas that the watch last showed.
 pub(super) async fn describe_all(admin: &Admin) -> Vec<ReplicaStatus> {
     let Some(replica) = &admin.replica else { return Vec::new() };
     let listed = tokio::time::timeout(super::READ_TIMEOUT, replica.roster().list()).await;
@@ -115,7 +115,8 @@ pub(super) async fn describe_all(admin: &Admin) -> Vec<ReplicaStatus> {
     join_all(members.iter().map(|member| describe(replica, member, &topology))).await
 }
 
-/// What the other replicas have noted for a start to warn of, and the warnings about themselves.
+/// Probes the other replicas for a start. Returns the coverage gaps that they have seen, and warnings about replicas
+/// that do not answer or have another config.
 pub(super) async fn consult(admin: &Admin) -> (Vec<Presence>, Vec<String>) {
     let (mut seen, mut warnings) = (Vec::new(), Vec::new());
     let Some(replica) = &admin.replica else { return (seen, warnings) };
@@ -139,7 +140,7 @@ pub(super) async fn consult(admin: &Admin) -> (Vec<Presence>, Vec<String>) {
 
 async fn describe(replica: &Replica, member: &Member, topology: &str) -> ReplicaStatus {
     let registration = member.registration.clone();
-    // Itself too, since that is the call which the others make.
+    // This replica probes itself too, since the others make the same call.
     let probe = replica.peers.presence(member).await;
     let is_self = registration.instance == replica.instance();
     ReplicaStatus {

@@ -7,11 +7,11 @@ use super::{RequestInfo, WorkspacePath, names::InvalidName, query::unescape, tok
 /// The clusters that a request reaches.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Scope {
-    /// It names none.
+    /// The request names no cluster.
     Unnamed,
-    /// `*`: all of a shard's.
+    /// `*`: all of a shard's clusters.
     Wildcard,
-    /// One, as the caller spelled it.
+    /// One cluster, as the caller spelled it.
     Cluster(WorkspacePath),
 }
 
@@ -40,7 +40,7 @@ pub(crate) struct Classified {
     pub(crate) info: RequestInfo,
 }
 
-/// A request whose cluster is in doubt.
+/// Why a request's cluster cannot be determined with certainty.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum BadAddress {
     #[error("the request target is not a path")]
@@ -90,7 +90,7 @@ fn scope(cluster: &str) -> Result<Scope, InvalidName> {
     if cluster == "*" { Ok(Scope::Wildcard) } else { cluster.parse().map(Scope::Cluster) }
 }
 
-/// kcp decides on the raw path whether to look at the token.
+/// The cluster in the bearer token's claim, if kcp would route by it. kcp decides that on the undecoded path.
 fn applicable_claim(raw: &str, headers: &HeaderMap) -> Option<String> {
     let is_sharded = || headers.get("x-kubernetes-sharded-request").is_some_and(|value| !value.is_empty());
     if raw.starts_with("/clusters/") || raw.starts_with("/services/") || is_sharded() {
@@ -125,13 +125,13 @@ fn split_virtual_workspace(path: &str) -> Option<(&str, &str)> {
     split_cluster(rest)
 }
 
-/// How many raw bytes spell the first `decoded_len` bytes.
+/// How many bytes of the percent-encoded `raw` make up its first `decoded_len` decoded bytes.
 fn raw_len(raw: &str, decoded_len: usize) -> usize {
     (0..decoded_len).fold(0, |at, _| at + if raw.as_bytes().get(at) == Some(&b'%') { 3 } else { 1 })
 }
 
-/// Shards clean paths at several points, and cleaning can change the cluster. The tail of a proxy URL
-/// belongs to the service behind it, so it may hold anything that does not climb out.
+/// Whether the path is safe from cleaning, which shards do at several points and which can change the cluster. The tail
+/// of a proxy URL belongs to the service behind it, so it may hold anything but a `..` that climbs out of it.
 fn is_unambiguous(path: &str, proxied_segments: usize) -> bool {
     let trimmed = path.trim_end_matches('/');
     if path.len() - trimmed.len() > 1 && proxied_segments == 0 {

@@ -9,16 +9,17 @@ use super::{ResourceVersion, members::Members, token::BASE64_URL};
 /// Where a later page is read from.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Continuation {
-    /// Now: a server offers this after a token has expired.
+    /// The latest state (`rv: -1`). A server offers such a token after the original has expired.
     Latest,
+    /// The state at the first page's version.
     At(ResourceVersion),
 }
 
 impl Continuation {
-    /// `None` if it is not the API server's kind of token.
+    /// `None` if the token is not in the API server's format.
     pub(crate) fn decode(token: &str) -> Option<Self> {
         let json = String::from_utf8(BASE64_URL.decode(token).ok()?).ok()?;
-        // Go matches a key in any case, so with two it might read the other.
+        // Go matches keys case-insensitively. Refuse two `rv` keys, since the shard might read the other one.
         let mut versions =
             Members::of(&json)?.0.into_iter().filter(|(key, _)| key.eq_ignore_ascii_case(b"rv"));
         let (Some((_, version)), None) = (versions.next(), versions.next()) else { return None };
@@ -28,7 +29,7 @@ impl Continuation {
         }
     }
 
-    /// The token for the same place in the list as it is now.
+    /// A token for the same position in the list, but in the latest state.
     pub(super) fn at_latest(token: &str) -> Option<String> {
         #[derive(Deserialize, Serialize)]
         struct Token {

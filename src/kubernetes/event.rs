@@ -28,13 +28,13 @@ impl EventType {
         }
     }
 
-    /// Whether it is news of an object.
+    /// Whether the event reports a change to an object.
     pub(crate) fn is_change(self) -> bool {
         matches!(self, Self::Added | Self::Modified | Self::Deleted)
     }
 }
 
-/// Fields that an object does not have are empty.
+/// The part of an object's metadata that the gate reads. Fields that the object does not have are empty.
 #[derive(Clone, PartialEq, Deserialize, prost::Message)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct ObjectMeta {
@@ -73,7 +73,7 @@ impl ObjectMeta {
             return protobuf::metadata(object);
         }
         let outer: Object = serde_json::from_slice(object).ok()?;
-        // What kubectl watches. The object's own metadata is in the one row.
+        // kubectl watches Tables. The object's own metadata is in the Table's only row.
         let is_table =
             outer.kind.as_deref() == Some("Table") && outer.api_version?.starts_with("meta.k8s.io/");
         let table = is_table.then(|| serde_json::from_slice(object).ok()).flatten();
@@ -85,7 +85,7 @@ impl ObjectMeta {
     }
 }
 
-/// The gist of a `Status`.
+/// The code and message of a `Status`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub(crate) struct Failure {
@@ -102,16 +102,17 @@ impl Failure {
     }
 }
 
+/// One watch event.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Event {
     pub(crate) kind: EventType,
     pub(crate) object: ObjectMeta,
-    /// For an `ERROR`.
+    /// Set for an `ERROR` event.
     pub(crate) failure: Option<Failure>,
 }
 
 impl Event {
-    /// `event` is without its length prefix.
+    /// Parses one event, which must not include the protobuf length prefix.
     pub(super) fn read(encoding: Encoding, event: Bytes) -> Option<Self> {
         #[derive(Deserialize)]
         struct Json<'a> {

@@ -9,6 +9,7 @@ use super::{
     status::{Cause, Details},
 };
 
+/// Part of the API server's message for a resourceVersion that is ahead of its own.
 pub(crate) const TOO_LARGE: &str = "Too large resource version";
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 

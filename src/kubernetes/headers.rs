@@ -15,7 +15,7 @@ pub(crate) const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 pub(crate) const REMOTE_USER: HeaderName = HeaderName::from_static("x-remote-user");
 pub(crate) const REMOTE_UID: HeaderName = HeaderName::from_static("x-remote-uid");
 pub(crate) const REMOTE_GROUP: HeaderName = HeaderName::from_static("x-remote-group");
-/// The extra that the API server gives a user who logs in with a certificate.
+/// The `extra` user attribute that the API server gives a user who logs in with a certificate.
 pub(crate) const REMOTE_CREDENTIAL_ID: HeaderName =
     HeaderName::from_static("x-remote-extra-authentication.kubernetes.io%2fcredential-id");
 
@@ -47,7 +47,7 @@ pub(crate) fn items<'a>(
     lines.flat_map(|line| line.split(',')).map(str::trim)
 }
 
-/// Removes what describes one connection only. A request for an upgrade stays, in its plainest form.
+/// Removes the hop-by-hop headers. A request for an upgrade keeps `Connection: Upgrade` and its `Upgrade` header.
 pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
     let is_fixed = |name: &HeaderName| {
         matches!(name.as_str(), "connection" | "keep-alive" | "proxy-connection" | "te" | "upgrade")
@@ -113,12 +113,12 @@ pub(crate) fn authorization(headers: &HeaderMap) -> Option<HeaderValue> {
     Some(value)
 }
 
-/// The sub-protocols on offer, without the one that is a token.
+/// The WebSocket sub-protocols that the client offers, without the one that carries a token.
 pub(super) fn websocket_protocols(headers: &HeaderMap) -> impl Iterator<Item = &str> {
     items(headers, &SEC_WEBSOCKET_PROTOCOL).filter(|protocol| !protocol.starts_with(WEBSOCKET_BEARER))
 }
 
-/// Removes the caller's own credential from both places.
+/// Removes the caller's own credential from both `Authorization` and the WebSocket sub-protocols.
 pub(crate) fn remove_authorization(headers: &mut HeaderMap) {
     headers.remove(AUTHORIZATION);
     match HeaderValue::try_from(websocket_protocols(headers).collect::<Vec<_>>().join(", ")) {

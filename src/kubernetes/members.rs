@@ -1,5 +1,5 @@
-//! The members of a JSON object, read as leniently as Go reads those that it has no field for. A number out of
-//! range, half a surrogate pair or deep nesting in one member must not hide another.
+//! The members of a JSON object, read as leniently as Go reads members that its struct has no field for. A number out
+//! of range, half a surrogate pair or deep nesting in one member must not hide another member.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-/// In order, and with repetitions.
+/// Keys and unparsed values, in order, including duplicate keys.
 pub(super) struct Members<'a>(pub(super) Vec<(Vec<u8>, &'a RawValue)>);
 
 impl<'a> Members<'a> {
@@ -17,7 +17,7 @@ impl<'a> Members<'a> {
         serde_json::from_str(json).ok()
     }
 
-    /// The last of that name.
+    /// The raw JSON of the last member with this name.
     pub(super) fn get(&self, name: &str) -> Option<&'a str> {
         self.0.iter().rfind(|(key, _)| key == name.as_bytes()).map(|(_, value)| value.get())
     }
@@ -48,7 +48,7 @@ impl<'a> Visitor<'a> for Members<'a> {
     }
 }
 
-/// As bytes, which need not be Unicode.
+/// A member's key as bytes, because it need not be valid Unicode.
 struct Key(Vec<u8>);
 
 impl<'a> Deserialize<'a> for Key {

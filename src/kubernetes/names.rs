@@ -1,4 +1,4 @@
-//! Names that must not be mixed up, each checked once, where it enters.
+//! A type for each kind of name, so that they cannot be mixed up. Each is validated once, when it is parsed.
 
 use std::{borrow::Borrow, fmt, str::FromStr};
 
@@ -65,7 +65,7 @@ macro_rules! name {
 }
 
 name!(
-    /// The one true name of a logical cluster, such as `2xj8f9k3`.
+    /// The canonical name of a logical cluster, such as `2xj8f9k3`.
     ClusterName,
     "cluster name",
     "use up to 63 lower-case letters, digits and inner hyphens; a spelling with colons is a workspace path",
@@ -166,7 +166,7 @@ fn home_cluster(user: &str) -> String {
 pub(crate) struct ResourceVersion(CompactString);
 
 impl ResourceVersion {
-    /// `None` for the two spellings that any shard can serve.
+    /// `None` for `""` and `"0"`, which any shard can serve.
     pub(crate) fn specific(text: &str) -> Option<Self> {
         (!text.is_empty() && text != "0").then(|| Self(text.into()))
     }
@@ -175,7 +175,7 @@ impl ResourceVersion {
         &self.0
     }
 
-    /// Its place in the history of the one shard and resource that it came from.
+    /// The version as a number, comparable only with versions of the same shard and resource.
     pub(crate) fn number(&self) -> Option<u64> {
         self.0.parse().ok()
     }

@@ -1,5 +1,5 @@
-//! What must hold of the parsers for any bytes. The targets in `fuzz/` search for a breach, and the tests here
-//! try seeded mutations of their seeds.
+//! Properties that the parsers must have for any input. The targets in `fuzz/` search for a violation, and the tests
+//! here try reproducible mutations of the fuzzers' seed files.
 
 use base64::Engine;
 use http::{HeaderMap, Method, Uri};
@@ -18,7 +18,7 @@ use super::{
 const ENCODINGS: [Encoding; 2] = [Encoding::Json, Encoding::Protobuf];
 const CHUNK_SIZES: [usize; 2] = [1, 7];
 
-/// What Go's `path.Clean` leaves.
+/// Cleans a path as Go's `path.Clean` does.
 pub(super) fn clean(path: &str) -> String {
     let mut kept = Vec::new();
     for segment in path.split('/') {
@@ -55,7 +55,7 @@ pub(crate) fn request_target(bytes: &[u8]) {
     }
 }
 
-/// The claim is found in either form of a signature, and beside any other claims.
+/// The cluster claim is found in both the compact and the JSON form of a JWS, whatever other claims it has.
 pub(crate) fn token_claim(bytes: &[u8]) {
     claimed_cluster(&[b"Bearer ", bytes].concat());
     let both_forms = |claims: &[u8]| {
@@ -132,12 +132,12 @@ pub(crate) fn version_scanner(bytes: &[u8]) {
             name: text("name").map(Into::into),
             version: text("resourceVersion").and_then(ResourceVersion::specific),
         };
-        // Written again, because no server repeats a key.
+        // Serialized again to drop duplicate keys, which no server sends.
         assert_eq!(scan(Encoding::Json, shape, document.to_string().as_bytes(), 7), expected);
     }
 }
 
-/// A token is judged by the version that a server reads in it, or else expires.
+/// A continue token decodes to the version that a server would read in it, or else does not decode, and so gets 410.
 pub(crate) fn continue_token(bytes: &[u8]) {
     Continuation::decode(&String::from_utf8_lossy(bytes));
     let token = BASE64_URL.encode(bytes);
@@ -162,7 +162,7 @@ pub(crate) fn continue_token(bytes: &[u8]) {
     );
 }
 
-/// Each seed as it is, then with parts of it replaced by parts of the others.
+/// Checks `property` on each seed file, and then on seeds with parts replaced by parts of other seeds.
 #[cfg(test)]
 pub(crate) fn try_mutations(name: &str, property: fn(&[u8])) {
     let files = std::fs::read_dir(format!("{}/fuzz/seeds/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();

@@ -7,7 +7,7 @@ use super::{Status, event::ObjectMeta};
 
 /// Precedes the envelope of every object.
 const MAGIC: &[u8] = b"k8s\0";
-/// The tag of a field 1 that has a length.
+/// The tag byte of field 1 with the length-delimited wire type.
 const FIRST_FIELD: u8 = 0x0a;
 
 #[derive(Message)]
@@ -135,7 +135,8 @@ pub(super) fn read_status(object: &Bytes) -> Option<(u16, String)> {
     Some((status.code.try_into().ok()?, status.message))
 }
 
-/// What a creator says of an object, but for its name and annotations. Go writes the metadata first.
+/// The bytes by which to compare two creates: `generateName`, labels, owner references and everything after the
+/// metadata, but not the name or annotations. It relies on Go writing the metadata first.
 pub(crate) fn substance(object: &Bytes) -> Option<Vec<u8>> {
     #[derive(Message)]
     struct Substance {

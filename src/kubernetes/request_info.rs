@@ -104,7 +104,7 @@ pub(crate) struct RequestInfo {
 }
 
 impl RequestInfo {
-    /// `path` is percent-decoded and has lost its cluster prefix; `query` is raw.
+    /// `path` is percent-decoded and without its cluster prefix; `query` is raw.
     pub(super) fn parse(method: &Method, path: &str, query: &str) -> Self {
         let mut segments = Vec::with_capacity(8);
         segments.extend(path.trim_matches('/').split(['/']));
@@ -126,7 +126,7 @@ impl RequestInfo {
             _ => ("", rest),
         };
         let part = |index: usize| rest.get(index).copied().unwrap_or_default();
-        // kcp's wildcard clients append the identity of an API to its resource.
+        // kcp's wildcard clients append the API's identity hash to the resource, after a colon.
         let resource = part(0).split(':').next().unwrap_or_default();
         let (subresource, proxied_segments) = match (verb, part(2)) {
             (Verb::Proxy, _) => ("", rest.len().saturating_sub(2)),
@@ -172,7 +172,7 @@ impl RequestInfo {
         self.resource_version.is_some() || self.continue_token.is_some()
     }
 
-    /// As kubectl and the API server's messages spell it: `pods`, `deployments.apps`.
+    /// The resource and its group, as kubectl and the API server's messages spell them: `pods`, `deployments.apps`.
     pub(crate) fn qualified_resource(&self) -> CompactString {
         match self.group.as_str() {
             "" => self.resource.clone(),

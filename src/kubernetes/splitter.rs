@@ -18,7 +18,7 @@ use super::{
 /// An object has at most 3 MiB, which JSON's escapes can multiply by six.
 const MAX_EVENT_BYTES: usize = 32 << 20;
 
-/// How a watch travels.
+/// A watch's transport and encoding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Wire {
     Http(Encoding),
@@ -33,17 +33,17 @@ impl Wire {
         }
     }
 
-    /// What a server sends last on a watch that ends in good order.
+    /// What a server sends last on a watch that ends cleanly: a close frame over WebSocket, and nothing over HTTP.
     pub(crate) fn farewell(self) -> Option<Bytes> {
         matches!(self, Self::WebSocket(_)).then(websocket::close)
     }
 }
 
-/// Bytes after which a watch may end. In order, the pieces are the stream.
+/// A whole event or control frame, after which a watch may end. Concatenated, the pieces are the original stream.
 #[derive(Debug)]
 pub(crate) struct Piece {
     pub(crate) bytes: Bytes,
-    /// `None` for a WebSocket's control frame, and for what does not parse.
+    /// `None` for a WebSocket control frame, and for an event that does not parse.
     pub(crate) event: Option<Event>,
 }
 
@@ -57,7 +57,7 @@ pub(crate) enum Unsplittable {
 
 enum Syntax {
     Http(Framer),
-    /// With the message under way.
+    /// Holds the encoding and payload so far of an unfinished message.
     WebSocket(Option<(Encoding, Vec<u8>)>),
 }
 
@@ -81,7 +81,7 @@ impl Splitter {
         self.buffer.extend_from_slice(chunk);
     }
 
-    /// `None` until more has been pushed.
+    /// The next whole piece, or `None` until more bytes have been pushed.
     pub(crate) fn next(&mut self) -> Result<Option<Piece>, Unsplittable> {
         let piece = match &mut self.syntax {
             Syntax::Http(framer) => {
@@ -129,7 +129,7 @@ fn read_frames(
         };
         *seen = start + payload.len();
         match (header.opcode, &mut *message) {
-            // A ping inside a message stays with it.
+            // A ping between the frames of a message becomes part of that message's piece.
             (OpCode::Control(_), Some(_)) => continue,
             (OpCode::Control(_), None) => return Ok(Some(None)),
             (_, Some((_, so_far))) => so_far.extend_from_slice(payload),

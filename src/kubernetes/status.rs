@@ -105,7 +105,7 @@ impl Status {
         self.details.as_ref()?.retry_after_seconds
     }
 
-    /// As the body of a response.
+    /// Encodes the `Status` as the body of a response.
     pub(crate) fn encode(&self, encoding: Encoding) -> Vec<u8> {
         match encoding {
             Encoding::Json => self.to_json(),

@@ -1,7 +1,7 @@
 //! The cluster claim of a service-account token.
 //!
-//! kcp reads the claim without verifying the token, to route in-cluster clients that know nothing of
-//! prefixes. The gate must read it wherever kcp does, so this errs on the side of finding one.
+//! kcp reads the claim without verifying the token, to route in-cluster clients that send no `/clusters/` prefix. The
+//! gate must find the claim wherever kcp does, so this module errs on the side of finding a claim.
 
 use base64::{
     Engine, alphabet,
@@ -10,7 +10,7 @@ use base64::{
 
 use super::members::Members;
 
-/// Go's decoders ignore stray bits in the last character.
+/// Base64url that ignores stray bits in the last character, as Go's decoders do. Padding is optional.
 pub(super) const BASE64_URL: GeneralPurpose = GeneralPurpose::new(
     &alphabet::URL_SAFE,
     GeneralPurposeConfig::new()
@@ -21,7 +21,7 @@ pub(super) const BASE64_URL: GeneralPurpose = GeneralPurpose::new(
 /// The cluster named by an `Authorization` value.
 pub(super) fn claimed_cluster(authorization: &[u8]) -> Option<String> {
     let mut token = String::from_utf8_lossy(authorization.strip_prefix(b"Bearer ")?).into_owned();
-    // kcp's JOSE library drops white space, and also takes the JSON form of a signature.
+    // kcp's JOSE library drops white space, and also accepts the JSON serialization of a JWS.
     token.retain(|c| !c.is_whitespace());
     let payload = if token.starts_with('{') {
         BASE64_URL.decode(Members::of(&token)?.text("payload")?)

@@ -66,7 +66,7 @@ impl Encoding {
     }
 }
 
-/// Follows a stream through any chunking, without keeping its bytes.
+/// Tracks where a watch stream's events end, through any chunking, without keeping its bytes.
 #[derive(Debug)]
 pub(crate) struct Framer {
     encoding: Encoding,
@@ -94,10 +94,10 @@ impl Framer {
         self.position == Position::Between
     }
 
-    /// Passes over a whole chunk.
+    /// Advances over a whole chunk.
     pub(crate) fn skip(&mut self, mut chunk: &[u8]) {
         if self.encoding == Encoding::Json {
-            // Only the last byte decides.
+            // Only the last byte decides whether the stream is between lines.
             chunk = &chunk[chunk.len().saturating_sub(1)..];
         }
         while !chunk.is_empty() {
@@ -105,7 +105,7 @@ impl Framer {
         }
     }
 
-    /// Passes over `chunk` up to the end of one event, and says how many bytes that was.
+    /// Advances over `chunk`, at most to the end of the current event, and returns how many bytes that was.
     pub(crate) fn advance(&mut self, chunk: &[u8]) -> usize {
         let mut used = 0;
         while let Some(&next) = chunk.get(used) {

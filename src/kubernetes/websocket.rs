@@ -21,7 +21,7 @@ use super::{
     watch::Encoding,
 };
 
-/// What precedes a protobuf event in an HTTP stream, and is absent from a message.
+/// A placeholder for the length that precedes a protobuf event in an HTTP stream. A WebSocket message has none.
 pub(super) const LENGTH_PREFIX: [u8; 4] = [0; 4];
 
 /// The headers of the 101 that accepts `request`, if it is a WebSocket handshake.
@@ -35,7 +35,7 @@ pub(crate) fn accept(request: &HeaderMap) -> Option<HeaderMap> {
             derive_accept_key(request.get(SEC_WEBSOCKET_KEY)?.as_bytes()).try_into().ok()?,
         ),
     ]);
-    // A browser gives up unless one of its offers is chosen.
+    // A browser fails the handshake unless one of the sub-protocols that it offered is chosen.
     if let Some(protocol) = headers::websocket_protocols(request).next() {
         response.insert(SEC_WEBSOCKET_PROTOCOL, protocol.parse().ok()?);
     }
@@ -67,19 +67,19 @@ fn format(frame: Frame) -> Bytes {
     bytes.into()
 }
 
-/// Reads what a server sends, through any chunking. It keeps one frame header at most.
+/// Finds the events' versions in WebSocket frames, through any chunking. It buffers one frame header at most.
 #[derive(Default)]
 pub(crate) struct MessageScanner {
     partial_header: Vec<u8>,
     /// The current frame, and how much of its payload is still to come.
     frame: Option<(FrameHeader, u64)>,
     message: Option<Scanner>,
-    /// After a close, or bytes that are no frame.
+    /// Set after a close frame, or after bytes that are not a frame.
     pub(crate) has_ended: bool,
 }
 
 impl MessageScanner {
-    /// The version of the last event that this chunk completes and that has one.
+    /// The version of the last event that ends in this chunk, ignoring events without a version.
     pub(crate) fn feed(&mut self, mut chunk: &[u8]) -> Option<ResourceVersion> {
         let mut last = None;
         while !chunk.is_empty() && !self.has_ended {

@@ -1,5 +1,5 @@
-//! The scanner for JSON. A custom resource's list has its `metadata` after its `items`, so most of the
-//! work is passing over them.
+//! The scanner for JSON. A custom resource's list has its `metadata` after its `items`, so most of the work is skipping
+//! over those items.
 
 use std::borrow::Cow;
 
@@ -14,10 +14,10 @@ enum Position {
     Done,
 }
 
-/// What the current member of an object on the path is.
+/// The role of the current member, in an object on the path to the metadata.
 #[derive(Clone, Copy, PartialEq)]
 enum Member {
-    /// Its key comes next.
+    /// The member's key has not been read yet.
     Unknown,
     /// The next step of the path.
     Step,
@@ -31,7 +31,7 @@ pub(super) struct Scanner {
     path: &'static [&'static str],
     /// How many objects and arrays are open.
     depth: usize,
-    /// How many of those, from the outside in, are on the path.
+    /// How many of the open objects, from the outside in, are on the path.
     followed: usize,
     position: Position,
     member: Member,
@@ -82,8 +82,8 @@ impl Scanner {
         }
     }
 
-    /// Off the path, takes a block at once, with a bit for each byte. It stops where it is back on the path, and returns
-    /// how many bytes it has used. `None` leaves the next byte to the caller.
+    /// The fast way to skip what is off the path: 64 bytes at once, using masks with a bit for each byte. It stops
+    /// where it is back on the path, and returns how many bytes it has used. `None` leaves the next byte to the caller.
     fn pass_over(&mut self, block: &[u8; 64]) -> Option<usize> {
         if self.is_on_path() || self.position == Position::AfterBackslash || block[63] == b'\\' {
             return None;
@@ -91,7 +91,7 @@ impl Scanner {
         let backslashes = bits(block, |byte| byte == b'\\');
         let escaped = each_bit(backslashes).fold(0, |escaped, bit| escaped | (bit & !escaped) << 1);
         let quotes = bits(block, |byte| byte == b'"') & !escaped;
-        // A byte is in a string if the quotes up to it are odd.
+        // A byte is in a string if the number of quotes up to it is odd.
         let odd = [1, 2, 4, 8, 16, 32].iter().fold(quotes, |odd, shift| odd ^ odd << shift);
         let structure = if self.position == Position::InString { odd } else { !odd };
         if backslashes & structure != 0 {
@@ -162,10 +162,10 @@ impl Scanner {
     }
 }
 
-/// A bit for each byte that is wanted, the first lowest. The compiler makes vector instructions of it.
+/// A mask with a bit set for each wanted byte; the first byte is the lowest bit. The compiler vectorizes this.
 fn bits(block: &[u8; 64], is_wanted: impl Fn(u8) -> bool) -> u64 {
     let flags = block.map(|byte| u8::from(is_wanted(byte)));
-    // The product gathers the lowest bit of eight bytes in its highest byte.
+    // The multiplication gathers the lowest bit of each of the eight bytes in the product's highest byte.
     let gather = |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
     flags.as_chunks().0.iter().rev().fold(0, |bits, eight| bits << 8 | gather(eight))
 }

@@ -16,6 +16,7 @@ use super::{
 /// Longer than any name or version.
 pub(super) const MAX_TEXT_BYTES: usize = 512;
 
+/// What kind of document is scanned, which decides where its metadata is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Shape {
     List,
@@ -60,7 +61,7 @@ impl Scanner {
     }
 }
 
-/// Reads a watch.
+/// Finds the versions of the events in an HTTP watch stream.
 pub(crate) struct WatchScanner {
     framer: Framer,
     event: Scanner,
@@ -71,7 +72,7 @@ impl WatchScanner {
         Self { framer: Framer::new(encoding), event: Scanner::new(encoding, Shape::Event) }
     }
 
-    /// The version of the last event that this chunk completes and that has one.
+    /// The version of the last event that ends in this chunk, ignoring events without a version.
     pub(crate) fn feed(&mut self, mut chunk: &[u8]) -> Option<ResourceVersion> {
         let mut last = None;
         while !chunk.is_empty() {

@@ -1,14 +1,14 @@
-//! The scanner for protobuf. It only ever goes inwards, along a fixed path of field numbers.
+//! The scanner for protobuf. It descends into nested messages along a fixed path of field numbers, and never back out.
 
 use super::{MAX_TEXT_BYTES, Metadata, ResourceVersion, Shape};
 
-/// One step inwards: a field, and how many bytes of its content come before the message in it.
+/// One step into a nested message: the field's number, and how many bytes of its content precede the message.
 struct Step {
     field: u64,
     prefix: u64,
 }
 
-/// `k8s\0` before an envelope, or the length before an event.
+/// The size of `k8s\0` before an envelope, and of the length before an event.
 const PREFIX: u64 = 4;
 
 /// The event's object, its raw bytes, the envelope's content, and its metadata.
@@ -40,7 +40,7 @@ pub(super) struct Scanner {
     path: &'static [Step],
     name_field: Option<u64>,
     version_field: u64,
-    /// What is left of the innermost message that has been entered.
+    /// How many bytes are left of the innermost message that has been entered.
     remaining: u64,
     position: Position,
     varint: u64,
@@ -119,7 +119,7 @@ impl Scanner {
         }
     }
 
-    /// At the content of a length-delimited field.
+    /// Decides whether to enter, read or skip the content of a length-delimited field.
     fn begin(&mut self, field: u64, length: u64) -> Position {
         let is_wanted = field == self.version_field || Some(field) == self.name_field;
         match self.path {
