@@ -7,7 +7,8 @@ use tracing::{Span, debug_span};
 
 use crate::kubernetes::headers::AUDIT_ID;
 
-/// Makes a random UUID. tower-http's own maker asks the operating system for the random bytes of each.
+/// Makes a random UUID. It replaces tower-http's `MakeRequestUuid`, which asks the operating system for random bytes on
+/// every request.
 #[derive(Clone, Copy)]
 pub(crate) struct MakeAuditId;
 

@@ -12,11 +12,11 @@ use crate::{
 /// The body of a write, which the gate has read whole.
 pub(crate) struct BufferedObject {
     pub(crate) bytes: Bytes,
-    /// If the body is an object in JSON or protobuf.
+    /// `None` unless the body is an object in JSON or protobuf.
     pub(crate) metadata: Option<ObjectMeta>,
 }
 
-/// The error is the answer to the request.
+/// Reads the whole body and parses its metadata. The error is the response to send to the client.
 pub(crate) async fn buffer_object(request: &HeaderMap, body: Body) -> Result<BufferedObject, Box<Response>> {
     let bytes = read_body(body, MAX_BODY_BYTES).await.map_err(|error| {
         let code = if error.is::<LengthLimitError>() {

@@ -1,4 +1,4 @@
-//! The layer that reads what a request is, once, for all the layers below it.
+//! The layer that parses a request's cluster, verb and resource once, for all the layers below it.
 
 use std::{
     convert::Infallible,
@@ -22,7 +22,7 @@ use crate::{
 /// Adds [`Classified`] to each request, and to its response for the layers above. A bad path gets 400.
 #[derive(Clone)]
 pub(crate) struct ClassifyLayer {
-    /// Knows whether a token's claim can name the cluster.
+    /// Says whether a request without a `/clusters/` prefix is routed by the cluster claim in its token.
     pub(crate) coordinator: Arc<Coordinator>,
 }
 
@@ -60,7 +60,7 @@ impl<S: Handler<Body = Body>> Service<Request> for Classify<S> {
     }
 }
 
-/// Reads a request, and leaves the result in its extensions too.
+/// Removes the hop-by-hop headers and parses the request. The result is also put in the request's extensions.
 pub(super) fn classify<B>(
     request: &mut http::Request<B>,
     routes_by_token: bool,

@@ -1,7 +1,8 @@
-//! The steps of the stack. Each is a `FooLayer` and its service `Foo<S>`, and `gate::stack` puts them in order.
+//! The tower layers that a client's request passes, and `forward`, the service beneath them. `gate::stack` puts them in
+//! order: `audit_id`, `observe`, `classify`, `identity`, `record`, `migration`, `fault`.
 //!
-//! A layer leaves what it has learned in the request's extensions. When it refuses a request, that is a response and
-//! never an error.
+//! A layer leaves what it has learned in the request's extensions. It refuses a request with a response, never with an
+//! error.
 
 pub(crate) mod audit_id;
 mod buffered;

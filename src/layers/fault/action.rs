@@ -1,4 +1,4 @@
-//! What a fault does. `docs/faults.md` has the same with its limits.
+//! The actions that a fault can take. `docs/faults.md` describes each, with its limits.
 
 use std::{
     num::{NonZeroU32, NonZeroU64},
@@ -11,14 +11,16 @@ use utoipa::ToSchema;
 
 use crate::kubernetes::event::EventType;
 
+/// A fault's one action, by what it acts on.
 #[derive(Clone, Debug)]
 pub(crate) enum Action {
     Request(RequestAction),
-    /// These and the next also reach watches that are already open.
+    /// Watch actions and event actions also reach watches that are already open.
     Watch(WatchAction),
     Event(EventAction, EventFilter),
 }
 
+/// An action on a request as it arrives, or on its response.
 #[derive(Clone, Debug)]
 pub(crate) enum RequestAction {
     Respond(Respond),
@@ -32,12 +34,14 @@ pub(crate) enum RequestAction {
     StaleList(StaleList),
 }
 
+/// An action on a whole watch.
 #[derive(Clone, Debug)]
 pub(crate) enum WatchAction {
     End(EndWatch),
     Stall,
 }
 
+/// An action on a single event of a watch.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum EventAction {
     Drop,

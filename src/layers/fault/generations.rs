@@ -15,17 +15,18 @@ use crate::{
     kubernetes::event::{Event, EventType, ObjectMeta},
 };
 
-/// For each watch. Forgetting costs one question to the shard.
+/// The most objects remembered for one watch. Each forgotten object costs one more request to the shard.
 const MAX_OBJECTS: usize = 2048;
 const RECALL_TIMEOUT: Duration = Duration::from_secs(5);
 const METADATA_ONLY: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
+/// The last `generation` that one watch has seen for each object.
 pub(super) struct Generations {
-    /// By a hash of the object's identity.
+    /// Keyed by a hash of the object's UID, namespace and name.
     seen: HashMap<u64, i64>,
     hasher: RandomState,
-    /// For an object that the client listed before the watch began.
+    /// Fetches the earlier generation of an object that is not in `seen`, such as one listed before the watch began.
     recall: PastLister,
 }
 
@@ -50,12 +51,13 @@ impl Generations {
         }
     }
 
-    /// For a changed object that has not been noted yet. In doubt, `false`.
+    /// Whether a change left the object's generation as it was, or `false` if that is unknown. Call this before `note`
+    /// for the same event.
     pub(super) async fn is_unchanged(&self, object: &ObjectMeta) -> bool {
         if object.name.is_empty() {
             return false;
         }
-        // Without a generation, or still at the first, it has never changed.
+        // A generation that is absent (0) or still 1 has never changed.
         if object.generation <= 1 {
             return true;
         }
@@ -66,6 +68,7 @@ impl Generations {
         before == Some(object.generation)
     }
 
+    /// Asks the shard for the object's generation just before this change.
     async fn ask(&self, object: &ObjectMeta) -> Option<i64> {
         #[derive(Deserialize)]
         struct List {

@@ -1,4 +1,5 @@
-//! Which version each resource had when, as far as the traffic through the gate has shown.
+//! The recent resourceVersions of each resource, with their times, as seen in the traffic through the gate. `staleList`
+//! picks its old version from them.
 
 use std::{
     collections::VecDeque,
@@ -23,11 +24,13 @@ use crate::{
 };
 
 const MAX_RESOURCES: usize = 256;
+/// A timeline keeps at most one sample for each such interval.
 const RESOLUTION: Duration = Duration::from_millis(100);
-/// At that resolution, more than the five minutes after which a shard compacts its history.
+/// At `RESOLUTION`, this many samples cover more than the five minutes after which a shard compacts its history.
 const MAX_SIGHTINGS: usize = 4096;
 
-/// By shard and resource. The clusters of one shard share its counter.
+/// A timeline for each shard and resource. The key has no cluster, because a shard's clusters share its version
+/// counter.
 pub(super) struct History(Cache<(usize, CompactString), VersionTimeline>);
 
 impl Default for History {
@@ -44,10 +47,10 @@ impl History {
         timeline
     }
 
-    /// Notes the version in the answer to a list or a write, as it streams by.
+    /// Records the resourceVersion in the response to a list or a write, as the body streams to the client.
     pub(super) fn read(&self, shard: ShardId, info: &RequestInfo, response: Response) -> Response {
         let shape = match info.verb {
-            // One that resumes may be of the past.
+            // A list with a resourceVersion or a continue token may return an old state.
             Verb::List if !info.resumes() => Shape::List,
             Verb::Create | Verb::Update | Verb::Patch if !info.is_long_running() => Shape::Object,
             _ => return response,
@@ -66,12 +69,13 @@ impl History {
     }
 }
 
-/// Rising in time and in version.
+/// One resource's version samples, in ascending order of both time and version.
 #[derive(Clone, Default)]
 pub(super) struct VersionTimeline(Arc<Mutex<VecDeque<VersionSample>>>);
 
 struct VersionSample {
-    /// Later versions replace this one for a moment, which keeps a busy resource's history long.
+    /// Until this time, a newer version overwrites the sample, so that a busy resource does not push out its older
+    /// samples.
     open_until: Instant,
     at: Instant,
     version: u64,

@@ -39,11 +39,11 @@ use crate::{
 
 const FAULT_HEADER: HeaderName = HeaderName::from_static("shardgate-fault");
 
-/// In the extensions of a response that stands in for the shard's: what the shard answered.
+/// The status code of a shard's response that `loseResponse` discarded. It is in the substitute response's extensions.
 #[derive(Clone, Copy)]
 pub(crate) struct LostResponse(pub(crate) StatusCode);
 
-/// Marks the response to a request that its fault could not act on after all.
+/// Marks a response whose fault could not act after all, so that the response gets no `shardgate-fault` header.
 #[derive(Clone)]
 struct Untouched;
 
@@ -61,6 +61,7 @@ impl<S> Layer<S> for InjectLayer {
     }
 }
 
+/// The service of [`InjectLayer`].
 #[derive(Clone)]
 pub(crate) struct Inject<S> {
     inner: S,
@@ -82,11 +83,11 @@ impl<S: Handler<Body = Body>> Service<Request> for Inject<S> {
     }
 }
 
-/// A request on its way through the layer.
+/// What the layer knows about the request that it is handling.
 struct FaultContext {
     subject: Subject,
     shard: ShardId,
-    /// The newest fault that it was matched against.
+    /// The serial number of the newest fault that the request was matched against.
     offered: u64,
 }
 
@@ -143,7 +144,8 @@ impl<S: Handler<Body = Body>> Inject<S> {
                 respond::failure(action, subject, request.headers())
             }
             RequestAction::Hang => {
-                // Makes `answer` read the body, behind which lies the client's close.
+                // Without `Expect`, `answer` reads the body. A client's close is noticed only once the body has been
+                // read.
                 request.headers_mut().remove(EXPECT);
                 NoResponse(Some(claim.fire(subject).ended.clone())).into_response()
             }
@@ -192,7 +194,8 @@ impl<S: Handler<Body = Body>> Inject<S> {
         let postponed = parts.extensions.get().and_then(Postponement::begin);
         let due = Instant::now() + action.duration + action.jitter.unwrap_or_default().mul_f64(claim.share);
         let fault = claim.fire(&context.subject);
-        // At once, so that a write is whole even if its client leaves or its cluster closes.
+        // Read the body before the delay, so that the write is complete even if its client leaves or its cluster
+        // closes.
         if !body.is_end_stream() && !context.subject.info.is_long_running() {
             match buffer_object(&parts.headers, body).await {
                 Ok(object) => body = object.bytes.into(),
@@ -243,9 +246,10 @@ impl<S: Handler<Body = Body>> Inject<S> {
         context: &FaultContext,
     ) -> Response {
         let (parts, body) = request.into_parts();
-        // Gives up the readiness of the inner service, whose last permit the call below might otherwise wait for.
+        // A fresh clone releases what `poll_ready` reserved. Otherwise the call below might wait for a permit that this
+        // request holds.
         self.inner = self.inner.clone();
-        // A server ignores the limit at version 0.
+        // `limit` goes too, because an API server ignores it at resourceVersion 0.
         let replaced = ["resourceVersion", "resourceVersionMatch", "limit"];
         let rest = query::without(parts.uri.query().unwrap_or_default(), &replaced);
         if let Some(version) = self.history.of(context.shard, &context.subject.info).version(action.age)
@@ -259,11 +263,12 @@ impl<S: Handler<Body = Body>> Inject<S> {
         response
     }
 
-    /// `claim` is a watch action's.
+    /// Calls the inner service, and passes a watch's events through the watch and event actions. `claim` is set if a
+    /// watch action matched the request.
     async fn forward(self, request: Request, context: &FaultContext, claim: Option<BudgetClaim>) -> Response {
         let info = &context.subject.info;
         if info.verb != Verb::Watch {
-            // A dry run echoes whatever version it was sent.
+            // A dry run echoes whatever version it was sent, so its response stays out of the history.
             let is_dry_run = request.uri().query().is_some_and(|raw| query::value(raw, "dryRun").is_some());
             let Ok(response) = self.inner.oneshot(request).await;
             return if is_dry_run { response } else { self.history.read(context.shard, info, response) };
@@ -293,7 +298,8 @@ impl<S: Handler<Body = Body>> Inject<S> {
     }
 }
 
-/// Event actions take events, so they keep no request from a younger fault.
+/// Whether the fault applies to this request. An event action never does: it applies to single events, and leaves the
+/// request to newer faults.
 fn is_for(fault: &Fault, subject: &Subject) -> bool {
     let info = &subject.info;
     let applies = match fault.action {

@@ -55,7 +55,7 @@ impl Match {
         self.fits_object(subject, &subject.info.namespace, &subject.info.name)
     }
 
-    /// For an event, the name and namespace are its object's.
+    /// Like `fits`, but with the name and namespace of the event's object in place of the watch's.
     pub(super) fn fits_event(&self, watch: &Subject, object: &ObjectMeta) -> bool {
         match object.name.as_str() {
             "" => self.fits(watch),
@@ -107,7 +107,7 @@ impl Match {
                 .is_some_and(|except| except.covers(self, verb, is_collection || names_a_resource))
     }
 
-    /// `true` only if every request with this verb that fits `other` fits this too.
+    /// `true` only if every request with this verb that fits `other` also fits `self`.
     fn covers(&self, other: &Self, verb: Verb, is_for_a_resource: bool) -> bool {
         fn includes<T: PartialEq>(wide: &Option<Vec<T>>, narrow: &Option<Vec<T>>) -> bool {
             wide.as_ref().is_none_or(|wide| {
@@ -182,7 +182,7 @@ impl Match {
         self.except.as_ref().map_or(Ok(()), |except| except.check_items().map_err(|e| e.under("except")))
     }
 
-    /// Replaces each spelling of a cluster by what `resolve` makes of it.
+    /// Replaces each cluster name or workspace path, also under `except`, by the result of `resolve`.
     pub(super) fn resolve_clusters(
         &mut self,
         resolve: &impl Fn(&WorkspacePath) -> Result<WorkspacePath, Invalid>,

@@ -1,8 +1,10 @@
 //! Injected failures. Unless faults are enabled, nothing of this module is in the stack.
 //!
-//! `spec`, `matcher` and `action` are a fault as it is written, and `registry` holds those that have been
-//! added. `layer` acts on requests, with `respond`, `shape` and `history`; `watch` acts on open watches,
-//! with `generations`.
+//! `spec`, `matcher` and `action` define a fault as a user writes it, `describe` summarizes it, and `registry` holds
+//! the faults that have been added. `subject` is the request that a fault is matched against.
+//!
+//! `layer` acts on requests, with `respond`, `shape` and `history`. `watch` acts on open watches, with `generations`.
+//! Both read a shard's earlier state through `recall`.
 
 pub(crate) mod action;
 mod describe;

@@ -16,6 +16,7 @@ use crate::{
     upstream::AuthMethod,
 };
 
+/// Repeats a request as a list at an exact resourceVersion, with the request's own credentials and route.
 pub(super) struct PastLister {
     inner: BoxCloneSyncService<Request, Response, Infallible>,
     parts: Parts,
@@ -47,7 +48,8 @@ impl PastLister {
         self
     }
 
-    /// The list as it was at `version`, unless the shard no longer has that.
+    /// The list as it was at `version`. `None` unless the shard answers 200, for example after it has compacted that
+    /// version.
     pub(super) async fn list(&self, version: u64, more_query: &str) -> Option<Response> {
         let mut request = Request::from_parts(self.parts.clone(), Body::empty());
         let path = self.parts.uri.path();

@@ -30,9 +30,10 @@ const MAX_FAULTS: usize = 1000;
 /// How long a fault whose time has run out can still be read, for its counts.
 const KEPT_FOR: Duration = Duration::from_secs(10 * 60);
 
-/// Oldest first.
+/// The faults that have been added, oldest first.
 pub(super) type List = Arc<[Arc<Fault>]>;
 
+/// Why a fault was not added.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error(transparent)]
@@ -51,18 +52,19 @@ pub(crate) enum State {
     Ended,
 }
 
+/// A fault that has been added to the gate, with its counts and its deadline.
 pub(crate) struct Fault {
     pub(crate) name: FaultName,
-    /// As it was given, with its seed and lifetime filled in.
+    /// The spec as it was given, with its seed and lifetime filled in.
     pub(crate) spec: Spec,
     pub(crate) action_key: &'static str,
     pub(crate) added_at: Timestamp,
-    /// Cancelled when the fault ends, and with it whatever it is doing.
+    /// Cancelled when the fault ends, which also ends its delays, hangs and stalls.
     pub(crate) ended: CancellationToken,
     pub(super) action: Action,
-    /// With clusters by their names.
+    /// The spec's match, with workspace paths resolved to cluster names where the gate knows them.
     pub(super) matcher: Match,
-    /// Rises from one fault to the next.
+    /// A newer fault has a higher serial number.
     pub(super) serial: u64,
     deadline: Instant,
     counts: Mutex<FaultCounts>,
@@ -71,10 +73,10 @@ pub(crate) struct Fault {
 
 struct FaultCounts {
     matched: u64,
-    /// Injections, and claims that may yet become one.
+    /// The budget in use: injections, and claims that have not fired yet.
     claimed: u64,
     injected: u64,
-    /// Drawn from under the same lock, so that a seed fixes the fate of the nth match.
+    /// Under the same lock as `matched`, so that a given seed always makes the same choice for the nth match.
     dice: fastrand::Rng,
 }
 
@@ -97,12 +99,13 @@ impl Fault {
         if self.ended.is_cancelled() { Duration::ZERO } else { self.deadline - Instant::now() }
     }
 
-    /// Counts a match, and says whether the fault takes it.
+    /// Counts a match, and returns a claim if `skip`, `probability` and `count` let the fault act on it.
     pub(super) fn offer(self: &Arc<Self>) -> Option<BudgetClaim> {
         self.offer_or_stand_by().filter(|claim| claim.is_secured)
     }
 
-    /// The same, but without budget the claim waits in case another goes back.
+    /// Like `offer`, but also returns a claim when the budget is used up. That claim can call `secure` later, in case
+    /// another claim has returned its unit.
     pub(super) fn offer_or_stand_by(self: &Arc<Self>) -> Option<BudgetClaim> {
         if self.ended.is_cancelled() {
             return None;
@@ -127,22 +130,23 @@ impl Fault {
     }
 }
 
-/// One unit of a fault's budget. If the chance to act never comes, it goes back.
+/// A reservation of one unit of a fault's `count`. Dropping the claim before it fires returns the unit.
 pub(super) struct BudgetClaim {
     pub(super) fault: Arc<Fault>,
-    /// A number from 0 to 1 that the seed decides.
+    /// A seeded random number from 0 to 1: the fraction of the jitter that a delay adds.
     pub(super) share: f64,
     is_secured: bool,
     has_fired: bool,
 }
 
 impl BudgetClaim {
-    /// Whether it has budget, or can get some now.
+    /// Reserves a unit of the budget if the claim has none yet, and returns whether it now has one.
     pub(super) fn secure(&mut self) -> bool {
         self.is_secured = self.is_secured || self.fault.reserve(&mut lock(&self.fault.counts));
         self.is_secured
     }
 
+    /// Spends the claim: counts and logs the injection. The caller carries out the action.
     pub(super) fn fire(self, subject: &Subject) -> Arc<Fault> {
         self.fire_on(subject, None)
     }
@@ -176,10 +180,11 @@ impl Drop for BudgetClaim {
     }
 }
 
+/// The registry of a gate's faults. Open watches subscribe to `list`.
 pub(crate) struct Faults {
     pub(super) list: watch::Sender<List>,
     serial: AtomicU64,
-    /// By action.
+    /// The number of injections, by action.
     pub(crate) injected: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
@@ -187,7 +192,7 @@ impl Faults {
     pub(crate) fn new() -> Arc<Self> {
         let faults =
             Self { list: watch::Sender::default(), serial: AtomicU64::new(1), injected: Family::default() };
-        // From 0, so that a rate sees the first injection.
+        // Create every series at 0, so that Prometheus' `rate` sees the first injection.
         Spec::action_keys()
             .into_iter()
             .for_each(|key| drop(faults.injected.get_or_create(&[("action", key)])));
@@ -202,7 +207,7 @@ impl Faults {
         self.all().iter().find(|fault| fault.name == *name).cloned()
     }
 
-    /// How many are `Active`, by action.
+    /// The number of `Active` faults, by action.
     pub(crate) fn active(&self) -> Vec<(String, usize)> {
         let all = self.all();
         let count = |key| all.iter().filter(|f| f.action_key == key && f.state() == State::Active).count();
@@ -221,7 +226,7 @@ impl Faults {
         Invalid::unless(*spec.name.get_or_insert(name.clone()) == name, "name", cause)?;
         let mut matcher = spec.matcher.clone().unwrap_or_default();
         matcher.resolve_clusters(&|cluster| resolve(cluster, snapshot)).map_err(|e| e.under("match"))?;
-        // Small enough for every JSON library to read back exactly.
+        // A default seed has 32 bits, so that every JSON library reads it back exactly.
         let seed = *spec.seed.get_or_insert_with(|| fastrand::u32(..).into());
         let lifetime = *spec.lifetime.insert(spec.lifetime());
         let counts =
@@ -291,7 +296,8 @@ impl Faults {
     }
 }
 
-/// By its name where the gate knows that, so that every spelling of the cluster fits.
+/// Resolves a workspace path to its cluster's name if the gate knows it, so that the fault matches however a request
+/// addresses the cluster.
 fn resolve(cluster: &WorkspacePath, snapshot: &Snapshot) -> Result<WorkspacePath, Invalid> {
     let location = snapshot.locate(&Scope::Cluster(cluster.clone()));
     let name = location.map_err(|error| Invalid::new("clusters", error))?.cluster;
@@ -313,7 +319,7 @@ pub(super) mod tests {
         faults.add(name.parse().unwrap(), serde_saphyr::from_str(&format!("{{{yaml}}}")).unwrap(), &snapshot)
     }
 
-    /// `x` for each of 40 matches that the fault takes.
+    /// One character for each of 40 matches: `x` if the fault acts, and `.` if not.
     fn choices(yaml: &str) -> String {
         let (fault, subject) = (add(&Faults::new(), "f", yaml).unwrap(), Subject::of_line("GET /", ""));
         (0..40).map(|_| fault.offer().map(|claim| claim.fire(&subject)).map_or('.', |_| 'x')).collect()

@@ -1,4 +1,4 @@
-//! The answers that faults make themselves.
+//! The error responses that faults send in place of the shard's.
 
 use http::{HeaderMap, HeaderValue, StatusCode};
 
@@ -37,7 +37,7 @@ pub(super) fn failure(action: &Respond, subject: &Subject, request: &HeaderMap) 
     }
 }
 
-/// In place of an answer that was lost. A 504 there is a plain timeout, whatever the request.
+/// The response that `loseResponse` sends instead of the shard's. A 504 is always worded as a plain timeout here.
 pub(super) fn substitute(Code(code): Code, info: &RequestInfo, request: &HeaderMap) -> Response {
     let status =
         if code == StatusCode::GATEWAY_TIMEOUT { Status::timeout() } else { Status::of_server(code, info) };

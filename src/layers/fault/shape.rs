@@ -15,7 +15,7 @@ use super::{
 use crate::http::Body;
 
 const SLICES_PER_SECOND: u32 = 20;
-/// A broken stream loses what hyper has yet to write, so that gets this long to leave.
+/// How long to wait before breaking a stream, because the break discards whatever hyper has not written yet.
 const FLUSH_GRACE: Duration = Duration::from_millis(50);
 
 pub(super) async fn broken() -> Result<Bytes, axum::Error> {
@@ -32,7 +32,7 @@ pub(super) fn throttle(body: Body, action: &Throttle, fault: Arc<Fault>) -> Body
 struct Throttled {
     source: BodyDataStream,
     rate: u32,
-    /// Of the last chunk.
+    /// The part of the last chunk that has not been sent yet.
     rest: Bytes,
     due: Instant,
     fault: Arc<Fault>,
@@ -42,7 +42,7 @@ impl Throttled {
     async fn next(&mut self) -> Option<Result<Bytes, axum::Error>> {
         if self.rest.is_empty() {
             match self.source.next().await? {
-                // Silence earns no burst.
+                // Time spent waiting for the shard does not allow a burst afterwards.
                 Ok(chunk) => (self.rest, self.due) = (chunk, self.due.max(Instant::now())),
                 error => return Some(error),
             }
@@ -54,7 +54,7 @@ impl Throttled {
     }
 }
 
-/// A body that is no longer than the limit passes whole, and costs the fault nothing.
+/// Breaks the stream after `after_bytes`. A body within that limit passes whole, and uses none of the fault's `count`.
 pub(super) fn truncate(body: Body, action: &Truncate, claim: BudgetClaim, subject: Subject) -> Body {
     let (mut room, mut claim) = (action.after_bytes, Some(claim));
     Body::from_stream(body.into_data_stream().flat_map(move |mut chunk| {

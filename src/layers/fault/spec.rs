@@ -1,4 +1,4 @@
-//! A fault as it is written, and the reasons why one cannot work.
+//! A fault as a user writes it, and the checks that refuse a fault that could never act.
 
 use std::time::Duration;
 
@@ -63,7 +63,7 @@ pub(crate) struct Spec {
     pub(crate) lifetime: Option<Duration>,
 }
 
-/// A key without a value is not taken for an absent one, which would widen a match to everything.
+/// Refuses a key whose value is null. Treating the key as absent would widen a match to everything.
 pub(super) fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(value: D) -> Result<Option<T>, D::Error> {
     let blank =
         || D::Error::custom("the key has no value; give one, such as [a] or {}, or leave the key out");
@@ -74,7 +74,7 @@ pub(super) fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(value: D) ->
 #[derive(Debug, thiserror::Error)]
 #[error("{key}{}{cause}", if key.is_empty() { "" } else { ": " })]
 pub(crate) struct Invalid {
-    /// Spelled like `match.verbs`.
+    /// The path of the offending key, such as `match.verbs`.
     pub(crate) key: String,
     pub(crate) cause: String,
 }
@@ -88,7 +88,7 @@ impl Invalid {
         if holds { Ok(()) } else { Err(Self::new(key, cause)) }
     }
 
-    /// The same, seen from the parent of the key.
+    /// Prefixes the key's path with `parent`.
     pub(crate) fn under(self, parent: &str) -> Self {
         Self { key: format!("{parent}.{}", self.key).trim_end_matches('.').into(), ..self }
     }
@@ -99,7 +99,7 @@ impl Spec {
         self.lifetime.unwrap_or(DEFAULT_LIFETIME)
     }
 
-    /// Every action by its key, and whether it is given.
+    /// The key of every possible action, with the action if the spec has that key.
     fn actions(&self) -> [(&'static str, Option<Action>); 14] {
         use Action::{Event, Request, Watch};
         let spec = self.clone();
@@ -128,7 +128,7 @@ impl Spec {
         Self::default().actions().map(|(key, _)| key)
     }
 
-    /// The one action and its key, if the fault can work.
+    /// Validates the spec, and returns its one action with that action's key.
     pub(crate) fn check(&self) -> Result<(&'static str, Action), Invalid> {
         let mut given = self.actions().into_iter().filter_map(|(key, action)| Some((key, action?)));
         let (key, action) = given.next().ok_or_else(|| {

@@ -12,20 +12,21 @@ use crate::{
     layers::buffered::BufferedObject,
 };
 
-/// Is told of each injection into the request whose extensions hold it.
+/// A callback in a request's extensions. It is called each time a fault acts on that request.
 #[derive(Clone)]
 pub(crate) struct InjectionListener(pub(crate) Arc<dyn Fn(&Fault) + Send + Sync>);
 
+/// The attributes of a request that faults are matched against.
 #[derive(Clone)]
 pub(crate) struct Subject {
-    /// With the name that the body of a create gives.
+    /// For a create, `name_after` fills in the name from the body.
     pub(crate) info: RequestInfo,
-    /// Likewise.
+    /// The `generateName` in the body of a create, once `name_after` has read it.
     pub(super) generate_name: String,
     pub(crate) scope: Scope,
-    /// The name behind `scope`, if the gate knows it.
+    /// The name of the cluster that `scope` refers to, if the gate knows it.
     pub(crate) cluster: Option<ClusterName>,
-    /// Decoded.
+    /// The percent-decoded path.
     pub(crate) path: String,
     pub(crate) user_agent: String,
     pub(crate) audit_id: String,
@@ -53,7 +54,7 @@ impl Subject {
         }
     }
 
-    /// Only its body says what a create is about.
+    /// Takes the name and `generateName` from the body of a create, whose URL has no name.
     pub(crate) fn name_after(&mut self, object: &BufferedObject) {
         if let Some(metadata) = object.metadata.as_ref().filter(|_| self.info.name.is_empty()) {
             self.info.name = metadata.name.as_str().into();
@@ -65,7 +66,7 @@ impl Subject {
         cluster.as_str() == self.cluster.as_ref().map_or(self.scope.as_str(), ClusterName::as_str)
     }
 
-    /// The path with and without its cluster.
+    /// The path with and without its `/clusters/<name>` prefix.
     pub(super) fn paths(&self) -> [&str; 2] {
         let below = self.path.strip_prefix("/clusters/").and_then(|rest| Some(&rest[rest.find('/')?..]));
         [&self.path, below.unwrap_or(&self.path)]

@@ -46,7 +46,8 @@ impl Service<Request> for Forward {
     }
 }
 
-/// By reference here and below, or each function's future would have room for a copy.
+/// The request is passed by reference, here and in the callees, because otherwise each future would reserve space for
+/// it.
 async fn forward(request: &mut Request) -> Response {
     let extensions = request.extensions_mut();
     let (Some(route), Some(auth), Some(classified)) = (
@@ -100,12 +101,13 @@ async fn forward(request: &mut Request) -> Response {
     if shard.kind == ShardKind::Kubernetes && prefix_len > 0 && response.status().is_redirection() {
         prefix::restore_in_redirect(response.headers_mut(), &original[..prefix_len], &shard.origin.base_path);
     }
-    // The client's connection has its own version.
+    // Reset the HTTP version, because the client's connection may use another than the shard's.
     *response.version_mut() = http::Version::default();
     response
 }
 
-/// Keeps the client's address in the shard's audit log, which reads the first such header only.
+/// Appends the client's address to `X-Forwarded-For`, for the shard's audit log. Earlier values are merged into one
+/// header, because the shard reads only the first.
 fn add_forwarded_for(request: &mut HeaderMap, client: &ClientConnection) {
     let earlier: String = headers::items(request, &FORWARDED_FOR).flat_map(|hop| [hop, ", "]).collect();
     if earlier.is_empty() {
@@ -115,7 +117,8 @@ fn add_forwarded_for(request: &mut HeaderMap, client: &ClientConnection) {
     }
 }
 
-/// No such answer has a `Retry-After`: client-go would repeat a write that may have happened.
+/// The response when a shard fails. It has no `Retry-After`, because client-go would repeat a write that may have
+/// happened.
 fn failure(shard: &Shard, error: &SendError) -> Response {
     let code = match error {
         SendError::NotSent(_) => StatusCode::SERVICE_UNAVAILABLE,

@@ -4,8 +4,8 @@ use http::{HeaderMap, HeaderValue, header::LOCATION};
 
 use crate::{config::ShardKind, kubernetes::ClusterName};
 
-/// The target as a shard of this kind needs it, unless it already is. `prefix_len` is that of the
-/// prefix that it has.
+/// Adds or strips the prefix as this kind of shard needs, or returns `None` if `target` needs no change. `prefix_len`
+/// is the length of the target's prefix, and `implied` is the cluster of a target that has none.
 pub(super) fn adapt(
     target: &str,
     prefix_len: usize,

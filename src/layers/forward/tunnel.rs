@@ -28,8 +28,8 @@ const CLOSE_GRACE: Duration = Duration::from_millis(500);
 
 type Filter = Box<dyn FnOnce(Body) -> Body + Send>;
 
-/// What the layers do to the bytes that a shard sends through a tunnel, as they would to a response's
-/// body. It is shared only because a request's extensions must be.
+/// Functions through which layers wrap the bytes that a shard sends through a tunnel, as they would wrap a response's
+/// body. The `Arc<Mutex>` is there only because request extensions must be `Clone` and `Sync`.
 #[derive(Clone, Default)]
 pub(crate) struct Filters(Arc<Mutex<Vec<Filter>>>);
 
@@ -42,7 +42,7 @@ impl Filters {
 pub(super) async fn run(client: OnUpgrade, shard: OnUpgrade, filters: Filters, ticket: Arc<Ticket>) {
     let filters = std::mem::take(&mut *lock(&filters.0));
     let ended = async {
-        // Time for a filter to close the WebSocket, and for the client to answer.
+        // At shutdown, allow time for a filter to close the WebSocket, and for the client to answer.
         if ticket.ending().await == EndReason::Shutdown && ticket.entry.kind == RequestKind::Watch {
             sleep(2 * CLOSE_GRACE).await;
         }
@@ -70,7 +70,7 @@ async fn copy(
     }
     let (from_shard, mut to_shard) = tokio::io::split(shard);
     let (mut from_client, mut to_client) = tokio::io::split(client);
-    // The lowest layer came last, and sees the bytes first.
+    // The innermost layer added its filter last, and must see the bytes first.
     let raw = Body::from_stream(ReaderStream::new(from_shard));
     let filtered = filters.into_iter().rev().fold(raw, |body, filter| filter(body));
     let mut filtered = StreamReader::new(filtered.into_data_stream().map_err(io::Error::other));
@@ -90,7 +90,7 @@ async fn copy(
         return Ok(());
     }
     let (mut down, mut up) = (pin!(down), pin!(up));
-    // A filter may also hold back the shard's close, so the client's close must do.
+    // A filter may also delay the shard's close, so the client's close alone must end the tunnel.
     tokio::select! {
         sent = &mut down => { sent?; timeout(CLOSE_GRACE, up).await?? }
         sent = &mut up => { sent?; timeout(CLOSE_GRACE, down).await?? }

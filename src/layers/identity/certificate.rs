@@ -20,18 +20,19 @@ use crate::{
     util::secret::{hex, sha256},
 };
 
-/// What a trusted certificate is good for.
+/// The identity that a verified certificate proves: a front proxy, a user, both or neither.
 pub(super) struct CertificateIdentity {
     pub(super) is_front_proxy: bool,
-    /// The `X-Remote-*` headers that say what the certificate says.
+    /// The certificate's user, as `X-Remote-*` headers.
     pub(super) user: Option<HeaderMap>,
     not_after: i64,
 }
 
-/// A certificate's standing, or why it has none.
+/// The result of verifying a certificate: its identity, or why it was rejected.
 pub(super) struct CheckedCertificate(Result<CertificateIdentity, String>);
 
 impl CheckedCertificate {
+    /// The result as of now: a certificate that has expired since it was verified is rejected.
     pub(super) fn now(&self) -> Result<&CertificateIdentity, &str> {
         match &self.0 {
             Ok(identity) if jiff::Timestamp::now().as_second() > identity.not_after => Err("it has expired"),
@@ -41,7 +42,8 @@ impl CheckedCertificate {
 }
 
 impl ClientTrust {
-    /// `None` if the peer sent no certificate.
+    /// Verifies the client's certificate, and caches the result on the connection. `None` if the client sent no
+    /// certificate.
     pub(super) fn judge_once<'a>(&self, client: &'a ClientConnection) -> Option<&'a CheckedCertificate> {
         let (leaf, intermediates) = client.certificates.split_first()?;
         client
@@ -63,7 +65,7 @@ impl ClientTrust {
                     .into(),
             );
         }
-        // Go keeps the last of several.
+        // If there are several common names, use the last, as Go does.
         let name = parsed.subject().iter_common_name().last().map(text).transpose()?.unwrap_or_default();
         let verify = |verifier: &Arc<dyn ClientCertVerifier>| {
             verifier
@@ -85,7 +87,8 @@ impl ClientTrust {
             (Some(Err(cause)), _) | (None, Some(Err(cause))) => return Err(cause),
             (None, None) => None,
         };
-        // One that has already expired cannot be part of the chain that was accepted.
+        // The identity lasts until the earliest expiry in the chain. An intermediate that has already expired is
+        // skipped, because it cannot be part of the accepted chain.
         let issuers =
             intermediates.iter().filter_map(|der| parse_x509_certificate(der).ok().map(|(_, issuer)| issuer));
         let ends =
@@ -116,7 +119,8 @@ fn text<'a>(attribute: &'a AttributeTypeAndValue<'_>) -> Result<&'a str, String>
     attribute.as_str().map_err(|_| "its subject is not UTF-8".into())
 }
 
-/// HTTP trims a header's value, which would turn the user `admin ` into `admin`.
+/// Refuses text with surrounding whitespace: HTTP trims a header's value, which would turn the user `admin ` into
+/// `admin`.
 fn header_value(text: &str) -> Result<HeaderValue, String> {
     let value = HeaderValue::from_bytes(text.as_bytes()).ok().filter(|_| text.trim_ascii() == text);
     value.ok_or_else(|| format!("its subject holds {text:?}, which a header cannot carry unchanged"))

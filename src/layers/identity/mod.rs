@@ -1,7 +1,7 @@
-//! The layer that learns who is calling, and makes the request say no more than that.
+//! The layer that identifies the caller, and removes the identity headers that the caller may not set.
 //!
-//! The gate ends TLS, so the shard cannot see a client's certificate. A verified one goes on as
-//! `X-Remote-*` headers. Tokens are the shard's to judge, and go on as they came.
+//! The gate terminates TLS, so the shard cannot see a client's certificate. A verified certificate is forwarded as
+//! `X-Remote-*` headers. Tokens are forwarded unchanged, for the shard to verify.
 
 mod certificate;
 
@@ -40,6 +40,7 @@ impl<S> Layer<S> for IdentityLayer {
     }
 }
 
+/// The service of [`IdentityLayer`].
 #[derive(Clone)]
 pub(crate) struct Identity<S> {
     inner: S,
@@ -85,7 +86,7 @@ fn check_gate_token(token: &Token, request: &mut HeaderMap) -> Result<AuthMethod
     Ok(AuthMethod::Kubeconfig)
 }
 
-/// Tries what the API server tries, in its order: front proxy, certificate, token.
+/// Tries the same methods as the API server, in the same order: front proxy, client certificate, token.
 fn relay(checked: Option<&CheckedCertificate>, request: &mut HeaderMap) -> Result<AuthMethod, String> {
     let identity = checked.map(CheckedCertificate::now);
     let is_front_proxy = matches!(identity, Some(Ok(CertificateIdentity { is_front_proxy: true, .. })));

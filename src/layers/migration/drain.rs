@@ -1,4 +1,4 @@
-//! What a drain needs of each write: that the gate learns its answer, and that a stalled one can be given up.
+//! Makes writes drainable: the gate waits for each write's response, and can abort a write whose upload has stalled.
 
 use std::{
     panic::{AssertUnwindSafe, resume_unwind},
@@ -24,15 +24,16 @@ use crate::{
     migration::traffic::{Ticket, TrackedRequest},
 };
 
-/// How long a write is followed after its client has left. An API server gives up after 60 s.
+/// How long the gate waits for a write's response after its client has left. An API server gives up after 60 s.
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// Lets a drain give up a write whose body has stalled, which would otherwise block every move. A body
-/// that is cut short cannot commit.
+/// Lets a drain abort a write whose body has stalled, which would otherwise block every move. Aborting is safe, because
+/// a write with an incomplete body cannot commit.
 pub(super) fn watch_upload(body: Body, ticket: &Ticket) -> Body {
     if body.is_end_stream() { body } else { Body::new(Upload { body, entry: ticket.entry.clone() }) }
 }
 
+/// A request body that fails, instead of waiting for more data, once the gate has ended its request.
 struct Upload {
     body: Body,
     entry: Arc<TrackedRequest>,
@@ -63,7 +64,8 @@ impl http_body::Body for Upload {
     }
 }
 
-/// In a write's extensions. While a lower layer postpones the write, its time as an orphan does not run.
+/// A lock in a write's extensions. A lower layer holds it while delaying the write, and `ORPHAN_TIMEOUT` starts only
+/// after its release.
 #[derive(Clone, Default)]
 pub(crate) struct Postponement(Arc<Mutex<()>>);
 
@@ -73,8 +75,8 @@ impl Postponement {
     }
 }
 
-/// Sees a write through, even if its client leaves. A cancelled write may still commit, at a moment
-/// that the gate would never learn.
+/// Runs a write to completion in its own task, even if its client leaves. A cancelled write could still commit, and the
+/// gate would never learn when.
 pub(super) async fn see_through<E: Send + 'static>(
     write: impl Future<Output = Result<Response, E>> + Send + 'static,
     (ticket, postponement): (Ticket, Postponement),

@@ -23,17 +23,19 @@ use crate::{
     server::ClientConnection,
 };
 
-/// For the bodies of all released HTTP/1.1 requests together.
+/// The memory for the buffered bodies of all released HTTP/1.1 requests together.
 const BODY_BUDGET_BYTES: usize = 64 << 20;
-/// A body of a known size up to this needs none of that, so that a Lease never queues behind slow uploads.
+/// A body of a known size up to this is exempt from the budget, so that a Lease update never queues behind slow
+/// uploads.
 const SMALL_BODY_BYTES: u64 = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
-/// Time for a close that was queued behind a body to arrive and be noticed.
+/// After the body has been read, the time allowed for a client's close that was queued behind it to be noticed.
 const CLOSE_DELAY: Duration = Duration::from_millis(10);
-/// So that clients which time out and retry do not fill the lobby with requests that nobody awaits.
+/// How often to check whether a held request's client has left. Without the check, clients that time out and retry
+/// would fill the hold queue with abandoned requests.
 const DEPARTURE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Room for held requests.
+/// Limits the number of held requests, and the memory for their bodies.
 pub(super) struct HoldQueue {
     held: AtomicUsize,
     body_bytes: Arc<Semaphore>,
@@ -44,7 +46,7 @@ impl HoldQueue {
         Self { held: AtomicUsize::new(0), body_bytes: Arc::new(Semaphore::new(BODY_BUDGET_BYTES)) }
     }
 
-    /// `None` if it is full.
+    /// Takes a slot whose deadline is `limit` from now. `None` if `capacity` requests are already held.
     pub(super) fn enter(&self, capacity: u32, limit: Duration) -> Option<HoldSlot<'_>> {
         self.held
             .fetch_update(Relaxed, Relaxed, |held| (held < capacity as usize).then_some(held + 1))
@@ -53,7 +55,7 @@ impl HoldQueue {
     }
 }
 
-/// One request's place. Its deadline stands even if the cluster reopens and closes again.
+/// One request's slot in the hold queue. Its deadline stays the same even if the cluster reopens and closes again.
 pub(super) struct HoldSlot<'a> {
     hold_queue: &'a HoldQueue,
     deadline: Instant,
@@ -67,10 +69,11 @@ impl Drop for HoldSlot<'_> {
 }
 
 impl HoldSlot<'_> {
-    /// Whether the cluster changed in time, and the client is still there, so that the request should be
-    /// judged again.
+    /// Waits for the cluster to change. Returns `true` if it changed before the deadline and the client is still
+    /// connected, so that the request should go through admission again.
     pub(super) async fn wait<B: 'static>(&mut self, ticket: Ticket, request: &mut http::Request<B>) -> bool {
-        // hyper drops an HTTP/2 request's future when its client leaves. On HTTP/1.1 the close lies behind the body.
+        // hyper drops an HTTP/2 request's future when its client leaves. On HTTP/1.1 it cannot see the close until the
+        // body has been read.
         let is_http1 = request.version() < Version::HTTP_2;
         let client = request.extensions().get::<Arc<ClientConnection>>().filter(|_| is_http1).cloned();
         let has_left = || client.as_ref().is_some_and(|client| client.socket.is_closed());
@@ -96,7 +99,7 @@ impl HoldSlot<'_> {
             (*body, self.has_read_body) = (bytes.into(), true);
             sleep(CLOSE_DELAY).await;
         }
-        // Lets hyper see a reset that came together with the release.
+        // Yield, so that hyper sees a stream reset that arrived together with the release.
         tokio::task::yield_now().await;
         !has_left()
     }
@@ -112,7 +115,7 @@ impl HoldSlot<'_> {
     }
 }
 
-/// Gives its share of the budget back when the last copy of the bytes goes.
+/// A buffered body that returns its share of the memory budget when the last clone of the bytes is dropped.
 struct Budgeted {
     bytes: Bytes,
     _permit: OwnedSemaphorePermit,

@@ -37,9 +37,10 @@ use crate::{
 const MAX_HELD: usize = 3;
 const FOR_EVER: Duration = Duration::from_secs(3600);
 
-/// Versions are few, so that the two shards' often coincide.
+/// A resourceVersion. The range is small, so that the two shards often use the same versions.
 type Version = u8;
 
+/// The kind of request that a client sends.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Ask {
     Write,
@@ -47,6 +48,7 @@ enum Ask {
     Watch(Version),
 }
 
+/// One randomly chosen action of a client, a shard or the operator.
 #[derive(Clone, Debug)]
 enum Step {
     /// One of two callers sends a request.
@@ -79,7 +81,7 @@ fn steps() -> impl Strategy<Value = Step> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum RequestState {
     Held,
-    /// At this shard, unanswered.
+    /// Forwarded to the shard with this index, and not answered yet.
     Sent(usize),
     /// An open watch.
     Streaming,
@@ -88,22 +90,25 @@ enum RequestState {
     Gone,
 }
 
+/// The model's view of one request.
 struct Expected {
     caller: u8,
     ask: Ask,
     state: RequestState,
-    /// The reopening after which it was admitted.
+    /// The model's `epoch` when the request was admitted.
     epoch: u32,
     has_left: bool,
 }
 
+/// The expected state of the one cluster and its requests.
 #[derive(Default)]
 struct Model {
     phase: Option<Phase>,
     route: usize,
     destination: usize,
-    /// Counts reopenings.
+    /// The number of times that the cluster has reopened.
     epoch: u32,
+    /// The versions that each caller has received since the last reopening, and so may resume from.
     handed: HashSet<(u8, Version)>,
     requests: Vec<Expected>,
 }
@@ -152,7 +157,7 @@ impl Model {
         request.state = RequestState::Gone;
     }
 
-    /// Whether the command is accepted.
+    /// Applies a start, finish or abort, and returns whether the gate should accept it.
     fn command(&mut self, step: &Step) -> bool {
         match (step, self.phase) {
             (Step::Start { destination }, _) if self.is_closed() => return *destination == self.destination,
@@ -184,7 +189,7 @@ impl Model {
         true
     }
 
-    /// The barrier: `Migrating` exactly when no write is at a shard.
+    /// Moves from `Draining` to `Migrating` exactly when no write is outstanding at a shard.
     fn drain(&mut self) {
         let is_outstanding =
             |request: &Expected| request.ask == Ask::Write && matches!(request.state, RequestState::Sent(_));
@@ -194,7 +199,7 @@ impl Model {
     }
 }
 
-/// What the client and the shard each hold of one request.
+/// The client's and the shard's handles on one request.
 #[derive(Default)]
 struct Ends {
     client: Option<JoinHandle<()>>,
@@ -203,12 +208,12 @@ struct Ends {
     events: Option<mpsc::Sender<Bytes>>,
 }
 
-/// One life of the gate's process.
+/// The real gate, from one start of its process to the next crash.
 struct System {
     admission: Arc<Admission>,
     layer: MigrationGateLayer,
     requests: Vec<Arc<Mutex<Ends>>>,
-    /// The latest call of `start`, until it has been seen to return.
+    /// The task that waits for the latest start's drain, until `check` has seen it return.
     starting: Option<JoinHandle<bool>>,
 }
 
@@ -368,7 +373,7 @@ proptest! {
     fn the_gate_behaves_as_the_model(lives in prop::collection::vec(prop::collection::vec(steps(), 0..70), 1..4)) {
         let (dir, mut model) = (tempfile::tempdir().unwrap(), Model::default());
         for steps in lives {
-            // Dropping the runtime is the crash.
+            // Dropping the runtime simulates the crash.
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
             runtime.block_on(live(dir.path(), &mut model, &steps));
         }

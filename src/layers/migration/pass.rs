@@ -16,7 +16,8 @@ use crate::{
     },
 };
 
-/// `call` sends the request on. This function is not `async`, so that its future keeps no room for the request.
+/// `call` sends the request to the inner service. This function is not `async`, so that its future reserves no space
+/// for the request.
 pub(super) fn forward<B: 'static, F, E>(
     mut request: http::Request<B>,
     pass: Admitted,
@@ -89,10 +90,10 @@ async fn open_stream<E>(
         (EndReason::Changed, None) => {
             "the logical cluster is being migrated, so the gate gave up the request"
         }
-        // It ends cleanly as soon as it has begun.
+        // At shutdown, wait for the watch's response, which `track` then ends cleanly at once.
         (EndReason::Shutdown, Some(_)) => return Ok(stream::track(answered.await?, ticket)),
         (EndReason::Shutdown, None) => "the gate is shutting down, so it gave up the request",
     };
-    // No `Retry-After`: the shard may have acted on it.
+    // No `Retry-After`, because the shard may have acted on the request.
     Ok(Decision::Refused.mark(status_response(&Status::new(StatusCode::SERVICE_UNAVAILABLE, message))))
 }

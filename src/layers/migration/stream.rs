@@ -30,14 +30,14 @@ use crate::{
     util::sync::lock,
 };
 
-/// A server flushes whole events, so a watch that is silent for this long is between two. Should that be wrong,
-/// the client still sees it, because gzip and CBOR have framing of their own.
+/// A server flushes whole events, so a watch that is silent for this long is taken to be between two events. If it is
+/// not, the client still detects the truncation, because gzip and CBOR have framing of their own.
 const PAUSE: Duration = Duration::from_millis(250);
 
-/// Keeps a response under its ticket until its body is dropped.
+/// Wraps a response's body so that the gate can end it. The request stays registered until the body is dropped.
 pub(super) fn track(response: Response, ticket: Arc<Ticket>) -> Response {
     if ticket.entry.kind == RequestKind::Watch && response.status() != StatusCode::OK {
-        // A refusal, or a tunnel, which holds the ticket itself.
+        // An error response needs no tracking, and a tunnel holds the ticket itself.
         return response;
     }
     let encoding =
@@ -56,7 +56,7 @@ pub(super) fn track(response: Response, ticket: Arc<Ticket>) -> Response {
     )
 }
 
-/// Ends the messages of a WebSocket watch with a close, between two, when the gate stops.
+/// When the gate stops, ends a WebSocket watch with a Close frame between two messages.
 pub(super) fn close_at_shutdown(mut messages: Body, entry: Arc<TrackedRequest>) -> Body {
     let mut scanner = MessageScanner::default();
     Body::from_stream(poll_fn(move |cx| {
@@ -72,11 +72,12 @@ pub(super) fn close_at_shutdown(mut messages: Body, entry: Arc<TrackedRequest>) 
     }))
 }
 
+/// A response body that the gate can end. The shard's body is kept in the ticket's entry, so that a cut can drop it.
 struct Tracked {
     ticket: Arc<Ticket>,
     /// `None` if the gate cannot tell where events end.
     framer: Option<Framer>,
-    /// Without a framer, once the gate stops: runs while the shard is silent.
+    /// Times the shard's silence against `PAUSE`. Used only at shutdown, and only without a framer.
     pause: Option<Pin<Box<Sleep>>>,
     has_ended: bool,
 }

@@ -1,4 +1,4 @@
-//! Counts and times requests without a lock, which prometheus-client's families and histograms each take.
+//! Lock-free request counters and latency histograms. prometheus-client's own families and histograms each take a lock.
 
 use std::{
     sync::{
@@ -16,6 +16,7 @@ use prometheus_client::{
 
 use crate::{http::Decision, kubernetes::Verb};
 
+/// The upper bounds of the latency buckets, in seconds.
 const BOUNDS: [f64; 16] = [
     0.0005,
     0.001,
@@ -34,16 +35,16 @@ const BOUNDS: [f64; 16] = [
     60.0,
     f64::INFINITY,
 ];
-/// A status code has three digits.
+/// One counter for each possible three-digit status code.
 const CODES: usize = 1000;
 
-/// What is counted as requests pass, by verb.
+/// The request counts and latencies, by verb.
 #[derive(Default)]
 pub(crate) struct Metrics([VerbCounters; Verb::ALL.len()]);
 
 #[derive(Default)]
 struct VerbCounters {
-    /// By decision, and then by code.
+    /// Response counts, indexed by decision and then by status code.
     answers: [OnceLock<Box<[AtomicU64]>>; Decision::ALL.len()],
     buckets: [AtomicU64; BOUNDS.len()],
     micros: AtomicU64,
@@ -67,7 +68,7 @@ impl Metrics {
         counters.micros.fetch_add(latency.as_micros() as u64, Relaxed);
     }
 
-    /// With the counts as they are now.
+    /// Registers a copy of the current counts, for one scrape.
     pub(super) fn register(&self, registry: &mut Registry) {
         let (requests, mut latencies) = (Family::<_, Counter>::default(), Vec::new());
         for (verb, counters) in Verb::ALL.map(|verb| (verb.as_str(), &self.0[verb as usize])) {
@@ -92,7 +93,7 @@ impl Metrics {
     }
 }
 
-/// For each verb: the sum, and the count in each bucket.
+/// For each verb: the sum of the latencies, and the count in each bucket.
 #[derive(Debug)]
 struct Latencies(Vec<(&'static str, Duration, [u64; BOUNDS.len()])>);
 

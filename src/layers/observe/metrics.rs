@@ -26,18 +26,19 @@ pub(crate) struct Gauges {
     pub(crate) fence_memory_bytes: usize,
     pub(crate) connections: usize,
     pub(crate) reload_problems: usize,
-    /// By limit.
+    /// How often each limit has been reached.
     pub(crate) limits_reached: Vec<(&'static str, u64)>,
-    /// By phase.
+    /// The number of clusters, by the phase of their latest migration.
     pub(crate) migrations: Counts,
     /// If faults are enabled: injections and active faults, by action.
     pub(crate) faults: Option<(Family<Label, Counter>, Counts)>,
-    /// By shard.
+    /// The number of open connections, by shard.
     pub(crate) upstream_connections: Counts,
     pub(crate) follower: Option<FollowerGauges>,
     pub(crate) replica: Option<ReplicaGauges>,
 }
 
+/// The metrics of a gate that runs as one of several replicas.
 pub(crate) struct ReplicaGauges {
     pub(crate) registered: usize,
     pub(crate) behind: usize,
@@ -46,6 +47,7 @@ pub(crate) struct ReplicaGauges {
     pub(crate) store_failures: u64,
 }
 
+/// The metrics of the follower of kcp's LogicalClusterMigration objects.
 pub(crate) struct FollowerGauges {
     pub(crate) synced: bool,
     pub(crate) behind_seconds: f64,
@@ -54,7 +56,7 @@ pub(crate) struct FollowerGauges {
 }
 
 impl Metrics {
-    /// The OpenMetrics text.
+    /// Renders all metrics in the OpenMetrics text format.
     pub(crate) fn render(&self, gauges: Gauges) -> String {
         let mut registry = Registry::with_prefix("shardgate");
         self.register(&mut registry);

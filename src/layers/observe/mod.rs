@@ -38,6 +38,7 @@ impl<S> Layer<S> for ObserveLayer {
     }
 }
 
+/// The service of [`ObserveLayer`].
 #[derive(Clone)]
 pub(crate) struct Observe<S> {
     inner: S,
@@ -63,7 +64,7 @@ impl<S: Handler> Service<Request> for Observe<S> {
     }
 }
 
-/// What the log line needs of a request, which has gone on by the time of its answer.
+/// The request's fields for the log line. They are copied, because the inner service consumes the request.
 struct Logged {
     method: Method,
     uri: Uri,

@@ -11,7 +11,7 @@ use crate::{
 
 const MAX_TEXT_BYTES: usize = 200;
 
-/// A client's text, made short and safe for a terminal.
+/// Shortens text from a client, and replaces the characters that are unsafe on a terminal.
 pub(crate) fn printable(text: &str) -> CompactString {
     let end = text.floor_char_boundary(MAX_TEXT_BYTES);
     let is_unsafe = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
@@ -19,12 +19,12 @@ pub(crate) fn printable(text: &str) -> CompactString {
     shown.chain((end < text.len()).then_some('…')).collect()
 }
 
-/// What a request is about, and who asks. One informer's lists and watches all have the same.
+/// What a request is about, and who sends it. All the lists and watches of one informer have the same target.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Target {
-    /// Such as `deployments.apps`. Empty outside the resources.
+    /// Such as `deployments.apps`. Empty for a non-resource request.
     pub(crate) resource: CompactString,
-    /// Outside the resources, the path.
+    /// For a non-resource request, this holds the path.
     pub(crate) subresource: CompactString,
     pub(crate) namespace: CompactString,
     pub(crate) name: CompactString,
@@ -35,12 +35,12 @@ pub(crate) struct Target {
 /// What a create, update or patch sends.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Write {
-    /// `None` if the gate cannot read the body.
+    /// Whether the body has a resourceVersion or a JSON patch `test`. `None` if the gate cannot read the body.
     pub(crate) has_precondition: Option<bool>,
     pub(crate) is_forced: bool,
     pub(crate) is_dry_run: bool,
     pub(crate) generates_name: bool,
-    /// The same for bodies that differ only in their name, wherever it stands, and their annotations.
+    /// A hash of the body that ignores the annotations and every occurrence of the object's name.
     pub(crate) fingerprint: u64,
 }
 
@@ -51,19 +51,21 @@ pub(crate) struct Mark {
     pub(crate) action: &'static str,
 }
 
+/// How an exchange ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum End {
-    /// The server's side finished it.
+    /// The server or the gate finished the response.
     Complete,
-    /// The server's side broke it off.
+    /// The server or the gate broke off the response.
     Broken,
-    /// The client gave it up.
+    /// The client cancelled the request or disconnected.
     Left,
 }
 
+/// One recorded request and its response.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Exchange {
-    /// Rises with `began`.
+    /// A sequence number from 1, in the order of `began`.
     pub(crate) id: u64,
     pub(crate) verb: Verb,
     pub(crate) target: Target,
@@ -71,12 +73,12 @@ pub(crate) struct Exchange {
     pub(crate) version: Option<CompactString>,
     /// A hash of a later page's continue token.
     pub(crate) page: Option<u64>,
-    /// A watch that begins with the whole state, and so is a list too.
+    /// Whether this is a watch that begins with the whole state, and so also counts as a list.
     pub(crate) is_streaming_list: bool,
     pub(crate) write: Option<Write>,
 
     pub(crate) began: Duration,
-    /// When the headers came, and their code. 0 is a withheld answer.
+    /// When the response headers came, and the status code. Code 0 means that a fault withheld the response.
     pub(crate) answer: Option<(Duration, u16)>,
     /// When a watch got an `ERROR` event, and its code.
     pub(crate) error: Option<(Duration, u16)>,
@@ -89,7 +91,7 @@ pub(crate) struct Exchange {
     pub(crate) retry_after: Option<Duration>,
     /// Whether a 504 says that the version is too large.
     pub(crate) is_too_large: bool,
-    /// Of a watch, without bookmarks.
+    /// The number of change events that a watch has received, without bookmarks.
     pub(crate) events: u64,
     pub(crate) last_version: Option<CompactString>,
 }
@@ -111,7 +113,7 @@ impl Exchange {
         matches!(self.code(), Some(101 | 200..300))
     }
 
-    /// Accepted, and so far without an error or a break.
+    /// Whether the request was accepted, and so far has had no `ERROR` event and no broken stream.
     pub(crate) fn is_served(&self) -> bool {
         self.is_accepted() && self.error.is_none() && !self.ended_as(End::Broken)
     }
@@ -121,7 +123,7 @@ impl Exchange {
         self.error.or(self.answer.filter(|(_, code)| *code >= 400))
     }
 
-    /// Whether a fault or a migration had a hand in it.
+    /// Whether a fault or a migration interfered with the request.
     pub(crate) fn is_disturbed(&self) -> bool {
         !self.marks.is_empty()
             || matches!(self.decision, Decision::Expired | Decision::Fenced | Decision::Refused)

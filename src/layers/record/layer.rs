@@ -1,4 +1,4 @@
-//! Follows each request from its head to the last byte of its answer. It changes neither.
+//! Records each request, from its headers to the last byte of its response. It changes neither request nor response.
 
 use std::{
     convert::Infallible,
@@ -36,6 +36,7 @@ use crate::{
     },
 };
 
+/// The most faults recorded for one request.
 const MAX_MARKS: usize = 8;
 
 /// Writes each request and its answer into a log.
@@ -52,6 +53,7 @@ impl<S> Layer<S> for RecordLayer {
     }
 }
 
+/// The service of [`RecordLayer`].
 #[derive(Clone)]
 pub(crate) struct Record<S> {
     inner: S,
@@ -131,7 +133,8 @@ fn describe(parts: &Parts, subject: &Subject) -> Exchange {
     }
 }
 
-/// It must not keep the entry alive, since a write's future can outlast its client.
+/// Records the faults that act on the request. The listener holds only a weak reference: a write's future can outlive
+/// its client, and dropping the entry is what records that the client left.
 fn listener(entry: &Arc<OpenExchange>) -> InjectionListener {
     let entry = Arc::downgrade(entry);
     InjectionListener(Arc::new(move |fault: &Fault| {
@@ -146,6 +149,7 @@ fn listener(entry: &Arc<OpenExchange>) -> InjectionListener {
     }))
 }
 
+/// Records a response's headers, and wraps its body to record its events and its end.
 fn follow(response: Response, entry: Arc<OpenExchange>, is_watch: bool) -> Response {
     let (code, known) = (code_of(&response), response.extensions());
     let seconds =
@@ -157,7 +161,8 @@ fn follow(response: Response, entry: Arc<OpenExchange>, is_watch: bool) -> Respo
         exchange.retry_after = seconds.map(|seconds| Duration::from_secs(seconds.into()));
         known.get::<Failure>().into_iter().for_each(|failure| fail(exchange, failure, now));
     });
-    // A tunnel has its own hold on the entry, and a withheld answer lasts as long as its empty body.
+    // Two empty bodies do not end the exchange: a tunnel's filter has its own reference to the entry, and a withheld
+    // response lasts until its body is dropped.
     let goes_on = code == 0 || (code == 101 && known.get::<Failure>().is_none());
     if response.body().is_end_stream() && !goes_on {
         entry.end(End::Complete);
@@ -185,7 +190,7 @@ impl BodyObserver for ResponseRecorder {
     }
 
     fn on_data(&mut self, chunk: &[u8]) {
-        // A Status is one chunk, and has these bytes in either encoding.
+        // A Status arrives in one chunk, and contains this text in both JSON and protobuf.
         if self.is_timeout && memchr::memmem::find(chunk, TOO_LARGE.as_bytes()).is_some() {
             self.entry.update(|exchange, _| exchange.is_too_large = true);
         }

@@ -15,14 +15,16 @@ use crate::{
     util::sync::lock,
 };
 
-/// Bounds what a client that leaks can make the gate hold.
+/// The most requests open at once. It bounds the memory that a client which leaks requests can cost the gate.
 pub(super) const MAX_OPEN: usize = 2000;
 
+/// The recording of one scenario. The record layer writes it, and the rehearsal reads it.
 pub(crate) struct Log {
     began: Instant,
-    /// Matches about which `has_seen` can be asked, by index.
+    /// The matches of the scenario's `expect` and `require` steps. `has_seen` takes an index into this list.
     awaited: Vec<Match>,
-    /// The gate's cutting of a tunnel looks just like the client's leaving.
+    /// Set during a migration, when a dropped exchange counts as `Broken`, not `Left`. The recorder cannot otherwise
+    /// tell a tunnel that the gate cut from one that the client closed.
     pub(crate) is_migrating: AtomicBool,
     entries: Mutex<Entries>,
 }
@@ -35,6 +37,7 @@ struct Entries {
     matches: Vec<MatchedRequests>,
 }
 
+/// For one awaited match: when a request last fitted it, and the ids of the open watches that fit it.
 #[derive(Clone, Default)]
 struct MatchedRequests {
     last_request: Option<Duration>,
@@ -64,7 +67,7 @@ impl Log {
         (entries.total, entries.open)
     }
 
-    /// Requests wait while `use_them` runs. It may remove any that have ended.
+    /// Runs `use_them` under the log's lock, which blocks requests. The closure may remove exchanges that have ended.
     pub(crate) fn with_exchanges<T>(&self, use_them: impl FnOnce(&mut Vec<Exchange>) -> T) -> T {
         use_them(&mut lock(&self.entries).exchanges)
     }
@@ -98,7 +101,7 @@ pub(super) struct OpenExchange {
 }
 
 impl OpenExchange {
-    /// `change` gets the time too.
+    /// Calls `change` with the exchange and the current time.
     pub(super) fn update(&self, change: impl FnOnce(&mut Exchange, Duration)) {
         let mut entries = lock(&self.log.entries);
         if let Some(at) = entries.position(self.id) {
@@ -106,7 +109,7 @@ impl OpenExchange {
         }
     }
 
-    /// Only the first end counts.
+    /// Records how the exchange ended. Later calls do nothing.
     pub(super) fn end(&self, how: End) {
         let mut entries = lock(&self.log.entries);
         let Some(at) = entries.position(self.id).filter(|at| entries.exchanges[*at].end.is_none()) else {

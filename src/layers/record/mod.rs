@@ -1,7 +1,6 @@
-//! The layer that writes down what a client asked and what it got, for a rehearsal to judge. It is absent
-//! from the stack of any other gate.
+//! The layer that records each request and its response, for a rehearsal to judge. Only a rehearsal's gate has it.
 //!
-//! Nothing that it keeps holds a credential or a body.
+//! The recording never contains a credential or a body.
 
 mod exchange;
 mod layer;

@@ -1,4 +1,4 @@
-//! What the body of a write says about its safety. The body itself is not kept.
+//! Summarizes a write for the rules on unsafe retries: its precondition, flags and fingerprint. The body is not kept.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -30,7 +30,8 @@ pub(super) fn summarize(parts: &Parts, object: &BufferedObject) -> Write {
         Some((metadata, has_precondition, substance)) => (metadata, Some(has_precondition), substance),
         None => (ObjectMeta::default(), None, object.bytes.to_vec()),
     };
-    // A short name could be anywhere by chance.
+    // Only a longer name is removed from the fingerprint, because a short name could occur anywhere in the body by
+    // chance.
     let name = Some(metadata.name.as_str()).filter(|name| name.len() >= 5);
     Write {
         has_precondition,
@@ -50,7 +51,7 @@ fn document(parts: &Parts, body: &[u8]) -> Option<Value> {
     serde_json::from_slice(body).ok().or_else(|| is_yaml().and_then(|_| serde_saphyr::from_slice(body).ok()))
 }
 
-/// Its metadata, whether it has a precondition, and its substance.
+/// Returns the document's metadata, whether it has a precondition, and its JSON without the name and annotations.
 fn of_document(mut document: Value) -> (ObjectMeta, bool, Vec<u8>) {
     let metadata = ObjectMeta::deserialize(&document["metadata"]).unwrap_or_default();
     let has_precondition = match &document {

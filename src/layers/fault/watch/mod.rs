@@ -1,5 +1,5 @@
-//! The watch and event actions. Every watch passes through here while faults are enabled, so that a fault
-//! which is added later finds it between two events.
+//! The watch and event actions. While faults are enabled, every watch is split into events here, so that a fault that
+//! is added later can act on it between two events.
 
 use std::{collections::VecDeque, future::pending, sync::Arc};
 
@@ -30,20 +30,20 @@ use crate::{
     },
 };
 
-/// Past this, the shard is not read until delayed events have left.
+/// Once this much is queued, the gate stops reading from the shard until delayed events have been sent.
 const MAX_QUEUED_BYTES: usize = 4 << 20;
-/// What a piece costs beside its bytes.
+/// The bytes counted for each queue entry in addition to its content.
 const OVERHEAD: usize = 256;
 
 type Chunks = BoxStream<'static, Result<Bytes, axum::Error>>;
 
-/// A watch whose response has yet to come.
+/// The context of a watch request, from which `filter` starts once the response arrives.
 pub(super) struct Opening {
     pub(super) subject: Subject,
     pub(super) faults: Receiver<List>,
-    /// The newest fault that the request was matched against.
+    /// The serial number of the newest fault that the watch has been matched against.
     pub(super) offered: u64,
-    /// From the watch action that took the request.
+    /// The claim of the watch action that matched the request, if any.
     pub(super) claim: Option<BudgetClaim>,
     pub(super) generations: Generations,
     pub(super) timeline: VersionTimeline,
@@ -76,11 +76,13 @@ impl Opening {
     }
 }
 
+/// What a watch sends next: one piece, or its last chunks.
 enum Step {
     Send(Bytes),
     Finish(Chunks),
 }
 
+/// An open watch, and the faults that are acting on it.
 struct Watch {
     context: Opening,
     wire: Wire,
@@ -88,15 +90,16 @@ struct Watch {
     source: Option<Chunks>,
     failure: Option<axum::Error>,
     splitter: Splitter,
-    /// One queue, so that nothing overtakes a delayed event.
+    /// All events share one queue, so that none overtakes a delayed event.
     queue: VecDeque<Queued>,
     queued_bytes: usize,
     endings: Vec<WatchEnd>,
     stalls: Vec<Arc<Fault>>,
-    /// The last version that the client has.
+    /// The last resourceVersion that the client has.
     position: Option<ResourceVersion>,
 }
 
+/// An event, or other bytes of the stream, waiting to be sent to the client.
 #[derive(Clone)]
 struct Queued {
     bytes: Bytes,
@@ -111,6 +114,7 @@ impl Queued {
     }
 }
 
+/// An `endWatch` action that is waiting for its deadline or its number of events.
 struct WatchEnd {
     claim: BudgetClaim,
     action: EndWatch,
@@ -159,10 +163,11 @@ impl Watch {
         }
     }
 
-    /// Until anything that `step` looks at may have changed.
+    /// Waits until anything that `step` looks at may have changed. It reads from the shard only if `reads` is set.
     async fn wait(&mut self, reads: bool) {
         let delay = self.queue.front().and_then(|queued| queued.delay.as_ref());
-        // What ends the wait if it ends itself, and the delay's own time unless a stall outlasts it.
+        // Wake when the fault that blocks the queue ends. Also wake when a delayed event is due, unless the watch is
+        // stalled.
         let (obstacle, due) = match self.stalls.first() {
             Some(stall) => (Some(stall), None),
             None => (delay.map(|(_, fault)| fault), delay.map(|(due, _)| *due)),
@@ -181,7 +186,7 @@ impl Watch {
         }
     }
 
-    /// Lets go of faults that have ended, and meets each new watch action once.
+    /// Drops the faults that have ended, and matches this watch once against each new watch action.
     fn update_faults(&mut self) {
         self.endings.retain(|ending| !ending.claim.fault.ended.is_cancelled());
         self.stalls.retain(|fault| !fault.ended.is_cancelled());
@@ -219,7 +224,7 @@ impl Watch {
             How::Reset => stream::once(broken()).boxed(),
             How::Expire => {
                 let event = self.wire.error_event(&Status::too_old(self.position.as_ref()));
-                // A WebSocket client closes by a message to the shard, which then ends its side.
+                // A WebSocket client closes by a message to the shard, so keep reading the shard's side to see it end.
                 let source =
                     self.source.take().filter(|_| action.linger && matches!(self.wire, Wire::WebSocket(_)));
                 let linger = async move {
@@ -238,7 +243,8 @@ impl Watch {
     async fn enqueue(&mut self, Piece { bytes, event }: Piece) {
         let is_change = event.as_ref().is_some_and(|event| event.kind.is_change());
         let version = event.as_ref().and_then(|event| event.object.version());
-        // The objects that a watch begins with carry the versions of their last changes, not the present one.
+        // A watch's initial ADDED events carry each object's last version, not the shard's current version, so they
+        // stay out of the timeline.
         let is_news = event.as_ref().is_some_and(|event| {
             event.kind != EventType::Added || !self.context.subject.info.begins_with_state
         });
@@ -255,7 +261,8 @@ impl Watch {
             self.context.generations.note(&event);
         }
         if copies > 0 && (queued.delay.is_some() || !self.queue.is_empty()) {
-            // A slice would keep the splitter's whole buffer alive, uncounted.
+            // Copy the bytes: a slice would keep the splitter's whole buffer alive, and `queued_bytes` would not count
+            // that.
             queued.bytes = Bytes::copy_from_slice(&queued.bytes);
         }
         self.queued_bytes += copies * (queued.bytes.len() + OVERHEAD);
@@ -272,7 +279,7 @@ impl Watch {
     }
 }
 
-/// The oldest event action that takes this event.
+/// Fires the oldest event action that matches this event and has budget, and returns it.
 async fn choose(watch: &Opening, event: &Event) -> Option<(EventAction, Arc<Fault>)> {
     let faults = watch.faults.borrow().clone();
     let mut is_status_only = None;
@@ -293,7 +300,7 @@ async fn choose(watch: &Opening, event: &Event) -> Option<(EventAction, Arc<Faul
     None
 }
 
-/// Never completes without a future.
+/// Awaits the future, or never completes if it is `None`.
 async fn if_any<F: Future>(future: Option<F>) -> F::Output {
     match future {
         Some(future) => future.await,

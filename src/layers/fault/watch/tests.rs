@@ -1,4 +1,4 @@
-//! Timing, order and bounds, on paused time.
+//! Tests of the timing, order and memory bounds of watch faults, on paused time.
 
 use std::{
     sync::atomic::{AtomicUsize, Ordering},
@@ -25,7 +25,7 @@ fn event(kind: &str, version: usize) -> String {
     )
 }
 
-/// A watch that has yet to meet any fault.
+/// Opens a watch that has not been matched against any fault yet.
 fn open(faults: &Faults, source: impl futures_util::Stream<Item = Vec<u8>> + Send + 'static) -> Chunks {
     let recall = PastLister::new(Forward, &http::Request::new(()).into_parts().0);
     let opening = Opening {
@@ -48,7 +48,7 @@ fn ticking(kinds: &'static [&'static str]) -> impl futures_util::Stream<Item = V
     })
 }
 
-/// `<version or type>@<second>` for all that arrives, and how it ended.
+/// Lists what arrives as `<version or error message>@<second>`, followed by `end` or `cut`.
 async fn transcript(mut watch: Chunks) -> String {
     let (began, mut lines) = (Instant::now(), Vec::new());
     loop {
