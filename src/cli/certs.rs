@@ -1,4 +1,4 @@
-//! `shardgate certs`.
+//! `shardgate certs`: writes a set of CAs and certificates for a trial.
 
 use std::path::PathBuf;
 
@@ -33,7 +33,7 @@ pub(super) fn run(Args { dir, mut hosts, force, output }: Args) -> anyhow::Resul
         );
     }
     hosts.extend(["localhost", "127.0.0.1", "::1"].map(String::from));
-    // Three CAs: with one, any user's certificate could pass for a front proxy's.
+    // Three separate CAs, because with a shared CA any user's certificate could pass for a front proxy's.
     let servers = Issued::authority("shardgate servers")?;
     let clients = Issued::authority("shardgate clients")?;
     let proxies = Issued::authority("shardgate front proxies")?;

@@ -1,4 +1,4 @@
-//! `shardgate check`.
+//! `shardgate check`: validates a config without starting a gate.
 
 use std::path::PathBuf;
 

@@ -28,15 +28,16 @@ use crate::{
 };
 
 const MAX_ANSWER_BYTES: usize = 256 << 20;
-/// For reads. A change has no limit here, because giving up would not undo it.
+/// The timeout of a GET. Requests that change something have none, because giving up would not undo the change.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Why a call to the admin API failed.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum CallError {
-    /// The gate said no.
+    /// The gate answered with an error `Status`.
     #[error("{}", .0.message)]
     Refused(Box<Status>),
-    /// No gate answered; one that is restarting might later.
+    /// The gate did not answer. A retry may succeed if the gate is only restarting.
     #[error("{0}")]
     Unreachable(String),
     #[error(transparent)]
@@ -57,6 +58,7 @@ pub(crate) struct EndOptions {
     pub(crate) if_match: Option<u64>,
 }
 
+/// A connection pool to one gate's admin API, and the token that it sends.
 pub(crate) struct Client {
     pool: Arc<Pool>,
     token: Token,

@@ -13,14 +13,14 @@ pub(crate) enum Format {
 
 /// Sends logs to standard error.
 pub(crate) fn init(format: Format, level: LevelFilter) {
-    // Only this crate's: the verbose logs of HTTP libraries hold headers, and so credentials.
+    // Only this crate logs, because the verbose logs of HTTP libraries contain headers, and so credentials.
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
-    // Reporting a line that a full disk has refused would panic on the same disk.
+    // A failed write is not reported: on a full disk, the report would fail too, and panic.
     let layer = fmt::layer().log_internal_errors(false).with_writer(io::stderr).with_target(false);
     let layer = match format {
         Format::Text => layer.with_ansi(io::stderr().is_terminal()).boxed(),
         Format::Json => layer.json().flatten_event(true).with_span_list(false).boxed(),
     };
-    // An embedder's own subscriber stays.
+    // If an embedding program has already installed a subscriber, that subscriber stays.
     let _ = tracing_subscriber::registry().with(filter).with(layer).try_init();
 }

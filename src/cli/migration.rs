@@ -1,4 +1,4 @@
-//! `shardgate migration`.
+//! `shardgate migration`: starts, ends, lists and waits for the migrations of a running gate.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -125,7 +125,7 @@ fn warn(warnings: &[String]) {
     warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
 }
 
-/// Shows the count of outstanding writes falling. It says nothing about a start that returns at once.
+/// Shows the number of outstanding writes during a drain. It prints nothing if `start` returns before the first poll.
 async fn report_drain(client: &Client, cluster: &WorkspacePath) -> Infallible {
     let progress = Progress::new();
     loop {
@@ -155,7 +155,7 @@ async fn wait(
                 Ok(found) if wanted.map_or(!found.phase.is_closed(), |phase| phase == found.phase) => {
                     return Ok(found);
                 }
-                // Draining can be over between two looks.
+                // The Draining phase can begin and end between two polls.
                 Ok(found) if wanted == Some(Phase::Draining) && found.phase.is_closed() => return Ok(found),
                 Ok(found) if !awaits_start && !found.phase.is_closed() => {
                     bail!("the migration of {cluster} ended as {}, not {goal}", found.phase)

@@ -63,12 +63,12 @@ enum Command {
     },
 }
 
-/// Runs the command in the process's arguments. The exit status is 0 for success, 1 for failure and 2
-/// for bad usage. That of `test` is 1 for findings, and 2 if it could not run.
+/// Runs the command in the process's arguments. The exit status is 0 for success, 1 for failure and 2 for bad usage.
+/// `test` exits with 1 for findings, and with 2 if it could not run.
 pub fn main() -> ExitCode {
     match run(Command::parse()) {
         Ok(code) => code,
-        // Whoever reads the output, such as `head`, has seen enough.
+        // A closed pipe is not a failure: the reader, such as `head`, has seen enough.
         Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format_args!("error: {error:#}"));

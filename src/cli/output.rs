@@ -30,6 +30,7 @@ impl Format {
     }
 }
 
+/// The error for a broken pipe on standard output. `main` treats it as success.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output was closed")]
 pub(super) struct ReaderLeft;
@@ -41,6 +42,7 @@ pub(super) fn print(text: &str) -> anyhow::Result<()> {
     })
 }
 
+/// Writes a line to standard error, and ignores a failure.
 pub(super) fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
@@ -79,7 +81,7 @@ impl Progress {
         self.show(message);
     }
 
-    /// On a terminal only.
+    /// Sets the spinner's message. Unlike `update`, it prints nothing if standard error is not a terminal.
     pub(super) fn show(&self, message: String) {
         if !self.0.is_hidden() && self.0.message().is_empty() {
             self.0.enable_steady_tick(Duration::from_millis(100));
@@ -87,7 +89,7 @@ impl Progress {
         self.0.set_message(message);
     }
 
-    /// Moves the spinner out of the way of `write`.
+    /// Hides the spinner while `write` runs, so that their output does not mix.
     pub(super) fn above<T>(&self, write: impl FnOnce() -> T) -> T {
         self.0.suspend(write)
     }

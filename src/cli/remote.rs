@@ -26,7 +26,8 @@ pub(super) struct Remote {
 }
 
 impl Remote {
-    /// A flag wins over `--config`, and that over the environment, which may be left from another gate.
+    /// Builds the admin client. A flag overrides `--config`, and `--config` overrides the environment, whose variables
+    /// may be left over from another gate.
     pub(super) fn client(&self) -> anyhow::Result<Client> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let base = match &self.config {

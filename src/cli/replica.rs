@@ -1,4 +1,4 @@
-//! `shardgate replica`.
+//! `shardgate replica`: lists and removes the registered replicas of a gate.
 
 use super::{output, remote::Remote};
 use crate::{admin::wire::ReplicaStatus, config::check_replica_name};

@@ -1,4 +1,4 @@
-//! `shardgate scenario`.
+//! `shardgate scenario`: lists and prints the built-in scenarios.
 
 use super::output;
 use crate::rehearsal::scenario::{BUILTIN, builtin, description};

@@ -1,4 +1,4 @@
-//! `shardgate serve`.
+//! `shardgate serve`: runs a gate, and turns signals into a reload or a shutdown.
 
 use std::{io, net::SocketAddr, path::PathBuf};
 
@@ -51,10 +51,11 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
     let config = args.config.as_ref().map(Config::load).transpose()?;
     let runtime = runtime(config.as_ref().and_then(|config| config.workers))?;
     let served = runtime.block_on(async {
-        // Without a config there is nothing to reload, and a gate that lends a credential should end with its terminal.
+        // With --kubeconfig, SIGHUP is not caught: there is nothing to reload, and a gate that uses the user's
+        // credential should end with its terminal.
         let hangup = config.is_some().then(|| signal(SignalKind::hangup())).transpose()?;
         let stop = CancellationToken::new();
-        // Caught, so that a limit on the size of files fails a write as a full disk does, and does not end the gate.
+        // Catch SIGXFSZ, so that a file size limit fails the write, as a full disk does, and does not kill the gate.
         let _too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
         let guard = stop.clone().drop_guard();
         let mut signalled = tokio::spawn(stop_signal()?.inspect(|_| drop(guard)));
@@ -78,7 +79,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         let reload = async {
             if let Some(mut hangup) = hangup {
                 while hangup.recv().await.is_some() {
-                    // It has been logged, and shows in `status`.
+                    // A failed reload is already logged, and `shardgate status` shows it.
                     let _ = gate.reload().await;
                 }
             }

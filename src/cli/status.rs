@@ -1,4 +1,4 @@
-//! `shardgate status`.
+//! `shardgate status`: prints the state of a running gate.
 
 use super::{output, remote::Remote, replica};
 use crate::{

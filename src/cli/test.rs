@@ -1,4 +1,4 @@
-//! `shardgate test`.
+//! `shardgate test`: reads the flags, plays each scenario through `rehearsal`, and writes the reports.
 
 use std::{
     ffi::OsString,
@@ -83,7 +83,8 @@ pub(super) fn run(args: &Args) -> ExitCode {
 }
 
 fn try_run(args: &Args) -> anyhow::Result<Verdict> {
-    // First, so that a bad path costs no run, and so that no earlier run's report is taken for this one's.
+    // Create the report files first, so that a bad path fails before the run, and so that an earlier run's report is
+    // not mistaken for this run's.
     let [json, junit, html] =
         [&args.json, &args.junit, &args.report].map(|path| path.as_deref().map(create).transpose());
     let files = [json?, junit?, html?];
@@ -91,11 +92,11 @@ fn try_run(args: &Args) -> anyhow::Result<Verdict> {
     let mut subject = program.file_name().unwrap_or_default().display().to_string();
     let runtime = runtime(Some(2))?;
     let played = runtime.block_on(play_all(args, &mut subject));
-    // A credential plugin that hangs must not keep the process.
+    // A credential plugin that hangs must not hold up the exit.
     runtime.shutdown_background();
     let outcomes = match played {
         Ok(outcomes) => {
-            // The reports matter more than a reader that has left.
+            // Write the report files even if standard output is closed.
             let _ = output::print(&report::text::render(&outcomes));
             outcomes
         }
@@ -155,7 +156,8 @@ async fn play_all(args: &Args, subject: &mut String) -> anyhow::Result<Vec<Outco
     Ok(outcomes)
 }
 
-/// COMMAND has its own process group, so a terminal's signals reach only this process.
+/// A token that SIGINT, SIGTERM, SIGHUP or SIGQUIT cancels. COMMAND has its own process group, so a terminal's signals
+/// reach only this process, which must then stop COMMAND.
 fn interruption() -> io::Result<CancellationToken> {
     let (token, stop) = (CancellationToken::new(), stop_signal()?);
     let (mut hang_up, mut quit) = (signal(SignalKind::hangup())?, signal(SignalKind::quit())?);
@@ -170,6 +172,7 @@ fn interruption() -> io::Result<CancellationToken> {
     Ok(token)
 }
 
+/// Shows a run's progress on standard error, and sends the programs' output there or to the `--log` file.
 struct Console {
     progress: Progress,
     log: Option<File>,
@@ -185,7 +188,7 @@ impl RunObserver for Console {
     }
 
     fn output(&self, bytes: &[u8]) {
-        // The run goes on without its log.
+        // A failure to write the log does not stop the run.
         let _ = match self.log.as_ref() {
             Some(mut log) => log.write_all(bytes),
             None => self.progress.above(|| io::stderr().write_all(bytes)),

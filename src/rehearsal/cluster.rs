@@ -1,4 +1,4 @@
-//! The cluster behind the gate, as a run reaches it directly.
+//! The rehearsal's own calls to the test cluster, which bypass the gate.
 
 use std::{
     ffi::OsString,
@@ -24,6 +24,7 @@ use crate::{
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// The cluster that a rehearsal runs against, with the credential from its kubeconfig.
 pub(crate) struct Cluster {
     pub(crate) context: String,
     pub(super) source: KubeconfigSource,
@@ -32,7 +33,8 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    /// Without `file`, by kubectl's rules: the files in `KUBECONFIG` that exist, or else `~/.kube/config`.
+    /// Loads the kubeconfig. Without `file`, kubectl's rules apply: the files in `KUBECONFIG` that exist, or else
+    /// `~/.kube/config`.
     pub(crate) async fn find(file: Option<PathBuf>, context: Option<String>) -> anyhow::Result<Self> {
         let listed = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
         let candidates: Vec<_> = match (file, listed) {
@@ -61,12 +63,13 @@ impl Cluster {
         self.shard.origin.to_string()
     }
 
-    /// That it answers, and accepts the credential.
+    /// Checks that the cluster answers, and accepts the credential.
     pub(crate) async fn check(&self) -> anyhow::Result<()> {
         self.get::<Value>("/api").await.map(drop).context("the cluster cannot be used")
     }
 
-    /// The `KUBECONFIG` that leads past the gate. Of several files, the first sets the current context.
+    /// A `KUBECONFIG` value that reaches the cluster without the gate. A chosen context goes in an extra file at the
+    /// front, because the first file sets the current context.
     pub(super) fn direct_kubeconfig(&self, dir: &Path) -> anyhow::Result<OsString> {
         let mut files = self.source.files.clone();
         if let Some(context) = &self.source.context {
@@ -77,7 +80,7 @@ impl Cluster {
         Ok(std::env::join_paths(files)?)
     }
 
-    /// `resource` has its group, unless that is the core group.
+    /// Merge-patches an object's status. `resource` is `plural.group`, or only the plural for the core group.
     pub(super) async fn set_status(&self, resource: &str, change: &StatusChange) -> anyhow::Result<()> {
         let (plural, root) = match resource.split_once('.') {
             None => (resource, "/api/v1".into()),
@@ -109,7 +112,7 @@ impl Cluster {
         self.call(Method::GET, path, Body::empty()).await
     }
 
-    /// No error quotes an object.
+    /// Sends one request and parses its JSON response. Errors never quote an object, so a 422's message is left out.
     async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Body) -> anyhow::Result<T> {
         let media_type =
             if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };

@@ -1,7 +1,8 @@
 //! `shardgate test`: runs a client behind a private gate, plays a scenario, and judges what the gate saw.
 //!
-//! `scenario` reads what to play, `player` plays it, with `process` for the programs and `cluster` for what
-//! goes past the gate. `judge` turns the recording into findings, and `report` shows the `Outcome`.
+//! `scenario` loads a scenario, and `player` runs it, with `process` for child processes and `cluster` for calls that
+//! bypass the gate. `layers::record` records the requests, `judge` turns them into findings, and `report` renders the
+//! `Outcome` with its `timeline`. COMMAND, in these modules, is the client under test.
 
 mod cluster;
 pub(crate) mod judge;
@@ -16,12 +17,12 @@ pub(crate) use cluster::Cluster;
 pub(crate) use outcome::{Outcome, Verdict};
 pub(crate) use player::{RunContext, play};
 
-/// Whoever follows a run as it goes.
+/// Receives the progress of a run, to show it to the user.
 pub(crate) trait RunObserver: Send + Sync {
-    /// Something has happened.
+    /// Reports an event, such as the start of a step.
     fn say(&self, line: &str);
-    /// How things stand, several times a second.
+    /// Replaces the status line. It is called several times a second.
     fn status(&self, line: String);
-    /// A line from a program that the run has started.
+    /// Passes on a line of output from a program that the run has started.
     fn output(&self, bytes: &[u8]);
 }

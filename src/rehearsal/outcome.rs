@@ -1,4 +1,4 @@
-//! What one scenario came to.
+//! The result of one scenario.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use super::{
     timeline::Timeline,
 };
 
-/// In the order of their exit statuses.
+/// Whether a scenario passed. A variant's discriminant is the exit status of `shardgate test`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Verdict {
@@ -19,7 +19,7 @@ pub(crate) enum Verdict {
 }
 
 impl Verdict {
-    /// The worst.
+    /// The worst verdict among `outcomes`.
     pub(crate) fn of_all(outcomes: &[Outcome]) -> Self {
         outcomes.iter().map(Outcome::verdict).max().unwrap_or(Self::CouldNotRun)
     }
@@ -33,6 +33,7 @@ impl Verdict {
     }
 }
 
+/// Everything that the reports show about one scenario.
 #[derive(Default)]
 pub(crate) struct Outcome {
     pub(crate) scenario: String,
@@ -41,7 +42,7 @@ pub(crate) struct Outcome {
     pub(crate) requests: u64,
     /// Why the run has no verdict on the client.
     pub(crate) error: Option<String>,
-    /// What weakens the verdict.
+    /// Reasons to trust the verdict less, such as steps that never ran.
     pub(crate) warnings: Vec<String>,
     pub(crate) findings: Vec<Finding>,
     pub(crate) allow: Vec<Kind>,

@@ -1,4 +1,4 @@
-//! The programs that a run starts. Each has a process group of its own, which does not outlive it.
+//! The programs that a run starts. Each has its own process group, which is killed when its `Group` is dropped.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -18,17 +18,19 @@ use tokio_util::task::TaskTracker;
 
 use super::RunObserver;
 
-/// Between SIGTERM and SIGKILL.
+/// The time between SIGTERM and SIGKILL.
 const STOP_GRACE: Duration = Duration::from_secs(5);
-/// For the last output, which a process that has left the group could hold back for ever.
+/// How long to wait for the last output. A process that has left the group could keep the pipe open for ever.
 const OUTPUT_GRACE: Duration = Duration::from_millis(500);
 const MAX_LINE_BYTES: u64 = 64 << 10;
-/// Clients prefer these to a kubeconfig, and a CI job in a Pod has the first two.
+/// Variables removed from a program's environment, because clients prefer them to a kubeconfig. A CI job in a Pod has
+/// the first two.
 const OTHER_CLUSTERS: [&str; 3] = ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "KUBERNETES_MASTER"];
 
+/// A child process and its process group, with the tasks that relay its output.
 pub(super) struct Group {
     leader: Child,
-    /// `None` once the group has been killed, after which the number may be another's.
+    /// `None` once the group has been killed, because the system may then reuse the id.
     id: Option<Pid>,
     relays: TaskTracker,
 }
@@ -53,15 +55,15 @@ impl Group {
         Ok(Self { id: leader.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)), leader, relays })
     }
 
-    /// Until the program itself ends. What it has started may go on.
+    /// Waits for the program itself to exit. Its children may keep running.
     pub(super) async fn exit(&mut self) -> anyhow::Result<ExitStatus> {
         self.leader.wait().await.context("cannot wait for a program")
     }
 
-    /// Asks the whole group to end, and kills what has not after a while.
+    /// Sends SIGTERM to the whole group, and SIGKILL to whatever is left after `STOP_GRACE`.
     pub(super) async fn stop(mut self) {
         self.signal(Signal::TERM);
-        // A stopped process acts on no other signal.
+        // A suspended process handles SIGTERM only once it continues.
         self.signal(Signal::CONT);
         let all_gone = async {
             let _ = self.leader.wait().await;
@@ -75,7 +77,7 @@ impl Group {
     }
 
     fn signal(&self, signal: Signal) {
-        // It fails only if the group is gone.
+        // The error is ignored: sending fails only if the group is gone.
         self.id.iter().for_each(|id| _ = kill_process_group(*id, signal));
     }
 
@@ -96,7 +98,7 @@ async fn relay(output: impl AsyncRead + Unpin, observer: Arc<dyn RunObserver>) {
     while (&mut output).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
         observer.output(&line);
         line.clear();
-        // A program that never stops talking must not starve the gate.
+        // Yield now and then, so that a program that writes without pause cannot starve the gate.
         tokio::task::consume_budget().await;
     }
 }

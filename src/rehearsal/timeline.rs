@@ -7,8 +7,9 @@ use std::{
 
 use crate::{kubernetes::Verb, layers::record::Exchange};
 
-/// Past this many, the exchanges are judged and the older half is thinned out.
+/// Once the log has more exchanges than this, they are judged, and the older half is reduced to a sample.
 pub(super) const MAX_JUDGED: usize = 20_000;
+/// The most exchanges kept for the report's chart.
 const MAX_DRAWN: usize = 3000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,29 +17,31 @@ pub(super) enum BandKind {
     Step,
     Fault,
     Migration,
-    /// One life of COMMAND.
+    /// One run of COMMAND, from its start to its exit.
     Process,
 }
 
+/// A labelled span of time on the chart.
 #[derive(Clone, Debug)]
 pub(super) struct Band {
     pub(super) kind: BandKind,
     pub(super) label: String,
     pub(super) detail: String,
     pub(super) from: Duration,
-    /// `None` is the end of the run.
+    /// `None` if the band lasts until the end of the run.
     pub(super) to: Option<Duration>,
 }
 
+/// The data for the report's chart.
 #[derive(Default)]
 pub(super) struct Timeline {
     pub(super) bands: Vec<Band>,
-    /// All of a short run, and a sample of a long one.
+    /// Every exchange of a short run, or a sample from a long run.
     pub(super) exchanges: Vec<Exchange>,
 }
 
 impl Timeline {
-    /// Where there are too many, one stands for those like it at about the same time.
+    /// Adds exchanges. Above `MAX_DRAWN`, it keeps only one of each group of similar exchanges at about the same time.
     pub(super) fn draw(&mut self, more: impl IntoIterator<Item = Exchange>, now: Duration) {
         self.exchanges.extend(more);
         self.exchanges.sort_by_key(|exchange| exchange.id);
@@ -61,8 +64,8 @@ impl Timeline {
     }
 }
 
-/// Takes the older half out of `exchanges`, but for what is open and for the last attempts of each list and
-/// watch, which say whether the client has yet to recover, and each kind of write, which show its habits.
+/// Removes and returns the older half of `exchanges`, except what the judge still needs: open exchanges, the last
+/// attempts of each list and watch (for `never-recovered`), and the last write of each kind (for `blind-write`).
 pub(super) fn take_oldest(exchanges: &mut Vec<Exchange>) -> Vec<Exchange> {
     let mut last = HashMap::new();
     for exchange in exchanges

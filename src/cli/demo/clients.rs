@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Narrator;
 
-/// Without kube's own retries, so that the story shows what the gate answered.
+/// A ConfigMap client with kube's retries turned off, so that the demo shows what the gate answered.
 pub(super) fn configmaps(gate_url: &str) -> anyhow::Result<Api<ConfigMap>> {
     let mut config = kube::Config::new(gate_url.parse()?);
     config.default_retry = false;
@@ -26,7 +26,7 @@ pub(super) fn configmaps(gate_url: &str) -> anyhow::Result<Api<ConfigMap>> {
     Ok(Api::namespaced(config.try_into()?, "default"))
 }
 
-/// Keeps a cache, as a controller does.
+/// A kube-rs watcher that keeps a cache of ConfigMaps, as a controller does.
 pub(super) struct Watcher {
     cache: reflector::Store<ConfigMap>,
     is_awake: watch::Sender<bool>,
@@ -38,7 +38,7 @@ impl Watcher {
         Self::new(who, api, narrator, true)
     }
 
-    /// It lists, and falls asleep before it can watch.
+    /// Starts a watcher that lists, and then pauses before its watch until `wake` is called.
     pub(super) fn start_drowsy(who: &'static str, api: Api<ConfigMap>, narrator: Narrator) -> Self {
         Self::new(who, api, narrator, false)
     }
@@ -78,7 +78,7 @@ impl Watcher {
         Self { cache, is_awake, _task: AbortOnDropHandle::new(task) }
     }
 
-    /// Waits until the cache holds exactly these names, which are sorted.
+    /// Waits until the cache holds exactly `names`, which must be sorted.
     pub(super) async fn until_it_has(&self, names: &[String]) {
         let cached = || {
             self.cache
@@ -93,7 +93,7 @@ impl Watcher {
     }
 }
 
-/// Creates a ConfigMap, and tries again for as long as the gate invites it to.
+/// Creates a ConfigMap. After each 503, it waits for the `Retry-After` and tries again.
 pub(super) async fn write(api: &Api<ConfigMap>, name: &str, narrator: &Narrator) -> kube::Result<()> {
     let metadata = ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() };
     let object = ConfigMap { metadata, ..ConfigMap::default() };

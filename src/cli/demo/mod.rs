@@ -1,4 +1,4 @@
-//! `shardgate demo`: the real gate before two in-memory shards, and real clients taken through a move.
+//! `shardgate demo`: runs the real gate in front of two in-memory shards, and takes real clients through a move.
 
 mod clients;
 mod shard;
@@ -24,6 +24,7 @@ use crate::{
     util::files,
 };
 
+/// The origin shard's first resourceVersion. It is far above the destination's, so that the move needs the fence.
 const ORIGIN_COUNTER: u64 = 9000;
 const DESTINATION_COUNTER: u64 = 100;
 /// How long the cluster stays closed, as if the copy took time.
@@ -32,6 +33,7 @@ const STORY_TIMEOUT: Duration = Duration::from_secs(60);
 
 type Print = fn(&str) -> anyhow::Result<()>;
 
+/// Prints the demo's headings and its timestamped lines.
 #[derive(Clone, Copy)]
 struct Narrator {
     began: Instant,
@@ -40,7 +42,7 @@ struct Narrator {
 
 impl Narrator {
     fn say(&self, who: &str, what: impl Display) {
-        // If nobody is reading, the next heading says so.
+        // If standard output is closed, the next call of `heading` returns the error.
         let _ = (self.print)(&format!("  {:>4.1}s  {who:<8}  {what}", self.began.elapsed().as_secs_f64()));
     }
 
@@ -49,7 +51,7 @@ impl Narrator {
     }
 }
 
-/// Unless `exit` is set, serves until the future is dropped.
+/// Runs the demo. Unless `exit` is set, the gate then keeps serving until the future is dropped.
 pub(crate) async fn run(exit: bool, print: Print) -> anyhow::Result<()> {
     let dir = tempfile::Builder::new().prefix("shardgate-demo-").tempdir()?;
     let (a, b) = (DemoShard::new(ORIGIN_COUNTER), DemoShard::new(DESTINATION_COUNTER));

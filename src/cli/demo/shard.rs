@@ -24,6 +24,7 @@ use crate::{http::Handler, kubernetes::Status};
 const MAX_OBJECTS: usize = 1000;
 const MAX_HISTORY: usize = 1000;
 
+/// A shard's ConfigMaps, its latest resourceVersion (`counter`), and its recent watch events (`history`).
 #[derive(Default)]
 struct Storage {
     counter: u64,
@@ -52,6 +53,7 @@ fn event(change: &str, object: &Value) -> String {
     format!("{}\n", json!({"type": change, "object": object}))
 }
 
+/// A shared handle to a shard's storage. Each change wakes the open watches.
 #[derive(Clone)]
 pub(super) struct DemoShard(Arc<watch::Sender<Storage>>);
 
@@ -115,7 +117,8 @@ async fn list_or_watch(
         let list = json!({"apiVersion": "v1", "kind": "ConfigMapList", "metadata": metadata, "items": Vec::from_iter(items)});
         return Json(list).into_response();
     }
-    // Like a real API server, it accepts a version from the future, and says nothing until it gets there.
+    // Like a real API server, the shard accepts a future resourceVersion, and sends no event until its counter passes
+    // that version.
     let (initial, from) =
         match query.get("resourceVersion").and_then(|text| text.parse().ok()).filter(|&n| n > 0) {
             Some(version) => (Vec::new(), version),

@@ -1,4 +1,4 @@
-//! A fault as flags.
+//! The flags of `shardgate fault add`, and their conversion to a fault's `Spec`.
 
 use std::{num::NonZeroU32, time::Duration};
 
@@ -11,7 +11,7 @@ use crate::{
     util::duration,
 };
 
-/// By its name in a file, so that the error lists the choices.
+/// Parses an enum through serde, as a fault file would spell it, so that the error lists the valid values.
 fn word<T: DeserializeOwned>(text: String) -> Result<T, serde::de::value::Error> {
     T::deserialize(text.into_deserializer())
 }
@@ -212,7 +212,7 @@ impl ActionFlags {
         })
     }
 
-    /// An option of another action would otherwise be dropped in silence.
+    /// Refuses an option whose action was not given, because the option would otherwise be silently ignored.
     fn check_options(&self) -> anyhow::Result<()> {
         let respond = ("--respond", self.respond.is_some());
         let end_watch = ("--end-watch", self.end_watch.is_some());

@@ -1,4 +1,4 @@
-//! `shardgate fault`.
+//! `shardgate fault`: adds, lists and removes the faults of a running gate.
 
 mod flags;
 

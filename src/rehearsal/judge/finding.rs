@@ -1,4 +1,4 @@
-//! What a client can be found to do wrong.
+//! Findings: the kinds of mistake that a client can make, with advice and evidence.
 
 use std::{fmt, time::Duration};
 
@@ -6,10 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::layers::record::Exchange;
 
+/// The most findings kept of each kind.
 const MAX_FINDINGS: usize = 50;
-/// From each end of a longer series.
+/// A finding keeps this many exchanges from each end of its evidence.
 const EVIDENCE_HALF: usize = 5;
 
+/// The rule that a client has broken.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Kind {
@@ -32,7 +34,7 @@ impl fmt::Display for Kind {
 }
 
 impl Kind {
-    /// The usual cause, and its mend.
+    /// The usual cause, and how to fix it.
     pub(crate) fn advice(self) -> &'static str {
         match self {
             Self::HotLoop => {
@@ -79,19 +81,20 @@ impl Kind {
     }
 }
 
+/// One mistake of the client, with the requests that show it.
 #[derive(Clone, Debug)]
 pub(crate) struct Finding {
     pub(crate) kind: Kind,
-    /// Empty if it is about none.
+    /// Empty if the finding is not about a resource.
     pub(crate) resource: String,
     pub(crate) message: String,
-    /// Where it belongs on the timeline.
+    /// The finding's time on the timeline.
     pub(crate) at: Duration,
     pub(crate) evidence: Vec<Exchange>,
 }
 
 impl Finding {
-    /// About the resource of its evidence, at the time of the first.
+    /// Takes the finding's resource and time from the first exchange of `evidence`.
     pub(super) fn new(kind: Kind, message: String, evidence: &[&Exchange]) -> Self {
         let is_kept = |index: usize| index < EVIDENCE_HALF || index + EVIDENCE_HALF >= evidence.len();
         Self {
@@ -120,7 +123,7 @@ impl Extend<Finding> for Findings {
             let same_kind = || self.0.iter().filter(|old| old.kind == new.kind);
             let is_known =
                 same_kind().any(|old| old.resource == new.resource && (!is_of_step || old.at == new.at));
-            // For each kind, so that a flood of one that is allowed cannot hide another.
+            // The limit is per kind, so that a flood of an allowed kind cannot hide another kind.
             if !is_known && same_kind().count() < MAX_FINDINGS {
                 self.0.push(new);
             }

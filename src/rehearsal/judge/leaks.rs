@@ -5,21 +5,24 @@ use std::time::Duration;
 use super::{Finding, Kind};
 use crate::{kubernetes::Verb, layers::record::Exchange};
 
-/// A client may open the new watch just before it closes the old.
+/// How long two watches may overlap, because a client may open the new watch just before it closes the old.
 const HANDOVER: Duration = Duration::from_millis(250);
-/// Identical watches that start together are several informers, up to a number that no program needs.
+/// Identical watches that start within this time of the first count as separate informers, not as leaks.
 const START_UP: Duration = Duration::from_secs(1);
+/// The most identical informers that a client is assumed to run.
 const MAX_INFORMERS: usize = 8;
+/// This many open watches beyond the number of informers, or still open after an `ERROR` event, are a leak.
 const SURPLUS: usize = 3;
 
-/// `stream` is the lists and watches of one target, and `is_whole` says that none has been thinned out.
+/// `stream` is the lists and watches of one target. `is_whole` says that none has been dropped to save memory.
 pub(super) fn leaked_watch(stream: &[&Exchange], is_whole: bool, now: Duration) -> Option<Finding> {
     let watches: Vec<_> =
         stream.iter().copied().filter(|e| e.verb == Verb::Watch && e.is_accepted()).collect();
     let held_until = |watch: &Exchange| watch.ended().unwrap_or(now).saturating_sub(HANDOVER);
     let first = watches.first()?;
     let start_up_ends = first.error.map_or(Duration::MAX, |(at, _)| at).min(first.began + START_UP);
-    // A backoff spreads out informers that would have started together.
+    // Informers can be counted only if no attempt failed before the first watch, because a backoff spreads out their
+    // starts.
     let is_start_seen = is_whole && !stream.iter().any(|e| e.id < first.id && !e.is_served());
     let mut informers = if is_start_seen { 1 } else { MAX_INFORMERS };
     let (mut open, mut peak) = (Vec::<&Exchange>::new(), Vec::new());
@@ -29,7 +32,7 @@ pub(super) fn leaked_watch(stream: &[&Exchange], is_whole: bool, now: Duration) 
         if watch.began < start_up_ends {
             informers = open.len().clamp(informers, MAX_INFORMERS);
         }
-        // No informer has a use for a watch that has failed.
+        // A watch that stays open after an `ERROR` event is leaked, however many informers there are.
         let is_dead = |old: &&&Exchange| old.error.is_some_and(|(at, _)| at <= watch.began);
         let is_pile = open.len() >= informers + SURPLUS || open.iter().filter(is_dead).count() >= SURPLUS;
         if is_pile && open.len() > peak.len() {

@@ -1,4 +1,4 @@
-//! Requests that come back too fast.
+//! Requests that are retried too fast: `hot-loop` and `ignored-retry-after`.
 
 use std::time::Duration;
 
@@ -9,23 +9,25 @@ use crate::{
     util::duration,
 };
 
-/// Attempts a second.
+/// The lowest rate of a hot loop, in attempts a second.
 const HOT_RATE: f64 = 10.0;
-/// A loop must keep up that rate for this long, or for this many attempts.
+/// A loop must keep up `HOT_RATE` for this long, or for `HOT_ATTEMPTS` attempts.
 const HOT_SPAN: Duration = Duration::from_secs(2);
 const HOT_ATTEMPTS: usize = 100;
 /// How much longer the late pauses must be than the early ones, to count as a backoff.
 const GROWTH: f64 = 1.5;
-/// client-go's name for a watch that ends sooner is "very short".
+/// A watch that ends sooner than this is what client-go calls a "very short watch".
 const SHORT_WATCH: Duration = Duration::from_secs(1);
-/// One early return is a caller that starts over, and two may be other callers of the same.
+/// The number of early retries in a row that make a finding. One may be a caller that starts over, and two may be other
+/// callers that send the same request.
 const EARLY_RETURNS: usize = 3;
 
-/// A list that succeeds is never fruitless, since polling for an object is no fault.
+/// Whether an attempt failed, or was a short watch with no new event. A successful list never counts, because polling
+/// is not a bug.
 fn is_fruitless(exchange: &Exchange) -> bool {
     let over = exchange.error.map(|(at, _)| at).or(exchange.ended());
     let is_short = over.is_some_and(|at| at - exchange.began < SHORT_WATCH);
-    // The events of a watch that starts from nothing are only the state once more.
+    // A streaming list's events only repeat the current state, so they do not count as new.
     let brought_nothing = exchange.events == 0 || exchange.is_streaming_list;
     let was_ended_for_it = !exchange.ended_as(End::Left) || !exchange.is_served();
     match exchange.verb {
@@ -63,7 +65,7 @@ fn is_steady(run: &[&Exchange]) -> bool {
         sorted.sort();
         sorted[sorted.len() / 2]
     };
-    // Many callers that fail together, and then all wait, are no loop.
+    // Many callers that fail at the same time and then all wait are not a loop.
     let is_sequential =
         run.windows(2).filter(|pair| pair[0].answer.is_some_and(|(at, _)| at <= pair[1].began));
     is_sequential.count() > third
@@ -71,7 +73,7 @@ fn is_steady(run: &[&Exchange]) -> bool {
         && median(&pauses[pauses.len() - third..]) <= median(&pauses[..third]).mul_f64(GROWTH)
 }
 
-/// `same` is the repeats of one request.
+/// `same` is all the repeats of one request: the same target, verb and body.
 pub(super) fn ignored_retry_after(same: &[&Exchange]) -> Option<Finding> {
     let pause = |refused: &Exchange, next: &Exchange| next.began.checked_sub(refused.failure()?.0);
     let is_early = |refused: &Exchange, next: &Exchange| {
@@ -96,7 +98,7 @@ pub(super) fn ignored_retry_after(same: &[&Exchange]) -> Option<Finding> {
     Some(Finding::new(Kind::IgnoredRetryAfter, message, run))
 }
 
-/// Whether each request of a burst is followed by one of its own when its time is up, as with several workers.
+/// Whether each request of a burst is retried once its own `Retry-After` has passed, as several workers would do.
 fn are_patient_callers(burst: &[&Exchange], later: &[&Exchange]) -> bool {
     let mut returns = later.iter();
     burst.iter().filter_map(|refused| Some((refused.failure()?.0, refused.retry_after?))).all(

@@ -1,6 +1,6 @@
-//! Findings, as a pure function of what was recorded. `docs/testing-clients.md` has each rule's numbers.
+//! Computes the findings, as a pure function of the recording. `docs/findings.md` has each rule's thresholds.
 //!
-//! A rule errs on the side of silence: a correct client must pass.
+//! When in doubt, a rule reports nothing: a correct client must pass.
 
 mod finding;
 mod leaks;
@@ -18,27 +18,28 @@ pub(crate) use recovery::unrecovered;
 
 use crate::layers::record::Exchange;
 
-/// All that a judgement rests on.
+/// The whole input of `judge`.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Recording<'a> {
-    /// In the order in which they began, numbered from 1.
+    /// The exchanges in the order in which they began, numbered from 1.
     pub(crate) exchanges: &'a [Exchange],
-    /// When COMMAND failed.
+    /// The times at which COMMAND, the client under test, exited with a failure.
     pub(crate) crashes: &'a [Duration],
     pub(crate) setbacks: &'a [Incident],
     pub(crate) now: Duration,
 }
 
-/// Something that went wrong beside the wire.
+/// A failure that the player observed, as opposed to one that the rules find in the requests.
 #[derive(Clone, Debug)]
 pub(crate) struct Incident {
     pub(crate) at: Duration,
     pub(crate) what: What,
 }
 
+/// The kind of an [`Incident`].
 #[derive(Clone, Debug)]
 pub(crate) enum What {
-    /// An `expect` or a `check` ran out of time, or COMMAND failed for good.
+    /// An `expect` or a `check` ran out of time, or COMMAND failed and did not come back.
     Plain { kind: Kind, resource: String, message: String },
     /// The client had this long to recover, and did not.
     NoRecovery(Duration),
@@ -46,7 +47,8 @@ pub(crate) enum What {
 
 pub(crate) fn judge(recording: Recording<'_>) -> Findings {
     let Recording { exchanges, now, .. } = recording;
-    // The few that a long run keeps of its past have gaps between them, and are no sequence.
+    // A long run keeps only a sample of its older exchanges. Rules about sequences use only the latest stretch with no
+    // gap in its ids.
     let unbroken = exchanges.chunk_by(|a, b| a.id + 1 == b.id).next_back().unwrap_or_default();
     let since = unbroken.first().map_or(1, |first| first.id);
     let mut findings = Findings::default();
@@ -85,7 +87,7 @@ pub(crate) fn judge(recording: Recording<'_>) -> Findings {
     findings
 }
 
-/// Those that have a key, in groups that keep their order.
+/// Groups the exchanges by `key`, keeping their order. Exchanges without a key are left out.
 fn group<'a, K: Ord>(
     exchanges: &'a [Exchange],
     key: impl Fn(&'a Exchange) -> Option<K>,
@@ -97,7 +99,8 @@ fn group<'a, K: Ord>(
     groups.into_values().collect()
 }
 
-/// The last requests that were disturbed, the last watches, and the last of all.
+/// The evidence for an incident at `at`: the last three each of disturbed requests, lists and watches, and all
+/// requests.
 fn leading_up_to(at: Duration, exchanges: &[Exchange]) -> Vec<&Exchange> {
     let last = |wanted: fn(&Exchange) -> bool| {
         exchanges.iter().rev().filter(move |e| e.began <= at && wanted(e)).take(3)

@@ -1,4 +1,4 @@
-//! Whether the client is back to work on every resource that was taken from it.
+//! Whether the client lists and watches every resource again after an interruption: `never-recovered`.
 
 use std::time::Duration;
 
@@ -11,12 +11,12 @@ use crate::{
 
 /// A watch counts as served once it has been open this long.
 const SETTLED: Duration = Duration::from_millis(500);
-/// A watch that ends this near to a crash was ended by it.
+/// A watch that ends within this time of a crash of COMMAND is taken to have been ended by the crash.
 const CRASH_MARGIN: Duration = Duration::from_secs(1);
-/// This many lists in place of a watch are a client that has taken to polling.
+/// After this many successful lists in place of a watch, the client counts as having recovered by polling.
 const POLLS: usize = 3;
 
-/// For each resource that the client has yet to get back, its last attempts.
+/// The last attempts for each list or watch that the client has not recovered yet.
 pub(crate) fn unrecovered(recording: Recording<'_>) -> Vec<Vec<&Exchange>> {
     let streams = group(recording.exchanges, |e| e.is_list_or_watch().then_some(&e.target));
     let resources = group(recording.exchanges, |e| {
@@ -44,7 +44,7 @@ fn lacks_its_watch(stream: &[&Exchange], recording: Recording<'_>) -> bool {
             || watch.marks.iter().any(|mark| matches!(mark.action, "endWatch" | "stallWatch"))
             || watch.ended().is_none_or(|at| watch.ended_as(End::Left) && crashed(at))
     };
-    // One that the server has always refused, for want of a permission or a CRD, was never the client's.
+    // A watch that the server has always refused, for lack of a permission or a CRD, does not have to recover.
     let was_owed = watches().any(|watch| watch.is_accepted() || watch.is_disturbed());
     let polls = stream.iter().filter(|later| later.id > last.id && later.is_served()).count();
     was_owed && was_taken(last) && !watches().any(|watch| is_working(watch)) && polls < POLLS
@@ -52,7 +52,7 @@ fn lacks_its_watch(stream: &[&Exchange], recording: Recording<'_>) -> bool {
 
 fn lacks_its_list(resource: &[&Exchange]) -> bool {
     let is_failed = |e: &&Exchange| e.verb == Verb::List && e.is_disturbed() && !e.is_served();
-    // The server's own refusal is an answer too.
+    // A 403 or 404 from the server itself also counts as an answer.
     let is_answered =
         |e: &&Exchange| e.is_served() || (!e.is_disturbed() && matches!(e.code(), Some(403 | 404)));
     resource.iter().rposition(is_failed).is_some_and(|failed| !resource[failed..].iter().any(is_answered))

@@ -1,13 +1,16 @@
-//! Versions and continue tokens that come back after they were refused.
+//! resourceVersions and continue tokens that a client reuses after they were refused: `stale-resume`.
 
 use super::{Finding, Kind};
 use crate::{kubernetes::Verb, layers::record::Exchange};
 
-/// client-go lists once with an expired version, and the Python client watches once more.
+/// The number of reuses after a 410 that make a finding. Correct clients stay below it: client-go lists once with an
+/// expired version, and the Python client watches once more.
 const RETURNS_AFTER_EXPIRY: usize = 3;
-/// client-go repeats each of its streaming list, its list and its watch ten times.
+/// The number of reuses after a too-large 504 that make a finding, counted separately for streaming lists, lists and
+/// watches. client-go repeats each of those ten times.
 const RETURNS_AFTER_TOO_LARGE: usize = 12;
 
+/// Where a list or watch resumes: a resourceVersion, or the hash of a continue token.
 #[derive(PartialEq)]
 enum Position<'a> {
     Version(&'a str),
@@ -18,18 +21,18 @@ fn starts_at(exchange: &Exchange) -> Option<Position<'_>> {
     exchange.page.map(Position::Page).or(exchange.version.as_deref().map(Position::Version))
 }
 
-/// Where the client stood when it was told that it cannot resume from there.
+/// The position that the client had reached, if the exchange ended with a 410 or a too-large 504.
 fn refused_at(exchange: &Exchange) -> Option<Position<'_>> {
     let is_refused = exchange.is_too_large || exchange.failure().is_some_and(|(_, code)| code == 410);
     exchange.last_version.as_deref().map(Position::Version).or(starts_at(exchange)).filter(|_| is_refused)
 }
 
-/// Asking without a version shows that the old one is dropped, whatever the answer.
+/// A list without a position shows that the client has dropped the old position, whatever the response.
 fn is_fresh_list(exchange: &Exchange) -> bool {
     starts_at(exchange).is_none() && (exchange.verb == Verb::List || exchange.is_streaming_list)
 }
 
-/// The first refusal and its returns, if there are too many and no fresh list ends them.
+/// A refusal and the requests that reuse its position, if there are too many and no fresh list ends them.
 fn stale_episode<'a>(stream: &[&'a Exchange]) -> Option<Vec<&'a Exchange>> {
     let mut episode: Vec<&Exchange> = Vec::new();
     for &exchange in stream {
@@ -41,13 +44,13 @@ fn stale_episode<'a>(stream: &[&'a Exchange]) -> Option<Vec<&'a Exchange>> {
             episode = refusal.map(|_| vec![exchange]).unwrap_or_default();
             continue;
         }
-        // A 503 in between says nothing of the version.
+        // Another failure in between, such as a 503, says nothing about the version.
         if refusal.is_none() && !exchange.is_accepted() {
             continue;
         }
-        // A fault that has ended accepts the version again, which a server never would.
+        // Once a fault has ended, the refused version is accepted again. A real server would keep refusing it.
         let is_let_in = refusal.is_none() || (exchange.is_accepted() && !episode.last()?.is_accepted());
-        // A streaming list that has brought the state is a list that succeeded, whatever ends it later.
+        // A streaming list that has delivered the state counts as a successful list, however it ends later.
         let is_let_in = is_let_in || (exchange.is_streaming_list && exchange.last_version.is_some());
         episode.push(exchange);
         if is_let_in && is_stale(&episode) {

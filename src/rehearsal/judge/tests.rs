@@ -6,7 +6,8 @@ use crate::{
     layers::record::{End, Mark, Target, Write},
 };
 
-/// `<second> <verb> <code> <word>...`. It is answered and ended in a millisecond, unless a word says otherwise.
+/// Parses `<second> <verb> <code> <word>...`. The exchange is answered and ends after a millisecond, unless a word says
+/// otherwise.
 fn exchange(line: &str) -> Exchange {
     let mut words = line.split_whitespace();
     let mut next = || words.next().unwrap();

@@ -8,7 +8,7 @@ use crate::{
     layers::record::{End, Exchange, Write},
 };
 
-/// As many as the API server adds to a `generateName`.
+/// The number of random characters that the API server appends to a `generateName`.
 const RANDOM_SUFFIX_LEN: usize = 5;
 
 fn real_write(exchange: &Exchange) -> Option<&Write> {
@@ -17,20 +17,20 @@ fn real_write(exchange: &Exchange) -> Option<&Write> {
 
 /// `collection` is the requests for one resource in one namespace.
 pub(super) fn duplicate_create(collection: &[&Exchange]) -> Option<Finding> {
-    // By fingerprint: creates that committed, of which the client has yet to learn.
+    // Creates that committed without the client learning of it, by fingerprint.
     let mut unknown: HashMap<u64, &Exchange> = HashMap::new();
     let mut duplicates: Vec<[&Exchange; 2]> = Vec::new();
     for &exchange in collection {
         let name = &exchange.target.name;
         let is_about = |lost: &Exchange| !name.is_empty() && lost.target.name == *name;
         let is_after = |lost: &Exchange| lost.answer.is_some_and(|(at, _)| at <= exchange.began);
-        // Having looked, the client may well want another.
+        // After a list, the client knows what exists, so a further create may be deliberate.
         let is_look = exchange.verb == Verb::List && exchange.is_served();
         unknown.retain(|_, lost| !(is_about(lost) || (is_look && is_after(lost))));
-        // A name that the client can come up with again was not random.
+        // If the client creates the same name again, the name was not random.
         duplicates.retain(|[lost, _]| exchange.verb != Verb::Create || !is_about(lost));
         if exchange.verb == Verb::Delete && exchange.is_served() {
-            // It may have cleaned up.
+            // The client may have deleted the duplicate.
             duplicates.pop();
         }
         let is_create = exchange.verb == Verb::Create && exchange.target.subresource.is_empty();
@@ -49,7 +49,8 @@ pub(super) fn duplicate_create(collection: &[&Exchange]) -> Option<Finding> {
     Some(Finding::new(Kind::DuplicateCreate, message.into(), duplicates.first()?))
 }
 
-/// Like `job-x7k2p` and `job-9qwz4`, or two Unix times. Unlike `item-00001` and `item-00002`, or two words.
+/// Whether two names differ by a random part or a Unix time, like `job-x7k2p` and `job-9qwz4`. Counters (`item-00001`
+/// and `item-00002`) and words do not count.
 fn are_random_variants(first: &str, second: &str) -> bool {
     let differing = first.bytes().zip(second.bytes()).filter(|(a, b)| a != b).count();
     let suffixes = [first, second].map(|name| name.rsplit('-').next().unwrap_or(name));
@@ -60,7 +61,8 @@ fn are_random_variants(first: &str, second: &str) -> bool {
     first.len() == second.len() && (is_random || (differing > 0 && suffixes.iter().all(is_time)))
 }
 
-/// `object` is the creates, updates and patches of one object. Those before `since` show only its habits.
+/// `object` is the creates, updates and patches of one object. Writes with an id below `since` are used only to learn
+/// which kinds of write the client usually makes.
 pub(super) fn blind_write(object: &[&Exchange], since: u64) -> Option<Finding> {
     let writes: Vec<_> =
         object.iter().filter_map(|&e| Some((e, real_write(e).filter(|_| e.verb != Verb::Create)?))).collect();
@@ -84,7 +86,7 @@ pub(super) fn blind_write(object: &[&Exchange], since: u64) -> Option<Finding> {
                 }
                 _ => return None,
             };
-            // A write that the client makes anyway is no answer to the conflict.
+            // A kind of write that the client also made before the conflict is not a reaction to it.
             let is_habit = writes[..at].iter().any(|earlier| manner(earlier) == manner(retry));
             let message =
                 format!("after a conflict on {:?}, the next write came {how}", refused.0.target.name);

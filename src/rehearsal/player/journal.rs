@@ -1,4 +1,4 @@
-//! All that a run notes beside the wire, and its findings so far.
+//! What a run records besides the requests: timeline bands, crashes, incidents, and the findings so far.
 
 use std::{cell::RefCell, sync::Arc, time::Duration};
 
@@ -12,13 +12,13 @@ use crate::{
     util::duration,
 };
 
-/// Of a COMMAND that keeps failing, the first lives are drawn and the last crashes are judged.
+/// If COMMAND keeps crashing, only this many of its first runs are drawn, and this many of its last crashes are judged.
 const MAX_LIVES: usize = 1000;
 
 /// After a crash, COMMAND counts as running once it has lived this long.
 const STABLE: Duration = Duration::from_secs(3);
 
-/// Shared by the futures of one task.
+/// The state of a running scenario. Only the futures of one task share it, so a `RefCell` is enough.
 pub(super) struct Journal {
     pub(super) log: Arc<Log>,
     observer: Arc<dyn RunObserver>,
@@ -28,7 +28,7 @@ pub(super) struct Journal {
 #[derive(Default)]
 struct Notes {
     timeline: Timeline,
-    /// From exchanges that have been thinned out since.
+    /// The findings so far. They are kept here, because a long run drops the exchanges that they came from.
     findings: Findings,
     setbacks: Vec<Incident>,
     crashes: Vec<Duration>,
@@ -51,12 +51,12 @@ impl Journal {
         self.observer.say(&format!("{:>7.1}s  {what}", self.log.now().as_secs_f64()));
     }
 
-    /// For the status line.
+    /// Sets the activity that the status line shows.
     pub(super) fn doing(&self, activity: String) {
         self.notes.borrow_mut().activity = activity;
     }
 
-    /// Begins a band, and returns its number.
+    /// Begins a band on the timeline, and returns the index to pass to `end`.
     pub(super) fn begin(&self, kind: BandKind, label: String, detail: String) -> usize {
         let mut notes = self.notes.borrow_mut();
         if kind == BandKind::Process {
@@ -98,7 +98,8 @@ impl Journal {
         self.notes.borrow_mut().setbacks.push(Incident { at: self.log.now(), what });
     }
 
-    /// Judged at once, since what is missing now may come later.
+    /// Records that the client did not recover within `limit`. This is judged at once, because the client may recover
+    /// later.
     pub(super) fn no_recovery(&self, limit: Duration) {
         if !self.notes.borrow().is_stable(self.log.now()) {
             let (crashes, limit) = (self.notes.borrow().crashes.len(), duration::format(limit));
@@ -108,7 +109,7 @@ impl Journal {
         self.judge(&[Incident { at: self.log.now(), what: What::NoRecovery(limit) }]);
     }
 
-    /// The resources that the client has yet to get back.
+    /// What the run still waits for: resources that the client has not recovered, and COMMAND staying up.
     pub(super) fn pending(&self) -> Vec<String> {
         let (notes, now) = (self.notes.borrow(), self.log.now());
         let mut pending: Vec<_> = self.log.with_exchanges(|exchanges| {
@@ -140,7 +141,7 @@ impl Journal {
         notes.findings.extend(found.0);
     }
 
-    /// The part of the outcome that comes from the recording.
+    /// Judges the rest of the recording, and returns an `Outcome` with the findings, the timeline and the totals.
     pub(super) fn close(&self) -> Outcome {
         self.judge(&[]);
         let (exchanges, duration) = (self.log.with_exchanges(std::mem::take), self.log.now());

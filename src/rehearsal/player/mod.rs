@@ -21,7 +21,7 @@ use super::{
 use crate::{gate::kubeconfig, layers::record::Log};
 
 const TICK: Duration = Duration::from_millis(200);
-/// Far shorter than a kubelet's, to keep runs short.
+/// The first delay before COMMAND is restarted. It is far shorter than a kubelet's, to keep runs short.
 const FIRST_RESTART_DELAY: Duration = Duration::from_secs(1);
 const MAX_RESTART_DELAY: Duration = Duration::from_secs(10);
 
@@ -64,7 +64,7 @@ async fn try_play(context: &RunContext, scenario: &Scenario) -> anyhow::Result<O
     if matches!(ending, Err(Halt::Done)) {
         runner.wind_up();
     }
-    // Before COMMAND is stopped, so that nothing is held against it for the way it stops.
+    // Close the recording before COMMAND is stopped, so that its shutdown cannot cause a finding.
     let undone = runner.finish();
     let mut outcome = Outcome {
         scenario: scenario.name.clone(),
@@ -80,7 +80,7 @@ async fn try_play(context: &RunContext, scenario: &Scenario) -> anyhow::Result<O
     outcome.error = match (ending, outcome.verdict()) {
         (Err(Halt::Error(error)), _) => Some(format!("{error:#}")),
         (_, Verdict::Failed) if is_absent && has_exited => runner.untested(),
-        // The client is not to blame for a cluster that has gone.
+        // If the cluster has become unreachable, report that instead of blaming the client.
         (_, Verdict::Failed) => context.cluster.check().await.err().map(|error| format!("{error:#}")),
         _ => runner.untested().or(undone.clone().filter(|_| is_absent)),
     };
@@ -90,7 +90,7 @@ async fn try_play(context: &RunContext, scenario: &Scenario) -> anyhow::Result<O
     Ok(outcome)
 }
 
-/// Runs COMMAND, and again if the scenario says so. `group` is left for the caller to stop.
+/// Runs COMMAND, and restarts it after a failure if the scenario says so. The caller must stop `group`.
 async fn supervise(
     context: &RunContext,
     restart: Restart,
@@ -129,7 +129,7 @@ async fn supervise(
 }
 
 fn environment(kubeconfig: &Path) -> Vec<(&'static str, OsString)> {
-    // Unlike Go, Python sends loopback through a proxy too.
+    // Exempt the gate's address from any HTTP proxy: unlike Go, Python uses the proxy for loopback too.
     let unproxied = ["NO_PROXY", "no_proxy"].map(|name| {
         let others = [name, "NO_PROXY", "no_proxy"].into_iter().find_map(|name| std::env::var(name).ok());
         let list = match others.as_deref() {

@@ -30,9 +30,9 @@ use crate::{
 const POLL: Duration = Duration::from_millis(20);
 const RECOVERY_POLL: Duration = Duration::from_millis(200);
 const CHECK_PAUSE: Duration = Duration::from_millis(500);
-/// For a fault to reach the open watches, before the next step can end it or ask about them.
+/// The time for a new fault to reach the open watches, before the next step can clear it or check on them.
 const REACH: Duration = Duration::from_millis(100);
-/// For what a client does straight after its last fault, such as a retry.
+/// How long to wait after the last step, to record what the client does straight after its last fault, such as a retry.
 const AFTERMATH: Duration = Duration::from_secs(1);
 const RUN_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -52,6 +52,7 @@ impl From<anyhow::Error> for Halt {
     }
 }
 
+/// Runs a scenario's steps in order, and tracks which of them took effect.
 pub(super) struct StepRunner<'a> {
     context: &'a RunContext,
     scenario: &'a Scenario,
@@ -59,15 +60,16 @@ pub(super) struct StepRunner<'a> {
     faults: &'a Arc<Faults>,
     journal: &'a Journal,
     direct_kubeconfig: OsString,
-    /// The step under way, which is still that when the run is cut short.
+    /// The index of the step in progress. If the run is cut short, it stays at the unfinished step.
     current: usize,
     /// When each step began.
     began: Vec<Duration>,
     armed: Vec<Armed>,
-    /// How many of the steps that change the client's world have been done, faults aside.
+    /// How many `migrate` and `setStatus` steps have taken effect.
     changes: usize,
 }
 
+/// A fault that a step has added, with its band on the timeline.
 struct Armed {
     step: usize,
     fault: Arc<Fault>,
@@ -183,7 +185,7 @@ impl<'a> StepRunner<'a> {
         Ok(())
     }
 
-    /// For the current step, which is an `expect` or a `require`.
+    /// Whether the client has made the request that the current `expect` or `require` step waits for.
     fn is_met(&self) -> bool {
         let earlier = &self.scenario.steps[..self.current];
         let awaited =
@@ -218,7 +220,7 @@ impl<'a> StepRunner<'a> {
         Ok(())
     }
 
-    /// No names is all.
+    /// Ends the named faults, or every fault if `names` is empty.
     fn clear(&self, names: &[FaultName]) {
         let is_named = |fault: &Fault| names.is_empty() || names.contains(&fault.name);
         self.faults.remove(is_named);
@@ -269,7 +271,7 @@ impl<'a> StepRunner<'a> {
     }
 
     async fn set_status(&mut self, change: &StatusChange) -> anyhow::Result<()> {
-        // The client's requests supply a group that is left out.
+        // If the resource is given without its group, take the group from the client's requests.
         let (given, prefix) = (&change.object.resource, format!("{}.", change.object.resource));
         let asked = self.journal.log.with_exchanges(|exchanges| {
             let mut resources = exchanges.iter().map(|exchange| &exchange.target.resource);
@@ -318,10 +320,11 @@ impl<'a> StepRunner<'a> {
         Ok(result?)
     }
 
-    /// COMMAND has exited with 0, so waiting is over, and what has not been seen never will be.
+    /// Settles the remaining steps without waiting, after COMMAND has exited with 0. An unmet `expect` fails, because
+    /// no more requests can come.
     pub(super) fn wind_up(&mut self) {
         while let Some(step) = self.scenario.steps.get(self.current) {
-            // A step that never began looks as far back as the one before it.
+            // A step that never began takes the start time of the step before it.
             self.began.resize(self.current + 1, self.began.last().copied().unwrap_or_default());
             match step {
                 Step::Expect(expect) if !self.is_met() => drop(self.unmet(expect, "before COMMAND ended")),

@@ -21,7 +21,7 @@ const ZOOMS: [u32; 4] = [1, 4, 16, 64];
 const OUTSIDE: &str = "discovery, other paths";
 const OVERFLOW: &str = "other resources";
 
-/// The class of each colour, and its meaning.
+/// The CSS class of each colour, and its meaning.
 const LEGEND: [(&str, &str); 6] = [
     ("ok", "served"),
     ("expired", "410"),
@@ -42,8 +42,9 @@ fn colour(code: u16) -> &'static str {
     }
 }
 
+/// Draws the timeline of one scenario.
 struct Chart<'a> {
-    /// Of the section, and so the prefix of every anchor.
+    /// The HTML id of the scenario's section, which prefixes every anchor.
     id: &'a str,
     outcome: &'a Outcome,
 }
@@ -117,7 +118,8 @@ impl Rows {
 }
 
 impl<'a> Chart<'a> {
-    /// Evidence is always drawn, so that its links lead somewhere.
+    /// Groups the exchanges into lanes by resource. A finding's evidence is always included, so that its links have a
+    /// target.
     fn lanes(&self) -> BTreeMap<&'a str, Vec<&'a Exchange>> {
         let evidence = self.outcome.findings.iter().flat_map(|finding| &finding.evidence);
         let all: BTreeMap<_, _> =
@@ -150,7 +152,7 @@ impl<'a> Chart<'a> {
         )
     }
 
-    /// Every fifth tick has its number until the chart is zoomed.
+    /// The time axis. Only every fifth tick is labelled until the chart is zoomed.
     fn axis(&self) -> Markup {
         let total = self.outcome.duration.as_millis() as u64;
         let mut steps = (1..12).flat_map(|power| [1, 2, 4].map(|factor| factor * 10u64.pow(power)));
@@ -189,7 +191,7 @@ impl<'a> Chart<'a> {
         html! { @if !rows.0.is_empty() { (lane("findings", 2 * rows.0.len(), content)) } }
     }
 
-    /// Marks are in the first two rows, and bars below them.
+    /// One resource's lane: marks for ordinary requests in the first two rows, and bars for watches below them.
     fn resource(&self, name: &str, exchanges: &[&Exchange]) -> Markup {
         let (mut rows, findings) = (Rows::default(), &self.outcome.findings);
         let content = html! {
@@ -201,7 +203,7 @@ impl<'a> Chart<'a> {
                 @if exchange.verb == Verb::Watch && exchange.is_accepted() {
                     @let row = 2 + rows.place(exchange.began, exchange.ended().unwrap_or(Duration::MAX));
                     div.bar.ok.evidence[is_evidence] id=(id) title=(title) style={ (self.span(exchange.began, exchange.ended())) "--row:" (row) } {}
-                    // From where it failed to where it ended.
+                    // Overlay the part of the watch from its failure to its end.
                     @if let Some((at, code)) = exchange.error.or(exchange.ended().filter(|_| code == 500).map(|at| (at, code))) {
                         div.bar.(colour(code)) title=(title) style={ (self.span(at, exchange.ended())) "--row:" (row) } {}
                     }

@@ -1,4 +1,4 @@
-//! The JSON report. Fields may be added, and none may change.
+//! The JSON report. Fields may be added, but existing fields must not change.
 
 use serde_json::{Value, json};
 

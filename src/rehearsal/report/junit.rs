@@ -54,7 +54,7 @@ fn case(xml: &mut Writer<Vec<u8>>, outcome: &Outcome) -> io::Result<()> {
         if let Some(error) = &outcome.error {
             xml.create_element("error").with_attribute(("message", &*legal(error))).write_empty()?;
         }
-        // One element, because many readers show no more.
+        // All failures go in one element, because many JUnit readers show only one.
         if let Some(first) = failures.first() {
             let (kind, message) = (first.kind.to_string(), legal(&headline(outcome, first)));
             let text = legal(&failures.into_iter().map(details).collect::<String>());

@@ -15,7 +15,7 @@ use crate::{
     layers::record::{End, Exchange},
 };
 
-/// To the millisecond.
+/// Seconds, truncated to the millisecond.
 fn seconds(time: Duration) -> f64 {
     time.as_millis() as f64 / 1000.0
 }
@@ -24,7 +24,7 @@ fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// Such as `watch pods in default from 42`.
+/// Describes a request, such as `watch pods in default from 42`.
 fn request(exchange: &Exchange) -> String {
     let target = &exchange.target;
     let parts = [&target.resource, &target.name, &target.subresource].map(|part| part.as_str());
@@ -44,7 +44,7 @@ fn request(exchange: &Exchange) -> String {
     words.join(" ")
 }
 
-/// Such as `200, 3 events, ERROR 410, closed after 2.0 s (fault expire)`.
+/// Describes a response, such as `200, 3 events, ERROR 410, closed after 2.0 s (fault expire)`.
 fn answer(exchange: &Exchange) -> String {
     let mut words =
         vec![exchange.code().filter(|code| *code != 0).map_or("no answer".into(), |code| code.to_string())];

@@ -1,4 +1,4 @@
-//! Scenarios: finding one, checking it, and fitting it to the command line.
+//! Loads a built-in scenario or a file, applies the command line's overrides, and validates the steps.
 
 mod schema;
 
@@ -26,7 +26,7 @@ macro_rules! builtin {
     ($($name:literal),+) => { [$(($name, include_str!(concat!("builtin/", $name, ".yaml")))),+] };
 }
 
-/// Names and files.
+/// The name and the YAML text of each built-in scenario.
 pub(crate) const BUILTIN: [(&str, &str); 9] = builtin!(
     "migration",
     "list-outage",
@@ -39,15 +39,16 @@ pub(crate) const BUILTIN: [(&str, &str); 9] = builtin!(
     "lease-hang"
 );
 
-/// What the command line says about every scenario.
+/// Values from the command line that apply to every scenario.
 #[derive(Default)]
 pub(crate) struct ScenarioOverrides {
-    /// For matches that name neither resources nor paths.
+    /// The resources for matches that name neither resources nor paths.
     pub(crate) resources: Option<Vec<String>>,
     pub(crate) object: Option<ObjectName>,
     pub(crate) status: Option<serde_json::Map<String, serde_json::Value>>,
 }
 
+/// A validated scenario, with the overrides applied.
 pub(crate) struct Scenario {
     pub(crate) name: String,
     pub(crate) description: String,
@@ -57,9 +58,10 @@ pub(crate) struct Scenario {
     pub(crate) steps: Vec<Step>,
 }
 
+/// One validated step. `docs/testing-clients.md` describes each kind.
 pub(crate) enum Step {
     Expect(Expect),
-    /// The same, but without it the scenario does not apply to the client.
+    /// Like `Expect`, but a missing request means that the scenario does not apply to the client, and is not a finding.
     Require(Expect),
     Fault {
         name: FaultName,
@@ -67,7 +69,7 @@ pub(crate) enum Step {
         is_optional: bool,
     },
     Fired(Fired),
-    /// Empty is all.
+    /// Ends the named faults, or every fault if the list is empty.
     Clear(Vec<FaultName>),
     Sleep(Duration),
     Migrate(Migrate),
@@ -78,7 +80,7 @@ pub(crate) enum Step {
 }
 
 impl Step {
-    /// Without arguments and bodies, which a report must not hold.
+    /// A one-line description. It leaves out program arguments and bodies, which a report must not contain.
     pub(crate) fn describe(&self) -> String {
         let names = |names: &[FaultName]| names.iter().map(FaultName::as_str).collect::<Vec<_>>().join(", ");
         let program = |command: &[String]| printable(&command[0]);
@@ -110,7 +112,7 @@ pub(crate) fn builtin(name: &str) -> anyhow::Result<&'static str> {
     })
 }
 
-/// The one line that a built-in scenario says of itself.
+/// The `description` of a built-in scenario.
 pub(crate) fn description(name: &str) -> anyhow::Result<String> {
     Ok(Document::of_text(name, builtin(name)?).parse::<File>()?.description)
 }
@@ -216,7 +218,7 @@ fn fault(
     overrides: &ScenarioOverrides,
 ) -> Result<Step, Invalid> {
     narrow(spec.matcher.get_or_insert_default(), overrides);
-    // The scenario ends it, so it cannot be forgotten.
+    // The default lifetime guards against forgotten faults. A scenario always ends its faults, so they need no limit.
     spec.lifetime.get_or_insert(duration::MAX);
     spec.check()?;
     let numbered = || format!("step-{}", index + 1).parse().map_err(|error| Invalid::new("name", error));

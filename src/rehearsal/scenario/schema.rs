@@ -20,7 +20,7 @@ pub(super) struct File {
     pub(super) name: Option<String>,
     #[serde(default)]
     pub(super) description: String,
-    /// Above client-go's longest backoff, which is a minute.
+    /// The default is above client-go's longest backoff, which is a minute.
     #[serde(default = "seconds::<90>", with = "crate::util::duration")]
     pub(super) recover_within: Duration,
     #[serde(default)]
@@ -34,6 +34,7 @@ fn seconds<const N: u64>() -> Duration {
     Duration::from_secs(N)
 }
 
+/// Whether COMMAND is started again after it fails.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum Restart {
@@ -44,7 +45,7 @@ pub(crate) enum Restart {
     OnFailure,
 }
 
-/// Exactly one of these is given, and `optional` only with a fault.
+/// A step as it is written. Exactly one key must be given, except that `optional` may accompany `fault`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct RawStep {
@@ -64,6 +65,7 @@ pub(super) struct RawStep {
     pub(super) check: Option<Check>,
 }
 
+/// An `expect` or `require` step: waits for a matching request.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Expect {
@@ -73,15 +75,17 @@ pub(crate) struct Expect {
     pub(crate) within: Duration,
 }
 
+/// A `fired` step: waits until a fault has acted.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Fired {
-    /// Default: any that is in force.
+    /// The fault to wait for. Default: any fault that is in force.
     pub(crate) fault: Option<FaultName>,
     #[serde(default = "seconds::<30>", with = "crate::util::duration")]
     pub(crate) within: Duration,
 }
 
+/// A `migrate` step: closes the cluster for `window`, and then reopens it.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Migrate {
@@ -93,6 +97,7 @@ pub(crate) struct Migrate {
     pub(crate) fence: Option<Duration>,
 }
 
+/// A `check` step: runs a program again and again until it succeeds.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Check {
@@ -101,6 +106,7 @@ pub(crate) struct Check {
     pub(crate) within: Duration,
 }
 
+/// A `setStatus` step as it is written. The command line can supply or override both fields.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct SetStatus {
@@ -108,9 +114,10 @@ pub(super) struct SetStatus {
     status: Option<Map<String, Value>>,
 }
 
+/// A `setStatus` step with the command line's overrides applied.
 pub(crate) struct StatusChange {
     pub(crate) object: ObjectName,
-    /// A merge patch.
+    /// A JSON merge patch for the object's `status`.
     pub(crate) status: Map<String, Value>,
 }
 
