@@ -80,10 +80,27 @@ impl WireScanner {
     /// Returns the bytes for hyper, and the end of `chunk` that must wait until hyper asks again. If the first are
     /// borrowed, they are the start of `chunk`.
     pub(crate) fn feed<'a>(&mut self, chunk: &'a [u8]) -> (Cow<'a, [u8]>, &'a [u8]) {
+        let withheld = self.withheld_preface();
         self.preface = self.preface.and_then(|rest| rest.strip_prefix(&chunk[..chunk.len().min(rest.len())]));
-        if !self.is_http1() {
-            return (self.http2.feed(chunk, &mut self.sizes), &[]);
+        let (onward, rest) = match self.is_http1() {
+            true => self.feed_http1(chunk),
+            false => (self.http2.feed(chunk, &mut self.sizes), &[][..]),
+        };
+        match (withheld, self.withheld_preface()) {
+            ([], []) => (onward, rest),
+            (_, []) => ([withheld, &onward].concat().into(), rest),
+            _ => (Cow::default(), rest),
         }
+    }
+
+    /// The start of the preface, until all of it has come. hyper would take a part for bad HTTP/1.1, and answer 400.
+    fn withheld_preface(&self) -> &'static [u8] {
+        self.preface
+            .filter(|rest| !rest.is_empty())
+            .map_or(&[], |rest| &PREFACE[..PREFACE.len() - rest.len()])
+    }
+
+    fn feed_http1<'a>(&mut self, chunk: &'a [u8]) -> (Cow<'a, [u8]>, &'a [u8]) {
         let (onward, rest) = self.http1.feed(chunk);
         // What comes while a request is open is taken for its body.
         if !self.http1.hyper.is_busy {
@@ -99,15 +116,16 @@ mod tests {
 
     #[test]
     fn on_http1_a_header_block_ends_when_hyper_says_so() {
-        let mut scanner = WireScanner::new();
+        let (mut scanner, mut onward) = (WireScanner::new(), Vec::new());
         let mut pending = |requests_begun, chunk: &str| {
             scanner.catch_up(Http1Progress { requests_begun, ..Http1Progress::default() });
-            assert_eq!(scanner.feed(chunk.as_bytes()).0, chunk.as_bytes());
+            onward.extend_from_slice(&scanner.feed(chunk.as_bytes()).0);
             scanner.sizes.pending
         };
         assert_eq!(
             [pending(0, "P"), pending(0, "UT /"), pending(0, " HTTP"), pending(1, "GET")],
             [1, 5, 10, 3]
         );
+        assert_eq!(onward, b"PUT / HTTPGET");
     }
 }
