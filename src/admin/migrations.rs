@@ -93,7 +93,7 @@ pub(super) async fn start(
     let plan = Plan { destination, paths: paths.unwrap_or_default(), hold, fence };
     let started = target.execute(&admin, owner, Action::Start(plan)).await?;
     let drained = admin.coordinator.drained(&started, admin.setup().settings.drain_timeout);
-    let (migration, (seen, mut warnings)) = tokio::join!(drained, replicas::consult(&admin));
+    let (migration, (seen, mut warnings)) = tokio::join!(drained, replicas::probe_peers(&admin));
     let migration = migration?;
     warnings.extend(admin.admission.gaps.warnings(&admin.coordinator.snapshot(), &migration, seen));
     Ok(respond(&admin, &migration, warnings))

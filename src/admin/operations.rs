@@ -113,7 +113,7 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
                 .roster()
                 .laggards(BarrierCondition { revision: store.revision, drained: None })
                 .len(),
-            unlike: replica.roster().unlike(&admin.coordinator.topology()).len(),
+            with_other_topology: replica.roster().with_other_topology(&admin.coordinator.topology()).len(),
             store_behind_seconds: store.behind_seconds,
             store_failures: store.tasks.iter().map(|task| task.failures).sum(),
         }),

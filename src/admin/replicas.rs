@@ -59,7 +59,7 @@ pub(super) async fn remove(
     let force = read_flag("force", query.map_err(|error| bad_request(error.body_text()))?.0.force)
         .map_err(bad_request)?;
     check_replica_name(&name).map_err(bad_request)?;
-    let replica = admin.replica.as_ref().ok_or_else(alone)?;
+    let replica = admin.replica.as_ref().ok_or_else(no_replicas_error)?;
     let unknown = || {
         Status::new(
             StatusCode::NOT_FOUND,
@@ -86,7 +86,7 @@ pub(super) async fn remove(
     (status = "4XX", description = "A bad token (401), or a gate with a state folder (404)", body = Status),
 ))]
 pub(super) async fn presence(State(admin): Shared) -> Result<Json<Presence>, Status> {
-    let instance = admin.replica.as_ref().ok_or_else(alone)?.instance().into();
+    let instance = admin.replica.as_ref().ok_or_else(no_replicas_error)?.instance().into();
     Ok(Json(Presence { instance, ..admin.admission.gaps.seen(&admin.coordinator.snapshot()) }))
 }
 
@@ -102,7 +102,7 @@ pub(super) async fn handed(State(admin): Shared, body: Body) -> Result<Json<Hand
     Ok(Json(admin.setup().fence.answer(&read_json(body).await?)))
 }
 
-fn alone() -> Status {
+fn no_replicas_error() -> Status {
     Status::new(StatusCode::NOT_FOUND, "this gate has a state folder, and so no replicas")
 }
 
@@ -117,7 +117,7 @@ pub(super) async fn describe_all(admin: &Admin) -> Vec<ReplicaStatus> {
 
 /// Probes the other replicas for a start. Returns the coverage gaps that they have seen, and warnings about replicas
 /// that do not answer or have another config.
-pub(super) async fn consult(admin: &Admin) -> (Vec<Presence>, Vec<String>) {
+pub(super) async fn probe_peers(admin: &Admin) -> (Vec<Presence>, Vec<String>) {
     let (mut seen, mut warnings) = (Vec::new(), Vec::new());
     let Some(replica) = &admin.replica else { return (seen, warnings) };
     let (others, topology) = (replica.peers.others(), admin.coordinator.topology());

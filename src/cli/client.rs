@@ -168,7 +168,7 @@ impl Client {
         }
         let mut request = request.body(Body::from(body)).map_err(anyhow::Error::from)?;
         let response = self.pool.send(&mut request, ConnectionClass::Exclusive).await.map_err(|error| {
-            let mend = match error {
+            let fix = match error {
                 SendError::NotSent(_) => {
                     "is the gate running? Name its admin API with --admin (and --ca-file), or --config"
                 }
@@ -176,22 +176,22 @@ impl Client {
                     "check the URL's scheme and port; repeating the command is harmless"
                 }
             };
-            CallError::Unreachable(format!("the admin API at {url} {error}; {mend}"))
+            CallError::Unreachable(format!("the admin API at {url} {error}; {fix}"))
         })?;
         let code = response.status();
         let body = read_body(response.into_body(), MAX_ANSWER_BYTES).await;
         let body = body
             .map_err(|error| CallError::Unreachable(format!("the answer from {url} broke off: {error}")))?;
-        let stranger =
+        let not_admin_api =
             |_| anyhow!("{url} answered {code}, but not as shardgate's admin API does; check --admin");
         match code {
-            StatusCode::OK => Ok(serde_json::from_slice(&body).map_err(stranger)?),
+            StatusCode::OK => Ok(serde_json::from_slice(&body).map_err(not_admin_api)?),
             StatusCode::UNAUTHORIZED => {
                 let file = self.token_file.display();
                 Err(anyhow!("{url} does not accept the token in {file}; check --admin and --token-file")
                     .into())
             }
-            _ => Err(CallError::Refused(serde_json::from_slice(&body).map_err(stranger)?)),
+            _ => Err(CallError::Refused(serde_json::from_slice(&body).map_err(not_admin_api)?)),
         }
     }
 }

@@ -69,7 +69,7 @@ pub fn main() -> ExitCode {
     match run(Command::parse()) {
         Ok(code) => code,
         // A closed pipe is not a failure: the reader, such as `head`, has seen enough.
-        Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::StdoutClosed>() => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format_args!("error: {error:#}"));
             ExitCode::FAILURE

@@ -33,11 +33,11 @@ impl Format {
 /// The error for a broken pipe on standard output. `main` treats it as success.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output was closed")]
-pub(super) struct ReaderLeft;
+pub(super) struct StdoutClosed;
 
 pub(super) fn print(text: &str) -> anyhow::Result<()> {
     writeln!(io::stdout(), "{text}").map_err(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => ReaderLeft.into(),
+        io::ErrorKind::BrokenPipe => StdoutClosed.into(),
         _ => anyhow::Error::from(error).context("cannot write to standard output"),
     })
 }

@@ -149,7 +149,7 @@ impl ConfigFile {
     }
 
     /// Whether both configs name the same `lookupKubeconfig` files.
-    pub(crate) fn has_lookups_of(&self, earlier: &Self) -> bool {
+    pub(crate) fn has_same_lookups(&self, earlier: &Self) -> bool {
         let lookups = |of: &Self| {
             Vec::from_iter(of.file.shards.iter().filter_map(|shard| shard.lookup_kubeconfig.clone()))
         };
@@ -157,7 +157,7 @@ impl ConfigFile {
     }
 
     /// Refuses a change that only a restart can make.
-    pub(crate) fn check_follows(&self, earlier: &Self) -> anyhow::Result<()> {
+    pub(crate) fn check_reloadable(&self, earlier: &Self) -> anyhow::Result<()> {
         let (new, old) = (&self.file, &earlier.file);
         for (key, is_same) in [
             ("workers", new.workers == old.workers),

@@ -9,7 +9,7 @@ mod stop;
 use std::sync::Arc;
 
 use anyhow::Context;
-use reload::{Reloader, Slots};
+use reload::{Reloadable, Reloader};
 use stack::{StackParts, stack};
 use tokio_util::sync::CancellationToken;
 
@@ -120,7 +120,7 @@ impl Gate {
         let peers = replica.as_ref().map(|replica| replica.peers.clone());
         let admission = Arc::new(Admission::new(coordinator.clone(), peers.clone()));
         let authentication = Swap::from(config.authentication);
-        let slots = Slots {
+        let reloadable = Reloadable {
             listen: listener.tls.clone(),
             admin: admin_listener.tls.clone(),
             token: token.clone(),
@@ -130,7 +130,7 @@ impl Gate {
         };
         let reloader = config
             .config_file
-            .map(|(config_file, listener_tls)| Reloader::new(slots, config_file, listener_tls));
+            .map(|(config_file, listener_tls)| Reloader::new(reloadable, config_file, listener_tls));
         if let Some(reloader) = &reloader {
             tokio::spawn(shutdown.requested.clone().run_until_cancelled_owned(reloader.clone().watch()));
         }

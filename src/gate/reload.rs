@@ -25,10 +25,10 @@ use crate::{
 
 /// How often the files are hashed. A change is applied only once two checks in a row agree, so that neither a
 /// half-written file nor half of a new key pair is loaded.
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Handles to the parts of a running gate that a reload replaces.
-pub(crate) struct Slots {
+pub(crate) struct Reloadable {
     pub(crate) listen: Option<Swap<ServerTls>>,
     pub(crate) admin: Option<Swap<ServerTls>>,
     pub(crate) token: Swap<Token>,
@@ -38,23 +38,27 @@ pub(crate) struct Slots {
 }
 
 /// The config that is in force.
-struct Accepted {
+struct ActiveConfig {
     /// Its `hashes` are those of the last attempt to load each group, whether or not that succeeded.
     config_file: ConfigFile,
     listener_tls: ListenerTls,
 }
 
 pub(crate) struct Reloader {
-    slots: Slots,
-    accepted: tokio::sync::Mutex<Accepted>,
+    reloadable: Reloadable,
+    accepted: tokio::sync::Mutex<ActiveConfig>,
     pub(super) problems: ReloadProblems,
 }
 
 impl Reloader {
-    pub(crate) fn new(slots: Slots, config_file: ConfigFile, listener_tls: ListenerTls) -> Arc<Self> {
+    pub(crate) fn new(
+        reloadable: Reloadable,
+        config_file: ConfigFile,
+        listener_tls: ListenerTls,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            slots,
-            accepted: Accepted { config_file, listener_tls }.into(),
+            reloadable,
+            accepted: ActiveConfig { config_file, listener_tls }.into(),
             problems: Arc::default(),
         })
     }
@@ -62,14 +66,14 @@ impl Reloader {
     pub(crate) async fn watch(self: Arc<Self>) {
         let mut seen = HashMap::new();
         loop {
-            sleep(LOOK_INTERVAL).await;
+            sleep(CHECK_INTERVAL).await;
             let this = self.clone();
-            seen = spawn_blocking(move || this.look(&seen)).await.unwrap_or_default();
+            seen = spawn_blocking(move || this.check_files(&seen)).await.unwrap_or_default();
         }
     }
 
     /// Reloads each group that has changed and is the same as in `before`. Returns the hashes for the next call.
-    fn look(&self, before: &HashMap<FileGroup, ContentHash>) -> HashMap<FileGroup, ContentHash> {
+    fn check_files(&self, before: &HashMap<FileGroup, ContentHash>) -> HashMap<FileGroup, ContentHash> {
         let accepted = &mut *self.accepted.blocking_lock();
         let now: HashMap<_, _> =
             accepted.config_file.parts().map(|(part, files)| (part, ContentHash::of(&files))).collect();
@@ -92,23 +96,23 @@ impl Reloader {
     fn renew(
         &self,
         part: &FileGroup,
-        Accepted { config_file, listener_tls }: &mut Accepted,
+        ActiveConfig { config_file, listener_tls }: &mut ActiveConfig,
     ) -> anyhow::Result<()> {
         match part {
             FileGroup::Listen => {
                 listener_tls.pair = config_file.listen_pair()?;
-                set(&self.slots.listen, listener_tls.tls()?);
+                set(&self.reloadable.listen, listener_tls.tls()?);
             }
             FileGroup::Authentication => {
                 let (trust, authorities) = config_file.trust()?;
                 listener_tls.client_authorities = authorities;
-                self.slots.authentication.set(Authentication::Relay(trust));
-                set(&self.slots.listen, listener_tls.tls()?);
+                self.reloadable.authentication.set(Authentication::Relay(trust));
+                set(&self.reloadable.listen, listener_tls.tls()?);
             }
-            FileGroup::Admin => set(&self.slots.admin, config_file.admin_tls()?),
-            FileGroup::AdminToken => self.slots.token.set(config_file.admin_token()?),
+            FileGroup::Admin => set(&self.reloadable.admin, config_file.admin_tls()?),
+            FileGroup::AdminToken => self.reloadable.token.set(config_file.admin_token()?),
             FileGroup::PeerCa => {
-                if let Some((peers, trust)) = self.slots.peers.as_ref().zip(config_file.peer_trust()?) {
+                if let Some((peers, trust)) = self.reloadable.peers.as_ref().zip(config_file.peer_trust()?) {
                     peers.trust(trust);
                 }
             }
@@ -119,7 +123,7 @@ impl Reloader {
                     .shard(name, true)
                     .or_else(|error| if is_identity { Err(error) } else { config_file.shard(name, false) });
                 if let Some((index, fresh)) = fresh? {
-                    self.slots.coordinator.snapshot().setup.shards[index].renew(fresh, is_identity);
+                    self.reloadable.coordinator.snapshot().setup.shards[index].renew(fresh, is_identity);
                 }
             }
         }
@@ -150,15 +154,15 @@ impl Reloader {
         outcome
     }
 
-    async fn replace(&self, accepted: &mut Accepted) -> anyhow::Result<()> {
+    async fn replace(&self, accepted: &mut ActiveConfig) -> anyhow::Result<()> {
         let path = accepted.config_file.path().to_owned();
         let mut config = spawn_blocking(move || Config::load(path)).await??;
         let (mut config_file, listener_tls) = config.config_file.take().context("the config has no file")?;
-        config_file.check_follows(&accepted.config_file)?;
+        config_file.check_reloadable(&accepted.config_file)?;
         let token = config_file.admin_token()?;
-        let earlier = self.slots.coordinator.snapshot().setup.clone();
+        let earlier = self.reloadable.coordinator.snapshot().setup.clone();
         let shards = config.shards.into_iter().enumerate().map(|(index, fresh)| {
-            // A shard with an unchanged entry keeps its connections, and its old hashes, so that the next `look`
+            // A shard with an unchanged entry keeps its connections, and its old hashes, so that the next `check_files`
             // notices changed files.
             let Some(kept) = config_file.same_shard(index, &accepted.config_file) else {
                 return Arc::new(Shard::new(fresh, config.limits));
@@ -169,21 +173,25 @@ impl Reloader {
             earlier.shards[kept].clone()
         });
         let shards = shards.collect();
-        let lookup = match config_file.has_lookups_of(&accepted.config_file) {
+        let lookup = match config_file.has_same_lookups(&accepted.config_file) {
             true => earlier.lookup.clone(),
             false => Lookup::new(config.lookups),
         };
-        self.slots
+        self.reloadable
             .coordinator
             .reconfigure(config.topology, Setup::new(config.migration, shards, lookup))
             .await?;
 
-        self.slots.token.set(token);
-        self.slots.authentication.set(config.authentication);
-        set(&self.slots.listen, config.listen.tls);
-        set(&self.slots.admin, config.admin.tls);
-        self.slots.peers.iter().zip(config.replica).for_each(|(peers, replica)| peers.trust(replica.trust));
-        *accepted = Accepted { config_file, listener_tls };
+        self.reloadable.token.set(token);
+        self.reloadable.authentication.set(config.authentication);
+        set(&self.reloadable.listen, config.listen.tls);
+        set(&self.reloadable.admin, config.admin.tls);
+        self.reloadable
+            .peers
+            .iter()
+            .zip(config.replica)
+            .for_each(|(peers, replica)| peers.trust(replica.trust));
+        *accepted = ActiveConfig { config_file, listener_tls };
         Ok(())
     }
 }

@@ -21,19 +21,19 @@ impl Gate {
         self.shut_down(false).await;
     }
 
-    /// `is_hurried` is for a person at a terminal: no delay, and streams end at once.
-    pub(crate) async fn shut_down(self, is_hurried: bool) {
+    /// `is_immediate` is for a person at a terminal: no delay, and streams end at once.
+    pub(crate) async fn shut_down(self, is_immediate: bool) {
         let (began, limit) = (Instant::now(), self.stopping.timeout);
         let reserve = RESERVE.min(limit / 4);
         let deadline = began + (limit - reserve);
         self.shutdown.unready.cancel();
-        if !is_hurried {
+        if !is_immediate {
             sleep_until(deadline.min(began + self.stopping.delay(self.replica.is_some()))).await;
         }
         self.stop_accepting();
         self.shutdown.connections.close();
         let end_streams = async {
-            if !is_hurried {
+            if !is_immediate {
                 let spread = deadline.saturating_duration_since(Instant::now()) / 2;
                 let _ = timeout_at(deadline, self.coordinator.end_watches_over(spread)).await;
             }

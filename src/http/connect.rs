@@ -124,7 +124,7 @@ impl Connector {
     /// A new connection, and whether it speaks HTTP/2.
     pub(crate) async fn connect(&self, offer_http2: bool) -> Result<(Stream, bool), BoxError> {
         let tcp = TcpStream::connect((self.origin.host(), self.origin.port())).await?;
-        tune(&tcp)?;
+        set_socket_options(&tcp)?;
         let Some(tls) = &self.tls else { return Ok((Either::Right(tcp), false)) };
         let (connector, ahead) = if offer_http2 { (&tls.any_version, READ_AHEAD) } else { (&tls.http1, 1) };
         let stream = connector.connect(tls.name.clone(), BufReader::with_capacity(ahead, tcp)).await?;
@@ -135,7 +135,7 @@ impl Connector {
 
 /// Sets `TCP_NODELAY`, so that small events are sent at once, and keepalive, so that a vanished peer is noticed without
 /// a timeout on idle streams.
-pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
+pub(crate) fn set_socket_options(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let probes = TcpKeepalive::new().with_time(Duration::from_secs(20)).with_interval(Duration::from_secs(4));
     SockRef::from(stream).set_tcp_keepalive(&probes)

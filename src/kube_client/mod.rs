@@ -74,18 +74,18 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
         consumed.and(fed)
     }
 
-    async fn produce(self, news: Sender<FeedItem<T>>) -> anyhow::Result<Infallible> {
+    async fn produce(self, items: Sender<FeedItem<T>>) -> anyhow::Result<Infallible> {
         let began = Instant::now();
         let (objects, mut version) = self.list().await.context("cannot list")?;
-        send(&news, Event::Listed(objects), &version).await?;
-        send(&news, Event::Current { as_of: began, by_watch: false }, &version).await?;
+        send(&items, Event::Listed(objects), &version).await?;
+        send(&items, Event::Current { as_of: began, by_watch: false }, &version).await?;
         loop {
             let began = Instant::now();
-            let watched = timeout(WATCH_TIME + STALL_MARGIN, self.watch(&mut version, &news)).await;
+            let watched = timeout(WATCH_TIME + STALL_MARGIN, self.watch(&mut version, &items)).await;
             watched.map_err(|_| anyhow!("the watch has stalled"))?.context("cannot watch")?;
             ensure!(began.elapsed() >= WATCH_TIME.mul_f64(0.98), "the watch was closed early");
             let as_of = Instant::now().min(began + WATCH_TIME);
-            send(&news, Event::Current { as_of, by_watch: true }, &version).await?;
+            send(&items, Event::Current { as_of, by_watch: true }, &version).await?;
         }
     }
 
@@ -105,7 +105,7 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
         bail!("there are more than {MAX_OBJECTS} objects; delete those that have ended")
     }
 
-    async fn watch(&self, version: &mut String, news: &Sender<FeedItem<T>>) -> anyhow::Result<()> {
+    async fn watch(&self, version: &mut String, items: &Sender<FeedItem<T>>) -> anyhow::Result<()> {
         let ListParams { label_selector, field_selector, .. } = self.selection.clone();
         let parameters =
             WatchParams { label_selector, field_selector, ..WatchParams::default() }.timeout(WATCH_SECONDS);
@@ -121,12 +121,15 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
                 WatchEvent::Error(status) => return Err(describe(kube::Error::Api(status))),
             };
             *version = seen.meta().resource_version.clone().context("an event has no resourceVersion")?;
-            send(news, as_event((self.read)(seen)), version).await?;
+            send(items, as_event((self.read)(seen)), version).await?;
         }
         Ok(())
     }
 }
 
-async fn send<T>(news: &Sender<FeedItem<T>>, event: Event<T>, version: &str) -> anyhow::Result<()> {
-    news.send(FeedItem { event, version: version.into() }).await.map_err(|_| anyhow!("nobody reads the feed"))
+async fn send<T>(items: &Sender<FeedItem<T>>, event: Event<T>, version: &str) -> anyhow::Result<()> {
+    items
+        .send(FeedItem { event, version: version.into() })
+        .await
+        .map_err(|_| anyhow!("nobody reads the feed"))
 }

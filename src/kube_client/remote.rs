@@ -23,8 +23,8 @@ impl Remote {
     }
 
     /// Leaves out the `/clusters/<x>` that the server's URL may end in.
-    pub(crate) fn above_clusters(self) -> Self {
-        Self { provider: self.provider.above_clusters(), ..self }
+    pub(crate) fn without_cluster_prefix(self) -> Self {
+        Self { provider: self.provider.without_cluster_prefix(), ..self }
     }
 
     async fn credential(&self) -> anyhow::Result<&KubeconfigCredential> {

@@ -23,6 +23,6 @@ pub(crate) use address::{Address, BadAddress, Classified, Scope};
 pub(crate) use continuation::Continuation;
 pub(crate) use failure::TOO_LARGE;
 pub(crate) use names::{ClusterName, FaultName, ResourceVersion, ShardName, WorkspacePath};
-pub(crate) use protobuf::substance;
+pub(crate) use protobuf::comparable_content;
 pub(crate) use request_info::{RequestInfo, Verb};
 pub(crate) use status::Status;

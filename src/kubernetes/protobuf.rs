@@ -137,7 +137,7 @@ pub(super) fn read_status(object: &Bytes) -> Option<(u16, String)> {
 
 /// The bytes by which to compare two creates: `generateName`, labels, owner references and everything after the
 /// metadata, but not the name or annotations. It relies on Go writing the metadata first.
-pub(crate) fn substance(object: &Bytes) -> Option<Vec<u8>> {
+pub(crate) fn comparable_content(object: &Bytes) -> Option<Vec<u8>> {
     #[derive(Message)]
     struct Substance {
         #[prost(string, tag = "2")]

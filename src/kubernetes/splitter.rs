@@ -34,7 +34,7 @@ impl Wire {
     }
 
     /// What a server sends last on a watch that ends cleanly: a close frame over WebSocket, and nothing over HTTP.
-    pub(crate) fn farewell(self) -> Option<Bytes> {
+    pub(crate) fn close_frame(self) -> Option<Bytes> {
         matches!(self, Self::WebSocket(_)).then(websocket::close)
     }
 }

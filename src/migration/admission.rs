@@ -62,7 +62,7 @@ pub(crate) struct Route {
     /// `None` if the gate does not know the cluster's name.
     pub(crate) cluster: Option<ClusterName>,
     /// Whether the request is exempt from the timeout for the shard's answer.
-    pub(crate) is_patient: bool,
+    pub(crate) skips_answer_timeout: bool,
 }
 
 /// A request, and the state that it is judged against.
@@ -116,10 +116,10 @@ impl Admission {
                 Some(closed)
                     if !Box::pin(active.setup.bypass.allows(requester, request, location.shard)).await =>
                 {
-                    self.stop(&case, closed)
+                    self.hold_or_refuse(&case, closed)
                 }
-                Some(_) => self.pass(&case, location, Decision::Bypassed).await,
-                None => self.pass(&case, location, Decision::Forwarded).await,
+                Some(_) => self.admit_unless_fenced(&case, location, Decision::Bypassed).await,
+                None => self.admit_unless_fenced(&case, location, Decision::Forwarded).await,
             };
             // Not judged again: the fence has already waited for the version, and no later state would accept it.
             if matches!(outcome, AdmissionOutcome::Answer(Decision::Fenced, _)) {
@@ -136,7 +136,7 @@ impl Admission {
     }
 
     /// Holds or refuses a request to a closed cluster.
-    fn stop(&self, case: &AdmissionRequest<'_>, closed: &Migration) -> AdmissionOutcome {
+    fn hold_or_refuse(&self, case: &AdmissionRequest<'_>, closed: &Migration) -> AdmissionOutcome {
         let settings = &case.active.setup.settings;
         let limit = settings.hold_of(closed);
         match gate::decide(case.info, settings.watch_expiry) {
@@ -151,7 +151,7 @@ impl Admission {
     }
 
     /// Admits a request to an open or bypassed cluster, unless the fence refuses its version.
-    async fn pass(
+    async fn admit_unless_fenced(
         &self,
         case: &AdmissionRequest<'_>,
         location: Location<'_>,
@@ -183,10 +183,10 @@ impl Admission {
         let stream = (info.is_long_running() || headers::is_upgrade(request))
             .then(|| Arc::new(self.register(case, kind)));
         // A pod behind a proxy URL may be slow, and so may the dump of a cluster.
-        let is_patient =
+        let skips_answer_timeout =
             decision == Decision::Bypassed || (info.is_long_running() && kind != RequestKind::Watch);
         let Location { shard, cluster, .. } = location;
-        let route = Route { shards: shards.clone(), shard, cluster, is_patient };
+        let route = Route { shards: shards.clone(), shard, cluster, skips_answer_timeout };
         AdmissionOutcome::Admitted(Box::new(Admitted { route, write, stream, request_fence, decision }))
     }
 
@@ -196,10 +196,10 @@ impl Admission {
 }
 
 impl ActiveState {
-    /// Looks up the cluster name of a workspace path that only a shard knows. A `lasting` use, such as a watch, would
+    /// Looks up the cluster name of a workspace path that only a shard knows. A `needs_fresh` use, such as a watch, would
     /// keep a stale name for its whole life, so it does not take a cached name.
-    pub(crate) async fn look_up(&self, path: &WorkspacePath, lasting: bool) -> Option<WorkspacePath> {
-        self.lookup_for(path)?.resolve(path, lasting.then(Instant::now)).await.map(Into::into)
+    pub(crate) async fn look_up(&self, path: &WorkspacePath, needs_fresh: bool) -> Option<WorkspacePath> {
+        self.lookup_for(path)?.resolve(path, needs_fresh.then(Instant::now)).await.map(Into::into)
     }
 
     fn lookup_for(&self, path: &WorkspacePath) -> Option<&Lookup> {
@@ -209,7 +209,7 @@ impl ActiveState {
 
 /// Refuses a path whose lookup failed while any cluster is closed or fenced, since the path might name that cluster.
 fn refuse_unresolved(scope: &Scope, active: &ActiveState) -> Option<AdmissionOutcome> {
-    if !active.is_in_doubt(scope) {
+    if !active.may_be_any_cluster(scope) {
         return None;
     }
     let (settings, now) = (&active.setup.settings, Timestamp::now());

@@ -59,7 +59,7 @@ impl Coordinator {
 
     async fn until_all_have(&self, awaited: BarrierCondition<'_>) {
         let Some(roster) = self.roster() else { return };
-        while !roster.all_have(awaited, || self.revision()).await {
+        while !roster.wait_until_all_meet(awaited, || self.revision()).await {
             sleep(ROSTER_RETRY_INTERVAL).await;
         }
     }

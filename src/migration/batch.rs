@@ -29,13 +29,13 @@ impl CommandBatch {
     pub(super) fn decide<'a>(
         before: &Snapshot,
         commands: impl IntoIterator<Item = &'a Command>,
-        mut room: Option<SizeBudget>,
+        mut size_budget: Option<SizeBudget>,
         now: Timestamp,
     ) -> Self {
         let (mut draft, mut steps) = (Cow::Borrowed(before), Vec::new());
         for command in commands {
-            steps.push(step(&mut draft, command, room.as_mut(), now));
-            if room.as_ref().is_some_and(SizeBudget::is_batch_full) {
+            steps.push(step(&mut draft, command, size_budget.as_mut(), now));
+            if size_budget.as_ref().is_some_and(SizeBudget::is_batch_full) {
                 break;
             }
         }
@@ -55,7 +55,7 @@ impl CommandBatch {
 fn step(
     draft: &mut Cow<'_, Snapshot>,
     command: &Command,
-    room: Option<&mut SizeBudget>,
+    size_budget: Option<&mut SizeBudget>,
     now: Timestamp,
 ) -> Result<CommandResult, Refusal> {
     let mut record = draft.apply(command, now)?;
@@ -66,10 +66,10 @@ fn step(
     if record.revision <= draft.state.revision {
         return Ok(CommandResult { record: record.into(), is_change: false });
     }
-    if let Some(room) = room {
+    if let Some(size_budget) = size_budget {
         let before = draft.state.migrations.get(&record.cluster).map(Arc::as_ref);
         record.has_moved = before.is_some_and(Migration::has_changed_shard);
-        room.take(before, &record)?;
+        size_budget.take(before, &record)?;
     }
     let record = Arc::new(record);
     draft.to_mut().put(record.clone()).map_err(|missing| Refusal::Invalid(missing.to_string()))?;

@@ -92,8 +92,9 @@ impl Coordinator {
         let deadline = Instant::now() + CONTENTION_TIMEOUT;
         while Instant::now() < deadline {
             let before = self.snapshot();
-            let (commands, room) = (jobs.iter().map(|job| &job.command), writer.store.room(&before.state));
-            let batch = CommandBatch::decide(&before, commands, room, Timestamp::now());
+            let (commands, size_budget) =
+                (jobs.iter().map(|job| &job.command), writer.store.size_budget(&before.state));
+            let batch = CommandBatch::decide(&before, commands, size_budget, Timestamp::now());
             let is_settled = match &batch.after {
                 // Nothing to store. A refusal or no-op is valid only if the state was read after the command came.
                 None => writer.refreshed >= taken,

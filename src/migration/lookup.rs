@@ -38,8 +38,9 @@ pub(crate) struct Lookup {
 impl Lookup {
     /// `None` without any shard to ask.
     pub(crate) fn new(kubeconfigs: Vec<KubeconfigSource>) -> Option<Arc<Self>> {
-        let remotes =
-            Vec::from_iter(kubeconfigs.into_iter().map(|source| Remote::new(Some(source)).above_clusters()));
+        let remotes = Vec::from_iter(
+            kubeconfigs.into_iter().map(|source| Remote::new(Some(source)).without_cluster_prefix()),
+        );
         (!remotes.is_empty()).then(|| {
             Arc::new(Self {
                 remotes,

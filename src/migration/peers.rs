@@ -39,28 +39,28 @@ pub(crate) struct Presence {
 
 /// Why a call to a peer got no usable answer.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Unanswered {
+pub(crate) enum PeerError {
     #[error("{0}")]
-    Silent(String),
+    Unreachable(String),
     #[error("another process answers at its address")]
     Replaced,
     /// Something listens, but TLS failed or the response was wrong. It may be the replica, with other credentials.
     #[error("{0}")]
-    Misunderstood(String),
+    BadResponse(String),
 }
 
-impl From<SendError> for Unanswered {
+impl From<SendError> for PeerError {
     fn from(error: SendError) -> Self {
         let (SendError::NotSent(cause) | SendError::Unanswered(cause)) = &error;
         let is_tls =
             cause.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::InvalidData);
-        if is_tls { Self::Misunderstood(error.to_string()) } else { Self::Silent(error.to_string()) }
+        if is_tls { Self::BadResponse(error.to_string()) } else { Self::Unreachable(error.to_string()) }
     }
 }
 
 /// Whether a probe's result gives reason to think that the replica runs.
-pub(crate) fn shows_life(probe: &Result<Presence, Unanswered>) -> bool {
-    matches!(probe, Ok(_) | Err(Unanswered::Misunderstood(_)))
+pub(crate) fn shows_life(probe: &Result<Presence, PeerError>) -> bool {
+    matches!(probe, Ok(_) | Err(PeerError::BadResponse(_)))
 }
 
 struct PeerConnection {
@@ -97,10 +97,10 @@ impl Peers {
     }
 
     /// Probes a replica. Fails unless the process that registered answers, since another may have its address by now.
-    pub(crate) async fn presence(&self, member: &Member) -> Result<Presence, Unanswered> {
+    pub(crate) async fn presence(&self, member: &Member) -> Result<Presence, PeerError> {
         let address = &member.registration.advertise;
         let presence: Presence = self.call(address, Method::GET, "/v1/peer", Bytes::new()).await?;
-        (presence.instance == member.registration.instance).then_some(presence).ok_or(Unanswered::Replaced)
+        (presence.instance == member.registration.instance).then_some(presence).ok_or(PeerError::Replaced)
     }
 
     pub(crate) fn others(&self) -> Vec<Member> {
@@ -131,8 +131,8 @@ impl Peers {
         method: Method,
         path: &str,
         body: Bytes,
-    ) -> Result<T, Unanswered> {
-        let silent = |error: &dyn std::fmt::Display| Unanswered::Silent(format!("{error:#}"));
+    ) -> Result<T, PeerError> {
+        let silent = |error: &dyn std::fmt::Display| PeerError::Unreachable(format!("{error:#}"));
         let connection = self
             .connections
             .get_or_insert_with(address, || self.open(address))
@@ -147,7 +147,7 @@ impl Peers {
             let answer =
                 read_body(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|error| silent(&error))?;
             serde_json::from_slice(&answer).ok().filter(|_| code == StatusCode::OK).ok_or_else(|| {
-                Unanswered::Misunderstood(match code {
+                PeerError::BadResponse(match code {
                     StatusCode::UNAUTHORIZED => "has another admin token".into(),
                     _ => format!("answers {code}, and not as a replica does"),
                 })

@@ -38,7 +38,7 @@ impl Coordinator {
         for entry in self.traffic.find(|entry| entry.admitted_at < after.state.revision) {
             match after.cluster_of(&entry.scope) {
                 Some(cluster) => found.get_mut(&cluster).into_iter().for_each(|all| all.push(entry.clone())),
-                None if after.is_in_doubt(&entry.scope) => {
+                None if after.may_be_any_cluster(&entry.scope) => {
                     found.values_mut().for_each(|all| all.push(entry.clone()))
                 }
                 None => {}

@@ -72,13 +72,15 @@ impl Coordinator {
         let after = Arc::new(ActiveState { snapshot, setup: Arc::new(setup.after(&before.setup)) });
         self.active.store(after.clone());
         // A stream that now maps to another shard or migration cannot continue from its version, so it is ended.
-        let fate = |active: &ActiveState, scope| {
+        let target_of = |active: &ActiveState, scope| {
             let at = active.locate(scope).ok()?;
             let shard = &active.setup.shards[at.shard.0];
             Some((shard.origin.to_string(), shard.kind, at.migration.map(|record| record.revision)))
         };
         let entries = self.traffic.find(|entry| entry.kind != RequestKind::Write);
-        let moved = entries.iter().filter(|entry| fate(&before, &entry.scope) != fate(&after, &entry.scope));
+        let moved = entries
+            .iter()
+            .filter(|entry| target_of(&before, &entry.scope) != target_of(&after, &entry.scope));
         end(moved.cloned().collect(), EndReason::Changed);
         for cluster in after.topology.clusters.keys() {
             let [from, to] =

@@ -1,4 +1,4 @@
-//! The programs that a run starts. Each has its own process group, which is killed when its `Group` is dropped.
+//! The programs that a run starts. Each has its own process group, which is killed when its `ProcessGroup` is dropped.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -25,17 +25,18 @@ const OUTPUT_GRACE: Duration = Duration::from_millis(500);
 const MAX_LINE_BYTES: u64 = 64 << 10;
 /// Variables removed from a program's environment, because clients prefer them to a kubeconfig. A CI job in a Pod has
 /// the first two.
-const OTHER_CLUSTERS: [&str; 3] = ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "KUBERNETES_MASTER"];
+const CLUSTER_ENV_VARS: [&str; 3] =
+    ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "KUBERNETES_MASTER"];
 
 /// A child process and its process group, with the tasks that relay its output.
-pub(super) struct Group {
+pub(super) struct ProcessGroup {
     leader: Child,
     /// `None` once the group has been killed, because the system may then reuse the id.
     id: Option<Pid>,
     relays: TaskTracker,
 }
 
-impl Group {
+impl ProcessGroup {
     pub(super) fn start(
         arguments: &[impl AsRef<OsStr>],
         environment: &[(&str, OsString)],
@@ -44,7 +45,7 @@ impl Group {
         let (program, arguments) = arguments.split_first().context("there is no program to run")?;
         let mut command = Command::new(program);
         command.args(arguments).envs(environment.iter().cloned()).process_group(0);
-        OTHER_CLUSTERS.iter().for_each(|name| _ = command.env_remove(name));
+        CLUSTER_ENV_VARS.iter().for_each(|name| _ = command.env_remove(name));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut leader =
             command.spawn().with_context(|| format!("cannot start {}", program.as_ref().display()))?;
@@ -87,7 +88,7 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         self.kill();
     }

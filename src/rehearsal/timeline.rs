@@ -74,8 +74,8 @@ pub(super) fn take_oldest(exchanges: &mut Vec<Exchange>) -> Vec<Exchange> {
         .filter(|e| e.is_list_or_watch() || matches!(e.verb, Verb::Update | Verb::Patch))
     {
         if last.len() < MAX_JUDGED / 4 {
-            let manner = exchange.write.as_ref().map(|write| (write.has_precondition, write.is_forced));
-            last.entry((&exchange.target, exchange.verb, manner, exchange.is_served()))
+            let write_kind = exchange.write.as_ref().map(|write| (write.has_precondition, write.is_forced));
+            last.entry((&exchange.target, exchange.verb, write_kind, exchange.is_served()))
                 .or_insert(exchange.id);
         }
     }

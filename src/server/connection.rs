@@ -22,7 +22,10 @@ use super::{
 };
 use crate::{
     config::Limits,
-    http::{BoxError, Handler, MAX_HEADER_BYTES, MAX_HEADERS, coalesce, connect::tune, tls::ServerTls},
+    http::{
+        BoxError, Handler, MAX_HEADER_BYTES, MAX_HEADERS, coalesce, connect::set_socket_options,
+        tls::ServerTls,
+    },
     util::throttle::LogThrottle,
 };
 
@@ -48,7 +51,7 @@ pub(super) struct Accepted {
 
 pub(super) async fn serve(accepted: Accepted, handler: impl Handler, shutdown: Shutdown) {
     let (address, tracked) = (accepted.address, accepted.slot.tracked.clone());
-    let unwanted = async {
+    let grace_expired = async {
         if !tracked.is_over_limit {
             shutdown.requested.cancelled().await;
         }
@@ -58,7 +61,7 @@ pub(super) async fn serve(accepted: Accepted, handler: impl Handler, shutdown: S
     let closed = async {
         tokio::select! {
             () = tracked.close.cancelled() => {}
-            true = unwanted => {}
+            true = grace_expired => {}
         }
     };
     tokio::select! {
@@ -72,7 +75,7 @@ pub(super) async fn serve(accepted: Accepted, handler: impl Handler, shutdown: S
 
 async fn serve_tcp(accepted: Accepted, handler: impl Handler, shutdown: &Shutdown) -> Result<(), BoxError> {
     let Accepted { stream, address, tls, slot, log_throttle } = accepted;
-    tune(&stream)?;
+    set_socket_options(&stream)?;
     let tracked = slot.tracked.clone();
     let (stream, probe) = Socket::new(stream, slot, tls.is_some());
     let mut client = ClientConnection::new(address, probe, tracked, shutdown);
@@ -111,7 +114,7 @@ async fn serve_http(
         sleep(limits.idle_timeout).await;
         tracked.requests_begun() == 0
     };
-    let told_to_go = async {
+    let stop_requested = async {
         client.stop.cancelled().await;
         while tracked.requests_begun() == 0 {
             sleep(FIRST_REQUEST_POLL).await;
@@ -119,7 +122,7 @@ async fn serve_http(
     };
     let has_been_used = async {
         tokio::select! {
-            () = told_to_go => true,
+            () = stop_requested => true,
             true = never_used => false,
         }
     };

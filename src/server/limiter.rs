@@ -55,8 +55,8 @@ pub(super) struct TrackedConnection {
     /// In milliseconds since `ConnectionLimiter::started`.
     idle_since: AtomicU64,
     /// Bytes of header memory charged for the largest headers so far, because their buffers stay allocated.
-    charge: AtomicUsize,
-    /// Set while headers that raised `charge` are arriving. The connection may then be evicted even if it is busy.
+    charged_bytes: AtomicUsize,
+    /// Set while headers that raised `charged_bytes` are arriving. The connection may then be evicted even if it is busy.
     pub(super) is_reading_large_headers: AtomicBool,
     /// On HTTP/1.1: the number of the last request if its body has not been seen to end, and otherwise 0.
     pub(super) upload: AtomicU64,
@@ -100,12 +100,12 @@ impl TrackedConnection {
     /// Charges request headers of this size to the budget. Returns false if the connection must close for lack of room.
     pub(super) fn charge_header_memory(&self, bytes: usize) -> bool {
         let owed = bytes.saturating_sub(FREE_HEADER_BYTES);
-        if owed <= self.charge.load(Relaxed) {
+        if owed <= self.charged_bytes.load(Relaxed) {
             return true;
         }
         let mut open = lock(&self.limiter.open);
         if open.connections.contains_key(&self.id) {
-            open.header_bytes += owed - self.charge.swap(owed, Relaxed);
+            open.header_bytes += owed - self.charged_bytes.swap(owed, Relaxed);
             self.is_reading_large_headers.store(true, Relaxed);
             if !self.limiter.fit_header_memory(&mut open) {
                 open.evict(self.id);
@@ -167,7 +167,9 @@ struct OpenConnections {
 
 impl OpenConnections {
     fn remove(&mut self, id: u64) -> Option<Arc<TrackedConnection>> {
-        self.connections.remove(&id).inspect(|tracked| self.header_bytes -= tracked.charge.load(Relaxed))
+        self.connections
+            .remove(&id)
+            .inspect(|tracked| self.header_bytes -= tracked.charged_bytes.load(Relaxed))
     }
 
     fn evict(&mut self, id: u64) {
@@ -238,8 +240,13 @@ impl ConnectionLimiter {
                 self.limits_reached.note(Limit::Connections);
                 // The limit on open files can change while the semaphore's size is fixed, so the number of permits per
                 // refusal varies instead.
-                let turn = descriptors::MAX_REFUSALS.div_ceil(descriptors::for_refusals()) as u32;
-                Some(timeout(REFUSAL_WAIT, self.refusals.clone().acquire_many_owned(turn)).await.ok()?.ok()?)
+                let permits = descriptors::MAX_REFUSALS.div_ceil(descriptors::for_refusals()) as u32;
+                Some(
+                    timeout(REFUSAL_WAIT, self.refusals.clone().acquire_many_owned(permits))
+                        .await
+                        .ok()?
+                        .ok()?,
+                )
             }
         };
         self.close_excess_idle();
@@ -253,7 +260,7 @@ impl ConnectionLimiter {
             requests_begun: 0.into(),
             requests_open: 0.into(),
             idle_since: self.now().into(),
-            charge: 0.into(),
+            charged_bytes: 0.into(),
             is_reading_large_headers: false.into(),
             upload: 0.into(),
             body_len: 0.into(),
@@ -330,7 +337,7 @@ impl ConnectionLimiter {
                 .connections
                 .values()
                 .filter(|tracked| !tracked.is_busy() || tracked.is_reading_large_headers.load(Relaxed));
-            match candidates.map(|tracked| (tracked.charge.load(Relaxed), tracked.id)).max() {
+            match candidates.map(|tracked| (tracked.charged_bytes.load(Relaxed), tracked.id)).max() {
                 Some((1.., id)) => open.evict(id),
                 _ => return false,
             }

@@ -34,7 +34,7 @@ use crate::{
 /// A credential that keeps failing must not run its plugin for every request.
 const MIN_RELOAD_INTERVAL: Duration = Duration::from_secs(5);
 /// How often, at most, a request checks whether the credential's files have changed.
-const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Sends requests with a kubeconfig's credential, and reloads the credential after a 401 or when its files change.
 pub(crate) struct KubeconfigCredential {
@@ -91,7 +91,7 @@ impl KubeconfigCredential {
         request: &mut Request,
         class: ConnectionClass,
     ) -> Result<Response, SendError> {
-        self.follow_files().await;
+        self.reload_if_files_changed().await;
         let loaded = self.loaded.load_full();
         let mut credential = self.headers(&loaded).await.map_err(|cause| SendError::NotSent(cause.into()))?;
         // As with `kubectl --as`, the caller's impersonation replaces the kubeconfig's.
@@ -118,9 +118,9 @@ impl KubeconfigCredential {
     }
 
     /// Reloads the credential if its files have changed.
-    async fn follow_files(&self) {
+    async fn reload_if_files_changed(&self) {
         let Ok(mut tried) = self.tried.try_lock() else { return };
-        if tried.compared.elapsed() < LOOK_INTERVAL {
+        if tried.compared.elapsed() < CHECK_INTERVAL {
             return;
         }
         tried.compared = Instant::now();

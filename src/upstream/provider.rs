@@ -29,7 +29,7 @@ impl CredentialSource {
     }
 
     /// Leaves out the `/clusters/<x>` that the server's URL may end in.
-    pub(crate) fn above_clusters(self) -> Self {
+    pub(crate) fn without_cluster_prefix(self) -> Self {
         Self {
             server: |server| Ok(server.to_string().split("/clusters/").next().unwrap_or_default().parse()?),
             ..self

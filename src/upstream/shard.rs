@@ -88,34 +88,34 @@ impl Shard {
     }
 
     /// Forwards a client's request within `limits.pendingPerShard` and `limits.answerTimeout`, which bound what a hung
-    /// shard can tie up. `is_patient` exempts the request from the timeout.
+    /// shard can tie up. `skips_answer_timeout` exempts the request from the timeout.
     pub(crate) async fn relay(
         &self,
         request: &mut Request,
         auth: AuthMethod,
         class: ConnectionClass,
-        is_patient: bool,
+        skips_answer_timeout: bool,
     ) -> Result<Response, SendError> {
         let Limits { pending_per_shard: most, answer_timeout, .. } = self.limits;
         let Some(_pending) = CountGuard::below(&self.pending, most.get() as usize) else {
             discard(std::mem::take(request.body_mut()));
             let cause = format!("it has yet to answer {most} requests, which is limits.pendingPerShard");
-            return self.noted(Err(SendError::NotSent(cause.into())));
+            return self.log_failure(Err(SendError::NotSent(cause.into())));
         };
-        self.noted(tokio::select! {
+        self.log_failure(tokio::select! {
             biased;
             answered = self.forward(request, auth, class) => answered,
-            () = sleep(answer_timeout), if !is_patient => Err(SendError::Unanswered(AnswerTimeout(answer_timeout).into())),
+            () = sleep(answer_timeout), if !skips_answer_timeout => Err(SendError::Unanswered(AnswerTimeout(answer_timeout).into())),
         })
     }
 
     /// Sends a request of the gate's own, without the limits of `relay`.
     pub(crate) async fn send(&self, mut request: Request, auth: AuthMethod) -> Result<Response, SendError> {
-        self.noted(self.forward(&mut request, auth, ConnectionClass::Shared).await)
+        self.log_failure(self.forward(&mut request, auth, ConnectionClass::Shared).await)
     }
 
     /// Logs a failure, throttled, and returns `result` unchanged.
-    fn noted(&self, result: Result<Response, SendError>) -> Result<Response, SendError> {
+    fn log_failure(&self, result: Result<Response, SendError>) -> Result<Response, SendError> {
         if let Some(error) = result.as_ref().err().filter(|_| self.log_throttle.is_due()) {
             warn!(shard = %self.name, %error, "requests to a shard fail");
         }

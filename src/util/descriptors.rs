@@ -42,14 +42,14 @@ impl Drop for Descriptor {
 }
 
 /// The descriptors for connections, and the reserve. The limit is read each time, since it can change from outside.
-fn shares() -> (usize, usize) {
+fn budget_and_reserve() -> (usize, usize) {
     let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
     let reserve = MAX_RESERVE.min(limit / 4);
     (limit - reserve, reserve)
 }
 
 pub(crate) fn has_room(purpose: Purpose) -> bool {
-    let (pool, reserve) = shares();
+    let (pool, reserve) = budget_and_reserve();
     USED.load(Relaxed)
         < match purpose {
             Purpose::Idle => pool / 2,
@@ -61,12 +61,12 @@ pub(crate) fn has_room(purpose: Purpose) -> bool {
 
 /// How many connections the admin API may have. They come from the reserve.
 pub(crate) fn for_admin() -> usize {
-    shares().1 / 2
+    budget_and_reserve().1 / 2
 }
 
 /// How many connections one listener may have open only to refuse them. They too come from the reserve.
 pub(crate) fn for_refusals() -> usize {
-    (shares().1 * MAX_REFUSALS / MAX_RESERVE).max(1)
+    (budget_and_reserve().1 * MAX_REFUSALS / MAX_RESERVE).max(1)
 }
 
 /// Raises the soft limit on open files to the hard limit, as Go does. The usual 1,024 is meant for users of `select`.

@@ -98,8 +98,8 @@ pub(crate) async fn run(exit: bool, print: Print) -> anyhow::Result<()> {
 fn serve(shard: &DemoShard) -> anyhow::Result<String> {
     let listener = Listener::bind(Endpoint { address: (Ipv4Addr::LOCALHOST, 0).into(), tls: None })?;
     let url = listener.url();
-    let crowd = ConnectionLimiter::new(ListenerKind::Operators, Default::default(), Default::default());
-    listener.spawn(shard.service(), crowd, &Shutdown::default());
+    let limiter = ConnectionLimiter::new(ListenerKind::Operators, Default::default(), Default::default());
+    listener.spawn(shard.service(), limiter, &Shutdown::default());
     Ok(url)
 }
 

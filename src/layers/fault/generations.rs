@@ -9,7 +9,7 @@ use std::{
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
-use super::recall::PastLister;
+use super::past_lister::PastLister;
 use crate::{
     http::{MAX_BODY_BYTES, read_body},
     kubernetes::event::{Event, EventType, ObjectMeta},
@@ -17,7 +17,7 @@ use crate::{
 
 /// The most objects remembered for one watch. Each forgotten object costs one more request to the shard.
 const MAX_OBJECTS: usize = 2048;
-const RECALL_TIMEOUT: Duration = Duration::from_secs(5);
+const PAST_LIST_TIMEOUT: Duration = Duration::from_secs(5);
 const METADATA_ONLY: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
@@ -27,12 +27,16 @@ pub(super) struct Generations {
     seen: HashMap<u64, i64>,
     hasher: RandomState,
     /// Fetches the earlier generation of an object that is not in `seen`, such as one listed before the watch began.
-    recall: PastLister,
+    past_lister: PastLister,
 }
 
 impl Generations {
-    pub(super) fn new(recall: PastLister) -> Self {
-        Self { seen: HashMap::new(), hasher: RandomState::new(), recall: recall.accepting(METADATA_ONLY) }
+    pub(super) fn new(past_lister: PastLister) -> Self {
+        Self {
+            seen: HashMap::new(),
+            hasher: RandomState::new(),
+            past_lister: past_lister.accepting(METADATA_ONLY),
+        }
     }
 
     fn key(&self, object: &ObjectMeta) -> u64 {
@@ -63,7 +67,7 @@ impl Generations {
         }
         let before = match self.seen.get(&self.key(object)) {
             Some(generation) => Some(*generation),
-            None => tokio::time::timeout(RECALL_TIMEOUT, self.ask(object)).await.ok().flatten(),
+            None => tokio::time::timeout(PAST_LIST_TIMEOUT, self.ask(object)).await.ok().flatten(),
         };
         before == Some(object.generation)
     }
@@ -83,7 +87,7 @@ impl Generations {
             selector = format!("{selector},metadata.namespace={}", object.namespace);
         }
         let query = format!("fieldSelector={}", utf8_percent_encode(&selector, NON_ALPHANUMERIC));
-        let response = self.recall.list(object.version()?.number()?.checked_sub(1)?, &query).await?;
+        let response = self.past_lister.list(object.version()?.number()?.checked_sub(1)?, &query).await?;
         let list: List =
             serde_json::from_slice(&read_body(response.into_body(), MAX_BODY_BYTES).await.ok()?).ok()?;
         list.items.iter().find(|item| item.metadata.uid == object.uid).map(|item| item.metadata.generation)

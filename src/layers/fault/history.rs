@@ -27,7 +27,7 @@ const MAX_RESOURCES: usize = 256;
 /// A timeline keeps at most one sample for each such interval.
 const RESOLUTION: Duration = Duration::from_millis(100);
 /// At `RESOLUTION`, this many samples cover more than the five minutes after which a shard compacts its history.
-const MAX_SIGHTINGS: usize = 4096;
+const MAX_SAMPLES: usize = 4096;
 
 /// A timeline for each shard and resource. The key has no cluster, because a shard's clusters share its version
 /// counter.
@@ -89,7 +89,7 @@ impl VersionTimeline {
             Some(last) if last.version >= version => {}
             Some(last) if at < last.open_until => (last.at, last.version) = (at, version),
             _ => {
-                if samples.len() == MAX_SIGHTINGS {
+                if samples.len() == MAX_SAMPLES {
                     samples.pop_front();
                 }
                 samples.push_back(VersionSample { open_until: at + RESOLUTION, at, version });
@@ -122,6 +122,6 @@ mod tests {
         }
         assert!((29_990..=30_001).contains(&timeline.version(Duration::from_secs(300)).unwrap()));
         assert!((19_000..19_100).contains(&timeline.version(Duration::from_secs(3600)).unwrap()));
-        assert_eq!(lock(&timeline.0).len(), MAX_SIGHTINGS);
+        assert_eq!(lock(&timeline.0).len(), MAX_SAMPLES);
     }
 }

@@ -20,10 +20,10 @@ use super::{
     action::{Action, Delay, GoAway, LoseResponse, RequestAction, StaleList},
     generations::Generations,
     history::History,
-    recall::PastLister,
+    past_lister::PastLister,
     registry::BudgetClaim,
     respond, shape,
-    watch::Opening,
+    watch::WatchContext,
 };
 use crate::{
     config::ShardId,
@@ -88,7 +88,7 @@ struct FaultContext {
     subject: Subject,
     shard: ShardId,
     /// The serial number of the newest fault that the request was matched against.
-    offered: u64,
+    last_matched_serial: u64,
 }
 
 impl<S: Handler<Body = Body>> Inject<S> {
@@ -107,14 +107,18 @@ impl<S: Handler<Body = Body>> Inject<S> {
         if subject.info.verb == Verb::Create && faults.iter().any(|fault| needs_name(fault, &subject)) {
             match buffer_object(&parts.headers, body).await {
                 Ok(object) => {
-                    subject.name_after(&object);
+                    subject.set_name_from_body(&object);
                     body = object.bytes.into();
                 }
                 Err(refusal) => return *refusal,
             }
         }
-        let claim = faults.iter().filter(|fault| is_for(fault, &subject)).find_map(Fault::offer);
-        let context = FaultContext { subject, shard, offered: faults.last().map_or(0, |fault| fault.serial) };
+        let claim = faults.iter().filter(|fault| is_for(fault, &subject)).find_map(Fault::try_claim);
+        let context = FaultContext {
+            subject,
+            shard,
+            last_matched_serial: faults.last().map_or(0, |fault| fault.serial),
+        };
         let request = Request::from_parts(parts, body);
         let Some(claim) = claim else { return self.forward(request, &context, None).await };
         let fault = claim.fault.clone();
@@ -274,10 +278,10 @@ impl<S: Handler<Body = Body>> Inject<S> {
             return if is_dry_run { response } else { self.history.read(context.shard, info, response) };
         }
         let (parts, body) = request.into_parts();
-        let opening = Opening {
+        let opening = WatchContext {
             subject: context.subject.clone(),
             faults: self.faults.list.subscribe(),
-            offered: context.offered,
+            last_matched_serial: context.last_matched_serial,
             claim,
             generations: Generations::new(PastLister::new(self.inner.clone(), &parts)),
             timeline: self.history.of(context.shard, info),

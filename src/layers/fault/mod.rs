@@ -4,7 +4,7 @@
 //! the faults that have been added. `subject` is the request that a fault is matched against.
 //!
 //! `layer` acts on requests, with `respond`, `shape` and `history`. `watch` acts on open watches, with `generations`.
-//! Both read a shard's earlier state through `recall`.
+//! Both read a shard's earlier state through `past_lister`.
 
 pub(crate) mod action;
 mod describe;
@@ -12,7 +12,7 @@ mod generations;
 mod history;
 mod layer;
 mod matcher;
-mod recall;
+mod past_lister;
 mod registry;
 mod respond;
 mod shape;

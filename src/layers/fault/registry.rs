@@ -77,7 +77,7 @@ struct FaultCounts {
     claimed: u64,
     injected: u64,
     /// Under the same lock as `matched`, so that a given seed always makes the same choice for the nth match.
-    dice: fastrand::Rng,
+    rng: fastrand::Rng,
 }
 
 impl Fault {
@@ -100,25 +100,25 @@ impl Fault {
     }
 
     /// Counts a match, and returns a claim if `skip`, `probability` and `count` let the fault act on it.
-    pub(super) fn offer(self: &Arc<Self>) -> Option<BudgetClaim> {
-        self.offer_or_stand_by().filter(|claim| claim.is_secured)
+    pub(super) fn try_claim(self: &Arc<Self>) -> Option<BudgetClaim> {
+        self.claim_or_defer().filter(|claim| claim.is_reserved)
     }
 
-    /// Like `offer`, but also returns a claim when the budget is used up. That claim can call `secure` later, in case
+    /// Like `try_claim`, but also returns a claim when the budget is used up. That claim can call `try_reserve` later, in case
     /// another claim has returned its unit.
-    pub(super) fn offer_or_stand_by(self: &Arc<Self>) -> Option<BudgetClaim> {
+    pub(super) fn claim_or_defer(self: &Arc<Self>) -> Option<BudgetClaim> {
         if self.ended.is_cancelled() {
             return None;
         }
         let mut counts = lock(&self.counts);
         counts.matched += 1;
-        let (chance, share) = (counts.dice.f64(), counts.dice.f64());
+        let (chance, share) = (counts.rng.f64(), counts.rng.f64());
         let takes =
             counts.matched > self.spec.skip.unwrap_or(0) && chance < self.spec.probability.unwrap_or(1.0);
         takes.then(|| BudgetClaim {
             fault: self.clone(),
             share,
-            is_secured: self.reserve(&mut counts),
+            is_reserved: self.reserve(&mut counts),
             has_fired: false,
         })
     }
@@ -135,15 +135,15 @@ pub(super) struct BudgetClaim {
     pub(super) fault: Arc<Fault>,
     /// A seeded random number from 0 to 1: the fraction of the jitter that a delay adds.
     pub(super) share: f64,
-    is_secured: bool,
+    is_reserved: bool,
     has_fired: bool,
 }
 
 impl BudgetClaim {
     /// Reserves a unit of the budget if the claim has none yet, and returns whether it now has one.
-    pub(super) fn secure(&mut self) -> bool {
-        self.is_secured = self.is_secured || self.fault.reserve(&mut lock(&self.fault.counts));
-        self.is_secured
+    pub(super) fn try_reserve(&mut self) -> bool {
+        self.is_reserved = self.is_reserved || self.fault.reserve(&mut lock(&self.fault.counts));
+        self.is_reserved
     }
 
     /// Spends the claim: counts and logs the injection. The caller carries out the action.
@@ -174,7 +174,7 @@ impl BudgetClaim {
 
 impl Drop for BudgetClaim {
     fn drop(&mut self) {
-        if self.is_secured && !self.has_fired {
+        if self.is_reserved && !self.has_fired {
             lock(&self.fault.counts).claimed -= 1;
         }
     }
@@ -229,8 +229,7 @@ impl Faults {
         // A default seed has 32 bits, so that every JSON library reads it back exactly.
         let seed = *spec.seed.get_or_insert_with(|| fastrand::u32(..).into());
         let lifetime = *spec.lifetime.insert(spec.lifetime());
-        let counts =
-            FaultCounts { matched: 0, claimed: 0, injected: 0, dice: fastrand::Rng::with_seed(seed) };
+        let counts = FaultCounts { matched: 0, claimed: 0, injected: 0, rng: fastrand::Rng::with_seed(seed) };
         let mut fault = Fault {
             name,
             spec,
@@ -322,7 +321,7 @@ pub(super) mod tests {
     /// One character for each of 40 matches: `x` if the fault acts, and `.` if not.
     fn choices(yaml: &str) -> String {
         let (fault, subject) = (add(&Faults::new(), "f", yaml).unwrap(), Subject::of_line("GET /", ""));
-        (0..40).map(|_| fault.offer().map(|claim| claim.fire(&subject)).map_or('.', |_| 'x')).collect()
+        (0..40).map(|_| fault.try_claim().map(|claim| claim.fire(&subject)).map_or('.', |_| 'x')).collect()
     }
 
     #[tokio::test]
@@ -338,10 +337,10 @@ pub(super) mod tests {
     #[tokio::test]
     async fn a_claim_that_never_fires_goes_back() {
         let fault = add(&Faults::new(), "f", "hang: {}, count: 1").unwrap();
-        let claim = fault.offer().unwrap();
-        assert!(fault.offer().is_none());
+        let claim = fault.try_claim().unwrap();
+        assert!(fault.try_claim().is_none());
         drop(claim);
-        fault.offer().unwrap().fire(&Subject::of_line("GET /", ""));
+        fault.try_claim().unwrap().fire(&Subject::of_line("GET /", ""));
         assert_eq!((fault.counts(), fault.state()), ((3, 1), State::Spent));
     }
 
@@ -352,7 +351,7 @@ pub(super) mod tests {
         sleep(Duration::from_secs(599)).await;
         assert_eq!((fault.state(), fault.time_left()), (State::Active, Duration::from_secs(1)));
         sleep(Duration::from_secs(2)).await;
-        assert!(fault.offer().is_none());
+        assert!(fault.try_claim().is_none());
         assert_eq!(faults.all().len(), 1);
         sleep(KEPT_FOR).await;
         assert!(faults.all().is_empty());

@@ -19,9 +19,9 @@ pub(crate) struct InjectionListener(pub(crate) Arc<dyn Fn(&Fault) + Send + Sync>
 /// The attributes of a request that faults are matched against.
 #[derive(Clone)]
 pub(crate) struct Subject {
-    /// For a create, `name_after` fills in the name from the body.
+    /// For a create, `set_name_from_body` fills in the name from the body.
     pub(crate) info: RequestInfo,
-    /// The `generateName` in the body of a create, once `name_after` has read it.
+    /// The `generateName` in the body of a create, once `set_name_from_body` has read it.
     pub(super) generate_name: String,
     pub(crate) scope: Scope,
     /// The name of the cluster that `scope` refers to, if the gate knows it.
@@ -55,7 +55,7 @@ impl Subject {
     }
 
     /// Takes the name and `generateName` from the body of a create, whose URL has no name.
-    pub(crate) fn name_after(&mut self, object: &BufferedObject) {
+    pub(crate) fn set_name_from_body(&mut self, object: &BufferedObject) {
         if let Some(metadata) = object.metadata.as_ref().filter(|_| self.info.name.is_empty()) {
             self.info.name = metadata.name.as_str().into();
             self.generate_name.clone_from(&metadata.generate_name);

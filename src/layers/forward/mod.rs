@@ -85,7 +85,7 @@ async fn forward(request: &mut Request) -> Response {
     });
     let class =
         if classified.info.verb == Verb::List { ConnectionClass::Lists } else { ConnectionClass::Shared };
-    let mut response = match shard.relay(request, auth, class, route.is_patient).await {
+    let mut response = match shard.relay(request, auth, class, route.skips_answer_timeout).await {
         Ok(response) => response,
         Err(error) => return failure(shard, &error),
     };

@@ -44,15 +44,15 @@ impl CheckedCertificate {
 impl ClientTrust {
     /// Verifies the client's certificate, and caches the result on the connection. `None` if the client sent no
     /// certificate.
-    pub(super) fn judge_once<'a>(&self, client: &'a ClientConnection) -> Option<&'a CheckedCertificate> {
+    pub(super) fn verify_once<'a>(&self, client: &'a ClientConnection) -> Option<&'a CheckedCertificate> {
         let (leaf, intermediates) = client.certificates.split_first()?;
         client
             .identity
-            .get_or_init(|| Box::new(CheckedCertificate(self.judge(leaf, intermediates))))
+            .get_or_init(|| Box::new(CheckedCertificate(self.verify_chain(leaf, intermediates))))
             .downcast_ref()
     }
 
-    fn judge(
+    fn verify_chain(
         &self,
         leaf: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],

@@ -61,7 +61,7 @@ impl<S: Handler<Body = Body>> Service<Request> for Identity<S> {
             Authentication::GateToken(token) => check_gate_token(token, request.headers_mut()),
             Authentication::Relay(trust) => {
                 let client = request.extensions().get::<Arc<ClientConnection>>().cloned();
-                let checked = client.as_deref().and_then(|client| trust.judge_once(client));
+                let checked = client.as_deref().and_then(|client| trust.verify_once(client));
                 relay(checked, request.headers_mut())
             }
         };

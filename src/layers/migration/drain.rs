@@ -29,7 +29,7 @@ const ORPHAN_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Lets a drain abort a write whose body has stalled, which would otherwise block every move. Aborting is safe, because
 /// a write with an incomplete body cannot commit.
-pub(super) fn watch_upload(body: Body, ticket: &Ticket) -> Body {
+pub(super) fn abortable_upload(body: Body, ticket: &Ticket) -> Body {
     if body.is_end_stream() { body } else { Body::new(Upload { body, entry: ticket.entry.clone() }) }
 }
 
@@ -77,7 +77,7 @@ impl Postponement {
 
 /// Runs a write to completion in its own task, even if its client leaves. A cancelled write could still commit, and the
 /// gate would never learn when.
-pub(super) async fn see_through<E: Send + 'static>(
+pub(super) async fn run_to_completion<E: Send + 'static>(
     write: impl Future<Output = Result<Response, E>> + Send + 'static,
     (ticket, postponement): (Ticket, Postponement),
 ) -> Result<Response, E> {
@@ -126,7 +126,9 @@ mod tests {
             drop(postponed);
             std::future::pending::<crate::http::Answer>().await
         };
-        assert!(timeout(Duration::from_secs(1), see_through(write, (ticket, postponement))).await.is_err());
+        assert!(
+            timeout(Duration::from_secs(1), run_to_completion(write, (ticket, postponement))).await.is_err()
+        );
         entry.finished().await;
         assert_eq!(began.elapsed(), 3 * ORPHAN_TIMEOUT);
     }

@@ -49,7 +49,7 @@ where
     if let Some((ticket, postponement)) = &write {
         request.extensions_mut().insert(postponement.clone());
         if let Some(body) = replaceable_body(&mut request) {
-            *body = drain::watch_upload(std::mem::take(body), ticket);
+            *body = drain::abortable_upload(std::mem::take(body), ticket);
         }
     }
     let answered = call(request).map_ok(|response| match request_fence {
@@ -57,7 +57,7 @@ where
         None => response,
     });
     let answered = match write {
-        Some(write) => Either::Left(drain::see_through(answered, write)),
+        Some(write) => Either::Left(drain::run_to_completion(answered, write)),
         None => Either::Right(answered),
     };
     let answered = match stream {

@@ -42,7 +42,7 @@ pub(crate) struct Gauges {
 pub(crate) struct ReplicaGauges {
     pub(crate) registered: usize,
     pub(crate) behind: usize,
-    pub(crate) unlike: usize,
+    pub(crate) with_other_topology: usize,
     pub(crate) store_behind_seconds: f64,
     pub(crate) store_failures: u64,
 }
@@ -137,7 +137,7 @@ impl ReplicaGauges {
         let help = "Registered replicas that have not acknowledged the latest change";
         registry.register("replicas_behind", help, gauge(self.behind));
         let help = "Registered replicas whose config has other shards or clusters than this one's";
-        registry.register("replicas_unlike", help, gauge(self.unlike));
+        registry.register("replicas_unlike", help, gauge(self.with_other_topology));
         let (help, behind) = ("The most that this replica lags the store", self.store_behind_seconds);
         registry.register_with_unit("store_behind", help, Unit::Seconds, ConstGauge::new(behind));
         let help = "Failed attempts of this replica's background tasks";

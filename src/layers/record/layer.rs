@@ -87,7 +87,7 @@ async fn handle(log: &Arc<Log>, request: Request, mut inner: impl Handler<Body =
             Ok(object) => object,
             Err(refusal) => return *refusal,
         };
-        subject.name_after(&object);
+        subject.set_name_from_body(&object);
         write = Some(write::summarize(&parts, &object));
         body = object.bytes.into();
     }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::Write;
 use crate::{
-    kubernetes::{event::ObjectMeta, query, substance},
+    kubernetes::{comparable_content, event::ObjectMeta, query},
     layers::buffered::BufferedObject,
 };
 
@@ -20,14 +20,16 @@ pub(super) fn hash(of: impl Hash) -> u64 {
 
 pub(super) fn summarize(parts: &Parts, object: &BufferedObject) -> Write {
     let query = parts.uri.query().unwrap_or_default();
-    let content = match (substance(&object.bytes), &object.metadata) {
-        (Some(substance), Some(metadata)) => {
-            Some((metadata.clone(), metadata.version().is_some(), substance))
+    let content = match (comparable_content(&object.bytes), &object.metadata) {
+        (Some(comparable_content), Some(metadata)) => {
+            Some((metadata.clone(), metadata.version().is_some(), comparable_content))
         }
         _ => document(parts, &object.bytes).map(of_document),
     };
-    let (metadata, has_precondition, substance) = match content {
-        Some((metadata, has_precondition, substance)) => (metadata, Some(has_precondition), substance),
+    let (metadata, has_precondition, comparable_content) = match content {
+        Some((metadata, has_precondition, comparable_content)) => {
+            (metadata, Some(has_precondition), comparable_content)
+        }
         None => (ObjectMeta::default(), None, object.bytes.to_vec()),
     };
     // Only a longer name is removed from the fingerprint, because a short name could occur anywhere in the body by
@@ -39,8 +41,8 @@ pub(super) fn summarize(parts: &Parts, object: &BufferedObject) -> Write {
         is_dry_run: query::value(query, "dryRun").is_some(),
         generates_name: metadata.name.is_empty() && !metadata.generate_name.is_empty(),
         fingerprint: match name {
-            Some(name) => hash(String::from_utf8_lossy(&substance).replace(name, "")),
-            None => hash(String::from_utf8_lossy(&substance).into_owned()),
+            Some(name) => hash(String::from_utf8_lossy(&comparable_content).replace(name, "")),
+            None => hash(String::from_utf8_lossy(&comparable_content).into_owned()),
         },
     }
 }

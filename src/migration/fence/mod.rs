@@ -124,7 +124,7 @@ impl RequestFence {
 
     /// Whether another replica has returned `version` or, for a watch, any replica has after `REWATCH_GRACE`.
     async fn is_known_elsewhere_or_soon(&self, version: &ResourceVersion, peers: Option<&Peers>) -> bool {
-        let elsewhere = || OptionFuture::from(peers.map(|peers| self.learn(version, peers)));
+        let elsewhere = || OptionFuture::from(peers.map(|peers| self.ask_peers(version, peers)));
         let grace = tokio::time::sleep(REWATCH_GRACE);
         if elsewhere().await == Some(true) {
             return true;

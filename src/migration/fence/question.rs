@@ -67,7 +67,7 @@ impl Fence {
 
 impl RequestFence {
     /// Asks whether another replica has returned the version. If so, this replica remembers it too.
-    pub(super) async fn learn(&self, version: &ResourceVersion, peers: &Peers) -> bool {
+    pub(super) async fn ask_peers(&self, version: &ResourceVersion, peers: &Peers) -> bool {
         let object = self.watched_object().map(|(namespace, name)| (namespace.into(), name.into()));
         let question = Question { account: self.account.clone(), version: version.as_str().into(), object };
         let body = serde_json::to_vec(&question).unwrap_or_default();

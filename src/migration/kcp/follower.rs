@@ -56,7 +56,8 @@ impl Follower {
         let health = Health::supervise("cannot follow kcp's migrations", stop, move |health| {
             let read = |seen: DynamicObject| (object::uid(&seen).unwrap_or_default(), object::read(&seen));
             let attempt = Attempt::new(coordinator.clone(), shared.clone(), health);
-            Feed { api: api.clone(), selection: ListParams::default(), read }.run(|news| attempt.follow(news))
+            Feed { api: api.clone(), selection: ListParams::default(), read }
+                .run(|items| attempt.follow(items))
         });
         Arc::new(Self { health, view })
     }
@@ -75,7 +76,7 @@ struct Attempt {
     coordinator: Arc<Coordinator>,
     view: Arc<Mutex<View>>,
     health: Arc<Health>,
-    vantage: FeedPosition,
+    feed_position: FeedPosition,
     /// A revision of the state, and when it was read. Once the feed is current as of then, it becomes `later_than`.
     noted: (u64, Instant),
     /// Clusters whose command was refused because this feed may have been behind another replica's. They are retried.
@@ -88,24 +89,32 @@ impl Attempt {
     /// Must be called before the list, so that the revision read here is older than anything that the feed sees.
     fn new(coordinator: Arc<Coordinator>, view: Arc<Mutex<View>>, health: Arc<Health>) -> Self {
         let revision = coordinator.revision();
-        let (vantage, noted) =
+        let (feed_position, noted) =
             (FeedPosition { version: None, later_than: revision }, (revision, Instant::now()));
-        Self { coordinator, view, health, vantage, noted, doubted: BTreeSet::new(), commands: Vec::new() }
+        Self {
+            coordinator,
+            view,
+            health,
+            feed_position,
+            noted,
+            doubted: BTreeSet::new(),
+            commands: Vec::new(),
+        }
     }
 
     async fn follow(mut self, mut feed: Receiver<FeedItem<Seen>>) -> anyhow::Result<()> {
-        let (mut forced, mut news) = (self.coordinator.forced.subscribe(), Vec::new());
+        let (mut forced, mut items) = (self.coordinator.forced.subscribe(), Vec::new());
         let mut has_listed = false;
         loop {
             tokio::select! {
                 // An operator may have reopened a cluster that kcp is still moving.
                 Ok(()) = forced.changed(), if has_listed => self.reconcile_all(),
-                count = feed.recv_many(&mut news, MAX_PENDING_ITEMS) => if count == 0 {
+                count = feed.recv_many(&mut items, MAX_PENDING_ITEMS) => if count == 0 {
                     return Ok(());
                 },
             }
             has_listed = true;
-            for item in news.drain(..) {
+            for item in items.drain(..) {
                 self.take(item).await?;
             }
             self.send().await?;
@@ -113,7 +122,7 @@ impl Attempt {
     }
 
     async fn take(&mut self, FeedItem { event, version }: FeedItem<Seen>) -> anyhow::Result<()> {
-        self.vantage.version = version.parse().ok();
+        self.feed_position.version = version.parse().ok();
         match event {
             Event::Listed(listed) => {
                 let mut view = View::default();
@@ -132,7 +141,7 @@ impl Attempt {
             }
             Event::Current { as_of, by_watch } => {
                 if self.noted.1 <= as_of {
-                    self.vantage.later_than = self.noted.0;
+                    self.feed_position.later_than = self.noted.0;
                     self.noted = (self.coordinator.revision(), Instant::now());
                 }
                 let mut doubted = std::mem::take(&mut self.doubted);
@@ -144,7 +153,7 @@ impl Attempt {
                 self.health.confirm(as_of, by_watch);
             }
         }
-        lock(&self.view).vantage = Some(self.vantage);
+        lock(&self.view).feed_position = Some(self.feed_position);
         Ok(())
     }
 
@@ -189,12 +198,12 @@ impl Attempt {
             .into_iter()
             .partition(|cluster| view.of(cluster).any(|object| object.progress == KcpProgress::UnderWay));
         let fence = self.coordinator.snapshot().setup.settings.fence;
-        let vantage = self.coordinator.roster().map(|_| self.vantage);
+        let feed_position = self.coordinator.roster().map(|_| self.feed_position);
         self.commands.extend(moving.into_iter().chain(others).map(|cluster| Command {
             action: Action::Follow(ObservedCluster {
                 objects: view.of(&cluster).cloned().collect(),
                 fence,
-                vantage,
+                feed_position,
             }),
             cluster: cluster.into(),
             owner: Owner::kcp(),

@@ -17,14 +17,14 @@ pub(super) struct View {
     /// The objects by cluster, and then by UID.
     by_cluster: HashMap<ClusterName, BTreeMap<String, Observed>>,
     /// The cluster of each UID.
-    homes: HashMap<String, ClusterName>,
+    cluster_by_uid: HashMap<String, ClusterName>,
     /// The feed's position: the objects are at least this new.
-    pub(super) vantage: Option<FeedPosition>,
+    pub(super) feed_position: Option<FeedPosition>,
 }
 
 impl View {
     pub(super) fn len(&self) -> usize {
-        self.homes.len()
+        self.cluster_by_uid.len()
     }
 
     pub(super) fn clusters(&self) -> impl Iterator<Item = &ClusterName> {
@@ -38,18 +38,18 @@ impl View {
     /// Whether `record` must be kept, because without it an object might be taken as newly completed a second time. A
     /// feed that lags cannot rule that out.
     pub(super) fn needs(&self, record: &Migration, fence: Duration, now: Timestamp) -> bool {
-        self.vantage.is_none_or(|vantage| vantage.may_be_behind(record))
+        self.feed_position.is_none_or(|feed_position| feed_position.may_be_behind(record))
             || self.of(&record.cluster).any(|object| object.progress.needs_fence(fence, now))
     }
 
     pub(super) fn insert(&mut self, cluster: ClusterName, observed: Observed) {
-        self.homes.insert(observed.uid.clone(), cluster.clone());
+        self.cluster_by_uid.insert(observed.uid.clone(), cluster.clone());
         self.by_cluster.entry(cluster).or_default().insert(observed.uid.clone(), observed);
     }
 
     /// Returns the cluster that the removed object named.
     pub(super) fn remove(&mut self, uid: &str) -> Option<ClusterName> {
-        let cluster = self.homes.remove(uid)?;
+        let cluster = self.cluster_by_uid.remove(uid)?;
         let others = self.by_cluster.get_mut(&cluster)?;
         others.remove(uid);
         if others.is_empty() {
@@ -72,13 +72,13 @@ mod tests {
             "revision": 3, "startedAt": Timestamp::UNIX_EPOCH, "kcp": {"claims": {}, "finished": ["uid"], "seen": 70},
         });
         let record = serde_json::from_value(record).unwrap();
-        for (vantage, is_needed) in
+        for (feed_position, is_needed) in
             [(None, true), (Some((69, 2)), true), (Some((70, 2)), false), (Some((1, 3)), false)]
         {
-            let vantage =
-                vantage.map(|(version, later_than)| FeedPosition { version: Some(version), later_than });
-            let view = View { vantage, ..View::default() };
-            assert_eq!(view.needs(&record, Duration::ZERO, Timestamp::now()), is_needed, "{vantage:?}");
+            let feed_position = feed_position
+                .map(|(version, later_than)| FeedPosition { version: Some(version), later_than });
+            let view = View { feed_position, ..View::default() };
+            assert_eq!(view.needs(&record, Duration::ZERO, Timestamp::now()), is_needed, "{feed_position:?}");
         }
     }
 }

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// How long joining is retried while the store is down. The gate then exits, for its supervisor to restart it.
-const PATIENCE: Duration = Duration::from_secs(15);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) async fn join(
@@ -59,7 +59,7 @@ pub(crate) async fn join(
     let peers = Arc::new(Peers::new(roster.clone(), name.clone(), token, trust));
     let membership = Arc::new(Membership::new(name, registration, pod(), roster, states));
 
-    let (deadline, log_throttle) = (Instant::now() + PATIENCE, LogThrottle::default());
+    let (deadline, log_throttle) = (Instant::now() + JOIN_TIMEOUT, LogThrottle::default());
     let mut may_have_registered = false;
     let error = loop {
         let attempt = async {
@@ -89,13 +89,13 @@ pub(crate) async fn join(
                     revision = coordinator.revision(),
                     "joined the replicas"
                 );
-                let replicas = membership.roster.unlike(&membership.registration.topology);
+                let replicas = membership.roster.with_other_topology(&membership.registration.topology);
                 if !replicas.is_empty() {
                     warn!(?replicas, "other replicas have other shards or clusters in their config");
                 }
                 return Ok(Joined { coordinator, peers, membership, keep_ended });
             }
-            Err(error) if may_pass(&error) && Instant::now() < deadline => {
+            Err(error) if is_transient(&error) && Instant::now() < deadline => {
                 if log_throttle.is_due() {
                     warn!(problem = format!("{error:#}"), "cannot join the replicas yet");
                 }
@@ -111,7 +111,7 @@ pub(crate) async fn join(
 }
 
 /// Whether the error may be temporary. That includes 404, because a new CRD takes a moment to be served.
-fn may_pass(error: &anyhow::Error) -> bool {
+fn is_transient(error: &anyhow::Error) -> bool {
     error.downcast_ref::<CallError>().is_some_and(|error| !error.is_refusal() || error.is_conflict())
 }
 

@@ -26,8 +26,8 @@ pub(super) async fn mirror_state(
 ) -> anyhow::Result<Infallible> {
     let feed = states.feed(Some(&states.gate));
     feed.run(|mut feed| async move {
-        while let Some(news) = feed.recv().await {
-            match news.event {
+        while let Some(items) = feed.recv().await {
+            match items.event {
                 Event::Changed(head) => coordinator.absorb(head).await?,
                 Event::Listed(_) | Event::Deleted(_) => coordinator.refresh().await?,
                 Event::Current { as_of, by_watch } => {
@@ -45,8 +45,8 @@ pub(super) async fn mirror_state(
 pub(super) async fn mirror_roster(roster: Arc<Roster>, health: Arc<Health>) -> anyhow::Result<Infallible> {
     let feed = roster.objects.feed(None);
     feed.run(|mut feed| async move {
-        while let Some(news) = feed.recv().await {
-            match news.event {
+        while let Some(items) = feed.recv().await {
+            match items.event {
                 Event::Listed(all) => roster.replace_seen(all.into_iter().map(Into::into)),
                 Event::Changed(object) => {
                     let member = Member::from(object);

@@ -63,7 +63,7 @@ pub(crate) struct ObservedCluster {
     /// A completion older than this needs no fence.
     pub(crate) fence: Duration,
     /// The position of the feed that saw `objects`. `None` if no other follower shares the state.
-    pub(crate) vantage: Option<FeedPosition>,
+    pub(crate) feed_position: Option<FeedPosition>,
 }
 
 /// How far a replica's feed, its list and watch of kcp's objects, has come.
@@ -148,7 +148,8 @@ pub(super) fn follow(
     let closed = current.filter(|record| record.phase.is_closed());
     let (after, has_completed) = before.after(seen, closed.map(|record| record.started_at), now);
     let (is_claimed, is_same) = (!after.claims.is_empty(), after == before);
-    let after = Following { seen: seen.vantage.and_then(|vantage| vantage.version), ..after };
+    let after =
+        Following { seen: seen.feed_position.and_then(|feed_position| feed_position.version), ..after };
     let ended = |phase, record| Migration { phase, ended_at: Some(now), ..record };
     match closed {
         Some(_) if is_same => None,
@@ -220,13 +221,16 @@ mod tests {
                 "finish" => Action::Finish { force: false },
                 "force" => Action::Abort { force: true },
                 objects => {
-                    let (objects, vantage) = objects.split_once('@').unwrap_or((objects, ""));
-                    let vantage = vantage.split_once(',').map(|(version, revision)| FeedPosition {
-                        version: version.parse().ok(),
-                        later_than: revision.parse().unwrap(),
+                    let (objects, feed_position) = objects.split_once('@').unwrap_or((objects, ""));
+                    let feed_position = feed_position.split_once(',').map(|(version, revision)| {
+                        FeedPosition { version: version.parse().ok(), later_than: revision.parse().unwrap() }
                     });
                     let objects = objects.split_whitespace().map(object).collect();
-                    Action::Follow(ObservedCluster { objects, fence: Duration::from_secs(3600), vantage })
+                    Action::Follow(ObservedCluster {
+                        objects,
+                        fence: Duration::from_secs(3600),
+                        feed_position,
+                    })
                 }
             };
             let command = Command {

@@ -148,12 +148,12 @@ impl Snapshot {
     }
 
     /// Whether a `scope` that the gate cannot name is a path whose lookup failed, and so might be any cluster.
-    pub(crate) fn is_in_doubt(&self, scope: &Scope) -> bool {
+    pub(crate) fn may_be_any_cluster(&self, scope: &Scope) -> bool {
         self.topology.has_lookup && matches!(scope, Scope::Cluster(_))
     }
 
     pub(crate) fn may_reach(&self, scope: &Scope, cluster: &ClusterName) -> bool {
-        self.cluster_of(scope).map_or(self.is_in_doubt(scope), |reached| reached == *cluster)
+        self.cluster_of(scope).map_or(self.may_be_any_cluster(scope), |reached| reached == *cluster)
     }
 
     /// The shard that serves a cluster now.

@@ -118,7 +118,7 @@ impl Snapshot {
                 match following::follow(&cluster, shard, known, seen, now) {
                     Some(_)
                         if seen
-                            .vantage
+                            .feed_position
                             .zip(known)
                             .is_some_and(|(feed, record)| feed.may_be_behind(record)) =>
                     {

@@ -59,7 +59,7 @@ impl Store {
     }
 
     /// How much one save may add to `state`. Only a shared store has a limit.
-    pub(crate) fn room(&self, state: &State) -> Option<SizeBudget> {
+    pub(crate) fn size_budget(&self, state: &State) -> Option<SizeBudget> {
         matches!(self, Self::Shared(_)).then(|| SizeBudget::beside(state))
     }
 }

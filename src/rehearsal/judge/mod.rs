@@ -25,7 +25,7 @@ pub(crate) struct Recording<'a> {
     pub(crate) exchanges: &'a [Exchange],
     /// The times at which COMMAND, the client under test, exited with a failure.
     pub(crate) crashes: &'a [Duration],
-    pub(crate) setbacks: &'a [Incident],
+    pub(crate) incidents: &'a [Incident],
     pub(crate) now: Duration,
 }
 
@@ -33,12 +33,12 @@ pub(crate) struct Recording<'a> {
 #[derive(Clone, Debug)]
 pub(crate) struct Incident {
     pub(crate) at: Duration,
-    pub(crate) what: What,
+    pub(crate) what: IncidentKind,
 }
 
 /// The kind of an [`Incident`].
 #[derive(Clone, Debug)]
-pub(crate) enum What {
+pub(crate) enum IncidentKind {
     /// An `expect` or a `check` ran out of time, or COMMAND failed and did not come back.
     Plain { kind: Kind, resource: String, message: String },
     /// The client had this long to recover, and did not.
@@ -71,10 +71,10 @@ pub(crate) fn judge(recording: Recording<'_>) -> Findings {
     }) {
         findings.extend(writes::blind_write(&object, since));
     }
-    for Incident { at, what } in recording.setbacks {
+    for Incident { at, what } in recording.incidents {
         match what {
-            What::NoRecovery(limit) => findings.extend(recovery::never_recovered(recording, *limit)),
-            What::Plain { kind, resource, message } => {
+            IncidentKind::NoRecovery(limit) => findings.extend(recovery::never_recovered(recording, *limit)),
+            IncidentKind::Plain { kind, resource, message } => {
                 let evidence = leading_up_to(*at, exchanges);
                 findings.extend([Finding {
                     resource: resource.clone(),

@@ -38,16 +38,16 @@ fn lacks_its_watch(stream: &[&Exchange], recording: Recording<'_>) -> bool {
             && watch.end.is_none()
             && watch.answer.is_some_and(|(at, _)| at + SETTLED <= recording.now)
     };
-    let was_taken = |watch: &Exchange| {
+    let was_interrupted = |watch: &Exchange| {
         let crashed = |at: Duration| recording.crashes.iter().any(|crash| crash.abs_diff(at) < CRASH_MARGIN);
         !watch.is_served()
             || watch.marks.iter().any(|mark| matches!(mark.action, "endWatch" | "stallWatch"))
             || watch.ended().is_none_or(|at| watch.ended_as(End::Left) && crashed(at))
     };
     // A watch that the server has always refused, for lack of a permission or a CRD, does not have to recover.
-    let was_owed = watches().any(|watch| watch.is_accepted() || watch.is_disturbed());
+    let must_recover = watches().any(|watch| watch.is_accepted() || watch.is_disturbed());
     let polls = stream.iter().filter(|later| later.id > last.id && later.is_served()).count();
-    was_owed && was_taken(last) && !watches().any(|watch| is_working(watch)) && polls < POLLS
+    must_recover && was_interrupted(last) && !watches().any(|watch| is_working(watch)) && polls < POLLS
 }
 
 fn lacks_its_list(resource: &[&Exchange]) -> bool {

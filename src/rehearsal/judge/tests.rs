@@ -76,11 +76,11 @@ fn series(from: f64, count: usize, pause: f64, growth: f64, rest: &str) -> Strin
 const END: Duration = Duration::from_secs(1000);
 
 #[track_caller]
-fn assert_table(kind: Kind, setbacks: &[Incident], table: &[(&str, bool, String)]) {
+fn assert_table(kind: Kind, incidents: &[Incident], table: &[(&str, bool, String)]) {
     for (case, is_found, script) in table {
         let exchanges = exchanges(script);
         let crashes = [Duration::from_secs(500)];
-        let findings = judge(Recording { exchanges: &exchanges, crashes: &crashes, setbacks, now: END }).0;
+        let findings = judge(Recording { exchanges: &exchanges, crashes: &crashes, incidents, now: END }).0;
         let kinds: Vec<_> = findings.iter().map(|finding| finding.kind).collect();
         assert_eq!(kinds, if *is_found { vec![kind] } else { vec![] }, "{case}");
         assert!(
@@ -289,7 +289,7 @@ fn leaked_watch() {
 
 #[test]
 fn never_recovered() {
-    let ran_out = [Incident { at: END, what: What::NoRecovery(Duration::from_secs(90)) }];
+    let ran_out = [Incident { at: END, what: IncidentKind::NoRecovery(Duration::from_secs(90)) }];
     let table = [
         ("a failed first list", true, "0 list 503 fault"),
         ("a failed streaming list", true, "0 watch 503 streaming fault"),
@@ -382,13 +382,13 @@ fn blind_write() {
 }
 
 #[test]
-fn a_setback_carries_the_requests_that_led_up_to_it() {
+fn an_incident_carries_the_requests_that_led_up_to_it() {
     let exchanges = exchanges(&("0 watch 410 fault;".to_owned() + &series(1.0, 20, 1.0, 1.0, "get 200")));
     for kind in [Kind::ExpectationFailed, Kind::CheckFailed, Kind::ClientExited] {
-        let what = What::Plain { kind, resource: String::new(), message: "m".into() };
-        let setbacks = [Incident { at: Duration::from_secs(10), what }];
+        let what = IncidentKind::Plain { kind, resource: String::new(), message: "m".into() };
+        let incidents = [Incident { at: Duration::from_secs(10), what }];
         let findings =
-            judge(Recording { exchanges: &exchanges, setbacks: &setbacks, ..Recording::default() }).0;
+            judge(Recording { exchanges: &exchanges, incidents: &incidents, ..Recording::default() }).0;
         let evidence: Vec<_> = findings[0].evidence.iter().map(|exchange| exchange.id).collect();
         assert_eq!((findings.len(), findings[0].kind, evidence), (1, kind, vec![1, 9, 10, 11]));
     }

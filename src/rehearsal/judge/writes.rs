@@ -66,7 +66,7 @@ fn are_random_variants(first: &str, second: &str) -> bool {
 pub(super) fn blind_write(object: &[&Exchange], since: u64) -> Option<Finding> {
     let writes: Vec<_> =
         object.iter().filter_map(|&e| Some((e, real_write(e).filter(|_| e.verb != Verb::Create)?))).collect();
-    let manner = |(exchange, write): &(&Exchange, &Write)| {
+    let write_kind = |(exchange, write): &(&Exchange, &Write)| {
         (exchange.verb, exchange.target.subresource.clone(), write.has_precondition, write.is_forced)
     };
     writes
@@ -87,9 +87,9 @@ pub(super) fn blind_write(object: &[&Exchange], since: u64) -> Option<Finding> {
                 _ => return None,
             };
             // A kind of write that the client also made before the conflict is not a reaction to it.
-            let is_habit = writes[..at].iter().any(|earlier| manner(earlier) == manner(retry));
+            let was_used_before = writes[..at].iter().any(|earlier| write_kind(earlier) == write_kind(retry));
             let message =
                 format!("after a conflict on {:?}, the next write came {how}", refused.0.target.name);
-            (!is_habit).then(|| Finding::new(Kind::BlindWrite, message, &[refused.0, retry.0]))
+            (!was_used_before).then(|| Finding::new(Kind::BlindWrite, message, &[refused.0, retry.0]))
         })
 }

@@ -6,14 +6,14 @@ use crate::{
     layers::record::Log,
     rehearsal::{
         Outcome, RunObserver,
-        judge::{Findings, Incident, Kind, Recording, What, judge, unrecovered},
+        judge::{Findings, Incident, IncidentKind, Kind, Recording, judge, unrecovered},
         timeline::{Band, BandKind, MAX_JUDGED, Timeline, take_oldest},
     },
     util::duration,
 };
 
 /// If COMMAND keeps crashing, only this many of its first runs are drawn, and this many of its last crashes are judged.
-const MAX_LIVES: usize = 1000;
+const MAX_PROCESS_RUNS: usize = 1000;
 
 /// After a crash, COMMAND counts as running once it has lived this long.
 const STABLE: Duration = Duration::from_secs(3);
@@ -30,7 +30,7 @@ struct Notes {
     timeline: Timeline,
     /// The findings so far. They are kept here, because a long run drops the exchanges that they came from.
     findings: Findings,
-    setbacks: Vec<Incident>,
+    incidents: Vec<Incident>,
     crashes: Vec<Duration>,
     running_since: Option<Duration>,
     activity: String,
@@ -63,7 +63,7 @@ impl Journal {
             notes.running_since = Some(self.log.now());
         }
         let number = notes.timeline.bands.len();
-        if kind == BandKind::Process && notes.crashes.len() >= MAX_LIVES {
+        if kind == BandKind::Process && notes.crashes.len() >= MAX_PROCESS_RUNS {
             return usize::MAX;
         }
         notes.timeline.bands.push(Band { kind, label, detail, from: self.log.now(), to: None });
@@ -87,15 +87,15 @@ impl Journal {
     pub(super) fn crashed(&self) {
         let mut notes = self.notes.borrow_mut();
         notes.running_since = None;
-        if notes.crashes.len() >= MAX_LIVES {
+        if notes.crashes.len() >= MAX_PROCESS_RUNS {
             notes.crashes.remove(0);
         }
         notes.crashes.push(self.log.now());
     }
 
-    pub(super) fn setback(&self, kind: Kind, resource: String, message: String) {
-        let what = What::Plain { kind, resource, message };
-        self.notes.borrow_mut().setbacks.push(Incident { at: self.log.now(), what });
+    pub(super) fn record_incident(&self, kind: Kind, resource: String, message: String) {
+        let what = IncidentKind::Plain { kind, resource, message };
+        self.notes.borrow_mut().incidents.push(Incident { at: self.log.now(), what });
     }
 
     /// Records that the client did not recover within `limit`. This is judged at once, because the client may recover
@@ -104,16 +104,16 @@ impl Journal {
         if !self.notes.borrow().is_stable(self.log.now()) {
             let (crashes, limit) = (self.notes.borrow().crashes.len(), duration::format(limit));
             let message = format!("COMMAND did not stay up within {limit}; failures: {crashes}");
-            self.setback(Kind::NeverRecovered, String::new(), message);
+            self.record_incident(Kind::NeverRecovered, String::new(), message);
         }
-        self.judge(&[Incident { at: self.log.now(), what: What::NoRecovery(limit) }]);
+        self.judge(&[Incident { at: self.log.now(), what: IncidentKind::NoRecovery(limit) }]);
     }
 
     /// What the run still waits for: resources that the client has not recovered, and COMMAND staying up.
     pub(super) fn pending(&self) -> Vec<String> {
         let (notes, now) = (self.notes.borrow(), self.log.now());
         let mut pending: Vec<_> = self.log.with_exchanges(|exchanges| {
-            let recording = Recording { exchanges, crashes: &notes.crashes, setbacks: &[], now };
+            let recording = Recording { exchanges, crashes: &notes.crashes, incidents: &[], now };
             unrecovered(recording).iter().map(|attempts| attempts[0].target.resource.to_string()).collect()
         });
         pending.sort();
@@ -134,9 +134,14 @@ impl Journal {
 
     fn judge(&self, more: &[Incident]) {
         let notes = &mut *self.notes.borrow_mut();
-        let setbacks = [std::mem::take(&mut notes.setbacks).as_slice(), more].concat();
+        let incidents = [std::mem::take(&mut notes.incidents).as_slice(), more].concat();
         let found = self.log.with_exchanges(|exchanges| {
-            judge(Recording { exchanges, crashes: &notes.crashes, setbacks: &setbacks, now: self.log.now() })
+            judge(Recording {
+                exchanges,
+                crashes: &notes.crashes,
+                incidents: &incidents,
+                now: self.log.now(),
+            })
         });
         notes.findings.extend(found.0);
     }

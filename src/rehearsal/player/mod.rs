@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Cluster, Outcome, RunObserver, Verdict,
     judge::Kind,
-    process::Group,
+    process::ProcessGroup,
     scenario::{Restart, Scenario},
     timeline::BandKind,
 };
@@ -59,10 +59,10 @@ async fn try_play(context: &RunContext, scenario: &Scenario) -> anyhow::Result<O
         () = context.interrupted.cancelled() => Err(Halt::Error(anyhow!("interrupted"))),
         halt = supervise(context, scenario.restart, &through_gate, &journal, &mut group) => Err(halt),
         ending = runner.play() => ending,
-        never = keep_books(&journal) => match never {},
+        never = tick_journal(&journal) => match never {},
     };
     if matches!(ending, Err(Halt::Done)) {
-        runner.wind_up();
+        runner.settle_remaining_steps();
     }
     // Close the recording before COMMAND is stopped, so that its shutdown cannot cause a finding.
     let undone = runner.finish();
@@ -96,12 +96,12 @@ async fn supervise(
     restart: Restart,
     kubeconfig: &Path,
     journal: &Journal,
-    group: &mut Option<Group>,
+    group: &mut Option<ProcessGroup>,
 ) -> Halt {
     let environment = environment(kubeconfig);
     let mut delay = FIRST_RESTART_DELAY;
     loop {
-        let started = match Group::start(&context.command, &environment, &context.observer) {
+        let started = match ProcessGroup::start(&context.command, &environment, &context.observer) {
             Ok(started) => group.insert(started),
             Err(error) => return Halt::Error(error),
         };
@@ -117,7 +117,11 @@ async fn supervise(
         }
         journal.crashed();
         if restart == Restart::Never {
-            journal.setback(Kind::ClientExited, String::new(), format!("COMMAND ended with {status}"));
+            journal.record_incident(
+                Kind::ClientExited,
+                String::new(),
+                format!("COMMAND ended with {status}"),
+            );
             return Halt::Incident;
         }
         if let Some(group) = group.take() {
@@ -142,7 +146,7 @@ fn environment(kubeconfig: &Path) -> Vec<(&'static str, OsString)> {
     [("KUBECONFIG", kubeconfig.into())].into_iter().chain(unproxied).collect()
 }
 
-async fn keep_books(journal: &Journal) -> Infallible {
+async fn tick_journal(journal: &Journal) -> Infallible {
     loop {
         sleep(TICK).await;
         journal.tick();

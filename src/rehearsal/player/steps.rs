@@ -20,7 +20,7 @@ use crate::{
     migration::state::{Action, Command, Plan, Precondition},
     rehearsal::{
         judge::Kind,
-        process::Group,
+        process::ProcessGroup,
         scenario::{Check, Expect, Fired, Migrate, Scenario, StatusChange, Step},
         timeline::BandKind,
     },
@@ -31,9 +31,9 @@ const POLL: Duration = Duration::from_millis(20);
 const RECOVERY_POLL: Duration = Duration::from_millis(200);
 const CHECK_PAUSE: Duration = Duration::from_millis(500);
 /// The time for a new fault to reach the open watches, before the next step can clear it or check on them.
-const REACH: Duration = Duration::from_millis(100);
+const FAULT_PROPAGATION_DELAY: Duration = Duration::from_millis(100);
 /// How long to wait after the last step, to record what the client does straight after its last fault, such as a retry.
-const AFTERMATH: Duration = Duration::from_secs(1);
+const FINAL_RETRY_WAIT: Duration = Duration::from_secs(1);
 const RUN_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -126,7 +126,7 @@ impl<'a> StepRunner<'a> {
         self.clear(&[]);
         self.journal.say("the faults have ended; waiting for the client to recover");
         self.journal.begin(BandKind::Step, "recover".into(), "the client has to recover".into());
-        sleep(AFTERMATH).await;
+        sleep(FINAL_RETRY_WAIT).await;
         self.recover(self.scenario.recover_within).await
     }
 
@@ -149,7 +149,7 @@ impl<'a> StepRunner<'a> {
             Step::Require(expect) => self.require(expect).await?,
             Step::Fault { name, spec, .. } => {
                 self.arm(name, spec)?;
-                sleep(REACH).await;
+                sleep(FAULT_PROPAGATION_DELAY).await;
             }
             Step::Fired(fired) => self.until_fired(fired).await?,
             Step::Clear(names) => self.clear(names),
@@ -197,11 +197,11 @@ impl<'a> StepRunner<'a> {
     fn unmet(&self, expect: &Expect, when: &str) -> Result<(), Halt> {
         let resource = expect.matcher.resources.iter().flatten().find(|resource| *resource != "*");
         let message = format!("step {}: no request with {} came {when}", self.current + 1, expect.matcher);
-        self.setback(Kind::ExpectationFailed, resource.cloned().unwrap_or_default(), message)
+        self.record_incident(Kind::ExpectationFailed, resource.cloned().unwrap_or_default(), message)
     }
 
-    fn setback(&self, kind: Kind, resource: String, message: String) -> Result<(), Halt> {
-        self.journal.setback(kind, resource, message);
+    fn record_incident(&self, kind: Kind, resource: String, message: String) -> Result<(), Halt> {
+        self.journal.record_incident(kind, resource, message);
         self.go_on_after(kind)
     }
 
@@ -288,7 +288,7 @@ impl<'a> StepRunner<'a> {
 
     async fn run(&self, command: &[String]) -> anyhow::Result<std::process::ExitStatus> {
         let environment = [("KUBECONFIG", self.direct_kubeconfig.clone())];
-        let mut group = Group::start(command, &environment, &self.context.observer)?;
+        let mut group = ProcessGroup::start(command, &environment, &self.context.observer)?;
         let status = group.exit().await;
         group.stop().await;
         status
@@ -315,14 +315,14 @@ impl<'a> StepRunner<'a> {
         let Ok(result) = timeout(*within, passes).await else {
             let (step, program, within) = (self.current + 1, printable(&run[0]), duration::format(*within));
             let message = format!("step {step}: {program} did not pass within {within}; {last}");
-            return self.setback(Kind::CheckFailed, String::new(), message);
+            return self.record_incident(Kind::CheckFailed, String::new(), message);
         };
         Ok(result?)
     }
 
     /// Settles the remaining steps without waiting, after COMMAND has exited with 0. An unmet `expect` fails, because
     /// no more requests can come.
-    pub(super) fn wind_up(&mut self) {
+    pub(super) fn settle_remaining_steps(&mut self) {
         while let Some(step) = self.scenario.steps.get(self.current) {
             // A step that never began takes the start time of the step before it.
             self.began.resize(self.current + 1, self.began.last().copied().unwrap_or_default());
@@ -371,8 +371,8 @@ impl<'a> StepRunner<'a> {
 fn never_fired<'a>(faults: impl Iterator<Item = (&'a FaultName, &'a Spec)>) -> String {
     let each: Vec<_> =
         faults.map(|(name, spec)| format!("fault {name} never fired (on {})", spec.describe().1)).collect();
-    let mend = "so that was not tested. The client must make such a request while the fault lasts, and faults end with the last step";
-    if each.is_empty() { "no fault is in force".into() } else { format!("{}, {mend}", each.join(" and ")) }
+    let fix = "so that was not tested. The client must make such a request while the fault lasts, and faults end with the last step";
+    if each.is_empty() { "no fault is in force".into() } else { format!("{}, {fix}", each.join(" and ")) }
 }
 
 /// Whether `holds` came true within `limit`.

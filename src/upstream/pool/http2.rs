@@ -89,12 +89,12 @@ impl Connection {
 pub(super) struct Connections {
     open: ArcSwap<Vec<Arc<Connection>>>,
     frame_bytes: u32,
-    spreading: Arc<Semaphore>,
+    growing: Arc<Semaphore>,
 }
 
 impl Connections {
     pub(super) fn new(frame_bytes: u32) -> Self {
-        Self { open: ArcSwap::default(), frame_bytes, spreading: Semaphore::new(1).into() }
+        Self { open: ArcSwap::default(), frame_bytes, growing: Semaphore::new(1).into() }
     }
 
     /// Reserves a stream. Each thread tries a different connection first, because a connection's streams share a lock.
@@ -106,8 +106,8 @@ impl Connections {
 
     /// The permit to open an extra connection. There is only one, or a server with slow handshakes would get many more
     /// connections than there are workers.
-    pub(super) fn turn_to_spread(&self) -> Option<OwnedSemaphorePermit> {
-        self.spreading.clone().try_acquire_owned().ok()
+    pub(super) fn try_growth_permit(&self) -> Option<OwnedSemaphorePermit> {
+        self.growing.clone().try_acquire_owned().ok()
     }
 
     pub(super) fn usable(&self) -> usize {
@@ -166,7 +166,7 @@ impl Connections {
             tokio::select! {
                 biased;
                 _ = driven => {}
-                () = until_silent(pings, ping_interval) => {}
+                () = until_ping_fails(pings, ping_interval) => {}
             }
         });
         self.open.rcu(|known| {
@@ -178,7 +178,7 @@ impl Connections {
 }
 
 /// Pings the server, and returns when a ping fails or is not answered within half of `interval`.
-async fn until_silent(mut pings: PingPong, interval: Duration) {
+async fn until_ping_fails(mut pings: PingPong, interval: Duration) {
     loop {
         sleep(interval).await;
         if !matches!(timeout(interval / 2, pings.ping(Ping::opaque())).await, Ok(Ok(_))) {

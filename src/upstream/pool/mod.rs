@@ -46,7 +46,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const SHARED_ATTEMPTS: u32 = 2;
 const MAX_ATTEMPTS: u32 = 5;
 /// The pause between the extra connections that `Pool::spread` opens.
-const SPREAD_INTERVAL: Duration = Duration::from_millis(500);
+const GROWTH_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Which connections may carry a request.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -228,7 +228,7 @@ impl Pool {
     async fn slot(self: &Arc<Self>, class: ConnectionClass) -> Result<Slot, BoxError> {
         if let Some(slot) = self.existing_slot(class) {
             if matches!(&slot, Slot::Http2(stream) if stream.is_on_busy_connection()) {
-                self.spread(class);
+                self.grow(class);
             }
             return Ok(slot);
         }
@@ -239,10 +239,10 @@ impl Pool {
 
     /// Opens one more HTTP/2 connection in the background, if there are fewer than worker threads. No request waits for
     /// that connection, or fails if it cannot be opened.
-    fn spread(self: &Arc<Self>, class: ConnectionClass) {
+    fn grow(self: &Arc<Self>, class: ConnectionClass) {
         let workers = Handle::current().metrics().num_workers();
         if workers > 1
-            && let Some(turn) = self.connections(class).turn_to_spread()
+            && let Some(turn) = self.connections(class).try_growth_permit()
         {
             let pool = self.clone();
             tokio::spawn(async move {
@@ -250,7 +250,7 @@ impl Pool {
                 if pool.connections(class).usable() < workers && descriptors::has_room(Purpose::Idle) {
                     let _ = timeout(CONNECT_TIMEOUT, pool.connect(class)).await;
                 }
-                sleep(SPREAD_INTERVAL).await;
+                sleep(GROWTH_INTERVAL).await;
             });
         }
     }

@@ -46,7 +46,7 @@ pub(super) fn exchange(
         if let Some(stream) = stream {
             return Box::pin(send_body(body, stream, response)).await;
         }
-        let mut response = response.await.map_err(judge)?;
+        let mut response = response.await.map_err(classify_error)?;
         // Go often sends headers and body apart. Forwarded apart, they would cost two writes, and the client two reads.
         if is_read && is_small(response.headers()) {
             response.body_mut().read_ahead().await.map_err(|error| SendError::Unanswered(error.into()))?;
@@ -66,12 +66,12 @@ async fn send_body(
         uploaded = &mut uploading => {
             // On failure, dropping `response` resets the stream once its minimum life has passed.
             uploaded.map_err(|(cause, _stream)| SendError::Unanswered(cause))?;
-            response.await.map_err(judge)
+            response.await.map_err(classify_error)
         }
         answered = &mut response => {
             // The server may go on reading while it answers.
             let rest = async { uploading.await.map_err(|(_, mut stream)| stream.send_reset(Reason::CANCEL)) };
-            answered.inspect(|_| drop(tokio::spawn(rest))).map_err(judge)
+            answered.inspect(|_| drop(tokio::spawn(rest))).map_err(classify_error)
         }
     };
     Ok(response?.map(Body::new))
@@ -116,7 +116,7 @@ impl Drop for PendingResponse {
 
 /// Decides whether the server may have processed the request. h2 reports a GOAWAY on a stream only if the server says
 /// that it has not started that stream.
-fn judge(error: h2::Error) -> SendError {
+fn classify_error(error: h2::Error) -> SendError {
     match error.is_remote() && (error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM)) {
         true => SendError::NotSent(error.into()),
         false => SendError::Unanswered(error.into()),

@@ -38,18 +38,18 @@ const OVERHEAD: usize = 256;
 type Chunks = BoxStream<'static, Result<Bytes, axum::Error>>;
 
 /// The context of a watch request, from which `filter` starts once the response arrives.
-pub(super) struct Opening {
+pub(super) struct WatchContext {
     pub(super) subject: Subject,
     pub(super) faults: Receiver<List>,
     /// The serial number of the newest fault that the watch has been matched against.
-    pub(super) offered: u64,
+    pub(super) last_matched_serial: u64,
     /// The claim of the watch action that matched the request, if any.
     pub(super) claim: Option<BudgetClaim>,
     pub(super) generations: Generations,
     pub(super) timeline: VersionTimeline,
 }
 
-impl Opening {
+impl WatchContext {
     pub(super) fn filter(mut self, wire: Wire, body: Body) -> Body {
         let claim = self.claim.take();
         let mut watch = Watch {
@@ -84,7 +84,7 @@ enum Step {
 
 /// An open watch, and the faults that are acting on it.
 struct Watch {
-    context: Opening,
+    context: WatchContext,
     wire: Wire,
     /// `None` once the shard's side has ended.
     source: Option<Chunks>,
@@ -133,7 +133,7 @@ impl Watch {
             self.update_faults();
             if let Some(index) = self.endings.iter().position(WatchEnd::is_due) {
                 let mut ending = self.endings.remove(index);
-                if ending.claim.secure() {
+                if ending.claim.try_reserve() {
                     return Step::Finish(self.end(ending));
                 }
                 continue;
@@ -191,11 +191,13 @@ impl Watch {
         self.endings.retain(|ending| !ending.claim.fault.ended.is_cancelled());
         self.stalls.retain(|fault| !fault.ended.is_cancelled());
         let faults = self.context.faults.borrow_and_update().clone();
-        for fault in &faults[faults.partition_point(|fault| fault.serial <= self.context.offered)..] {
-            self.context.offered = fault.serial;
+        for fault in
+            &faults[faults.partition_point(|fault| fault.serial <= self.context.last_matched_serial)..]
+        {
+            self.context.last_matched_serial = fault.serial;
             if matches!(fault.action, Action::Watch(_))
                 && fault.matcher.fits(&self.context.subject)
-                && let Some(claim) = fault.offer_or_stand_by()
+                && let Some(claim) = fault.claim_or_defer()
             {
                 self.adopt(claim);
             }
@@ -212,15 +214,15 @@ impl Watch {
                     action,
                 });
             }
-            _ => self.stalls.extend(claim.secure().then(|| claim.fire(&self.context.subject))),
+            _ => self.stalls.extend(claim.try_reserve().then(|| claim.fire(&self.context.subject))),
         }
     }
 
     fn end(&mut self, WatchEnd { claim, action, .. }: WatchEnd) -> Chunks {
         let fault = claim.fire(&self.context.subject);
-        let farewell = stream::iter(self.wire.farewell().map(Ok));
+        let close_frame = stream::iter(self.wire.close_frame().map(Ok));
         match action.how {
-            How::Close => farewell.boxed(),
+            How::Close => close_frame.boxed(),
             How::Reset => stream::once(broken()).boxed(),
             How::Expire => {
                 let event = self.wire.error_event(&Status::too_old(self.position.as_ref()));
@@ -234,7 +236,7 @@ impl Watch {
                 };
                 stream::iter([Ok(event)])
                     .chain(stream::once(linger).filter_map(|()| async { None }))
-                    .chain(farewell)
+                    .chain(close_frame)
                     .boxed()
             }
         }
@@ -280,7 +282,7 @@ impl Watch {
 }
 
 /// Fires the oldest event action that matches this event and has budget, and returns it.
-async fn choose(watch: &Opening, event: &Event) -> Option<(EventAction, Arc<Fault>)> {
+async fn choose(watch: &WatchContext, event: &Event) -> Option<(EventAction, Arc<Fault>)> {
     let faults = watch.faults.borrow().clone();
     let mut is_status_only = None;
     for fault in faults.iter().filter(|fault| !fault.ended.is_cancelled()) {
@@ -292,7 +294,7 @@ async fn choose(watch: &Opening, event: &Event) -> Option<(EventAction, Arc<Faul
             is_status_only = Some(Box::pin(watch.generations.is_unchanged(&event.object)).await);
         }
         if (!filter.status_only || is_status_only == Some(true))
-            && let Some(claim) = fault.offer()
+            && let Some(claim) = fault.try_claim()
         {
             return Some((*action, claim.fire_on(&watch.subject, Some(event))));
         }

@@ -13,7 +13,7 @@ use super::*;
 use crate::{
     kubernetes::watch::Encoding,
     layers::{
-        fault::{Faults, recall::PastLister, registry::tests::add},
+        fault::{Faults, past_lister::PastLister, registry::tests::add},
         forward::Forward,
     },
 };
@@ -27,13 +27,13 @@ fn event(kind: &str, version: usize) -> String {
 
 /// Opens a watch that has not been matched against any fault yet.
 fn open(faults: &Faults, source: impl futures_util::Stream<Item = Vec<u8>> + Send + 'static) -> Chunks {
-    let recall = PastLister::new(Forward, &http::Request::new(()).into_parts().0);
-    let opening = Opening {
+    let past_lister = PastLister::new(Forward, &http::Request::new(()).into_parts().0);
+    let opening = WatchContext {
         subject: Subject::of_line("GET /api/v1/pods?watch=1", ""),
         faults: faults.list.subscribe(),
-        offered: 0,
+        last_matched_serial: 0,
         claim: None,
-        generations: Generations::new(recall),
+        generations: Generations::new(past_lister),
         timeline: VersionTimeline::default(),
     };
     let body = Body::from_stream(source.map(Ok::<_, axum::Error>));

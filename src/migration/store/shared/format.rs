@@ -95,7 +95,8 @@ impl Head {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        let bytes = self.changes.values().map(|change| 100 + change.record.as_deref().map_or(0, weight));
+        let bytes =
+            self.changes.values().map(|change| 100 + change.record.as_deref().map_or(0, max_json_bytes));
         bytes.sum::<usize>() > MAX_HEAD_BYTES
     }
 
@@ -151,7 +152,7 @@ fn may_follow(now: Option<&Arc<Migration>>, earlier: &Arc<Migration>, known: &St
 
 /// An upper bound on the size of the record's JSON. It is the same in every phase, so that a migration that fitted when
 /// it started can also end.
-fn weight(record: &Migration) -> usize {
+fn max_json_bytes(record: &Migration) -> usize {
     let shards = [Some(&record.origin), record.destination.as_ref()];
     let names = shards.into_iter().flatten().map(|shard| shard.as_str().len()).sum::<usize>();
     let paths = record.paths.iter().map(|path| path.as_str().len() + 3).sum::<usize>();
@@ -168,7 +169,10 @@ pub(crate) struct SizeBudget {
 impl SizeBudget {
     pub(crate) fn beside(state: &State) -> Self {
         let mut pages = [0; PAGES];
-        state.migrations.values().for_each(|record| pages[page_of(&record.cluster)] += weight(record));
+        state
+            .migrations
+            .values()
+            .for_each(|record| pages[page_of(&record.cluster)] += max_json_bytes(record));
         Self { pages, batch: 0 }
     }
 
@@ -179,7 +183,7 @@ impl SizeBudget {
 
     pub(crate) fn take(&mut self, before: Option<&Migration>, after: &Migration) -> Result<(), Refusal> {
         let page = &mut self.pages[page_of(&after.cluster)];
-        let needed = *page - before.map_or(0, weight) + weight(after);
+        let needed = *page - before.map_or(0, max_json_bytes) + max_json_bytes(after);
         if needed > MAX_PAGE_BYTES.max(*page) {
             return Err(Refusal::Invalid(format!(
                 "the store has no room for the record of cluster \"{}\"; declare paths in the config instead, \
@@ -187,7 +191,7 @@ impl SizeBudget {
                 after.cluster
             )));
         }
-        (*page, self.batch) = (needed, self.batch + weight(after));
+        (*page, self.batch) = (needed, self.batch + max_json_bytes(after));
         Ok(())
     }
 }
@@ -232,17 +236,17 @@ mod tests {
             seen: Some(u64::MAX),
         };
         for record in [record("c", 0), record("c", 64), Migration { kcp: Some(kcp), ..record("c", 0) }] {
-            assert!(weight(&record) >= serde_json::to_vec(&record).unwrap().len(), "{record:?}");
+            assert!(max_json_bytes(&record) >= serde_json::to_vec(&record).unwrap().len(), "{record:?}");
         }
     }
 
     #[test]
     fn a_full_page_refuses_only_what_would_grow_it() {
-        let (mut room, heavy) = (SizeBudget::beside(&State::default()), record("c", 64));
-        let taken = (0..100).take_while(|_| room.take(None, &heavy).is_ok()).count();
-        assert_eq!((taken, room.is_batch_full()), (16, true));
-        assert_eq!(room.take(Some(&heavy), &heavy), Ok(()));
-        assert_eq!(room.take(None, &record("d", 64)), Ok(()));
+        let (mut size_budget, heavy) = (SizeBudget::beside(&State::default()), record("c", 64));
+        let taken = (0..100).take_while(|_| size_budget.take(None, &heavy).is_ok()).count();
+        assert_eq!((taken, size_budget.is_batch_full()), (16, true));
+        assert_eq!(size_budget.take(Some(&heavy), &heavy), Ok(()));
+        assert_eq!(size_budget.take(None, &record("d", 64)), Ok(()));
     }
 
     #[test]

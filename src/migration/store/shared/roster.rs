@@ -108,7 +108,7 @@ impl Roster {
     }
 
     /// The names of the replicas whose config has another fingerprint than `topology`.
-    pub(crate) fn unlike(&self, topology: &str) -> Vec<String> {
+    pub(crate) fn with_other_topology(&self, topology: &str) -> Vec<String> {
         let seen = self.seen.borrow();
         seen.values()
             .filter(|member| member.registration.topology != topology)
@@ -126,7 +126,11 @@ impl Roster {
     ///
     /// `committed` is a revision that is known to be stored, and no earlier than the awaited one. A replica
     /// registers and then reads the state; a barrier commits and then lists. One of the two sees the other.
-    pub(crate) async fn all_have(&self, awaited: BarrierCondition<'_>, committed: impl Fn() -> u64) -> bool {
+    pub(crate) async fn wait_until_all_meet(
+        &self,
+        awaited: BarrierCondition<'_>,
+        committed: impl Fn() -> u64,
+    ) -> bool {
         let _ = self.seen.subscribe().wait_for(|seen| seen.values().all(|m| awaited.is_met_by(m))).await;
         let is_proof = |(after, members): &(u64, Vec<Member>)| {
             *after >= awaited.revision && members.iter().all(|member| awaited.is_met_by(member))
