@@ -10,7 +10,7 @@ mod migration;
 mod output;
 mod remote;
 mod replica;
-mod runtime;
+
 mod scenario;
 mod serve;
 mod status;
@@ -19,7 +19,7 @@ mod test;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use runtime::runtime;
+use tokio::runtime::{Builder, Runtime};
 
 /// Where `serve --kubeconfig` keeps its files, and so where the other commands look first.
 const DEFAULT_STATE_DIR: &str = ".shardgate";
@@ -102,4 +102,14 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         }
     };
     result.map(|()| ExitCode::SUCCESS)
+}
+
+/// `None` is a worker for every CPU.
+fn runtime(workers: Option<usize>) -> std::io::Result<Runtime> {
+    let mut builder =
+        if workers == Some(1) { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    if let Some(workers) = workers {
+        builder.worker_threads(workers);
+    }
+    builder.enable_all().build()
 }
