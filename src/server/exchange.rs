@@ -1,12 +1,11 @@
 //! One request on a client's connection: checks the limits, calls the stack, and hands the response to hyper.
 
 use std::{
-    convert::Infallible,
     future::ready,
     io,
     pin::Pin,
     sync::{Arc, atomic::Ordering::Relaxed},
-    task::{Context, Poll, Waker, ready},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
@@ -63,7 +62,8 @@ pub(super) fn begin<H: Handler>(
         }
         None => {
             request.extensions_mut().insert(client.clone());
-            call_when_ready(handler, request).map_ok(|response| response.map(Either::Left)).right_future()
+            // Boxed, because hyper keeps the memory of this function's future for as long as a watch stays open.
+            Box::pin(handler.oneshot(request)).map_ok(|response| response.map(Either::Left)).right_future()
         }
     };
     let mut pending = PendingAnswer { client: client.clone(), is_answered: false };
@@ -87,18 +87,6 @@ fn restore_target(uri: &Uri) -> Option<Uri> {
     let mut parts = uri.clone().into_parts();
     parts.path_and_query = Some(target.try_into().ok()?);
     Uri::from_parts(parts).ok()
-}
-
-/// Like `oneshot`, with a smaller future: a handler is nearly always ready, so the future need not store the handler
-/// and the request. Size matters, because hyper keeps the future's memory for as long as a watch is open.
-fn call_when_ready<H: Handler>(
-    mut handler: H,
-    request: Request,
-) -> impl Future<Output = Result<H::Response, Infallible>> {
-    match handler.poll_ready(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(Ok(())) => handler.call(request).left_future(),
-        Poll::Pending => Box::pin(handler.oneshot(request)).right_future(),
-    }
 }
 
 /// The `Status` to answer with, if the request or its connection is over a limit.
