@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
-use tracing::info;
+use tracing::{info, warn};
 
 use super::Gate;
 
@@ -16,7 +16,8 @@ impl Gate {
     /// Stops as on SIGTERM, within the config's `shutdown.timeout`: requests may finish, and watches end so that
     /// their clients can resume. A replica then leaves the others.
     ///
-    /// When it returns, the ports and the state folder are free for another gate.
+    /// When it returns, the ports and the state folder are free for another gate. The one exception is a write to
+    /// the folder that hangs for longer than the timeout.
     pub async fn shutdown(self) {
         self.shut_down(false).await;
     }
@@ -53,7 +54,9 @@ impl Gate {
         if let Some(replica) = self.replica.as_ref().filter(|_| closed.is_ok()) {
             let _ = timeout_at(began + limit, replica.leave()).await;
         }
-        let _ = timeout_at(began + limit, self.coordinator.close_folder()).await;
+        if timeout_at(began + limit, self.coordinator.close_folder()).await.is_err() {
+            warn!("the state folder stays locked until a write to it returns");
+        }
         // Cutting is immediate, so this wait needs no timeout. It also covers the accept task, which holds the port.
         self.admin_shutdown.cut.cancel();
         self.admin_shutdown.connections.close();

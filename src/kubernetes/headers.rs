@@ -57,9 +57,7 @@ pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
         return;
     }
     let named: Vec<HeaderName> = items(headers, &CONNECTION).filter_map(|item| item.parse().ok()).collect();
-    // A tunnel that speaks h2c would carry requests that the gate never sees.
-    let is_h2c = items(headers, &UPGRADE).any(|protocol| protocol.eq_ignore_ascii_case("h2c"));
-    let upgrade = headers.get(UPGRADE).filter(|_| named.contains(&UPGRADE) && !is_h2c).cloned();
+    let upgrade = requested_upgrade(headers).cloned();
     let wants_trailers = items(headers, &TE).any(|item| item == "trailers");
     remove_where(headers, is_fixed);
     for name in named {
@@ -72,6 +70,13 @@ pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
     if wants_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
+}
+
+/// The protocol that a request properly asks to switch to. Never h2c, whose tunnel would carry requests that the gate
+/// does not see.
+pub(crate) fn requested_upgrade(headers: &HeaderMap) -> Option<&HeaderValue> {
+    let has = |name, token: &str| items(headers, name).any(|item| item.eq_ignore_ascii_case(token));
+    headers.get(UPGRADE).filter(|_| has(&CONNECTION, "upgrade") && !has(&UPGRADE, "h2c"))
 }
 
 /// Whether a request whose hop-by-hop headers have been removed asks for an upgrade.

@@ -50,6 +50,8 @@ impl<S: Handler<Body = Body>> Service<Request> for Classify<S> {
     }
 
     fn call(&mut self, mut request: Request) -> Self::Future {
+        // This comes first, so that `Connection` cannot later strip a header on which a decision was based.
+        headers::remove_hop_by_hop(request.headers_mut());
         match classify(&mut request, self.coordinator.routes_by_token()) {
             Ok(classified) => Either::Right(ClassifyFuture {
                 inner: self.inner.call(request),
@@ -65,8 +67,6 @@ pub(super) fn classify<B>(
     request: &mut http::Request<B>,
     routes_by_token: bool,
 ) -> Result<Arc<Classified>, BadAddress> {
-    // This comes first, so that `Connection` cannot later strip a header on which a decision was based.
-    headers::remove_hop_by_hop(request.headers_mut());
     let (address, info) =
         Address::parse(request.method(), request.uri(), request.headers(), routes_by_token)?;
     let classified = Arc::new(Classified { address, info });

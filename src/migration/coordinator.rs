@@ -108,7 +108,7 @@ pub(crate) struct Coordinator {
     pub(crate) forced: watch::Sender<()>,
     pub(super) traffic: Traffic,
     /// Cancelled when the gate has stopped, or this replica has left. No drain goes on after that.
-    pub(super) stopped: CancellationToken,
+    pub(crate) stopped: CancellationToken,
 }
 
 impl Coordinator {

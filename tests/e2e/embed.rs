@@ -52,7 +52,7 @@ fn request<B: Default>(user: &str, method: &str, target: &str) -> Request<B> {
     request.body(B::default()).unwrap()
 }
 
-/// Sends a request, and lets every task do all that it can. The clock is paused, so that takes no time.
+/// Sends a request, and lets every task do all that it can. On a paused clock that takes no time.
 async fn send<S, B>(service: &S, request: Request<B>) -> JoinHandle<Result<Response<ResponseBody>, BoxError>>
 where
     S: Service<Request<B>, Response = Response<ResponseBody>, Error = BoxError, Future: Send>
@@ -210,6 +210,16 @@ async fn no_spelling_and_no_header_leads_into_a_closed_cluster() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_client_can_neither_strip_a_header_that_was_added_above_nor_upgrade_to_h2c() {
+    let ((layer, _), (inner, mut calls)) = (layer(Duration::ZERO).await, inner::<String>());
+    let sent = Request::get(PODS).header("connection", "upgrade, impersonate-user").header("upgrade", "h2c");
+    send(&layer.layer(inner), sent.header("impersonate-user", "ann").body(String::new()).unwrap()).await;
+    let received = answer(&mut calls, "").await;
+    assert_eq!(received.headers()["impersonate-user"], "ann");
+    assert!(!received.headers().contains_key("upgrade"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_tunnel_learns_when_its_own_cluster_closes() {
     let ((layer, migrations), (inner, mut calls)) = (layer(Duration::ZERO).await, inner::<String>());
     let mut exec = request("ann", "POST", "/clusters/team/api/v1/namespaces/n/pods/p/exec");
@@ -231,8 +241,14 @@ async fn a_state_folder_keeps_a_cluster_closed_and_serves_one_layer_at_a_time() 
     let dir = tempfile::tempdir().unwrap();
     let mut options = Options::default();
     options.state_dir = Some(dir.path().join("state"));
-    let first = MigrationGateLayer::new(options.clone()).await.unwrap();
-    first.1.start("team").await.unwrap();
+    options.drain_timeout = Duration::from_millis(10);
+    let (first, (inner, mut calls)) =
+        (MigrationGateLayer::new(options.clone()).await.unwrap(), inner::<String>());
+    // A write that is never answered keeps the drain going.
+    let write = send(&first.0.layer(inner), request("ann", "POST", PODS)).await;
+    let _unanswered = calls.recv().await.unwrap();
+    write.abort();
+    assert!(matches!(first.1.start("team").await, Err(Error::StillDraining(_))));
     let Err(Error::Storage(message)) = MigrationGateLayer::new(options.clone()).await else {
         panic!("it is shared")
     };
@@ -245,7 +261,7 @@ async fn a_state_folder_keeps_a_cluster_closed_and_serves_one_layer_at_a_time() 
         layer.layer(service_fn(async |_: Request<String>| Ok::<_, Infallible>(Response::new(String::new()))));
     let code = async || service.clone().oneshot(request("ann", "GET", PODS)).await.unwrap().status();
     assert_eq!(code().await, 503);
-    migrations.finish("team").await.unwrap();
+    migrations.abort("team").await.unwrap();
     assert_eq!(code().await, 200);
 }
 

@@ -32,6 +32,7 @@
 
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
+use super::{LayerState, hold::HoldQueue};
 pub use super::{MigrationGate, MigrationGateLayer, ResponseBody, TunnelGuard};
 pub use crate::migration::Caller;
 use crate::{
@@ -119,8 +120,10 @@ impl MigrationGateLayer {
         };
         let opened = tokio::task::spawn_blocking(open).await.unwrap_or_else(|panic| Err(panic.into()));
         let coordinator = opened.map_err(|error| Error::Storage(format!("{error:#}")))?;
-        let layer = Self::with_admission(Arc::new(Admission::new(coordinator.clone(), None)));
-        Ok((layer, MigrationHandle { coordinator, drain_timeout }))
+        let _stop_drains = Some(coordinator.stopped.clone().drop_guard());
+        let admission = Arc::new(Admission::new(coordinator, None));
+        let layer = Self(Arc::new(LayerState { admission, hold_queue: HoldQueue::new(), _stop_drains }));
+        Ok((layer.clone(), MigrationHandle { layer, drain_timeout }))
     }
 }
 
@@ -135,7 +138,7 @@ fn topology() -> Topology {
 /// Starts, finishes and aborts the migrations of a [`MigrationGateLayer`]. Each call can safely be repeated.
 #[derive(Clone)]
 pub struct MigrationHandle {
-    coordinator: Arc<Coordinator>,
+    layer: MigrationGateLayer,
     drain_timeout: Duration,
 }
 
@@ -149,7 +152,7 @@ impl MigrationHandle {
     /// be stored, or the migration is aborted meanwhile.
     pub async fn start(&self, cluster: &str) -> Result<(), Error> {
         let started = self.execute(cluster, Action::Start(Plan::default())).await?;
-        self.coordinator.drained(&started, self.drain_timeout).await.map(drop).map_err(public_error)
+        self.coordinator().drained(&started, self.drain_timeout).await.map(drop).map_err(public_error)
     }
 
     /// Reopens a cluster after its move, releases its held requests, and raises its fence.
@@ -171,11 +174,15 @@ impl MigrationHandle {
         self.execute(cluster, Action::Abort { force: false }).await.map(drop)
     }
 
+    fn coordinator(&self) -> &Arc<Coordinator> {
+        &self.layer.0.admission.coordinator
+    }
+
     async fn execute(&self, cluster: &str, action: Action) -> Result<Arc<Migration>, Error> {
         let cluster =
             cluster.parse::<ClusterName>().map_err(|error| Error::Refused(error.to_string()))?.into();
         let command = Command { cluster, owner: Owner::default(), precondition: Precondition::None, action };
-        self.coordinator.execute(command, "the embedding program".into()).await.map_err(public_error)
+        self.coordinator().execute(command, "the embedding program".into()).await.map_err(public_error)
     }
 }
 

@@ -23,14 +23,15 @@ use bytes::Bytes;
 pub(crate) use drain::Postponement;
 use futures_util::{TryFutureExt, future::BoxFuture};
 use hold::HoldQueue;
-use http::StatusCode;
+use http::{StatusCode, header::UPGRADE};
 use http_body::{Frame, SizeHint};
+use tokio_util::sync::DropGuard;
 use tower::{Layer, Service, ServiceExt};
 
 use super::classify::classify;
 use crate::{
     http::{Body, BoxError, Decision, Response, answer, status_response, take_ready},
-    kubernetes::{Classified, Status},
+    kubernetes::{Classified, Status, headers},
     migration::{Admission, AdmissionOutcome, Admitted, Requester, gate::ClosedAnswer, traffic::Ticket},
 };
 
@@ -41,11 +42,13 @@ pub struct MigrationGateLayer(Arc<LayerState>);
 struct LayerState {
     admission: Arc<Admission>,
     hold_queue: HoldQueue,
+    /// If the layer is embedded: stops its drains when it is dropped, so that they let go of the state folder.
+    _stop_drains: Option<DropGuard>,
 }
 
 impl MigrationGateLayer {
     pub(crate) fn with_admission(admission: Arc<Admission>) -> Self {
-        Self(Arc::new(LayerState { admission, hold_queue: HoldQueue::new() }))
+        Self(Arc::new(LayerState { admission, hold_queue: HoldQueue::new(), _stop_drains: None }))
     }
 }
 
@@ -115,13 +118,19 @@ impl LayerState {
         request: &mut http::Request<B>,
         mut on_hold: impl FnMut(),
     ) -> Result<Box<Admitted>, Box<(Decision, Response)>> {
-        let Self { admission, hold_queue } = self;
+        let Self { admission, hold_queue, .. } = self;
         let classified = match request.extensions().get::<Arc<Classified>>() {
             Some(classified) => classified.clone(),
-            // A program that embeds this layer has no classify layer above it.
-            None => classify(request, admission.coordinator.routes_by_token()).map_err(|error| {
-                (Decision::Rejected, status_response(&Status::new(StatusCode::BAD_REQUEST, error)))
-            })?,
+            // A program that embeds this layer has no classify layer above it. Its hop-by-hop headers stay, or a client
+            // could name a header of the program's own authentication in `Connection`, and have it removed here.
+            None => {
+                if headers::requested_upgrade(request.headers()).is_none() {
+                    request.headers_mut().remove(UPGRADE);
+                }
+                classify(request, admission.coordinator.routes_by_token()).map_err(|error| {
+                    (Decision::Rejected, status_response(&Status::new(StatusCode::BAD_REQUEST, error)))
+                })?
+            }
         };
         let (requester, mut slot) = (Requester::of(request.extensions()), None);
         // A held request is admitted, routed and fenced when it is released, like one that has just arrived.
