@@ -43,7 +43,7 @@ pub(super) fn begin<H: Handler>(
     if is_http1 {
         let may_become_tunnel =
             request.headers().contains_key(UPGRADE) || request.method() == Method::CONNECT;
-        client.tracked.set_body_len(request.body().size_hint().exact().filter(|_| !may_become_tunnel));
+        client.tracked.note_http1_request(request.body().size_hint().exact(), may_become_tunnel);
     } else if let Some(uri) = restore_target(request.uri()) {
         *request.uri_mut() = uri;
     }
@@ -97,6 +97,11 @@ fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
         return Some(busy(
             "the gate has as many connections as limits.connections, or its limit on open files, allows",
         ));
+    }
+    // A target that `restore_target` has left as it was.
+    if request.uri().path_and_query().is_some_and(|target| target.as_str().starts_with('?')) {
+        let message = "the request target is not a path, or has raw characters that must be percent-encoded";
+        return Some(Status::new(StatusCode::BAD_REQUEST, message));
     }
     // hyper limits the number of headers only on HTTP/1.1, and adding to a full `HeaderMap` panics.
     if request.headers().len() > MAX_HEADERS {

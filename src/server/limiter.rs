@@ -62,6 +62,7 @@ pub(super) struct TrackedConnection {
     pub(super) upload: AtomicU64,
     /// On HTTP/1.1: the length of the last request's body, or `UNKNOWN_LEN`.
     body_len: AtomicU64,
+    may_become_tunnel: AtomicBool,
 }
 
 impl TrackedConnection {
@@ -79,14 +80,16 @@ impl TrackedConnection {
         BusyGuard(self.clone())
     }
 
-    pub(super) fn set_body_len(&self, len: Option<u64>) {
-        self.body_len.store(len.unwrap_or(UNKNOWN_LEN), Relaxed);
+    pub(super) fn note_http1_request(&self, body_len: Option<u64>, may_become_tunnel: bool) {
+        self.may_become_tunnel.store(may_become_tunnel, Relaxed);
+        self.body_len.store(body_len.unwrap_or(UNKNOWN_LEN), Relaxed);
     }
 
     pub(super) fn http1_progress(&self) -> Http1Progress {
         Http1Progress {
             requests_begun: self.requests_begun(),
             body_len: Some(self.body_len.load(Relaxed)).filter(|len| *len != UNKNOWN_LEN),
+            may_become_tunnel: self.may_become_tunnel.load(Relaxed),
             is_busy: self.is_busy(),
             is_uploading: self.upload.load(Relaxed) != 0,
         }
@@ -264,6 +267,7 @@ impl ConnectionLimiter {
             is_reading_large_headers: false.into(),
             upload: 0.into(),
             body_len: 0.into(),
+            may_become_tunnel: false.into(),
         });
         if has_room {
             open.connections.insert(tracked.id, tracked.clone());

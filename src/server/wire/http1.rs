@@ -18,7 +18,7 @@ enum Position {
     AfterHeaders,
     /// With the bytes that are left.
     Body(u64),
-    /// In a chunked body or a tunnel, or somewhere after a chunked body.
+    /// In a chunked body or a tunnel, or in a request that is pipelined behind one that might be either.
     Unknown,
 }
 
@@ -33,7 +33,7 @@ impl RequestLines {
     pub(super) fn catch_up(&mut self, hyper: Http1Progress) {
         let newly_begun = hyper.requests_begun - std::mem::replace(&mut self.hyper, hyper).requests_begun;
         self.position = match (self.position, newly_begun, hyper.body_len) {
-            (Position::AfterHeaders, 1, Some(0)) => Position::BeforeRequest,
+            (Position::AfterHeaders, 1, Some(0)) => self.end_body(),
             (Position::AfterHeaders, 1, Some(len)) => Position::Body(len),
             (Position::AfterHeaders, ..) | (_, 1.., _) => Position::Unknown,
             (position, ..) => position,
@@ -44,6 +44,12 @@ impl RequestLines {
         if self.position == Position::Unknown && is_between_requests && self.is_after_empty_line() {
             self.position = Position::BeforeRequest;
         }
+    }
+
+    /// Only the response tells whether a tunnel follows. If none does, the end of the body is as good as an empty line.
+    fn end_body(&mut self) -> Position {
+        self.last_bytes = *b"\n\r\n";
+        if self.hyper.may_become_tunnel { Position::Unknown } else { Position::BeforeRequest }
     }
 
     fn is_after_empty_line(&self) -> bool {
@@ -67,7 +73,7 @@ impl RequestLines {
                 Position::Body(left) if left > piece.len() as u64 => {
                     Position::Body(left - piece.len() as u64)
                 }
-                Position::Body(_) => Position::BeforeRequest,
+                Position::Body(_) => self.end_body(),
                 Position::BeforeRequest if piece.trim_ascii().is_empty() => Position::BeforeRequest,
                 Position::BeforeRequest | Position::RequestLine => {
                     request_line = at..at + piece.len();
@@ -112,11 +118,16 @@ mod tests {
     }
 
     #[test]
-    fn a_chunked_body_stays_as_it_is_and_the_next_target_is_found() {
-        let first = "POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n8\r\n\n\nGET /<\r\n0\r\n\r\n";
-        let requests =
-            parse_through_scanner(format!("{first}GET /< HTTP/1.1\r\n\r\n").as_bytes(), first.len());
-        let expected = ["POST / Transfer-Encoding=chunked \n\nGET /<", "GET /%3C "];
-        assert_eq!(Vec::from_iter(requests.iter().map(ToString::to_string)), expected);
+    fn a_chunked_body_and_that_of_a_refused_upgrade_stay_as_they_are_and_the_next_target_is_found() {
+        for rest in [
+            "Transfer-Encoding: chunked\r\n\r\n8\r\n\n\nGET /<\r\n0\r\n\r\n",
+            "Upgrade: h2c\r\nContent-Length: 8\r\n\r\n\n\nGET /<",
+        ] {
+            let first = format!("POST / HTTP/1.1\r\n{rest}");
+            let requests =
+                parse_through_scanner(format!("{first}GET /< HTTP/1.1\r\n\r\n").as_bytes(), first.len());
+            assert!(requests[0].to_string().ends_with(" \n\nGET /<"), "{}", requests[0]);
+            assert_eq!(requests[1].to_string(), "GET /%3C ");
+        }
     }
 }

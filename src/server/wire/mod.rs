@@ -37,8 +37,10 @@ impl HeaderSizes {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Http1Progress {
     pub(crate) requests_begun: u64,
-    /// The length of the last request's body. `None` if the body is chunked, or a tunnel may follow.
+    /// The length of the last request's body. `None` if the body is chunked.
     pub(crate) body_len: Option<u64>,
+    /// Whether the last request asks for an upgrade.
+    pub(crate) may_become_tunnel: bool,
     /// Whether a request, its response or a tunnel is open.
     pub(crate) is_busy: bool,
     /// Whether the last request's body has not been read to its end. That can outlast the response.

@@ -4,6 +4,7 @@
 
 use std::fmt;
 
+use http::uri::PathAndQuery;
 use httparse::Status::Complete;
 
 use super::{
@@ -87,7 +88,8 @@ impl<R: FnMut(Http1Progress) -> Option<Vec<u8>>> Http1Parser<R> {
         // The response comes at once, so the body is read after it. That is the harder case for the scanner.
         self.progress = Http1Progress {
             requests_begun: self.progress.requests_begun + 1,
-            body_len: Some(len).filter(|_| !is_chunked && !is_upgrade),
+            body_len: Some(len).filter(|_| !is_chunked),
+            may_become_tunnel: is_upgrade,
             is_busy: false,
             is_uploading: true,
         };
@@ -167,8 +169,12 @@ fn take_frame<'a>(bytes: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
     Some((header, bytes.split_off(..len).filter(|_| len <= MAX_FRAME_BYTES)?))
 }
 
-/// Takes one frame or one whole header block. Targets come out escaped, whichever way they went in.
-fn take_item(bytes: &mut &[u8], decoder: &mut loona_hpack::Decoder<'_>) -> Option<Http2Item> {
+/// Takes one frame or one whole header block. Its targets are moved to `targets`.
+fn take_item(
+    bytes: &mut &[u8],
+    decoder: &mut loona_hpack::Decoder<'_>,
+    targets: &mut Vec<Vec<u8>>,
+) -> Option<Http2Item> {
     let (header, mut payload) = take_frame(bytes)?;
     let (flags, stream) = (header[4], &header[5..]);
     if header[3] != HEADERS {
@@ -184,9 +190,8 @@ fn take_item(bytes: &mut &[u8], decoder: &mut loona_hpack::Decoder<'_>) -> Optio
         last_flags = header[4];
     }
     let mut fields = decoder.decode(&block).ok()?;
-    for (_, path) in fields.iter_mut().filter(|(name, _)| name == b":path") {
-        *path = target::restore(path).unwrap_or_else(|| escaped(path));
-    }
+    targets
+        .extend(fields.iter_mut().filter(|(name, _)| name == b":path").map(|(_, path)| std::mem::take(path)));
     let entries = (62..127).map_while(|index| decoder.decode(&[0x80 | index]).ok()?.pop());
     let table = entries.map(|(name, value)| name.len() + value.len()).collect();
     Some(Http2Item::Headers {
@@ -198,16 +203,30 @@ fn take_item(bytes: &mut &[u8], decoder: &mut loona_hpack::Decoder<'_>) -> Optio
     })
 }
 
-fn http2_items(mut bytes: &[u8]) -> Vec<Http2Item> {
-    let mut decoder = loona_hpack::Decoder::new();
-    std::iter::from_fn(|| take_item(&mut bytes, &mut decoder)).collect()
+fn http2_items(mut bytes: &[u8]) -> (Vec<Http2Item>, Vec<Vec<u8>>) {
+    let (mut decoder, mut targets) = (loona_hpack::Decoder::new(), Vec::new());
+    (std::iter::from_fn(|| take_item(&mut bytes, &mut decoder, &mut targets)).collect(), targets)
 }
 
-/// Every frame, every header and the size of every entry in HPACK's table stay the same, wherever chunks end.
+/// What the `http` crate makes of a target.
+fn parsed(target: &[u8]) -> Option<Vec<u8>> {
+    Some(PathAndQuery::try_from(target).ok()?.as_str().into())
+}
+
+/// Every frame, every header and the size of every entry in HPACK's table stay the same, wherever chunks end. A target
+/// that changes is in the end the escaped one, or is marked for a 400.
 pub(crate) fn http2_frames(frames: &[u8]) {
     let (onward, sizes) = frames_through_scanner(frames, usize::MAX);
-    let (actual, expected) = (http2_items(&onward), http2_items(frames));
+    let ((actual, actual_targets), (expected, sent_targets)) = (http2_items(&onward), http2_items(frames));
     assert_eq!(actual[..expected.len().min(actual.len())], expected);
+    for (actual, sent) in actual_targets.iter().zip(&sent_targets).filter(|(actual, sent)| actual != sent) {
+        let is_marked =
+            actual.iter().all(|byte| *byte == b'?') && sent.iter().any(|byte| b"\\^|".contains(byte));
+        let served = parsed(actual).and_then(|actual| {
+            if sent[0] == b'/' && actual[0] == b'?' { target::restore(&actual) } else { Some(actual) }
+        });
+        assert!(is_marked || served == parsed(&escaped(sent)), "{}", sent.escape_ascii());
+    }
     for chunk_len in CHUNK_SIZES {
         assert_eq!(frames_through_scanner(frames, chunk_len), (onward.clone(), sizes));
     }

@@ -27,15 +27,21 @@ pub(super) fn escape(target: &[u8]) -> Option<Vec<u8>> {
 /// This is for a target that the client puts into HPACK's table. A longer entry would push others out of the gate's
 /// copy of the table early, and the client's next reference to one of those would fail the whole connection.
 ///
-/// It is also `None` if the target already holds a substitute. hyper then refuses that one request.
+/// A target that already holds a substitute could not be restored. It becomes all question marks, so that the gate
+/// answers 400. h2 would reset the stream instead, and it closes a connection on which it has done that too often.
 pub(super) fn substitute(target: &[u8]) -> Option<Vec<u8>> {
-    let rest = target.strip_prefix(b"/").filter(|rest| rest.iter().any(is_refused))?;
+    // The `http` crate drops a fragment without looking at it.
+    let (kept, fragment) = target.split_at(memchr::memchr(b'#', target).unwrap_or(target.len()));
+    let rest = kept.strip_prefix(b"/").filter(|rest| rest.iter().any(is_refused))?;
+    if SUBSTITUTES.iter().any(|(_, other)| rest.contains(other)) {
+        return Some(vec![b'?'; target.len()]);
+    }
     let swap = |byte: &u8| SUBSTITUTES.iter().find(|(raw, _)| raw == byte).map_or(*byte, |(_, other)| *other);
-    let is_reversible = SUBSTITUTES.iter().all(|(_, other)| !rest.contains(other));
-    is_reversible.then(|| std::iter::once(b'?').chain(rest.iter().map(swap)).collect())
+    Some([b"?", Vec::from_iter(rest.iter().map(swap)).as_slice(), fragment].concat())
 }
 
-/// The escaped form of a target that came from [`substitute`]. `None` for any other target.
+/// The escaped form of a target that came from [`substitute`]. `None` for any other target, and for one
+/// that cannot be restored.
 pub(crate) fn restore(target: &[u8]) -> Option<Vec<u8>> {
     let swap = |byte: &u8| SUBSTITUTES.iter().find(|(_, other)| other == byte).map_or(*byte, |(raw, _)| *raw);
     let rest = target.strip_prefix(b"?")?;
@@ -63,6 +69,7 @@ mod tests {
 
     #[test]
     fn a_substitute_that_the_client_sent_is_never_changed() {
-        assert_eq!([substitute(b"/?a|b"), substitute(b"/?a|b>1"), restore(b"/?a|b")], [None, None, None]);
+        assert_eq!([substitute(b"/?a|b"), restore(b"/?a|b")], [None, None]);
+        assert_eq!([substitute(b"/?|>"), restore(b"????")], [Some(b"????".into()), None]);
     }
 }

@@ -116,16 +116,19 @@ async fn a_pipelined_request_has_its_target_escaped_and_not_its_headers() {
     assert_eq!(echoed[1]["headers"]["note"][0], "SEE /<b>");
 }
 
-/// Reads HTTP/2 frames until a request has its answer or is reset. The gate must not give up the connection meanwhile.
-async fn is_next_answer_a_reset(socket: &mut Socket) -> bool {
+/// Reads HTTP/2 frames until a request has its answer. The gate must give up no stream and no connection meanwhile.
+async fn await_answer(socket: &mut Socket) {
     const GOAWAY: u8 = 0x7;
     let mut header = [0; 9];
-    while ![HEADERS, RST_STREAM].contains(&header[3]) {
+    while header[3] != HEADERS {
         soon("a frame", socket.read_exact(&mut header)).await.unwrap();
-        assert!(header[3] != GOAWAY && !header.starts_with(b"HTTP/"), "{}", header.escape_ascii());
+        assert!(
+            ![GOAWAY, RST_STREAM].contains(&header[3]) && !header.starts_with(b"HTTP/"),
+            "{}",
+            header.escape_ascii()
+        );
         socket.read_exact(&mut vec![0; u16::from_be_bytes([header[1], header[2]]).into()]).await.unwrap();
     }
-    header[3] == RST_STREAM
 }
 
 #[tokio::test]
@@ -138,14 +141,14 @@ async fn a_target_that_fills_the_hpack_table_is_served_and_harms_no_other_reques
     // would drop out of a table in which the target had grown.
     let (target, filler) = ("/api?a>1", "f".repeat(4096 - 2 * 32 - ":path/api?a>1filler".len()));
     let requests = [
-        (literal(":path", "/api"), indexed("filler", &filler), false),
-        (indexed(":path", target), entry(1), false),
-        (entry(0), entry(1), false),
-        // The gate cannot pass this target on, and that is the end of this request alone.
-        (indexed(":path", "/api?a>1|2"), Vec::new(), true),
-        (entry(1), Vec::new(), false),
+        (literal(":path", "/api"), indexed("filler", &filler)),
+        (indexed(":path", target), entry(1)),
+        (entry(0), entry(1)),
+        // The gate cannot pass this target on, so it answers 400.
+        (indexed(":path", "/api?a>1|2"), Vec::new()),
+        (entry(1), Vec::new()),
     ];
-    for ((path, header, is_reset), stream) in requests.into_iter().zip((1..).step_by(2)) {
+    for ((path, header), stream) in requests.into_iter().zip((1..).step_by(2)) {
         // GET and https come from the static table.
         let block = [
             vec![0x82, 0x87],
@@ -156,7 +159,7 @@ async fn a_target_that_fills_the_hpack_table_is_served_and_harms_no_other_reques
         ];
         socket.write_all(&frame(HEADERS, END_HEADERS | END_STREAM, stream, &block.concat())).await.unwrap();
         socket.flush().await.unwrap();
-        assert_eq!(is_next_answer_a_reset(&mut socket).await, is_reset, "stream {stream}");
+        await_answer(&mut socket).await;
     }
     let echoed = mock.echoed();
     assert_eq!(
@@ -183,7 +186,7 @@ async fn the_http2_preface_may_arrive_in_pieces() {
             // Nothing shows that the gate has read the first piece.
             sleep(Duration::from_millis(200)).await;
         }
-        assert!(!is_next_answer_a_reset(&mut socket).await, "cut at {cut}");
+        await_answer(&mut socket).await;
     }))
     .await;
     assert_eq!(
