@@ -2,7 +2,7 @@ FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src
-COPY deploy deploy
+COPY deploy/shardgate/crds deploy/shardgate/crds
 RUN cargo build --release --locked --features no-trace
 
 FROM gcr.io/distroless/cc-debian12:nonroot

@@ -22,3 +22,14 @@ from_debian() {
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${@:2}" >/dev/null
 }
+
+# The programs that scripts/test runs, apart from compilers.
+need_test_tools() {
+  from_debian curl curl
+  KUBEBUILDER_ASSETS=$(scripts/kube-tools)
+  export KUBEBUILDER_ASSETS
+  from_conda helm kubernetes-helm
+  from_debian haproxy haproxy
+  from_debian openssl openssl
+  [[ -n ${CHROMIUM:-}$(type -P chromium-browser google-chrome) ]] || from_debian chromium chromium fonts-dejavu-core
+}
