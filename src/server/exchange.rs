@@ -33,11 +33,14 @@ use crate::{
 /// The memory that a header takes in a `HeaderMap`, on top of its name and value.
 const BYTES_PER_HEADER: usize = 100;
 
+/// The response of the handler, or a refusal from this file.
+type Outgoing<H> = http::Response<BusyBody<Either<<H as Handler>::Body, Body>>>;
+
 pub(super) fn begin<H: Handler>(
     mut request: http::Request<Incoming>,
     client: &Arc<ClientConnection>,
     handler: H,
-) -> impl Future<Output = io::Result<http::Response<BusyBody<Either<H::Body, Body>>>>> + use<H> {
+) -> impl Future<Output = io::Result<Outgoing<H>>> + use<H> {
     let busy = client.tracked.begin_request();
     let is_http1 = request.version() < Version::HTTP_2;
     if is_http1 {
