@@ -11,10 +11,15 @@ use crate::support::{assert_contains, fleet::Replica, http::Client, link::Line, 
 /// Calls for all the clusters at once, spread over the replicas.
 async fn for_all(admins: &[Client], clusters: std::ops::Range<usize>, method: &str, tail: &str, body: Value) {
     let calls = clusters.map(async |index| {
-        admins[index % admins.len()]
-            .send(method, &format!("/v1/migrations/c{index}{tail}"), &body)
-            .await
-            .ok();
+        let (admin, target) = (&admins[index % admins.len()], format!("/v1/migrations/c{index}{tail}"));
+        let mut reply = admin.send(method, &target, &body).await;
+        // On a busy machine the store may miss the gate's timeout. The gate then tells its caller to repeat the call.
+        for _ in 0..2 {
+            if reply.code == 503 && reply.failure(503).contains("the store did not answer") {
+                reply = admin.send(method, &target, &body).await;
+            }
+        }
+        reply.ok();
     });
     stream::iter(calls).buffer_unordered(1000).count().await;
 }
