@@ -254,9 +254,13 @@ async fn a_state_folder_keeps_a_cluster_closed_and_serves_one_layer_at_a_time() 
     };
     assert_contains(&message, "is using the state folder");
     drop(first);
-    until("the first layer's tasks to end", async || MigrationGateLayer::new(options.clone()).await.is_ok())
-        .await;
-    let (layer, migrations) = MigrationGateLayer::new(options).await.unwrap();
+    let mut second = None;
+    until("the first layer's tasks to end", async || {
+        second = MigrationGateLayer::new(options.clone()).await.ok();
+        second.is_some()
+    })
+    .await;
+    let (layer, migrations) = second.unwrap();
     let service =
         layer.layer(service_fn(async |_: Request<String>| Ok::<_, Infallible>(Response::new(String::new()))));
     let code = async || service.clone().oneshot(request("ann", "GET", PODS)).await.unwrap().status();
