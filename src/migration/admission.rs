@@ -163,7 +163,7 @@ impl Admission {
             .migration
             .filter(|migration| settings.fenced_until(migration, Timestamp::now()).is_some());
         let request_fence = fenced.and_then(|migration| {
-            fence.request_fence(migration.revision, info, case.requester.fingerprint(request))
+            fence.request_fence(migration.revision, info, || case.requester.fingerprint(request))
         });
         if let Some(request_fence) = &request_fence
             && !Box::pin(request_fence.admits(info.continue_token.as_deref(), self.peers.as_deref())).await

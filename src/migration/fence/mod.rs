@@ -49,7 +49,7 @@ impl Fence {
         &self,
         reopening: u64,
         info: &RequestInfo,
-        caller: Fingerprint,
+        caller: impl FnOnce() -> Fingerprint,
     ) -> Option<RequestFence> {
         let returns_the_object = !info.resource.is_empty()
             && matches!(
@@ -69,7 +69,7 @@ impl Fence {
             memory: self.0.clone(),
             account: VersionOwner {
                 reopening,
-                caller,
+                caller: caller(),
                 group: info.group.clone(),
                 resource: info.resource.clone(),
             },
