@@ -32,8 +32,8 @@ use crate::{
 };
 
 /// A sensitive header is hidden from `Debug`, and stays out of HPACK's tables, which callers share on a connection to a
-/// shard. `Audit-ID` is no secret, but its values never repeat, so they would only evict useful entries from a table.
-const SENSITIVE_IN_REQUESTS: [HeaderName; 4] = [AUTHORIZATION, COOKIE, SEC_WEBSOCKET_PROTOCOL, AUDIT_ID];
+/// shard. `Audit-ID` is marked only for the tables' sake, as in `MakeAuditId`.
+const SENSITIVE_IN_REQUESTS: [HeaderName; 3] = [AUTHORIZATION, COOKIE, SEC_WEBSOCKET_PROTOCOL];
 const SENSITIVE_IN_RESPONSES: [HeaderName; 2] = [SET_COOKIE, AUDIT_ID];
 
 /// What the layers share with the rest of the gate.

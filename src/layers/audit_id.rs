@@ -15,9 +15,11 @@ pub(crate) struct MakeAuditId;
 impl MakeRequestId for MakeAuditId {
     fn make_request_id<B>(&mut self, _: &Request<B>) -> Option<RequestId> {
         let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_be_bytes()).into_uuid();
-        HeaderValue::from_str(id.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()))
-            .ok()
-            .map(Into::into)
+        let mut id =
+            HeaderValue::from_str(id.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer())).ok()?;
+        // It is no secret, but it never repeats, so in an HPACK table it would only evict useful entries.
+        id.set_sensitive(true);
+        Some(id.into())
     }
 }
 

@@ -18,7 +18,9 @@ pub(super) fn escape(target: &[u8]) -> Option<Vec<u8>> {
         true => percent_encode_byte(*byte).as_bytes(),
         false => std::slice::from_ref(byte),
     };
-    target.iter().any(is_refused).then(|| target.iter().flat_map(spell).copied().collect())
+    // Nearly every target is clean, and this finds that out faster than a loop over `is_refused`.
+    memchr::memchr3(b'"', b'<', b'>', target).or_else(|| memchr::memchr(b'`', target))?;
+    Some(target.iter().flat_map(spell).copied().collect())
 }
 
 /// Like [`escape`], but the length stays, and [`restore`] finishes the job after parsing. The leading `/` becomes a `?`,
