@@ -18,6 +18,10 @@ const (
 	// saturationSamples is how many fresh processes of a proxy have their saturating rate measured.
 	saturationSamples = 3
 	loadedSeconds     = 3
+	// mostOriginBusy is the share of their core, in percent, that the origin and the client may use. Above it, the
+	// latencies would measure their queue and not the proxy.
+	mostOriginBusy = 75
+	mostRateCuts   = 6
 )
 
 // chooseLoadedRate sets one rate for every column and round: half of the gate's saturating rate, or of the baseline's
@@ -46,12 +50,36 @@ func chooseLoadedRate(ctx context.Context, s *setup) error {
 		rate := median(rates[subject])
 		lowest, note = min(lowest, rate), fmt.Sprintf("%s %s %s;", note, titles[subject], number(rate))
 	}
-	s.loadedRate = max(1, int(lowest/2))
+	half := max(1, int(lowest/2))
+	if err := fitRateToOrigin(ctx, s, subjects[0], half); err != nil {
+		return err
+	}
 	note += fmt.Sprintf(" the rows at half load use %s.", thousands(s.loadedRate))
+	if s.loadedRate < half {
+		note += fmt.Sprintf(" That is less than half, to keep the origin's core under %d%%.", mostOriginBusy)
+	}
 	if !realTime {
 		note += " Their client was not allowed real-time priority, so it may have waited for the origin."
 	}
 	s.report.notes = append(s.report.notes, note)
+	return nil
+}
+
+// fitRateToOrigin sets the rate, and lowers it until the origin can bear it. Evenly spaced requests cost the origin more
+// than a closed loop's bursts, so half of the saturating rate can already fill its core.
+func fitRateToOrigin(ctx context.Context, s *setup, subject string, rate int) error {
+	s.loadedRate = rate
+	for range mostRateCuts {
+		var result leanResult
+		err := s.withRig(ctx, func(r *rig) (err error) {
+			result, err = evenGets(r, subject, r.loadedRate)
+			return err
+		})
+		if err != nil || result.OriginBusy+result.ClientBusy <= mostOriginBusy {
+			return err
+		}
+		s.loadedRate = max(1, s.loadedRate*4/5)
+	}
 	return nil
 }
 
@@ -90,15 +118,19 @@ func startForLeanGets(r *rig, name string, requests int) (*server, error) {
 	return p, r.stopCollecting(requests)
 }
 
-func sampleLoaded(r *rig, name string) error {
-	requests := r.scaled(loadedSeconds * r.loadedRate)
+// evenGets starts a proxy, and sends it requests at the chosen rate.
+func evenGets(r *rig, name string, requests int) (leanResult, error) {
 	// The warm-up lasts half a second at any --scale, because the client can stall for about 50 ms as it starts.
 	warmup := r.loadedRate / 2
 	p, err := startForLeanGets(r, name, warmup+requests)
 	if err != nil {
-		return err
+		return leanResult{}, err
 	}
-	result, err := leanGets(p, leanJob{Streams: mostStreams, Rate: r.loadedRate, Warmup: warmup, Requests: requests})
+	return leanGets(p, leanJob{Streams: mostStreams, Rate: r.loadedRate, Warmup: warmup, Requests: requests})
+}
+
+func sampleLoaded(r *rig, name string) error {
+	result, err := evenGets(r, name, r.scaled(loadedSeconds*r.loadedRate))
 	if err != nil {
 		return err
 	}

@@ -59,6 +59,16 @@ func (t *table) add(r row, column string, figure float64) {
 // median is NaN for what was not measured.
 func (t *table) median(r row, column string) float64 { return median(t.figures[r][column]) }
 
+// toBaseline is the median of each round's own ratio. A round's two samples are close in time, so a drift in the
+// machine's speed mostly cancels out.
+func (t *table) toBaseline(r row) float64 {
+	var ratios []float64
+	for round, figure := range t.figures[r][baseline] {
+		ratios = append(ratios, t.figures[r][gate][round]/figure)
+	}
+	return median(ratios)
+}
+
 func (t *table) hasColumn(column string) bool {
 	return slices.ContainsFunc(t.rows, func(r row) bool { return t.figures[r][column] != nil })
 }
@@ -123,8 +133,7 @@ func (t *table) print(head []string, lines [][]string) {
 	if t.hasColumn(baseline) {
 		head = append(head, titles[baseline], "To the baseline")
 		for i, row := range t.rows {
-			figure := t.median(row, baseline)
-			lines[i] = append(lines[i], number(figure), ratio(t.median(row, gate)/figure))
+			lines[i] = append(lines[i], number(t.median(row, baseline)), ratio(t.toBaseline(row)))
 		}
 	}
 	fmt.Printf("| %s |\n%s|\n", strings.Join(head, " | "), strings.Repeat("|---", len(head)))
