@@ -8,10 +8,13 @@ use http_body_util::{BodyExt, Collected, LengthLimitError};
 use crate::{
     http::{Response, status_response},
     kubernetes::Status,
+    migration::state::Floor,
 };
 
 pub(super) const MAX_BODY_BYTES: usize = 128 << 10;
 pub(super) const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+
+const MAX_EXEMPT_GROUPS: usize = 64;
 
 pub(super) fn bad_request(message: impl ToString) -> Status {
     Status::new(StatusCode::BAD_REQUEST, message)
@@ -32,6 +35,30 @@ pub(super) fn read_flag(name: &str, value: Option<String>) -> Result<bool, Strin
         Some("true" | "1") => Ok(true),
         Some(other) => Err(format!("{name} is true or false, not {other:?}")),
     }
+}
+
+pub(super) fn read_floor(floor: Option<String>, groups: Option<String>) -> Result<Option<Floor>, String> {
+    let groups =
+        groups.iter().flat_map(|groups| groups.split(',')).map(str::trim).filter(|group| !group.is_empty());
+    let exempt_groups = Vec::from_iter(groups.map(String::from).collect::<std::collections::BTreeSet<_>>());
+    let Some(floor) = floor else {
+        return if exempt_groups.is_empty() { Ok(None) } else { Err("exemptGroups needs a floor".into()) };
+    };
+    // An empty floor is an error, because it is what a script sends when its variable is not set.
+    let revision = floor.parse::<i64>().ok().filter(|revision| *revision > 0);
+    let revision =
+        revision.ok_or_else(|| format!("floor is a revision, a whole number above zero, not {floor:?}"))?;
+    let is_group = |group: &String| {
+        group.len() <= 253
+            && group.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
+    };
+    if let Some(bad) = exempt_groups.iter().find(|group| !is_group(group)) {
+        return Err(format!("exemptGroups holds API groups, such as metrics.k8s.io, not {bad:?}"));
+    }
+    if exempt_groups.len() > MAX_EXEMPT_GROUPS {
+        return Err(format!("a floor can have at most {MAX_EXEMPT_GROUPS} exemptGroups"));
+    }
+    Ok(Some(Floor { revision: revision.unsigned_abs(), exempt_groups }))
 }
 
 /// Reads a JSON object whatever the Content-Type. An empty body is an empty object.

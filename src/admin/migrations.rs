@@ -8,7 +8,7 @@ use axum::{
     extract::{FromRequestParts, Path, Query, State, rejection::QueryRejection},
     http::{
         Method, StatusCode,
-        header::{ETAG, IF_MATCH},
+        header::{ETAG, IF_MATCH, IF_NONE_MATCH},
         request::Parts,
     },
     response::{IntoResponse, Response},
@@ -16,10 +16,10 @@ use axum::{
 use jiff::Timestamp;
 
 use super::{
-    Admin, Shared,
-    input::{bad_request, read_flag, read_json},
+    Admin, Shared, destination,
+    input::{bad_request, read_flag, read_floor, read_json},
     replicas,
-    wire::{self, EndParameters, MigrationList, StartRequest},
+    wire::{self, EndParameters, FinishParameters, MigrationList, StartRequest},
 };
 use crate::{
     kubernetes::{ClusterName, Status, WorkspacePath, headers},
@@ -67,12 +67,13 @@ pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Response
     params(
         ("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve"),
         ("If-Match" = Option<String>, Header, description = "Only if the latest migration has this ETag"),
+        ("If-None-Match" = Option<String>, Header, description = "`*`: only if the cluster has no migration"),
     ),
     request_body(content = Option<StartRequest>),
     responses(
         (status = 200, description = "The cluster is Migrating", body = wire::Migration, headers(("ETag" = String))),
         (status = 504, description = "It is still Draining after drainTimeout, and stays closed", body = Status),
-        (status = 409, description = "Another owner or destination holds the cluster", body = Status),
+        (status = 409, description = "Another owner or destination holds the cluster, or a replica is too old for a deadline", body = Status),
         (status = 412, description = "If-Match does not match", body = Status),
         (status = "4XX", description = "A bad token (401), request (400, 413, 422) or cluster (404)", body = Status),
         (status = 500, description = "The change could not be stored", body = Status),
@@ -89,12 +90,21 @@ pub(super) async fn start(
     if parts.uri.query().is_some_and(|query| !query.is_empty()) {
         return Err(bad_request("a start takes no query; put owner and destination in the JSON body"));
     }
-    let StartRequest { owner, destination, paths, hold, fence } = read_json(body).await?;
-    let plan = Plan { destination, paths: paths.unwrap_or_default(), hold, fence };
+    let StartRequest { owner, destination, paths, hold, fence, deadline } = read_json(body).await?;
+    if deadline.is_some_and(|deadline| deadline.is_zero()) {
+        return Err(Status::new(
+            StatusCode::UNPROCESSABLE_ENTITY,
+            "deadline: give a time above zero, or leave it out",
+        ));
+    }
+    let plan = Plan { destination, paths: paths.unwrap_or_default(), hold, fence, deadline };
     let started = target.execute(&admin, owner, Action::Start(plan)).await?;
     let drained = admin.coordinator.drained(&started, admin.setup().settings.drain_timeout);
-    let (migration, (seen, mut warnings)) = tokio::join!(drained, replicas::probe_peers(&admin));
+    let active = admin.coordinator.snapshot();
+    let (migration, (seen, mut warnings), about_destination) =
+        tokio::join!(drained, replicas::probe_peers(&admin), destination::warnings(&active, &started));
     let migration = migration?;
+    warnings.extend(about_destination);
     warnings.extend(admin.admission.gaps.warnings(&admin.coordinator.snapshot(), &migration, seen));
     Ok(respond(&admin, &migration, warnings))
 }
@@ -104,12 +114,12 @@ pub(super) async fn start(
     params(
         ("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve"),
         ("If-Match" = Option<String>, Header, description = "Only if the migration has this ETag"),
-        EndParameters,
+        FinishParameters,
     ),
     responses(
         (status = 200, description = "The cluster is open", body = wire::Migration, headers(("ETag" = String))),
         (status = 504, description = "The change is stored, but a replica has not acknowledged it", body = Status),
-        (status = 409, description = "The migration is another owner's, or in another phase", body = Status),
+        (status = 409, description = "The migration is another owner's, in another phase or past its deadline, or a replica is too old for a floor", body = Status),
         (status = 412, description = "If-Match does not match", body = Status),
         (status = "4XX", description = "A bad token (401), request (400) or cluster (404)", body = Status),
         (status = 500, description = "The change could not be stored", body = Status),
@@ -119,10 +129,20 @@ pub(super) async fn start(
 pub(super) async fn finish(
     State(admin): Shared,
     target: Target,
-    query: EndQuery,
+    query: Result<Query<FinishParameters>, QueryRejection>,
     body: Body,
 ) -> Result<Response, Status> {
-    end(&admin, target, query, body, |force| Action::Finish { force }).await
+    let FinishParameters { owner, force, floor, exempt_groups } = read_query(query, body).await?;
+    let force = read_flag("force", force).map_err(bad_request)?;
+    let floor = read_floor(floor, exempt_groups).map_err(bad_request)?;
+    let before = admin.coordinator.snapshot();
+    let earlier = before.migration(&target.cluster).ok();
+    let ended = target.execute(&admin, owner, Action::Finish { force, floor }).await?;
+    let reopened = admin.coordinator.reopened(&ended, admin.setup().settings.drain_timeout);
+    let (reopened, mut warnings) = tokio::join!(reopened, destination::warnings(&before, &ended));
+    reopened?;
+    warnings.extend(earlier.and_then(|earlier| destination::dropped_floor(earlier, &ended)));
+    Ok(respond(&admin, &ended, warnings))
 }
 
 /// Reopen a cluster on its origin.
@@ -145,29 +165,23 @@ pub(super) async fn finish(
 pub(super) async fn abort(
     State(admin): Shared,
     target: Target,
-    query: EndQuery,
+    query: Result<Query<EndParameters>, QueryRejection>,
     body: Body,
 ) -> Result<Response, Status> {
-    end(&admin, target, query, body, |force| Action::Abort { force }).await
+    let EndParameters { owner, force } = read_query(query, body).await?;
+    let force = read_flag("force", force).map_err(bad_request)?;
+    let ended = target.execute(&admin, owner, Action::Abort { force }).await?;
+    admin.coordinator.reopened(&ended, admin.setup().settings.drain_timeout).await?;
+    Ok(respond(&admin, &ended, Vec::new()))
 }
 
-type EndQuery = Result<Query<EndParameters>, QueryRejection>;
-
-async fn end(
-    admin: &Admin,
-    target: Target,
-    query: EndQuery,
-    body: Body,
-    action: fn(bool) -> Action,
-) -> Result<Response, Status> {
-    let Query(EndParameters { owner, force }) = query.map_err(|error| bad_request(error.body_text()))?;
-    let force = read_flag("force", force).map_err(bad_request)?;
+/// The parameters of a call that takes no body.
+async fn read_query<T>(query: Result<Query<T>, QueryRejection>, body: Body) -> Result<T, Status> {
+    let Query(parameters) = query.map_err(|error| bad_request(error.body_text()))?;
     if !read_json::<serde_json::Map<_, _>>(body).await?.is_empty() {
         return Err(bad_request("this call takes no body; put owner and force in the query"));
     }
-    let ended = target.execute(admin, owner, action(force)).await?;
-    admin.coordinator.reopened(&ended, admin.setup().settings.drain_timeout).await?;
-    Ok(respond(admin, &ended, Vec::new()))
+    Ok(parameters)
 }
 
 /// Extracts what every call about one cluster carries: the cluster, `If-Match`, and the caller's address for the log.
@@ -191,6 +205,7 @@ impl FromRequestParts<Arc<Admin>> for Target {
             .unwrap_or(cluster);
         let precondition = match parts.headers.contains_key(IF_MATCH) {
             true => Precondition::ETags(headers::items(&parts.headers, &IF_MATCH).map(Into::into).collect()),
+            false if parts.headers.get(IF_NONE_MATCH).is_some_and(|tags| tags == "*") => Precondition::Absent,
             false => Precondition::None,
         };
         let from = parts
@@ -209,6 +224,9 @@ impl Target {
         owner: Option<Owner>,
         action: Action,
     ) -> Result<Arc<Migration>, Status> {
+        if action.sets_floor_or_deadline() {
+            replicas::check_all_read_floors(admin).await?;
+        }
         let Self { cluster, precondition, from } = self;
         let command = Command { cluster, owner: owner.unwrap_or_default(), precondition, action };
         Ok(admin.coordinator.execute(command, from).await?)
@@ -266,6 +284,9 @@ fn view(admin: &Admin, record: &Migration, counts: &HashMap<ClusterName, LiveCou
         hold: duration::format(settings.hold_of(record)),
         fence: duration::format(settings.fence_of(record)),
         fenced_until: settings.fenced_until(record, Timestamp::now()),
+        aborts_at: record.aborts_at(),
+        floor: record.floor.as_ref().map(|floor| floor.revision),
+        exempt_groups: record.floor.iter().flat_map(|floor| floor.exempt_groups.clone()).collect(),
         outstanding_writes: counts.writes,
         held_requests: counts.held,
         open_watches: counts.watches,

@@ -1,5 +1,8 @@
 //! The admin API: migrations, faults, replicas, status, probes, metrics and its own OpenAPI document.
 
+#[cfg(feature = "cli")]
+pub(crate) mod client;
+mod destination;
 mod faults;
 mod input;
 mod migrations;

@@ -44,6 +44,7 @@ pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
         shards,
         fenced_clusters: fenced_clusters(&admin),
         follower: follower(&admin),
+        accepts_floors: replicas.iter().all(|replica| replica.reads_floors),
         replicas,
         store: store(&admin),
         reload_problems: admin.reload_problems(),

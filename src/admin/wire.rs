@@ -34,6 +34,10 @@ pub(crate) struct StartRequest {
     #[serde(with = "crate::util::duration::optional")]
     #[schema(value_type = Option<String>, example = "1h")]
     pub(crate) fence: Option<Duration>,
+    /// The migration aborts itself if it has not ended this long after it started. Default: never.
+    #[serde(with = "crate::util::duration::optional", skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, example = "5s")]
+    pub(crate) deadline: Option<Duration>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -46,6 +50,23 @@ pub(super) struct EndParameters {
     /// `true` ends another owner's migration.
     #[param(value_type = Option<bool>)]
     pub(super) force: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct FinishParameters {
+    /// The migration's owner. Default: `admin`.
+    #[param(value_type = Option<String>)]
+    pub(super) owner: Option<Owner>,
+    /// `true` ends another owner's migration.
+    #[param(value_type = Option<bool>)]
+    pub(super) force: Option<String>,
+    /// A number that is at least the origin's last revision, and below every copied key's. Default: use the fence.
+    #[param(value_type = Option<u64>)]
+    pub(super) floor: Option<String>,
+    /// API groups to which the floor does not apply, separated by commas.
+    pub(super) exempt_groups: Option<String>,
 }
 
 /// A cluster's latest migration.
@@ -79,6 +100,16 @@ pub(crate) struct Migration {
     /// Null unless the fence stands now.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub(crate) fenced_until: Option<Timestamp>,
+    /// When the migration aborts itself, if it has a deadline and has not ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub(crate) aborts_at: Option<Timestamp>,
+    /// Lists and watches from this resourceVersion or below are expired.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) floor: Option<u64>,
+    /// API groups to which the floor does not apply.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) exempt_groups: Vec<String>,
     /// Ordinary writes that the shard has not answered yet. A drain waits for them.
     pub(crate) outstanding_writes: usize,
     /// Requests that wait for the cluster to reopen.
@@ -90,7 +121,7 @@ pub(crate) struct Migration {
     /// The LogicalClusterMigrations that keep the cluster closed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) kcp_migrations: Vec<String>,
-    /// After a start: what the operator should know before copying. On a read: that it may be out of date.
+    /// After a start or finish: what the operator should know. On a read: that it may be out of date.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) warnings: Vec<String>,
 }
@@ -152,6 +183,9 @@ pub(crate) struct GateStatus {
     /// Why files on disk are not in force.
     #[serde(default)]
     pub(crate) reload_problems: Vec<String>,
+    /// Whether floors and deadlines can be used. They cannot while a replica of an earlier release is registered.
+    #[serde(default)]
+    pub(crate) accepts_floors: bool,
 }
 
 /// This replica, and the store that it shares with the others.
@@ -199,6 +233,9 @@ pub(crate) struct ReplicaStatus {
     pub(crate) problem: Option<String>,
     /// Whether its config has the same shard names and clusters as that of the one that was asked.
     pub(crate) routes_alike: bool,
+    /// Whether its release reads floors and deadlines.
+    #[serde(default)]
+    pub(crate) reads_floors: bool,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

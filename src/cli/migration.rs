@@ -7,12 +7,14 @@ use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
 use super::{
-    client::{CallError, Client, EndOptions},
     output::{self, Progress},
     remote::Remote,
 };
 use crate::{
-    admin::wire::{Migration, StartRequest},
+    admin::{
+        client::{CallError, Client, EndOptions, FloorOptions},
+        wire::{Migration, StartRequest},
+    },
     kubernetes::{ShardName, WorkspacePath},
     migration::state::{Owner, Phase},
     util::duration,
@@ -25,7 +27,12 @@ pub(super) enum Command {
     /// Close a cluster, and wait until its data can be copied
     Start(Start),
     /// Reopen a cluster on its destination
-    Finish(End),
+    Finish {
+        #[command(flatten)]
+        floor: FloorOptions,
+        #[command(flatten)]
+        end: End,
+    },
     /// Reopen a cluster on its origin
     Abort(End),
     /// Show each cluster's latest migration
@@ -53,6 +60,9 @@ pub(super) struct Start {
     /// Expire older resourceVersions for this long after reopening [default: the config's]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     fence: Option<Duration>,
+    /// Abort the migration if it has not ended after this long [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    deadline: Option<Duration>,
     /// Only if the cluster's latest migration has this revision
     #[arg(long, value_name = "REVISION")]
     if_match: Option<u64>,
@@ -91,16 +101,28 @@ fn parse_phase(text: &str) -> Result<Phase, String> {
 
 pub(super) async fn run(command: Command) -> anyhow::Result<()> {
     let (migration, remote) = match command {
-        Command::Start(Start { cluster, destination, owner, paths, hold, fence, if_match, remote }) => {
-            let (client, request) =
-                (remote.client()?, StartRequest { owner, destination, paths: Some(paths), hold, fence });
+        Command::Start(Start {
+            cluster,
+            destination,
+            owner,
+            paths,
+            hold,
+            fence,
+            deadline,
+            if_match,
+            remote,
+        }) => {
+            let (client, request) = (
+                remote.client()?,
+                StartRequest { owner, destination, paths: Some(paths), hold, fence, deadline },
+            );
             tokio::select! {
-                started = client.start(&cluster, &request, if_match) => (started?, remote),
+                started = client.start(&cluster, &request, if_match.into()) => (started?, remote),
                 never = report_drain(&client, &cluster) => match never {},
             }
         }
-        Command::Finish(End { cluster, options, remote }) => {
-            (remote.client()?.finish(&cluster, &options).await?, remote)
+        Command::Finish { end: End { cluster, options, remote }, floor } => {
+            (remote.client()?.finish(&cluster, &options, &floor).await?, remote)
         }
         Command::Abort(End { cluster, options, remote }) => {
             (remote.client()?.abort(&cluster, &options).await?, remote)
@@ -193,6 +215,7 @@ fn table(migrations: &[Migration]) -> String {
         "HELD",
         "CLOSED FOR",
         "FENCED UNTIL",
+        "FLOOR",
     ];
     let rows = migrations.iter().map(|migration| {
         let closed_for =
@@ -211,6 +234,7 @@ fn table(migrations: &[Migration]) -> String {
                 seconds => duration::format(Duration::from_secs(seconds.unsigned_abs())),
             },
             migration.fenced_until.map_or("-".into(), |until| format!("{until:.0}")),
+            migration.floor.map_or("-".into(), |floor| floor.to_string()),
         ]
     });
     output::table(header, rows)

@@ -2,7 +2,7 @@
 
 mod certs;
 mod check;
-mod client;
+
 mod demo;
 mod fault;
 mod logs;
@@ -35,7 +35,7 @@ enum Command {
     /// List and print the scenarios of `test`
     #[command(subcommand)]
     Scenario(scenario::Command),
-    /// Close, reopen and move clusters
+    /// Close and reopen clusters by hand
     #[command(subcommand)]
     Migration(migration::Command),
     /// Make requests and watches fail

@@ -2,8 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{DEFAULT_STATE_DIR, client::Client, output::Format};
-use crate::config::{ADMIN_TOKEN_FILE, AdminAccess, DEFAULT_ADMIN_ADDRESS};
+use super::{DEFAULT_STATE_DIR, output::Format};
+use crate::{
+    admin::client::Client,
+    config::{ADMIN_TOKEN_FILE, AdminAccess, DEFAULT_ADMIN_ADDRESS},
+};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Gate")]
@@ -19,7 +22,7 @@ pub(super) struct Remote {
     ca_file: Option<PathBuf>,
     /// Take all three from the gate's config
     #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub(super) config: Option<PathBuf>,
     /// How to print the result
     #[arg(short, long, value_enum, default_value_t, help_heading = None)]
     pub(super) output: Format,

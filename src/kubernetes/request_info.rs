@@ -180,6 +180,11 @@ impl RequestInfo {
         }
     }
 
+    /// Whether the request goes on to a Pod, Service or Node, whose own query it carries.
+    pub(crate) fn is_proxied(&self) -> bool {
+        self.verb == Verb::Proxy || self.subresource == "proxy"
+    }
+
     /// Whether the API server lets the response stream without a time limit.
     pub(crate) fn is_long_running(&self) -> bool {
         matches!(self.verb, Verb::Watch | Verb::Proxy)

@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use super::{
     ActiveState, Coordinator, Lookup, Requester, Setup,
     fence::{self, RequestFence},
+    floor,
     gaps::CoverageGaps,
     gate::{self, ClosedAnswer},
     peers::Peers,
@@ -51,6 +52,8 @@ pub(crate) struct Admitted {
     pub(crate) stream: Option<Arc<Ticket>>,
     /// On a fenced cluster: remembers the versions in the response.
     pub(crate) request_fence: Option<RequestFence>,
+    /// Soon after a finish with a floor: a read must not come from a watch cache that is behind.
+    pub(crate) needs_consistent_read: bool,
     pub(crate) decision: Decision,
 }
 
@@ -150,7 +153,7 @@ impl Admission {
         }
     }
 
-    /// Admits a request to an open or bypassed cluster, unless the fence refuses its version.
+    /// Admits a request to an open or bypassed cluster, unless the floor or the fence refuses its version.
     async fn admit_unless_fenced(
         &self,
         case: &AdmissionRequest<'_>,
@@ -162,18 +165,21 @@ impl Admission {
         let fenced = location
             .migration
             .filter(|migration| settings.fenced_until(migration, Timestamp::now()).is_some());
+        let floor = location.migration.and_then(|migration| migration.floor.as_ref());
+        let floor = floor.filter(|floor| floor.covers(info));
+        if floor.is_some_and(|floor| floor.expires(info)) {
+            return expire(case, &floor::expired());
+        }
+        let needs_consistent_read =
+            floor.is_some() && fenced.is_some() && info.verb.is_read() && !info.is_proxied();
+        let fenced = fenced.filter(|migration| migration.floor.is_none());
         let request_fence = fenced.and_then(|migration| {
             fence.request_fence(migration.revision, info, || case.requester.fingerprint(request))
         });
         if let Some(request_fence) = &request_fence
             && !Box::pin(request_fence.admits(info.continue_token.as_deref(), self.peers.as_deref())).await
         {
-            let response = match info.verb {
-                // On an HTTP 410, kube-rs and fabric8 repeat their version for ever, and kopf exits.
-                Verb::Watch => in_stream_response(request, &fence::expired()),
-                _ => status_response(&fence::expired()),
-            };
-            return AdmissionOutcome::Answer(Decision::Fenced, response);
+            return expire(case, &fence::expired());
         }
         // A drain does not wait for writes that bypass the gate.
         let is_write = !case.method.is_safe() && !info.is_long_running() && decision != Decision::Bypassed;
@@ -187,7 +193,14 @@ impl Admission {
             decision == Decision::Bypassed || (info.is_long_running() && kind != RequestKind::Watch);
         let Location { shard, cluster, .. } = location;
         let route = Route { shards: shards.clone(), shard, cluster, skips_answer_timeout };
-        AdmissionOutcome::Admitted(Box::new(Admitted { route, write, stream, request_fence, decision }))
+        AdmissionOutcome::Admitted(Box::new(Admitted {
+            route,
+            write,
+            stream,
+            request_fence,
+            needs_consistent_read,
+            decision,
+        }))
     }
 
     fn register(&self, case: &AdmissionRequest<'_>, kind: RequestKind) -> Ticket {
@@ -205,6 +218,16 @@ impl ActiveState {
     fn lookup_for(&self, path: &WorkspacePath) -> Option<&Lookup> {
         self.setup.lookup.as_deref().filter(|_| self.resolve(path).is_none())
     }
+}
+
+/// Expires a list or watch as an API server would.
+fn expire(case: &AdmissionRequest<'_>, status: &Status) -> AdmissionOutcome {
+    let response = match case.info.verb {
+        // On an HTTP 410, kube-rs and fabric8 repeat their version for ever, and kopf exits.
+        Verb::Watch => in_stream_response(case.request, status),
+        _ => status_response(status),
+    };
+    AdmissionOutcome::Answer(Decision::Fenced, response)
 }
 
 /// Refuses a path whose lookup failed while any cluster is closed or fenced, since the path might name that cluster.

@@ -36,24 +36,34 @@ impl Coordinator {
             });
             self.until_all_have(BarrierCondition { revision: draining.revision, drained: Some(cluster) })
                 .await;
-            let command = Command {
-                cluster: cluster.clone().into(),
-                owner: draining.owner.clone(),
-                precondition: Precondition::ETags(vec![draining.etag()]),
-                action: Action::Drained,
-            };
-            loop {
-                match self.execute(command.clone(), "the gate".into()).await {
-                    Ok(_) | Err(ChangeError::Refused(_)) => return,
-                    Err(_) => sleep(STORE_RETRY_INTERVAL).await,
-                }
-            }
+            self.execute_on(&draining, Action::Drained, "the gate").await;
         };
+        self.while_current(&draining, drain).await;
+    }
+
+    /// Executes a command of the gate's own, only if `record` is unchanged. It keeps trying while the store fails.
+    pub(super) async fn execute_on(self: &Arc<Self>, record: &Migration, action: Action, from: &str) {
+        let command = Command {
+            cluster: record.cluster.clone().into(),
+            owner: record.owner.clone(),
+            precondition: Precondition::ETags(vec![record.etag()]),
+            action,
+        };
+        while !matches!(
+            self.execute(command.clone(), from.into()).await,
+            Ok(_) | Err(ChangeError::Refused(_))
+        ) {
+            sleep(STORE_RETRY_INTERVAL).await;
+        }
+    }
+
+    /// Runs `work` until it is done, `record` is replaced, or the gate stops.
+    pub(super) async fn while_current(&self, record: &Migration, work: impl Future<Output = ()>) {
         tokio::select! {
             biased;
-            _ = self.next_record(&draining) => {}
+            _ = self.next_record(record) => {}
             () = self.stopped.cancelled() => {}
-            () = drain => {}
+            () = work => {}
         }
     }
 

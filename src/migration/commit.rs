@@ -131,7 +131,7 @@ impl Coordinator {
                 }
                 (action, Ok(CommandResult { record, is_change: true })) => {
                     let forced =
-                        matches!(action, Action::Finish { force: true } | Action::Abort { force: true });
+                        matches!(action, Action::Finish { force: true, .. } | Action::Abort { force: true });
                     self.forced.send_if_modified(|()| forced);
                     let streams = ended.remove(&record.cluster).unwrap_or_default();
                     log_change(record, Some(&command.owner), &from, forced, streams);

@@ -153,6 +153,7 @@ impl Coordinator {
         }
         for migration in snapshot.state.migrations.values().filter(|migration| migration.phase.is_closed()) {
             info!(cluster = %migration.cluster, owner = migration.owner.as_str(), "cluster is still closed");
+            this.watch_deadline(migration);
             if migration.phase == Phase::Draining {
                 // The writes that an earlier process was waiting for can no longer be acknowledged.
                 tokio::spawn(this.clone().drain(migration.clone(), Vec::new()));

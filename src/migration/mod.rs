@@ -1,8 +1,8 @@
 //! Closing, reopening and moving clusters. This module decides; `layers::migration` carries the decisions out.
 //!
 //! `coordinator` owns the `state`, which `store` persists, and `barrier` makes a start wait for the writes in
-//! `traffic`. For each request, `admission` applies `lookup`, `gate`, `bypass` and `fence`. `replica` and `peers` let
-//! several processes act as one gate, and `kcp` follows kcp's own migrations.
+//! `traffic`. For each request, `admission` applies `lookup`, `gate`, `bypass`, and `fence` or `floor`. `replica` and
+//! `peers` let several processes act as one gate, and `kcp` follows kcp's own migrations.
 
 mod admission;
 mod barrier;
@@ -12,8 +12,10 @@ mod cache;
 mod caller;
 mod commit;
 mod coordinator;
+mod deadline;
 
 mod fence;
+pub(crate) mod floor;
 mod gaps;
 pub(crate) mod gate;
 

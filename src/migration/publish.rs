@@ -64,6 +64,7 @@ impl Coordinator {
             let busy = drains.iter().filter(|(_, writes)| !writes.is_empty());
             progress.draining.extend(busy.map(|(record, _)| (record.cluster.clone(), record.revision)));
         });
+        ended.keys().filter_map(|cluster| new.get(cluster)).for_each(|record| self.watch_deadline(record));
         for (draining, writes) in drains {
             tokio::spawn(self.clone().drain(draining, writes));
         }
@@ -140,6 +141,7 @@ pub(super) fn log_change(
         origin = %migration.origin,
         destination = migration.destination.as_ref().map(|shard| shard.as_str()),
         revision = migration.revision,
+        floor = migration.floor.as_ref().map(|floor| floor.revision),
         streams_ended = streams,
         "migration changed"
     );

@@ -12,7 +12,7 @@ use tracing::warn;
 use super::{AuthMethod, ConnectionClass, KubeconfigCredential, Pool, SendError, pool::CountGuard};
 use crate::{
     config::{Limits, ShardConfig, ShardKind},
-    http::{Body, Request, Response, connect::Origin, discard},
+    http::{Body, MAX_BODY_BYTES, Request, Response, connect::Origin, discard, read_body},
     kubernetes::{ShardName, headers},
     util::throttle::LogThrottle,
 };
@@ -152,6 +152,19 @@ impl Shard {
             }
             Access::Kubeconfig(credential) => credential.open_connections(),
         }
+    }
+
+    /// The resourceVersion that a plain API server has reached, if it lets an anonymous caller list namespaces.
+    pub(crate) async fn counter(&self) -> Option<u64> {
+        let mut request = Request::new(Body::empty());
+        *request.uri_mut() = Uri::from_static("/api/v1/namespaces?limit=1");
+        let ask = async {
+            let response = self.send(request, AuthMethod::Anonymous).await.ok()?;
+            let list = read_body(response.into_body(), MAX_BODY_BYTES).await.ok()?;
+            let list: serde_json::Value = serde_json::from_slice(&list).ok()?;
+            list["metadata"]["resourceVersion"].as_str()?.parse().ok()
+        };
+        tokio::time::timeout(PROBE_TIMEOUT, ask).await.ok()?
     }
 
     /// Asks the shard's `/readyz`. The error says what is wrong.

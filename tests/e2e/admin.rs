@@ -160,3 +160,30 @@ async fn metrics_count_what_happened_and_logs_hold_no_credential() {
     assert_eq!(gate.logged("request").len(), 5);
     assert!(!log.contains("opaque") && !log.contains(admin_token.trim()), "{log}");
 }
+
+#[tokio::test]
+async fn a_bad_floor_or_deadline_is_refused_and_a_repeated_finish_corrects_the_groups() {
+    let (_mock, gate, client) = Mock::behind_gate().await;
+    assert_contains(&gate.try_close("team", json!({"deadline": "0s"})).await.failure(422), "above zero");
+    let only_if_new = gate.admin.header("if-none-match", "*");
+    only_if_new.send("PUT", "/v1/migrations/team", "").await.ok();
+    only_if_new.send("PUT", "/v1/migrations/team", "").await.failure(412);
+    for (query, cause) in [
+        ("floor=", "a whole number above zero"),
+        ("floor=-1", "a whole number above zero"),
+        ("floor=9223372036854775808", "a whole number above zero"),
+        ("exemptGroups=metrics.k8s.io", "needs a floor"),
+        ("floor=7&exemptGroups=metrics.k8s.io/v1", "holds API groups"),
+    ] {
+        let refused = gate.admin.send("POST", &format!("/v1/migrations/team/finish?{query}"), "").await;
+        assert_contains(&refused.failure(400), cause);
+    }
+    gate.admin.send("DELETE", "/v1/migrations/team?floor=7", "").await.failure(400);
+
+    let metrics = "/clusters/team/apis/metrics.k8s.io/v1/pods?resourceVersion=3";
+    gate.run("migration finish team --floor 7").await.ok();
+    client.get(metrics).await.failure(410);
+    gate.run("migration finish team --floor 7 --exempt-group metrics.k8s.io").await.ok();
+    client.get(metrics).await.ok();
+    client.get("/clusters/team/api/v1/pods?resourceVersion=3").await.failure(410);
+}

@@ -99,7 +99,8 @@ async fn the_demo_needs_nothing_and_leaves_nothing() {
         "watcher   its watch got an ERROR event, 410",
         "sleeper   its watch got an ERROR event, 410",
         "got 503",
-        "created cherry at resourceVersion 103",
+        "created banana at resourceVersion 9002",
+        "created cherry at resourceVersion 10003",
         "No write was lost",
     ] {
         assert_contains(&story, part);

@@ -130,3 +130,30 @@ async fn a_state_folder_of_format_2_opens_and_only_a_follower_writes_one() {
     ]);
     assert_eq!(json!(found), expected);
 }
+
+#[tokio::test]
+async fn a_state_folder_of_format_3_opens_and_only_a_floor_or_deadline_writes_one() {
+    let url = "https://127.0.0.1:1";
+    let gate = Gate::start(&config("kcp", &[url, url])).await;
+    let format = || std::fs::read_to_string(gate.path("state/state.json")).unwrap()[..12].to_owned();
+    gate.try_close("team", json!({"deadline": "1h"})).await.ok();
+    assert_eq!(format(), r#"{"version":3"#);
+    gate.finish("team").await;
+    assert_eq!(format(), r#"{"version":1"#);
+    std::fs::write(gate.path("state/state.json"), include_str!("../fixtures/state-v3/state.json")).unwrap();
+    assert_has_the_floors_of_the_fixtures(&gate.crash_and_restart().await).await;
+}
+
+/// `state-v3` and `shared-v2` hold the same records. The deadline of `overdue` has long passed.
+pub(crate) async fn assert_has_the_floors_of_the_fixtures(gate: &Gate) {
+    until("the deadline", async || gate.admin.get("/v1/migrations/overdue").await.ok()["phase"] == "Aborted")
+        .await;
+    let list = gate.admin.get("/v1/migrations").await.ok();
+    let fields = ["cluster", "phase", "route", "floor", "exemptGroups"];
+    let found =
+        Vec::from_iter(list["items"].as_array().unwrap().iter().map(|item| fields.map(|name| &item[name])));
+    let expected =
+        json!([["moved", "Completed", "b", 5000, ["metrics.k8s.io"]], ["overdue", "Aborted", "a", 70, null]]);
+    assert_eq!(json!(found), expected);
+    gate.client.get("/clusters/moved/api/v1/pods?resourceVersion=5000").await.failure(410);
+}

@@ -15,18 +15,22 @@ use clients::Watcher;
 use serde_json::json;
 use shard::DemoShard;
 
-use super::client::{Client, EndOptions};
 use crate::{
-    admin::wire::StartRequest,
+    admin::{
+        client::{Client, EndOptions, Expected, FloorOptions},
+        wire::StartRequest,
+    },
     config::{AdminAccess, Config, Endpoint},
     gate::{Gate, kubeconfig},
     server::{ConnectionLimiter, Listener, ListenerKind, Shutdown},
     util::files,
 };
 
-/// The origin shard's first resourceVersion. It is far above the destination's, so that the move needs the fence.
+/// The origin shard's first resourceVersion. It is far above the destination's, so that the move must raise that.
 const ORIGIN_COUNTER: u64 = 9000;
 const DESTINATION_COUNTER: u64 = 100;
+/// Where the move raises the destination to: above anything that the origin reaches in the demo.
+const FLOOR: u64 = 10_000;
 /// How long the cluster stays closed, as if the copy took time.
 const WINDOW: Duration = Duration::from_millis(1500);
 const STORY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -121,31 +125,39 @@ async fn story(
     watcher.until_it_has(&a.names()).await;
     sleeper.until_it_has(&a.names()).await;
 
-    narrator.heading("2. The operator moves the cluster to shard b.")?;
+    narrator.heading(
+        "2. The operator moves the cluster to shard b. On real shards, `shardgate move` takes these steps.",
+    )?;
+    b.raise_to(FLOOR);
+    narrator.say(
+        "operator",
+        format!("raised b from resourceVersion {DESTINATION_COUNTER} to {FLOOR}, above a's {}", a.counter()),
+    );
     let request = StartRequest { destination: Some("b".parse()?), ..StartRequest::default() };
-    let started = admin.start(&team, &request, None).await?;
+    let started = admin.start(&team, &request, Expected::Anything).await?;
     narrator.say("operator", format!("migration start team --destination b: {}", started.phase));
     let copy_and_finish = async {
         tokio::time::sleep(WINDOW).await;
         b.copy_from(a);
         narrator.say("operator", format!("copied {} ConfigMaps from a to b", b.names().len()));
-        let finished = admin.finish(&team, &EndOptions::default()).await?;
+        let floor = FloorOptions { floor: Some(FLOOR), ..FloorOptions::default() };
+        let finished = admin.finish(&team, &EndOptions::default(), &floor).await?;
         narrator.say(
             "operator",
-            format!("migration finish team: {}, on shard {}", finished.phase, finished.route),
+            format!("migration finish team --floor {FLOOR}: {}, on shard {}", finished.phase, finished.route),
         );
         anyhow::Ok(())
     };
     tokio::try_join!(copy_and_finish, async { Ok(write("cherry").await?) })?;
     watcher.until_it_has(&b.names()).await;
 
-    narrator.heading("3. Work goes on, at shard b's versions.")?;
+    narrator.heading("3. Work goes on at shard b, and versions have only risen.")?;
     write("damson").await?;
     watcher.until_it_has(&b.names()).await;
 
     narrator.heading(
-        "4. The sleeper missed it all. Shard b would accept its old resourceVersion, and say nothing for\n   \
-         thousands of writes. The gate's fence knows that it has not handed out that version since the move.",
+        "4. The sleeper missed it all. Shard b knows nothing of what happened after the sleeper's resourceVersion on\n   \
+         shard a. The gate expires that version, because it is below the floor.",
     )?;
     narrator.say("sleeper", format!("wakes, and watches from shard a's resourceVersion {}", a.counter()));
     sleeper.wake();

@@ -66,6 +66,10 @@ impl DemoShard {
         self.0.borrow().counter
     }
 
+    pub(super) fn raise_to(&self, counter: u64) {
+        self.change(|storage| storage.counter = storage.counter.max(counter));
+    }
+
     pub(super) fn names(&self) -> Vec<String> {
         self.0.borrow().objects.keys().cloned().collect()
     }
@@ -111,7 +115,7 @@ async fn list_or_watch(
     Query(query): Query<HashMap<String, String>>,
 ) -> Response {
     let storage = shard.0.borrow();
-    if !query.contains_key("watch") {
+    if query.get("watch").is_none_or(|watch| watch == "false" || watch == "0") {
         let (metadata, items) =
             (json!({"resourceVersion": storage.counter.to_string()}), storage.objects.values());
         let list = json!({"apiVersion": "v1", "kind": "ConfigMapList", "metadata": metadata, "items": Vec::from_iter(items)});

@@ -161,7 +161,7 @@ impl MigrationHandle {
     ///
     /// If the migration has not been started, is still draining or was aborted, or the change cannot be stored.
     pub async fn finish(&self, cluster: &str) -> Result<(), Error> {
-        self.execute(cluster, Action::Finish { force: false }).await.map(drop)
+        self.execute(cluster, Action::Finish { force: false, floor: None }).await.map(drop)
     }
 
     /// Reopens a cluster that has not moved, even if it is still draining. It too releases held requests and raises the

@@ -287,7 +287,7 @@ impl System {
             Step::Start { destination } => {
                 Action::Start(Plan { destination: ["a", "b"][*destination].parse().ok(), ..Plan::default() })
             }
-            Step::Finish => Action::Finish { force: false },
+            Step::Finish => Action::Finish { force: false, floor: None },
             _ => Action::Abort { force: false },
         };
         let (cluster, owner, precondition) =

@@ -11,7 +11,7 @@ use crate::{
     kubernetes::{Status, headers, watch::Encoding},
     layers::forward::Filters,
     migration::{
-        Admitted, gate,
+        Admitted, floor, gate,
         traffic::{EndReason, RequestKind, Ticket},
     },
 };
@@ -27,7 +27,10 @@ where
     F: Future<Output = Result<Response, E>> + Send + 'static,
     E: Send + 'static,
 {
-    let Admitted { route, write, stream, mut request_fence, decision } = pass;
+    let Admitted { route, write, stream, mut request_fence, needs_consistent_read, decision } = pass;
+    if needs_consistent_read && let Some(uri) = floor::as_consistent_read(request.uri()) {
+        *request.uri_mut() = uri;
+    }
     if request_fence.is_some() {
         headers::ask_for_readable(request.headers_mut());
     }

@@ -17,7 +17,7 @@ use crate::{
         peers::{Peers, shows_life},
         store::{
             Store,
-            shared::{CallError, Objects, Registration, Roster, Shared, install_definitions},
+            shared::{CallError, LATEST_FORMAT, Objects, Registration, Roster, Shared, install_definitions},
         },
     },
     server::Listener,
@@ -39,6 +39,7 @@ pub(crate) async fn join(
     let name = settings.replica_name(admin.address)?;
     let registration = Registration {
         format: 1,
+        state_format: LATEST_FORMAT,
         instance: format!("{:016x}", fastrand::u64(..)),
         advertise: settings.advertised(admin.address, admin.is_tls())?,
         version: env!("CARGO_PKG_VERSION").into(),

@@ -150,7 +150,7 @@ pub(super) fn follow(
     let (is_claimed, is_same) = (!after.claims.is_empty(), after == before);
     let after =
         Following { seen: seen.feed_position.and_then(|feed_position| feed_position.version), ..after };
-    let ended = |phase, record| Migration { phase, ended_at: Some(now), ..record };
+
     match closed {
         Some(_) if is_same => None,
         Some(closed) => {
@@ -158,8 +158,8 @@ pub(super) fn follow(
             // An operator's migration ends only by that operator's call.
             Some(match (is_claimed || closed.owner != Owner::kcp(), has_completed) {
                 (true, _) => record,
-                (false, true) => ended(Phase::Completed, record),
-                (false, false) => ended(Phase::Aborted, record),
+                (false, true) => record.completed(None, now),
+                (false, false) => record.aborted(now),
             })
         }
         // Any change of an open cluster's record would end its watches and empty its fence.
@@ -180,8 +180,10 @@ pub(super) fn follow(
                 ended_at: None,
                 has_moved: false,
                 kcp: Some(after),
+                deadline: None,
+                floor: current.and_then(|earlier| earlier.floor.clone()),
             };
-            Some(if is_claimed { record } else { ended(Phase::Completed, record) })
+            Some(if is_claimed { record } else { record.completed(None, now) })
         }
     }
 }
@@ -218,7 +220,7 @@ mod tests {
             let action = match *step {
                 "start" => Action::Start(Plan::default()),
                 "drained" => Action::Drained,
-                "finish" => Action::Finish { force: false },
+                "finish" => Action::Finish { force: false, floor: None },
                 "force" => Action::Abort { force: true },
                 objects => {
                     let (objects, feed_position) = objects.split_once('@').unwrap_or((objects, ""));

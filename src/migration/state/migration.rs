@@ -75,6 +75,15 @@ impl TryFrom<String> for Owner {
     }
 }
 
+/// A resourceVersion that separates a cluster's old versions, at or below it, from those that are valid now.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Floor {
+    pub(crate) revision: u64,
+    /// The groups of aggregated APIs, which have versions of their own.
+    pub(crate) exempt_groups: Vec<String>,
+}
+
 /// A cluster's latest migration. It stays after it ends, because it holds the route and the fence.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -101,6 +110,12 @@ pub(crate) struct Migration {
     pub(crate) has_moved: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) kcp: Option<Following>,
+    /// How long after `started_at` the migration aborts itself. Only a closed cluster's record has it.
+    #[serde(default, skip_serializing_if = "Option::is_none", with = "crate::util::duration::optional")]
+    pub(crate) deadline: Option<Duration>,
+    /// Takes the place of the fence. It stays from one migration to the next, until a finish replaces or drops it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) floor: Option<Floor>,
 }
 
 impl Migration {
@@ -112,6 +127,24 @@ impl Migration {
     /// Whether this migration or an earlier one moved the cluster to another shard.
     pub(crate) fn has_changed_shard(&self) -> bool {
         self.has_moved || *self.route() != self.origin
+    }
+
+    pub(crate) fn aborts_at(&self) -> Option<Timestamp> {
+        self.started_at.checked_add(self.deadline?).ok()
+    }
+
+    /// Whether the record needs a stored format that the first releases cannot read.
+    pub(crate) fn has_floor_or_deadline(&self) -> bool {
+        self.floor.is_some() || self.deadline.is_some()
+    }
+
+    /// The record after a finish. Without a `floor`, the cluster gets the fence.
+    pub(super) fn completed(self, floor: Option<Floor>, now: Timestamp) -> Self {
+        Self { phase: Phase::Completed, ended_at: Some(now), deadline: None, floor, ..self }
+    }
+
+    pub(super) fn aborted(self, now: Timestamp) -> Self {
+        Self { phase: Phase::Aborted, ended_at: Some(now), deadline: None, ..self }
     }
 
     pub(crate) fn etag(&self) -> String {

@@ -9,6 +9,6 @@ mod snapshot;
 mod transition;
 
 pub(crate) use following::{FeedPosition, Following, KcpProgress, Observed, ObservedCluster};
-pub(crate) use migration::{Migration, Owner, Phase, State};
+pub(crate) use migration::{Floor, Migration, Owner, Phase, State};
 pub(crate) use snapshot::{Location, Snapshot};
 pub(crate) use transition::{Action, Command, Plan, Precondition, Refusal};

@@ -82,13 +82,14 @@ impl Snapshot {
         }
     }
 
-    /// Whether routes and paths would stay the same without this ended migration's record. Never true for a cluster
+    /// Whether routes, paths and the floor would stay the same without this ended migration's record. Never true for a cluster
     /// that has ever moved, so that going back to an earlier config cannot send the cluster to the shard that it left.
     pub(crate) fn routes_alike_without(&self, ended: &Migration) -> bool {
         let declared = self.topology.clusters.get(&ended.cluster);
         let configured = declared.map(|cluster| cluster.shard).or(self.topology.catch_all());
         let is_known = |path| self.topology.has_lookup || declared.is_some_and(|c| c.paths.contains(path));
         !ended.has_changed_shard()
+            && ended.floor.is_none()
             && configured == self.topology.shard_id(&ended.origin)
             && ended.paths.iter().all(is_known)
     }

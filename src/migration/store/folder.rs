@@ -14,16 +14,24 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::{
-    migration::state::State,
+    migration::state::{Migration, State},
     util::{
         files,
         secret::{hex, sha256},
     },
 };
 
-/// Format 2 adds the follower's field, `Migration::kcp`. A state without that field is still written as format 1, so
-/// that an earlier release can take over.
-const LATEST_FORMAT: u32 = 2;
+/// Format 2 adds the follower's field, `Migration::kcp`, and format 3 the floor and the deadline. A state is written in
+/// the earliest format that holds it, so that an earlier release can take over.
+const LATEST_FORMAT: u32 = 3;
+
+fn format_of(record: &Migration) -> u32 {
+    match (record.has_floor_or_deadline(), record.kcp.is_some()) {
+        (true, _) => 3,
+        (false, true) => 2,
+        (false, false) => 1,
+    }
+}
 
 /// The contents of `state.json`.
 #[derive(Serialize, Deserialize)]
@@ -90,7 +98,7 @@ impl Folder {
 
     /// Blocks until the state is on disk.
     pub(crate) fn save(&self, state: &State) -> anyhow::Result<()> {
-        let version = if state.migrations.values().any(|record| record.kcp.is_some()) { 2 } else { 1 };
+        let version = state.migrations.values().map(|record| format_of(record)).max().unwrap_or(1);
         let state = serde_json::value::to_raw_value(state)?;
         let envelope = Envelope { version, sha256: checksum(&state), state: &state };
         files::replace(&self.dir.join("state.json"), &serde_json::to_vec(&envelope)?)
@@ -158,7 +166,7 @@ mod tests {
 
     #[test]
     fn a_later_format_is_named_as_such() {
-        let error = decode(br#"{"version":3,"other":true}"#).unwrap_err();
-        assert!(error.to_string().contains("format version 3"), "{error}");
+        let error = decode(br#"{"version":4,"other":true}"#).unwrap_err();
+        assert!(error.to_string().contains("format version 4"), "{error}");
     }
 }

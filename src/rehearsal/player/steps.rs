@@ -245,13 +245,11 @@ impl<'a> StepRunner<'a> {
         let band =
             self.journal.begin(BandKind::Migration, "migration".into(), "the cluster is closed".into());
         self.journal.log.is_migrating.store(true, Ordering::Relaxed);
-        let started =
-            change(Action::Start(Plan { destination: None, paths: Vec::new(), hold: *hold, fence: *fence }))
-                .await?;
+        let started = change(Action::Start(Plan { hold: *hold, fence: *fence, ..Plan::default() })).await?;
         self.changes += 1;
         coordinator.drained(&started, DRAIN_TIMEOUT).await?;
         sleep(*window).await;
-        change(Action::Finish { force: false }).await?;
+        change(Action::Finish { force: false, floor: None }).await?;
         self.journal.log.is_migrating.store(false, Ordering::Relaxed);
         self.journal.end(band, "");
         Ok(())

@@ -6,6 +6,7 @@ mod embed;
 mod faults;
 mod fence;
 mod field;
+mod floor;
 mod follower;
 mod gate;
 mod identity;

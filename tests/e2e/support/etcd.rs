@@ -1,5 +1,7 @@
 //! A real etcd, driven through its JSON gateway.
 
+use std::path::Path;
+
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -7,6 +9,7 @@ use tempfile::TempDir;
 use super::{
     http::Client,
     kube::tool,
+    pki::{self, USERS},
     process::{Daemon, free_port},
     until,
 };
@@ -18,20 +21,58 @@ pub(crate) struct Etcd {
 
 impl Etcd {
     pub(crate) async fn start() -> Self {
-        let dir = TempDir::new().unwrap().keep();
-        let [url, peer_url] = [(); 2].map(|()| format!("http://127.0.0.1:{}", free_port()));
-        let arguments = format!(
-            "--data-dir={}/data --listen-client-urls={url} --advertise-client-urls={url} \
-             --listen-peer-urls={peer_url} --unsafe-no-fsync",
-            dir.display()
-        );
+        Self::start_with("").await
+    }
+
+    pub(crate) async fn start_with(flags: &str) -> Self {
         let etcd =
-            Self { _daemon: Daemon::start(&tool("etcd"), &arguments, &dir), client: Client::new(&url) };
-        until("etcd to listen", async || etcd.client.connect().await.is_ok()).await;
+            Self::run(&format!("http://127.0.0.1:{}", free_port()), &format!("--data-dir=DIR/data {flags}"))
+                .await;
         // So that resourceVersion 1 is older than any of the API server's caches, and gone from etcd too.
         etcd.advance_to(5).await;
         etcd.call("compaction", json!({"revision": 4})).await;
         etcd
+    }
+
+    /// It has no JSON gateway, so only an API server and the mover can use it.
+    pub(crate) async fn start_on_mutual_tls() -> Self {
+        let flags = "--data-dir=DIR/data --cert-file=DIR/server.crt --key-file=DIR/server.key --client-cert-auth \
+                     --trusted-ca-file=DIR/client-ca.crt --enable-grpc-gateway=false";
+        Self::run(&format!("https://127.0.0.1:{}", free_port()), flags).await
+    }
+
+    pub(crate) async fn start_restored(url: &str, data: &Path) -> Self {
+        Self::run(url, &format!("--data-dir={}", data.display())).await
+    }
+
+    /// `DIR` in the flags stands for its own folder.
+    async fn run(url: &str, flags: &str) -> Self {
+        let dir = TempDir::new().unwrap().keep();
+        pki::write_all(&dir);
+        let arguments = format!(
+            "--listen-client-urls={url} --advertise-client-urls={url} --listen-peer-urls=http://127.0.0.1:{} \
+             --unsafe-no-fsync {}",
+            free_port(),
+            flags.replace("DIR", dir.to_str().unwrap())
+        );
+        let client = Client::new(url).certificate(USERS.client("etcd-client", &[]));
+        let etcd = Self { _daemon: Daemon::start(&tool("etcd"), &arguments, &dir), client };
+        until("etcd to listen", async || etcd.client.connect().await.is_ok()).await;
+        etcd
+    }
+
+    pub(crate) fn is_on_tls(&self) -> bool {
+        self.client.url.starts_with("https")
+    }
+
+    /// A shard's `etcd` section, for a config beside the files of `pki::write_all`.
+    pub(crate) fn config(&self) -> Value {
+        match self.is_on_tls() {
+            true => {
+                json!({"endpoints": [self.client.url], "caFile": "ca.crt", "certFile": "etcd-client.crt", "keyFile": "etcd-client.key"})
+            }
+            false => json!({"endpoints": [self.client.url]}),
+        }
     }
 
     async fn call(&self, operation: &str, request: Value) -> Value {
@@ -40,7 +81,12 @@ impl Etcd {
 
     /// Advances the counter by one, and returns it.
     pub(crate) async fn tick(&self) -> u64 {
-        let put = self.call("put", json!({"key": BASE64_STANDARD.encode("/tick")})).await;
+        self.put("/tick").await
+    }
+
+    /// Puts an empty value, and returns its revision.
+    pub(crate) async fn put(&self, key: &str) -> u64 {
+        let put = self.call("put", json!({"key": BASE64_STANDARD.encode(key)})).await;
         put["header"]["revision"].as_str().unwrap().parse().unwrap()
     }
 
@@ -50,6 +96,55 @@ impl Etcd {
         let range = origin.call("range", json!({"key": key, "range_end": range_end})).await;
         for entry in range["kvs"].as_array().into_iter().flatten() {
             self.call("put", json!({"key": entry["key"], "value": entry["value"]})).await;
+        }
+    }
+
+    /// The keys under a prefix, as the gateway shows them, without their values.
+    pub(crate) async fn keys(&self, prefix: &str) -> Vec<Value> {
+        let [key, range_end] = [prefix.into(), format!("{prefix}~")].map(|key| BASE64_STANDARD.encode(key));
+        let range = self.call("range", json!({"key": key, "range_end": range_end, "keys_only": true})).await;
+        range["kvs"].as_array().cloned().unwrap_or_default()
+    }
+
+    /// The note of an unfinished move.
+    pub(crate) async fn note(&self) -> Value {
+        let range =
+            self.call("range", json!({"key": BASE64_STANDARD.encode("shardgate/move/registry/")})).await;
+        serde_json::from_slice(&BASE64_STANDARD.decode(range["kvs"][0]["value"].as_str().unwrap()).unwrap())
+            .unwrap()
+    }
+
+    /// The time until a key expires.
+    pub(crate) async fn seconds_left(&self, key: &str) -> u64 {
+        let lease = json!({"ID": self.keys(key).await[0]["lease"]});
+        self.client.send("POST", "/v3/lease/timetolive", lease).await.ok()["TTL"]
+            .as_str()
+            .unwrap()
+            .parse()
+            .unwrap()
+    }
+
+    pub(crate) async fn compact(&self) {
+        self.call("compaction", json!({"revision": self.tick().await})).await;
+    }
+
+    /// Stores ConfigMaps of about `bytes` each, far faster than an API server would.
+    pub(crate) async fn load_configmaps(&self, namespace: &str, count: usize, bytes: usize) {
+        // Pieces whose lengths are multiples of three can be encoded apart, so the large one is encoded only once.
+        let tail = BASE64_STANDARD.encode(format!(r#""data":{{"k":"{}"}}}}"#, "x".repeat(bytes)));
+        let put = |number: usize| {
+            let metadata =
+                json!({"name": format!("c{number}"), "namespace": namespace, "uid": format!("{number:036}")});
+            let mut head = format!(r#"{{"apiVersion":"v1","kind":"ConfigMap","metadata":{metadata},"#);
+            head.push_str(&" ".repeat(head.len().next_multiple_of(3) - head.len()));
+            let [key, head] = [format!("/registry/configmaps/{namespace}/c{number}"), head]
+                .map(|text| BASE64_STANDARD.encode(text));
+            format!(r#"{{"request_put":{{"key":"{key}","value":"{head}{tail}"}}}}"#)
+        };
+        // etcd takes 128 operations and 1.5 MiB in one transaction.
+        for numbers in Vec::from_iter(0..count).chunks((1_000_000 / bytes).clamp(1, 100)) {
+            let puts = Vec::from_iter(numbers.iter().copied().map(put)).join(",");
+            self.client.send("POST", "/v3/kv/txn", format!(r#"{{"success":[{puts}]}}"#)).await.ok();
         }
     }
 

@@ -16,7 +16,8 @@ use super::{
 
 /// The binary, in `dir` and without the settings of whoever runs the tests.
 pub(crate) fn shardgate(dir: &Path, arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_shardgate"));
+    let mut command =
+        Command::new(std::env::var("TEST_BINARY").as_deref().unwrap_or(env!("CARGO_BIN_EXE_shardgate")));
     command.current_dir(dir).args(arguments.split_whitespace());
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("SHARDGATE_")) {
         command.env_remove(name);

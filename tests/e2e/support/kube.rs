@@ -1,6 +1,7 @@
 //! Real API servers, each with its own etcd, and the real kubectl.
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     sync::atomic::{AtomicUsize, Ordering},
 };
@@ -20,9 +21,9 @@ use super::{
 };
 
 pub(crate) fn tool(name: &str) -> PathBuf {
-    let dirs =
-        std::env::var_os("KUBEBUILDER_ASSETS").or_else(|| std::env::var_os("PATH")).unwrap_or_default();
-    let found = std::env::split_paths(&dirs).map(|dir| dir.join(name)).find(|path| path.is_file());
+    let paths = ["KUBEBUILDER_ASSETS", "PATH"].map(|variable| std::env::var_os(variable).unwrap_or_default());
+    let found =
+        paths.iter().flat_map(std::env::split_paths).map(|dir| dir.join(name)).find(|path| path.is_file());
     found.unwrap_or_else(|| panic!("{name} is missing; scripts/test installs it"))
 }
 
@@ -50,7 +51,14 @@ impl ApiServer {
     }
 
     pub(crate) async fn start() -> Self {
-        let (etcd, dir) = (Etcd::start().await, TempDir::new().unwrap().keep());
+        let server = Self::start_with(Etcd::start().await, "").await;
+        server.grant_to_users().await;
+        server
+    }
+
+    /// A new server, on which only `root` has any rights. A flag in `flags` replaces the usual one of that name.
+    pub(crate) async fn start_with(etcd: Etcd, flags: &str) -> Self {
+        let dir = TempDir::new().unwrap().keep();
         pki::write_all(&dir);
         let users = [("root", "system:masters"), ("alice", "devs"), ("bob", "devs"), ("migrator", BYPASS)];
         let users = users.into_iter().chain([("actor", "actors"), ("auditee", "none")]);
@@ -67,16 +75,24 @@ impl ApiServer {
             "--etcd-servers={etcd_url} --secure-port={port} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 \
              --endpoint-reconciler-type=none --service-cluster-ip-range=10.0.0.0/24 --authorization-mode=RBAC \
              --tls-cert-file={d}/server.crt --tls-private-key-file={d}/server.key \
-             --service-account-issuer=https://localhost --service-account-key-file={d}/server.crt \
-             --service-account-signing-key-file={d}/server.key \
+             --service-account-issuer=https://localhost --service-account-key-file={d}/service-account.crt \
+             --service-account-signing-key-file={d}/service-account.key \
              --token-auth-file={d}/tokens.csv --client-ca-file={d}/client-ca.crt \
              --requestheader-client-ca-file={d}/front-proxy-ca.crt --requestheader-allowed-names=shardgate,front-proxy \
              --requestheader-username-headers=X-Remote-User --requestheader-uid-headers=X-Remote-Uid \
              --requestheader-group-headers=X-Remote-Group --requestheader-extra-headers-prefix=X-Remote-Extra- \
              --audit-policy-file={d}/audit.json --audit-log-path={d}/audit.log"
         );
+        let to_etcd = format!(
+            "--etcd-cafile={d}/ca.crt --etcd-certfile={d}/etcd-client.crt --etcd-keyfile={d}/etcd-client.key"
+        );
+        let all = [arguments.as_str(), if etcd.is_on_tls() { &to_etcd } else { "" }, flags];
+        let by_name = BTreeMap::from_iter(
+            all.iter().flat_map(|all| all.split_whitespace()).filter_map(|flag| flag.split_once('=')),
+        );
+        let arguments: String = by_name.iter().map(|(name, value)| format!("{name}={value} ")).collect();
         let api_server = Daemon::start(&tool("kube-apiserver"), &arguments, &dir);
-        let url = format!("https://127.0.0.1:{port}");
+        let url = format!("https://127.0.0.1:{}", by_name["--secure-port"]);
         let root = Client::new(&url).token("root-token");
         let server = Self { url, root, dir, _daemon: api_server, etcd };
         until("kube-apiserver to be ready", async || {
@@ -85,17 +101,25 @@ impl ApiServer {
             server.root.connect().await.is_ok() && server.root.get("/readyz").await.code == 200
         })
         .await;
-        let edit = json!({"apiGroups": ["", "coordination.k8s.io", "example.com"], "resources": ["configmaps", "leases", "events", "widgets", "widgets/status"], "verbs": ["*"]});
-        server.grant("edit-configmaps", edit, &["devs", BYPASS]).await;
-        let impersonate = json!({"apiGroups": ["*"], "resources": ["*"], "verbs": ["impersonate"]});
-        server.grant("impersonate", impersonate, &["actors", BYPASS]).await;
-        let actor = Client::new(&server.url).token("actor-token");
-        let acting = actor.header("impersonate-user", "x").header("impersonate-group", "devs");
-        until("RBAC to take effect", async || acting.get("/api/v1/configmaps").await.code == 200).await;
         server
     }
 
-    async fn grant(&self, name: &str, rule: Value, groups: &[&str]) {
+    /// Stops the API server, and leaves its etcd running.
+    pub(crate) fn stop(self) -> Etcd {
+        self.etcd
+    }
+
+    pub(crate) async fn grant_to_users(&self) {
+        let edit = json!({"apiGroups": ["", "coordination.k8s.io", "example.com"], "resources": ["configmaps", "leases", "events", "widgets", "widgets/status"], "verbs": ["*"]});
+        self.grant("edit-configmaps", edit, &["devs", BYPASS]).await;
+        let impersonate = json!({"apiGroups": ["*"], "resources": ["*"], "verbs": ["impersonate"]});
+        self.grant("impersonate", impersonate, &["actors", BYPASS]).await;
+        let actor = Client::new(&self.url).token("actor-token");
+        let acting = actor.header("impersonate-user", "x").header("impersonate-group", "devs");
+        until("RBAC to take effect", async || acting.get("/api/v1/configmaps").await.code == 200).await;
+    }
+
+    pub(crate) async fn grant(&self, name: &str, rule: Value, groups: &[&str]) {
         let rbac = "/apis/rbac.authorization.k8s.io/v1";
         let role = json!({"metadata": {"name": name}, "rules": [rule]});
         self.root.send("POST", &format!("{rbac}/clusterroles"), role).await.ok();

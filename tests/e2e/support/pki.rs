@@ -19,6 +19,9 @@ pub(crate) static SERVERS: LazyLock<Authority> = LazyLock::new(|| Authority::new
 pub(crate) static USERS: LazyLock<Authority> = LazyLock::new(|| Authority::new("users"));
 pub(crate) static PROXIES: LazyLock<Authority> = LazyLock::new(|| Authority::new("proxies"));
 
+/// Every API server signs its tokens with this key, as the shards of one gate should.
+static SERVICE_ACCOUNTS: LazyLock<Leaf> = LazyLock::new(|| SERVERS.server());
+
 pub(crate) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
@@ -96,4 +99,6 @@ pub(crate) fn write_all(dir: &Path) {
     }
     SERVERS.server().write(dir, "server");
     PROXIES.client("shardgate", &[]).write(dir, "proxy-client");
+    USERS.client("etcd-client", &[]).write(dir, "etcd-client");
+    SERVICE_ACCOUNTS.write(dir, "service-account");
 }

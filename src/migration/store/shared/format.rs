@@ -15,7 +15,9 @@ use crate::{
     migration::state::{Migration, Refusal, State},
 };
 
-const FORMAT: u64 = 1;
+/// Format 2 adds a record's floor and deadline. An object without either is written as format 1, so that replicas of an
+/// earlier release can share it.
+pub(crate) const LATEST_FORMAT: u64 = 2;
 pub(super) const PAGES: usize = 32;
 /// etcd limits an object to 1.5 MiB. The head can reach its own limit plus one batch plus one record.
 const MAX_PAGE_BYTES: usize = 1 << 20;
@@ -63,10 +65,14 @@ pub(super) struct Page {
 pub(super) fn decode<T: DeserializeOwned>(spec: &Value) -> anyhow::Result<T> {
     let format = spec["format"].as_u64().context("it is damaged: it has no format")?;
     ensure!(
-        format == FORMAT,
-        "it has format {format} and this release reads {FORMAT}; run the release that wrote it"
+        (1..=LATEST_FORMAT).contains(&format),
+        "it has format {format} and this release reads up to {LATEST_FORMAT}; run the release that wrote it"
     );
     T::deserialize(spec).context("it is damaged")
+}
+
+fn format_of<'a>(mut records: impl Iterator<Item = &'a Arc<Migration>>) -> u64 {
+    if records.any(|record| record.has_floor_or_deadline()) { 2 } else { 1 }
 }
 
 /// The index of a cluster's page. The hash, FNV-1a, is part of the stored format.
@@ -78,13 +84,17 @@ pub(super) fn page_of(cluster: &ClusterName) -> usize {
 impl Page {
     pub(super) fn of(state: &State, index: usize) -> Self {
         let records = state.migrations.values().filter(|record| page_of(&record.cluster) == index);
-        Self { format: FORMAT, revision: state.revision, records: records.cloned().collect() }
+        Self {
+            format: format_of(records.clone()),
+            revision: state.revision,
+            records: records.cloned().collect(),
+        }
     }
 }
 
 impl Default for Head {
     fn default() -> Self {
-        Self { format: FORMAT, revision: 0, folded: Folded::default(), changes: BTreeMap::new() }
+        Self { format: 1, revision: 0, folded: Folded::default(), changes: BTreeMap::new() }
     }
 }
 
@@ -106,6 +116,7 @@ impl Head {
             let record = after.migrations.get(cluster).cloned();
             self.changes.insert(cluster.clone(), Change { revision: after.revision, record });
         }
+        self.format = format_of(self.changes.values().flat_map(|change| &change.record));
         self
     }
 
@@ -147,17 +158,30 @@ pub(super) fn descends(state: &State, known: &State) -> bool {
 }
 
 fn may_follow(now: Option<&Arc<Migration>>, earlier: &Arc<Migration>, known: &State) -> bool {
-    now.map_or(!earlier.has_changed_shard(), |now| now == earlier || now.revision > known.revision)
+    now.map_or(!earlier.has_changed_shard() && earlier.floor.is_none(), |now| {
+        now == earlier || now.revision > known.revision
+    })
 }
 
 /// An upper bound on the size of the record's JSON. It is the same in every phase, so that a migration that fitted when
-/// it started can also end.
+/// it started can also end. Only a finish with a new floor can make it grow.
 fn max_json_bytes(record: &Migration) -> usize {
     let shards = [Some(&record.origin), record.destination.as_ref()];
     let names = shards.into_iter().flatten().map(|shard| shard.as_str().len()).sum::<usize>();
     let paths = record.paths.iter().map(|path| path.as_str().len() + 3).sum::<usize>();
     let kcp = record.kcp.as_ref().map_or(0, |kcp| 240 + 340 * (kcp.claims.len() + kcp.finished.len()));
-    380 + record.cluster.as_str().len() + 2 * record.owner.as_str().len() + names + paths + kcp
+    let floor = record
+        .floor
+        .as_ref()
+        .map_or(0, |floor| 70 + floor.exempt_groups.iter().map(|group| group.len() + 3).sum::<usize>());
+    let deadline = record.deadline.map_or(0, |_| 80);
+    380 + record.cluster.as_str().len()
+        + 2 * record.owner.as_str().len()
+        + names
+        + paths
+        + kcp
+        + floor
+        + deadline
 }
 
 /// Keeps a batch of changes from making an object too large to store.
@@ -203,7 +227,7 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
-    use crate::migration::state::{Following, Phase};
+    use crate::migration::state::{Floor, Following, Phase};
 
     fn record(cluster: &str, paths: usize) -> Migration {
         Migration {
@@ -220,6 +244,8 @@ mod tests {
             ended_at: Some(Timestamp::MAX),
             has_moved: true,
             kcp: None,
+            deadline: None,
+            floor: None,
         }
     }
 
@@ -235,7 +261,11 @@ mod tests {
             destination: shard,
             seen: Some(u64::MAX),
         };
-        for record in [record("c", 0), record("c", 64), Migration { kcp: Some(kcp), ..record("c", 0) }] {
+        let floor = Some(Floor { revision: u64::MAX, exempt_groups: vec!["g".repeat(253); 3] });
+        let floored = Migration { floor, deadline: Some(Duration::from_nanos(u64::MAX)), ..record("c", 0) };
+        for record in
+            [record("c", 0), record("c", 64), Migration { kcp: Some(kcp), ..record("c", 0) }, floored]
+        {
             assert!(max_json_bytes(&record) >= serde_json::to_vec(&record).unwrap().len(), "{record:?}");
         }
     }
@@ -257,7 +287,7 @@ mod tests {
 
     #[test]
     fn a_later_format_is_named_as_such() {
-        let error = decode::<Head>(&serde_json::json!({"format": 2, "other": true})).unwrap_err();
-        assert!(error.to_string().contains("format 2"), "{error}");
+        let error = decode::<Head>(&serde_json::json!({"format": 3, "other": true})).unwrap_err();
+        assert!(error.to_string().contains("format 3"), "{error}");
     }
 }

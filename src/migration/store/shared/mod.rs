@@ -9,7 +9,7 @@ mod pages;
 mod roster;
 
 use anyhow::{Context, anyhow, bail, ensure};
-pub(crate) use format::{Folded, SizeBudget};
+pub(crate) use format::{Folded, LATEST_FORMAT, SizeBudget};
 use format::{Head, decode, descends};
 use kube::api::ObjectMeta;
 pub(crate) use objects::{CallError, Object, Objects, install_definitions};

@@ -16,6 +16,8 @@ use crate::kubernetes::ClusterName;
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Registration {
     pub(crate) format: u32,
+    /// The latest format of the state that the replica reads. A release that reads only format 1 leaves it out.
+    pub(crate) state_format: u64,
     /// Random, to tell apart two processes with the same replica name.
     pub(crate) instance: String,
     /// The URL of the replica's admin API.
@@ -48,6 +50,12 @@ impl From<Object> for Member {
         let object = metadata.name.as_deref().unwrap_or_default();
         let name = object.split_once('.').map_or(object, |(_gate, replica)| replica).into();
         Self { name, registration: serde_json::from_value(spec).unwrap_or_default(), metadata }
+    }
+}
+
+impl Member {
+    pub(crate) fn reads_floors(&self) -> bool {
+        self.registration.state_format >= 2
     }
 }
 

@@ -4,6 +4,7 @@
 mod barrier;
 mod chart;
 mod fence;
+mod floor;
 mod follower;
 mod membership;
 mod rolling;

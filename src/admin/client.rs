@@ -1,11 +1,11 @@
-//! A client of the admin API, for the commands and the demo.
+//! A client of the admin API, for the commands, the mover and the demo.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use http::{
     Method, StatusCode,
-    header::{AUTHORIZATION, IF_MATCH},
+    header::{AUTHORIZATION, IF_MATCH, IF_NONE_MATCH},
 };
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
@@ -58,6 +58,39 @@ pub(crate) struct EndOptions {
     pub(crate) if_match: Option<u64>,
 }
 
+impl EndOptions {
+    fn query(&self) -> String {
+        let owner = utf8_percent_encode(self.owner.as_deref().unwrap_or_default(), NON_ALPHANUMERIC);
+        format!("owner={owner}&force={}", self.force)
+    }
+}
+
+/// The floor of a finish.
+#[derive(Default, clap::Args)]
+pub(crate) struct FloorOptions {
+    /// Expire resourceVersions up to this one, for good. It must be at least the origin's last revision, and below every
+    /// copied key's [default: use the fence]
+    #[arg(long, value_name = "REVISION")]
+    pub(crate) floor: Option<u64>,
+    /// The group of an aggregated API, to which the floor does not apply; may be repeated
+    #[arg(long = "exempt-group", value_name = "GROUP", value_delimiter = ',', requires = "floor")]
+    pub(crate) exempt_groups: Vec<String>,
+}
+
+/// What a cluster's latest migration must be for a call to take effect.
+#[derive(Clone, Copy)]
+pub(crate) enum Expected {
+    Anything,
+    NoMigration,
+    Revision(u64),
+}
+
+impl From<Option<u64>> for Expected {
+    fn from(if_match: Option<u64>) -> Self {
+        if_match.map_or(Self::Anything, Self::Revision)
+    }
+}
+
 /// A connection pool to one gate's admin API, and the token that it sends.
 pub(crate) struct Client {
     pool: Arc<Pool>,
@@ -79,18 +112,25 @@ impl Client {
         &self,
         cluster: &WorkspacePath,
         request: &StartRequest,
-        if_match: Option<u64>,
+        expected: Expected,
     ) -> Result<Migration, CallError> {
         let body = serde_json::to_vec(request).map_err(anyhow::Error::from)?;
-        self.call(Method::PUT, &format!("/v1/migrations/{cluster}"), if_match, body).await
+        self.call(Method::PUT, &format!("/v1/migrations/{cluster}"), expected, body).await
     }
 
     pub(crate) async fn finish(
         &self,
         cluster: &WorkspacePath,
         options: &EndOptions,
+        FloorOptions { floor, exempt_groups }: &FloorOptions,
     ) -> Result<Migration, CallError> {
-        self.end(Method::POST, &format!("{cluster}/finish"), options).await
+        let mut target = format!("/v1/migrations/{cluster}/finish?{}", options.query());
+        if let Some(floor) = floor {
+            let groups = exempt_groups.join(",");
+            target +=
+                &format!("&floor={floor}&exemptGroups={}", utf8_percent_encode(&groups, NON_ALPHANUMERIC));
+        }
+        self.call(Method::POST, &target, options.if_match.into(), Vec::new()).await
     }
 
     pub(crate) async fn abort(
@@ -98,7 +138,8 @@ impl Client {
         cluster: &WorkspacePath,
         options: &EndOptions,
     ) -> Result<Migration, CallError> {
-        self.end(Method::DELETE, cluster.as_str(), options).await
+        let target = format!("/v1/migrations/{cluster}?{}", options.query());
+        self.call(Method::DELETE, &target, options.if_match.into(), Vec::new()).await
     }
 
     pub(crate) async fn migration(&self, cluster: &WorkspacePath) -> Result<Migration, CallError> {
@@ -118,12 +159,18 @@ impl Client {
     }
 
     pub(crate) async fn remove_replica(&self, name: &str, force: bool) -> Result<ReplicaStatus, CallError> {
-        self.call(Method::DELETE, &format!("/v1/replicas/{name}?force={force}"), None, Vec::new()).await
+        self.call(
+            Method::DELETE,
+            &format!("/v1/replicas/{name}?force={force}"),
+            Expected::Anything,
+            Vec::new(),
+        )
+        .await
     }
 
     pub(crate) async fn add_fault(&self, name: &FaultName, spec: &Spec) -> Result<Fault, CallError> {
         let body = serde_json::to_vec(spec).map_err(anyhow::Error::from)?;
-        self.call(Method::PUT, &format!("/v1/faults/{name}"), None, body).await
+        self.call(Method::PUT, &format!("/v1/faults/{name}"), Expected::Anything, body).await
     }
 
     pub(crate) async fn faults(&self) -> Result<FaultList, CallError> {
@@ -131,24 +178,18 @@ impl Client {
     }
 
     pub(crate) async fn remove_fault(&self, name: &FaultName) -> Result<Fault, CallError> {
-        self.call(Method::DELETE, &format!("/v1/faults/{name}"), None, Vec::new()).await
+        self.call(Method::DELETE, &format!("/v1/faults/{name}"), Expected::Anything, Vec::new()).await
     }
 
     pub(crate) async fn clear_faults(&self) -> Result<FaultList, CallError> {
-        self.call(Method::DELETE, "/v1/faults", None, Vec::new()).await
-    }
-
-    async fn end(&self, method: Method, path: &str, options: &EndOptions) -> Result<Migration, CallError> {
-        let owner = utf8_percent_encode(options.owner.as_deref().unwrap_or_default(), NON_ALPHANUMERIC);
-        let target = format!("/v1/migrations/{path}?owner={owner}&force={}", options.force);
-        self.call(method, &target, options.if_match, Vec::new()).await
+        self.call(Method::DELETE, "/v1/faults", Expected::Anything, Vec::new()).await
     }
 
     async fn get<T: DeserializeOwned>(&self, target: &str) -> Result<T, CallError> {
         let silent = |_| {
             CallError::Unreachable(format!("{} did not answer within {READ_TIMEOUT:?}", self.pool.origin()))
         };
-        tokio::time::timeout(READ_TIMEOUT, self.call(Method::GET, target, None, Vec::new()))
+        tokio::time::timeout(READ_TIMEOUT, self.call(Method::GET, target, Expected::Anything, Vec::new()))
             .await
             .map_err(silent)?
     }
@@ -157,15 +198,17 @@ impl Client {
         &self,
         method: Method,
         target: &str,
-        if_match: Option<u64>,
+        expected: Expected,
         body: Vec<u8>,
     ) -> Result<T, CallError> {
         let url = self.pool.origin();
         let mut request = http::Request::builder().method(method).uri(target);
         request = request.header(AUTHORIZATION, format!("Bearer {}", self.token.expose()));
-        if let Some(revision) = if_match {
-            request = request.header(IF_MATCH, format!("\"{revision}\""));
-        }
+        request = match expected {
+            Expected::Anything => request,
+            Expected::NoMigration => request.header(IF_NONE_MATCH, "*"),
+            Expected::Revision(revision) => request.header(IF_MATCH, format!("\"{revision}\"")),
+        };
         let mut request = request.body(Body::from(body)).map_err(anyhow::Error::from)?;
         let response = self.pool.send(&mut request, ConnectionClass::Exclusive).await.map_err(|error| {
             let fix = match error {

@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Following, Migration, ObservedCluster, Owner, Phase, Snapshot, following};
+use super::{Floor, Following, Migration, ObservedCluster, Owner, Phase, Snapshot, following};
 use crate::{
     config::ShardId,
     kubernetes::{ClusterName, ShardName, WorkspacePath},
@@ -39,10 +39,18 @@ pub(crate) enum Action {
     /// `force` ends another owner's migration.
     Finish {
         force: bool,
+        floor: Option<Floor>,
     },
     Abort {
         force: bool,
     },
+}
+
+impl Action {
+    /// Whether the action may add what `Migration::has_floor_or_deadline` looks for.
+    pub(crate) fn sets_floor_or_deadline(&self) -> bool {
+        matches!(self, Self::Start(Plan { deadline: Some(_), .. }) | Self::Finish { floor: Some(_), .. })
+    }
 }
 
 /// What a start asks for.
@@ -52,14 +60,17 @@ pub(crate) struct Plan {
     pub(crate) paths: Vec<WorkspacePath>,
     pub(crate) hold: Option<Duration>,
     pub(crate) fence: Option<Duration>,
+    pub(crate) deadline: Option<Duration>,
 }
 
-/// What `If-Match` asks for.
+/// What `If-Match` or `If-None-Match` asks for.
 #[derive(Clone, Debug)]
 pub(crate) enum Precondition {
     None,
     /// The migration has one of these ETags; `*` is any.
     ETags(Vec<String>),
+    /// The cluster has no migration.
+    Absent,
 }
 
 /// Why a command changes nothing.
@@ -104,7 +115,12 @@ impl Snapshot {
             Action::Start(plan) => {
                 let mut next = self.start(command, known, plan.destination.as_ref(), now)?;
                 self.add_paths(&mut next, &plan.paths)?;
-                Migration { hold: plan.hold.or(next.hold), fence: plan.fence.or(next.fence), ..next }
+                Migration {
+                    hold: plan.hold.or(next.hold),
+                    fence: plan.fence.or(next.fence),
+                    deadline: plan.deadline.or(next.deadline),
+                    ..next
+                }
             }
             Action::Drained => match current? {
                 draining if draining.phase == Phase::Draining => {
@@ -131,8 +147,10 @@ impl Snapshot {
                 }
             }
             Action::Forget => current?.clone(),
-            Action::Finish { force } => end(current?, &command.owner, *force, Phase::Completed, now)?,
-            Action::Abort { force } => end(current?, &command.owner, *force, Phase::Aborted, now)?,
+            Action::Finish { force, floor } => {
+                finish(released(current?, &command.owner, *force)?, floor.clone(), now)?
+            }
+            Action::Abort { force } => abort(released(current?, &command.owner, *force)?, now)?,
         };
         if known != Some(&next) {
             next.revision = self.state.revision + 1;
@@ -187,6 +205,8 @@ impl Snapshot {
             has_moved: false,
             // Keep the list of kcp objects that have finished, so that none reopens the cluster a second time.
             kcp: current.and_then(|earlier| earlier.kcp.clone()),
+            deadline: None,
+            floor: current.and_then(|earlier| earlier.floor.clone()),
         })
     }
 
@@ -236,13 +256,8 @@ impl Snapshot {
     }
 }
 
-fn end(
-    current: &Migration,
-    owner: &Owner,
-    force: bool,
-    phase: Phase,
-    now: Timestamp,
-) -> Result<Migration, Refusal> {
+/// Checks that the caller may end the migration, and returns the record without kcp's claims on the cluster.
+fn released(current: &Migration, owner: &Owner, force: bool) -> Result<Migration, Refusal> {
     let cluster = &current.cluster;
     if current.owner != *owner && !force {
         return Err(Refusal::Conflict(format!(
@@ -258,152 +273,62 @@ fn end(
             claim.name
         )));
     }
+    if !current.phase.is_closed() {
+        return Ok(current.clone());
+    }
     let kcp = current.kcp.clone().map(|kcp| Following { claims: Default::default(), seen: None, ..kcp });
+    Ok(Migration { kcp, ..current.clone() })
+}
+
+fn finish(current: Migration, floor: Option<Floor>, now: Timestamp) -> Result<Migration, Refusal> {
+    let cluster = &current.cluster;
     match current.phase {
-        Phase::Draining if phase == Phase::Completed => Err(Refusal::Conflict(format!(
+        Phase::Draining => Err(Refusal::Conflict(format!(
             "cluster \"{cluster}\" is still Draining, so a copy may lack writes; wait for Migrating and copy, or abort"
         ))),
-        Phase::Draining | Phase::Migrating => {
-            Ok(Migration { phase, ended_at: Some(now), kcp, ..current.clone() })
+        Phase::Migrating if current.aborts_at().is_some_and(|deadline| deadline <= now) => {
+            Err(Refusal::Conflict(format!(
+                "the migration of cluster \"{cluster}\" has passed its deadline, and is being aborted; start a new one"
+            )))
         }
-        ended if ended == phase => Ok(current.clone()),
-        ended => Err(Refusal::Conflict(format!(
-            "the migration of cluster \"{cluster}\" is already {ended}, and the cluster is open on shard \"{}\"; \
-             start a new migration to move it",
-            current.route()
-        ))),
+        Phase::Migrating => Ok(current.completed(floor, now)),
+        // A repetition may correct the floor, such as for an aggregated API that was installed later.
+        Phase::Completed => Ok(Migration { floor: floor.or(current.floor), ..current }),
+        Phase::Aborted => Err(already_ended(&current)),
     }
+}
+
+fn abort(current: Migration, now: Timestamp) -> Result<Migration, Refusal> {
+    match current.phase {
+        Phase::Draining | Phase::Migrating => Ok(current.aborted(now)),
+        Phase::Aborted => Ok(current),
+        Phase::Completed => Err(already_ended(&current)),
+    }
+}
+
+fn already_ended(record: &Migration) -> Refusal {
+    Refusal::Conflict(format!(
+        "the migration of cluster \"{}\" is already {}, and the cluster is open on shard \"{}\"; start a new migration \
+         to move it",
+        record.cluster,
+        record.phase,
+        record.route()
+    ))
 }
 
 impl Precondition {
     fn check(&self, current: Option<&Migration>) -> Result<(), Refusal> {
-        let Self::ETags(wanted) = self else { return Ok(()) };
-        let message = match current.map(Migration::etag) {
-            Some(etag) if wanted.iter().any(|tag| tag == "*" || *tag == etag) => return Ok(()),
-            Some(etag) => format!("the migration has changed and its ETag is now {etag}; read it again"),
-            None => "If-Match was given, but the cluster has no migration".into(),
+        let message = match (self, current.map(Migration::etag)) {
+            (Self::None, _) | (Self::Absent, None) => return Ok(()),
+            (Self::ETags(wanted), Some(etag)) if wanted.iter().any(|tag| tag == "*" || *tag == etag) => {
+                return Ok(());
+            }
+            (_, Some(etag)) => format!("the migration has changed and its ETag is now {etag}; read it again"),
+            (Self::ETags(_), None) => "If-Match was given, but the cluster has no migration".into(),
         };
         Err(Refusal::PreconditionFailed(message))
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{
-        config::{ShardKind, Topology},
-        migration::state::State,
-    };
-
-    /// `<action> <cluster> [key=value]...`
-    fn command(line: &str) -> Command {
-        let words: Vec<&str> = line.split(' ').collect();
-        let option = |key: &str| words.iter().find_map(|word| word.strip_prefix(key)?.strip_prefix('='));
-        let force = words.contains(&"force");
-        Command {
-            cluster: words[1].parse().unwrap(),
-            owner: option("owner").unwrap_or_default().to_owned().try_into().unwrap(),
-            precondition: option("if")
-                .map_or(Precondition::None, |tag| Precondition::ETags(vec![tag.into()])),
-            action: match words[0] {
-                "start" => Action::Start(Plan {
-                    destination: option("to").map(|shard| shard.parse().unwrap()),
-                    paths: option("path").map(|path| path.parse().unwrap()).into_iter().collect(),
-                    hold: option("hold").map(|hold| crate::util::duration::parse(hold).unwrap()),
-                    fence: None,
-                }),
-                "drained" => Action::Drained,
-                "finish" => Action::Finish { force },
-                _ => Action::Abort { force },
-            },
-        }
-    }
-
-    /// Plays commands, and describes the outcome of the last.
-    fn play(script: &str) -> (Snapshot, String) {
-        let topology = Arc::new(Topology::example(ShardKind::Kcp));
-        let mut snapshot = Snapshot::new(topology.clone(), State::default()).unwrap();
-        let mut outcome = String::new();
-        for (second, line) in script.split("; ").enumerate() {
-            outcome = match snapshot.apply(&command(line), Timestamp::from_second(second as i64).unwrap()) {
-                Ok(next) => {
-                    let outcome = format!("{} on {} at {}", next.phase, next.route(), next.revision);
-                    snapshot.put(Arc::new(next)).unwrap();
-                    assert!(snapshot.is_as_if_new(), "{script}");
-                    outcome
-                }
-                Err(refusal) => format!("{refusal:?}"),
-            };
-        }
-        (snapshot, outcome)
-    }
-
-    #[test]
-    fn commands_follow_the_state_machine() {
-        for (script, expected) in [
-            ("start team to=b", "Draining on a at 1"),
-            ("start team to=b; drained team", "Migrating on a at 2"),
-            ("start root:org:team to=b; drained team; finish team", "Completed on b at 3"),
-            ("start team to=b; finish team force", "Conflict"),
-            ("start team to=b; abort root:org:team", "Aborted on a at 2"),
-            ("start team to=b; abort team; drained team", "Aborted on a at 2"),
-            ("start team; drained team; finish team", "Completed on a at 3"),
-            ("start team to=b; drained team; finish team; start team to=a; abort team", "Aborted on b at 5"),
-            ("start undeclared", "Draining on a at 1"),
-            // Repetition is harmless, and only a new path drains again.
-            ("start team to=b; start team to=b", "Draining on a at 1"),
-            ("start team hold=5s path=root:p; drained team; start team path=root:p", "Migrating on a at 2"),
-            ("start team; drained team; start team hold=5s", "Migrating on a at 3"),
-            ("start team; drained team; start team path=root:p", "Draining on a at 3"),
-            ("start team to=b; drained team; finish team; finish team", "Completed on b at 3"),
-            ("start team to=b; abort team; abort team", "Aborted on a at 2"),
-            // A migration is a lock.
-            ("start team owner=x; start team owner=y", "Conflict"),
-            ("start team to=b; start team", "Conflict"),
-            ("start team owner=x; drained team; finish team", "Conflict"),
-            ("start team owner=x; abort team owner=y", "Conflict"),
-            ("start team owner=x; abort team force", "Aborted on a at 2"),
-            ("start team owner=x; abort team owner=x; start team owner=y", "Draining on a at 3"),
-            ("start team; drained team; finish team; abort team force", "Conflict"),
-            ("start team; abort team; finish team", "Conflict"),
-            // Compare and swap.
-            ("start team; abort team if=\"1\"", "Aborted on a at 2"),
-            ("start team; abort team if=*", "Aborted on a at 2"),
-            ("start team; abort team; start team; drained team if=\"1\"", "PreconditionFailed"),
-            ("start team if=*", "PreconditionFailed"),
-            // Nonsense.
-            ("finish team", "NotFound"),
-            ("start team to=c", "Invalid"),
-            ("start root:unknown", "Invalid"),
-            ("start system:admin", "Invalid"),
-            ("start x path=root:org:team", "Conflict"),
-            ("start x path=y", "Conflict"),
-            ("start x path=root:p; start y path=root:p", "Conflict"),
-        ] {
-            let (_, outcome) = play(script);
-            assert!(outcome.starts_with(expected), "{script}: {outcome}");
-        }
-    }
-
-    #[test]
-    fn a_conflict_names_the_holder() {
-        for script in ["start team owner=alice; start team", "start team owner=alice; finish team"] {
-            assert!(play(script).1.contains("alice"), "{script}");
-        }
-    }
-
-    #[test]
-    fn a_path_stays_with_its_cluster_until_another_claims_it() {
-        for (script, cluster) in [
-            ("start x path=root:p; abort x; start x; abort x", "x"),
-            ("start x; start x path=root:p", "x"),
-            ("start x path=root:p; abort x; start y path=root:p; abort y; start x; abort x", "y"),
-        ] {
-            assert_eq!(
-                play(script).0.resolve(&"root:p".parse().unwrap()).unwrap().as_str(),
-                cluster,
-                "{script}"
-            );
-        }
-    }
-}
+mod tests;
