@@ -14,8 +14,8 @@
 //!
 //! To give an API server or a proxy of your own the gate's migrations, wrap it in the layer in [`embed`].
 //!
-//! The default feature `cli` adds the command line, the demo and rehearsals. Without it, enable a version feature of
-//! `k8s-openapi` in your own manifest.
+//! The default feature `cli` adds the command line, the mover, the demo and rehearsals. Without it, enable a version
+//! feature of `k8s-openapi` in your own manifest.
 
 #![cfg_attr(
     not(feature = "cli"),
@@ -30,12 +30,16 @@ mod admin;
 #[cfg(feature = "cli")]
 pub mod cli;
 mod config;
+#[cfg(feature = "cli")]
+mod etcd;
 mod gate;
 mod http;
 mod kube_client;
 mod kubernetes;
 mod layers;
 mod migration;
+#[cfg(feature = "cli")]
+mod mover;
 #[cfg(feature = "cli")]
 mod rehearsal;
 mod server;

@@ -7,6 +7,7 @@ mod demo;
 mod fault;
 mod logs;
 mod migration;
+mod mover;
 mod output;
 mod remote;
 mod replica;
@@ -35,6 +36,10 @@ enum Command {
     /// List and print the scenarios of `test`
     #[command(subcommand)]
     Scenario(scenario::Command),
+    /// Move a live cluster from one API server to another, with its data
+    Move(mover::MoveArgs),
+    /// Raise the revision of a shard's etcd, for a copy by hand or after a restore
+    Raise(mover::RaiseArgs),
     /// Close and reopen clusters by hand
     #[command(subcommand)]
     Migration(migration::Command),
@@ -83,6 +88,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Scenario(command) => scenario::run(command),
         Command::Serve(args) => serve::run(args),
         Command::Migration(command) => runtime(Some(1))?.block_on(migration::run(command)),
+        Command::Move(args) => runtime(Some(1))?.block_on(mover::run_move(args)),
+        Command::Raise(args) => runtime(Some(1))?.block_on(mover::run_raise(args)),
         Command::Fault(command) => runtime(Some(1))?.block_on(fault::run(command)),
         Command::Replica(command) => runtime(Some(1))?.block_on(replica::run(command)),
         Command::Status(remote) => runtime(Some(1))?.block_on(status::run(&remote)),

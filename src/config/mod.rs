@@ -12,6 +12,7 @@ mod migration;
 mod replicas;
 mod resolve;
 mod schema;
+mod storage;
 mod topology;
 
 use std::{
@@ -26,6 +27,7 @@ pub(crate) use kubeconfig::KubeconfigSource;
 pub(crate) use limits::{Limits, ShutdownSettings};
 pub(crate) use migration::{KCP_BYPASS_GROUP, MigrationSettings, WatchExpiry};
 pub(crate) use replicas::{PeerTrust, ReplicaSettings, check_replica_name};
+pub(crate) use storage::StorageConfig;
 pub(crate) use topology::{DeclaredCluster, ShardId, ShardKind, Topology};
 
 use crate::{

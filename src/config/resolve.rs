@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     Authentication, Config, DeclaredCluster, Document, Endpoint, KcpSettings, KubeconfigSource, ListenerTls,
-    ShardConfig, ShardId, ShardKind, Topology, authentication::trust, replicas, schema,
+    ShardConfig, ShardId, ShardKind, Topology, authentication::trust, replicas, schema, storage,
 };
 use crate::{
     http::{
@@ -112,7 +112,7 @@ impl<'a> Key<'a> {
         read(&self.document.path_to(file)).map_err(|cause| self.error(cause))
     }
 
-    fn key_pair(&self, cert_file: &Path, key_file: &Path) -> anyhow::Result<KeyPair> {
+    pub(super) fn key_pair(&self, cert_file: &Path, key_file: &Path) -> anyhow::Result<KeyPair> {
         let chain = self.child("certFile").read(cert_file, tls::read_certificates)?;
         self.child("keyFile").read(key_file, |key_file| KeyPair::read(chain, key_file))
     }
@@ -148,6 +148,7 @@ fn serving_pair(
 
 /// `asserts` says whether the gate accepts identities that only `proxyClient` can pass on.
 pub(super) fn shard(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> anyhow::Result<ShardConfig> {
+    storage::check(key, entry)?;
     let origin: Origin = entry.url.parse().map_err(|cause| key.child("url").error(cause))?;
     key.child("url").ensure(entry.kind == ShardKind::Kubernetes || !origin.has_base_path(), {
         "a kcp shard's URL has no path, because the gate sends /clusters/<name> itself"
@@ -177,9 +178,13 @@ pub(super) fn shard(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> anyh
 fn lookups(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Vec<KubeconfigSource>> {
     let mut sources = Vec::new();
     for (index, shard) in file.shards.iter().enumerate() {
-        let Some(kubeconfig) = &shard.lookup_kubeconfig else { continue };
+        // Only `move` reads the kubeconfig of a plain API server.
+        let Some(kubeconfig) = shard.lookup_kubeconfig.as_ref().filter(|_| shard.kind == ShardKind::Kcp)
+        else {
+            continue;
+        };
         let key = root.child("shards").item(index).child("lookupKubeconfig");
-        key.ensure(shard.kind == ShardKind::Kcp, "only a shard of `kind: kcp` has workspace paths")?;
+
         sources.push(key.read(kubeconfig, KubeconfigSource::checked)?);
     }
     Ok(sources)
@@ -200,7 +205,7 @@ fn follower(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<KcpSet
     Ok(Some(KcpSettings { kubeconfig, identity_hash: identity_hash.clone() }))
 }
 
-fn topology(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Topology> {
+pub(super) fn topology(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Topology> {
     root.child("shards").ensure(!file.shards.is_empty(), "declare at least one shard")?;
     let mut shards = Vec::new();
     for (index, schema::Shard { name, kind, .. }) in file.shards.iter().enumerate() {

@@ -119,6 +119,17 @@ pub(super) struct Shard {
     pub(super) server_name: Option<String>,
     pub(super) proxy_client: Option<KeyPair>,
     pub(super) lookup_kubeconfig: Option<PathBuf>,
+    pub(super) etcd: Option<Etcd>,
+}
+
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct Etcd {
+    pub(super) endpoints: Vec<String>,
+    pub(super) prefix: Option<String>,
+    pub(super) ca_file: Option<PathBuf>,
+    pub(super) cert_file: Option<PathBuf>,
+    pub(super) key_file: Option<PathBuf>,
 }
 
 #[derive(Clone, PartialEq, Deserialize)]

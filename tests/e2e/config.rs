@@ -133,7 +133,19 @@ async fn a_bad_config_names_its_file_line_and_key() {
             "12: kcp",
             "exactly one shard",
         ),
-        ("clusters:", "    lookupKubeconfig: x\nclusters:", "11: shards[0].lookupKubeconfig", "kind: kcp"),
+        ("clusters:", "    etcd: {endpoints: []}\nclusters:", "11: shards[0].etcd.endpoints", "at least one"),
+        (
+            "clusters:",
+            "    etcd: {endpoints: [\"etcd:2379\"]}\nclusters:",
+            "11: shards[0].etcd.endpoints[0]",
+            "https://host:2379",
+        ),
+        (
+            "clusters:",
+            "    etcd: {endpoints: [\"https://e\"], keyFile: k}\nclusters:",
+            "11: shards[0].etcd",
+            "both certFile and keyFile",
+        ),
         ("migration:", one_ca, "17: authentication.requestHeader", "allowedNames"),
         ("  retryAfter: 2s", "  retryAfter: 2s\n  retryAfter: 3s", "17:", "retryAfter"),
     ] {

@@ -11,6 +11,7 @@ mod follower;
 mod gate;
 mod identity;
 mod kubeconfig;
+mod mover;
 mod moves;
 mod proxy;
 mod replicas;

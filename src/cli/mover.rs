@@ -1,0 +1,145 @@
+//! `shardgate move` and `shardgate raise`.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, ensure};
+use indicatif::HumanBytes;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    output::{self, Format, Progress},
+    remote::Remote,
+    serve::stop_signal,
+};
+use crate::{
+    config::StorageConfig,
+    kubernetes::{ShardName, WorkspacePath},
+    mover::{self, Notice, Outcome, Raised, Report, Request},
+    util::duration,
+};
+
+#[derive(clap::Args)]
+#[command(mut_arg("config", |config| config.required(true).help("The gate's config, with `etcd` and `lookupKubeconfig` for both shards")))]
+pub(super) struct MoveArgs {
+    /// The cluster's name, or one of its paths in the config
+    cluster: WorkspacePath,
+    /// The shard to move it to
+    #[arg(long, visible_alias = "destination", value_name = "SHARD")]
+    to: ShardName,
+    /// Check both shards and print the plan, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Replace or delete the objects that the destination holds, such as an old copy
+    #[arg(long)]
+    overwrite: bool,
+    /// Abort if the cluster would be closed for longer than this
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_pause)]
+    max_pause: Duration,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(clap::Args)]
+pub(super) struct RaiseArgs {
+    /// The shard whose etcd is raised
+    shard: ShardName,
+    /// A revision, or another shard, which it is then raised a little above
+    #[arg(long, value_name = "SHARD|REVISION", required_unless_present = "rewrite")]
+    above: Option<String>,
+    /// Then put every key again, so that each object's own resourceVersion rises too
+    #[arg(long)]
+    rewrite: bool,
+    /// The gate's config, with `etcd` for each shard that is named
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// How to print the result
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+}
+
+fn parse_pause(text: &str) -> Result<Duration, String> {
+    Some(duration::parse(text)?)
+        .filter(|pause| !pause.is_zero())
+        .ok_or_else(|| "give a time above zero".into())
+}
+
+fn show(progress: &Progress, notice: Notice) {
+    match notice {
+        Notice::Step(step) => progress.update(step),
+        Notice::Count(count) => progress.show(count),
+        Notice::Warning(warning) => progress.above(|| output::note(format_args!("warning: {warning}"))),
+    }
+}
+
+pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
+    let MoveArgs { cluster, to, dry_run, overwrite, max_pause, remote } = args;
+    let config = StorageConfig::load(remote.config.as_deref().context("give --config")?)?;
+    let mut declared = config.topology.clusters.iter();
+    let by_path =
+        declared.find(|(_, declared)| declared.paths.contains(&cluster)).map(|(name, _)| name.clone());
+    let name = by_path.or_else(|| cluster.as_name());
+    let cluster = name.with_context(|| format!("no cluster in the config has the path \"{cluster}\""))?;
+    let request = Request { cluster, destination: to, dry_run, overwrite, max_pause };
+
+    let (stop, signal) = (CancellationToken::new(), stop_signal()?);
+    let guard = stop.clone().drop_guard();
+    tokio::spawn(async move {
+        signal.await;
+        drop(guard);
+    });
+    let report = {
+        let progress = Progress::new();
+        mover::run(&request, &config, &remote.client()?, &|notice| show(&progress, notice), &stop).await?
+    };
+    let shown = remote.output.show(&report, describe);
+    // This comes before an error of the output, because a closed pipe counts as success.
+    ensure!(
+        report.late_writes.is_empty(),
+        "the cluster has moved, but something writes to shard \"{}\" past the gate, and shard \"{}\" lacks its changes to \
+         {}; send it through the gate, and make those changes again",
+        report.origin,
+        report.destination,
+        report.late_writes.join(", ")
+    );
+    shown
+}
+
+fn describe(report: &Report) -> String {
+    let Report { cluster, origin, destination, objects, gap, pause_ms, .. } = report;
+    let (bytes, floor) = (HumanBytes(report.bytes), report.floor.unwrap_or_default());
+    let listed = |title: &str, items: &[String]| match items {
+        [] => String::new(),
+        _ => format!("\n{title}:\n  {}", items.join("\n  ")),
+    };
+    let exempt = listed("Aggregated APIs, to which the floor does not apply", &report.exempt_groups);
+    match report.outcome {
+        Outcome::AlreadyThere => format!("Cluster {cluster} is already on shard {destination}."),
+        Outcome::Planned => format!(
+            "Cluster {cluster} can move from shard {origin} to shard {destination}. Nothing was changed. A move would:\n  \
+             1. Raise shard {destination} by {gap} revisions, to a floor of about {floor}.\n  \
+             2. Copy and verify {objects} objects, {bytes}, and remove any others from shard {destination}.\n  \
+             3. Hold the cluster's requests, copy the last changes, and reopen it on shard {destination}.{exempt}"
+        ),
+        Outcome::Moved => format!(
+            "Moved cluster {cluster} from shard {origin} to shard {destination}: {objects} objects, {bytes}, with a pause \
+             of {pause_ms} ms. Its floor is {floor}. Shard {origin} keeps its old copy.{exempt}{}",
+            listed(
+                "Keys that the destination's API server changed during the copy",
+                &report.changed_by_destination
+            )
+        ),
+    }
+}
+
+pub(super) async fn run_raise(args: RaiseArgs) -> anyhow::Result<()> {
+    let RaiseArgs { shard, above, rewrite, config, output } = args;
+    let config = StorageConfig::load(&config)?;
+    let raised = {
+        let progress = Progress::new();
+        mover::raise(&config, &shard, above.as_deref(), rewrite, &|notice| show(&progress, notice)).await?
+    };
+    output.show(&raised, |Raised { shard, floor, rewritten }| match rewritten {
+        Some(keys) => format!("Shard {shard} has had {keys} keys put again, above revision {floor}. Finish with --floor {floor}."),
+        None => format!("Shard {shard} is at revision {floor}. After a copy to it, finish with --floor {floor}."),
+    })
+}

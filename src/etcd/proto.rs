@@ -1,0 +1,195 @@
+//! The messages of etcd's gRPC API, with only the fields that the mover uses.
+//!
+//! They are written out because the generated clients need `protoc` to build. A field of a `oneof` is an optional field
+//! here, which is the same on the wire.
+
+use bytes::Bytes;
+use prost::Message;
+
+#[derive(Clone, Message)]
+pub(crate) struct KeyValue {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub(crate) key: Bytes,
+    /// The revision of the key's last change. An API server shows it as the object's resourceVersion.
+    #[prost(int64, tag = "3")]
+    pub(crate) mod_revision: i64,
+    #[prost(bytes = "bytes", tag = "5")]
+    pub(crate) value: Bytes,
+    /// 0 if the key does not expire.
+    #[prost(int64, tag = "6")]
+    pub(crate) lease: i64,
+}
+
+#[derive(Message)]
+pub(super) struct Header {
+    #[prost(int64, tag = "3")]
+    pub(super) revision: i64,
+}
+
+#[derive(Message)]
+pub(super) struct RangeRequest {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub(super) key: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(super) range_end: Bytes,
+    #[prost(int64, tag = "3")]
+    pub(super) limit: i64,
+    /// 0 is the latest.
+    #[prost(int64, tag = "4")]
+    pub(super) revision: i64,
+}
+
+#[derive(Message)]
+pub(super) struct RangeResponse {
+    #[prost(message, required, tag = "1")]
+    pub(super) header: Header,
+    #[prost(message, repeated, tag = "2")]
+    pub(super) kvs: Vec<KeyValue>,
+    #[prost(bool, tag = "3")]
+    pub(super) more: bool,
+}
+
+#[derive(Message)]
+pub(super) struct PutRequest {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub(super) key: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(super) value: Bytes,
+    #[prost(int64, tag = "3")]
+    pub(super) lease: i64,
+    #[prost(bool, tag = "5")]
+    pub(super) ignore_value: bool,
+    #[prost(bool, tag = "6")]
+    pub(super) ignore_lease: bool,
+}
+
+#[derive(Message)]
+pub(super) struct DeleteRequest {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub(super) key: Bytes,
+}
+
+#[derive(Message)]
+pub(super) struct RequestOp {
+    #[prost(message, optional, tag = "2")]
+    pub(super) put: Option<PutRequest>,
+    #[prost(message, optional, tag = "3")]
+    pub(super) delete: Option<DeleteRequest>,
+    #[prost(message, optional, tag = "4")]
+    pub(super) txn: Option<TxnRequest>,
+}
+
+/// A test for equality. `target` says which of the two optional fields is set.
+#[derive(Message)]
+pub(super) struct Compare {
+    #[prost(int32, tag = "2")]
+    target: i32,
+    #[prost(bytes = "bytes", tag = "3")]
+    key: Bytes,
+    #[prost(int64, optional, tag = "6")]
+    mod_revision: Option<i64>,
+    #[prost(int64, optional, tag = "8")]
+    lease: Option<i64>,
+}
+
+impl Compare {
+    /// A key that does not exist has the revision 0.
+    pub(super) fn revision_is(key: Bytes, revision: i64) -> Self {
+        Self { target: 2, key, mod_revision: Some(revision), lease: None }
+    }
+
+    pub(super) fn lease_is(key: Bytes, lease: i64) -> Self {
+        Self { target: 4, key, mod_revision: None, lease: Some(lease) }
+    }
+}
+
+#[derive(Message)]
+pub(super) struct TxnRequest {
+    #[prost(message, repeated, tag = "1")]
+    pub(super) compare: Vec<Compare>,
+    #[prost(message, repeated, tag = "2")]
+    pub(super) success: Vec<RequestOp>,
+}
+
+#[derive(Message)]
+pub(super) struct TxnResponse {
+    #[prost(bool, tag = "2")]
+    pub(super) succeeded: bool,
+}
+
+#[derive(Message)]
+pub(super) struct WatchRequest {
+    #[prost(message, required, tag = "1")]
+    pub(super) create: WatchCreateRequest,
+}
+
+#[derive(Message)]
+pub(super) struct WatchCreateRequest {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub(super) key: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(super) range_end: Bytes,
+    #[prost(int64, tag = "3")]
+    pub(super) start_revision: i64,
+    /// Lets etcd split a large response.
+    #[prost(bool, tag = "8")]
+    pub(super) fragment: bool,
+}
+
+#[derive(Message)]
+pub(super) struct WatchResponse {
+    #[prost(bool, tag = "4")]
+    pub(super) canceled: bool,
+    #[prost(int64, tag = "5")]
+    pub(super) compact_revision: i64,
+    #[prost(string, tag = "6")]
+    pub(super) cancel_reason: String,
+    /// More of this response follows.
+    #[prost(bool, tag = "7")]
+    pub(super) fragment: bool,
+    #[prost(message, repeated, tag = "11")]
+    pub(super) events: Vec<Event>,
+}
+
+#[derive(Message)]
+pub(crate) struct Event {
+    /// On the wire this is an enum, with 0 for a put and 1 for a delete.
+    #[prost(bool, tag = "1")]
+    pub(crate) is_delete: bool,
+    #[prost(message, required, tag = "2")]
+    pub(crate) kv: KeyValue,
+}
+
+#[derive(Message)]
+pub(super) struct LeaseGrantRequest {
+    #[prost(int64, tag = "1")]
+    pub(super) seconds: i64,
+    /// 0 lets etcd choose.
+    #[prost(int64, tag = "2")]
+    pub(super) id: i64,
+}
+
+/// The request to revoke or renew a lease, or to ask for its time to live.
+#[derive(Message)]
+pub(super) struct LeaseRequest {
+    #[prost(int64, tag = "1")]
+    pub(super) id: i64,
+}
+
+/// The response to any request about a lease.
+#[derive(Message)]
+pub(super) struct LeaseResponse {
+    #[prost(int64, tag = "2")]
+    pub(super) id: i64,
+    /// Negative if the lease has expired or never existed.
+    #[prost(int64, tag = "3")]
+    pub(super) seconds: i64,
+}
+
+#[derive(Message)]
+pub(super) struct StatusResponse {
+    #[prost(string, repeated, tag = "8")]
+    pub(super) alarms: Vec<String>,
+    #[prost(int64, tag = "9")]
+    pub(super) bytes_in_use: i64,
+}

@@ -1,0 +1,207 @@
+//! The mover's calls to the gate's admin API.
+
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Request;
+use crate::{
+    admin::{
+        client::{CallError, Client, EndOptions, Expected, FloorOptions},
+        wire::{Migration, StartRequest},
+    },
+    config::Topology,
+    kubernetes::{ClusterName, ShardName},
+    migration::state::{Owner, Phase},
+};
+
+/// Each run has an owner of its own, so that one that wakes up cannot end a later run's migration.
+const OWNER_PREFIX: &str = "shardgate move ";
+/// Requests are held for this much longer than the pause may last, so that an abort releases them and none gets a 503.
+const HOLD_MARGIN: Duration = Duration::from_secs(5);
+/// How long a gate that does not answer is asked how the migration has ended. It may be restarting.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
+const SETTLE_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(super) struct Gate<'a> {
+    client: &'a Client,
+    topology: &'a Topology,
+    request: &'a Request,
+    owner: String,
+}
+
+/// Where the cluster is.
+pub(super) enum Whereabouts {
+    /// On the destination, with its floor.
+    Arrived(Option<u64>),
+    On(ShardName),
+}
+
+impl<'a> Gate<'a> {
+    pub(super) fn new(client: &'a Client, topology: &'a Topology, request: &'a Request) -> Self {
+        Self { client, topology, request, owner: format!("{OWNER_PREFIX}{:08x}", fastrand::u32(..)) }
+    }
+
+    /// Finds the cluster, and refuses a move that does not fit the gate's routes. It adds to `warnings`.
+    pub(super) async fn locate(&self, warnings: &mut Vec<String>) -> anyhow::Result<Whereabouts> {
+        let Request { cluster, destination, .. } = self.request;
+        let migrations = self.client.migrations().await?;
+        ensure!(
+            migrations.warnings.is_empty(),
+            "the gate may be out of date: {}",
+            migrations.warnings.join("; ")
+        );
+        let record_of =
+            |cluster: &ClusterName| migrations.items.iter().find(|record| record.cluster == *cluster);
+        let route_of = |cluster: &ClusterName| {
+            let declared =
+                self.topology.clusters.get(cluster).map(|declared| self.topology.shard_name(declared.shard));
+            declared.map(|declared| record_of(cluster).map_or(declared, |record| &record.route))
+        };
+        let origin = route_of(cluster)
+            .with_context(|| format!("the config does not declare cluster \"{cluster}\" under `clusters`"))?;
+        if origin == destination {
+            return Ok(Whereabouts::Arrived(record_of(cluster).and_then(|record| record.floor)));
+        }
+        if let Some(held) =
+            record_of(cluster).filter(|record| record.phase.is_closed() && !is_a_movers(record))
+        {
+            bail!(
+                "cluster \"{cluster}\" is being migrated by owner {:?}; finish or abort that first",
+                held.owner
+            );
+        }
+        for other in self.topology.clusters.keys().filter(|other| *other != cluster) {
+            let incoming = record_of(other)
+                .filter(|record| record.phase.is_closed())
+                .and_then(|r| r.destination.as_ref());
+            ensure!(
+                ![route_of(other), incoming].contains(&Some(destination)),
+                "shard \"{destination}\" serves cluster \"{other}\", whose objects the move would replace; choose another \
+                 shard, or move that cluster off it first"
+            );
+            if route_of(other) == Some(origin) {
+                warnings.push(format!(
+                    "shard \"{origin}\" also serves its data as cluster \"{other}\", which stays open and does not move"
+                ));
+            }
+        }
+        Ok(Whereabouts::On(origin.clone()))
+    }
+
+    /// Checks that the gate can reach both shards, and can store a floor.
+    pub(super) async fn check(&self, origin: &ShardName) -> anyhow::Result<()> {
+        let status = self.client.status().await?;
+        for name in [origin, &self.request.destination] {
+            let shard = status.shards.iter().find(|shard| shard.name == *name);
+            let shard = shard.with_context(|| {
+                format!("the gate has no shard \"{name}\"; reload its config with SIGHUP")
+            })?;
+            if let Some(problem) = &shard.problem {
+                bail!(
+                    "shard \"{name}\" is down: at {}, it {problem}; start it, or check its `url`",
+                    shard.url
+                );
+            }
+        }
+        ensure!(
+            status.accepts_floors,
+            "the gate, or one of its replicas, runs an earlier release that knows no floor; upgrade them all first"
+        );
+        let silent =
+            Vec::from_iter(status.replicas.iter().filter(|replica| !replica.reachable).map(|r| &*r.name));
+        ensure!(
+            silent.is_empty(),
+            "the close would wait for replicas that do not answer ({}); restart them, or use `shardgate replica remove`",
+            silent.join(", ")
+        );
+        Ok(())
+    }
+
+    /// Aborts a migration that an earlier run has left closed. Call it under the locks and before the first write, so that
+    /// such a run cannot finish onto a destination that this one is changing.
+    pub(super) async fn abort_earlier_run(&self) -> anyhow::Result<()> {
+        let Some(left) =
+            self.record().await?.filter(|record| record.phase.is_closed() && is_a_movers(record))
+        else {
+            return Ok(());
+        };
+        match self.abort(left.owner).await {
+            // It has finished after all, which the next look at the routes shows.
+            Err(CallError::Refused(status)) if status.code == 409 => Ok(()),
+            result => Ok(result.map(drop)?),
+        }
+    }
+
+    /// The condition under which `close` acts on the cluster only as it is now: open, and on `origin`.
+    pub(super) async fn expect_open_on(&self, origin: &ShardName) -> anyhow::Result<Expected> {
+        let Some(record) = self.record().await? else { return Ok(Expected::NoMigration) };
+        ensure!(
+            !record.phase.is_closed() && record.route == *origin,
+            "owner {:?} has migrated cluster \"{}\" meanwhile",
+            record.owner,
+            record.cluster
+        );
+        Ok(Expected::Revision(record.revision))
+    }
+
+    /// Closes the cluster, and returns once it has drained.
+    pub(super) async fn close(&self, expected: Expected) -> anyhow::Result<Migration> {
+        let Request { cluster, destination, max_pause, .. } = self.request;
+        let start = StartRequest {
+            owner: Some(Owner::try_from(self.owner.clone()).map_err(anyhow::Error::msg)?),
+            destination: Some(destination.clone()),
+            hold: Some((*max_pause + HOLD_MARGIN).min(crate::util::duration::MAX)),
+            deadline: Some(*max_pause),
+            ..StartRequest::default()
+        };
+        Ok(self.client.start(&cluster.clone().into(), &start, expected).await?)
+    }
+
+    pub(super) async fn finish(&self, closed: &Migration, floor: &FloorOptions) -> anyhow::Result<Migration> {
+        let options =
+            EndOptions { owner: Some(self.owner.clone()), force: false, if_match: Some(closed.revision) };
+        Ok(self.client.finish(&closed.cluster.clone().into(), &options, floor).await?)
+    }
+
+    /// After a failure around the close: makes sure that this run's migration has ended, and returns it if it has
+    /// completed. A finish whose answer was lost may have.
+    pub(super) async fn settle(&self) -> anyhow::Result<Option<Migration>> {
+        let deadline = Instant::now() + SETTLE_TIMEOUT;
+        let settled = async {
+            loop {
+                let ended = match self.abort(self.owner.clone()).await {
+                    Err(CallError::Refused(status)) if [404, 409].contains(&status.code) => {
+                        self.record().await
+                    }
+                    aborted => aborted.map(Some),
+                };
+                match ended {
+                    Ok(record) => {
+                        return Ok(record.filter(|r| r.owner == self.owner && r.phase == Phase::Completed));
+                    }
+                    Err(error) if Instant::now() + 2 * SETTLE_INTERVAL > deadline => return Err(error.into()),
+                    Err(_) => sleep(SETTLE_INTERVAL).await,
+                }
+            }
+        };
+        timeout(SETTLE_TIMEOUT, settled).await.context("the gate does not answer")?
+    }
+
+    async fn abort(&self, owner: String) -> Result<Migration, CallError> {
+        let options = EndOptions { owner: Some(owner), ..EndOptions::default() };
+        self.client.abort(&self.request.cluster.clone().into(), &options).await
+    }
+
+    async fn record(&self) -> Result<Option<Migration>, CallError> {
+        match self.client.migration(&self.request.cluster.clone().into()).await {
+            Err(CallError::Refused(status)) if status.code == 404 => Ok(None),
+            result => result.map(Some),
+        }
+    }
+}
+
+fn is_a_movers(record: &Migration) -> bool {
+    record.owner.starts_with(OWNER_PREFIX)
+}

@@ -1,0 +1,149 @@
+//! What the keys of an API server's etcd mean for a move. Each key here is without the server's prefix.
+
+use std::ops::Range;
+
+use memchr::memmem;
+
+/// Keys that describe a server, and not the cluster that it serves. They are neither copied nor removed.
+const OWN_PREFIXES: [&str; 5] = [
+    "masterleases/",
+    "peerserverleases/",
+    "storageversions/",
+    "leases/kube-system/apiserver-",
+    "leases/kube-system/kube-apiserver-",
+];
+const OWN_KEYS: [&str; 3] = [
+    "services/endpoints/default/kubernetes",
+    "endpointslices/default/kubernetes",
+    "configmaps/kube-system/extension-apiserver-authentication",
+];
+
+/// Resources that the API server checks against others, and repairs. They are copied after those others:
+///
+/// - It deletes the APIService of a group that has no CustomResourceDefinition.
+/// - It marks a FlowSchema whose priority level is missing.
+/// - It deletes an IPAddress that is a minute old and has no Service, and frees such node ports in `ranges`.
+///
+/// The list is in key order.
+const COPIED_LAST: [&str; 4] = ["apiregistration.k8s.io/", "flowschemas/", "ipaddresses/", "ranges/"];
+
+/// Further resources that controllers inside the API server write.
+const ALSO_MAINTAINED: [&str; 4] =
+    ["apiextensions.k8s.io/", "events/", "prioritylevelconfigurations/", "servicecidrs/"];
+
+/// Objects that a new server makes for itself.
+const DEFAULT_KEYS: [&str; 9] = [
+    "namespaces/default",
+    "namespaces/kube-node-lease",
+    "namespaces/kube-public",
+    "namespaces/kube-system",
+    "services/specs/default/kubernetes",
+    "servicecidrs/kubernetes",
+    "priorityclasses/system-cluster-critical",
+    "priorityclasses/system-node-critical",
+    "configmaps/kube-system/kube-apiserver-legacy-service-account-token-tracking",
+];
+/// Resources whose default objects are known by a label or annotation, because their names change with each release.
+const DEFAULT_MARKS: [(&str, &str); 7] = [
+    ("clusterroles/", "rbac-defaults"),
+    ("clusterrolebindings/", "rbac-defaults"),
+    ("roles/", "rbac-defaults"),
+    ("rolebindings/", "rbac-defaults"),
+    ("flowschemas/", "apf.kubernetes.io/autoupdate-spec"),
+    ("prioritylevelconfigurations/", "apf.kubernetes.io/autoupdate-spec"),
+    ("apiregistration.k8s.io/", "kube-aggregator.kubernetes.io/automanaged"),
+];
+
+fn has_any(prefixes: &[&str], key: &[u8]) -> bool {
+    prefixes.iter().any(|prefix| key.starts_with(prefix.as_bytes()))
+}
+
+fn is_any(keys: &[&str], key: &[u8]) -> bool {
+    keys.iter().any(|known| known.as_bytes() == key)
+}
+
+pub(super) fn is_own(key: &[u8]) -> bool {
+    has_any(&OWN_PREFIXES, key) || is_any(&OWN_KEYS, key)
+}
+
+pub(super) fn is_event(key: &[u8]) -> bool {
+    key.starts_with(b"events/")
+}
+
+pub(super) fn is_copied_last(key: &[u8]) -> bool {
+    has_any(&COPIED_LAST, key)
+}
+
+/// Whether the API server may write this object by itself, with no client.
+pub(super) fn is_maintained(key: &[u8], value: &[u8]) -> bool {
+    is_copied_last(key) || has_any(&ALSO_MAINTAINED, key) || is_default(key, value)
+}
+
+/// Whether a server that nobody has used could hold this object. An encrypted value hides its labels, and then counts as
+/// somebody's data.
+pub(super) fn is_default(key: &[u8], value: &[u8]) -> bool {
+    let is_marked = |(prefix, mark): &(&str, &str)| {
+        key.starts_with(prefix.as_bytes()) && memmem::find(value, mark.as_bytes()).is_some()
+    };
+    is_own(key)
+        || is_any(&DEFAULT_KEYS, key)
+        || has_any(&["events/", "ipaddresses/", "ranges/"], key)
+        || DEFAULT_MARKS.iter().any(is_marked)
+}
+
+/// Ranges that hold every key once, in the order in which to copy them. An empty end stands for the end of all keys.
+pub(super) fn copy_order() -> Vec<Range<String>> {
+    let last = COPIED_LAST.map(|prefix| prefix.to_owned()..after_all_under(prefix));
+    let starts = std::iter::once(String::new()).chain(last.iter().map(|range| range.end.clone()));
+    let ends = last.iter().map(|range| range.start.clone()).chain([String::new()]);
+    starts.zip(ends).map(|(start, end)| start..end).chain(last.clone()).collect()
+}
+
+/// The first key after those that begin with `prefix`, which ends in a slash. The character after a slash is `0`.
+pub(super) fn after_all_under(prefix: &str) -> String {
+    format!("{}0", prefix.strip_suffix('/').unwrap_or(prefix))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_key_has_one_place_in_the_order_and_what_is_repaired_comes_last() {
+        let place = |key: &str| {
+            let holds =
+                |range: &Range<String>| *range.start <= *key && (range.end.is_empty() || *key < *range.end);
+            let places = Vec::from_iter(
+                copy_order().iter().enumerate().filter(|(_, range)| holds(range)).map(|(at, _)| at),
+            );
+            assert_eq!(places.len(), 1, "{key}");
+            places[0]
+        };
+        for key in ["", "a", "flowschemas", "flowschemas.example.com/x", "flowschemas0", "ranges", "zz", "~"]
+        {
+            assert!(place(key) < place("apiregistration.k8s.io/x"), "{key}");
+        }
+        for (first, then) in [
+            ("services/specs/a/b", "ipaddresses/10.0.0.9"),
+            ("services/specs/a/b", "ranges/servicenodeports"),
+            ("prioritylevelconfigurations/x", "flowschemas/x"),
+            ("apiextensions.k8s.io/customresourcedefinitions/x", "apiregistration.k8s.io/apiservices/x"),
+        ] {
+            assert!(place(first) < place(then) && !is_copied_last(first.as_bytes()), "{first}");
+        }
+    }
+
+    #[test]
+    fn a_users_object_is_neither_a_servers_own_nor_a_default() {
+        for key in [
+            "leases/kube-system/kube-controller-manager",
+            "services/endpoints/default/kubernetes-dashboard",
+            "namespaces/default2",
+            "clusterrolebindings/system:made-by-a-user",
+            "configmaps/default/rbac-defaults",
+        ] {
+            assert!(!is_maintained(key.as_bytes(), b"k8s:enc:aescbc"), "{key}");
+        }
+        assert!(is_default(b"clusterroles/view", b"..kubernetes.io/bootstrapping..rbac-defaults.."));
+    }
+}

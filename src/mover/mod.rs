@@ -1,0 +1,205 @@
+//! `shardgate move` and `shardgate raise`: copy a plain API server's keys to another's etcd, so that no version goes back.
+//!
+//! The mover is a process of its own. It reads and writes both etcds, and drives the gate through the admin API. `check`
+//! changes nothing. `steps` then does the move, with `raise`, `compare`, `writer`, `follow` and `verify`. `keys` knows
+//! what an API server's keys mean.
+//!
+//! It can be stopped anywhere, because:
+//! - It changes none of the origin's objects, and the gate routes to the origin until one stored change, the finish.
+//! - It closes the cluster with a deadline, so the gate reopens the cluster if the mover dies.
+//! - Each write is conditional on its lock, and the finish on the revision of its own close.
+
+mod api_server;
+mod check;
+mod compare;
+mod follow;
+mod gate;
+mod keys;
+mod raise;
+mod steps;
+mod storage;
+mod verify;
+mod writer;
+
+use std::time::Duration;
+
+use anyhow::{anyhow, ensure};
+use api_server::ApiServer;
+use gate::{Gate, Whereabouts};
+pub(crate) use raise::{Raised, raise};
+use serde::Serialize;
+use steps::Move;
+use storage::Storage;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    admin::client::Client,
+    config::StorageConfig,
+    kubernetes::{ClusterName, ShardName},
+};
+
+/// How many keys a report lists of each kind.
+const MAX_LISTED_KEYS: usize = 100;
+
+/// What the operator has asked for.
+pub(crate) struct Request {
+    pub(crate) cluster: ClusterName,
+    pub(crate) destination: ShardName,
+    pub(crate) dry_run: bool,
+    pub(crate) overwrite: bool,
+    pub(crate) max_pause: Duration,
+}
+
+/// Progress, for people.
+pub(crate) enum Notice {
+    /// A step begins.
+    Step(String),
+    /// How far a step has come. There can be many of these.
+    Count(String),
+    Warning(String),
+}
+
+pub(crate) type Notify<'a> = &'a dyn Fn(Notice);
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+pub(crate) enum Outcome {
+    /// A dry run.
+    Planned,
+    Moved,
+    AlreadyThere,
+}
+
+/// The result of a move. Its JSON is what `-o json` prints: fields may be added, and none may change.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Report {
+    pub(crate) outcome: Outcome,
+    pub(crate) cluster: ClusterName,
+    pub(crate) origin: ShardName,
+    pub(crate) destination: ShardName,
+    pub(crate) objects: u64,
+    pub(crate) bytes: u64,
+    /// How many revisions the destination was below the floor.
+    pub(crate) gap: i64,
+    pub(crate) copy_ms: u64,
+    /// From before the call that closed the cluster until the gate had confirmed the finish.
+    pub(crate) pause_ms: u64,
+    pub(crate) floor: Option<u64>,
+    pub(crate) exempt_groups: Vec<String>,
+    /// Keys that the destination's API server changed during the copy.
+    pub(crate) changed_by_destination: Vec<String>,
+    /// Keys that were written on the origin after the finish, and that the destination therefore lacks.
+    pub(crate) late_writes: Vec<String>,
+    pub(crate) warnings: Vec<String>,
+}
+
+impl Report {
+    fn new(outcome: Outcome, request: &Request, origin: &ShardName, floor: Option<u64>) -> Self {
+        Self {
+            outcome,
+            cluster: request.cluster.clone(),
+            origin: origin.clone(),
+            destination: request.destination.clone(),
+            objects: 0,
+            bytes: 0,
+            gap: 0,
+            copy_ms: 0,
+            pause_ms: 0,
+            floor,
+            exempt_groups: Vec::new(),
+            changed_by_destination: Vec::new(),
+            late_writes: Vec::new(),
+            warnings: Vec::new(),
+        }
+    }
+}
+
+/// The origin or the destination.
+struct Shard {
+    storage: Storage,
+    api: ApiServer,
+}
+
+impl Shard {
+    async fn open(config: &StorageConfig, name: &ShardName) -> anyhow::Result<Self> {
+        Ok(Self { api: ApiServer::open(config, name)?, storage: Storage::open(config, name).await? })
+    }
+}
+
+/// Moves a cluster. If `stop` is cancelled before the finish, it leaves the cluster open on its origin.
+pub(crate) async fn run(
+    request: &Request,
+    config: &StorageConfig,
+    client: &Client,
+    notify: Notify<'_>,
+    stop: &CancellationToken,
+) -> anyhow::Result<Report> {
+    let (gate, mut warnings) = (Gate::new(client, &config.topology, request), Vec::new());
+    let arrived = |floor| Report::new(Outcome::AlreadyThere, request, &request.destination, floor);
+    let from = match unless_stopped(stop, gate.locate(&mut warnings)).await? {
+        Whereabouts::Arrived(floor) => return Ok(arrived(floor)),
+        Whereabouts::On(shard) => shard,
+    };
+    notify(Notice::Step(format!("checking shards {from} and {}", request.destination)));
+    let checks = async {
+        let (destination, origin) =
+            (Shard::open(config, &request.destination).await?, Shard::open(config, &from).await?);
+        gate.check(&from).await?;
+        let plan = check::check(request, &origin, &destination, &mut warnings).await?;
+        Ok((origin, destination, plan))
+    };
+    let checked = unless_stopped(stop, checks).await;
+    warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
+    let (origin, destination, plan) = checked?;
+    let mut report = Report {
+        objects: plan.size.objects,
+        bytes: plan.size.bytes,
+        gap: plan.gap,
+        ..Report::new(Outcome::Planned, request, &from, Some(plan.floor.unsigned_abs()))
+    };
+    if request.dry_run {
+        return Ok(Report { exempt_groups: origin.api.aggregated_groups().await?, warnings, ..report });
+    }
+
+    // The origin's lock keeps out another move of this cluster, and the destination's another move onto that shard.
+    let purpose = format!("shardgate move {} --to {}", request.cluster, request.destination);
+    let origin_lock = unless_stopped(stop, origin.storage.lock(&purpose)).await?;
+    let destination_lock = match unless_stopped(stop, destination.storage.lock(&purpose)).await {
+        Ok(lock) => lock,
+        Err(error) => {
+            origin_lock.release().await;
+            return Err(error);
+        }
+    };
+    let moved = async {
+        // Another run may have had the locks since the checks.
+        let again = async {
+            gate.abort_earlier_run().await?;
+            gate.locate(&mut Vec::new()).await
+        };
+        match unless_stopped(stop, again).await? {
+            Whereabouts::Arrived(floor) => return Ok(arrived(floor)),
+            Whereabouts::On(now) => {
+                ensure!(now == from, "the cluster has moved to shard \"{now}\" meanwhile")
+            }
+        }
+        let (plan, gate, origin, destination) = (&plan, &gate, &origin, &destination);
+        let (origin_lock, destination_lock) = (&origin_lock, &destination_lock);
+        Move { request, plan, gate, origin, destination, origin_lock, destination_lock, notify }
+            .run(&mut report, stop)
+            .await?;
+        report.warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
+        warnings.append(&mut report.warnings);
+        Ok(Report { outcome: Outcome::Moved, warnings, ..report })
+    };
+    let moved = moved.await;
+    tokio::join!(origin_lock.release(), destination_lock.release());
+    moved
+}
+
+async fn unless_stopped<T>(
+    stop: &CancellationToken,
+    work: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    stop.run_until_cancelled(Box::pin(work)).await.unwrap_or_else(|| Err(anyhow!("the move was interrupted")))
+}

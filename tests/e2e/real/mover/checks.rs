@@ -1,0 +1,137 @@
+//! What a move refuses, and that it has then changed nothing.
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{CONFIGMAPS, Mover, Pair, config_for, report, write_kubeconfig};
+use crate::support::{
+    assert_contains,
+    etcd::Etcd,
+    gate::Gate,
+    kube::{ApiServer, named},
+    pki::SERVERS,
+    process::free_port,
+};
+
+/// Runs a move with one value of the config replaced, and returns its error.
+async fn refusal(pair: &Pair, pointer: &str, value: Value) -> String {
+    let mut config = pair.config.clone();
+    *config.pointer_mut(pointer).unwrap() = value;
+    std::fs::write(pair.gate.path("changed.json"), config.to_string()).unwrap();
+    pair.gate.run("move team --to b --config changed.json").await.error()
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_wrong_config_or_a_used_destination_is_refused_and_nothing_changes() {
+    let pair = Pair::start().await;
+    let (gate, shards) = (&pair.gate, &pair.config["shards"]);
+    let (closed_port, unused) = (format!("http://127.0.0.1:{}", free_port()), Etcd::start().await);
+    write_kubeconfig(gate.dir.path(), 8, &pair.alice.at(&pair.b.url));
+    write_kubeconfig(gate.dir.path(), 9, &gate.client.token("root-token"));
+    let both_clusters = json!([{"name": "team", "shard": "a"}, {"name": "other", "shard": "b"}]);
+    let elsewhere = json!({"endpoints": shards[1]["etcd"]["endpoints"], "prefix": "/other"});
+    for (pointer, value, cause) in [
+        ("/shards/1/etcd/endpoints", json!([closed_port]), "the etcd of shard \"b\" cannot be reached"),
+        ("/shards/0/etcd/endpoints", json!([closed_port]), "the etcd of shard \"a\" cannot be reached"),
+        ("/shards/1/etcd", unused.config(), "the etcd of shard \"b\" does not hold under /registry/"),
+        ("/shards/1/etcd", elsewhere, "does not hold under /other/"),
+        ("/shards/1/lookupKubeconfig", json!("lookup-9.kubeconfig"), "that server and not the gate"),
+        ("/shards/1/lookupKubeconfig", json!("lookup-8.kubeconfig"), "a user who may list everything"),
+        ("/shards/1/etcd", shards[0]["etcd"].clone(), "are on the same data"),
+        ("/shards/1/etcd", json!(null), "shards[1]: give this shard `etcd"),
+        ("/shards/0/lookupKubeconfig", json!(null), "shards[0]: give this shard a `lookupKubeconfig`"),
+        ("/shards/1/name", json!("c"), "there is no shard \"b\""),
+        ("/clusters", both_clusters, "serves cluster \"other\""),
+    ] {
+        assert_contains(&refusal(&pair, pointer, value).await, cause);
+    }
+
+    gate.try_close("team", json!({"owner": "ann"})).await.ok();
+    assert_contains(&Mover::run(gate, "--to b").await.error(), "being migrated by owner \"ann\"");
+    gate.run("migration abort team --owner ann").await.ok();
+    assert_eq!(report(Mover::run(gate, "--to a").await)["outcome"], "AlreadyThere");
+
+    // The first endpoint that answers is used.
+    let mut config = pair.config.clone();
+    config["shards"][1]["etcd"]["endpoints"] = json!([closed_port, pair.b.etcd.client.url]);
+    std::fs::write(gate.path("gate.json"), config.to_string()).unwrap();
+    let plan = report(Mover::run(gate, "--to b --dry-run").await);
+    assert!(plan["outcome"] == "Planned" && plan["objects"].as_u64() > Some(100), "{plan}");
+
+    pair.b.root.send("POST", CONFIGMAPS, named("somebodys")).await.ok();
+    let error = Mover::run(gate, "--to b").await.error();
+    assert_contains(&error, "/registry/configmaps/default/somebodys");
+    assert_contains(&error, "--overwrite");
+    assert_contains(
+        &gate.run("move root:org:team --to b --config gate.json --dry-run --overwrite").await.ok(),
+        "Nothing was changed",
+    );
+
+    assert_contains(
+        &gate.run("raise b --above 900000000 --config gate.json").await.error(),
+        "--bump-revision 9",
+    );
+    assert_contains(
+        &gate.run("raise b --above nowhere --config gate.json").await.error(),
+        "a revision or a shard",
+    );
+    for server in [&pair.a, &pair.b] {
+        assert!(server.etcd.tick().await < 1000 && server.etcd.keys("shardgate/").await.is_empty());
+    }
+    assert_eq!(pair.whereabouts().await, "Aborted on a");
+
+    let Pair { a: _a, b, gate, .. } = pair;
+    let _etcd = b.stop();
+    assert_contains(&Mover::run(&gate, "--to b --overwrite").await.error(), "shard \"b\" is down");
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn servers_that_do_not_fit_are_refused_with_every_cause() {
+    let (dir, for_events) = (TempDir::new().unwrap(), Etcd::start().await);
+    SERVERS.server().write(dir.path(), "other");
+    let other = dir.path().join("other").display().to_string();
+    let encryption = dir.path().join("encryption.json");
+    let provider = json!({"aesgcm": {"keys": [{"name": "k", "secret": "A".repeat(43) + "="}]}});
+    let resources = json!([{"resources": ["secrets"], "providers": [provider]}]);
+    let file = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": resources});
+    std::fs::write(&encryption, file.to_string()).unwrap();
+
+    let encrypting = format!("--encryption-provider-config={}", encryption.display());
+    let unfit = format!(
+        "--emulated-version=1.33 --service-cluster-ip-range=10.0.0.0/25 --etcd-servers-overrides=/events#{} \
+         --service-account-key-file={other}.crt --service-account-signing-key-file={other}.key",
+        for_events.client.url
+    );
+    let start = async |etcd_flags, flags: &str| {
+        ApiServer::start_with(Etcd::start_with(etcd_flags).await, flags).await
+    };
+    let (a, b, c) =
+        tokio::join!(start("", &encrypting), start("--quota-backend-bytes=4000000", &unfit), start("", ""));
+    a.etcd.load_configmaps("default", 30, 100_000).await;
+    a.root.send("POST", "/api/v1/namespaces/default/secrets", named("locked")).await.ok();
+    let gate = Gate::start(&config_for(&[&a, &b, &c])).await;
+    for (index, server) in [&a, &b, &c].into_iter().enumerate() {
+        write_kubeconfig(gate.dir.path(), index, &server.root);
+    }
+
+    let error = Mover::run(&gate, "--to b --overwrite").await.error();
+    for cause in [
+        "shard \"b\" keeps events, events.events.k8s.io in another etcd",
+        "shard \"b\" runs Kubernetes 1.33",
+        "the service CIDR of shard \"b\" differs",
+        "--quota-backend-bytes",
+        "warning: shard \"b\" may refuse the origin's service-account tokens, because it lacks a signing key",
+    ] {
+        assert_contains(&error, cause);
+    }
+    assert!(b.etcd.keys("/registry/configmaps/default/").await.is_empty());
+
+    // Only the copy can show that a key is missing.
+    let error = Mover::run(&gate, "--to c").await.error();
+    for part in ["did not serve /api/v1/secrets", "--encryption-provider-config", "goes on at shard \"a\""] {
+        assert_contains(&error, part);
+    }
+    gate.admin.get("/v1/migrations/team").await.failure(404);
+}

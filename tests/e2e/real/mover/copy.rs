@@ -1,0 +1,163 @@
+//! What a move copies, and what it does about the changes that both servers see meanwhile.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use serde_json::{Value, json};
+
+use super::{CONFIGMAPS, Mover, Pair, Writers, number, report, write_kubeconfig};
+use crate::support::{assert_contains, fleet::Fleet, kube::named, link::Line, until};
+
+const OWN_CONFIGMAP: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
+const AGGREGATED: &str = "/apis/apiregistration.k8s.io/v1/apiservices";
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_copy_survives_a_compaction_and_a_used_up_margin_and_keeps_leases() {
+    let mut pair = Pair::start().await;
+    let links = pair.links().await;
+    let (gate, a, b) = (&pair.gate, &pair.a, &pair.b);
+    a.etcd.load_configmaps("kube-public", 1500, 100).await;
+    // Together these are more than one answer from etcd may hold.
+    a.etcd.load_configmaps("kube-node-lease", 20, 1_000_000).await;
+    a.install_widgets().await;
+    a.create_widget("default", "custom").await;
+    let spec = json!({"group": "metrics.example.com", "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1, "service": {"namespace": "default", "name": "absent"}});
+    a.root
+        .send("POST", AGGREGATED, json!({"metadata": {"name": "v1.metrics.example.com"}, "spec": spec}))
+        .await
+        .ok();
+    let event = json!({"metadata": {"name": "noted"}, "involvedObject": {"namespace": "default"}});
+    a.root.send("POST", "/api/v1/namespaces/default/events", event).await.ok();
+    a.root.send("POST", CONFIGMAPS, named("deleted-meanwhile")).await.ok();
+    b.root.send("POST", CONFIGMAPS, named("left-over")).await.ok();
+    let own = b.root.get(OWN_CONFIGMAP).await.ok();
+
+    let mut mover = Mover::start(gate, "--to b --overwrite --max-pause 30s");
+    mover.until_step("copying").await;
+    links.api_b.set(Line::Stalled);
+    mover.0.signal("STOP");
+    a.root.send("DELETE", &format!("{CONFIGMAPS}/deleted-meanwhile"), "").await.ok();
+    a.root.send("POST", CONFIGMAPS, named("made-meanwhile")).await.ok();
+    a.etcd.compact().await;
+    mover.0.signal("CONT");
+    mover.until_step("the origin was compacted").await;
+    mover.until_step("verifying").await;
+    let first_floor = b.etcd.note().await["floor"].as_u64().unwrap();
+    a.etcd.advance_to(first_floor).await;
+    links.api_b.set(Line::Open);
+    let ended = mover.end().await;
+    assert_contains(&ended.stderr, "the margin has run out");
+    let moved = report(ended);
+
+    let floor = moved["floor"].as_u64().unwrap();
+    assert!(floor > a.etcd.tick().await && floor > first_floor, "{moved}");
+    let stored = b.etcd.keys("/registry/").await;
+    let revisions = BTreeSet::from_iter(
+        stored.iter().map(|kv| kv["mod_revision"].as_str().unwrap().parse::<u64>().unwrap()),
+    );
+    assert!(
+        revisions.len() == stored.len() && revisions.first() > Some(&floor),
+        "{:?} {floor}",
+        revisions.first()
+    );
+    let names = crate::support::kube::names(&pair.alice.get(CONFIGMAPS).await.ok()).join(" ");
+    assert_eq!(names, "made-meanwhile");
+    assert_eq!(b.etcd.keys("/registry/configmaps/kube-node-lease/").await.len(), 20);
+    pair.alice.get("/apis/example.com/v1/namespaces/default/widgets/custom").await.ok();
+    let (theirs, ours) = (
+        a.etcd.seconds_left("/registry/events/default/noted").await,
+        b.etcd.seconds_left("/registry/events/default/noted").await,
+    );
+    assert!(theirs > 3000 && ours.abs_diff(theirs) <= 5, "{theirs} {ours}");
+    let own_now = b.root.get(OWN_CONFIGMAP).await.ok();
+    assert!(own_now["metadata"]["uid"] == own["metadata"]["uid"] && number(&own_now) > floor, "{own_now}");
+    assert_eq!(
+        gate.admin.get("/v1/migrations/team").await.ok()["exemptGroups"],
+        json!(["metrics.example.com"])
+    );
+    // The origin's data stays, and the destination's watch caches are above the floor.
+    a.root.get(&format!("{CONFIGMAPS}/made-meanwhile")).await.ok();
+    assert!(number(&b.root.get("/api/v1/podtemplates?resourceVersion=0").await.ok()) > floor);
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_write_past_the_gate_aborts_the_move_or_is_reported() {
+    let mut pair = Pair::start().await;
+    let links = pair.links().await;
+    let (gate, a, b) = (&pair.gate, &pair.a, &pair.b);
+    let stray = format!("{CONFIGMAPS}/stray");
+    a.root.send("POST", CONFIGMAPS, named("stray")).await.ok();
+
+    // On the destination, before the verification.
+    let mut mover = Mover::start(gate, "--to b");
+    mover.until_step("raising").await;
+    links.api_b.set(Line::Stalled);
+    mover.until_step("verifying").await;
+    b.root.merge_patch(&stray, json!({"data": {"on": "b"}})).await;
+    links.api_b.set(Line::Open);
+    assert_contains(
+        &mover.end().await.error(),
+        "/registry/configmaps/default/stray has changed on shard \"b\"",
+    );
+
+    // On the origin, while the mover applies the last changes.
+    let slow = pair.slow_write("last").await;
+    let mover = Mover::start(gate, "--to b --max-pause 30s");
+    pair.until_it_is("Draining on a").await;
+    links.etcd_b.set(Line::Stalled);
+    slow.complete().await;
+    pair.until_it_is("Migrating on a").await;
+    for count in 0..10 {
+        a.root.merge_patch(&stray, json!({"data": {"on": format!("a {count}")}})).await;
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    links.etcd_b.set(Line::Open);
+    assert_contains(&mover.end().await.error(), "changed /registry/configmaps/default/stray after the close");
+    assert_eq!(pair.whereabouts().await, "Aborted on a");
+
+    // On the origin, after the finish. What the destination's API server may change is only listed.
+    let mut mover = Mover::start(gate, "--to b --max-pause 30s");
+    mover.until_step("copying").await;
+    links.api_b.set(Line::Stalled);
+    mover.until_step("verifying").await;
+    b.root
+        .merge_patch(&format!("{AGGREGATED}/v1.apps"), json!({"metadata": {"annotations": {"a": "b"}}}))
+        .await;
+    links.api_b.set(Line::Open);
+    mover.until_step("finished").await;
+    mover.0.signal("STOP");
+    let event = json!({"metadata": {"name": "noted"}, "involvedObject": {"namespace": "default"}});
+    a.root.send("POST", "/api/v1/namespaces/default/events", event).await.ok();
+    a.root.send("DELETE", &stray, "").await.ok();
+    mover.0.signal("CONT");
+    let ended = mover.end().await;
+    let moved: Value = serde_json::from_str(&ended.stdout).unwrap();
+    assert_contains(
+        &ended.error(),
+        "the cluster has moved, but something writes to shard \"a\" past the gate",
+    );
+    assert_eq!(moved["lateWrites"], json!(["/registry/configmaps/default/stray"]));
+    assert_contains(&moved["changedByDestination"].to_string(), "apiservices/v1.apps");
+    assert_eq!(pair.alice.get(&stray).await.ok()["data"]["on"], "a 9");
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_move_works_with_replicas() {
+    let Pair { a, b, config, .. } = Pair::start().await;
+    let [first, second] = Fleet::new(config).await.start().await;
+    write_kubeconfig(first.dir.path(), 0, &a.root);
+    write_kubeconfig(first.dir.path(), 1, &b.root);
+    let (writers, alice) = (Writers::default(), second.client.token("alice-token"));
+    let old = format!("{CONFIGMAPS}?resourceVersion={}", number(&alice.get(CONFIGMAPS).await.ok()));
+    let moved = Mover::run(&first, "--to b --max-pause 30s");
+    let moved = report(writers.around(&alice, (4, Duration::from_millis(100)), moved).await);
+    writers.assert_none_failed();
+    writers.assert_none_lost(&b.root).await;
+    alice.get(&old).await.failure(410);
+    until("the other replica's floor", async || {
+        second.admin.get("/v1/migrations/team").await.ok()["floor"] == moved["floor"]
+    })
+    .await;
+}

@@ -1,0 +1,262 @@
+//! `shardgate move` and `raise`. A move takes a whole server, so each test has servers of its own.
+
+mod benchmark;
+mod checks;
+mod controllers;
+mod copy;
+mod interruptions;
+mod restore;
+mod soak;
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeSet,
+    path::Path,
+    time::Duration,
+};
+
+use serde_json::{Value, json};
+use tokio::task::JoinHandle;
+
+use crate::support::{
+    etcd::Etcd,
+    gate::{Gate, config},
+    http::{Client, Reply},
+    kube::{ApiServer, Kubectl, named},
+    link::Link,
+    mock::Feed,
+    process::{Background, Finished, free_port},
+    until, within,
+};
+
+const CONFIGMAPS: &str = "/api/v1/namespaces/default/configmaps";
+/// A move takes several seconds of CPU in an unoptimised build, and other tests run beside it.
+const MOVE_PATIENCE: Duration = Duration::from_secs(180);
+
+/// A gate's config for these servers, with the one cluster `team` on the first. Its addresses stay across a restart.
+fn config_for(servers: &[&ApiServer]) -> Value {
+    let mut config = config("kubernetes", &Vec::from_iter(servers.iter().map(|server| server.url.as_str())));
+    config["clusters"].as_array_mut().unwrap().pop();
+    for listener in ["listen", "admin"] {
+        config[listener]["address"] = format!("127.0.0.1:{}", free_port()).into();
+    }
+    for (index, server) in servers.iter().enumerate() {
+        config["shards"][index]["etcd"] = server.etcd.config();
+        config["shards"][index]["lookupKubeconfig"] = format!("lookup-{index}.kubeconfig").into();
+    }
+    config
+}
+
+fn write_kubeconfig(dir: &Path, index: usize, root: &Client) {
+    std::fs::write(
+        dir.join(format!("lookup-{index}.kubeconfig")),
+        Kubectl::new(root, "default").kubeconfig_text(),
+    )
+    .unwrap();
+}
+
+/// A gate before the server `a`, and the new server `b`.
+struct Pair {
+    a: ApiServer,
+    b: ApiServer,
+    gate: Gate,
+    config: Value,
+    /// An ordinary user, through the gate.
+    alice: Client,
+}
+
+/// The mover's connections, which a test can cut or stall.
+struct Links {
+    etcd_a: Link,
+    etcd_b: Link,
+    api_b: Link,
+}
+
+impl Pair {
+    async fn start() -> Self {
+        let (a, b) =
+            tokio::join!(ApiServer::start(), async { ApiServer::start_with(Etcd::start().await, "").await });
+        Self::of(a, b).await
+    }
+
+    async fn of(a: ApiServer, b: ApiServer) -> Self {
+        let config = config_for(&[&a, &b]);
+        // The gate starts before the kubeconfigs exist, because it must not need them.
+        let gate = Gate::start(&config).await;
+        write_kubeconfig(gate.dir.path(), 0, &a.root);
+        write_kubeconfig(gate.dir.path(), 1, &b.root);
+        let alice = gate.client.token("alice-token");
+        Self { a, b, gate, config, alice }
+    }
+
+    /// From now on, the mover connects through links.
+    async fn links(&mut self) -> Links {
+        let (etcd_a, etcd_b) =
+            (Link::to(&self.a.etcd.client.url).await, Link::to(&self.b.etcd.client.url).await);
+        let api_b = Link::to(&self.b.url).await;
+        self.config["shards"][0]["etcd"]["endpoints"] = json!([etcd_a.url]);
+        self.config["shards"][1]["etcd"]["endpoints"] = json!([etcd_b.url]);
+        std::fs::write(self.gate.path("gate.json"), self.config.to_string()).unwrap();
+        write_kubeconfig(self.gate.dir.path(), 1, &self.b.root.at(&api_b.url));
+        Links { etcd_a, etcd_b, api_b }
+    }
+
+    /// The phase of the cluster's migration, and its shard.
+    async fn whereabouts(&self) -> String {
+        let record = self.gate.admin.get("/v1/migrations/team").await.json();
+        format!(
+            "{} on {}",
+            record["phase"].as_str().unwrap_or("Open"),
+            record["route"].as_str().unwrap_or("a")
+        )
+    }
+
+    async fn until_it_is(&self, whereabouts: &str) {
+        until(whereabouts, async || self.whereabouts().await == whereabouts).await;
+    }
+
+    /// Begins to create a ConfigMap, and keeps its body back. A drain waits up to 5 s for that.
+    async fn slow_write(&self, name: &str) -> SlowWrite {
+        let ((feed, body), alice) = (Feed::new(), self.alice.clone());
+        let reply =
+            tokio::spawn(
+                async move { Reply::read(alice.begin("POST", CONFIGMAPS, body).await.unwrap()).await },
+            );
+        until("the write to be counted", async || {
+            self.gate.metric("shardgate_outstanding_writes").await == 1.0
+        })
+        .await;
+        SlowWrite { feed, reply, body: named(name).to_string() }
+    }
+}
+
+struct SlowWrite {
+    feed: Feed,
+    body: String,
+    reply: JoinHandle<Reply>,
+}
+
+impl SlowWrite {
+    async fn complete(self) {
+        self.feed.send(self.body).await;
+        drop(self.feed);
+        self.reply.await.unwrap().ok();
+    }
+}
+
+/// A running `shardgate move team ... --config gate.json -o json`.
+struct Mover(Background);
+
+impl Mover {
+    fn start(gate: &Gate, arguments: &str) -> Self {
+        let mut command = gate.command(&format!("move team {arguments} --config gate.json -o json"));
+        Self(Background::start(&mut command, gate.path(&format!("mover-{}.log", fastrand::u64(..)))))
+    }
+
+    async fn run(gate: &Gate, arguments: &str) -> Finished {
+        Self::start(gate, arguments).end().await
+    }
+
+    async fn until_step(&mut self, step: &str) {
+        self.0.line_with(step).await;
+    }
+
+    async fn end(mut self) -> Finished {
+        within(MOVE_PATIENCE, "the mover to end", async || self.0.child.try_wait().unwrap().is_some()).await;
+        let (code, output) = (self.0.exit_code().await, self.0.output());
+        // Both streams are in one file. The JSON is the lines from `{` to `}`.
+        let json =
+            output.find("{\n").zip(output.rfind("\n}\n")).map_or("", |(start, end)| &output[start..end + 2]);
+        Finished { code, stdout: json.into(), stderr: output.replacen(json, "", 1) }
+    }
+}
+
+fn report(finished: Finished) -> Value {
+    serde_json::from_str(&finished.ok()).unwrap()
+}
+
+fn number(object: &Value) -> u64 {
+    crate::support::kube::version(object).parse().unwrap()
+}
+
+/// Writers that never repeat a write, and what the gate has acknowledged to them.
+#[derive(Default)]
+struct Writers {
+    /// Each write makes a ConfigMap, or adds a key to one, so that no later write can hide a lost one.
+    acknowledged: RefCell<BTreeSet<String>>,
+    failures: RefCell<Vec<String>>,
+    slowest: Cell<Duration>,
+    is_over: Cell<bool>,
+}
+
+impl Writers {
+    /// Runs `work`, and beside it `count` writers that each begin a write every `interval`.
+    async fn around<T>(
+        &self,
+        client: &Client,
+        (count, interval): (usize, Duration),
+        work: impl Future<Output = T>,
+    ) -> T {
+        self.is_over.set(false);
+        let writers = futures_util::future::join_all((0..count).map(|_| self.write(client, interval)));
+        let work = async {
+            let result = work.await;
+            self.is_over.set(true);
+            result
+        };
+        tokio::join!(writers, work).1
+    }
+
+    async fn write(&self, client: &Client, interval: Duration) {
+        let (patcher, mut tick) =
+            (client.header("content-type", "application/merge-patch+json"), tokio::time::interval(interval));
+        tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        while !self.is_over.get() {
+            let name = format!("w{:016x}", fastrand::u64(..));
+            tick.tick().await;
+            let mut is_there =
+                self.attempt(name.clone(), client.try_send("POST", CONFIGMAPS, named(&name))).await;
+            for key in 0..9 {
+                if is_there && !self.is_over.get() {
+                    tick.tick().await;
+                    let (path, patch) =
+                        (format!("{CONFIGMAPS}/{name}"), json!({"data": {key.to_string(): ""}}));
+                    is_there =
+                        self.attempt(format!("{name}/{key}"), patcher.try_send("PATCH", &path, patch)).await;
+                }
+            }
+        }
+    }
+
+    async fn attempt(&self, write: String, reply: impl Future<Output = Option<Reply>>) -> bool {
+        let began = std::time::Instant::now();
+        let reply = reply.await;
+        self.slowest.set(self.slowest.get().max(began.elapsed()));
+        let is_acknowledged = reply.as_ref().is_some_and(|reply| reply.code < 300);
+        match is_acknowledged {
+            true => drop(self.acknowledged.borrow_mut().insert(write)),
+            false => self.failures.borrow_mut().push(format!("{write}: {reply:?}")),
+        }
+        is_acknowledged
+    }
+
+    /// Asserts that `reader` sees every acknowledged write, and returns their number.
+    async fn assert_none_lost(&self, reader: &Client) -> usize {
+        let (list, mut lost) = (reader.get(CONFIGMAPS).await.ok(), self.acknowledged.borrow().clone());
+        let count = lost.len();
+        for item in list["items"].as_array().unwrap() {
+            let name = item["metadata"]["name"].as_str().unwrap();
+            lost.remove(name);
+            for (key, _) in item["data"].as_object().into_iter().flatten() {
+                lost.remove(&format!("{name}/{key}"));
+            }
+        }
+        assert!(count > 0 && lost.is_empty(), "of {count} writes, these are lost: {lost:?}");
+        count
+    }
+
+    #[track_caller]
+    fn assert_none_failed(&self) {
+        assert_eq!(*self.failures.borrow(), [] as [String; 0]);
+    }
+}
