@@ -1,8 +1,6 @@
-# In front of several plain API servers. The gate moves the route:
+# In front of several plain API servers. This moves the cluster, with its data:
 #
-#   shardgate migration start team --destination b --config config/several-shards.yaml
-#   (copy the data from a to b)
-#   shardgate migration finish team --config config/several-shards.yaml
+#   shardgate move team --to b --config config/several-shards.yaml
 #
 # The files under ../certs come from `shardgate certs`; replace them with your own.
 version: 1
@@ -26,11 +24,24 @@ shards:
     proxyClient: &proxyClient
       certFile: ../certs/proxy-client.crt
       keyFile: ../certs/proxy-client.key
+    # Only `move` and `raise` open the files below. A serving gate does not need them.
+    lookupKubeconfig: a.kubeconfig # for this server directly, as a user who may list everything
+    etcd:
+      endpoints: ["https://localhost:2379"]
+      caFile: etcd-ca.crt
+      certFile: etcd-client.crt
+      keyFile: etcd-client.key
   - name: b
     kind: kubernetes
     url: https://localhost:7443
     caFile: ../certs/ca.crt
     proxyClient: *proxyClient
+    lookupKubeconfig: b.kubeconfig
+    etcd:
+      endpoints: ["https://localhost:3379"]
+      caFile: etcd-ca.crt
+      certFile: etcd-client.crt
+      keyFile: etcd-client.key
 
 # Clients reach a cluster at https://<gate>/clusters/<name>, and the default one at https://<gate>.
 clusters:
@@ -43,5 +54,5 @@ migration:
   retryAfter: 1s
   drainTimeout: 30s # how long `migration start` waits for writes in flight
   hold: 8s # requests wait this long for the cluster to reopen, instead of failing
-  fence: 1h # for this long after the cluster reopens, resourceVersions from before the move get 410
+  fence: 1h # after a finish without a floor, resourceVersions from before it get 410 for this long
   watchExpiry: event # expire watches with an ERROR event, because kopf and kube-rs mishandle an HTTP 410

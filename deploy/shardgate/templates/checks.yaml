@@ -35,7 +35,7 @@
     {{- $problems = append $problems (printf "shards[%d].proxyClient: missing; with `authentication`, the gate needs a certificate to say who is calling" $index) -}}
   {{- end -}}
   {{- if and .lookupKubeconfig (ne $kind "kcp") -}}
-    {{- $problems = append $problems (printf "shards[%d].lookupKubeconfig: only a shard of `kind: kcp` has workspace paths" $index) -}}
+    {{- $problems = append $problems (printf "shards[%d].lookupKubeconfig: only a shard of `kind: kcp` has workspace paths; for `shardgate move`, put it in that command's own config" $index) -}}
   {{- end -}}
   {{- $shards = append $shards .name -}}
   {{- $kinds = append $kinds $kind -}}
