@@ -25,7 +25,7 @@ shards:
       certFile: ../certs/proxy-client.crt
       keyFile: ../certs/proxy-client.key
     # Only `move` and `raise` open the files below. A serving gate does not need them.
-    lookupKubeconfig: a.kubeconfig # for this server directly, as a user who may list everything
+    lookupKubeconfig: a.kubeconfig # for this server directly, as a user who may get and list everything
     etcd:
       endpoints: ["https://localhost:2379"]
       caFile: etcd-ca.crt

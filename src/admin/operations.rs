@@ -13,6 +13,7 @@ use super::{
     wire::{FollowerStatus, GateStatus, ShardStatus, StoreStatus, TaskStatus},
 };
 use crate::{
+    config::ShardKind,
     kubernetes::{ClusterName, Status},
     layers::observe::{FollowerGauges, Gauges, ReplicaGauges},
     migration::{state::Phase, store::shared::BarrierCondition},
@@ -25,23 +26,26 @@ use crate::{
 ))]
 pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
     let setup = admin.setup();
-    let shards = join_all(setup.shards.iter().map(async |shard| {
-        let problem = shard.probe().await.err();
+    let probes = join_all(setup.shards.iter().map(|shard| shard.probe()));
+    let (probes, replicas, _) = tokio::join!(probes, replicas::describe_all(&admin), admin.catch_up());
+    let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.live_totals());
+    let shards = setup.shards.iter().zip(probes).map(|(shard, probe)| {
+        let id = snapshot.topology.shard_id(&shard.name).filter(|_| shard.kind == ShardKind::Kubernetes);
+        let clusters = snapshot.topology.clusters.keys().filter(|name| snapshot.route(name) == id);
         ShardStatus {
             name: shard.name.clone(),
             kind: shard.kind,
             url: shard.origin.to_string(),
-            healthy: problem.is_none(),
-            problem,
+            healthy: probe.is_ok(),
+            problem: probe.err(),
             connections: shard.open_connections(),
+            clusters: clusters.cloned().collect(),
         }
-    }));
-    let (shards, replicas, _) = tokio::join!(shards, replicas::describe_all(&admin), admin.catch_up());
-    let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.live_totals());
+    });
     let closed = snapshot.state.migrations.values().filter(|migration| migration.phase.is_closed());
     Json(GateStatus {
         version: env!("CARGO_PKG_VERSION").into(),
-        shards,
+        shards: shards.collect(),
         fenced_clusters: fenced_clusters(&admin),
         follower: follower(&admin),
         accepts_floors: replicas.iter().all(|replica| replica.reads_floors),

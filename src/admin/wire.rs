@@ -282,4 +282,8 @@ pub(crate) struct ShardStatus {
     pub(crate) problem: Option<String>,
     /// Open connections to it.
     pub(crate) connections: usize,
+    /// The clusters that a plain API server serves now. Empty for a kcp shard.
+    #[serde(default)]
+    #[schema(value_type = Vec<String>)]
+    pub(crate) clusters: Vec<ClusterName>,
 }

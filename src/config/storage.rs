@@ -77,7 +77,7 @@ impl StorageConfig {
         let (key, shard) = self.shard(name)?;
         let missing = || {
             key.error(
-                "give this shard a `lookupKubeconfig`, for its API server and a user who may list everything",
+                "give this shard a `lookupKubeconfig`, for its API server and a user who may get and list everything",
             )
         };
         let file = shard.lookup_kubeconfig.as_ref().ok_or_else(missing)?;

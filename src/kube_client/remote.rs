@@ -27,6 +27,11 @@ impl Remote {
         Self { provider: self.provider.without_cluster_prefix(), ..self }
     }
 
+    /// Calls `url` instead of the kubeconfig's server, with the same CA and user.
+    pub(crate) fn at(self, url: &str) -> Self {
+        Self { provider: self.provider.at(url), ..self }
+    }
+
     async fn credential(&self) -> anyhow::Result<&KubeconfigCredential> {
         self.credential.get_or_try_init(|| Box::pin(self.provider.clone().load())).await
     }

@@ -14,7 +14,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::{
-    config::StorageConfig,
+    config::{KubeconfigSource, StorageConfig},
     kube_client::{self, Remote, describe},
     kubernetes::ShardName,
 };
@@ -53,13 +53,21 @@ impl Page {
 
 pub(super) struct ApiServer {
     shard: ShardName,
+    kubeconfig: KubeconfigSource,
     client: kube::Client,
 }
 
 impl ApiServer {
     pub(super) fn open(config: &StorageConfig, shard: &ShardName) -> anyhow::Result<Self> {
-        let client = kube_client::client(Remote::new(Some(config.kubeconfig(shard)?)));
-        Ok(Self { shard: shard.clone(), client })
+        let kubeconfig = config.kubeconfig(shard)?;
+        let client = kube_client::client(Remote::new(Some(kubeconfig.clone())));
+        Ok(Self { shard: shard.clone(), kubeconfig, client })
+    }
+
+    /// The same user, at another URL.
+    pub(super) fn at(&self, url: &str) -> Self {
+        let client = kube_client::client(Remote::new(Some(self.kubeconfig.clone())).at(url));
+        Self { shard: self.shard.clone(), kubeconfig: self.kubeconfig.clone(), client }
     }
 
     async fn call<T>(&self, what: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
@@ -71,7 +79,7 @@ impl ApiServer {
         };
         let fix = match code {
             Some(401 | 403) => {
-                "; its lookupKubeconfig needs a user who may list everything, by the origin's RBAC too"
+                "; its lookupKubeconfig needs a user who may get and list everything, by the origin's RBAC too"
             }
             None => "; check that it runs, and its lookupKubeconfig",
             Some(_) => "",

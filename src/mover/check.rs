@@ -1,6 +1,6 @@
 //! The checks of both shards before a move. They change no key.
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use futures_util::{StreamExt, stream};
 use memchr::memmem;
 use serde_json::Value;
@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{
     Request, Shard,
-    api_server::{LISTS_AT_ONCE, name_of},
+    api_server::{ApiServer, LISTS_AT_ONCE, name_of},
     compare::{Change, ChangeKind, Size, compare},
     keys,
     raise::{MIN_MARGIN, USUAL_RATE, ensure_in_reach},
@@ -37,11 +37,13 @@ pub(super) struct Plan {
     pub(super) gap: i64,
 }
 
-/// Refuses the move with all the causes that it finds. It adds to `warnings`, also if it refuses.
+/// Refuses the move with all the causes that it finds. It adds to `warnings`, also if it refuses. `urls` are those at which
+/// the gate reaches the two shards.
 pub(super) async fn check(
     request: &Request,
     origin: &Shard,
     destination: &Shard,
+    urls: &[String; 2],
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<Plan> {
     let (from, to) = (&origin.storage, &destination.storage);
@@ -56,7 +58,7 @@ pub(super) async fn check(
             false => "have the same etcd, so one's revision cannot be raised above the other's",
         }
     );
-    let (cluster_uid, _) = tokio::try_join!(identify(origin), identify(destination))?;
+    let (cluster_uid, _) = tokio::try_join!(identify(origin, &urls[0]), identify(destination, &urls[1]))?;
 
     let mut problems = Vec::new();
     let (kept_by_origin, kept_by_destination) =
@@ -112,8 +114,28 @@ pub(super) async fn check(
     }
 }
 
-/// Checks that the shard's etcd is the one behind its API server, and returns the UID of its `kube-system`.
-async fn identify(Shard { storage, api }: &Shard) -> anyhow::Result<String> {
+/// Checks that the shard's etcd is the one behind its kubeconfig's server, and behind the gate's `url` for it. Otherwise
+/// the copy could overwrite live data. Returns the UID of the shard's `kube-system`.
+async fn identify(Shard { storage, api }: &Shard, url: &str) -> anyhow::Result<String> {
+    let Storage { shard, prefix, .. } = storage;
+    let uid = uid_if_backed_by(storage, api).await?.with_context(|| {
+        format!(
+            "the etcd of shard \"{shard}\" does not hold under {prefix} what its API server serves. Make `etcd` in the config \
+             match that server's --etcd-servers and --etcd-prefix, and let `lookupKubeconfig` name that server and not the gate"
+        )
+    })?;
+    let other_server = || {
+        format!(
+            "the gate has shard \"{shard}\" at {url}, and its `etcd` and `lookupKubeconfig` must be that server's"
+        )
+    };
+    let at_url = uid_if_backed_by(storage, &api.at(url)).await.with_context(other_server)?;
+    ensure!(at_url.is_some(), "{}, but they are another's; correct them in the config", other_server());
+    Ok(uid)
+}
+
+/// The UID of the server's `kube-system`, if the server keeps its objects in `storage`.
+async fn uid_if_backed_by(storage: &Storage, api: &ApiServer) -> anyhow::Result<Option<String>> {
     let before = storage.etcd.revision().await?;
     let list = api.get("/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system").await?;
     let stored = storage.etcd.get(storage.absolute(b"namespaces/kube-system")).await?;
@@ -127,14 +149,8 @@ async fn identify(Shard { storage, api }: &Shard) -> anyhow::Result<String> {
         has_uid && revision(namespace) == Some(stored.mod_revision)
     });
     // An etcd that was restored from this one's snapshot has the same object, but has since come to another revision.
-    ensure!(
-        is_that_object && revision(&list).is_some_and(|listed: i64| (before..=after).contains(&listed)),
-        "the etcd of shard \"{}\" does not hold under {} what its API server serves. Make `etcd` in the config match that \
-         server's --etcd-servers and --etcd-prefix, and let `lookupKubeconfig` name that server and not the gate",
-        storage.shard,
-        storage.prefix
-    );
-    Ok(uid.into())
+    let is_that_revision = revision(&list).is_some_and(|listed: i64| (before..=after).contains(&listed));
+    Ok((is_that_object && is_that_revision).then(|| uid.into()))
 }
 
 /// Finds resources that `--etcd-servers-overrides` has put in another etcd. A consistent list has the revision of the
@@ -213,7 +229,13 @@ async fn refused_tokens(origin: &Shard, destination: &Shard) -> Option<String> {
         }
         (Some((ours, _)), Some((theirs, _))) if ours != theirs => "it has another issuer",
         (Some(_), Some(_)) => return None,
-        _ => "their keys could not be compared",
+        _ => {
+            return Some(
+                "the shards' service-account keys could not be compared; let each lookupKubeconfig get \
+                 /.well-known/openid-configuration and /openid/v1/jwks"
+                    .into(),
+            );
+        }
     };
     Some(format!(
         "shard \"{}\" may refuse the origin's service-account tokens, because {cause}; give it the origin's \

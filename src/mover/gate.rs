@@ -1,6 +1,6 @@
 //! The mover's calls to the gate's admin API.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
@@ -11,7 +11,6 @@ use crate::{
         client::{CallError, Client, EndOptions, Expected, FloorOptions},
         wire::{Migration, StartRequest},
     },
-    config::Topology,
     kubernetes::{ClusterName, ShardName},
     migration::state::{Owner, Phase},
 };
@@ -26,7 +25,6 @@ const SETTLE_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Gate<'a> {
     client: &'a Client,
-    topology: &'a Topology,
     request: &'a Request,
     owner: String,
 }
@@ -39,13 +37,20 @@ pub(super) enum Whereabouts {
 }
 
 impl<'a> Gate<'a> {
-    pub(super) fn new(client: &'a Client, topology: &'a Topology, request: &'a Request) -> Self {
-        Self { client, topology, request, owner: format!("{OWNER_PREFIX}{:08x}", fastrand::u32(..)) }
+    pub(super) fn new(client: &'a Client, request: &'a Request) -> Self {
+        Self { client, request, owner: format!("{OWNER_PREFIX}{:08x}", fastrand::u32(..)) }
     }
 
     /// Finds the cluster, and refuses a move that does not fit the gate's routes. It adds to `warnings`.
+    ///
+    /// The routes are the running gate's, because the mover's copy of the config may be out of date.
     pub(super) async fn locate(&self, warnings: &mut Vec<String>) -> anyhow::Result<Whereabouts> {
         let Request { cluster, destination, .. } = self.request;
+        let status = self.client.status().await?;
+        ensure!(
+            status.accepts_floors,
+            "the gate, or one of its replicas, runs an earlier release that knows no floor; upgrade them all first"
+        );
         let migrations = self.client.migrations().await?;
         ensure!(
             migrations.warnings.is_empty(),
@@ -54,13 +59,15 @@ impl<'a> Gate<'a> {
         );
         let record_of =
             |cluster: &ClusterName| migrations.items.iter().find(|record| record.cluster == *cluster);
-        let route_of = |cluster: &ClusterName| {
-            let declared =
-                self.topology.clusters.get(cluster).map(|declared| self.topology.shard_name(declared.shard));
-            declared.map(|declared| record_of(cluster).map_or(declared, |record| &record.route))
-        };
-        let origin = route_of(cluster)
-            .with_context(|| format!("the config does not declare cluster \"{cluster}\" under `clusters`"))?;
+        let routes =
+            status.shards.iter().flat_map(|shard| shard.clusters.iter().map(|name| (name, &shard.name)));
+        let routes = BTreeMap::from_iter(routes);
+        let origin = *routes.get(cluster).with_context(|| {
+            format!(
+                "the gate has no cluster \"{cluster}\" on a shard of `kind: kubernetes`; declare it under `clusters`, and \
+                 reload the gate's config with SIGHUP"
+            )
+        })?;
         if origin == destination {
             return Ok(Whereabouts::Arrived(record_of(cluster).and_then(|record| record.floor)));
         }
@@ -72,16 +79,16 @@ impl<'a> Gate<'a> {
                 held.owner
             );
         }
-        for other in self.topology.clusters.keys().filter(|other| *other != cluster) {
+        for (other, route) in routes.into_iter().filter(|(other, _)| *other != cluster) {
             let incoming = record_of(other)
                 .filter(|record| record.phase.is_closed())
                 .and_then(|r| r.destination.as_ref());
             ensure!(
-                ![route_of(other), incoming].contains(&Some(destination)),
+                route != destination && incoming != Some(destination),
                 "shard \"{destination}\" serves cluster \"{other}\", whose objects the move would replace; choose another \
                  shard, or move that cluster off it first"
             );
-            if route_of(other) == Some(origin) {
+            if route == origin {
                 warnings.push(format!(
                     "shard \"{origin}\" also serves its data as cluster \"{other}\", which stays open and does not move"
                 ));
@@ -90,10 +97,10 @@ impl<'a> Gate<'a> {
         Ok(Whereabouts::On(origin.clone()))
     }
 
-    /// Checks that the gate can reach both shards, and can store a floor.
-    pub(super) async fn check(&self, origin: &ShardName) -> anyhow::Result<()> {
+    /// Checks that the gate can reach both shards, and that its replicas answer. Returns its URLs for the two shards.
+    pub(super) async fn check(&self, origin: &ShardName) -> anyhow::Result<[String; 2]> {
         let status = self.client.status().await?;
-        for name in [origin, &self.request.destination] {
+        let url_of = |name: &ShardName| {
             let shard = status.shards.iter().find(|shard| shard.name == *name);
             let shard = shard.with_context(|| {
                 format!("the gate has no shard \"{name}\"; reload its config with SIGHUP")
@@ -104,11 +111,9 @@ impl<'a> Gate<'a> {
                     shard.url
                 );
             }
-        }
-        ensure!(
-            status.accepts_floors,
-            "the gate, or one of its replicas, runs an earlier release that knows no floor; upgrade them all first"
-        );
+            Ok(shard.url.clone())
+        };
+        let urls = [url_of(origin)?, url_of(&self.request.destination)?];
         let silent =
             Vec::from_iter(status.replicas.iter().filter(|replica| !replica.reachable).map(|r| &*r.name));
         ensure!(
@@ -116,7 +121,7 @@ impl<'a> Gate<'a> {
             "the close would wait for replicas that do not answer ({}); restart them, or use `shardgate replica remove`",
             silent.join(", ")
         );
-        Ok(())
+        Ok(urls)
     }
 
     /// Aborts a migration that an earlier run has left closed. Call it under the locks and before the first write, so that

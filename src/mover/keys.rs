@@ -5,13 +5,9 @@ use std::ops::Range;
 use memchr::memmem;
 
 /// Keys that describe a server, and not the cluster that it serves. They are neither copied nor removed.
-const OWN_PREFIXES: [&str; 5] = [
-    "masterleases/",
-    "peerserverleases/",
-    "storageversions/",
-    "leases/kube-system/apiserver-",
-    "leases/kube-system/kube-apiserver-",
-];
+const OWN_PREFIXES: [&str; 3] = ["masterleases/", "peerserverleases/", "storageversions/"];
+/// A server's identity Lease has one of these prefixes, and then a hash of 26 characters in base 32.
+const IDENTITY_LEASES: [&str; 2] = ["leases/kube-system/apiserver-", "leases/kube-system/kube-apiserver-"];
 const OWN_KEYS: [&str; 3] = [
     "services/endpoints/default/kubernetes",
     "endpointslices/default/kubernetes",
@@ -20,16 +16,18 @@ const OWN_KEYS: [&str; 3] = [
 
 /// Resources that the API server checks against others, and repairs. They are copied after those others:
 ///
+/// - It finishes deleting a CustomResourceDefinition that has no objects.
 /// - It deletes the APIService of a group that has no CustomResourceDefinition.
 /// - It marks a FlowSchema whose priority level is missing.
 /// - It deletes an IPAddress that is a minute old and has no Service, and frees such node ports in `ranges`.
 ///
 /// The list is in key order.
-const COPIED_LAST: [&str; 4] = ["apiregistration.k8s.io/", "flowschemas/", "ipaddresses/", "ranges/"];
+const COPIED_LAST: [&str; 5] =
+    [DEFINITIONS, "apiregistration.k8s.io/", "flowschemas/", "ipaddresses/", "ranges/"];
+const DEFINITIONS: &str = "apiextensions.k8s.io/";
 
 /// Further resources that controllers inside the API server write.
-const ALSO_MAINTAINED: [&str; 4] =
-    ["apiextensions.k8s.io/", "events/", "prioritylevelconfigurations/", "servicecidrs/"];
+const ALSO_MAINTAINED: [&str; 3] = ["events/", "prioritylevelconfigurations/", "servicecidrs/"];
 
 /// Objects that a new server makes for itself.
 const DEFAULT_KEYS: [&str; 9] = [
@@ -63,20 +61,29 @@ fn is_any(keys: &[&str], key: &[u8]) -> bool {
 }
 
 pub(super) fn is_own(key: &[u8]) -> bool {
-    has_any(&OWN_PREFIXES, key) || is_any(&OWN_KEYS, key)
+    let is_hash =
+        |rest: &[u8]| rest.len() == 26 && rest.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'2'..=b'7'));
+    has_any(&OWN_PREFIXES, key)
+        || is_any(&OWN_KEYS, key)
+        || IDENTITY_LEASES.iter().any(|prefix| key.strip_prefix(prefix.as_bytes()).is_some_and(is_hash))
 }
 
 pub(super) fn is_event(key: &[u8]) -> bool {
     key.starts_with(b"events/")
 }
 
-pub(super) fn is_copied_last(key: &[u8]) -> bool {
-    has_any(&COPIED_LAST, key)
+/// Within one batch, the keys of a stage are written only once those of the earlier stages have been.
+pub(super) fn stage(key: &[u8]) -> u8 {
+    match has_any(&COPIED_LAST, key) {
+        false => 0,
+        true if key.starts_with(DEFINITIONS.as_bytes()) => 1,
+        true => 2,
+    }
 }
 
 /// Whether the API server may write this object by itself, with no client.
 pub(super) fn is_maintained(key: &[u8], value: &[u8]) -> bool {
-    is_copied_last(key) || has_any(&ALSO_MAINTAINED, key) || is_default(key, value)
+    has_any(&COPIED_LAST, key) || has_any(&ALSO_MAINTAINED, key) || is_default(key, value)
 }
 
 /// Whether a server that nobody has used could hold this object. An encrypted value hides its labels, and then counts as
@@ -127,9 +134,13 @@ mod tests {
             ("services/specs/a/b", "ipaddresses/10.0.0.9"),
             ("services/specs/a/b", "ranges/servicenodeports"),
             ("prioritylevelconfigurations/x", "flowschemas/x"),
+            ("zed.io/xs/a/b", "apiextensions.k8s.io/customresourcedefinitions/xs.zed.io"),
             ("apiextensions.k8s.io/customresourcedefinitions/x", "apiregistration.k8s.io/apiservices/x"),
         ] {
-            assert!(place(first) < place(then) && !is_copied_last(first.as_bytes()), "{first}");
+            assert!(
+                place(first) < place(then) && stage(first.as_bytes()) < stage(then.as_bytes()),
+                "{first}"
+            );
         }
     }
 
@@ -137,6 +148,7 @@ mod tests {
     fn a_users_object_is_neither_a_servers_own_nor_a_default() {
         for key in [
             "leases/kube-system/kube-controller-manager",
+            "leases/kube-system/apiserver-network-proxy",
             "services/endpoints/default/kubernetes-dashboard",
             "namespaces/default2",
             "clusterrolebindings/system:made-by-a-user",
@@ -144,6 +156,7 @@ mod tests {
         ] {
             assert!(!is_maintained(key.as_bytes(), b"k8s:enc:aescbc"), "{key}");
         }
+        assert!(is_own(b"leases/kube-system/apiserver-eqt674mfxb4j56mrjjkoe7b7ii"));
         assert!(is_default(b"clusterroles/view", b"..kubernetes.io/bootstrapping..rbac-defaults.."));
     }
 }

@@ -134,18 +134,22 @@ pub(crate) async fn run(
     notify: Notify<'_>,
     stop: &CancellationToken,
 ) -> anyhow::Result<Report> {
-    let (gate, mut warnings) = (Gate::new(client, &config.topology, request), Vec::new());
+    let (gate, mut warnings) = (Gate::new(client, request), Vec::new());
     let arrived = |floor| Report::new(Outcome::AlreadyThere, request, &request.destination, floor);
     let from = match unless_stopped(stop, gate.locate(&mut warnings)).await? {
-        Whereabouts::Arrived(floor) => return Ok(arrived(floor)),
+        Whereabouts::Arrived(floor) => {
+            // The move is complete whether or not this works.
+            let _ = unless_stopped(stop, remove_note(request, config, floor)).await;
+            return Ok(arrived(floor));
+        }
         Whereabouts::On(shard) => shard,
     };
     notify(Notice::Step(format!("checking shards {from} and {}", request.destination)));
     let checks = async {
         let (destination, origin) =
             (Shard::open(config, &request.destination).await?, Shard::open(config, &from).await?);
-        gate.check(&from).await?;
-        let plan = check::check(request, &origin, &destination, &mut warnings).await?;
+        let urls = gate.check(&from).await?;
+        let plan = check::check(request, &origin, &destination, &urls, &mut warnings).await?;
         Ok((origin, destination, plan))
     };
     let checked = unless_stopped(stop, checks).await;
@@ -195,6 +199,18 @@ pub(crate) async fn run(
     let moved = moved.await;
     tokio::join!(origin_lock.release(), destination_lock.release());
     moved
+}
+
+/// Removes the note of a run that was killed just after its finish. It would let a later move do without `--overwrite`.
+async fn remove_note(request: &Request, config: &StorageConfig, floor: Option<u64>) -> anyhow::Result<()> {
+    let storage = Storage::open(config, &request.destination).await?;
+    let is_left = storage.unfinished().await?.is_some_and(|note| Some(note.floor.unsigned_abs()) == floor);
+    if is_left && !request.dry_run {
+        let lock = storage.lock("shardgate move, tidying up").await?;
+        storage.set_unfinished(&lock, None).await?;
+        lock.release().await;
+    }
+    Ok(())
 }
 
 async fn unless_stopped<T>(

@@ -48,7 +48,7 @@ pub(super) async fn keys_are_equal(
                 destination.show(key),
                 destination.shard
             );
-            if changed_by_destination.len() < MAX_LISTED_KEYS {
+            if changed_by_destination.len() < MAX_LISTED_KEYS && !keys::is_event(key) {
                 changed_by_destination.push(destination.show(key));
             }
         }
@@ -58,12 +58,16 @@ pub(super) async fn keys_are_equal(
 }
 
 /// Lists every resource through the destination's API server. That shows that it can decrypt and decode the copy. It
-/// also brings each of its watch caches above the floor.
-pub(super) async fn every_resource_lists(origin: &Shard, destination: &Shard) -> anyhow::Result<()> {
+/// also brings each of its watch caches above the floor. It warns of a resource that the origin cannot list either.
+pub(super) async fn every_resource_lists(
+    origin: &Shard,
+    destination: &Shard,
+    warnings: &mut Vec<String>,
+) -> anyhow::Result<()> {
     let deadline = Instant::now() + SERVING_TIMEOUT;
     loop {
         let is_last_try = Instant::now() > deadline;
-        match list_every_resource(origin, destination).await {
+        match list_every_resource(origin, destination, warnings).await {
             Ok(unserved) if unserved.is_empty() => return Ok(()),
             Ok(unserved) if is_last_try => bail!(
                 "shard \"{}\" does not serve {}, of which the cluster has objects; give its API server the origin's \
@@ -71,10 +75,12 @@ pub(super) async fn every_resource_lists(origin: &Shard, destination: &Shard) ->
                 destination.storage.shard,
                 unserved.join(", ")
             ),
-            Err(error) if error.code == Some(500) => bail!(
-                "{error}. If the origin encrypts that resource, the destination needs the same keys in its \
+            Err(error) if error.code == Some(500) && !error.to_string().contains("conversion webhook") => {
+                bail!(
+                    "{error}. If the origin encrypts that resource, the destination needs the same keys in its \
                  --encryption-provider-config, and the same etcd prefix"
-            ),
+                )
+            }
             Err(error) if is_last_try || !matches!(error.code, Some(404 | 410 | 429 | 503 | 504)) => {
                 bail!(error)
             }
@@ -84,7 +90,11 @@ pub(super) async fn every_resource_lists(origin: &Shard, destination: &Shard) ->
 }
 
 /// Returns the resources that have objects on the origin, and that the destination does not serve.
-async fn list_every_resource(origin: &Shard, destination: &Shard) -> Result<Vec<String>, ApiError> {
+async fn list_every_resource(
+    origin: &Shard,
+    destination: &Shard,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<String>, ApiError> {
     let (wanted, served) =
         tokio::try_join!(origin.api.stored_resources(), destination.api.stored_resources())?;
     let mut unserved = Vec::new();
@@ -95,9 +105,21 @@ async fn list_every_resource(origin: &Shard, destination: &Shard) -> Result<Vec<
             unserved.push(name_of(resource));
         }
     }
-    if unserved.is_empty() {
-        let lists = stream::iter(&served).map(Ok);
-        lists.try_for_each_concurrent(LISTS_AT_ONCE, |resource| destination.api.list_all(resource)).await?;
+    if !unserved.is_empty() {
+        return Ok(unserved);
     }
+    let list = async |resource| match destination.api.list_all(resource).await {
+        Err(error) if error.code == Some(500) => match origin.api.list_all(resource).await {
+            Err(too) if too.code == Some(500) => {
+                Ok(Some(format!("{} can be listed on neither shard: {too}", name_of(resource))))
+            }
+            _ => Err(error),
+        },
+        listed => listed.map(|()| None),
+    };
+    let broken: Vec<_> =
+        stream::iter(&served).map(list).buffer_unordered(LISTS_AT_ONCE).try_collect().await?;
+    warnings
+        .extend(Vec::from_iter(broken.into_iter().flatten().filter(|warning| !warnings.contains(warning))));
     Ok(unserved)
 }

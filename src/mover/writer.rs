@@ -1,5 +1,7 @@
 //! Makes changes on the destination, under its lock.
 
+use std::collections::BTreeMap;
+
 use futures_util::{StreamExt, TryStreamExt, stream};
 use quick_cache::unsync::Cache;
 
@@ -28,9 +30,11 @@ impl<'a> Writer<'a> {
 
     /// Returns when etcd has acknowledged all of `changes`. No key may be in it twice, because they are made at once.
     pub(super) async fn apply(&mut self, changes: Vec<Change>) -> anyhow::Result<()> {
-        let (last, first): (Vec<_>, Vec<_>) =
-            changes.into_iter().partition(|change| keys::is_copied_last(&change.key));
-        for changes in [first, last] {
+        let mut stages = BTreeMap::<_, Vec<_>>::new();
+        for change in changes {
+            stages.entry(keys::stage(&change.key)).or_default().push(change);
+        }
+        for changes in stages.into_values() {
             let mut writes = Vec::with_capacity(changes.len());
             for change in changes {
                 writes.push(self.write_for(change).await?);

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
-use http::Uri;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
 use super::KubeconfigCredential;
@@ -16,8 +15,15 @@ const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount
 pub(crate) struct CredentialSource {
     /// `None` is the Pod's service account.
     source: Option<KubeconfigSource>,
-    /// Turns the kubeconfig's server URL into the URL to call.
-    server: fn(&Uri) -> anyhow::Result<Uri>,
+    server: Server,
+}
+
+/// The URL to call.
+#[derive(Clone)]
+enum Server {
+    AsGiven,
+    WithoutClusterPrefix,
+    Other(String),
 }
 
 /// A kubeconfig's context and content. `None` for a Pod's service account.
@@ -25,15 +31,17 @@ pub(super) struct KubeconfigContent(Option<(String, Kubeconfig)>);
 
 impl CredentialSource {
     pub(crate) fn new(source: Option<KubeconfigSource>) -> Self {
-        Self { source, server: |server| Ok(server.clone()) }
+        Self { source, server: Server::AsGiven }
     }
 
     /// Leaves out the `/clusters/<x>` that the server's URL may end in.
     pub(crate) fn without_cluster_prefix(self) -> Self {
-        Self {
-            server: |server| Ok(server.to_string().split("/clusters/").next().unwrap_or_default().parse()?),
-            ..self
-        }
+        Self { server: Server::WithoutClusterPrefix, ..self }
+    }
+
+    /// Calls `url` instead of the kubeconfig's server, with the same CA and user.
+    pub(crate) fn at(self, url: &str) -> Self {
+        Self { server: Server::Other(url.into()), ..self }
     }
 
     /// The kubeconfig's context, once the credential has been loaded.
@@ -81,7 +89,13 @@ impl CredentialSource {
         let options = KubeConfigOptions { context: Some(context), ..KubeConfigOptions::default() };
         let mut config =
             kube::Config::from_custom_kubeconfig(file, &options).await.map_err(|error| anyhow!("{error}"))?;
-        config.cluster_url = (self.server)(&config.cluster_url)?;
+        config.cluster_url = match &self.server {
+            Server::AsGiven => config.cluster_url,
+            Server::WithoutClusterPrefix => {
+                config.cluster_url.to_string().split("/clusters/").next().unwrap_or_default().parse()?
+            }
+            Server::Other(url) => url.parse()?,
+        };
         // Read the token here: kube would keep a final newline in it, and notice a new token only after a minute.
         if let Some(file) = config.auth_info.token_file.take().filter(|_| config.auth_info.token.is_none()) {
             config.auth_info.token = Some(Token::read(file.as_ref())?.expose().into());

@@ -11,6 +11,7 @@ use crate::support::{
     kube::{ApiServer, named},
     pki::SERVERS,
     process::free_port,
+    until,
 };
 
 /// Runs a move with one value of the config replaced, and returns its error.
@@ -29,7 +30,10 @@ async fn a_wrong_config_or_a_used_destination_is_refused_and_nothing_changes() {
     let (closed_port, unused) = (format!("http://127.0.0.1:{}", free_port()), Etcd::start().await);
     write_kubeconfig(gate.dir.path(), 8, &pair.alice.at(&pair.b.url));
     write_kubeconfig(gate.dir.path(), 9, &gate.client.token("root-token"));
-    let both_clusters = json!([{"name": "team", "shard": "a"}, {"name": "other", "shard": "b"}]);
+    let mut swapped = shards.clone();
+    for key in ["etcd", "lookupKubeconfig"] {
+        (swapped[0][key], swapped[1][key]) = (shards[1][key].clone(), shards[0][key].clone());
+    }
     let elsewhere = json!({"endpoints": shards[1]["etcd"]["endpoints"], "prefix": "/other"});
     for (pointer, value, cause) in [
         ("/shards/1/etcd/endpoints", json!([closed_port]), "the etcd of shard \"b\" cannot be reached"),
@@ -37,15 +41,43 @@ async fn a_wrong_config_or_a_used_destination_is_refused_and_nothing_changes() {
         ("/shards/1/etcd", unused.config(), "the etcd of shard \"b\" does not hold under /registry/"),
         ("/shards/1/etcd", elsewhere, "does not hold under /other/"),
         ("/shards/1/lookupKubeconfig", json!("lookup-9.kubeconfig"), "that server and not the gate"),
-        ("/shards/1/lookupKubeconfig", json!("lookup-8.kubeconfig"), "a user who may list everything"),
+        (
+            "/shards/1/lookupKubeconfig",
+            json!("lookup-8.kubeconfig"),
+            "a user who may get and list everything",
+        ),
         ("/shards/1/etcd", shards[0]["etcd"].clone(), "are on the same data"),
         ("/shards/1/etcd", json!(null), "shards[1]: give this shard `etcd"),
         ("/shards/0/lookupKubeconfig", json!(null), "shards[0]: give this shard a `lookupKubeconfig`"),
         ("/shards/1/name", json!("c"), "there is no shard \"b\""),
-        ("/clusters", both_clusters, "serves cluster \"other\""),
+        ("/shards", swapped, "but they are another's"),
     ] {
         assert_contains(&refusal(&pair, pointer, value).await, cause);
     }
+
+    // The routes are the running gate's, whatever the mover's file says.
+    let (mut stale, mut crowded) = (pair.config.clone(), pair.config.clone());
+    stale["clusters"][0]["shard"] = "b".into();
+    crowded["clusters"] = json!([{"name": "team", "shard": "a"}, {"name": "other", "shard": "b"}]);
+    std::fs::write(gate.path("stale.json"), stale.to_string()).unwrap();
+    assert_contains(
+        &gate.run("move team --to a --overwrite --config stale.json").await.ok(),
+        "already on shard a",
+    );
+    let reload = async |config: &Value, clusters: Value| {
+        std::fs::write(gate.path("gate.json"), config.to_string()).unwrap();
+        gate.process.signal("HUP");
+        until("the reload", async || {
+            gate.admin.get("/v1/status").await.ok()["shards"][1]["clusters"] == clusters
+        })
+        .await;
+    };
+    reload(&crowded, json!(["other"])).await;
+    assert_contains(
+        &gate.run("move team --to b --overwrite --config stale.json").await.error(),
+        "serves cluster \"other\"",
+    );
+    reload(&pair.config, json!([])).await;
 
     gate.try_close("team", json!({"owner": "ann"})).await.ok();
     assert_contains(&Mover::run(gate, "--to b").await.error(), "being migrated by owner \"ann\"");

@@ -21,6 +21,13 @@ async fn a_copy_survives_a_compaction_and_a_used_up_margin_and_keeps_leases() {
     a.etcd.load_configmaps("kube-node-lease", 20, 1_000_000).await;
     a.install_widgets().await;
     a.create_widget("default", "custom").await;
+    // A finalizer keeps this object, and so its definition, which is being deleted.
+    let widget = "/apis/example.com/v1/namespaces/default/widgets/custom";
+    a.root.merge_patch(widget, json!({"metadata": {"finalizers": ["example.com/kept"]}})).await;
+    a.root
+        .send("DELETE", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.example.com", "")
+        .await
+        .ok();
     let spec = json!({"group": "metrics.example.com", "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1, "service": {"namespace": "default", "name": "absent"}});
     a.root
         .send("POST", AGGREGATED, json!({"metadata": {"name": "v1.metrics.example.com"}, "spec": spec}))
@@ -63,7 +70,7 @@ async fn a_copy_survives_a_compaction_and_a_used_up_margin_and_keeps_leases() {
     let names = crate::support::kube::names(&pair.alice.get(CONFIGMAPS).await.ok()).join(" ");
     assert_eq!(names, "made-meanwhile");
     assert_eq!(b.etcd.keys("/registry/configmaps/kube-node-lease/").await.len(), 20);
-    pair.alice.get("/apis/example.com/v1/namespaces/default/widgets/custom").await.ok();
+    pair.alice.get(widget).await.ok();
     let (theirs, ours) = (
         a.etcd.seconds_left("/registry/events/default/noted").await,
         b.etcd.seconds_left("/registry/events/default/noted").await,

@@ -73,6 +73,7 @@ async fn a_move_that_is_stopped_at_any_step_is_completed_by_running_it_again() {
     };
     writers.around(alice, WRITERS, last_run).await;
     assert_eq!(report(Mover::run(gate, "--to b").await)["outcome"], "AlreadyThere");
+    assert!(pair.b.etcd.keys("shardgate/move").await.is_empty());
     writers.assert_none_failed();
     writers.assert_none_lost(&pair.b.root).await;
     assert_eq!(pair.b.etcd.keys("/registry/configmaps/default/slow-").await.len(), 3);
