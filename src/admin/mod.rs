@@ -101,6 +101,7 @@ fn routes() -> OpenApiRouter<Arc<Admin>> {
         .routes(routes!(replicas::remove))
         .routes(routes!(replicas::presence))
         .routes(routes!(replicas::handed))
+        .routes(routes!(replicas::dumped))
         .routes(routes!(operations::status))
         .routes(routes!(operations::livez))
         .routes(routes!(operations::readyz))

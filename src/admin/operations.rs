@@ -26,12 +26,14 @@ use crate::{
 ))]
 pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
     let setup = admin.setup();
-    let probes = join_all(setup.shards.iter().map(|shard| shard.probe()));
+    let all = setup.shards.iter().chain(setup.kcp.iter().flat_map(|kcp| kcp.gates.iter()));
+    let probes = join_all(all.clone().map(|shard| shard.probe()));
     let (probes, replicas, _) = tokio::join!(probes, replicas::describe_all(&admin), admin.catch_up());
     let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.live_totals());
-    let shards = setup.shards.iter().zip(probes).map(|(shard, probe)| {
+    let mut shards = all.zip(probes).map(|(shard, probe)| {
         let id = snapshot.topology.shard_id(&shard.name).filter(|_| shard.kind == ShardKind::Kubernetes);
-        let clusters = snapshot.topology.clusters.keys().filter(|name| snapshot.route(name) == id);
+        let clusters =
+            snapshot.topology.clusters.keys().filter(|name| id.is_some() && snapshot.route(name) == id);
         ShardStatus {
             name: shard.name.clone(),
             kind: shard.kind,
@@ -45,7 +47,8 @@ pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
     let closed = snapshot.state.migrations.values().filter(|migration| migration.phase.is_closed());
     Json(GateStatus {
         version: env!("CARGO_PKG_VERSION").into(),
-        shards: shards.collect(),
+        shards: shards.by_ref().take(setup.shards.len()).collect(),
+        gates: shards.collect(),
         fenced_clusters: fenced_clusters(&admin),
         follower: follower(&admin),
         accepts_floors: replicas.iter().all(|replica| replica.reads_floors),
@@ -147,8 +150,11 @@ fn follower(admin: &Admin) -> Option<FollowerStatus> {
         snapshot.state.migrations.values().filter(|record| {
             record.kcp.iter().flat_map(|kcp| kcp.claims.values()).any(|claim| claim.is_deleted)
         });
-    let report = follower.health.report();
+    let (report, kcp) = (follower.health.report(), snapshot.setup.kcp.as_ref()?);
     Some(FollowerStatus {
+        shard: kcp.shard.to_string(),
+        hold: Some(kcp.hold),
+        warnings: follower.warnings(),
         synced: report.has_synced(),
         behind_seconds: seconds(follower.health.behind()),
         problem: report.problem,

@@ -15,7 +15,7 @@ use tracing::warn;
 use super::{
     Admin, Shared,
     input::{bad_request, read_flag, read_json},
-    wire::{RemoveParameters, ReplicaList, ReplicaStatus},
+    wire::{DumpQuestion, RemoveParameters, ReplicaList, ReplicaStatus},
 };
 use crate::{
     config::check_replica_name,
@@ -100,6 +100,19 @@ pub(super) async fn presence(State(admin): Shared) -> Result<Json<Presence>, Sta
 )]
 pub(super) async fn handed(State(admin): Shared, body: Body) -> Result<Json<Handed>, Status> {
     Ok(Json(admin.setup().fence.answer(&read_json(body).await?)))
+}
+
+/// Between replicas: whether the dump of one of kcp's migrations may have passed through this one.
+#[utoipa::path(post, path = "/v1/peer/dumped", operation_id = "askPeerAboutDump", security(("token" = [])),
+    request_body = DumpQuestion,
+    responses(
+        (status = 200, description = "The answer", body = bool),
+        (status = "4XX", description = "A bad token (401) or request (400, 413, 422)", body = Status),
+    )
+)]
+pub(super) async fn dumped(State(admin): Shared, body: Body) -> Result<Json<bool>, Status> {
+    let DumpQuestion { uid } = read_json(body).await?;
+    Ok(Json(admin.follower.as_ref().is_none_or(|follower| follower.departures.may_have_seen_dump(&uid))))
 }
 
 fn no_replicas_error() -> Status {

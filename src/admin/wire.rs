@@ -180,6 +180,9 @@ pub(crate) struct GateStatus {
     pub(crate) replicas: Vec<ReplicaStatus>,
     /// Null on a gate with a state folder.
     pub(crate) store: Option<StoreStatus>,
+    /// The gates under `kcp.gates`, each by the name of its shard.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) gates: Vec<ShardStatus>,
     /// Why files on disk are not in force.
     #[serde(default)]
     pub(crate) reload_problems: Vec<String>,
@@ -268,6 +271,21 @@ pub(crate) struct FollowerStatus {
     /// Clusters that stay closed because their LogicalClusterMigration was deleted on the way.
     #[schema(value_type = Vec<String>)]
     pub(crate) abandoned_clusters: Vec<ClusterName>,
+    /// `kcp.shard`, and below `kcp.hold`.
+    #[serde(default)]
+    pub(crate) shard: String,
+    #[serde(default, with = "crate::util::duration::optional")]
+    #[schema(value_type = Option<String>, example = "8s")]
+    pub(crate) hold: Option<Duration>,
+    /// What a move has shown to be wrong with the setup.
+    #[serde(default)]
+    pub(crate) warnings: Vec<String>,
+}
+
+/// Names a LogicalClusterMigration.
+#[derive(Default, Deserialize, ToSchema)]
+pub(super) struct DumpQuestion {
+    pub(super) uid: String,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

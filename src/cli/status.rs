@@ -11,15 +11,10 @@ pub(super) async fn run(remote: &Remote) -> anyhow::Result<()> {
 }
 
 fn describe(status: &GateStatus) -> String {
-    let rows = status.shards.iter().map(|shard| {
+    let shards = status.shards.iter().map(|shard| (shard, shard.kind.to_string()));
+    let rows = shards.chain(status.gates.iter().map(|gate| (gate, "gate".into()))).map(|(shard, kind)| {
         let health = shard.problem.clone().unwrap_or_else(|| "ok".into());
-        [
-            shard.name.to_string(),
-            shard.kind.to_string(),
-            shard.url.clone(),
-            shard.connections.to_string(),
-            health,
-        ]
+        [shard.name.to_string(), kind, shard.url.clone(), shard.connections.to_string(), health]
     });
     let names = |clusters: &[ClusterName]| match clusters {
         [] => "none".into(),
@@ -71,9 +66,11 @@ fn describe_follower(follower: &FollowerStatus) -> String {
     let problem = follower.problem.as_ref().map(|problem| format!("; {problem}")).unwrap_or_default();
     let abandoned = follower.abandoned_clusters.iter().map(|cluster| {
         format!(
-            "\n\nCluster {cluster} stays closed, because its LogicalClusterMigration was deleted on the way. Once its \
-             data is whole, run `shardgate migration abort {cluster} --force`."
+            "\n\nCluster {cluster} stays closed, because its LogicalClusterMigration was deleted on the way. Create that \
+             object again, with the same name and spec, and kcp carries on. If the workspace is gone for good, run \
+             `shardgate migration abort {cluster} --force`."
         )
     });
-    format!("\nFollower:        {state}{problem}{}", abandoned.collect::<String>())
+    let warnings = follower.warnings.iter().map(|warning| format!("\nWarning:         {warning}"));
+    format!("\nFollower:        {state}{problem}{}", warnings.chain(abandoned).collect::<String>())
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    ADMIN_TOKEN_FILE, ClientTrust, Config, Document, PeerTrust, ShardConfig, authentication, replicas,
+    ADMIN_TOKEN_FILE, ClientTrust, Config, Document, PeerTrust, ShardConfig, authentication, kcp, replicas,
     resolve::{self, Key},
     schema,
 };
@@ -26,6 +26,8 @@ pub(crate) enum FileGroup {
     PeerCa,
     ShardCa(ShardName),
     ProxyClient(ShardName),
+    /// The CAs of `kcp.gates`, and the `proxyClient` that is presented to them.
+    KcpGates,
 }
 
 /// A parsed config file, and the hashes of the files that it names.
@@ -79,7 +81,7 @@ impl ConfigFile {
 
     /// Each `FileGroup` with its files.
     pub(crate) fn parts(&self) -> impl Iterator<Item = (FileGroup, Vec<PathBuf>)> {
-        let schema::File { listen, admin, authentication, shards, state, .. } = &self.file;
+        let schema::File { listen, admin, authentication, shards, state, kcp, .. } = &self.file;
         let front_proxy =
             authentication.request_header.as_ref().map(|section| section.client_ca_file.clone());
         let peers = state
@@ -100,7 +102,18 @@ impl ConfigFile {
                 (FileGroup::ProxyClient(name.clone()), pair.unwrap_or_default()),
             ]
         });
-        let all = own.into_iter().chain(of_shards);
+        let of_gates = kcp.iter().filter(|kcp| !kcp.gates.is_empty()).map(|kcp| {
+            let pair = shards
+                .iter()
+                .flat_map(|shard| shard.proxy_client.clone())
+                .flat_map(|pair| [Some(pair.cert_file), Some(pair.key_file)]);
+            (
+                FileGroup::KcpGates,
+                Vec::from_iter(kcp.gates.iter().map(|gate| gate.ca_file.clone()).chain(pair)),
+            )
+        });
+        let all =
+            own.into_iter().chain(of_shards).map(|(part, files)| (part, files.to_vec())).chain(of_gates);
         all.map(|(part, files)| {
             (part, files.iter().flatten().map(|file| self.document.path_to(file)).collect())
         })
@@ -125,6 +138,10 @@ impl ConfigFile {
     pub(crate) fn peer_trust(&self) -> anyhow::Result<Option<PeerTrust>> {
         let section = self.file.state.kubernetes.as_ref();
         section.map(|section| replicas::trust(&self.root(), &self.file, section)).transpose()
+    }
+
+    pub(crate) fn kcp_gates(&self) -> anyhow::Result<Vec<ShardConfig>> {
+        kcp::gates(&self.root(), &self.file)
     }
 
     /// Reads a shard's files again, and returns the shard with its index in the config. Without `with_proxy_client`,
@@ -159,6 +176,9 @@ impl ConfigFile {
     /// Refuses a change that only a restart can make.
     pub(crate) fn check_reloadable(&self, earlier: &Self) -> anyhow::Result<()> {
         let (new, old) = (&self.file, &earlier.file);
+        let followed = |file: &schema::File| {
+            file.kcp.as_ref().map(|kcp| (kcp.kubeconfig.clone(), kcp.identity_hash.clone()))
+        };
         for (key, is_same) in [
             ("workers", new.workers == old.workers),
             ("listen.address", new.listen.address == old.listen.address),
@@ -167,7 +187,7 @@ impl ConfigFile {
             ("admin.certFile", new.admin.cert_file.is_some() == old.admin.cert_file.is_some()),
             ("faults", new.faults == old.faults),
             ("state", new.state == old.state),
-            ("kcp", new.kcp == old.kcp),
+            ("kcp", followed(new) == followed(old)),
             ("limits", new.limits == old.limits),
             ("shutdown", new.shutdown == old.shutdown),
         ] {

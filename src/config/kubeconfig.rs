@@ -20,6 +20,18 @@ impl KubeconfigSource {
         Ok(source)
     }
 
+    /// The URL of the context's server.
+    pub(crate) fn server(&self) -> anyhow::Result<String> {
+        let (name, file) = self.read()?;
+        let context =
+            file.contexts.into_iter().find(|named| named.name == name).and_then(|named| named.context);
+        let cluster =
+            file.clusters.into_iter().find(|named| context.as_ref().is_some_and(|c| c.cluster == named.name));
+        cluster
+            .and_then(|named| named.cluster?.server)
+            .with_context(|| format!("{}: its context has no server", self.error_context()))
+    }
+
     /// How an error about these files begins.
     pub(crate) fn error_context(&self) -> String {
         unusable(&self.files)

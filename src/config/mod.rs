@@ -6,6 +6,7 @@
 mod authentication;
 mod document;
 mod file;
+mod kcp;
 mod kubeconfig;
 mod limits;
 mod migration;
@@ -23,11 +24,12 @@ use std::{
 pub(crate) use authentication::{Authentication, ClientTrust};
 pub(crate) use document::Document;
 pub(crate) use file::{ConfigFile, FileGroup, ListenerTls};
+pub(crate) use kcp::{KcpSettings, Wildcards};
 pub(crate) use kubeconfig::KubeconfigSource;
 pub(crate) use limits::{Limits, ShutdownSettings};
 pub(crate) use migration::{KCP_BYPASS_GROUP, MigrationSettings, WatchExpiry};
 pub(crate) use replicas::{PeerTrust, ReplicaSettings, check_replica_name};
-pub(crate) use storage::StorageConfig;
+pub(crate) use storage::{EtcdAccess, StorageConfig};
 pub(crate) use topology::{DeclaredCluster, ShardId, ShardKind, Topology};
 
 use crate::{
@@ -87,7 +89,8 @@ pub(crate) struct Endpoint {
     pub(crate) tls: Option<ServerTls>,
 }
 
-/// An entry of `shards`.
+/// An entry of `shards`, or of `kcp.gates`.
+#[derive(Clone)]
 pub(crate) struct ShardConfig {
     pub(crate) name: ShardName,
     pub(crate) kind: ShardKind,
@@ -95,12 +98,6 @@ pub(crate) struct ShardConfig {
     pub(crate) plain: Connector,
     /// Presents `proxyClient`, which makes the shard believe `X-Remote-*`.
     pub(crate) asserting: Option<Connector>,
-}
-
-/// The `kcp` section.
-pub(crate) struct KcpSettings {
-    pub(crate) kubeconfig: KubeconfigSource,
-    pub(crate) identity_hash: Option<String>,
 }
 
 /// How a command on the gate's host reaches its admin API.

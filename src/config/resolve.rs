@@ -8,8 +8,8 @@ use std::{
 };
 
 use super::{
-    Authentication, Config, DeclaredCluster, Document, Endpoint, KcpSettings, KubeconfigSource, ListenerTls,
-    ShardConfig, ShardId, ShardKind, Topology, authentication::trust, replicas, schema, storage,
+    Authentication, Config, DeclaredCluster, Document, Endpoint, KubeconfigSource, ListenerTls, ShardConfig,
+    ShardId, ShardKind, Topology, authentication::trust, kcp, replicas, schema, storage,
 };
 use crate::{
     http::{
@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Config, ListenerTls)> {
-    let (lookups, kcp) = (lookups(root, file)?, follower(root, file)?);
+    let (lookups, kcp) = (lookups(root, file)?, kcp::resolve(root, file)?);
     let topology = Topology { has_lookup: !lookups.is_empty(), ..topology(root, file)? };
     let (trust, client_authorities) = trust(&root.child("authentication"), &file.authentication)?;
     let asserts = !client_authorities.is_empty();
@@ -188,21 +188,6 @@ fn lookups(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Vec<Kubeconfig
         sources.push(key.read(kubeconfig, KubeconfigSource::checked)?);
     }
     Ok(sources)
-}
-
-fn follower(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<KcpSettings>> {
-    let Some(schema::Kcp { kubeconfig, identity_hash }) = &file.kcp else { return Ok(None) };
-    let key = root.child("kcp");
-    key.ensure(
-        file.shards.len() == 1,
-        "kcp moves the route, so a gate that follows it has exactly one shard",
-    )?;
-    let is_hash =
-        identity_hash.iter().all(|hash| !hash.is_empty() && hash.bytes().all(|b| b.is_ascii_hexdigit()));
-    key.child("identityHash")
-        .ensure(is_hash, "give status.identityHash of root's APIExport migration.kcp.io")?;
-    let kubeconfig = key.child("kubeconfig").read(kubeconfig, KubeconfigSource::checked)?;
-    Ok(Some(KcpSettings { kubeconfig, identity_hash: identity_hash.clone() }))
 }
 
 pub(super) fn topology(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Topology> {

@@ -10,7 +10,7 @@ use std::{
 use serde::{Deserialize, Deserializer};
 
 use super::{
-    DEFAULT_ADMIN_ADDRESS, MigrationSettings, ShardKind,
+    DEFAULT_ADMIN_ADDRESS, MigrationSettings, ShardKind, Wildcards,
     limits::{Limits, ShutdownSettings},
 };
 use crate::kubernetes::{ClusterName, ShardName, WorkspacePath};
@@ -43,11 +43,27 @@ pub(super) struct File {
     pub(super) shutdown: ShutdownSettings,
 }
 
-#[derive(PartialEq, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Kcp {
     pub(super) kubeconfig: PathBuf,
     pub(super) identity_hash: Option<String>,
+    pub(super) shard: Option<ShardName>,
+    #[serde(default, with = "crate::util::duration::optional")]
+    pub(super) hold: Option<Duration>,
+    pub(super) wildcards: Option<Wildcards>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub(super) gates: Vec<KcpGate>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct KcpGate {
+    pub(super) shard: ShardName,
+    pub(super) url: String,
+    pub(super) ca_file: Option<PathBuf>,
+    pub(super) server_name: Option<String>,
+    pub(super) etcd: Option<Etcd>,
 }
 
 /// Reads null as the default, because a section whose every line is commented out is null.

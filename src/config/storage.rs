@@ -46,7 +46,7 @@ impl StorageConfig {
         let index = self.topology.shard_id(name).ok_or_else(missing)?.0;
         let (key, shard) = (shards.item(index), &self.file.shards[index]);
         key.ensure(shard.kind == ShardKind::Kubernetes, {
-            "this command needs a shard of `kind: kubernetes`; kcp moves its clusters itself"
+            "this command needs a shard of `kind: kubernetes`; on kcp, use `shardgate move` with --kubeconfig"
         })?;
         Ok((key, shard))
     }
@@ -55,22 +55,19 @@ impl StorageConfig {
         let (key, shard) = self.shard(name)?;
         let missing =
             || key.error("give this shard `etcd: {endpoints: [...]}`, as in its API server's --etcd-servers");
-        let etcd = shard.etcd.as_ref().ok_or_else(missing)?;
-        let key = key.child("etcd");
-        let origins = endpoints(&key, etcd)?;
-        let trusted = etcd
-            .ca_file
-            .as_deref()
-            .map(|file| key.child("caFile").read(file, Authorities::read))
-            .transpose()?;
-        let files = etcd.cert_file.as_deref().zip(etcd.key_file.as_deref());
-        let pair = files.map(|(cert_file, key_file)| key.key_pair(cert_file, key_file)).transpose()?;
-        let connector = |origin| {
-            let tls = || tls::client_config(trusted.clone(), pair.clone());
-            Connector::new(origin, None, tls).map_err(|cause| key.error(cause))
-        };
-        let endpoints = origins.into_iter().map(connector).collect::<Result<_, _>>()?;
-        Ok(EtcdAccess { endpoints, prefix: normalized(etcd.prefix.as_deref().unwrap_or("/registry")) })
+        access(&key.child("etcd"), shard.etcd.as_ref().ok_or_else(missing)?)
+    }
+
+    /// The etcd of a kcp shard, if `kcp.gates` names it.
+    pub(crate) fn kcp_etcd(&self, name: &ShardName) -> anyhow::Result<Option<EtcdAccess>> {
+        let gate = self
+            .file
+            .kcp
+            .iter()
+            .flat_map(|kcp| kcp.gates.iter().enumerate())
+            .find(|(_, gate)| gate.shard == *name);
+        let Some((index, schema::KcpGate { etcd: Some(etcd), .. })) = gate else { return Ok(None) };
+        access(&Key::root(&self.document).child("kcp.gates").item(index).child("etcd"), etcd).map(Some)
     }
 
     pub(crate) fn kubeconfig(&self, name: &ShardName) -> anyhow::Result<KubeconfigSource> {
@@ -85,15 +82,32 @@ impl StorageConfig {
     }
 }
 
+fn access(key: &Key<'_>, etcd: &schema::Etcd) -> anyhow::Result<EtcdAccess> {
+    let origins = endpoints(key, etcd)?;
+    let trusted =
+        etcd.ca_file.as_deref().map(|file| key.child("caFile").read(file, Authorities::read)).transpose()?;
+    let files = etcd.cert_file.as_deref().zip(etcd.key_file.as_deref());
+    let pair = files.map(|(cert_file, key_file)| key.key_pair(cert_file, key_file)).transpose()?;
+    let connector = |origin| {
+        let tls = || tls::client_config(trusted.clone(), pair.clone());
+        Connector::new(origin, None, tls).map_err(|cause| key.error(cause))
+    };
+    let endpoints = origins.into_iter().map(connector).collect::<Result<_, _>>()?;
+    Ok(EtcdAccess { endpoints, prefix: normalized(etcd.prefix.as_deref().unwrap_or("/registry")) })
+}
+
 /// Checks a shard's `etcd` section without opening a file.
 pub(super) fn check(key: &Key<'_>, shard: &schema::Shard) -> anyhow::Result<()> {
     let Some(etcd) = &shard.etcd else { return Ok(()) };
     let key = key.child("etcd");
-    key.ensure(shard.kind == ShardKind::Kubernetes, "only for a shard of `kind: kubernetes`")?;
+    key.ensure(
+        shard.kind == ShardKind::Kubernetes,
+        "only for a shard of `kind: kubernetes`; a kcp shard's goes under `kcp.gates`",
+    )?;
     endpoints(&key, etcd).map(drop)
 }
 
-fn endpoints(key: &Key<'_>, etcd: &schema::Etcd) -> anyhow::Result<Vec<Origin>> {
+pub(super) fn endpoints(key: &Key<'_>, etcd: &schema::Etcd) -> anyhow::Result<Vec<Origin>> {
     key.child("endpoints")
         .ensure(!etcd.endpoints.is_empty(), "give at least one URL, such as https://host:2379")?;
     key.ensure(

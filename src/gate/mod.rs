@@ -19,7 +19,7 @@ use crate::{
     layers::{fault::Faults, forward::Forward, observe::Metrics, record::Log},
     migration::{
         Admission, Coordinator, Lookup, Setup,
-        kcp::Follower,
+        kcp::{Follower, KcpSetup},
         replica::{self, Joined, Replica},
         store::Folder,
     },
@@ -114,11 +114,12 @@ impl Gate {
         log: Option<Arc<Log>>,
     ) -> Self {
         let (shutdown, admin_shutdown) = (Shutdown::default(), Shutdown::default());
-        let follower =
-            config.kcp.map(|kcp| Follower::spawn(kcp, coordinator.clone(), admin_shutdown.requested.clone()));
+        let peers = joined.as_ref().map(|joined| joined.peers.clone());
+        let follower = config.kcp.map(|kcp| {
+            Follower::spawn(kcp, coordinator.clone(), peers.clone(), admin_shutdown.requested.clone())
+        });
         let replica = joined.map(|joined| joined.run(follower.clone(), shutdown.clone()));
-        let peers = replica.as_ref().map(|replica| replica.peers.clone());
-        let admission = Arc::new(Admission::new(coordinator.clone(), peers.clone()));
+        let admission = Arc::new(Admission::new(coordinator.clone(), peers.clone(), follower.clone()));
         let authentication = Swap::from(config.authentication);
         let reloadable = Reloadable {
             listen: listener.tls.clone(),
@@ -201,5 +202,6 @@ impl Gate {
 }
 
 fn setup(config: &Config, shards: Shards) -> Arc<Setup> {
-    Arc::new(Setup::new(config.migration.clone(), shards, Lookup::new(config.lookups.clone())))
+    let kcp = config.kcp.as_ref().map(|kcp| KcpSetup::new(kcp, config.limits));
+    Arc::new(Setup::new(config.migration.clone(), shards, Lookup::new(config.lookups.clone())).beside(kcp))
 }

@@ -14,7 +14,7 @@ use crate::{
     admin::ReloadProblems,
     config::{Authentication, Config, ConfigFile, FileGroup, ListenerTls},
     http::tls::ServerTls,
-    migration::{Coordinator, Lookup, Setup, peers::Peers},
+    migration::{Coordinator, Lookup, Setup, kcp::KcpSetup, peers::Peers},
     upstream::Shard,
     util::{
         files::ContentHash,
@@ -116,6 +116,11 @@ impl Reloader {
                     peers.trust(trust);
                 }
             }
+            FileGroup::KcpGates => {
+                let setup = self.reloadable.coordinator.snapshot().setup.clone();
+                let gates = setup.kcp.iter().flat_map(|kcp| kcp.gates.iter());
+                gates.zip(config_file.kcp_gates()?).for_each(|(gate, fresh)| gate.renew(fresh, true));
+            }
             FileGroup::ShardCa(name) | FileGroup::ProxyClient(name) => {
                 let is_identity = matches!(part, FileGroup::ProxyClient(_));
                 // If `proxyClient` is bad, still apply a new CA to the connections that present no certificate.
@@ -177,9 +182,10 @@ impl Reloader {
             true => earlier.lookup.clone(),
             false => Lookup::new(config.lookups),
         };
+        let kcp = config.kcp.as_ref().map(|kcp| KcpSetup::new(kcp, config.limits));
         self.reloadable
             .coordinator
-            .reconfigure(config.topology, Setup::new(config.migration, shards, lookup))
+            .reconfigure(config.topology, Setup::new(config.migration, shards, lookup).beside(kcp))
             .await?;
 
         self.reloadable.token.set(token);

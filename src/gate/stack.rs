@@ -110,7 +110,7 @@ mod tests {
             metrics: Arc::default(),
             authentication: Authentication::Relay(ClientTrust::default()).into(),
             log: Some(Log::new(Vec::new())),
-            admission: Arc::new(Admission::new(coordinator, None)),
+            admission: Arc::new(Admission::new(coordinator, None, None)),
             faults: Some(Faults::new()),
         }
     }

@@ -7,7 +7,7 @@ mod client;
 mod health;
 mod remote;
 
-use std::{convert::Infallible, fmt::Debug, pin::pin, time::Duration};
+use std::{convert::Infallible, fmt::Debug, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, bail, ensure};
 pub(crate) use client::{client, describe};
@@ -20,7 +20,10 @@ use kube::{
 pub(crate) use remote::Remote;
 use serde::de::DeserializeOwned;
 use tokio::{
-    sync::mpsc::{self, Receiver, Sender},
+    sync::{
+        Notify,
+        mpsc::{self, Receiver, Sender},
+    },
     time::{Instant, timeout},
 };
 
@@ -36,7 +39,7 @@ const WATCH_TIME: Duration = Duration::from_secs(WATCH_SECONDS as u64);
 const STALL_MARGIN: Duration = Duration::from_secs(3);
 
 pub(crate) enum Event<T> {
-    /// All objects. This is the first event, and comes only once.
+    /// All objects. This is the first event, and comes again only on request.
     Listed(Vec<T>),
     Changed(T),
     /// A deleted object, in its last state.
@@ -61,6 +64,8 @@ pub(crate) struct Feed<K, T> {
     pub(crate) selection: ListParams,
     /// Reduces an object to what the consumer needs.
     pub(crate) read: fn(K) -> T,
+    /// Notify it to make the feed give up its watch and list again.
+    pub(crate) list_again: Arc<Notify>,
 }
 
 impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
@@ -75,17 +80,30 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
     }
 
     async fn produce(self, items: Sender<FeedItem<T>>) -> anyhow::Result<Infallible> {
-        let began = Instant::now();
-        let (objects, mut version) = self.list().await.context("cannot list")?;
-        send(&items, Event::Listed(objects), &version).await?;
-        send(&items, Event::Current { as_of: began, by_watch: false }, &version).await?;
         loop {
             let began = Instant::now();
-            let watched = timeout(WATCH_TIME + STALL_MARGIN, self.watch(&mut version, &items)).await;
+            let (objects, version) = self.list().await.context("cannot list")?;
+            send(&items, Event::Listed(objects), &version).await?;
+            send(&items, Event::Current { as_of: began, by_watch: false }, &version).await?;
+            tokio::select! {
+                failed = self.keep_watching(version, &items) => return failed,
+                () = self.list_again.notified() => {}
+            }
+        }
+    }
+
+    async fn keep_watching(
+        &self,
+        mut version: String,
+        items: &Sender<FeedItem<T>>,
+    ) -> anyhow::Result<Infallible> {
+        loop {
+            let began = Instant::now();
+            let watched = timeout(WATCH_TIME + STALL_MARGIN, self.watch(&mut version, items)).await;
             watched.map_err(|_| anyhow!("the watch has stalled"))?.context("cannot watch")?;
             ensure!(began.elapsed() >= WATCH_TIME.mul_f64(0.98), "the watch was closed early");
             let as_of = Instant::now().min(began + WATCH_TIME);
-            send(&items, Event::Current { as_of, by_watch: true }, &version).await?;
+            send(items, Event::Current { as_of, by_watch: true }, &version).await?;
         }
     }
 

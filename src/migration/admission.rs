@@ -14,6 +14,7 @@ use super::{
     floor,
     gaps::CoverageGaps,
     gate::{self, ClosedAnswer},
+    kcp::{DumpBarrier, Follower, KcpSetup, Role, wildcards},
     peers::Peers,
     state::{Location, Migration},
     traffic::{RequestKind, Ticket},
@@ -21,7 +22,9 @@ use super::{
 use crate::{
     config::ShardId,
     http::{Decision, Response, in_stream_response, status_response},
-    kubernetes::{Classified, ClusterName, RequestInfo, Scope, Status, Verb, WorkspacePath, headers},
+    kubernetes::{
+        Classified, ClusterName, RequestInfo, Scope, ShardName, Status, Verb, WorkspacePath, headers,
+    },
     upstream::Shards,
 };
 
@@ -29,7 +32,7 @@ use crate::{
 pub(crate) struct Admission {
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) gaps: CoverageGaps,
-
+    dumps: DumpBarrier,
     peers: Option<Arc<Peers>>,
 }
 
@@ -54,6 +57,8 @@ pub(crate) struct Admitted {
     pub(crate) request_fence: Option<RequestFence>,
     /// Soon after a finish with a floor: a read must not come from a watch cache that is behind.
     pub(crate) needs_consistent_read: bool,
+    /// For how long the request is held if kcp refuses it because its cluster is moving.
+    pub(crate) hold_if_refused: Option<Duration>,
     pub(crate) decision: Decision,
 }
 
@@ -66,6 +71,8 @@ pub(crate) struct Route {
     pub(crate) cluster: Option<ClusterName>,
     /// Whether the request is exempt from the timeout for the shard's answer.
     pub(crate) skips_answer_timeout: bool,
+    /// If `shards` are other gates, to which the request is sent on: kcp's name for this gate's shard.
+    pub(crate) sent_on_from: Option<ShardName>,
 }
 
 /// A request, and the state that it is judged against.
@@ -80,8 +87,17 @@ struct AdmissionRequest<'a> {
 }
 
 impl Admission {
-    pub(crate) fn new(coordinator: Arc<Coordinator>, peers: Option<Arc<Peers>>) -> Self {
-        Self { coordinator, gaps: CoverageGaps::default(), peers }
+    pub(crate) fn new(
+        coordinator: Arc<Coordinator>,
+        peers: Option<Arc<Peers>>,
+        follower: Option<Arc<Follower>>,
+    ) -> Self {
+        Self {
+            dumps: DumpBarrier::new(coordinator.clone(), follower),
+            coordinator,
+            gaps: CoverageGaps::default(),
+            peers,
+        }
     }
 
     pub(crate) async fn admit(
@@ -100,6 +116,13 @@ impl Admission {
             active = self.coordinator.snapshot();
         }
         let scope = looked_up.as_ref().unwrap_or(&address.scope);
+        if let Some(role) = Role::of(info)
+            && let Ok(location) = active.locate(scope)
+            && let Some((decision, response)) =
+                Box::pin(self.dumps.wait(role, (&active, &location), (requester, request))).await
+        {
+            return AdmissionOutcome::Answer(decision, response);
+        }
         loop {
             let location = match active.locate(scope) {
                 Ok(location) => location,
@@ -161,7 +184,12 @@ impl Admission {
         decision: Decision,
     ) -> AdmissionOutcome {
         let (info, request) = (case.info, case.request);
-        let Setup { settings, fence, shards, .. } = &*case.active.setup;
+        let Setup { settings, fence, shards, kcp, .. } = &*case.active.setup;
+        if let Some((kcp, record)) = kcp.as_ref().zip(location.migration)
+            && let Some(gate) = kcp.next_gate(record, Timestamp::now())
+        {
+            return self.send_on(case, location.cluster, kcp, gate);
+        }
         let fenced = location
             .migration
             .filter(|migration| settings.fenced_until(migration, Timestamp::now()).is_some());
@@ -172,9 +200,12 @@ impl Admission {
         }
         let needs_consistent_read =
             floor.is_some() && fenced.is_some() && info.verb.is_read() && !info.is_proxied();
-        let fenced = fenced.filter(|migration| migration.floor.is_none());
-        let request_fence = fenced.and_then(|migration| {
-            fence.request_fence(migration.revision, info, || case.requester.fingerprint(request))
+        let reopening = match wildcards::is_relisted(case.scope, info) {
+            true => case.active.wildcard_fence(Timestamp::now()),
+            false => fenced.filter(|migration| migration.floor.is_none()).map(|migration| migration.revision),
+        };
+        let request_fence = reopening.and_then(|reopening| {
+            fence.request_fence(reopening, info, || case.requester.fingerprint(request))
         });
         if let Some(request_fence) = &request_fence
             && !Box::pin(request_fence.admits(info.continue_token.as_deref(), self.peers.as_deref())).await
@@ -184,27 +215,76 @@ impl Admission {
         // A drain does not wait for writes that bypass the gate.
         let is_write = !case.method.is_safe() && !info.is_long_running() && decision != Decision::Bypassed;
         let write = is_write.then(|| self.register(case, RequestKind::Write));
-        // Only writes and streams are tracked. Anything else is a short read, which may simply finish.
-        let kind = if info.verb == Verb::Watch { RequestKind::Watch } else { RequestKind::Stream };
-        let stream = (info.is_long_running() || headers::is_upgrade(request))
-            .then(|| Arc::new(self.register(case, kind)));
         // A pod behind a proxy URL may be slow, and so may the dump of a cluster.
         let skips_answer_timeout =
-            decision == Decision::Bypassed || (info.is_long_running() && kind != RequestKind::Watch);
+            decision == Decision::Bypassed || (info.is_long_running() && info.verb != Verb::Watch);
         let Location { shard, cluster, .. } = location;
-        let route = Route { shards: shards.clone(), shard, cluster, skips_answer_timeout };
+        // What a Pod answers, or a tunnel has begun, says nothing about whether the request was processed.
+        let hold_if_refused = kcp.as_ref().map(|kcp| kcp.hold).filter(|hold| {
+            !hold.is_zero() && cluster.is_some() && !info.is_proxied() && !headers::is_upgrade(request)
+        });
         AdmissionOutcome::Admitted(Box::new(Admitted {
-            route,
+            route: Route { shards: shards.clone(), shard, cluster, skips_answer_timeout, sent_on_from: None },
             write,
-            stream,
+            stream: self.register_stream(case),
             request_fence,
             needs_consistent_read,
+            hold_if_refused,
             decision,
         }))
     }
 
+    /// Sends a request on to the gate of the shard that kcp has moved its cluster to. That gate fences it, and counts it
+    /// for a drain.
+    fn send_on(
+        &self,
+        case: &AdmissionRequest<'_>,
+        cluster: Option<ClusterName>,
+        kcp: &KcpSetup,
+        gate: ShardId,
+    ) -> AdmissionOutcome {
+        let visited = [&kcp.shard, &kcp.gates[gate.0].name].map(ShardName::as_str);
+        if headers::items(case.request, &headers::SENT_ON_FROM).any(|shard| visited.contains(&shard)) {
+            // The gates disagree about where the cluster is, until the follower of one has caught up.
+            let (decision, response) =
+                ClosedAnswer::Refuse.respond(case.request, &case.active.setup.settings);
+            return AdmissionOutcome::Answer(decision, response);
+        }
+        let skips_answer_timeout = case.info.is_long_running();
+        let sent_on_from = Some(kcp.shard.clone());
+        AdmissionOutcome::Admitted(Box::new(Admitted {
+            route: Route {
+                shards: kcp.gates.clone(),
+                shard: gate,
+                cluster,
+                skips_answer_timeout,
+                sent_on_from,
+            },
+            write: None,
+            stream: self.register_stream(case),
+            request_fence: None,
+            needs_consistent_read: false,
+            hold_if_refused: None,
+            decision: Decision::Forwarded,
+        }))
+    }
+
+    /// Only writes and streams are tracked. Anything else is a short read, which may simply finish.
+    fn register_stream(&self, case: &AdmissionRequest<'_>) -> Option<Arc<Ticket>> {
+        let kind = if case.info.verb == Verb::Watch { RequestKind::Watch } else { RequestKind::Stream };
+        (case.info.is_long_running() || headers::is_upgrade(case.request))
+            .then(|| Arc::new(self.register(case, kind)))
+    }
+
     fn register(&self, case: &AdmissionRequest<'_>, kind: RequestKind) -> Ticket {
-        self.coordinator.traffic.register(case.scope.clone(), kind, case.active.state.revision)
+        let is_relisted = wildcards::is_relisted(case.scope, case.info);
+        self.coordinator.traffic.register(case.scope.clone(), kind, case.active.state.revision, is_relisted)
+    }
+
+    /// A ticket that is told to end at the cluster's next change.
+    pub(crate) fn hold_ticket(&self, cluster: ClusterName) -> Ticket {
+        let revision = self.coordinator.revision();
+        self.coordinator.traffic.register(Scope::Cluster(cluster.into()), RequestKind::Held, revision, false)
     }
 }
 

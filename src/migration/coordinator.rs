@@ -131,6 +131,7 @@ impl Coordinator {
         };
         let this = Arc::new(Self {
             active: ArcSwap::from_pointee(ActiveState {
+                wildcards_relisted: super::kcp::wildcards::last_relist(&state, &setup),
                 snapshot: Snapshot::new(Arc::new(topology), state)?,
                 setup,
             }),

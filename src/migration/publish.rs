@@ -27,8 +27,9 @@ const SPREAD_STEP: Duration = Duration::from_millis(20);
 impl Coordinator {
     /// Returns how many streams it ended, for each cluster that changed.
     pub(super) fn publish(self: &Arc<Self>, after: Snapshot) -> HashMap<ClusterName, usize> {
-        let after = Arc::new(ActiveState { snapshot: after, setup: self.snapshot().setup.clone() });
-        let before = self.active.swap(after.clone());
+        let before = self.snapshot();
+        let after = Arc::new(ActiveState { snapshot: after, setup: before.setup.clone(), ..*before });
+        self.active.store(after.clone());
         let (old, new) = (&before.state.migrations, &after.state.migrations);
         let changed = new.values().filter(|record| record.revision > before.state.revision);
         // A closed cluster's record vanishes only on a replica whose acknowledgement the others did not wait for.

@@ -3,11 +3,13 @@
 use std::{ops::Deref, sync::Arc};
 
 use anyhow::bail;
+use jiff::Timestamp;
 
 use super::{
     Coordinator, Lookup,
     bypass::Bypass,
     fence::Fence,
+    kcp::KcpSetup,
     publish::end,
     state::Snapshot,
     traffic::{EndReason, RequestKind},
@@ -24,6 +26,8 @@ pub(crate) struct Setup {
     pub(crate) shards: Shards,
     pub(crate) lookup: Option<Arc<Lookup>>,
     pub(crate) fence: Fence,
+    /// `None` unless the gate follows kcp.
+    pub(crate) kcp: Option<KcpSetup>,
     pub(super) bypass: Arc<Bypass>,
 }
 
@@ -31,7 +35,11 @@ impl Setup {
     pub(crate) fn new(settings: MigrationSettings, shards: Shards, lookup: Option<Arc<Lookup>>) -> Self {
         let fence = Fence::new(usize::from(settings.fence_memory_mib.get()) << 20);
         let bypass = Arc::new(Bypass::new(settings.bypass_groups.clone(), shards.clone()));
-        Self { settings, shards, lookup, fence, bypass }
+        Self { settings, shards, lookup, fence, kcp: None, bypass }
+    }
+
+    pub(crate) fn beside(self, kcp: Option<KcpSetup>) -> Self {
+        Self { kcp, ..self }
     }
 
     /// Carries over the fence's memory and the bypass's cache from `earlier`, unless their settings have changed.
@@ -51,6 +59,8 @@ impl Setup {
 pub(crate) struct ActiveState {
     pub(crate) snapshot: Snapshot,
     pub(crate) setup: Arc<Setup>,
+    /// When wildcard watches last had to list again.
+    pub(super) wildcards_relisted: Option<Timestamp>,
 }
 
 impl Deref for ActiveState {
@@ -69,7 +79,8 @@ impl Coordinator {
         let (before, fingerprint) = (self.snapshot(), topology.fingerprint());
         let snapshot = Snapshot::new(Arc::new(topology), before.state.clone())?;
         keeps_closed(&before, &snapshot)?;
-        let after = Arc::new(ActiveState { snapshot, setup: Arc::new(setup.after(&before.setup)) });
+        let after =
+            Arc::new(ActiveState { snapshot, setup: Arc::new(setup.after(&before.setup)), ..*before });
         self.active.store(after.clone());
         // A stream that now maps to another shard or migration cannot continue from its version, so it is ended.
         let target_of = |active: &ActiveState, scope| {

@@ -47,6 +47,8 @@ pub(crate) struct TrackedRequest {
     pub(crate) kind: RequestKind,
     /// The revision of the state that admitted the request.
     pub(crate) admitted_at: u64,
+    /// Whether it is a wildcard watch that must list again after kcp has moved a cluster.
+    pub(crate) is_relisted: bool,
     ending: OnceLock<EndReason>,
     waker: AtomicWaker,
     /// For a write: cancelled when its `Ticket` is dropped.
@@ -105,10 +107,25 @@ pub(crate) struct Traffic {
 }
 
 impl Traffic {
-    pub(crate) fn register(&self, scope: Scope, kind: RequestKind, admitted_at: u64) -> Ticket {
+    pub(crate) fn register(
+        &self,
+        scope: Scope,
+        kind: RequestKind,
+        admitted_at: u64,
+        is_relisted: bool,
+    ) -> Ticket {
         let (ending, waker, source) = Default::default();
         let finished = (kind == RequestKind::Write).then(CancellationToken::new);
-        let entry = Arc::new(TrackedRequest { scope, kind, admitted_at, ending, waker, finished, source });
+        let entry = Arc::new(TrackedRequest {
+            scope,
+            kind,
+            admitted_at,
+            is_relisted,
+            ending,
+            waker,
+            finished,
+            source,
+        });
         let partition = self.partitions[thread_number() % PARTITIONS].clone();
         let key = lock(&partition).insert(entry.clone());
         Ticket { entry, partition, key }

@@ -14,6 +14,7 @@ pub(crate) use credential::KubeconfigCredential;
 use http::HeaderValue;
 pub(crate) use pool::{ConnectionClass, Pool, SendError};
 pub(crate) use provider::CredentialSource;
+pub(crate) use replay::Replay;
 pub(crate) use shard::{AnswerTimeout, Shard};
 
 pub(crate) const OWN_USER_AGENT: HeaderValue =

@@ -22,7 +22,7 @@ use crate::{
 const MAX_KEPT_BYTES: usize = 2 << 20;
 
 /// A request body, with a copy of what has been read of it. `None` if the body is empty.
-pub(super) struct Replay(Option<Arc<Mutex<ReplayBuffer>>>);
+pub(crate) struct Replay(Option<Arc<Mutex<ReplayBuffer>>>);
 
 struct ReplayBuffer {
     source: Body,
@@ -42,7 +42,7 @@ impl Drop for ReplayBuffer {
 }
 
 impl Replay {
-    pub(super) fn new(source: Body) -> Self {
+    pub(crate) fn new(source: Body) -> Self {
         let size = source.size_hint();
         let is_empty = source.is_end_stream();
         let buffer = ReplayBuffer { source, size, kept: Some(Vec::new()), kept_bytes: 0, attempts: 0 };
@@ -50,7 +50,7 @@ impl Replay {
     }
 
     /// The body from its first byte, if that is still possible.
-    pub(super) fn rewind(&self) -> Option<Body> {
+    pub(crate) fn rewind(&self) -> Option<Body> {
         let Some(shared) = &self.0 else { return Some(Body::empty()) };
         let mut buffer = lock(shared);
         buffer.kept.as_ref()?;

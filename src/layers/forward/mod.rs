@@ -61,7 +61,16 @@ async fn forward(request: &mut Request) -> Response {
     let (original, prefix_len) = (request.uri().path_and_query().cloned(), classified.address.prefix_len);
     let original = original.as_ref().map_or("", |target| target.as_str());
     let implied = route.cluster.as_ref().filter(|_| classified.address.scope == Scope::Unnamed);
-    if let Some(target) = prefix::adapt(original, prefix_len, shard.kind, implied) {
+    let target = match (&route.sent_on_from, &route.cluster) {
+        (Some(from), Some(cluster)) => {
+            if let Ok(from) = from.as_str().parse() {
+                request.headers_mut().append(headers::SENT_ON_FROM, from);
+            }
+            prefix::by_name(original, prefix_len, cluster)
+        }
+        _ => prefix::adapt(original, prefix_len, shard.kind, implied),
+    };
+    if let Some(target) = target {
         match target.parse() {
             Ok(uri) => *request.uri_mut() = uri,
             Err(error) => {

@@ -24,6 +24,11 @@ pub(super) fn adapt(
     }
 }
 
+/// Names the cluster in the prefix, because the shard that a cluster has moved to may not know its workspace path.
+pub(super) fn by_name(target: &str, prefix_len: usize, cluster: &ClusterName) -> Option<String> {
+    target.get(prefix_len..).filter(|_| prefix_len > 0).map(|rest| format!("/clusters/{cluster}{rest}"))
+}
+
 /// Puts a stripped prefix back on a redirect, which would otherwise lead to another cluster.
 pub(super) fn restore_in_redirect(response: &mut HeaderMap, prefix: &str, base_path: &str) {
     let location = response.get(LOCATION).and_then(|value| value.to_str().ok());

@@ -117,8 +117,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn an_orphan_is_given_up_only_once_it_has_been_at_the_shard_for_its_time() {
-        let (ticket, postponement) =
-            (Traffic::default().register(Scope::Unnamed, RequestKind::Write, 0), Postponement::default());
+        let (ticket, postponement) = (
+            Traffic::default().register(Scope::Unnamed, RequestKind::Write, 0, false),
+            Postponement::default(),
+        );
         let (entry, postponed, began) =
             (ticket.entry.clone(), postponement.begin(), tokio::time::Instant::now());
         let write = async {

@@ -121,7 +121,7 @@ impl MigrationGateLayer {
         let opened = tokio::task::spawn_blocking(open).await.unwrap_or_else(|panic| Err(panic.into()));
         let coordinator = opened.map_err(|error| Error::Storage(format!("{error:#}")))?;
         let _stop_drains = Some(coordinator.stopped.clone().drop_guard());
-        let admission = Arc::new(Admission::new(coordinator, None));
+        let admission = Arc::new(Admission::new(coordinator, None, None));
         let layer = Self(Arc::new(LayerState { admission, hold_queue: HoldQueue::new(), _stop_drains }));
         Ok((layer.clone(), MigrationHandle { layer, drain_timeout }))
     }

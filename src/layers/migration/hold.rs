@@ -91,17 +91,26 @@ impl HoldSlot<'_> {
         }
         if is_http1
             && !self.has_read_body
-            && let Some(body) = replaceable_body(request).filter(|body| !body.is_end_stream())
+            && replaceable_body(request).is_some_and(|body| !body.is_end_stream())
         {
-            let Ok(Some(bytes)) = timeout(BODY_TIMEOUT, self.read_body(std::mem::take(body))).await else {
+            if !self.buffer_body(request).await {
                 return false;
-            };
-            (*body, self.has_read_body) = (bytes.into(), true);
+            }
             sleep(CLOSE_DELAY).await;
         }
         // Yield, so that hyper sees a stream reset that arrived together with the release.
         tokio::task::yield_now().await;
         !has_left()
+    }
+
+    /// Reads the request's whole body into memory, once. Returns `false` if the body is too slow or too large.
+    pub(super) async fn buffer_body<B: 'static>(&mut self, request: &mut http::Request<B>) -> bool {
+        let Some(body) = replaceable_body(request).filter(|_| !self.has_read_body) else { return true };
+        let Ok(Some(bytes)) = timeout(BODY_TIMEOUT, self.read_body(std::mem::take(body))).await else {
+            return false;
+        };
+        (*body, self.has_read_body) = (bytes.into(), true);
+        true
     }
 
     async fn read_body(&self, body: Body) -> Option<Bytes> {

@@ -1,7 +1,7 @@
 //! The migration layer: it answers, holds or forwards each request, as `migration::Admission` decides.
 //!
-//! `hold` keeps a request waiting, and `pass` forwards one, with `drain` for a write and `stream` for a watch. `embed`
-//! is the public way to make and control this layer.
+//! `hold` keeps a request waiting, and `pass` forwards one, with `drain` for a write and `stream` for a watch. `refusal`
+//! holds a request that kcp has refused. `embed` is the public way to make and control this layer.
 
 mod drain;
 pub mod embed;
@@ -9,6 +9,7 @@ mod hold;
 #[cfg(test)]
 mod model;
 mod pass;
+mod refusal;
 mod stream;
 
 use std::{
@@ -22,7 +23,7 @@ use std::{
 use bytes::Bytes;
 pub(crate) use drain::Postponement;
 use futures_util::{TryFutureExt, future::BoxFuture};
-use hold::HoldQueue;
+use hold::{HoldQueue, HoldSlot};
 use http::{StatusCode, header::UPGRADE};
 use http_body::{Frame, SizeHint};
 use tokio_util::sync::DropGuard;
@@ -98,12 +99,16 @@ where
             // A held request gives up what `poll_ready` has reserved. Otherwise held requests could take every permit
             // of a limit beneath this layer, from other clusters and from the copy that they wait for.
             let give_up_readiness = || inner = inner.clone();
-            let pass = match layer.0.admit_or_hold(&mut request, give_up_readiness).await {
+            let pass = match layer.0.admit_or_hold(&mut request, &mut None, give_up_readiness).await {
                 Ok(pass) => pass,
                 Err(refusal) => return Ok(answer(request, refusal.0, refusal.1).map(ResponseBody)),
             };
             if pass.decision == Decision::Held {
                 inner.ready().await?;
+            }
+            if let Some(limit) = pass.hold_if_refused {
+                let forwarded = Box::pin(refusal::forward_or_hold(&layer.0, inner, request, (pass, limit)));
+                return Ok(forwarded.await?.map(ResponseBody));
             }
             let call = move |request| inner.call(request).map_ok(|response| response.map(Body::new));
             Ok(pass::forward(request, *pass, call).await?.map(ResponseBody))
@@ -112,10 +117,12 @@ where
 }
 
 impl LayerState {
-    /// The error is the layer's own answer to the request. `on_hold` is called before the request waits.
-    async fn admit_or_hold<B: 'static>(
-        &self,
+    /// The error is the layer's own answer to the request. `on_hold` is called before the request waits. `slot` is the
+    /// request's place in the hold queue, once it has one.
+    async fn admit_or_hold<'a, B: 'static>(
+        &'a self,
         request: &mut http::Request<B>,
+        slot: &mut Option<HoldSlot<'a>>,
         mut on_hold: impl FnMut(),
     ) -> Result<Box<Admitted>, Box<(Decision, Response)>> {
         let Self { admission, hold_queue, .. } = self;
@@ -132,7 +139,7 @@ impl LayerState {
                 })?
             }
         };
-        let (requester, mut slot) = (Requester::of(request.extensions()), None);
+        let requester = Requester::of(request.extensions());
         // A held request is admitted, routed and fenced when it is released, like one that has just arrived.
         loop {
             let (ticket, limit) =
@@ -148,8 +155,8 @@ impl LayerState {
                 };
             on_hold();
             let setup = admission.coordinator.snapshot().setup.clone();
-            slot = slot.or_else(|| hold_queue.enter(setup.settings.max_held, limit));
-            let is_released = match &mut slot {
+            *slot = slot.take().or_else(|| hold_queue.enter(setup.settings.max_held, limit));
+            let is_released = match slot {
                 Some(slot) => Box::pin(slot.wait(ticket, request)).await,
                 None => false,
             };

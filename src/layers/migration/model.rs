@@ -224,7 +224,7 @@ impl System {
             MigrationSettings { bypass_groups: Vec::new(), hold, max_held, ..MigrationSettings::default() };
         let (topology, setup) = (Topology::example(ShardKind::Kcp), Setup::new(settings, [].into(), None));
         let coordinator = Coordinator::alone(topology, setup.into(), Folder::open(dir).unwrap()).unwrap();
-        let admission = Arc::new(Admission::new(coordinator, None));
+        let admission = Arc::new(Admission::new(coordinator, None, None));
         let layer = MigrationGateLayer::with_admission(admission.clone());
         Self { admission, layer, requests: Vec::new(), starting: None }
     }

@@ -27,7 +27,7 @@ where
     F: Future<Output = Result<Response, E>> + Send + 'static,
     E: Send + 'static,
 {
-    let Admitted { route, write, stream, mut request_fence, needs_consistent_read, decision } = pass;
+    let Admitted { route, write, stream, mut request_fence, needs_consistent_read, decision, .. } = pass;
     if needs_consistent_read && let Some(uri) = floor::as_consistent_read(request.uri()) {
         *request.uri_mut() = uri;
     }

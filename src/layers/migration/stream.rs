@@ -144,7 +144,7 @@ mod tests {
         let frames = chunks.iter().map(|chunk| Ok::<_, BoxError>(Frame::data(Bytes::from(*chunk))));
         let body = Body::new(StreamBody::new(stream::iter(frames).chain(stream::pending())));
         let response = http::Response::builder().header(CONTENT_TYPE, content_type).body(body).unwrap();
-        let ticket = Arc::new(Traffic::default().register(Scope::Unnamed, RequestKind::Watch, 0));
+        let ticket = Arc::new(Traffic::default().register(Scope::Unnamed, RequestKind::Watch, 0, false));
         let entry = ticket.entry.clone();
         (track(response, ticket).into_body(), entry)
     }

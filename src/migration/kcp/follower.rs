@@ -9,22 +9,27 @@ use std::{
     time::Duration,
 };
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
+use futures_util::TryFutureExt;
 use jiff::Timestamp;
 use kube::{
     Api,
     api::{DynamicObject, ListParams},
 };
-use tokio::{sync::mpsc::Receiver, time::Instant};
+use tokio::{
+    sync::{Notify, mpsc::Receiver, watch},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 
-use super::{object, view::View};
+use super::{departures::Departures, object, view::View, wildcards};
 use crate::{
     config::KcpSettings,
     kube_client::{self, Event, Feed, FeedItem, Health, MAX_OBJECTS, MAX_PENDING_ITEMS, Remote},
     kubernetes::ClusterName,
     migration::{
         ChangeError, Coordinator,
+        peers::Peers,
         state::{
             Action, Command, FeedPosition, KcpProgress, Migration, Observed, ObservedCluster, Owner,
             Precondition, Refusal,
@@ -36,10 +41,18 @@ use crate::{
 /// An object's UID and, if the object names a cluster, that cluster and the object's fields.
 type Seen = (String, Option<(ClusterName, Observed)>);
 
+/// What outlasts an attempt.
+type Shared = (Arc<Mutex<View>>, Arc<Departures>, watch::Sender<Option<Instant>>);
+
 /// A handle to the follower's background task.
 pub(crate) struct Follower {
     pub(crate) health: Arc<Health>,
+    pub(crate) departures: Arc<Departures>,
+    /// The view and the state reflect every change that kcp's server had before this moment.
+    pub(super) current_as_of: watch::Sender<Option<Instant>>,
+    list_again: Arc<Notify>,
     view: Arc<Mutex<View>>,
+    reads_one_shard: bool,
 }
 
 impl Follower {
@@ -47,19 +60,63 @@ impl Follower {
     pub(crate) fn spawn(
         settings: KcpSettings,
         coordinator: Arc<Coordinator>,
+        peers: Option<Arc<Peers>>,
         stop: CancellationToken,
     ) -> Arc<Self> {
+        let (has_hash, reads_cache) =
+            (settings.identity_hash.is_some(), settings.server.contains("/services/cache/"));
+        let advice = object::why_not_found(&settings.server, has_hash);
         let resource = object::resource(settings.identity_hash.as_deref());
         let api = Api::all_with(kube_client::client(Remote::new(Some(settings.kubeconfig))), &resource);
-        let view = Arc::<Mutex<View>>::default();
-        let shared = view.clone();
+        let (view, list_again, current_as_of): (Arc<Mutex<View>>, Arc<Notify>, watch::Sender<_>) =
+            Default::default();
+        let relists =
+            wildcards::relist_when_due(coordinator.clone(), view.clone(), current_as_of.subscribe());
+        tokio::spawn(stop.clone().run_until_cancelled_owned(relists));
+        let departures = Arc::new(Departures::new(peers));
+        let shared = (view.clone(), departures.clone(), current_as_of.clone());
+        let asked = list_again.clone();
         let health = Health::supervise("cannot follow kcp's migrations", stop, move |health| {
             let read = |seen: DynamicObject| (object::uid(&seen).unwrap_or_default(), object::read(&seen));
             let attempt = Attempt::new(coordinator.clone(), shared.clone(), health);
-            Feed { api: api.clone(), selection: ListParams::default(), read }
-                .run(|items| attempt.follow(items))
+            let feed =
+                Feed { api: api.clone(), selection: ListParams::default(), read, list_again: asked.clone() };
+            feed.run(|items| attempt.follow(items)).map_err(move |error| match format!("{error:#}") {
+                problem if problem.starts_with("cannot list: 404") => anyhow!("{problem}; {advice}"),
+                _ => error,
+            })
         });
-        Arc::new(Self { health, view })
+        Arc::new(Self {
+            health,
+            departures,
+            current_as_of,
+            list_again,
+            view,
+            reads_one_shard: has_hash && !reads_cache,
+        })
+    }
+
+    /// Reads all of kcp's objects anew, in case the watch lags. Calls that overlap share one list.
+    pub(super) fn list_again(&self) {
+        self.list_again.notify_one();
+    }
+
+    /// The UIDs of the cluster's migrations that have not ended. One without a phase counts, because kcp's cache may not
+    /// have its phase yet.
+    pub(super) fn unfinished(&self, cluster: &ClusterName) -> Vec<String> {
+        let view = lock(&self.view);
+        let unfinished = view
+            .of(cluster)
+            .filter(|object| matches!(object.progress, KcpProgress::Pending | KcpProgress::UnderWay));
+        unfinished.map(|object| object.uid.clone()).collect()
+    }
+
+    /// What seems wrong with the setup, although the follower works.
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        let is_blind = self.reads_one_shard && self.health.report().has_synced() && self.objects() == 0;
+        let blind = "the follower sees no objects. With kcp.identityHash it reads only those stored on the shard that \
+                     kcp.kubeconfig names, under that hash; check both, or name the cache server";
+        self.departures.warnings().into_iter().chain(is_blind.then(|| blind.into())).collect()
     }
 
     pub(crate) fn objects(&self) -> usize {
@@ -75,6 +132,8 @@ impl Follower {
 struct Attempt {
     coordinator: Arc<Coordinator>,
     view: Arc<Mutex<View>>,
+    departures: Arc<Departures>,
+    current_as_of: watch::Sender<Option<Instant>>,
     health: Arc<Health>,
     feed_position: FeedPosition,
     /// A revision of the state, and when it was read. Once the feed is current as of then, it becomes `later_than`.
@@ -87,13 +146,19 @@ struct Attempt {
 
 impl Attempt {
     /// Must be called before the list, so that the revision read here is older than anything that the feed sees.
-    fn new(coordinator: Arc<Coordinator>, view: Arc<Mutex<View>>, health: Arc<Health>) -> Self {
+    fn new(
+        coordinator: Arc<Coordinator>,
+        (view, departures, current_as_of): Shared,
+        health: Arc<Health>,
+    ) -> Self {
         let revision = coordinator.revision();
         let (feed_position, noted) =
             (FeedPosition { version: None, later_than: revision }, (revision, Instant::now()));
         Self {
             coordinator,
             view,
+            departures,
+            current_as_of,
             health,
             feed_position,
             noted,
@@ -130,6 +195,7 @@ impl Attempt {
                     .into_iter()
                     .filter_map(|(_, seen)| seen)
                     .for_each(|(name, seen)| view.insert(name, seen));
+                self.departures.note_list(&view);
                 *lock(&self.view) = view;
                 self.reconcile_all();
             }
@@ -138,6 +204,7 @@ impl Attempt {
                 // Apply the last state first: the object may have completed in the write that deleted it.
                 self.change(&uid, last)?;
                 self.change(&uid, None)?;
+                self.departures.note_deletion(&uid);
             }
             Event::Current { as_of, by_watch } => {
                 if self.noted.1 <= as_of {
@@ -151,6 +218,7 @@ impl Attempt {
                 self.reconcile(doubted);
                 self.send().await?;
                 self.health.confirm(as_of, by_watch);
+                self.current_as_of.send_replace(Some(as_of));
             }
         }
         lock(&self.view).feed_position = Some(self.feed_position);
@@ -197,18 +265,25 @@ impl Attempt {
         let (moving, others): (Vec<_>, Vec<_>) = clusters
             .into_iter()
             .partition(|cluster| view.of(cluster).any(|object| object.progress == KcpProgress::UnderWay));
-        let fence = self.coordinator.snapshot().setup.settings.fence;
+        let setup = self.coordinator.snapshot().setup.clone();
+        let Some(kcp) = &setup.kcp else { return };
         let feed_position = self.coordinator.roster().map(|_| self.feed_position);
-        self.commands.extend(moving.into_iter().chain(others).map(|cluster| Command {
-            action: Action::Follow(ObservedCluster {
-                objects: view.of(&cluster).cloned().collect(),
-                fence,
-                feed_position,
-            }),
-            cluster: cluster.into(),
-            owner: Owner::kcp(),
-            precondition: Precondition::None,
-        }));
+        for cluster in moving.into_iter().chain(others) {
+            self.departures.check(&view, &cluster, &kcp.shard);
+            let under_way = view.of(&cluster).filter(|object| object.progress == KcpProgress::UnderWay);
+            let hold = under_way.filter_map(|object| Some(kcp.hold_for(object.destination.as_ref()?))).max();
+            self.commands.push(Command {
+                action: Action::Follow(ObservedCluster {
+                    objects: view.of(&cluster).cloned().collect(),
+                    hold: hold.unwrap_or_default(),
+                    fence: setup.settings.fence,
+                    feed_position,
+                }),
+                cluster: cluster.into(),
+                owner: Owner::kcp(),
+                precondition: Precondition::None,
+            });
+        }
     }
 
     async fn send(&mut self) -> anyhow::Result<()> {

@@ -31,6 +31,14 @@ impl View {
         self.by_cluster.keys()
     }
 
+    pub(super) fn uids(&self) -> impl Iterator<Item = &String> {
+        self.cluster_by_uid.keys()
+    }
+
+    pub(super) fn has(&self, uid: &str) -> bool {
+        self.cluster_by_uid.contains_key(uid)
+    }
+
     pub(super) fn of(&self, cluster: &ClusterName) -> impl Iterator<Item = &Observed> {
         self.by_cluster.get(cluster).into_iter().flat_map(BTreeMap::values)
     }

@@ -28,6 +28,9 @@ pub(crate) enum KcpProgress {
     UnderWay,
     /// With the time of completion, if the object gives one.
     Completed(Option<Timestamp>),
+    /// `Failed` after `Aborting`, in which both shards have deleted the cluster's data. With the time, as above.
+    Aborted(Option<Timestamp>),
+    /// `Failed` before anything was changed.
     Failed,
 }
 
@@ -37,9 +40,9 @@ pub(crate) enum KcpProgress {
 pub(crate) struct Following {
     /// By UID: the objects that keep the cluster closed.
     pub(crate) claims: BTreeMap<String, ObjectClaim>,
-    /// The UIDs of completed objects that still existed at the last change. Each may reopen the cluster only once.
+    /// The UIDs of completed or aborted objects that still existed at the last change. Each may reopen the cluster only once.
     pub(crate) finished: Vec<String>,
-    /// kcp's own names for the two shards. They are only shown, and never used for routing.
+    /// kcp's own names for the two shards of this migration's move. A move that has failed has no origin.
     pub(crate) origin: Option<ShardName>,
     pub(crate) destination: Option<ShardName>,
     /// The resourceVersion that the feed had reached on the replica that made the last change. `None` without replicas.
@@ -60,6 +63,8 @@ pub(crate) struct ObjectClaim {
 #[derive(Clone, Debug)]
 pub(crate) struct ObservedCluster {
     pub(crate) objects: Vec<Observed>,
+    /// How long requests are held, if these objects close the cluster.
+    pub(crate) hold: Duration,
     /// A completion older than this needs no fence.
     pub(crate) fence: Duration,
     /// The position of the feed that saw `objects`. `None` if no other follower shares the state.
@@ -86,22 +91,32 @@ impl FeedPosition {
 }
 
 impl KcpProgress {
-    /// Whether the object completed so recently (or at an unknown time) that a client may not have noticed yet.
+    /// Whether the object ended so recently (or at an unknown time) that a client may not have noticed yet.
     pub(crate) fn needs_fence(self, fence: Duration, now: Timestamp) -> bool {
         let is_recent = |at: Timestamp| at.checked_add(fence).map_or(true, |until| now < until);
-        matches!(self, Self::Completed(at) if at.is_none_or(is_recent))
+        matches!(self, Self::Completed(at) | Self::Aborted(at) if at.is_none_or(is_recent))
     }
 }
 
 impl Following {
-    /// The next value given the objects in `seen`, and whether an object has newly completed.
-    fn after(&self, seen: &ObservedCluster, closed_since: Option<Timestamp>, now: Timestamp) -> (Self, bool) {
+    /// The next value given the objects in `seen`, and the phase in which an object has newly ended, if any.
+    fn after(
+        &self,
+        seen: &ObservedCluster,
+        closed_since: Option<Timestamp>,
+        now: Timestamp,
+    ) -> (Self, Option<Phase>) {
         let mut next = self.clone();
         let exists = |uid: &String| seen.objects.iter().any(|object| object.uid == *uid);
         next.finished.retain(exists);
         next.claims.iter_mut().for_each(|(uid, claim)| claim.is_deleted = !exists(uid));
-        let mut has_completed = false;
-        for object in &seen.objects {
+        // The latest move comes last, so that the record names its shards.
+        let (mut objects, mut ending) = (Vec::from_iter(&seen.objects), None);
+        objects.sort_by_key(|object| match object.progress {
+            KcpProgress::Completed(at) | KcpProgress::Aborted(at) => (false, at),
+            other => (other == KcpProgress::UnderWay, None),
+        });
+        for object in objects {
             match object.progress {
                 KcpProgress::UnderWay => {
                     // kcp's cache can keep the UID of an object that is recreated under the same name.
@@ -111,7 +126,9 @@ impl Following {
                         ObjectClaim { name: object.name.clone(), is_deleted: false },
                     );
                 }
-                KcpProgress::Completed(at) if !self.finished.contains(&object.uid) => {
+                KcpProgress::Completed(at) | KcpProgress::Aborted(at)
+                    if !self.finished.contains(&object.uid) =>
+                {
                     let is_recent = object.progress.needs_fence(seen.fence, now);
                     let was_claim = next.claims.remove(&object.uid).is_some();
                     let is_latest =
@@ -122,17 +139,19 @@ impl Following {
                     // kcp has moved the cluster since the deleted objects claimed it, so its data is whole somewhere.
                     next.claims.retain(|_, claim| !(claim.is_deleted && is_latest));
                     next.finished.push(object.uid.clone());
-                    has_completed = true;
+                    let is_aborted = matches!(object.progress, KcpProgress::Aborted(_));
+                    ending = Some(if is_aborted { Phase::Aborted } else { Phase::Completed });
                 }
                 KcpProgress::Failed => {
+                    next.origin.take_if(|_| next.claims.contains_key(&object.uid));
                     next.claims.remove(&object.uid);
                     continue;
                 }
-                KcpProgress::Pending | KcpProgress::Completed(_) => continue,
+                KcpProgress::Pending | KcpProgress::Completed(_) | KcpProgress::Aborted(_) => continue,
             }
             (next.origin, next.destination) = (object.origin.clone(), object.destination.clone());
         }
-        (next, has_completed)
+        (next, ending)
     }
 }
 
@@ -146,24 +165,29 @@ pub(super) fn follow(
 ) -> Option<Migration> {
     let before = current.and_then(|record| record.kcp.clone()).unwrap_or_default();
     let closed = current.filter(|record| record.phase.is_closed());
-    let (after, has_completed) = before.after(seen, closed.map(|record| record.started_at), now);
+    let (after, ending) = before.after(seen, closed.map(|record| record.started_at), now);
     let (is_claimed, is_same) = (!after.claims.is_empty(), after == before);
     let after =
         Following { seen: seen.feed_position.and_then(|feed_position| feed_position.version), ..after };
 
+    let end = |record: Migration, phase| {
+        if phase == Some(Phase::Completed) { record.completed(None, now) } else { record.aborted(now) }
+    };
     match closed {
         Some(_) if is_same => None,
         Some(closed) => {
             let record = Migration { kcp: Some(after), ..closed.clone() };
-            // An operator's migration ends only by that operator's call.
-            Some(match (is_claimed || closed.owner != Owner::kcp(), has_completed) {
-                (true, _) => record,
-                (false, true) => record.completed(None, now),
-                (false, false) => record.aborted(now),
+            Some(match (closed.owner == Owner::kcp(), is_claimed, ending) {
+                // An operator's migration ends only by that operator's call.
+                (false, ..) => record,
+                // `shardgate move` closes a cluster as the owner `kcp`, with a deadline that holds until kcp takes over.
+                (true, true, _) => Migration { deadline: None, ..record },
+                (true, false, None) if closed.deadline.is_some() => record,
+                (true, false, ending) => end(record, ending),
             })
         }
         // Any change of an open cluster's record would end its watches and empty its fence.
-        None if !is_claimed && !has_completed => None,
+        None if !is_claimed && ending.is_none() => None,
         None => {
             let record = Migration {
                 cluster: cluster.clone(),
@@ -172,8 +196,7 @@ pub(super) fn follow(
                 origin: shard.clone(),
                 destination: None,
                 paths: current.map(|earlier| earlier.paths.clone()).unwrap_or_default(),
-                // Holding is pointless: the cluster will not come back to this gate's shard.
-                hold: Some(Duration::ZERO),
+                hold: Some(seen.hold),
                 fence: None,
                 revision: 0,
                 started_at: now,
@@ -183,7 +206,7 @@ pub(super) fn follow(
                 deadline: None,
                 floor: current.and_then(|earlier| earlier.floor.clone()),
             };
-            Some(if is_claimed { record } else { record.completed(None, now) })
+            Some(if is_claimed { record } else { end(record, ending) })
         }
     }
 }
@@ -210,6 +233,7 @@ mod tests {
                 "done" => KcpProgress::Completed(Some(now + Duration::from_secs(1))),
                 "done-before" => KcpProgress::Completed(Some(now - Duration::from_secs(60))),
                 "done-long-ago" => KcpProgress::Completed(Some(Timestamp::UNIX_EPOCH)),
+                "aborted" => KcpProgress::Aborted(Some(now)),
                 "done-untimed" => KcpProgress::Completed(None),
                 _ => KcpProgress::Failed,
             };
@@ -219,6 +243,7 @@ mod tests {
         let results = steps.iter().map(|step| {
             let action = match *step {
                 "start" => Action::Start(Plan::default()),
+                "move" => Action::Start(Plan { deadline: Some(Duration::from_secs(9)), ..Plan::default() }),
                 "drained" => Action::Drained,
                 "finish" => Action::Finish { force: false, floor: None },
                 "force" => Action::Abort { force: true },
@@ -230,6 +255,7 @@ mod tests {
                     let objects = objects.split_whitespace().map(object).collect();
                     Action::Follow(ObservedCluster {
                         objects,
+                        hold: Duration::ZERO,
                         fence: Duration::from_secs(3600),
                         feed_position,
                     })
@@ -237,7 +263,7 @@ mod tests {
             };
             let command = Command {
                 cluster: "team".parse().unwrap(),
-                owner: Owner::default(),
+                owner: if *step == "move" { Owner::kcp() } else { Owner::default() },
                 precondition: Precondition::None,
                 action,
             };
@@ -265,6 +291,14 @@ mod tests {
             (&["a:done", "a:done b:done-untimed", "a:done b:done-untimed"], "Completed Completed ="),
             (&["a:moving", "a:done-long-ago"], "Draining Completed"),
             (&["a:moving", "a:new", "a:failed"], "Draining = Aborted"),
+            (&["a:moving", "a:aborted", "a:aborted"], "Draining Aborted ="),
+            (&["a:aborted", "a:aborted"], "Aborted ="),
+            // `shardgate move` has closed the cluster, and the deletion of an old object does not reopen it.
+            (
+                &["a:done", "move", "b:new", "b:moving", "b:done"],
+                "Completed Draining Draining Draining Completed",
+            ),
+            (&["move", "a:moving", "a:failed"], "Draining Draining Aborted"),
             // One object's end releases only its own claim.
             (&["a:moving b:moving", "a:moving b:failed", "a:done b:failed"], "Draining Draining Completed"),
             (&["a:moving", "a:done b:moving", "a:done b:done"], "Draining Draining Completed"),

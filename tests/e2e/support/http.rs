@@ -91,15 +91,18 @@ impl Client {
 
     /// A caller whose requests share one HTTP/2 connection.
     pub(crate) async fn sharing(&self) -> Self {
+        self.try_sharing().await.unwrap()
+    }
+
+    async fn try_sharing(&self) -> Result<Self, BoxError> {
         let mut builder = conn::http2::Builder::new(TokioExecutor::new());
         builder
             .initial_stream_window_size(64 << 10)
             .initial_connection_window_size(1 << 30)
             .max_header_list_size(1 << 20);
-        let (sender, connection) =
-            builder.handshake(TokioIo::new(self.connect().await.unwrap())).await.unwrap();
+        let (sender, connection) = builder.handshake(TokioIo::new(self.connect().await?)).await?;
         tokio::spawn(connection);
-        Self { shared: Some(sender), ..self.clone() }
+        Ok(Self { shared: Some(sender), ..self.clone() })
     }
 
     pub(crate) async fn connect(&self) -> std::io::Result<Socket> {
@@ -135,7 +138,7 @@ impl Client {
         request.headers_mut().entry("content-type").or_insert("application/json".parse().unwrap());
         if self.http2 {
             *request.uri_mut() = format!("{}{target}", self.url).parse().unwrap();
-            let client = if self.shared.is_some() { self.clone() } else { self.sharing().await };
+            let client = if self.shared.is_some() { self.clone() } else { self.try_sharing().await? };
             return Ok(soon(target, client.shared.unwrap().send_request(request)).await?);
         }
         *request.uri_mut() = target.parse().unwrap();

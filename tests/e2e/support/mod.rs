@@ -11,6 +11,7 @@ pub(crate) mod link;
 pub(crate) mod mock;
 pub(crate) mod pki;
 pub(crate) mod process;
+pub(crate) mod writers;
 
 use std::time::Duration;
 

@@ -204,7 +204,11 @@ impl Snapshot {
             ended_at: None,
             has_moved: false,
             // Keep the list of kcp objects that have finished, so that none reopens the cluster a second time.
-            kcp: current.and_then(|earlier| earlier.kcp.clone()),
+            kcp: current.and_then(|earlier| earlier.kcp.clone()).map(|kcp| Following {
+                origin: None,
+                destination: None,
+                ..kcp
+            }),
             deadline: None,
             floor: current.and_then(|earlier| earlier.floor.clone()),
         })
@@ -276,7 +280,11 @@ fn released(current: &Migration, owner: &Owner, force: bool) -> Result<Migration
     if !current.phase.is_closed() {
         return Ok(current.clone());
     }
-    let kcp = current.kcp.clone().map(|kcp| Following { claims: Default::default(), seen: None, ..kcp });
+    // A move that kcp has not completed has no origin to send requests on from.
+    let kcp = current.kcp.clone().map(|kcp| {
+        let origin = kcp.origin.filter(|_| kcp.claims.is_empty());
+        Following { claims: Default::default(), seen: None, origin, ..kcp }
+    });
     Ok(Migration { kcp, ..current.clone() })
 }
 

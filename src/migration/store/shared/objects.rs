@@ -78,7 +78,7 @@ impl Objects {
     pub(crate) fn feed(&self, name: Option<&str>) -> Feed<Object, Object> {
         let field_selector = name.map(|name| format!("metadata.name={name}"));
         let selection = ListParams { field_selector, ..self.selection() };
-        Feed { api: self.api.clone(), selection, read: |object| object }
+        Feed { api: self.api.clone(), selection, read: |object| object, list_again: Default::default() }
     }
 
     /// A consistent list, no older than the call.

@@ -8,12 +8,7 @@ mod interruptions;
 mod restore;
 mod soak;
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::BTreeSet,
-    path::Path,
-    time::Duration,
-};
+use std::{path::Path, time::Duration};
 
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
@@ -27,6 +22,7 @@ use crate::support::{
     mock::Feed,
     process::{Background, Finished, free_port},
     until, within,
+    writers::Writers,
 };
 
 const CONFIGMAPS: &str = "/api/v1/namespaces/default/configmaps";
@@ -177,86 +173,4 @@ fn report(finished: Finished) -> Value {
 
 fn number(object: &Value) -> u64 {
     crate::support::kube::version(object).parse().unwrap()
-}
-
-/// Writers that never repeat a write, and what the gate has acknowledged to them.
-#[derive(Default)]
-struct Writers {
-    /// Each write makes a ConfigMap, or adds a key to one, so that no later write can hide a lost one.
-    acknowledged: RefCell<BTreeSet<String>>,
-    failures: RefCell<Vec<String>>,
-    slowest: Cell<Duration>,
-    is_over: Cell<bool>,
-}
-
-impl Writers {
-    /// Runs `work`, and beside it `count` writers that each begin a write every `interval`.
-    async fn around<T>(
-        &self,
-        client: &Client,
-        (count, interval): (usize, Duration),
-        work: impl Future<Output = T>,
-    ) -> T {
-        self.is_over.set(false);
-        let writers = futures_util::future::join_all((0..count).map(|_| self.write(client, interval)));
-        let work = async {
-            let result = work.await;
-            self.is_over.set(true);
-            result
-        };
-        tokio::join!(writers, work).1
-    }
-
-    async fn write(&self, client: &Client, interval: Duration) {
-        let (patcher, mut tick) =
-            (client.header("content-type", "application/merge-patch+json"), tokio::time::interval(interval));
-        tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        while !self.is_over.get() {
-            let name = format!("w{:016x}", fastrand::u64(..));
-            tick.tick().await;
-            let mut is_there =
-                self.attempt(name.clone(), client.try_send("POST", CONFIGMAPS, named(&name))).await;
-            for key in 0..9 {
-                if is_there && !self.is_over.get() {
-                    tick.tick().await;
-                    let (path, patch) =
-                        (format!("{CONFIGMAPS}/{name}"), json!({"data": {key.to_string(): ""}}));
-                    is_there =
-                        self.attempt(format!("{name}/{key}"), patcher.try_send("PATCH", &path, patch)).await;
-                }
-            }
-        }
-    }
-
-    async fn attempt(&self, write: String, reply: impl Future<Output = Option<Reply>>) -> bool {
-        let began = std::time::Instant::now();
-        let reply = reply.await;
-        self.slowest.set(self.slowest.get().max(began.elapsed()));
-        let is_acknowledged = reply.as_ref().is_some_and(|reply| reply.code < 300);
-        match is_acknowledged {
-            true => drop(self.acknowledged.borrow_mut().insert(write)),
-            false => self.failures.borrow_mut().push(format!("{write}: {reply:?}")),
-        }
-        is_acknowledged
-    }
-
-    /// Asserts that `reader` sees every acknowledged write, and returns their number.
-    async fn assert_none_lost(&self, reader: &Client) -> usize {
-        let (list, mut lost) = (reader.get(CONFIGMAPS).await.ok(), self.acknowledged.borrow().clone());
-        let count = lost.len();
-        for item in list["items"].as_array().unwrap() {
-            let name = item["metadata"]["name"].as_str().unwrap();
-            lost.remove(name);
-            for (key, _) in item["data"].as_object().into_iter().flatten() {
-                lost.remove(&format!("{name}/{key}"));
-            }
-        }
-        assert!(count > 0 && lost.is_empty(), "of {count} writes, these are lost: {lost:?}");
-        count
-    }
-
-    #[track_caller]
-    fn assert_none_failed(&self) {
-        assert_eq!(*self.failures.borrow(), [] as [String; 0]);
-    }
 }

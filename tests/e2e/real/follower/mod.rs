@@ -1,14 +1,19 @@
 //! The follower, on a real API server that serves a CRD of the shape of kcp's LogicalClusterMigration. The
 //! shard is the mock, since only kcp serves `/clusters`.
 
+mod dump;
+mod gates;
+mod wildcards;
+
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use tokio::task::JoinHandle;
 
 use crate::support::{
     assert_contains,
     gate::{Gate, config},
-    http::Client,
+    http::{Client, Reply},
     kube::{ApiServer, Kubectl, Site, version},
     mock::{JSON, Mock},
     pki::{BYPASS, PROXIES, USERS},
@@ -16,12 +21,13 @@ use crate::support::{
 };
 
 const OBJECTS: &str = "/apis/migration.kcp.io/v1alpha1/logicalclustermigrations";
+const DUMPS: &str = "/apis/migration.kcp.io/v1alpha1/logicalclusterdumps";
 
 /// A gate that follows, and a cluster that no other test names.
 struct Following {
     gate: Gate,
     mock: Mock,
-    kcp: &'static Client,
+    kcp: Client,
     cluster: &'static str,
     _files: Kubectl,
 }
@@ -32,13 +38,23 @@ impl Following {
     }
 
     async fn through(cluster: &'static str, access: &Client) -> Self {
-        let (server, mock, files) =
-            (ApiServer::shared(0).await, Mock::start("a").await, Kubectl::new(access, ""));
+        Self::with(cluster, ApiServer::shared(0).await, access, |_| {}).await
+    }
+
+    /// The follower reaches `server` as `access`.
+    async fn with(
+        cluster: &'static str,
+        server: &ApiServer,
+        access: &Client,
+        adjust: impl FnOnce(&mut Value),
+    ) -> Self {
+        let (mock, files) = (Mock::start("a").await, Kubectl::new(access, ""));
         server.install("migration.kcp.io", "v1alpha1", "LogicalClusterMigration", "Cluster").await;
         let mut config = config("kcp", &[&mock.url]);
         config["kcp"] = json!({"kubeconfig": files.kubeconfig});
         config["migration"] = json!({"hold": "1h"});
-        Self { gate: Gate::start(&config).await, mock, kcp: &server.root, cluster, _files: files }
+        adjust(&mut config);
+        Self { gate: Gate::start(&config).await, mock, kcp: server.root.clone(), cluster, _files: files }
     }
 
     async fn create(&self, name: &str) -> Value {
@@ -62,6 +78,18 @@ impl Following {
 
     async fn delete(&self, name: &str) {
         self.kcp.send("DELETE", &format!("{OBJECTS}/{}-{name}", self.cluster), "").await.ok();
+    }
+
+    /// A dump as the destination sends it, in a task of its own.
+    fn dump(&self) -> JoinHandle<Reply> {
+        let caller = self.gate.client.certificate(USERS.client("shard-beta", &[BYPASS]));
+        let path = format!("/services/migratingworkspaces/clusters/{}{DUMPS}", self.cluster);
+        tokio::spawn(async move { caller.send("POST", &path, "{}").await })
+    }
+
+    /// How many requests for this resource the shard has answered.
+    fn at_shard(&self, resource: &str) -> usize {
+        self.mock.echoed().iter().filter(|echo| echo["target"].as_str().unwrap().ends_with(resource)).count()
     }
 
     fn path(&self, query: &str) -> String {
@@ -226,6 +254,17 @@ async fn nothing_that_kcp_needs_during_a_move_is_blocked() {
     site.until_it_is(FENCED).await;
     feed.send("{\"type\":\"DELETED\"}\n").await;
     assert_eq!(wildcard.event().await.unwrap()["type"], "DELETED");
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_wrong_identity_hash_is_named_as_the_cause() {
+    let server = ApiServer::shared(0).await;
+    let site =
+        Following::with("hashed", server, &server.root, |config| config["kcp"]["identityHash"] = "0a".into())
+            .await;
+    until("the first attempt", async || site.follower().await["problem"].is_string()).await;
+    assert_contains(&site.gate.run("status").await.ok(), "kcp.identityHash must be status.identityHash");
 }
 
 /// The follower's requests to a gate with faults, since that gate had logged `before` of them.

@@ -1,0 +1,79 @@
+//! Holds a request that kcp has refused because it closed the cluster before the gate did.
+//!
+//! kcp's filter answers before the shard processes a request, so that request can safely be sent again.
+
+use std::{any::Any, mem::take, time::Duration};
+
+use bytes::Bytes;
+use futures_util::TryFutureExt;
+use http::{StatusCode, header::CONTENT_LENGTH};
+use tokio::time::timeout;
+use tower::{Service, ServiceExt};
+
+use super::{LayerState, pass, replaceable_body};
+use crate::{
+    http::{Body, BoxError, Response, answer, read_body},
+    migration::Admitted,
+    upstream::Replay,
+};
+
+/// The whole body of kcp's 503.
+const REFUSAL: &[u8] = b"logical cluster is being migrated\n";
+/// If the gate's state has not changed after this long, kcp is asked again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Forwards an admitted request, and holds it for up to `limit` if kcp refuses it. `inner` is ready.
+pub(super) async fn forward_or_hold<S, B, R>(
+    layer: &LayerState,
+    mut inner: S,
+    mut request: http::Request<B>,
+    (mut pass, limit): (Box<Admitted>, Duration),
+) -> Result<Response, S::Error>
+where
+    S: Service<http::Request<B>, Response = http::Response<R>, Error: Send, Future: Send> + Send + 'static,
+    B: http_body::Body + Send + 'static,
+    R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    let mut slot = None;
+    loop {
+        let replay = replaceable_body(&mut request).map(|body| {
+            let replay = Replay::new(take(body));
+            *body = replay.rewind().unwrap_or_default();
+            replay
+        });
+        let ((head, body), cluster) = (request.into_parts(), pass.route.cluster.clone());
+        let call = |request| inner.call(request).map_ok(|response| response.map(Body::new));
+        let mut response = pass::forward(http::Request::from_parts(head.clone(), body), *pass, call).await?;
+        if !is_refusal(&mut response).await {
+            return Ok(response);
+        }
+        let capacity = layer.admission.coordinator.snapshot().setup.settings.max_held;
+        slot = slot.or_else(|| layer.hold_queue.enter(capacity, limit));
+        let body = replay
+            .and_then(|replay| (Box::new(replay.rewind()?) as Box<dyn Any + Send>).downcast::<B>().ok());
+        let (Some(held), Some(body), Some(cluster)) = (&mut slot, body, cluster) else { return Ok(response) };
+        request = http::Request::from_parts(head, *body);
+        if !held.buffer_body(&mut request).await
+            || timeout(RETRY_INTERVAL, held.wait(layer.admission.hold_ticket(cluster), &mut request)).await
+                == Ok(false)
+        {
+            return Ok(response);
+        }
+        pass = match layer.admit_or_hold(&mut request, &mut slot, || ()).await {
+            Ok(pass) => pass,
+            Err(refusal) => return Ok(answer(request, refusal.0, refusal.1)),
+        };
+        inner.ready().await?;
+    }
+}
+
+/// It leaves the response as it was.
+async fn is_refusal(response: &mut Response) -> bool {
+    let length = response.headers().get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
+    if response.status() != StatusCode::SERVICE_UNAVAILABLE || length != Some(REFUSAL.len()) {
+        return false;
+    }
+    let body = read_body(take(response.body_mut()), REFUSAL.len()).await.unwrap_or_default();
+    *response.body_mut() = body.clone().into();
+    body == REFUSAL
+}
