@@ -36,7 +36,7 @@ enum Command {
     /// List and print the scenarios of `test`
     #[command(subcommand)]
     Scenario(scenario::Command),
-    /// Move a live cluster from one API server to another, with its data
+    /// Move a live cluster to another API server or kcp shard, with its data
     Move(mover::MoveArgs),
     /// Raise the revision of a shard's etcd, for a copy by hand or after a restore
     Raise(mover::RaiseArgs),

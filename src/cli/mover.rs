@@ -12,20 +12,25 @@ use super::{
     serve::stop_signal,
 };
 use crate::{
-    config::StorageConfig,
+    config::{KubeconfigSource, StorageConfig},
     kubernetes::{ShardName, WorkspacePath},
-    mover::{self, Notice, Outcome, Raised, Report, Request},
+    mover::{self, Notice, Outcome, Raised, Report, Request, kcp},
     util::duration,
 };
 
+const CONFIG_HELP: &str = "The gate's config, with `etcd` and `lookupKubeconfig` for both shards. On kcp: the config of the origin's gate";
+
 #[derive(clap::Args)]
-#[command(mut_arg("config", |config| config.required(true).help("The gate's config, with `etcd` and `lookupKubeconfig` for both shards")))]
+#[command(mut_arg("config", |config| config.required_unless_present("kubeconfig").help(CONFIG_HELP)))]
 pub(super) struct MoveArgs {
-    /// The cluster's name, or one of its paths in the config
+    /// The cluster's name, or its workspace path
     cluster: WorkspacePath,
     /// The shard to move it to
     #[arg(long, visible_alias = "destination", value_name = "SHARD")]
     to: ShardName,
+    /// Have kcp do the move, through the front-proxy that this kubeconfig names
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["overwrite", "max_pause"])]
+    kubeconfig: Option<PathBuf>,
     /// Check both shards and print the plan, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -72,7 +77,29 @@ fn show(progress: &Progress, notice: Notice) {
 }
 
 pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
-    let MoveArgs { cluster, to, dry_run, overwrite, max_pause, remote } = args;
+    let MoveArgs { cluster, to, kubeconfig, dry_run, overwrite, max_pause, remote } = args;
+    let (stop, signal) = (CancellationToken::new(), stop_signal()?);
+    let guard = stop.clone().drop_guard();
+    tokio::spawn(async move {
+        signal.await;
+        drop(guard);
+    });
+    if let Some(kubeconfig) = kubeconfig {
+        let request = kcp::Request {
+            workspace: cluster,
+            destination: to,
+            dry_run,
+            kubeconfig: KubeconfigSource::checked(&kubeconfig)?,
+            gate: remote.is_named().then(|| remote.client()).transpose()?,
+            config: remote.config.as_deref().map(StorageConfig::load).transpose()?,
+        };
+        let report = {
+            let progress = Progress::new();
+            kcp::run(&request, &|notice| show(&progress, notice), &stop).await?
+        };
+        return remote.output.show(&report, describe_on_kcp);
+    }
+
     let config = StorageConfig::load(remote.config.as_deref().context("give --config")?)?;
     let mut declared = config.topology.clusters.iter();
     let by_path =
@@ -80,13 +107,6 @@ pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
     let name = by_path.or_else(|| cluster.as_name());
     let cluster = name.with_context(|| format!("no cluster in the config has the path \"{cluster}\""))?;
     let request = Request { cluster, destination: to, dry_run, overwrite, max_pause };
-
-    let (stop, signal) = (CancellationToken::new(), stop_signal()?);
-    let guard = stop.clone().drop_guard();
-    tokio::spawn(async move {
-        signal.await;
-        drop(guard);
-    });
     let report = {
         let progress = Progress::new();
         mover::run(&request, &config, &remote.client()?, &|notice| show(&progress, notice), &stop).await?
@@ -127,6 +147,23 @@ fn describe(report: &Report) -> String {
                 "Keys that the destination's API server changed during the copy",
                 &report.changed_by_destination
             )
+        ),
+    }
+}
+
+fn describe_on_kcp(report: &kcp::Report) -> String {
+    let kcp::Report { cluster, origin, destination, objects, gap, pause_ms, .. } = report;
+    match (report.outcome, &report.migration) {
+        (Outcome::AlreadyThere, _) => format!("Cluster {cluster} is already on shard {destination}."),
+        (Outcome::Planned, Some(name)) => {
+            format!("LogicalClusterMigration {name} is moving cluster {cluster} to shard {destination}.")
+        }
+        (Outcome::Planned, None) => format!(
+            "Cluster {cluster} can move from shard {origin} to shard {destination}. Nothing was changed. A move would raise shard \
+             {destination} by {gap} revisions, and have kcp copy the cluster while it is closed."
+        ),
+        (Outcome::Moved, _) => format!(
+            "Moved cluster {cluster} from shard {origin} to shard {destination}: {objects} objects, with a pause of {pause_ms} ms."
         ),
     }
 }

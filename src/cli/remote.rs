@@ -29,6 +29,11 @@ pub(super) struct Remote {
 }
 
 impl Remote {
+    /// Whether a flag names a gate.
+    pub(super) fn is_named(&self) -> bool {
+        self.config.is_some() || self.admin.is_some()
+    }
+
     /// Builds the admin client. A flag overrides `--config`, and `--config` overrides the environment, whose variables
     /// may be left over from another gate.
     pub(super) fn client(&self) -> anyhow::Result<Client> {

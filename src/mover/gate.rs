@@ -65,7 +65,7 @@ impl<'a> Gate<'a> {
         let origin = *routes.get(cluster).with_context(|| {
             format!(
                 "the gate has no cluster \"{cluster}\" on a shard of `kind: kubernetes`; declare it under `clusters`, and \
-                 reload the gate's config with SIGHUP"
+                 reload the gate's config with SIGHUP. On kcp, give --kubeconfig"
             )
         })?;
         if origin == destination {

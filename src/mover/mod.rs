@@ -2,7 +2,7 @@
 //!
 //! The mover is a process of its own. It reads and writes both etcds, and drives the gate through the admin API. `check`
 //! changes nothing. `steps` then does the move, with `raise`, `compare`, `writer`, `follow` and `verify`. `keys` knows
-//! what an API server's keys mean.
+//! what an API server's keys mean. On kcp, the module `kcp` does the move instead.
 //!
 //! It can be stopped anywhere, because:
 //! - It changes none of the origin's objects, and the gate routes to the origin until one stored change, the finish.
@@ -14,6 +14,7 @@ mod check;
 mod compare;
 mod follow;
 mod gate;
+pub(crate) mod kcp;
 mod keys;
 mod raise;
 mod steps;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::keys;
 use crate::{
-    config::StorageConfig,
+    config::{EtcdAccess, StorageConfig},
     etcd::{Etcd, Lock, Scan, Write},
     kubernetes::{ClusterName, ShardName},
 };
@@ -44,7 +44,10 @@ impl Unfinished {
 
 impl Storage {
     pub(super) async fn open(config: &StorageConfig, shard: &ShardName) -> anyhow::Result<Self> {
-        let access = config.etcd(shard)?;
+        Self::connect(shard, config.etcd(shard)?).await
+    }
+
+    pub(super) async fn connect(shard: &ShardName, access: EtcdAccess) -> anyhow::Result<Self> {
         let etcd = Etcd::connect(format!("the etcd of shard \"{shard}\""), &access.endpoints).await?;
         Ok(Self { shard: shard.clone(), etcd, prefix: access.prefix })
     }

@@ -3,6 +3,7 @@
 
 mod dump;
 mod gates;
+mod mover;
 mod wildcards;
 
 use std::time::{Duration, Instant};
