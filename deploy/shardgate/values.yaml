@@ -61,6 +61,11 @@ faults:
 kcp: {}
 #  kubeconfig: {secret: cache-server}
 #  identityHash: 5fdf7c7a...
+#  shard: alpha # kcp's name for the shard; default: its name under `shards`
+#  hold: 20s
+#  wildcards: relist
+#  gates:
+#    - {shard: beta, url: "https://beta-shardgate.kcp.svc:8443", ca: {secret: gates-ca}}
 
 # workers: 4 # default: every CPU that the container may use
 

@@ -46,6 +46,9 @@ faults:
 
 kcp:
   kubeconfig: {secret: kcp-cache-server}
+  hold: 20s
+  gates:
+    - {shard: beta, url: "https://beta-shardgate.kcp.svc:8443", ca: {secret: alpha-gate-admin-tls}}
 
 workers: 4
 

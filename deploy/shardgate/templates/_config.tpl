@@ -43,7 +43,14 @@ the helpers below, which also add its volume, so the two cannot disagree.
   {{- $shards = append $shards $shard -}}
 {{- end -}}
 
-{{- $kcp := pick $values.kcp "identityHash" -}}
+{{- $kcp := pick $values.kcp "identityHash" "shard" "hold" "wildcards" -}}
+{{- range $index, $given := $values.kcp.gates -}}
+  {{- $gate := pick $given "shard" "url" "serverName" -}}
+  {{- with $given.ca -}}
+    {{- $_ = set $gate "caFile" (include "shardgate.ca" (list $volumes (printf "gate-%d-ca" $index) .)) -}}
+  {{- end -}}
+  {{- $_ = set $kcp "gates" (append ($kcp.gates | default list) $gate) -}}
+{{- end -}}
 {{- with $values.kcp.kubeconfig -}}
   {{- $_ = set $kcp "kubeconfig" (include "shardgate.kubeconfig" (list $volumes "kcp" .)) -}}
 {{- end -}}
