@@ -1,6 +1,6 @@
 # In front of one kcp shard, behind kcp's front-proxy.
 #
-# Point the shard's --shard-base-url at the gate. docs/kcp.md has the other flags.
+# Point the shard's --shard-base-url at the gate. docs/kcp.md has the other flags, and kcp/ a whole installation.
 # The files under ../certs come from `shardgate certs`; replace them with your own.
 version: 1
 
@@ -37,6 +37,9 @@ shards:
 # Follow kcp's LogicalClusterMigrations. Without this, start migrations by hand, with no destination.
 # kcp:
 #   kubeconfig: cache-server.kubeconfig
+#   hold: 20s
+#   gates: # each must have this gate's proxyClient under requestHeader.allowedNames
+#     - {shard: beta, url: "https://beta-gate:8443", caFile: ../certs/ca.crt}
 
 # The gate serves every cluster, declared or not. The front-proxy turns workspace paths into names. If clients connect
 # to the gate directly and there is no lookupKubeconfig, declare the paths that they use.

@@ -55,6 +55,27 @@ async fn every_example_passes_with_the_files_that_certs_writes() {
 }
 
 #[tokio::test]
+#[ignore = "needs OpenSSL; run scripts/test"]
+async fn the_gates_of_the_kcp_installation_pass_with_the_files_that_its_script_writes() {
+    let dir = TempDir::new().unwrap();
+    for file in
+        std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/config/kcp")).unwrap().map(Result::unwrap)
+    {
+        if file.path().is_file() {
+            std::fs::copy(file.path(), dir.path().join(file.file_name())).unwrap();
+        }
+    }
+    run(&mut shardgate(dir.path(), "certs")).await.ok();
+    run(tokio::process::Command::new("bash").arg(dir.path().join("make-certs"))).await.ok();
+    for shard in ["root", "beta"] {
+        assert_contains(
+            &run(&mut shardgate(dir.path(), &format!("check --config gate-{shard}.yaml"))).await.ok(),
+            "is valid",
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_file_reads_the_same_however_it_was_saved() {
     let clean = check(GOOD).await.ok();
     assert_eq!(serde_json::from_str::<Value>(&clean).unwrap()["shards"][0]["clusters"][0], "0123");

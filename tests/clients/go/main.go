@@ -6,7 +6,7 @@
 //   - `controller NAME flawed|mended` runs a controller with a known bug, or its twin without.
 //   - `kubelet ADDRESS CERT KEY` is no client: it serves an API server's exec, attach, port-forward and logs.
 //
-// $KUBE_FEATURE_WatchListClient picks client-go's way of listing.
+// A $NAMESPACE of `*` is all of them. $KUBE_FEATURE_WatchListClient picks client-go's way of listing.
 package main
 
 import (
@@ -72,6 +72,9 @@ func namespace() string {
 	name := os.Getenv("NAMESPACE")
 	if name == "" {
 		log.Fatal("NAMESPACE is not set")
+	}
+	if name == "*" {
+		return corev1.NamespaceAll
 	}
 	return name
 }

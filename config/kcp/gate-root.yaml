@@ -1,0 +1,26 @@
+# The gate of the shard root. docs/kcp.md says how to start it.
+version: 1
+
+listen: {address: "127.0.0.1:8444", certFile: certs/server.crt, keyFile: certs/server.key}
+admin: {address: "127.0.0.1:9444"}
+state: {dir: data/gate-root}
+
+authentication:
+  clientCAFile: certs/client-ca.crt
+  requestHeader:
+    clientCAFile: certs/front-proxy-ca.crt
+    allowedNames: [kcp-front-proxy, shardgate] # the front-proxy, and the other gates' proxyClient
+
+shards:
+  - name: root # as in --shard-name, so kcp.shard is not needed
+    url: https://127.0.0.1:6444
+    caFile: certs/ca.crt
+    proxyClient: {certFile: certs/proxy-client.crt, keyFile: certs/proxy-client.key}
+    lookupKubeconfig: lookup-root.kubeconfig
+
+kcp:
+  kubeconfig: follower.kubeconfig
+  hold: 20s
+  gates: # the same list on every gate; only `shardgate move` uses `etcd`
+    - {shard: root, url: "https://127.0.0.1:8444", caFile: certs/ca.crt, etcd: {endpoints: ["http://127.0.0.1:2479"]}}
+    - {shard: beta, url: "https://127.0.0.1:8445", caFile: certs/ca.crt, etcd: {endpoints: ["http://127.0.0.1:2579"]}}
