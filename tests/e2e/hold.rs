@@ -111,5 +111,7 @@ async fn a_request_whose_client_has_left_is_never_forwarded() {
         let _ = soon("the gate to be done with it", socket.read_to_end(&mut Vec::new())).await;
     }
     client.get(PODS).await.ok();
-    assert_eq!(b.echoed().iter().map(|echo| &echo["method"]).collect::<Vec<_>>(), ["GET"]);
+    // A start and a finish probe the destination.
+    let forwarded = b.echoed().into_iter().filter(|echo| echo["target"] != "/readyz");
+    assert_eq!(Vec::from_iter(forwarded.map(|echo| echo["method"].clone())), ["GET"]);
 }

@@ -158,16 +158,8 @@ impl Mock {
         (mock, gate, client)
     }
 
-    /// The requests that it has echoed, without the gate's own health probes.
     pub(crate) fn echoed(&self) -> Vec<Value> {
-        self.shared
-            .echoed
-            .lock()
-            .unwrap()
-            .iter()
-            .filter(|echo| echo["target"] != "/readyz")
-            .cloned()
-            .collect()
+        self.shared.echoed.lock().unwrap().clone()
     }
 
     pub(crate) fn name_workspace(&self, path: &str, cluster: &str) {
