@@ -29,6 +29,7 @@ need_test_tools() {
   KUBEBUILDER_ASSETS=$(scripts/kube-tools)
   export KUBEBUILDER_ASSETS
   from_conda helm kubernetes-helm
+  from_conda nss_wrapper.pl nss_wrapper
   from_debian haproxy haproxy
   from_debian openssl openssl
   [[ -n ${CHROMIUM:-}$(type -P chromium-browser google-chrome) ]] || from_debian chromium chromium fonts-dejavu-core

@@ -10,13 +10,14 @@ use futures_util::future::join_all;
 
 use super::{
     Admin, Shared, replicas,
-    wire::{FollowerStatus, GateStatus, ShardStatus, StoreStatus, TaskStatus},
+    wire::{EndpointStatus, FollowerStatus, GateStatus, ShardStatus, StoreStatus, TaskStatus},
 };
 use crate::{
     config::ShardKind,
     kubernetes::{ClusterName, Status},
     layers::observe::{FollowerGauges, Gauges, ReplicaGauges},
     migration::{state::Phase, store::shared::BarrierCondition},
+    upstream::EndpointReport,
 };
 
 /// Probe every shard, and say what is closed.
@@ -27,21 +28,23 @@ use crate::{
 pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
     let setup = admin.setup();
     let all = setup.shards.iter().chain(setup.kcp.iter().flat_map(|kcp| kcp.gates.iter()));
-    let probes = join_all(all.clone().map(|shard| shard.probe()));
+    let probes = join_all(all.clone().map(|shard| shard.probe_each()));
     let (probes, replicas, _) = tokio::join!(probes, replicas::describe_all(&admin), admin.catch_up());
     let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.live_totals());
-    let mut shards = all.zip(probes).map(|(shard, probe)| {
+    let mut shards = all.zip(probes).map(|(shard, endpoints)| {
         let id = snapshot.topology.shard_id(&shard.name).filter(|_| shard.kind == ShardKind::Kubernetes);
         let clusters =
             snapshot.topology.clusters.keys().filter(|name| id.is_some() && snapshot.route(name) == id);
+        let healthy = endpoints.iter().any(|endpoint| endpoint.is_healthy);
         ShardStatus {
             name: shard.name.clone(),
             kind: shard.kind,
-            url: shard.origin.to_string(),
-            healthy: probe.is_ok(),
-            problem: probe.err(),
-            connections: shard.open_connections(),
+            url: shard.origins[0].to_string(),
+            healthy,
+            problem: endpoints.iter().find_map(|endpoint| endpoint.problem.clone()).filter(|_| !healthy),
+            connections: endpoints.iter().map(|endpoint| endpoint.connections).sum(),
             clusters: clusters.cloned().collect(),
+            endpoints: endpoints.into_iter().map(describe_endpoint).collect(),
         }
     });
     let closed = snapshot.state.migrations.values().filter(|migration| migration.phase.is_closed());
@@ -64,6 +67,17 @@ pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
             .as_ref()
             .map(|faults| faults.all().iter().filter(|f| !f.ended.is_cancelled()).count()),
     })
+}
+
+fn describe_endpoint(report: EndpointReport) -> EndpointStatus {
+    let EndpointReport { url, address, is_healthy, problem, connections, .. } = report;
+    EndpointStatus {
+        url,
+        address: address.map(|ip| ip.to_string()),
+        healthy: is_healthy,
+        problem,
+        connections,
+    }
 }
 
 /// Whether the process runs.
@@ -128,11 +142,11 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
         faults: admin.faults.as_ref().map(|faults| (faults.injected.clone(), faults.active())),
         fence_memory_bytes: admin.setup().fence.memory_bytes(),
         migrations: Phase::ALL.map(|phase| (phase.to_string(), in_phase(phase))).into(),
-        upstream_connections: snapshot
+        shards: snapshot
             .setup
             .shards
             .iter()
-            .map(|s| (s.name.to_string(), s.open_connections()))
+            .map(|shard| (shard.name.to_string(), shard.endpoints()))
             .collect(),
     });
     ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], page)

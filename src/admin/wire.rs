@@ -293,8 +293,9 @@ pub(crate) struct ShardStatus {
     #[schema(value_type = String)]
     pub(crate) name: ShardName,
     pub(crate) kind: ShardKind,
+    /// The first of its URLs.
     pub(crate) url: String,
-    /// Whether the shard answered a probe made for this request.
+    /// Whether any of its endpoints answered a probe made for this request.
     pub(crate) healthy: bool,
     /// What is wrong with an unhealthy shard.
     pub(crate) problem: Option<String>,
@@ -304,4 +305,18 @@ pub(crate) struct ShardStatus {
     #[serde(default)]
     #[schema(value_type = Vec<String>)]
     pub(crate) clusters: Vec<ClusterName>,
+    #[serde(default)]
+    pub(crate) endpoints: Vec<EndpointStatus>,
+}
+
+/// One API server of a shard.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(crate) struct EndpointStatus {
+    pub(crate) url: String,
+    /// The IP address, if the URL's name has several.
+    pub(crate) address: Option<String>,
+    /// Whether it answered a probe made for this request.
+    pub(crate) healthy: bool,
+    pub(crate) problem: Option<String>,
+    pub(crate) connections: usize,
 }

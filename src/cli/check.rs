@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::output::{self, Format};
-use crate::config::Config;
+use crate::config::{Config, ShardConfig};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -26,17 +26,19 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
             .filter(move |(_, cluster)| cluster.shard.0 == index)
             .map(|(name, _)| name.as_str())
     };
+    let urls_of = |shard: &ShardConfig| Vec::from_iter(shard.origins().iter().map(ToString::to_string));
     let shards = shards.iter().enumerate();
     let described = shards.clone().map(|(index, shard)| {
         let clusters: Vec<_> = clusters_on(index).collect();
-        json!({"name": shard.name, "kind": shard.kind, "url": shard.plain.origin.to_string(), "clusters": clusters})
+        let urls = urls_of(shard);
+        json!({"name": shard.name, "kind": shard.kind, "url": urls[0], "urls": urls, "clusters": clusters})
     });
     let summary =
         json!({"listen": listen.address, "admin": admin.address, "shards": described.collect::<Vec<_>>()});
     args.output.show(&summary, |_| {
         let rows = shards.map(|(index, shard)| {
             let clusters = clusters_on(index).count().to_string();
-            [shard.name.to_string(), shard.kind.to_string(), shard.plain.origin.to_string(), clusters]
+            [shard.name.to_string(), shard.kind.to_string(), urls_of(shard).join(", "), clusters]
         });
         let table = output::table(["SHARD", "KIND", "URL", "DECLARED CLUSTERS"], rows);
         let file = args.config.display();

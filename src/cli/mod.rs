@@ -50,7 +50,7 @@ enum Command {
     #[command(subcommand)]
     Replica(replica::Command),
     /// Show a running gate's shards and closed clusters
-    Status(remote::Remote),
+    Status(status::Args),
     /// Check a config and the files that it names
     Check(check::Args),
     /// Make certificates for a trial
@@ -92,7 +92,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Raise(args) => runtime(Some(1))?.block_on(mover::run_raise(args)),
         Command::Fault(command) => runtime(Some(1))?.block_on(fault::run(command)),
         Command::Replica(command) => runtime(Some(1))?.block_on(replica::run(command)),
-        Command::Status(remote) => runtime(Some(1))?.block_on(status::run(&remote)),
+        Command::Status(args) => runtime(Some(1))?.block_on(status::run(&args)),
         Command::Check(args) => check::run(&args),
         Command::Certs(args) => certs::run(args),
         Command::Demo { exit } => runtime(None)?.block_on(async {

@@ -2,20 +2,73 @@
 
 use super::{output, remote::Remote, replica};
 use crate::{
-    admin::wire::{FollowerStatus, GateStatus, StoreStatus},
+    admin::wire::{FollowerStatus, GateStatus, ShardStatus, StoreStatus},
     kubernetes::ClusterName,
 };
 
-pub(super) async fn run(remote: &Remote) -> anyhow::Result<()> {
-    remote.output.show(&remote.client()?.status().await?, describe)
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Exit with 1 if anything is unhealthy: an API server, a replica, the store, the follower or a reload
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+pub(super) async fn run(Args { check, remote }: &Args) -> anyhow::Result<()> {
+    let status = remote.client()?.status().await?;
+    let shown = remote.output.show(&status, describe);
+    // This comes before an error of the output, because a closed pipe counts as success.
+    let unhealthy = unhealthy_parts(&status);
+    anyhow::ensure!(!check || unhealthy.is_empty(), "unhealthy: {}", unhealthy.join("; "));
+    shown
+}
+
+fn unhealthy_parts(status: &GateStatus) -> Vec<String> {
+    let shards = status.shards.iter().chain(&status.gates);
+    let endpoints = shards.flat_map(|shard| {
+        let unhealthy = endpoints(shard).into_iter().filter(|(.., problem)| problem.is_some());
+        unhealthy.map(|(place, ..)| format!("shard \"{}\" at {place}", shard.name))
+    });
+    let silent = status.replicas.iter().filter(|replica| !replica.reachable);
+    let tasks = status.store.iter().flat_map(|store| &store.tasks).filter(|task| task.problem.is_some());
+    let follower = status.follower.iter().filter(|follower| {
+        !follower.synced || follower.problem.is_some() || !follower.abandoned_clusters.is_empty()
+    });
+    endpoints
+        .chain(silent.map(|replica| format!("replica \"{}\"", replica.name)))
+        .chain(tasks.map(|task| format!("the store's task {}", task.name)))
+        .chain(follower.map(|_| "the follower".into()))
+        .chain(status.reload_problems.first().map(|_| "a changed file is not in force".into()))
+        .collect()
+}
+
+/// Each endpoint's place, connections and problem. A gate of an earlier release lists no endpoints.
+fn endpoints(shard: &ShardStatus) -> Vec<(String, usize, Option<&str>)> {
+    if shard.endpoints.is_empty() {
+        return vec![(shard.url.clone(), shard.connections, shard.problem.as_deref())];
+    }
+    let described = shard.endpoints.iter().map(|endpoint| {
+        let address = endpoint.address.as_ref().map(|address| format!(" ({address})")).unwrap_or_default();
+        (format!("{}{address}", endpoint.url), endpoint.connections, endpoint.problem.as_deref())
+    });
+    described.collect()
 }
 
 fn describe(status: &GateStatus) -> String {
     let shards = status.shards.iter().map(|shard| (shard, shard.kind.to_string()));
-    let rows = shards.chain(status.gates.iter().map(|gate| (gate, "gate".into()))).map(|(shard, kind)| {
-        let health = shard.problem.clone().unwrap_or_else(|| "ok".into());
-        [shard.name.to_string(), kind, shard.url.clone(), shard.connections.to_string(), health]
-    });
+    let rows =
+        shards.chain(status.gates.iter().map(|gate| (gate, "gate".into()))).flat_map(|(shard, kind)| {
+            endpoints(shard).into_iter().map(move |(place, connections, problem)| {
+                [
+                    shard.name.to_string(),
+                    kind.clone(),
+                    place,
+                    connections.to_string(),
+                    problem.unwrap_or("ok").into(),
+                ]
+            })
+        });
     let names = |clusters: &[ClusterName]| match clusters {
         [] => "none".into(),
         some => some.iter().map(ClusterName::as_str).collect::<Vec<_>>().join(", "),

@@ -156,7 +156,7 @@ impl ConfigFile {
         };
         let mut entry = self.file.shards[index].clone();
         entry.proxy_client.take_if(|_| !with_proxy_client);
-        let shard = resolve::shard(&self.root().child("shards").item(index), &entry, false)?;
+        let shard = super::shard::resolve(&self.root().child("shards").item(index), &entry, false)?;
         Ok(Some((index, shard)))
     }
 

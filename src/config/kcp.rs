@@ -4,11 +4,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::{
-    KubeconfigSource, ShardConfig, ShardKind,
-    resolve::{self, Key},
-    schema, storage,
-};
+use super::{KubeconfigSource, ShardConfig, ShardKind, resolve::Key, schema, shard, storage};
 use crate::kubernetes::ShardName;
 
 pub(crate) struct KcpSettings {
@@ -72,14 +68,15 @@ pub(super) fn gates(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Vec<S
         let as_shard = schema::Shard {
             name: gate.shard.clone(),
             kind: ShardKind::Kcp,
-            url: gate.url.clone(),
+            url: Some(gate.url.clone()),
+            urls: None,
             ca_file: gate.ca_file.clone(),
             server_name: gate.server_name.clone(),
             proxy_client: own.proxy_client.clone(),
             lookup_kubeconfig: None,
             etcd: None,
         };
-        gates.push(resolve::shard(&key, &as_shard, false)?);
+        gates.push(shard::resolve(&key, &as_shard, false)?);
     }
     Ok(gates)
 }

@@ -13,6 +13,7 @@ mod migration;
 mod replicas;
 mod resolve;
 mod schema;
+mod shard;
 mod storage;
 mod topology;
 
@@ -33,7 +34,10 @@ pub(crate) use storage::{EtcdAccess, StorageConfig};
 pub(crate) use topology::{DeclaredCluster, ShardId, ShardKind, Topology};
 
 use crate::{
-    http::{connect::Connector, tls::ServerTls},
+    http::{
+        connect::{Connector, Origin},
+        tls::ServerTls,
+    },
     kubernetes::ShardName,
     util::secret::Token,
 };
@@ -94,6 +98,19 @@ pub(crate) struct Endpoint {
 pub(crate) struct ShardConfig {
     pub(crate) name: ShardName,
     pub(crate) kind: ShardKind,
+    /// One for each URL, and at least one. All have the same base path.
+    pub(crate) servers: Vec<ServerConfig>,
+}
+
+impl ShardConfig {
+    pub(crate) fn origins(&self) -> Vec<Origin> {
+        self.servers.iter().map(|server| server.plain.origin.clone()).collect()
+    }
+}
+
+/// How to connect to one URL of a shard.
+#[derive(Clone)]
+pub(crate) struct ServerConfig {
     /// Presents no certificate.
     pub(crate) plain: Connector,
     /// Presents `proxyClient`, which makes the shard believe `X-Remote-*`.

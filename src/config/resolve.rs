@@ -8,14 +8,11 @@ use std::{
 };
 
 use super::{
-    Authentication, Config, DeclaredCluster, Document, Endpoint, KubeconfigSource, ListenerTls, ShardConfig,
-    ShardId, ShardKind, Topology, authentication::trust, kcp, replicas, schema, storage,
+    Authentication, Config, DeclaredCluster, Document, Endpoint, KubeconfigSource, ListenerTls, ShardId,
+    ShardKind, Topology, authentication::trust, kcp, replicas, schema, shard,
 };
 use crate::{
-    http::{
-        connect::{Connector, Origin},
-        tls::{self, Authorities, KeyPair, ServerTls},
-    },
+    http::tls::{self, KeyPair, ServerTls},
     util::secret::Token,
 };
 
@@ -59,7 +56,7 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Co
             .transpose()?,
         authentication: Authentication::Relay(trust),
         shards: shards
-            .map(|(i, entry)| shard(&root.child("shards").item(i), entry, asserts))
+            .map(|(i, entry)| shard::resolve(&root.child("shards").item(i), entry, asserts))
             .collect::<Result<_, _>>()?,
         topology,
         replica: replicas::resolve(root, file)?,
@@ -144,35 +141,6 @@ fn serving_pair(
         (Some(_), None) => Err(key.child("certFile").error("a certFile needs a keyFile")),
         (None, Some(_)) => Err(key.child("keyFile").error("a keyFile needs a certFile")),
     }
-}
-
-/// `asserts` says whether the gate accepts identities that only `proxyClient` can pass on.
-pub(super) fn shard(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> anyhow::Result<ShardConfig> {
-    storage::check(key, entry)?;
-    let origin: Origin = entry.url.parse().map_err(|cause| key.child("url").error(cause))?;
-    key.child("url").ensure(entry.kind == ShardKind::Kubernetes || !origin.has_base_path(), {
-        "a kcp shard's URL has no path, because the gate sends /clusters/<name> itself"
-    })?;
-    key.child("url")
-        .ensure(origin.is_tls() || (entry.ca_file.is_none() && entry.proxy_client.is_none()), {
-            "caFile and proxyClient need an https URL"
-        })?;
-    key.child("proxyClient").ensure(!asserts || entry.proxy_client.is_some(), {
-        "missing; with `authentication`, the gate needs a certificate from the shard's \
-         --requestheader-client-ca-file to say who is calling"
-    })?;
-    let trusted =
-        entry.ca_file.as_deref().map(|file| key.child("caFile").read(file, Authorities::read)).transpose()?;
-    let connector = |pair: Option<KeyPair>| {
-        let tls = || tls::client_config(trusted.clone(), pair);
-        Connector::new(origin.clone(), entry.server_name.as_deref(), tls).map_err(|cause| key.error(cause))
-    };
-    let asserting = entry
-        .proxy_client
-        .as_ref()
-        .map(|files| connector(Some(key.child("proxyClient").key_pair(&files.cert_file, &files.key_file)?)));
-    let asserting = asserting.transpose()?;
-    Ok(ShardConfig { name: entry.name.clone(), kind: entry.kind, plain: connector(None)?, asserting })
 }
 
 fn lookups(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Vec<KubeconfigSource>> {

@@ -130,7 +130,8 @@ pub(super) struct Shard {
     pub(super) name: ShardName,
     #[serde(default)]
     pub(super) kind: ShardKind,
-    pub(super) url: String,
+    pub(super) url: Option<String>,
+    pub(super) urls: Option<Vec<String>>,
     pub(super) ca_file: Option<PathBuf>,
     pub(super) server_name: Option<String>,
     pub(super) proxy_client: Option<KeyPair>,

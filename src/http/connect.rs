@@ -1,15 +1,26 @@
 //! Opens connections to one server.
 
-use std::{io, net::IpAddr, str::FromStr, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, bail, ensure};
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use http::{
     Uri,
     uri::{Authority, Scheme},
 };
 use rustls::{ClientConfig, pki_types::ServerName};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::{io::BufReader, net::TcpStream};
+use tokio::{
+    io::BufReader,
+    net::{TcpStream, lookup_host},
+    time::sleep,
+};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::either::Either;
 
@@ -18,9 +29,11 @@ use super::BoxError;
 /// The size of a read buffer below rustls, which reads only 4 KiB at a time. Only connections that offer HTTP/2 get the
 /// buffer, because there may be many of the others.
 const READ_AHEAD: usize = 64 << 10;
+/// How long one address of a name has to answer before the next is tried as well.
+const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(500);
 
 /// A server's URL. Plain HTTP is for loopback only, because requests carry credentials.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Origin {
     pub(crate) scheme: Scheme,
     pub(crate) authority: Authority,
@@ -35,6 +48,15 @@ impl Origin {
 
     pub(crate) fn has_base_path(&self) -> bool {
         !self.base_path.is_empty()
+    }
+
+    /// Whether the host is a name, and not an IP address.
+    pub(crate) fn is_named(&self) -> bool {
+        self.host().parse::<IpAddr>().is_err()
+    }
+
+    pub(crate) async fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
+        Ok(lookup_host((self.host(), self.port())).await?.collect())
     }
 
     fn host(&self) -> &str {
@@ -95,6 +117,8 @@ struct Tls {
 #[derive(Clone)]
 pub(crate) struct Connector {
     pub(crate) origin: Origin,
+    /// The only address to connect to. `None` means any address of the origin's host.
+    address: Option<SocketAddr>,
     tls: Option<Tls>,
 }
 
@@ -106,7 +130,7 @@ impl Connector {
         tls: impl FnOnce() -> anyhow::Result<ClientConfig>,
     ) -> anyhow::Result<Self> {
         if !origin.is_tls() {
-            return Ok(Self { origin, tls: None });
+            return Ok(Self { origin, address: None, tls: None });
         }
         let name = server_name.unwrap_or(origin.host());
         let name =
@@ -118,12 +142,35 @@ impl Connector {
             TlsConnector::from(Arc::new(config))
         };
         let tls = Tls { name, any_version: offering(&["h2", "http/1.1"]), http1: offering(&["http/1.1"]) };
-        Ok(Self { origin, tls: Some(tls) })
+        Ok(Self { origin, address: None, tls: Some(tls) })
     }
 
-    /// A new connection, and whether it speaks HTTP/2.
+    pub(crate) fn at(&self, address: Option<SocketAddr>) -> Self {
+        Self { address, ..self.clone() }
+    }
+
+    /// A new connection, and whether it speaks HTTP/2. Of a name's addresses, the first to finish its handshake is used.
     pub(crate) async fn connect(&self, offer_http2: bool) -> Result<(Stream, bool), BoxError> {
-        let tcp = TcpStream::connect((self.origin.host(), self.origin.port())).await?;
+        let mut untried = match self.address {
+            Some(address) => vec![address].into_iter(),
+            None => self.origin.addresses().await?.into_iter(),
+        };
+        let (mut attempts, mut failure) = (FuturesUnordered::new(), "its name has no address".into());
+        loop {
+            attempts.extend(untried.next().map(|address| self.connect_to(address, offer_http2)));
+            tokio::select! {
+                attempt = attempts.next() => match attempt {
+                    Some(Ok(connection)) => return Ok(connection),
+                    Some(Err(cause)) => failure = cause,
+                    None => return Err(failure),
+                },
+                () = sleep(NEXT_ADDRESS_DELAY), if untried.len() > 0 => {}
+            }
+        }
+    }
+
+    async fn connect_to(&self, address: SocketAddr, offer_http2: bool) -> Result<(Stream, bool), BoxError> {
+        let tcp = TcpStream::connect(address).await?;
         set_socket_options(&tcp)?;
         let Some(tls) = &self.tls else { return Ok((Either::Right(tcp), false)) };
         let (connector, ahead) = if offer_http2 { (&tls.any_version, READ_AHEAD) } else { (&tls.http1, 1) };

@@ -55,7 +55,7 @@ pub(crate) struct Admitted {
     pub(crate) stream: Option<Arc<Ticket>>,
     /// On a fenced cluster: remembers the versions in the response.
     pub(crate) request_fence: Option<RequestFence>,
-    /// Soon after a finish with a floor: a read must not come from a watch cache that is behind.
+    /// Soon after a finish: a read must not come from a watch cache that is behind.
     pub(crate) needs_consistent_read: bool,
     /// For how long the request is held if kcp refuses it because its cluster is moving.
     pub(crate) hold_if_refused: Option<Duration>,
@@ -198,8 +198,12 @@ impl Admission {
         if floor.is_some_and(|floor| floor.expires(info)) {
             return expire(case, &floor::expired());
         }
+        // Of several API servers, one may still lack part of the copy in its watch cache when another has all of it.
+        let may_lag = || {
+            floor.is_some() || shards.get(location.shard.0).is_some_and(|shard| shard.has_several_endpoints())
+        };
         let needs_consistent_read =
-            floor.is_some() && fenced.is_some() && info.verb.is_read() && !info.is_proxied();
+            fenced.is_some() && info.verb.is_read() && !info.is_proxied() && may_lag();
         let reopening = match wildcards::is_relisted(case.scope, info) {
             true => case.active.wildcard_fence(Timestamp::now()),
             false => fenced.filter(|migration| migration.floor.is_none()).map(|migration| migration.revision),

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     config::{MigrationSettings, Topology},
+    kubernetes::Scope,
     upstream::Shards,
 };
 
@@ -83,16 +84,18 @@ impl Coordinator {
             Arc::new(ActiveState { snapshot, setup: Arc::new(setup.after(&before.setup)), ..*before });
         self.active.store(after.clone());
         // A stream that now maps to another shard or migration cannot continue from its version, so it is ended.
-        let target_of = |active: &ActiveState, scope| {
-            let at = active.locate(scope).ok()?;
-            let shard = &active.setup.shards[at.shard.0];
-            Some((shard.origin.to_string(), shard.kind, at.migration.map(|record| record.revision)))
+        let stays = |scope: &Scope| match [&before, &after]
+            .map(|active| Some((active, active.locate(scope).ok()?)))
+        {
+            [Some((before, from)), Some((after, to))] => {
+                let [old, new] = [from.migration, to.migration].map(|record| Some(record?.revision));
+                old == new && before.setup.shards[from.shard.0].has_data_of(&after.setup.shards[to.shard.0])
+            }
+            [from, to] => from.is_none() && to.is_none(),
         };
-        let entries = self.traffic.find(|entry| entry.kind != RequestKind::Write);
-        let moved = entries
-            .iter()
-            .filter(|entry| target_of(&before, &entry.scope) != target_of(&after, &entry.scope));
-        end(moved.cloned().collect(), EndReason::Changed);
+        let moved = self.traffic.find(|entry| entry.kind != RequestKind::Write).into_iter();
+        let moved = moved.filter(|entry| !stays(&entry.scope));
+        end(moved.collect(), EndReason::Changed);
         for cluster in after.topology.clusters.keys() {
             let [from, to] =
                 [&before, &after].map(|at| at.route(cluster).map(|id| at.topology.shard_name(id).as_str()));

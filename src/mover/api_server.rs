@@ -52,7 +52,7 @@ impl Page {
 }
 
 pub(super) struct ApiServer {
-    shard: ShardName,
+    pub(super) shard: ShardName,
     kubeconfig: KubeconfigSource,
     client: kube::Client,
 }

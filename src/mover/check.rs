@@ -35,6 +35,8 @@ pub(super) struct Plan {
     /// Where the floor would be if the move began now, and how far the destination is below that.
     pub(super) floor: i64,
     pub(super) gap: i64,
+    /// The URLs at which the gate reaches the destination.
+    pub(super) destination_urls: Vec<String>,
 }
 
 /// Refuses the move with all the causes that it finds. It adds to `warnings`, also if it refuses. `urls` are those at which
@@ -43,7 +45,7 @@ pub(super) async fn check(
     request: &Request,
     origin: &Shard,
     destination: &Shard,
-    urls: &[String; 2],
+    urls: [Vec<String>; 2],
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<Plan> {
     let (from, to) = (&origin.storage, &destination.storage);
@@ -105,8 +107,11 @@ pub(super) async fn check(
         Ok(()) => check_room(to, to_put, gap, &mut problems, warnings).await?,
         Err(problem) => problems.push(problem.to_string()),
     }
+    let [_, destination_urls] = urls;
     match problems.as_slice() {
-        [] => Ok(Plan { cluster_uid, size, margin, floor: destination_revision + gap, gap }),
+        [] => {
+            Ok(Plan { cluster_uid, size, margin, floor: destination_revision + gap, gap, destination_urls })
+        }
         [problem] => bail!("{problem}"),
         _ => {
             bail!("the cluster cannot be moved, for {} reasons:\n- {}", problems.len(), problems.join("\n- "))
@@ -114,9 +119,9 @@ pub(super) async fn check(
     }
 }
 
-/// Checks that the shard's etcd is the one behind its kubeconfig's server, and behind the gate's `url` for it. Otherwise
+/// Checks that the shard's etcd is the one behind its kubeconfig's server, and behind the gate's `urls` for it. Otherwise
 /// the copy could overwrite live data. Returns the UID of the shard's `kube-system`.
-async fn identify(Shard { storage, api }: &Shard, url: &str) -> anyhow::Result<String> {
+async fn identify(Shard { storage, api }: &Shard, urls: &[String]) -> anyhow::Result<String> {
     let Storage { shard, prefix, .. } = storage;
     let uid = uid_if_backed_by(storage, api).await?.with_context(|| {
         format!(
@@ -124,13 +129,15 @@ async fn identify(Shard { storage, api }: &Shard, url: &str) -> anyhow::Result<S
              match that server's --etcd-servers and --etcd-prefix, and let `lookupKubeconfig` name that server and not the gate"
         )
     })?;
-    let other_server = || {
-        format!(
-            "the gate has shard \"{shard}\" at {url}, and its `etcd` and `lookupKubeconfig` must be that server's"
-        )
-    };
-    let at_url = uid_if_backed_by(storage, &api.at(url)).await.with_context(other_server)?;
-    ensure!(at_url.is_some(), "{}, but they are another's; correct them in the config", other_server());
+    for url in urls {
+        let other_server = || {
+            format!(
+                "the gate has shard \"{shard}\" at {url}, and its `etcd` and `lookupKubeconfig` must be that server's"
+            )
+        };
+        let at_url = uid_if_backed_by(storage, &api.at(url)).await.with_context(other_server)?;
+        ensure!(at_url.is_some(), "{}, but they are another's; correct them in the config", other_server());
+    }
     Ok(uid)
 }
 

@@ -97,8 +97,8 @@ impl<'a> Gate<'a> {
         Ok(Whereabouts::On(origin.clone()))
     }
 
-    /// Checks that the gate can reach both shards, and that its replicas answer. Returns its URLs for the two shards.
-    pub(super) async fn check(&self, origin: &ShardName) -> anyhow::Result<[String; 2]> {
+    /// Checks that the gate can reach both shards, and that its replicas answer. Returns the URLs of each shard that answer.
+    pub(super) async fn check(&self, origin: &ShardName) -> anyhow::Result<[Vec<String>; 2]> {
         let status = self.client.status().await?;
         let url_of = |name: &ShardName| {
             let shard = status.shards.iter().find(|shard| shard.name == *name);
@@ -111,7 +111,11 @@ impl<'a> Gate<'a> {
                     shard.url
                 );
             }
-            Ok(shard.url.clone())
+            let healthy = shard.endpoints.iter().filter(|endpoint| endpoint.healthy);
+            let mut urls = Vec::from_iter(healthy.map(|endpoint| endpoint.url.clone()));
+            urls.dedup();
+            // A gate of an earlier release lists no endpoints.
+            Ok(if urls.is_empty() { vec![shard.url.clone()] } else { urls })
         };
         let urls = [url_of(origin)?, url_of(&self.request.destination)?];
         let silent =

@@ -150,7 +150,7 @@ pub(crate) async fn run(
         let (destination, origin) =
             (Shard::open(config, &request.destination).await?, Shard::open(config, &from).await?);
         let urls = gate.check(&from).await?;
-        let plan = check::check(request, &origin, &destination, &urls, &mut warnings).await?;
+        let plan = check::check(request, &origin, &destination, urls, &mut warnings).await?;
         Ok((origin, destination, plan))
     };
     let checked = unless_stopped(stop, checks).await;

@@ -181,7 +181,14 @@ impl<'a> Move<'a> {
         };
         catch_up(writer).await?;
         (self.notify)(Notice::Step(format!("verifying that shard {} serves the copy", destination.shard)));
-        verify::every_resource_lists(self.origin, self.destination, &mut report.warnings).await?;
+        for url in &self.plan.destination_urls {
+            verify::every_resource_lists(
+                &self.origin.api,
+                &self.destination.api.at(url),
+                &mut report.warnings,
+            )
+            .await?;
+        }
         let revision = catch_up(writer).await?;
         let verified = verify::keys_are_equal((origin, revision), (destination, floor), writer).await?;
         (report.objects, report.bytes) = (verified.size.objects, verified.size.bytes);

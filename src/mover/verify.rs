@@ -7,8 +7,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    MAX_LISTED_KEYS, Shard,
-    api_server::{ApiError, LISTS_AT_ONCE, name_of},
+    MAX_LISTED_KEYS,
+    api_server::{ApiError, ApiServer, LISTS_AT_ONCE, name_of},
     compare::{Change, ChangeKind, Size, compare},
     keys,
     storage::Storage,
@@ -57,11 +57,11 @@ pub(super) async fn keys_are_equal(
     Ok(Verified { size: size.await?, changed_by_destination })
 }
 
-/// Lists every resource through the destination's API server. That shows that it can decrypt and decode the copy. It
-/// also brings each of its watch caches above the floor. It warns of a resource that the origin cannot list either.
+/// Lists every resource through one API server of the destination. That shows that it can decrypt and decode the copy.
+/// It also brings each of its watch caches above the floor. It warns of a resource that the origin cannot list either.
 pub(super) async fn every_resource_lists(
-    origin: &Shard,
-    destination: &Shard,
+    origin: &ApiServer,
+    destination: &ApiServer,
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<()> {
     let deadline = Instant::now() + SERVING_TIMEOUT;
@@ -72,7 +72,7 @@ pub(super) async fn every_resource_lists(
             Ok(unserved) if is_last_try => bail!(
                 "shard \"{}\" does not serve {}, of which the cluster has objects; give its API server the origin's \
                  --runtime-config and --feature-gates",
-                destination.storage.shard,
+                destination.shard,
                 unserved.join(", ")
             ),
             Err(error) if error.code == Some(500) && !error.to_string().contains("conversion webhook") => {
@@ -91,25 +91,24 @@ pub(super) async fn every_resource_lists(
 
 /// Returns the resources that have objects on the origin, and that the destination does not serve.
 async fn list_every_resource(
-    origin: &Shard,
-    destination: &Shard,
+    origin: &ApiServer,
+    destination: &ApiServer,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<String>, ApiError> {
-    let (wanted, served) =
-        tokio::try_join!(origin.api.stored_resources(), destination.api.stored_resources())?;
+    let (wanted, served) = tokio::try_join!(origin.stored_resources(), destination.stored_resources())?;
     let mut unserved = Vec::new();
     for resource in
         wanted.iter().filter(|wanted| !served.iter().any(|served| name_of(served) == name_of(wanted)))
     {
-        if !origin.api.peek(resource).await?.is_empty() {
+        if !origin.peek(resource).await?.is_empty() {
             unserved.push(name_of(resource));
         }
     }
     if !unserved.is_empty() {
         return Ok(unserved);
     }
-    let list = async |resource| match destination.api.list_all(resource).await {
-        Err(error) if error.code == Some(500) => match origin.api.list_all(resource).await {
+    let list = async |resource| match destination.list_all(resource).await {
+        Err(error) if error.code == Some(500) => match origin.list_all(resource).await {
             Err(too) if too.code == Some(500) => {
                 Ok(Some(format!("{} can be listed on neither shard: {too}", name_of(resource))))
             }

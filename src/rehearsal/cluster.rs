@@ -60,7 +60,7 @@ impl Cluster {
     }
 
     pub(crate) fn server(&self) -> String {
-        self.shard.origin.to_string()
+        self.shard.origins[0].to_string()
     }
 
     /// Checks that the cluster answers, and accepts the credential.

@@ -3,7 +3,10 @@
 use std::{
     future::{Ready, ready},
     path::PathBuf,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -19,7 +22,7 @@ use tower::{ServiceBuilder, ServiceExt};
 use tracing::{error, info, warn};
 
 use super::{
-    ConnectionClass, Pool, SendError,
+    ConnectionClass, EndpointReport, Pool, SendError,
     provider::{CredentialSource, KubeconfigContent},
 };
 use crate::{
@@ -44,6 +47,7 @@ pub(crate) struct KubeconfigCredential {
     last_reload: Mutex<Option<Instant>>,
     /// Why the token could not be renewed, and when.
     last_failure: Mutex<Option<(String, Instant)>>,
+    requests: AtomicU64,
 }
 
 /// The credential's files and their hash at the last attempt to load them, whether or not it succeeded.
@@ -67,7 +71,14 @@ impl KubeconfigCredential {
         let tried =
             Mutex::new(CredentialFiles { hash: ContentHash::of(&files), files, compared: Instant::now() });
         let loaded = ArcSwap::from_pointee(LoadedCredential::new(provider.config(content).await?).await?);
-        Ok(Self { provider, tried, loaded, last_reload: Mutex::default(), last_failure: Mutex::default() })
+        Ok(Self {
+            provider,
+            tried,
+            loaded,
+            last_reload: Mutex::default(),
+            last_failure: Mutex::default(),
+            requests: 0.into(),
+        })
     }
 
     pub(crate) fn context(&self) -> &str {
@@ -82,8 +93,15 @@ impl KubeconfigCredential {
         self.loaded.load().pool.origin().clone()
     }
 
-    pub(super) fn open_connections(&self) -> usize {
-        self.loaded.load().pool.open_connections()
+    pub(super) fn report(&self, problem: Option<String>) -> EndpointReport {
+        EndpointReport {
+            url: self.origin().to_string(),
+            address: None,
+            is_healthy: problem.is_none(),
+            problem,
+            connections: self.loaded.load().pool.open_connections(),
+            requests: self.requests.load(Relaxed),
+        }
     }
 
     pub(crate) async fn send(
@@ -99,6 +117,7 @@ impl KubeconfigCredential {
             headers::remove_where(&mut credential, headers::is_impersonation);
         }
         request.headers_mut().extend(credential);
+        self.requests.fetch_add(1, Relaxed);
         let response = loaded.pool.send(request, class).await?;
         if response.status() == StatusCode::UNAUTHORIZED {
             self.reload().await;

@@ -1,16 +1,20 @@
-//! Connections to the servers that the gate calls: pools, shards, and the credential of a kubeconfig.
+//! Connections to the servers that the gate calls: pools, shards and their endpoints, and the credential of a kubeconfig.
 
 mod auth;
 mod credential;
+mod endpoints;
 mod pool;
+mod probe;
 mod provider;
 mod replay;
 mod shard;
+mod tokens;
 
 use std::sync::Arc;
 
 pub(crate) use auth::{AuthMethod, CredentialHeaders, Fingerprint};
 pub(crate) use credential::KubeconfigCredential;
+pub(crate) use endpoints::{Delivery, EndpointReport, HasOtherEndpoints};
 use http::HeaderValue;
 pub(crate) use pool::{ConnectionClass, Pool, SendError};
 pub(crate) use provider::CredentialSource;

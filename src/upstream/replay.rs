@@ -13,7 +13,7 @@ use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 
 use crate::{
-    http::{Body, BoxError, discard},
+    http::{Body, BoxError, Request, discard},
     util::sync::lock,
 };
 
@@ -42,11 +42,21 @@ impl Drop for ReplayBuffer {
 }
 
 impl Replay {
+    /// Takes the body out of `request`.
+    pub(crate) fn of(request: &mut Request) -> Self {
+        Self::new(std::mem::take(request.body_mut()))
+    }
+
     pub(crate) fn new(source: Body) -> Self {
         let size = source.size_hint();
         let is_empty = source.is_end_stream();
         let buffer = ReplayBuffer { source, size, kept: Some(Vec::new()), kept_bytes: 0, attempts: 0 };
         Self((!is_empty).then(|| Arc::new(Mutex::new(buffer))))
+    }
+
+    /// Whether `rewind` would succeed.
+    pub(super) fn is_whole(&self) -> bool {
+        self.0.as_ref().is_none_or(|shared| lock(shared).kept.is_some())
     }
 
     /// The body from its first byte, if that is still possible.

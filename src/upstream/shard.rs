@@ -9,7 +9,13 @@ use http::{StatusCode, Uri};
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::{AuthMethod, ConnectionClass, KubeconfigCredential, Pool, SendError, pool::CountGuard};
+use super::{
+    AuthMethod, ConnectionClass, Delivery, EndpointReport, KubeconfigCredential, SendError,
+    endpoints::Endpoints,
+    pool::CountGuard,
+    probe::{self, Problem},
+    tokens::TokenHistory,
+};
 use crate::{
     config::{Limits, ShardConfig, ShardKind},
     http::{Body, MAX_BODY_BYTES, Request, Response, connect::Origin, discard, read_body},
@@ -19,11 +25,12 @@ use crate::{
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// An API server that the gate forwards to, with its connection pools.
+/// The API servers over one etcd that the gate forwards to.
 pub(crate) struct Shard {
     pub(crate) name: ShardName,
     pub(crate) kind: ShardKind,
-    pub(crate) origin: Origin,
+    /// One for each URL, and at least one. All have the same base path.
+    pub(crate) origins: Vec<Origin>,
     access: Access,
     limits: Limits,
     /// The number of requests that the shard has not begun to answer.
@@ -38,27 +45,18 @@ pub(crate) struct AnswerTimeout(Duration);
 /// How requests authenticate to a shard.
 enum Access {
     /// With each caller's own token or identity.
-    Relay {
-        /// Presents no certificate.
-        plain: Arc<Pool>,
-        /// Presents `proxyClient`, which makes the shard believe `X-Remote-*`.
-        asserting: Option<Arc<Pool>>,
-    },
+    Relay(Arc<Endpoints>, Box<TokenHistory>),
     /// With the credential of a kubeconfig.
     Kubeconfig(Box<KubeconfigCredential>),
 }
 
 impl Shard {
     pub(crate) fn new(config: ShardConfig, limits: Limits) -> Self {
-        let ShardConfig { name, kind, plain, asserting } = config;
-        let pool = |connector| Arc::new(Pool::new(connector).pinging_every(limits.ping_interval));
-        let origin = plain.origin.clone();
-        let access = Access::Relay { plain: pool(plain), asserting: asserting.map(pool) };
         Self {
-            name,
-            kind,
-            origin,
-            access,
+            name: config.name.clone(),
+            kind: config.kind,
+            origins: config.origins(),
+            access: Access::Relay(Endpoints::start(config, limits.ping_interval), TokenHistory::new().into()),
             limits,
             pending: Arc::default(),
             log_throttle: LogThrottle::default(),
@@ -70,7 +68,7 @@ impl Shard {
         Self {
             name: "default".parse().expect("it is a valid name"),
             kind: ShardKind::Kubernetes,
-            origin: credential.origin(),
+            origins: vec![credential.origin()],
             access: Access::Kubeconfig(credential.into()),
             limits: Limits::default(),
             pending: Arc::default(),
@@ -78,12 +76,16 @@ impl Shard {
         }
     }
 
+    /// Whether both are over the same etcd, as far as the config tells: they have an API server in common.
+    pub(crate) fn has_data_of(&self, other: &Self) -> bool {
+        self.kind == other.kind && self.origins.iter().any(|origin| other.origins.contains(origin))
+    }
+
     /// Uses the certificates of `fresh` for new connections. If `proxyClient` has changed, connections that present the
     /// old certificate take no further request, because the shard refuses them once that certificate has expired.
     pub(crate) fn renew(&self, fresh: ShardConfig, is_new_identity: bool) {
-        if let Access::Relay { plain, asserting } = &self.access {
-            plain.renew(fresh.plain, false);
-            asserting.iter().zip(fresh.asserting).for_each(|(pool, new)| pool.renew(new, is_new_identity));
+        if let Access::Relay(endpoints, _) = &self.access {
+            endpoints.renew(fresh.servers, is_new_identity);
         }
     }
 
@@ -92,8 +94,7 @@ impl Shard {
     pub(crate) async fn relay(
         &self,
         request: &mut Request,
-        auth: AuthMethod,
-        class: ConnectionClass,
+        how: Delivery,
         skips_answer_timeout: bool,
     ) -> Result<Response, SendError> {
         let Limits { pending_per_shard: most, answer_timeout, .. } = self.limits;
@@ -104,14 +105,15 @@ impl Shard {
         };
         self.log_failure(tokio::select! {
             biased;
-            answered = self.forward(request, auth, class) => answered,
+            answered = self.forward(request, how) => answered,
             () = sleep(answer_timeout), if !skips_answer_timeout => Err(SendError::Unanswered(AnswerTimeout(answer_timeout).into())),
         })
     }
 
     /// Sends a request of the gate's own, without the limits of `relay`.
     pub(crate) async fn send(&self, mut request: Request, auth: AuthMethod) -> Result<Response, SendError> {
-        self.log_failure(self.forward(&mut request, auth, ConnectionClass::Shared).await)
+        let how = Delivery { auth, class: ConnectionClass::Shared, is_heavy: false, is_repeatable: true };
+        self.log_failure(self.forward(&mut request, how).await)
     }
 
     /// Logs a failure, throttled, and returns `result` unchanged.
@@ -122,35 +124,35 @@ impl Shard {
         result
     }
 
-    async fn forward(
-        &self,
-        request: &mut Request,
-        auth: AuthMethod,
-        class: ConnectionClass,
-    ) -> Result<Response, SendError> {
+    async fn forward(&self, request: &mut Request, mut how: Delivery) -> Result<Response, SendError> {
         // An API server shuts an HTTP/2 connection after each anonymous request, whoever else is using it.
-        let is_exclusive = auth == AuthMethod::Anonymous || headers::is_upgrade(request.headers());
-        let class = if is_exclusive { ConnectionClass::Exclusive } else { class };
-        match (&self.access, auth) {
-            (Access::Relay { plain, .. }, AuthMethod::Anonymous | AuthMethod::Token) => {
-                plain.send(request, class).await
-            }
-            (Access::Relay { asserting: Some(pool), .. }, AuthMethod::Asserted) => {
-                pool.send(request, class).await
+        if how.auth == AuthMethod::Anonymous || headers::is_upgrade(request.headers()) {
+            how.class = ConnectionClass::Exclusive;
+        }
+        match (&self.access, how.auth) {
+            (Access::Relay(endpoints, tokens), auth) => {
+                let tokens = Some(tokens).filter(|_| auth == AuthMethod::Token);
+                how.class = tokens.map_or(how.class, |tokens| tokens.class_for(request.headers(), how.class));
+                let response = endpoints.send(request, how).await?;
+                tokens.inspect(|tokens| tokens.note(request.headers(), response.status()));
+                Ok(response)
             }
             (Access::Kubeconfig(credential), AuthMethod::Kubeconfig) => {
-                Box::pin(credential.send(request, class)).await
+                Box::pin(credential.send(request, how.class)).await
             }
-            _ => Err(SendError::NotSent("the gate has no way to pass on this kind of credential".into())),
+            (Access::Kubeconfig(_), _) => Err(SendError::no_way_to_authenticate()),
         }
     }
 
-    pub(crate) fn open_connections(&self) -> usize {
+    pub(crate) fn has_several_endpoints(&self) -> bool {
+        matches!(&self.access, Access::Relay(endpoints, _) if endpoints.count() > 1)
+    }
+
+    /// Each endpoint as it was last seen. The server of a kubeconfig counts as healthy.
+    pub(crate) fn endpoints(&self) -> Vec<EndpointReport> {
         match &self.access {
-            Access::Relay { plain, asserting } => {
-                asserting.iter().chain([plain]).map(|p| p.open_connections()).sum()
-            }
-            Access::Kubeconfig(credential) => credential.open_connections(),
+            Access::Relay(endpoints, _) => endpoints.reports(),
+            Access::Kubeconfig(credential) => vec![credential.report(None)],
         }
     }
 
@@ -167,26 +169,25 @@ impl Shard {
         tokio::time::timeout(PROBE_TIMEOUT, ask).await.ok()?
     }
 
-    /// Asks the shard's `/readyz`. The error says what is wrong.
+    /// Asks `/readyz`, and passes if any endpoint is ready. The error says what is wrong.
     pub(crate) async fn probe(&self) -> Result<(), String> {
-        let mut request = Request::new(Body::empty());
-        *request.uri_mut() = Uri::from_static("/readyz");
-        let auth = if matches!(self.access, Access::Kubeconfig(_)) {
-            AuthMethod::Kubeconfig
-        } else {
-            AuthMethod::Anonymous
-        };
-        match tokio::time::timeout(PROBE_TIMEOUT, self.send(request, auth)).await {
-            Ok(Ok(response)) => match response.status() {
-                StatusCode::UNAUTHORIZED if auth == AuthMethod::Kubeconfig => {
-                    Err("refuses the kubeconfig's credential".into())
+        let outcome = match &self.access {
+            Access::Relay(endpoints, _) => endpoints.probe_any(PROBE_TIMEOUT).await,
+            Access::Kubeconfig(_) => {
+                match probe::ask(|request| self.send(request, AuthMethod::Kubeconfig), PROBE_TIMEOUT).await {
+                    Ok(StatusCode::UNAUTHORIZED) => Err(Problem::Refused),
+                    outcome => outcome.map(drop),
                 }
-                // A shard that refuses anonymous probes is at least up.
-                code if !code.is_server_error() => Ok(()),
-                code => Err(format!("answers /readyz with {code}")),
-            },
-            Ok(Err(error)) => Err(error.to_string()),
-            Err(_) => Err(format!("does not answer within {PROBE_TIMEOUT:?}")),
+            }
+        };
+        outcome.map_err(|problem| problem.to_string())
+    }
+
+    /// Asks `/readyz` of every endpoint.
+    pub(crate) async fn probe_each(&self) -> Vec<EndpointReport> {
+        match &self.access {
+            Access::Relay(endpoints, _) => endpoints.probe_each(PROBE_TIMEOUT).await,
+            Access::Kubeconfig(credential) => vec![credential.report(self.probe().await.err())],
         }
     }
 }

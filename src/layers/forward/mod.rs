@@ -22,7 +22,7 @@ use crate::{
     kubernetes::{Classified, Scope, Status, Verb, headers},
     migration::Route,
     server::ClientConnection,
-    upstream::{AnswerTimeout, AuthMethod, ConnectionClass, SendError, Shard},
+    upstream::{AnswerTimeout, AuthMethod, ConnectionClass, Delivery, SendError, Shard},
 };
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -92,9 +92,15 @@ async fn forward(request: &mut Request) -> Response {
             guard.ticket,
         )
     });
-    let class =
-        if classified.info.verb == Verb::List { ConnectionClass::Lists } else { ConnectionClass::Shared };
-    let mut response = match shard.relay(request, auth, class, route.skips_answer_timeout).await {
+    let verb = classified.info.verb;
+    let how = Delivery {
+        auth,
+        class: if verb == Verb::List { ConnectionClass::Lists } else { ConnectionClass::Shared },
+        is_heavy: matches!(verb, Verb::List | Verb::Watch) || tunnel.is_some(),
+        // A GET that opens a tunnel, or that is proxied to a Pod, may have acted.
+        is_repeatable: !route.skips_answer_timeout && (tunnel.is_none() || verb == Verb::Watch),
+    };
+    let mut response = match shard.relay(request, how, route.skips_answer_timeout).await {
         Ok(response) => response,
         Err(error) => return failure(shard, &error),
     };
@@ -108,7 +114,11 @@ async fn forward(request: &mut Request) -> Response {
         _ => headers::remove_hop_by_hop(response.headers_mut()),
     }
     if shard.kind == ShardKind::Kubernetes && prefix_len > 0 && response.status().is_redirection() {
-        prefix::restore_in_redirect(response.headers_mut(), &original[..prefix_len], &shard.origin.base_path);
+        prefix::restore_in_redirect(
+            response.headers_mut(),
+            &original[..prefix_len],
+            &shard.origins[0].base_path,
+        );
     }
     // Reset the HTTP version, because the client's connection may use another than the shard's.
     *response.version_mut() = http::Version::default();

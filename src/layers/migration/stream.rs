@@ -27,6 +27,7 @@ use crate::{
         gate,
         traffic::{EndReason, RequestKind, Ticket, TrackedRequest},
     },
+    upstream::HasOtherEndpoints,
     util::sync::lock,
 };
 
@@ -50,9 +51,11 @@ pub(super) fn track(response: Response, ticket: Arc<Ticket>) -> Response {
         parts.headers.remove(CONTENT_LENGTH);
     }
     *lock(&ticket.entry.source) = Some(body);
+    let (framer, can_resume) =
+        (encoding.map(Framer::new), parts.extensions.get::<HasOtherEndpoints>().is_some());
     Response::from_parts(
         parts,
-        Body::new(Tracked { ticket, framer: encoding.map(Framer::new), pause: None, has_ended: false }),
+        Body::new(Tracked { ticket, framer, can_resume, pause: None, has_ended: false }),
     )
 }
 
@@ -77,6 +80,8 @@ struct Tracked {
     ticket: Arc<Ticket>,
     /// `None` if the gate cannot tell where events end.
     framer: Option<Framer>,
+    /// If set, a watch whose API server fails between two events ends cleanly, so that its client resumes on another.
+    can_resume: bool,
     /// Times the shard's silence against `PAUSE`. Used only at shutdown, and only without a framer.
     pause: Option<Pin<Box<Sleep>>>,
     has_ended: bool,
@@ -118,6 +123,13 @@ impl http_body::Body for Tracked {
             return Poll::Ready(None);
         };
         this.pause = None;
+        if matches!(frame, Some(Err(_)))
+            && this.can_resume
+            && this.framer.as_ref().is_some_and(Framer::is_between_events)
+        {
+            (*source, this.has_ended) = (None, true);
+            return Poll::Ready(None);
+        }
         if let (Some(Ok(frame)), Some(framer)) = (&mut frame, &mut this.framer)
             && let Some(chunk) = frame.data_mut()
         {

@@ -11,6 +11,7 @@ use prometheus_client::{
 };
 
 use super::Metrics;
+use crate::upstream::EndpointReport;
 
 type Label = [(&'static str, &'static str); 1];
 /// A number for each value of a label.
@@ -32,8 +33,8 @@ pub(crate) struct Gauges {
     pub(crate) migrations: Counts,
     /// If faults are enabled: injections and active faults, by action.
     pub(crate) faults: Option<(Family<Label, Counter>, Counts)>,
-    /// The number of open connections, by shard.
-    pub(crate) upstream_connections: Counts,
+    /// Each shard's name and endpoints.
+    pub(crate) shards: Vec<(String, Vec<EndpointReport>)>,
     pub(crate) follower: Option<FollowerGauges>,
     pub(crate) replica: Option<ReplicaGauges>,
 }
@@ -92,8 +93,7 @@ impl Metrics {
         );
         let migrations = gauges_by("phase", gauges.migrations);
         registry.register("migrations", "Clusters by the phase of their latest migration", migrations);
-        let connections = gauges_by("shard", gauges.upstream_connections);
-        registry.register("upstream_connections", "Open connections to shards", connections);
+        register_shards(&mut registry, gauges.shards);
         if let Some((injected, active)) = gauges.faults {
             registry.register("faults_injected", "Times that a fault has acted", injected);
             registry.register(
@@ -108,6 +108,29 @@ impl Metrics {
         text::encode(&mut page, &registry).expect("writing to a String cannot fail");
         page
     }
+}
+
+fn register_shards(registry: &mut Registry, shards: Vec<(String, Vec<EndpointReport>)>) {
+    let (healthy, connections) = <(Family<_, Gauge>, Family<_, Gauge>)>::default();
+    let (requests, mut totals) = (Family::<_, Counter>::default(), Counts::new());
+    for (shard, endpoints) in shards {
+        for endpoint in &endpoints {
+            let address = endpoint.address.map(|ip| ip.to_string()).unwrap_or_default();
+            let labels = [("shard", shard.clone()), ("url", endpoint.url.clone()), ("address", address)];
+            healthy.get_or_create(&labels).set(endpoint.is_healthy.into());
+            connections.get_or_create(&labels).set(endpoint.connections as i64);
+            requests.get_or_create(&labels).inc_by(endpoint.requests);
+        }
+        totals.push((shard, endpoints.iter().map(|endpoint| endpoint.connections).sum()));
+    }
+    registry.register("upstream_connections", "Open connections to shards", gauges_by("shard", totals));
+    registry.register("endpoint_healthy", "Whether an API server of a shard is healthy", healthy);
+    registry.register("endpoint_connections", "Open connections to an API server of a shard", connections);
+    registry.register(
+        "endpoint_requests",
+        "Requests for which an API server of a shard was chosen",
+        requests,
+    );
 }
 
 impl FollowerGauges {

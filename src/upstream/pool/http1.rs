@@ -31,7 +31,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) async fn open(stream: impl Socket, pool: &Arc<Idle>) -> Result<Self, BoxError> {
+    pub(super) async fn open(stream: Socket, pool: &Arc<Idle>) -> Result<Self, BoxError> {
         let mut builder = Builder::new();
         builder.max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
         let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;

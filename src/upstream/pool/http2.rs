@@ -122,7 +122,7 @@ impl Connections {
     /// holds after the handshake.
     pub(super) async fn add(
         &self,
-        stream: impl Socket,
+        stream: Socket,
         ping_interval: Duration,
         is_current: impl Fn() -> bool,
     ) -> Result<Stream, BoxError> {

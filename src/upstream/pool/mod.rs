@@ -6,6 +6,7 @@
 
 mod http1;
 mod http2;
+mod socket;
 mod transfer;
 
 use std::{
@@ -20,13 +21,13 @@ use std::{
 use futures_util::future::Either;
 use http::{HeaderValue, Uri, Version, header::HOST};
 use hyper::client::conn::TrySendError;
+use socket::Socket;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
     runtime::Handle,
     sync::Mutex,
     time::{sleep, timeout},
 };
-use tokio_util::io::InspectReader;
+use tokio_util::sync::CancellationToken;
 
 use super::replay::Replay;
 use crate::{
@@ -55,6 +56,8 @@ pub(crate) enum ConnectionClass {
     Shared,
     /// Like `Shared`, but on separate connections with large frames, so that a long list delays no watch event.
     Lists,
+    /// Like `Shared`, but on separate connections, for a token that the server may refuse.
+    Unproven,
     /// HTTP/1.1: the connection carries nothing else meanwhile.
     Exclusive,
 }
@@ -67,6 +70,12 @@ pub(crate) enum SendError {
     /// The server may have processed it.
     #[error("did not answer, and may or may not have processed the request: {}", causes(.0))]
     Unanswered(BoxError),
+}
+
+impl SendError {
+    pub(super) fn no_way_to_authenticate() -> Self {
+        Self::NotSent("the gate has no way to pass on this kind of credential".into())
+    }
 }
 
 fn causes(error: &BoxError) -> String {
@@ -105,17 +114,13 @@ impl Drop for CountGuard {
     }
 }
 
-trait Socket: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
-
-impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Socket for T {}
-
 /// A connection or stream that is reserved for one request.
 enum Slot {
     Http1(http1::Connection),
     Http2(http2::Stream),
 }
 
-/// The connections to one server: idle HTTP/1.1 connections, and two sets of shared HTTP/2 connections.
+/// The connections to one server: idle HTTP/1.1 connections, and three sets of shared HTTP/2 connections.
 pub(crate) struct Pool {
     origin: Origin,
     connector: Swap<Connector>,
@@ -123,17 +128,22 @@ pub(crate) struct Pool {
     idle: Swap<http1::Idle>,
     shared: http2::Connections,
     lists: http2::Connections,
+    unproven: http2::Connections,
     /// Held while a shared connection is being opened, so that a burst of requests opens only one.
     opening: Mutex<()>,
     /// Whether the last offer of HTTP/2 was declined.
     is_http1_only: AtomicBool,
     open: Arc<AtomicUsize>,
+    /// Breaks every connection that exists or is being opened. `cut` cancels it, and puts a new one in its place.
+    cut: Swap<CancellationToken>,
+    /// Set whenever bytes arrive on any connection.
+    has_heard: Arc<AtomicBool>,
 }
 
 impl Pool {
     pub(crate) fn new(connector: Connector) -> Self {
         let is_http1_only = AtomicBool::new(!connector.origin.is_tls());
-        let (opening, open) = Default::default();
+        let (opening, open, has_heard) = Default::default();
         let (origin, ping_interval, idle) =
             (connector.origin.clone(), Limits::default().ping_interval, http1::Idle::default().into());
         Self {
@@ -143,6 +153,9 @@ impl Pool {
             idle,
             shared: http2::Connections::new(http2::SMALL_FRAME_BYTES),
             lists: http2::Connections::new(http2::LARGE_FRAME_BYTES),
+            unproven: http2::Connections::new(http2::SMALL_FRAME_BYTES),
+            cut: CancellationToken::new().into(),
+            has_heard,
             opening,
             is_http1_only,
             open,
@@ -157,10 +170,26 @@ impl Pool {
     pub(super) fn renew(&self, fresh: Connector, retire: bool) {
         self.connector.set(fresh);
         if retire {
-            self.idle.set(http1::Idle::default());
-            self.shared.clear();
-            self.lists.clear();
+            self.retire();
         }
+    }
+
+    fn retire(&self) {
+        self.idle.set(http1::Idle::default());
+        [&self.shared, &self.lists, &self.unproven].into_iter().for_each(http2::Connections::clear);
+    }
+
+    /// Breaks every connection, which fails the requests on it. Later requests open new connections.
+    pub(super) fn cut(&self) {
+        let earlier = self.cut.get();
+        self.cut.set(CancellationToken::new());
+        self.retire();
+        earlier.cancel();
+    }
+
+    /// Whether the server has sent anything since the last call.
+    pub(super) fn take_has_heard(&self) -> bool {
+        self.has_heard.swap(false, Ordering::Relaxed)
     }
 
     pub(crate) fn origin(&self) -> &Origin {
@@ -177,7 +206,17 @@ impl Pool {
         request: &mut Request,
         class: ConnectionClass,
     ) -> Result<Response, SendError> {
-        let replay = Replay::new(std::mem::take(request.body_mut()));
+        let replay = Replay::of(request);
+        self.send_with(request, &replay, class).await
+    }
+
+    /// Like `send`, with the body in `replay`, so that the caller can still send it elsewhere.
+    pub(super) async fn send_with(
+        self: &Arc<Self>,
+        request: &mut Request,
+        replay: &Replay,
+        class: ConnectionClass,
+    ) -> Result<Response, SendError> {
         let mut refusal = None;
         for attempt in 0..MAX_ATTEMPTS {
             let Some(body) = replay.rewind() else { break };
@@ -233,8 +272,10 @@ impl Pool {
             return Ok(slot);
         }
         // Boxed, or every request's future would have room for a TLS handshake.
-        let opened = Box::pin(timeout(CONNECT_TIMEOUT, self.new_slot(class))).await;
-        opened.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))?
+        let opened = Box::pin(async {
+            timeout(CONNECT_TIMEOUT, self.cut.get().run_until_cancelled(self.new_slot(class))).await
+        });
+        opened.await.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))?.ok_or(socket::CUT)?
     }
 
     /// Opens one more HTTP/2 connection in the background, if there are fewer than worker threads. No request waits for
@@ -260,7 +301,11 @@ impl Pool {
     }
 
     fn connections(&self, class: ConnectionClass) -> &http2::Connections {
-        if class == ConnectionClass::Lists { &self.lists } else { &self.shared }
+        match class {
+            ConnectionClass::Lists => &self.lists,
+            ConnectionClass::Unproven => &self.unproven,
+            ConnectionClass::Shared | ConnectionClass::Exclusive => &self.shared,
+        }
     }
 
     fn existing_slot(&self, class: ConnectionClass) -> Option<Slot> {
@@ -288,15 +333,13 @@ impl Pool {
         // Read in the opposite order of `renew`'s writes, so that a connection made with the old connector never joins
         // the new idle list.
         let (descriptor, idle, connector) = (Descriptor::take(), self.idle.get(), self.connector.get());
+        let cut = self.cut.peek().child_token();
         let (stream, is_http2) = connector.connect(class != ConnectionClass::Exclusive).await?;
         if class != ConnectionClass::Exclusive {
             self.is_http1_only.store(!is_http2, Ordering::Relaxed);
         }
-        // The socket owns the guards, because a connection that the server is shutting outlives its place in the pool.
-        let counted = (CountGuard::new(&self.open), descriptor);
-        let stream = InspectReader::new(stream, move |_: &[u8]| {
-            let _owned = &counted;
-        });
+        let stream =
+            Socket::new(stream, cut, self.has_heard.clone(), (CountGuard::new(&self.open), descriptor));
         Ok(match is_http2 {
             true => {
                 let is_current = || Arc::ptr_eq(&connector, &self.connector.peek());

@@ -3,6 +3,7 @@
 mod bypass;
 mod classifier;
 mod embed;
+mod endpoints;
 mod faults;
 mod fence;
 mod field;

@@ -1,6 +1,7 @@
 //! What `docs/reliability.md` promises. The tests that need a real server are in `real::field`.
 
 mod crashes;
+mod endpoints;
 mod field;
 mod files;
 mod floods;

@@ -1,6 +1,6 @@
 //! A real etcd, driven through its JSON gateway.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
@@ -14,9 +14,11 @@ use super::{
     until,
 };
 
+/// It stops when its last clone is dropped.
+#[derive(Clone)]
 pub(crate) struct Etcd {
     pub(crate) client: Client,
-    _daemon: Daemon,
+    _daemon: Arc<Daemon>,
 }
 
 impl Etcd {
@@ -56,7 +58,7 @@ impl Etcd {
             flags.replace("DIR", dir.to_str().unwrap())
         );
         let client = Client::new(url).certificate(USERS.client("etcd-client", &[]));
-        let etcd = Self { _daemon: Daemon::start(&tool("etcd"), &arguments, &dir), client };
+        let etcd = Self { _daemon: Daemon::start(&tool("etcd"), &arguments, &dir).into(), client };
         until("etcd to listen", async || etcd.client.connect().await.is_ok()).await;
         etcd
     }

@@ -46,6 +46,22 @@ pub(crate) fn config(kind: &str, urls: &[&str]) -> Value {
     })
 }
 
+/// Like `config`, with one shard `a` that has all the URLs.
+pub(crate) fn config_with_urls(kind: &str, urls: &[&str]) -> Value {
+    let mut config = config(kind, &urls[..1]);
+    config["shards"][0].as_object_mut().unwrap().remove("url");
+    config["shards"][0]["urls"] = urls.into();
+    config
+}
+
+/// A folder with `gate.json` and the files that it names.
+pub(crate) fn folder_with(config: &Value) -> TempDir {
+    let dir = TempDir::new().unwrap();
+    pki::write_all(dir.path());
+    std::fs::write(dir.path().join("gate.json"), config.to_string()).unwrap();
+    dir
+}
+
 pub(crate) struct Gate {
     pub(crate) process: Background,
     /// An anonymous caller.
@@ -58,18 +74,19 @@ pub(crate) struct Gate {
 
 impl Gate {
     pub(crate) async fn start(config: &Value) -> Self {
-        let dir = TempDir::new().unwrap();
-        pki::write_all(dir.path());
-        std::fs::write(dir.path().join("gate.json"), config.to_string()).unwrap();
-        Self::serve(dir, "--config gate.json".into()).await
+        Self::serve(folder_with(config), "--config gate.json".into()).await
     }
 
     /// The state must go to `dir/state`.
     pub(crate) async fn serve(dir: TempDir, arguments: String) -> Self {
+        Self::serve_with(dir, arguments, &[]).await
+    }
+
+    pub(crate) async fn serve_with(dir: TempDir, arguments: String, variables: &[(&str, PathBuf)]) -> Self {
         let mut command =
             shardgate(dir.path(), &format!("serve --log-format json --log-level debug {arguments}"));
         // The allocator would reserve 1 GiB at the start, which a later `limit` could not take back.
-        command.env("MIMALLOC_ARENA_RESERVE", "32MiB");
+        command.env("MIMALLOC_ARENA_RESERVE", "32MiB").envs(variables.iter().cloned());
         let mut process = Background::start(&mut command, dir.path().join("log"));
         let serving: Value = serde_json::from_str(&process.line_with(r#""serving""#).await).unwrap();
         let token = std::fs::read_to_string(dir.path().join("state/admin.token")).unwrap();

@@ -16,7 +16,7 @@ use super::{
     gate::{Gate, config},
     http::Client,
     pki::{self, BYPASS, SERVERS},
-    process::{Daemon, Finished, free_port, run},
+    process::{Daemon, Finished, free_port, run, signal},
     until,
 };
 
@@ -102,6 +102,15 @@ impl ApiServer {
         })
         .await;
         server
+    }
+
+    /// Another API server on the same etcd.
+    pub(crate) async fn sibling(&self) -> Self {
+        Self::start_with(self.etcd.clone(), "").await
+    }
+
+    pub(crate) fn signal(&self, name: &str) {
+        signal(std::fs::read_to_string(self.dir.join("pid")).unwrap().trim().parse().unwrap(), name);
     }
 
     /// Stops the API server, and leaves its etcd running.

@@ -75,8 +75,7 @@ impl Background {
     }
 
     pub(crate) fn signal(&self, name: &str) {
-        let kill = format!("kill -s {name} {}", self.child.id().unwrap());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        signal(self.child.id().unwrap(), name);
     }
 
     pub(crate) async fn exit_code(&mut self) -> Option<i32> {
@@ -84,13 +83,17 @@ impl Background {
     }
 }
 
+pub(crate) fn signal(pid: u32, name: &str) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -s {name} {pid}")]).status().unwrap().success());
+}
+
 /// A server that several tests share. Statics are never dropped, so a shell kills it and removes its
-/// folder when a pipe from this process closes.
+/// folder when a pipe from this process closes. The folder's file `pid` has the server's id.
 pub(crate) struct Daemon(Child);
 
 impl Daemon {
     pub(crate) fn start(program: &Path, arguments: &str, dir: &Path) -> Self {
-        let script = r#"dir=$1; shift; "$@" >"$dir/log" 2>&1 & read -r _; kill -9 $!; wait; rm -rf "$dir""#;
+        let script = r#"dir=$1; shift; "$@" >"$dir/log" 2>&1 & echo $! >"$dir/pid"; read -r _; kill -9 $!; wait; rm -rf "$dir""#;
         let mut shell = Command::new("sh");
         shell.args(["-c", script, "sh"]).arg(dir).arg(program).args(arguments.split_whitespace());
         Self(shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())

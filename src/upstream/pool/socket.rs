@@ -1,0 +1,91 @@
+//! The stream of a pool's connection, which the pool can break, also after it has become a tunnel.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll},
+};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+
+use super::CountGuard;
+use crate::{http::connect::Stream, util::descriptors::Descriptor};
+
+pub(super) const CUT: &str = "it has stopped answering, so the gate closed its connections";
+
+pub(super) struct Socket {
+    stream: Stream,
+    cut: Pin<Box<WaitForCancellationFutureOwned>>,
+    has_heard: Arc<AtomicBool>,
+    /// Owned here, because a connection that the server is shutting outlives its place in the pool.
+    _counted: (CountGuard, Descriptor),
+}
+
+impl Socket {
+    pub(super) fn new(
+        stream: Stream,
+        cut: CancellationToken,
+        has_heard: Arc<AtomicBool>,
+        counted: (CountGuard, Descriptor),
+    ) -> Self {
+        Self { stream, cut: Box::pin(cut.cancelled_owned()), has_heard, _counted: counted }
+    }
+
+    /// Runs `operation`. If that would wait, and the connection has been cut, it fails instead.
+    fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        operation: impl FnOnce(Pin<&mut Stream>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        match operation(Pin::new(&mut self.stream), cx) {
+            Poll::Pending => self.cut.as_mut().poll(cx).map(|()| Err(io::Error::other(CUT))),
+            ready => ready,
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let read = self.poll(cx, |stream, cx| stream.poll_read(cx, buffer));
+        // Checked first, so that threads do not pass the flag's cache line to and fro.
+        if matches!(read, Poll::Ready(Ok(()))) && !self.has_heard.load(Relaxed) {
+            self.has_heard.store(true, Relaxed);
+        }
+        read
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll(cx, |stream, cx| stream.poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.poll(cx, |stream, cx| stream.poll_write_vectored(cx, slices))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll(cx, |stream, cx| stream.poll_flush(cx))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll(cx, |stream, cx| stream.poll_shutdown(cx))
+    }
+}
