@@ -120,6 +120,7 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
         outstanding_writes: open.writes,
         held_requests: open.held,
         fenced_clusters: fenced_clusters(&admin).len(),
+        buffer_memory_bytes: admin.limiter.budget.used(),
         connections: admin.limiter.connections(),
         reload_problems: admin.reload_problems().len(),
         limits_reached: admin.limits_reached.counts(),

@@ -118,5 +118,7 @@ fn runtime(workers: Option<usize>) -> std::io::Result<Runtime> {
     if let Some(workers) = workers {
         builder.worker_threads(workers);
     }
-    builder.enable_all().build()
+    // Tasks that overflow a worker's queue run first. Otherwise a connection to a shard would read on and on, while the
+    // streams that it has woken wait, and their bytes pile up where no budget sees them.
+    builder.global_queue_interval(1).enable_all().build()
 }

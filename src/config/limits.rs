@@ -13,6 +13,8 @@ pub(crate) struct Limits {
     pub(crate) connections: NonZeroU32,
     #[serde(rename = "headerMemoryMiB")]
     pub(crate) header_memory_mib: NonZeroU16,
+    #[serde(rename = "bufferMemoryMiB")]
+    pub(crate) buffer_memory_mib: NonZeroU16,
     #[serde(with = "crate::util::duration")]
     pub(crate) handshake_timeout: Duration,
     /// The time allowed from the first byte of a request's headers to the last.
@@ -33,6 +35,7 @@ impl Default for Limits {
         Self {
             connections: const { NonZeroU32::new(20_000).unwrap() },
             header_memory_mib: const { NonZeroU16::new(64).unwrap() },
+            buffer_memory_mib: const { NonZeroU16::new(128).unwrap() },
             handshake_timeout: Duration::from_secs(10),
             header_timeout: Duration::from_secs(30),
             // The same as the API server's idle timeout.

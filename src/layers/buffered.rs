@@ -1,12 +1,13 @@
 //! Reads a write's body whole, for the layers that look at the object in it: faults and the recorder.
 
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode};
+use http::{StatusCode, request::Parts};
 use http_body_util::LengthLimitError;
 
 use crate::{
-    http::{Body, Decision, MAX_BODY_BYTES, Response, read_body, status_response},
+    http::{Body, Decision, Response, status_response},
     kubernetes::{Status, event::ObjectMeta, watch::Encoding},
+    server::Budget,
 };
 
 /// The body of a write, which the gate has read whole.
@@ -17,8 +18,8 @@ pub(crate) struct BufferedObject {
 }
 
 /// Reads the whole body and parses its metadata. The error is the response to send to the client.
-pub(crate) async fn buffer_object(request: &HeaderMap, body: Body) -> Result<BufferedObject, Box<Response>> {
-    let bytes = read_body(body, MAX_BODY_BYTES).await.map_err(|error| {
+pub(crate) async fn buffer_object(request: &Parts, body: Body) -> Result<BufferedObject, Box<Response>> {
+    let bytes = Budget::of(&request.extensions).read_body(body).await.map_err(|error| {
         let code = if error.is::<LengthLimitError>() {
             StatusCode::PAYLOAD_TOO_LARGE
         } else {
@@ -28,6 +29,6 @@ pub(crate) async fn buffer_object(request: &HeaderMap, body: Body) -> Result<Buf
         Box::new(Decision::Rejected.mark(status_response(&status)))
     })?;
     // Every kind of patch is JSON too, whatever its Content-Type.
-    let encoding = Encoding::of_response(request).unwrap_or(Encoding::Json);
+    let encoding = Encoding::of_response(&request.headers).unwrap_or(Encoding::Json);
     Ok(BufferedObject { metadata: ObjectMeta::read(encoding, &bytes), bytes })
 }

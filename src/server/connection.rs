@@ -32,7 +32,9 @@ use crate::{
 /// The limit on concurrent HTTP/2 streams on one connection.
 const MAX_STREAMS: u32 = 1000;
 /// The HTTP/2 flow-control window of each request body, in bytes.
-const STREAM_WINDOW: u32 = 64 << 10;
+pub(super) const STREAM_WINDOW: u32 = 64 << 10;
+/// How much of one response h2 takes before it has sent it. It is one write of `coalesce`.
+const SEND_BUFFER_BYTES: usize = 64 << 10;
 /// How long a connection that is cut stays open, so that its GOAWAY can be sent.
 const CUT_GRACE: Duration = Duration::from_millis(100);
 /// How long to wait for the first request on a connection that must close because the gate is stopping or full. The
@@ -154,6 +156,7 @@ fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
         .http2()
         .max_header_list_size(MAX_HEADER_BYTES as u32)
         .max_concurrent_streams(MAX_STREAMS)
+        .max_send_buf_size(SEND_BUFFER_BYTES)
         .initial_stream_window_size(STREAM_WINDOW)
         // Covers every stream's window at once, so that unread request bodies cannot block other streams.
         .initial_connection_window_size(2 * MAX_STREAMS * STREAM_WINDOW)

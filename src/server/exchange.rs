@@ -21,12 +21,17 @@ use hyper::body::Incoming;
 use tower::ServiceExt;
 
 use super::{
-    ClientConnection,
+    ClientConnection, FREE_BODY_BYTES, Limit, Purpose,
+    connection::STREAM_WINDOW,
     limiter::{BusyGuard, FREE_HEADER_BYTES},
+    unread::Meter,
     wire::target,
 };
 use crate::{
-    http::{Body, BoxError, Decision, Handler, MAX_HEADERS, NoResponse, Request, answer, status_response},
+    http::{
+        Body, BoxError, Decision, Handler, MAX_HEADERS, NoResponse, Request, answer, observe_body,
+        status_response,
+    },
     kubernetes::Status,
 };
 
@@ -54,7 +59,9 @@ pub(super) fn begin<H: Handler>(
     client.tracked.upload.store(upload.unwrap_or(0), Relaxed);
     let mut request = match upload {
         // The request body may outlast the response, and must not be mistaken for the next request's headers.
-        Some(upload) => request.map(|body| Body::new(BusyBody { body, busy: busy.clone(), upload })),
+        Some(upload) => {
+            request.map(|body| Body::new(BusyBody { body, busy: busy.clone(), upload, meter: None }))
+        }
         None if request.body().is_end_stream() => request.map(|_| Body::empty()),
         None => request.map(Body::new),
     };
@@ -74,7 +81,9 @@ pub(super) fn begin<H: Handler>(
         let Ok(mut response) = answered.await;
         pending.end(&mut response, is_http1);
         let Some(NoResponse(until)) = response.extensions().get().cloned() else {
-            return Ok(response.map(|body| BusyBody { body, busy, upload: 0 }));
+            let meter =
+                response.extensions_mut().remove().map(|long| Meter::new(long, busy.0.clone(), is_http1));
+            return Ok(response.map(|body| BusyBody { body, busy, upload: 0, meter }));
         };
         if let Some(until) = until {
             Box::pin(until.cancelled_owned()).await;
@@ -126,6 +135,16 @@ fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
             };
             request.extensions_mut().insert(Arc::new(permit));
         }
+        // An HTTP/2 client sends its first window unasked, so it can be slowed down only by telling it to come back.
+        let length = request.body().size_hint().upper().unwrap_or(u64::MAX);
+        if length > FREE_BODY_BYTES as u64 {
+            let (limiter, window) = (&client.tracked.limiter, length.min(STREAM_WINDOW.into()) as usize);
+            let Some(reservation) = limiter.budget.reserve(window, Purpose::Upload) else {
+                limiter.limits_reached.note(Limit::BufferMemory);
+                return Some(busy("large uploads have used up the gate's limits.bufferMemoryMiB"));
+            };
+            *request.body_mut() = observe_body(std::mem::take(request.body_mut()), reservation);
+        }
     }
     None
 }
@@ -166,6 +185,8 @@ pub(super) struct BusyBody<B> {
     busy: BusyGuard,
     /// The request's number for an HTTP/1.1 request body, and otherwise 0. See `TrackedConnection::upload`.
     upload: u64,
+    /// For a response that may be long.
+    meter: Option<Arc<Meter>>,
 }
 
 impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin> http_body::Body for BusyBody<B> {
@@ -173,7 +194,12 @@ impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin> http_body:
     type Error = io::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        let mut frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        if let (Some(meter), Some(Ok(frame))) = (&self.meter, &mut frame)
+            && let Some(chunk) = frame.data_mut()
+        {
+            *chunk = meter.count(std::mem::take(chunk));
+        }
         if self.upload != 0 && (frame.is_none() || self.body.is_end_stream()) {
             // Clear only this request's number, because a later request's body may have begun by now.
             let _ = self.busy.0.upload.compare_exchange(self.upload, 0, Relaxed, Relaxed);

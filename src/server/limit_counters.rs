@@ -13,15 +13,22 @@ pub(super) enum Limit {
     HeaderMemory,
     HeaderTimeout,
     Cancellations,
+    BufferMemory,
+    StalledReader,
 }
 
 /// In the order of `Limit`: the metric's label, and the log's message.
-const NAMES: [(&str, &str); 5] = [
+const NAMES: [(&str, &str); 7] = [
     ("connections", "refusing connections; raise limits.connections, or the limit on open files"),
     ("resting", "closing connections that have no request, to make room"),
     ("headerMemory", "large headers have used up limits.headerMemoryMiB"),
     ("headerTimeout", "closing connections whose headers take longer than limits.headerTimeout"),
     ("cancellations", "closing connections that cancel requests in a flood"),
+    ("bufferMemory", "refusing large uploads, which have used up limits.bufferMemoryMiB"),
+    (
+        "stalledReader",
+        "cutting responses that their clients do not read, to keep within limits.bufferMemoryMiB",
+    ),
 ];
 
 /// How often each `Limit` has been reached.

@@ -18,7 +18,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
-use super::{Limit, LimitCounters, Shutdown, wire::Http1Progress};
+use super::{Budget, Limit, LimitCounters, Shutdown, unread::UnreadResponses, wire::Http1Progress};
 use crate::{
     config::Limits,
     util::{
@@ -203,6 +203,8 @@ pub(crate) struct ConnectionLimiter {
     kind: ListenerKind,
     pub(super) limits: Limits,
     pub(super) limits_reached: Arc<LimitCounters>,
+    pub(crate) budget: Arc<Budget>,
+    pub(super) unread: UnreadResponses,
     started: Instant,
     /// Locked when a connection opens or closes, and for large headers. An ordinary request does not take the lock.
     open: Mutex<OpenConnections>,
@@ -213,7 +215,17 @@ pub(crate) struct ConnectionLimiter {
 impl ConnectionLimiter {
     pub(crate) fn new(kind: ListenerKind, limits: Limits, limits_reached: Arc<LimitCounters>) -> Arc<Self> {
         let (started, refusals) = (Instant::now(), Arc::new(Semaphore::new(descriptors::MAX_REFUSALS)));
-        Arc::new(Self { kind, limits, limits_reached, started, open: Mutex::default(), refusals })
+        let (budget, unread) = (Budget::new(&limits), UnreadResponses::default());
+        Arc::new(Self {
+            kind,
+            limits,
+            limits_reached,
+            budget,
+            unread,
+            started,
+            open: Mutex::default(),
+            refusals,
+        })
     }
 
     pub(crate) fn connections(&self) -> usize {

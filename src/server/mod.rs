@@ -2,21 +2,24 @@
 //!
 //! `limiter` decides which connections there is room for, and `connection` serves one. `socket` wraps its TCP stream,
 //! and `stream` bounds the time and memory of its request headers, which `wire` measures before hyper parses them.
-//! `exchange` hands each request to the stack, and `client` is what the layers see of the connection.
+//! `exchange` hands each request to the stack, and `client` is what the layers see of the connection. `budget` and
+//! `unread` bound the memory of bodies.
 
+mod budget;
+mod client;
 mod connection;
+mod exchange;
 mod limit_counters;
 mod limiter;
-
-mod client;
-mod exchange;
 mod socket;
 mod stream;
+mod unread;
 mod wire;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
+pub(crate) use budget::{Budget, FREE_BODY_BYTES, Purpose, Reservation};
 pub(crate) use client::ClientConnection;
 use connection::Accepted;
 use futures_util::FutureExt;
@@ -30,6 +33,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::warn;
+pub(crate) use unread::{LongResponse, ReadAhead};
 
 use crate::{
     config::Endpoint,

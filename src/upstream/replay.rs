@@ -14,6 +14,7 @@ use http_body::{Body as _, Frame, SizeHint};
 
 use crate::{
     http::{Body, BoxError, Request, discard},
+    server::{Budget, FREE_BODY_BYTES, Purpose, Reservation},
     util::sync::lock,
 };
 
@@ -28,10 +29,25 @@ struct ReplayBuffer {
     source: Body,
     size: SizeHint,
     /// `None` once the body can no longer be sent again.
-    kept: Option<Vec<Bytes>>,
+    kept: Option<Vec<(Bytes, Option<Reservation>)>>,
     kept_bytes: usize,
+    budget: Arc<Budget>,
     /// The number of the latest attempt, which alone may read the body.
     attempts: u32,
+}
+
+impl ReplayBuffer {
+    /// `None` if there is no room for the chunk.
+    fn keep(&mut self, chunk: &Bytes) -> Option<()> {
+        self.kept_bytes += chunk.len();
+        let kept = self.kept.as_mut().filter(|_| self.kept_bytes <= MAX_KEPT_BYTES)?;
+        let reservation = match self.size.upper().is_some_and(|size| size <= FREE_BODY_BYTES as u64) {
+            true => None,
+            false => Some(self.budget.reserve(chunk.len(), Purpose::Replay)?),
+        };
+        kept.push((chunk.clone(), reservation));
+        Some(())
+    }
 }
 
 /// Discards any unread rest of the body, which is left if the shard was not reached or has answered early.
@@ -44,14 +60,19 @@ impl Drop for ReplayBuffer {
 impl Replay {
     /// Takes the body out of `request`.
     pub(crate) fn of(request: &mut Request) -> Self {
-        Self::new(std::mem::take(request.body_mut()))
+        let source = std::mem::take(request.body_mut());
+        if source.is_end_stream() {
+            Self(None)
+        } else {
+            Self::new(source, Budget::of(request.extensions()).clone())
+        }
     }
 
-    pub(crate) fn new(source: Body) -> Self {
+    pub(crate) fn new(source: Body, budget: Arc<Budget>) -> Self {
         let size = source.size_hint();
-        let is_empty = source.is_end_stream();
-        let buffer = ReplayBuffer { source, size, kept: Some(Vec::new()), kept_bytes: 0, attempts: 0 };
-        Self((!is_empty).then(|| Arc::new(Mutex::new(buffer))))
+        let buffer =
+            ReplayBuffer { source, size, kept: Some(Vec::new()), kept_bytes: 0, budget, attempts: 0 };
+        Self(Some(Arc::new(Mutex::new(buffer))))
     }
 
     /// Whether `rewind` would succeed.
@@ -89,20 +110,16 @@ impl http_body::Body for Attempt {
         if buffer.attempts != this.number {
             return Poll::Ready(Some(Err("the request was sent again".into())));
         }
-        if let Some(chunk) = buffer.kept.as_ref().and_then(|kept| kept.get(this.chunks_sent)) {
+        if let Some((chunk, _)) = buffer.kept.as_ref().and_then(|kept| kept.get(this.chunks_sent)) {
             this.chunks_sent += 1;
             return Poll::Ready(Some(Ok(Frame::data(chunk.clone()))));
         }
         let Some(frame) = ready!(Pin::new(&mut buffer.source).poll_frame(cx)) else {
             return Poll::Ready(None);
         };
-        match (frame.as_ref().ok().and_then(Frame::data_ref), &mut buffer.kept) {
-            (Some(chunk), Some(kept)) if buffer.kept_bytes + chunk.len() <= MAX_KEPT_BYTES => {
-                buffer.kept_bytes += chunk.len();
-                kept.push(chunk.clone());
-                this.chunks_sent += 1;
-            }
-            _ => buffer.kept = None,
+        match frame.as_ref().ok().and_then(Frame::data_ref).and_then(|chunk| buffer.keep(chunk)) {
+            Some(()) => this.chunks_sent += 1,
+            None => buffer.kept = None,
         }
         Poll::Ready(Some(frame.map_err(axum::Error::into_inner)))
     }
@@ -126,7 +143,7 @@ mod tests {
 
     fn replay(chunks: Vec<Vec<u8>>) -> Replay {
         let frames = chunks.into_iter().map(|chunk| Ok::<_, BoxError>(Frame::data(Bytes::from(chunk))));
-        Replay::new(Body::new(StreamBody::new(futures_util::stream::iter(frames))))
+        Replay::of(&mut Request::new(Body::new(StreamBody::new(futures_util::stream::iter(frames)))))
     }
 
     #[tokio::test]

@@ -105,7 +105,7 @@ impl<S: Handler<Body = Body>> Inject<S> {
             headers::ask_for_readable(&mut parts.headers);
         }
         if subject.info.verb == Verb::Create && faults.iter().any(|fault| needs_name(fault, &subject)) {
-            match buffer_object(&parts.headers, body).await {
+            match buffer_object(&parts, body).await {
                 Ok(object) => {
                     subject.set_name_from_body(&object);
                     body = object.bytes.into();
@@ -201,7 +201,7 @@ impl<S: Handler<Body = Body>> Inject<S> {
         // Read the body before the delay, so that the write is complete even if its client leaves or its cluster
         // closes.
         if !body.is_end_stream() && !context.subject.info.is_long_running() {
-            match buffer_object(&parts.headers, body).await {
+            match buffer_object(&parts, body).await {
                 Ok(object) => body = object.bytes.into(),
                 Err(refusal) => return *refusal,
             }

@@ -82,8 +82,8 @@ async fn forward(request: &mut Request) -> Response {
             }
         }
     }
-    if let Some(client) = request.extensions_mut().remove::<Arc<ClientConnection>>() {
-        add_forwarded_for(request.headers_mut(), &client);
+    if let Some(ip) = request.extensions().get::<Arc<ClientConnection>>().map(|client| client.ip.clone()) {
+        add_forwarded_for(request.headers_mut(), ip);
     }
     let tunnel = request.extensions_mut().remove::<TunnelGuard>().map(|guard| {
         (
@@ -127,11 +127,11 @@ async fn forward(request: &mut Request) -> Response {
 
 /// Appends the client's address to `X-Forwarded-For`, for the shard's audit log. Earlier values are merged into one
 /// header, because the shard reads only the first.
-fn add_forwarded_for(request: &mut HeaderMap, client: &ClientConnection) {
+fn add_forwarded_for(request: &mut HeaderMap, ip: HeaderValue) {
     let earlier: String = headers::items(request, &FORWARDED_FOR).flat_map(|hop| [hop, ", "]).collect();
     if earlier.is_empty() {
-        request.insert(FORWARDED_FOR, client.ip.clone());
-    } else if let Ok(chain) = HeaderValue::try_from([earlier.as_bytes(), client.ip.as_bytes()].concat()) {
+        request.insert(FORWARDED_FOR, ip);
+    } else if let Ok(chain) = HeaderValue::try_from([earlier.as_bytes(), ip.as_bytes()].concat()) {
         request.insert(FORWARDED_FOR, chain);
     }
 }

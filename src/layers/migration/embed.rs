@@ -122,7 +122,7 @@ impl MigrationGateLayer {
         let coordinator = opened.map_err(|error| Error::Storage(format!("{error:#}")))?;
         let _stop_drains = Some(coordinator.stopped.clone().drop_guard());
         let admission = Arc::new(Admission::new(coordinator, None, None));
-        let layer = Self(Arc::new(LayerState { admission, hold_queue: HoldQueue::new(), _stop_drains }));
+        let layer = Self(Arc::new(LayerState { admission, hold_queue: HoldQueue::default(), _stop_drains }));
         Ok((layer.clone(), MigrationHandle { layer, drain_timeout }))
     }
 }

@@ -8,26 +8,16 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use http::Version;
 use http_body::Body as _;
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, sleep, timeout, timeout_at},
-};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::replaceable_body;
 use crate::{
-    http::{Body, MAX_BODY_BYTES, read_body},
     migration::traffic::{EndReason, Ticket},
-    server::ClientConnection,
+    server::{Budget, ClientConnection},
 };
 
-/// The memory for the buffered bodies of all released HTTP/1.1 requests together.
-const BODY_BUDGET_BYTES: usize = 64 << 20;
-/// A body of a known size up to this is exempt from the budget, so that a Lease update never queues behind slow
-/// uploads.
-const SMALL_BODY_BYTES: u64 = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 /// After the body has been read, the time allowed for a client's close that was queued behind it to be noticed.
 const CLOSE_DELAY: Duration = Duration::from_millis(10);
@@ -35,17 +25,13 @@ const CLOSE_DELAY: Duration = Duration::from_millis(10);
 /// would fill the hold queue with abandoned requests.
 const DEPARTURE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Limits the number of held requests, and the memory for their bodies.
+/// Limits the number of held requests.
+#[derive(Default)]
 pub(super) struct HoldQueue {
     held: AtomicUsize,
-    body_bytes: Arc<Semaphore>,
 }
 
 impl HoldQueue {
-    pub(super) fn new() -> Self {
-        Self { held: AtomicUsize::new(0), body_bytes: Arc::new(Semaphore::new(BODY_BUDGET_BYTES)) }
-    }
-
     /// Takes a slot whose deadline is `limit` from now. `None` if `capacity` requests are already held.
     pub(super) fn enter(&self, capacity: u32, limit: Duration) -> Option<HoldSlot<'_>> {
         self.held
@@ -105,33 +91,12 @@ impl HoldSlot<'_> {
 
     /// Reads the request's whole body into memory, once. Returns `false` if the body is too slow or too large.
     pub(super) async fn buffer_body<B: 'static>(&mut self, request: &mut http::Request<B>) -> bool {
+        let budget = Budget::of(request.extensions()).clone();
         let Some(body) = replaceable_body(request).filter(|_| !self.has_read_body) else { return true };
-        let Ok(Some(bytes)) = timeout(BODY_TIMEOUT, self.read_body(std::mem::take(body))).await else {
+        let Ok(Ok(bytes)) = timeout(BODY_TIMEOUT, budget.read_body(std::mem::take(body))).await else {
             return false;
         };
         (*body, self.has_read_body) = (bytes.into(), true);
         true
-    }
-
-    async fn read_body(&self, body: Body) -> Option<Bytes> {
-        let size = body.size_hint().upper().unwrap_or(u64::MAX).min(MAX_BODY_BYTES as u64);
-        if size <= SMALL_BODY_BYTES {
-            return read_body(body, MAX_BODY_BYTES).await.ok();
-        }
-        let mut permit = self.hold_queue.body_bytes.clone().acquire_many_owned(size as u32).await.ok()?;
-        let bytes = read_body(body, MAX_BODY_BYTES).await.ok()?;
-        Some(Bytes::from_owner(Budgeted { _permit: permit.split(bytes.len())?, bytes }))
-    }
-}
-
-/// A buffered body that returns its share of the memory budget when the last clone of the bytes is dropped.
-struct Budgeted {
-    bytes: Bytes,
-    _permit: OwnedSemaphorePermit,
-}
-
-impl AsRef<[u8]> for Budgeted {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
     }
 }

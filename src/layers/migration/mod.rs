@@ -49,7 +49,7 @@ struct LayerState {
 
 impl MigrationGateLayer {
     pub(crate) fn with_admission(admission: Arc<Admission>) -> Self {
-        Self(Arc::new(LayerState { admission, hold_queue: HoldQueue::new(), _stop_drains: None }))
+        Self(Arc::new(LayerState { admission, hold_queue: HoldQueue::default(), _stop_drains: None }))
     }
 }
 

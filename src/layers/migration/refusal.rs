@@ -14,6 +14,7 @@ use super::{LayerState, pass, replaceable_body};
 use crate::{
     http::{Body, BoxError, Response, answer, read_body},
     migration::Admitted,
+    server::Budget,
     upstream::Replay,
 };
 
@@ -36,8 +37,9 @@ where
 {
     let mut slot = None;
     loop {
+        let budget = Budget::of(request.extensions()).clone();
         let replay = replaceable_body(&mut request).map(|body| {
-            let replay = Replay::new(take(body));
+            let replay = Replay::new(take(body), budget);
             *body = replay.rewind().unwrap_or_default();
             replay
         });

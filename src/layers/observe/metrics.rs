@@ -25,6 +25,7 @@ pub(crate) struct Gauges {
     pub(crate) held_requests: usize,
     pub(crate) fenced_clusters: usize,
     pub(crate) fence_memory_bytes: usize,
+    pub(crate) buffer_memory_bytes: usize,
     pub(crate) connections: usize,
     pub(crate) reload_problems: usize,
     /// How often each limit has been reached.
@@ -72,6 +73,11 @@ impl Metrics {
             ("held_requests", "Requests that wait for their cluster to reopen", gauges.held_requests),
             ("fenced_clusters", "Clusters whose fence stands", gauges.fenced_clusters),
             ("fence_memory_bytes", "Memory that holds the versions handed out", gauges.fence_memory_bytes),
+            (
+                "buffer_memory_bytes",
+                "Bodies that count against limits.bufferMemoryMiB",
+                gauges.buffer_memory_bytes,
+            ),
             ("connections", "Open connections of clients", gauges.connections),
             ("reload_problems", "Changed files that could not be put in force", gauges.reload_problems),
             (

@@ -83,7 +83,7 @@ async fn handle(log: &Arc<Log>, request: Request, mut inner: impl Handler<Body =
     let (mut subject, mut write) = (Subject::new(&parts, &classified, Some(ClusterName::DEFAULT)), None);
     let info = &classified.info;
     if matches!(info.verb, Verb::Create | Verb::Update | Verb::Patch) && !info.is_long_running() {
-        let object = match buffer_object(&parts.headers, body).await {
+        let object = match buffer_object(&parts, body).await {
             Ok(object) => object,
             Err(refusal) => return *refusal,
         };

@@ -79,7 +79,7 @@ mod tests {
     fn read(media_type: &str, query: &str, body: &[u8]) -> Write {
         let request = http::Request::builder().uri(format!("/?{query}")).header(CONTENT_TYPE, media_type);
         let (parts, ()) = request.body(()).unwrap().into_parts();
-        let object = buffer_object(&parts.headers, body.to_vec().into()).now_or_never().unwrap();
+        let object = buffer_object(&parts, body.to_vec().into()).now_or_never().unwrap();
         summarize(&parts, &object.ok().unwrap())
     }
 

@@ -9,7 +9,7 @@ use http::StatusCode;
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 
-use super::{SendError, Socket};
+use super::{SendError, Socket, download};
 use crate::{
     http::{Body, BoxError, MAX_HEADER_BYTES, MAX_HEADERS, Request, Response},
     util::{
@@ -34,7 +34,7 @@ impl Connection {
     pub(super) async fn open(stream: Socket, pool: &Arc<Idle>) -> Result<Self, BoxError> {
         let mut builder = Builder::new();
         builder.max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
-        let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+        let (mut sender, connection) = builder.handshake(TokioIo::new(stream.with_short_reads())).await?;
         tokio::spawn(async move {
             // A connection error also reaches the affected request, so it can be ignored here.
             let _ = connection.with_upgrades().await;
@@ -55,7 +55,7 @@ impl Connection {
                 }
             });
         }
-        Ok(response.map(Body::new))
+        Ok(download::into_response(response))
     }
 
     fn return_to_pool(self) {

@@ -4,6 +4,7 @@
 //! - Under load there is a shared connection for each worker, so that no lock is common to all requests.
 //! - A request is sent again only if the server provably did not process it.
 
+mod download;
 mod http1;
 mod http2;
 mod socket;

@@ -10,16 +10,19 @@ use std::{
     task::{Context, Poll},
 };
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use super::CountGuard;
 use crate::{http::connect::Stream, util::descriptors::Descriptor};
 
 pub(super) const CUT: &str = "it has stopped answering, so the gate closed its connections";
+/// hyper's HTTP/1.1 buffer grows with each read that fills it, up to the megabyte that headers may take.
+pub(super) const MAX_HTTP1_READ: usize = 60 << 10;
 
 pub(super) struct Socket {
     stream: Stream,
+    max_read: u64,
     cut: Pin<Box<WaitForCancellationFutureOwned>>,
     has_heard: Arc<AtomicBool>,
     /// Owned here, because a connection that the server is shutting outlives its place in the pool.
@@ -33,7 +36,17 @@ impl Socket {
         has_heard: Arc<AtomicBool>,
         counted: (CountGuard, Descriptor),
     ) -> Self {
-        Self { stream, cut: Box::pin(cut.cancelled_owned()), has_heard, _counted: counted }
+        Self {
+            stream,
+            max_read: u64::MAX,
+            cut: Box::pin(cut.cancelled_owned()),
+            has_heard,
+            _counted: counted,
+        }
+    }
+
+    pub(super) fn with_short_reads(self) -> Self {
+        Self { max_read: MAX_HTTP1_READ as u64, ..self }
     }
 
     /// Runs `operation`. If that would wait, and the connection has been cut, it fails instead.
@@ -55,7 +68,8 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let read = self.poll(cx, |stream, cx| stream.poll_read(cx, buffer));
+        let most = self.max_read;
+        let read = self.poll(cx, |stream, cx| Pin::new(&mut stream.take(most)).poll_read(cx, buffer));
         // Checked first, so that threads do not pass the flag's cache line to and fro.
         if matches!(read, Poll::Ready(Ok(()))) && !self.has_heard.load(Relaxed) {
             self.has_heard.store(true, Relaxed);

@@ -4,23 +4,24 @@ use std::{
     future::poll_fn,
     pin::Pin,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use bytes::Bytes;
 use h2::{
-    Reason, RecvStream, SendStream,
+    Reason, SendStream,
     client::{ResponseFuture, SendRequest},
 };
-use http::{HeaderMap, Method, header::CONTENT_LENGTH};
-use http_body::{Body as _, Frame};
+use http::{Method, header::CONTENT_LENGTH};
+use http_body::Body as _;
 use http_body_util::BodyExt;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
-use super::{SendError, http2::StreamPermit};
+use super::{
+    SendError,
+    download::{self, Download},
+    http2::StreamPermit,
+};
 use crate::http::{Body, BoxError, Request, Response};
-
-const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Opens the stream at once. The future completes with the response headers, and for a GET with a small response also
 /// waits for the start of the body.
@@ -48,10 +49,10 @@ pub(super) fn exchange(
         }
         let mut response = response.await.map_err(classify_error)?;
         // Go often sends headers and body apart. Forwarded apart, they would cost two writes, and the client two reads.
-        if is_read && is_small(response.headers()) {
+        if is_read && download::is_small(response.headers()) {
             response.body_mut().read_ahead().await.map_err(|error| SendError::Unanswered(error.into()))?;
         }
-        Ok(response.map(Body::new))
+        Ok(download::into_response(response))
     }
 }
 
@@ -74,12 +75,7 @@ async fn send_body(
             answered.inspect(|_| drop(tokio::spawn(rest))).map_err(classify_error)
         }
     };
-    Ok(response?.map(Body::new))
-}
-
-/// Whether `Content-Length` is below 10,000.
-fn is_small(response: &HeaderMap) -> bool {
-    response.get(CONTENT_LENGTH).is_some_and(|digits| digits.len() < "10000".len())
+    Ok(download::into_response(response?))
 }
 
 /// Awaits the response headers. If it is dropped before they come, the stream stays open for `life_if_cancelled`.
@@ -95,8 +91,8 @@ impl Future for PendingResponse {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Some((response, _)) = &mut self.stream else { return Poll::Pending };
         let response = ready!(Pin::new(response).poll(cx));
-        let _permit = self.stream.take().map(|(_, permit)| permit);
-        Poll::Ready(Ok(response?.map(|stream| Download { stream, ahead: None, _permit })))
+        let permit = self.stream.take().map(|(_, permit)| permit);
+        Poll::Ready(Ok(response?.map(|stream| Download::new(stream, permit))))
     }
 }
 
@@ -155,49 +151,5 @@ async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), (Bo
         if stream.send_data(chunk, is_last).is_err() || is_last {
             return Ok(());
         }
-    }
-}
-
-/// A response body, which keeps its stream counted.
-struct Download {
-    stream: RecvStream,
-    ahead: Option<Bytes>,
-    _permit: Option<StreamPermit>,
-}
-
-impl Download {
-    /// Waits a short while for the first chunk of the body, and keeps it.
-    async fn read_ahead(&mut self) -> Result<(), h2::Error> {
-        if let Ok(chunk) = timeout(READ_AHEAD_TIMEOUT, self.stream.data()).await {
-            self.ahead = chunk.transpose()?;
-        }
-        Ok(())
-    }
-}
-
-impl http_body::Body for Download {
-    type Data = Bytes;
-    type Error = h2::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
-        let next = match self.ahead.take() {
-            Some(ahead) => Some(Ok(ahead)),
-            None => ready!(self.stream.poll_data(cx)),
-        };
-        let Some(chunk) = next.transpose()? else {
-            return self
-                .stream
-                .poll_trailers(cx)
-                .map(|trailers| Some(trailers.transpose()?.map(Frame::trailers)));
-        };
-        let _ = self.stream.flow_control().release_capacity(chunk.len());
-        Poll::Ready(Some(Ok(Frame::data(chunk))))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.ahead.is_none() && self.stream.is_end_stream()
     }
 }

@@ -8,7 +8,7 @@ use tokio::io::AsyncWriteExt;
 use super::{PODS, WATCH};
 use crate::support::{
     frames::{self, CONTINUATION, END_HEADERS, END_STREAM, HEADERS, RST_STREAM, frame},
-    gate::Gate,
+    gate::{Gate, config},
     http::{Client, Socket},
     mock::{JSON, Mock},
     until,
@@ -18,7 +18,7 @@ const MEMORY_CAP: u64 = 512 << 20;
 
 /// Counts the rounds of requests that the good client has begun.
 #[derive(Default)]
-struct Rounds(Cell<usize>);
+pub(super) struct Rounds(Cell<usize>);
 
 impl Rounds {
     /// Returns once the good client has finished its current round and begun another. Each flood calls this part
@@ -30,12 +30,15 @@ impl Rounds {
 }
 
 /// Runs `flood` beside a good client, none of whose requests may fail. `flood` returns the sockets that it keeps open.
-async fn withstands<T>(
+pub(super) async fn withstands<T>(
     name: &str,
     open_files: Option<u64>,
     flood: impl AsyncFnOnce(&Gate, &Mock, &Rounds) -> T,
 ) -> Gate {
-    let (mock, gate, client) = Mock::behind_gate().await;
+    // It allows as many streams on a connection as an API server does.
+    let mock = Mock::start_with("a", &["h2", "http/1.1"], 1000).await;
+    let gate = Gate::start(&config("kcp", &[&mock.url])).await;
+    let client = gate.client.token("opaque");
     // An allocation past this limit aborts the gate.
     gate.limit(rustix::process::Resource::Data, MEMORY_CAP);
     open_files.inspect(|count| gate.limit(rustix::process::Resource::Nofile, *count));

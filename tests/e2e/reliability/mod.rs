@@ -1,5 +1,6 @@
 //! What `docs/reliability.md` promises. The tests that need a real server are in `real::field`.
 
+mod buffers;
 mod crashes;
 mod endpoints;
 mod field;
