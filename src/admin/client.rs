@@ -21,8 +21,9 @@ use crate::{
         read_body,
         tls::{self, Authorities},
     },
-    kubernetes::{FaultName, Status, WorkspacePath},
+    kubernetes::{ClusterName, FaultName, Status, WorkspacePath},
     layers::fault::Spec,
+    migration::UnknownWrites,
     upstream::{ConnectionClass, Pool, SendError},
     util::secret::Token,
 };
@@ -144,6 +145,14 @@ impl Client {
 
     pub(crate) async fn migration(&self, cluster: &WorkspacePath) -> Result<Migration, CallError> {
         self.get(&format!("/v1/migrations/{cluster}")).await
+    }
+
+    /// A gate of an earlier release knows of none.
+    pub(crate) async fn unknown_writes(&self, cluster: &ClusterName) -> Result<UnknownWrites, CallError> {
+        match self.get(&format!("/v1/clusters/{cluster}/unknown-writes")).await {
+            Err(CallError::Refused(status)) if status.code == 404 => Ok(UnknownWrites::default()),
+            result => result,
+        }
     }
 
     pub(crate) async fn migrations(&self) -> Result<MigrationList, CallError> {

@@ -18,7 +18,7 @@ use jiff::Timestamp;
 use super::{
     Admin, Shared, destination,
     input::{bad_request, read_flag, read_floor, read_json},
-    replicas,
+    replicas, unknown_writes,
     wire::{self, EndParameters, FinishParameters, MigrationList, StartRequest},
 };
 use crate::{
@@ -106,7 +106,11 @@ pub(super) async fn start(
     let migration = migration?;
     warnings.extend(about_destination);
     warnings.extend(admin.admission.gaps.warnings(&admin.coordinator.snapshot(), &migration, seen));
-    Ok(respond(&admin, &migration, warnings))
+    let unknown_writes = unknown_writes::on_all_replicas(&admin, &migration.cluster).await;
+    warnings.extend(unknown_writes::warning(unknown_writes));
+    let view = view(&admin, &migration, &admin.coordinator.live_counts());
+    let view = wire::Migration { warnings, unknown_writes: unknown_writes.count, ..view };
+    Ok(([(ETAG, migration.etag())], Json(view)).into_response())
 }
 
 /// Reopen a cluster on its destination.
@@ -118,7 +122,7 @@ pub(super) async fn start(
     ),
     responses(
         (status = 200, description = "The cluster is open", body = wire::Migration, headers(("ETag" = String))),
-        (status = 504, description = "The change is stored, but a replica has not acknowledged it", body = Status),
+        (status = 504, description = "A replica has not acknowledged the change or, with a hold, the end of the drain", body = Status),
         (status = 409, description = "The migration is another owner's, in another phase or past its deadline, or a replica is too old for a floor", body = Status),
         (status = 412, description = "If-Match does not match", body = Status),
         (status = "4XX", description = "A bad token (401), request (400) or cluster (404)", body = Status),
@@ -135,8 +139,12 @@ pub(super) async fn finish(
     let FinishParameters { owner, force, floor, exempt_groups } = read_query(query, body).await?;
     let force = read_flag("force", force).map_err(bad_request)?;
     let floor = read_floor(floor, exempt_groups).map_err(bad_request)?;
+    admin.coordinator.refresh().await.map_err(|cause| ChangeError::Unavailable(format!("{cause:#}")))?;
     let before = admin.coordinator.snapshot();
     let earlier = before.migration(&target.cluster).ok();
+    if let Some(closed) = earlier {
+        admin.coordinator.reads_stopped(closed, before.setup.settings.drain_timeout).await?;
+    }
     let ended = target.execute(&admin, owner, Action::Finish { force, floor }).await?;
     let reopened = admin.coordinator.reopened(&ended, admin.setup().settings.drain_timeout);
     let (reopened, mut warnings) = tokio::join!(reopened, destination::warnings(&before, &ended));
@@ -186,7 +194,7 @@ async fn read_query<T>(query: Result<Query<T>, QueryRejection>, body: Body) -> R
 
 /// Extracts what every call about one cluster carries: the cluster, `If-Match`, and the caller's address for the log.
 pub(super) struct Target {
-    cluster: WorkspacePath,
+    pub(super) cluster: WorkspacePath,
     precondition: Precondition,
     from: String,
 }
@@ -237,11 +245,14 @@ impl From<ChangeError> for Status {
     fn from(error: ChangeError) -> Self {
         match error {
             ChangeError::Refused(refusal) => refusal.into(),
-            ChangeError::Failed(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+            ChangeError::Failed(_) | ChangeError::DrainNotStored { .. } => {
+                Self::new(StatusCode::INTERNAL_SERVER_ERROR, error)
+            }
             ChangeError::Unavailable(_) | ChangeError::Unconfirmed(_) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
             }
             ChangeError::StillDraining { .. }
+            | ChangeError::StillReading { .. }
             | ChangeError::DrainUnacknowledged { .. }
             | ChangeError::EndUnacknowledged { .. } => Self::new(StatusCode::GATEWAY_TIMEOUT, error),
         }
@@ -297,6 +308,7 @@ fn view(admin: &Admin, record: &Migration, counts: &HashMap<ClusterName, LiveCou
             .flat_map(|kcp| kcp.claims.values())
             .map(|c| c.name.clone())
             .collect(),
+        unknown_writes: 0,
         warnings: Vec::new(),
     }
 }

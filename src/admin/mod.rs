@@ -8,6 +8,7 @@ mod input;
 mod migrations;
 mod operations;
 mod replicas;
+mod unknown_writes;
 pub(crate) mod wire;
 
 use std::{
@@ -95,6 +96,8 @@ fn routes() -> OpenApiRouter<Arc<Admin>> {
         .routes(routes!(migrations::list))
         .routes(routes!(migrations::get, migrations::start, migrations::abort))
         .routes(routes!(migrations::finish))
+        .routes(routes!(unknown_writes::get))
+        .routes(routes!(unknown_writes::own))
         .routes(routes!(faults::list, faults::clear))
         .routes(routes!(faults::get, faults::add, faults::remove))
         .routes(routes!(replicas::list))

@@ -119,6 +119,7 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
         open_streams: open.streams,
         outstanding_writes: open.writes,
         held_requests: open.held,
+        paced_requests: snapshot.setup.pacers.iter().map(|pacer| pacer.waiting()).sum(),
         fenced_clusters: fenced_clusters(&admin).len(),
         buffer_memory_bytes: admin.limiter.budget.used(),
         connections: admin.limiter.connections(),

@@ -121,9 +121,16 @@ pub(crate) struct Migration {
     /// The LogicalClusterMigrations that keep the cluster closed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) kcp_migrations: Vec<String>,
+    /// After a start: how many writes have ended without an answer in the last 60 s, and might still commit.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) unknown_writes: usize,
     /// After a start or finish: what the operator should know. On a read: that it may be out of date.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) warnings: Vec<String>,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

@@ -30,6 +30,8 @@ pub(crate) struct MigrationSettings {
     #[serde(with = "crate::util::duration")]
     pub(crate) hold: Duration,
     pub(crate) max_held: u32,
+    /// 0 turns pacing off.
+    pub(crate) release_concurrency: u16,
     #[serde(with = "crate::util::duration")]
     pub(crate) fence: Duration,
     #[serde(rename = "fenceMemoryMiB")]
@@ -45,6 +47,8 @@ impl Default for MigrationSettings {
             drain_timeout: Duration::from_secs(30),
             hold: Duration::ZERO,
             max_held: 10_000,
+            // Well within the 300 requests of one user that an API server queues by default.
+            release_concurrency: 32,
             fence: Duration::from_secs(3600),
             fence_memory_mib: const { NonZeroU16::new(64).unwrap() },
         }

@@ -24,6 +24,8 @@ pub(crate) struct ReplicaSettings {
     pub(crate) trust: PeerTrust,
     /// The minimum time for which an ended migration stays readable.
     pub(crate) keep_ended: Duration,
+    /// After this long without the store, the replica takes no writes. `None` means that it always does.
+    pub(crate) out_of_touch_timeout: Option<Duration>,
 }
 
 /// How another replica's certificate is verified, before the admin token is sent to that replica.
@@ -60,6 +62,10 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Opt
         file.admin.token_file.is_some(),
         "replicas share one admin token; name it in admin.tokenFile",
     )?;
+    key.child("outOfTouchTimeout").ensure(
+        section.out_of_touch_timeout.is_none_or(|timeout| timeout.as_secs() > 0),
+        "give at least 1s, or leave it out",
+    )?;
     let checked = |name, value: &Option<String>, check: fn(&str) -> anyhow::Result<()>| {
         value.as_deref().map_or(Ok(()), check).map_err(|cause| key.child(name).error(cause))?;
         anyhow::Ok(value.clone())
@@ -81,6 +87,7 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Opt
         advertise: advertise.transpose().map_err(|cause| key.child("advertise").error(cause))?,
         trust: trust(root, file, section)?,
         keep_ended: section.keep_ended.unwrap_or(DEFAULT_KEEP_ENDED),
+        out_of_touch_timeout: section.out_of_touch_timeout,
     }))
 }
 

@@ -203,4 +203,6 @@ pub(super) struct Kubernetes {
     pub(super) peer_server_name: Option<String>,
     #[serde(with = "crate::util::duration::optional")]
     pub(super) keep_ended: Option<Duration>,
+    #[serde(with = "crate::util::duration::optional")]
+    pub(super) out_of_touch_timeout: Option<Duration>,
 }

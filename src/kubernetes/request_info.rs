@@ -185,6 +185,14 @@ impl RequestInfo {
         self.verb == Verb::Proxy || self.subresource == "proxy"
     }
 
+    /// Whether it asks who a caller is, or what a caller may do. Such a request is a POST, but stores nothing.
+    pub(crate) fn is_review(&self) -> bool {
+        self.verb == Verb::Create
+            && self.subresource.is_empty()
+            && matches!(&*self.group, "authentication.k8s.io" | "authorization.k8s.io")
+            && self.resource.ends_with("reviews")
+    }
+
     /// Whether the API server lets the response stream without a time limit.
     pub(crate) fn is_long_running(&self) -> bool {
         matches!(self.verb, Verb::Watch | Verb::Proxy)

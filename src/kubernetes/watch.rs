@@ -31,6 +31,11 @@ impl Encoding {
         if headers.get(CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
             return None;
         }
+        Self::of_content(headers)
+    }
+
+    /// The encoding of a response once it has been decompressed.
+    pub(crate) fn of_content(headers: &HeaderMap) -> Option<Self> {
         Self::of_media_type(headers.get(CONTENT_TYPE)?.to_str().ok()?)
     }
 

@@ -9,14 +9,15 @@ use http::{HeaderMap, Method, StatusCode};
 use jiff::Timestamp;
 
 use super::{
-    ActiveState, Coordinator, Lookup, Requester, Setup,
+    ActiveState, AdmittedWrite, Coordinator, Lookup, Requester, Setup,
     fence::{self, RequestFence},
     floor,
     gaps::CoverageGaps,
     gate::{self, ClosedAnswer},
     kcp::{DumpBarrier, Follower, KcpSetup, Role, wildcards},
+    pace::{self, Turn},
     peers::Peers,
-    state::{Location, Migration},
+    state::{Location, Migration, Phase},
     traffic::{RequestKind, Ticket},
 };
 use crate::{
@@ -50,7 +51,7 @@ pub(crate) enum AdmissionOutcome {
 pub(crate) struct Admitted {
     pub(crate) route: Route,
     /// Keeps a write counted for a drain until the shard answers.
-    pub(crate) write: Option<Ticket>,
+    pub(crate) write: Option<AdmittedWrite>,
     /// Keeps a stream registered until the response or tunnel ends. A write that asks for an upgrade has both tickets.
     pub(crate) stream: Option<Arc<Ticket>>,
     /// On a fenced cluster: remembers the versions in the response.
@@ -59,7 +60,28 @@ pub(crate) struct Admitted {
     pub(crate) needs_consistent_read: bool,
     /// For how long the request is held if kcp refuses it because its cluster is moving.
     pub(crate) hold_if_refused: Option<Duration>,
+    /// Whether it is a list soon after a reopening, which must wait for its turn.
+    pub(crate) is_paced: bool,
+    /// The request's turn, once it has had to wait for one.
+    pub(crate) turn: Option<Turn>,
     pub(crate) decision: Decision,
+}
+
+impl Admitted {
+    /// A request that is only forwarded.
+    fn to(route: Route) -> Self {
+        Self {
+            route,
+            write: None,
+            stream: None,
+            request_fence: None,
+            needs_consistent_read: false,
+            hold_if_refused: None,
+            is_paced: false,
+            turn: None,
+            decision: Decision::Forwarded,
+        }
+    }
 }
 
 /// Where a request goes, by the snapshot that admitted it. The migration layer leaves it in the request's extensions.
@@ -142,7 +164,8 @@ impl Admission {
                 Some(closed)
                     if !Box::pin(active.setup.bypass.allows(requester, request, location.shard)).await =>
                 {
-                    self.hold_or_refuse(&case, closed)
+                    self.admit_while_draining(&case, &location, closed)
+                        .unwrap_or_else(|| self.hold_or_refuse(&case, closed))
                 }
                 Some(_) => self.admit_unless_fenced(&case, location, Decision::Bypassed).await,
                 None => self.admit_unless_fenced(&case, location, Decision::Forwarded).await,
@@ -161,12 +184,47 @@ impl Admission {
         }
     }
 
+    /// Lets a short read through while a cluster drains with a hold. An outstanding write may be waiting for that very
+    /// read, in an admission webhook or an aggregated API server, so holding it would hold the drain.
+    fn admit_while_draining(
+        &self,
+        case: &AdmissionRequest<'_>,
+        location: &Location<'_>,
+        closed: &Migration,
+    ) -> Option<AdmissionOutcome> {
+        let (info, setup) = (case.info, &case.active.setup);
+        let hold = setup.settings.hold_of(closed);
+        let is_read = case.method.is_safe() && matches!(info.verb, Verb::Get | Verb::List) && !info.resumes();
+        let passes = closed.phase == Phase::Draining
+            && !hold.is_zero()
+            && (is_read || info.is_review())
+            && !info.is_long_running()
+            && !headers::is_upgrade(case.request)
+            // Once kcp has begun, it refuses reads itself, and ends the migration without waiting for any replica.
+            && closed.kcp.as_ref().is_none_or(|kcp| kcp.claims.is_empty())
+            && self.coordinator.term().is_some();
+        passes.then(|| {
+            let Location { shard, cluster, .. } = location;
+            let route = Route {
+                shards: setup.shards.clone(),
+                shard: *shard,
+                cluster: cluster.clone(),
+                skips_answer_timeout: false,
+                sent_on_from: None,
+            };
+            let hold_if_refused = setup.kcp.as_ref().map(|_| hold);
+            AdmissionOutcome::Admitted(Box::new(Admitted { hold_if_refused, ..Admitted::to(route) }))
+        })
+    }
+
     /// Holds or refuses a request to a closed cluster.
     fn hold_or_refuse(&self, case: &AdmissionRequest<'_>, closed: &Migration) -> AdmissionOutcome {
         let settings = &case.active.setup.settings;
         let limit = settings.hold_of(closed);
+        // A 410 would send the client back to the list that has just passed, and round again without a pause.
+        let may_follow_a_list = closed.phase == Phase::Draining && case.info.verb == Verb::Watch;
         match gate::decide(case.info, settings.watch_expiry) {
-            ClosedAnswer::Refuse if !limit.is_zero() => {
+            answer if !limit.is_zero() && (answer == ClosedAnswer::Refuse || may_follow_a_list) => {
                 AdmissionOutcome::Hold { ticket: self.register(case, RequestKind::Held), limit }
             }
             answer => {
@@ -217,8 +275,24 @@ impl Admission {
             return expire(case, &fence::expired());
         }
         // A drain does not wait for writes that bypass the gate.
-        let is_write = !case.method.is_safe() && !info.is_long_running() && decision != Decision::Bypassed;
-        let write = is_write.then(|| self.register(case, RequestKind::Write));
+        let is_write = !case.method.is_safe()
+            && !info.is_long_running()
+            && !info.is_review()
+            && decision != Decision::Bypassed;
+        let write = match is_write.then(|| self.coordinator.term()) {
+            None => None,
+            Some(Some(term)) => {
+                Some(AdmittedWrite::new(self.register(case, RequestKind::Write), &self.coordinator, term))
+            }
+            Some(None) => return refuse_out_of_touch(settings.retry_after),
+        };
+        let reopened_at = match wildcards::is_relisted(case.scope, info) {
+            true => case.active.wildcards_relisted,
+            false => location.migration.and_then(|migration| migration.ended_at),
+        };
+        let is_recent =
+            |at: Timestamp| Timestamp::now().duration_since(at).unsigned_abs() < pace::RELIST_PERIOD;
+        let is_paced = pace::is_relist(info) && reopened_at.is_some_and(is_recent);
         // A pod behind a proxy URL may be slow, and so may the dump of a cluster.
         let skips_answer_timeout =
             decision == Decision::Bypassed || (info.is_long_running() && info.verb != Verb::Watch);
@@ -227,14 +301,17 @@ impl Admission {
         let hold_if_refused = kcp.as_ref().map(|kcp| kcp.hold).filter(|hold| {
             !hold.is_zero() && cluster.is_some() && !info.is_proxied() && !headers::is_upgrade(request)
         });
+        let route =
+            Route { shards: shards.clone(), shard, cluster, skips_answer_timeout, sent_on_from: None };
         AdmissionOutcome::Admitted(Box::new(Admitted {
-            route: Route { shards: shards.clone(), shard, cluster, skips_answer_timeout, sent_on_from: None },
             write,
             stream: self.register_stream(case),
             request_fence,
             needs_consistent_read,
             hold_if_refused,
+            is_paced,
             decision,
+            ..Admitted::to(route)
         }))
     }
 
@@ -256,20 +333,11 @@ impl Admission {
         }
         let skips_answer_timeout = case.info.is_long_running();
         let sent_on_from = Some(kcp.shard.clone());
+        let route =
+            Route { shards: kcp.gates.clone(), shard: gate, cluster, skips_answer_timeout, sent_on_from };
         AdmissionOutcome::Admitted(Box::new(Admitted {
-            route: Route {
-                shards: kcp.gates.clone(),
-                shard: gate,
-                cluster,
-                skips_answer_timeout,
-                sent_on_from,
-            },
-            write: None,
             stream: self.register_stream(case),
-            request_fence: None,
-            needs_consistent_read: false,
-            hold_if_refused: None,
-            decision: Decision::Forwarded,
+            ..Admitted::to(route)
         }))
     }
 
@@ -312,6 +380,13 @@ fn expire(case: &AdmissionRequest<'_>, status: &Status) -> AdmissionOutcome {
         _ => status_response(status),
     };
     AdmissionOutcome::Answer(Decision::Fenced, response)
+}
+
+fn refuse_out_of_touch(retry_after: Duration) -> AdmissionOutcome {
+    let message =
+        "this replica of the gate is out of touch with its store, so it takes no writes; try again shortly";
+    let status = Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(retry_after);
+    AdmissionOutcome::Answer(Decision::Refused, status_response(&status))
 }
 
 /// Refuses a path whose lookup failed while any cluster is closed or fenced, since the path might name that cluster.

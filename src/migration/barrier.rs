@@ -36,6 +36,7 @@ impl Coordinator {
             });
             self.until_all_have(BarrierCondition { revision: draining.revision, drained: Some(cluster) })
                 .await;
+            self.until_vanished_have_stopped().await;
             self.execute_on(&draining, Action::Drained, "the gate").await;
         };
         self.while_current(&draining, drain).await;
@@ -74,6 +75,15 @@ impl Coordinator {
         }
     }
 
+    /// Call it after `until_all_have`. By then the watch has shown this replica's own acknowledgement, and so every
+    /// replica that joined or vanished before it.
+    async fn until_vanished_have_stopped(&self) {
+        let Some(roster) = self.roster() else { return };
+        while let left @ (1..) = roster.contact.until_vanished_stop().as_millis() as u64 {
+            sleep(Duration::from_millis(left)).await;
+        }
+    }
+
     /// Waits until `record` is replaced or removed, and returns the cluster's new record.
     async fn next_record(&self, record: &Migration) -> Option<Arc<Migration>> {
         let mut published = self.progress.subscribe();
@@ -106,8 +116,25 @@ impl Coordinator {
             }
             Ok::<_, Refusal>(())
         };
-        if let Ok(settled) = timeout(limit, settled).await {
-            return Ok(settled.map(|()| current)?);
+        // A folder that refuses a change will go on doing so, as when its disk is full.
+        let (mut refusals, is_drained) =
+            (self.store_refused.subscribe(), || !self.progress.borrow().draining.contains_key(&cluster));
+        let not_stored = async {
+            while refusals.changed().await.is_ok() && !is_drained() {}
+            refusals.borrow().clone()
+        };
+        let settled = tokio::select! {
+            biased;
+            settled = timeout(limit, settled) => settled,
+            cause = not_stored, if self.roster().is_none() => return Err(ChangeError::DrainNotStored { cluster: started.cluster.clone(), cause }),
+        };
+        if let Ok(settled) = settled {
+            settled?;
+            // kcp, and no finish, ends this migration.
+            if self.snapshot().setup.kcp.is_some() {
+                self.reads_stopped(&current, limit).await?;
+            }
+            return Ok(current);
         }
         let awaited = BarrierCondition { revision: current.revision, drained: Some(&cluster) };
         if let Some(roster) = self.roster() {
@@ -123,6 +150,23 @@ impl Coordinator {
             .find(|e| e.kind == RequestKind::Write && snapshot.may_reach(&e.scope, &cluster))
             .len();
         Err(ChangeError::StillDraining { cluster, writes, limit })
+    }
+
+    /// Waits until no replica passes reads to the origin any more, as each does while it sees `Draining` and a hold.
+    pub(crate) async fn reads_stopped(&self, record: &Migration, limit: Duration) -> Result<(), ChangeError> {
+        if record.phase != Phase::Migrating || self.snapshot().setup.settings.hold_of(record).is_zero() {
+            return Ok(());
+        }
+        let awaited = BarrierCondition { revision: record.revision, drained: None };
+        let stopped = async {
+            self.until_all_have(awaited).await;
+            self.until_vanished_have_stopped().await;
+        };
+        timeout(limit, stopped).await.map_err(|_| ChangeError::StillReading {
+            cluster: record.cluster.clone(),
+            replicas: self.roster().map(|roster| roster.laggards(awaited)).unwrap_or_default(),
+            limit,
+        })
     }
 
     /// Waits until every replica has acknowledged that the migration has ended.

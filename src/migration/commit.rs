@@ -77,6 +77,9 @@ impl Coordinator {
         while !jobs.is_empty() {
             if let Err(error) = self.commit(&mut writer, &mut jobs, taken).await {
                 error!(%error, "cannot store a change");
+                if let ChangeError::Failed(cause) = &error {
+                    self.store_refused.send_replace(cause.clone());
+                }
                 jobs.drain(..).for_each(|job| drop(job.reply.send(Err(error.clone()))));
             }
         }

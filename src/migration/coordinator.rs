@@ -21,6 +21,7 @@ use super::{
     state::{Phase, Refusal, Snapshot, State},
     store::{Folder, Store, shared::Roster},
     traffic::{RequestKind, TrackedRequest, Traffic},
+    write::UnansweredWrites,
 };
 use crate::{config::Topology, kubernetes::ClusterName, util::duration};
 
@@ -55,11 +56,23 @@ pub(crate) enum ChangeError {
         duration::format(*limit), blame(replicas)
     )]
     EndUnacknowledged { cluster: ClusterName, phase: Phase, replicas: Vec<String>, limit: Duration },
+    #[error(
+        "cluster \"{cluster}\" is still closed, because after {} {}, and a replica that takes it for Draining passes reads \
+         to the origin. Repeat the call to go on waiting, or abort; `shardgate replica list` shows each replica",
+        duration::format(*limit), blame(replicas)
+    )]
+    StillReading { cluster: ClusterName, replicas: Vec<String>, limit: Duration },
+    #[error(
+        "cluster \"{cluster}\" has drained, but that could not be stored: {cause}. It stays closed; mend that, and repeat \
+         the start"
+    )]
+    DrainNotStored { cluster: ClusterName, cause: String },
 }
 
 fn blame(replicas: &[String]) -> String {
     match replicas {
-        [] => "the store has not confirmed that every replica has acknowledged it".into(),
+        [] => "the store has not confirmed that every replica has acknowledged it, or one has just vanished"
+            .into(),
         some => format!("these replicas have not acknowledged it: {}", some.join(", ")),
     }
 }
@@ -107,6 +120,9 @@ pub(crate) struct Coordinator {
     /// Signalled when a finish or abort with `force` reopens a cluster, so that the follower checks kcp again.
     pub(crate) forced: watch::Sender<()>,
     pub(super) traffic: Traffic,
+    pub(super) unanswered: Mutex<UnansweredWrites>,
+    /// The cause, each time that the store has refused a change.
+    pub(super) store_refused: watch::Sender<String>,
     /// Cancelled when the gate has stopped, or this replica has left. No drain goes on after that.
     pub(crate) stopped: CancellationToken,
 }
@@ -143,6 +159,8 @@ impl Coordinator {
             progress: watch::Sender::new(progress),
             forced: watch::Sender::default(),
             traffic: Traffic::default(),
+            unanswered: Mutex::default(),
+            store_refused: watch::Sender::default(),
         });
         let snapshot = this.snapshot();
         for (name, declared) in &snapshot.topology.clusters {

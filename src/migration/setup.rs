@@ -10,6 +10,7 @@ use super::{
     bypass::Bypass,
     fence::Fence,
     kcp::KcpSetup,
+    pace::Pacer,
     publish::end,
     state::Snapshot,
     traffic::{EndReason, RequestKind},
@@ -30,13 +31,18 @@ pub(crate) struct Setup {
     /// `None` unless the gate follows kcp.
     pub(crate) kcp: Option<KcpSetup>,
     pub(super) bypass: Arc<Bypass>,
+    /// One for each shard, or none if pacing is off.
+    pub(crate) pacers: Vec<Pacer>,
 }
 
 impl Setup {
     pub(crate) fn new(settings: MigrationSettings, shards: Shards, lookup: Option<Arc<Lookup>>) -> Self {
         let fence = Fence::new(usize::from(settings.fence_memory_mib.get()) << 20);
         let bypass = Arc::new(Bypass::new(settings.bypass_groups.clone(), shards.clone()));
-        Self { settings, shards, lookup, fence, kcp: None, bypass }
+        // A program that embeds the layer has no `shards`, and is one shard itself.
+        let pacers =
+            (0..shards.len().max(1)).filter_map(|_| Pacer::new(settings.release_concurrency)).collect();
+        Self { settings, shards, lookup, fence, kcp: None, bypass, pacers }
     }
 
     pub(crate) fn beside(self, kcp: Option<KcpSetup>) -> Self {

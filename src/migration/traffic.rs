@@ -5,7 +5,7 @@
 //! Registering locks only the thread's own partition; a search locks every partition, and is rare.
 
 use std::{
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex, OnceLock, atomic::AtomicBool},
     task::{Context, Poll},
 };
 
@@ -49,6 +49,8 @@ pub(crate) struct TrackedRequest {
     pub(crate) admitted_at: u64,
     /// Whether it is a wildcard watch that must list again after kcp has moved a cluster.
     pub(crate) is_relisted: bool,
+    /// For a write: set if its body has broken off, so that it cannot commit.
+    pub(crate) is_incomplete: AtomicBool,
     ending: OnceLock<EndReason>,
     waker: AtomicWaker,
     /// For a write: cancelled when its `Ticket` is dropped.
@@ -114,13 +116,14 @@ impl Traffic {
         admitted_at: u64,
         is_relisted: bool,
     ) -> Ticket {
-        let (ending, waker, source) = Default::default();
+        let (is_incomplete, ending, waker, source) = Default::default();
         let finished = (kind == RequestKind::Write).then(CancellationToken::new);
         let entry = Arc::new(TrackedRequest {
             scope,
             kind,
             admitted_at,
             is_relisted,
+            is_incomplete,
             ending,
             waker,
             finished,

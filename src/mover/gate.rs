@@ -24,7 +24,7 @@ const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 const SETTLE_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Gate<'a> {
-    client: &'a Client,
+    pub(super) client: &'a Client,
     request: &'a Request,
     owner: String,
 }

@@ -19,6 +19,7 @@ mod keys;
 mod raise;
 mod steps;
 mod storage;
+mod unknown_writes;
 mod verify;
 mod writer;
 

@@ -14,7 +14,7 @@ use super::{
     gate::Gate,
     raise::raise_to,
     storage::Unfinished,
-    verify,
+    unknown_writes, verify,
     writer::Writer,
 };
 use crate::{
@@ -193,6 +193,8 @@ impl<'a> Move<'a> {
         let verified = verify::keys_are_equal((origin, revision), (destination, floor), writer).await?;
         (report.objects, report.bytes) = (verified.size.objects, verified.size.bytes);
         report.changed_by_destination = verified.changed_by_destination;
+        let keep_up = async || catch_up(writer).await.map(drop);
+        unknown_writes::wait_out(self.gate.client, &self.request.cluster, self.notify, keep_up).await?;
         for _ in 0..MAX_CATCH_UPS {
             let began = Instant::now();
             catch_up(writer).await?;
@@ -226,6 +228,7 @@ impl<'a> Move<'a> {
                 closed.cluster,
                 closed.origin
             );
+            unknown_writes::ensure_none(&closed)?;
             follower.close(writer).await?;
             // The locks come last: a run that takes them later finds this migration closed, and aborts it.
             tokio::try_join!(follower.catch_up(writer), self.confirm_locks())?;

@@ -57,7 +57,8 @@ async fn only_a_fenced_cluster_is_asked_for_another_encoding() {
         let echo = client.get(target).await.ok();
         json!([echo["headers"]["accept-encoding"][0], echo["headers"]["accept"][0]])
     };
-    assert_eq!(asked(PODS).await, json!([null, "application/json;q=1,*/*"]));
+    assert_eq!(asked(PODS).await, json!(["gzip", "application/json;q=1,*/*"]));
+    assert_eq!(asked("/clusters/team/api/v1/pods?watch=1").await, json!([null, "application/json;q=1,*/*"]));
     for untouched in [
         "/clusters/other/api/v1/pods",
         "/clusters/*/api/v1/pods?resourceVersion=5",

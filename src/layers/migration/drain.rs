@@ -3,7 +3,7 @@
 use std::{
     panic::{AssertUnwindSafe, resume_unwind},
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll},
     time::Duration,
 };
@@ -21,7 +21,10 @@ use tracing::Instrument;
 use crate::{
     http::{Body, Decision, Response, status_response},
     kubernetes::Status,
-    migration::traffic::{Ticket, TrackedRequest},
+    migration::{
+        AdmittedWrite,
+        traffic::{Ticket, TrackedRequest},
+    },
 };
 
 /// How long the gate waits for a write's response after its client has left. An API server gives up after 60 s.
@@ -47,12 +50,16 @@ impl http_body::Body for Upload {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        match Pin::new(&mut self.body).poll_frame(cx) {
+        let frame = match Pin::new(&mut self.body).poll_frame(cx) {
             Poll::Pending => self.entry.poll_ending(cx).map(|_| {
                 Some(Err(axum::Error::new("the cluster closed for a migration before the body had arrived")))
             }),
             ready => ready,
+        };
+        if matches!(frame, Poll::Ready(Some(Err(_)))) {
+            self.entry.is_incomplete.store(true, Relaxed);
         }
+        frame
     }
 
     fn is_end_stream(&self) -> bool {
@@ -78,8 +85,8 @@ impl Postponement {
 /// Runs a write to completion in its own task, even if its client leaves. A cancelled write could still commit, and the
 /// gate would never learn when.
 pub(super) async fn run_to_completion<E: Send + 'static>(
-    write: impl Future<Output = Result<Response, E>> + Send + 'static,
-    (ticket, postponement): (Ticket, Postponement),
+    answered: impl Future<Output = Result<Response, E>> + Send + 'static,
+    (write, postponement): (AdmittedWrite, Postponement),
 ) -> Result<Response, E> {
     let (mut sender, receiver) = oneshot::channel();
     let task = async move {
@@ -90,11 +97,11 @@ pub(super) async fn run_to_completion<E: Send + 'static>(
         };
         let response = tokio::select! {
             biased;
-            response = AssertUnwindSafe(write).catch_unwind() => response,
-            () = abandoned => return,
+            response = AssertUnwindSafe(answered).catch_unwind() => response,
+            () = abandoned => return write.give_up(),
         };
-        drop(ticket);
-        let _ = sender.send(response);
+        let outcome = response.map(|result| result.map(|response| write.conclude(response)));
+        let _ = sender.send(outcome);
     };
     tokio::spawn(task.in_current_span());
     let Ok(outcome) = receiver.await else {
@@ -111,14 +118,29 @@ mod tests {
 
     use super::*;
     use crate::{
+        config::{MigrationSettings, ShardKind, Topology},
         kubernetes::Scope,
-        migration::traffic::{RequestKind, Traffic},
+        migration::{
+            Coordinator, Setup,
+            state::State,
+            store::Store,
+            traffic::{RequestKind, Traffic},
+        },
     };
 
     #[tokio::test(start_paused = true)]
     async fn an_orphan_is_given_up_only_once_it_has_been_at_the_shard_for_its_time() {
+        let (topology, setup) =
+            (Topology::example(ShardKind::Kcp), Setup::new(MigrationSettings::default(), [].into(), None));
+        let coordinator =
+            Coordinator::start(topology, setup.into(), State::default(), Store::Memory, None).unwrap();
         let (ticket, postponement) = (
-            Traffic::default().register(Scope::Unnamed, RequestKind::Write, 0, false),
+            Traffic::default().register(
+                Scope::Cluster("team".parse().unwrap()),
+                RequestKind::Write,
+                0,
+                false,
+            ),
             Postponement::default(),
         );
         let (entry, postponed, began) =
@@ -129,9 +151,22 @@ mod tests {
             std::future::pending::<crate::http::Answer>().await
         };
         assert!(
-            timeout(Duration::from_secs(1), run_to_completion(write, (ticket, postponement))).await.is_err()
+            timeout(
+                Duration::from_secs(1),
+                run_to_completion(write, (AdmittedWrite::new(ticket, &coordinator, 0), postponement))
+            )
+            .await
+            .is_err()
         );
         entry.finished().await;
         assert_eq!(began.elapsed(), 3 * ORPHAN_TIMEOUT);
+
+        let unknown = |cluster: &str| coordinator.unknown_writes(&cluster.parse().unwrap());
+        assert_eq!(
+            (unknown("team").count, unknown("team").seconds_left, unknown("other").count),
+            (1, 60.0, 0)
+        );
+        sleep(Duration::from_secs(60)).await;
+        assert_eq!((unknown("team").count, unknown("team").seconds_left), (0, 0.0));
     }
 }

@@ -32,18 +32,24 @@ pub(super) struct HoldQueue {
 }
 
 impl HoldQueue {
+    pub(super) fn len(&self) -> usize {
+        self.held.load(Relaxed)
+    }
+
     /// Takes a slot whose deadline is `limit` from now. `None` if `capacity` requests are already held.
     pub(super) fn enter(&self, capacity: u32, limit: Duration) -> Option<HoldSlot<'_>> {
         self.held
             .fetch_update(Relaxed, Relaxed, |held| (held < capacity as usize).then_some(held + 1))
             .ok()?;
-        Some(HoldSlot { hold_queue: self, deadline: Instant::now() + limit, has_read_body: false })
+        let entered = Instant::now();
+        Some(HoldSlot { hold_queue: self, entered, deadline: entered + limit, has_read_body: false })
     }
 }
 
 /// One request's slot in the hold queue. Its deadline stays the same even if the cluster reopens and closes again.
 pub(super) struct HoldSlot<'a> {
     hold_queue: &'a HoldQueue,
+    pub(super) entered: Instant,
     deadline: Instant,
     has_read_body: bool,
 }
@@ -55,27 +61,23 @@ impl Drop for HoldSlot<'_> {
 }
 
 impl HoldSlot<'_> {
-    /// Waits for the cluster to change. Returns `true` if it changed before the deadline and the client is still
-    /// connected, so that the request should go through admission again.
+    /// Waits for the cluster to change. Returns `false` at the deadline, or if the client has left.
     pub(super) async fn wait<B: 'static>(&mut self, ticket: Ticket, request: &mut http::Request<B>) -> bool {
-        // hyper drops an HTTP/2 request's future when its client leaves. On HTTP/1.1 it cannot see the close until the
-        // body has been read.
-        let is_http1 = request.version() < Version::HTTP_2;
-        let client = request.extensions().get::<Arc<ClientConnection>>().filter(|_| is_http1).cloned();
-        let has_left = || client.as_ref().is_some_and(|client| client.socket.is_closed());
+        let client = http1_client(request);
         let departure = async {
-            while !has_left() {
+            while !has_left(&client) {
                 sleep(DEPARTURE_CHECK_INTERVAL).await;
             }
         };
-        let ending = tokio::select! {
-            ending = timeout_at(self.deadline, ticket.ending()) => ending,
-            () = departure, if client.is_some() => return false,
-        };
-        if ending != Ok(EndReason::Changed) {
-            return false;
+        tokio::select! {
+            ending = timeout_at(self.deadline, ticket.ending()) => ending == Ok(EndReason::Changed),
+            () = departure, if client.is_some() => false,
         }
-        if is_http1
+    }
+
+    /// Whether the client of a released request is still connected, so that the request may be sent.
+    pub(super) async fn is_still_wanted<B: 'static>(&mut self, request: &mut http::Request<B>) -> bool {
+        if request.version() < Version::HTTP_2
             && !self.has_read_body
             && replaceable_body(request).is_some_and(|body| !body.is_end_stream())
         {
@@ -86,7 +88,7 @@ impl HoldSlot<'_> {
         }
         // Yield, so that hyper sees a stream reset that arrived together with the release.
         tokio::task::yield_now().await;
-        !has_left()
+        !has_left(&http1_client(request))
     }
 
     /// Reads the request's whole body into memory, once. Returns `false` if the body is too slow or too large.
@@ -99,4 +101,14 @@ impl HoldSlot<'_> {
         (*body, self.has_read_body) = (bytes.into(), true);
         true
     }
+}
+
+/// hyper drops an HTTP/2 request's future when its client leaves. On HTTP/1.1 it cannot see the close until the body has
+/// been read, so the socket is asked.
+fn http1_client<B>(request: &http::Request<B>) -> Option<Arc<ClientConnection>> {
+    request.extensions().get().filter(|_| request.version() < Version::HTTP_2).cloned()
+}
+
+fn has_left(client: &Option<Arc<ClientConnection>>) -> bool {
+    client.as_ref().is_some_and(|client| client.socket.is_closed())
 }

@@ -1,7 +1,7 @@
 //! The migration layer: it answers, holds or forwards each request, as `migration::Admission` decides.
 //!
-//! `hold` keeps a request waiting, and `pass` forwards one, with `drain` for a write and `stream` for a watch. `refusal`
-//! holds a request that kcp has refused. `embed` is the public way to make and control this layer.
+//! `hold` keeps a request waiting, and `pass` forwards one, with `drain` for a write, `stream` for a watch, and
+//! `turn` for a paced request. `refusal` holds a request that kcp has refused. `embed` is the public way to make and control this layer.
 
 mod drain;
 pub mod embed;
@@ -11,6 +11,7 @@ mod model;
 mod pass;
 mod refusal;
 mod stream;
+mod turn;
 
 use std::{
     any::Any,
@@ -26,6 +27,7 @@ use futures_util::{TryFutureExt, future::BoxFuture};
 use hold::{HoldQueue, HoldSlot};
 use http::{StatusCode, header::UPGRADE};
 use http_body::{Frame, SizeHint};
+use tokio::time::Instant;
 use tokio_util::sync::DropGuard;
 use tower::{Layer, Service, ServiceExt};
 
@@ -33,7 +35,11 @@ use super::classify::classify;
 use crate::{
     http::{Body, BoxError, Decision, Response, answer, status_response, take_ready},
     kubernetes::{Classified, Status, headers},
-    migration::{Admission, AdmissionOutcome, Admitted, Requester, gate::ClosedAnswer, traffic::Ticket},
+    migration::{
+        Admission, AdmissionOutcome, Admitted, Requester, gate,
+        pace::{Arrival, Turn},
+        traffic::Ticket,
+    },
 };
 
 /// Wraps services in [`MigrationGate`]. Its clones, and all the services that they wrap, share one set of migrations.
@@ -98,12 +104,13 @@ where
         Box::pin(async move {
             // A held request gives up what `poll_ready` has reserved. Otherwise held requests could take every permit
             // of a limit beneath this layer, from other clusters and from the copy that they wait for.
-            let give_up_readiness = || inner = inner.clone();
+            let mut has_waited = false;
+            let give_up_readiness = || (inner, has_waited) = (inner.clone(), true);
             let pass = match layer.0.admit_or_hold(&mut request, &mut None, give_up_readiness).await {
                 Ok(pass) => pass,
                 Err(refusal) => return Ok(answer(request, refusal.0, refusal.1).map(ResponseBody)),
             };
-            if pass.decision == Decision::Held {
+            if has_waited {
                 inner.ready().await?;
             }
             if let Some(limit) = pass.hold_if_refused {
@@ -117,13 +124,13 @@ where
 }
 
 impl LayerState {
-    /// The error is the layer's own answer to the request. `on_hold` is called before the request waits. `slot` is the
+    /// The error is the layer's own answer to the request. `on_wait` is called before the request waits. `slot` is the
     /// request's place in the hold queue, once it has one.
     async fn admit_or_hold<'a, B: 'static>(
         &'a self,
         request: &mut http::Request<B>,
         slot: &mut Option<HoldSlot<'a>>,
-        mut on_hold: impl FnMut(),
+        mut on_wait: impl FnMut(),
     ) -> Result<Box<Admitted>, Box<(Decision, Response)>> {
         let Self { admission, hold_queue, .. } = self;
         let classified = match request.extensions().get::<Arc<Classified>>() {
@@ -140,12 +147,33 @@ impl LayerState {
             }
         };
         let requester = Requester::of(request.extensions());
-        // A held request is admitted, routed and fenced when it is released, like one that has just arrived.
+        let (info, mut turn, mut has_waited_for_turn) = (&classified.info, None, false);
+        let refuse = |request: &http::Request<B>| {
+            let settings = &admission.coordinator.snapshot().setup.settings;
+            Err(gate::decide(info, settings.watch_expiry).respond(request.headers(), settings).into())
+        };
+        // A request that has waited is admitted, routed and fenced anew, like one that has just arrived. It has no ticket
+        // meanwhile, so no drain waits for it.
         loop {
+            if let Some(slot) = slot {
+                let arrival = Arrival { info, at: slot.entered, among_held: hold_queue.len() };
+                (turn, has_waited_for_turn) = (Box::pin(self.turn(&classified, arrival)).await, true);
+                if !Box::pin(slot.is_still_wanted(request)).await {
+                    return refuse(request);
+                }
+            }
             let (ticket, limit) =
                 match admission.admit(&classified, &requester, request.method(), request.headers()).await {
                     AdmissionOutcome::Answer(decision, response) => return Err((decision, response).into()),
+                    AdmissionOutcome::Admitted(pass) if pass.is_paced && !has_waited_for_turn => {
+                        drop(pass);
+                        on_wait();
+                        let arrival = Arrival { info, at: Instant::now(), among_held: 0 };
+                        (turn, has_waited_for_turn) = (Box::pin(self.turn(&classified, arrival)).await, true);
+                        continue;
+                    }
                     AdmissionOutcome::Admitted(mut pass) => {
+                        pass.turn = turn;
                         if slot.is_some() {
                             pass.decision = Decision::Held;
                         }
@@ -153,17 +181,27 @@ impl LayerState {
                     }
                     AdmissionOutcome::Hold { ticket, limit } => (ticket, limit),
                 };
-            on_hold();
-            let setup = admission.coordinator.snapshot().setup.clone();
-            *slot = slot.take().or_else(|| hold_queue.enter(setup.settings.max_held, limit));
+            turn = None;
+            on_wait();
+            let capacity = admission.coordinator.snapshot().setup.settings.max_held;
+            *slot = slot.take().or_else(|| hold_queue.enter(capacity, limit));
             let is_released = match slot {
                 Some(slot) => Box::pin(slot.wait(ticket, request)).await,
                 None => false,
             };
             if !is_released {
-                return Err(ClosedAnswer::Refuse.respond(request.headers(), &setup.settings).into());
+                return refuse(request);
             }
         }
+    }
+
+    /// Waits for a request's turn at its shard. `None` if it goes without one.
+    async fn turn(&self, classified: &Classified, arrival: Arrival<'_>) -> Option<Turn> {
+        let (setup, shard) = {
+            let active = self.admission.coordinator.snapshot();
+            (active.setup.clone(), active.locate(&classified.address.scope).ok()?.shard)
+        };
+        setup.pacers.get(shard.0)?.turn(arrival).await
     }
 }
 

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use futures_util::{TryFutureExt, future::Either};
 use http::StatusCode;
 
-use super::{Postponement, TunnelGuard, drain, replaceable_body, stream};
+use super::{
+    Postponement, TunnelGuard, drain, replaceable_body, stream,
+    turn::{self, TurnEnd},
+};
 use crate::{
     http::{Decision, Response, event_response, status_response},
     kubernetes::{Status, headers, watch::Encoding},
@@ -27,12 +30,14 @@ where
     F: Future<Output = Result<Response, E>> + Send + 'static,
     E: Send + 'static,
 {
-    let Admitted { route, write, stream, mut request_fence, needs_consistent_read, decision, .. } = pass;
+    let Admitted { route, write, stream, mut request_fence, needs_consistent_read, turn, decision, .. } =
+        pass;
+    let turn = turn.map(|turn| (TurnEnd::of(request.uri(), stream.is_some()), turn));
     if needs_consistent_read && let Some(uri) = floor::as_consistent_read(request.uri()) {
         *request.uri_mut() = uri;
     }
-    if request_fence.is_some() {
-        headers::ask_for_readable(request.headers_mut());
+    if let Some(request_fence) = &request_fence {
+        request_fence.ask_for_readable(request.headers_mut());
     }
     let is_upgrade = headers::is_upgrade(request.headers());
     let is_watch = stream.as_ref().is_some_and(|ticket| ticket.entry.kind == RequestKind::Watch);
@@ -48,11 +53,11 @@ where
         Filters::add(&mut request, |messages| request_fence.read_websocket(messages));
     }
     request.extensions_mut().insert(route);
-    let write = write.map(|ticket| (ticket, Postponement::default()));
-    if let Some((ticket, postponement)) = &write {
+    let write = write.map(|write| (write, Postponement::default()));
+    if let Some((write, postponement)) = &write {
         request.extensions_mut().insert(postponement.clone());
         if let Some(body) = replaceable_body(&mut request) {
-            *body = drain::abortable_upload(std::mem::take(body), ticket);
+            *body = drain::abortable_upload(std::mem::take(body), &write.ticket);
         }
     }
     let answered = call(request).map_ok(|response| match request_fence {
@@ -67,7 +72,10 @@ where
         Some(ticket) => Either::Left(Box::pin(open_stream(answered, ticket, watch_encoding))),
         None => Either::Right(answered),
     };
-    answered.map_ok(move |response| {
+    answered.map_ok(move |mut response| {
+        if let Some((end, turn)) = turn {
+            response = turn::keep_until(end, turn, response);
+        }
         let is_marked = decision == Decision::Forwarded || response.extensions().get::<Decision>().is_some();
         if is_marked { response } else { decision.mark(response) }
     })

@@ -23,6 +23,7 @@ pub(crate) struct Gauges {
     pub(crate) open_streams: usize,
     pub(crate) outstanding_writes: usize,
     pub(crate) held_requests: usize,
+    pub(crate) paced_requests: usize,
     pub(crate) fenced_clusters: usize,
     pub(crate) fence_memory_bytes: usize,
     pub(crate) buffer_memory_bytes: usize,
@@ -71,6 +72,7 @@ impl Metrics {
                 gauges.outstanding_writes,
             ),
             ("held_requests", "Requests that wait for their cluster to reopen", gauges.held_requests),
+            ("paced_requests", "Requests that wait for their turn after a reopening", gauges.paced_requests),
             ("fenced_clusters", "Clusters whose fence stands", gauges.fenced_clusters),
             ("fence_memory_bytes", "Memory that holds the versions handed out", gauges.fence_memory_bytes),
             (

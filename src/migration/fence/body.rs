@@ -1,10 +1,18 @@
 //! Reads the resourceVersions in a response, so that the fence remembers each before the client can act on it.
 
+use std::io::{self, Write};
+
+use flate2::write::MultiGzDecoder;
+use http::{
+    HeaderMap, HeaderValue,
+    header::{ACCEPT_ENCODING, CONTENT_ENCODING},
+};
+
 use super::{RequestFence, VersionSource};
 use crate::{
     http::{Body, BodyObserver, Response, observe_body},
     kubernetes::{
-        ResourceVersion,
+        ResourceVersion, headers,
         scan::{Scanner, Shape, WatchScanner},
         watch::Encoding,
         websocket::MessageScanner,
@@ -12,14 +20,32 @@ use crate::{
 };
 
 impl RequestFence {
+    /// Makes a request ask for a response that `read` understands. Only a watch loses its gzip, because the gate must be
+    /// able to end it between two events.
+    pub(crate) fn ask_for_readable(&self, request: &mut HeaderMap) {
+        let accepts_gzip = headers::items(request, &ACCEPT_ENCODING).any(|coding| coding == "gzip");
+        headers::ask_for_readable(request);
+        if accepts_gzip && self.shape != Shape::Event {
+            request.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        }
+    }
+
     pub(crate) fn read(self, response: Response) -> Response {
-        let encoding = Encoding::of_response(response.headers()).filter(|_| response.status().is_success());
+        let headers = response.headers();
+        let is_gzip = self.shape != Shape::Event
+            && headers.get(CONTENT_ENCODING).is_some_and(|coding| coding == "gzip");
+        let encoding = if is_gzip { Encoding::of_content(headers) } else { Encoding::of_response(headers) };
+        let encoding = encoding.filter(|_| response.status().is_success());
         let reader = match (encoding, self.shape) {
             (None, _) => return response,
             (Some(encoding), Shape::Event) => Reader::Watch(WatchScanner::new(encoding)),
             (Some(encoding), shape) => Reader::Single(Scanner::new(encoding, shape)),
         };
-        response.map(|body| observe_body(body, VersionReader::new(self, reader)))
+        let reader = VersionReader::new(self, reader);
+        response.map(|body| match is_gzip {
+            true => observe_body(body, Inflater(Some(MultiGzDecoder::new(reader)))),
+            false => observe_body(body, reader),
+        })
     }
 
     pub(crate) fn read_websocket(self, body: Body) -> Body {
@@ -93,5 +119,32 @@ impl BodyObserver for VersionReader {
 impl Drop for VersionReader {
     fn drop(&mut self) {
         self.on_end(false);
+    }
+}
+
+impl Write for VersionReader {
+    fn write(&mut self, chunk: &[u8]) -> io::Result<usize> {
+        self.on_data(chunk);
+        Ok(chunk.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Decompresses a response for its reader, but only as far as the version. The client gets the shard's own bytes.
+struct Inflater(Option<MultiGzDecoder<VersionReader>>);
+
+impl BodyObserver for Inflater {
+    fn on_data(&mut self, chunk: &[u8]) {
+        self.0.take_if(|decoder| {
+            let inflated = decoder.write_all(chunk).and_then(|()| decoder.flush());
+            inflated.is_err() || matches!(decoder.get_ref().reader, Reader::Done)
+        });
+    }
+
+    fn on_end(&mut self, _is_complete: bool) {
+        self.0 = None;
     }
 }

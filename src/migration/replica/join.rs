@@ -45,6 +45,7 @@ pub(crate) async fn join(
         version: env!("CARGO_PKG_VERSION").into(),
         topology: topology.fingerprint(),
         started_at: Timestamp::now(),
+        out_of_touch_timeout: settings.out_of_touch_timeout,
         ..Registration::default()
     };
     let ReplicaSettings { kubeconfig, gate, namespace, trust, keep_ended, .. } = settings;
@@ -56,7 +57,7 @@ pub(crate) async fn join(
     let client = kube_client::client(remote);
     let [states, replicas] =
         ["GateState", "GateReplica"].map(|kind| Objects::new(client.clone(), &namespace, &gate, kind));
-    let roster = Arc::new(Roster::new(replicas));
+    let roster = Arc::new(Roster::new(replicas, registration.out_of_touch_timeout));
     let peers = Arc::new(Peers::new(roster.clone(), name.clone(), token, trust));
     let membership = Arc::new(Membership::new(name, registration, pod(), roster, states));
 
@@ -70,13 +71,18 @@ pub(crate) async fn join(
             membership.roster.replace_seen(membership.roster.list().await?);
             let (shared, state) = Shared::open(membership.states.clone()).await?;
             membership.state_uid.get_or_init(|| shared.uid().unwrap_or_default());
-            Coordinator::start(
+            let coordinator = Coordinator::start(
                 topology.clone(),
                 setup.clone(),
                 state,
                 Store::Shared(shared.into()),
                 Some(membership.roster.clone()),
-            )
+            )?;
+            if membership.roster.contact.timeout.is_some() {
+                // If this fails, the background task takes over, and writes wait for that.
+                let _ = membership.get_in_touch(&coordinator).await;
+            }
+            anyhow::Ok(coordinator)
         };
         let Some(attempted) = stop.run_until_cancelled(attempt).await else {
             break anyhow!("the gate was told to stop");

@@ -152,6 +152,29 @@ impl Membership {
         Err(error)
     }
 
+    /// Confirms that this replica is still registered, several times within `timeout`.
+    pub(super) async fn keep_in_touch(
+        self: Arc<Self>,
+        coordinator: Arc<Coordinator>,
+        timeout: Duration,
+        health: Arc<Health>,
+    ) -> anyhow::Result<Infallible> {
+        loop {
+            health.confirm(self.get_in_touch(&coordinator).await?, true);
+            sleep(timeout / 5).await;
+        }
+    }
+
+    /// Returns when it began. The state is read too, because a barrier may have passed while the registration was gone.
+    pub(super) async fn get_in_touch(&self, coordinator: &Arc<Coordinator>) -> anyhow::Result<Instant> {
+        let asked = Instant::now();
+        let stored = self.roster.get(&self.name).await?.filter(|stored| self.is_mine(stored));
+        let stored = stored.context("this replica is not registered")?;
+        coordinator.refresh().await?;
+        self.roster.contact.renew(&stored, asked);
+        Ok(asked)
+    }
+
     pub(super) async fn leave(&self) -> anyhow::Result<()> {
         self.roster.left.cancel();
         let mut problem = None;
@@ -167,9 +190,14 @@ impl Membership {
     }
 
     async fn delete(&self) -> Result<(), CallError> {
-        match self.roster.get(&self.name).await? {
-            Some(stored) if self.is_mine(&stored) => self.roster.objects.delete(&stored.metadata).await,
-            _ => Ok(()),
+        let Some(mut stored) = self.roster.get(&self.name).await?.filter(|stored| self.is_mine(stored))
+        else {
+            return Ok(());
+        };
+        if self.roster.contact.timeout.is_some() {
+            stored =
+                self.write(&stored.metadata, Registration { has_left: true, ..stored.registration }).await?;
         }
+        self.roster.objects.delete(&stored.metadata).await
     }
 }

@@ -1,6 +1,7 @@
 //! One of several processes that act as one gate, with a Kubernetes API server as their only store.
 //!
-//! A replica that is silent may still be forwarding, so none is ever assumed dead. `join` registers this replica and
+//! A replica that is silent may still be forwarding, so none is assumed dead unless it has promised to stop by itself.
+//! `join` registers this replica and
 //! reads the state, `tasks` keeps the state current, and `membership` acknowledges each change and deregisters.
 
 mod environment;
@@ -22,7 +23,7 @@ pub(crate) struct Replica {
     pub(crate) peers: Arc<Peers>,
     membership: Arc<Membership>,
     /// The name and health of each background task. The first task keeps the state current.
-    pub(crate) tasks: [(&'static str, Arc<Health>); 4],
+    pub(crate) tasks: Vec<(&'static str, Arc<Health>)>,
 }
 
 /// A replica that is registered and has read the state, but has not started its background tasks yet.
@@ -46,12 +47,19 @@ impl Joined {
         let replicas = Health::supervise("cannot follow the other replicas", stop(), move |health| {
             tasks::mirror_roster(roster.clone(), health)
         });
+        let contact = membership.roster.contact.timeout.map(|timeout| {
+            let (member, coordinator) = (membership.clone(), coordinator.clone());
+            Health::supervise("cannot keep in touch with the store", stop(), move |health| {
+                member.clone().keep_in_touch(coordinator.clone(), timeout, health)
+            })
+        });
         let acknowledge = Health::supervise("cannot acknowledge changes", stop(), move |health| {
             member.clone().keep(coordinator.clone(), shutdown.clone(), health)
         });
         let tidy =
             Health::supervise("cannot tidy the store", stop(), move |health| tidier.clone().run(health));
         let tasks = [("state", state), ("replicas", replicas), ("acknowledge", acknowledge), ("tidy", tidy)];
+        let tasks = tasks.into_iter().chain(contact.map(|health| ("contact", health))).collect();
         Arc::new(Replica { peers, membership, tasks })
     }
 

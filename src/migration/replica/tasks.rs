@@ -11,7 +11,7 @@ use crate::{
         ChangeError, Coordinator,
         kcp::Follower,
         state::{Action, Command, Migration, Precondition},
-        store::shared::{Member, Objects, Roster},
+        store::shared::{Objects, Roster},
     },
 };
 
@@ -48,13 +48,8 @@ pub(super) async fn mirror_roster(roster: Arc<Roster>, health: Arc<Health>) -> a
         while let Some(items) = feed.recv().await {
             match items.event {
                 Event::Listed(all) => roster.replace_seen(all.into_iter().map(Into::into)),
-                Event::Changed(object) => {
-                    let member = Member::from(object);
-                    roster.seen.send_modify(|seen| drop(seen.insert(member.name.clone(), member)));
-                }
-                Event::Deleted(object) => {
-                    roster.seen.send_modify(|seen| drop(seen.remove(&Member::from(object).name)))
-                }
+                Event::Changed(object) => roster.see_changed(object.into()),
+                Event::Deleted(object) => roster.see_deleted(&object.into()),
                 Event::Current { as_of, by_watch } => health.confirm(as_of, by_watch),
             }
         }

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Notice, Notify, Outcome,
     raise::{MIN_MARGIN, raise_to},
-    unless_stopped,
+    unknown_writes, unless_stopped,
 };
 use crate::{
     admin::{
@@ -119,6 +119,10 @@ pub(crate) async fn run(
         }
         Found::Ready(plan) => {
             report.gap = plan.gap;
+            if let Some(gate) = &request.gate {
+                unless_stopped(stop, unknown_writes::wait_out(gate, &cluster, notify, async || Ok(())))
+                    .await?;
+            }
             let origin_revision = unless_stopped(stop, raise(&kcp, &cluster, &plan, notify)).await?;
             let closed_at = Instant::now();
             (begin(request, &kcp, &cluster, &plan, notify, stop).await?, closed_at, Some(origin_revision))
@@ -191,6 +195,7 @@ async fn begin(
         gate.start(&path, &start, expected).await.context("the origin's gate did not close the cluster")?;
     let created = async {
         ensure!(!stop.is_cancelled(), "the move was interrupted");
+        unknown_writes::ensure_none(&closed)?;
         kcp.create_migration(cluster, &request.destination).await
     };
     let created = created.await;

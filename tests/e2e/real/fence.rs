@@ -117,8 +117,13 @@ async fn a_lists_version_is_read_in_every_encoding() {
         ["application/json", TABLE, "application/yaml", PROTOBUF, &metadata_only].into_iter().enumerate()
     {
         let caller = site.gate.client.certificate(USERS.client(&format!("user-{number}"), &["devs"]));
-        let reply =
+        let mut reply =
             caller.header("accept", accept).header("accept-encoding", "gzip").get(&site.configmaps).await;
+        if reply.headers.contains_key("content-encoding") {
+            let mut plain = Vec::new();
+            std::io::copy(&mut flate2::read::GzDecoder::new(&*reply.body), &mut plain).unwrap();
+            reply.body = plain.into();
+        }
         let handed = match reply.body.strip_prefix(b"k8s\0") {
             Some(envelope) => {
                 let list = Pair::decode(Pair::decode(envelope).unwrap().second).unwrap();

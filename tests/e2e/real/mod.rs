@@ -15,5 +15,6 @@ mod kubeconfig;
 mod mover;
 mod moves;
 mod proxy;
+mod reopening;
 mod replicas;
 mod test_command;

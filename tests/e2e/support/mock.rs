@@ -1,6 +1,6 @@
 //! A shard that does what a test tells it to.
 //!
-//! It echoes each request as JSON. A request with the header `Manual` is handed to the test instead.
+//! It echoes each request as JSON. A request with the header `Manual`, or for `/manual`, is handed to the test instead.
 //! It answers a read of a LogicalCluster, and an impersonator's identity review, as kcp would.
 
 use std::{
@@ -216,7 +216,7 @@ impl Shared {
         request: Request<Incoming>,
         link: Value,
     ) -> Result<Response<Body>, Infallible> {
-        if request.headers().contains_key("manual") {
+        if request.headers().contains_key("manual") || request.uri().path() == "/manual" {
             let (reply, replied) = oneshot::channel();
             let _ = self.calls.send(Call { request, reply }).await;
             return Ok(replied.await.unwrap_or_default());

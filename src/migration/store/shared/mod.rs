@@ -1,8 +1,10 @@
 //! The state that replicas share, as custom resources on a Kubernetes API server.
 //!
 //! `format` splits the state into a head object with the recent changes and page objects with the rest. `pages` *folds*
-//! changes from the head into the pages. `roster` knows which replicas have acknowledged a change.
+//! changes from the head into the pages. `roster` knows which replicas have acknowledged a change, and `contact`
+//! for how long one that is cut off may still write.
 
+mod contact;
 mod format;
 mod objects;
 mod pages;

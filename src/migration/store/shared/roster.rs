@@ -1,6 +1,9 @@
 //! Which replicas may be forwarding, and what each has acknowledged.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use kube::api::ObjectMeta;
@@ -8,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::{CallError, Object, Objects};
+use super::{CallError, Object, Objects, contact::Contact};
 use crate::kubernetes::ClusterName;
 
 /// The spec of a GateReplica. Fields may be added, and none may change, since releases run side by side.
@@ -34,6 +37,12 @@ pub(crate) struct Registration {
     pub(crate) acknowledged: u64,
     /// Closed clusters for which this replica still has earlier writes outstanding.
     pub(crate) draining: BTreeSet<ClusterName>,
+    /// The replica takes no writes once it has been out of touch with the store for this long.
+    #[serde(skip_serializing_if = "Option::is_none", with = "crate::util::duration::optional")]
+    pub(crate) out_of_touch_timeout: Option<Duration>,
+    /// Set just before a replica with that timeout deletes its own registration, so that nobody waits for it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_left: bool,
 }
 
 /// A registered replica, as read from its GateReplica object.
@@ -83,11 +92,13 @@ pub(crate) struct Roster {
     listed: Mutex<(u64, Vec<Member>)>,
     /// Cancelled when this replica leaves, or another process takes its name.
     pub(crate) left: CancellationToken,
+    pub(crate) contact: Contact,
 }
 
 impl Roster {
-    pub(crate) fn new(objects: Objects) -> Self {
+    pub(crate) fn new(objects: Objects, out_of_touch_timeout: Option<Duration>) -> Self {
         Self {
+            contact: Contact::new(out_of_touch_timeout),
             objects,
             seen: watch::Sender::default(),
             listed: Mutex::default(),
@@ -107,8 +118,30 @@ impl Roster {
         Ok(self.objects.get(&self.object_name(replica)).await?.map(Into::into))
     }
 
+    /// After a list. Before it, any replica may have come and vanished unseen.
     pub(crate) fn replace_seen(&self, members: impl IntoIterator<Item = Member>) {
-        self.seen.send_replace(members.into_iter().map(|member| (member.name.clone(), member)).collect());
+        let members = BTreeMap::from_iter(members.into_iter().map(|member| (member.name.clone(), member)));
+        self.seen
+            .borrow()
+            .values()
+            .chain(members.values())
+            .for_each(|member| self.contact.note_unseen(member));
+        self.seen.send_replace(members);
+    }
+
+    pub(crate) fn see_changed(&self, member: Member) {
+        self.seen.send_modify(|seen| {
+            let instance = member.registration.instance.clone();
+            let earlier = seen.insert(member.name.clone(), member);
+            earlier
+                .filter(|earlier| earlier.registration.instance != instance)
+                .inspect(|replaced| self.contact.note_gone(replaced));
+        });
+    }
+
+    pub(crate) fn see_deleted(&self, member: &Member) {
+        self.contact.note_gone(member);
+        self.seen.send_modify(|seen| drop(seen.remove(&member.name)));
     }
 
     pub(crate) fn members(&self) -> Vec<Member> {

@@ -7,6 +7,7 @@ mod copy;
 mod interruptions;
 mod restore;
 mod soak;
+mod unknown_writes;
 
 use std::{path::Path, time::Duration};
 

@@ -7,6 +7,7 @@ mod fence;
 mod floor;
 mod follower;
 mod membership;
+mod out_of_touch;
 mod rolling;
 mod store;
 

@@ -1,0 +1,74 @@
+//! A cluster's writes whose fate is unknown, over all replicas.
+
+use axum::{Json, body::Body, extract::State};
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{
+    Admin, Shared,
+    input::{bad_request, read_json},
+    migrations::Target,
+};
+use crate::{
+    kubernetes::{ClusterName, Status},
+    migration::{UnknownWrites, state::Refusal},
+};
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub(super) struct ClusterQuestion {
+    #[schema(value_type = String)]
+    cluster: Option<ClusterName>,
+}
+
+/// Count a cluster's writes that have no answer, and might still commit.
+///
+/// A copy that begins before `secondsLeft` is 0 can miss them.
+#[utoipa::path(get, path = "/v1/clusters/{cluster}/unknown-writes", operation_id = "getUnknownWrites", security(("token" = [])),
+    params(("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve")),
+    responses(
+        (status = 200, description = "Over all replicas that answer", body = UnknownWrites),
+        (status = "4XX", description = "A bad token (401), name (400) or workspace path (404)", body = Status),
+    )
+)]
+pub(super) async fn get(
+    State(admin): Shared,
+    Target { cluster, .. }: Target,
+) -> Result<Json<UnknownWrites>, Status> {
+    let unknown = || Refusal::NotFound(format!("the gate cannot tell which cluster \"{cluster}\" names"));
+    let cluster = admin.coordinator.snapshot().resolve(&cluster).ok_or_else(unknown)?;
+    Ok(Json(on_all_replicas(&admin, &cluster).await))
+}
+
+/// Between replicas: the same, for this replica alone.
+#[utoipa::path(post, path = "/v1/peer/unknown-writes", operation_id = "askPeerAboutWrites", security(("token" = [])),
+    request_body = ClusterQuestion,
+    responses(
+        (status = 200, description = "The answer", body = UnknownWrites),
+        (status = "4XX", description = "A bad token (401) or request (400, 413, 422)", body = Status),
+    )
+)]
+pub(super) async fn own(State(admin): Shared, body: Body) -> Result<Json<UnknownWrites>, Status> {
+    let ClusterQuestion { cluster } = read_json(body).await?;
+    Ok(Json(admin.coordinator.unknown_writes(&cluster.ok_or_else(|| bad_request("name the cluster"))?)))
+}
+
+pub(super) async fn on_all_replicas(admin: &Admin, cluster: &ClusterName) -> UnknownWrites {
+    let question = serde_json::json!(ClusterQuestion { cluster: Some(cluster.clone()) }).to_string();
+    let mut answers = Vec::new();
+    if let Some(replica) = &admin.replica {
+        answers = join_all(replica.peers.ask_each("/v1/peer/unknown-writes", question.into())).await;
+    }
+    answers.into_iter().flatten().fold(admin.coordinator.unknown_writes(cluster), UnknownWrites::and)
+}
+
+pub(super) fn warning(UnknownWrites { count, seconds_left }: UnknownWrites) -> Option<String> {
+    let writes = if count == 1 { "1 write has".into() } else { format!("{count} writes have") };
+    (count > 0).then(|| {
+        format!(
+            "{writes} timed out or lost the connection to the shard, and may still commit on the origin; a copy that \
+             begins in the next {:.0}s can miss that",
+            seconds_left.ceil()
+        )
+    })
+}

@@ -1,0 +1,125 @@
+//! The end of a write: whether its answer may reach the client, and whether it might yet commit.
+//!
+//! A drain waits for answers. A write that has ended without one, by a timeout or a broken connection, is no longer
+//! waited for, and can still commit after the cluster has been copied.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+use utoipa::ToSchema;
+
+use super::{Coordinator, traffic::Ticket};
+use crate::{
+    http::{Decision, Response, status_response},
+    kubernetes::{ClusterName, Scope, Status},
+    util::sync::lock,
+};
+
+/// An API server gives up a request after this long.
+const COMMIT_PERIOD: Duration = Duration::from_secs(60);
+const MAX_REMEMBERED: usize = 65_536;
+
+/// A write that is on its way to a shard.
+pub(crate) struct AdmittedWrite {
+    pub(crate) ticket: Ticket,
+    coordinator: Arc<Coordinator>,
+    /// See [`Coordinator::term`].
+    term: u64,
+}
+
+impl AdmittedWrite {
+    pub(crate) fn new(ticket: Ticket, coordinator: &Arc<Coordinator>, term: u64) -> Self {
+        Self { ticket, coordinator: coordinator.clone(), term }
+    }
+
+    /// Returns what the client is told. A drain then no longer waits for the write.
+    pub(crate) fn conclude(self, response: Response) -> Response {
+        if response.status().is_success() && self.coordinator.term() != Some(self.term) {
+            let message = "this replica of the gate has been out of touch with its store, and the cluster may have moved \
+                           meanwhile, so the write may or may not last";
+            return Decision::Failed
+                .mark(status_response(&Status::new(StatusCode::GATEWAY_TIMEOUT, message)));
+        }
+        // The shard's own timeout, or that of a balancer before it, says no more than the gate's.
+        let is_unanswered =
+            matches!(response.status(), StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT);
+        if is_unanswered && response.extensions().get() != Some(&Decision::Injected) {
+            self.give_up();
+        }
+        response
+    }
+
+    /// Ends a write that has no answer. It is noted before its ticket goes, so that whoever sees the drain end sees it.
+    pub(crate) fn give_up(self) {
+        if !self.ticket.entry.is_incomplete.load(Relaxed) {
+            lock(&self.coordinator.unanswered).note(self.ticket.entry.scope.clone());
+        }
+    }
+}
+
+/// The writes of the last `COMMIT_PERIOD` that have ended without an answer, oldest first.
+#[derive(Default)]
+pub(super) struct UnansweredWrites {
+    recent: VecDeque<(Instant, Scope)>,
+    /// When the latest write ended for which there was no room. It counts for every cluster.
+    overflowed: Option<Instant>,
+}
+
+impl UnansweredWrites {
+    fn note(&mut self, scope: Scope) {
+        self.forget_old();
+        if self.recent.len() == MAX_REMEMBERED {
+            self.overflowed = self.recent.pop_front().map(|(at, _)| at);
+        }
+        self.recent.push_back((Instant::now(), scope));
+    }
+
+    fn forget_old(&mut self) {
+        self.recent.drain(..self.recent.partition_point(|(at, _)| at.elapsed() >= COMMIT_PERIOD));
+        self.overflowed.take_if(|at| at.elapsed() >= COMMIT_PERIOD);
+    }
+}
+
+/// A cluster's writes that have no answer, and might still commit.
+#[derive(Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct UnknownWrites {
+    /// How many have timed out or lost their connection in the last 60 s.
+    pub(crate) count: usize,
+    /// Until none can commit any more, and every replica that has vanished has stopped taking writes.
+    pub(crate) seconds_left: f64,
+}
+
+impl UnknownWrites {
+    /// The writes of two replicas together.
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self {
+            count: self.count.saturating_add(other.count),
+            seconds_left: self.seconds_left.max(other.seconds_left),
+        }
+    }
+}
+
+impl Coordinator {
+    /// `None` while this replica is out of touch with its store. The number changes whenever it has been.
+    pub(super) fn term(&self) -> Option<u64> {
+        self.roster().map_or(Some(0), |roster| roster.contact.term())
+    }
+
+    /// Those that this process knows of.
+    pub(crate) fn unknown_writes(&self, cluster: &ClusterName) -> UnknownWrites {
+        let (snapshot, mut unanswered) = (self.snapshot(), lock(&self.unanswered));
+        unanswered.forget_old();
+        let own = unanswered.recent.iter().filter(|(_, scope)| snapshot.may_reach(scope, cluster));
+        let ended = Vec::from_iter(unanswered.overflowed.into_iter().chain(own.map(|(at, _)| *at)));
+        let commits_for = ended.last().map(|at| COMMIT_PERIOD.saturating_sub(at.elapsed()));
+        let left = commits_for.max(self.roster().map(|roster| roster.contact.until_vanished_stop()));
+        UnknownWrites { count: ended.len(), seconds_left: left.unwrap_or_default().as_secs_f64() }
+    }
+}
