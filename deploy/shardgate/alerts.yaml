@@ -15,6 +15,14 @@
     summary: A shard does not answer the gate
     description: "{{ $value | humanizePercentage }} of requests get no answer from their shard. `shardgate status` probes each."
 
+- alert: ShardgateEndpointUnhealthy
+  expr: min by (shard, url, address) (shardgate_endpoint_healthy{SELECTOR}) == 0
+  for: 5m
+  labels: {severity: warning}
+  annotations:
+    summary: An API server of a shard stays unhealthy
+    description: "Some replica finds {{ $labels.url }}{{ with $labels.address }} at {{ . }}{{ end }} of shard {{ $labels.shard }} unhealthy. See `shardgate status`."
+
 - alert: ShardgateReplicaMissing
   expr: max(shardgate_replicas{SELECTOR}) - count(up{SELECTOR} == 1) > 0
   for: 10m

@@ -38,7 +38,7 @@ authentication: {}
 shards: [] # required
 #  - name: alpha
 #    kind: kcp # or kubernetes
-#    url: https://alpha.kcp.svc:6443
+#    url: https://alpha.kcp.svc:6443 # or `urls`, a list of up to 16 API servers of this shard
 #    serverName: alpha.example.com
 #    ca: {configMap: alpha-ca} # default: the image's CAs
 #    proxyClient: {tlsSecret: proxy-client} # required with authentication
@@ -47,9 +47,11 @@ shards: [] # required
 clusters: [] # [{name: 2xj8f9k3, shard: alpha, paths: ["root:org:team"]}]
 defaultCluster: ""
 
-migration: {} # bypassGroups, retryAfter, watchExpiry, drainTimeout, hold, maxHeld, fence, fenceMemoryMiB
+migration: {} # bypassGroups, retryAfter, watchExpiry, drainTimeout, hold, maxHeld, releaseConcurrency, fence, fenceMemoryMiB
 
-limits: {} # connections, headerMemoryMiB, pendingPerShard, handshakeTimeout, headerTimeout, idleTimeout, answerTimeout, pingInterval
+# connections, headerMemoryMiB, bufferMemoryMiB, pendingPerShard, handshakeTimeout, headerTimeout, idleTimeout,
+# answerTimeout, pingInterval
+limits: {}
 
 shutdown: {} # delay, timeout
 # Keep this at least 5 s above shutdown.timeout, because a Pod waits that long before it stops the gate.
@@ -77,6 +79,7 @@ state:
   #  peerCA: {configMap: admin-ca} # default: trust exactly the admin certificate
   #  peerServerName: admin.example.com # default with peerCA: FULLNAME-admin.NAMESPACE.svc
   #  keepEnded: 1m
+  #  outOfTouchTimeout: 15s # a replica takes no writes after this long without the store; at least 1s; default: unset
 
 log:
   format: json # or text
@@ -106,7 +109,7 @@ resources:
     cpu: 100m
     memory: 128Mi
   limits:
-    memory: 1Gi # leaves room for the default maxHeld and fenceMemoryMiB
+    memory: 1Gi # leaves room for the default maxHeld, bufferMemoryMiB and fenceMemoryMiB
 
 podSecurityContext:
   runAsNonRoot: true

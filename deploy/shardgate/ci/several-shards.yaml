@@ -1,4 +1,4 @@
-# In front of two plain API servers, with the replicas' state in a third cluster.
+# In front of two plain Kubernetes clusters, one of which has three API servers, with the replicas' state in a third.
 image:
   repository: registry.example.com/shardgate
 
@@ -15,7 +15,10 @@ shards:
     ca: {configMap: shard-cas, key: a.crt}
   - name: b
     kind: kubernetes
-    url: https://b.example.com:6443
+    urls:
+      - https://b1.example.com:6443
+      - https://b2.example.com:6443
+      - https://b3.example.com:6443
     ca: {configMap: shard-cas, key: b.crt}
 
 clusters:
@@ -23,10 +26,17 @@ clusters:
     shard: a
 defaultCluster: team
 
+migration:
+  releaseConcurrency: 64
+
+limits:
+  bufferMemoryMiB: 256
+
 state:
   kubernetes:
     kubeconfig: {secret: shardgate-store}
     namespace: gates
+    outOfTouchTimeout: 15s
 
 service:
   type: LoadBalancer

@@ -28,7 +28,7 @@ the helpers below, which also add its volume, so the two cannot disagree.
 
 {{- $shards := list -}}
 {{- range $index, $given := $values.shards -}}
-  {{- $shard := pick $given "name" "kind" "url" "serverName" -}}
+  {{- $shard := pick $given "name" "kind" "url" "urls" "serverName" -}}
   {{- /* By index, since a shard's name need not be a valid name for a volume. */ -}}
   {{- $prefix := printf "shard-%d-" $index -}}
   {{- with $given.ca -}}
@@ -55,7 +55,7 @@ the helpers below, which also add its volume, so the two cannot disagree.
   {{- $_ = set $kcp "kubeconfig" (include "shardgate.kubeconfig" (list $volumes "kcp" .)) -}}
 {{- end -}}
 
-{{- $store := pick $values.state.kubernetes "namespace" "peerServerName" "keepEnded" -}}
+{{- $store := pick $values.state.kubernetes "namespace" "peerServerName" "keepEnded" "outOfTouchTimeout" -}}
 {{- $_ = set $store "name" ($values.state.kubernetes.name | default (include "shardgate.fullname" .)) -}}
 {{- with $values.state.kubernetes.kubeconfig -}}
   {{- $_ = set $store "kubeconfig" (include "shardgate.kubeconfig" (list $volumes "store" .)) -}}

@@ -31,6 +31,11 @@
   {{- if has .name $shards -}}
     {{- $problems = append $problems (printf "shards[%d].name: two shards are named %q" $index .name) -}}
   {{- end -}}
+  {{- if and .url .urls -}}
+    {{- $problems = append $problems (printf "shards[%d].urls: give `url` or `urls`, but not both" $index) -}}
+  {{- else if not (or .url .urls) -}}
+    {{- $problems = append $problems (printf "shards[%d].url: missing; give it, or `urls` for several API servers" $index) -}}
+  {{- end -}}
   {{- if and $values.authentication (not .proxyClient) -}}
     {{- $problems = append $problems (printf "shards[%d].proxyClient: missing; with `authentication`, the gate needs a certificate to say who is calling" $index) -}}
   {{- end -}}

@@ -19,6 +19,7 @@ tests:
       - {series: 'shardgate_requests_total{namespace="kcp", job="alpha-shardgate-admin", decision="forwarded"}', values: 0+100x30}
       - {series: 'shardgate_requests_total{namespace="kcp", job="alpha-shardgate-admin", decision="refused"}', values: 0+100x30}
       - {series: 'shardgate_requests_total{namespace="kcp", job="alpha-shardgate-admin", decision="failed"}', values: 0+1x30}
+      - {series: 'shardgate_endpoint_healthy{namespace="kcp", job="alpha-shardgate-admin", pod="a", shard="alpha", url="https://alpha:6443", address="10.0.0.1"}', values: 1x15 0x2 1x11}
       - {series: 'shardgate_store_behind_seconds{namespace="kcp", job="beta-shardgate-admin", pod="b"}', values: 99x30}
     promql_expr_test:
       - {expr: 'count_over_time(ALERTS{alertstate="firing"}[30m])', eval_time: 30m, exp_samples: []}
@@ -53,11 +54,15 @@ tests:
       - {series: 'shardgate_migrations{namespace="kcp", job="alpha-shardgate-admin", phase="Migrating"}', values: 1x70}
       - {series: 'shardgate_requests_total{namespace="kcp", job="alpha-shardgate-admin", decision="forwarded"}', values: 0+90x70}
       - {series: 'shardgate_requests_total{namespace="kcp", job="alpha-shardgate-admin", decision="failed"}', values: 0+10x70}
+      - {series: 'shardgate_endpoint_healthy{namespace="kcp", job="alpha-shardgate-admin", pod="a", shard="alpha", url="https://alpha:6443", address="10.0.0.1"}', values: 0x70}
+      - {series: 'shardgate_endpoint_healthy{namespace="kcp", job="alpha-shardgate-admin", pod="b", shard="alpha", url="https://alpha:6443", address="10.0.0.1"}', values: 0x70}
+      - {series: 'shardgate_endpoint_healthy{namespace="kcp", job="alpha-shardgate-admin", pod="a", shard="alpha", url="https://alpha:6443", address="10.0.0.2"}', values: 1x70}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 65m
         exp_samples:
           - {labels: '{alertname="ShardgateShardFailing"}', value: 1}
+          - {labels: '{alertname="ShardgateEndpointUnhealthy"}', value: 1}
           - {labels: '{alertname="ShardgateReplicaMissing"}', value: 1}
           - {labels: '{alertname="ShardgateReplicasBehind"}', value: 1}
           - {labels: '{alertname="ShardgateReloadFailing"}', value: 1}
