@@ -38,10 +38,12 @@ func describeRun(opts options) (string, error) {
 	if opts.scale != 1 {
 		scale = fmt.Sprintf(", at scale %g", opts.scale)
 	}
-	sameBinary := ""
-	if opts.baseline != "" && opts.baseline == opts.gate {
-		sameBinary = " The baseline is the gate's own binary, so the ratios to it show only noise."
+	remark := ""
+	if opts.endpoints > 1 {
+		remark = fmt.Sprintf(" The gate reaches the origin through %d endpoints, and every other subject through one.", opts.endpoints)
+	} else if opts.baseline != "" && opts.baseline == opts.gate {
+		remark = " The baseline is the gate's own binary, so the ratios to it show only noise."
 	}
 	return fmt.Sprintf("%s, origin on Go %s. Two cores of %s. Rounds: %d%s.%s",
-		strings.Join(versions, ", "), strings.TrimPrefix(runtime.Version(), "go"), cpu, opts.rounds, scale, sameBinary), nil
+		strings.Join(versions, ", "), strings.TrimPrefix(runtime.Version(), "go"), cpu, opts.rounds, scale, remark), nil
 }

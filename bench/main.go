@@ -22,8 +22,8 @@ func main() {
 }
 
 func dispatch(args []string) error {
-	if len(args) == 2 && args[0] == "origin" {
-		return serveOrigin(args[1])
+	if len(args) >= 2 && args[0] == "origin" {
+		return serveOrigin(args[1:])
 	}
 	if len(args) == 2 && args[0] == "lean" {
 		return runLeanClient(args[1])

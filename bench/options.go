@@ -19,6 +19,7 @@ const usage = `Usage: scripts/bench [flags]
   --gate PATH      Measure this binary, instead of building the gate with Cargo's release profile
   --quick          Build the gate with Cargo's fast profile, which links sooner and may run slower
   --baseline PATH  Also measure this other gate binary, in the same rounds, and give the ratio to it in every row
+  --endpoints N    Give the gate N URLs of the one origin, from 1 to 16; the baseline and peers keep one (default: 1)
   --only A,B       Works: %s
   --proxies A,B    Proxies: %s
   --rounds N       Samples of each figure (default: 3)
@@ -26,13 +27,14 @@ const usage = `Usage: scripts/bench [flags]
 `
 
 type options struct {
-	gate     string
-	baseline string
-	quick    bool
-	works    []work
-	proxies  []string
-	rounds   int
-	scale    float64
+	gate      string
+	baseline  string
+	quick     bool
+	endpoints int
+	works     []work
+	proxies   []string
+	rounds    int
+	scale     float64
 }
 
 func parseOptions(args []string) (opts options, err error) {
@@ -45,6 +47,7 @@ func parseOptions(args []string) (opts options, err error) {
 	flags.StringVar(&opts.gate, "gate", "", "")
 	flags.StringVar(&opts.baseline, "baseline", "", "")
 	flags.BoolVar(&opts.quick, "quick", false, "")
+	flags.IntVar(&opts.endpoints, "endpoints", 1, "")
 	only := flags.String("only", strings.Join(names, ","), "")
 	proxies := flags.String("proxies", strings.Join(proxyNames, ","), "")
 	flags.IntVar(&opts.rounds, "rounds", 3, "")
@@ -58,6 +61,8 @@ func parseOptions(args []string) (opts options, err error) {
 		return opts, fmt.Errorf("%w; see --help", err)
 	case flags.NArg() > 0:
 		return opts, fmt.Errorf("%q is not a flag; see --help", flags.Arg(0))
+	case opts.endpoints < 1 || opts.endpoints > 16:
+		return opts, errors.New("--endpoints must be from 1 to 16")
 	case opts.rounds < 1:
 		return opts, errors.New("--rounds must be at least 1")
 	case !(opts.scale >= 0.01 && opts.scale <= 2):
@@ -71,6 +76,9 @@ func parseOptions(args []string) (opts options, err error) {
 	}
 	if opts.proxies, err = choose("--proxies", *proxies, proxyNames); err != nil {
 		return opts, err
+	}
+	if opts.endpoints > 1 && !slices.Contains(opts.proxies, gate) {
+		return opts, fmt.Errorf("--endpoints applies only to the gate; add %s to --proxies", gate)
 	}
 	if opts.baseline != "" {
 		if !slices.Contains(opts.proxies, gate) {

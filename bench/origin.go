@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"net"
 	"net/http"
 	"strconv"
 	"sync"
@@ -44,7 +45,7 @@ type broadcast struct {
 	next   *broadcast
 }
 
-func serveOrigin(address string) error {
+func serveOrigin(addresses []string) error {
 	o := &origin{object: object(0, objectSize), firstEvent: event(0), items: sync.OnceValue(items)}
 	o.next.Store(&broadcast{sent: make(chan struct{})})
 
@@ -57,15 +58,32 @@ func serveOrigin(address string) error {
 	routes.HandleFunc("POST "+broadcastPath, o.broadcast)
 	routes.HandleFunc("POST "+stopCollectingPath, serveStopCollecting)
 	server := http.Server{
-		Addr:      address,
 		Handler:   withUsualHeaders(routes),
 		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS13},
 	}
-	return server.ListenAndServeTLS("server.crt", "server.key")
+	// Every port is open before any is served, so an answer on one shows that all are ready.
+	var listeners []net.Listener
+	for _, address := range addresses {
+		listener, err := net.Listen("tcp", address)
+		if err != nil {
+			return err
+		}
+		listeners = append(listeners, listener)
+	}
+	failed := make(chan error, len(listeners))
+	for _, listener := range listeners {
+		go func() { failed <- server.ServeTLS(listener, "server.crt", "server.key") }()
+	}
+	return <-failed
 }
 
 func withUsualHeaders(next http.Handler) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
+		// A gate with several endpoints probes each, with no token.
+		if r.URL.Path == "/readyz" {
+			io.WriteString(w, "ok")
+			return
+		}
 		// This check keeps a proxy from saving work by dropping the token, or by falling back to another cipher.
 		if r.Header.Get("Authorization") == "" || r.TLS.CipherSuite != tls.TLS_AES_128_GCM_SHA256 {
 			http.Error(w, "the origin wants a token, and "+cipher, http.StatusUnauthorized)

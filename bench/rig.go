@@ -54,10 +54,11 @@ func (s *setup) scaled(count int) int { return max(1, int(float64(count)*s.scale
 // A rig is the processes and connections of one sample. They all end with its context.
 type rig struct {
 	*setup
-	ctx       context.Context
-	origin    *server
-	processes []*process
-	forLists  bool // whether a peer is to be tuned for large bodies
+	ctx             context.Context
+	origin          *server
+	originAddresses []string // one for each of --endpoints; the first is origin.address
+	processes       []*process
+	forLists        bool // whether a peer is to be tuned for large bodies
 }
 
 // withRig starts an origin, calls use, and ends every process of the rig.

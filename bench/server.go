@@ -45,16 +45,18 @@ type server struct {
 type config struct {
 	Dir, Certs            string
 	Listen, Admin, Origin string
+	Endpoints             []string // if set, the gate gets these in place of Origin
 	Clusters              []string // declared in the gate's config; the gate serves undeclared clusters too
 	ForLists              bool
 }
 
 func (r *rig) startOrigin() (*server, error) {
-	addresses, err := freeAddresses(1)
+	addresses, err := freeAddresses(r.endpoints)
 	if err != nil {
 		return nil, err
 	}
-	return r.serve("origin", addresses[0], r.self, "origin", addresses[0])
+	r.originAddresses = addresses
+	return r.serve("origin", addresses[0], append([]string{r.self, "origin"}, addresses...)...)
 }
 
 func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
@@ -74,6 +76,10 @@ func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
 		Listen: addresses[0], Admin: addresses[1], Origin: r.origin.address,
 		Clusters: append([]string{cluster}, moreClusters...),
 		ForLists: r.forLists,
+	}
+	// The baseline keeps `url`, because an older binary does not know `urls`.
+	if name == gate && r.endpoints > 1 {
+		c.Endpoints = r.originAddresses
 	}
 	if err := c.write(name); err != nil {
 		return nil, err
@@ -105,7 +111,7 @@ func (r *rig) startWarmProxy(name string) (*server, error) {
 
 func (c config) write(name string) error {
 	if isGate(name) {
-		name = gate // both binaries get the same config
+		name = gate // both binaries use the same template
 	}
 	files, err := template.ParseFS(templates, "proxies/"+name+"*")
 	if err != nil {

@@ -13,7 +13,14 @@ admin:
 shards:
   - name: origin
     kind: kcp
+{{- if .Endpoints}}
+    urls:
+{{- range .Endpoints}}
+      - https://{{.}}
+{{- end}}
+{{- else}}
     url: https://{{.Origin}}
+{{- end}}
     caFile: {{.Certs}}/ca.crt
     serverName: localhost
 
