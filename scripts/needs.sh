@@ -29,7 +29,9 @@ need_test_tools() {
   KUBEBUILDER_ASSETS=$(scripts/kube-tools)
   export KUBEBUILDER_ASSETS
   from_conda helm kubernetes-helm
-  from_conda nss_wrapper.pl nss_wrapper
+  # The tests load the libraries of these two from beside their programs.
+  install_from_conda nss_wrapper.pl nss_wrapper
+  install_from_conda faketime libfaketime
   from_debian haproxy haproxy
   from_debian openssl openssl
   [[ -n ${CHROMIUM:-}$(type -P chromium-browser google-chrome) ]] || from_debian chromium chromium fonts-dejavu-core

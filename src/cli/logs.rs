@@ -1,9 +1,22 @@
 //! Where logs go, and in what form.
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal},
+    sync::Arc,
+};
+
+use rustix::fs::{FileType, fstat};
 
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing_subscriber::{
+    Layer,
+    filter::Targets,
+    fmt::{self, writer::BoxMakeWriter},
+    layer::SubscriberExt,
+    util::SubscriberInitExt,
+};
+
+use crate::util::log_queue::LogQueue;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(crate) enum Format {
@@ -15,8 +28,13 @@ pub(crate) enum Format {
 pub(crate) fn init(format: Format, level: LevelFilter) {
     // Only this crate logs, because the verbose logs of HTTP libraries contain headers, and so credentials.
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    // A file has no reader to wait for, and without a queue it has every line even after a crash.
+    let writer = match fstat(io::stderr()).map(|stat| FileType::from_raw_mode(stat.st_mode)) {
+        Ok(FileType::RegularFile) => BoxMakeWriter::new(io::stderr),
+        _ => BoxMakeWriter::new(Arc::new(LogQueue::start(io::stderr()))),
+    };
     // A failed write is not reported: on a full disk, the report would fail too, and panic.
-    let layer = fmt::layer().log_internal_errors(false).with_writer(io::stderr).with_target(false);
+    let layer = fmt::layer().log_internal_errors(false).with_writer(writer).with_target(false);
     let layer = match format {
         Format::Text => layer.with_ansi(io::stderr().is_terminal()).boxed(),
         Format::Json => layer.json().flatten_event(true).with_span_list(false).boxed(),

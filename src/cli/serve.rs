@@ -11,7 +11,7 @@ use super::{DEFAULT_STATE_DIR, logs, runtime};
 use crate::{
     config::{ADMIN_TOKEN_FILE, Config, DEFAULT_ADMIN_ADDRESS, KubeconfigSource},
     gate::{Gate, kubeconfig},
-    util::descriptors,
+    util::{descriptors, log_queue},
 };
 
 const DISPLACED: &str = "another process has taken this replica's name; give each its own";
@@ -48,12 +48,14 @@ pub(super) struct Args {
 pub(super) fn run(args: Args) -> anyhow::Result<()> {
     logs::init(args.log_format, args.log_level);
     descriptors::raise_limit();
+    // SIGHUP is caught before the config is read, which takes a while and sets the size of the real runtime. With
+    // --kubeconfig it is not: there is nothing to reload, and a gate that uses the user's credential should end with its
+    // terminal.
+    let hangup = runtime(Some(1))?
+        .block_on(async { args.config.is_some().then(|| signal(SignalKind::hangup())).transpose() })?;
     let config = args.config.as_ref().map(Config::load).transpose()?;
     let runtime = runtime(config.as_ref().and_then(|config| config.workers))?;
     let served = runtime.block_on(async {
-        // With --kubeconfig, SIGHUP is not caught: there is nothing to reload, and a gate that uses the user's
-        // credential should end with its terminal.
-        let hangup = config.is_some().then(|| signal(SignalKind::hangup())).transpose()?;
         let stop = CancellationToken::new();
         // Catch SIGXFSZ, so that a file size limit fails the write, as a full disk does, and does not kill the gate.
         let _too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
@@ -96,6 +98,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
     });
     // A name lookup or a credential plugin that hangs must not hold up the exit.
     runtime.shutdown_background();
+    log_queue::flush();
     served
 }
 

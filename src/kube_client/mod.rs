@@ -39,7 +39,7 @@ const WATCH_TIME: Duration = Duration::from_secs(WATCH_SECONDS as u64);
 const STALL_MARGIN: Duration = Duration::from_secs(3);
 
 pub(crate) enum Event<T> {
-    /// All objects. This is the first event, and comes again only on request.
+    /// All objects. This is the first event, and comes again on request or after the watch has expired.
     Listed(Vec<T>),
     Changed(T),
     /// A deleted object, in its last state.
@@ -80,13 +80,19 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
     }
 
     async fn produce(self, items: Sender<FeedItem<T>>) -> anyhow::Result<Infallible> {
+        let mut last_expired = None::<Instant>;
         loop {
             let began = Instant::now();
             let (objects, version) = self.list().await.context("cannot list")?;
             send(&items, Event::Listed(objects), &version).await?;
             send(&items, Event::Current { as_of: began, by_watch: false }, &version).await?;
             tokio::select! {
-                failed = self.keep_watching(version, &items) => return failed,
+                Err(error) = self.keep_watching(version, &items) => {
+                    // A watch expires whenever its server compacts. Only one that keeps expiring is a failure.
+                    if !error.is::<Expired>() || last_expired.replace(Instant::now()).is_some_and(|at| at.elapsed() < WATCH_TIME) {
+                        return Err(error);
+                    }
+                }
                 () = self.list_again.notified() => {}
             }
         }
@@ -127,8 +133,8 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
         let ListParams { label_selector, field_selector, .. } = self.selection.clone();
         let parameters =
             WatchParams { label_selector, field_selector, ..WatchParams::default() }.timeout(WATCH_SECONDS);
-        let mut events = pin!(self.api.watch(&parameters, version).await.map_err(describe)?);
-        while let Some(event) = events.try_next().await.map_err(describe)? {
+        let mut events = pin!(self.api.watch(&parameters, version).await.map_err(watch_error)?);
+        while let Some(event) = events.try_next().await.map_err(watch_error)? {
             let (seen, as_event): (K, fn(T) -> Event<T>) = match event {
                 WatchEvent::Added(seen) | WatchEvent::Modified(seen) => (seen, Event::Changed),
                 WatchEvent::Deleted(seen) => (seen, Event::Deleted),
@@ -136,12 +142,23 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
                     *version = bookmark.metadata.resource_version;
                     continue;
                 }
-                WatchEvent::Error(status) => return Err(describe(kube::Error::Api(status))),
+                WatchEvent::Error(status) => return Err(watch_error(kube::Error::Api(status))),
             };
             *version = seen.meta().resource_version.clone().context("an event has no resourceVersion")?;
             send(items, as_event((self.read)(seen)), version).await?;
         }
         Ok(())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Expired(anyhow::Error);
+
+fn watch_error(error: kube::Error) -> anyhow::Error {
+    match &error {
+        kube::Error::Api(status) if status.code == 410 => Expired(describe(error)).into(),
+        _ => describe(error),
     }
 }
 

@@ -16,7 +16,7 @@ use super::{
     ChangeError, Coordinator,
     batch::{CommandBatch, CommandResult},
     publish::log_change,
-    state::{Action, Command, Migration, Snapshot, State},
+    state::{Action, Command, Migration, Reach, State},
     store::{SaveError, Store, shared::Object},
 };
 use crate::util::sync::lock;
@@ -101,7 +101,11 @@ impl Coordinator {
             let is_settled = match &batch.after {
                 // Nothing to store. A refusal or no-op is valid only if the state was read after the command came.
                 None => writer.refreshed >= taken,
-                Some(after) => match writer.store.save(&before.state, &after.state, &batch.changed()).await {
+                Some(after) => match writer
+                    .store
+                    .save(&before.state, &after.state, &batch.changed(), Reach::of(&[&before, after]))
+                    .await
+                {
                     Ok(()) => true,
                     Err(SaveError::Outdated) => {
                         sleep(Duration::from_millis(fastrand::u64(..MAX_CONTENTION_PAUSE_MS))).await;
@@ -170,7 +174,7 @@ impl Coordinator {
 
     fn adopt(self: &Arc<Self>, state: Option<State>) -> anyhow::Result<()> {
         let Some(state) = state else { return Ok(()) };
-        let ended = self.publish(Snapshot::new(self.snapshot().topology.clone(), state)?);
+        let ended = self.publish(self.snapshot().advanced_to(state)?);
         let snapshot = self.snapshot();
         for (cluster, streams) in ended {
             if let Some(record) = snapshot.state.migrations.get(&cluster) {

@@ -23,7 +23,11 @@ use super::{
     traffic::{RequestKind, TrackedRequest, Traffic},
     write::UnansweredWrites,
 };
-use crate::{config::Topology, kubernetes::ClusterName, util::duration};
+use crate::{
+    config::Topology,
+    kubernetes::ClusterName,
+    util::{clock, duration},
+};
 
 const MAX_QUEUED_COMMANDS: usize = 4096;
 
@@ -145,10 +149,13 @@ impl Coordinator {
             topology: topology.fingerprint(),
             ..AppliedState::default()
         };
+        clock::check();
+        let snapshot = Snapshot::new(Arc::new(topology), state)?;
+        store.reach()?.ensure_kept(&snapshot)?;
         let this = Arc::new(Self {
             active: ArcSwap::from_pointee(ActiveState {
-                wildcards_relisted: super::kcp::wildcards::last_relist(&state, &setup),
-                snapshot: Snapshot::new(Arc::new(topology), state)?,
+                wildcards_relisted: super::kcp::wildcards::last_relist(&snapshot.state, &setup),
+                snapshot,
                 setup,
             }),
             writer: Writer { store, refreshed: Instant::now() }.into(),

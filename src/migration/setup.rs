@@ -2,7 +2,6 @@
 
 use std::{ops::Deref, sync::Arc};
 
-use anyhow::bail;
 use jiff::Timestamp;
 
 use super::{
@@ -12,7 +11,7 @@ use super::{
     kcp::KcpSetup,
     pace::Pacer,
     publish::end,
-    state::Snapshot,
+    state::{Reach, Snapshot},
     traffic::{EndReason, RequestKind},
 };
 use crate::{
@@ -85,7 +84,7 @@ impl Coordinator {
         let _writer = self.writer.lock().await;
         let (before, fingerprint) = (self.snapshot(), topology.fingerprint());
         let snapshot = Snapshot::new(Arc::new(topology), before.state.clone())?;
-        keeps_closed(&before, &snapshot)?;
+        Reach::of(&[&before]).ensure_kept(&snapshot)?;
         let after =
             Arc::new(ActiveState { snapshot, setup: Arc::new(setup.after(&before.setup)), ..*before });
         self.active.store(after.clone());
@@ -112,27 +111,4 @@ impl Coordinator {
         self.progress.send_modify(|progress| progress.topology = fingerprint);
         Ok(())
     }
-}
-
-fn keeps_closed(before: &Snapshot, after: &Snapshot) -> anyhow::Result<()> {
-    let (old, new) = (&before.topology, &after.topology);
-    for cluster in before.state.migrations.values().filter(|m| m.phase.is_closed()).map(|m| &m.cluster) {
-        let mut paths = old.clusters.get(cluster).into_iter().flat_map(|declared| &declared.paths);
-        let lost = if let Some(path) =
-            paths.find(|path| after.resolve(path).map_or(!new.has_lookup, |now| now != *cluster))
-        {
-            format!("its path \"{path}\"")
-        } else if old.has_lookup && !new.has_lookup {
-            "lookupKubeconfig".into()
-        } else if old.default_cluster.as_ref() == Some(cluster) && new.default_cluster != old.default_cluster
-        {
-            "defaultCluster".into()
-        } else {
-            continue;
-        };
-        bail!(
-            "cluster \"{cluster}\" is closed, and changing {lost} could let requests past; wait until it reopens"
-        );
-    }
-    Ok(())
 }

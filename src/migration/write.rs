@@ -5,7 +5,7 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -28,19 +28,22 @@ const MAX_REMEMBERED: usize = 65_536;
 /// A write that is on its way to a shard.
 pub(crate) struct AdmittedWrite {
     pub(crate) ticket: Ticket,
-    coordinator: Arc<Coordinator>,
+    /// Weak, so that a write which hangs does not keep the state folder locked.
+    coordinator: Weak<Coordinator>,
     /// See [`Coordinator::term`].
     term: u64,
 }
 
 impl AdmittedWrite {
     pub(crate) fn new(ticket: Ticket, coordinator: &Arc<Coordinator>, term: u64) -> Self {
-        Self { ticket, coordinator: coordinator.clone(), term }
+        Self { ticket, coordinator: Arc::downgrade(coordinator), term }
     }
 
     /// Returns what the client is told. A drain then no longer waits for the write.
     pub(crate) fn conclude(self, response: Response) -> Response {
-        if response.status().is_success() && self.coordinator.term() != Some(self.term) {
+        let has_lost_touch =
+            self.coordinator.upgrade().is_some_and(|coordinator| coordinator.term() != Some(self.term));
+        if has_lost_touch && response.status().is_success() {
             let message = "this replica of the gate has been out of touch with its store, and the cluster may have moved \
                            meanwhile, so the write may or may not last";
             return Decision::Failed
@@ -57,8 +60,10 @@ impl AdmittedWrite {
 
     /// Ends a write that has no answer. It is noted before its ticket goes, so that whoever sees the drain end sees it.
     pub(crate) fn give_up(self) {
-        if !self.ticket.entry.is_incomplete.load(Relaxed) {
-            lock(&self.coordinator.unanswered).note(self.ticket.entry.scope.clone());
+        if let Some(coordinator) =
+            self.coordinator.upgrade().filter(|_| !self.ticket.entry.is_incomplete.load(Relaxed))
+        {
+            lock(&coordinator.unanswered).note(self.ticket.entry.scope.clone());
         }
     }
 }

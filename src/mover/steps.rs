@@ -181,7 +181,9 @@ impl<'a> Move<'a> {
         };
         catch_up(writer).await?;
         (self.notify)(Notice::Step(format!("verifying that shard {} serves the copy", destination.shard)));
-        for url in &self.plan.destination_urls {
+        verify::every_resource_lists(&self.origin.api, &self.destination.api, &mut report.warnings).await?;
+        // Each of several servers has encryption keys and watch caches of its own.
+        for url in self.plan.destination_urls.iter().filter(|_| self.plan.destination_urls.len() > 1) {
             verify::every_resource_lists(
                 &self.origin.api,
                 &self.destination.api.at(url),

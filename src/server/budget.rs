@@ -15,7 +15,7 @@ use bytes::Bytes;
 use http::Extensions;
 use http_body::Body as _;
 
-use super::ClientConnection;
+use super::{ClientConnection, intake::Intake};
 use crate::{
     config::Limits,
     http::{Body, BodyObserver, BoxError, MAX_BODY_BYTES, read_body},
@@ -41,20 +41,23 @@ pub(crate) struct Budget {
     reserved: AtomicUsize,
     /// The bytes of responses that wait for their readers, as of the last sweep.
     pub(super) unread: AtomicUsize,
+    pub(crate) intake: Intake,
 }
 
 impl Budget {
     pub(super) fn new(limits: &Limits) -> Arc<Self> {
         let limit = usize::from(limits.buffer_memory_mib.get()) << 20;
-        Arc::new(Self { limit, reserved: 0.into(), unread: 0.into() })
+        Arc::new(Self { limit, reserved: 0.into(), unread: 0.into(), intake: Intake::new() })
     }
 
     /// The budget of the listener that a request came to. All requests that came to none share one of the default size.
     pub(crate) fn of(request: &Extensions) -> &Arc<Self> {
         static DEFAULT: LazyLock<Arc<Budget>> = LazyLock::new(|| Budget::new(&Limits::default()));
-        request
-            .get::<Arc<ClientConnection>>()
-            .map_or_else(|| &*DEFAULT, |client| &client.tracked.limiter.budget)
+        Self::of_listener(request).unwrap_or_else(|| &DEFAULT)
+    }
+
+    pub(crate) fn of_listener(request: &Extensions) -> Option<&Arc<Self>> {
+        request.get::<Arc<ClientConnection>>().map(|client| &client.tracked.limiter.budget)
     }
 
     pub(crate) fn used(&self) -> usize {

@@ -139,7 +139,8 @@ fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
         let length = request.body().size_hint().upper().unwrap_or(u64::MAX);
         if length > FREE_BODY_BYTES as u64 {
             let (limiter, window) = (&client.tracked.limiter, length.min(STREAM_WINDOW.into()) as usize);
-            let Some(reservation) = limiter.budget.reserve(window, Purpose::Upload) else {
+            // Half as much again is on its way to the shard.
+            let Some(reservation) = limiter.budget.reserve(window + window / 2, Purpose::Upload) else {
                 limiter.limits_reached.note(Limit::BufferMemory);
                 return Some(busy("large uploads have used up the gate's limits.bufferMemoryMiB"));
             };

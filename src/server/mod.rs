@@ -2,13 +2,14 @@
 //!
 //! `limiter` decides which connections there is room for, and `connection` serves one. `socket` wraps its TCP stream,
 //! and `stream` bounds the time and memory of its request headers, which `wire` measures before hyper parses them.
-//! `exchange` hands each request to the stack, and `client` is what the layers see of the connection. `budget` and
-//! `unread` bound the memory of bodies.
+//! `exchange` hands each request to the stack, and `client` is what the layers see of the connection. `budget`,
+//! `unread` and `intake` bound the memory of bodies.
 
 mod budget;
 mod client;
 mod connection;
 mod exchange;
+mod intake;
 mod limit_counters;
 mod limiter;
 mod socket;

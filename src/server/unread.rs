@@ -12,14 +12,16 @@ use std::{
 };
 
 use bytes::Bytes;
-use tokio::time::sleep;
+use tokio::time::{Instant, timeout};
 
 use super::{ConnectionLimiter, Limit, limiter::TrackedConnection};
 use crate::util::sync::lock;
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
-/// A reader is stalled once it has taken nothing for so many sweeps.
-const STALLED_SWEEPS: u32 = 2;
+/// A reader is stalled once it has taken nothing for this long.
+const STALL: Duration = Duration::from_millis(100);
+/// By how much the responses of readers that are not stalled may exceed their room.
+const SLACK_BYTES: usize = 32 << 20;
 
 /// The part of a response that has arrived from the shard, and that the response's body has not yet yielded.
 pub(crate) trait ReadAhead: Send + Sync {
@@ -62,12 +64,13 @@ impl Meter {
             let limiter = &self.connection.limiter;
             let mut list = lock(&limiter.unread.0);
             if list.is_none() {
+                limiter.budget.intake.allow(Some(limiter.budget.room_for_unread() / 2));
                 tokio::spawn(sweep_while_any(limiter.clone()));
             }
             list.get_or_insert_default().push(Listed {
                 meter: Arc::downgrade(self),
                 sent: 0,
-                idle_sweeps: 0,
+                since: Instant::now(),
             });
         }
         Bytes::from_owner(Counted { bytes, meter: self.clone() })
@@ -97,22 +100,22 @@ pub(super) struct UnreadResponses(Mutex<Option<Vec<Listed>>>);
 
 struct Listed {
     meter: Weak<Meter>,
-    /// `Meter::sent` at the last sweep, and for how many sweeps it has been the same.
+    /// `Meter::sent` at the last sweep, and since when it has been the same.
     sent: usize,
-    idle_sweeps: u32,
+    since: Instant,
 }
 
 /// What a sweep has found of one response.
 struct Backlog {
     meter: Arc<Meter>,
-    idle_sweeps: u32,
+    since: Instant,
     read_ahead: Option<usize>,
     unsent: usize,
 }
 
 impl Listed {
     /// `None` if nothing waits for the reader, which takes the response off the list.
-    fn measure(&mut self) -> Option<Backlog> {
+    fn measure(&mut self, now: Instant) -> Option<Backlog> {
         let meter = self.meter.upgrade()?;
         // Cleared first, so that a chunk which is handed over meanwhile is either seen here or lists the response anew.
         meter.is_listed.store(false, SeqCst);
@@ -122,44 +125,48 @@ impl Listed {
         if (unsent == 0 && read_ahead.is_none()) || meter.is_listed.swap(true, SeqCst) {
             return None;
         }
-        self.idle_sweeps =
-            if std::mem::replace(&mut self.sent, sent) == sent { self.idle_sweeps + 1 } else { 0 };
-        Some(Backlog { meter, idle_sweeps: self.idle_sweeps, read_ahead, unsent })
+        if std::mem::replace(&mut self.sent, sent) != sent {
+            self.since = now;
+        }
+        Some(Backlog { meter, since: self.since, read_ahead, unsent })
     }
 }
 
 async fn sweep_while_any(limiter: Arc<ConnectionLimiter>) {
-    let mut listed = Vec::new();
+    let (budget, mut listed) = (&limiter.budget, Vec::new());
     loop {
-        sleep(SWEEP_INTERVAL).await;
+        let _ = timeout(SWEEP_INTERVAL, budget.intake.used_up.notified()).await;
         {
             let mut new = lock(&limiter.unread.0);
             new.iter_mut().for_each(|new| listed.append(new));
             if listed.is_empty() {
                 *new = None;
+                budget.intake.allow(None);
                 return;
             }
         }
-        let mut backlogs = Vec::new();
-        listed.retain_mut(|listed| listed.measure().map(|backlog| backlogs.push(backlog)).is_some());
-        limiter.budget.unread.store(fit(backlogs, &limiter), SeqCst);
+        let (mut backlogs, now) = (Vec::new(), Instant::now());
+        listed.retain_mut(|listed| listed.measure(now).map(|backlog| backlogs.push(backlog)).is_some());
+        let total = fit(backlogs, now, &limiter);
+        budget.unread.store(total, SeqCst);
+        budget.intake.allow(Some(budget.room_for_unread().saturating_sub(total) / 2));
     }
 }
 
 /// Cuts stalled readers until the rest fit the budget. Returns the bytes of that rest.
-fn fit(mut backlogs: Vec<Backlog>, limiter: &ConnectionLimiter) -> usize {
+fn fit(mut backlogs: Vec<Backlog>, now: Instant, limiter: &ConnectionLimiter) -> usize {
     let room = limiter.budget.room_for_unread();
     let mut total: usize =
         backlogs.iter().map(|backlog| backlog.unsent + backlog.read_ahead.unwrap_or(0)).sum();
     if total <= room {
         return total;
     }
-    backlogs.sort_by_key(|backlog| std::cmp::Reverse(backlog.idle_sweeps));
+    backlogs.sort_by_key(|backlog| backlog.since);
     // What hyper holds is freed only with the connection, whose other streams may be well. So that comes second.
     let mut unsent: usize = backlogs.iter().map(|backlog| backlog.unsent).sum();
-    for Backlog { meter, read_ahead, unsent: own, idle_sweeps } in backlogs {
+    for Backlog { meter, read_ahead, unsent: own, since } in backlogs {
         // A reader that may only be slow is spared, unless responses arrive so fast that there is no time to find out.
-        if total <= if idle_sweeps >= STALLED_SWEEPS { room } else { room + room / 4 } {
+        if total <= if now - since >= STALL { room } else { room + SLACK_BYTES } {
             break;
         }
         if let Some(bytes) = read_ahead {

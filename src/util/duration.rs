@@ -8,13 +8,27 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 pub(crate) const MAX: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 
 pub(crate) fn parse(text: &str) -> Result<Duration, String> {
-    match humantime::parse_duration(text) {
+    // Each term is parsed alone, because humantime can panic when it adds them up.
+    let add = |sum: Duration, term| humantime::parse_duration(term).map(|term| sum.saturating_add(term));
+    match terms(text).try_fold(Duration::ZERO, add) {
         Ok(duration) if duration <= MAX => Ok(duration),
         Ok(_) => Err(format!("{text:?} is longer than a year")),
         Err(_) => {
             Err(format!("{text:?} is not a duration; give a number and a unit, such as 500ms, 30s or 1h"))
         }
     }
+}
+
+/// Splits the text after each unit. There is always at least one part.
+fn terms(text: &str) -> impl Iterator<Item = &str> {
+    let mut rest = Some(text);
+    std::iter::from_fn(move || {
+        let text = rest.take()?;
+        let unit = text.find(char::is_alphabetic).unwrap_or(text.len());
+        let next = text[unit..].find(|c: char| c.is_ascii_digit()).map(|at| unit + at);
+        rest = next.map(|next| &text[next..]);
+        Some(&text[..next.unwrap_or(text.len())])
+    })
 }
 
 pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
@@ -47,5 +61,22 @@ pub(crate) mod optional {
             .map(parse)
             .transpose()
             .map_err(D::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn terms_add_up_and_never_overflow() {
+        for (text, seconds) in [("0", 0), ("1h 30m", 5400), ("1h30m", 5400), ("2 min 1.5s 500ms", 122)] {
+            assert_eq!(parse(text), Ok(Duration::from_secs(seconds)), "{text}");
+        }
+        for text in
+            ["", "5", "1h 30", "s", "18446744073709551615s 1000000000ns", "18446744073709551615s 500ms 500ms"]
+        {
+            assert!(parse(text).is_err(), "{text}");
+        }
     }
 }

@@ -36,7 +36,11 @@ async fn every_documented_route_exists_and_only_v1_needs_the_token() {
                 gate.close(&format!("c{operations}")).await;
             }
             gate.fault("hang: {}").await;
-            let body = if path.contains("{name}") { r#"{"hang": {}}"# } else { "" };
+            let body = match path.as_str() {
+                "/v1/peer/unknown-writes" => r#"{"cluster": "team"}"#,
+                path if path.contains("{name}") => r#"{"hang": {}}"#,
+                _ => "",
+            };
             let reply = gate.admin.send(&method, &target, body).await;
             match path.as_str() {
                 "/v1/peer" | "/v1/replicas/{name}" => assert_contains(&reply.failure(404), "no replicas"),
@@ -45,7 +49,7 @@ async fn every_documented_route_exists_and_only_v1_needs_the_token() {
             operations += 1;
         }
     }
-    assert_eq!(operations, 21);
+    assert_eq!(operations, 23);
     let documented = document["components"]["schemas"]["Migration"]["properties"].as_object().unwrap();
     for field in gate.close("team").await.as_object().unwrap().keys() {
         assert!(documented.contains_key(field), "{field}");

@@ -113,6 +113,16 @@ async fn a_state_folder_of_format_1_opens() {
 }
 
 #[tokio::test]
+async fn a_reach_file_of_format_1_opens() {
+    let url = "https://127.0.0.1:1";
+    let mut gate = Gate::start(&config("kcp", &[url, url])).await;
+    gate.kill().await;
+    std::fs::write(gate.path("state/state.json"), include_str!("../fixtures/state-v1/state.json")).unwrap();
+    std::fs::write(gate.path("state/reach.json"), include_str!("../fixtures/reach-v1/reach.json")).unwrap();
+    assert_contains(&gate.run(SERVE).await.error(), "its path \"root:configured\"");
+}
+
+#[tokio::test]
 async fn a_state_folder_of_format_2_opens_and_only_a_follower_writes_one() {
     let (_mock, gate, _) = Mock::behind_gate().await;
     gate.close("team").await;

@@ -120,8 +120,10 @@ impl Model {
 
     fn admit(&self, caller: u8, ask: Ask) -> RequestState {
         let held = self.requests.iter().filter(|request| request.state == RequestState::Held).count();
+        let is_draining = self.phase == Some(Phase::Draining);
         match (ask, self.is_closed()) {
-            (Ask::Watch(_), true) => RequestState::Answered(410),
+            (Ask::List, true) if is_draining => RequestState::Sent(self.route),
+            (Ask::Watch(_), true) if !is_draining || held == MAX_HELD => RequestState::Answered(410),
             (_, true) if held < MAX_HELD => RequestState::Held,
             (_, true) => RequestState::Answered(503),
             (Ask::Watch(from), false) if self.epoch > 0 && !self.handed.contains(&(caller, from)) => {
@@ -177,7 +179,7 @@ impl Model {
         }
         for request in &mut self.requests {
             match (request.ask, request.state) {
-                (Ask::Watch(_), RequestState::Sent(_) | RequestState::Streaming) => {
+                (Ask::Watch(_), RequestState::Held | RequestState::Sent(_) | RequestState::Streaming) => {
                     request.state = RequestState::Answered(410)
                 }
                 (_, RequestState::Held) => {
@@ -220,8 +222,13 @@ struct System {
 impl System {
     fn start(dir: &Path) -> Self {
         let (hold, max_held) = (FOR_EVER, MAX_HELD as u32);
-        let settings =
-            MigrationSettings { bypass_groups: Vec::new(), hold, max_held, ..MigrationSettings::default() };
+        let settings = MigrationSettings {
+            bypass_groups: Vec::new(),
+            hold,
+            max_held,
+            release_concurrency: 0,
+            ..MigrationSettings::default()
+        };
         let (topology, setup) = (Topology::example(ShardKind::Kcp), Setup::new(settings, [].into(), None));
         let coordinator = Coordinator::alone(topology, setup.into(), Folder::open(dir).unwrap()).unwrap();
         let admission = Arc::new(Admission::new(coordinator, None, None));

@@ -11,7 +11,7 @@ use prometheus_client::{
 };
 
 use super::Metrics;
-use crate::upstream::EndpointReport;
+use crate::{upstream::EndpointReport, util::log_queue};
 
 type Label = [(&'static str, &'static str); 1];
 /// A number for each value of a label.
@@ -99,6 +99,8 @@ impl Metrics {
             "Times that a limit has refused or closed something",
             limits_reached,
         );
+        let help = "Log lines that were dropped, because whatever takes the log did not";
+        registry.register("log_lines_lost", help, ConstCounter::new(log_queue::lost_lines()));
         let migrations = gauges_by("phase", gauges.migrations);
         registry.register("migrations", "Clusters by the phase of their latest migration", migrations);
         register_shards(&mut registry, gauges.shards);

@@ -26,7 +26,7 @@ use crate::{
         state::{KcpProgress, State},
         traffic::EndReason,
     },
-    util::sync::lock,
+    util::{clock, sync::lock},
 };
 
 /// A relist happens at a multiple of this many seconds of the clock. So all the moves that end in between share it, and
@@ -98,9 +98,7 @@ impl ActiveState {
     pub(crate) fn wildcard_fence(&self, now: Timestamp) -> Option<u64> {
         self.setup.kcp.as_ref().filter(|kcp| kcp.wildcards == Wildcards::Relist)?;
         let (at, length) = (self.wildcards_relisted?, self.setup.settings.fence);
-        at.checked_add(length)
-            .map_or(true, |until| now < until)
-            .then(|| FENCE_KEY | at.as_second().unsigned_abs())
+        (now < clock::end_of(at, length)).then(|| FENCE_KEY | at.as_second().unsigned_abs())
     }
 }
 

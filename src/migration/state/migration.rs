@@ -10,6 +10,7 @@ use super::Following;
 use crate::{
     config::MigrationSettings,
     kubernetes::{ClusterName, ShardName, WorkspacePath},
+    util::clock,
 };
 
 /// Where a migration stands.
@@ -173,6 +174,6 @@ impl MigrationSettings {
     /// When the cluster's fence expires, or `None` if the cluster is not fenced now.
     pub(crate) fn fenced_until(&self, migration: &Migration, now: Timestamp) -> Option<Timestamp> {
         let length = Some(self.fence_of(migration)).filter(|length| !length.is_zero())?;
-        Some(migration.ended_at?.checked_add(length).unwrap_or(Timestamp::MAX)).filter(|until| now < *until)
+        Some(clock::end_of(migration.ended_at?, length)).filter(|until| now < *until)
     }
 }

@@ -4,11 +4,13 @@
 mod following;
 mod migration;
 mod paths;
+mod reach;
 mod snapshot;
 
 mod transition;
 
 pub(crate) use following::{FeedPosition, Following, KcpProgress, Observed, ObservedCluster};
 pub(crate) use migration::{Floor, Migration, Owner, Phase, State};
+pub(crate) use reach::Reach;
 pub(crate) use snapshot::{Location, Snapshot};
 pub(crate) use transition::{Action, Command, Plan, Precondition, Refusal};

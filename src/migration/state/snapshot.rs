@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use super::{Migration, State, paths::PathIndex};
+use super::{
+    Migration, State,
+    paths::{NeedsRebuild, PathIndex},
+};
 use crate::{
     config::{ShardId, Topology},
     kubernetes::{ClusterName, Scope, ShardName, WorkspacePath},
@@ -44,17 +47,47 @@ pub(crate) struct Location<'a> {
 pub(crate) struct Snapshot {
     pub(crate) topology: Arc<Topology>,
     pub(crate) state: State,
-    routes: HashMap<ClusterName, (ShardId, Option<Arc<Migration>>)>,
-    paths: Arc<PathIndex>,
+    /// The config's routes. Snapshots share them, so that a change does not cost a copy.
+    declared: Arc<HashMap<ClusterName, ShardId>>,
+    /// The routes that migrations have set, which come first.
+    routes: HashMap<ClusterName, (ShardId, Arc<Migration>)>,
+    paths: PathIndex,
 }
 
 impl Snapshot {
     pub(crate) fn new(topology: Arc<Topology>, state: State) -> Result<Self, MissingShard> {
-        let routes = topology.clusters.iter().map(|(name, c)| (name.clone(), (c.shard, None))).collect();
-        let mut this = Self { topology, state: State::default(), routes, paths: Arc::default() };
+        let declared = Arc::new(topology.clusters.iter().map(|(name, c)| (name.clone(), c.shard)).collect());
+        let mut this = Self {
+            topology,
+            state: State::default(),
+            declared,
+            routes: HashMap::new(),
+            paths: PathIndex::default(),
+        };
         state.migrations.values().try_for_each(|migration| this.add_route(migration))?;
         this.state = state;
         this.index_paths();
+        Ok(this)
+    }
+
+    /// The snapshot of a later state. It is cheaper than `new`, because only the records that differ are indexed.
+    pub(crate) fn advanced_to(&self, state: State) -> Result<Self, MissingShard> {
+        let Self { topology, declared, routes, paths, state: old } = self;
+        let (topology, declared, routes, paths) =
+            (topology.clone(), declared.clone(), routes.clone(), paths.clone());
+        let (mut this, mut indexed) =
+            (Self { topology, state: State::default(), declared, routes, paths }, Ok(()));
+        for gone in old.migrations.values().filter(|record| !state.migrations.contains_key(&record.cluster)) {
+            this.routes.remove(&gone.cluster);
+            indexed = indexed.and_then(|()| this.replace_claims(Some(gone), None));
+        }
+        for record in state.migrations.values().filter(|record| record.revision > old.revision) {
+            this.add_route(record)?;
+            indexed =
+                indexed.and_then(|()| this.replace_claims(old.migrations.get(&record.cluster), Some(record)));
+        }
+        this.state = state;
+        indexed.unwrap_or_else(|NeedsRebuild| this.index_paths());
         Ok(this)
     }
 
@@ -62,24 +95,38 @@ impl Snapshot {
     pub(crate) fn put(&mut self, migration: Arc<Migration>) -> Result<(), MissingShard> {
         self.add_route(&migration)?;
         self.state.revision = self.state.revision.max(migration.revision);
-        let claims = |m: &Migration| (!m.paths.is_empty()).then(|| (m.phase.is_closed(), m.paths.clone()));
         let earlier = self.state.migrations.insert(migration.cluster.clone(), migration.clone());
-        if earlier.and_then(|earlier| claims(&earlier)) != claims(&migration) {
-            self.index_paths();
-        }
+        self.replace_claims(earlier.as_ref(), Some(&migration))
+            .unwrap_or_else(|NeedsRebuild| self.index_paths());
         Ok(())
     }
 
     /// Drops a cluster's record. That counts as a change, so the revision grows.
     pub(crate) fn forget(&mut self, cluster: &ClusterName) {
         self.state.revision += 1;
-        match self.topology.clusters.get(cluster) {
-            Some(declared) => self.routes.insert(cluster.clone(), (declared.shard, None)),
-            None => self.routes.remove(cluster),
-        };
-        if self.state.migrations.remove(cluster).is_some_and(|forgotten| !forgotten.paths.is_empty()) {
-            self.index_paths();
+        self.routes.remove(cluster);
+        let forgotten = self.state.migrations.remove(cluster);
+        self.replace_claims(forgotten.as_ref(), None).unwrap_or_else(|NeedsRebuild| self.index_paths());
+    }
+
+    fn replace_claims(
+        &mut self,
+        old: Option<&Arc<Migration>>,
+        new: Option<&Arc<Migration>>,
+    ) -> Result<(), NeedsRebuild> {
+        let [old, new] = [old, new].map(|record| record.filter(|record| self.counts_paths_of(record)));
+        if let Some((same, _)) = old.zip(new).filter(|(old, new)| old.paths == new.paths) {
+            return same.paths.iter().try_for_each(|path| self.paths.rerank(path));
         }
+        if let Some(new) = new {
+            new.paths.iter().try_for_each(|path| self.paths.add((path, &new.cluster)))?;
+        }
+        old.iter().flat_map(|old| &old.paths).try_for_each(|path| self.paths.remove(path))
+    }
+
+    /// If paths can be looked up, the shard's answer is more reliable than an ended migration's.
+    fn counts_paths_of(&self, migration: &Migration) -> bool {
+        !migration.paths.is_empty() && (migration.phase.is_closed() || !self.topology.has_lookup)
     }
 
     /// Whether routes, paths and the floor would stay the same without this ended migration's record. Never true for a cluster
@@ -107,14 +154,15 @@ impl Snapshot {
                 .ok_or_else(|| MissingShard { cluster: cluster.clone(), shard: shard.clone() })
         };
         migration.destination.as_ref().filter(|_| migration.phase.is_closed()).map(shard_id).transpose()?;
-        self.routes.insert(cluster.clone(), (shard_id(migration.route())?, Some(migration.clone())));
+        self.routes.insert(cluster.clone(), (shard_id(migration.route())?, migration.clone()));
         Ok(())
     }
 
     /// Rebuilds the path index. A workspace can be deleted and recreated, so the newest claim to a path wins. From
     /// weakest to strongest: ended migrations by age, the config, migrations in progress.
     fn index_paths(&mut self) {
-        let mut migrations: Vec<_> = self.state.migrations.values().filter(|m| !m.paths.is_empty()).collect();
+        let mut migrations: Vec<_> =
+            self.state.migrations.values().filter(|m| self.counts_paths_of(m)).collect();
         migrations.sort_by_key(|migration| migration.revision);
         let claims_of = |closed: bool| {
             let migrations = migrations.iter().filter(move |m| m.phase.is_closed() == closed);
@@ -122,16 +170,14 @@ impl Snapshot {
         };
         let declared = self.topology.clusters.iter();
         let configured = declared.flat_map(|(name, c)| c.paths.iter().map(move |path| (path, name)));
-        // If paths can be looked up, the shard's answer is more reliable than an ended migration's.
-        let ended = claims_of(false).filter(|_| !self.topology.has_lookup);
-        let claims: Vec<_> = ended.chain(configured).chain(claims_of(true)).collect();
-        self.paths = Arc::new(PathIndex::new(&claims));
+        let claims: Vec<_> = claims_of(false).chain(configured).chain(claims_of(true)).collect();
+        self.paths = PathIndex::new(&claims);
     }
 
     #[cfg(test)]
     pub(super) fn is_as_if_new(&self) -> bool {
         let new = Self::new(self.topology.clone(), self.state.clone()).unwrap();
-        (&new.routes, &new.paths) == (&self.routes, &self.paths)
+        (&new.routes, new.paths.clusters()) == (&self.routes, self.paths.clusters())
     }
 
     /// The cluster name for a name or workspace path, if the gate knows it.
@@ -159,15 +205,17 @@ impl Snapshot {
 
     /// The shard that serves a cluster now.
     pub(crate) fn route(&self, cluster: &ClusterName) -> Option<ShardId> {
-        self.routes.get(cluster).map(|(shard, _)| *shard).or(self.topology.catch_all())
+        let moved = self.routes.get(cluster).map(|(shard, _)| shard);
+        moved.or_else(|| self.declared.get(cluster)).copied().or(self.topology.catch_all())
     }
 
     pub(crate) fn locate(&self, scope: &Scope) -> Result<Location<'_>, NotServed> {
         let cluster = self.cluster_of(scope);
         if let Some((shard, migration)) = cluster.as_ref().and_then(|name| self.routes.get(name)) {
-            return Ok(Location { shard: *shard, cluster, migration: migration.as_ref() });
+            return Ok(Location { shard: *shard, cluster, migration: Some(migration) });
         }
-        let shard = self.topology.catch_all().ok_or_else(|| match scope {
+        let declared = cluster.as_ref().and_then(|name| self.declared.get(name)).copied();
+        let shard = declared.or_else(|| self.topology.catch_all()).ok_or_else(|| match scope {
             Scope::Cluster(path) => NotServed::Cluster(path.clone()),
             Scope::Wildcard => NotServed::Wildcard,
             Scope::Unnamed => NotServed::Unnamed,

@@ -1,7 +1,8 @@
 //! Keeps the state in a folder, so that it survives a crash.
 //!
 //! `state.json` is replaced whole on every change. `lock` keeps a second process out, and is non-empty
-//! once there is a state, so that a deleted `state.json` is not taken for a first start.
+//! once there is a state, so that a deleted `state.json` is not taken for a first start. `reach.json` says how the
+//! config names the closed clusters.
 
 use std::{
     fs::{self, File, OpenOptions, TryLockError},
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::{
-    migration::state::{Migration, State},
+    migration::state::{Migration, Reach, State},
     util::{
         files,
         secret::{hex, sha256},
@@ -94,6 +95,26 @@ impl Folder {
             self.lock.sync_all()?;
         }
         Ok(state)
+    }
+
+    pub(super) fn load_reach(&self) -> anyhow::Result<Reach> {
+        let path = self.dir.join("reach.json");
+        if !path.exists() {
+            return Ok(Reach::default());
+        }
+        Reach::decode(&fs::read_to_string(&path)?).with_context(|| {
+            format!(
+                "cannot use {}; check that the config has every closed cluster's paths, and delete it",
+                path.display()
+            )
+        })
+    }
+
+    pub(super) fn save_reach(&self, reach: Reach) -> anyhow::Result<()> {
+        if self.load_reach().is_ok_and(|saved| saved == reach) {
+            return Ok(());
+        }
+        files::replace(&self.dir.join("reach.json"), reach.encode(usize::MAX).as_bytes())
     }
 
     /// Blocks until the state is on disk.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub(crate) use folder::Folder;
 use shared::{Shared, SizeBudget};
 
-use super::state::State;
+use super::state::{Reach, State};
 use crate::kubernetes::ClusterName;
 
 pub(crate) enum Store {
@@ -37,16 +37,32 @@ impl Store {
         before: &State,
         after: &State,
         changed: &[ClusterName],
+        reach: Reach,
     ) -> Result<(), SaveError> {
         match self {
             Self::Folder(folder) => {
                 let (folder, after) = (folder.clone(), after.clone());
-                let saved = tokio::task::spawn_blocking(move || folder.save(&after)).await;
+                let saved = tokio::task::spawn_blocking(move || {
+                    folder.save_reach(reach).and_then(|()| folder.save(&after))
+                })
+                .await;
                 saved.unwrap_or_else(|panic| Err(panic.into())).map_err(SaveError::Failed)
             }
-            Self::Shared(shared) => shared.save(before, after, changed).await,
+            Self::Shared(shared) => {
+                shared.set_reach(&reach);
+                shared.save(before, after, changed).await
+            }
             Self::Memory => Ok(()),
             Self::Closed => Err(SaveError::Failed(anyhow::anyhow!("the gate has stopped"))),
+        }
+    }
+
+    /// What was saved with the last change.
+    pub(crate) fn reach(&self) -> anyhow::Result<Reach> {
+        match self {
+            Self::Folder(folder) => folder.load_reach(),
+            Self::Shared(shared) => shared.reach(),
+            Self::Memory | Self::Closed => Ok(Reach::default()),
         }
     }
 

@@ -42,6 +42,8 @@ const MAX_STREAMS: usize = 1000;
 const BUSY_STREAMS: usize = 8;
 /// Bounds what the gate buffers for a client that has stopped reading.
 const STREAM_WINDOW: u32 = 256 << 10;
+/// Bounds what h2 takes of an upload while the server reads its connection slowly.
+const SEND_BUFFER_BYTES: usize = 32 << 10;
 /// HTTP/2's default frame size. h2's buffer grows to one frame, and each unread watch event keeps its buffer alive.
 pub(super) const SMALL_FRAME_BYTES: u32 = 16 << 10;
 /// The frame size for lists. With large frames, a Go server fills its TLS records and packets.
@@ -133,6 +135,7 @@ impl Connections {
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_frame_size(self.frame_bytes)
+            .max_send_buffer_size(SEND_BUFFER_BYTES)
             // h2 limits a header block's frames to this size divided by the frame size, but Go sends headers in small
             // frames whatever is allowed. So scale the limit with the frame size.
             .max_header_list_size(MAX_HEADER_BYTES as u32 * (self.frame_bytes / SMALL_FRAME_BYTES))

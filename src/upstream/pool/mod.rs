@@ -22,7 +22,7 @@ use std::{
 use futures_util::future::Either;
 use http::{HeaderValue, Uri, Version, header::HOST};
 use hyper::client::conn::TrySendError;
-use socket::Socket;
+use socket::{Reading, Socket};
 use tokio::{
     runtime::Handle,
     sync::Mutex,
@@ -37,6 +37,7 @@ use crate::{
         Body, BoxError, MAX_HEADERS, Request, Response,
         connect::{Connector, Origin},
     },
+    server::Budget,
     util::{
         descriptors::{self, Descriptor, Purpose},
         sync::Swap,
@@ -137,14 +138,13 @@ pub(crate) struct Pool {
     open: Arc<AtomicUsize>,
     /// Breaks every connection that exists or is being opened. `cut` cancels it, and puts a new one in its place.
     cut: Swap<CancellationToken>,
-    /// Set whenever bytes arrive on any connection.
-    has_heard: Arc<AtomicBool>,
+    reading: Arc<Reading>,
 }
 
 impl Pool {
     pub(crate) fn new(connector: Connector) -> Self {
         let is_http1_only = AtomicBool::new(!connector.origin.is_tls());
-        let (opening, open, has_heard) = Default::default();
+        let (opening, open, reading) = Default::default();
         let (origin, ping_interval, idle) =
             (connector.origin.clone(), Limits::default().ping_interval, http1::Idle::default().into());
         Self {
@@ -156,7 +156,7 @@ impl Pool {
             lists: http2::Connections::new(http2::LARGE_FRAME_BYTES),
             unproven: http2::Connections::new(http2::SMALL_FRAME_BYTES),
             cut: CancellationToken::new().into(),
-            has_heard,
+            reading,
             opening,
             is_http1_only,
             open,
@@ -190,7 +190,7 @@ impl Pool {
 
     /// Whether the server has sent anything since the last call.
     pub(super) fn take_has_heard(&self) -> bool {
-        self.has_heard.swap(false, Ordering::Relaxed)
+        self.reading.has_heard.swap(false, Ordering::Relaxed)
     }
 
     pub(crate) fn origin(&self) -> &Origin {
@@ -218,6 +218,11 @@ impl Pool {
         replay: &Replay,
         class: ConnectionClass,
     ) -> Result<Response, SendError> {
+        if self.reading.budget.get().is_none()
+            && let Some(budget) = Budget::of_listener(request.extensions())
+        {
+            self.reading.budget.get_or_init(|| budget.clone());
+        }
         let mut refusal = None;
         for attempt in 0..MAX_ATTEMPTS {
             let Some(body) = replay.rewind() else { break };
@@ -340,7 +345,7 @@ impl Pool {
             self.is_http1_only.store(!is_http2, Ordering::Relaxed);
         }
         let stream =
-            Socket::new(stream, cut, self.has_heard.clone(), (CountGuard::new(&self.open), descriptor));
+            Socket::new(stream, cut, self.reading.clone(), (CountGuard::new(&self.open), descriptor));
         Ok(match is_http2 {
             true => {
                 let is_current = || Arc::ptr_eq(&connector, &self.connector.peek());

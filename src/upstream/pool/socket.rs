@@ -4,27 +4,43 @@ use std::{
     io::{self, IoSlice},
     pin::Pin,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
+    time::Duration,
 };
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
+    time::{Sleep, sleep},
+};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use super::CountGuard;
-use crate::{http::connect::Stream, util::descriptors::Descriptor};
+use crate::{http::connect::Stream, server::Budget, util::descriptors::Descriptor};
 
 pub(super) const CUT: &str = "it has stopped answering, so the gate closed its connections";
 /// hyper's HTTP/1.1 buffer grows with each read that fills it, up to the megabyte that headers may take.
 pub(super) const MAX_HTTP1_READ: usize = 60 << 10;
 
+const INTAKE_PAUSE: Duration = Duration::from_millis(1);
+
+/// What all the sockets of a pool share.
+#[derive(Default)]
+pub(super) struct Reading {
+    /// Set whenever bytes arrive.
+    pub(super) has_heard: AtomicBool,
+    /// The budget of the clients that the pool serves, from the first of their requests on.
+    pub(super) budget: OnceLock<Arc<Budget>>,
+}
+
 pub(super) struct Socket {
     stream: Stream,
     max_read: u64,
     cut: Pin<Box<WaitForCancellationFutureOwned>>,
-    has_heard: Arc<AtomicBool>,
+    reading: Arc<Reading>,
+    pause: Option<Pin<Box<Sleep>>>,
     /// Owned here, because a connection that the server is shutting outlives its place in the pool.
     _counted: (CountGuard, Descriptor),
 }
@@ -33,14 +49,15 @@ impl Socket {
     pub(super) fn new(
         stream: Stream,
         cut: CancellationToken,
-        has_heard: Arc<AtomicBool>,
+        reading: Arc<Reading>,
         counted: (CountGuard, Descriptor),
     ) -> Self {
         Self {
             stream,
             max_read: u64::MAX,
             cut: Box::pin(cut.cancelled_owned()),
-            has_heard,
+            reading,
+            pause: None,
             _counted: counted,
         }
     }
@@ -68,13 +85,24 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let most = self.max_read;
-        let read = self.poll(cx, |stream, cx| Pin::new(&mut stream.take(most)).poll_read(cx, buffer));
-        // Checked first, so that threads do not pass the flag's cache line to and fro.
-        if matches!(read, Poll::Ready(Ok(()))) && !self.has_heard.load(Relaxed) {
-            self.has_heard.store(true, Relaxed);
+        if let Some(pause) = &mut self.pause {
+            ready!(pause.as_mut().poll(cx));
+            self.pause = None;
         }
-        read
+        if self.reading.budget.get().is_some_and(|budget| budget.intake.is_used_up()) {
+            self.pause = Some(Box::pin(sleep(INTAKE_PAUSE)));
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let (most, before) = (self.max_read, buffer.filled().len());
+        ready!(self.poll(cx, |stream, cx| Pin::new(&mut stream.take(most)).poll_read(cx, buffer)))?;
+        let Reading { has_heard, budget } = &*self.reading;
+        // Checked first, so that threads do not pass the flag's cache line to and fro.
+        if !has_heard.load(Relaxed) {
+            has_heard.store(true, Relaxed);
+        }
+        budget.get().inspect(|budget| budget.intake.spend(buffer.filled().len() - before));
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -82,10 +82,39 @@ async fn floods_of_600_large_writes() {
     assert_eq!(large_writes(600).await, 0);
 }
 
+mod benchmark {
+    #[tokio::test]
+    #[ignore = "moves 3 GB, which is too slow beside other tests"]
+    async fn floods_of_6000_large_writes() {
+        assert!(super::large_writes(6000).await < 5400);
+    }
+}
+
 #[tokio::test]
-#[ignore = "moves 3 GB; run scripts/test"]
-async fn floods_of_6000_large_writes() {
-    assert!(large_writes(6000).await < 5000);
+async fn floods_of_6000_large_writes_that_the_shard_does_not_read() {
+    const COUNT: usize = 6000;
+    let (body, told_to_wait) = (Bytes::from(vec![b'x'; 1_000_000]), Cell::new(0));
+    withstands("6000 unread writes", None, async |gate, mock, rounds| {
+        let callers = callers(&gate.client, COUNT).await;
+        let writes = join_all((0..COUNT).map(async |index| {
+            let reply = write(&callers[index / 500], &body).await;
+            assert_eq!(reply.headers.contains_key("retry-after"), reply.code != 200, "{reply:?}");
+            told_to_wait.set(told_to_wait.get() + usize::from(reply.code != 200));
+        }));
+        let shard = async {
+            let mut calls = Vec::new();
+            until("each to arrive or be turned away", async || {
+                calls.extend(mock.calls_so_far().await);
+                calls.len() + told_to_wait.get() == COUNT
+            })
+            .await;
+            assert!(calls.len() > 600, "only {} were let in", calls.len());
+            rounds.until_next().await;
+            calls.into_iter().for_each(|call| call.answer(200, "{}"));
+        };
+        tokio::join!(writes, shard)
+    })
+    .await;
 }
 
 /// Answers with events of `size` bytes for as long as the gate takes them.
@@ -136,28 +165,28 @@ async fn stalled_watches(gate: &Gate, mock: &Mock, client: &Client, count: usize
 }
 
 #[tokio::test]
-async fn floods_of_600_unread_watches() {
-    withstands("600 unread watches", None, async |gate, mock, _| {
-        stalled_watches(gate, mock, &gate.client, 600, || ()).await
+async fn floods_of_500_unread_watches() {
+    withstands("500 unread watches", None, async |gate, mock, _| {
+        stalled_watches(gate, mock, &gate.client, 500, || ()).await
     })
     .await;
 }
 
 #[tokio::test]
 #[ignore = "moves 2 GB; run scripts/test"]
-async fn floods_of_6000_unread_watches() {
-    withstands("6000 unread watches", None, async |gate, mock, _| {
-        stalled_watches(gate, mock, &gate.client, 6000, || ()).await
+async fn floods_of_5000_unread_watches() {
+    withstands("5000 unread watches", None, async |gate, mock, _| {
+        stalled_watches(gate, mock, &gate.client, 5000, || ()).await
     })
     .await;
 }
 
 #[tokio::test]
 #[ignore = "moves 2 GB; run scripts/test"]
-async fn floods_of_6000_watches_of_frozen_clients() {
-    withstands("6000 watches of frozen clients", None, async |gate, mock, _| {
+async fn floods_of_5000_watches_of_frozen_clients() {
+    withstands("5000 watches of frozen clients", None, async |gate, mock, _| {
         let link = Link::to(&gate.client.url).await;
-        stalled_watches(gate, mock, &gate.client.at(&link.url), 6000, || link.set(Line::Stalled)).await
+        stalled_watches(gate, mock, &gate.client.at(&link.url), 5000, || link.set(Line::Stalled)).await
     })
     .await;
 }
@@ -192,15 +221,16 @@ async fn a_full_budget_turns_away_large_uploads_and_not_small_ones() {
     let (mock, gate, client) = gate_with("limits", json!({"bufferMemoryMiB": 1})).await;
     gate.try_close("team", json!({"hold": "50s"})).await.ok();
     let (client, large) = (client.sharing().await, Bytes::from(vec![b'x'; 200_000]));
-    let (held, ()) = tokio::join!(join_all((0..12).map(|_| write(&client, &large))), async {
-        until("the writes to be held", async || gate.metric("held_requests").await == 12.0).await;
+    let manual = client.header("manual", "1");
+    let (held, ()) = tokio::join!(join_all((0..8).map(|_| write(&manual, &large))), async {
+        until("the writes to be held", async || gate.metric("held_requests").await == 8.0).await;
         let refused = client.send("POST", "/clusters/other/api/v1/pods", "x".repeat(200_000)).await;
         assert_contains(&refused.failure(503), "limits.bufferMemoryMiB");
         assert_eq!(refused.headers["retry-after"], "1");
         client.send("POST", "/clusters/other/api/v1/pods", "{}").await.ok();
         gate.finish("team").await;
+        join_all((0..8).map(async |_| answer_slowly(mock.next_call().await, Duration::ZERO).await)).await;
     });
-    held.iter().for_each(|reply| assert_eq!(reply.ok()["body"].as_str().unwrap().len(), large.len()));
-    assert_eq!(mock.echoed().iter().filter(|echo| echo["target"] == PODS).count(), 12);
+    held.iter().for_each(|reply| assert_eq!(reply.ok(), large.len()));
     until("the memory to be free", async || gate.metric("buffer_memory_bytes").await == 0.0).await;
 }

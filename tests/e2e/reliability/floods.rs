@@ -23,7 +23,7 @@ pub(super) struct Rounds(Cell<usize>);
 impl Rounds {
     /// Returns once the good client has finished its current round and begun another. Each flood calls this part
     /// way through, so that it meets the good client however the two are scheduled.
-    async fn until_next(&self) {
+    pub(super) async fn until_next(&self) {
         let before = self.0.get();
         until("the good client's next round", async || self.0.get() > before).await;
     }

@@ -6,6 +6,7 @@ mod endpoints;
 mod field;
 mod files;
 mod floods;
+mod host;
 mod limits;
 mod reload;
 mod rotation;

@@ -138,6 +138,11 @@ impl Mock {
                     let mut builder = auto::Builder::new(TokioExecutor::new());
                     builder.http1().max_headers(2000).max_buf_size(1 << 20);
                     builder.http2().max_concurrent_streams(max_streams).max_header_list_size(1 << 20);
+                    // As on an API server, an unread body holds up no other.
+                    builder
+                        .http2()
+                        .initial_stream_window_size(256 << 10)
+                        .initial_connection_window_size(1 << 30);
                     if let Err(error) =
                         builder.serve_connection_with_upgrades(TokioIo::new(stream), service).await
                     {

@@ -43,8 +43,10 @@ fn play(script: &str) -> (Snapshot, String) {
         outcome = match snapshot.apply(&command(line), Timestamp::from_second(second as i64).unwrap()) {
             Ok(next) => {
                 let outcome = format!("{} on {} at {}", next.phase, next.route(), next.revision);
+                let before = snapshot.clone();
                 snapshot.put(Arc::new(next)).unwrap();
-                assert!(snapshot.is_as_if_new(), "{script}");
+                let advanced = before.advanced_to(snapshot.state.clone()).unwrap();
+                assert!(snapshot.is_as_if_new() && advanced.is_as_if_new(), "{script}");
                 outcome
             }
             Err(refusal) => format!("{refusal:?}"),

@@ -31,7 +31,7 @@ pub(crate) type Object = kube::api::Object<Value, NotUsed>;
 #[derive(Debug, thiserror::Error)]
 #[error("{cause:#}")]
 pub(crate) struct CallError {
-    /// The HTTP status, if the server answered.
+    /// The code in the server's answer. It is 0 for JSON that is no `Status`, as from a balancer.
     pub(crate) code: Option<u16>,
     cause: anyhow::Error,
 }
@@ -44,7 +44,7 @@ impl CallError {
 
     /// Whether the server rejected the call, so that it had no effect and a retry would have none either.
     pub(crate) fn is_refusal(&self) -> bool {
-        self.code.is_some_and(|code| code < 500 && code != 429)
+        self.code.is_some_and(|code| (400..500).contains(&code) && code != 429)
     }
 }
 
@@ -139,4 +139,26 @@ pub(crate) async fn install_definitions(client: kube::Client) -> anyhow::Result<
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_an_answer_that_says_4xx_shows_that_a_write_was_not_stored() {
+        for (code, body, is_refusal) in [
+            (403, r#"{"kind":"Status","status":"Failure","code":403}"#, true),
+            (504, r#"{"kind":"Status","status":"Failure","code":504}"#, false),
+            (504, r#"{"message":"the upstream timed out"}"#, false),
+            (504, "Gateway Timeout", false),
+        ] {
+            let answer =
+                move |_| std::future::ready(http::Response::builder().status(code).body(body.to_owned()));
+            let states =
+                Objects::new(kube::Client::new(tower::service_fn(answer), ""), "n", "gate", "GateState");
+            let error = states.write(&states.fresh("gate"), ()).await.unwrap_err();
+            assert_eq!(error.is_refusal(), is_refusal, "{body}");
+        }
+    }
 }

@@ -323,7 +323,9 @@ async fn watches_that_close_expire_or_stall_cost_a_pause_and_a_list() {
             &site.gate.logged("cannot follow kcp's migrations; trying again")[0].to_string(),
             problem,
         );
-        assert!(requests_since(&between, before) <= 10 + began.elapsed().as_secs() as usize, "{cluster}");
+        // The first expiry after each pause is routine, and costs one more list and watch.
+        let most = (10 + began.elapsed().as_secs() as usize) * if problem == "410" { 2 } else { 1 };
+        assert!(requests_since(&between, before) <= most, "{cluster}");
         until("its old watches to be closed", async || between.metric("open_watches").await <= 1.0).await;
 
         between.clear_faults().await;
@@ -331,6 +333,21 @@ async fn watches_that_close_expire_or_stall_cost_a_pause_and_a_list() {
         site.until_it_is(FENCED).await;
     });
     futures_util::future::join_all(runs.map(Box::pin)).await;
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_watch_that_expires_once_is_a_relist_and_no_failure() {
+    let between = Site::with_faults().await.gate;
+    let site = Following::through("compacted", &between.client.token("root-token")).await;
+    site.create("a").await;
+    site.until_current().await;
+    let failures = site.gate.metric("follower_failures").await;
+    between.fault("endWatch: {how: expire}, count: 1").await;
+    between.until_injected(1).await;
+    site.set_phase("a", "Migrating").await;
+    site.until_it_is(CLOSED).await;
+    assert_eq!(site.gate.metric("follower_failures").await, failures);
 }
 
 /// With `--nocapture` it prints how long each took, from the event's arrival at another watcher.

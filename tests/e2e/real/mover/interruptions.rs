@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::{CONFIGMAPS, Mover, Pair, Writers, report};
-use crate::support::{assert_contains, link::Line, until};
+use crate::support::{assert_contains, kube::named, link::Line, until};
 
 const WRITERS: (usize, Duration) = (2, Duration::from_millis(250));
 
@@ -54,7 +54,7 @@ async fn a_move_that_is_stopped_at_any_step_is_completed_by_running_it_again() {
             pair.until_it_is("Draining on a").await;
             mover.0.signal(stop);
             // This is held, and is answered once the cluster has reopened.
-            alice.get(CONFIGMAPS).await.ok();
+            alice.send("POST", CONFIGMAPS, named(&format!("held-{max_pause}"))).await.ok();
         }
         let ended = mover.end().await;
         match stop {

@@ -146,3 +146,14 @@ async fn a_replica_that_cannot_be_trusted_is_not_taken_for_dead() {
     assert_contains(&fleet.refuses("r1").await, "is running");
     assert_contains(&first.close("team").await["warnings"].to_string(), "UnknownIssuer");
 }
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_replica_whose_config_lacks_a_closed_clusters_path_cannot_join() {
+    let (mut fleet, _mocks) = fleet(json!({})).await;
+    let [mut first] = fleet.start().await;
+    first.close("team").await;
+    first.stop().await;
+    fleet.config["clusters"][0]["paths"] = json!([]);
+    assert_contains(&fleet.refuses("second").await, "its path \"root:org:team\"");
+}
