@@ -107,7 +107,7 @@ pub(super) async fn start(
     warnings.extend(about_destination);
     warnings.extend(admin.admission.gaps.warnings(&admin.coordinator.snapshot(), &migration, seen));
     let unknown_writes = unknown_writes::on_all_replicas(&admin, &migration.cluster).await;
-    warnings.extend(unknown_writes::warning(unknown_writes));
+    warnings.extend(unknown_writes::warnings(unknown_writes));
     let view = view(&admin, &migration, &admin.coordinator.live_counts());
     let view = wire::Migration { warnings, unknown_writes: unknown_writes.count, ..view };
     Ok(([(ETAG, migration.etag())], Json(view)).into_response())

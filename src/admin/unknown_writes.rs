@@ -27,7 +27,7 @@ pub(super) struct ClusterQuestion {
 #[utoipa::path(get, path = "/v1/clusters/{cluster}/unknown-writes", operation_id = "getUnknownWrites", security(("token" = [])),
     params(("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve")),
     responses(
-        (status = 200, description = "Over all replicas that answer", body = UnknownWrites),
+        (status = 200, description = "Over all replicas", body = UnknownWrites),
         (status = "4XX", description = "A bad token (401), name (400) or workspace path (404)", body = Status),
     )
 )]
@@ -55,20 +55,22 @@ pub(super) async fn own(State(admin): Shared, body: Body) -> Result<Json<Unknown
 
 pub(super) async fn on_all_replicas(admin: &Admin, cluster: &ClusterName) -> UnknownWrites {
     let question = serde_json::json!(ClusterQuestion { cluster: Some(cluster.clone()) }).to_string();
-    let mut answers = Vec::new();
-    if let Some(replica) = &admin.replica {
-        answers = join_all(replica.peers.ask_each("/v1/peer/unknown-writes", question.into())).await;
-    }
-    answers.into_iter().flatten().fold(admin.coordinator.unknown_writes(cluster), UnknownWrites::and)
+    let own = admin.coordinator.unknown_writes(cluster);
+    let Some(replica) = &admin.replica else { return own };
+    let answers = join_all(replica.peers.ask_each("/v1/peer/unknown-writes", question.into())).await;
+    // A replica of an earlier release has no such route, and never will answer.
+    let silent = answers.iter().filter(|answer| answer.is_none()).count();
+    let silent_replicas = silent.saturating_sub(replica.roster().count_holding(None));
+    answers.into_iter().flatten().fold(UnknownWrites { silent_replicas, ..own }, UnknownWrites::and)
 }
 
-pub(super) fn warning(UnknownWrites { count, seconds_left }: UnknownWrites) -> Option<String> {
+pub(super) fn warnings(UnknownWrites { count, seconds_left, silent_replicas }: UnknownWrites) -> impl Iterator<Item = String> {
     let writes = if count == 1 { "1 write has".into() } else { format!("{count} writes have") };
-    (count > 0).then(|| {
-        format!(
-            "{writes} timed out or lost the connection to the shard, and may still commit on the origin; a copy that \
-             begins in the next {:.0}s can miss that",
-            seconds_left.ceil()
-        )
-    })
+    let known = format!(
+        "{writes} timed out or lost the connection to the shard, and may still commit on the origin; a copy that begins \
+         in the next {:.0}s can miss that",
+        seconds_left.ceil()
+    );
+    let silent = format!("replicas that could not be asked for writes that may still commit: {silent_replicas}");
+    [(count, known), (silent_replicas, silent)].into_iter().filter(|(count, _)| *count > 0).map(|(_, warning)| warning)
 }

@@ -1,5 +1,7 @@
 //! Reads a write's body whole, for the layers that look at the object in it: faults and the recorder.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use http::{StatusCode, request::Parts};
 use http_body_util::LengthLimitError;
@@ -7,7 +9,7 @@ use http_body_util::LengthLimitError;
 use crate::{
     http::{Body, Decision, Response, status_response},
     kubernetes::{Status, event::ObjectMeta, watch::Encoding},
-    server::Budget,
+    server::{Budget, NoRoom},
 };
 
 /// The body of a write, which the gate has read whole.
@@ -20,12 +22,14 @@ pub(crate) struct BufferedObject {
 /// Reads the whole body and parses its metadata. The error is the response to send to the client.
 pub(crate) async fn buffer_object(request: &Parts, body: Body) -> Result<BufferedObject, Box<Response>> {
     let bytes = Budget::of(&request.extensions).read_body(body).await.map_err(|error| {
-        let code = if error.is::<LengthLimitError>() {
-            StatusCode::PAYLOAD_TOO_LARGE
+        let message = format!("cannot read the request's body: {error}");
+        let status = if error.is::<NoRoom>() {
+            Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(Duration::from_secs(1))
+        } else if error.is::<LengthLimitError>() {
+            Status::new(StatusCode::PAYLOAD_TOO_LARGE, message)
         } else {
-            StatusCode::BAD_REQUEST
+            Status::new(StatusCode::BAD_REQUEST, message)
         };
-        let status = Status::new(code, format!("cannot read the request's body: {error}"));
         Box::new(Decision::Rejected.mark(status_response(&status)))
     })?;
     // Every kind of patch is JSON too, whatever its Content-Type.

@@ -202,7 +202,9 @@ impl Admission {
             && !headers::is_upgrade(case.request)
             // Once kcp has begun, it refuses reads itself, and ends the migration without waiting for any replica.
             && closed.kcp.as_ref().is_none_or(|kcp| kcp.claims.is_empty())
-            && self.coordinator.term().is_some();
+            // A finish would not wait for a replica that is out of touch, and on an earlier release for none.
+            && self.coordinator.contact_period().is_some()
+            && self.coordinator.roster().is_none_or(|roster| roster.count_holding(None) == 0);
         passes.then(|| {
             let Location { shard, cluster, .. } = location;
             let route = Route {
@@ -279,10 +281,10 @@ impl Admission {
             && !info.is_long_running()
             && !info.is_review()
             && decision != Decision::Bypassed;
-        let write = match is_write.then(|| self.coordinator.term()) {
+        let write = match is_write.then(|| self.coordinator.contact_period()) {
             None => None,
-            Some(Some(term)) => {
-                Some(AdmittedWrite::new(self.register(case, RequestKind::Write), &self.coordinator, term))
+            Some(Some(period)) => {
+                Some(AdmittedWrite::new(self.register(case, RequestKind::Write), &self.coordinator, period))
             }
             Some(None) => return refuse_out_of_touch(settings.retry_after),
         };

@@ -154,8 +154,14 @@ impl Coordinator {
 
     /// Waits until no replica passes reads to the origin any more, as each does while it sees `Draining` and a hold.
     pub(crate) async fn reads_stopped(&self, record: &Migration, limit: Duration) -> Result<(), ChangeError> {
-        if record.phase != Phase::Migrating || self.snapshot().setup.settings.hold_of(record).is_zero() {
+        let Some(roster) = self.roster() else { return Ok(()) };
+        let any_holds = || !self.snapshot().setup.settings.hold.is_zero() || roster.count_holding(Some(true)) > 0;
+        if !record.phase.is_closed() || !record.hold.map_or_else(any_holds, |hold| !hold.is_zero()) {
             return Ok(());
+        }
+        // Refused here, because the drain might end before the finish is decided, which would then skip this wait.
+        if record.phase == Phase::Draining {
+            return Err(Refusal::still_draining(&record.cluster).into());
         }
         let awaited = BarrierCondition { revision: record.revision, drained: None };
         let stopped = async {
@@ -164,7 +170,7 @@ impl Coordinator {
         };
         timeout(limit, stopped).await.map_err(|_| ChangeError::StillReading {
             cluster: record.cluster.clone(),
-            replicas: self.roster().map(|roster| roster.laggards(awaited)).unwrap_or_default(),
+            replicas: roster.laggards(awaited),
             limit,
         })
     }

@@ -21,7 +21,7 @@ use super::{
     state::{Phase, Refusal, Snapshot, State},
     store::{Folder, Store, shared::Roster},
     traffic::{RequestKind, TrackedRequest, Traffic},
-    write::UnansweredWrites,
+    write::UnknownWriteLog,
 };
 use crate::{
     config::Topology,
@@ -108,6 +108,8 @@ pub(crate) struct AppliedState {
     pub(crate) revision: u64,
     /// The fingerprint of the active config's topology.
     pub(crate) topology: String,
+    /// Whether the active config has a `migration.hold`.
+    pub(crate) holds_by_default: bool,
     /// Clusters with earlier writes outstanding, and the revision that waits for them.
     pub(crate) draining: BTreeMap<ClusterName, u64>,
 }
@@ -124,7 +126,7 @@ pub(crate) struct Coordinator {
     /// Signalled when a finish or abort with `force` reopens a cluster, so that the follower checks kcp again.
     pub(crate) forced: watch::Sender<()>,
     pub(super) traffic: Traffic,
-    pub(super) unanswered: Mutex<UnansweredWrites>,
+    pub(super) unanswered: Mutex<UnknownWriteLog>,
     /// The cause, each time that the store has refused a change.
     pub(super) store_refused: watch::Sender<String>,
     /// Cancelled when the gate has stopped, or this replica has left. No drain goes on after that.
@@ -147,6 +149,7 @@ impl Coordinator {
         let progress = AppliedState {
             revision: state.revision,
             topology: topology.fingerprint(),
+            holds_by_default: !setup.settings.hold.is_zero(),
             ..AppliedState::default()
         };
         clock::check();

@@ -25,7 +25,8 @@ pub(super) const RELIST_PERIOD: Duration = Duration::from_secs(60);
 const MAX_TURN: Duration = Duration::from_secs(2);
 /// A request goes without a turn after this long.
 const MAX_WAIT: Duration = Duration::from_secs(30);
-/// Released requests wake in no order. So many wait until none has joined the queue for this long, at most 20 times.
+/// Released requests wake in no order. If they cannot all go at once, the first turn waits until the queue has
+/// stopped growing for this long, so that the order is right.
 const GATHER_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_GATHER_INTERVALS: usize = 20;
 
@@ -40,7 +41,7 @@ pub(crate) struct Arrival<'a> {
     pub(crate) info: &'a RequestInfo,
     pub(crate) at: Instant,
     /// How many held requests there are, if this is one.
-    pub(crate) among_held: usize,
+    pub(crate) held_count: usize,
 }
 
 impl Pacer {
@@ -57,7 +58,7 @@ impl Pacer {
     }
 
     /// Waits for the request's turn. `None` after `MAX_WAIT`.
-    pub(crate) async fn turn(&self, Arrival { info, at, among_held }: Arrival<'_>) -> Option<Turn> {
+    pub(crate) async fn turn(&self, Arrival { info, at, held_count }: Arrival<'_>) -> Option<Turn> {
         let queue = if is_relist(info) { &self.relists } else { &self.held };
         // A late renewal deposes a leader, and a list that has begun has already cost the shard its earlier pages.
         let is_lease = info.group == "coordination.k8s.io" && info.resource == "leases";
@@ -70,7 +71,7 @@ impl Pacer {
             state.waiting.insert(place, sender);
             if state.workers < state.concurrency {
                 state.workers += 1;
-                tokio::spawn(queue.clone().work(among_held > queue.most));
+                tokio::spawn(queue.clone().work(held_count > queue.most));
             }
         }
         timeout(MAX_WAIT, receiver).await.ok()?.ok()

@@ -30,19 +30,19 @@ pub(crate) struct AdmittedWrite {
     pub(crate) ticket: Ticket,
     /// Weak, so that a write which hangs does not keep the state folder locked.
     coordinator: Weak<Coordinator>,
-    /// See [`Coordinator::term`].
-    term: u64,
+    /// See [`Coordinator::contact_period`].
+    period: u64,
 }
 
 impl AdmittedWrite {
-    pub(crate) fn new(ticket: Ticket, coordinator: &Arc<Coordinator>, term: u64) -> Self {
-        Self { ticket, coordinator: Arc::downgrade(coordinator), term }
+    pub(crate) fn new(ticket: Ticket, coordinator: &Arc<Coordinator>, period: u64) -> Self {
+        Self { ticket, coordinator: Arc::downgrade(coordinator), period }
     }
 
     /// Returns what the client is told. A drain then no longer waits for the write.
     pub(crate) fn conclude(self, response: Response) -> Response {
         let has_lost_touch =
-            self.coordinator.upgrade().is_some_and(|coordinator| coordinator.term() != Some(self.term));
+            self.coordinator.upgrade().is_some_and(|coordinator| coordinator.contact_period() != Some(self.period));
         if has_lost_touch && response.status().is_success() {
             let message = "this replica of the gate has been out of touch with its store, and the cluster may have moved \
                            meanwhile, so the write may or may not last";
@@ -70,13 +70,13 @@ impl AdmittedWrite {
 
 /// The writes of the last `COMMIT_PERIOD` that have ended without an answer, oldest first.
 #[derive(Default)]
-pub(super) struct UnansweredWrites {
+pub(super) struct UnknownWriteLog {
     recent: VecDeque<(Instant, Scope)>,
     /// When the latest write ended for which there was no room. It counts for every cluster.
     overflowed: Option<Instant>,
 }
 
-impl UnansweredWrites {
+impl UnknownWriteLog {
     fn note(&mut self, scope: Scope) {
         self.forget_old();
         if self.recent.len() == MAX_REMEMBERED {
@@ -99,6 +99,8 @@ pub(crate) struct UnknownWrites {
     pub(crate) count: usize,
     /// Until none can commit any more, and every replica that has vanished has stopped taking writes.
     pub(crate) seconds_left: f64,
+    /// Replicas that did not answer, and whose writes are therefore not counted.
+    pub(crate) silent_replicas: usize,
 }
 
 impl UnknownWrites {
@@ -107,14 +109,15 @@ impl UnknownWrites {
         Self {
             count: self.count.saturating_add(other.count),
             seconds_left: self.seconds_left.max(other.seconds_left),
+            ..self
         }
     }
 }
 
 impl Coordinator {
     /// `None` while this replica is out of touch with its store. The number changes whenever it has been.
-    pub(super) fn term(&self) -> Option<u64> {
-        self.roster().map_or(Some(0), |roster| roster.contact.term())
+    pub(super) fn contact_period(&self) -> Option<u64> {
+        self.roster().map_or(Some(0), |roster| roster.contact.contact_period())
     }
 
     /// Those that this process knows of.
@@ -125,6 +128,6 @@ impl Coordinator {
         let ended = Vec::from_iter(unanswered.overflowed.into_iter().chain(own.map(|(at, _)| *at)));
         let commits_for = ended.last().map(|at| COMMIT_PERIOD.saturating_sub(at.elapsed()));
         let left = commits_for.max(self.roster().map(|roster| roster.contact.until_vanished_stop()));
-        UnknownWrites { count: ended.len(), seconds_left: left.unwrap_or_default().as_secs_f64() }
+        UnknownWrites { count: ended.len(), seconds_left: left.unwrap_or_default().as_secs_f64(), silent_replicas: 0 }
     }
 }

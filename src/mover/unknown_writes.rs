@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Notice, Notify};
 use crate::{
-    admin::{client::Client, wire::Migration},
+    admin::client::Client,
     kubernetes::ClusterName,
     migration::UnknownWrites,
 };
@@ -24,14 +24,14 @@ pub(super) async fn wait_out(
 ) -> anyhow::Result<()> {
     let (began, mut announced) = (Instant::now(), None);
     loop {
-        let UnknownWrites { count, seconds_left } = gate.unknown_writes(cluster).await?;
-        if seconds_left == 0.0 {
+        let UnknownWrites { count, seconds_left, silent_replicas } = gate.unknown_writes(cluster).await?;
+        if seconds_left == 0.0 && silent_replicas == 0 {
             return Ok(());
         }
         ensure!(
             began.elapsed() < MAX_WAIT,
-            "for {MAX_WAIT:?}, writes to cluster \"{cluster}\" have kept timing out or losing their connection, and a copy \
-             could miss them; `shardgate status` shows the origin's health"
+            "for {MAX_WAIT:?}, writes to cluster \"{cluster}\" have kept timing out or losing their connection, or a \
+             replica has not answered, so a copy could miss some; `shardgate status` shows the origin and the replicas"
         );
         if announced.is_none_or(|earlier| seconds_left > earlier) {
             let cause = match count {
@@ -49,12 +49,10 @@ pub(super) async fn wait_out(
     }
 }
 
-/// Checks the answer to a start.
-pub(super) fn ensure_none(closed: &Migration) -> anyhow::Result<()> {
-    ensure!(
-        closed.unknown_writes == 0,
-        "while the cluster drained, writes ended without an answer, and may still commit on the origin: {}",
-        closed.unknown_writes
-    );
+/// Call it once the cluster has drained.
+pub(super) async fn ensure_none(gate: &Client, cluster: &ClusterName) -> anyhow::Result<()> {
+    let UnknownWrites { count, silent_replicas, .. } = gate.unknown_writes(cluster).await?;
+    ensure!(count == 0, "while the cluster drained, writes ended without an answer, and may still commit on the origin: {count}");
+    ensure!(silent_replicas == 0, "a replica could not be asked for writes that may still commit on the origin");
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! `limits.bufferMemoryMiB`: one budget for the request and response bodies that the gate has in memory.
 //!
-//! Each use has its own point at which it gives way, so that what costs least is given up first: a copy for a retry,
-//! then a body that can wait to be read, then a new upload. `unread` cuts stalled readers to make room for all of them.
+//! Each use has its own point at which it gives way, so that what costs least is given up first. `unread` cuts stalled
+//! readers to make room for all of them.
 
 use std::{
     sync::{
@@ -14,31 +14,46 @@ use std::{
 use bytes::Bytes;
 use http::Extensions;
 use http_body::Body as _;
+use tokio::time::{Instant, sleep};
 
 use super::{ClientConnection, intake::Intake};
 use crate::{
     config::Limits,
-    http::{Body, BodyObserver, BoxError, MAX_BODY_BYTES, read_body},
+    http::{Body, BodyObserver, BoxError, MAX_BODY_BYTES, discard, read_body},
 };
 
-/// So much of a body is never charged, so that a Lease update does not depend on what others upload.
+/// A body that declares at most this length is never charged, so that a Lease update does not depend on what others upload.
 pub(crate) const FREE_BODY_BYTES: usize = 16 << 10;
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_WAIT: Duration = Duration::from_secs(30);
 
-/// What memory is reserved for. The number says up to how many quarters of the budget may then be reserved.
+/// What memory is reserved for.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     /// A copy of a request's body, for sending it again.
-    Replay = 1,
-    /// A request's body that the gate reads whole.
-    WholeBody = 2,
+    Replay,
     /// The part of a request's body that an HTTP/2 client may send without being asked.
-    Upload = 3,
+    Upload,
+    /// An `Upload` whose request is held. This takes no further memory. It keeps room for uploads to open clusters.
+    HeldUpload,
+    /// A request's body that the gate reads whole. It has a counter of its own, because it waits while it is an `Upload`.
+    WholeBody,
 }
+
+/// In the extensions of a request for which so many bytes are reserved as an `Upload`.
+#[derive(Clone, Copy)]
+pub(crate) struct UploadBytes(pub(crate) usize);
+
+#[derive(Debug, thiserror::Error)]
+#[error("bodies have used up the gate's limits.bufferMemoryMiB")]
+pub(crate) struct NoRoom;
 
 pub(crate) struct Budget {
     limit: usize,
-    reserved: AtomicUsize,
+    /// Replays and uploads.
+    in_transit: AtomicUsize,
+    held: AtomicUsize,
+    whole: AtomicUsize,
     /// The bytes of responses that wait for their readers, as of the last sweep.
     pub(super) unread: AtomicUsize,
     pub(crate) intake: Intake,
@@ -47,7 +62,8 @@ pub(crate) struct Budget {
 impl Budget {
     pub(super) fn new(limits: &Limits) -> Arc<Self> {
         let limit = usize::from(limits.buffer_memory_mib.get()) << 20;
-        Arc::new(Self { limit, reserved: 0.into(), unread: 0.into(), intake: Intake::new() })
+        let (in_transit, held, whole, unread) = Default::default();
+        Arc::new(Self { limit, in_transit, held, whole, unread, intake: Intake::new() })
     }
 
     /// The budget of the listener that a request came to. All requests that came to none share one of the default size.
@@ -60,21 +76,35 @@ impl Budget {
         request.get::<Arc<ClientConnection>>().map(|client| &client.tracked.limiter.budget)
     }
 
+    /// The counter for a purpose, and how high a reservation for that purpose may take it.
+    fn share(&self, purpose: Purpose) -> (&AtomicUsize, usize) {
+        let sixteenth = self.limit / 16;
+        match purpose {
+            Purpose::Replay => (&self.in_transit, 4 * sixteenth),
+            Purpose::Upload => (&self.in_transit, 12 * sixteenth),
+            Purpose::HeldUpload => (&self.held, 11 * sixteenth),
+            Purpose::WholeBody => (&self.whole, 2 * sixteenth),
+        }
+    }
+
+    fn reserved(&self) -> usize {
+        self.in_transit.load(Relaxed) + self.whole.load(Relaxed)
+    }
+
     pub(crate) fn used(&self) -> usize {
-        self.reserved.load(Relaxed) + self.unread.load(Relaxed)
+        self.reserved() + self.unread.load(Relaxed)
     }
 
-    /// What is left for unread responses. It is at least a quarter.
     pub(super) fn room_for_unread(&self) -> usize {
-        self.limit.saturating_sub(self.reserved.load(Relaxed)).max(self.limit / 4)
+        self.limit.saturating_sub(self.reserved()).max(self.limit / 8)
     }
 
-    /// `None` if there is no room. The first reservation always fits, so that a small budget still lets any body pass.
+    /// `None` if there is no room. A counter's first reservation always fits, so that a small budget lets any body pass.
     pub(crate) fn reserve(self: &Arc<Self>, bytes: usize, purpose: Purpose) -> Option<Reservation> {
-        let most = self.limit / 4 * purpose as usize;
+        let (counter, most) = self.share(purpose);
         let grow = |reserved: usize| Some(reserved + bytes).filter(|sum| *sum <= most || reserved == 0);
-        self.reserved.fetch_update(Relaxed, Relaxed, grow).ok()?;
-        Some(Reservation { budget: self.clone(), bytes })
+        counter.fetch_update(Relaxed, Relaxed, grow).ok()?;
+        Some(Reservation { budget: self.clone(), purpose, bytes })
     }
 
     /// Waits for room, and then reads a whole body. It is charged until the last clone of the bytes is dropped.
@@ -83,10 +113,15 @@ impl Budget {
         if size <= FREE_BODY_BYTES {
             return read_body(body, MAX_BODY_BYTES).await;
         }
+        let began = Instant::now();
         let mut reservation = loop {
             match self.reserve(size, Purpose::WholeBody) {
                 Some(reservation) => break reservation,
-                None => tokio::time::sleep(RETRY_INTERVAL).await,
+                None if began.elapsed() > MAX_WAIT => {
+                    discard(body);
+                    return Err(NoRoom.into());
+                }
+                None => sleep(RETRY_INTERVAL).await,
             }
         };
         let bytes = read_body(body, MAX_BODY_BYTES).await?;
@@ -98,13 +133,14 @@ impl Budget {
 /// A part of the budget, which returns to it when this is dropped.
 pub(crate) struct Reservation {
     budget: Arc<Budget>,
+    purpose: Purpose,
     bytes: usize,
 }
 
 impl Reservation {
     fn shrink_to(&mut self, bytes: usize) {
         let freed = self.bytes.saturating_sub(bytes);
-        self.budget.reserved.fetch_sub(freed, Relaxed);
+        self.budget.share(self.purpose).0.fetch_sub(freed, Relaxed);
         self.bytes -= freed;
     }
 }

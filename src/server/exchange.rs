@@ -21,7 +21,7 @@ use hyper::body::Incoming;
 use tower::ServiceExt;
 
 use super::{
-    ClientConnection, FREE_BODY_BYTES, Limit, Purpose,
+    ClientConnection, FREE_BODY_BYTES, Limit, Purpose, UploadBytes,
     connection::STREAM_WINDOW,
     limiter::{BusyGuard, FREE_HEADER_BYTES},
     unread::Meter,
@@ -140,11 +140,13 @@ fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
         if length > FREE_BODY_BYTES as u64 {
             let (limiter, window) = (&client.tracked.limiter, length.min(STREAM_WINDOW.into()) as usize);
             // Half as much again is on its way to the shard.
-            let Some(reservation) = limiter.budget.reserve(window + window / 2, Purpose::Upload) else {
+            let bytes = window + window / 2;
+            let Some(reservation) = limiter.budget.reserve(bytes, Purpose::Upload) else {
                 limiter.limits_reached.note(Limit::BufferMemory);
                 return Some(busy("large uploads have used up the gate's limits.bufferMemoryMiB"));
             };
             *request.body_mut() = observe_body(std::mem::take(request.body_mut()), reservation);
+            request.extensions_mut().insert(UploadBytes(bytes));
         }
     }
     None

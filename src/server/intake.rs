@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
 use tokio::sync::Notify;
 
-/// So much may be read between two sweeps even if there is no room, so that other responses go on.
+/// This much may be read between two sweeps even if there is no room, so that other responses go on.
 const MIN_ALLOWANCE: usize = 8 << 20;
 const UNLIMITED: isize = isize::MAX;
 

@@ -20,7 +20,7 @@ mod wire;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
-pub(crate) use budget::{Budget, FREE_BODY_BYTES, Purpose, Reservation};
+pub(crate) use budget::{Budget, FREE_BODY_BYTES, NoRoom, Purpose, Reservation, UploadBytes};
 pub(crate) use client::ClientConnection;
 use connection::Accepted;
 use futures_util::FutureExt;

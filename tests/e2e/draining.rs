@@ -103,7 +103,7 @@ async fn a_start_warns_of_writes_that_have_ended_without_an_answer() {
         until("the write to end", async || gate.metric("outstanding_writes").await == 0.0).await;
         call
     });
-    let none = json!({"count": 0, "secondsLeft": 0.0});
+    let none = json!({"count": 0, "secondsLeft": 0.0, "silentReplicas": 0});
     assert_eq!(gate.admin.get("/v1/clusters/team/unknown-writes").await.ok(), none);
 
     let (timed_out, _call) = tokio::join!(client.send("POST", PODS, "{}"), mock.next_call());

@@ -8,14 +8,14 @@ use std::{
     time::Duration,
 };
 
-use http::Version;
+use http::{Extensions, Version};
 use http_body::Body as _;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::replaceable_body;
 use crate::{
     migration::traffic::{EndReason, Ticket},
-    server::{Budget, ClientConnection},
+    server::{Budget, ClientConnection, Purpose, Reservation, UploadBytes},
 };
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -36,13 +36,18 @@ impl HoldQueue {
         self.held.load(Relaxed)
     }
 
-    /// Takes a slot whose deadline is `limit` from now. `None` if `capacity` requests are already held.
-    pub(super) fn enter(&self, capacity: u32, limit: Duration) -> Option<HoldSlot<'_>> {
+    /// Takes a slot whose deadline is `limit` from now. `None` if `capacity` requests are already held, or held bodies
+    /// have used up their part of the memory budget.
+    pub(super) fn enter(&self, request: &Extensions, capacity: u32, limit: Duration) -> Option<HoldSlot<'_>> {
+        let _upload = match request.get() {
+            Some(UploadBytes(bytes)) => Some(Budget::of(request).reserve(*bytes, Purpose::HeldUpload)?),
+            None => None,
+        };
         self.held
             .fetch_update(Relaxed, Relaxed, |held| (held < capacity as usize).then_some(held + 1))
             .ok()?;
         let entered = Instant::now();
-        Some(HoldSlot { hold_queue: self, entered, deadline: entered + limit, has_read_body: false })
+        Some(HoldSlot { hold_queue: self, entered, deadline: entered + limit, has_read_body: false, _upload })
     }
 }
 
@@ -52,6 +57,7 @@ pub(super) struct HoldSlot<'a> {
     pub(super) entered: Instant,
     deadline: Instant,
     has_read_body: bool,
+    _upload: Option<Reservation>,
 }
 
 impl Drop for HoldSlot<'_> {

@@ -33,7 +33,7 @@ use tower::{Layer, Service, ServiceExt};
 
 use super::classify::classify;
 use crate::{
-    http::{Body, BoxError, Decision, Response, answer, status_response, take_ready},
+    http::{Body, BoxError, Decision, Response, answer, in_stream_response, status_response, take_ready},
     kubernetes::{Classified, Status, headers},
     migration::{
         Admission, AdmissionOutcome, Admitted, Requester, gate,
@@ -156,7 +156,7 @@ impl LayerState {
         // meanwhile, so no drain waits for it.
         loop {
             if let Some(slot) = slot {
-                let arrival = Arrival { info, at: slot.entered, among_held: hold_queue.len() };
+                let arrival = Arrival { info, at: slot.entered, held_count: hold_queue.len() };
                 (turn, has_waited_for_turn) = (Box::pin(self.turn(&classified, arrival)).await, true);
                 if !Box::pin(slot.is_still_wanted(request)).await {
                     return refuse(request);
@@ -168,7 +168,7 @@ impl LayerState {
                     AdmissionOutcome::Admitted(pass) if pass.is_paced && !has_waited_for_turn => {
                         drop(pass);
                         on_wait();
-                        let arrival = Arrival { info, at: Instant::now(), among_held: 0 };
+                        let arrival = Arrival { info, at: Instant::now(), held_count: 0 };
                         (turn, has_waited_for_turn) = (Box::pin(self.turn(&classified, arrival)).await, true);
                         continue;
                     }
@@ -184,13 +184,17 @@ impl LayerState {
             turn = None;
             on_wait();
             let capacity = admission.coordinator.snapshot().setup.settings.max_held;
-            *slot = slot.take().or_else(|| hold_queue.enter(capacity, limit));
+            *slot = slot.take().or_else(|| hold_queue.enter(request.extensions(), capacity, limit));
             let is_released = match slot {
                 Some(slot) => Box::pin(slot.wait(ticket, request)).await,
                 None => false,
             };
             if !is_released {
                 return refuse(request);
+            }
+            // This is a watch that was held during a drain, and its version is the origin's.
+            if info.resumes() {
+                return Err((Decision::Expired, in_stream_response(request.headers(), &gate::expired())).into());
             }
         }
     }

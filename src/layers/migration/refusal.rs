@@ -50,7 +50,7 @@ where
             return Ok(response);
         }
         let capacity = layer.admission.coordinator.snapshot().setup.settings.max_held;
-        slot = slot.or_else(|| layer.hold_queue.enter(capacity, limit));
+        slot = slot.or_else(|| layer.hold_queue.enter(&head.extensions, capacity, limit));
         let body = replay
             .and_then(|replay| (Box::new(replay.rewind()?) as Box<dyn Any + Send>).downcast::<B>().ok());
         let (Some(held), Some(body), Some(cluster)) = (&mut slot, body, cluster) else { return Ok(response) };

@@ -45,6 +45,7 @@ pub(crate) async fn join(
         version: env!("CARGO_PKG_VERSION").into(),
         topology: topology.fingerprint(),
         started_at: Timestamp::now(),
+        holds_by_default: Some(!setup.settings.hold.is_zero()),
         out_of_touch_timeout: settings.out_of_touch_timeout,
         ..Registration::default()
     };

@@ -195,7 +195,7 @@ async fn begin(
         gate.start(&path, &start, expected).await.context("the origin's gate did not close the cluster")?;
     let created = async {
         ensure!(!stop.is_cancelled(), "the move was interrupted");
-        unknown_writes::ensure_none(&closed)?;
+        unknown_writes::ensure_none(gate, cluster).await?;
         kcp.create_migration(cluster, &request.destination).await
     };
     let created = created.await;

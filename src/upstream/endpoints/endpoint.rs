@@ -10,8 +10,10 @@ use std::{
     time::Duration,
 };
 
+use http::Uri;
+
 use super::super::{AuthMethod, ConnectionClass, Pool, probe};
-use crate::{config::ServerConfig, http::connect::Origin};
+use crate::{config::ServerConfig, http::{Request, connect::Origin}};
 
 /// The weight of an endpoint that takes its full part of the requests.
 pub(super) const FULL_WEIGHT: u8 = 10;
@@ -69,6 +71,13 @@ impl Endpoint {
         if let Some((pool, connector)) = self.asserting.as_ref().zip(fresh.asserting.as_ref()) {
             pool.renew(connector.at(self.address), is_new_identity);
         }
+    }
+
+    /// Asks for something that a running server answers without its etcd, so that it has a reason to be heard.
+    pub(super) async fn ask_for_version(&self) {
+        let mut request = Request::default();
+        *request.uri_mut() = Uri::from_static("/version");
+        let _ = self.plain.send(&mut request, ConnectionClass::Exclusive).await;
     }
 
     pub(super) async fn probe(&self, limit: Duration) -> Result<(), probe::Problem> {

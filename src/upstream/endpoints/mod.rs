@@ -27,7 +27,7 @@ use crate::{
 
 /// The most addresses of one name that are used.
 const MAX_ADDRESSES: usize = 16;
-/// So many short requests in a row go to one endpoint, so that they can share a write to its connection.
+/// This many short requests in a row go to one endpoint, so that they can share a write to its connection.
 const RUN_LENGTH: u32 = 32;
 
 /// How a request is sent.
@@ -151,7 +151,7 @@ impl Endpoints {
             };
             // An unanswered request says little about the server, because its own client may have broken it off.
             let is_unsent = matches!(error, SendError::NotSent(_));
-            if is_unsent && endpoint.weight.swap(0, Relaxed) > 0 && all.len() > 1 {
+            if error.shows_server_down() && endpoint.weight.swap(0, Relaxed) > 0 && all.len() > 1 {
                 warn!(shard = %self.shard, %endpoint, problem = %error, "an API server is unhealthy");
             }
             failed.push(index);

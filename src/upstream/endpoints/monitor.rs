@@ -59,7 +59,15 @@ async fn probe(endpoints: &Endpoints) {
     let shard = &endpoints.shard;
     let probes = all.iter().map(async |endpoint| {
         take_has_heard(endpoint);
-        let outcome = endpoint.probe(PROBE_TIMEOUT).await;
+        let second_question = async {
+            sleep(PROBE_TIMEOUT / 3).await;
+            endpoint.ask_for_version().await;
+            std::future::pending().await
+        };
+        let outcome = tokio::select! {
+            outcome = endpoint.probe(PROBE_TIMEOUT) => outcome,
+            never = second_question => never,
+        };
         let weight = endpoint.weight.load(Relaxed);
         endpoint.weight.store(if outcome.is_ok() { FULL_WEIGHT.min(weight + 1) } else { 0 }, Relaxed);
         match &outcome {
@@ -67,7 +75,7 @@ async fn probe(endpoints: &Endpoints) {
             Err(problem) if weight > 0 => warn!(%shard, %endpoint, %problem, "an API server is unhealthy"),
             _ => {}
         }
-        // A server that is only busy still sends something on its other connections.
+        // A server that is only busy has sent something else meanwhile.
         (outcome.is_ok(), matches!(outcome, Err(Problem::Silent(_))) && !take_has_heard(endpoint))
     });
     let (healthy, frozen): (Vec<_>, Vec<_>) = join_all(probes).await.into_iter().unzip();

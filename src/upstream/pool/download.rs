@@ -9,9 +9,11 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 use h2::RecvStream;
 use http::{HeaderMap, header::CONTENT_LENGTH};
 use http_body::{Frame, SizeHint};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
@@ -22,7 +24,7 @@ use crate::{
     util::sync::lock,
 };
 
-const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(1);
+const PREFETCH_TIMEOUT: Duration = Duration::from_secs(1);
 /// A smaller chunk of a long response is copied. Otherwise each unread event would keep a whole read buffer alive.
 const SMALL_CHUNK_BYTES: usize = 8 << 10;
 
@@ -114,22 +116,24 @@ fn copy_if_small(chunk: Bytes) -> Bytes {
 pub(super) struct Download {
     stream: RecvStream,
     /// Chunks that have been taken from `stream`. They still count against its window.
-    first: Option<Bytes>,
-    later: VecDeque<Bytes>,
+    #[expect(clippy::box_collection, reason = "every watch has the field, and few need the queue")]
+    gathered: Option<Box<VecDeque<Bytes>>>,
     _permit: Option<StreamPermit>,
 }
 
 impl Download {
     pub(super) fn new(stream: RecvStream, permit: Option<StreamPermit>) -> Self {
-        Self { stream, first: None, later: VecDeque::new(), _permit: permit }
+        Self { stream, gathered: None, _permit: permit }
     }
 
-    /// Waits a short while for the first chunk of the body, and keeps it.
-    pub(super) async fn read_ahead(&mut self) -> Result<(), h2::Error> {
-        if let Ok(chunk) = timeout(READ_AHEAD_TIMEOUT, self.stream.data()).await {
-            self.first = chunk.transpose()?;
+    /// Waits a short while for the first chunk of the body.
+    pub(super) async fn prefetched(mut self) -> Result<Body, h2::Error> {
+        let first = timeout(PREFETCH_TIMEOUT, self.frame()).await.ok().flatten().transpose()?;
+        let first = first.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+        if self.stream.is_end_stream() {
+            return Ok(first.into());
         }
-        Ok(())
+        Ok(Body::from_stream(stream::once(async { Ok(first) }).chain(self.into_data_stream())))
     }
 }
 
@@ -140,9 +144,9 @@ impl Source for Download {
         while let Poll::Ready(Some(Ok(chunk))) =
             self.stream.poll_data(&mut Context::from_waker(Waker::noop()))
         {
-            self.later.push_back(copy_if_small(chunk));
+            self.gathered.get_or_insert_default().push_back(copy_if_small(chunk));
         }
-        self.stream.flow_control().used_capacity() + self.later.capacity() * size_of::<Bytes>()
+        self.stream.flow_control().used_capacity() + self.gathered.as_ref().map_or(0, |queue| queue.capacity()) * size_of::<Bytes>()
     }
 }
 
@@ -154,10 +158,10 @@ impl http_body::Body for Download {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
-        let next = match self.first.take().or_else(|| self.later.pop_front()) {
+        let next = match self.gathered.as_mut().and_then(|queue| queue.pop_front()) {
             Some(chunk) => Some(Ok(chunk)),
             None => {
-                self.later.shrink_to_fit();
+                self.gathered = None;
                 ready!(self.stream.poll_data(cx))
             }
         };
@@ -172,6 +176,6 @@ impl http_body::Body for Download {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.first.is_none() && self.later.is_empty() && self.stream.is_end_stream()
+        self.gathered.as_ref().is_none_or(|queue| queue.is_empty()) && self.stream.is_end_stream()
     }
 }

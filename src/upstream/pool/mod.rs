@@ -74,7 +74,17 @@ pub(crate) enum SendError {
     Unanswered(BoxError),
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the gate is at its limit on open files")]
+struct NoDescriptors;
+
 impl SendError {
+    /// Whether no connection could be made, for a reason that lies with the server.
+    pub(super) fn shows_server_down(&self) -> bool {
+        let Self::NotSent(cause) = self else { return false };
+        !cause.is::<NoDescriptors>() && !cause.downcast_ref().is_some_and(h2::Error::is_remote)
+    }
+
     pub(super) fn no_way_to_authenticate() -> Self {
         Self::NotSent("the gate has no way to pass on this kind of credential".into())
     }
@@ -330,7 +340,7 @@ impl Pool {
         // The previous holder of the lock may have found that the server has no HTTP/2. Then connect without the lock.
         let _turn = turn.filter(|_| self.shares(class));
         if !descriptors::has_room(if self.shares(class) { Purpose::Shared } else { Purpose::Exclusive }) {
-            return Err("the gate is at its limit on open files".into());
+            return Err(NoDescriptors.into());
         }
         self.connect(class).await
     }

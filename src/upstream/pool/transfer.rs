@@ -47,10 +47,12 @@ pub(super) fn exchange(
         if let Some(stream) = stream {
             return Box::pin(send_body(body, stream, response)).await;
         }
-        let mut response = response.await.map_err(classify_error)?;
+        let response = response.await.map_err(classify_error)?;
         // Go often sends headers and body apart. Forwarded apart, they would cost two writes, and the client two reads.
         if is_read && download::is_small(response.headers()) {
-            response.body_mut().read_ahead().await.map_err(|error| SendError::Unanswered(error.into()))?;
+            let (head, body) = response.into_parts();
+            let body = body.prefetched().await.map_err(|error| SendError::Unanswered(error.into()))?;
+            return Ok(Response::from_parts(head, body));
         }
         Ok(download::into_response(response))
     }

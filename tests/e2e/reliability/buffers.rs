@@ -13,10 +13,10 @@ use tokio_util::sync::CancellationToken;
 use super::{PODS, WATCH, floods::withstands, gate_with};
 use crate::support::{
     assert_contains,
-    gate::Gate,
+    gate::{Gate, config},
     http::{Client, End, Reply},
     link::{Line, Link},
-    mock::{Call, JSON, Mock},
+    mock::{Call, Feed, JSON, Mock},
     until, within,
 };
 
@@ -222,15 +222,38 @@ async fn a_full_budget_turns_away_large_uploads_and_not_small_ones() {
     gate.try_close("team", json!({"hold": "50s"})).await.ok();
     let (client, large) = (client.sharing().await, Bytes::from(vec![b'x'; 200_000]));
     let manual = client.header("manual", "1");
-    let (held, ()) = tokio::join!(join_all((0..8).map(|_| write(&manual, &large))), async {
-        until("the writes to be held", async || gate.metric("held_requests").await == 8.0).await;
-        let refused = client.send("POST", "/clusters/other/api/v1/pods", "x".repeat(200_000)).await;
+    let (held, ()) = tokio::join!(join_all((0..7).map(|_| write(&manual, &large))), async {
+        until("the writes to be held", async || gate.metric("held_requests").await == 7.0).await;
+        // Held bodies have used up their part, and leave room for one upload to an open cluster.
+        assert_contains(&write(&manual, &large).await.failure(503), "being migrated");
+        let ((feed, body), other) = (Feed::new(), "/clusters/other/api/v1/pods");
+        until("its memory to be free", async || gate.metric("buffer_memory_bytes").await == 7.0 * 96.0 * 1024.0).await;
+        let (_, refused) = tokio::join!(manual.begin("POST", other, body), async {
+            let call = mock.next_call().await;
+            let refused = client.send("POST", other, "x".repeat(200_000)).await;
+            drop(feed);
+            answer_slowly(call, Duration::ZERO).await;
+            refused
+        });
         assert_contains(&refused.failure(503), "limits.bufferMemoryMiB");
         assert_eq!(refused.headers["retry-after"], "1");
         client.send("POST", "/clusters/other/api/v1/pods", "{}").await.ok();
         gate.finish("team").await;
-        join_all((0..8).map(async |_| answer_slowly(mock.next_call().await, Duration::ZERO).await)).await;
+        join_all((0..7).map(async |_| answer_slowly(mock.next_call().await, Duration::ZERO).await)).await;
     });
     held.iter().for_each(|reply| assert_eq!(reply.ok(), large.len()));
     until("the memory to be free", async || gate.metric("buffer_memory_bytes").await == 0.0).await;
+}
+
+#[tokio::test]
+async fn a_body_that_a_fault_reads_whole_passes_a_budget_that_is_smaller_than_it() {
+    let mock = Mock::start("a").await;
+    let mut config = config("kcp", &[&mock.url]);
+    (config["limits"], config["faults"]) = (json!({"bufferMemoryMiB": 1}), json!({"enabled": true}));
+    let gate = Gate::start(&config).await;
+    gate.fault("delay: {duration: 10ms}").await;
+    let (client, body) = (gate.client.token("t").header("manual", "1"), Bytes::from(vec![b'x'; 2_000_000]));
+    let shard = join_all((0..3).map(async |_| answer_slowly(mock.next_call().await, Duration::ZERO).await));
+    let (replies, _) = tokio::join!(join_all((0..3).map(|_| write(&client, &body))), shard);
+    replies.iter().for_each(|reply| assert_eq!(reply.ok(), body.len()));
 }

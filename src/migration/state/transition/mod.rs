@@ -288,12 +288,18 @@ fn released(current: &Migration, owner: &Owner, force: bool) -> Result<Migration
     Ok(Migration { kcp, ..current.clone() })
 }
 
+impl Refusal {
+    pub(crate) fn still_draining(cluster: &ClusterName) -> Self {
+        Self::Conflict(format!(
+            "cluster \"{cluster}\" is still Draining, so a copy may lack writes; wait for Migrating and copy, or abort"
+        ))
+    }
+}
+
 fn finish(current: Migration, floor: Option<Floor>, now: Timestamp) -> Result<Migration, Refusal> {
     let cluster = &current.cluster;
     match current.phase {
-        Phase::Draining => Err(Refusal::Conflict(format!(
-            "cluster \"{cluster}\" is still Draining, so a copy may lack writes; wait for Migrating and copy, or abort"
-        ))),
+        Phase::Draining => Err(Refusal::still_draining(cluster)),
         Phase::Migrating if current.aborts_at().is_some_and(|deadline| deadline <= now) => {
             Err(Refusal::Conflict(format!(
                 "the migration of cluster \"{cluster}\" has passed its deadline, and is being aborted; start a new one"

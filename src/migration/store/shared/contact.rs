@@ -16,13 +16,13 @@ const CLOCK_MARGIN: f64 = 1.05;
 pub(crate) struct Contact {
     /// `None` if this replica goes on serving however long it is out of touch.
     pub(crate) timeout: Option<Duration>,
-    own: Mutex<Option<Term>>,
+    own: Mutex<Option<Period>>,
     /// When every replica that has vanished has stopped.
     vanished_stop: Mutex<Instant>,
 }
 
 /// A time during which this replica has been in touch without a gap, under one registration.
-struct Term {
+struct Period {
     number: u64,
     registration_uid: Option<String>,
     ends: Instant,
@@ -33,23 +33,23 @@ impl Contact {
         Self { timeout, own: Mutex::default(), vanished_stop: Instant::now().into() }
     }
 
-    /// The number of the present term. `None` while this replica is out of touch.
-    pub(crate) fn term(&self) -> Option<u64> {
+    /// The number of the present period. `None` while this replica is out of touch.
+    pub(crate) fn contact_period(&self) -> Option<u64> {
         if self.timeout.is_none() {
             return Some(0);
         }
-        lock(&self.own).as_ref().filter(|term| Instant::now() < term.ends).map(|term| term.number)
+        lock(&self.own).as_ref().filter(|period| Instant::now() < period.ends).map(|period| period.number)
     }
 
     /// Records that `own` was registered at some moment after `asked`, and that the state has been read since.
     pub(crate) fn renew(&self, own: &Member, asked: Instant) {
-        let (mut term, uid) = (lock(&self.own), &own.metadata.uid);
-        let number = term.as_ref().map_or(0, |term| {
-            let has_gap = Instant::now() >= term.ends || term.registration_uid != *uid;
-            term.number + u64::from(has_gap)
+        let (mut period, uid) = (lock(&self.own), &own.metadata.uid);
+        let number = period.as_ref().map_or(0, |period| {
+            let has_gap = Instant::now() >= period.ends || period.registration_uid != *uid;
+            period.number + u64::from(has_gap)
         });
-        *term =
-            self.timeout.map(|timeout| Term { number, registration_uid: uid.clone(), ends: asked + timeout });
+        *period =
+            self.timeout.map(|timeout| Period { number, registration_uid: uid.clone(), ends: asked + timeout });
     }
 
     /// Notes that a registration has been deleted or replaced, perhaps while its process runs.

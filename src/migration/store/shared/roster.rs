@@ -37,6 +37,9 @@ pub(crate) struct Registration {
     pub(crate) acknowledged: u64,
     /// Closed clusters for which this replica still has earlier writes outstanding.
     pub(crate) draining: BTreeSet<ClusterName>,
+    /// Whether its config has a `migration.hold`. A release that neither passes reads during a drain, nor waits for that to
+    /// end, nor counts unanswered writes, leaves it out.
+    pub(crate) holds_by_default: Option<bool>,
     /// The replica takes no writes once it has been out of touch with the store for this long.
     #[serde(skip_serializing_if = "Option::is_none", with = "crate::util::duration::optional")]
     pub(crate) out_of_touch_timeout: Option<Duration>,
@@ -142,6 +145,11 @@ impl Roster {
     pub(crate) fn see_deleted(&self, member: &Member) {
         self.contact.note_gone(member);
         self.seen.send_modify(|seen| drop(seen.remove(&member.name)));
+    }
+
+    /// How many replicas say this of their hold. See [`Registration::holds_by_default`].
+    pub(crate) fn count_holding(&self, by_default: Option<bool>) -> usize {
+        self.seen.borrow().values().filter(|member| member.registration.holds_by_default == by_default).count()
     }
 
     pub(crate) fn members(&self) -> Vec<Member> {

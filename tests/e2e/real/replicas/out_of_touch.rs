@@ -90,4 +90,7 @@ async fn a_start_counts_the_unanswered_writes_of_every_replica() {
         tokio::join!(client.send("POST", PODS, "{}"), async { a.next_call().await.answer(504, "{}") });
     }
     until("both to be counted", async || replicas[0].close("team").await["unknownWrites"] == 2).await;
+    replicas[1].process.signal("STOP");
+    let partial = replicas[0].admin.get("/v1/clusters/team/unknown-writes").await.ok();
+    assert_eq!((&partial["count"], &partial["silentReplicas"]), (&1.into(), &1.into()));
 }
