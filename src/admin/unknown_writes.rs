@@ -64,13 +64,19 @@ pub(super) async fn on_all_replicas(admin: &Admin, cluster: &ClusterName) -> Unk
     answers.into_iter().flatten().fold(UnknownWrites { silent_replicas, ..own }, UnknownWrites::and)
 }
 
-pub(super) fn warnings(UnknownWrites { count, seconds_left, silent_replicas }: UnknownWrites) -> impl Iterator<Item = String> {
+pub(super) fn warnings(
+    UnknownWrites { count, seconds_left, silent_replicas }: UnknownWrites,
+) -> impl Iterator<Item = String> {
     let writes = if count == 1 { "1 write has".into() } else { format!("{count} writes have") };
     let known = format!(
         "{writes} timed out or lost the connection to the shard, and may still commit on the origin; a copy that begins \
          in the next {:.0}s can miss that",
         seconds_left.ceil()
     );
-    let silent = format!("replicas that could not be asked for writes that may still commit: {silent_replicas}");
-    [(count, known), (silent_replicas, silent)].into_iter().filter(|(count, _)| *count > 0).map(|(_, warning)| warning)
+    let silent =
+        format!("replicas that could not be asked for writes that may still commit: {silent_replicas}");
+    [(count, known), (silent_replicas, silent)]
+        .into_iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(_, warning)| warning)
 }

@@ -89,7 +89,7 @@ pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
             workspace: cluster,
             destination: to,
             dry_run,
-            kubeconfig: KubeconfigSource::checked(&kubeconfig)?,
+            kubeconfig: KubeconfigSource::checked(&kubeconfig)?.with_environment(),
             gate: remote.is_named().then(|| remote.client()).transpose()?,
             config: remote.config.as_deref().map(StorageConfig::load).transpose()?,
         };

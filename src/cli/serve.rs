@@ -69,9 +69,17 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
             None => {
                 let token_file = args.state_dir.join(ADMIN_TOKEN_FILE);
                 let Args { context, listen, admin, state_dir, .. } = args;
-                let source = KubeconfigSource { files: args.kubeconfig.into_iter().collect(), context };
+                let source = KubeconfigSource {
+                    files: args.kubeconfig.into_iter().collect(),
+                    context,
+                    reads_environment: true,
+                };
                 let options = kubeconfig::Options { source, listen, admin, state_dir, log: None };
-                let (gate, written) = kubeconfig::start(options).await?;
+                // A credential plugin may wait for a login.
+                let Some(started) = stop.run_until_cancelled(kubeconfig::start(options)).await else {
+                    return Ok(());
+                };
+                let (gate, written) = started?;
                 let (written, token_file) = (written.display(), token_file.display());
                 info!(kubeconfig = %written, admin_token_file = %token_file, "give clients this kubeconfig");
                 gate

@@ -1,8 +1,6 @@
 //! The `authentication` section: whose certificates the gate accepts.
 
-use std::{path::Path, sync::Arc};
-
-use rustls::server::danger::ClientCertVerifier;
+use std::path::Path;
 
 use super::{resolve::Key, schema};
 use crate::{http::tls::Authorities, util::secret::Token};
@@ -18,13 +16,13 @@ pub(crate) enum Authentication {
 /// Verifies the client certificates of users and of a front proxy.
 #[derive(Default)]
 pub(crate) struct ClientTrust {
-    pub(crate) users: Option<Arc<dyn ClientCertVerifier>>,
+    pub(crate) users: Option<Authorities>,
     pub(crate) front_proxy: Option<FrontProxy>,
 }
 
 /// The `requestHeader` section: a proxy in front of the gate that may name the user in request headers.
 pub(crate) struct FrontProxy {
-    pub(crate) verifier: Arc<dyn ClientCertVerifier>,
+    pub(crate) authorities: Authorities,
     /// The common names that the proxy's certificate may have. Empty allows any.
     pub(crate) allowed_names: Vec<String>,
 }
@@ -34,18 +32,18 @@ pub(super) fn trust(
     section: &schema::Authentication,
 ) -> anyhow::Result<(ClientTrust, Vec<Authorities>)> {
     let mut all = Vec::new();
-    let mut verifier = |name: &str, file: &Path| {
+    let mut read = |name: &str, file: &Path| {
         let authorities = key.child(name).read(file, Authorities::read)?;
         all.push(authorities.clone());
-        authorities.client_verifier()
+        anyhow::Ok(authorities)
     };
     let mut trust = ClientTrust::default();
     if let Some(file) = &section.client_ca_file {
-        trust.users = Some(verifier("clientCAFile", file)?);
+        trust.users = Some(read("clientCAFile", file)?);
     }
     if let Some(schema::RequestHeader { client_ca_file, allowed_names }) = &section.request_header {
-        let verifier = verifier("requestHeader.clientCAFile", client_ca_file)?;
-        trust.front_proxy = Some(FrontProxy { verifier, allowed_names: allowed_names.clone() });
+        let authorities = read("requestHeader.clientCAFile", client_ca_file)?;
+        trust.front_proxy = Some(FrontProxy { authorities, allowed_names: allowed_names.clone() });
         let is_shared = matches!(all.as_slice(), [users, proxies] if users.overlaps(proxies));
         key.child("requestHeader").ensure(!is_shared || !allowed_names.is_empty(), {
             "users' certificates come from this CA too, so any user could pose as another; set allowedNames"

@@ -26,7 +26,7 @@ pub(crate) use authentication::{Authentication, ClientTrust};
 pub(crate) use document::Document;
 pub(crate) use file::{ConfigFile, FileGroup, ListenerTls};
 pub(crate) use kcp::{KcpSettings, Wildcards};
-pub(crate) use kubeconfig::KubeconfigSource;
+pub(crate) use kubeconfig::{KubeconfigSource, Login, Oidc, Plugin, Profile, TlsFiles, decode_base64};
 pub(crate) use limits::{Limits, ShutdownSettings};
 pub(crate) use migration::{KCP_BYPASS_GROUP, MigrationSettings, WatchExpiry};
 pub(crate) use replicas::{PeerTrust, ReplicaSettings, check_replica_name};

@@ -17,14 +17,17 @@ use http::{
 use rustls::{ClientConfig, pki_types::ServerName};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    io::BufReader,
+    io::{AsyncRead, AsyncWrite, BufReader},
     net::{TcpStream, lookup_host},
     time::sleep,
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::either::Either;
 
-use super::BoxError;
+use super::{
+    BoxError,
+    proxy::{Hop, Proxy},
+};
 
 /// The size of a read buffer below rustls, which reads only 4 KiB at a time. Only connections that offer HTTP/2 get the
 /// buffer, because there may be many of the others.
@@ -32,7 +35,7 @@ const READ_AHEAD: usize = 64 << 10;
 /// How long one address of a name has to answer before the next is tried as well.
 const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(500);
 
-/// A server's URL. Plain HTTP is for loopback only, because requests carry credentials.
+/// A server's URL.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Origin {
     pub(crate) scheme: Scheme,
@@ -59,19 +62,20 @@ impl Origin {
         Ok(lookup_host((self.host(), self.port())).await?.collect())
     }
 
-    fn host(&self) -> &str {
+    pub(super) fn is_loopback(&self) -> bool {
+        self.host() == "localhost" || self.host().parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    }
+
+    pub(super) fn host(&self) -> &str {
         self.authority.host().trim_matches(['[', ']'])
     }
 
-    fn port(&self) -> u16 {
+    pub(super) fn port(&self) -> u16 {
         self.authority.port_u16().unwrap_or(if self.is_tls() { 443 } else { 80 })
     }
-}
 
-impl FromStr for Origin {
-    type Err = anyhow::Error;
-
-    fn from_str(url: &str) -> anyhow::Result<Self> {
+    /// Also accepts plain HTTP to another host, for a caller that sends no credential there.
+    pub(crate) fn parse_any(url: &str) -> anyhow::Result<Self> {
         const EXAMPLE: &str = "write it as https://host:6443";
         let uri: Uri = url.parse().with_context(|| format!("not a URL; {EXAMPLE}"))?;
         let (Some(scheme), Some(authority)) = (uri.scheme(), uri.authority()) else {
@@ -87,11 +91,18 @@ impl FromStr for Origin {
             "the URL's port is not valid; {EXAMPLE}"
         );
         let base_path = uri.path().trim_end_matches('/').into();
-        let origin = Self { scheme: scheme.clone(), authority: authority.clone(), base_path };
-        let is_loopback =
-            origin.host() == "localhost" || origin.host().parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        Ok(Self { scheme: scheme.clone(), authority: authority.clone(), base_path })
+    }
+}
+
+/// Plain HTTP is for loopback only, because requests carry credentials.
+impl FromStr for Origin {
+    type Err = anyhow::Error;
+
+    fn from_str(url: &str) -> anyhow::Result<Self> {
+        let origin = Self::parse_any(url)?;
         ensure!(
-            origin.is_tls() || is_loopback,
+            origin.is_tls() || origin.is_loopback(),
             "plain http would expose credentials, so it is for loopback only; use https"
         );
         Ok(origin)
@@ -104,13 +115,33 @@ impl std::fmt::Display for Origin {
     }
 }
 
-pub(crate) type Stream = Either<TlsStream<BufReader<TcpStream>>, TcpStream>;
+pub(crate) trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Duplex for T {}
+
+pub(crate) type AnyStream = Box<dyn Duplex>;
+/// Direct TLS, which is the usual case, has a type of its own so that it needs no dynamic calls.
+pub(crate) type Stream = Either<TlsStream<BufReader<TcpStream>>, AnyStream>;
 
 #[derive(Clone)]
 struct Tls {
     name: ServerName<'static>,
     any_version: TlsConnector,
     http1: TlsConnector,
+}
+
+impl Tls {
+    /// Also returns whether the stream speaks HTTP/2.
+    async fn start<S: Duplex>(
+        &self,
+        stream: S,
+        offer_http2: bool,
+    ) -> io::Result<(TlsStream<BufReader<S>>, bool)> {
+        let (connector, ahead) = if offer_http2 { (&self.any_version, READ_AHEAD) } else { (&self.http1, 1) };
+        let stream = connector.connect(self.name.clone(), BufReader::with_capacity(ahead, stream)).await?;
+        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+        Ok((stream, is_http2))
+    }
 }
 
 /// All that it takes to connect to one server. It holds no connection itself.
@@ -120,6 +151,8 @@ pub(crate) struct Connector {
     /// The only address to connect to. `None` means any address of the origin's host.
     address: Option<SocketAddr>,
     tls: Option<Tls>,
+    /// The proxy to go through, and how to connect to it.
+    proxy: Option<Arc<(Hop, Self)>>,
 }
 
 impl Connector {
@@ -130,7 +163,7 @@ impl Connector {
         tls: impl FnOnce() -> anyhow::Result<ClientConfig>,
     ) -> anyhow::Result<Self> {
         if !origin.is_tls() {
-            return Ok(Self { origin, address: None, tls: None });
+            return Ok(Self { origin, address: None, tls: None, proxy: None });
         }
         let name = server_name.unwrap_or(origin.host());
         let name =
@@ -142,15 +175,42 @@ impl Connector {
             TlsConnector::from(Arc::new(config))
         };
         let tls = Tls { name, any_version: offering(&["h2", "http/1.1"]), http1: offering(&["http/1.1"]) };
-        Ok(Self { origin, address: None, tls: Some(tls) })
+        Ok(Self { origin, address: None, tls: Some(tls), proxy: None })
+    }
+
+    /// Connects through `proxy`, if that applies to the origin. As in Go, `tls` serves for an https proxy too.
+    pub(crate) fn through(
+        self,
+        proxy: &Proxy,
+        tls: impl FnOnce() -> anyhow::Result<ClientConfig>,
+    ) -> anyhow::Result<Self> {
+        let Some(hop) = proxy.hop_to(&self.origin)? else { return Ok(self) };
+        let to_proxy = Self::new(hop.origin.clone(), None, tls)?;
+        Ok(Self { proxy: Some(Arc::new((hop, to_proxy))), ..self })
     }
 
     pub(crate) fn at(&self, address: Option<SocketAddr>) -> Self {
         Self { address, ..self.clone() }
     }
 
-    /// A new connection, and whether it speaks HTTP/2. Of a name's addresses, the first to finish its handshake is used.
+    /// A new connection, and whether it speaks HTTP/2.
     pub(crate) async fn connect(&self, offer_http2: bool) -> Result<(Stream, bool), BoxError> {
+        let Some((hop, to_proxy)) = self.proxy.as_deref() else {
+            return self.connect_directly(offer_http2).await;
+        };
+        let Origin { scheme, authority, .. } = &self.origin;
+        let target = format!("{scheme}://{}:{}", authority.host(), self.origin.port()).parse()?;
+        let tunnel = async { hop.tunnel(Box::new(to_proxy.connect_directly(false).await?.0), target).await };
+        let tunnel = tunnel.await.map_err(|cause| {
+            anyhow::Error::from_boxed(cause).context(format!("at the proxy {}", hop.origin.authority))
+        })?;
+        let Some(tls) = &self.tls else { return Ok((Either::Right(tunnel), false)) };
+        let (stream, is_http2) = tls.start(tunnel, offer_http2).await?;
+        Ok((Either::Right(Box::new(stream)), is_http2))
+    }
+
+    /// Of a name's addresses, the first to finish its handshake is used.
+    async fn connect_directly(&self, offer_http2: bool) -> Result<(Stream, bool), BoxError> {
         let mut untried = match self.address {
             Some(address) => vec![address].into_iter(),
             None => self.origin.addresses().await?.into_iter(),
@@ -172,10 +232,8 @@ impl Connector {
     async fn connect_to(&self, address: SocketAddr, offer_http2: bool) -> Result<(Stream, bool), BoxError> {
         let tcp = TcpStream::connect(address).await?;
         set_socket_options(&tcp)?;
-        let Some(tls) = &self.tls else { return Ok((Either::Right(tcp), false)) };
-        let (connector, ahead) = if offer_http2 { (&tls.any_version, READ_AHEAD) } else { (&tls.http1, 1) };
-        let stream = connector.connect(tls.name.clone(), BufReader::with_capacity(ahead, tcp)).await?;
-        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+        let Some(tls) = &self.tls else { return Ok((Either::Right(Box::new(tcp)), false)) };
+        let (stream, is_http2) = tls.start(tcp, offer_http2).await?;
         Ok((Either::Left(stream), is_http2))
     }
 }

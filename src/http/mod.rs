@@ -4,6 +4,7 @@ mod body;
 pub(crate) mod coalesce;
 pub(crate) mod connect;
 mod decision;
+pub(crate) mod proxy;
 mod respond;
 pub(crate) mod tls;
 

@@ -2,7 +2,7 @@
 
 use http::{HeaderMap, Method, Uri, header::AUTHORIZATION};
 
-use super::{RequestInfo, WorkspacePath, names::InvalidName, query::unescape, token::claimed_cluster};
+use super::{RequestInfo, Verb, WorkspacePath, names::InvalidName, query::unescape, token::claimed_cluster};
 
 /// The clusters that a request reaches.
 #[derive(Clone, Debug, PartialEq)]
@@ -79,7 +79,9 @@ impl Address {
             (cluster, rest) = (Some(inner), inner_rest);
         }
         let info = RequestInfo::parse(method, rest, uri.query().unwrap_or_default());
-        if !is_unambiguous(&path, info.proxied_segments) {
+        if !is_unambiguous(&path, info.proxied_segments)
+            && !is_harmless_if_cleaned(method, &path, rest, &info, uri)
+        {
             return Err(BadAddress::Segment);
         }
         Ok((Self { scope: cluster.map_or(Ok(Scope::Unnamed), scope)?, prefix_len }, info))
@@ -147,6 +149,25 @@ fn is_unambiguous(path: &str, proxied_segments: usize) -> bool {
     climbs == 0 && from_the_end.filter(|segment| matches!(*segment, b"" | b"." | b"..")).count() == 1
 }
 
+/// Whether a path with empty or `.` segments may pass, as `/api/v1/namespaces//pods` must. `rest` is its end, after the
+/// cluster.
+///
+/// Those segments must come after `/api` or `/apis`, where removing them cannot change the cluster. And removing them must
+/// not make a request that the gate would have to treat in another way, such as a watch.
+fn is_harmless_if_cleaned(method: &Method, path: &str, rest: &str, info: &RequestInfo, uri: &Uri) -> bool {
+    let before = &path[..path.len() - rest.len()];
+    let is_in_api = (rest.starts_with("/api/") || rest.starts_with("/apis/"))
+        && is_unambiguous(&format!("{before}/api"), 0);
+    if !is_in_api || rest.split('/').any(|segment| segment == "..") {
+        return false;
+    }
+    let kept = Vec::from_iter(rest.split('/').filter(|segment| !matches!(*segment, "" | ".")));
+    let cleaned = RequestInfo::parse(method, &kept.join("/"), uri.query().unwrap_or_default());
+    let reads_many = |info: &RequestInfo| matches!(info.verb, Verb::List | Verb::Watch);
+    let is_plain = |info: &RequestInfo| !reads_many(info) && !info.is_long_running() && !info.is_review();
+    cleaned == *info || (is_plain(&cleaned) && (is_plain(info) || (reads_many(info) && method.is_safe())))
+}
+
 #[cfg(test)]
 mod tests {
     use base64::Engine;
@@ -208,7 +229,12 @@ mod tests {
             ("//clusters/a/api", true),
             ("/clusters//a/api", true),
             ("/clusters/a//b/api", true),
-            ("/clusters/a/api//", true),
+            ("/clusters/a/api//", false),
+            ("/clusters/a/api/v1/namespaces//pods?watch=1", false),
+            ("/clusters/a/api/v1//pods?watch=1", true),
+            ("/clusters/a/api/v1/namespaces/n/./pods", true),
+            ("/services/apiexport//e/clusters/a/api/v1/pods", true),
+            ("/services//apiexport/p/e/clusters/a/api/v1/pods", true),
             ("/clusters/a/./api", true),
             ("/clusters/a/../b/api", true),
             ("/clusters/a/%2e%2e%2fb/api", true),

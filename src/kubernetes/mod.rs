@@ -4,6 +4,7 @@ mod address;
 mod continuation;
 pub(crate) mod event;
 mod failure;
+pub(crate) mod gzip;
 pub(crate) mod headers;
 mod members;
 mod names;

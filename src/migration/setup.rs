@@ -108,7 +108,10 @@ impl Coordinator {
                 tracing::warn!(%cluster, from, to, "the config has moved a cluster, with no drain and no fence");
             }
         }
-        self.progress.send_modify(|progress| (progress.topology, progress.holds_by_default) = (fingerprint, !after.setup.settings.hold.is_zero()));
+        self.progress.send_modify(|progress| {
+            (progress.topology, progress.holds_by_default) =
+                (fingerprint, !after.setup.settings.hold.is_zero())
+        });
         Ok(())
     }
 }

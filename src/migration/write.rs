@@ -41,8 +41,10 @@ impl AdmittedWrite {
 
     /// Returns what the client is told. A drain then no longer waits for the write.
     pub(crate) fn conclude(self, response: Response) -> Response {
-        let has_lost_touch =
-            self.coordinator.upgrade().is_some_and(|coordinator| coordinator.contact_period() != Some(self.period));
+        let has_lost_touch = self
+            .coordinator
+            .upgrade()
+            .is_some_and(|coordinator| coordinator.contact_period() != Some(self.period));
         if has_lost_touch && response.status().is_success() {
             let message = "this replica of the gate has been out of touch with its store, and the cluster may have moved \
                            meanwhile, so the write may or may not last";
@@ -128,6 +130,10 @@ impl Coordinator {
         let ended = Vec::from_iter(unanswered.overflowed.into_iter().chain(own.map(|(at, _)| *at)));
         let commits_for = ended.last().map(|at| COMMIT_PERIOD.saturating_sub(at.elapsed()));
         let left = commits_for.max(self.roster().map(|roster| roster.contact.until_vanished_stop()));
-        UnknownWrites { count: ended.len(), seconds_left: left.unwrap_or_default().as_secs_f64(), silent_replicas: 0 }
+        UnknownWrites {
+            count: ended.len(),
+            seconds_left: left.unwrap_or_default().as_secs_f64(),
+            silent_replicas: 0,
+        }
     }
 }

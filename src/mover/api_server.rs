@@ -59,7 +59,7 @@ pub(super) struct ApiServer {
 
 impl ApiServer {
     pub(super) fn open(config: &StorageConfig, shard: &ShardName) -> anyhow::Result<Self> {
-        let kubeconfig = config.kubeconfig(shard)?;
+        let kubeconfig = config.kubeconfig(shard)?.with_environment();
         let client = kube_client::client(Remote::new(Some(kubeconfig.clone())));
         Ok(Self { shard: shard.clone(), kubeconfig, client })
     }

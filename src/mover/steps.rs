@@ -230,7 +230,10 @@ impl<'a> Move<'a> {
                 closed.cluster,
                 closed.origin
             );
-            tokio::try_join!(follower.close(writer), unknown_writes::ensure_none(self.gate.client, &closed.cluster))?;
+            tokio::try_join!(
+                follower.close(writer),
+                unknown_writes::ensure_none(self.gate.client, &closed.cluster)
+            )?;
             // The locks come last: a run that takes them later finds this migration closed, and aborts it.
             tokio::try_join!(follower.catch_up(writer), self.confirm_locks())?;
             ensure!(

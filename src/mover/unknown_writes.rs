@@ -6,11 +6,7 @@ use anyhow::ensure;
 use tokio::time::{Instant, sleep};
 
 use super::{Notice, Notify};
-use crate::{
-    admin::client::Client,
-    kubernetes::ClusterName,
-    migration::UnknownWrites,
-};
+use crate::{admin::client::Client, kubernetes::ClusterName, migration::UnknownWrites};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_WAIT: Duration = Duration::from_secs(300);
@@ -52,7 +48,13 @@ pub(super) async fn wait_out(
 /// Call it once the cluster has drained.
 pub(super) async fn ensure_none(gate: &Client, cluster: &ClusterName) -> anyhow::Result<()> {
     let UnknownWrites { count, silent_replicas, .. } = gate.unknown_writes(cluster).await?;
-    ensure!(count == 0, "while the cluster drained, writes ended without an answer, and may still commit on the origin: {count}");
-    ensure!(silent_replicas == 0, "a replica could not be asked for writes that may still commit on the origin");
+    ensure!(
+        count == 0,
+        "while the cluster drained, writes ended without an answer, and may still commit on the origin: {count}"
+    );
+    ensure!(
+        silent_replicas == 0,
+        "a replica could not be asked for writes that may still commit on the origin"
+    );
     Ok(())
 }

@@ -53,9 +53,9 @@ impl Cluster {
             !files.is_empty(),
             "there is no kubeconfig at {candidates:?}; name one with --kubeconfig or KUBECONFIG"
         );
-        let source = KubeconfigSource { files, context };
+        let source = KubeconfigSource { files, context, reads_environment: true };
         let credential = CredentialSource::new(Some(source.clone())).load().await?;
-        let (context, namespace) = (credential.context().into(), credential.namespace());
+        let (context, namespace) = (credential.context(), credential.namespace());
         Ok(Self { context, source, namespace, shard: Shard::with_credential(credential) })
     }
 

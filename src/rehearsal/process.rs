@@ -17,6 +17,7 @@ use tokio::{
 use tokio_util::task::TaskTracker;
 
 use super::RunObserver;
+use crate::http::proxy;
 
 /// The time between SIGTERM and SIGKILL.
 const STOP_GRACE: Duration = Duration::from_secs(5);
@@ -46,6 +47,12 @@ impl ProcessGroup {
         let mut command = Command::new(program);
         command.args(arguments).envs(environment.iter().cloned()).process_group(0);
         CLUSTER_ENV_VARS.iter().for_each(|name| _ = command.env_remove(name));
+        // Go never sends loopback through a proxy, but other clients do, and the gate is on loopback.
+        if let Some(exceptions) = proxy::exceptions_in_environment() {
+            command.envs(
+                ["NO_PROXY", "no_proxy"].map(|name| (name, format!("127.0.0.1,localhost,{exceptions}"))),
+            );
+        }
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut leader =
             command.spawn().with_context(|| format!("cannot start {}", program.as_ref().display()))?;

@@ -110,8 +110,14 @@ fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
             "the gate has as many connections as limits.connections, or its limit on open files, allows",
         ));
     }
+    let target = request.uri().path_and_query().map_or("", |target| target.as_str());
+    if target.as_bytes() == target::TOO_LONG {
+        let message =
+            "the request's path and query are over 64 KiB; shorten the selector, or split the request";
+        return Some(Status::new(StatusCode::URI_TOO_LONG, message));
+    }
     // A target that `restore_target` has left as it was.
-    if request.uri().path_and_query().is_some_and(|target| target.as_str().starts_with('?')) {
+    if target.starts_with('?') {
         let message = "the request target is not a path, or has raw characters that must be percent-encoded";
         return Some(Status::new(StatusCode::BAD_REQUEST, message));
     }

@@ -5,7 +5,6 @@ mod credential;
 mod endpoints;
 mod pool;
 mod probe;
-mod provider;
 mod replay;
 mod shard;
 mod tokens;
@@ -13,11 +12,10 @@ mod tokens;
 use std::sync::Arc;
 
 pub(crate) use auth::{AuthMethod, CredentialHeaders, Fingerprint};
-pub(crate) use credential::KubeconfigCredential;
+pub(crate) use credential::{CredentialSource, KubeconfigCredential};
 pub(crate) use endpoints::{Delivery, EndpointReport, HasOtherEndpoints};
 use http::HeaderValue;
 pub(crate) use pool::{ConnectionClass, Pool, SendError};
-pub(crate) use provider::CredentialSource;
 pub(crate) use replay::Replay;
 pub(crate) use shard::{AnswerTimeout, Shard};
 

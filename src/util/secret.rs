@@ -8,6 +8,15 @@ use http::HeaderValue;
 
 use super::files;
 
+/// An `Authorization` value.
+pub(crate) fn authorization(scheme: &str, secret: &str) -> anyhow::Result<HeaderValue> {
+    let mut value = HeaderValue::try_from(format!("{scheme} {secret}")).map_err(|_| {
+        anyhow!("the token has a line break or another control character; put it on one line")
+    })?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
 /// A token. It has no `Debug` or `Display`, so it cannot reach a log by accident.
 #[derive(Clone)]
 pub(crate) struct Token(String);

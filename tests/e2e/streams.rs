@@ -33,16 +33,48 @@ async fn a_watch_in_the_middle_of_an_event_finishes_it_first() {
 }
 
 #[tokio::test]
+async fn a_compressed_watch_ends_with_its_410_between_two_members() {
+    let member = |event: &str| {
+        let mut member = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        std::io::Write::write_all(&mut member, event.as_bytes()).unwrap();
+        member.finish().unwrap()
+    };
+    let (mock, gate, client) = Mock::behind_gate().await;
+    let headers = [JSON[0], ("content-encoding", "gzip")];
+    let (mut idle, mut busy) =
+        (mock.open(&client, WATCH, &headers).await, mock.open(&client, WATCH, &headers).await);
+    let (first, second) = (member("{\"n\":1}\n"), member("{\"n\":2}\n"));
+    idle.1.send(first.clone()).await;
+    busy.1.send(first[..12].to_vec()).await;
+    let begun = [idle.0.bytes(1).await.unwrap(), busy.0.bytes(1).await.unwrap()];
+    gate.close("team").await;
+    busy.1.send([&first[12..], &second].concat()).await;
+    for (begun, stream) in begun.into_iter().zip([idle.0, busy.0]) {
+        let (rest, end) = stream.rest().await;
+        let text =
+            std::io::read_to_string(flate2::read::MultiGzDecoder::new(&*[begun, rest].concat())).unwrap();
+        let events =
+            Vec::from_iter(text.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()));
+        assert_eq!(
+            (end, events.len(), &events[0]["n"], &events[1]["object"]["code"]),
+            (End::Clean, 2, &1.into(), &410.into())
+        );
+    }
+}
+
+#[tokio::test]
 async fn streams_that_cannot_take_an_event_are_cut() {
     let (mock, gate, client) = Mock::behind_gate().await;
-    let gzip = mock.open(&client, WATCH, &[JSON[0], ("content-encoding", "gzip")]).await;
+    let mut gzip = mock.open(&client, WATCH, &[JSON[0], ("content-encoding", "gzip")]).await;
     let log =
         mock.open(&client.http1(), "/clusters/team/api/v1/namespaces/n/pods/p/log?follow=1", JSON).await;
     let mut unfinished = mock.open(&client, WATCH, JSON).await;
     let mut unread = mock.open(&client, WATCH, JSON).await;
+    // A flush within a member.
+    gzip.1.send(&b"\x1f\x8b\x08\0\0\0\0\0\0\xff\0\0\0\xff\xff"[..]).await;
     unfinished.1.send("{").await;
     unread.1.send(vec![b' '; 8 << 20]).await;
-    for stream in [&mut unfinished.0, &mut unread.0] {
+    for stream in [&mut gzip.0, &mut unfinished.0, &mut unread.0] {
         stream.bytes(1).await.unwrap();
     }
     gate.close("team").await;

@@ -1,13 +1,8 @@
 //! The two places where Go's TLS behaviour, which clients rely on, differs from rustls' default.
 
-use std::sync::Arc;
-
 use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme,
-    client::{
-        WebPkiServerVerifier,
-        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    },
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::danger::{ClientCertVerified, ClientCertVerifier},
@@ -87,19 +82,14 @@ impl ClientCertVerifier for AnyClient {
 /// certificate's dates are checked, but not its host name.
 #[derive(Debug)]
 pub(super) struct TrustedServer {
-    pinned: Vec<CertificateDer<'static>>,
-    by_chain: Arc<WebPkiServerVerifier>,
+    /// `None` trusts any server.
+    trusted: Option<Authorities>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
 impl TrustedServer {
-    pub(super) fn new(trusted: &Authorities) -> anyhow::Result<Self> {
-        Ok(Self {
-            pinned: trusted.certificates.clone(),
-            by_chain: WebPkiServerVerifier::builder_with_provider(trusted.roots.clone(), provider())
-                .build()?,
-            algorithms: provider().signature_verification_algorithms,
-        })
+    pub(super) fn new(trusted: Option<Authorities>) -> Self {
+        Self { trusted, algorithms: provider().signature_verification_algorithms }
     }
 }
 
@@ -109,11 +99,14 @@ impl ServerCertVerifier for TrustedServer {
         leaf: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         name: &ServerName<'_>,
-        ocsp: &[u8],
+        _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if !self.pinned.contains(leaf) {
-            return self.by_chain.verify_server_cert(leaf, intermediates, name, ocsp, now);
+        let Some(trusted) = &self.trusted else { return Ok(ServerCertVerified::assertion()) };
+        if !trusted.certificates.contains(leaf) {
+            return trusted
+                .verify_server(leaf, intermediates, name, now)
+                .map(|()| ServerCertVerified::assertion());
         }
         let (_, parsed) = parse_x509_certificate(leaf).map_err(|_| CertificateError::BadEncoding)?;
         if !parsed.validity().is_valid() {

@@ -1,13 +1,8 @@
 //! What a client certificate proves. The chain is verified once for each connection, and its expiry for
 //! each request.
 
-use std::sync::Arc;
-
 use http::{HeaderMap, HeaderValue};
-use rustls::{
-    pki_types::{CertificateDer, UnixTime},
-    server::danger::ClientCertVerifier,
-};
+use rustls::pki_types::CertificateDer;
 use x509_parser::{
     der_parser::oid,
     prelude::{AttributeTypeAndValue, X509Certificate, X509Version, parse_x509_certificate},
@@ -15,6 +10,7 @@ use x509_parser::{
 
 use crate::{
     config::ClientTrust,
+    http::tls::Authorities,
     kubernetes::headers::{REMOTE_CREDENTIAL_ID, REMOTE_GROUP, REMOTE_UID, REMOTE_USER},
     server::ClientConnection,
     util::secret::{hex, sha256},
@@ -67,14 +63,10 @@ impl ClientTrust {
         }
         // If there are several common names, use the last, as Go does.
         let name = parsed.subject().iter_common_name().last().map(text).transpose()?.unwrap_or_default();
-        let verify = |verifier: &Arc<dyn ClientCertVerifier>| {
-            verifier
-                .verify_client_cert(leaf, intermediates, UnixTime::now())
-                .map_err(|error| error.to_string())
-        };
+        let verify = |authorities: &Authorities| authorities.verify_client(leaf, intermediates);
         let as_user = self.users.as_ref().map(verify);
         let as_front_proxy = self.front_proxy.as_ref().map(|proxy| {
-            verify(&proxy.verifier)
+            verify(&proxy.authorities)
                 .map(|_| proxy.allowed_names.is_empty() || proxy.allowed_names.iter().any(|n| n == name))
         });
         let is_front_proxy = as_front_proxy == Some(Ok(true));

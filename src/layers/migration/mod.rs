@@ -194,7 +194,9 @@ impl LayerState {
             }
             // This is a watch that was held during a drain, and its version is the origin's.
             if info.resumes() {
-                return Err((Decision::Expired, in_stream_response(request.headers(), &gate::expired())).into());
+                return Err(
+                    (Decision::Expired, in_stream_response(request.headers(), &gate::expired())).into()
+                );
             }
         }
     }

@@ -20,6 +20,7 @@ use tokio::time::{Sleep, sleep};
 use crate::{
     http::{Body, BoxError, Response},
     kubernetes::{
+        gzip::GzipWatch,
         watch::{Encoding, Framer},
         websocket::{self, MessageScanner},
     },
@@ -51,11 +52,12 @@ pub(super) fn track(response: Response, ticket: Arc<Ticket>) -> Response {
         parts.headers.remove(CONTENT_LENGTH);
     }
     *lock(&ticket.entry.source) = Some(body);
+    let gzip = GzipWatch::of_response(&parts.headers).filter(|_| ticket.entry.kind == RequestKind::Watch);
     let (framer, can_resume) =
         (encoding.map(Framer::new), parts.extensions.get::<HasOtherEndpoints>().is_some());
     Response::from_parts(
         parts,
-        Body::new(Tracked { ticket, framer, can_resume, pause: None, has_ended: false }),
+        Body::new(Tracked { ticket, framer, gzip, can_resume, pause: None, has_ended: false }),
     )
 }
 
@@ -80,9 +82,10 @@ struct Tracked {
     ticket: Arc<Ticket>,
     /// `None` if the gate cannot tell where events end.
     framer: Option<Framer>,
+    gzip: Option<GzipWatch>,
     /// If set, a watch whose API server fails between two events ends cleanly, so that its client resumes on another.
     can_resume: bool,
-    /// Times the shard's silence against `PAUSE`. Used only at shutdown, and only without a framer.
+    /// Times the shard's silence against `PAUSE`. Used only once the stream is to end, and only without a framer.
     pause: Option<Pin<Box<Sleep>>>,
     has_ended: bool,
 }
@@ -110,19 +113,36 @@ impl http_body::Body for Tracked {
                 return Poll::Ready(last.map(|event| Ok(Frame::data(event))));
             }
             (Poll::Ready(EndReason::Shutdown), None) if this.ticket.entry.kind == RequestKind::Watch => {}
-            (Poll::Ready(_), None) => return cut(),
+            (Poll::Ready(_), None) if this.gzip.is_none() => return cut(),
             _ => {}
         }
         let Some(body) = source.as_mut() else { return cut() };
+        let expiring_gzip = this.gzip.as_ref().filter(|_| ending == Poll::Ready(EndReason::Changed));
         let Poll::Ready(mut frame) = Pin::new(body).poll_frame(cx) else {
             if ending.is_pending() || this.framer.is_some() {
                 return Poll::Pending;
             }
             ready!(this.pause.get_or_insert_with(|| Box::pin(sleep(PAUSE))).as_mut().poll(cx));
             (*source, this.has_ended) = (None, true);
-            return Poll::Ready(None);
+            return match expiring_gzip {
+                Some(gzip) if gzip.may_be_between_members() => {
+                    Poll::Ready(Some(Ok(Frame::data(gzip.error_member(&gate::expired())))))
+                }
+                Some(_) => cut(),
+                None => Poll::Ready(None),
+            };
         };
         this.pause = None;
+        if let Some(chunk) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
+            if let Some((gzip, at)) =
+                expiring_gzip.and_then(|gzip| Some((gzip, GzipWatch::next_member(chunk)?)))
+            {
+                (*source, this.has_ended) = (None, true);
+                let last = [chunk.slice(..at), gzip.error_member(&gate::expired())].concat();
+                return Poll::Ready(Some(Ok(Frame::data(last.into()))));
+            }
+            this.gzip.iter_mut().for_each(|gzip| gzip.note(chunk));
+        }
         if matches!(frame, Some(Err(_)))
             && this.can_resume
             && this.framer.as_ref().is_some_and(Framer::is_between_events)

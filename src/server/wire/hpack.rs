@@ -10,9 +10,20 @@ pub(super) fn escape_target(fields: &[u8]) -> Option<Vec<u8>> {
     let mut block = Block(fields);
     let is_indexed = block.seek_target()?;
     let before = &fields[..fields.len() - block.0.len()];
-    let raw = decode(block.string().filter(may_need_escaping)?)?;
-    let new = if is_indexed { target::substitute(&raw) } else { target::escape(&raw) }?;
+    // A Huffman code has at least five bits.
+    let may_be_too_long = |(_, bytes): &(bool, &[u8])| bytes.len() > target::MAX_BYTES * 5 / 8;
+    let raw = decode(block.string().filter(|string| may_be_too_long(string) || may_need_escaping(string))?)?;
+    let new = match if is_indexed { target::substitute(&raw) } else { target::escape(&raw) } {
+        new if new.as_ref().unwrap_or(&raw).len() > target::MAX_BYTES => target::TOO_LONG.into(),
+        new => new?,
+    };
     Some([before, &plain_string_prefix(new.len()), &new, block.0].concat())
+}
+
+/// Whether the target begins in these fields, and ends beyond them.
+pub(super) fn has_part_of_target(fields: &[u8]) -> bool {
+    let mut block = Block(fields);
+    block.seek_target().is_some() && block.string().is_none()
 }
 
 /// The rest of a block of header fields, as RFC 7541 lays them out.

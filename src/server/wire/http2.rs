@@ -16,8 +16,13 @@ pub(super) const PADDED: u8 = 0x8;
 pub(super) const PRIORITY: u8 = 0x20;
 pub(super) const PRIORITY_BYTES: usize = 5;
 
+/// The most of a header block that is kept back. hyper refuses a larger one.
+const MAX_GATHERED_BYTES: usize = 1 << 20;
+
 pub(super) struct Frames {
     rest: FrameRest,
+    /// A block that is kept back until the rest of its target has come.
+    gathered: Option<HeaderBlock>,
     /// A frame's header, or a HEADERS frame, of which only a part has come.
     held: Vec<u8>,
 }
@@ -47,7 +52,7 @@ impl FrameRest {
 impl Frames {
     pub(super) fn new() -> Self {
         let rest = FrameRest { bytes: PREFACE.len(), is_in_block: true, ends_block: true };
-        Self { rest, held: Vec::new() }
+        Self { rest, gathered: None, held: Vec::new() }
     }
 
     /// Returns what may go on to hyper. If that is borrowed, it is the start of `chunk`.
@@ -75,11 +80,14 @@ impl Frames {
                 break;
             };
             let len = FRAME_HEADER_BYTES + u32::from_be_bytes([0, high, middle, low]) as usize;
-            if kind == HEADERS && len <= FRAME_HEADER_BYTES + MAX_FRAME_BYTES {
-                let Some(frame) = bytes.get(at..at + len) else { break };
-                if let Some(frames) = escape_target(flags, frame) {
+            if (kind == HEADERS && len <= FRAME_HEADER_BYTES + MAX_FRAME_BYTES) || self.gathered.is_some() {
+                // A frame that is too large is not waited for. It ends the block, and then the connection.
+                let end =
+                    at + if len <= FRAME_HEADER_BYTES + MAX_FRAME_BYTES { len } else { FRAME_HEADER_BYTES };
+                let Some(frame) = bytes.get(at..end) else { break };
+                if let Some(frames) = self.replace(frame, end - at == len) {
                     rewritten.extend([&bytes[unchanged..at], &frames].concat());
-                    unchanged = at + len;
+                    unchanged = end;
                 }
             }
             let is_in_block = [HEADERS, CONTINUATION].contains(&kind);
@@ -89,27 +97,73 @@ impl Frames {
         self.held = bytes[at..].to_vec();
         if unchanged == 0 { bytes[..at].into() } else { [&rewritten, &bytes[unchanged..at]].concat().into() }
     }
+
+    /// The bytes that take the place of a frame. `None` if it is to stay as it is.
+    fn replace(&mut self, frame: &[u8], is_whole: bool) -> Option<Vec<u8>> {
+        let (&[_, _, _, kind, flags, stream @ ..], payload) =
+            frame.split_first_chunk::<FRAME_HEADER_BYTES>()?;
+        let Some(mut block) = self.gathered.take() else {
+            let (priority, fields) = split_headers(flags, payload)?;
+            let block = |fields| HeaderBlock {
+                flags: flags & !PADDED,
+                stream,
+                priority: priority.into(),
+                fields,
+                received: frame.len(),
+            };
+            if flags & END_HEADERS == 0 && hpack::has_part_of_target(fields) {
+                self.gathered = Some(block(fields.into()));
+                return Some(Vec::new());
+            }
+            return hpack::escape_target(fields).map(|fields| block(fields).into_frames());
+        };
+        block.received += frame.len();
+        if kind != CONTINUATION || stream != block.stream || !is_whole || block.received > MAX_GATHERED_BYTES
+        {
+            return Some([&block.into_frames(), frame].concat());
+        }
+        block.fields.extend(payload);
+        block.flags |= flags & END_HEADERS;
+        if block.flags & END_HEADERS == 0 {
+            self.gathered = Some(block);
+            return Some(Vec::new());
+        }
+        block.fields = hpack::escape_target(&block.fields).unwrap_or(block.fields);
+        Some(block.into_frames())
+    }
 }
 
-/// The frames that take the place of a HEADERS frame. `None` if it is to stay as it is.
-fn escape_target(flags: u8, frame: &[u8]) -> Option<Vec<u8>> {
-    let ([_, _, _, _, _, stream @ ..], mut payload) = frame.split_first_chunk::<FRAME_HEADER_BYTES>()?;
+/// The priority and the fields of a HEADERS frame.
+fn split_headers(flags: u8, mut payload: &[u8]) -> Option<(&[u8], &[u8])> {
     if flags & PADDED != 0 {
         let (&padding, rest) = payload.split_first()?;
         payload = &rest[..rest.len().checked_sub(padding.into())?];
     }
-    let (priority, block) =
-        payload.split_at_checked(if flags & PRIORITY != 0 { PRIORITY_BYTES } else { 0 })?;
-    let payload = [priority, &hpack::escape_target(block)?].concat();
-    // It may have outgrown one frame.
-    let last = (payload.len() - 1) / MAX_FRAME_BYTES;
-    let frames = payload.chunks(MAX_FRAME_BYTES).enumerate().flat_map(|(index, part)| {
-        let (kind, own) =
-            if index == 0 { (HEADERS, flags & !(PADDED | END_HEADERS)) } else { (CONTINUATION, 0) };
-        let flags = if index == last { own | flags & END_HEADERS } else { own };
-        [&(part.len() as u32).to_be_bytes()[1..], &[kind, flags], stream, part].concat()
-    });
-    Some(frames.collect())
+    payload.split_at_checked(if flags & PRIORITY != 0 { PRIORITY_BYTES } else { 0 })
+}
+
+/// A header block or its beginning, without padding.
+struct HeaderBlock {
+    flags: u8,
+    stream: [u8; 4],
+    priority: Vec<u8>,
+    fields: Vec<u8>,
+    /// The bytes of the frames that it came in.
+    received: usize,
+}
+
+impl HeaderBlock {
+    fn into_frames(self) -> Vec<u8> {
+        let Self { flags, stream, priority, fields, .. } = self;
+        let payload = [priority, fields].concat();
+        let last = (payload.len() - 1) / MAX_FRAME_BYTES;
+        let frames = payload.chunks(MAX_FRAME_BYTES).enumerate().flat_map(|(index, part)| {
+            let (kind, own) = if index == 0 { (HEADERS, flags & !END_HEADERS) } else { (CONTINUATION, 0) };
+            let flags = if index == last { own | flags & END_HEADERS } else { own };
+            [&(part.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream, part].concat()
+        });
+        frames.collect()
+    }
 }
 
 #[cfg(test)]
@@ -117,7 +171,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::server::wire::properties::frames_through_scanner as through;
+    use crate::server::wire::{
+        properties::frames_through_scanner as through,
+        target::{MAX_BYTES, TOO_LONG},
+    };
 
     fn frame(kind: u8, flags: u8, payload: &[u8]) -> Vec<u8> {
         [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags, 0, 0, 0, 1], payload].concat()
@@ -170,6 +227,34 @@ mod tests {
             through(&frame(HEADERS, END_HEADERS | 1, &block("<")), 999).0,
             [frame(HEADERS, 1, &first), frame(CONTINUATION, END_HEADERS, &second)].concat()
         );
+    }
+
+    #[test]
+    fn a_target_that_spans_frames_is_escaped_or_marked_as_too_long() {
+        let frames = |target: &str| {
+            let fields = [vec![0x04], plain(target), vec![0x87]].concat();
+            HeaderBlock {
+                flags: END_HEADERS,
+                stream: [0, 0, 0, 1],
+                priority: Vec::new(),
+                fields,
+                received: 0,
+            }
+            .into_frames()
+        };
+        let (most, marker) = ("x".repeat(MAX_BYTES), str::from_utf8(&TOO_LONG).unwrap());
+        for (sent, expected) in [
+            (most.clone(), &*most),
+            (format!("{most}x"), marker),
+            (format!("{}<", &most[1..]), marker),
+            (format!("{}<", &most[3..]), &format!("{}%3C", &most[3..])),
+        ] {
+            for chunk_len in [999, 20_000, usize::MAX] {
+                assert!(through(&frames(&sent), chunk_len).0 == frames(expected));
+            }
+        }
+        let (begun, other) = (&frames(&most)[..FRAME_HEADER_BYTES + MAX_FRAME_BYTES], frame(0, 0, b"data"));
+        assert!(through(&[begun, &other].concat(), 999).0 == [begun, &other].concat());
     }
 
     proptest! {

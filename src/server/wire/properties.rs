@@ -214,14 +214,14 @@ fn parsed(target: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// Every frame, every header and the size of every entry in HPACK's table stay the same, wherever chunks end. A target
-/// that changes is in the end the escaped one, or is marked for a 400.
+/// that changes is in the end the escaped one, or is marked for a 400 or a 414.
 pub(crate) fn http2_frames(frames: &[u8]) {
     let (onward, sizes) = frames_through_scanner(frames, usize::MAX);
     let ((actual, actual_targets), (expected, sent_targets)) = (http2_items(&onward), http2_items(frames));
     assert_eq!(actual[..expected.len().min(actual.len())], expected);
     for (actual, sent) in actual_targets.iter().zip(&sent_targets).filter(|(actual, sent)| actual != sent) {
-        let is_marked =
-            actual.iter().all(|byte| *byte == b'?') && sent.iter().any(|byte| b"\\^|".contains(byte));
+        let is_marked = actual.iter().all(|byte| *byte == b'?')
+            && (sent.iter().any(|byte| b"\\^|".contains(byte)) || escaped(sent).len() > target::MAX_BYTES);
         let served = parsed(actual).and_then(|actual| {
             if sent[0] == b'/' && actual[0] == b'?' { target::restore(&actual) } else { Some(actual) }
         });

@@ -8,6 +8,12 @@ use percent_encoding::percent_encode_byte;
 /// Each refused character, and one that the `http` crate accepts in a query. It accepts the backtick there too.
 const SUBSTITUTES: [(u8, u8); 3] = [(b'"', b'\\'), (b'<', b'^'), (b'>', b'|')];
 
+/// The longest target that the `http` crate takes.
+pub(crate) const MAX_BYTES: usize = u16::MAX as usize - 1;
+/// Stands for a longer one, so that the gate answers 414. h2 would reset the stream, and Go would then dial again for
+/// ever. Like the target that it replaces, it is too large for HPACK's table.
+pub(crate) static TOO_LONG: [u8; MAX_BYTES] = [b'?'; MAX_BYTES];
+
 fn is_refused(byte: &u8) -> bool {
     matches!(byte, b'"' | b'<' | b'>' | b'`')
 }

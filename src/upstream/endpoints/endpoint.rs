@@ -13,7 +13,10 @@ use std::{
 use http::Uri;
 
 use super::super::{AuthMethod, ConnectionClass, Pool, probe};
-use crate::{config::ServerConfig, http::{Request, connect::Origin}};
+use crate::{
+    config::ServerConfig,
+    http::{Request, connect::Origin},
+};
 
 /// The weight of an endpoint that takes its full part of the requests.
 pub(super) const FULL_WEIGHT: u8 = 10;

@@ -146,7 +146,8 @@ impl Source for Download {
         {
             self.gathered.get_or_insert_default().push_back(copy_if_small(chunk));
         }
-        self.stream.flow_control().used_capacity() + self.gathered.as_ref().map_or(0, |queue| queue.capacity()) * size_of::<Bytes>()
+        self.stream.flow_control().used_capacity()
+            + self.gathered.as_ref().map_or(0, |queue| queue.capacity()) * size_of::<Bytes>()
     }
 }
 

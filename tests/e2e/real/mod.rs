@@ -17,4 +17,5 @@ mod moves;
 mod proxy;
 mod reopening;
 mod replicas;
+mod requests;
 mod test_command;

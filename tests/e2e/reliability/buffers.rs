@@ -227,7 +227,10 @@ async fn a_full_budget_turns_away_large_uploads_and_not_small_ones() {
         // Held bodies have used up their part, and leave room for one upload to an open cluster.
         assert_contains(&write(&manual, &large).await.failure(503), "being migrated");
         let ((feed, body), other) = (Feed::new(), "/clusters/other/api/v1/pods");
-        until("its memory to be free", async || gate.metric("buffer_memory_bytes").await == 7.0 * 96.0 * 1024.0).await;
+        until("its memory to be free", async || {
+            gate.metric("buffer_memory_bytes").await == 7.0 * 96.0 * 1024.0
+        })
+        .await;
         let (_, refused) = tokio::join!(manual.begin("POST", other, body), async {
             let call = mock.next_call().await;
             let refused = client.send("POST", other, "x".repeat(200_000)).await;

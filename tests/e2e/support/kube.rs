@@ -109,6 +109,10 @@ impl ApiServer {
         Self::start_with(self.etcd.clone(), "").await
     }
 
+    pub(crate) fn certificate(&self) -> String {
+        std::fs::read_to_string(self.dir.join("server.crt")).unwrap()
+    }
+
     pub(crate) fn signal(&self, name: &str) {
         signal(std::fs::read_to_string(self.dir.join("pid")).unwrap().trim().parse().unwrap(), name);
     }

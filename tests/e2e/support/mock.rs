@@ -1,6 +1,6 @@
 //! A shard that does what a test tells it to.
 //!
-//! It echoes each request as JSON. A request with the header `Manual`, or for `/manual`, is handed to the test instead.
+//! It echoes each request as JSON. A request with the header `Manual`, or under `/manual`, is handed to the test instead.
 //! It answers a read of a LogicalCluster, and an impersonator's identity review, as kcp would.
 
 use std::{
@@ -177,7 +177,12 @@ impl Mock {
     }
 
     pub(crate) async fn next_call(&self) -> Call {
-        soon("a request at the shard", async { self.calls.lock().await.recv().await.unwrap() }).await
+        soon("a request at the shard", self.try_next_call()).await.unwrap()
+    }
+
+    /// Waits for as long as it takes.
+    pub(crate) async fn try_next_call(&self) -> Option<Call> {
+        self.calls.lock().await.recv().await
     }
 
     pub(crate) async fn calls_so_far(&self) -> Vec<Call> {
@@ -221,7 +226,7 @@ impl Shared {
         request: Request<Incoming>,
         link: Value,
     ) -> Result<Response<Body>, Infallible> {
-        if request.headers().contains_key("manual") || request.uri().path() == "/manual" {
+        if request.headers().contains_key("manual") || request.uri().path().starts_with("/manual") {
             let (reply, replied) = oneshot::channel();
             let _ = self.calls.send(Call { request, reply }).await;
             return Ok(replied.await.unwrap_or_default());

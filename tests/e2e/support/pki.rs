@@ -46,6 +46,10 @@ impl Authority {
         self.0.pem()
     }
 
+    pub(crate) fn own(&self) -> Leaf {
+        Leaf { certificate: self.pem(), key: self.0.key().serialize_pem() }
+    }
+
     pub(crate) fn roots(&self) -> Arc<RootCertStore> {
         let mut roots = RootCertStore::empty();
         roots.add(self.0.der().clone()).unwrap();

@@ -48,8 +48,11 @@ impl Contact {
             let has_gap = Instant::now() >= period.ends || period.registration_uid != *uid;
             period.number + u64::from(has_gap)
         });
-        *period =
-            self.timeout.map(|timeout| Period { number, registration_uid: uid.clone(), ends: asked + timeout });
+        *period = self.timeout.map(|timeout| Period {
+            number,
+            registration_uid: uid.clone(),
+            ends: asked + timeout,
+        });
     }
 
     /// Notes that a registration has been deleted or replaced, perhaps while its process runs.

@@ -149,7 +149,11 @@ impl Roster {
 
     /// How many replicas say this of their hold. See [`Registration::holds_by_default`].
     pub(crate) fn count_holding(&self, by_default: Option<bool>) -> usize {
-        self.seen.borrow().values().filter(|member| member.registration.holds_by_default == by_default).count()
+        self.seen
+            .borrow()
+            .values()
+            .filter(|member| member.registration.holds_by_default == by_default)
+            .count()
     }
 
     pub(crate) fn members(&self) -> Vec<Member> {

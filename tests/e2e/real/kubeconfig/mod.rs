@@ -1,5 +1,10 @@
 //! `serve --kubeconfig`.
 
+mod cases;
+mod comparison;
+mod logins;
+mod proxies;
+
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
@@ -121,6 +126,46 @@ async fn a_kubeconfig_that_cannot_work_is_refused_without_quoting_it() {
         (as_user(plugin("echo hunter2; exit 3")), "", "run it by hand"),
         (as_user(plugin("echo '{hunter2'")), "", "no ExecCredential"),
         (as_user(json!({"token": "t"})), "--state-dir .", "no gate wrote it"),
+        (as_user(json!({"token": "hunter2\nhunter2"})), "", "line break"),
+        (as_user(json!({"token": ["hunter2"]})), "", "users[0].user.token"),
+        (as_user(json!({"token": "hunter2", "username": "u"})), "", "both a token and a username"),
+        (as_user(json!({"tokenFile": "hunter2"})), "", "tokenFile does not exist"),
+        (
+            as_user(json!({"client-certificate-data": "aHVudGVyMg==", "client-key-data": "hunter2!"})),
+            "",
+            "not base64",
+        ),
+        (
+            as_user(json!({"client-certificate-data": "aHVudGVyMg==", "client-key": "hunter2"})),
+            "",
+            "the file in client-key",
+        ),
+        (as_user(json!({"client-certificate-data": "aHVudGVyMg=="})), "", "no client-key"),
+        (as_user(json!({"token": "t", "as-groups": ["g"]})), "", "no `as`"),
+        (
+            as_user(json!({"auth-provider": {"name": "gcp", "config": {"access-token": "hunter2"}}})),
+            "",
+            "`exec` plugin",
+        ),
+        (
+            as_user(json!({"auth-provider": {"name": "oidc", "config": {"id-token": "hunter2"}}})),
+            "",
+            "not a JWT",
+        ),
+        (as_user(printing(json!({"token": "hunter2\u{7}"}))), "", "line break"),
+        (as_user(plugin("yes hunter2")), "", "over a megabyte"),
+        (
+            as_user(
+                json!({"exec": {"apiVersion": "v", "command": "absent-plugin", "installHint": "get it here"}}),
+            ),
+            "",
+            "get it here",
+        ),
+        (
+            as_user(json!({"exec": {"apiVersion": "v", "command": "sh", "interactiveMode": "Always"}})),
+            "",
+            "not a terminal",
+        ),
         (broken, "", "not a valid kubeconfig"),
     ] {
         let arguments = format!("serve --kubeconfig {} {flags}", direct.kubeconfig.display());

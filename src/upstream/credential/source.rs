@@ -1,0 +1,71 @@
+//! Where a credential is read from, and read again: a kubeconfig, or the Pod's service account.
+
+use anyhow::Context;
+use tokio::task::spawn_blocking;
+
+use super::KubeconfigCredential;
+use crate::config::{KubeconfigSource, Profile};
+
+#[derive(Clone)]
+pub(crate) struct CredentialSource {
+    /// `None` is the Pod's service account.
+    source: Option<KubeconfigSource>,
+    server: Server,
+}
+
+/// The URL to call.
+#[derive(Clone)]
+enum Server {
+    AsGiven,
+    WithoutClusterPrefix,
+    Other(String),
+}
+
+impl CredentialSource {
+    pub(crate) fn new(source: Option<KubeconfigSource>) -> Self {
+        Self { source, server: Server::AsGiven }
+    }
+
+    /// Leaves out the `/clusters/<x>` that the server's URL may end in.
+    pub(crate) fn without_cluster_prefix(self) -> Self {
+        Self { server: Server::WithoutClusterPrefix, ..self }
+    }
+
+    /// Calls `url` instead of the kubeconfig's server, with the same CA and user.
+    pub(crate) fn at(self, url: &str) -> Self {
+        Self { server: Server::Other(url.into()), ..self }
+    }
+
+    /// Reads the credential, and runs its plugin if it has one.
+    pub(crate) async fn load(mut self) -> anyhow::Result<KubeconfigCredential> {
+        // Read only once here, because a kubeconfig may be a pipe.
+        let profile = self.read().await?;
+        let error_context = match &mut self.source {
+            Some(source) => {
+                // Pin the context, so that a later `kubectl config use-context` cannot change the gate's cluster.
+                source.context = Some(profile.context.clone());
+                source.error_context()
+            }
+            None => "cannot use the Pod's service account".into(),
+        };
+        KubeconfigCredential::new(self, profile).await.context(error_context)
+    }
+
+    pub(super) async fn read(&self) -> anyhow::Result<Profile> {
+        let source = self.source.clone();
+        let read = move || match source {
+            Some(source) => source.read(),
+            None => Profile::in_cluster().context("cannot use the Pod's service account"),
+        };
+        let mut profile = spawn_blocking(read).await??;
+        match &self.server {
+            Server::AsGiven => {}
+            Server::WithoutClusterPrefix => {
+                let path = &mut profile.server.base_path;
+                path.truncate(path.find("/clusters/").unwrap_or(path.len()));
+            }
+            Server::Other(url) => profile.server = url.parse()?,
+        }
+        Ok(profile)
+    }
+}
