@@ -74,7 +74,8 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
                     context,
                     reads_environment: true,
                 };
-                let options = kubeconfig::Options { source, listen, admin, state_dir, log: None };
+                let options =
+                    kubeconfig::Options { source, credential: None, listen, admin, state_dir, log: None };
                 // A credential plugin may wait for a login.
                 let Some(started) = stop.run_until_cancelled(kubeconfig::start(options)).await else {
                     return Ok(());

@@ -19,12 +19,14 @@ use crate::{
     http::tls::{self, KeyPair, ServerTls, issue::Issued},
     layers::record::Log,
     migration::store::Folder,
-    upstream::{CredentialSource, Shard},
+    upstream::{CredentialSource, KubeconfigCredential, Shard},
     util::{files, secret::Token},
 };
 
 pub(crate) struct Options {
     pub(crate) source: KubeconfigSource,
+    /// The credential of `source`, if it has been loaded already. Loading it again might ask for another login.
+    pub(crate) credential: Option<KubeconfigCredential>,
     pub(crate) listen: SocketAddr,
     pub(crate) admin: SocketAddr,
     pub(crate) state_dir: PathBuf,
@@ -34,7 +36,7 @@ pub(crate) struct Options {
 
 /// Starts the gate, and returns it with the path of the kubeconfig that leads through it.
 pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
-    let Options { source, listen, admin, state_dir: dir, log } = options;
+    let Options { source, credential, listen, admin, state_dir: dir, log } = options;
     for (flag, address) in [("--listen", listen), ("--admin", admin)] {
         ensure!(
             address.ip().is_loopback(),
@@ -56,7 +58,10 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         "{} exists, and no gate wrote it; choose another --state-dir",
         written.display()
     );
-    let credential = CredentialSource::new(Some(source)).load().await?;
+    let credential = match credential {
+        Some(credential) => credential,
+        None => CredentialSource::new(Some(source)).load().await?,
+    };
     let (namespace, shard) = (credential.namespace(), Shard::with_credential(credential));
 
     let folder = Folder::open(&dir)?;

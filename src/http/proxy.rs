@@ -96,6 +96,8 @@ pub(crate) struct Hop {
 
 impl Hop {
     fn parse(url: &str) -> Option<Self> {
+        // In Go the last `@` ends the password.
+        let url = url.replacen('@', "%40", url.matches('@').count().saturating_sub(1));
         let parsed = Matcher::builder().all(url).build().intercept(&Uri::from_static("https://any"))?;
         let uri = parsed.uri();
         let (is_socks, origin) = match uri.scheme_str()? {

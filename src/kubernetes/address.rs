@@ -152,8 +152,9 @@ fn is_unambiguous(path: &str, proxied_segments: usize) -> bool {
 /// Whether a path with empty or `.` segments may pass, as `/api/v1/namespaces//pods` must. `rest` is its end, after the
 /// cluster.
 ///
-/// Those segments must come after `/api` or `/apis`, where removing them cannot change the cluster. And removing them must
-/// not make a request that the gate would have to treat in another way, such as a watch.
+/// Those segments must come after `/api` or `/apis`, where removing them cannot change the cluster. Removing them must
+/// also leave the request the same, unless only the namespace is empty. The example is then either a list of Pods, or a get
+/// of the namespace `pods`. The gate judges it as the list, which is the stricter reading.
 fn is_harmless_if_cleaned(method: &Method, path: &str, rest: &str, info: &RequestInfo, uri: &Uri) -> bool {
     let before = &path[..path.len() - rest.len()];
     let is_in_api = (rest.starts_with("/api/") || rest.starts_with("/apis/"))
@@ -163,9 +164,18 @@ fn is_harmless_if_cleaned(method: &Method, path: &str, rest: &str, info: &Reques
     }
     let kept = Vec::from_iter(rest.split('/').filter(|segment| !matches!(*segment, "" | ".")));
     let cleaned = RequestInfo::parse(method, &kept.join("/"), uri.query().unwrap_or_default());
-    let reads_many = |info: &RequestInfo| matches!(info.verb, Verb::List | Verb::Watch);
+    let named = ["/namespaces//", "/namespaces/./"]
+        .iter()
+        .fold(rest.to_owned(), |path, odd| path.replacen(odd, "/namespaces/n/", 1));
+    let is_only_namespace =
+        matches!(&*info.namespace, "" | ".") && is_unambiguous(named.trim_end_matches('/'), 0);
+    let reads_many = |info: &RequestInfo| matches!(info.verb, Verb::List | Verb::Watch) && method.is_safe();
     let is_plain = |info: &RequestInfo| !reads_many(info) && !info.is_long_running() && !info.is_review();
-    cleaned == *info || (is_plain(&cleaned) && (is_plain(info) || (reads_many(info) && method.is_safe())))
+    let is_no_laxer = match is_plain(&cleaned) {
+        true => is_plain(info) || reads_many(info),
+        false => reads_many(&cleaned) && cleaned.verb == info.verb,
+    };
+    cleaned == *info || (is_only_namespace && is_no_laxer)
 }
 
 #[cfg(test)]
@@ -231,6 +241,9 @@ mod tests {
             ("/clusters/a//b/api", true),
             ("/clusters/a/api//", false),
             ("/clusters/a/api/v1/namespaces//pods?watch=1", false),
+            ("/clusters/a/api/v1/watch/namespaces//pods", false),
+            ("/clusters/a/api/v1/namespaces//n/pods?watch=1", true),
+            ("/clusters/a/apis//migration.kcp.io/v1alpha1/logicalclusterdumps/d", true),
             ("/clusters/a/api/v1//pods?watch=1", true),
             ("/clusters/a/api/v1/namespaces/n/./pods", true),
             ("/services/apiexport//e/clusters/a/api/v1/pods", true),

@@ -33,7 +33,12 @@ impl GzipWatch {
         memchr::memmem::find(chunk, &MEMBER_START)
     }
 
-    /// A member ends with the highest byte of its size, which is 0 below 16 MiB. A flush within a member ends with 255.
+    /// Whether the chunk ends with a flush within a member, as from a proxy that compresses the watch as one stream.
+    pub(crate) fn ends_within_member(chunk: &[u8]) -> bool {
+        chunk.ends_with(&[0, 0, 0xff, 0xff])
+    }
+
+    /// A member ends with its uncompressed size in four little-endian bytes, of which the last is 0 below 16 MiB.
     pub(crate) fn may_be_between_members(&self) -> bool {
         self.last_byte == 0
     }

@@ -18,7 +18,7 @@ use crate::{
     http::{Body, MAX_BODY_BYTES, read_body},
     kubernetes::{event::Failure, watch::Encoding},
     layers::record::printable,
-    upstream::{AuthMethod, CredentialSource, Shard},
+    upstream::{AuthMethod, CredentialSource, KubeconfigCredential, Shard},
     util::files,
 };
 
@@ -28,6 +28,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 pub(crate) struct Cluster {
     pub(crate) context: String,
     pub(super) source: KubeconfigSource,
+    pub(super) credential: KubeconfigCredential,
     namespace: String,
     shard: Shard,
 }
@@ -56,7 +57,7 @@ impl Cluster {
         let source = KubeconfigSource { files, context, reads_environment: true };
         let credential = CredentialSource::new(Some(source.clone())).load().await?;
         let (context, namespace) = (credential.context(), credential.namespace());
-        Ok(Self { context, source, namespace, shard: Shard::with_credential(credential) })
+        Ok(Self { context, source, namespace, shard: Shard::with_credential(credential.clone()), credential })
     }
 
     pub(crate) fn server(&self) -> String {

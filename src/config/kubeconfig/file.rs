@@ -21,7 +21,7 @@ pub(super) struct Chosen {
     pub(super) namespace: Option<String>,
     pub(super) cluster: Cluster,
     pub(super) cluster_file: PathBuf,
-    /// The error is the name of a user that no file has.
+    /// The error is the name of a user that no file has. Over plain HTTP that does no harm.
     pub(super) user: Result<(AuthInfo, PathBuf), String>,
 }
 
@@ -48,7 +48,8 @@ pub(super) fn read(path: &Path) -> anyhow::Result<File> {
     Ok(File(std::path::absolute(path)?, parsed))
 }
 
-/// Removes every key whose value is null or empty text, except where that value is data for a plugin. It also gives a
+/// Removes every key whose value is null or empty text, except within an `extension`, which is passed to a plugin as it is.
+/// It also gives a
 /// name that looks like a number, and a `yes` or `no` in a switch, the type that kube expects.
 fn drop_unset(tree: &mut Value) {
     match tree {

@@ -34,9 +34,13 @@ pub(crate) struct Profile {
     pub(crate) namespace: String,
     pub(crate) server: Origin,
     pub(crate) proxy: Proxy,
+    /// The proxy for an OIDC issuer, to which `proxy-url` does not apply.
+    pub(crate) issuer_proxy: Proxy,
     pub(crate) tls: TlsFiles,
     pub(crate) login: Login,
     pub(crate) impersonation: HeaderMap,
+    /// What its author may not expect.
+    pub(crate) warnings: Vec<&'static str>,
     /// Every file that it was read from.
     pub(crate) files: Vec<PathBuf>,
 }
@@ -85,11 +89,9 @@ impl Profile {
         let Chosen { context, namespace, cluster, cluster_file, user } = chosen;
         let server =
             server(cluster.server.as_deref().context("its cluster has no server")?).context("server")?;
-        let proxy = match &cluster.proxy_url {
-            Some(url) => Proxy::at(url).context("proxy-url")?,
-            None if reads_environment => Proxy::FromEnvironment,
-            None => Proxy::None,
-        };
+        let issuer_proxy = if reads_environment { Proxy::FromEnvironment } else { Proxy::None };
+        let proxy =
+            cluster.proxy_url.as_deref().map_or(Ok(issuer_proxy.clone()), Proxy::at).context("proxy-url")?;
         let (user, user_file) = match user {
             Err(name) if server.is_tls() => bail!("it has no user {name:?}, which context {context:?} names"),
             user => user.unwrap_or_default(),
@@ -100,16 +102,39 @@ impl Profile {
             namespace: namespace.unwrap_or_else(|| "default".into()),
             server,
             proxy,
+            issuer_proxy,
+            warnings: Vec::new(),
             tls: TlsFiles::default(),
             login: Login::Fixed(None),
             impersonation: impersonation(&user)?,
             files: Vec::new(),
         };
-        // No credential is ever sent in the clear.
+        let has_login = user.token.is_some()
+            || user.token_file.is_some()
+            || user.username.is_some()
+            || user.exec.is_some()
+            || user.auth_provider.is_some();
         if this.server.is_tls() {
             this.tls = this.read_tls((&cluster, &cluster_file), (&user, &user_file))?;
             this.login = this.read_login(&cluster, user, &user_file)?;
         }
+        let (is_tls, tls) = (this.server.is_tls(), &this.tls);
+        let warnings = [
+            (
+                !is_tls && has_login,
+                "the kubeconfig's server is plain HTTP, so its user's credential is not sent; use https",
+            ),
+            (
+                is_tls && !has_login && tls.identity.is_none(),
+                "the kubeconfig's user has no credential, so its requests are anonymous",
+            ),
+            (
+                tls.is_insecure && tls.authorities.is_some(),
+                "the kubeconfig has insecure-skip-tls-verify, so its CA is not used",
+            ),
+        ];
+        this.warnings =
+            warnings.into_iter().filter_map(|(applies, warning)| applies.then_some(warning)).collect();
         Ok(this)
     }
 
@@ -120,15 +145,15 @@ impl Profile {
         let server = Some(config.cluster_url.to_string());
         let cluster = Cluster { server, certificate_authority: Some("ca.crt".into()), ..Cluster::default() };
         let user = AuthInfo { token_file: Some("token".into()), ..AuthInfo::default() };
-        let (namespace, beside) =
+        let (namespace, file) =
             (Some(config.default_namespace), Path::new(SERVICE_ACCOUNT_DIR).join("token"));
         Self::of(
             Chosen {
                 context: String::new(),
                 namespace,
                 cluster,
-                cluster_file: beside.clone(),
-                user: Ok((user, beside)),
+                cluster_file: file.clone(),
+                user: Ok((user, file)),
             },
             false,
         )
@@ -136,8 +161,8 @@ impl Profile {
 
     /// A path in the kubeconfig `within`. It is noted among the profile's files.
     fn path(&mut self, within: &Path, path: &str) -> PathBuf {
-        self.files.push(files::parent(within).join(path));
-        files::parent(within).join(path)
+        self.files.push(beside(within, path));
+        beside(within, path)
     }
 
     /// The value of `<key>-data`, or else the file that `key` names.
@@ -236,7 +261,7 @@ impl Profile {
             Value::from_iter(given.chain([("config", json!(extension.map(|named| &named.extension)))]));
         Ok(Plugin {
             // A bare name is looked up in PATH.
-            command: if command.contains('/') { files::parent(file).join(command) } else { command.into() },
+            command: if command.contains('/') { beside(file, &command) } else { command.into() },
             arguments: exec.args.unwrap_or_default(),
             environment: variables.collect::<anyhow::Result<_>>()?,
             api_version: exec.api_version.context("its user's exec has no apiVersion")?,
@@ -245,6 +270,15 @@ impl Profile {
             cluster: exec.provide_cluster_info.then_some(described),
         })
     }
+}
+
+/// Like Go, it lets a leading `..` undo a part of the kubeconfig's path, even if that part is a symbolic link.
+fn beside(kubeconfig: &Path, path: &str) -> PathBuf {
+    let (mut folder, mut path) = (files::parent(kubeconfig), Path::new(path));
+    while let (Some(parent), Ok(rest)) = (folder.parent(), path.strip_prefix("..")) {
+        (folder, path) = (parent, rest);
+    }
+    folder.join(path)
 }
 
 /// Like Go, it allows line breaks. The decoder's own error would quote a byte of what may be a key.

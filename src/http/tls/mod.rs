@@ -85,6 +85,8 @@ impl PartialEq for KeyPair {
 pub(crate) struct Authorities {
     certificates: Vec<CertificateDer<'static>>,
     roots: Arc<RootCertStore>,
+    /// Whether a server whose own certificate is among these may have any name.
+    pins_any_name: bool,
 }
 
 impl Authorities {
@@ -96,7 +98,7 @@ impl Authorities {
                 .add(certificate.clone())
                 .with_context(|| format!("{} holds a bad certificate", path.display()))?;
         }
-        Ok(Self { certificates, roots: Arc::new(roots) })
+        Ok(Self { certificates, roots: Arc::new(roots), pins_any_name: true })
     }
 
     /// As in Go, whatever is not a usable certificate is skipped.
@@ -105,14 +107,14 @@ impl Authorities {
             (Vec::from_iter(CertificateDer::pem_slice_iter(pem).flatten()), RootCertStore::empty());
         roots.add_parsable_certificates(certificates.clone());
         ensure!(!roots.is_empty(), "it holds no PEM certificate");
-        Ok(Self { certificates, roots: Arc::new(roots) })
+        Ok(Self { certificates, roots: Arc::new(roots), pins_any_name: false })
     }
 
     fn of_system() -> anyhow::Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         ensure!(!roots.is_empty(), "this system trusts no CA; name a CA file");
-        Ok(Self { certificates: Vec::new(), roots: Arc::new(roots) })
+        Ok(Self { certificates: Vec::new(), roots: Arc::new(roots), pins_any_name: false })
     }
 
     pub(crate) fn overlaps(&self, other: &Self) -> bool {

@@ -1,13 +1,16 @@
-//! The two places where Go's TLS behaviour, which clients rely on, differs from rustls' default.
+//! The verifiers of the TLS handshake, which follow Go's behaviour where it differs from rustls' default.
 
 use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    client::{
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_name,
+    },
     crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::danger::{ClientCertVerified, ClientCertVerifier},
 };
-use x509_parser::parse_x509_certificate;
+use x509_parser::{parse_x509_certificate, public_key::PublicKey, x509::X509Version};
 
 use super::{Authorities, provider};
 
@@ -78,8 +81,7 @@ impl ClientCertVerifier for AnyClient {
     verify_signatures!();
 }
 
-/// Trusts a server whose chain leads to the CA file, or whose own certificate is in that file. In the second case the
-/// certificate's dates are checked, but not its host name.
+/// Trusts a server whose chain leads to the CA file, or whose own certificate is in that file.
 #[derive(Debug)]
 pub(super) struct TrustedServer {
     /// `None` trusts any server.
@@ -103,14 +105,23 @@ impl ServerCertVerifier for TrustedServer {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let Some(trusted) = &self.trusted else { return Ok(ServerCertVerified::assertion()) };
-        if !trusted.certificates.contains(leaf) {
-            return trusted
-                .verify_server(leaf, intermediates, name, now)
-                .map(|()| ServerCertVerified::assertion());
-        }
         let (_, parsed) = parse_x509_certificate(leaf).map_err(|_| CertificateError::BadEncoding)?;
-        if !parsed.validity().is_valid() {
+        let is_pinned = trusted.certificates.contains(leaf);
+        let reissue = |cause, fix| {
+            Err(Error::General(format!("the server's certificate {cause}; issue it again with {fix}")))
+        };
+        if matches!(parsed.public_key().parsed(), Ok(PublicKey::RSA(key)) if key.key_size() <= 2040) {
+            return reissue("has an RSA key under 2,048 bits", "a key from `openssl genrsa 2048`");
+        }
+        if !is_pinned && parsed.version() != X509Version::V3 {
+            return reissue("is not X.509 version 3", "`openssl req -addext subjectAltName=...`");
+        }
+        if !is_pinned {
+            trusted.verify_server(leaf, intermediates, name, now)?;
+        } else if !parsed.validity().is_valid() {
             return Err(CertificateError::Expired.into());
+        } else if !trusted.pins_any_name {
+            verify_server_name(&leaf.try_into()?, name)?;
         }
         Ok(ServerCertVerified::assertion())
     }

@@ -141,6 +141,9 @@ impl http_body::Body for Tracked {
                 let last = [chunk.slice(..at), gzip.error_member(&gate::expired())].concat();
                 return Poll::Ready(Some(Ok(Frame::data(last.into()))));
             }
+            if expiring_gzip.is_some() && GzipWatch::ends_within_member(chunk) {
+                return cut();
+            }
             this.gzip.iter_mut().for_each(|gzip| gzip.note(chunk));
         }
         if matches!(frame, Some(Err(_)))

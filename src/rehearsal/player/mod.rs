@@ -42,6 +42,7 @@ async fn try_play(context: &RunContext, scenario: &Scenario) -> anyhow::Result<O
     let (log, any_port) = (Log::new(scenario.awaited()), (Ipv4Addr::LOCALHOST, 0).into());
     let (gate, through_gate) = kubeconfig::start(kubeconfig::Options {
         source: context.cluster.source.clone(),
+        credential: Some(context.cluster.credential.clone()),
         listen: any_port,
         admin: any_port,
         state_dir: dir.path().join("gate"),

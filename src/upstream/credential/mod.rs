@@ -41,6 +41,7 @@ const MIN_RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Sends requests with a kubeconfig's credential, and renews it when it expires, after a 401, or when its files change.
+#[derive(Clone)]
 pub(crate) struct KubeconfigCredential(Arc<Shared>);
 
 struct Shared {
@@ -52,9 +53,12 @@ struct Shared {
 }
 
 struct Renewals {
-    /// The credential's files and their hash at the last attempt to load them, whether or not it succeeded.
-    files: Vec<PathBuf>,
+    /// The profile as it was last put in force. The session's may have newer OIDC tokens, which could not be saved.
+    read: Profile,
+    /// The hash of its files at the last attempt to load them.
     hash: ContentHash,
+    /// Why that attempt failed, and when. It is repeated, because the cause may lie outside those files.
+    reload_problem: Option<(String, Instant)>,
     compared: Instant,
     /// When a 401 last caused a renewal.
     refused: Option<Instant>,
@@ -79,15 +83,9 @@ struct Session {
 
 impl KubeconfigCredential {
     async fn new(source: CredentialSource, profile: Profile) -> anyhow::Result<Self> {
-        let (files, compared) = (profile.files.clone(), Instant::now());
-        let renewals =
-            Renewals { hash: hash_of(&files).await?, files, compared, refused: None, failure: None };
-        if profile.server.is_tls() && profile.login == Login::Fixed(None) && profile.tls.identity.is_none() {
-            warn!(
-                context = profile.context,
-                "the kubeconfig's user has no credential, so its requests are anonymous"
-            );
-        }
+        let (read, hash, compared) = (profile.clone(), hash_of(&profile.files).await?, Instant::now());
+        let renewals = Renewals { read, hash, reload_problem: None, compared, refused: None, failure: None };
+        profile.warnings.iter().for_each(|warning| warn!(context = profile.context, "{warning}"));
         let session = Session::open(profile, None).await?.into();
         Ok(Self(Arc::new(Shared { source, session, renewals: renewals.into(), requests: 0.into() })))
     }
@@ -186,34 +184,33 @@ impl Shared {
     }
 
     async fn reload_if_changed(&self, renewals: &mut Renewals) -> anyhow::Result<()> {
-        let hash = hash_of(&renewals.files).await?;
+        let hash = hash_of(&renewals.read.files).await?;
         renewals.compared = Instant::now();
-        if std::mem::replace(&mut renewals.hash, hash) == hash {
+        let is_retry_due =
+            renewals.reload_problem.as_ref().is_some_and(|(_, at)| at.elapsed() >= MIN_RETRY_INTERVAL);
+        if std::mem::replace(&mut renewals.hash, hash) == hash && !is_retry_due {
             return Ok(());
         }
         let (earlier, part) =
-            (self.session.get(), renewals.files.first().map(|file| file.display().to_string()));
+            (self.session.get(), renewals.read.files.first().map(|file| file.display().to_string()));
         let reloaded = async {
             let profile = self.source.read().await?;
             ensure!(profile.server == earlier.profile.server, "another server needs a restart");
-            if profile.files != renewals.files {
-                (renewals.hash, renewals.files) = (hash_of(&profile.files).await?, profile.files.clone());
-            }
-            // A change to another context is no reason to log in again.
-            if profile != earlier.profile {
-                self.session.set(Session::open(profile, Some(&earlier)).await?);
+            // Neither a change to another context, nor the gate's own saving of tokens, is a reason to log in again.
+            if profile != renewals.read && profile != earlier.profile {
+                self.session.set(Session::open(profile.clone(), Some(&earlier)).await?);
                 renewals.failure = None;
             }
+            renewals.read = profile;
             Ok(())
         };
-        match reloaded.await {
-            Ok(()) => info!(part, "reloaded"),
-            Err(cause) => error!(
-                part,
-                problem = format!("{cause:#}"),
-                "cannot reload, so what was read before stays in force"
-            ),
+        let problem = reloaded.await.err().map(|cause| format!("{cause:#}"));
+        match &problem {
+            None => info!(part, "reloaded"),
+            Some(problem) if renewals.reload_problem.as_ref().is_some_and(|(known, _)| known == problem) => {}
+            Some(problem) => error!(part, problem, "cannot reload, so what was read before stays in force"),
         }
+        renewals.reload_problem = problem.map(|problem| (problem, Instant::now()));
         Ok(())
     }
 }
@@ -235,7 +232,7 @@ impl Session {
         let mut grant = match &mut profile.login {
             Login::Fixed(authorization) => Grant { authorization: authorization.clone(), ..Grant::default() },
             Login::Plugin(plugin) => plugin::run(plugin).await?,
-            Login::Oidc(settings) => oidc::id_token(settings, &profile.proxy).await?,
+            Login::Oidc(settings) => oidc::id_token(settings, &profile.issuer_proxy).await?,
         };
         grant.certificate = grant.certificate.or(given);
         let connects_alike = |earlier: &&Self| {

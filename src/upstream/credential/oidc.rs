@@ -1,6 +1,6 @@
 //! `auth-provider: oidc`: uses the kubeconfig's id token, and trades its refresh token for a new one when that has expired.
 
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::{fs, io::Write, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use base64::{
@@ -35,7 +35,7 @@ const EXPIRY_MARGIN: i64 = 10;
 const TIMEOUT: Duration = Duration::from_secs(30);
 const NOT_IN_FORMS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-/// New tokens go into `oidc`, and into its kubeconfig. `proxy` is that of the cluster.
+/// New tokens go into `oidc`, and into its kubeconfig.
 pub(super) async fn id_token(oidc: &mut Oidc, proxy: &Proxy) -> anyhow::Result<Grant> {
     if let Some(token) = oidc.settings.get("id-token") {
         let grant = grant(token)?;
@@ -43,9 +43,7 @@ pub(super) async fn id_token(oidc: &mut Oidc, proxy: &Proxy) -> anyhow::Result<G
             return Ok(grant);
         }
     }
-    // A cluster's `proxy-url` is not for its issuer.
-    let proxy = if *proxy == Proxy::None { Proxy::None } else { Proxy::FromEnvironment };
-    let refreshed = timeout(TIMEOUT, refresh(oidc, &proxy)).await;
+    let refreshed = timeout(TIMEOUT, refresh(oidc, proxy)).await;
     let answer = refreshed.unwrap_or_else(|_| Err(anyhow!("the issuer has not answered within {TIMEOUT:?}")));
     let answer = answer.context("cannot refresh the OIDC id-token")?;
     let grant = grant(answer["id_token"].as_str().context("the OIDC issuer's answer has no id_token")?)?;
@@ -160,7 +158,7 @@ fn save(path: &Path, changes: &[(&str, String, String)]) -> anyhow::Result<()> {
         let mut text = files::read_text(path)?;
         for (key, old, new) in changes {
             ensure!(
-                new.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~+/=".contains(&byte)),
+                new.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~+/=!*$".contains(&byte)),
                 "the {key} would need quoting"
             );
             let mut parts = Vec::from_iter(text.split(key).map(String::from));
@@ -177,7 +175,10 @@ fn save(path: &Path, changes: &[(&str, String, String)]) -> anyhow::Result<()> {
             ensure!(replaced > 0, "{} no longer has the old {key}", path.display());
             text = parts.join(key);
         }
-        files::replace(&path.canonicalize()?, text.as_bytes())
+        // In place, as kubectl does, so that the file keeps its owner, and may be a mount of its own.
+        let mut file = fs::File::options().write(true).open(path)?;
+        file.write_all(text.as_bytes())?;
+        Ok(file.set_len(text.len() as u64)?)
     };
     let edited = edit();
     fs::remove_file(&lock)?;

@@ -7,8 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail, ensure};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use kube::config::ExecInteractiveMode;
+use rustix::fs::{Access, access};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::{io::AsyncReadExt, process::Command, time::timeout};
@@ -52,7 +53,12 @@ async fn output(plugin: &Plugin) -> anyhow::Result<Vec<u8>> {
     if let Some(cluster) = &plugin.cluster {
         info["spec"]["cluster"] = cluster.clone();
     }
-    let mut command = Command::new(&plugin.command);
+    // The gate's own PATH finds the command, even if the plugin is given another.
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&folders)
+        .map(|folder| folder.join(&plugin.command))
+        .find(|path| access(path, Access::EXEC_OK).is_ok() && path.is_file());
+    let mut command = Command::new(found.as_ref().unwrap_or(&plugin.command));
     command
         .args(&plugin.arguments)
         .envs(plugin.environment.iter().cloned())
@@ -87,13 +93,12 @@ fn parse(output: &[u8]) -> anyhow::Result<Grant> {
         (None, None) if token.is_some() => None,
         _ => bail!("it printed no ExecCredential with a token, or with both a certificate and its key"),
     };
+    // Go prints a time that was never set as the year 1.
+    let expires =
+        status.expiration_timestamp.filter(|at| *at > Timestamp::UNIX_EPOCH - SignedDuration::from_hours(24));
     Ok(Grant {
         authorization: token.map(|token| secret::authorization("Bearer", &token)).transpose()?,
-        expires: status
-            .expiration_timestamp
-            .into_iter()
-            .chain(certificate.as_ref().and_then(KeyPair::not_after))
-            .min(),
+        expires: expires.into_iter().chain(certificate.as_ref().and_then(KeyPair::not_after)).min(),
         certificate,
     })
 }

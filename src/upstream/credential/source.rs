@@ -1,10 +1,13 @@
 //! Where a credential is read from, and read again: a kubeconfig, or the Pod's service account.
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use tokio::task::spawn_blocking;
 
 use super::KubeconfigCredential;
-use crate::config::{KubeconfigSource, Profile};
+use crate::{
+    config::{KubeconfigSource, Profile},
+    http::proxy::Proxy,
+};
 
 #[derive(Clone)]
 pub(crate) struct CredentialSource {
@@ -64,7 +67,14 @@ impl CredentialSource {
                 let path = &mut profile.server.base_path;
                 path.truncate(path.find("/clusters/").unwrap_or(path.len()));
             }
-            Server::Other(url) => profile.server = url.parse()?,
+            Server::Other(url) => {
+                profile.server = url.parse()?;
+                let is_private = profile.server.is_tls() || !matches!(profile.proxy, Proxy::At(_));
+                ensure!(
+                    is_private,
+                    "{url} is plain HTTP, so the kubeconfig's proxy-url would see its credential"
+                );
+            }
         }
         Ok(profile)
     }

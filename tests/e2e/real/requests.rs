@@ -78,7 +78,11 @@ async fn a_target_gets_the_servers_answer_or_a_400_and_none_reaches_a_closed_clu
     for target in known.into_iter().chain((0..count).map(|_| target(&mut random, &site.namespace))) {
         let (expected, actual) = (outcome(direct.get(&target).await), outcome(through.get(&target).await));
         if actual != expected {
-            assert!(actual.0 == 400 && expected.0 >= 300, "{target}: {actual:?} in place of {expected:?}");
+            // The server lists a namespace named `..` as empty. The gate refuses that segment wherever it stands.
+            assert!(
+                actual.0 == 400 && (expected.0 >= 300 || target.contains("..") || target.contains("%2E%2E")),
+                "{target}: {actual:?} in place of {expected:?}"
+            );
             refused += 1;
         }
         served += usize::from(actual.0 == 200);

@@ -70,6 +70,11 @@ async fn a_plugin_whose_token_is_short_lived_runs_once() {
     })
     .await;
     assert_eq!(plugin.runs(), 1);
+
+    std::fs::write(gate.path("idle.yaml"), "version: 1\nsteps: [{sleep: 1ms}]").unwrap();
+    let arguments = format!("test --scenario idle.yaml --kubeconfig {} -- true", direct.kubeconfig.display());
+    run(&mut shardgate(gate.dir.path(), &arguments)).await;
+    assert_eq!(plugin.runs(), 2);
 }
 
 #[tokio::test]

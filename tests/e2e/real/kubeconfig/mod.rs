@@ -16,6 +16,7 @@ use crate::support::{
     kube::{ApiServer, Kubectl},
     pki::{BYPASS, USERS},
     process::{free_port, run},
+    until,
 };
 
 async fn serve(direct: &Kubectl) -> (Gate, Kubectl) {
@@ -173,4 +174,21 @@ async fn a_kubeconfig_that_cannot_work_is_refused_without_quoting_it() {
         assert_contains(&error, expected);
         assert!(!error.contains("hunter2"), "{error}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_token_file_that_comes_after_the_kubeconfig_names_it_is_picked_up() {
+    let url = &ApiServer::shared(0).await.url;
+    let [direct, later] = [json!({"token": "alice-token"}), json!({"tokenFile": "late"})]
+        .map(|user| Kubectl::as_user(url, user, "default"));
+    let (gate, through) = serve(&direct).await;
+    std::fs::rename(&later.kubeconfig, &direct.kubeconfig).unwrap();
+    until("the reload to fail", async || {
+        assert_eq!(through.whoami("").await["username"], "alice");
+        gate.process.output().contains("tokenFile does not exist")
+    })
+    .await;
+    std::fs::write(direct.path("late"), "bob-token").unwrap();
+    until("the new user", async || through.whoami("").await["username"] == "bob").await;
 }
