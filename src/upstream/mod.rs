@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 pub(crate) use auth::{AuthMethod, CredentialHeaders, Fingerprint};
 pub(crate) use credential::{CredentialSource, KubeconfigCredential};
-pub(crate) use endpoints::{Delivery, EndpointReport, HasOtherEndpoints};
+pub(crate) use endpoints::{Delivery, EndpointReport, HasOtherEndpoints, Load};
 use http::HeaderValue;
 pub(crate) use pool::{ConnectionClass, Pool, SendError};
 pub(crate) use replay::Replay;

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use super::{
-    AuthMethod, ConnectionClass, Delivery, EndpointReport, KubeconfigCredential, SendError,
+    AuthMethod, ConnectionClass, Delivery, EndpointReport, KubeconfigCredential, Load, SendError,
     endpoints::Endpoints,
     pool::CountGuard,
     probe::{self, Problem},
@@ -112,7 +112,7 @@ impl Shard {
 
     /// Sends a request of the gate's own, without the limits of `relay`.
     pub(crate) async fn send(&self, mut request: Request, auth: AuthMethod) -> Result<Response, SendError> {
-        let how = Delivery { auth, class: ConnectionClass::Shared, is_heavy: false, is_repeatable: true };
+        let how = Delivery { auth, class: ConnectionClass::Shared, load: Load::Short, is_repeatable: true };
         self.log_failure(self.forward(&mut request, how).await)
     }
 

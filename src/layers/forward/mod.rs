@@ -22,7 +22,7 @@ use crate::{
     kubernetes::{Classified, Scope, Status, Verb, headers},
     migration::Route,
     server::ClientConnection,
-    upstream::{AnswerTimeout, AuthMethod, ConnectionClass, Delivery, SendError, Shard},
+    upstream::{AnswerTimeout, AuthMethod, ConnectionClass, Delivery, Load, SendError, Shard},
 };
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -96,7 +96,16 @@ async fn forward(request: &mut Request) -> Response {
     let how = Delivery {
         auth,
         class: if verb == Verb::List { ConnectionClass::Lists } else { ConnectionClass::Shared },
-        is_heavy: matches!(verb, Verb::List | Verb::Watch) || tunnel.is_some(),
+        load: match verb {
+            Verb::Watch => Load::Watch(
+                request
+                    .extensions()
+                    .get::<Arc<ClientConnection>>()
+                    .map_or(0, |client| client.request_group()),
+            ),
+            _ if verb == Verb::List || tunnel.is_some() => Load::Heavy,
+            _ => Load::Short,
+        },
         // A GET that opens a tunnel, or that is proxied to a Pod, may have acted.
         is_repeatable: !route.skips_answer_timeout && (tunnel.is_none() || verb == Verb::Watch),
     };

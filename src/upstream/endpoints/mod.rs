@@ -2,19 +2,19 @@
 
 mod endpoint;
 mod monitor;
+mod spread;
 
 use std::{
     net::{IpAddr, SocketAddr},
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use endpoint::{Endpoint, FULL_WEIGHT};
 use futures_util::future::{join_all, select_ok};
 use http::Method;
+pub(crate) use spread::Load;
+use spread::Spread;
 use tracing::warn;
 
 use super::{AuthMethod, ConnectionClass, Replay, SendError, probe::Problem};
@@ -27,16 +27,13 @@ use crate::{
 
 /// The most addresses of one name that are used.
 const MAX_ADDRESSES: usize = 16;
-/// This many short requests in a row go to one endpoint, so that they can share a write to its connection.
-const RUN_LENGTH: u32 = 32;
 
 /// How a request is sent.
 #[derive(Clone, Copy)]
 pub(crate) struct Delivery {
     pub(crate) auth: AuthMethod,
     pub(crate) class: ConnectionClass,
-    /// A list, a watch or another stream. These are spread one by one, because each costs a server much.
-    pub(crate) is_heavy: bool,
+    pub(crate) load: Load,
     /// Whether a GET may be sent to a second server if the first has not answered it.
     pub(crate) is_repeatable: bool,
 }
@@ -64,8 +61,7 @@ pub(super) struct Endpoints {
     ping_interval: Duration,
     /// At least one for each of `origins`, in that order.
     all: Swap<Vec<Arc<Endpoint>>>,
-    light_requests: AtomicU32,
-    heavy_requests: AtomicU32,
+    spread: Spread,
 }
 
 impl Endpoints {
@@ -77,8 +73,7 @@ impl Endpoints {
             shard: config.name,
             servers: config.servers.into(),
             ping_interval,
-            light_requests: 0.into(),
-            heavy_requests: 0.into(),
+            spread: Spread::new(),
         });
         if this.origins.len() > 1 || this.origins[0].is_named() {
             tokio::spawn(monitor::run(Arc::downgrade(&this)));
@@ -133,14 +128,15 @@ impl Endpoints {
         let mut may_repeat = how.is_repeatable && request.method() == Method::GET;
         let mut failed = Vec::new();
         loop {
-            let index = self.pick(&all, &failed, how.is_heavy);
+            let index = self.spread.pick(&all, &failed, how.load);
             let endpoint = &all[index];
             let pool = endpoint.pool_for(how.auth).ok_or_else(SendError::no_way_to_authenticate)?;
             endpoint.requests.fetch_add(1, Relaxed);
             let error = match pool.send_with(request, &replay, how.class).await {
                 Ok(mut response) => {
                     if all.len() > 1 {
-                        how.is_heavy.then(|| response.extensions_mut().insert(HasOtherEndpoints));
+                        matches!(how.load, Load::Watch(_))
+                            .then(|| response.extensions_mut().insert(HasOtherEndpoints));
                     } else if !endpoint.is_healthy() {
                         // An only endpoint is not probed, so its answers are all that is known of it.
                         endpoint.weight.store(FULL_WEIGHT, Relaxed);
@@ -162,29 +158,6 @@ impl Endpoints {
                 return Err(error);
             }
         }
-    }
-
-    /// Chooses by weight among the endpoints that have not `failed`. If none of them is healthy, all weigh the same.
-    fn pick(&self, all: &[Arc<Endpoint>], failed: &[usize], is_heavy: bool) -> usize {
-        if all.len() == 1 {
-            return 0;
-        }
-        let turn = match is_heavy {
-            true => self.heavy_requests.fetch_add(1, Relaxed),
-            false => self.light_requests.fetch_add(1, Relaxed) / RUN_LENGTH,
-        };
-        let left = || (0..all.len()).filter(|index| !failed.contains(index));
-        let is_any_healthy = left().any(|index| all[index].is_healthy());
-        let weight = |index: usize| if is_any_healthy { all[index].weight.load(Relaxed).into() } else { 1 };
-        // Multiples of the golden ratio, less their whole part, cover the range from 0 to 1 evenly from the first few on.
-        let fraction = u64::from(turn.wrapping_mul(0x9E37_79B9));
-        let (point, mut sum) = ((fraction * left().map(weight).sum::<u64>()) >> 32, 0);
-        let chosen = left().find(|index| {
-            sum += weight(*index);
-            point < sum
-        });
-        // A probe may have changed the weights meanwhile.
-        chosen.or_else(|| left().next()).unwrap_or_default()
     }
 
     /// Passes as soon as one endpoint does.

@@ -207,6 +207,11 @@ impl Pool {
         &self.origin
     }
 
+    /// The open watches and short requests on HTTP/2.
+    pub(super) fn shared_streams(&self) -> usize {
+        self.shared.streams()
+    }
+
     pub(crate) fn open_connections(&self) -> usize {
         self.open.load(Ordering::Relaxed)
     }

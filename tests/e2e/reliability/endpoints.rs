@@ -132,3 +132,22 @@ async fn adding_a_url_by_a_reload_ends_no_watch() {
     feed.send("{}\n").await;
     assert_eq!(watch.event().await, Ok(json!({})));
 }
+
+#[tokio::test]
+async fn the_many_watches_of_one_connection_are_spread_too() {
+    let start = |name| Mock::start_with(name, &["h2", "http/1.1"], 1000);
+    let mocks = [start("a").await, start("b").await];
+    let gate = Gate::start(&config_with_urls("kcp", &[&mocks[0].url, &mocks[1].url])).await;
+    let (client, mut open) = (gate.client.token("t").header("manual", "1").sharing().await, Vec::new());
+    for _ in 0..900 {
+        let shard = async {
+            tokio::select! {
+                call = mocks[0].next_call() => (0, call.stream(JSON)),
+                call = mocks[1].next_call() => (1, call.stream(JSON)),
+            }
+        };
+        open.push(tokio::join!(client.open(WATCH), shard));
+    }
+    let on_second: usize = open.iter().map(|(_, (index, _))| index).sum();
+    assert!((300..600).contains(&on_second), "{on_second}");
+}
