@@ -170,6 +170,17 @@ mod tests {
     }
 
     #[test]
+    fn a_new_workspace_changes_only_the_keys_on_its_path() {
+        let claim =
+            |n| (format!("root:org{}:w{n}", n % 10).parse().unwrap(), format!("c{n}").parse().unwrap());
+        let claims: Vec<(WorkspacePath, ClusterName)> = (0..=1000).map(claim).collect();
+        let ((path, name), earlier) = claims.split_last().unwrap();
+        let mut index = PathIndex::new(&Vec::from_iter(earlier.iter().map(|(path, name)| (path, name))));
+        assert!(index.add((path, name)).is_ok() && index.rerank(path).is_ok());
+        assert_eq!((index.resolve(path).as_ref(), index.changed.len()), (Some(name), 3));
+    }
+
+    #[test]
     fn every_spelling_that_follows_from_the_declared_ones_resolves() {
         let declared: Vec<(WorkspacePath, ClusterName)> = [
             ("t:sub", "s"),
