@@ -62,11 +62,6 @@ impl ClientConnection {
         }
     }
 
-    /// A number that is the same for up to 128 requests in a row, and differs from one connection to the next.
-    pub(crate) fn request_group(&self) -> u32 {
-        (self.tracked.id + self.tracked.requests_begun() / 128) as u32
-    }
-
     /// Takes no new requests on this connection, and lets the open ones finish.
     pub(crate) fn go_away(&self) {
         self.stop.cancel();

@@ -44,7 +44,7 @@ const UNKNOWN_LEN: u64 = u64::MAX;
 
 /// What the limiter knows of one connection.
 pub(super) struct TrackedConnection {
-    pub(super) id: u64,
+    id: u64,
     pub(super) limiter: Arc<ConnectionLimiter>,
     /// Cancelling this closes the connection, even with requests open.
     pub(super) close: CancellationToken,

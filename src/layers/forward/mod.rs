@@ -97,12 +97,7 @@ async fn forward(request: &mut Request) -> Response {
         auth,
         class: if verb == Verb::List { ConnectionClass::Lists } else { ConnectionClass::Shared },
         load: match verb {
-            Verb::Watch => Load::Watch(
-                request
-                    .extensions()
-                    .get::<Arc<ClientConnection>>()
-                    .map_or(0, |client| client.request_group()),
-            ),
+            Verb::Watch => Load::Watch,
             _ if verb == Verb::List || tunnel.is_some() => Load::Heavy,
             _ => Load::Short,
         },

@@ -135,8 +135,9 @@ impl Endpoints {
             let error = match pool.send_with(request, &replay, how.class).await {
                 Ok(mut response) => {
                     if all.len() > 1 {
-                        matches!(how.load, Load::Watch(_))
-                            .then(|| response.extensions_mut().insert(HasOtherEndpoints));
+                        if how.load == Load::Watch {
+                            response.extensions_mut().insert(HasOtherEndpoints);
+                        }
                     } else if !endpoint.is_healthy() {
                         // An only endpoint is not probed, so its answers are all that is known of it.
                         endpoint.weight.store(FULL_WEIGHT, Relaxed);

@@ -1,7 +1,7 @@
 //! Chooses the endpoint for a request.
 //!
-//! Requests take turns. Under load, those that can share a write to a socket take one turn together, because writes are
-//! most of what a small request or a watch event costs.
+//! Requests take turns. A burst of short requests takes one turn together, so that they share a write to the socket:
+//! writes are most of what a small request costs.
 
 use std::{
     sync::{
@@ -15,9 +15,7 @@ use super::endpoint::Endpoint;
 
 /// Short requests that follow each other within this many microseconds are a burst, of at most `MAX_BURST`.
 const BURST_GAP_MICROS: u64 = 150;
-const MAX_BURST: u32 = 256;
-/// With this many streams open to a shard, the watches of one client connection go to one endpoint.
-const MANY_STREAMS: usize = 256;
+const MAX_BURST: u32 = 32;
 
 /// What a request is, as far as spreading goes.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,8 +23,7 @@ pub(crate) enum Load {
     Short,
     /// A list or a tunnel.
     Heavy,
-    /// With a number that it shares with the watches just before it on its client's connection.
-    Watch(u32),
+    Watch,
 }
 
 pub(super) struct Spread {
@@ -53,7 +50,7 @@ impl Spread {
         let is_any_healthy = left().any(|index| all[index].is_healthy());
         let weight = |index: usize| if is_any_healthy { all[index].weight.load(Relaxed).into() } else { 1 };
         // Multiples of the golden ratio, less their whole part, cover the range from 0 to 1 evenly from the first few on.
-        let fraction = u64::from(self.turn(all, load).wrapping_mul(0x9E37_79B9));
+        let fraction = u64::from(self.turn(load).wrapping_mul(0x9E37_79B9));
         let (point, mut sum) = ((fraction * left().map(weight).sum::<u64>()) >> 32, 0);
         let chosen = left().find(|index| {
             sum += weight(*index);
@@ -63,8 +60,7 @@ impl Spread {
         chosen.or_else(|| left().next()).unwrap_or_default()
     }
 
-    fn turn(&self, all: &[Arc<Endpoint>], load: Load) -> u32 {
-        let streams = || all.iter().flat_map(|endpoint| endpoint.pools()).map(|pool| pool.shared_streams());
+    fn turn(&self, load: Load) -> u32 {
         match load {
             Load::Short => {
                 let now = self.started.elapsed().as_micros() as u64;
@@ -72,8 +68,7 @@ impl Spread {
                 let step = if is_in_burst { 1 } else { MAX_BURST };
                 self.short_requests.fetch_add(step, Relaxed).wrapping_add(step) / MAX_BURST
             }
-            Load::Watch(group) if streams().sum::<usize>() >= MANY_STREAMS => group,
-            Load::Watch(_) | Load::Heavy => self.other_requests.fetch_add(1, Relaxed),
+            Load::Watch | Load::Heavy => self.other_requests.fetch_add(1, Relaxed),
         }
     }
 }

@@ -116,10 +116,6 @@ impl Connections {
         self.open.load().iter().filter_map(|connection| connection.sender()).count()
     }
 
-    pub(super) fn streams(&self) -> usize {
-        self.open.load().iter().map(|connection| connection.streams.load(Relaxed)).sum()
-    }
-
     pub(super) fn clear(&self) {
         self.open.store(Arc::default());
     }

@@ -207,11 +207,6 @@ impl Pool {
         &self.origin
     }
 
-    /// The open watches and short requests on HTTP/2.
-    pub(super) fn shared_streams(&self) -> usize {
-        self.shared.streams()
-    }
-
     pub(crate) fn open_connections(&self) -> usize {
         self.open.load(Ordering::Relaxed)
     }
