@@ -48,6 +48,10 @@ impl Authorities {
         });
         verified.map_err(|error| match error {
             webpki::Error::CertExpired { .. } => "it has expired".into(),
+            webpki::Error::CertNotValidYet { .. } => "it is not valid yet".into(),
+            webpki::Error::RequiredEkuNotFoundContext(_) => {
+                "its extended key usage does not allow client authentication".into()
+            }
             other => format!("invalid peer certificate: {other}"),
         })
     }
