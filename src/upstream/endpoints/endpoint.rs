@@ -11,11 +11,13 @@ use std::{
 };
 
 use http::Uri;
+use tracing::warn;
 
 use super::super::{AuthMethod, ConnectionClass, Pool, probe};
 use crate::{
     config::ServerConfig,
     http::{Request, connect::Origin},
+    kubernetes::ShardName,
 };
 
 /// The weight of an endpoint that takes its full part of the requests.
@@ -54,6 +56,12 @@ impl Endpoint {
 
     pub(super) fn is_healthy(&self) -> bool {
         self.weight.load(Relaxed) > 0
+    }
+
+    pub(super) fn set_unhealthy(&self, shard: &ShardName, problem: &dyn fmt::Display) {
+        if self.weight.swap(0, Relaxed) > 0 {
+            warn!(%shard, endpoint = %self, %problem, "an API server is unhealthy");
+        }
     }
 
     /// The connections that may carry a request which is authenticated in this way.

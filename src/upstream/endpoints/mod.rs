@@ -15,7 +15,6 @@ use futures_util::future::{join_all, select_ok};
 use http::Method;
 pub(crate) use spread::Load;
 use spread::Spread;
-use tracing::warn;
 
 use super::{AuthMethod, ConnectionClass, Replay, SendError, probe::Problem};
 use crate::{
@@ -148,8 +147,11 @@ impl Endpoints {
             };
             // An unanswered request says little about the server, because its own client may have broken it off.
             let is_unsent = matches!(error, SendError::NotSent(_));
-            if error.shows_server_down() && endpoint.weight.swap(0, Relaxed) > 0 && all.len() > 1 {
-                warn!(shard = %self.shard, %endpoint, problem = %error, "an API server is unhealthy");
+            match (error.shows_server_down(), all.len()) {
+                (false, _) => {}
+                // The shard logs the failure of its only endpoint.
+                (true, 1) => endpoint.weight.store(0, Relaxed),
+                (true, _) => endpoint.set_unhealthy(&self.shard, &error),
             }
             failed.push(index);
             if failed.len() == all.len()

@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::future::join_all;
 use tokio::time::{MissedTickBehavior, interval, sleep};
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{
     Endpoints,
@@ -68,12 +68,12 @@ async fn probe(endpoints: &Endpoints) {
             outcome = endpoint.probe(PROBE_TIMEOUT) => outcome,
             never = second_question => never,
         };
-        let weight = endpoint.weight.load(Relaxed);
-        endpoint.weight.store(if outcome.is_ok() { FULL_WEIGHT.min(weight + 1) } else { 0 }, Relaxed);
-        match &outcome {
-            Ok(()) if weight == 0 => info!(%shard, %endpoint, "an API server is healthy"),
-            Err(problem) if weight > 0 => warn!(%shard, %endpoint, %problem, "an API server is unhealthy"),
-            _ => {}
+        if let Err(problem) = &outcome {
+            endpoint.set_unhealthy(shard, problem);
+        } else if endpoint.weight.fetch_update(Relaxed, Relaxed, |old| Some(FULL_WEIGHT.min(old + 1)))
+            == Ok(0)
+        {
+            info!(%shard, %endpoint, "an API server is healthy");
         }
         // A server that is only busy has sent something else meanwhile.
         (outcome.is_ok(), matches!(outcome, Err(Problem::Silent(_))) && !take_has_heard(endpoint))

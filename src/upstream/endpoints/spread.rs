@@ -1,21 +1,25 @@
 //! Chooses the endpoint for a request.
 //!
-//! Requests take turns. A burst of short requests takes one turn together, so that they share a write to the socket:
-//! writes are most of what a small request costs.
+//! Requests take turns. Messages on one connection share reads and writes of its socket, and those are most of what a
+//! small message costs. So under load, neighbouring requests take a turn together.
 
 use std::{
     sync::{
-        Arc,
-        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering::Relaxed},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use super::endpoint::Endpoint;
+use crate::util::sync::lock;
 
-/// Short requests that follow each other within this many microseconds are a burst, of at most `MAX_BURST`.
-const BURST_GAP_MICROS: u64 = 150;
-const MAX_BURST: u32 = 32;
+/// The short requests of this many milliseconds share a turn.
+const SLICE_MILLIS: u128 = 20;
+/// A turn takes one more watch for every this many that were opened lately, which bounds how uneven the spread gets.
+const RECENT_WATCHES_PER_EXTRA: u32 = 8;
+const MAX_WATCHES_PER_TURN: u32 = 512;
+const RECENT: Duration = Duration::from_secs(60);
 
 /// What a request is, as far as spreading goes.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,17 +32,38 @@ pub(crate) enum Load {
 
 pub(super) struct Spread {
     started: Instant,
-    /// In microseconds since `started`.
-    last_short: AtomicU64,
-    /// Divided by `MAX_BURST`, it is the turn.
-    short_requests: AtomicU32,
-    other_requests: AtomicU32,
+    heavy_requests: AtomicU32,
+    watches: Mutex<WatchTurns>,
+}
+
+/// Watches that open together tend to get their events together, as the informers of one rollout do.
+#[derive(Default)]
+struct WatchTurns {
+    turn: u32,
+    /// How many more watches this turn takes.
+    room: u32,
+    /// How many watches have been opened since `counted_from`, which is a time since `Spread::started`.
+    recent: u32,
+    counted_from: Duration,
+}
+
+impl WatchTurns {
+    fn next(&mut self, now: Duration) -> u32 {
+        if now >= self.counted_from + RECENT {
+            *self = Self { turn: self.turn, counted_from: now, ..Self::default() };
+        }
+        if self.room == 0 {
+            self.turn = self.turn.wrapping_add(1);
+            self.room = MAX_WATCHES_PER_TURN.min(1 + self.recent / RECENT_WATCHES_PER_EXTRA);
+        }
+        (self.room, self.recent) = (self.room - 1, self.recent + 1);
+        self.turn
+    }
 }
 
 impl Spread {
     pub(super) fn new() -> Self {
-        let (last_short, short_requests, other_requests) = Default::default();
-        Self { started: Instant::now(), last_short, short_requests, other_requests }
+        Self { started: Instant::now(), heavy_requests: 0.into(), watches: Mutex::default() }
     }
 
     /// Chooses by weight among the endpoints that have not `failed`. If none of them is healthy, all weigh the same.
@@ -62,13 +87,26 @@ impl Spread {
 
     fn turn(&self, load: Load) -> u32 {
         match load {
-            Load::Short => {
-                let now = self.started.elapsed().as_micros() as u64;
-                let is_in_burst = now.saturating_sub(self.last_short.swap(now, Relaxed)) < BURST_GAP_MICROS;
-                let step = if is_in_burst { 1 } else { MAX_BURST };
-                self.short_requests.fetch_add(step, Relaxed).wrapping_add(step) / MAX_BURST
-            }
-            Load::Watch | Load::Heavy => self.other_requests.fetch_add(1, Relaxed),
+            Load::Short => (self.started.elapsed().as_millis() / SLICE_MILLIS) as u32,
+            Load::Heavy => self.heavy_requests.fetch_add(1, Relaxed),
+            Load::Watch => lock(&self.watches).next(self.started.elapsed()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn watches_share_a_turn_only_in_a_storm() {
+        let mut turns = WatchTurns::default();
+        let mut runs = |count, now| {
+            let taken = Vec::from_iter((0..count).map(|_| turns.next(now)));
+            Vec::from_iter(taken.chunk_by(|a, b| a == b).map(<[u32]>::len))
+        };
+        assert_eq!(runs(12, Duration::ZERO), [1, 1, 1, 1, 1, 1, 1, 1, 2, 2]);
+        assert_eq!(runs(10_000, Duration::ZERO).into_iter().max(), Some(512));
+        assert_eq!(runs(3, RECENT), [1, 1, 1]);
     }
 }
