@@ -2,7 +2,6 @@
 
 mod certs;
 mod check;
-
 mod demo;
 mod fault;
 mod logs;
@@ -11,10 +10,11 @@ mod mover;
 mod output;
 mod remote;
 mod replica;
-
+mod sandbox;
 mod scenario;
 mod serve;
 mod status;
+mod subject;
 mod test;
 
 use std::process::ExitCode;
@@ -33,6 +33,8 @@ enum Command {
     Serve(serve::Args),
     /// Run a client through failures, and report how it copes
     Test(Box<test::Args>),
+    /// Run a disposable cluster on loopback, and print its kubeconfig
+    Sandbox(sandbox::Without),
     /// List and print the scenarios of `test`
     #[command(subcommand)]
     Scenario(scenario::Command),
@@ -85,6 +87,7 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     let result = match command {
         Command::Test(args) => return Ok(test::run(&args)),
+        Command::Sandbox(without) => runtime(Some(1))?.block_on(sandbox::run(&without)),
         Command::Scenario(command) => scenario::run(command),
         Command::Serve(args) => serve::run(args),
         Command::Migration(command) => runtime(Some(1))?.block_on(migration::run(command)),

@@ -75,7 +75,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
                     reads_environment: true,
                 };
                 let options =
-                    kubeconfig::Options { source, credential: None, listen, admin, state_dir, log: None };
+                    kubeconfig::Options { source, credential: None, listen, admin, state_dir, record: None };
                 // A credential plugin may wait for a login.
                 let Some(started) = stop.run_until_cancelled(kubeconfig::start(options)).await else {
                     return Ok(());

@@ -1,44 +1,39 @@
 //! `shardgate test`: reads the flags, plays each scenario through `rehearsal`, and writes the reports.
 
 use std::{
-    ffi::OsString,
-    fs::File,
-    io::{self, Write},
+    io::Write,
     path::{Path, PathBuf},
     process::ExitCode,
-    sync::Arc,
+    time::Duration,
 };
 
 use anyhow::Context;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
 use super::{
-    output::{self, Progress},
-    runtime,
-    serve::stop_signal,
+    output, runtime,
+    subject::{Subject, create, interruption},
 };
 use crate::{
     layers::fault::Match,
     rehearsal::{
-        self, Cluster, Outcome, RunContext, RunObserver, Verdict, report,
-        scenario::{ObjectName, Scenario, ScenarioOverrides},
+        self, ObjectName, Outcome, Verdict, report,
+        scenario::{Scenario, ScenarioOverrides},
     },
+    util::duration,
 };
 
 #[derive(clap::Args)]
 #[command(after_help = "Exit status: 0 passed, 1 findings, 2 could not run.\n\n\
-    Example:\n  shardgate test --scenario list-outage --report report.html -- ./my-controller")]
+    Example:\n  shardgate test --sandbox --workload work.yaml --scenario write-outage --report report.html -- ./my-controller")]
 pub(super) struct Args {
     /// A built-in scenario (see `shardgate scenario list`) or a file; may be repeated
     #[arg(long, value_name = "NAME|FILE", required = true)]
     scenario: Vec<PathBuf>,
-    /// The cluster to test against [default: KUBECONFIG, or ~/.kube/config]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// Its context [default: the current one]
-    #[arg(long, value_name = "NAME")]
-    context: Option<String>,
+    #[command(flatten)]
+    subject: Subject,
+    /// How long the client has to recover, in place of each scenario's recoverWithin
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    recover_within: Option<Duration>,
     /// Narrow every match that names no resources to these, such as configmaps,deployments.apps
     #[arg(long, value_delimiter = ',', value_parser = resource)]
     resource: Option<Vec<String>>,
@@ -57,12 +52,6 @@ pub(super) struct Args {
     /// Write an HTML report with a timeline
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Send COMMAND's output to this file [default: standard error]
-    #[arg(long, value_name = "FILE")]
-    log: Option<PathBuf>,
-    /// The client. Its KUBECONFIG leads through the gate
-    #[arg(last = true, required = true)]
-    command: Vec<OsString>,
 }
 
 fn resource(text: &str) -> Result<String, String> {
@@ -88,10 +77,10 @@ fn try_run(args: &Args) -> anyhow::Result<Verdict> {
     let [json, junit, html] =
         [&args.json, &args.junit, &args.report].map(|path| path.as_deref().map(create).transpose());
     let files = [json?, junit?, html?];
-    let program = Path::new(&args.command[0]);
-    let mut subject = program.file_name().unwrap_or_default().display().to_string();
+    let program = Path::new(&args.subject.command[0]);
+    let mut title = program.file_name().unwrap_or_default().display().to_string();
     let runtime = runtime(Some(2))?;
-    let played = runtime.block_on(play_all(args, &mut subject));
+    let played = runtime.block_on(play_all(args, &mut title));
     // A credential plugin that hangs must not hold up the exit.
     runtime.shutdown_background();
     let outcomes = match played {
@@ -110,7 +99,7 @@ fn try_run(args: &Args) -> anyhow::Result<Verdict> {
     };
     type Render<'a> = &'a dyn Fn(&[Outcome]) -> String;
     let renderers: [Render<'_>; 3] =
-        [&report::json::render, &report::junit::render, &|outcomes| report::html::render(outcomes, &subject)];
+        [&report::json::render, &report::junit::render, &|outcomes| report::html::render(outcomes, &title)];
     for ((mut file, path), render) in
         files.into_iter().zip(renderers).filter_map(|(file, render)| Some((file?, render)))
     {
@@ -120,78 +109,21 @@ fn try_run(args: &Args) -> anyhow::Result<Verdict> {
     Ok(Verdict::of_all(&outcomes))
 }
 
-fn create(path: &Path) -> anyhow::Result<(File, &Path)> {
-    Ok((File::create(path).with_context(|| format!("cannot write {}", path.display()))?, path))
-}
-
-async fn play_all(args: &Args, subject: &mut String) -> anyhow::Result<Vec<Outcome>> {
+async fn play_all(args: &Args, title: &mut String) -> anyhow::Result<Vec<Outcome>> {
     let interrupted = interruption()?;
     let overrides = ScenarioOverrides {
         resources: args.resource.clone(),
         object: args.object.clone(),
         status: args.status.clone(),
+        require_within: args.subject.require_within,
+        recover_within: args.recover_within,
+        has_workload: args.subject.workload.is_some(),
     };
     let scenarios: Vec<_> =
         args.scenario.iter().map(|source| Scenario::load(source, &overrides)).collect::<Result<_, _>>()?;
-    let log = args.log.as_deref().map(create).transpose()?.map(|(file, _)| file);
-    let found = Cluster::find(args.kubeconfig.clone(), args.context.clone());
-    let cluster = interrupted.run_until_cancelled(found).await.context("interrupted")??;
-    output::note(format_args!("context {:?}, at {}", cluster.context, cluster.server()));
-    *subject = format!("{subject} in context {}, on {:.0}", cluster.context, jiff::Timestamp::now());
-    interrupted.run_until_cancelled(cluster.check()).await.context("interrupted")??;
-
-    let observer = Arc::new(Console { progress: Progress::new(), log });
-    let context = RunContext { cluster, command: args.command.clone(), observer, interrupted };
-    let mut outcomes = Vec::new();
-    for scenario in &scenarios {
-        if context.interrupted.is_cancelled() {
-            outcomes.push(Outcome::unplayed(scenario.name.clone(), &anyhow::anyhow!("interrupted")));
-            continue;
-        }
-        context.observer.say(
-            format!("scenario {}: {}", scenario.name, scenario.description).trim_end_matches([':', ' ']),
-        );
-        outcomes.push(rehearsal::play(&context, scenario).await);
-    }
+    let prepared = interrupted.run_until_cancelled(args.subject.prepare(interrupted.clone(), title));
+    let (context, console) = prepared.await.context("interrupted")??;
+    let outcomes = rehearsal::play_all(&context, &scenarios).await;
+    console.warn_of_lost_requests();
     Ok(outcomes)
-}
-
-/// A token that SIGINT, SIGTERM, SIGHUP or SIGQUIT cancels. COMMAND has its own process group, so a terminal's signals
-/// reach only this process, which must then stop COMMAND.
-fn interruption() -> io::Result<CancellationToken> {
-    let (token, stop) = (CancellationToken::new(), stop_signal()?);
-    let (mut hang_up, mut quit) = (signal(SignalKind::hangup())?, signal(SignalKind::quit())?);
-    let cancel = token.clone().drop_guard();
-    tokio::spawn(async move {
-        tokio::select! {
-            _ = stop => drop(cancel),
-            _ = hang_up.recv() => drop(cancel),
-            _ = quit.recv() => drop(cancel),
-        }
-    });
-    Ok(token)
-}
-
-/// Shows a run's progress on standard error, and sends the programs' output there or to the `--log` file.
-struct Console {
-    progress: Progress,
-    log: Option<File>,
-}
-
-impl RunObserver for Console {
-    fn say(&self, line: &str) {
-        self.progress.above(|| output::note(line));
-    }
-
-    fn status(&self, line: String) {
-        self.progress.show(line);
-    }
-
-    fn output(&self, bytes: &[u8]) {
-        // A failure to write the log does not stop the run.
-        let _ = match self.log.as_ref() {
-            Some(mut log) => log.write_all(bytes),
-            None => self.progress.above(|| io::stderr().write_all(bytes)),
-        };
-    }
 }

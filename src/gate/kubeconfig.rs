@@ -15,9 +15,13 @@ use serde_json::{Value, json};
 
 use super::Gate;
 use crate::{
-    config::{Authentication, Config, Endpoint, KubeconfigSource, MigrationSettings, Topology},
+    config::{
+        Authentication, Config, DeclaredCluster, Endpoint, KubeconfigSource, MigrationSettings, ShardId,
+        ShardKind, Topology,
+    },
     http::tls::{self, KeyPair, ServerTls, issue::Issued},
-    layers::record::Log,
+    kubernetes::{ClusterName, WorkspacePath},
+    layers::record::RecordLayer,
     migration::store::Folder,
     upstream::{CredentialSource, KubeconfigCredential, Shard},
     util::{files, secret::Token},
@@ -30,13 +34,14 @@ pub(crate) struct Options {
     pub(crate) listen: SocketAddr,
     pub(crate) admin: SocketAddr,
     pub(crate) state_dir: PathBuf,
-    /// Where a rehearsal records every request. `None` otherwise.
-    pub(crate) log: Option<Arc<Log>>,
+    /// Records every request of a rehearsal. If it names a workspace, the server of `credential` is kcp's root, and the
+    /// written kubeconfig has the workspace's path.
+    pub(crate) record: Option<RecordLayer>,
 }
 
 /// Starts the gate, and returns it with the path of the kubeconfig that leads through it.
 pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
-    let Options { source, credential, listen, admin, state_dir: dir, log } = options;
+    let Options { source, credential, listen, admin, state_dir: dir, record } = options;
     for (flag, address) in [("--listen", listen), ("--admin", admin)] {
         ensure!(
             address.ip().is_loopback(),
@@ -62,7 +67,15 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         Some(credential) => credential,
         None => CredentialSource::new(Some(source)).load().await?,
     };
-    let (namespace, shard) = (credential.namespace(), Shard::with_credential(credential));
+    let (namespace, mut shard) = (credential.namespace(), Shard::with_credential(credential));
+    let workspace = record.as_ref().and_then(|record| record.workspace.clone());
+    if workspace.is_some() {
+        shard.kind = ShardKind::Kcp;
+    }
+    let declared = workspace.iter().map(|path| {
+        let paths = Vec::from_iter(path.as_name().is_none().then(|| path.clone()));
+        (cluster_name(Some(path)), DeclaredCluster { shard: ShardId(0), paths })
+    });
 
     let folder = Folder::open(&dir)?;
     let (authority, pair) = certificates(&dir, listen)?;
@@ -73,7 +86,7 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         admin: Endpoint { address: admin, tls: None },
         admin_token: None,
         authentication: Authentication::GateToken(token.clone()),
-        topology: Topology::new(vec![(shard.name.clone(), shard.kind)], [].into(), None),
+        topology: Topology::new(vec![(shard.name.clone(), shard.kind)], declared.collect(), None),
         shards: Vec::new(),
         migration: MigrationSettings::default(),
         faults: true,
@@ -85,11 +98,16 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         stopping: Default::default(),
         config_file: None,
     };
-    let gate = Gate::start_in(config, folder, [Arc::new(shard)].into(), log)?;
-    let server =
-        json!({"server": gate.url(), "certificate-authority-data": BASE64_STANDARD.encode(authority)});
+    let gate = Gate::start_in(config, folder, [Arc::new(shard)].into(), record)?;
+    let url = gate.url().to_owned() + &workspace.map(|path| format!("/clusters/{path}")).unwrap_or_default();
+    let server = json!({"server": url, "certificate-authority-data": BASE64_STANDARD.encode(authority)});
     write(&written, server, json!({"token": token.expose()}), &namespace)?;
     Ok((gate, written))
+}
+
+/// The name by which such a gate knows the kubeconfig's cluster.
+pub(crate) fn cluster_name(workspace: Option<&WorkspacePath>) -> ClusterName {
+    workspace.and_then(WorkspacePath::as_name).unwrap_or(ClusterName::DEFAULT)
 }
 
 /// The CA's PEM and a fresh serving certificate. The CA is kept, so that running clients outlive a restart.

@@ -16,7 +16,9 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     admin::{self, Admin},
     config::{ADMIN_TOKEN_FILE, Config, ShutdownSettings},
-    layers::{fault::Faults, forward::Forward, observe::Metrics, record::Log},
+    layers::{
+        fault::Faults, forward::Forward, kcp_urls::KcpUrlsLayer, observe::Metrics, record::RecordLayer,
+    },
     migration::{
         Admission, Coordinator, Lookup, Setup,
         kcp::{Follower, KcpSetup},
@@ -85,12 +87,12 @@ impl Gate {
         }
     }
 
-    /// Starts a gate of one process. With a `log`, it records every request there.
+    /// Starts a gate of one process. With `record`, it is the gate of a rehearsal.
     fn start_in(
         mut config: Config,
         folder: Folder,
         shards: Shards,
-        log: Option<Arc<Log>>,
+        record: Option<RecordLayer>,
     ) -> anyhow::Result<Self> {
         let token = match config.admin_token.clone() {
             Some(token) => token,
@@ -102,7 +104,7 @@ impl Gate {
         };
         let coordinator = Coordinator::alone(config.topology.clone(), setup(&config, shards), folder)?;
         let listeners = [Listener::bind(config.listen.clone())?, Listener::bind(config.admin.clone())?];
-        Ok(Self::serve(config, listeners, token.into(), coordinator, None, log))
+        Ok(Self::serve(config, listeners, token.into(), coordinator, None, record))
     }
 
     fn serve(
@@ -111,7 +113,7 @@ impl Gate {
         token: Swap<Token>,
         coordinator: Arc<Coordinator>,
         joined: Option<Joined>,
-        log: Option<Arc<Log>>,
+        record: Option<RecordLayer>,
     ) -> Self {
         let (shutdown, admin_shutdown) = (Shutdown::default(), Shutdown::default());
         let peers = joined.as_ref().map(|joined| joined.peers.clone());
@@ -168,7 +170,12 @@ impl Gate {
             stopping: gate.shutdown.unready.clone(),
         };
         admin_listener.spawn(admin::service(admin), operators, &gate.admin_shutdown);
-        let parts = StackParts { metrics, authentication, log, admission, faults: gate.faults.clone() };
+        let kcp_urls = record.as_ref().filter(|record| record.workspace.is_some()).map(|_| KcpUrlsLayer {
+            server: gate.coordinator.snapshot().setup.shards[0].origins[0].to_string().into(),
+            gate: gate.url().into(),
+        });
+        let parts =
+            StackParts { metrics, authentication, record, kcp_urls, admission, faults: gate.faults.clone() };
         listener.spawn(stack(parts, Forward), clients, &gate.shutdown);
         gate
     }

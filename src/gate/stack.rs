@@ -23,9 +23,10 @@ use crate::{
         classify::ClassifyLayer,
         fault::{Faults, InjectLayer},
         identity::IdentityLayer,
+        kcp_urls::KcpUrlsLayer,
         migration::{MigrationGateLayer, ResponseBody},
         observe::{Metrics, ObserveLayer},
-        record::{Log, RecordLayer},
+        record::RecordLayer,
     },
     migration::Admission,
     util::sync::Swap,
@@ -41,7 +42,9 @@ pub(super) struct StackParts {
     pub(super) metrics: Arc<Metrics>,
     pub(super) authentication: Swap<Authentication>,
     /// `None` except in a rehearsal.
-    pub(super) log: Option<Arc<Log>>,
+    pub(super) record: Option<RecordLayer>,
+    /// `None` except in a rehearsal on kcp.
+    pub(super) kcp_urls: Option<KcpUrlsLayer>,
     pub(super) admission: Arc<Admission>,
     /// `None` unless faults are enabled.
     pub(super) faults: Option<Arc<Faults>>,
@@ -49,7 +52,7 @@ pub(super) struct StackParts {
 
 /// A request meets the layers from top to bottom, and then `forward`.
 pub(super) fn stack(parts: StackParts, forward: impl Handler<Body = Body>) -> impl Handler {
-    let StackParts { metrics, authentication, log, admission, faults } = parts;
+    let StackParts { metrics, authentication, record, kcp_urls, admission, faults } = parts;
     // `TraceLayer` only makes the span, because the observe layer writes each request's one log line.
     let span = TraceLayer::new_for_http()
         .make_span_with(audit_id::span::<Body>)
@@ -67,10 +70,11 @@ pub(super) fn stack(parts: StackParts, forward: impl Handler<Body = Body>) -> im
         .layer(CatchPanicLayer::custom(panic_response))
         .layer(ClassifyLayer { coordinator: admission.coordinator.clone() })
         .layer(IdentityLayer { authentication })
-        .option_layer(log.map(|log| RecordLayer { log }))
+        .option_layer(record)
         .map_response(|response: http::Response<ResponseBody>| response.map(|body| body.0))
         .layer(MigrationGateLayer::with_admission(admission))
         .option_layer(faults.map(|faults| InjectLayer { faults }))
+        .option_layer(kcp_urls)
         .service(forward)
 }
 
@@ -91,6 +95,7 @@ mod tests {
         config::{ClientTrust, Endpoint, Limits, MigrationSettings, ShardKind, Topology},
         http::{Request, Response},
         kubernetes::Status,
+        layers::record::Log,
         migration::{
             Coordinator, Setup,
             state::{Action, Command, Owner, Plan, Precondition, State},
@@ -109,7 +114,8 @@ mod tests {
         StackParts {
             metrics: Arc::default(),
             authentication: Authentication::Relay(ClientTrust::default()).into(),
-            log: Some(Log::new(Vec::new())),
+            record: Some(RecordLayer { log: Log::new(Vec::new()), cluster: "".into(), workspace: None }),
+            kcp_urls: Some(KcpUrlsLayer { server: "https://a".into(), gate: "https://b".into() }),
             admission: Arc::new(Admission::new(coordinator, None, None)),
             faults: Some(Faults::new()),
         }

@@ -14,12 +14,23 @@ use crate::{
 pub(crate) struct Remote {
     provider: CredentialSource,
     credential: OnceCell<KubeconfigCredential>,
+    /// Goes before the path of every call.
+    prefix: String,
 }
 
 impl Remote {
     /// Without a `kubeconfig`, it uses the Pod's service account.
     pub(crate) fn new(kubeconfig: Option<KubeconfigSource>) -> Self {
-        Self { provider: CredentialSource::new(kubeconfig), credential: OnceCell::new() }
+        Self {
+            provider: CredentialSource::new(kubeconfig),
+            credential: OnceCell::new(),
+            prefix: String::new(),
+        }
+    }
+
+    /// With a credential that has been loaded already, and below `prefix` on its server.
+    pub(crate) fn loaded(credential: KubeconfigCredential, prefix: String) -> Self {
+        Self { credential: credential.into(), prefix, ..Self::new(None) }
     }
 
     /// Leaves out the `/clusters/<x>` that the server's URL may end in.
@@ -44,6 +55,9 @@ impl Remote {
     pub(crate) async fn send(&self, mut request: Request) -> anyhow::Result<Response> {
         let credential = self.credential().await?;
         request.headers_mut().insert(USER_AGENT, OWN_USER_AGENT);
+        if !self.prefix.is_empty() {
+            *request.uri_mut() = format!("{}{}", self.prefix, request.uri()).parse()?;
+        }
         let sent = Box::pin(credential.send(&mut request, ConnectionClass::Shared)).await;
         sent.map_err(|error| anyhow!("{} {error}", credential.origin()))
     }

@@ -6,6 +6,7 @@ pub(crate) mod event;
 mod failure;
 pub(crate) mod gzip;
 pub(crate) mod headers;
+pub(crate) mod lock;
 mod members;
 mod names;
 #[cfg(any(test, fuzz_crate))]

@@ -67,6 +67,11 @@ impl Verb {
         matches!(self, Self::Get | Self::List | Self::Watch)
     }
 
+    /// Whether it sends an object or a patch.
+    pub(crate) fn has_object(self) -> bool {
+        matches!(self, Self::Create | Self::Update | Self::Patch)
+    }
+
     fn of_method(method: &Method, on_resource: bool) -> Self {
         match (method, on_resource) {
             (&Method::GET, _) | (&Method::HEAD, true) => Self::Get,

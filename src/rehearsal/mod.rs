@@ -1,21 +1,70 @@
 //! `shardgate test`: runs a client behind a private gate, plays a scenario, and judges what the gate saw.
 //!
-//! `scenario` loads a scenario, and `player` runs it, with `process` for child processes and `cluster` for calls that
-//! bypass the gate. `layers::record` records the requests, `judge` turns them into findings, and `report` renders the
-//! `Outcome` with its `timeline`. COMMAND, in these modules, is the client under test.
+//! `scenario` and `workload` load the user's files, and `player` runs them on a `stage`: a `cluster`, which may be a
+//! `sandbox`. `layers::record` records the requests, and `judge` turns them into findings. With a workload, `oracle` also
+//! compares the cluster's state with that of runs without faults. `report` renders the `Outcome` with its `timeline`.
+//!
+//! COMMAND, in these modules, is the client under test.
 
 mod cluster;
 pub(crate) mod judge;
+mod oracle;
 mod outcome;
 mod player;
 mod process;
 pub(crate) mod report;
+mod sandbox;
 pub(crate) mod scenario;
+mod stage;
 mod timeline;
+mod watchdog;
+mod workload;
 
-pub(crate) use cluster::Cluster;
+use std::{ffi::OsString, sync::Arc, time::Duration};
+
+pub(crate) use cluster::{Cluster, ObjectName};
 pub(crate) use outcome::{Outcome, Verdict};
-pub(crate) use player::{RunContext, play};
+pub(crate) use player::play_all;
+pub(crate) use sandbox::{Programs, Sandbox};
+pub(crate) use stage::FIRST_CLUSTER;
+use tokio_util::sync::CancellationToken;
+pub(crate) use workload::Workload;
+
+use crate::layers::record::Exchange;
+
+/// What all the runs of one command share.
+pub(crate) struct RunContext {
+    pub(crate) first: FirstCluster,
+    /// The clusters from `--cluster`.
+    pub(crate) others: Vec<Arc<Cluster>>,
+    pub(crate) command: Vec<OsString>,
+    /// Whether COMMAND is meant to end, and is started anew for each phase.
+    pub(crate) is_once: bool,
+    /// How long COMMAND may take to lead and watch.
+    pub(crate) start_within: Duration,
+    pub(crate) workload: Option<Workload>,
+    pub(crate) observer: Arc<dyn RunObserver>,
+    pub(crate) interrupted: CancellationToken,
+}
+
+/// The cluster that COMMAND's `KUBECONFIG` leads to.
+pub(crate) enum FirstCluster {
+    Existing(Arc<Cluster>),
+    /// A new sandbox for each run.
+    Sandbox(Arc<Programs>),
+}
+
+impl RunContext {
+    /// As users write them, in the order of the clusters.
+    fn cluster_names(&self) -> Vec<&str> {
+        [FIRST_CLUSTER].into_iter().chain(self.others.iter().map(|cluster| cluster.name.as_str())).collect()
+    }
+
+    fn output(&self) -> process::Output {
+        let observer = self.observer.clone();
+        Arc::new(move |line| observer.output(line))
+    }
+}
 
 /// Receives the progress of a run, to show it to the user.
 pub(crate) trait RunObserver: Send + Sync {
@@ -25,4 +74,6 @@ pub(crate) trait RunObserver: Send + Sync {
     fn status(&self, line: String);
     /// Passes on a line of output from a program that the run has started.
     fn output(&self, bytes: &[u8]);
+    /// Passes on each request of the named run once, in batches.
+    fn requests(&self, run: &str, exchanges: &[Exchange]);
 }

@@ -8,7 +8,9 @@ use std::{
 };
 
 use anyhow::Context;
-use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, kill_process_group, test_kill_process_group, waitid,
+};
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
     process::{Child, Command},
@@ -16,7 +18,7 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use super::RunObserver;
+use super::watchdog::Watchdog;
 use crate::http::proxy;
 
 /// The time between SIGTERM and SIGKILL.
@@ -29,19 +31,23 @@ const MAX_LINE_BYTES: u64 = 64 << 10;
 const CLUSTER_ENV_VARS: [&str; 3] =
     ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "KUBERNETES_MASTER"];
 
+/// Takes each line of a program's output.
+pub(super) type Output = Arc<dyn Fn(&[u8]) + Send + Sync>;
+
 /// A child process and its process group, with the tasks that relay its output.
 pub(super) struct ProcessGroup {
     leader: Child,
     /// `None` once the group has been killed, because the system may then reuse the id.
     id: Option<Pid>,
     relays: TaskTracker,
+    watchdog: Option<Watchdog>,
 }
 
 impl ProcessGroup {
     pub(super) fn start(
         arguments: &[impl AsRef<OsStr>],
         environment: &[(&str, OsString)],
-        observer: &Arc<dyn RunObserver>,
+        output: &Output,
     ) -> anyhow::Result<Self> {
         let (program, arguments) = arguments.split_first().context("there is no program to run")?;
         let mut command = Command::new(program);
@@ -57,15 +63,22 @@ impl ProcessGroup {
         let mut leader =
             command.spawn().with_context(|| format!("cannot start {}", program.as_ref().display()))?;
         let relays = TaskTracker::new();
-        leader.stdout.take().map(|output| relays.spawn(relay(output, observer.clone())));
-        leader.stderr.take().map(|output| relays.spawn(relay(output, observer.clone())));
+        leader.stdout.take().map(|pipe| relays.spawn(relay(pipe, output.clone())));
+        leader.stderr.take().map(|pipe| relays.spawn(relay(pipe, output.clone())));
         relays.close();
-        Ok(Self { id: leader.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)), leader, relays })
+        let mut group = Self { id: pid_of(&leader), leader, relays, watchdog: None };
+        group.watchdog = group.id.map(Watchdog::of_process_group).transpose()?;
+        Ok(group)
     }
 
     /// Waits for the program itself to exit. Its children may keep running.
     pub(super) async fn exit(&mut self) -> anyhow::Result<ExitStatus> {
         self.leader.wait().await.context("cannot wait for a program")
+    }
+
+    /// Waits until the output has been passed on, which ends soon after the program.
+    pub(super) async fn flush(&self) {
+        let _ = timeout(OUTPUT_GRACE, self.relays.wait()).await;
     }
 
     /// Sends SIGTERM to the whole group, and SIGKILL to whatever is left after `STOP_GRACE`.
@@ -91,20 +104,30 @@ impl ProcessGroup {
 
     fn kill(&mut self) {
         self.signal(Signal::KILL);
-        self.id = None;
+        (self.id, self.watchdog) = (None, None);
     }
 }
 
 impl Drop for ProcessGroup {
     fn drop(&mut self) {
         self.kill();
+        // A program that is still dying could write into a folder that is removed next. Tokio reaps it later.
+        if let Some(leader) = pid_of(&self.leader) {
+            let _ = self.leader.start_kill();
+            let _ = waitid(WaitId::Pid(leader), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+        }
     }
 }
 
-async fn relay(output: impl AsyncRead + Unpin, observer: Arc<dyn RunObserver>) {
-    let (mut output, mut line) = (BufReader::new(output), Vec::new());
-    while (&mut output).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
-        observer.output(&line);
+/// `None` once the child has been reaped.
+fn pid_of(child: &Child) -> Option<Pid> {
+    Pid::from_raw(child.id()?.try_into().ok()?)
+}
+
+async fn relay(pipe: impl AsyncRead + Unpin, output: Output) {
+    let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
+    while (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
+        output(&line);
         line.clear();
         // Yield now and then, so that a program that writes without pause cannot starve the gate.
         tokio::task::consume_budget().await;

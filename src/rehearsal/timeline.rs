@@ -15,6 +15,8 @@ const MAX_DRAWN: usize = 3000;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum BandKind {
     Step,
+    /// A step of the workload.
+    Work,
     Fault,
     Migration,
     /// One run of COMMAND, from its start to its exit.

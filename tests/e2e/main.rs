@@ -26,3 +26,4 @@ mod scenarios;
 mod state;
 mod streams;
 mod support;
+mod workloads;

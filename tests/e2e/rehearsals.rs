@@ -24,12 +24,13 @@ const SIDE_BY_SIDE: usize = 18;
 const PASSED: &str = "passed";
 const NOT_APPLICABLE: &str = "n/a";
 
-const BUILT_IN: [&str; 9] = [
+const BUILT_IN: [&str; 10] = [
     "list-outage",
     "expired-watch",
     "migration",
     "watch-drops",
     "throttling",
+    "write-outage",
     "lost-response",
     "conflicts",
     "status-only",
@@ -184,7 +185,7 @@ async fn table_of_flaws() {
 
 #[tokio::test]
 #[ignore = "needs real API servers and client libraries; run scripts/rehearse"]
-async fn table_of_stock() {
+async fn table_of_stock_clients() {
     let clients = ["client-go-watchlist-protobuf", "client-go-json", "controller generation-filter mended"];
     let thrice = async |client, scenario| {
         let first = rehearse(client, scenario).await;

@@ -76,6 +76,7 @@ impl MatchFlags {
             user_agents: self.user_agent,
             continued: self.continued.then_some(true),
             resumes: self.resumes.then_some(true),
+            locks: None,
             except: None,
         };
         (matcher != Match::default()).then_some(matcher)

@@ -35,7 +35,7 @@ fn words(value: &Value) -> String {
     match value {
         Value::Object(members) => {
             let shown = members.iter().filter(|(key, value)| {
-                **value != false || ["continued", "resumes", "causes"].contains(&key.as_str())
+                **value != false || ["continued", "resumes", "locks", "causes"].contains(&key.as_str())
             });
             let pairs = shown.map(|(key, value)| match value {
                 Value::Object(_) => format!("{key}({})", words(value)),

@@ -31,7 +31,7 @@ use crate::{
         Answer, Body, Decision, Handler, NoResponse, Request, Response, answer, reject_skipped_layer,
         take_ready,
     },
-    kubernetes::{Classified, Verb, headers, query, splitter::Wire, watch::Encoding},
+    kubernetes::{Classified, Verb, headers, lock, query, splitter::Wire, watch::Encoding},
     layers::{buffered::buffer_object, forward::Filters, migration::Postponement},
     migration::Route,
     server::ClientConnection,
@@ -104,16 +104,19 @@ impl<S: Handler<Body = Body>> Inject<S> {
         if matches!(subject.info.verb, Verb::List | Verb::Watch) {
             headers::ask_for_readable(&mut parts.headers);
         }
-        if subject.info.verb == Verb::Create && faults.iter().any(|fault| needs_name(fault, &subject)) {
+        if subject.info.verb.has_object() && faults.iter().any(|fault| needs_body(fault, &subject)) {
             match buffer_object(&parts, body).await {
                 Ok(object) => {
-                    subject.set_name_from_body(&object);
+                    subject.read_body(&object);
                     body = object.bytes.into();
                 }
                 Err(refusal) => return *refusal,
             }
         }
-        let claim = faults.iter().filter(|fault| is_for(fault, &subject)).find_map(Fault::try_claim);
+        let claim = faults
+            .iter()
+            .filter(|fault| is_for(fault, &subject))
+            .find_map(|fault| fault.try_claim_for(&subject));
         let context = FaultContext {
             subject,
             shard,
@@ -317,10 +320,13 @@ fn is_for(fault: &Fault, subject: &Subject) -> bool {
     applies && fault.matcher.fits(subject)
 }
 
-/// Whether the fault's match or its answer depends on the name in the body of this create.
-fn needs_name(fault: &Fault, subject: &Subject) -> bool {
+/// Whether the fault's match or its answer depends on the body of this write: on a create's name, or on a lock's mark.
+fn needs_body(fault: &Fault, subject: &Subject) -> bool {
+    let (info, matcher) = (&subject.info, &fault.matcher);
     let responds = matches!(fault.action, Action::Request(RequestAction::Respond(_)));
-    subject.info.name.is_empty()
-        && fault.state() == State::Active
-        && (fault.matcher.has_names() || (responds && fault.matcher.fits(subject)))
+    let needs_name = info.verb == Verb::Create
+        && info.name.is_empty()
+        && (matcher.has_names() || (responds && matcher.fits(subject)));
+    fault.state() == State::Active
+        && (needs_name || (matcher.has_locks() && lock::may_be_lock(&info.resource)))
 }

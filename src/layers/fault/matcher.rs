@@ -31,6 +31,8 @@ pub(crate) struct Match {
     pub(crate) continued: Option<bool>,
     /// Whether it is a list or watch with a continue token, or a resourceVersion other than `0`.
     pub(crate) resumes: Option<bool>,
+    /// Whether it is about a lock of a leader election: a Lease, or a write of a ConfigMap or Endpoints that names a leader.
+    pub(crate) locks: Option<bool>,
     #[schema(no_recursion)]
     pub(crate) except: Option<Box<Match>>,
 }
@@ -77,6 +79,7 @@ impl Match {
             && any(&self.user_agents, |prefix| subject.user_agent.starts_with(prefix))
             && self.continued.is_none_or(|continued| continued == info.continue_token.is_some())
             && self.resumes.is_none_or(|resumes| resumes == info.resumes())
+            && self.locks.is_none_or(|locks| locks == subject.is_lock)
             && !self.except.as_ref().is_some_and(|except| except.fits_object(subject, namespace, name))
     }
 
@@ -125,11 +128,16 @@ impl Match {
             && includes(&self.user_agents, &other.user_agents)
             && self.continued.is_none_or(|continued| other.continued == Some(continued))
             && self.resumes.is_none_or(|resumes| other.resumes == Some(resumes))
+            && self.locks.is_none_or(|locks| other.locks == Some(locks))
             && self.except.is_none()
     }
 
     pub(super) fn has_names(&self) -> bool {
         self.names.is_some() || self.except.as_ref().is_some_and(|except| except.has_names())
+    }
+
+    pub(super) fn has_locks(&self) -> bool {
+        self.locks.is_some() || self.except.as_ref().is_some_and(|except| except.has_locks())
     }
 
     pub(crate) fn check(&self) -> Result<(), Invalid> {

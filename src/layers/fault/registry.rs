@@ -1,6 +1,7 @@
 //! The faults that have been added, and each one's budget. They live in this process's memory only.
 
 use std::{
+    collections::HashMap,
     sync::{
         Arc, Mutex,
         atomic::{AtomicU64, Ordering},
@@ -8,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use compact_str::CompactString;
 use jiff::Timestamp;
 use prometheus_client::metrics::{counter::Counter, family::Family};
 use serde::{Deserialize, Serialize};
@@ -21,12 +23,14 @@ use utoipa::ToSchema;
 
 use super::{Invalid, Match, Spec, Subject, action::Action};
 use crate::{
-    kubernetes::{FaultName, Scope, WorkspacePath, event::Event},
+    kubernetes::{FaultName, Scope, Verb, WorkspacePath, event::Event},
     migration::state::Snapshot,
     util::{duration, sync::lock},
 };
 
 const MAX_FAULTS: usize = 1000;
+/// The most kinds of request that `countEach` tells apart. Further kinds pass.
+const MAX_REQUEST_KINDS: usize = 1000;
 /// How long a fault whose time has run out can still be read, for its counts.
 const KEPT_FOR: Duration = Duration::from_secs(10 * 60);
 
@@ -71,11 +75,16 @@ pub(crate) struct Fault {
     metric: Counter,
 }
 
+/// A verb, a resource with its group, and a subresource.
+type RequestKind = (Verb, CompactString, CompactString);
+
 struct FaultCounts {
     matched: u64,
     /// The budget in use: injections, and claims that have not fired yet.
     claimed: u64,
     injected: u64,
+    /// The budget of `countEach` in use.
+    claimed_each: HashMap<RequestKind, u64>,
     /// Under the same lock as `matched`, so that a given seed always makes the same choice for the nth match.
     rng: fastrand::Rng,
 }
@@ -104,6 +113,23 @@ impl Fault {
         self.claim_or_defer().filter(|claim| claim.is_reserved)
     }
 
+    /// Like `try_claim`, and also within `countEach`.
+    pub(super) fn try_claim_for(self: &Arc<Self>, subject: &Subject) -> Option<BudgetClaim> {
+        let mut claim = self.try_claim()?;
+        if let Some(most) = self.spec.count_each {
+            let info = &subject.info;
+            let kind = (info.verb, info.qualified_resource(), info.subresource.as_str().into());
+            let each = &mut lock(&self.counts).claimed_each;
+            let has_room = each.get(&kind).map_or(each.len() < MAX_REQUEST_KINDS, |used| *used < most.get());
+            if !has_room {
+                return None;
+            }
+            *each.entry(kind.clone()).or_default() += 1;
+            claim.kind = Some(kind);
+        }
+        Some(claim)
+    }
+
     /// Like `try_claim`, but also returns a claim when the budget is used up. That claim can call `try_reserve` later, in case
     /// another claim has returned its unit.
     pub(super) fn claim_or_defer(self: &Arc<Self>) -> Option<BudgetClaim> {
@@ -119,6 +145,7 @@ impl Fault {
             fault: self.clone(),
             share,
             is_reserved: self.reserve(&mut counts),
+            kind: None,
             has_fired: false,
         })
     }
@@ -136,6 +163,8 @@ pub(super) struct BudgetClaim {
     /// A seeded random number from 0 to 1: the fraction of the jitter that a delay adds.
     pub(super) share: f64,
     is_reserved: bool,
+    /// Set if it also holds a unit of `countEach`.
+    kind: Option<RequestKind>,
     has_fired: bool,
 }
 
@@ -175,7 +204,11 @@ impl BudgetClaim {
 impl Drop for BudgetClaim {
     fn drop(&mut self) {
         if self.is_reserved && !self.has_fired {
-            lock(&self.fault.counts).claimed -= 1;
+            let mut counts = lock(&self.fault.counts);
+            counts.claimed -= 1;
+            if let Some(kind) = self.kind.take() {
+                counts.claimed_each.entry(kind).and_modify(|used| *used -= 1);
+            }
         }
     }
 }
@@ -229,7 +262,13 @@ impl Faults {
         // A default seed has 32 bits, so that every JSON library reads it back exactly.
         let seed = *spec.seed.get_or_insert_with(|| fastrand::u32(..).into());
         let lifetime = *spec.lifetime.insert(spec.lifetime());
-        let counts = FaultCounts { matched: 0, claimed: 0, injected: 0, rng: fastrand::Rng::with_seed(seed) };
+        let counts = FaultCounts {
+            matched: 0,
+            claimed: 0,
+            injected: 0,
+            claimed_each: HashMap::new(),
+            rng: fastrand::Rng::with_seed(seed),
+        };
         let mut fault = Fault {
             name,
             spec,
@@ -332,6 +371,19 @@ pub(super) mod tests {
         assert_eq!(seeded(1), seeded(1));
         assert_ne!(seeded(1), seeded(2));
         assert!((10..=30).contains(&seeded(1).matches('x').count()));
+    }
+
+    #[tokio::test]
+    async fn count_each_gives_every_verb_and_resource_its_own_budget() {
+        let fault = add(&Faults::new(), "f", "hang: {}, countEach: 1").unwrap();
+        let acts = |line: &str| {
+            let subject = Subject::of_line(line, "");
+            fault.try_claim_for(&subject).map(|claim| claim.fire(&subject)).map_or('.', |_| 'x')
+        };
+        drop(fault.try_claim_for(&Subject::of_line("PUT /api/v1/nodes/a", "")));
+        let lines =
+            ["PUT nodes/a", "PUT nodes/b", "PUT nodes/a/status", "PATCH nodes/a", "PUT pods/a", "PUT pods/a"];
+        assert_eq!(String::from_iter(lines.map(|line| acts(&line.replace(' ', " /api/v1/")))), "x.xxx.");
     }
 
     #[tokio::test]

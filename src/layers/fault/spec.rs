@@ -52,6 +52,9 @@ pub(crate) struct Spec {
     /// Act this many times at most. Default: no limit.
     #[schema(value_type = Option<u64>, minimum = 1)]
     pub(crate) count: Option<Count>,
+    /// Act this many times at most on each resource or subresource with each verb. Only for actions on requests.
+    #[schema(value_type = Option<u64>, minimum = 1)]
+    pub(crate) count_each: Option<Count>,
     /// End after this long. Default: 10m.
     #[serde_with(skip_apply)]
     #[serde(
@@ -86,6 +89,21 @@ impl Invalid {
 
     pub(crate) fn unless(holds: bool, key: impl Into<String>, cause: impl ToString) -> Result<(), Self> {
         if holds { Ok(()) } else { Err(Self::new(key, cause)) }
+    }
+
+    /// The one kind of step that is given, among all `kinds` with their keys.
+    pub(crate) fn unless_one<T, const N: usize>(
+        kinds: [(&str, Option<Result<T, Self>>); N],
+    ) -> Result<T, Self> {
+        let keys = kinds.each_ref().map(|(key, _)| *key).join(", ");
+        let mut given = kinds.into_iter().filter_map(|(key, step)| Some((key, step?)));
+        match (given.next(), given.next()) {
+            (Some((key, step)), None) => step.map_err(|invalid| invalid.under(key)),
+            (Some((first, _)), Some((second, _))) => {
+                Err(Self::new(second, format!("this step is also a {first}; begin each step with a dash")))
+            }
+            _ => Err(Self::new("", format!("the step is empty; give one of {keys}"))),
+        }
     }
 
     /// Prefixes the key's path with `parent`.
@@ -139,6 +157,12 @@ impl Spec {
             let cause = format!("a fault has exactly one action, and this has {key} too; add two faults");
             return Err(Invalid::new(second, cause));
         }
+        let cause = "this counts requests, and the action is on watches or events; use `count`";
+        Invalid::unless(
+            self.count_each.is_none() || matches!(action, Action::Request(_)),
+            "countEach",
+            cause,
+        )?;
         let is_a_chance = self.probability.is_none_or(|chance| (0.0..=1.0).contains(&chance));
         Invalid::unless(is_a_chance, "probability", "give a number from 0 to 1")?;
         Invalid::unless(!self.lifetime().is_zero(), "for", "a fault that ends at once can never act")?;
@@ -222,6 +246,7 @@ mod tests {
             ("hang: {}, probability: 1.5", "probability: give a number from 0 to 1"),
             ("hang: {}, for: 0s", "for: a fault that ends at once"),
             ("hang: {}, count: 0", "nonzero"),
+            ("stallWatch: {}, countEach: 1", "countEach: this counts requests"),
             ("respond: {code: 200}", "200 is not a failure"),
             ("respond: {code: 410, format: event}", "respond.format: only a watch"),
             ("throttle: {bytesPerSecond: 0}", "nonzero"),

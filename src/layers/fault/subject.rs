@@ -7,7 +7,7 @@ use http::{HeaderName, header::USER_AGENT, request::Parts};
 use super::Fault;
 use crate::{
     kubernetes::{
-        Classified, ClusterName, RequestInfo, Scope, WorkspacePath, headers::AUDIT_ID, query::unescape,
+        Classified, ClusterName, RequestInfo, Scope, WorkspacePath, headers::AUDIT_ID, lock, query::unescape,
     },
     layers::buffered::BufferedObject,
 };
@@ -19,10 +19,12 @@ pub(crate) struct InjectionListener(pub(crate) Arc<dyn Fn(&Fault) + Send + Sync>
 /// The attributes of a request that faults are matched against.
 #[derive(Clone)]
 pub(crate) struct Subject {
-    /// For a create, `set_name_from_body` fills in the name from the body.
+    /// For a create, `read_body` fills in the name from the body.
     pub(crate) info: RequestInfo,
-    /// The `generateName` in the body of a create, once `set_name_from_body` has read it.
+    /// The `generateName` in the body of a create, once `read_body` has read it.
     pub(super) generate_name: String,
+    /// Whether it is about a lock of a leader election. For a ConfigMap or Endpoints, only `read_body` can tell.
+    pub(crate) is_lock: bool,
     pub(crate) scope: Scope,
     /// The name of the cluster that `scope` refers to, if the gate knows it.
     pub(crate) cluster: Option<ClusterName>,
@@ -45,6 +47,7 @@ impl Subject {
         Self {
             info: classified.info.clone(),
             generate_name: String::new(),
+            is_lock: lock::is_lock_resource(&classified.info.resource),
             scope: classified.address.scope.clone(),
             cluster,
             path: unescape(parts.uri.path()).unwrap_or_default().into(),
@@ -54,8 +57,9 @@ impl Subject {
         }
     }
 
-    /// Takes the name and `generateName` from the body of a create, whose URL has no name.
-    pub(crate) fn set_name_from_body(&mut self, object: &BufferedObject) {
+    /// Takes the name and `generateName` from the body of a create, whose URL has no name, and recognizes a lock.
+    pub(crate) fn read_body(&mut self, object: &BufferedObject) {
+        self.is_lock = lock::is_lock(&self.info.resource, &object.bytes);
         if let Some(metadata) = object.metadata.as_ref().filter(|_| self.info.name.is_empty()) {
             self.info.name = metadata.name.as_str().into();
             self.generate_name.clone_from(&metadata.generate_name);

@@ -22,6 +22,10 @@ pub(crate) fn printable(text: &str) -> CompactString {
 /// What a request is about, and who sends it. All the lists and watches of one informer have the same target.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Target {
+    /// The name of a further cluster. Empty for the first.
+    pub(crate) cluster: CompactString,
+    /// On kcp, the workspace in the path, or `*`. Empty if it is the kubeconfig's own.
+    pub(crate) workspace: CompactString,
     /// Such as `deployments.apps`. Empty for a non-resource request.
     pub(crate) resource: CompactString,
     /// For a non-resource request, this holds the path.
@@ -30,6 +34,13 @@ pub(crate) struct Target {
     pub(crate) name: CompactString,
     pub(crate) selectors: CompactString,
     pub(crate) user_agent: CompactString,
+}
+
+impl Target {
+    /// What the objects of one resource in one namespace have in common.
+    pub(crate) fn collection(&self) -> [&str; 4] {
+        [&self.cluster, &self.workspace, &self.resource, &self.namespace].map(CompactString::as_str)
+    }
 }
 
 /// What a create, update or patch sends.
@@ -76,6 +87,10 @@ pub(crate) struct Exchange {
     /// Whether this is a watch that begins with the whole state, and so also counts as a list.
     pub(crate) is_streaming_list: bool,
     pub(crate) write: Option<Write>,
+    /// Whether it is known to be about a lock of a leader election.
+    pub(crate) is_lock: bool,
+    /// Whether it is a write that stores nothing: a dry run, a review, or a call to a Pod.
+    pub(crate) stores_nothing: bool,
 
     pub(crate) began: Duration,
     /// When the response headers came, and the status code. Code 0 means that a fault withheld the response.
@@ -127,6 +142,14 @@ impl Exchange {
     pub(crate) fn is_disturbed(&self) -> bool {
         !self.marks.is_empty()
             || matches!(self.decision, Decision::Expired | Decision::Fenced | Decision::Refused)
+    }
+
+    /// Whether it would change an object that is part of a controller's work. Events and locks are not.
+    pub(crate) fn is_work(&self) -> bool {
+        let resource = &self.target.resource;
+        (self.verb.has_object() || matches!(self.verb, Verb::Delete | Verb::DeleteCollection))
+            && !matches!(resource.as_str(), "" | "events" | "events.events.k8s.io")
+            && !(self.is_lock || self.stores_nothing)
     }
 
     pub(crate) fn is_list_or_watch(&self) -> bool {

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use compact_str::CompactString;
 use futures_util::future::BoxFuture;
 use http::{StatusCode, header::RETRY_AFTER, request::Parts};
 use http_body::Body as _;
@@ -23,7 +24,7 @@ use crate::{
         reject_skipped_layer, take_ready,
     },
     kubernetes::{
-        Classified, ClusterName, TOO_LARGE, Verb,
+        Classified, ClusterName, TOO_LARGE, Verb, WorkspacePath,
         event::{Event, Failure},
         headers, query,
         splitter::{Splitter, Wire},
@@ -43,13 +44,17 @@ const MAX_MARKS: usize = 8;
 #[derive(Clone)]
 pub(crate) struct RecordLayer {
     pub(crate) log: Arc<Log>,
+    /// Goes into each `Target`, since the gates of several clusters share the log.
+    pub(crate) cluster: CompactString,
+    /// The kcp workspace that the client's kubeconfig names.
+    pub(crate) workspace: Option<WorkspacePath>,
 }
 
 impl<S> Layer<S> for RecordLayer {
     type Service = Record<S>;
 
     fn layer(&self, inner: S) -> Record<S> {
-        Record { inner, log: self.log.clone() }
+        Record { inner, layer: self.clone() }
     }
 }
 
@@ -57,7 +62,7 @@ impl<S> Layer<S> for RecordLayer {
 #[derive(Clone)]
 pub(crate) struct Record<S> {
     inner: S,
-    log: Arc<Log>,
+    layer: RecordLayer,
 }
 
 impl<S: Handler<Body = Body>> Service<Request> for Record<S> {
@@ -70,28 +75,28 @@ impl<S: Handler<Body = Body>> Service<Request> for Record<S> {
     }
 
     fn call(&mut self, request: Request) -> Self::Future {
-        let (inner, log) = (take_ready(&mut self.inner), self.log.clone());
-        Box::pin(async move { Ok(handle(&log, request, inner).await) })
+        let (inner, layer) = (take_ready(&mut self.inner), self.layer.clone());
+        Box::pin(async move { Ok(handle(&layer, request, inner).await) })
     }
 }
 
-async fn handle(log: &Arc<Log>, request: Request, mut inner: impl Handler<Body = Body>) -> Response {
+async fn handle(layer: &RecordLayer, request: Request, mut inner: impl Handler<Body = Body>) -> Response {
     let Some(classified) = request.extensions().get::<Arc<Classified>>().cloned() else {
         return reject_skipped_layer(request);
     };
     let (parts, mut body) = request.into_parts();
     let (mut subject, mut write) = (Subject::new(&parts, &classified, Some(ClusterName::DEFAULT)), None);
-    let info = &classified.info;
-    if matches!(info.verb, Verb::Create | Verb::Update | Verb::Patch) && !info.is_long_running() {
+    let (info, log) = (&classified.info, &layer.log);
+    if info.verb.has_object() && !info.is_long_running() {
         let object = match buffer_object(&parts, body).await {
             Ok(object) => object,
             Err(refusal) => return *refusal,
         };
-        subject.set_name_from_body(&object);
+        subject.read_body(&object);
         write = Some(write::summarize(&parts, &object));
         body = object.bytes.into();
     }
-    let entry = log.begin(Exchange { write, ..describe(&parts, &subject) }, &subject);
+    let entry = log.begin(Exchange { write, ..describe(layer, &parts, &subject) }, &subject);
     let mut request = Request::from_parts(parts, body);
     let is_watch = info.verb == Verb::Watch;
     if log.counts().1 > MAX_OPEN {
@@ -110,12 +115,15 @@ async fn handle(log: &Arc<Log>, request: Request, mut inner: impl Handler<Body =
     follow(response, entry, is_watch)
 }
 
-fn describe(parts: &Parts, subject: &Subject) -> Exchange {
+fn describe(layer: &RecordLayer, parts: &Parts, subject: &Subject) -> Exchange {
     let (info, query) = (&subject.info, parts.uri.query().unwrap_or_default());
     let selectors =
         ["labelSelector", "fieldSelector"].map(|key| query::value(query, key).unwrap_or_default());
     let is_resource = !info.resource.is_empty();
+    let is_own = layer.workspace.as_ref().is_none_or(|own| own.as_str() == subject.scope.as_str());
     let target = Target {
+        cluster: layer.cluster.clone(),
+        workspace: printable(if is_own { "" } else { subject.scope.as_str() }),
         resource: printable(&info.qualified_resource()),
         subresource: printable(if is_resource { &info.subresource } else { &subject.path }),
         namespace: printable(&info.namespace),
@@ -129,6 +137,11 @@ fn describe(parts: &Parts, subject: &Subject) -> Exchange {
         version: info.resource_version.as_ref().map(|version| printable(version.as_str())),
         page: info.continue_token.as_ref().map(write::hash),
         is_streaming_list: info.begins_with_state,
+        is_lock: subject.is_lock,
+        stores_nothing: info.is_review()
+            || info.is_long_running()
+            || info.subresource == "token"
+            || query::value(query, "dryRun").is_some(),
         ..Exchange::default()
     }
 }

@@ -1,36 +1,63 @@
 //! The rehearsal's own calls to the test cluster, which bypass the gate.
 
+mod object_name;
+mod resources;
+
 use std::{
     ffi::OsString,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, anyhow, bail, ensure};
 use http::{Method, StatusCode, header::CONTENT_TYPE};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList};
+pub(crate) use object_name::ObjectName;
+pub(super) use resources::Resource;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::scenario::StatusChange;
 use crate::{
     config::KubeconfigSource,
     http::{Body, MAX_BODY_BYTES, read_body},
-    kubernetes::{event::Failure, watch::Encoding},
+    kube_client::{self, Remote},
+    kubernetes::{WorkspacePath, event::Failure, watch::Encoding},
     layers::record::printable,
     upstream::{AuthMethod, CredentialSource, KubeconfigCredential, Shard},
-    util::files,
+    util::{files, sync::Swap},
 };
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+const JSON: &str = "application/json";
+pub(super) const MERGE_PATCH: &str = "application/merge-patch+json";
 
-/// The cluster that a rehearsal runs against, with the credential from its kubeconfig.
+/// A cluster that a rehearsal runs against, with the credential from its kubeconfig.
 pub(crate) struct Cluster {
+    /// The name from `--cluster`. Empty for the first cluster.
+    pub(crate) name: String,
     pub(crate) context: String,
     pub(super) source: KubeconfigSource,
+    /// It calls the server without the path of `workspace`.
     pub(super) credential: KubeconfigCredential,
-    namespace: String,
+    /// The kcp workspace that the kubeconfig's server ends in.
+    pub(super) workspace: Option<WorkspacePath>,
+    pub(super) namespace: String,
     shard: Shard,
+    /// As of the last `discover`.
+    resources: Swap<Vec<Arc<Resource>>>,
+}
+
+/// An answer that is no success.
+#[derive(Debug, thiserror::Error)]
+#[error("it answered {path} with {code}{}", cause.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default())]
+pub(super) struct Refusal {
+    path: String,
+    pub(super) code: StatusCode,
+    pub(super) cause: Option<String>,
+}
+
+pub(super) fn is_not_found(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.code == StatusCode::NOT_FOUND)
 }
 
 impl Cluster {
@@ -55,13 +82,39 @@ impl Cluster {
             "there is no kubeconfig at {candidates:?}; name one with --kubeconfig or KUBECONFIG"
         );
         let source = KubeconfigSource { files, context, reads_environment: true };
-        let credential = CredentialSource::new(Some(source.clone())).load().await?;
-        let (context, namespace) = (credential.context(), credential.namespace());
-        Ok(Self { context, source, namespace, shard: Shard::with_credential(credential.clone()), credential })
+        let (credential, workspace) =
+            CredentialSource::new(Some(source.clone())).load_apart_from_workspace().await?;
+        Ok(Self {
+            name: String::new(),
+            context: credential.context(),
+            source,
+            workspace,
+            namespace: credential.namespace(),
+            shard: Shard::with_credential(credential.clone()),
+            credential,
+            resources: Vec::new().into(),
+        })
+    }
+
+    pub(crate) fn named(self, name: String) -> Self {
+        Self { name, ..self }
     }
 
     pub(crate) fn server(&self) -> String {
-        self.shard.origins[0].to_string()
+        format!("{}{}", self.shard.origins[0], self.prefix())
+    }
+
+    fn prefix(&self) -> String {
+        self.workspace.as_ref().map(|path| format!("/clusters/{path}")).unwrap_or_default()
+    }
+
+    /// kube's client, for watching.
+    pub(super) fn client(&self) -> kube::Client {
+        kube_client::client(Remote::loaded(self.credential.clone(), self.prefix()))
+    }
+
+    pub(super) async fn is_ready(&self) -> bool {
+        self.shard.probe().await.is_ok()
     }
 
     /// Checks that the cluster answers, and accepts the credential.
@@ -75,33 +128,28 @@ impl Cluster {
         let mut files = self.source.files.clone();
         if let Some(context) = &self.source.context {
             let choice = json!({"apiVersion": "v1", "kind": "Config", "current-context": context});
-            files.insert(0, dir.join("context"));
+            files.insert(0, dir.join(format!("context-{}", self.name)));
             files::replace(&files[0], choice.to_string().as_bytes())?;
         }
         Ok(std::env::join_paths(files)?)
     }
 
     /// Merge-patches an object's status. `resource` is `plural.group`, or only the plural for the core group.
-    pub(super) async fn set_status(&self, resource: &str, change: &StatusChange) -> anyhow::Result<()> {
-        let (plural, root) = match resource.split_once('.') {
-            None => (resource, "/api/v1".into()),
-            Some((plural, group)) => {
-                let preferred = self.get::<APIGroup>(&format!("/apis/{group}")).await?.preferred_version;
-                (plural, format!("/apis/{}", preferred.unwrap_or_default().group_version))
-            }
-        };
-        let served = self.get::<APIResourceList>(&root).await?.resources;
-        let Some(status) = served.iter().find(|served| served.name == format!("{plural}/status")) else {
+    pub(super) async fn set_status(
+        &self,
+        resource: &str,
+        object: &ObjectName,
+        status: &Map<String, Value>,
+    ) -> anyhow::Result<()> {
+        let Some(found) = self.resource(resource).await?.filter(|found| found.has_status) else {
             bail!(
-                "{root} has no {plural}/status; give the plural and group of a resource with a status subresource"
+                "it has no {resource}/status; give the plural and group of a resource with a status subresource"
             );
         };
-        let namespace = change.object.namespace.as_ref().unwrap_or(&self.namespace);
-        let scope = if status.namespaced { format!("/namespaces/{namespace}") } else { String::new() };
-        let path = format!("{root}{scope}/{plural}/{}/status", change.object.name);
+        let path = self.path_of(&found, object.namespace.as_deref(), &object.name) + "/status";
         let before: Value = self.get(&path).await?;
-        let after: Value =
-            self.call(Method::PATCH, &path, json!({"status": change.status}).to_string().into()).await?;
+        let patched = self.write(Method::PATCH, &path, MERGE_PATCH, &json!({"status": status})).await;
+        let after = patched.map_err(without_object)?;
         ensure!(
             before["status"] != after["status"],
             "the status is as it was, so the client has nothing to notice; give another, with fields of its schema"
@@ -109,38 +157,72 @@ impl Cluster {
         Ok(())
     }
 
-    async fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
-        self.call(Method::GET, path, Body::empty()).await
+    pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
+        self.call(Method::GET, path, JSON, Body::empty()).await
     }
 
-    /// Sends one request and parses its JSON response. Errors never quote an object, so a 422's message is left out.
-    async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Body) -> anyhow::Result<T> {
-        let media_type =
-            if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
-        let request =
-            http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, media_type).body(body)?;
+    /// The object at `path`, if there is one.
+    pub(super) async fn object(&self, path: &str) -> anyhow::Result<Option<Value>> {
+        self.get(path).await.or_else(|error| if is_not_found(&error) { Ok(None) } else { Err(error) })
+    }
+
+    pub(super) async fn create(&self, path: &str, object: &Value) -> anyhow::Result<Value> {
+        self.write(Method::POST, path, JSON, object).await
+    }
+
+    pub(super) async fn merge(&self, path: &str, patch: &Value) -> anyhow::Result<Value> {
+        self.write(Method::PATCH, path, MERGE_PATCH, patch).await
+    }
+
+    pub(super) async fn delete(&self, path: &str, options: &Value) -> anyhow::Result<Value> {
+        self.write(Method::DELETE, path, JSON, options).await
+    }
+
+    pub(super) async fn write(
+        &self,
+        method: Method,
+        path: &str,
+        media_type: &str,
+        body: &Value,
+    ) -> anyhow::Result<Value> {
+        self.call(method, path, media_type, body.to_string().into()).await
+    }
+
+    /// Sends one request and parses its JSON response.
+    async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        media_type: &str,
+        body: Body,
+    ) -> anyhow::Result<T> {
+        let request = http::Request::builder().method(method).uri(self.prefix() + path);
+        let request = request.header(CONTENT_TYPE, media_type).body(body)?;
         let exchange = async {
-            let response = self
-                .shard
-                .send(request, AuthMethod::Kubeconfig)
-                .await
-                .map_err(|error| anyhow!("it {error}"))?;
-            let code = response.status();
-            anyhow::Ok((
-                code,
-                read_body(response.into_body(), MAX_BODY_BYTES).await.map_err(|error| anyhow!(error))?,
-            ))
+            let response = self.shard.send(request, AuthMethod::Kubeconfig).await;
+            let (parts, body) = response.map_err(|error| anyhow!("it {error}"))?.into_parts();
+            anyhow::Ok((parts.status, read_body(body, MAX_BODY_BYTES).await.map_err(|error| anyhow!(error))?))
         };
         let silent = |_| anyhow!("it did not answer within {CALL_TIMEOUT:?}");
         let (code, body) = tokio::time::timeout(CALL_TIMEOUT, exchange).await.map_err(silent)??;
-        if code != StatusCode::OK {
-            let failure =
-                Failure::read(Encoding::Json, &body).filter(|_| code != StatusCode::UNPROCESSABLE_ENTITY);
+        let path = path.split('?').next().unwrap_or(path);
+        if !code.is_success() {
             let cause =
-                failure.map(|failure| format!(": {}", printable(&failure.message))).unwrap_or_default();
-            bail!("it answered {path} with {code}{cause}");
+                Failure::read(Encoding::Json, &body).map(|failure| printable(&failure.message).into());
+            bail!(Refusal { path: printable(path).into(), code, cause });
         }
         serde_json::from_slice(&body)
             .map_err(|_| anyhow!("its answer to {path} is not a Kubernetes API server's"))
     }
+}
+
+/// Drops the server's message from a refusal, if that may quote the object which was sent.
+pub(super) fn without_object(mut error: anyhow::Error) -> anyhow::Error {
+    if let Some(refusal) =
+        error.downcast_mut::<Refusal>().filter(|refusal| refusal.code != StatusCode::NOT_FOUND)
+        && refusal.code != StatusCode::FORBIDDEN
+    {
+        refusal.cause = None;
+    }
+    error
 }

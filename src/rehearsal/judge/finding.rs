@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::layers::record::Exchange;
+use crate::{layers::record::Exchange, rehearsal::oracle::Difference};
 
 /// The most findings kept of each kind.
 const MAX_FINDINGS: usize = 50;
@@ -25,6 +25,10 @@ pub(crate) enum Kind {
     ExpectationFailed,
     CheckFailed,
     ClientExited,
+    AbandonedWrite,
+    EndStateDiffers,
+    NeedlessChange,
+    StoppedReacting,
 }
 
 impl fmt::Display for Kind {
@@ -70,13 +74,53 @@ impl Kind {
                  is stuck on an earlier failure; see where its requests stop."
             }
             Self::CheckFailed => {
-                "The client's cache is usually stale, because it trusts a silent watch or missed an event; give \
-                 each watch a deadline of its own, and resync now and then."
+                "No fault had acted on the client, so the cause is elsewhere; see whether the check passes without \
+                 shardgate, and whether its `within` is long enough."
             }
             Self::ClientExited => {
                 "An API error is usually treated as fatal, or a request without a timeout cost a Lease; handle the \
                  error, or set `restart: onFailure` if a restart is the client's way to recover."
             }
+            Self::AbandonedWrite => {
+                "The error is usually logged and dropped, and no event comes to prompt another try; return the error \
+                 so that the key is queued again with a backoff, however often it fails."
+            }
+            Self::EndStateDiffers => {
+                "The controller usually acts on events instead of on the present state, or takes a write for done or \
+                 undone without looking; compare what is with what should be in every reconcile, and retry every \
+                 error. If the difference is harmless, name it under the workload's `ignore`."
+            }
+            Self::NeedlessChange => {
+                "A failed read or an empty cache is usually taken for absence, or a failed write is cleaned up by \
+                 deleting; wait for caches to sync, and delete only after a fresh read, with a UID precondition."
+            }
+            Self::StoppedReacting => {
+                "A worker or a whole controller usually ended on an error, such as a cache sync that timed out, while \
+                 the process and its informers live on; start it again, or exit so that the process is restarted."
+            }
+        }
+    }
+}
+
+/// Advice for a failed `check`, from what had happened to the client by then.
+pub(crate) fn advice_for_check(exchanges: &[Exchange], has_ended: bool) -> &'static str {
+    let was_disturbed =
+        |is_meant: fn(&Exchange) -> bool| exchanges.iter().any(|e| e.is_disturbed() && is_meant(e));
+    match (was_disturbed(Exchange::is_list_or_watch), was_disturbed(|e| !e.verb.is_read())) {
+        _ if has_ended => {
+            "COMMAND had exited with 0 although its work was not done; look for an error that it ignores."
+        }
+        (true, false) => {
+            "Faults had acted on lists or watches, so the client's cache may be stale; list again after every broken \
+             watch, give each watch a deadline of its own, and resync now and then."
+        }
+        (false, true) => {
+            "Faults had acted on writes, so one may have been dropped or made twice; retry every failed write, and \
+             make the retry safe if the first try has committed."
+        }
+        (false, false) if !was_disturbed(|_| true) => Kind::CheckFailed.advice(),
+        _ => {
+            "Faults had acted on the client's requests; see in the evidence which of them it did not repeat."
         }
     }
 }
@@ -91,16 +135,21 @@ pub(crate) struct Finding {
     /// The finding's time on the timeline.
     pub(crate) at: Duration,
     pub(crate) evidence: Vec<Exchange>,
+    pub(crate) advice: &'static str,
+    /// For `end-state-differs`.
+    pub(crate) differences: Vec<Difference>,
 }
 
 impl Finding {
     /// Takes the finding's resource and time from the first exchange of `evidence`.
-    pub(super) fn new(kind: Kind, message: String, evidence: &[&Exchange]) -> Self {
+    pub(crate) fn new(kind: Kind, message: String, evidence: &[&Exchange]) -> Self {
         let is_kept = |index: usize| index < EVIDENCE_HALF || index + EVIDENCE_HALF >= evidence.len();
         Self {
             kind,
             resource: evidence.first().map(|first| first.target.resource.to_string()).unwrap_or_default(),
             message,
+            advice: kind.advice(),
+            differences: Vec::new(),
             at: evidence.first().map(|first| first.began).unwrap_or_default(),
             evidence: evidence
                 .iter()
@@ -112,14 +161,15 @@ impl Finding {
     }
 }
 
-/// The first finding of each kind for each resource, and every step that ran out of time.
+/// The first finding of each kind for each resource, and every step or comparison that ran out of time.
 #[derive(Default)]
 pub(crate) struct Findings(pub(crate) Vec<Finding>);
 
 impl Extend<Finding> for Findings {
     fn extend<I: IntoIterator<Item = Finding>>(&mut self, findings: I) {
         for new in findings {
-            let is_of_step = matches!(new.kind, Kind::ExpectationFailed | Kind::CheckFailed);
+            let is_of_step =
+                matches!(new.kind, Kind::ExpectationFailed | Kind::CheckFailed | Kind::EndStateDiffers);
             let same_kind = || self.0.iter().filter(|old| old.kind == new.kind);
             let is_known =
                 same_kind().any(|old| old.resource == new.resource && (!is_of_step || old.at == new.at));

@@ -2,6 +2,7 @@
 //!
 //! When in doubt, a rule reports nothing: a correct client must pass.
 
+mod abandoned;
 mod finding;
 mod leaks;
 mod loops;
@@ -13,8 +14,9 @@ mod writes;
 
 use std::{collections::BTreeMap, time::Duration};
 
-pub(crate) use finding::{Finding, Findings, Kind};
-pub(crate) use recovery::unrecovered;
+pub(crate) use abandoned::{abandoned_write, refused_writes};
+pub(crate) use finding::{Finding, Findings, Kind, advice_for_check};
+pub(crate) use recovery::{never_recovered, unrecovered};
 
 use crate::layers::record::Exchange;
 
@@ -25,31 +27,12 @@ pub(crate) struct Recording<'a> {
     pub(crate) exchanges: &'a [Exchange],
     /// The times at which COMMAND, the client under test, exited with a failure.
     pub(crate) crashes: &'a [Duration],
-    pub(crate) incidents: &'a [Incident],
     pub(crate) now: Duration,
-}
-
-/// A failure that the player observed, as opposed to one that the rules find in the requests.
-#[derive(Clone, Debug)]
-pub(crate) struct Incident {
-    pub(crate) at: Duration,
-    pub(crate) what: IncidentKind,
-}
-
-/// The kind of an [`Incident`].
-#[derive(Clone, Debug)]
-pub(crate) enum IncidentKind {
-    /// An `expect` or a `check` ran out of time, or COMMAND failed and did not come back.
-    Plain { kind: Kind, resource: String, message: String },
-    /// The client had this long to recover, and did not.
-    NoRecovery(Duration),
 }
 
 pub(crate) fn judge(recording: Recording<'_>) -> Findings {
     let Recording { exchanges, now, .. } = recording;
-    // A long run keeps only a sample of its older exchanges. Rules about sequences use only the latest stretch with no
-    // gap in its ids.
-    let unbroken = exchanges.chunk_by(|a, b| a.id + 1 == b.id).next_back().unwrap_or_default();
+    let unbroken = unbroken(exchanges);
     let since = unbroken.first().map_or(1, |first| first.id);
     let mut findings = Findings::default();
     for stream in group(exchanges, |e| e.is_list_or_watch().then_some(&e.target)) {
@@ -63,28 +46,19 @@ pub(crate) fn judge(recording: Recording<'_>) -> Findings {
     {
         findings.extend(loops::ignored_retry_after(&same));
     }
-    for collection in group(unbroken, |e| Some((&e.target.resource, &e.target.namespace))) {
+    for collection in group(unbroken, |e| Some(e.target.collection())) {
         findings.extend(writes::duplicate_create(&collection));
     }
-    for object in group(exchanges, |e| {
-        e.write.as_ref().map(|_| (&e.target.resource, &e.target.namespace, &e.target.name))
-    }) {
+    for object in group(exchanges, |e| e.write.as_ref().map(|_| (e.target.collection(), &e.target.name))) {
         findings.extend(writes::blind_write(&object, since));
     }
-    for Incident { at, what } in recording.incidents {
-        match what {
-            IncidentKind::NoRecovery(limit) => findings.extend(recovery::never_recovered(recording, *limit)),
-            IncidentKind::Plain { kind, resource, message } => {
-                let evidence = leading_up_to(*at, exchanges);
-                findings.extend([Finding {
-                    resource: resource.clone(),
-                    at: *at,
-                    ..Finding::new(*kind, message.clone(), &evidence)
-                }]);
-            }
-        }
-    }
     findings
+}
+
+/// A long run keeps only a sample of its older exchanges. Rules about sequences use only this, the latest stretch with no
+/// gap in its ids.
+fn unbroken(exchanges: &[Exchange]) -> &[Exchange] {
+    exchanges.chunk_by(|a, b| a.id + 1 == b.id).next_back().unwrap_or_default()
 }
 
 /// Groups the exchanges by `key`, keeping their order. Exchanges without a key are left out.
@@ -99,14 +73,14 @@ fn group<'a, K: Ord>(
     groups.into_values().collect()
 }
 
-/// The evidence for an incident at `at`: the last three each of disturbed requests, lists and watches, and all
-/// requests.
-fn leading_up_to(at: Duration, exchanges: &[Exchange]) -> Vec<&Exchange> {
-    let last = |wanted: fn(&Exchange) -> bool| {
-        exchanges.iter().rev().filter(move |e| e.began <= at && wanted(e)).take(3)
+/// The evidence for a failure that the player has observed: among the requests that `concern` it, the last three each of
+/// disturbed requests, lists and watches, and all requests.
+pub(crate) fn leading_up(exchanges: &[Exchange], concern: impl Fn(&Exchange) -> bool) -> Vec<&Exchange> {
+    let kinds: [fn(&Exchange) -> bool; 3] = [Exchange::is_disturbed, Exchange::is_list_or_watch, |_| true];
+    let last = |is_of_kind: fn(&Exchange) -> bool| {
+        Vec::from_iter(exchanges.iter().rev().filter(|e| concern(e) && is_of_kind(e)).take(3))
     };
-    let mut evidence: Vec<_> =
-        last(Exchange::is_disturbed).chain(last(Exchange::is_list_or_watch)).chain(last(|_| true)).collect();
+    let mut evidence = kinds.map(last).concat();
     evidence.sort_by_key(|exchange| exchange.id);
     evidence.dedup_by_key(|exchange| exchange.id);
     evidence

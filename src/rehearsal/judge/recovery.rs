@@ -19,9 +19,7 @@ const POLLS: usize = 3;
 /// The last attempts for each list or watch that the client has not recovered yet.
 pub(crate) fn unrecovered(recording: Recording<'_>) -> Vec<Vec<&Exchange>> {
     let streams = group(recording.exchanges, |e| e.is_list_or_watch().then_some(&e.target));
-    let resources = group(recording.exchanges, |e| {
-        e.is_list_or_watch().then_some((&e.target.resource, &e.target.namespace))
-    });
+    let resources = group(recording.exchanges, |e| e.is_list_or_watch().then_some(e.target.collection()));
     let unwatched = streams.into_iter().filter(|stream| lacks_its_watch(stream, recording));
     let unlisted = resources.into_iter().filter(|resource| lacks_its_list(resource));
     unwatched
@@ -58,7 +56,7 @@ fn lacks_its_list(resource: &[&Exchange]) -> bool {
     resource.iter().rposition(is_failed).is_some_and(|failed| !resource[failed..].iter().any(is_answered))
 }
 
-pub(super) fn never_recovered(recording: Recording<'_>, limit: Duration) -> impl Iterator<Item = Finding> {
+pub(crate) fn never_recovered(recording: Recording<'_>, limit: Duration) -> impl Iterator<Item = Finding> {
     unrecovered(recording).into_iter().filter_map(move |attempts| {
         let last = attempts.last()?;
         let message = format!(

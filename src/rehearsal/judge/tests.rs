@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::{
+    http::Decision,
     kubernetes::Verb,
     layers::record::{End, Mark, Target, Write},
 };
@@ -43,6 +44,9 @@ fn exchange(line: &str) -> Exchange {
             ("broken", _) => e.end = Some((answered, End::Broken)),
             ("fault", _) => e.marks.push(mark("respond")),
             ("cut", _) => e.marks.push(mark("endWatch")),
+            ("refused", _) => (e.marks, e.decision) = (vec![mark("respond")], Decision::Injected),
+            ("lock", _) => e.is_lock = true,
+            ("review", _) => e.stores_nothing = true,
             ("lost", _) => e.lost = value.parse().ok(),
             ("resource", _) => e.target.resource = value.into(),
             ("namespace", _) => e.target.namespace = value.into(),
@@ -76,11 +80,22 @@ fn series(from: f64, count: usize, pause: f64, growth: f64, rest: &str) -> Strin
 const END: Duration = Duration::from_secs(1000);
 
 #[track_caller]
-fn assert_table(kind: Kind, incidents: &[Incident], table: &[(&str, bool, String)]) {
+fn assert_table(kind: Kind, table: &[(&str, bool, String)]) {
     for (case, is_found, script) in table {
         let exchanges = exchanges(script);
         let crashes = [Duration::from_secs(500)];
-        let findings = judge(Recording { exchanges: &exchanges, crashes: &crashes, incidents, now: END }).0;
+        let recording = Recording { exchanges: &exchanges, crashes: &crashes, now: END };
+        let mut findings = judge(recording);
+        match kind {
+            Kind::NeverRecovered => {
+                findings.extend(super::never_recovered(recording, Duration::from_secs(90)))
+            }
+            Kind::AbandonedWrite => {
+                findings.extend(refused_writes(&exchanges).iter().filter_map(|all| abandoned_write(all)))
+            }
+            _ => {}
+        }
+        let Findings(findings) = findings;
         let kinds: Vec<_> = findings.iter().map(|finding| finding.kind).collect();
         assert_eq!(kinds, if *is_found { vec![kind] } else { vec![] }, "{case}");
         assert!(
@@ -95,7 +110,6 @@ fn hot_loop() {
     let beside = |other: String| series(0.0, 40, 0.09, 1.0, "watch 200 rv=1") + &other;
     assert_table(
         Kind::HotLoop,
-        &[],
         &[
             ("empty watches", true, series(0.0, 40, 0.09, 1.0, "watch 200 rv=1")),
             ("failed lists", true, series(0.0, 40, 0.09, 1.0, "list 503")),
@@ -136,7 +150,6 @@ fn ignored_retry_after() {
     let refused = "get 429 retry-after=2";
     assert_table(
         Kind::IgnoredRetryAfter,
-        &[],
         &[
             ("three early returns", true, series(0.0, 4, 0.9, 1.0, refused)),
             ("the last of them is served", true, series(0.0, 3, 0.1, 1.0, refused) + "0.3 get 200"),
@@ -178,7 +191,6 @@ fn stale_resume() {
         |from, count, rest: &str| series(from, count, 1.0, 1.0, &format!("{rest} rv=5 too-large"));
     assert_table(
         Kind::StaleResume,
-        &[],
         &[
             ("HTTP 410", true, series(0.0, 4, 1.0, 1.0, "watch 410 rv=5")),
             (
@@ -249,7 +261,6 @@ fn stale_resume() {
 fn leaked_watch() {
     assert_table(
         Kind::LeakedWatch,
-        &[],
         &[
             ("replaced and never closed", true, series(0.0, 4, 2.0, 1.0, "watch 200 open")),
             ("closed only much later", true, series(0.0, 4, 2.0, 1.0, "watch 200 until=60")),
@@ -289,7 +300,6 @@ fn leaked_watch() {
 
 #[test]
 fn never_recovered() {
-    let ran_out = [Incident { at: END, what: IncidentKind::NoRecovery(Duration::from_secs(90)) }];
     let table = [
         ("a failed first list", true, "0 list 503 fault"),
         ("a failed streaming list", true, "0 watch 503 streaming fault"),
@@ -309,9 +319,9 @@ fn never_recovered() {
         ("no permission", false, "0 list 503 fault; 1 list 403; 2 watch 403"),
     ];
     let table = table.map(|(case, is_found, script)| (case, is_found, script.to_owned()));
-    assert_table(Kind::NeverRecovered, &ran_out, &table);
-    // While there is time left, nothing is found.
-    assert_table(Kind::NeverRecovered, &[], &table.map(|(case, _, script)| (case, false, script)));
+    assert_table(Kind::NeverRecovered, &table);
+    // While there is time left, only the other rules apply, and they find nothing.
+    assert_table(Kind::HotLoop, &table.map(|(case, _, script)| (case, false, script)));
 }
 
 #[test]
@@ -353,7 +363,6 @@ fn duplicate_create() {
     ];
     assert_table(
         Kind::DuplicateCreate,
-        &[],
         &table.map(|(case, is_found, script)| (case, is_found, script.into())),
     );
 }
@@ -374,24 +383,62 @@ fn blind_write() {
         ("it already exists", false, "0 create 409; 1 patch 200 forced"),
         ("a body that the gate cannot read", false, "0 update 409 guarded; 1 update 200 unread"),
     ];
-    assert_table(
-        Kind::BlindWrite,
-        &[],
-        &table.map(|(case, is_found, script)| (case, is_found, script.into())),
-    );
+    assert_table(Kind::BlindWrite, &table.map(|(case, is_found, script)| (case, is_found, script.into())));
 }
 
 #[test]
 fn an_incident_carries_the_requests_that_led_up_to_it() {
     let exchanges = exchanges(&("0 watch 410 fault;".to_owned() + &series(1.0, 20, 1.0, 1.0, "get 200")));
-    for kind in [Kind::ExpectationFailed, Kind::CheckFailed, Kind::ClientExited] {
-        let what = IncidentKind::Plain { kind, resource: String::new(), message: "m".into() };
-        let incidents = [Incident { at: Duration::from_secs(10), what }];
-        let findings =
-            judge(Recording { exchanges: &exchanges, incidents: &incidents, ..Recording::default() }).0;
-        let evidence: Vec<_> = findings[0].evidence.iter().map(|exchange| exchange.id).collect();
-        assert_eq!((findings.len(), findings[0].kind, evidence), (1, kind, vec![1, 9, 10, 11]));
+    let evidence = leading_up(&exchanges, |exchange| exchange.began <= Duration::from_secs(10));
+    assert_eq!(Vec::from_iter(evidence.iter().map(|exchange| exchange.id)), [1, 9, 10, 11]);
+}
+
+#[test]
+fn the_advice_for_a_check_follows_the_faults_that_acted() {
+    for (script, has_ended, advice) in [
+        ("0 watch 200 cut; 1 update 200", false, "cache may be stale"),
+        ("0 watch 200; 1 update 503 refused", false, "acted on writes"),
+        ("0 watch 200; 1 update 200", false, "No fault had acted"),
+        ("0 get 503 refused", false, "see in the evidence"),
+        ("0 update 503 refused", true, "had exited with 0"),
+    ] {
+        assert!(advice_for_check(&exchanges(script), has_ended).contains(advice), "{script}");
     }
+}
+
+#[test]
+fn a_refused_write_must_be_made_good() {
+    let table = [
+        ("dropped", true, "0 update 503 name=a refused; 1 get 200 name=a"),
+        ("dropped after retries", true, "0 patch 409 name=a refused; 1 patch 409 name=a refused"),
+        ("a reset delete", true, "0 delete 0 name=a refused"),
+        ("another object", true, "0 create 503 name=a body=1 refused; 1 create 201 name=b body=2"),
+        ("another namespace", true, "0 update 503 name=a refused; 1 update 200 name=a namespace=b"),
+        ("an earlier write", true, "0 update 200 name=a; 1 update 503 name=a refused"),
+        ("a dry run", true, "0 update 503 name=a refused; 1 update 200 name=a review"),
+        ("repeated", false, "0 update 503 name=a refused; 1 update 200 name=a"),
+        (
+            "repeated, with a lost answer",
+            false,
+            "0 update 503 name=a refused; 1 patch 504 name=a refused lost=200",
+        ),
+        ("deleted", false, "0 update 503 name=a refused; 1 delete 200 name=a"),
+        ("all deleted", false, "0 update 503 name=a refused; 1 deletecollection 200"),
+        ("found to be gone", false, "0 update 503 name=a refused; 1 update 404 name=a"),
+        ("a generated name", false, "0 create 503 body=1 refused; 1 create 201 body=2"),
+        ("a random name", false, "0 create 503 name=a body=1 refused; 1 create 201 name=b body=1"),
+        ("committed", false, "0 update 504 name=a refused lost=200"),
+        ("told that it exists", false, "0 create 409 name=a refused"),
+        ("told that it is invalid", false, "0 update 422 name=a refused"),
+        ("the server's own failure", false, "0 update 500 name=a"),
+        ("an Event", false, "0 create 503 resource=events refused"),
+        ("a lock", false, "0 update 503 name=a lock refused"),
+        ("a review", false, "0 create 503 review refused"),
+    ];
+    assert_table(
+        Kind::AbandonedWrite,
+        &table.map(|(case, is_found, script)| (case, is_found, script.into())),
+    );
 }
 
 #[test]

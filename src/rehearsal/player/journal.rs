@@ -1,27 +1,29 @@
-//! What a run records besides the requests: timeline bands, crashes, incidents, and the findings so far.
+//! What a run records besides the requests: timeline bands, the lives of COMMAND, and the findings so far.
 
-use std::{cell::RefCell, sync::Arc, time::Duration};
+use std::{
+    cell::{RefCell, RefMut},
+    sync::Arc,
+    time::Duration,
+};
 
+use super::lives::{Lives, MAX_CRASHES};
 use crate::{
-    layers::record::Log,
+    layers::record::{Exchange, Log},
     rehearsal::{
         Outcome, RunObserver,
-        judge::{Findings, Incident, IncidentKind, Kind, Recording, judge, unrecovered},
+        judge::{Finding, Findings, Kind, Recording, judge, leading_up, never_recovered, unrecovered},
         timeline::{Band, BandKind, MAX_JUDGED, Timeline, take_oldest},
     },
     util::duration,
 };
 
-/// If COMMAND keeps crashing, only this many of its first runs are drawn, and this many of its last crashes are judged.
-const MAX_PROCESS_RUNS: usize = 1000;
-
-/// After a crash, COMMAND counts as running once it has lived this long.
-const STABLE: Duration = Duration::from_secs(3);
-
 /// The state of a running scenario. Only the futures of one task share it, so a `RefCell` is enough.
 pub(super) struct Journal {
     pub(super) log: Arc<Log>,
+    /// The run's name in the log of requests.
+    run: String,
     observer: Arc<dyn RunObserver>,
+    lives: RefCell<Lives>,
     notes: RefCell<Notes>,
 }
 
@@ -30,21 +32,13 @@ struct Notes {
     timeline: Timeline,
     /// The findings so far. They are kept here, because a long run drops the exchanges that they came from.
     findings: Findings,
-    incidents: Vec<Incident>,
-    crashes: Vec<Duration>,
-    running_since: Option<Duration>,
+    warnings: Vec<String>,
     activity: String,
 }
 
-impl Notes {
-    fn is_stable(&self, now: Duration) -> bool {
-        self.running_since.is_some_and(|since| self.crashes.is_empty() || since + STABLE <= now)
-    }
-}
-
 impl Journal {
-    pub(super) fn new(log: Arc<Log>, observer: Arc<dyn RunObserver>) -> Self {
-        Self { log, observer, notes: RefCell::default() }
+    pub(super) fn new(run: String, log: Arc<Log>, observer: Arc<dyn RunObserver>) -> Self {
+        Self { log, run, observer, lives: RefCell::default(), notes: RefCell::default() }
     }
 
     pub(super) fn say(&self, what: &str) {
@@ -56,22 +50,37 @@ impl Journal {
         self.notes.borrow_mut().activity = activity;
     }
 
+    /// Notes a reason to trust the verdict less.
+    pub(super) fn warn(&self, warning: String) {
+        let warnings = &mut self.notes.borrow_mut().warnings;
+        if !warnings.contains(&warning) {
+            warnings.push(warning);
+        }
+    }
+
+    pub(super) fn lives(&self) -> RefMut<'_, Lives> {
+        self.lives.borrow_mut()
+    }
+
     /// Begins a band on the timeline, and returns the index to pass to `end`.
     pub(super) fn begin(&self, kind: BandKind, label: String, detail: String) -> usize {
-        let mut notes = self.notes.borrow_mut();
-        if kind == BandKind::Process {
-            notes.running_since = Some(self.log.now());
-        }
-        let number = notes.timeline.bands.len();
-        if kind == BandKind::Process && notes.crashes.len() >= MAX_PROCESS_RUNS {
+        if kind == BandKind::Process && self.lives().crashes.len() >= MAX_CRASHES {
             return usize::MAX;
         }
-        notes.timeline.bands.push(Band { kind, label, detail, from: self.log.now(), to: None });
-        number
+        let bands = &mut self.notes.borrow_mut().timeline.bands;
+        bands.push(Band { kind, label, detail, from: self.log.now(), to: None });
+        bands.len() - 1
     }
 
     pub(super) fn end(&self, band: usize, more_detail: &str) {
         self.end_within(band, Duration::MAX, more_detail);
+    }
+
+    /// Gives a band a length, for something that itself takes no time.
+    pub(super) fn end_after(&self, band: usize, length: Duration) {
+        if let Some(band) = self.notes.borrow_mut().timeline.bands.get_mut(band) {
+            band.to = Some(self.log.now().max(band.from + length));
+        }
     }
 
     /// Ends a band now or, if that is earlier, `longest` after it began.
@@ -84,75 +93,90 @@ impl Journal {
         }
     }
 
-    pub(super) fn crashed(&self) {
-        let mut notes = self.notes.borrow_mut();
-        notes.running_since = None;
-        if notes.crashes.len() >= MAX_PROCESS_RUNS {
-            notes.crashes.remove(0);
-        }
-        notes.crashes.push(self.log.now());
+    /// Calls `use_them` with the requests that began at `since` or later.
+    pub(super) fn requests_since<T>(&self, since: Duration, use_them: impl FnOnce(&[Exchange]) -> T) -> T {
+        self.log
+            .with_exchanges(|all| use_them(&all[all.partition_point(|exchange| exchange.began < since)..]))
     }
 
-    pub(super) fn record_incident(&self, kind: Kind, resource: String, message: String) {
-        let what = IncidentKind::Plain { kind, resource, message };
-        self.notes.borrow_mut().incidents.push(Incident { at: self.log.now(), what });
-    }
-
-    /// Records that the client did not recover within `limit`. This is judged at once, because the client may recover
-    /// later.
-    pub(super) fn no_recovery(&self, limit: Duration) {
-        if !self.notes.borrow().is_stable(self.log.now()) {
-            let (crashes, limit) = (self.notes.borrow().crashes.len(), duration::format(limit));
-            let message = format!("COMMAND did not stay up within {limit}; failures: {crashes}");
-            self.record_incident(Kind::NeverRecovered, String::new(), message);
-        }
-        self.judge(&[Incident { at: self.log.now(), what: IncidentKind::NoRecovery(limit) }]);
-    }
-
-    /// What the run still waits for: resources that the client has not recovered, and COMMAND staying up.
-    pub(super) fn pending(&self) -> Vec<String> {
-        let (notes, now) = (self.notes.borrow(), self.log.now());
-        let mut pending: Vec<_> = self.log.with_exchanges(|exchanges| {
-            let recording = Recording { exchanges, crashes: &notes.crashes, incidents: &[], now };
-            unrecovered(recording).iter().map(|attempts| attempts[0].target.resource.to_string()).collect()
+    /// A finding for this moment. Its evidence is the last requests for `resource`, or for any if there are none.
+    pub(super) fn finding(&self, kind: Kind, resource: &str, message: String) -> Finding {
+        let found = self.log.with_exchanges(|exchanges| {
+            let is_any =
+                kind == Kind::ExpectationFailed || !exchanges.iter().any(|e| e.target.resource == resource);
+            let concern = |e: &Exchange| is_any || resource.is_empty() || e.target.resource == resource;
+            Finding::new(kind, message, &leading_up(exchanges, concern))
         });
-        pending.sort();
-        pending.dedup();
-        pending.extend((!notes.is_stable(now)).then(|| "COMMAND to stay up".into()));
-        pending
+        Finding { resource: resource.into(), at: self.log.now(), ..found }
+    }
+
+    pub(super) fn report(&self, findings: impl IntoIterator<Item = Finding>) {
+        let findings = Vec::from_iter(findings);
+        self.notes.borrow_mut().findings.extend(findings);
+    }
+
+    /// The lists and watches of lives that have not ended for good.
+    fn with_recording<T>(&self, use_it: impl FnOnce(Recording<'_>) -> T) -> T {
+        let lives = self.lives.borrow();
+        self.requests_since(lives.last_end, |exchanges| {
+            use_it(Recording { exchanges, crashes: &lives.crashes, now: self.log.now() })
+        })
+    }
+
+    /// The resources that the client has to list or watch again.
+    pub(super) fn unrecovered(&self) -> Vec<String> {
+        let resource = |attempts: &Vec<&Exchange>| attempts[0].target.resource.to_string();
+        let mut resources: Vec<_> =
+            self.with_recording(|all| unrecovered(all).iter().map(resource).collect());
+        resources.sort();
+        resources.dedup();
+        resources
+    }
+
+    /// Reports what has not recovered within `limit`, and returns whether there is any. This is judged at once, because the
+    /// client may recover later.
+    pub(super) fn judge_recovery(&self, limit: Duration) -> bool {
+        let (mut found, now) =
+            (self.with_recording(|all| Vec::from_iter(never_recovered(all, limit))), self.log.now());
+        let crashes = self.lives().crashes.len();
+        if self.lives().is_in_a_crash_loop(now.saturating_sub(limit), now) {
+            let message =
+                format!("COMMAND did not stay up within {}; failures: {crashes}", duration::format(limit));
+            found.insert(0, self.finding(Kind::NeverRecovered, "", message));
+        } else if !self.lives().is_stable(now) {
+            self.warn("COMMAND has not yet run for longer than it did before its last failure".into());
+        }
+        let is_any = !found.is_empty();
+        self.report(found);
+        is_any
     }
 
     pub(super) fn tick(&self) {
         if self.log.with_exchanges(|exchanges| exchanges.len()) > MAX_JUDGED {
-            self.judge(&[]);
-            let oldest = self.log.with_exchanges(take_oldest);
-            self.notes.borrow_mut().timeline.draw(oldest, self.log.now());
+            self.judge();
+            self.draw(self.log.with_exchanges(take_oldest));
         }
         let (requests, open) = self.log.counts();
         self.observer.status(format!("{}; requests: {requests}, open: {open}", self.notes.borrow().activity));
     }
 
-    fn judge(&self, more: &[Incident]) {
-        let notes = &mut *self.notes.borrow_mut();
-        let incidents = [std::mem::take(&mut notes.incidents).as_slice(), more].concat();
-        let found = self.log.with_exchanges(|exchanges| {
-            judge(Recording {
-                exchanges,
-                crashes: &notes.crashes,
-                incidents: &incidents,
-                now: self.log.now(),
-            })
-        });
-        notes.findings.extend(found.0);
+    fn judge(&self) {
+        let now = self.log.now();
+        self.report(self.log.with_exchanges(|exchanges| judge(Recording { exchanges, crashes: &[], now })).0);
+    }
+
+    fn draw(&self, exchanges: Vec<Exchange>) {
+        self.observer.requests(&self.run, &exchanges);
+        self.notes.borrow_mut().timeline.draw(exchanges, self.log.now());
     }
 
     /// Judges the rest of the recording, and returns an `Outcome` with the findings, the timeline and the totals.
     pub(super) fn close(&self) -> Outcome {
-        self.judge(&[]);
-        let (exchanges, duration) = (self.log.with_exchanges(std::mem::take), self.log.now());
-        let Notes { mut timeline, findings: Findings(mut findings), .. } = self.notes.take();
-        timeline.draw(exchanges, duration);
+        self.judge();
+        self.draw(self.log.with_exchanges(std::mem::take));
+        let Notes { timeline, findings: Findings(mut findings), warnings, .. } = self.notes.take();
         findings.sort_by_key(|finding| finding.at);
-        Outcome { duration, requests: self.log.counts().0, findings, timeline, ..Outcome::default() }
+        let (duration, requests) = (self.log.now(), self.log.counts().0);
+        Outcome { duration, requests, findings, warnings, timeline, ..Outcome::default() }
     }
 }

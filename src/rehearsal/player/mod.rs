@@ -1,155 +1,242 @@
-//! Plays one scenario: a fresh gate, a fresh COMMAND, the steps, the wait for recovery, and the verdict.
+//! Plays scenarios. Each gets a stage, fresh gates and a fresh COMMAND; then come its steps, the wait for recovery, the rest
+//! of the workload, and the verdict.
 
+mod command;
+mod faults;
 mod journal;
+mod lives;
+mod recovery;
+mod settling;
 mod steps;
+mod work;
 
-use std::{convert::Infallible, ffi::OsString, net::Ipv4Addr, path::Path, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
+use command::Supervisor;
 use journal::Journal;
-use steps::{Halt, StepRunner};
+use steps::StepRunner;
 use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
+use work::Worker;
 
 use super::{
-    Cluster, Outcome, RunObserver, Verdict,
+    Outcome, RunContext, Verdict,
     judge::Kind,
-    process::ProcessGroup,
-    scenario::{Restart, Scenario},
-    timeline::BandKind,
+    oracle::{Reference, Trace},
+    scenario::{Scenario, Step},
+    stage::Stage,
 };
-use crate::{gate::kubeconfig, layers::record::Log};
+use crate::{
+    gate::{Gate, kubeconfig},
+    layers::record::{Log, RecordLayer},
+};
 
 const TICK: Duration = Duration::from_millis(200);
-/// The first delay before COMMAND is restarted. It is far shorter than a kubelet's, to keep runs short.
-const FIRST_RESTART_DELAY: Duration = Duration::from_secs(1);
-const MAX_RESTART_DELAY: Duration = Duration::from_secs(10);
 
-/// What all the scenarios of one run share.
-pub(crate) struct RunContext {
-    pub(crate) cluster: Cluster,
-    pub(crate) command: Vec<OsString>,
-    pub(crate) observer: Arc<dyn RunObserver>,
-    pub(crate) interrupted: CancellationToken,
+/// The parts of one run, which its futures share.
+struct Run<'a> {
+    stage: &'a Stage<'a>,
+    /// One for each of the stage's clusters.
+    gates: &'a [Gate],
+    journal: &'a Journal,
+    command: Supervisor<'a>,
 }
 
-pub(crate) async fn play(context: &RunContext, scenario: &Scenario) -> Outcome {
-    try_play(context, scenario).await.unwrap_or_else(|error| Outcome::unplayed(scenario.name.clone(), &error))
+/// Why a scenario ends early.
+enum Halt {
+    /// A finding after which the remaining steps would mean nothing.
+    Incident,
+    Error(anyhow::Error),
 }
 
-async fn try_play(context: &RunContext, scenario: &Scenario) -> anyhow::Result<Outcome> {
-    let dir = tempfile::Builder::new().prefix("shardgate-test-").tempdir()?;
-    let (log, any_port) = (Log::new(scenario.awaited()), (Ipv4Addr::LOCALHOST, 0).into());
-    let (gate, through_gate) = kubeconfig::start(kubeconfig::Options {
-        source: context.cluster.source.clone(),
-        credential: Some(context.cluster.credential.clone()),
-        listen: any_port,
-        admin: any_port,
-        state_dir: dir.path().join("gate"),
-        log: Some(log.clone()),
-    })
-    .await?;
-    let journal = Journal::new(log, context.observer.clone());
-    let mut runner =
-        StepRunner::new(context, scenario, &gate, &journal, context.cluster.direct_kubeconfig(dir.path())?)?;
-    runner.arm_leading_faults().await?;
+impl From<anyhow::Error> for Halt {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Error(error)
+    }
+}
 
-    let mut group = None;
+impl Halt {
+    fn at(self, step: String) -> Self {
+        match self {
+            Self::Error(error) => Self::Error(error.context(step)),
+            Self::Incident => Self::Incident,
+        }
+    }
+}
+
+/// What a run is for.
+#[derive(Clone, Copy)]
+enum Purpose<'a> {
+    /// Learning what the workload leads to without faults. This is the first run for that, or the second.
+    Reference(usize),
+    /// With a reference if there is a workload.
+    Test(Option<&'a Reference>),
+}
+
+pub(crate) async fn play_all(context: &RunContext, scenarios: &[Scenario]) -> Vec<Outcome> {
+    let (mut outcomes, mut shared) = (Vec::new(), None);
+    for scenario in scenarios {
+        let played = async {
+            anyhow::ensure!(!context.interrupted.is_cancelled(), "interrupted");
+            let mut own = None;
+            let slot = if scenario.steps.iter().any(Step::changes_objects) { &mut own } else { &mut shared };
+            if context.workload.is_some() && slot.is_none() {
+                *slot = Some(learn(context, scenario).await.map_err(|error| format!("{error:#}")));
+            }
+            let reference =
+                slot.as_ref().map(Result::as_ref).transpose().map_err(|error| anyhow!("{error}"))?;
+            let heading = format!("scenario {}: {}", scenario.name, scenario.description);
+            context.observer.say(heading.trim_end_matches([':', ' ']));
+            Ok(Box::pin(play(context, scenario, Purpose::Test(reference))).await?.0)
+        };
+        outcomes.push(played.await.unwrap_or_else(|error| Outcome::unplayed(scenario.name.clone(), &error)));
+    }
+    outcomes
+}
+
+async fn learn(context: &RunContext, scenario: &Scenario) -> anyhow::Result<Reference> {
+    let trace = async |number| {
+        context.observer.say(&format!("reference run {number} of 2, without faults"));
+        let (outcome, trace) = Box::pin(play(context, scenario, Purpose::Reference(number))).await?;
+        let exit = outcome.findings.into_iter().find(|finding| finding.kind == Kind::ClientExited);
+        let problem = outcome.error.or(exit.map(|finding| finding.message));
+        trace
+            .filter(|_| problem.is_none())
+            .with_context(|| format!("in a run without faults, {}", problem.unwrap_or_default()))
+    };
+    Ok([trace(1).await?, trace(2).await?])
+}
+
+async fn play(
+    context: &RunContext,
+    scenario: &Scenario,
+    purpose: Purpose<'_>,
+) -> anyhow::Result<(Outcome, Option<Trace>)> {
+    let interrupted = &context.interrupted;
+    context.observer.status("preparing the cluster".into());
+    let stage = interrupted.run_until_cancelled(Stage::set_up(context)).await.context("interrupted")??;
+    let (name, reference) = match purpose {
+        Purpose::Reference(number) => (format!("reference {number}"), None),
+        Purpose::Test(reference) => (scenario.name.clone(), reference),
+    };
+    let journal = Journal::new(name, Log::new(scenario.awaited()), context.observer.clone());
+    let (gates, kubeconfigs) = start_gates(&stage, &journal.log).await?;
+    let run = Run {
+        stage: &stage,
+        gates: &gates,
+        journal: &journal,
+        command: Supervisor::new(&stage, &journal, kubeconfigs),
+    };
+    let worker = match &context.workload {
+        Some(workload) => Some(
+            interrupted
+                .run_until_cancelled(Worker::new(&run, workload, reference))
+                .await
+                .context("interrupted")??,
+        ),
+        None => None,
+    };
+    let (worker, mut group) = (worker.as_ref(), None);
+    let mut runner = StepRunner::new(&run, scenario, worker);
+    if matches!(purpose, Purpose::Test(_)) {
+        runner.arm_leading_faults()?;
+    }
+    let steps = async {
+        match (worker, reference) {
+            (None, _) => runner.play().await.map(|()| None),
+            (Some(worker), None) => {
+                runner.play_without_faults(worker).await?;
+                worker.trace().await.map(Some)
+            }
+            (Some(worker), Some(reference)) => {
+                tokio::select! {
+                    played = runner.play() => played?,
+                    Err(halt) = worker.play_when_begun() => return Err(halt),
+                }
+                worker.judge(reference, scenario.recover_within).await.map(|()| None)
+            }
+        }
+    };
     let ending = tokio::select! {
         biased;
-        () = context.interrupted.cancelled() => Err(Halt::Error(anyhow!("interrupted"))),
-        halt = supervise(context, scenario.restart, &through_gate, &journal, &mut group) => Err(halt),
-        ending = runner.play() => ending,
-        never = tick_journal(&journal) => match never {},
+        () = interrupted.cancelled() => Err(Halt::Error(anyhow!("interrupted"))),
+        halt = run.command.run(scenario.restart, &mut group) => Err(halt),
+        ending = steps => ending,
+        never = tick(&journal, worker) => match never {},
     };
-    if matches!(ending, Err(Halt::Done)) {
-        runner.settle_remaining_steps();
-    }
     // Close the recording before COMMAND is stopped, so that its shutdown cannot cause a finding.
-    let undone = runner.finish();
+    runner.finish();
     let mut outcome = Outcome {
         scenario: scenario.name.clone(),
         description: scenario.description.clone(),
         allow: scenario.allow.clone(),
         ..journal.close()
     };
-    if let Some(group) = group {
-        group.stop().await;
+    command::stop(&mut group).await;
+    let (trace, error) = match ending {
+        Ok(trace) => (trace, None),
+        Err(Halt::Incident) => (None, None),
+        Err(Halt::Error(error)) => (None, Some(format!("{error:#}"))),
+    };
+    outcome.error = error;
+    if matches!(purpose, Purpose::Test(_)) {
+        conclude(&mut outcome, &stage, runner.untested()).await;
+    }
+    Ok((outcome, trace))
+}
+
+/// Drops the findings that the state has disproved, and sets the error of a run whose verdict would mislead.
+async fn conclude(outcome: &mut Outcome, stage: &Stage<'_>, untested: Option<String>) {
+    if stage.context.workload.is_some() {
+        // A controller may want several objects alike, so only a surplus shows that one was made by mistake.
+        let differences =
+            Vec::from_iter(outcome.findings.iter().flat_map(|finding| finding.differences.clone()));
+        let has_surplus = |resource: &str| {
+            differences.iter().any(|each| each.is_extra_object() && each.object.resource == resource)
+        };
+        outcome
+            .findings
+            .retain(|finding| finding.kind != Kind::DuplicateCreate || has_surplus(&finding.resource));
     }
     let is_absent = outcome.requests == 0;
-    let has_exited = outcome.findings.iter().any(|finding| finding.kind == Kind::ClientExited);
-    outcome.error = match (ending, outcome.verdict()) {
-        (Err(Halt::Error(error)), _) => Some(format!("{error:#}")),
-        (_, Verdict::Failed) if is_absent && has_exited => runner.untested(),
-        // If the cluster has become unreachable, report that instead of blaming the client.
-        (_, Verdict::Failed) => context.cluster.check().await.err().map(|error| format!("{error:#}")),
-        _ => runner.untested().or(undone.clone().filter(|_| is_absent)),
-    };
     let absence =
-        is_absent.then(|| "COMMAND made no request through the gate; does it read KUBECONFIG?".into());
-    outcome.warnings = undone.filter(|_| outcome.error.is_none()).into_iter().chain(absence).collect();
-    Ok(outcome)
-}
-
-/// Runs COMMAND, and restarts it after a failure if the scenario says so. The caller must stop `group`.
-async fn supervise(
-    context: &RunContext,
-    restart: Restart,
-    kubeconfig: &Path,
-    journal: &Journal,
-    group: &mut Option<ProcessGroup>,
-) -> Halt {
-    let environment = environment(kubeconfig);
-    let mut delay = FIRST_RESTART_DELAY;
-    loop {
-        let started = match ProcessGroup::start(&context.command, &environment, &context.observer) {
-            Ok(started) => group.insert(started),
-            Err(error) => return Halt::Error(error),
-        };
-        let life = journal.begin(BandKind::Process, "COMMAND".into(), "COMMAND runs".into());
-        let status = match started.exit().await {
-            Ok(status) => status,
-            Err(error) => return Halt::Error(error),
-        };
-        journal.end(life, &format!(", and ends with {status}"));
-        journal.say(&format!("COMMAND ended with {status}"));
-        if status.success() {
-            return Halt::Done;
-        }
-        journal.crashed();
-        if restart == Restart::Never {
-            journal.record_incident(
-                Kind::ClientExited,
-                String::new(),
-                format!("COMMAND ended with {status}"),
-            );
-            return Halt::Incident;
-        }
-        if let Some(group) = group.take() {
-            group.stop().await;
-        }
-        sleep(delay).await;
-        delay = MAX_RESTART_DELAY.min(delay * 2);
+        "COMMAND made no request through the gate; does it read KUBECONFIG? If not, pass it {kubeconfig}";
+    let has_exited = outcome.findings.iter().any(|finding| finding.kind == Kind::ClientExited);
+    outcome.error = match outcome.verdict() {
+        Verdict::CouldNotRun => outcome.error.take(),
+        Verdict::Failed if is_absent && has_exited => untested,
+        // If the cluster has become unreachable, report that instead of blaming the client.
+        Verdict::Failed => stage.check().await.err().map(|error| format!("{error:#}")),
+        Verdict::Passed => untested,
+    };
+    if outcome.error.is_some() {
+        outcome.warnings.clear();
     }
+    outcome.warnings.extend(is_absent.then(|| absence.into()));
 }
 
-fn environment(kubeconfig: &Path) -> Vec<(&'static str, OsString)> {
-    // Exempt the gate's address from any HTTP proxy: unlike Go, Python uses the proxy for loopback too.
-    let unproxied = ["NO_PROXY", "no_proxy"].map(|name| {
-        let others = [name, "NO_PROXY", "no_proxy"].into_iter().find_map(|name| std::env::var(name).ok());
-        let list = match others.as_deref() {
-            None | Some("") => "127.0.0.1".into(),
-            Some("*") => "*".into(),
-            Some(others) => format!("{others},127.0.0.1"),
-        };
-        (name, list.into())
+/// Returns a gate for each cluster, and the kubeconfig that leads through it.
+async fn start_gates(stage: &Stage<'_>, log: &Arc<Log>) -> anyhow::Result<(Vec<Gate>, Vec<PathBuf>)> {
+    let any_port = (Ipv4Addr::LOCALHOST, 0).into();
+    let starts = stage.clusters.iter().map(|cluster| {
+        let (name, workspace) = (cluster.name.as_str(), cluster.workspace.clone());
+        kubeconfig::start(kubeconfig::Options {
+            source: cluster.source.clone(),
+            credential: Some(cluster.credential.clone()),
+            listen: any_port,
+            admin: any_port,
+            state_dir: stage.dir().join(format!("gate-{name}").trim_end_matches('-')),
+            record: Some(RecordLayer { log: log.clone(), cluster: name.into(), workspace }),
+        })
     });
-    [("KUBECONFIG", kubeconfig.into())].into_iter().chain(unproxied).collect()
+    Ok(futures_util::future::try_join_all(starts).await?.into_iter().unzip())
 }
 
-async fn tick_journal(journal: &Journal) -> Infallible {
+async fn tick(journal: &Journal, worker: Option<&Worker<'_>>) -> Infallible {
     loop {
         sleep(TICK).await;
+        // First, because the journal drops old requests.
+        worker.inspect(|worker| worker.settling.observe());
         journal.tick();
     }
 }

@@ -1,26 +1,21 @@
 //! Carries out a scenario's steps.
 
-use std::{
-    ffi::OsString,
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
-};
+use std::{sync::atomic::Ordering, time::Duration};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Journal, RunContext};
+use super::{
+    Halt, Run,
+    faults::{ArmedFaults, never_fired},
+    work::Worker,
+};
 use crate::{
-    gate::Gate,
-    kubernetes::{ClusterName, FaultName},
-    layers::{
-        fault::{Fault, Faults, Spec},
-        record::printable,
-    },
+    gate::kubeconfig,
+    layers::record::printable,
     migration::state::{Action, Command, Plan, Precondition},
     rehearsal::{
-        judge::Kind,
-        process::ProcessGroup,
+        judge::{Finding, Kind, advice_for_check},
         scenario::{Check, Expect, Fired, Migrate, Scenario, StatusChange, Step},
         timeline::BandKind,
     },
@@ -28,160 +23,224 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(20);
-const RECOVERY_POLL: Duration = Duration::from_millis(200);
 const CHECK_PAUSE: Duration = Duration::from_millis(500);
 /// The time for a new fault to reach the open watches, before the next step can clear it or check on them.
 const FAULT_PROPAGATION_DELAY: Duration = Duration::from_millis(100);
 /// How long to wait after the last step, to record what the client does straight after its last fault, such as a retry.
 const FINAL_RETRY_WAIT: Duration = Duration::from_secs(1);
-const RUN_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// Why a scenario ends early.
-pub(super) enum Halt {
-    /// COMMAND has exited with 0.
-    Done,
-    /// A finding after which the remaining steps would mean nothing.
-    Incident,
-    Error(anyhow::Error),
-}
-
-impl From<anyhow::Error> for Halt {
-    fn from(error: anyhow::Error) -> Self {
-        Self::Error(error)
-    }
-}
 
 /// Runs a scenario's steps in order, and tracks which of them took effect.
 pub(super) struct StepRunner<'a> {
-    context: &'a RunContext,
+    run: &'a Run<'a>,
     scenario: &'a Scenario,
-    gate: &'a Gate,
-    faults: &'a Arc<Faults>,
-    journal: &'a Journal,
-    direct_kubeconfig: OsString,
+    worker: Option<&'a Worker<'a>>,
+    faults: ArmedFaults<'a>,
     /// The index of the step in progress. If the run is cut short, it stays at the unfinished step.
     current: usize,
     /// When each step began.
     began: Vec<Duration>,
-    armed: Vec<Armed>,
     /// How many `migrate` and `setStatus` steps have taken effect.
     changes: usize,
 }
 
-/// A fault that a step has added, with its band on the timeline.
-struct Armed {
-    step: usize,
-    fault: Arc<Fault>,
-    band: usize,
-}
-
 impl<'a> StepRunner<'a> {
-    pub(super) fn new(
-        context: &'a RunContext,
-        scenario: &'a Scenario,
-        gate: &'a Gate,
-        journal: &'a Journal,
-        direct_kubeconfig: OsString,
-    ) -> anyhow::Result<Self> {
-        let faults = gate.faults.as_ref().context("the gate has no faults")?;
-        let (current, began, armed, changes) = Default::default();
-        Ok(Self {
-            context,
+    pub(super) fn new(run: &'a Run<'a>, scenario: &'a Scenario, worker: Option<&'a Worker<'a>>) -> Self {
+        Self {
+            run,
             scenario,
-            gate,
-            faults,
-            journal,
-            direct_kubeconfig,
-            current,
-            began,
-            armed,
-            changes,
-        })
+            worker,
+            faults: ArmedFaults::new(run),
+            current: 0,
+            began: Vec::new(),
+            changes: 0,
+        }
     }
 
-    pub(super) async fn arm_leading_faults(&mut self) -> anyhow::Result<()> {
+    pub(super) fn arm_leading_faults(&mut self) -> anyhow::Result<()> {
         while let Some(Step::Fault { name, spec, .. }) = self.scenario.steps.get(self.current) {
             self.announce();
-            self.arm(name, spec)?;
+            self.faults.arm(self.current, name, spec)?;
             self.current += 1;
         }
         Ok(())
     }
 
+    /// Plays the steps, ends the faults, and waits for the client to recover.
     pub(super) async fn play(&mut self) -> Result<(), Halt> {
+        let (run, journal) = (self.run, self.run.journal);
         while let Some(step) = self.scenario.steps.get(self.current) {
+            if !matches!(step, Step::Migrate(_)) {
+                self.begin_work_if_due();
+            }
+            // The workload must be played under the faults, and in the same order as in the reference runs.
+            if step.changes_objects() || matches!(step, Step::Clear(_) | Step::Check(_)) {
+                self.until_work_has_paused().await;
+            }
             let description = self.announce();
             let label = description.split([' ', ':']).next().unwrap_or_default().into();
-            let band = self.journal.begin(BandKind::Step, label, description.clone());
-            self.perform(step).await.map_err(|halt| match halt {
-                Halt::Error(error) => {
-                    Halt::Error(error.context(format!("step {} ({description})", self.current + 1)))
-                }
-                other => other,
-            })?;
-            self.journal.end(band, "");
+            let band = journal.begin(BandKind::Step, label, description.clone());
+            self.perform(step)
+                .await
+                .map_err(|halt| halt.at(format!("step {} ({description})", self.current + 1)))?;
+            journal.end(band, "");
             self.current += 1;
+            if step.changes_faults()
+                && self.scenario.steps.get(self.current).is_some_and(|next| !next.changes_faults())
+            {
+                run.command.begin_phase();
+            }
         }
-        self.clear(&[]);
-        self.journal.say("the faults have ended; waiting for the client to recover");
-        self.journal.begin(BandKind::Step, "recover".into(), "the client has to recover".into());
-        sleep(FINAL_RETRY_WAIT).await;
-        self.recover(self.scenario.recover_within).await
+        self.begin_work_if_due();
+        self.until_work_has_paused().await;
+        self.faults.clear(&[]);
+        journal.say("the faults have ended; waiting for the client to recover");
+        let band = journal.begin(BandKind::Step, "recover".into(), "the client has to recover".into());
+        self.wait(FINAL_RETRY_WAIT, || false).await;
+        let deadline = Instant::now() + self.scenario.recover_within;
+        self.recover(self.scenario.recover_within).await?;
+        // A workload's later steps can make a refused write needless, so there the state decides.
+        if self.worker.is_none() {
+            run.until_work_is_done(deadline).await;
+        }
+        journal.end(band, "");
+        Ok(())
+    }
+
+    /// For a reference run: plays only the steps that change objects, each in a settled cluster.
+    pub(super) async fn play_without_faults(&mut self, worker: &Worker<'_>) -> Result<(), Halt> {
+        for (index, step) in self.scenario.steps.iter().enumerate() {
+            if self.scenario.work_begins_at() == Some(index) {
+                worker.play_steps(usize::MAX).await?;
+            }
+            if step.changes_objects() {
+                worker.settle().await?;
+            }
+            if step.changes_objects() || matches!(step, Step::Work(_)) {
+                self.perform(step)
+                    .await
+                    .map_err(|halt| halt.at(format!("step {} ({})", index + 1, step.describe())))?;
+                worker.note_step();
+            }
+        }
+        Ok(())
+    }
+
+    fn begin_work_if_due(&self) {
+        self.worker
+            .filter(|_| self.scenario.work_begins_at() == Some(self.current))
+            .inspect(|worker| worker.begin());
+    }
+
+    async fn until_work_has_paused(&self) {
+        while self.worker.is_some_and(Worker::is_busy) {
+            sleep(POLL).await;
+        }
     }
 
     fn announce(&mut self) -> String {
         let (steps, description) = (&self.scenario.steps, self.scenario.steps[self.current].describe());
         let line = format!("{}/{} {description}", self.current + 1, steps.len());
-        self.journal.say(&line);
-        self.journal.doing(line);
-        self.began.push(self.journal.log.now());
+        self.run.journal.say(&line);
+        self.run.journal.doing(line);
+        self.began.push(self.run.journal.log.now());
         description
     }
 
     async fn perform(&mut self, step: &Step) -> Result<(), Halt> {
         match step {
-            Step::Expect(expect) => {
-                if !poll(expect.within, POLL, || self.is_met()).await {
-                    return self.unmet(expect, &format!("within {}", duration::format(expect.within)));
-                }
-            }
+            Step::Expect(expect) => self.expect(expect).await?,
             Step::Require(expect) => self.require(expect).await?,
             Step::Fault { name, spec, .. } => {
-                self.arm(name, spec)?;
+                self.faults.arm(self.current, name, spec)?;
                 sleep(FAULT_PROPAGATION_DELAY).await;
             }
             Step::Fired(fired) => self.until_fired(fired).await?,
-            Step::Clear(names) => self.clear(names),
-            Step::Sleep(time) => sleep(*time).await,
+            Step::Clear(names) => self.faults.clear(names),
+            Step::Sleep(time) => _ = self.wait(*time, || false).await,
+            Step::Migrate(_) | Step::SetStatus(_) if self.is_over() && !self.run.stage.context.is_once => {
+                self.begin_work_if_due();
+                self.run
+                    .journal
+                    .warn(format!("step {} was left out, because COMMAND had ended", self.current + 1));
+            }
             Step::Migrate(migrate) => self.migrate(migrate).await?,
             Step::Recover(limit) => self.recover(*limit).await?,
             Step::SetStatus(change) => self.set_status(change).await?,
             Step::Run(command) => self.run_once(command).await?,
             Step::Check(check) => self.check(check).await?,
+            Step::Work(work) => {
+                let worker = self.worker.context("there is no workload")?;
+                worker.play_steps(work.steps.map_or(usize::MAX, usize::from)).await?;
+            }
         }
         Ok(())
     }
 
+    /// Whether no more requests can come in this phase. With `--once`, each step of the workload brings more.
+    fn is_over(&self) -> bool {
+        self.run.command.has_ended()
+            && !(self.run.stage.context.is_once && self.worker.is_some_and(Worker::is_busy))
+    }
+
+    /// Whether `holds` came true within `limit`, and before COMMAND ended.
+    async fn wait(&self, limit: Duration, holds: impl Fn() -> bool) -> bool {
+        let deadline = Instant::now() + limit;
+        while !holds() {
+            if Instant::now() >= deadline || self.is_over() {
+                return false;
+            }
+            sleep(POLL.min(deadline - Instant::now())).await;
+        }
+        true
+    }
+
+    async fn expect(&self, Expect { matcher, within }: &Expect) -> Result<(), Halt> {
+        if self.wait(*within, || self.is_met()).await {
+            return Ok(());
+        }
+        let when = if self.is_over() {
+            "before COMMAND ended".into()
+        } else {
+            format!("within {}", duration::format(*within))
+        };
+        let resource = matcher.resources.iter().flatten().find(|resource| *resource != "*");
+        let message = format!("step {}: no request with {matcher} came {when}", self.current + 1);
+        self.report(self.run.journal.finding(
+            Kind::ExpectationFailed,
+            resource.map_or("", String::as_str),
+            message,
+        ))
+    }
+
     async fn require(&self, Expect { matcher, within }: &Expect) -> anyhow::Result<()> {
         ensure!(
-            poll(*within, POLL, || self.is_met()).await,
-            "the client made no request with {matcher} within {}, so the scenario does not apply to it",
+            self.wait(*within, || self.is_met()).await || self.is_over(),
+            "the client made no request with {matcher} within {}, so the scenario does not apply to it; if it needs \
+             longer, give --require-within",
             duration::format(*within)
         );
         Ok(())
     }
 
-    async fn until_fired(&self, Fired { fault, within }: &Fired) -> anyhow::Result<()> {
-        let awaited = match fault {
-            Some(name) => {
-                let latest = self.armed.iter().rfind(|armed| armed.fault.name == *name);
-                latest.map(|armed| armed.fault.clone()).into_iter().collect()
+    async fn until_fired(&self, Fired { fault, within, quiet, is_optional }: &Fired) -> anyhow::Result<()> {
+        let awaited = self.faults.select(fault.as_ref());
+        let injected = || awaited.iter().map(|armed| armed.injected()).sum::<u64>();
+        if !self.wait(*within, || injected() > 0).await {
+            self.until_work_has_paused().await;
+        }
+        let is_excused = *is_optional || self.is_over();
+        ensure!(
+            injected() > 0 || is_excused,
+            never_fired(awaited.iter().map(|armed| (&armed.name, &armed.spec)))
+        );
+        let deadline = Instant::now() + *within;
+        while let Some(quiet) = quiet.filter(|_| Instant::now() < deadline) {
+            let before = injected();
+            if !self.wait(quiet, || injected() > before).await {
+                break;
             }
-            None => self.faults.all().to_vec(),
-        };
-        let has_fired = poll(*within, POLL, || awaited.iter().any(|fault| fault.counts().1 > 0)).await;
-        ensure!(has_fired, never_fired(awaited.iter().map(|fault| (&fault.name, &fault.spec))));
+        }
         Ok(())
     }
 
@@ -191,17 +250,12 @@ impl<'a> StepRunner<'a> {
         let awaited =
             earlier.iter().filter(|step| matches!(step, Step::Expect(_) | Step::Require(_))).count();
         let since = self.current.checked_sub(1).map_or(Duration::ZERO, |previous| self.began[previous]);
-        self.journal.log.has_seen(awaited, since)
+        self.run.journal.log.has_seen(awaited, since)
     }
 
-    fn unmet(&self, expect: &Expect, when: &str) -> Result<(), Halt> {
-        let resource = expect.matcher.resources.iter().flatten().find(|resource| *resource != "*");
-        let message = format!("step {}: no request with {} came {when}", self.current + 1, expect.matcher);
-        self.record_incident(Kind::ExpectationFailed, resource.cloned().unwrap_or_default(), message)
-    }
-
-    fn record_incident(&self, kind: Kind, resource: String, message: String) -> Result<(), Halt> {
-        self.journal.record_incident(kind, resource, message);
+    fn report(&self, finding: Finding) -> Result<(), Halt> {
+        let kind = finding.kind;
+        self.run.journal.report([finding]);
         self.go_on_after(kind)
     }
 
@@ -209,69 +263,39 @@ impl<'a> StepRunner<'a> {
         if self.scenario.allow.contains(&kind) { Ok(()) } else { Err(Halt::Incident) }
     }
 
-    fn arm(&mut self, name: &FaultName, spec: &Spec) -> anyhow::Result<()> {
-        self.clear(std::slice::from_ref(name));
-        let added = self.faults.add(name.clone(), spec.clone(), &self.gate.coordinator.snapshot());
-        let fault = added.with_context(|| format!("fault {name}"))?;
-        let (action, matcher) = fault.spec.describe();
-        let band =
-            self.journal.begin(BandKind::Fault, name.to_string(), format!("{name}: {action} on {matcher}"));
-        self.armed.push(Armed { step: self.current, fault, band });
-        Ok(())
-    }
-
-    /// Ends the named faults, or every fault if `names` is empty.
-    fn clear(&self, names: &[FaultName]) {
-        let is_named = |fault: &Fault| names.is_empty() || names.contains(&fault.name);
-        self.faults.remove(is_named);
-        for Armed { fault, band, .. } in self.armed.iter().filter(|armed| is_named(&armed.fault)) {
-            self.journal.end_within(
-                *band,
-                fault.spec.lifetime(),
-                &format!("; injected {} times", fault.counts().1),
-            );
-        }
-    }
-
     async fn migrate(&mut self, Migrate { window, hold, fence }: &Migrate) -> anyhow::Result<()> {
-        let coordinator = &self.gate.coordinator;
+        let Run { stage, gates, journal, command } = self.run;
+        let coordinator = &gates[0].coordinator;
         let change = |action| {
-            let (cluster, owner) = (ClusterName::DEFAULT.into(), Default::default());
+            let (cluster, owner) =
+                (kubeconfig::cluster_name(stage.clusters[0].workspace.as_ref()), Default::default());
             coordinator.execute(
-                Command { cluster, owner, precondition: Precondition::None, action },
+                Command { cluster: cluster.into(), owner, precondition: Precondition::None, action },
                 "the scenario".into(),
             )
         };
-        let band =
-            self.journal.begin(BandKind::Migration, "migration".into(), "the cluster is closed".into());
-        self.journal.log.is_migrating.store(true, Ordering::Relaxed);
+        let band = journal.begin(BandKind::Migration, "migration".into(), "the cluster is closed".into());
+        journal.log.is_migrating.store(true, Ordering::Relaxed);
         let started = change(Action::Start(Plan { hold: *hold, fence: *fence, ..Plan::default() })).await?;
         self.changes += 1;
         coordinator.drained(&started, DRAIN_TIMEOUT).await?;
-        sleep(*window).await;
+        command.begin_phase();
+        self.begin_work_if_due();
+        self.wait(*window, || false).await;
         change(Action::Finish { force: false, floor: None }).await?;
-        self.journal.log.is_migrating.store(false, Ordering::Relaxed);
-        self.journal.end(band, "");
+        journal.log.is_migrating.store(false, Ordering::Relaxed);
+        journal.end(band, "");
         Ok(())
     }
 
     async fn recover(&self, limit: Duration) -> Result<(), Halt> {
-        let has_recovered = || {
-            let pending = self.journal.pending();
-            self.journal.doing(format!("waiting for {}", pending.join(", ")));
-            pending.is_empty()
-        };
-        if poll(limit, RECOVERY_POLL, has_recovered).await {
-            return Ok(());
-        }
-        self.journal.no_recovery(limit);
-        self.go_on_after(Kind::NeverRecovered)
+        if self.run.recover(limit).await { Ok(()) } else { self.go_on_after(Kind::NeverRecovered) }
     }
 
-    async fn set_status(&mut self, change: &StatusChange) -> anyhow::Result<()> {
+    async fn set_status(&mut self, StatusChange { object, status }: &StatusChange) -> anyhow::Result<()> {
         // If the resource is given without its group, take the group from the client's requests.
-        let (given, prefix) = (&change.object.resource, format!("{}.", change.object.resource));
-        let asked = self.journal.log.with_exchanges(|exchanges| {
+        let (given, prefix) = (&object.resource, format!("{}.", object.resource));
+        let asked = self.run.journal.log.with_exchanges(|exchanges| {
             let mut resources = exchanges.iter().map(|exchange| &exchange.target.resource);
             resources
                 .find(|known| *known == given || (!given.contains('.') && known.starts_with(&prefix)))
@@ -279,22 +303,14 @@ impl<'a> StepRunner<'a> {
         });
         let unasked =
             || format!("the client has not asked for {given}, so the scenario does not apply to it");
-        self.context.cluster.set_status(&asked.with_context(unasked)?, change).await?;
+        self.run.stage.clusters[0].set_status(&asked.with_context(unasked)?, object, status).await?;
         self.changes += 1;
+        self.run.command.begin_phase();
         Ok(())
     }
 
-    async fn run(&self, command: &[String]) -> anyhow::Result<std::process::ExitStatus> {
-        let environment = [("KUBECONFIG", self.direct_kubeconfig.clone())];
-        let mut group = ProcessGroup::start(command, &environment, &self.context.observer)?;
-        let status = group.exit().await;
-        group.stop().await;
-        status
-    }
-
     async fn run_once(&self, command: &[String]) -> anyhow::Result<()> {
-        let endless = |_| anyhow!("it has not ended after {}", duration::format(RUN_TIMEOUT));
-        let status = timeout(RUN_TIMEOUT, self.run(command)).await.map_err(endless)??;
+        let status = self.run.stage.run_to_end(command, 0).await?;
         ensure!(status.success(), "it ended with {status}");
         Ok(())
     }
@@ -303,7 +319,7 @@ impl<'a> StepRunner<'a> {
         let mut last = "it did not end".to_owned();
         let passes = async {
             loop {
-                match self.run(run).await? {
+                match self.run.stage.run(run, 0).await? {
                     status if status.success() => return anyhow::Ok(()),
                     status => last = format!("it last ended with {status}"),
                 }
@@ -313,74 +329,49 @@ impl<'a> StepRunner<'a> {
         let Ok(result) = timeout(*within, passes).await else {
             let (step, program, within) = (self.current + 1, printable(&run[0]), duration::format(*within));
             let message = format!("step {step}: {program} did not pass within {within}; {last}");
-            return self.record_incident(Kind::CheckFailed, String::new(), message);
+            let (journal, has_ended) = (self.run.journal, self.run.command.has_ended());
+            let advice = journal.log.with_exchanges(|exchanges| advice_for_check(exchanges, has_ended));
+            return self.report(Finding { advice, ..journal.finding(Kind::CheckFailed, "", message) });
         };
         Ok(result?)
     }
 
-    /// Settles the remaining steps without waiting, after COMMAND has exited with 0. An unmet `expect` fails, because
-    /// no more requests can come.
-    pub(super) fn settle_remaining_steps(&mut self) {
-        while let Some(step) = self.scenario.steps.get(self.current) {
-            // A step that never began takes the start time of the step before it.
-            self.began.resize(self.current + 1, self.began.last().copied().unwrap_or_default());
-            match step {
-                Step::Expect(expect) if !self.is_met() => drop(self.unmet(expect, "before COMMAND ended")),
-                Step::Expect(_) | Step::Sleep(_) | Step::Fired(_) | Step::Clear(_) | Step::Recover(_) => {}
-                _ => return,
-            }
-            self.current += 1;
+    /// Ends the faults, and warns of steps that were left undone and of optional faults that never fired.
+    pub(super) fn finish(&mut self) {
+        self.faults.clear(&[]);
+        let (journal, total) = (self.run.journal, self.scenario.steps.len());
+        if self.current < total {
+            journal.warn(format!("the scenario ended at step {} of {total}", self.current + 1));
         }
-    }
-
-    /// Ends the faults, and says which steps were left undone.
-    pub(super) fn finish(&self) -> Option<String> {
-        self.clear(&[]);
-        let total = self.scenario.steps.len();
-        (self.current < total).then(|| format!("the scenario ended at step {} of {total}", self.current + 1))
+        for (index, step) in self.scenario.steps.iter().enumerate().take(self.current) {
+            if let Step::Fault { name, spec, is_optional: true } = step
+                && !self.faults.has_fired(index)
+            {
+                journal.warn(format!(
+                    "the optional fault {name} never fired (on {}), so that was not tested",
+                    spec.describe().1
+                ));
+            }
+        }
     }
 
     /// Why the run has tested nothing, or less than its scenario says.
     pub(super) fn untested(&self) -> Option<String> {
-        let has_fired =
-            |step| self.armed.iter().any(|armed| armed.step == step && armed.fault.counts().1 > 0);
         let steps = self.scenario.steps.iter().enumerate();
-        let idle: Vec<_> = steps
-            .clone()
-            .filter_map(|(index, step)| match step {
-                Step::Fault { name, spec, is_optional } if !has_fired(index) => {
-                    Some((name, &**spec, *is_optional))
-                }
-                _ => None,
-            })
-            .collect();
-        let did_nothing = self.changes == 0 && !steps.clone().any(|(index, _)| has_fired(index));
-        let missed: Vec<_> =
-            idle.into_iter().filter(|(.., is_optional)| did_nothing || !is_optional).collect();
+        let did_nothing = self.changes == 0 && !steps.clone().any(|(index, _)| self.faults.has_fired(index));
+        let missed = Vec::from_iter(steps.clone().filter_map(|(index, step)| match step {
+            Step::Fault { name, spec, is_optional }
+                if !self.faults.has_fired(index) && (did_nothing || !is_optional) =>
+            {
+                Some((name, &**spec))
+            }
+            _ => None,
+        }));
         if !missed.is_empty() {
-            return Some(never_fired(missed.into_iter().map(|(name, spec, _)| (name, spec))));
+            return Some(never_fired(missed.into_iter()));
         }
         let planned = steps.filter(|(_, step)| matches!(step, Step::Migrate(_) | Step::SetStatus(_))).count();
         (did_nothing && planned > 0)
             .then(|| "COMMAND ended before anything was done to it, so nothing was tested".into())
     }
-}
-
-fn never_fired<'a>(faults: impl Iterator<Item = (&'a FaultName, &'a Spec)>) -> String {
-    let each: Vec<_> =
-        faults.map(|(name, spec)| format!("fault {name} never fired (on {})", spec.describe().1)).collect();
-    let fix = "so that was not tested. The client must make such a request while the fault lasts, and faults end with the last step";
-    if each.is_empty() { "no fault is in force".into() } else { format!("{}, {fix}", each.join(" and ")) }
-}
-
-/// Whether `holds` came true within `limit`.
-async fn poll(limit: Duration, interval: Duration, holds: impl Fn() -> bool) -> bool {
-    let deadline = Instant::now() + limit;
-    while !holds() {
-        if Instant::now() >= deadline {
-            return false;
-        }
-        sleep(interval).await;
-    }
-    true
 }

@@ -14,11 +14,15 @@ use crate::{
     },
 };
 
-const MAX_LANES: usize = 60;
+const MAX_LANES: usize = 300;
+/// With more lanes than this, those without a finding are folded away in groups.
+const MAX_OPEN_LANES: usize = 12;
 /// More watches than this at once share the last row.
 const MAX_ROWS: usize = 16;
 const ZOOMS: [u32; 4] = [1, 4, 16, 64];
 const OUTSIDE: &str = "discovery, other paths";
+/// The space makes it the first group.
+const MORE_WITH_FINDINGS: &str = " more with findings";
 const OVERFLOW: &str = "other resources";
 
 /// The CSS class of each colour, and its meaning.
@@ -42,6 +46,9 @@ fn colour(code: u16) -> &'static str {
     }
 }
 
+/// The exchanges of each resource.
+type Lanes<'a> = BTreeMap<&'a str, Vec<&'a Exchange>>;
+
 /// Draws the timeline of one scenario.
 struct Chart<'a> {
     /// The HTML id of the scenario's section, which prefixes every anchor.
@@ -52,6 +59,7 @@ struct Chart<'a> {
 pub(super) fn render(id: &str, outcome: &Outcome) -> Markup {
     let chart = Chart { id, outcome };
     let lanes = chart.lanes();
+    let (open, folded) = chart.arrange(&lanes);
     let drawn = lanes.values().map(Vec::len).sum::<usize>() as u64;
     let shades = outcome
         .timeline
@@ -73,10 +81,17 @@ pub(super) fn render(id: &str, outcome: &Outcome) -> Markup {
                 div.shades { @for band in shades { div class={ "shade " (class_of(band.kind)) } style=(chart.span(band.from, band.to)) {} } }
                 (lane("", 1, chart.axis()))
                 (chart.bands("steps", &[BandKind::Step]))
+                (chart.bands("workload", &[BandKind::Work]))
                 (chart.bands("faults, migrations", &[BandKind::Fault, BandKind::Migration]))
                 (chart.bands("COMMAND", &[BandKind::Process]))
                 (chart.pins())
-                @for (name, exchanges) in &lanes { (chart.resource(name, exchanges)) }
+                @for name in open { (chart.resource(name, &lanes[name])) }
+                @for (group, names) in folded {
+                    details.group {
+                        summary { (chart.summary(group, &names, &lanes)) }
+                        @for name in names { (chart.resource(name, &lanes[name])) }
+                    }
+                }
             } }
             p.muted {
                 "Bars are watches, and marks are other requests. Point at one for its details."
@@ -89,6 +104,7 @@ pub(super) fn render(id: &str, outcome: &Outcome) -> Markup {
 fn class_of(kind: BandKind) -> &'static str {
     match kind {
         BandKind::Step => "step",
+        BandKind::Work => "work",
         BandKind::Fault => "fault",
         BandKind::Migration => "migration",
         BandKind::Process => "process",
@@ -120,7 +136,7 @@ impl Rows {
 impl<'a> Chart<'a> {
     /// Groups the exchanges into lanes by resource. A finding's evidence is always included, so that its links have a
     /// target.
-    fn lanes(&self) -> BTreeMap<&'a str, Vec<&'a Exchange>> {
+    fn lanes(&self) -> Lanes<'a> {
         let evidence = self.outcome.findings.iter().flat_map(|finding| &finding.evidence);
         let all: BTreeMap<_, _> =
             evidence.chain(&self.outcome.timeline.exchanges).map(|e| (e.id, e)).collect();
@@ -134,6 +150,41 @@ impl<'a> Chart<'a> {
             lanes.entry(name).or_default().push(exchange);
         }
         lanes
+    }
+
+    /// The lanes to show, which are those with findings and then those with writes, and the others by API group.
+    fn arrange(&self, lanes: &Lanes<'a>) -> (Vec<&'a str>, BTreeMap<&'a str, Vec<&'a str>>) {
+        let first_finding =
+            |name: &str| self.outcome.findings.iter().position(|finding| finding.resource == name);
+        let has_finding = |name: &str| first_finding(name).is_some();
+        let is_written = |name: &str| lanes[name].iter().any(|exchange| exchange.is_work());
+        let mut open = Vec::from_iter(lanes.keys().copied());
+        open.sort_by_cached_key(|name| (first_finding(name).unwrap_or(usize::MAX), !is_written(name)));
+        let mut folded: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        if open.len() > MAX_OPEN_LANES {
+            let notable =
+                open.iter().take(MAX_OPEN_LANES).take_while(|name| has_finding(name) || is_written(name));
+            for name in open.split_off(notable.count()) {
+                let group = name
+                    .split_once('.')
+                    .map_or(if name.contains(' ') { "other" } else { "core" }, |(_, group)| group);
+                folded
+                    .entry(if has_finding(name) { MORE_WITH_FINDINGS } else { group })
+                    .or_default()
+                    .push(name);
+            }
+        }
+        (open, folded)
+    }
+
+    /// The lane that stands for a folded group. It marks only the requests that failed.
+    fn summary(&self, group: &str, names: &[&str], lanes: &Lanes<'a>) -> Markup {
+        let failures = names.iter().flat_map(|name| &lanes[name]).filter_map(|exchange| exchange.failure());
+        let marks = BTreeMap::from_iter(
+            failures.map(|(at, code)| ((colour(code), (self.share(at) * 5.0) as u32), at)),
+        );
+        let content = html! { @for ((class, _), at) in marks { div.mark.(class) style=(self.point(at)) {} } };
+        lane(&format!("{} ({})", group.trim(), names.len()), 2, content)
     }
 
     fn share(&self, time: Duration) -> f64 {

@@ -2,7 +2,7 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::{answer, chart, count, request, seconds};
+use super::{SHOWN_OF_A_KIND, answer, by_kind, chart, count, request, seconds, the_rest};
 use crate::rehearsal::{Outcome, Verdict, judge::Finding};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
@@ -53,7 +53,16 @@ fn section(id: &str, outcome: &Outcome) -> Markup {
             }
             @for note in outcome.error.iter().chain(&outcome.warnings) { p.note { (note) } }
             @if !outcome.duration.is_zero() { (chart::render(id, outcome)) }
-            @for (index, finding) in outcome.findings.iter().enumerate() { (card(id, index + 1, finding, outcome)) }
+            @for same in by_kind(&outcome.findings) {
+                @let (shown, rest) = same.split_at(same.len().min(SHOWN_OF_A_KIND));
+                @for (number, finding) in shown { (card(id, *number, finding, outcome)) }
+                @if !rest.is_empty() {
+                    details {
+                        summary { code { (rest[0].1.kind) } ": " (the_rest(rest)) }
+                        @for (number, finding) in rest { (card(id, *number, finding, outcome)) }
+                    }
+                }
+            }
         }
     }
 }
@@ -68,7 +77,23 @@ fn card(section: &str, number: usize, finding: &Finding, outcome: &Outcome) -> M
                 @if outcome.allows(finding) { span.muted { " (allowed)" } }
             }
             p { (finding.message) }
-            p.advice { (finding.kind.advice()) }
+            p.advice { (finding.advice) }
+            @if !finding.differences.is_empty() {
+                div.scroll { table.differences {
+                    thead { tr { th { "Object" } th { "Field" } th { "Without faults" } th { "In this run" } } }
+                    tbody {
+                        @for difference in &finding.differences {
+                            tr {
+                                td { (difference.object) }
+                                td { code { (difference.path) } }
+                                @for value in [&difference.expected, &difference.found] {
+                                    td { @if let Some(value) = value { code { (value) } } @else { span.muted { "absent" } } }
+                                }
+                            }
+                        }
+                    }
+                } }
+            }
             @if !finding.evidence.is_empty() {
                 div.scroll { table {
                     thead { tr { th { "At" } th { "Request" } th { "Answer" } th { "User-Agent" } } }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{answer, request, seconds};
 use crate::{
     layers::record::Exchange,
-    rehearsal::{Outcome, Verdict},
+    rehearsal::{FIRST_CLUSTER, Outcome, Verdict},
 };
 
 pub(crate) fn render(outcomes: &[Outcome]) -> String {
@@ -16,9 +16,10 @@ pub(crate) fn render(outcomes: &[Outcome]) -> String {
                 "kind": finding.kind,
                 "resource": finding.resource,
                 "message": finding.message,
-                "advice": finding.kind.advice(),
+                "advice": finding.advice,
                 "allowed": outcome.allows(finding),
                 "at": seconds(finding.at),
+                "differences": finding.differences,
                 "evidence": finding.evidence.iter().map(evidence).collect::<Vec<_>>(),
             })
         })
@@ -41,6 +42,13 @@ pub(crate) fn render(outcomes: &[Outcome]) -> String {
     format!("{report:#}\n")
 }
 
+/// One line of the file from `--requests`.
+pub(crate) fn request_line(run: &str, exchange: &Exchange) -> String {
+    let mut line = evidence(exchange);
+    (line["scenario"], line["id"]) = (run.into(), exchange.id.into());
+    format!("{line}\n")
+}
+
 fn evidence(exchange: &Exchange) -> Value {
     let target = &exchange.target;
     json!({
@@ -49,7 +57,9 @@ fn evidence(exchange: &Exchange) -> Value {
         "request": request(exchange),
         "answer": answer(exchange),
         "verb": exchange.verb,
+        "cluster": if target.cluster.is_empty() { FIRST_CLUSTER } else { &target.cluster },
         "resource": target.resource,
+        "subresource": if target.resource.is_empty() { "" } else { &target.subresource },
         "namespace": target.namespace,
         "name": target.name,
         "resourceVersion": exchange.version,

@@ -38,8 +38,9 @@ fn write(xml: &mut Writer<Vec<u8>>, outcomes: &[Outcome]) -> io::Result<()> {
 
 fn case(xml: &mut Writer<Vec<u8>>, outcome: &Outcome) -> io::Result<()> {
     let details = |finding: &Finding| {
-        let evidence: Vec<_> = finding.evidence.iter().map(line).collect();
-        format!("{}\n{}\n{}\n", headline(outcome, finding), evidence.join("\n"), finding.kind.advice())
+        let differences = finding.differences.iter().skip(1).map(ToString::to_string);
+        let evidence: Vec<_> = differences.chain(finding.evidence.iter().map(line)).collect();
+        format!("{}\n{}\n{}\n", headline(outcome, finding), evidence.join("\n"), finding.advice)
     };
     let (name, time) = (legal(&outcome.scenario), seconds(outcome.duration).to_string());
     let case = xml.create_element("testcase").with_attributes([

@@ -1,5 +1,5 @@
-//! Outcomes as text, JSON, JUnit and HTML. None of them can hold a credential or a body, because the
-//! recording has none.
+//! Outcomes as text, JSON, JUnit and HTML. None of them can hold a credential or a request's body, because the recording
+//! has none. With a workload they hold the fields in which a state differs, but no Secret's values.
 
 mod chart;
 pub(crate) mod html;
@@ -9,15 +9,40 @@ pub(crate) mod text;
 
 use std::{fmt::Write, time::Duration};
 
+use super::judge::Finding;
 use crate::{
     http::Decision,
     kubernetes::Verb,
     layers::record::{End, Exchange},
 };
 
+/// Findings of one kind beyond this many are summed up.
+const SHOWN_OF_A_KIND: usize = 3;
+
 /// Seconds, truncated to the millisecond.
 fn seconds(time: Duration) -> f64 {
     time.as_millis() as f64 / 1000.0
+}
+
+/// The findings of each kind together with their numbers, in the order of each kind's first.
+fn by_kind(findings: &[Finding]) -> Vec<Vec<(usize, &Finding)>> {
+    let mut kinds: Vec<Vec<(usize, &Finding)>> = Vec::new();
+    for (number, finding) in (1..).zip(findings) {
+        match kinds.iter_mut().find(|same| same[0].1.kind == finding.kind) {
+            Some(same) => same.push((number, finding)),
+            None => kinds.push(vec![(number, finding)]),
+        }
+    }
+    kinds
+}
+
+/// Such as `3 more, on pods, nodes, services`.
+fn the_rest(findings: &[(usize, &Finding)]) -> String {
+    let resources = Vec::from_iter(
+        findings.iter().map(|(_, finding)| finding.resource.as_str()).filter(|name| !name.is_empty()),
+    );
+    let on = if resources.is_empty() { String::new() } else { format!(", on {}", resources.join(", ")) };
+    format!("{} more{on}", findings.len())
 }
 
 fn count(number: u64, noun: &str) -> String {
@@ -31,6 +56,8 @@ fn request(exchange: &Exchange) -> String {
     let path = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/");
     let mut words = vec![exchange.verb.as_str().to_owned(), path];
     words.extend((!target.namespace.is_empty()).then(|| format!("in {}", target.namespace)));
+    words.extend((!target.workspace.is_empty()).then(|| format!("in workspace {}", target.workspace)));
+    words.extend((!target.cluster.is_empty()).then(|| format!("in cluster {}", target.cluster)));
     words.extend((!target.selectors.is_empty()).then(|| format!("where {}", target.selectors)));
     words.extend(exchange.version.as_ref().map(|version| format!("from {version}")));
     words.extend(exchange.page.map(|page| format!("page {:06x}", page >> 40)));

@@ -2,10 +2,10 @@
 
 use std::fmt::Write;
 
-use super::{count, line};
+use super::{SHOWN_OF_A_KIND, by_kind, count, line, the_rest};
 use crate::rehearsal::{Outcome, judge::Finding};
 
-const MAX_FINDINGS: usize = 10;
+const MAX_DIFFERENCES: usize = 5;
 const MAX_EVIDENCE: usize = 4;
 
 pub(crate) fn render(outcomes: &[Outcome]) -> String {
@@ -24,17 +24,22 @@ pub(crate) fn render(outcomes: &[Outcome]) -> String {
         for note in outcome.error.iter().chain(&outcome.warnings) {
             let _ = writeln!(text, "  {note}");
         }
-        for (index, finding) in outcome.findings.iter().enumerate().take(MAX_FINDINGS) {
-            let _ = writeln!(text, "  {}", headline(outcome, finding));
-            for exchange in finding.evidence.iter().rev().take(MAX_EVIDENCE).rev() {
-                let _ = writeln!(text, "    {}", line(exchange));
+        for same in by_kind(&outcome.findings) {
+            let (shown, rest) = same.split_at(same.len().min(SHOWN_OF_A_KIND));
+            for (_, finding) in shown {
+                let _ = writeln!(text, "  {}", headline(outcome, finding));
+                // The headline has the first.
+                for difference in finding.differences.iter().take(MAX_DIFFERENCES).skip(1) {
+                    let _ = writeln!(text, "    {difference}");
+                }
+                for exchange in finding.evidence.iter().rev().take(MAX_EVIDENCE).rev() {
+                    let _ = writeln!(text, "    {}", line(exchange));
+                }
             }
-            if outcome.findings[..index].iter().all(|earlier| earlier.kind != finding.kind) {
-                let _ = writeln!(text, "    {}", finding.kind.advice());
+            if !rest.is_empty() {
+                let _ = writeln!(text, "  {}: {}", rest[0].1.kind, the_rest(rest));
             }
-        }
-        if let more @ 1.. = outcome.findings.len().saturating_sub(MAX_FINDINGS) {
-            let _ = writeln!(text, "  and {more} more, which --json and --report list");
+            let _ = writeln!(text, "    {}", shown[0].1.advice);
         }
     }
     text.trim_end().into()

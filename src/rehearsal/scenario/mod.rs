@@ -8,10 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-pub(crate) use schema::{Check, Expect, Fired, Migrate, ObjectName, Restart, StatusChange};
+pub(crate) use schema::{Check, Expect, Fired, Migrate, Restart, StatusChange, Work};
 use schema::{File, RawStep};
 
-use super::judge::Kind;
+use super::{ObjectName, judge::Kind};
 use crate::{
     config::Document,
     kubernetes::FaultName,
@@ -27,12 +27,13 @@ macro_rules! builtin {
 }
 
 /// The name and the YAML text of each built-in scenario.
-pub(crate) const BUILTIN: [(&str, &str); 9] = builtin!(
+pub(crate) const BUILTIN: [(&str, &str); 10] = builtin!(
     "migration",
     "list-outage",
     "watch-drops",
     "expired-watch",
     "throttling",
+    "write-outage",
     "lost-response",
     "conflicts",
     "status-only",
@@ -46,6 +47,10 @@ pub(crate) struct ScenarioOverrides {
     pub(crate) resources: Option<Vec<String>>,
     pub(crate) object: Option<ObjectName>,
     pub(crate) status: Option<serde_json::Map<String, serde_json::Value>>,
+    /// In place of the `within` of every step that a scenario needs in order to apply: `require` and `fired`.
+    pub(crate) require_within: Option<Duration>,
+    pub(crate) recover_within: Option<Duration>,
+    pub(crate) has_workload: bool,
 }
 
 /// A validated scenario, with the overrides applied.
@@ -77,6 +82,7 @@ pub(crate) enum Step {
     SetStatus(StatusChange),
     Run(Vec<String>),
     Check(Check),
+    Work(Work),
 }
 
 impl Step {
@@ -101,7 +107,18 @@ impl Step {
             Self::SetStatus(change) => format!("set the status of {}", change.object),
             Self::Run(command) => format!("run {}", program(command)),
             Self::Check(check) => format!("check {}", program(&check.run)),
+            Self::Work(_) => "work".into(),
         }
+    }
+
+    /// Whether it adds or ends faults. A run of such steps begins a phase of the scenario.
+    pub(super) fn changes_faults(&self) -> bool {
+        matches!(self, Self::Fault { .. } | Self::Clear(_))
+    }
+
+    /// Whether it changes objects by itself, so that a reference run must do the same.
+    pub(super) fn changes_objects(&self) -> bool {
+        matches!(self, Self::Run(_) | Self::SetStatus(_))
     }
 }
 
@@ -140,11 +157,21 @@ impl Scenario {
         Ok(Self {
             name: printable(&file.name.unwrap_or_else(stem)).into(),
             description: printable(file.description.trim()).into(),
-            recover_within: file.recover_within,
+            recover_within: overrides.recover_within.unwrap_or(file.recover_within),
             restart: file.restart,
             allow: file.allow,
             steps,
         })
+    }
+
+    /// The step with which the workload begins, unless the scenario places it with `work`: the first migration, or the
+    /// step after the first faults. It is the number of steps if nothing follows those faults.
+    pub(super) fn work_begins_at(&self) -> Option<usize> {
+        let is_fault = |step: &Step| matches!(step, Step::Fault { .. });
+        let first = self.steps.iter().position(|step| is_fault(step) || matches!(step, Step::Migrate(_)));
+        let after_faults =
+            first.map_or(0, |at| at + self.steps[at..].iter().take_while(|step| is_fault(step)).count());
+        (!self.steps.iter().any(|step| matches!(step, Step::Work(_)))).then_some(after_faults)
     }
 
     /// The matches of the `expect` and `require` steps, in their order.
@@ -172,19 +199,23 @@ fn step(
         Invalid::unless(earlier.iter().any(is_it), "", format!("no earlier step adds a fault \"{name}\""))
     };
     let has_faults = earlier.iter().any(|step| matches!(step, Step::Fault { .. }));
+    let is_optional = raw.optional.unwrap_or(false);
+    let may_be_optional = raw.optional.is_none() || raw.fault.is_some() || raw.fired.is_some();
+    Invalid::unless(may_be_optional, "optional", "only a fault can be optional, or the wait for one")?;
     let fired = |fired: Fired| {
         Invalid::unless(has_faults, "", "no earlier step adds a fault")?;
-        fired.fault.iter().try_for_each(known).map(|()| Step::Fired(fired))
+        fired.fault.iter().try_for_each(known)?;
+        let within = overrides.require_within.filter(|_| !is_optional).unwrap_or(fired.within);
+        Ok(Step::Fired(Fired { within, is_optional, ..fired }))
     };
-    let is_optional = raw.optional.unwrap_or(false);
-    Invalid::unless(
-        raw.optional.is_none() || raw.fault.is_some(),
-        "optional",
-        "only a fault can be optional",
-    )?;
-    let kinds = [
+    let require =
+        |given: Expect| expect(Expect { within: overrides.require_within.unwrap_or(given.within), ..given });
+    let work = |work| {
+        Invalid::unless(overrides.has_workload, "", "this step needs --workload").map(|()| Step::Work(work))
+    };
+    Invalid::unless_one([
         ("expect", raw.expect.map(|e| expect(e).map(Step::Expect))),
-        ("require", raw.require.map(|e| expect(e).map(Step::Require))),
+        ("require", raw.require.map(|e| require(e).map(Step::Require))),
         ("fault", raw.fault.map(|spec| fault(spec, is_optional, earlier.len(), overrides))),
         ("fired", raw.fired.map(fired)),
         ("clear", raw.clear.map(|names| names.iter().try_for_each(known).map(|()| Step::Clear(names)))),
@@ -199,16 +230,8 @@ fn step(
                 Ok(Step::Check(Check { run: locate(check.run, dir).map_err(|e| e.under("run"))?, ..check }))
             }),
         ),
-    ];
-    let keys = kinds.each_ref().map(|(key, _)| *key).join(", ");
-    let mut given = kinds.into_iter().filter_map(|(key, step)| Some((key, step?)));
-    match (given.next(), given.next()) {
-        (Some((key, step)), None) => step.map_err(|invalid| invalid.under(key)),
-        (Some((first, _)), Some((second, _))) => {
-            Err(Invalid::new(second, format!("this step is also a {first}; begin each step with a dash")))
-        }
-        _ => Err(Invalid::new("", format!("the step is empty; give one of {keys}"))),
-    }
+        ("work", raw.work.map(work)),
+    ])
 }
 
 fn fault(
@@ -232,7 +255,7 @@ fn narrow(matcher: &mut Match, overrides: &ScenarioOverrides) {
 }
 
 /// A relative path to a program is tried beside the scenario first.
-fn locate(mut command: Vec<String>, dir: Option<&Path>) -> Result<Vec<String>, Invalid> {
+pub(super) fn locate(mut command: Vec<String>, dir: Option<&Path>) -> Result<Vec<String>, Invalid> {
     let program = command.first_mut().ok_or_else(|| Invalid::new("", "give a program and its arguments"))?;
     let beside: Option<PathBuf> =
         dir.filter(|_| program.contains('/')).map(|dir| dir.join(&*program).components().collect());

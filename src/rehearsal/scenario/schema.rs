@@ -1,15 +1,15 @@
 //! A scenario file as it is written. `docs/testing-clients.md` explains each key.
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::{fmt, num::NonZeroUsize, time::Duration};
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de};
 use serde_json::{Map, Value};
 
 use super::ScenarioOverrides;
 use crate::{
     kubernetes::FaultName,
     layers::fault::{Invalid, Match, Spec},
-    rehearsal::judge::Kind,
+    rehearsal::{ObjectName, judge::Kind},
 };
 
 #[derive(Deserialize)]
@@ -45,9 +45,9 @@ pub(crate) enum Restart {
     OnFailure,
 }
 
-/// A step as it is written. Exactly one key must be given, except that `optional` may accompany `fault`.
+/// A step as it is written. Exactly one key must be given, except that `optional` may accompany `fault` or `fired`.
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+#[serde(remote = "Self", default, rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct RawStep {
     pub(super) expect: Option<Expect>,
     pub(super) require: Option<Expect>,
@@ -63,6 +63,57 @@ pub(super) struct RawStep {
     pub(super) set_status: Option<SetStatus>,
     pub(super) run: Option<Vec<String>>,
     pub(super) check: Option<Check>,
+    #[serde(deserialize_with = "work")]
+    pub(super) work: Option<Work>,
+}
+
+/// A step is a map, or the bare word `work`.
+impl<'de> Deserialize<'de> for RawStep {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct MapOrWord;
+
+        impl<'de> de::Visitor<'de> for MapOrWord {
+            type Value = RawStep;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a step, such as `sleep: 5s`")
+            }
+
+            fn visit_str<E: de::Error>(self, word: &str) -> Result<RawStep, E> {
+                let step =
+                    (word == "work").then(|| RawStep { work: Some(Work::default()), ..RawStep::default() });
+                step.ok_or_else(|| E::custom("expected a key and a value, such as `sleep: 5s`"))
+            }
+
+            fn visit_unit<E: de::Error>(self) -> Result<RawStep, E> {
+                Ok(RawStep::default())
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<RawStep, A::Error> {
+                RawStep::deserialize(de::value::MapAccessDeserializer::new(map))
+            }
+        }
+
+        deserializer.deserialize_any(MapOrWord)
+    }
+}
+
+/// A `work` step: plays the workload's next steps, but never its last.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Work {
+    /// Default: all.
+    pub(crate) steps: Option<NonZeroUsize>,
+}
+
+fn work<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Work>, D::Error> {
+    let given = match Value::deserialize(deserializer)? {
+        Value::Null | Value::Bool(true) => Ok(Work::default()),
+        word if word == "all" => Ok(Work::default()),
+        number @ Value::Number(_) => Deserialize::deserialize(number).map(|steps| Work { steps }),
+        other => Work::deserialize(other),
+    };
+    given.map(Some).map_err(|_| de::Error::custom("give a number of steps, or `all` for all but the last"))
 }
 
 /// An `expect` or `require` step: waits for a matching request.
@@ -83,6 +134,12 @@ pub(crate) struct Fired {
     pub(crate) fault: Option<FaultName>,
     #[serde(default = "seconds::<30>", with = "crate::util::duration")]
     pub(crate) within: Duration,
+    /// After the first time, also waits until none of the faults has acted for this long.
+    #[serde(default, with = "crate::util::duration::optional")]
+    pub(crate) quiet: Option<Duration>,
+    /// From the step's `optional`: the scenario goes on if no fault acts.
+    #[serde(skip)]
+    pub(crate) is_optional: bool,
 }
 
 /// A `migrate` step: closes the cluster for `window`, and then reopens it.
@@ -129,55 +186,5 @@ impl SetStatus {
             (overrides.object.clone().or(self.object), overrides.status.clone().or(self.status));
         let (object, status) = object.zip(status).ok_or_else(|| Invalid::new("", missing))?;
         Ok(StatusChange { object, status })
-    }
-}
-
-/// `RESOURCE[.GROUP]/[NAMESPACE/]NAME`.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) struct ObjectName {
-    pub(crate) resource: String,
-    pub(crate) namespace: Option<String>,
-    pub(crate) name: String,
-}
-
-impl FromStr for ObjectName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let is_segment = |part: &str| {
-            part.starts_with(|c: char| c.is_ascii_alphanumeric())
-                && part.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_:".contains(&b))
-        };
-        let (resource, namespace, name) = match text.split('/').collect::<Vec<_>>()[..] {
-            [resource, name] => (resource, None, name),
-            [resource, namespace, name] => (resource, Some(namespace), name),
-            _ => ("", None, ""),
-        };
-        match [resource, name].into_iter().chain(namespace).all(is_segment) {
-            true => Ok(Self {
-                resource: resource.into(),
-                namespace: namespace.map(Into::into),
-                name: name.into(),
-            }),
-            false => Err(format!(
-                "{text:?} is not RESOURCE[.GROUP]/[NAMESPACE/]NAME, such as widgets.example.com/my-widget"
-            )),
-        }
-    }
-}
-
-impl TryFrom<String> for ObjectName {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl fmt::Display for ObjectName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let namespace = self.namespace.as_ref().map(|namespace| format!("{namespace}/")).unwrap_or_default();
-        write!(f, "{}/{namespace}{}", self.resource, self.name)
     }
 }

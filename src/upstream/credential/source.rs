@@ -7,6 +7,7 @@ use super::KubeconfigCredential;
 use crate::{
     config::{KubeconfigSource, Profile},
     http::proxy::Proxy,
+    kubernetes::WorkspacePath,
 };
 
 #[derive(Clone)]
@@ -40,9 +41,28 @@ impl CredentialSource {
     }
 
     /// Reads the credential, and runs its plugin if it has one.
-    pub(crate) async fn load(mut self) -> anyhow::Result<KubeconfigCredential> {
+    pub(crate) async fn load(self) -> anyhow::Result<KubeconfigCredential> {
         // Read only once here, because a kubeconfig may be a pipe.
         let profile = self.read().await?;
+        self.log_in(profile).await
+    }
+
+    /// Like `load`. If the server's URL ends in a kcp workspace, that is returned apart, and the credential calls the rest.
+    pub(crate) async fn load_apart_from_workspace(
+        mut self,
+    ) -> anyhow::Result<(KubeconfigCredential, Option<WorkspacePath>)> {
+        let mut profile = self.read().await?;
+        let path = &mut profile.server.base_path;
+        let split =
+            path.split_once("/clusters/").and_then(|(root, rest)| Some((root.len(), rest.parse().ok()?)));
+        if let Some((root_len, _)) = split {
+            path.truncate(root_len);
+            self = self.without_cluster_prefix();
+        }
+        Ok((self.log_in(profile).await?, split.map(|(_, workspace)| workspace)))
+    }
+
+    async fn log_in(mut self, profile: Profile) -> anyhow::Result<KubeconfigCredential> {
         let error_context = match &mut self.source {
             Some(source) => {
                 // Pin the context, so that a later `kubectl config use-context` cannot change the gate's cluster.

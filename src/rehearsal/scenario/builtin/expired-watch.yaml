@@ -19,8 +19,11 @@ steps:
   - clear: [gone]
   - recover: 90s
 
-  # Optional, since a client that is backing off may come only afterwards.
+  # Optional, since a client may have given up by now.
   - fault: {name: busy, match: {verbs: [list, watch]}, respond: {code: 503}}
     optional: true
   - fault: {name: expire-again, match: {verbs: [watch]}, endWatch: {how: expire}}
+  # After the phases above, client-go pauses for up to a minute before it lists again.
+  - fired: {fault: busy, within: 70s}
+    optional: true
   - sleep: 10s

@@ -1,12 +1,13 @@
 version: 1
 name: lease-hang
-description: One renewal of the leader's Lease is never answered.
+description: One renewal of the leader's lock is never answered.
 steps:
-  - require: {match: {verbs: [update, patch], resources: [leases]}, within: 60s}
+  # The star keeps --resource from narrowing these matches.
+  - require: {match: {verbs: [update, patch], resources: ["*"], locks: true}, within: 60s}
   - sleep: 1s
-  - fault: {name: hang, match: {verbs: [update, patch], resources: [leases]}, hang: {}, count: 1}
+  - fault: {name: hang, match: {verbs: [update, patch], resources: ["*"], locks: true}, hang: {}, count: 1}
   - fired: {within: 60s}
   - sleep: 1s
-  - expect: {match: {verbs: [update, patch], resources: [leases]}, within: 30s}
+  - expect: {match: {verbs: [update, patch], resources: ["*"], locks: true}, within: 30s}
   # Past the usual renew deadline.
   - sleep: 12s

@@ -1,22 +1,16 @@
 version: 1
 name: lost-response
-description: The first create and the first other write commit, and the client is told of a timeout.
+description: The first write of each verb to each resource commits, and the client is told of a timeout.
 steps:
   - fault:
-      name: lose-create
+      name: lose
       match:
-        verbs: [create]
+        verbs: [create, update, patch, delete]
+        locks: false
         except:
-          resources: [leases, events, tokenreviews, subjectaccessreviews, localsubjectaccessreviews,
-            selfsubjectaccessreviews, selfsubjectrulesreviews, selfsubjectreviews]
+          resources: [events, tokenreviews, subjectaccessreviews, localsubjectaccessreviews, selfsubjectaccessreviews,
+            selfsubjectrulesreviews, selfsubjectreviews]
       loseResponse: {code: 504}
-      count: 1
-    optional: true
-  - fault:
-      name: lose-change
-      match: {verbs: [update, patch, delete], except: {resources: [leases, events]}}
-      loseResponse: {code: 504}
-      count: 1
-    optional: true
-  - fired: {within: 60s}
-  - sleep: 10s
+      countEach: 1
+  # One write leads to the next, so this goes on until no new kind of write has come for a while.
+  - fired: {within: 60s, quiet: 10s}

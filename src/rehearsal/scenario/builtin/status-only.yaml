@@ -8,5 +8,5 @@ steps:
   - setStatus: {}
   # Any write counts as a reaction. The star keeps --resource from narrowing that.
   - expect:
-      match: {verbs: [create, update, patch, delete], resources: ["*"], except: {resources: [leases, events]}}
+      match: {verbs: [create, update, patch, delete], resources: ["*"], locks: false, except: {resources: [events]}}
       within: 20s

@@ -5,7 +5,7 @@ steps:
   # Priority and fairness sets room aside for leader election.
   - fault:
       name: throttle
-      match: {apiGroups: ["*"], except: {resources: [leases]}}
+      match: {apiGroups: ["*"], locks: false}
       respond: {code: 429, retryAfter: 3s, format: text}
   - fired: {within: 60s}
   - sleep: 15s

@@ -23,6 +23,8 @@ type Controller func(env) error
 
 // ByName holds every controller.
 var ByName = map[string]Controller{
+	"dead-worker":       deadWorker,
+	"dropped-write":     droppedWrite,
 	"fatal-gone":        fatalGone,
 	"forced-apply":      forcedApply,
 	"full-discovery":    fullDiscovery,

@@ -1,7 +1,11 @@
 //! `shardgate test` as a command: its steps, exit statuses, processes and reports. The clients are shell
 //! scripts around kubectl; `rehearsals` has the real controllers.
 
+mod clusters;
+mod lives;
 mod report;
+mod sandbox;
+mod workload;
 
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
@@ -32,8 +36,9 @@ impl Bench {
     /// `scenario` is a file's keys after its version, and `script` is for `sh`.
     fn command(&self, flags: &str, scenario: &str, script: &str) -> Command {
         std::fs::write(self.files.path("s.yaml"), format!("version: 1\n{scenario}\n")).unwrap();
-        let flags =
-            format!("test --scenario s.yaml --json r.json --junit r.xml --report r.html {flags} -- sh -c");
+        let flags = format!(
+            "test --scenario s.yaml --json r.json --junit r.xml --report r.html --requests requests {flags} -- sh -c"
+        );
         let mut command = shardgate(&self.files.path(""), &flags);
         command.arg(script).env("KUBECONFIG", &self.files.kubeconfig).env("PATH", path_with_tools());
         command.env("HOME", self.files.path("")).env("NAMESPACE", &self.namespace);
@@ -52,9 +57,19 @@ impl Bench {
         serde_json::from_str(&self.read("r.json")).unwrap()
     }
 
+    /// The lines of the file from `--requests requests`.
+    fn requests(&self) -> Vec<Value> {
+        self.read("requests").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     /// The exit status, and the kinds found.
     async fn verdict(&self, scenario: &str, script: &str) -> String {
-        let (finished, result) = (self.play(scenario, script).await, self.result());
+        self.verdict_with("", scenario, script).await
+    }
+
+    async fn verdict_with(&self, flags: &str, scenario: &str, script: &str) -> String {
+        let (finished, result) = (run(&mut self.command(flags, scenario, script)).await, self.result());
+        println!("{}{}", finished.stderr, finished.stdout);
         assert_eq!(result["passed"], finished.code == Some(0), "{finished:#?}");
         let kinds = result["findings"]
             .as_array()
@@ -97,7 +112,7 @@ async fn the_exit_status_tells_a_pass_from_findings_and_from_a_run_that_tested_n
         ("2", expects.replace("10m", "200ms").replace("expect", "require"), "sleep 600"),
         ("2", format!("steps: [{OUTAGE}, sleep: 200ms]"), "sleep 600"),
         ("2", "steps: [sleep: 10m, migrate: {}]".into(), LIST),
-        ("2", "steps: [sleep: 10m, check: {run: ['false']}]".into(), "true"),
+        ("1 check-failed", "steps: [sleep: 10m, check: {run: ['false'], within: 200ms}]".into(), LIST),
         ("2 client-exited", format!("steps: [{OUTAGE}, sleep: 10m]"), "exit 127"),
         (
             "1 never-recovered",
@@ -233,4 +248,54 @@ async fn a_status_that_cannot_be_changed_is_no_finding() {
         assert_eq!(finished.code, Some(code), "{finished:#?}");
         assert_contains(&finished.stdout, output);
     }
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn lost_response_hits_each_resource_and_verb_once() {
+    let bench = Bench::new("each").await;
+    let script = "for name in a b; do for kind in configmap serviceaccount; do
+        kubectl create $kind $name; kubectl label $kind $name a=b; done; done; true";
+    let scenario = run(&mut shardgate(&bench.files.path(""), "scenario show lost-response")).await.ok();
+    assert_eq!(bench.verdict(&scenario.replace("version: 1", ""), script).await, "0");
+    let hit = bench.requests().into_iter().filter(|request| request["faults"] == json!(["lose"]));
+    assert_eq!(
+        Vec::from_iter(hit.map(|request| json!([request["verb"], request["resource"], request["name"]]))),
+        ["configmaps", "serviceaccounts"]
+            .map(|resource| ["create", "patch"].map(|verb| json!([verb, resource, "a"])))
+            .concat()
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn an_optional_fault_that_never_fired_is_reported_and_the_wait_for_a_client_can_be_set() {
+    let bench = Bench::new("optional").await;
+    let unmet = "{fault: {name: idle, match: {verbs: [delete]}, hang: {}}, optional: true}";
+    let scenario = format!(
+        "steps: [{OUTAGE}, {unmet}, {{fired: {{fault: idle, within: 100ms}}, optional: true}}, fired: {{}}]"
+    );
+    assert_eq!(bench.verdict(&scenario, &format!("{LIST}; true")).await, "0");
+    assert_contains(
+        &bench.result()["scenarios"][0]["warnings"].to_string(),
+        "the optional fault idle never fired",
+    );
+
+    assert_eq!(
+        bench.verdict_with("--require-within 300ms", "steps: [require: {within: 10m}]", "sleep 600").await,
+        "2"
+    );
+    assert_contains(bench.result()["scenarios"][0]["error"].as_str().unwrap(), "within 300ms");
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_refused_write_is_abandoned_unless_somebody_deletes_its_object() {
+    let bench = Bench::new("abandoned").await;
+    bench.files.run("create configmap a").await.ok();
+    let script = "kubectl label configmap a x=y; exec sleep 600";
+    let steps =
+        "recoverWithin: 1s\nsteps: [fault: {match: {verbs: [patch]}, respond: {code: 500}}, fired: {}";
+    assert_eq!(bench.verdict(&format!("{steps}]"), script).await, "1 abandoned-write");
+    assert_eq!(bench.verdict(&format!("{steps}, run: [kubectl, delete, configmap, a]]"), script).await, "0");
 }

@@ -47,11 +47,11 @@ fn chromium() -> PathBuf {
     candidates.find(|path| path.is_file()).expect("Chromium is missing; install it, or name it in CHROMIUM")
 }
 
-async fn look(bench: &Bench, scheme: u8) -> Value {
+async fn look(bench: &Bench, probe: &str, scheme: u8) -> Value {
     let junit = json!(bench.read("r.xml"));
     std::fs::write(
         bench.files.path("probe.js"),
-        format!("const JUNIT = {junit}; onload = () => {{ {PROBE} }};"),
+        format!("const JUNIT = {junit}; onload = () => {{ {probe} }};"),
     )
     .unwrap();
     let page = r#"<meta charset=utf-8><script src=probe.js></script><iframe src=r.html width=1200 height=900></iframe>"#;
@@ -100,13 +100,13 @@ async fn reports_show_the_run_keep_markup_as_text_and_hold_no_secret() {
         (&json!(resource), &json!(MARKUP))
     );
     assert_contains(finding["advice"].as_str().unwrap(), "wait at least");
-    for report in ["r.json", "r.xml", "r.html"].map(|name| bench.read(name)) {
+    for report in ["r.json", "r.xml", "r.html", "requests"].map(|name| bench.read(name)) {
         for secret in [SECRET, "root-token", &bench.read("gate-token")] {
             assert!(!report.contains(secret), "{secret} in {report}");
         }
     }
 
-    let (mut dark, mut light) = (look(&bench, 0).await, look(&bench, 1).await);
+    let (mut dark, mut light) = (look(&bench, PROBE, 0).await, look(&bench, PROBE, 1).await);
     assert_eq!(
         [light["background"].take(), dark["background"].take()],
         ["rgb(255, 255, 255)", "rgb(18, 22, 28)"]
@@ -122,4 +122,29 @@ async fn reports_show_the_run_keep_markup_as_text_and_hold_no_secret() {
         "background": null, "junitText": null, "agents": null,
     });
     assert_eq!(light, expected);
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn fifty_resources_are_folded_into_groups_below_those_with_findings() {
+    let bench = Bench::new("fifty").await;
+    let script = r#"field() { kubectl config view --raw -o "jsonpath={..$1}"; }
+        curl -sk -H "Authorization: Bearer $(field token)" "$(field server)/apis/{a,b,c,d,z}.example/v1/things[0-9]" >/dev/null
+        touch asked; exec sleep 600"#;
+    let steps =
+        "fault: {match: {apiGroups: [z.example]}, respond: {code: 503}}, check: {run: [test, -e, asked]}";
+    let printed = bench.play(&format!("recoverWithin: 1ms\nsteps: [{steps}]"), script).await.stdout;
+    assert_contains(&printed, "never-recovered: 7 more, on things3.z.example, ");
+    assert_eq!((bench.requests().len(), bench.result()["findings"].as_array().unwrap().len()), (50, 10));
+
+    let probe = "const page = document.querySelector('iframe').contentDocument;
+        const visible = s => [...page.querySelectorAll(s)].filter(e => e.checkVisibility());
+        const seen = {lanes: visible('.name').map(e => e.textContent).slice(5), cards: visible('article').length};
+        page.querySelector('.group summary').click();
+        seen.unfolded = visible('.name').length - 5 - seen.lanes.length;
+        document.title = encodeURIComponent(JSON.stringify(seen));";
+    let lanes = (0..10).map(|number| format!("things{number}.z.example"));
+    let lanes =
+        Vec::from_iter(lanes.chain(["a", "b", "c", "d"].map(|group| format!("{group}.example (10)"))));
+    assert_eq!(look(&bench, probe, 1).await, json!({"lanes": lanes, "cards": 3, "unfolded": 10}));
 }

@@ -1,0 +1,207 @@
+//! The flags that say what is tested and where: COMMAND, its clusters and its workload.
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    io::{self, Write},
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    output::{self, Progress},
+    sandbox::Without,
+    serve::stop_signal,
+};
+use crate::{
+    kubernetes::ClusterName,
+    layers::record::Exchange,
+    rehearsal::{Cluster, FIRST_CLUSTER, FirstCluster, RunContext, RunObserver, Workload, report},
+    util::duration,
+};
+
+const DEFAULT_START_WITHIN: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub(super) struct Subject {
+    /// What the client is given to do. Its outcome is compared with that of two runs without faults
+    #[arg(long, value_name = "FILE")]
+    pub(super) workload: Option<PathBuf>,
+    /// Start a new cluster for each run, from KUBEBUILDER_ASSETS or PATH
+    #[arg(long, conflicts_with_all = ["kubeconfig", "context"])]
+    sandbox: bool,
+    #[command(flatten)]
+    without: Without,
+    /// The cluster to test against [default: KUBECONFIG, or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Its context [default: the current one]
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+    /// A further cluster, which COMMAND reaches through {kubeconfig:NAME}; may be repeated
+    #[arg(long, value_name = "NAME=FILE", value_parser = named_kubeconfig)]
+    cluster: Vec<(ClusterName, PathBuf)>,
+    /// COMMAND is meant to end; start it anew for each phase of a scenario
+    #[arg(long)]
+    once: bool,
+    /// How long to wait for the client to start and to meet a fault [default: 60s in built-in scenarios]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    pub(super) require_within: Option<Duration>,
+    /// Write every request as a line of JSON
+    #[arg(long, value_name = "FILE")]
+    requests: Option<PathBuf>,
+    /// Send COMMAND's output to this file [default: standard error]
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// The client. Its KUBECONFIG leads through the gate, and so does {kubeconfig} in its arguments
+    #[arg(last = true, required = true)]
+    pub(super) command: Vec<OsString>,
+}
+
+fn named_kubeconfig(text: &str) -> Result<(ClusterName, PathBuf), String> {
+    let (name, file) =
+        text.split_once('=').ok_or("give a name and a kubeconfig, such as kcp=admin.kubeconfig")?;
+    Ok((name.parse().map_err(|error| format!("{error}"))?, file.into()))
+}
+
+impl Subject {
+    /// Reads the files and checks the clusters. It adds to `title`, the program's name, where and when that is tested.
+    pub(super) async fn prepare(
+        &self,
+        interrupted: CancellationToken,
+        title: &mut String,
+    ) -> anyhow::Result<(RunContext, Arc<Console>)> {
+        let names = self.cluster_names()?;
+        ensure!(self.sandbox || self.without.is_empty(), "--without needs --sandbox");
+        let workload =
+            self.workload.as_ref().map(|file| Workload::load(file, &names, !self.sandbox)).transpose()?;
+        let [log, requests] = [&self.log, &self.requests].map(|path| path.as_deref().map(create).transpose());
+        let [log, requests] = [log?, requests?].map(|created| created.map(|(file, _)| file));
+        let (first, place) = if self.sandbox {
+            (FirstCluster::Sandbox(self.without.find_programs().await?), "a sandbox".into())
+        } else {
+            let cluster = Cluster::find(self.kubeconfig.clone(), self.context.clone()).await?;
+            output::note(format_args!("context {:?}, at {}", cluster.context, cluster.server()));
+            let place = format!("context {}", cluster.context);
+            (FirstCluster::Existing(cluster.into()), place)
+        };
+        *title = format!("{title} in {place}, on {:.0}", jiff::Timestamp::now());
+        if let FirstCluster::Existing(cluster) = &first {
+            cluster.check().await?;
+        }
+        let mut others = Vec::new();
+        for (name, file) in &self.cluster {
+            let cluster =
+                Cluster::find(Some(file.clone()), None).await.with_context(|| format!("--cluster {name}"))?;
+            output::note(format_args!(
+                "cluster {name}: context {:?}, at {}",
+                cluster.context,
+                cluster.server()
+            ));
+            cluster.check().await.with_context(|| format!("--cluster {name}"))?;
+            others.push(Arc::new(cluster.named(name.to_string())));
+        }
+        let console =
+            Arc::new(Console { progress: Progress::new(), log, requests, write_error: OnceLock::new() });
+        let context = RunContext {
+            first,
+            others,
+            command: self.command.clone(),
+            is_once: self.once,
+            start_within: self.require_within.unwrap_or(DEFAULT_START_WITHIN),
+            workload,
+            observer: console.clone(),
+            interrupted,
+        };
+        Ok((context, console))
+    }
+
+    /// Checks that the names differ, and that COMMAND uses no other.
+    fn cluster_names(&self) -> anyhow::Result<Vec<&str>> {
+        let mut names = vec![FIRST_CLUSTER];
+        for (name, _) in &self.cluster {
+            ensure!(!names.contains(&name.as_str()), "--cluster {name}: another cluster has that name");
+            names.push(name.as_str());
+        }
+        let words = self.command.iter().filter_map(|word| word.to_str());
+        for used in words
+            .flat_map(|word| word.split("{kubeconfig:").skip(1))
+            .filter_map(|rest| rest.split('}').next())
+        {
+            ensure!(
+                names.contains(&used),
+                "COMMAND has {{kubeconfig:{used}}}, and no --cluster has that name"
+            );
+        }
+        Ok(names)
+    }
+}
+
+pub(super) fn create(path: &Path) -> anyhow::Result<(File, &Path)> {
+    Ok((File::create(path).with_context(|| format!("cannot write {}", path.display()))?, path))
+}
+
+/// A token that SIGINT, SIGTERM, SIGHUP or SIGQUIT cancels. Each program that a run starts has its own process group, so a
+/// terminal's signals reach only this process, which must then stop them.
+pub(super) fn interruption() -> io::Result<CancellationToken> {
+    let (token, stop) = (CancellationToken::new(), stop_signal()?);
+    let (mut hang_up, mut quit) = (signal(SignalKind::hangup())?, signal(SignalKind::quit())?);
+    let cancel = token.clone().drop_guard();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = stop => drop(cancel),
+            _ = hang_up.recv() => drop(cancel),
+            _ = quit.recv() => drop(cancel),
+        }
+    });
+    Ok(token)
+}
+
+/// Shows a run's progress on standard error, and sends the programs' output there or to the `--log` file.
+pub(super) struct Console {
+    progress: Progress,
+    log: Option<File>,
+    requests: Option<File>,
+    /// The first failure to write to `requests`.
+    write_error: OnceLock<io::Error>,
+}
+
+impl Console {
+    pub(super) fn warn_of_lost_requests(&self) {
+        if let Some(error) = self.write_error.get() {
+            self.say(&format!("warning: the file from --requests is incomplete: {error}"));
+        }
+    }
+}
+
+impl RunObserver for Console {
+    fn say(&self, line: &str) {
+        self.progress.above(|| output::note(line));
+    }
+
+    fn status(&self, line: String) {
+        self.progress.show(line);
+    }
+
+    fn output(&self, bytes: &[u8]) {
+        // A failure to write the log does not stop the run.
+        let _ = match self.log.as_ref() {
+            Some(mut log) => log.write_all(bytes),
+            None => self.progress.above(|| io::stderr().write_all(bytes)),
+        };
+    }
+
+    fn requests(&self, run: &str, exchanges: &[Exchange]) {
+        let Some(mut file) = self.requests.as_ref() else { return };
+        let lines: String =
+            exchanges.iter().map(|exchange| report::json::request_line(run, exchange)).collect();
+        if let Err(error) = file.write_all(lines.as_bytes()) {
+            let _ = self.write_error.set(error);
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Cleans up after a run that is killed with SIGKILL, and so cannot do it itself.
+
+use std::{
+    ffi::OsStr,
+    os::unix::process::CommandExt,
+    path::Path,
+    process::{Child, Command, Stdio},
+};
+
+use anyhow::Context;
+use rustix::process::Pid;
+use tempfile::TempDir;
+
+/// A shell that waits on a pipe from this process, and runs a command when the pipe closes. Dropping it ends the shell
+/// first, so that the command runs only if this process has died.
+pub(super) struct Watchdog(Child);
+
+impl Watchdog {
+    pub(super) fn of_process_group(id: Pid) -> anyhow::Result<Self> {
+        Self::start(r#"kill -s KILL -- "-$1""#, id.as_raw_nonzero().to_string().as_ref())
+    }
+
+    fn start(command: &str, argument: &OsStr) -> anyhow::Result<Self> {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", &format!("read -r _; {command}"), "shardgate-watchdog"]).arg(argument);
+        // In a group of its own, it outlives a signal to ours.
+        shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+        shell.spawn().map(Self).context("cannot start /bin/sh")
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// A private folder that is removed however this process ends.
+pub(super) struct ScratchDir {
+    dir: TempDir,
+    _watchdog: Watchdog,
+}
+
+impl ScratchDir {
+    pub(super) fn new(prefix: &str) -> anyhow::Result<Self> {
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(prefix).permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        let dir = builder.tempdir().context("cannot make a temporary folder")?;
+        // Twice, because programs may still write there while their own watchdogs kill them.
+        let remove = r#"command -p rm -rf -- "$1"; command -p sleep 1; command -p rm -rf -- "$1""#;
+        Ok(Self { _watchdog: Watchdog::start(remove, dir.path().as_os_str())?, dir })
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        self.dir.path()
+    }
+}

@@ -1,0 +1,108 @@
+//! `shardgate sandbox`, and `test --sandbox`.
+
+use std::{os::unix::fs::PermissionsExt, path::Path};
+
+use tempfile::TempDir;
+
+use crate::support::{
+    assert_contains,
+    gate::shardgate,
+    kube::{Kubectl, path_with_tools},
+    process::{Background, run},
+    until,
+};
+
+/// Starts shardgate with `dir/my tmp` as its folder for temporary files.
+fn start(dir: &Path, arguments: &[&str]) -> Background {
+    std::fs::create_dir(dir.join("my tmp")).unwrap();
+    let mut command = shardgate(dir, "");
+    command.args(arguments).env("TMPDIR", dir.join("my tmp")).env("PATH", path_with_tools()).env("HOME", dir);
+    Background::start(&mut command, dir.join("out"))
+}
+
+/// The temporary files of `start`, and the names of the processes that have inherited its variable.
+fn leftovers(dir: &Path) -> Vec<String> {
+    let read = |process: &Path, name| {
+        String::from_utf8_lossy(&std::fs::read(process.join(name)).unwrap_or_default()).into_owned()
+    };
+    let entries = |dir: &Path| Vec::from_iter(dir.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+    let variable = format!("TMPDIR={}/my tmp", dir.display());
+    let processes = entries(Path::new("/proc"))
+        .into_iter()
+        .filter(|process| read(process, "environ").contains(&variable));
+    let files = entries(&dir.join("my tmp")).into_iter().map(|file| file.display().to_string());
+    processes.map(|process| read(&process, "comm").trim().to_owned()).chain(files).collect()
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn pods_run_and_go_claims_bind_and_grow_and_ctrl_c_leaves_nothing() {
+    let dir = TempDir::new().unwrap();
+    let mut sandbox = start(dir.path(), &["sandbox", "--without", "deployment"]);
+    let line = sandbox.line_with("export KUBECONFIG=").await;
+    let kubectl = Kubectl::using(Path::new(line.split_once('=').unwrap().1.trim().trim_matches('\'')));
+    assert_contains(&sandbox.output(), kubectl.kubeconfig_text().trim());
+    let workload: serde_json::Value =
+        serde_saphyr::from_str(include_str!("../../../../workloads/apps.yaml")).unwrap();
+    let objects =
+        serde_json::json!({"apiVersion": "v1", "kind": "List", "items": workload["steps"][0]["apply"]});
+    std::fs::write(kubectl.path("objects.json"), objects.to_string()).unwrap();
+    for arguments in [
+        "create -f objects.json",
+        "wait statefulset/db replicaset/cache --for jsonpath={.status.readyReplicas}",
+        "wait statefulset/db --for jsonpath={.status.readyReplicas}=2",
+        "wait job/import --for condition=Complete",
+        r#"patch pvc data-db-0 -p {"spec":{"resources":{"requests":{"storage":"2Gi"}}}}"#,
+        "wait pvc/data-db-0 --for jsonpath={.status.capacity.storage}=2Gi",
+        "delete statefulset db --cascade=foreground",
+        "delete pvc --all",
+    ] {
+        kubectl.run(arguments).await.ok();
+    }
+    until("the volumes to go", async || kubectl.run("get pv -o name").await.ok().is_empty()).await;
+    assert_eq!(kubectl.run("get replicasets -o name").await.ok(), "replicaset.apps/cache\n");
+
+    assert!(leftovers(dir.path()).contains(&"etcd".into()));
+    sandbox.signal("INT");
+    assert_eq!((sandbox.exit_code().await, leftovers(dir.path())), (Some(0), vec![]));
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_killed_test_leaves_neither_its_sandbox_nor_command() {
+    let dir = TempDir::new().unwrap();
+    let script = "kubectl get nodes -o name; trap '' TERM PIPE; exec sleep 600";
+    let mut test =
+        start(dir.path(), &["test", "--sandbox", "--scenario", "migration", "--", "sh", "-c", script]);
+    test.line_with("node/sandbox").await;
+    until("COMMAND to sleep", async || leftovers(dir.path()).contains(&"sleep".into())).await;
+    assert!(leftovers(dir.path()).contains(&"kube-apiserver".into()));
+    test.signal("KILL");
+    until("everything to go", async || leftovers(dir.path()).is_empty()).await;
+}
+
+#[tokio::test]
+async fn a_program_that_is_missing_old_or_failing_is_named() {
+    let dir = TempDir::new().unwrap();
+    let error = async || {
+        run(shardgate(dir.path(), "sandbox").env("PATH", "").env("KUBEBUILDER_ASSETS", dir.path()))
+            .await
+            .error()
+    };
+    let install = |name: &str, script: &str| {
+        std::fs::write(dir.path().join(name), format!("#!/bin/sh\n{script}")).unwrap();
+        std::fs::set_permissions(dir.path().join(name), PermissionsExt::from_mode(0o755)).unwrap();
+    };
+    assert_contains(
+        &error().await,
+        "kube-apiserver is neither in KUBEBUILDER_ASSETS nor on PATH. Get them with",
+    );
+    install("kube-apiserver", "echo Kubernetes v1.17.4");
+    install("etcd", "echo the disk is full; exit 4");
+    assert_contains(&error().await, "is of Kubernetes 1.17, and a sandbox needs programs of 1.18 or later");
+    install("kube-apiserver", "echo Kubernetes v1.18.0");
+    assert_contains(
+        &error().await,
+        "the sandbox's etcd ended with exit status: 4. It last wrote:\n    the disk is full",
+    );
+}
