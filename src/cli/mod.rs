@@ -3,6 +3,7 @@
 mod certs;
 mod check;
 mod demo;
+mod explore;
 mod fault;
 mod logs;
 mod migration;
@@ -10,6 +11,7 @@ mod mover;
 mod output;
 mod remote;
 mod replica;
+mod reports;
 mod sandbox;
 mod scenario;
 mod serve;
@@ -22,6 +24,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use tokio::runtime::{Builder, Runtime};
 
+use crate::rehearsal::Verdict;
+
 /// Where `serve --kubeconfig` keeps its files, and so where the other commands look first.
 const DEFAULT_STATE_DIR: &str = ".shardgate";
 
@@ -33,6 +37,8 @@ enum Command {
     Serve(serve::Args),
     /// Run a client through failures, and report how it copes
     Test(Box<test::Args>),
+    /// Find a controller's bugs, by disturbing it at each moment that may matter
+    Explore(Box<explore::Args>),
     /// Run a disposable cluster on loopback, and print its kubeconfig
     Sandbox(sandbox::Without),
     /// List and print the scenarios of `test`
@@ -71,7 +77,7 @@ enum Command {
 }
 
 /// Runs the command in the process's arguments. The exit status is 0 for success, 1 for failure and 2 for bad usage.
-/// `test` exits with 1 for findings, and with 2 if it could not run.
+/// `test` and `explore` exit with 1 for findings, and with 2 if they could not run.
 pub fn main() -> ExitCode {
     match run(Command::parse()) {
         Ok(code) => code,
@@ -86,7 +92,8 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     let result = match command {
-        Command::Test(args) => return Ok(test::run(&args)),
+        Command::Test(args) => return Ok(exit_code(test::run(&args))),
+        Command::Explore(args) => return Ok(exit_code(explore::run(&args))),
         Command::Sandbox(without) => runtime(Some(1))?.block_on(sandbox::run(&without)),
         Command::Scenario(command) => scenario::run(command),
         Command::Serve(args) => serve::run(args),
@@ -112,6 +119,14 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         }
     };
     result.map(|()| ExitCode::SUCCESS)
+}
+
+fn exit_code(verdict: anyhow::Result<Verdict>) -> ExitCode {
+    let verdict = verdict.unwrap_or_else(|error| {
+        output::note(format_args!("error: {error:#}"));
+        Verdict::CouldNotRun
+    });
+    ExitCode::from(verdict as u8)
 }
 
 /// `None` is a worker for every CPU.

@@ -74,8 +74,14 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
                     context,
                     reads_environment: true,
                 };
-                let options =
-                    kubeconfig::Options { source, credential: None, listen, admin, state_dir, record: None };
+                let options = kubeconfig::Options {
+                    source,
+                    credential: None,
+                    listen,
+                    admin,
+                    state_dir,
+                    rehearsal: None,
+                };
                 // A credential plugin may wait for a login.
                 let Some(started) = stop.run_until_cancelled(kubeconfig::start(options)).await else {
                     return Ok(());

@@ -32,11 +32,28 @@ pub(super) struct Subject {
     /// What the client is given to do. Its outcome is compared with that of two runs without faults
     #[arg(long, value_name = "FILE")]
     pub(super) workload: Option<PathBuf>,
+    #[command(flatten)]
+    without: Without,
+    /// How long to wait for the client to start and to meet a fault [default: 60s, or as a scenario file says]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    pub(super) require_within: Option<Duration>,
+    /// Write every request as a line of JSON
+    #[arg(long, value_name = "FILE")]
+    requests: Option<PathBuf>,
+    /// Send COMMAND's output to this file [default: standard error]
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// The client. Its KUBECONFIG leads through the gate, and so does {kubeconfig} in its arguments
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+/// The flags that `explore` lacks, because it always runs one long-lived COMMAND in a sandbox.
+#[derive(clap::Args, Default)]
+pub(super) struct Setting {
     /// Start a new cluster for each run, from KUBEBUILDER_ASSETS or PATH
     #[arg(long, conflicts_with_all = ["kubeconfig", "context"])]
     sandbox: bool,
-    #[command(flatten)]
-    without: Without,
     /// The cluster to test against [default: KUBECONFIG, or ~/.kube/config]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -49,18 +66,12 @@ pub(super) struct Subject {
     /// COMMAND is meant to end; start it anew for each phase of a scenario
     #[arg(long)]
     once: bool,
-    /// How long to wait for the client to start and to meet a fault [default: 60s in built-in scenarios]
-    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
-    pub(super) require_within: Option<Duration>,
-    /// Write every request as a line of JSON
-    #[arg(long, value_name = "FILE")]
-    requests: Option<PathBuf>,
-    /// Send COMMAND's output to this file [default: standard error]
-    #[arg(long, value_name = "FILE")]
-    log: Option<PathBuf>,
-    /// The client. Its KUBECONFIG leads through the gate, and so does {kubeconfig} in its arguments
-    #[arg(last = true, required = true)]
-    pub(super) command: Vec<OsString>,
+}
+
+impl Setting {
+    pub(super) fn sandbox() -> Self {
+        Self { sandbox: true, ..Self::default() }
+    }
 }
 
 fn named_kubeconfig(text: &str) -> Result<(ClusterName, PathBuf), String> {
@@ -70,22 +81,27 @@ fn named_kubeconfig(text: &str) -> Result<(ClusterName, PathBuf), String> {
 }
 
 impl Subject {
+    pub(super) fn program_name(&self) -> String {
+        Path::new(&self.command[0]).file_name().unwrap_or_default().display().to_string()
+    }
+
     /// Reads the files and checks the clusters. It adds to `title`, the program's name, where and when that is tested.
     pub(super) async fn prepare(
         &self,
+        setting: &Setting,
         interrupted: CancellationToken,
         title: &mut String,
     ) -> anyhow::Result<(RunContext, Arc<Console>)> {
-        let names = self.cluster_names()?;
-        ensure!(self.sandbox || self.without.is_empty(), "--without needs --sandbox");
+        let names = self.cluster_names(setting)?;
+        ensure!(setting.sandbox || self.without.is_empty(), "--without needs --sandbox");
         let workload =
-            self.workload.as_ref().map(|file| Workload::load(file, &names, !self.sandbox)).transpose()?;
+            self.workload.as_ref().map(|file| Workload::load(file, &names, !setting.sandbox)).transpose()?;
         let [log, requests] = [&self.log, &self.requests].map(|path| path.as_deref().map(create).transpose());
         let [log, requests] = [log?, requests?].map(|created| created.map(|(file, _)| file));
-        let (first, place) = if self.sandbox {
+        let (first, place) = if setting.sandbox {
             (FirstCluster::Sandbox(self.without.find_programs().await?), "a sandbox".into())
         } else {
-            let cluster = Cluster::find(self.kubeconfig.clone(), self.context.clone()).await?;
+            let cluster = Cluster::find(setting.kubeconfig.clone(), setting.context.clone()).await?;
             output::note(format_args!("context {:?}, at {}", cluster.context, cluster.server()));
             let place = format!("context {}", cluster.context);
             (FirstCluster::Existing(cluster.into()), place)
@@ -95,7 +111,7 @@ impl Subject {
             cluster.check().await?;
         }
         let mut others = Vec::new();
-        for (name, file) in &self.cluster {
+        for (name, file) in &setting.cluster {
             let cluster =
                 Cluster::find(Some(file.clone()), None).await.with_context(|| format!("--cluster {name}"))?;
             output::note(format_args!(
@@ -112,9 +128,9 @@ impl Subject {
             first,
             others,
             command: self.command.clone(),
-            is_once: self.once,
+            is_once: setting.once,
             start_within: self.require_within.unwrap_or(DEFAULT_START_WITHIN),
-            workload,
+            workload: workload.map(Arc::new),
             observer: console.clone(),
             interrupted,
         };
@@ -122,9 +138,9 @@ impl Subject {
     }
 
     /// Checks that the names differ, and that COMMAND uses no other.
-    fn cluster_names(&self) -> anyhow::Result<Vec<&str>> {
+    fn cluster_names<'a>(&self, setting: &'a Setting) -> anyhow::Result<Vec<&'a str>> {
         let mut names = vec![FIRST_CLUSTER];
-        for (name, _) in &self.cluster {
+        for (name, _) in &setting.cluster {
             ensure!(!names.contains(&name.as_str()), "--cluster {name}: another cluster has that name");
             names.push(name.as_str());
         }
@@ -194,6 +210,10 @@ impl RunObserver for Console {
             Some(mut log) => log.write_all(bytes),
             None => self.progress.above(|| io::stderr().write_all(bytes)),
         };
+    }
+
+    fn has_log(&self) -> bool {
+        self.log.is_some()
     }
 
     fn requests(&self, run: &str, exchanges: &[Exchange]) {

@@ -1,17 +1,14 @@
 //! `shardgate test`: reads the flags, plays each scenario through `rehearsal`, and writes the reports.
 
-use std::{
-    io::Write,
-    path::{Path, PathBuf},
-    process::ExitCode,
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::Context;
 
 use super::{
-    output, runtime,
-    subject::{Subject, create, interruption},
+    output,
+    reports::Reports,
+    runtime,
+    subject::{Setting, Subject, interruption},
 };
 use crate::{
     layers::fault::Match,
@@ -31,6 +28,8 @@ pub(super) struct Args {
     scenario: Vec<PathBuf>,
     #[command(flatten)]
     subject: Subject,
+    #[command(flatten)]
+    setting: Setting,
     /// How long the client has to recover, in place of each scenario's recoverWithin
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     recover_within: Option<Duration>,
@@ -43,15 +42,8 @@ pub(super) struct Args {
     /// For status-only: what to merge into that status, such as '{"phase": "Ready"}'
     #[arg(long, value_name = "JSON", value_parser = status)]
     status: Option<serde_json::Map<String, serde_json::Value>>,
-    /// Write the findings as JSON
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
-    /// Write a JUnit report
-    #[arg(long, value_name = "FILE")]
-    junit: Option<PathBuf>,
-    /// Write an HTML report with a timeline
-    #[arg(long, value_name = "FILE")]
-    report: Option<PathBuf>,
+    #[command(flatten)]
+    reports: Reports,
 }
 
 fn resource(text: &str) -> Result<String, String> {
@@ -63,22 +55,8 @@ fn status(text: &str) -> Result<serde_json::Map<String, serde_json::Value>, &'st
     serde_saphyr::from_str(text).map_err(|_| r#"give a JSON object, such as '{"phase": "Ready"}'"#)
 }
 
-pub(super) fn run(args: &Args) -> ExitCode {
-    let verdict = try_run(args).unwrap_or_else(|error| {
-        output::note(format_args!("error: {error:#}"));
-        Verdict::CouldNotRun
-    });
-    ExitCode::from(verdict as u8)
-}
-
-fn try_run(args: &Args) -> anyhow::Result<Verdict> {
-    // Create the report files first, so that a bad path fails before the run, and so that an earlier run's report is
-    // not mistaken for this run's.
-    let [json, junit, html] =
-        [&args.json, &args.junit, &args.report].map(|path| path.as_deref().map(create).transpose());
-    let files = [json?, junit?, html?];
-    let program = Path::new(&args.subject.command[0]);
-    let mut title = program.file_name().unwrap_or_default().display().to_string();
+pub(super) fn run(args: &Args) -> anyhow::Result<Verdict> {
+    let (files, mut title) = (args.reports.create()?, args.subject.program_name());
     let runtime = runtime(Some(2))?;
     let played = runtime.block_on(play_all(args, &mut title));
     // A credential plugin that hangs must not hold up the exit.
@@ -97,15 +75,9 @@ fn try_run(args: &Args) -> anyhow::Result<Verdict> {
                 .collect()
         }
     };
-    type Render<'a> = &'a dyn Fn(&[Outcome]) -> String;
-    let renderers: [Render<'_>; 3] =
-        [&report::json::render, &report::junit::render, &|outcomes| report::html::render(outcomes, &title)];
-    for ((mut file, path), render) in
-        files.into_iter().zip(renderers).filter_map(|(file, render)| Some((file?, render)))
-    {
-        file.write_all(render(&outcomes).as_bytes())
-            .with_context(|| format!("cannot write {}", path.display()))?;
-    }
+    files.write([&|| report::json::render(&outcomes), &|| report::junit::render(&outcomes), &|| {
+        report::html::render(&outcomes, &title)
+    }])?;
     Ok(Verdict::of_all(&outcomes))
 }
 
@@ -121,7 +93,8 @@ async fn play_all(args: &Args, title: &mut String) -> anyhow::Result<Vec<Outcome
     };
     let scenarios: Vec<_> =
         args.scenario.iter().map(|source| Scenario::load(source, &overrides)).collect::<Result<_, _>>()?;
-    let prepared = interrupted.run_until_cancelled(args.subject.prepare(interrupted.clone(), title));
+    let prepared =
+        interrupted.run_until_cancelled(args.subject.prepare(&args.setting, interrupted.clone(), title));
     let (context, console) = prepared.await.context("interrupted")??;
     let outcomes = rehearsal::play_all(&context, &scenarios).await;
     console.warn_of_lost_requests();

@@ -13,7 +13,7 @@ use anyhow::ensure;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
-use super::Gate;
+use super::{Gate, RehearsalLayers};
 use crate::{
     config::{
         Authentication, Config, DeclaredCluster, Endpoint, KubeconfigSource, MigrationSettings, ShardId,
@@ -21,7 +21,6 @@ use crate::{
     },
     http::tls::{self, KeyPair, ServerTls, issue::Issued},
     kubernetes::{ClusterName, WorkspacePath},
-    layers::record::RecordLayer,
     migration::store::Folder,
     upstream::{CredentialSource, KubeconfigCredential, Shard},
     util::{files, secret::Token},
@@ -34,14 +33,12 @@ pub(crate) struct Options {
     pub(crate) listen: SocketAddr,
     pub(crate) admin: SocketAddr,
     pub(crate) state_dir: PathBuf,
-    /// Records every request of a rehearsal. If it names a workspace, the server of `credential` is kcp's root, and the
-    /// written kubeconfig has the workspace's path.
-    pub(crate) record: Option<RecordLayer>,
+    pub(crate) rehearsal: Option<RehearsalLayers>,
 }
 
 /// Starts the gate, and returns it with the path of the kubeconfig that leads through it.
 pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
-    let Options { source, credential, listen, admin, state_dir: dir, record } = options;
+    let Options { source, credential, listen, admin, state_dir: dir, rehearsal } = options;
     for (flag, address) in [("--listen", listen), ("--admin", admin)] {
         ensure!(
             address.ip().is_loopback(),
@@ -68,7 +65,7 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         None => CredentialSource::new(Some(source)).load().await?,
     };
     let (namespace, mut shard) = (credential.namespace(), Shard::with_credential(credential));
-    let workspace = record.as_ref().and_then(|record| record.workspace.clone());
+    let workspace = rehearsal.as_ref().and_then(|layers| layers.record.workspace.clone());
     if workspace.is_some() {
         shard.kind = ShardKind::Kcp;
     }
@@ -98,7 +95,7 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         stopping: Default::default(),
         config_file: None,
     };
-    let gate = Gate::start_in(config, folder, [Arc::new(shard)].into(), record)?;
+    let gate = Gate::start_in(config, folder, [Arc::new(shard)].into(), rehearsal)?;
     let url = gate.url().to_owned() + &workspace.map(|path| format!("/clusters/{path}")).unwrap_or_default();
     let server = json!({"server": url, "certificate-authority-data": BASE64_STANDARD.encode(authority)});
     write(&written, server, json!({"token": token.expose()}), &namespace)?;

@@ -17,7 +17,8 @@ use crate::{
     admin::{self, Admin},
     config::{ADMIN_TOKEN_FILE, Config, ShutdownSettings},
     layers::{
-        fault::Faults, forward::Forward, kcp_urls::KcpUrlsLayer, observe::Metrics, record::RecordLayer,
+        fault::Faults, forward::Forward, intercept::InterceptLayer, kcp_urls::KcpUrlsLayer, observe::Metrics,
+        record::RecordLayer,
     },
     migration::{
         Admission, Coordinator, Lookup, Setup,
@@ -29,6 +30,13 @@ use crate::{
     upstream::{Shard, Shards},
     util::{secret::Token, sync::Swap},
 };
+
+/// The layers that only the gate of a rehearsal has.
+pub(crate) struct RehearsalLayers {
+    /// If it names a workspace, the gate's server is kcp's root, and the written kubeconfig has the workspace's path.
+    pub(crate) record: RecordLayer,
+    pub(crate) intercept: Option<InterceptLayer>,
+}
 
 /// A gate that is serving. Dropping it stops the listeners without waiting for requests, and leaves a replica
 /// registered.
@@ -87,12 +95,12 @@ impl Gate {
         }
     }
 
-    /// Starts a gate of one process. With `record`, it is the gate of a rehearsal.
+    /// Starts a gate of one process. It may be the gate of a rehearsal.
     fn start_in(
         mut config: Config,
         folder: Folder,
         shards: Shards,
-        record: Option<RecordLayer>,
+        rehearsal: Option<RehearsalLayers>,
     ) -> anyhow::Result<Self> {
         let token = match config.admin_token.clone() {
             Some(token) => token,
@@ -104,7 +112,7 @@ impl Gate {
         };
         let coordinator = Coordinator::alone(config.topology.clone(), setup(&config, shards), folder)?;
         let listeners = [Listener::bind(config.listen.clone())?, Listener::bind(config.admin.clone())?];
-        Ok(Self::serve(config, listeners, token.into(), coordinator, None, record))
+        Ok(Self::serve(config, listeners, token.into(), coordinator, None, rehearsal))
     }
 
     fn serve(
@@ -113,7 +121,7 @@ impl Gate {
         token: Swap<Token>,
         coordinator: Arc<Coordinator>,
         joined: Option<Joined>,
-        record: Option<RecordLayer>,
+        rehearsal: Option<RehearsalLayers>,
     ) -> Self {
         let (shutdown, admin_shutdown) = (Shutdown::default(), Shutdown::default());
         let peers = joined.as_ref().map(|joined| joined.peers.clone());
@@ -170,12 +178,21 @@ impl Gate {
             stopping: gate.shutdown.unready.clone(),
         };
         admin_listener.spawn(admin::service(admin), operators, &gate.admin_shutdown);
+        let (record, intercept) =
+            rehearsal.map_or((None, None), |layers| (Some(layers.record), layers.intercept));
         let kcp_urls = record.as_ref().filter(|record| record.workspace.is_some()).map(|_| KcpUrlsLayer {
             server: gate.coordinator.snapshot().setup.shards[0].origins[0].to_string().into(),
             gate: gate.url().into(),
         });
-        let parts =
-            StackParts { metrics, authentication, record, kcp_urls, admission, faults: gate.faults.clone() };
+        let parts = StackParts {
+            metrics,
+            authentication,
+            record,
+            kcp_urls,
+            intercept,
+            admission,
+            faults: gate.faults.clone(),
+        };
         listener.spawn(stack(parts, Forward), clients, &gate.shutdown);
         gate
     }

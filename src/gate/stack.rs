@@ -23,6 +23,7 @@ use crate::{
         classify::ClassifyLayer,
         fault::{Faults, InjectLayer},
         identity::IdentityLayer,
+        intercept::InterceptLayer,
         kcp_urls::KcpUrlsLayer,
         migration::{MigrationGateLayer, ResponseBody},
         observe::{Metrics, ObserveLayer},
@@ -45,6 +46,8 @@ pub(super) struct StackParts {
     pub(super) record: Option<RecordLayer>,
     /// `None` except in a rehearsal on kcp.
     pub(super) kcp_urls: Option<KcpUrlsLayer>,
+    /// `None` except in `shardgate explore`.
+    pub(super) intercept: Option<InterceptLayer>,
     pub(super) admission: Arc<Admission>,
     /// `None` unless faults are enabled.
     pub(super) faults: Option<Arc<Faults>>,
@@ -52,7 +55,7 @@ pub(super) struct StackParts {
 
 /// A request meets the layers from top to bottom, and then `forward`.
 pub(super) fn stack(parts: StackParts, forward: impl Handler<Body = Body>) -> impl Handler {
-    let StackParts { metrics, authentication, record, kcp_urls, admission, faults } = parts;
+    let StackParts { metrics, authentication, record, kcp_urls, intercept, admission, faults } = parts;
     // `TraceLayer` only makes the span, because the observe layer writes each request's one log line.
     let span = TraceLayer::new_for_http()
         .make_span_with(audit_id::span::<Body>)
@@ -73,6 +76,7 @@ pub(super) fn stack(parts: StackParts, forward: impl Handler<Body = Body>) -> im
         .option_layer(record)
         .map_response(|response: http::Response<ResponseBody>| response.map(|body| body.0))
         .layer(MigrationGateLayer::with_admission(admission))
+        .option_layer(intercept)
         .option_layer(faults.map(|faults| InjectLayer { faults }))
         .option_layer(kcp_urls)
         .service(forward)
@@ -116,6 +120,7 @@ mod tests {
             authentication: Authentication::Relay(ClientTrust::default()).into(),
             record: Some(RecordLayer { log: Log::new(Vec::new()), cluster: "".into(), workspace: None }),
             kcp_urls: Some(KcpUrlsLayer { server: "https://a".into(), gate: "https://b".into() }),
+            intercept: Some(InterceptLayer { interceptor: Arc::default(), log: Log::new(Vec::new()) }),
             admission: Arc::new(Admission::new(coordinator, None, None)),
             faults: Some(Faults::new()),
         }

@@ -1,7 +1,7 @@
 //! Which objects are locks of a leader election.
 
 /// What marks a ConfigMap or an Endpoints object as a lock, in client-go and the libraries that copy it.
-const LEADER_ANNOTATION: &[u8] = b"control-plane.alpha.kubernetes.io/leader";
+pub(crate) const LEADER_ANNOTATION: &str = "control-plane.alpha.kubernetes.io/leader";
 
 /// Whether every object of this resource is a lock. `resource` is a plural, with or without its group.
 pub(crate) fn is_lock_resource(resource: &str) -> bool {
@@ -16,5 +16,5 @@ pub(crate) fn may_be_lock(resource: &str) -> bool {
 /// `object` is an object or a patch, in any encoding.
 pub(crate) fn is_lock(resource: &str, object: &[u8]) -> bool {
     is_lock_resource(resource)
-        || (may_be_lock(resource) && memchr::memmem::find(object, LEADER_ANNOTATION).is_some())
+        || (may_be_lock(resource) && memchr::memmem::find(object, LEADER_ANNOTATION.as_bytes()).is_some())
 }

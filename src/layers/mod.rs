@@ -10,6 +10,7 @@ pub(crate) mod classify;
 pub(crate) mod fault;
 pub(crate) mod forward;
 pub(crate) mod identity;
+pub(crate) mod intercept;
 pub(crate) mod kcp_urls;
 pub(crate) mod migration;
 pub(crate) mod observe;

@@ -4,12 +4,16 @@
 //! `sandbox`. `layers::record` records the requests, and `judge` turns them into findings. With a workload, `oracle` also
 //! compares the cluster's state with that of runs without faults. `report` renders the `Outcome` with its `timeline`.
 //!
+//! `shardgate explore` needs no scenario: `explore` derives each `plan` from runs without faults, and has it played.
+//!
 //! COMMAND, in these modules, is the client under test.
 
 mod cluster;
+pub(crate) mod explore;
 pub(crate) mod judge;
 mod oracle;
 mod outcome;
+mod plan;
 mod player;
 mod process;
 pub(crate) mod report;
@@ -24,6 +28,7 @@ use std::{ffi::OsString, sync::Arc, time::Duration};
 
 pub(crate) use cluster::{Cluster, ObjectName};
 pub(crate) use outcome::{Outcome, Verdict};
+pub(crate) use plan::{Plan, PlanKind};
 pub(crate) use player::play_all;
 pub(crate) use sandbox::{Programs, Sandbox};
 pub(crate) use stage::FIRST_CLUSTER;
@@ -33,6 +38,7 @@ pub(crate) use workload::Workload;
 use crate::layers::record::Exchange;
 
 /// What all the runs of one command share.
+#[derive(Clone)]
 pub(crate) struct RunContext {
     pub(crate) first: FirstCluster,
     /// The clusters from `--cluster`.
@@ -42,12 +48,13 @@ pub(crate) struct RunContext {
     pub(crate) is_once: bool,
     /// How long COMMAND may take to lead and watch.
     pub(crate) start_within: Duration,
-    pub(crate) workload: Option<Workload>,
+    pub(crate) workload: Option<Arc<Workload>>,
     pub(crate) observer: Arc<dyn RunObserver>,
     pub(crate) interrupted: CancellationToken,
 }
 
 /// The cluster that COMMAND's `KUBECONFIG` leads to.
+#[derive(Clone)]
 pub(crate) enum FirstCluster {
     Existing(Arc<Cluster>),
     /// A new sandbox for each run.
@@ -74,6 +81,8 @@ pub(crate) trait RunObserver: Send + Sync {
     fn status(&self, line: String);
     /// Passes on a line of output from a program that the run has started.
     fn output(&self, bytes: &[u8]);
+    /// Whether that output goes to a file, and not to the terminal.
+    fn has_log(&self) -> bool;
     /// Passes on each request of the named run once, in batches.
     fn requests(&self, run: &str, exchanges: &[Exchange]);
 }

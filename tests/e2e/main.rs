@@ -10,6 +10,7 @@ mod config;
 mod drain;
 mod draining;
 mod embed;
+mod exploring;
 mod faults;
 mod fence;
 mod forwarding;

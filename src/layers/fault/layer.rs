@@ -236,7 +236,7 @@ impl<S: Handler<Body = Body>> Inject<S> {
         context: &FaultContext,
     ) -> Response {
         let mut substitute = match action.code {
-            Some(code) => respond::substitute(code, &context.subject.info, request.headers()),
+            Some(code) => respond::substitute(code.0, &context.subject.info, request.headers()),
             None => NoResponse(None).into_response(),
         };
         let lost = self.forward(request, context, None).await;

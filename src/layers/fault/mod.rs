@@ -22,6 +22,8 @@ mod watch;
 
 pub(crate) use layer::{InjectLayer, LostResponse};
 pub(crate) use matcher::Match;
+pub(crate) use past_lister::PastLister;
 pub(crate) use registry::{Fault, Faults, Refusal, State};
+pub(crate) use respond::substitute;
 pub(crate) use spec::{Invalid, Spec};
 pub(crate) use subject::{InjectionListener, Subject};

@@ -17,13 +17,13 @@ use crate::{
 };
 
 /// Repeats a request as a list at an exact resourceVersion, with the request's own credentials and route.
-pub(super) struct PastLister {
+pub(crate) struct PastLister {
     inner: BoxCloneSyncService<Request, Response, Infallible>,
     parts: Parts,
 }
 
 impl PastLister {
-    pub(super) fn new(inner: impl Handler<Body = Body>, original: &Parts) -> Self {
+    pub(crate) fn new(inner: impl Handler<Body = Body>, original: &Parts) -> Self {
         let (mut parts, ()) = http::Request::new(()).into_parts();
         (parts.uri, parts.headers) = (original.uri.clone(), original.headers.clone());
         let authorization = headers::authorization(&parts.headers);
@@ -50,7 +50,7 @@ impl PastLister {
 
     /// The list as it was at `version`. `None` unless the shard answers 200, for example after it has compacted that
     /// version.
-    pub(super) async fn list(&self, version: u64, more_query: &str) -> Option<Response> {
+    pub(crate) async fn list(&self, version: u64, more_query: &str) -> Option<Response> {
         let mut request = Request::from_parts(self.parts.clone(), Body::empty());
         let path = self.parts.uri.path();
         let target = format!("{path}?resourceVersion={version}&resourceVersionMatch=Exact&{more_query}");

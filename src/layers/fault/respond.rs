@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 
 use super::{
     Subject,
-    action::{Code, Format, Respond},
+    action::{Format, Respond},
 };
 use crate::{
     http::{Response, failure_response, in_stream_response},
@@ -38,7 +38,7 @@ pub(super) fn failure(action: &Respond, subject: &Subject, request: &HeaderMap) 
 }
 
 /// The response that `loseResponse` sends instead of the shard's. A 504 is always worded as a plain timeout here.
-pub(super) fn substitute(Code(code): Code, info: &RequestInfo, request: &HeaderMap) -> Response {
+pub(crate) fn substitute(code: StatusCode, info: &RequestInfo, request: &HeaderMap) -> Response {
     let status =
         if code == StatusCode::GATEWAY_TIMEOUT { Status::timeout() } else { Status::of_server(code, info) };
     negotiated(&status, request)

@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use http::{HeaderName, header::USER_AGENT, request::Parts};
 
-use super::Fault;
 use crate::{
     kubernetes::{
-        Classified, ClusterName, RequestInfo, Scope, WorkspacePath, headers::AUDIT_ID, lock, query::unescape,
+        Classified, ClusterName, FaultName, RequestInfo, Scope, WorkspacePath, headers::AUDIT_ID, lock,
+        query::unescape,
     },
     layers::buffered::BufferedObject,
 };
 
 /// A callback in a request's extensions. It is called each time a fault acts on that request.
 #[derive(Clone)]
-pub(crate) struct InjectionListener(pub(crate) Arc<dyn Fn(&Fault) + Send + Sync>);
+pub(crate) struct InjectionListener(pub(crate) Arc<OnInjection>);
+
+/// Takes the fault's name and the key of its action.
+type OnInjection = dyn Fn(&FaultName, &'static str) + Send + Sync;
 
 /// The attributes of a request that faults are matched against.
 #[derive(Clone)]

@@ -32,7 +32,7 @@ use crate::{
     },
     layers::{
         buffered::buffer_object,
-        fault::{Fault, InjectionListener, LostResponse, Subject},
+        fault::{InjectionListener, LostResponse, Subject},
         forward::Filters,
     },
 };
@@ -40,7 +40,7 @@ use crate::{
 /// The most faults recorded for one request.
 const MAX_MARKS: usize = 8;
 
-/// Writes each request and its answer into a log.
+/// Writes each request and its answer into a log. It leaves the request's `Exchange`, as it begins, in the extensions.
 #[derive(Clone)]
 pub(crate) struct RecordLayer {
     pub(crate) log: Arc<Log>,
@@ -96,8 +96,10 @@ async fn handle(layer: &RecordLayer, request: Request, mut inner: impl Handler<B
         write = Some(write::summarize(&parts, &object));
         body = object.bytes.into();
     }
-    let entry = log.begin(Exchange { write, ..describe(layer, &parts, &subject) }, &subject);
+    let exchange = Exchange { write, ..describe(layer, &parts, &subject) };
     let mut request = Request::from_parts(parts, body);
+    request.extensions_mut().insert(Arc::new(exchange.clone()));
+    let entry = log.begin(exchange, &subject);
     let is_watch = info.verb == Verb::Watch;
     if log.counts().1 > MAX_OPEN {
         let message = format!("the client has {MAX_OPEN} requests open, which is all that a rehearsal takes");
@@ -150,8 +152,8 @@ fn describe(layer: &RecordLayer, parts: &Parts, subject: &Subject) -> Exchange {
 /// its client, and dropping the entry is what records that the client left.
 fn listener(entry: &Arc<OpenExchange>) -> InjectionListener {
     let entry = Arc::downgrade(entry);
-    InjectionListener(Arc::new(move |fault: &Fault| {
-        let mark = Mark { fault: fault.name.clone(), action: fault.action_key };
+    InjectionListener(Arc::new(move |fault, action| {
+        let mark = Mark { fault: fault.clone(), action };
         entry.upgrade().inspect(|entry| {
             entry.update(|exchange, _| {
                 if !exchange.marks.contains(&mark) && exchange.marks.len() < MAX_MARKS {

@@ -123,12 +123,23 @@ impl Scope {
 }
 
 /// Every object at one moment, as JSON.
-pub(super) type Snapshot = BTreeMap<Key, Arc<str>>;
+pub(crate) type Snapshot = BTreeMap<Key, Arc<str>>;
+
+/// Whether `difference` is a claim that a skipped state would have left behind, as a StatefulSet's Pods do.
+pub(super) fn is_missing_leftover(difference: &Difference, expected: &Snapshot) -> bool {
+    let Difference { object, path, found, .. } = difference;
+    let usage = format!(r#""claimName":"{}""#, object.name);
+    let is_user = |(key, text): (&Key, &Arc<str>)| key.namespace == object.namespace && text.contains(&usage);
+    object.resource == "persistentvolumeclaims"
+        && path.is_empty()
+        && found.is_none()
+        && !expected.iter().any(is_user)
+}
 
 /// What one run without faults did.
-pub(super) struct Trace {
-    pub(super) before_last_step: Snapshot,
-    pub(super) end: Snapshot,
+pub(crate) struct Trace {
+    /// The states that other runs must reach too, in their order.
+    pub(super) states: Vec<Snapshot>,
     pub(super) changes: Changes,
     pub(super) has_written: bool,
     pub(super) has_reacted_to_last_step: bool,

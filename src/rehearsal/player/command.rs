@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// The first delay before COMMAND is restarted. It is far shorter than a kubelet's, to keep runs short.
-const FIRST_RESTART_DELAY: Duration = Duration::from_secs(1);
+pub(super) const FIRST_RESTART_DELAY: Duration = Duration::from_secs(1);
 const MAX_RESTART_DELAY: Duration = Duration::from_secs(10);
 
 pub(super) struct Supervisor<'a> {
@@ -22,11 +22,20 @@ pub(super) struct Supervisor<'a> {
     phase: watch::Sender<u64>,
     /// The phase in which the last life began, if that life has ended and is not due for a restart.
     ended: Cell<Option<u64>>,
+    /// The band of the present life on the timeline.
+    band: Cell<usize>,
 }
 
 impl<'a> Supervisor<'a> {
     pub(super) fn new(stage: &'a Stage<'a>, journal: &'a Journal, kubeconfigs: Vec<PathBuf>) -> Self {
-        Self { stage, journal, kubeconfigs, phase: watch::Sender::new(0), ended: None.into() }
+        Self {
+            stage,
+            journal,
+            kubeconfigs,
+            phase: watch::Sender::new(0),
+            ended: None.into(),
+            band: usize::MAX.into(),
+        }
     }
 
     /// With `--once`, COMMAND now starts again, as soon as it is not running.
@@ -78,14 +87,23 @@ impl<'a> Supervisor<'a> {
         }
     }
 
+    /// Sends SIGKILL. Call it when the future of `run` has been dropped, and then call `run` again.
+    pub(super) fn kill(&self, group: &mut Option<ProcessGroup>) {
+        *group = None;
+        self.journal.end(self.band.get(), ", and is killed");
+        self.journal.say("COMMAND is killed");
+        self.journal.lives().ended(self.journal.log.now());
+        self.ended.set(None);
+    }
+
     async fn live(&self, group: &mut Option<ProcessGroup>) -> anyhow::Result<std::process::ExitStatus> {
         let (context, journal) = (self.stage.context, self.journal);
         let command = self.stage.with_kubeconfigs(&context.command, &self.kubeconfigs);
         journal.lives().running_since = Some(journal.log.now());
         let started = group.insert(ProcessGroup::start(&command, &self.environment(), &context.output())?);
-        let band = journal.begin(BandKind::Process, "COMMAND".into(), "COMMAND runs".into());
+        self.band.set(journal.begin(BandKind::Process, "COMMAND".into(), "COMMAND runs".into()));
         let status = started.exit().await?;
-        journal.end(band, &format!(", and ends with {status}"));
+        journal.end(self.band.get(), &format!(", and ends with {status}"));
         journal.say(&format!("COMMAND ended with {status}"));
         Ok(status)
     }

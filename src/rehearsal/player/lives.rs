@@ -48,7 +48,7 @@ impl Lives {
         is_suspect && !self.is_stable(now)
     }
 
-    fn has_been_up(&self, time: Duration, now: Duration) -> bool {
+    pub(super) fn has_been_up(&self, time: Duration, now: Duration) -> bool {
         self.running_since.is_some_and(|since| since + time <= now)
     }
 }

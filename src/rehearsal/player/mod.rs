@@ -1,13 +1,16 @@
 //! Plays scenarios. Each gets a stage, fresh gates and a fresh COMMAND; then come its steps, the wait for recovery, the rest
-//! of the workload, and the verdict.
+//! of the workload, and the verdict. `trial` plays a plan of `shardgate explore` with the same parts.
 
 mod command;
+mod conflicts;
 mod faults;
 mod journal;
 mod lives;
+mod locks;
 mod recovery;
 mod settling;
 mod steps;
+mod trial;
 mod work;
 
 use std::{convert::Infallible, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
@@ -17,6 +20,7 @@ use command::Supervisor;
 use journal::Journal;
 use steps::StepRunner;
 use tokio::time::sleep;
+pub(super) use trial::{Ending, Learnt, Trial, learn_for_plans, try_plan};
 use work::Worker;
 
 use super::{
@@ -27,8 +31,11 @@ use super::{
     stage::Stage,
 };
 use crate::{
-    gate::{Gate, kubeconfig},
-    layers::record::{Log, RecordLayer},
+    gate::{Gate, RehearsalLayers, kubeconfig},
+    layers::{
+        intercept::{InterceptLayer, Interceptor},
+        record::{Log, RecordLayer},
+    },
 };
 
 const TICK: Duration = Duration::from_millis(200);
@@ -98,13 +105,18 @@ async fn learn(context: &RunContext, scenario: &Scenario) -> anyhow::Result<Refe
     let trace = async |number| {
         context.observer.say(&format!("reference run {number} of 2, without faults"));
         let (outcome, trace) = Box::pin(play(context, scenario, Purpose::Reference(number))).await?;
-        let exit = outcome.findings.into_iter().find(|finding| finding.kind == Kind::ClientExited);
-        let problem = outcome.error.or(exit.map(|finding| finding.message));
-        trace
-            .filter(|_| problem.is_none())
-            .with_context(|| format!("in a run without faults, {}", problem.unwrap_or_default()))
+        usable_reference(&outcome, trace)
     };
     Ok([trace(1).await?, trace(2).await?])
+}
+
+/// `learnt` is from a run without faults, and is `None` if that ended early.
+fn usable_reference<T>(outcome: &Outcome, learnt: Option<T>) -> anyhow::Result<T> {
+    let exit = outcome.findings.iter().find(|finding| finding.kind == Kind::ClientExited);
+    let problem = outcome.error.as_deref().or(exit.map(|finding| finding.message.as_str()));
+    learnt
+        .filter(|_| problem.is_none())
+        .with_context(|| format!("in a run without faults, {}", problem.unwrap_or_default()))
 }
 
 async fn play(
@@ -120,7 +132,7 @@ async fn play(
         Purpose::Test(reference) => (scenario.name.clone(), reference),
     };
     let journal = Journal::new(name, Log::new(scenario.awaited()), context.observer.clone());
-    let (gates, kubeconfigs) = start_gates(&stage, &journal.log).await?;
+    let (gates, kubeconfigs) = start_gates(&stage, &journal.log, None).await?;
     let run = Run {
         stage: &stage,
         gates: &gates,
@@ -162,6 +174,7 @@ async fn play(
         () = interrupted.cancelled() => Err(Halt::Error(anyhow!("interrupted"))),
         halt = run.command.run(scenario.restart, &mut group) => Err(halt),
         ending = steps => ending,
+        never = run.send_events_for_conflicts() => match never {},
         never = tick(&journal, worker) => match never {},
     };
     // Close the recording before COMMAND is stopped, so that its shutdown cannot cause a finding.
@@ -216,7 +229,11 @@ async fn conclude(outcome: &mut Outcome, stage: &Stage<'_>, untested: Option<Str
 }
 
 /// Returns a gate for each cluster, and the kubeconfig that leads through it.
-async fn start_gates(stage: &Stage<'_>, log: &Arc<Log>) -> anyhow::Result<(Vec<Gate>, Vec<PathBuf>)> {
+async fn start_gates(
+    stage: &Stage<'_>,
+    log: &Arc<Log>,
+    interceptor: Option<&Arc<Interceptor>>,
+) -> anyhow::Result<(Vec<Gate>, Vec<PathBuf>)> {
     let any_port = (Ipv4Addr::LOCALHOST, 0).into();
     let starts = stage.clusters.iter().map(|cluster| {
         let (name, workspace) = (cluster.name.as_str(), cluster.workspace.clone());
@@ -226,7 +243,11 @@ async fn start_gates(stage: &Stage<'_>, log: &Arc<Log>) -> anyhow::Result<(Vec<G
             listen: any_port,
             admin: any_port,
             state_dir: stage.dir().join(format!("gate-{name}").trim_end_matches('-')),
-            record: Some(RecordLayer { log: log.clone(), cluster: name.into(), workspace }),
+            rehearsal: Some(RehearsalLayers {
+                record: RecordLayer { log: log.clone(), cluster: name.into(), workspace },
+                intercept: interceptor
+                    .map(|each| InterceptLayer { interceptor: each.clone(), log: log.clone() }),
+            }),
         })
     });
     Ok(futures_util::future::try_join_all(starts).await?.into_iter().unzip())

@@ -16,7 +16,10 @@ use crate::{
     rehearsal::{
         Workload,
         judge::{Finding, Kind},
-        oracle::{Comparison, Difference, Mirror, Reference, Snapshot, Trace, compare, needless},
+        oracle::{
+            Comparison, Difference, Mirror, Reference, Snapshot, Trace, compare, is_missing_leftover,
+            needless,
+        },
         stage::{STEP_PAUSE, STEP_TIMEOUT},
         timeline::BandKind,
         workload::{Action, Progress},
@@ -38,6 +41,8 @@ pub(super) struct Worker<'a> {
     /// Whether the steps are being played beside the scenario, which `begun` sets off.
     is_busy: Cell<bool>,
     begun: Notify,
+    /// Whether COMMAND has been kept from seeing some state, so that what that state leaves behind may be missing.
+    pub(super) has_skipped_a_state: Cell<bool>,
 }
 
 impl<'a> Worker<'a> {
@@ -59,6 +64,7 @@ impl<'a> Worker<'a> {
             next: 0.into(),
             is_busy: false.into(),
             begun: Notify::new(),
+            has_skipped_a_state: false.into(),
         })
     }
 
@@ -124,7 +130,7 @@ impl<'a> Worker<'a> {
     }
 
     /// Returns what kept the next step from being played within `patience`, if anything did.
-    async fn play_next(&self, patience: Duration) -> Result<Option<String>, Halt> {
+    pub(super) async fn play_next(&self, patience: Duration) -> Result<Option<String>, Halt> {
         let (index, journal, deadline) = (self.next.get(), self.run.journal, Instant::now() + patience);
         let step = &self.workload.steps[index];
         let title = format!("step {} of the workload ({})", index + 1, step.describe());
@@ -157,14 +163,17 @@ impl<'a> Worker<'a> {
             return Err(anyhow!(obstacle).into());
         }
         self.settle().await?;
-        Ok(Trace {
-            before_last_step,
-            end: mirror.snapshot()?,
-            changes: mirror.changes(),
-            has_reacted_to_last_step: self.settling.has_written_since(began),
+        Ok(self.trace_of(vec![before_last_step, mirror.snapshot()?], began))
+    }
+
+    pub(super) fn trace_of(&self, states: Vec<Snapshot>, last_step_began: Duration) -> Trace {
+        Trace {
+            states,
+            changes: self.settling.mirror.changes(),
+            has_reacted_to_last_step: self.settling.has_written_since(last_step_began),
             has_written: self.settling.has_written_since(Duration::ZERO),
             scope: self.run.stage.scope.borrow().clone(),
-        })
+        }
     }
 
     /// Ends a run whose client has recovered: plays the steps that are left, and compares the states with the reference's.
@@ -181,13 +190,13 @@ impl<'a> Worker<'a> {
             let _ = self.settling.until_quiet().await;
             self.play_or_report(limit).await?;
         }
-        let before = self.converge([&first.before_last_step, &second.before_last_step], None, limit).await?;
+        let before = self.converge([&first.states[0], &second.states[0]], None, limit).await?;
         self.report_differences("before the last step", &before).await;
 
         let began = journal.log.now();
         self.play_or_report(if before.is_empty() { limit } else { Duration::ZERO }).await?;
         let reaction = (first.has_reacted_to_last_step && second.has_reacted_to_last_step).then_some(began);
-        let end = self.converge([&first.end, &second.end], reaction, limit).await?;
+        let end = self.converge([&first.states[1], &second.states[1]], reaction, limit).await?;
         if reaction.is_some_and(|since| !self.settling.has_written_since(since)) {
             let (step, limit) = (self.workload.steps[last].describe(), duration::format(limit));
             let message = format!(
@@ -198,10 +207,7 @@ impl<'a> Worker<'a> {
         if end != before {
             self.report_differences("at the end", &end).await;
         }
-        let (changes, scope) = (self.settling.mirror.changes(), self.run.stage.scope.borrow());
-        for (object, message) in needless([&first.changes, &second.changes], &changes, &scope) {
-            journal.report([journal.finding(Kind::NeedlessChange, &object.resource, message)]);
-        }
+        self.report_needless_changes([first, second]);
         for resource in self.settling.unseen() {
             journal.warn(format!(
                 "{resource} was not compared, because the kubeconfig's user may not list and watch it"
@@ -210,8 +216,18 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
+    /// Returns whether there are any.
+    pub(super) fn report_needless_changes(&self, reference: [&Trace; 2]) -> bool {
+        let (changes, journal) = (self.settling.mirror.changes(), self.run.journal);
+        let found = needless(reference.map(|trace| &trace.changes), &changes, &self.run.stage.scope.borrow());
+        for (object, message) in &found {
+            journal.report([journal.finding(Kind::NeedlessChange, &object.resource, message.clone())]);
+        }
+        !found.is_empty()
+    }
+
     /// The step could be played in the reference runs, so if it cannot now, the state is not theirs.
-    async fn play_or_report(&self, patience: Duration) -> Result<(), Halt> {
+    pub(super) async fn play_or_report(&self, patience: Duration) -> Result<(), Halt> {
         let Some(obstacle) = self.play_next(patience).await? else { return Ok(()) };
         let journal = self.run.journal;
         journal.report([journal.finding(Kind::EndStateDiffers, "", obstacle)]);
@@ -221,7 +237,7 @@ impl<'a> Worker<'a> {
 
     /// Waits until the cluster has settled in the reference's state, and COMMAND has written since `reaction` if that is given.
     /// Returns the differences that are left after `limit`.
-    async fn converge(
+    pub(super) async fn converge(
         &self,
         expected: [&Snapshot; 2],
         reaction: Option<Duration>,
@@ -240,8 +256,11 @@ impl<'a> Worker<'a> {
                 settling.catch_up().await?;
                 self.run.stage.update_controllers().await?;
                 let scope = self.run.stage.scope.borrow().clone();
-                let Comparison { differences, unsteady } =
+                let Comparison { mut differences, unsteady } =
                     compare(expected, &settling.mirror.snapshot()?, &scope);
+                differences.retain(|each| {
+                    !(self.has_skipped_a_state.get() && is_missing_leftover(each, expected[0]))
+                });
                 if is_late || differences.is_empty() {
                     for group in unsteady {
                         journal.warn(format!(
@@ -259,7 +278,7 @@ impl<'a> Worker<'a> {
     }
 
     /// Reports one finding for each resource that differs, and the refused writes that may be the cause.
-    async fn report_differences(&self, when: &str, differences: &[Difference]) {
+    pub(super) async fn report_differences(&self, when: &str, differences: &[Difference]) {
         let journal = self.run.journal;
         for same in differences.chunk_by(|a, b| a.object.collection() == b.object.collection()) {
             let more = if same.len() > 1 { format!(" (and {} more)", same.len() - 1) } else { String::new() };

@@ -10,6 +10,24 @@ const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 /// `subject` says what was tested, and where.
 pub(crate) fn render(outcomes: &[Outcome], subject: &str) -> String {
     let verdict = Verdict::of_all(outcomes);
+    let body = html! {
+        header {
+            h1 { "shardgate test " (badge(verdict)) }
+            p.muted { (subject) }
+            @if outcomes.len() > 1 {
+                nav {
+                    @for (number, outcome) in outcomes.iter().enumerate() {
+                        a href={ "#s" (number) } { (outcome.scenario) " " (badge(outcome.verdict())) }
+                    }
+                }
+            }
+        }
+        main { @for (number, outcome) in outcomes.iter().enumerate() { (section(&format!("s{number}"), outcome)) } }
+    };
+    page("test", verdict, &body)
+}
+
+pub(super) fn page(command: &str, verdict: Verdict, body: &Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -17,29 +35,16 @@ pub(crate) fn render(outcomes: &[Outcome], subject: &str) -> String {
                 meta charset="utf-8";
                 meta http-equiv="Content-Security-Policy" content=(POLICY);
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "shardgate test: " (verdict.as_str()) }
+                title { "shardgate " (command) ": " (verdict.as_str()) }
                 style { (PreEscaped(include_str!("report.css"))) }
             }
-            body {
-                header {
-                    h1 { "shardgate test " (badge(verdict)) }
-                    p.muted { (subject) }
-                    @if outcomes.len() > 1 {
-                        nav {
-                            @for (number, outcome) in outcomes.iter().enumerate() {
-                                a href={ "#s" (number) } { (outcome.scenario) " " (badge(outcome.verdict())) }
-                            }
-                        }
-                    }
-                }
-                main { @for (number, outcome) in outcomes.iter().enumerate() { (section(&format!("s{number}"), outcome)) } }
-            }
+            body { (body) }
         }
     };
     page.into_string()
 }
 
-fn badge(verdict: Verdict) -> Markup {
+pub(super) fn badge(verdict: Verdict) -> Markup {
     html! { span class={ "badge " (verdict.as_str().replace(' ', "-")) } { (verdict.as_str()) } }
 }
 
@@ -67,7 +72,7 @@ fn section(id: &str, outcome: &Outcome) -> Markup {
     }
 }
 
-fn card(section: &str, number: usize, finding: &Finding, outcome: &Outcome) -> Markup {
+pub(super) fn card(section: &str, number: usize, finding: &Finding, outcome: &Outcome) -> Markup {
     html! {
         article.finding.allowed[outcome.allows(finding)] id={ (section) "-f" (number) } {
             h3 {

@@ -5,25 +5,13 @@ use serde_json::{Value, json};
 use super::{answer, request, seconds};
 use crate::{
     layers::record::Exchange,
-    rehearsal::{FIRST_CLUSTER, Outcome, Verdict},
+    rehearsal::{FIRST_CLUSTER, Outcome, Verdict, judge::Finding},
 };
 
 pub(crate) fn render(outcomes: &[Outcome]) -> String {
-    let findings = outcomes.iter().flat_map(|outcome| {
-        outcome.findings.iter().map(|finding| {
-            json!({
-                "scenario": outcome.scenario,
-                "kind": finding.kind,
-                "resource": finding.resource,
-                "message": finding.message,
-                "advice": finding.advice,
-                "allowed": outcome.allows(finding),
-                "at": seconds(finding.at),
-                "differences": finding.differences,
-                "evidence": finding.evidence.iter().map(evidence).collect::<Vec<_>>(),
-            })
-        })
-    });
+    let findings = outcomes
+        .iter()
+        .flat_map(|outcome| outcome.findings.iter().map(|finding| finding_fields(outcome, finding)));
     let scenarios = outcomes.iter().map(|outcome| {
         json!({
             "name": outcome.scenario,
@@ -40,6 +28,20 @@ pub(crate) fn render(outcomes: &[Outcome]) -> String {
         "scenarios": scenarios.collect::<Vec<_>>(),
     });
     format!("{report:#}\n")
+}
+
+pub(super) fn finding_fields(outcome: &Outcome, finding: &Finding) -> Value {
+    json!({
+        "scenario": outcome.scenario,
+        "kind": finding.kind,
+        "resource": finding.resource,
+        "message": finding.message,
+        "advice": finding.advice,
+        "allowed": outcome.allows(finding),
+        "at": seconds(finding.at),
+        "differences": finding.differences,
+        "evidence": finding.evidence.iter().map(evidence).collect::<Vec<_>>(),
+    })
 }
 
 /// One line of the file from `--requests`.

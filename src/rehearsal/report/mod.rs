@@ -2,6 +2,7 @@
 //! has none. With a workload they hold the fields in which a state differs, but no Secret's values.
 
 mod chart;
+pub(crate) mod exploration;
 pub(crate) mod html;
 pub(crate) mod json;
 pub(crate) mod junit;

@@ -80,7 +80,8 @@ impl Programs {
     }
 
     pub(super) fn api_server(&self, dir: &Path, port: u16, etcd_port: u16) -> Vec<OsString> {
-        // A Pod needs no service account here, and a claim gets no finalizer that nobody would remove.
+        // A Pod needs no service account here, and a claim gets no finalizer that nobody would remove. The node has no
+        // ExternalDNS address, so a call to its kubelet, as for exec, fails at once and stays on this machine.
         let protects_claims = self.runs(&["pvc-protection", "persistentvolumeclaim-protection-controller"]);
         let protection = if protects_claims { "" } else { ",StorageObjectInUseProtection" };
         let insecure = self.api_server.unless_removed("--insecure-port=0");
@@ -88,6 +89,7 @@ impl Programs {
             "--etcd-servers=http://127.0.0.1:{etcd_port} --secure-port={port} --bind-address=127.0.0.1 {insecure} \
              --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/16 \
              --authorization-mode=RBAC --allow-privileged=true --service-account-issuer=https://kubernetes.default.svc \
+             --kubelet-preferred-address-types=ExternalDNS \
              --disable-admission-plugins=ServiceAccount,TaintNodesByCondition{protection}"
         );
         let files = [

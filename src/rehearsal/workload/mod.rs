@@ -116,6 +116,14 @@ impl Workload {
             ignore: file.ignore,
         })
     }
+
+    /// Such as `step 2 (delete configmaps/w)`. Steps count from 1, and 0 is the time before the first.
+    pub(super) fn step_title(&self, step: usize) -> String {
+        match step.checked_sub(1) {
+            Some(index) => format!("step {step} ({})", self.steps[index].describe()),
+            None => "step 0 (the start)".into(),
+        }
+    }
 }
 
 impl RawStep {

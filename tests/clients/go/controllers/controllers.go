@@ -23,12 +23,15 @@ type Controller func(env) error
 
 // ByName holds every controller.
 var ByName = map[string]Controller{
+	"assumed-order":     binderWith("assumed-order"),
 	"dead-worker":       deadWorker,
 	"dropped-write":     droppedWrite,
+	"early-mark":        binderWith("early-mark"),
 	"fatal-gone":        fatalGone,
 	"forced-apply":      forcedApply,
 	"full-discovery":    fullDiscovery,
 	"generation-filter": generationFilter,
+	"ignored-tombstone": binderWith("ignored-tombstone"),
 	"impatient":         impatient,
 	"leak":              leak,
 	"lease-timeout":     leaseTimeout,
@@ -42,6 +45,7 @@ var ByName = map[string]Controller{
 	"silent-watch":      silentWatch,
 	"sync-timeout":      syncTimeout,
 	"too-large":         tooLarge,
+	"trusted-cache":     binderWith("trusted-cache"),
 }
 
 type env struct {

@@ -106,7 +106,5 @@ func (c *copier) reconcile(ctx context.Context, name string) (err error) {
 
 // cached returns an object that the caller may change, or nil.
 func (c *copier) cached(name string) *corev1.ConfigMap {
-	object, _, _ := c.informer.GetStore().GetByKey(c.namespace + "/" + name)
-	configMap, _ := object.(*corev1.ConfigMap)
-	return configMap.DeepCopy()
+	return cachedAs[corev1.ConfigMap](c.informer, c.namespace, name).DeepCopy()
 }

@@ -1,0 +1,118 @@
+//! `shardgate explore`: reads the flags, runs the exploration, and writes the reports.
+
+use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
+
+use anyhow::Context;
+
+use super::{
+    output,
+    reports::Reports,
+    runtime,
+    subject::{Setting, Subject, interruption},
+};
+use crate::{
+    rehearsal::{
+        Plan, PlanKind, Verdict,
+        explore::{Exploration, Options, explore},
+        report::exploration as report,
+    },
+    util::duration,
+};
+
+/// Each job has a sandbox of its own, which takes several hundred MiB.
+const MAX_JOBS: usize = 64;
+
+#[derive(clap::Args)]
+#[command(
+    mut_arg("workload", |workload| workload.required(true)),
+    mut_arg("log", |log| log.help("Send COMMAND's output to this file [default: standard error, in reference runs and replays only]")),
+    mut_arg("require_within", |time| time.help("How long COMMAND may take to lead and watch [default: 60s]")),
+    after_help = "Exit status: 0 passed, 1 findings, 2 could not run.\n\n\
+    Example:\n  shardgate explore --workload work.yaml --report report.html -- ./my-controller"
+)]
+pub(super) struct Args {
+    #[command(flatten)]
+    subject: Subject,
+    /// The kinds of plan to run [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    kinds: Vec<PlanKind>,
+    /// Start no plan after this time. Those under way are finished, and what they find is confirmed
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration::parse)]
+    budget: Duration,
+    /// How many plans to run at once, each with its own sandbox and COMMAND
+    #[arg(long, value_name = "N", default_value = "1", value_parser = jobs)]
+    jobs: NonZeroUsize,
+    /// Run only this share of the plans, such as 2/8 on the second of eight machines
+    #[arg(long, value_name = "I/N", default_value = "1/1", value_parser = part)]
+    part: (u64, u64),
+    /// Shuffles the plans that are equally promising
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// How long the state may take to become the reference's
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration::parse)]
+    recover_within: Duration,
+    /// Run only this plan, as a regression test; may be repeated
+    #[arg(long, value_name = "PLAN", conflicts_with_all = ["kinds", "part"])]
+    replay: Vec<PathBuf>,
+    /// The folder for the plans of findings
+    #[arg(long, value_name = "FOLDER", default_value = "shardgate-plans")]
+    plans: PathBuf,
+    #[command(flatten)]
+    reports: Reports,
+    /// Accepted for those who come from `shardgate test`.
+    #[arg(long = "sandbox", hide = true)]
+    _sandbox: bool,
+}
+
+fn jobs(text: &str) -> Result<NonZeroUsize, String> {
+    let jobs = text.parse().ok().filter(|jobs: &NonZeroUsize| jobs.get() <= MAX_JOBS);
+    jobs.ok_or_else(|| format!("give a number from 1 to {MAX_JOBS}"))
+}
+
+fn part(text: &str) -> Result<(u64, u64), &'static str> {
+    let numbers =
+        text.split_once('/').and_then(|(part, parts)| Some((part.parse().ok()?, parts.parse().ok()?)));
+    numbers
+        .filter(|(part, parts)| (1..=*parts).contains(part))
+        .ok_or("give a part and the number of parts, from 1/8 to 8/8 for eight")
+}
+
+pub(super) fn run(args: &Args) -> anyhow::Result<Verdict> {
+    let (files, mut title) = (args.reports.create()?, args.subject.program_name());
+    let runtime = runtime(Some(args.jobs.get() + 1))?;
+    let found = match runtime.block_on(try_explore(args, &mut title)) {
+        Ok(found) => {
+            // Write the report files even if standard output is closed.
+            let _ = output::print(&report::text(&found));
+            found
+        }
+        Err(error) => {
+            output::note(format_args!("error: {error:#}"));
+            Exploration::unstarted(&error)
+        }
+    };
+    files.write([&|| report::json(&found), &|| report::junit(&found), &|| report::html(&found, &title)])?;
+    Ok(found.verdict())
+}
+
+async fn try_explore(args: &Args, title: &mut String) -> anyhow::Result<Exploration> {
+    let (interrupted, setting) = (interruption()?, Setting::sandbox());
+    let prepared =
+        interrupted.run_until_cancelled(args.subject.prepare(&setting, interrupted.clone(), title));
+    let (context, console) = prepared.await.context("interrupted")??;
+    let workload = context.workload.as_deref().context("there is no workload")?;
+    let replay = args.replay.iter().map(|file| Ok((Plan::load(file, workload)?, file.clone())));
+    let options = Options {
+        kinds: if args.kinds.is_empty() { PlanKind::ALL.into() } else { args.kinds.clone() },
+        budget: args.budget,
+        jobs: args.jobs,
+        part: args.part,
+        seed: args.seed,
+        recover_within: args.recover_within,
+        plans_dir: args.plans.clone(),
+        replay: replay.collect::<anyhow::Result<_>>()?,
+    };
+    let found = explore(&context, &options).await;
+    console.warn_of_lost_requests();
+    Ok(found)
+}

@@ -1,0 +1,48 @@
+//! The report files of `test` and `explore`.
+
+use std::{
+    fs::File,
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+
+use super::subject::create;
+
+#[derive(clap::Args)]
+pub(super) struct Reports {
+    /// Write the findings as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Write a JUnit report
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Write an HTML report with a timeline
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+}
+
+/// The JSON, JUnit and HTML files, as far as they were asked for.
+pub(super) struct ReportFiles<'a>([Option<(File, &'a Path)>; 3]);
+
+impl Reports {
+    /// Call it first, so that a bad path fails before the run, and an earlier run's report is not mistaken for this run's.
+    pub(super) fn create(&self) -> anyhow::Result<ReportFiles<'_>> {
+        let [json, junit, html] =
+            [&self.json, &self.junit, &self.report].map(|path| path.as_deref().map(create).transpose());
+        Ok(ReportFiles([json?, junit?, html?]))
+    }
+}
+
+impl ReportFiles<'_> {
+    pub(super) fn write(self, renderers: [&dyn Fn() -> String; 3]) -> anyhow::Result<()> {
+        for ((mut file, path), render) in
+            self.0.into_iter().zip(renderers).filter_map(|(file, render)| Some((file?, render)))
+        {
+            file.write_all(render().as_bytes())
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,70 @@
+//! The layer with which `shardgate explore` follows a controller and stops it at one write. Only its gates have it.
+//!
+//! `history` is what the controller saw and did, in order. `layer` keeps it, acts at a `Breakpoint`, and serves old lists.
+
+mod history;
+mod layer;
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+pub(crate) use history::{Change, Entry, History, WriteId};
+use http::StatusCode;
+pub(crate) use layer::InterceptLayer;
+use tokio_util::sync::CancellationToken;
+
+use crate::util::sync::lock;
+
+/// One write, and what happens to it.
+pub(crate) struct Breakpoint {
+    /// The workload's step in which the write comes.
+    pub(crate) step: usize,
+    pub(crate) write: WriteId,
+    pub(crate) action: Action,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Action {
+    /// The write gets this answer, and does not reach the server.
+    Refuse(StatusCode),
+    /// The write goes to the server once `resumed` is cancelled.
+    Pause,
+    /// The write commits, and its answer is a timeout.
+    LoseAnswer,
+    /// The write commits, and gets no answer. Its stream stays open until `resumed` is cancelled.
+    Withhold,
+}
+
+/// An earlier state for the lists that accept a state of any age.
+#[derive(Clone)]
+pub(crate) struct OldState {
+    pub(crate) version: u64,
+    /// `None` for all resources.
+    pub(crate) resource: Option<String>,
+}
+
+/// What the layer shares with the player of one run.
+#[derive(Default)]
+pub(crate) struct Interceptor {
+    state: Mutex<State>,
+    /// Cancelled when the breakpoint has been reached.
+    pub(crate) reached: CancellationToken,
+    pub(crate) resumed: CancellationToken,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) history: History,
+    /// It acts once.
+    breakpoint: Option<Breakpoint>,
+    pub(crate) old_state: Option<OldState>,
+}
+
+impl Interceptor {
+    pub(crate) fn new(breakpoint: Option<Breakpoint>) -> Arc<Self> {
+        Arc::new(Self { state: State { breakpoint, ..State::default() }.into(), ..Self::default() })
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+}

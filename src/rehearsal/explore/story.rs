@@ -1,0 +1,180 @@
+//! Tells in a few sentences what happened in a run that found something.
+
+use std::collections::HashMap;
+
+use serde::Serialize;
+
+use super::symptoms::is_decisive;
+use crate::{
+    layers::intercept::{Change, Entry},
+    rehearsal::{
+        Plan, PlanKind, Workload,
+        judge::Kind,
+        plan::SteadyNames,
+        player::{Learnt, Trial},
+        timeline::BandKind,
+    },
+};
+
+/// The most events, writes or findings that one sentence names.
+const MAX_NAMED: usize = 4;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Story {
+    pub(crate) moment: String,
+    saw: String,
+    did: String,
+    end: String,
+    in_production: &'static str,
+}
+
+/// How the writes of a run differ from the reference's, in the steps from the plan's moment on.
+pub(crate) struct Unusual<'a> {
+    /// Writes of the run, beyond the number that either reference made.
+    pub(crate) extra: Vec<&'a Entry>,
+    /// Writes of the first reference, of a kind that both references made and the run did not.
+    pub(crate) omitted: Vec<&'a Entry>,
+}
+
+impl<'a> Unusual<'a> {
+    pub(crate) fn of(trial: &'a Trial, learnt: &'a Learnt) -> Self {
+        let ([first, second], run) = (&learnt.histories, &trial.history);
+        let names = SteadyNames::of([first, second]);
+        let from = run.entries.iter().rfind(|entry| entry.at <= trial.moment).map_or(0, |entry| entry.step);
+        let [first, second, run] = [first, second, run].map(|history| {
+            let entries = history.entries.iter().filter(|entry| (from..=run.step()).contains(&entry.step));
+            let mut writes: HashMap<_, Vec<_>> = HashMap::new();
+            entries
+                .filter_map(|entry| Some((names.id_of(entry)?, entry)))
+                .for_each(|(id, entry)| writes.entry(id).or_default().push(entry));
+            writes
+        });
+        let mut extra = Vec::from_iter(run.iter().flat_map(|(id, writes)| {
+            let usual = [&first, &second].map(|reference| reference.get(id).map_or(0, Vec::len));
+            writes.iter().skip(usual[0].max(usual[1])).filter(|write| write.at >= trial.moment).copied()
+        }));
+        let omitted = first.iter().filter(|(id, _)| second.contains_key(id) && !run.contains_key(id));
+        let mut omitted = Vec::from_iter(omitted.map(|(_, writes)| writes[0]));
+        extra.sort_by_key(|write| write.at);
+        omitted.sort_by_key(|write| write.at);
+        Self { extra, omitted }
+    }
+}
+
+impl Story {
+    pub(super) fn of(plan: &Plan, trial: &Trial, learnt: &Learnt, workload: &Workload) -> Self {
+        let is_telling = |kind| matches!(kind, Kind::AbandonedWrite);
+        let findings =
+            trial.outcome.findings.iter().filter(|finding| is_decisive(finding) || is_telling(finding.kind));
+        let end = some_of(findings.map(|finding| finding.message.clone()), "; ").unwrap_or_default();
+        let mut letters = end.chars();
+        // An object's name keeps its case.
+        let end = match end.starts_with("after ") {
+            true => letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect(),
+            false => end,
+        };
+        Self {
+            moment: plan.describe(workload),
+            saw: saw(plan, trial, learnt),
+            did: did(trial, learnt),
+            end: end + ".",
+            in_production: plan.kind.in_production(),
+        }
+    }
+
+    /// Each part with its heading.
+    pub(crate) fn parts(&self) -> [(&'static str, &str); 5] {
+        [
+            ("Moment", &self.moment),
+            ("It saw", &self.saw),
+            ("It did", &self.did),
+            ("The end", &self.end),
+            ("In production", self.in_production),
+        ]
+    }
+}
+
+/// The first few distinct items, and how many more there are. `None` if there are none.
+fn some_of(items: impl Iterator<Item = impl ToString>, separator: &str) -> Option<String> {
+    let mut seen = std::collections::HashSet::new();
+    let all = Vec::from_iter(items.map(|item| item.to_string()).filter(|item| seen.insert(item.clone())));
+    let (named, rest) = all.split_at(all.len().min(MAX_NAMED));
+    let more = if rest.is_empty() { String::new() } else { format!("{separator}and {} more", rest.len()) };
+    (!named.is_empty()).then(|| named.join(separator) + &more)
+}
+
+fn saw(plan: &Plan, trial: &Trial, learnt: &Learnt) -> String {
+    let (history, is_affected) = (&trial.history, |event: &&Entry| {
+        event.is_event() && plan.resource.as_ref().is_none_or(|only| event.object.resource == only)
+    });
+    let since_moment = || history.entries.iter().filter(|entry| entry.at >= trial.moment);
+    let prompt = || {
+        let last =
+            history.in_step(plan.step).iter().rfind(|entry| entry.is_event() && entry.at < trial.moment);
+        last.map(|event| format!("Its last event was {event}. ")).unwrap_or_default()
+    };
+    let events = |events: &mut dyn Iterator<Item = &Entry>| some_of(events, ", ").unwrap_or("nothing".into());
+    match plan.kind {
+        PlanKind::Crash => {
+            format!("{}After the restart, it saw that write done, and none that was to follow.", prompt())
+        }
+        PlanKind::LostAnswer => format!("{}It saw an error, though the write had been made.", prompt()),
+        PlanKind::FailedWrite => format!("{}It saw an error, and nothing had changed.", prompt()),
+        PlanKind::Stale => {
+            let old = plan.write.as_ref().and_then(|write| history.find(plan.step, write));
+            let is_later = |entry: &&Entry| {
+                old.map_or(entry.step > plan.step, |old| entry.at >= old.at) && entry.at < trial.moment
+            };
+            let undone = events(&mut history.entries.iter().filter(is_later).filter(is_affected));
+            format!("At first it saw a state from before these events: {undone}.")
+        }
+        PlanKind::Lag => {
+            let hold = trial.outcome.timeline.bands.iter().find(|band| band.kind == BandKind::Fault);
+            let is_meanwhile =
+                |entry: &&Entry| hold.and_then(|band| band.to).is_none_or(|end| entry.at < end);
+            let others = events(
+                &mut since_moment()
+                    .filter(|entry| entry.is_event() && !is_affected(entry))
+                    .filter(is_meanwhile),
+            );
+            format!(
+                "First it saw {others}. Only then came {}.",
+                events(&mut since_moment().filter(is_affected))
+            )
+        }
+        PlanKind::Missed => {
+            let lost = (plan.step..=plan.until())
+                .filter_map(|step| learnt.histories[0].in_step(step).iter().find(is_affected));
+            format!("It saw only a list of the later state, and never {}.", events(&mut { lost }))
+        }
+    }
+}
+
+fn did(trial: &Trial, learnt: &Learnt) -> String {
+    let Unusual { mut extra, mut omitted } = Unusual::of(trial, learnt);
+    for writes in [&mut extra, &mut omitted] {
+        writes.sort_by_key(|write| !write.object.subresource.is_empty());
+    }
+    let is_refusal =
+        |entry: &&Entry| matches!(entry.change, Change::Refused { .. }) && entry.at > trial.moment;
+    let failures = trial
+        .outcome
+        .timeline
+        .bands
+        .iter()
+        .filter(|band| band.kind == BandKind::Process && band.detail.contains("ends with"));
+    let sentences = [
+        some_of(extra.iter(), ", ").map(|writes| format!("Beyond its usual writes: {writes}.")),
+        some_of(omitted.iter(), ", ").map(|writes| format!("It left out: {writes}.")),
+        some_of(trial.history.entries.iter().filter(is_refusal), "; ")
+            .map(|writes| format!("It tried: {writes}.")),
+        (failures.count() > 0).then(|| "COMMAND ended by itself.".into()),
+    ];
+    let told = Vec::from_iter(sentences.into_iter().flatten());
+    if told.is_empty() {
+        "It made the usual kinds of writes, and no more of them.".into()
+    } else {
+        told.join(" ")
+    }
+}

@@ -1,0 +1,107 @@
+//! Tells whether two runs went wrong in the same way. One mistake often shows in several objects, and under many plans.
+
+use std::collections::BTreeSet;
+
+use super::Unusual;
+use crate::rehearsal::{
+    judge::{Finding, Kind},
+    oracle::Difference,
+    player::{Learnt, Trial},
+};
+
+/// The most differences that the finding of a cause keeps.
+const MAX_DIFFERENCES: usize = 20;
+
+/// One way in which a run went wrong, without names and values.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Symptom {
+    is_needless_change: bool,
+    resource: String,
+    /// The path of a field without its list positions, or `missing` or `extra` for a whole object.
+    part: String,
+}
+
+pub(super) struct Symptoms {
+    all: BTreeSet<Symptom>,
+    /// The one nearest to the cause, and the position of its finding.
+    main: (Symptom, usize),
+}
+
+/// The findings that decide a plan. Those about how a client talks are left to `shardgate test`.
+pub(super) fn is_decisive(finding: &Finding) -> bool {
+    matches!(finding.kind, Kind::EndStateDiffers | Kind::NeedlessChange | Kind::NeverRecovered)
+}
+
+impl Symptom {
+    fn of(finding: &Finding, difference: Option<&Difference>) -> Self {
+        let part = match difference {
+            None => finding.kind.to_string(),
+            Some(whole) if whole.path.is_empty() => {
+                if whole.is_extra_object() { "extra" } else { "missing" }.into()
+            }
+            Some(field) => {
+                let is_name = |part: &&str| !part.chars().all(|c| c.is_ascii_digit() || c == '-');
+                field.path.split('/').filter(is_name).flat_map(|part| ["/", part]).collect()
+            }
+        };
+        Self {
+            is_needless_change: finding.kind == Kind::NeedlessChange,
+            resource: finding.resource.clone(),
+            part,
+        }
+    }
+}
+
+impl Symptoms {
+    /// `None` if the run went well.
+    pub(super) fn of(trial: &Trial, learnt: &Learnt) -> Option<Self> {
+        let findings = trial.outcome.findings.iter().enumerate().filter(|(_, finding)| is_decisive(finding));
+        let all = Vec::from_iter(findings.flat_map(|(index, finding)| {
+            let differences =
+                finding.differences.iter().map(Some).chain(finding.differences.is_empty().then_some(None));
+            differences.map(move |difference| (Symptom::of(finding, difference), index))
+        }));
+        // A status mostly reports on something else, and other controllers spread a mistake beyond what COMMAND wrote.
+        let unusual = Unusual::of(trial, learnt);
+        let distance = |symptom: &Symptom| {
+            let is_direct = unusual
+                .extra
+                .iter()
+                .chain(&unusual.omitted)
+                .any(|write| write.object.resource == symptom.resource);
+            (
+                symptom.part.starts_with("/status"),
+                !is_direct,
+                !symptom.is_needless_change,
+                symptom.part.starts_with('/'),
+            )
+        };
+        let main = all.iter().min_by_key(|(symptom, _)| (distance(symptom), symptom))?.clone();
+        Some(Self { all: all.into_iter().map(|(symptom, _)| symptom).collect(), main })
+    }
+
+    pub(super) fn are_like(&self, other: &Self) -> bool {
+        self.all.contains(&other.main.0) && other.all.contains(&self.main.0)
+    }
+
+    pub(super) fn are_all_in(&self, others: &BTreeSet<Symptom>) -> bool {
+        self.all.is_subset(others)
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = Symptom> {
+        self.all.iter().cloned()
+    }
+
+    /// The main symptom's finding, with the differences of all.
+    pub(super) fn finding(&self, trial: &Trial) -> Finding {
+        let (findings, main) = (&trial.outcome.findings, self.main.1);
+        let others =
+            findings.iter().enumerate().filter(|(index, _)| *index != main).map(|(_, finding)| finding);
+        let differences =
+            [&findings[main]].into_iter().chain(others).flat_map(|finding| &finding.differences);
+        Finding {
+            differences: differences.take(MAX_DIFFERENCES).cloned().collect(),
+            ..findings[main].clone()
+        }
+    }
+}

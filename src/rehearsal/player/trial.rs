@@ -1,0 +1,350 @@
+//! One run of `shardgate explore`: the workload in a new sandbox, without faults or under one plan. The state is compared
+//! after every step, and the run ends at the first step that shows a finding.
+
+use std::{
+    cell::{Cell, RefCell},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, ensure};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    Halt, Journal, Run, Supervisor, Worker, command::FIRST_RESTART_DELAY, faults::ArmedFaults, locks,
+    settling::POLL, start_gates, tick, usable_reference,
+};
+use crate::{
+    kubernetes::Verb,
+    layers::{
+        intercept::{Change, History, Interceptor, OldState},
+        record::Log,
+    },
+    rehearsal::{
+        Outcome, RunContext, Workload,
+        judge::Kind,
+        oracle::{Reference, Snapshot, Trace},
+        plan::{Plan, PlanKind},
+        process::ProcessGroup,
+        scenario::Restart,
+        stage::{STEP_TIMEOUT, Stage},
+    },
+    util::duration,
+};
+
+/// Events are held for at most this many times the workload's `settle` in one step, since the cluster may never settle then.
+const MAX_HOLD: u32 = 5;
+/// At the end of a run, a COMMAND that has failed must have been up again for this long.
+const MIN_UPTIME: Duration = Duration::from_secs(5);
+
+/// What two runs without faults have shown. Their traces have the state after each step, from step 0 on.
+pub(crate) struct Learnt {
+    pub(crate) reference: Reference,
+    pub(crate) histories: [History; 2],
+    /// The first run's, for the report.
+    pub(crate) outcome: Outcome,
+}
+
+/// One run under a plan.
+pub(crate) struct Trial {
+    pub(crate) ending: Ending,
+    pub(crate) outcome: Outcome,
+    pub(crate) history: History,
+    /// When the plan's moment came.
+    pub(crate) moment: Duration,
+    /// The longest wait for the reference's state.
+    pub(crate) longest_wait: Duration,
+}
+
+pub(crate) enum Ending {
+    /// The plan was carried out. The outcome has the findings, if there are any.
+    Played,
+    /// The state differed from the reference's before anything had been done to COMMAND. The findings say how.
+    Diverged,
+    /// The plan could not be carried out, for this reason.
+    NotRun(String),
+}
+
+pub(crate) async fn learn_for_plans(context: &RunContext, is_parallel: bool) -> anyhow::Result<Learnt> {
+    let learn = async |number| {
+        context.observer.say(&format!("reference run {number} of 2, without faults"));
+        let (trial, trace) = Box::pin(play(context, format!("reference {number}"), None)).await?;
+        let trace = usable_reference(&trial.outcome, trace)?;
+        anyhow::Ok((trace, trial))
+    };
+    let ((first_trace, first), (second_trace, second)) = if is_parallel {
+        let both = tokio::try_join!(learn(1), learn(2));
+        both.map_err(|error| {
+            anyhow!("{error:#}. With --jobs, copies of COMMAND run at once, so it must not need a fixed port")
+        })?
+    } else {
+        (learn(1).await?, learn(2).await?)
+    };
+    Ok(Learnt {
+        reference: [first_trace, second_trace],
+        histories: [first.history, second.history],
+        outcome: first.outcome,
+    })
+}
+
+/// `patience` is how long the state may take to become the reference's.
+pub(crate) async fn try_plan(
+    context: &RunContext,
+    plan: &Plan,
+    learnt: &Learnt,
+    patience: Duration,
+) -> anyhow::Result<Trial> {
+    let task = Task { plan, reference: &learnt.reference, patience };
+    let (trial, _) = Box::pin(play(context, plan.name(), Some(task))).await?;
+    trial.outcome.error.clone().map_or(Ok(trial), |error| Err(anyhow!(error)))
+}
+
+#[derive(Clone, Copy)]
+struct Task<'a> {
+    plan: &'a Plan,
+    reference: &'a Reference,
+    patience: Duration,
+}
+
+async fn play(
+    context: &RunContext,
+    name: String,
+    task: Option<Task<'_>>,
+) -> anyhow::Result<(Trial, Option<Trace>)> {
+    let workload = context.workload.as_deref().context("there is no workload")?;
+    let stage = Stage::set_up(context).await?;
+    let journal = Journal::new(name.clone(), Log::new(Vec::new()), context.observer.clone());
+    let interceptor = Interceptor::new(task.and_then(|task| task.plan.breakpoint()));
+    let _resume = interceptor.resumed.clone().drop_guard();
+    let (gates, kubeconfigs) = start_gates(&stage, &journal.log, Some(&interceptor)).await?;
+    let command = Supervisor::new(&stage, &journal, kubeconfigs);
+    let run = Run { stage: &stage, gates: &gates, journal: &journal, command };
+    let worker = Worker::new(&run, workload, task.map(|task| task.reference)).await?;
+    let player = Player {
+        run: &run,
+        workload,
+        worker: &worker,
+        interceptor: &interceptor,
+        faults: ArmedFaults::new(&run).into(),
+        moment: Cell::default(),
+        longest_wait: Cell::default(),
+    };
+    let (mut group, mut trace) = (None, None);
+    let steps = async {
+        match task {
+            Some(task) => player.play(task).await,
+            None => player.trace().await.map(|learnt| (trace = Some(learnt), Ending::Played).1),
+        }
+    };
+    let ending = tokio::select! {
+        biased;
+        halt = player.supervise(task.map(|task| task.plan), &mut group) => Err(halt),
+        ending = steps => ending,
+        never = tick(&journal, Some(&worker)) => match never {},
+    };
+    player.faults.borrow_mut().clear(&[]);
+    let mut outcome = Outcome { scenario: name, ..journal.close() };
+    drop(group);
+    let ending = match ending {
+        Ok(ending) => ending,
+        Err(Halt::Incident) => Ending::Played,
+        Err(Halt::Error(error)) => (outcome.error = Some(format!("{error:#}")), Ending::Played).1,
+    };
+    if !outcome.findings.is_empty() {
+        stage.check().await?;
+    }
+    let history = std::mem::take(&mut interceptor.state().history);
+    let (moment, longest_wait) = (player.moment.get(), player.longest_wait.get());
+    Ok((Trial { ending, outcome, history, moment, longest_wait }, trace))
+}
+
+struct Player<'a> {
+    run: &'a Run<'a>,
+    workload: &'a Workload,
+    worker: &'a Worker<'a>,
+    /// Its `reached` stands for the plan's moment, also if that is not a write.
+    interceptor: &'a Arc<Interceptor>,
+    faults: RefCell<ArmedFaults<'a>>,
+    moment: Cell<Duration>,
+    longest_wait: Cell<Duration>,
+}
+
+impl Player<'_> {
+    async fn trace(&self) -> Result<Trace, Halt> {
+        let (settling, mut states) = (&self.worker.settling, Vec::new());
+        for step in 0..=self.workload.steps.len() {
+            if step > 0
+                && let Some(obstacle) = self.worker.play_next(STEP_TIMEOUT).await?
+            {
+                return Err(anyhow!(obstacle).into());
+            }
+            self.worker.settle().await?;
+            states.push(settling.mirror.snapshot()?);
+            self.interceptor.state().history.end_step();
+        }
+        Ok(self.worker.trace_of(states, Duration::ZERO))
+    }
+
+    /// Runs COMMAND, and does what the plan does at its moment. It returns only if the run must end.
+    async fn supervise(&self, plan: Option<&Plan>, group: &mut Option<ProcessGroup>) -> Halt {
+        let Run { command, journal, stage, .. } = self.run;
+        let Some(plan) = plan else { return command.run(Restart::Never, group).await };
+        let until_killed = async {
+            self.interceptor.reached.cancelled().await;
+            self.moment.set(journal.log.now());
+            journal.say(&plan.describe(self.workload));
+            if matches!(plan.kind, PlanKind::Stale | PlanKind::Lag | PlanKind::Missed) {
+                let resources = plan.resource.as_ref().map(|resource| [resource]);
+                let only = resources.map_or(json!({}), |resources| json!({"resources": resources}));
+                self.arm("hold", json!({"match": only, "stallWatch": {}}))?;
+            }
+            if !matches!(plan.kind, PlanKind::Crash | PlanKind::Stale) {
+                self.interceptor.resumed.cancel();
+                std::future::pending::<()>().await;
+            }
+            anyhow::Ok(())
+        };
+        tokio::select! {
+            halt = command.run(Restart::OnFailure, group) => return halt,
+            due = until_killed => if let Err(error) = due { return error.into() },
+        }
+        command.kill(group);
+        self.interceptor.resumed.cancel();
+        sleep(FIRST_RESTART_DELAY).await;
+        let held = self.interceptor.state().history.locks.clone();
+        for lock in &held {
+            locks::release(&stage.clusters[0], lock).await;
+        }
+        command.run(Restart::OnFailure, group).await
+    }
+
+    fn arm(&self, name: &str, mut fault: Value) -> anyhow::Result<()> {
+        fault["for"] = duration::format(duration::MAX).into();
+        self.faults.borrow_mut().arm(0, &name.parse()?, &serde_json::from_value(fault)?)
+    }
+
+    fn has_begun(&self) -> bool {
+        self.interceptor.reached.is_cancelled()
+    }
+
+    /// For a plan whose moment is no write.
+    async fn begin(&self) {
+        self.interceptor.reached.cancel();
+        self.interceptor.resumed.cancelled().await;
+    }
+
+    async fn play(&self, task: Task<'_>) -> Result<Ending, Halt> {
+        let plan = task.plan;
+        let never_came = || Ok(Ending::NotRun("its moment never came".into()));
+        for step in 0..=self.workload.steps.len() {
+            if step == plan.step && plan.holds_events_in(step) && plan.write.is_none() {
+                self.begin().await;
+            }
+            let is_held = || self.has_begun() && plan.holds_events_in(step);
+            if step > 0 && is_held() {
+                if let Some(obstacle) = self.worker.play_next(Duration::ZERO).await? {
+                    return Ok(Ending::NotRun(format!("while events are held, {obstacle}")));
+                }
+            } else if step > 0 {
+                self.worker.play_or_report(task.patience).await?;
+            }
+            if plan.holds_events_in(step) {
+                self.let_it_act().await;
+            }
+            if is_held() && step == plan.until() {
+                self.end_hold(plan).await?;
+            }
+            let is_still_held = is_held() && step < plan.until();
+            if !is_still_held && !self.compare(task, step).await? {
+                return Ok(if self.has_begun() { Ending::Played } else { Ending::Diverged });
+            }
+            if plan.kind == PlanKind::Stale && step == plan.until() {
+                let Some(version) = self.old_version(plan) else { return never_came() };
+                self.interceptor.state().old_state =
+                    Some(OldState { version, resource: plan.resource.clone() });
+                self.begin().await;
+                self.let_it_act().await;
+                self.end_hold(plan).await?;
+                if !self.compare(task, step).await? {
+                    return Ok(Ending::Played);
+                }
+            }
+            if plan.kind != PlanKind::Stale && step == plan.step && !self.has_begun() {
+                return never_came();
+            }
+            self.interceptor.state().history.end_step();
+        }
+        self.check_that_it_stays_up(task.patience).await;
+        Ok(Ending::Played)
+    }
+
+    /// The version that a `stale` plan goes back to.
+    fn old_version(&self, plan: &Plan) -> Option<u64> {
+        let history = &self.interceptor.state().history;
+        match plan.write.as_ref().map(|write| history.find(plan.step, write).map(|entry| entry.change)) {
+            Some(Some(Change::Write { seen, .. })) => Some(seen),
+            Some(_) => None,
+            None => history.versions_after.get(plan.step).copied(),
+        }
+        .filter(|version| *version > 0)
+    }
+
+    async fn let_it_act(&self) {
+        let settling = &self.worker.settling;
+        let _ = settling.until_at_work(false).await;
+        let _ = timeout(MAX_HOLD * settling.quiet_time, settling.until_quiet()).await;
+    }
+
+    /// Lets the held events go or, for `missed`, ends the watches so that they never come.
+    async fn end_hold(&self, plan: &Plan) -> anyhow::Result<()> {
+        let log = &self.run.journal.log;
+        let is_open = |verb, end: Option<_>| verb == Verb::Watch && end.is_none();
+        let watches = log.with_exchanges(|all| all.iter().filter(|e| is_open(e.verb, e.end)).count());
+        if plan.kind == PlanKind::Missed && watches > 0 {
+            self.arm("expire", json!({"endWatch": {"how": "expire"}, "count": watches}))?;
+            sleep(POLL).await;
+        }
+        self.faults.borrow_mut().clear(&[]);
+        self.interceptor.state().old_state = None;
+        self.worker.has_skipped_a_state.set(plan.kind != PlanKind::Stale);
+        self.worker.note_step();
+        Ok(())
+    }
+
+    /// Waits for the reference's state after `step`. Returns false, with findings, if it does not come or came needlessly.
+    async fn compare(&self, task: Task<'_>, step: usize) -> anyhow::Result<bool> {
+        let (worker, began) = (self.worker, Instant::now());
+        let expected: [&Snapshot; 2] = task.reference.each_ref().map(|trace| &trace.states[step]);
+        let had_begun = self.has_begun();
+        let mut differences = worker.converge(expected, None, task.patience).await?;
+        // The moment may have come just now, and COMMAND has yet to show what it makes of it.
+        if differences.is_empty() && self.has_begun() && !had_begun {
+            let wait =
+                worker.settling.quiet_time.saturating_sub(self.run.journal.log.now() - self.moment.get());
+            sleep(wait).await;
+            differences = worker.converge(expected, None, task.patience).await?;
+        }
+        self.longest_wait.update(|longest| longest.max(began.elapsed()));
+        ensure!(self.has_begun() || !self.run.command.has_ended(), "COMMAND ended before the plan's moment");
+        worker.report_differences(&format!("after step {step}"), &differences).await;
+        Ok(!worker.report_needless_changes(task.reference.each_ref()) && differences.is_empty())
+    }
+
+    /// A crash loop that begins in the last step leaves the state as it should be.
+    async fn check_that_it_stays_up(&self, patience: Duration) {
+        let (journal, deadline) = (self.run.journal, Instant::now() + patience + MIN_UPTIME);
+        let crashes = || journal.lives().crashes.len();
+        while crashes() > 0 && !journal.lives().has_been_up(MIN_UPTIME, journal.log.now()) {
+            if Instant::now() >= deadline {
+                let message = format!(
+                    "COMMAND did not stay up within {}; failures: {}",
+                    duration::format(patience),
+                    crashes()
+                );
+                return journal.report([journal.finding(Kind::NeverRecovered, "", message)]);
+            }
+            sleep(POLL).await;
+        }
+    }
+}
