@@ -77,7 +77,9 @@ fn is_steady(run: &[&Exchange]) -> bool {
 pub(super) fn ignored_retry_after(same: &[&Exchange]) -> Option<Finding> {
     let pause = |refused: &Exchange, next: &Exchange| next.began.checked_sub(refused.failure()?.0);
     let is_early = |refused: &Exchange, next: &Exchange| {
-        pause(refused, next).zip(refused.retry_after).is_some_and(|(pause, asked)| pause < asked / 2)
+        // The API server also sets the header on some 409s, where no client library reads it.
+        let asked = refused.retry_after.filter(|_| matches!(refused.failure(), Some((_, 429 | 500..))));
+        pause(refused, next).zip(asked).is_some_and(|(pause, asked)| pause < asked / 2)
     };
     let (mut callers, mut later) = (EARLY_RETURNS, same);
     let run = same.chunk_by(|refused, next| is_early(refused, next)).find(|run| {

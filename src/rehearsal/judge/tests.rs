@@ -153,6 +153,7 @@ fn ignored_retry_after() {
         &[
             ("three early returns", true, series(0.0, 4, 0.9, 1.0, refused)),
             ("the last of them is served", true, series(0.0, 3, 0.1, 1.0, refused) + "0.3 get 200"),
+            ("a name that is taken", false, series(0.0, 4, 0.1, 1.0, "create 409 retry-after=1")),
             ("two early returns", false, series(0.0, 3, 0.1, 1.0, refused)),
             ("patience", false, series(0.0, 30, 2.0, 1.0, refused)),
             (
