@@ -1,6 +1,10 @@
 //! The events that a controller received and the writes that it made, by the step of the workload.
 
-use std::{collections::BTreeSet, fmt, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    fmt,
+    time::Duration,
+};
 
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
@@ -22,6 +26,8 @@ pub(crate) struct History {
     counts: [usize; 2],
     /// The newest resourceVersion that has passed the gate.
     pub(super) version: u64,
+    /// The versions that the writes among `entries` made.
+    own_versions: HashSet<u64>,
     /// That version at the end of each step that is over. Step 0 is the controller's start.
     pub(crate) versions_after: Vec<u64>,
     /// The locks of leader elections that the controller has written.
@@ -37,6 +43,8 @@ pub(crate) struct Entry {
     /// Without selectors and User-Agent.
     pub(crate) object: Target,
     pub(crate) change: Change,
+    /// The object's resourceVersion after the change, if it is known.
+    pub(crate) version: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -97,6 +105,10 @@ impl Entry {
         if let Change::Write { verb, .. } = self.change { Some(verb) } else { None }
     }
 
+    pub(crate) fn is_deletion(&self) -> bool {
+        matches!(self.verb(), Some(Verb::Delete | Verb::DeleteCollection))
+    }
+
     pub(crate) fn is_event(&self) -> bool {
         matches!(self.change, Change::Event(_))
     }
@@ -133,6 +145,11 @@ impl History {
         &self.entries[start(step)..start(step + 1)]
     }
 
+    /// Whether `entry` is an event of somebody else's change, and not the echo of a write in this history.
+    pub(crate) fn is_news(&self, entry: &Entry) -> bool {
+        entry.is_event() && entry.version.is_none_or(|version| !self.own_versions.contains(&version))
+    }
+
     /// The writes of a step that fit `write`, whatever its `nth`.
     pub(crate) fn fitting<'a>(&'a self, step: usize, write: &'a WriteId) -> impl Iterator<Item = &'a Entry> {
         self.in_step(step)
@@ -144,14 +161,18 @@ impl History {
         self.fitting(step, write).nth(write.nth.checked_sub(1)?)
     }
 
-    pub(crate) fn push(&mut self, at: Duration, object: Target, change: Change) {
+    pub(crate) fn push(&mut self, at: Duration, object: Target, change: Change, version: Option<u64>) {
+        self.note_version(version);
         if self.locks.contains(&object) {
             return;
         }
-        let entry = Entry { at, step: self.step(), object, change };
+        let entry = Entry { at, step: self.step(), object, change, version };
         let count = &mut self.counts[usize::from(entry.verb().is_some())];
         *count += 1;
-        self.entries.extend((*count <= MAX_ENTRIES).then_some(entry));
+        if *count <= MAX_ENTRIES {
+            self.own_versions.extend(version.filter(|_| !entry.is_event()));
+            self.entries.push(entry);
+        }
     }
 
     pub(super) fn note_version(&mut self, version: Option<u64>) {

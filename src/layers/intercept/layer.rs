@@ -116,7 +116,7 @@ impl<S: Handler<Body = Body>> Intercept<S> {
         let seen = interceptor.state().history.version;
         match layer.reach(verb, &object, false, listener.as_ref()) {
             Some(Action::Refuse(code)) => {
-                layer.push(object, Change::Refused { verb, code: code.as_u16() });
+                layer.push(object, Change::Refused { verb, code: code.as_u16() }, None);
                 return answer(request, Decision::Injected, own_answer(code));
             }
             Some(_) => interceptor.resumed.cancelled().await,
@@ -128,7 +128,7 @@ impl<S: Handler<Body = Body>> Intercept<S> {
             Encoding::of_response(&parts.headers).and_then(|encoding| ObjectMeta::read(encoding, &body));
         let (code, response) = (parts.status, Response::from_parts(parts, body.into()));
         if !code.is_success() {
-            layer.push(object, Change::Refused { verb, code: code.as_u16() });
+            layer.push(object, Change::Refused { verb, code: code.as_u16() }, None);
             return response;
         }
         let written = written.unwrap_or_default();
@@ -144,8 +144,7 @@ impl<S: Handler<Body = Body>> Intercept<S> {
         }
         let has_precondition =
             exchange.write.as_ref().is_some_and(|write| write.has_precondition == Some(true));
-        interceptor.state().history.note_version(version);
-        layer.push(object.clone(), Change::Write { verb, has_precondition, seen });
+        layer.push(object.clone(), Change::Write { verb, has_precondition, seen }, version);
         let mut replacement = match layer.reach(verb, &object, true, listener.as_ref()) {
             None => return response,
             Some(Action::LoseAnswer) => own_answer(StatusCode::GATEWAY_TIMEOUT),
@@ -206,9 +205,9 @@ impl<S: Handler<Body = Body>> Intercept<S> {
 }
 
 impl InterceptLayer {
-    fn push(&self, object: Target, change: Change) {
+    fn push(&self, object: Target, change: Change, version: Option<u64>) {
         let mut state = self.interceptor.state();
-        state.history.push(self.log.now(), object, change);
+        state.history.push(self.log.now(), object, change, version);
     }
 
     /// Takes the breakpoint if it is for this write, and acts at this point: before the server has it, or after.
@@ -281,11 +280,15 @@ impl BodyObserver for EventReader {
             };
             let Some(event) = event else { continue };
             let version = event.object.version().and_then(|version| version.number());
-            self.layer.interceptor.state().history.note_version(version);
             if event.kind.is_change() {
                 let (namespace, name) = (printable(&event.object.namespace), printable(&event.object.name));
-                self.layer
-                    .push(Target { namespace, name, ..self.collection.clone() }, Change::Event(event.kind));
+                self.layer.push(
+                    Target { namespace, name, ..self.collection.clone() },
+                    Change::Event(event.kind),
+                    version,
+                );
+            } else {
+                self.layer.interceptor.state().history.note_version(version);
             }
         }
     }

@@ -41,7 +41,7 @@ impl<'a> Unusual<'a> {
     pub(crate) fn of(trial: &'a Trial, learnt: &'a Learnt) -> Self {
         let ([first, second], run) = (&learnt.histories, &trial.history);
         let names = SteadyNames::of([first, second]);
-        let from = run.entries.iter().rfind(|entry| entry.at <= trial.moment).map_or(0, |entry| entry.step);
+        let from = trial.moment_step;
         let [first, second, run] = [first, second, run].map(|history| {
             let entries = history.entries.iter().filter(|entry| (from..=run.step()).contains(&entry.step));
             let mut writes: HashMap<_, Vec<_>> = HashMap::new();
@@ -110,9 +110,11 @@ fn saw(plan: &Plan, trial: &Trial, learnt: &Learnt) -> String {
     });
     let since_moment = || history.entries.iter().filter(|entry| entry.at >= trial.moment);
     let prompt = || {
-        let last =
-            history.in_step(plan.step).iter().rfind(|entry| entry.is_event() && entry.at < trial.moment);
-        last.map(|event| format!("Its last event was {event}. ")).unwrap_or_default()
+        let last = history
+            .in_step(plan.step)
+            .iter()
+            .rfind(|entry| history.is_news(entry) && entry.at < trial.moment);
+        last.map(|event| format!("The last news that it had was {event}. ")).unwrap_or_default()
     };
     let events = |events: &mut dyn Iterator<Item = &Entry>| some_of(events, ", ").unwrap_or("nothing".into());
     match plan.kind {
@@ -144,8 +146,9 @@ fn saw(plan: &Plan, trial: &Trial, learnt: &Learnt) -> String {
             )
         }
         PlanKind::Missed => {
+            let reference = &learnt.histories[0];
             let lost = (plan.step..=plan.until())
-                .filter_map(|step| learnt.histories[0].in_step(step).iter().find(is_affected));
+                .filter_map(|step| reference.in_step(step).iter().find(|entry| reference.is_news(entry)));
             format!("It saw only a list of the later state, and never {}.", events(&mut { lost }))
         }
     }
@@ -156,8 +159,12 @@ fn did(trial: &Trial, learnt: &Learnt) -> String {
     for writes in [&mut extra, &mut omitted] {
         writes.sort_by_key(|write| !write.object.subresource.is_empty());
     }
-    let is_refusal =
-        |entry: &&Entry| matches!(entry.change, Change::Refused { .. }) && entry.at > trial.moment;
+    let has_nothing_else = extra.is_empty() && omitted.is_empty();
+    let is_refusal = |entry: &&Entry| match entry.change {
+        Change::Refused { code: 404 | 409, .. } => entry.at > trial.moment && has_nothing_else,
+        Change::Refused { .. } => entry.at > trial.moment,
+        _ => false,
+    };
     let failures = trial
         .outcome
         .timeline

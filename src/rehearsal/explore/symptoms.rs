@@ -64,11 +64,11 @@ impl Symptoms {
         // A status mostly reports on something else, and other controllers spread a mistake beyond what COMMAND wrote.
         let unusual = Unusual::of(trial, learnt);
         let distance = |symptom: &Symptom| {
-            let is_direct = unusual
-                .extra
-                .iter()
-                .chain(&unusual.omitted)
-                .any(|write| write.object.resource == symptom.resource);
+            let mut writes = unusual.extra.iter().chain(&unusual.omitted);
+            let is_direct = writes.any(|write| {
+                write.object.resource == symptom.resource
+                    && (write.is_deletion() || !symptom.is_needless_change)
+            });
             (
                 symptom.part.starts_with("/status"),
                 !is_direct,

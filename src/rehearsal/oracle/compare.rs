@@ -109,6 +109,13 @@ pub(crate) fn compare([first, second]: [&Snapshot; 2], run: &Snapshot, scope: &S
     comparison
 }
 
+/// The JSON pointer of a field in which two objects differ.
+pub(super) fn first_difference(old: &Value, new: &Value) -> Option<String> {
+    let mut mismatches = Vec::new();
+    walk([old, old], new, "", &mut mismatches);
+    mismatches.first().map(|mismatch| printable(&mismatch.path).into())
+}
+
 /// The values of all Secrets, encoded and not, as they would stand in JSON text. A controller may have copied one.
 fn secret_values(states: &[normalize::State]) -> BTreeSet<String> {
     let secrets =

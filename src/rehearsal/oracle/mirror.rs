@@ -18,7 +18,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Changes, Ignored, Key, Scope, Snapshot, normalize};
+use super::{Changes, Ignored, Key, Scope, Snapshot, compare::first_difference, normalize};
 use crate::{
     kubernetes::lock as leader_lock,
     rehearsal::{Cluster, cluster::Resource},
@@ -46,6 +46,8 @@ struct Copy {
     bytes: usize,
     is_full: bool,
     changed_at: HashMap<Key, Instant>,
+    /// The object that was modified last, as it was before.
+    last_modified: Option<(Key, Arc<str>)>,
     changes: Changes,
     /// The ConfigMaps and Endpoints that are locks, and therefore not among `objects`.
     locks: HashSet<Key>,
@@ -159,6 +161,13 @@ impl Mirror {
         changes.max_by_key(|(_, at)| **at).map(|(object, at)| (object.clone(), *at))
     }
 
+    /// The JSON pointer of a field that has just changed in `object`, if that is known.
+    pub(crate) fn changed_field(&self, object: &Key) -> Option<String> {
+        let copy = lock(&self.copy);
+        let (_, old) = copy.last_modified.as_ref().filter(|(key, _)| key == object)?;
+        first_difference(&old.parse().ok()?, &copy.objects.get(object)?.parse().ok()?)
+    }
+
     /// Those of `written` that the kubeconfig's user may not watch, and that are therefore not compared.
     pub(crate) fn unseen<'a>(&self, written: impl Iterator<Item = &'a Key>) -> BTreeSet<Key> {
         let copy = lock(&self.copy);
@@ -239,7 +248,10 @@ impl Copy {
         }
         self.changes.saw(&key, &object["metadata"]);
         self.bytes += text.len();
-        self.bytes -= self.objects.insert(key.clone(), text).map_or(0, |old| old.len());
+        if let Some(old) = self.objects.insert(key.clone(), text) {
+            self.bytes -= old.len();
+            self.last_modified = Some((key.clone(), old));
+        }
         if is_change {
             self.changed_at.insert(key, Instant::now());
         }

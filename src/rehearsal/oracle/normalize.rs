@@ -14,6 +14,8 @@ use crate::layers::fault::{Invalid, Match};
 const RANDOM_LETTERS: &str = "bcdfghjklmnpqrstvwxz2456789";
 /// A time this near to the present was read from a clock. Any other was given by somebody, and is compared.
 const CLOCK_RANGE: SignedDuration = SignedDuration::from_hours(24);
+/// Stands for an address or a port that the API server has picked.
+const ALLOCATED: &str = "<allocated>";
 /// Annotations and labels that record how an object came to be as it is.
 const HISTORY_KEYS: [&str; 4] = [
     "deployment.kubernetes.io/desired-replicas",
@@ -67,6 +69,12 @@ pub(super) fn stored(resource: &str, mut object: DynamicObject, ignore: &[Ignore
         remove(&mut object, &Vec::from_iter(parts.map(|part| part.replace("~1", "/").replace("~0", "~"))));
     }
     object["metadata"]["uid"] = uid.into();
+    // An old API server gives a Service new node ports at every update that leaves them out.
+    let ports =
+        object.pointer_mut("/spec/ports").filter(|_| resource == "services").and_then(Value::as_array_mut);
+    for port in ports.into_iter().flatten().filter_map(|port| port.get_mut("nodePort")) {
+        *port = ALLOCATED.into();
+    }
     object
 }
 
@@ -147,7 +155,7 @@ impl Cleaner {
                 if matches!(key.as_str(), "podIP" | "podIPs" | "nodePort")
                     || (key.starts_with("clusterIP") && !is_headless(field))
                 {
-                    *field = "<allocated>".into();
+                    *field = ALLOCATED.into();
                 }
                 let is_counter =
                     matches!(key.as_str(), "generation" | "resourceVersion") || key.ends_with("Generation");

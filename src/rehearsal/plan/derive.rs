@@ -70,7 +70,7 @@ struct Write<'a> {
     /// The writes to other objects just before and after it.
     previous: Option<&'a Entry>,
     next: Option<&'a Entry>,
-    /// The last event before it in its step.
+    /// The last news before it in its step.
     prompt: Option<&'a Entry>,
 }
 
@@ -107,10 +107,6 @@ pub(crate) fn derive(histories: [&History; 2], states: &[Snapshot], seed: u64) -
     plans.into_iter().map(|(_, plan)| plan).collect()
 }
 
-fn is_deletion(entry: &Entry) -> bool {
-    matches!(entry.verb(), Some(Verb::Delete | Verb::DeleteCollection))
-}
-
 impl<'a> Deriver<'a> {
     fn add(&mut self, priority: Priority, plan: Plan) {
         let known = self.plans.entry(plan).or_insert(priority);
@@ -142,7 +138,7 @@ impl<'a> Deriver<'a> {
                 entry,
                 previous: entries[..index].iter().rev().take_while(is_close).find(is_other_write),
                 next: entries[index..].iter().take_while(is_close).find(is_other_write),
-                prompt: entries[..index].iter().rfind(|other| other.is_event()),
+                prompt: entries[..index].iter().rfind(|other| first.is_news(other)),
             })
         });
         found.collect()
@@ -158,7 +154,10 @@ impl<'a> Deriver<'a> {
 
     /// The resource through which the controller first learnt of a step.
     fn trigger(&self, step: usize) -> Option<&'a str> {
-        self.events(step).next().filter(|_| step > 0).map(|event| event.object.resource.as_str())
+        self.events(step)
+            .find(|event| self.histories[0].is_news(event))
+            .filter(|_| step > 0)
+            .map(|event| event.object.resource.as_str())
     }
 
     fn has_writes(&self, step: usize) -> bool {
@@ -167,7 +166,7 @@ impl<'a> Deriver<'a> {
 
     fn has_deletion(&self, step: usize) -> bool {
         let entries = self.histories[0].in_step(step);
-        entries.iter().any(|entry| is_deletion(entry) || entry.change == Change::Event(EventType::Deleted))
+        entries.iter().any(|entry| entry.is_deletion() || entry.change == Change::Event(EventType::Deleted))
     }
 
     /// A crash leaves the next write undone, a lost answer invites a repeat, and a failure leaves this write undone.
@@ -175,12 +174,12 @@ impl<'a> Deriver<'a> {
         let plan = |kind| Plan { write: Some(id.clone()), ..Plan::new(kind, entry.step) };
         let is_own_work = id.subresource.is_empty();
         let makes_random_name = id.verb == Verb::Create && id.name.is_none();
-        let is_critical = is_deletion(entry) || makes_random_name;
+        let is_critical = entry.is_deletion() || makes_random_name;
         let is_middle = is_own_work || self.has_deletion(entry.step);
         let precedes_work = next.is_some_and(|next| next.object.subresource.is_empty());
         self.add(
             Priority::of(
-                is_critical || next.is_some_and(is_deletion),
+                is_critical || next.is_some_and(Entry::is_deletion),
                 (is_middle && next.is_some()) || precedes_work,
             ),
             plan(PlanKind::Crash),
@@ -189,7 +188,7 @@ impl<'a> Deriver<'a> {
         let failure = plan(PlanKind::FailedWrite);
         let code = Some(if failure.digest(0).is_multiple_of(2) { 500 } else { 503 });
         self.add(
-            Priority::of(is_deletion(entry) || previous.is_some_and(is_deletion), is_middle),
+            Priority::of(entry.is_deletion() || previous.is_some_and(Entry::is_deletion), is_middle),
             Plan { code, ..failure },
         );
     }
@@ -255,7 +254,7 @@ impl<'a> Deriver<'a> {
             ..Plan::new(PlanKind::Lag, step)
         };
         let makes_random_name = id.verb == Verb::Create && id.name.is_none();
-        let priority = Priority::of(makes_random_name || is_deletion(entry), false);
+        let priority = Priority::of(makes_random_name || entry.is_deletion(), false);
         self.add(priority, plan.clone());
         // Only the events of another resource can make it act meanwhile.
         if step < self.last_step()

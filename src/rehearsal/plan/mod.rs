@@ -154,11 +154,6 @@ impl Plan {
         self.until.unwrap_or(self.step)
     }
 
-    /// The step in which COMMAND is first disturbed.
-    pub(super) fn moment_step(&self) -> usize {
-        if self.kind == PlanKind::Stale { self.until() } else { self.step }
-    }
-
     /// Whether events are held back during this step, if the moment has come.
     pub(super) fn holds_events_in(&self, step: usize) -> bool {
         matches!(self.kind, PlanKind::Lag | PlanKind::Missed) && (self.step..=self.until()).contains(&step)

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// A line for each step from step 0 on, with entries such as `ADDED owners/w` and `create pods/a`. An update has a precondition.
-/// The states hold what has been created and not deleted.
+/// The states hold what has been created and not deleted. A name such as `v7` is also the version.
 fn history(steps: &str, listed_at_any_version: &[&str]) -> (History, Vec<Snapshot>) {
     let (mut history, mut state, mut states) = (History::default(), Snapshot::new(), Vec::new());
     history.listed_at_any_version = listed_at_any_version.iter().copied().map(Into::into).collect();
@@ -30,7 +30,12 @@ fn history(steps: &str, listed_at_any_version: &[&str]) -> (History, Vec<Snapsho
                 "delete" => state.remove(&Key::of_target(&object)),
                 _ => None,
             };
-            history.push(Duration::from_secs(10 * step), object, change);
+            history.push(
+                Duration::from_secs(10 * step),
+                object,
+                change,
+                name.strip_prefix("v").and_then(|version| version.parse().ok()),
+            );
         }
         history.end_step();
         states.push(state.clone());
@@ -115,6 +120,8 @@ fn a_resource_lags_only_while_another_can_make_the_controller_act() {
     let steps = "\nADDED secrets/s\nADDED owners/w, create pods/a\nMODIFIED owners/w\nMODIFIED owners/w";
     let plans = derived(steps, steps, &[], 0);
     assert_eq!(of_kind(&plans, "lag"), ["1-2, secrets"]);
+    let restless = steps.replace("ADDED owners", "update others/v7, MODIFIED others/v7, ADDED owners");
+    assert!(!derived(&restless, &restless, &[], 0).contains(&"lag 2-2, owners".into()));
     assert_eq!(of_kind(&plans, "missed"), ["1-2", "2-2", "2-3"]);
 }
 

@@ -146,7 +146,10 @@ impl<'a> Settling<'a> {
         self.run.journal.doing("waiting for the cluster to settle".into());
         while !self.is_quiet() {
             if Instant::now() >= deadline {
-                let last = self.last_change().map_or("nothing".into(), |(object, _)| object.to_string());
+                let last = self.last_change().map_or("nothing".into(), |(object, _)| {
+                    let field = self.mirror.changed_field(&object).map(|path| format!(", at {path}"));
+                    format!("{object}{}", field.unwrap_or_default())
+                });
                 bail!(
                     "the cluster never settles: in {}, it was never without a change for {}. The last to change was {last}; \
                      if that is meant, name what changes under the workload's `ignore`",

@@ -24,11 +24,12 @@ use crate::{
     rehearsal::{
         Outcome, RunContext, Workload,
         judge::Kind,
-        oracle::{Reference, Snapshot, Trace},
+        oracle::{Key, Reference, Snapshot, Trace},
         plan::{Plan, PlanKind},
         process::ProcessGroup,
         scenario::Restart,
         stage::{STEP_TIMEOUT, Stage},
+        workload::Action,
     },
     util::duration,
 };
@@ -51,8 +52,9 @@ pub(crate) struct Trial {
     pub(crate) ending: Ending,
     pub(crate) outcome: Outcome,
     pub(crate) history: History,
-    /// When the plan's moment came.
+    /// When COMMAND was first disturbed, and in which step.
     pub(crate) moment: Duration,
+    pub(crate) moment_step: usize,
     /// The longest wait for the reference's state.
     pub(crate) longest_wait: Duration,
 }
@@ -155,8 +157,8 @@ async fn play(
         stage.check().await?;
     }
     let history = std::mem::take(&mut interceptor.state().history);
-    let (moment, longest_wait) = (player.moment.get(), player.longest_wait.get());
-    Ok((Trial { ending, outcome, history, moment, longest_wait }, trace))
+    let ((moment, moment_step), longest_wait) = (player.moment.get(), player.longest_wait.get());
+    Ok((Trial { ending, outcome, history, moment, moment_step, longest_wait }, trace))
 }
 
 struct Player<'a> {
@@ -166,7 +168,7 @@ struct Player<'a> {
     /// Its `reached` stands for the plan's moment, also if that is not a write.
     interceptor: &'a Arc<Interceptor>,
     faults: RefCell<ArmedFaults<'a>>,
-    moment: Cell<Duration>,
+    moment: Cell<(Duration, usize)>,
     longest_wait: Cell<Duration>,
 }
 
@@ -192,7 +194,7 @@ impl Player<'_> {
         let Some(plan) = plan else { return command.run(Restart::Never, group).await };
         let until_killed = async {
             self.interceptor.reached.cancelled().await;
-            self.moment.set(journal.log.now());
+            self.moment.set((journal.log.now(), self.interceptor.state().history.step()));
             journal.say(&plan.describe(self.workload));
             if matches!(plan.kind, PlanKind::Stale | PlanKind::Lag | PlanKind::Missed) {
                 let resources = plan.resource.as_ref().map(|resource| [resource]);
@@ -243,7 +245,7 @@ impl Player<'_> {
             }
             let is_held = || self.has_begun() && plan.holds_events_in(step);
             if step > 0 && is_held() {
-                if let Some(obstacle) = self.worker.play_next(Duration::ZERO).await? {
+                if let Some(obstacle) = self.play_while_held(task, step).await? {
                     return Ok(Ending::NotRun(format!("while events are held, {obstacle}")));
                 }
             } else if step > 0 {
@@ -277,6 +279,25 @@ impl Player<'_> {
         }
         self.check_that_it_stays_up(task.patience).await;
         Ok(Ending::Played)
+    }
+
+    /// Returns what kept the step from being played. A program does not say that it depends on COMMAND: it may wait for it,
+    /// or write to an object that only waits for COMMAND to let it go.
+    async fn play_while_held(&self, task: Task<'_>, step: usize) -> Result<Option<String>, Halt> {
+        let (settling, title) = (&self.worker.settling, self.workload.step_title(step));
+        if matches!(self.workload.steps[step - 1].action, Action::Run(_)) {
+            let (state, usual) = (settling.mirror.snapshot()?, &task.reference[0].states[step - 1]);
+            let is_lingering = |(object, text): &(&Key, &Arc<str>)| {
+                text.contains(r#""deletionTimestamp":"#) && !usual.contains_key(object)
+            };
+            if let Some((object, _)) = state.iter().find(is_lingering) {
+                return Ok(Some(format!("{title} cannot be played: {object} is still being deleted")));
+            }
+        }
+        let played = timeout(STEP_TIMEOUT, self.worker.play_next(Duration::ZERO)).await;
+        played.unwrap_or_else(|_| {
+            Ok(Some(format!("{title} does not end within {}", duration::format(STEP_TIMEOUT))))
+        })
     }
 
     /// The version that a `stale` plan goes back to.
@@ -321,7 +342,7 @@ impl Player<'_> {
         // The moment may have come just now, and COMMAND has yet to show what it makes of it.
         if differences.is_empty() && self.has_begun() && !had_begun {
             let wait =
-                worker.settling.quiet_time.saturating_sub(self.run.journal.log.now() - self.moment.get());
+                worker.settling.quiet_time.saturating_sub(self.run.journal.log.now() - self.moment.get().0);
             sleep(wait).await;
             differences = worker.converge(expected, None, task.patience).await?;
         }

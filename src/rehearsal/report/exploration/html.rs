@@ -74,7 +74,7 @@ fn section(found: &Exploration, position: usize, learnt: &Learnt, workload: &Wor
 /// The events and writes of one step. With `cause`, they are those of its run, and show where its moment fell.
 fn lines(history: &History, step: usize, marked: &[&Entry], cause: Option<&Cause>) -> Markup {
     let entries = history.in_step(step);
-    let moment = cause.filter(|cause| cause.plan.moment_step() == step).map(|cause| cause.trial.moment);
+    let moment = cause.filter(|cause| cause.trial.moment_step == step).map(|cause| cause.trial.moment);
     let (before, after) =
         entries.split_at(entries.partition_point(|entry| moment.is_none_or(|at| entry.at <= at)));
     let is_marked = |entry: &Entry| marked.iter().take(MAX_LINES).any(|other| std::ptr::eq(*other, entry));
