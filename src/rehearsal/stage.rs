@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep, timeout},
@@ -115,14 +115,15 @@ impl<'a> Stage<'a> {
 
     /// Fails if a cluster can no longer be used, or a program of the sandbox has ended.
     pub(super) async fn check(&self) -> anyhow::Result<()> {
-        if let Some(sandbox) = &self.sandbox
-            && let Ok(failure) = timeout(STEP_PAUSE, sandbox.lock().await.failure()).await
-        {
-            return Err(failure);
-        }
+        self.check_sandbox().await?;
         futures_util::future::try_join_all(self.clusters.iter().map(|cluster| cluster.check()))
             .await
             .map(drop)
+    }
+
+    pub(super) async fn check_sandbox(&self) -> anyhow::Result<()> {
+        let Some(sandbox) = &self.sandbox else { return Ok(()) };
+        timeout(STEP_PAUSE, sandbox.lock().await.failure()).await.map_or(Ok(()), Err)
     }
 
     pub(super) fn dir(&self) -> &Path {
@@ -135,6 +136,14 @@ impl<'a> Stage<'a> {
 
     /// Runs the program of a step, with a `KUBECONFIG` that leads directly to the cluster at this position.
     pub(super) async fn run(&self, command: &[String], cluster: usize) -> anyhow::Result<ExitStatus> {
+        let is_one_file = std::env::split_paths(&self.direct_kubeconfigs[0]).count() == 1;
+        let names_first =
+            |word: &String| word.contains("{kubeconfig}") || word.contains("{kubeconfig:default}");
+        ensure!(
+            is_one_file || !command.iter().any(names_first),
+            "{{kubeconfig}} stands for one file, and with --context or a list in KUBECONFIG there are several; let the \
+             program read KUBECONFIG"
+        );
         let command = self.with_kubeconfigs(command, &self.direct_kubeconfigs);
         let environment = [("KUBECONFIG", self.direct_kubeconfigs[cluster].clone())];
         let mut group = ProcessGroup::start(&command, &environment, &self.context.output())?;

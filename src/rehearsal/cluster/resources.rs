@@ -38,6 +38,11 @@ impl Cluster {
         Ok(self.resources.get())
     }
 
+    /// What `discover` last returned.
+    pub(crate) fn discovered(&self) -> Arc<Vec<Arc<Resource>>> {
+        self.resources.get()
+    }
+
     /// The resource called `plural.group`, or the first that is called `plural`.
     pub(crate) async fn resource(&self, name: &str) -> anyhow::Result<Option<Arc<Resource>>> {
         self.first(|resource| resource.name == name || resource.api.plural == name).await

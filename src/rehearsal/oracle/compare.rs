@@ -2,17 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Key, Scope, Snapshot, normalize};
+use super::{Key, Scope, SecretValues, Snapshot, normalize};
 use crate::layers::record::printable;
 
 /// An item of a list is compared with at most this many others to find its counterpart, unless one is equal to it.
 const MAX_CANDIDATES: usize = 64;
-/// A shorter value of a Secret would be found in other text by chance.
-const MIN_SECRET_LEN: usize = 6;
 const HIDDEN: &str = "(a Secret's value)";
 
 /// One way in which a state is not the reference's.
@@ -32,6 +29,12 @@ fn as_text<S: serde::Serializer>(key: &Key, serializer: S) -> Result<S::Ok, S::E
 }
 
 impl Difference {
+    /// For an object that goes on changing, at `path` if that is known.
+    pub(crate) fn restless(object: Key, path: Option<String>) -> Self {
+        let (expected, found) = (Some("at rest".into()), Some("still changing".into()));
+        Self { object, path: path.unwrap_or("/".into()), expected, found }
+    }
+
     pub(crate) fn is_extra_object(&self) -> bool {
         self.path.is_empty() && self.expected.is_none()
     }
@@ -61,9 +64,13 @@ pub(crate) struct Comparison {
     pub(crate) unsteady: Vec<Key>,
 }
 
-pub(crate) fn compare([first, second]: [&Snapshot; 2], run: &Snapshot, scope: &Scope) -> Comparison {
+pub(crate) fn compare(
+    [first, second]: [&Snapshot; 2],
+    run: &Snapshot,
+    scope: &Scope,
+    secrets: &SecretValues,
+) -> Comparison {
     let states = [first, second, run].map(|snapshot| normalize::state(snapshot, scope));
-    let secrets = secret_values(&states);
     let mut comparison = Comparison::default();
     for (group, [first, second, run]) in groups(&states) {
         if first.len() != second.len() {
@@ -88,11 +95,7 @@ pub(crate) fn compare([first, second]: [&Snapshot; 2], run: &Snapshot, scope: &S
                 let text = value.filter(|value| !value.is_null())?.to_string();
                 Some(match path {
                     "" => "the object".into(),
-                    _ if group.resource == "secrets"
-                        || secrets.iter().any(|secret| text.contains(secret)) =>
-                    {
-                        HIDDEN.into()
-                    }
+                    _ if group.resource == "secrets" || secrets.are_in(&text) => HIDDEN.into(),
                     _ => printable(&text).into(),
                 })
             };
@@ -114,19 +117,6 @@ pub(super) fn first_difference(old: &Value, new: &Value) -> Option<String> {
     let mut mismatches = Vec::new();
     walk([old, old], new, "", &mut mismatches);
     mismatches.first().map(|mismatch| printable(&mismatch.path).into())
-}
-
-/// The values of all Secrets, encoded and not, as they would stand in JSON text. A controller may have copied one.
-fn secret_values(states: &[normalize::State]) -> BTreeSet<String> {
-    let secrets =
-        states.iter().flatten().filter(|(key, _)| key.resource == "secrets").flat_map(|(_, all)| all);
-    let encoded = secrets.filter_map(|secret| secret["data"].as_object()).flat_map(|data| data.values());
-    let both = encoded.filter_map(Value::as_str).flat_map(|encoded| {
-        let decoded = BASE64_STANDARD.decode(encoded).unwrap_or_default();
-        let quoted = Value::from(String::from_utf8_lossy(&decoded).trim()).to_string();
-        [encoded.to_owned(), quoted[1..quoted.len() - 1].to_owned()]
-    });
-    both.filter(|value| value.len() >= MIN_SECRET_LEN).collect()
 }
 
 /// The objects of the three states that belong together. If a name is in only one reference, the controller makes up names

@@ -18,7 +18,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Changes, Ignored, Key, Scope, Snapshot, compare::first_difference, normalize};
+use super::{Changes, Ignored, Key, Scope, SecretValues, Snapshot, compare::first_difference, normalize};
 use crate::{
     kubernetes::lock as leader_lock,
     rehearsal::{Cluster, cluster::Resource},
@@ -49,6 +49,7 @@ struct Copy {
     /// The object that was modified last, as it was before.
     last_modified: Option<(Key, Arc<str>)>,
     changes: Changes,
+    secrets: SecretValues,
     /// The ConfigMaps and Endpoints that are locks, and therefore not among `objects`.
     locks: HashSet<Key>,
     /// How each watch is doing, once its first list has ended.
@@ -96,11 +97,13 @@ impl Mirror {
         Ok(())
     }
 
+    /// Secrets are watched even if they are ignored, to know their values.
     fn is_wanted(&self, resource: &Resource) -> bool {
         resource.can_be_watched
             && !matches!(resource.name.as_str(), "events" | "events.events.k8s.io")
             && !leader_lock::is_lock_resource(&resource.name)
-            && !self.ignore.iter().any(|ignored| ignored.is_all_of(&resource.name))
+            && (resource.name == "secrets"
+                || !self.ignore.iter().any(|ignored| ignored.is_all_of(&resource.name)))
     }
 
     fn watch(&self, client: &kube::Client, resource: &Resource, collection: Key) {
@@ -150,6 +153,28 @@ impl Mirror {
         lock(&self.copy).locks.contains(object)
     }
 
+    pub(crate) fn secrets(&self) -> SecretValues {
+        lock(&self.copy).secrets.clone()
+    }
+
+    /// Takes over the values from another run, whose states are shown beside this one's.
+    pub(crate) fn include_secrets(&self, other: &SecretValues) {
+        lock(&self.copy).secrets.include(other);
+    }
+
+    /// The names under `ignore` that no cluster serves, as of the last `update`.
+    pub(crate) fn ignored_in_vain(&self) -> Vec<&str> {
+        let served = Vec::from_iter(self.clusters.iter().map(|cluster| cluster.discovered()));
+        let is_served = |ignored: &&Ignored| {
+            served.iter().flat_map(|all| all.iter()).any(|each| ignored.is_for(&each.name))
+        };
+        self.ignore
+            .iter()
+            .filter(|ignored| !is_served(ignored))
+            .map(|ignored| ignored.resource.as_str())
+            .collect()
+    }
+
     pub(crate) fn changes(&self) -> Changes {
         lock(&self.copy).changes.clone()
     }
@@ -187,6 +212,16 @@ async fn follow(api: Api<DynamicObject>, collection: Key, ignore: Arc<[Ignored]>
         name: object.metadata.name.as_deref().unwrap_or_default().into(),
         ..collection.clone()
     };
+    let is_ignored = ignore.iter().any(|ignored| ignored.is_all_of(&collection.resource));
+    let store = |object: DynamicObject, is_change| {
+        if collection.resource == "secrets" {
+            lock(&copy).secrets.add(&object.data);
+        }
+        if !is_ignored {
+            let (key, object) = (key_of(&object), normalize::stored(&collection.resource, object, &ignore));
+            lock(&copy).put(key, object, is_change);
+        }
+    };
     let (mut events, mut listed) = (pin!(watcher::watcher(api, watcher::Config::default())), HashSet::new());
     let mut has_listed = false;
     while let Some(event) = events.next().await {
@@ -194,15 +229,9 @@ async fn follow(api: Api<DynamicObject>, collection: Key, ignore: Arc<[Ignored]>
             Ok(Event::Init) => listed.clear(),
             Ok(Event::InitApply(object)) => {
                 listed.insert(key_of(&object));
-                let (key, object) =
-                    (key_of(&object), normalize::stored(&collection.resource, object, &ignore));
-                lock(&copy).put(key, object, has_listed);
+                store(object, has_listed);
             }
-            Ok(Event::Apply(object)) => {
-                let (key, object) =
-                    (key_of(&object), normalize::stored(&collection.resource, object, &ignore));
-                lock(&copy).put(key, object, true);
-            }
+            Ok(Event::Apply(object)) => store(object, true),
             Ok(Event::Delete(object)) => lock(&copy).remove(&key_of(&object)),
             Ok(Event::InitDone) => {
                 has_listed = true;

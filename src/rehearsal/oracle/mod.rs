@@ -7,6 +7,7 @@ mod changes;
 mod compare;
 mod mirror;
 mod normalize;
+mod secrets;
 #[cfg(test)]
 mod tests;
 
@@ -22,6 +23,7 @@ pub(crate) use compare::Difference;
 pub(super) use compare::{Comparison, compare};
 pub(super) use mirror::Mirror;
 pub(super) use normalize::Ignored;
+use secrets::SecretValues;
 
 use super::{Cluster, cluster::Resource};
 use crate::layers::record::{Target, printable};
@@ -144,6 +146,7 @@ pub(crate) struct Trace {
     pub(super) has_written: bool,
     pub(super) has_reacted_to_last_step: bool,
     pub(super) scope: Scope,
+    pub(super) secrets: SecretValues,
 }
 
 /// Two runs without faults.

@@ -28,7 +28,7 @@ const HISTORY_KEYS: [&str; 4] = [
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Ignored {
-    resource: String,
+    pub(super) resource: String,
     /// A JSON pointer, in which `*` stands for every key or item. Without it, the whole resource is ignored.
     path: Option<String>,
 }
@@ -50,13 +50,18 @@ impl Ignored {
         self.path.is_none() && self.is_for(resource)
     }
 
-    fn is_for(&self, resource: &str) -> bool {
+    pub(super) fn is_for(&self, resource: &str) -> bool {
         ["*", resource, resource.split('.').next().unwrap_or_default()].contains(&self.resource.as_str())
     }
 }
 
 /// The object as the mirror keeps it. A write that changes nothing in this form does not unsettle the cluster.
 pub(super) fn stored(resource: &str, mut object: DynamicObject, ignore: &[Ignored]) -> Value {
+    // A node port that no writer owns was picked by the API server.
+    let mut owned =
+        object.metadata.managed_fields.iter().flatten().filter_map(|entry| entry.fields_v1.as_ref());
+    let has_picked_ports =
+        resource == "services" && !owned.any(|fields| fields.0.to_string().contains("f:nodePort"));
     // Lists leave out the type of their items, and events do not.
     (object.types, object.metadata.managed_fields, object.metadata.resource_version) = (None, None, None);
     object.metadata.generation = None;
@@ -70,8 +75,7 @@ pub(super) fn stored(resource: &str, mut object: DynamicObject, ignore: &[Ignore
     }
     object["metadata"]["uid"] = uid.into();
     // An old API server gives a Service new node ports at every update that leaves them out.
-    let ports =
-        object.pointer_mut("/spec/ports").filter(|_| resource == "services").and_then(Value::as_array_mut);
+    let ports = object.pointer_mut("/spec/ports").filter(|_| has_picked_ports).and_then(Value::as_array_mut);
     for port in ports.into_iter().flatten().filter_map(|port| port.get_mut("nodePort")) {
         *port = ALLOCATED.into();
     }
@@ -113,7 +117,13 @@ pub(super) fn state(snapshot: &Snapshot, scope: &Scope) -> State {
         if let Some(metadata) = object["metadata"].as_object_mut() {
             metadata.retain(|field, _| !["creationTimestamp", "selfLink", "uid"].contains(&field.as_str()));
         }
+        // The keys of a ConfigMap or a Secret are its author's own, and mean nothing to Kubernetes.
+        let data = object.get_mut("data").filter(|data| data.is_object()).map(Value::take);
         cleaner.clean(&mut object);
+        for (key, mut value) in data.into_iter().filter_map(|data| data.as_object().cloned()).flatten() {
+            cleaner.clean(&mut value);
+            object["data"][key] = value;
+        }
         state.entry(key).or_default().push(object);
     }
     state
@@ -152,7 +162,7 @@ impl Cleaner {
                     marks.retain(|mark, _| !is_history_mark(mark, key == "annotations"));
                 }
                 self.clean(field);
-                if matches!(key.as_str(), "podIP" | "podIPs" | "nodePort")
+                if matches!(key.as_str(), "podIP" | "podIPs")
                     || (key.starts_with("clusterIP") && !is_headless(field))
                 {
                     *field = ALLOCATED.into();

@@ -29,7 +29,10 @@ fn snapshot(yaml: &str) -> Snapshot {
 /// An empty second reference stands for one that equals the first.
 fn differences([first, second, run]: [&str; 3]) -> String {
     let states = [first, if second.is_empty() { first } else { second }, run].map(snapshot);
-    let found = compare([&states[0], &states[1]], &states[2], &scope()).differences;
+    let mut secrets = SecretValues::default();
+    let stored = states.iter().flatten().filter(|(key, _)| key.resource == "secrets");
+    stored.for_each(|(_, secret)| secrets.add(&secret.parse().unwrap()));
+    let found = compare([&states[0], &states[1]], &states[2], &scope(), &secrets).differences;
     Vec::from_iter(found.iter().map(ToString::to_string)).join("; ").replace("configmaps/n/", "")
 }
 
@@ -46,6 +49,10 @@ fn a_difference_is_named_with_its_place_and_both_values() {
             "a: /data/k~1y is absent, and should be 2; a: /data/x is 3, and should be 1; a: /data/z is 4, and should be absent",
         ),
         (["a: {x: r1, v: 1}", "a: {x: r2, v: 1}", "a: {x: r3, v: 2}"], "a: /v is 2, and should be 1"),
+        (
+            ["a: {data: {generation: 1}}", "", "a: {data: {generation: 2}}"],
+            "a: /data/generation is 2, and should be 1",
+        ),
         (["a: {x: r1}", "a: {x: r2}", "a: {}"], r#"a: /x is absent, and should be "r1""#),
         (["a: {l: [1, 2]}", "", "a: {l: [2]}"], "a: /l/- is absent, and should be 1"),
         (

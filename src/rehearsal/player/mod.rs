@@ -82,6 +82,11 @@ enum Purpose<'a> {
 
 pub(crate) async fn play_all(context: &RunContext, scenarios: &[Scenario]) -> Vec<Outcome> {
     let (mut outcomes, mut shared) = (Vec::new(), None);
+    if context.workload.as_ref().is_some_and(|workload| workload.steps.len() == 1) {
+        context
+            .observer
+            .say("warning: a workload's last step is played after the faults, and this one has no other");
+    }
     for scenario in scenarios {
         let played = async {
             anyhow::ensure!(!context.interrupted.is_cancelled(), "interrupted");
@@ -191,7 +196,7 @@ async fn play(
         Err(Halt::Incident) => (None, None),
         Err(Halt::Error(error)) => (None, Some(format!("{error:#}"))),
     };
-    outcome.error = error;
+    outcome.error = stage.check_sandbox().await.err().map(|failure| format!("{failure:#}")).or(error);
     if matches!(purpose, Purpose::Test(_)) {
         conclude(&mut outcome, &stage, runner.untested()).await;
     }

@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep};
 use super::Run;
 use crate::{
     kubernetes::Verb,
-    layers::record::Exchange,
-    rehearsal::oracle::{Key, Mirror},
+    layers::record::{Exchange, printable},
+    rehearsal::oracle::{Difference, Key, Mirror},
     util::duration,
 };
 
@@ -134,6 +134,24 @@ impl<'a> Settling<'a> {
         self.mirror.last_change(&self.run.stage.scope.borrow())
     }
 
+    /// The object that has changed within the quiet time, if one has.
+    pub(super) fn restlessness(&self) -> Option<Difference> {
+        let (object, _) = self.last_change().filter(|(_, at)| at.elapsed() < self.quiet_time)?;
+        let path = self.mirror.changed_field(&object);
+        Some(Difference::restless(object, path))
+    }
+
+    /// A warning, if the workload's `ignore` names a resource that does not exist.
+    pub(super) fn ignored_in_vain(&self) -> Option<String> {
+        let names = self.mirror.ignored_in_vain();
+        (!names.is_empty()).then(|| {
+            format!(
+                "`ignore` names {}, which the cluster does not serve; give the plural",
+                printable(&names.join(", "))
+            )
+        })
+    }
+
     pub(super) fn is_quiet(&self) -> bool {
         let changed_at = self.last_change().map(|(_, at)| at);
         changed_at.into_iter().chain([self.stirred_at.get()]).all(|at| at.elapsed() >= self.quiet_time)
@@ -152,9 +170,10 @@ impl<'a> Settling<'a> {
                 });
                 bail!(
                     "the cluster never settles: in {}, it was never without a change for {}. The last to change was {last}; \
-                     if that is meant, name what changes under the workload's `ignore`",
+                     if that is meant, name what changes under the workload's `ignore`{}",
                     duration::format(limit),
-                    duration::format(self.quiet_time)
+                    duration::format(self.quiet_time),
+                    self.ignored_in_vain().map(|warning| format!(". {warning}")).unwrap_or_default()
                 );
             }
             sleep(POLL).await;

@@ -153,9 +153,7 @@ async fn play(
         Err(Halt::Incident) => Ending::Played,
         Err(Halt::Error(error)) => (outcome.error = Some(format!("{error:#}")), Ending::Played).1,
     };
-    if !outcome.findings.is_empty() {
-        stage.check().await?;
-    }
+    stage.check().await?;
     let history = std::mem::take(&mut interceptor.state().history);
     let ((moment, moment_step), longest_wait) = (player.moment.get(), player.longest_wait.get());
     Ok((Trial { ending, outcome, history, moment, moment_step, longest_wait }, trace))

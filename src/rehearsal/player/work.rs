@@ -27,6 +27,8 @@ use crate::{
     util::duration,
 };
 
+/// The pause before a program is run again, if it has failed only in a run with faults.
+const PROGRAM_PAUSE: Duration = Duration::from_secs(1);
 /// The most differences that one finding keeps.
 const MAX_DIFFERENCES: usize = 20;
 
@@ -52,9 +54,12 @@ impl<'a> Worker<'a> {
         workload: &'a Workload,
         reference: Option<&'a Reference>,
     ) -> anyhow::Result<Self> {
-        reference.into_iter().flatten().for_each(|trace| run.stage.scope.borrow_mut().include(&trace.scope));
-        let settling =
-            Settling::new(run, Mirror::new(&run.stage.clusters, &workload.ignore), workload.settle);
+        let mirror = Mirror::new(&run.stage.clusters, &workload.ignore);
+        for trace in reference.into_iter().flatten() {
+            run.stage.scope.borrow_mut().include(&trace.scope);
+            mirror.include_secrets(&trace.secrets);
+        }
+        let settling = Settling::new(run, mirror, workload.settle);
         settling.catch_up().await?;
         Ok(Self {
             run,
@@ -136,15 +141,16 @@ impl<'a> Worker<'a> {
         let title = format!("step {} of the workload ({})", index + 1, step.describe());
         journal.say(&format!("work {}/{} {}", index + 1, self.workload.steps.len(), step.describe()));
         let band = journal.begin(BandKind::Work, format!("{} {}", index + 1, step.describe()), title.clone());
+        let is_program = matches!(step.action, Action::Run(_));
         let obstacle = loop {
             match step.perform(self.run.stage).await.map_err(|error| error.context(title.clone()))? {
                 Progress::Done => break None,
                 Progress::Absent(obstacle) | Progress::Blocked(obstacle)
-                    if Instant::now() >= deadline || matches!(step.action, Action::Run(_)) =>
+                    if Instant::now() >= deadline || (is_program && self.reference.is_none()) =>
                 {
                     break Some(format!("{title} cannot be played: {obstacle}"));
                 }
-                _ => sleep(STEP_PAUSE).await,
+                _ => sleep(if is_program { PROGRAM_PAUSE } else { STEP_PAUSE }).await,
             }
         };
         // The band is drawn as long as the quiet time, so that its label has room.
@@ -173,6 +179,7 @@ impl<'a> Worker<'a> {
             has_reacted_to_last_step: self.settling.has_written_since(last_step_began),
             has_written: self.settling.has_written_since(Duration::ZERO),
             scope: self.run.stage.scope.borrow().clone(),
+            secrets: self.settling.mirror.secrets(),
         }
     }
 
@@ -208,6 +215,7 @@ impl<'a> Worker<'a> {
             self.report_differences("at the end", &end).await;
         }
         self.report_needless_changes([first, second]);
+        self.settling.ignored_in_vain().into_iter().for_each(|warning| journal.warn(warning));
         for resource in self.settling.unseen() {
             journal.warn(format!(
                 "{resource} was not compared, because the kubeconfig's user may not list and watch it"
@@ -257,10 +265,13 @@ impl<'a> Worker<'a> {
                 self.run.stage.update_controllers().await?;
                 let scope = self.run.stage.scope.borrow().clone();
                 let Comparison { mut differences, unsteady } =
-                    compare(expected, &settling.mirror.snapshot()?, &scope);
+                    compare(expected, &settling.mirror.snapshot()?, &scope, &settling.mirror.secrets());
                 differences.retain(|each| {
                     !(self.has_skipped_a_state.get() && is_missing_leftover(each, expected[0]))
                 });
+                if differences.is_empty() {
+                    differences.extend(settling.restlessness());
+                }
                 if is_late || differences.is_empty() {
                     for group in unsteady {
                         journal.warn(format!(

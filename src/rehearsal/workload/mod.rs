@@ -139,8 +139,11 @@ impl RawStep {
             Value::String(path) => manifests::read(&dir.join(PathBuf::from(path))),
             inline => manifests::objects_in(inline),
         };
-        let apply =
-            |given| objects(given).map(Action::Apply).map_err(|error| Invalid::new("", format!("{error:#}")));
+        let apply = |given| {
+            let objects = objects(given).map_err(|error| Invalid::new("", format!("{error:#}")))?;
+            Invalid::unless(!objects.is_empty(), "", "there is no object to apply")
+                .map(|()| Action::Apply(objects))
+        };
         let action = Invalid::unless_one([
             ("apply", self.apply.map(apply)),
             ("patch", self.patch.map(|patch| Ok(Action::Patch(patch)))),

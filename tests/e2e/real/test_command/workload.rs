@@ -105,3 +105,32 @@ async fn a_run_without_faults_that_fails_is_no_finding() {
         "{printed}"
     );
 }
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_copy_of_an_ignored_secret_is_not_shown_and_endless_change_after_a_fault_is_a_difference() {
+    let objects =
+        "{apiVersion: v1, kind: Secret, metadata: {name: s}, stringData: {a: password-0, b: password-1}}
+---
+{apiVersion: v1, kind: ConfigMap, metadata: {name: copy}, data: {k: none}}";
+    let scenario = format!(
+        "recoverWithin: 2s\nsteps: [require: {{match: {{verbs: [patch]}}}}, sleep: 500ms, {OUTAGE}, work]"
+    );
+    let copy = r#"kubectl patch configmap copy -p "{\"data\": {\"k\": \"password-$size\"}}""#;
+    let first_difference = async |name, script: String| {
+        let bench = bench_with(name, "settle: 1500ms\nignore: [resource: secrets]", objects).await;
+        bench.command("--workload w.yaml", &scenario, &script).output().await.unwrap();
+        let result = bench.result();
+        let differences =
+            result["findings"].as_array().unwrap().iter().map(|finding| &finding["differences"][0]);
+        differences.into_iter().find(|difference| difference.is_object()).unwrap_or(&result).clone()
+    };
+    let dropped = first_difference("copied", format!("{WATCH} | while read -r size; do {copy}; done")).await;
+    assert_eq!([&dropped["expected"], &dropped["found"]], ["(a Secret's value)"; 2], "{dropped}");
+    // Annotations with `revision` are history, so every state that it passes through is the reference's.
+    let churn = "while kubectl annotate --overwrite configmap copy revision=$(date +%s%N); do :; done";
+    let script = format!(
+        "{WATCH} | while read -r size; do {copy} || {{ until {copy}; do sleep 1; done; {churn} & }}; done"
+    );
+    assert_eq!(first_difference("churning", script).await["found"], "still changing");
+}
