@@ -384,7 +384,7 @@ impl Explorer<'_> {
             plan: plan.clone(),
             file: self.file_of(plan)?,
             finding: symptoms.finding(&trial),
-            story: Story::of(plan, &trial, self.learnt, self.workload),
+            story: Story::of(plan, &trial, &symptoms, self.learnt, self.workload),
             is_confirmed,
             trial,
             symptoms,

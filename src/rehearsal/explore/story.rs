@@ -4,12 +4,11 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 
-use super::symptoms::is_decisive;
+use super::Symptoms;
 use crate::{
     layers::intercept::{Change, Entry},
     rehearsal::{
         Plan, PlanKind, Workload,
-        judge::Kind,
         plan::SteadyNames,
         player::{Learnt, Trial},
         timeline::BandKind,
@@ -33,7 +32,7 @@ pub(crate) struct Story {
 pub(crate) struct Unusual<'a> {
     /// Writes of the run, beyond the number that either reference made.
     pub(crate) extra: Vec<&'a Entry>,
-    /// Writes of the first reference, of a kind that both references made and the run did not.
+    /// For each kind of write that both references made more often than the run, the first that the run lacks.
     pub(crate) omitted: Vec<&'a Entry>,
 }
 
@@ -54,8 +53,10 @@ impl<'a> Unusual<'a> {
             let usual = [&first, &second].map(|reference| reference.get(id).map_or(0, Vec::len));
             writes.iter().skip(usual[0].max(usual[1])).filter(|write| write.at >= trial.moment).copied()
         }));
-        let omitted = first.iter().filter(|(id, _)| second.contains_key(id) && !run.contains_key(id));
-        let mut omitted = Vec::from_iter(omitted.map(|(_, writes)| writes[0]));
+        let mut omitted = Vec::from_iter(first.iter().filter_map(|(id, writes)| {
+            let made = run.get(id).map_or(0, Vec::len);
+            writes.get(made).filter(|_| second.get(id).is_some_and(|also| also.len() > made)).copied()
+        }));
         extra.sort_by_key(|write| write.at);
         omitted.sort_by_key(|write| write.at);
         Self { extra, omitted }
@@ -63,22 +64,21 @@ impl<'a> Unusual<'a> {
 }
 
 impl Story {
-    pub(super) fn of(plan: &Plan, trial: &Trial, learnt: &Learnt, workload: &Workload) -> Self {
-        let is_telling = |kind| matches!(kind, Kind::AbandonedWrite);
-        let findings =
-            trial.outcome.findings.iter().filter(|finding| is_decisive(finding) || is_telling(finding.kind));
-        let end = some_of(findings.map(|finding| finding.message.clone()), "; ").unwrap_or_default();
-        let mut letters = end.chars();
-        // An object's name keeps its case.
-        let end = match end.starts_with("after ") {
-            true => letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect(),
-            false => end,
-        };
+    pub(super) fn of(
+        plan: &Plan,
+        trial: &Trial,
+        symptoms: &Symptoms,
+        learnt: &Learnt,
+        workload: &Workload,
+    ) -> Self {
+        let findings = symptoms.findings(trial);
+        let others = some_of(findings[1..].iter().map(|finding| &finding.resource), ", ");
+        let others = others.map(|resources| format!(" It also shows in {resources}.")).unwrap_or_default();
         Self {
             moment: plan.describe(workload),
             saw: saw(plan, trial, learnt),
             did: did(trial, learnt),
-            end: end + ".",
+            end: format!("{}.{others}", findings[0].message),
             in_production: plan.kind.in_production(),
         }
     }
@@ -180,7 +180,7 @@ fn did(trial: &Trial, learnt: &Learnt) -> String {
     ];
     let told = Vec::from_iter(sentences.into_iter().flatten());
     if told.is_empty() {
-        "It made the usual kinds of writes, and no more of them.".into()
+        "It made the usual writes, but with other content or in another order.".into()
     } else {
         told.join(" ")
     }

@@ -23,12 +23,14 @@ pub(super) struct Symptom {
 
 pub(super) struct Symptoms {
     all: BTreeSet<Symptom>,
-    /// The one nearest to the cause, and the position of its finding.
-    main: (Symptom, usize),
+    /// The one nearest to the cause.
+    main: Symptom,
+    /// The positions of the run's decisive findings, from the nearest to the cause on.
+    order: Vec<usize>,
 }
 
 /// The findings that decide a plan. Those about how a client talks are left to `shardgate test`.
-pub(super) fn is_decisive(finding: &Finding) -> bool {
+fn is_decisive(finding: &Finding) -> bool {
     matches!(finding.kind, Kind::EndStateDiffers | Kind::NeedlessChange | Kind::NeverRecovered)
 }
 
@@ -56,7 +58,7 @@ impl Symptoms {
     /// `None` if the run went well.
     pub(super) fn of(trial: &Trial, learnt: &Learnt) -> Option<Self> {
         let findings = trial.outcome.findings.iter().enumerate().filter(|(_, finding)| is_decisive(finding));
-        let all = Vec::from_iter(findings.flat_map(|(index, finding)| {
+        let mut all = Vec::from_iter(findings.flat_map(|(index, finding)| {
             let differences =
                 finding.differences.iter().map(Some).chain(finding.differences.is_empty().then_some(None));
             differences.map(move |difference| (Symptom::of(finding, difference), index))
@@ -76,12 +78,14 @@ impl Symptoms {
                 symptom.part.starts_with('/'),
             )
         };
-        let main = all.iter().min_by_key(|(symptom, _)| (distance(symptom), symptom))?.clone();
-        Some(Self { all: all.into_iter().map(|(symptom, _)| symptom).collect(), main })
+        all.sort_by_cached_key(|(symptom, _)| (distance(symptom), symptom.clone()));
+        let (main, mut seen) = (all.first()?.0.clone(), BTreeSet::new());
+        let order = all.iter().map(|(_, index)| *index).filter(|index| seen.insert(*index)).collect();
+        Some(Self { all: all.into_iter().map(|(symptom, _)| symptom).collect(), main, order })
     }
 
     pub(super) fn are_like(&self, other: &Self) -> bool {
-        self.all.contains(&other.main.0) && other.all.contains(&self.main.0)
+        self.all.contains(&other.main) && other.all.contains(&self.main)
     }
 
     pub(super) fn are_all_in(&self, others: &BTreeSet<Symptom>) -> bool {
@@ -92,16 +96,15 @@ impl Symptoms {
         self.all.iter().cloned()
     }
 
-    /// The main symptom's finding, with the differences of all.
+    /// The run's decisive findings, of which there is at least one. The first is nearest to the cause.
+    pub(super) fn findings<'a>(&self, trial: &'a Trial) -> Vec<&'a Finding> {
+        self.order.iter().map(|index| &trial.outcome.findings[*index]).collect()
+    }
+
+    /// The first of them, with the differences of all.
     pub(super) fn finding(&self, trial: &Trial) -> Finding {
-        let (findings, main) = (&trial.outcome.findings, self.main.1);
-        let others =
-            findings.iter().enumerate().filter(|(index, _)| *index != main).map(|(_, finding)| finding);
-        let differences =
-            [&findings[main]].into_iter().chain(others).flat_map(|finding| &finding.differences);
-        Finding {
-            differences: differences.take(MAX_DIFFERENCES).cloned().collect(),
-            ..findings[main].clone()
-        }
+        let findings = self.findings(trial);
+        let differences = findings.iter().flat_map(|finding| &finding.differences);
+        Finding { differences: differences.take(MAX_DIFFERENCES).cloned().collect(), ..findings[0].clone() }
     }
 }

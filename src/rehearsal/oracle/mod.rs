@@ -149,5 +149,16 @@ pub(crate) struct Trace {
     pub(super) secrets: SecretValues,
 }
 
+impl Trace {
+    /// Whether both runs ended each stage with the same numbers of objects, and reacted alike.
+    pub(super) fn agrees_with(&self, other: &Self) -> bool {
+        let mut scope = self.scope.clone();
+        scope.include(&other.scope);
+        let is_steady = |(one, other)| compare([one, other], one, &scope, &self.secrets).unsteady.is_empty();
+        self.has_reacted_to_last_step == other.has_reacted_to_last_step
+            && self.states.iter().zip(&other.states).all(is_steady)
+    }
+}
+
 /// Two runs without faults.
 pub(super) type Reference = [Trace; 2];

@@ -8,6 +8,7 @@ mod journal;
 mod lives;
 mod locks;
 mod recovery;
+mod reference;
 mod settling;
 mod steps;
 mod trial;
@@ -74,7 +75,7 @@ impl Halt {
 /// What a run is for.
 #[derive(Clone, Copy)]
 enum Purpose<'a> {
-    /// Learning what the workload leads to without faults. This is the first run for that, or the second.
+    /// Learning what the workload leads to without faults. The runs for that count from 1.
     Reference(usize),
     /// With a reference if there is a workload.
     Test(Option<&'a Reference>),
@@ -107,21 +108,11 @@ pub(crate) async fn play_all(context: &RunContext, scenarios: &[Scenario]) -> Ve
 }
 
 async fn learn(context: &RunContext, scenario: &Scenario) -> anyhow::Result<Reference> {
-    let trace = async |number| {
-        context.observer.say(&format!("reference run {number} of 2, without faults"));
+    let run = async |number| {
         let (outcome, trace) = Box::pin(play(context, scenario, Purpose::Reference(number))).await?;
-        usable_reference(&outcome, trace)
+        Ok((outcome, trace, ()))
     };
-    Ok([trace(1).await?, trace(2).await?])
-}
-
-/// `learnt` is from a run without faults, and is `None` if that ended early.
-fn usable_reference<T>(outcome: &Outcome, learnt: Option<T>) -> anyhow::Result<T> {
-    let exit = outcome.findings.iter().find(|finding| finding.kind == Kind::ClientExited);
-    let problem = outcome.error.as_deref().or(exit.map(|finding| finding.message.as_str()));
-    learnt
-        .filter(|_| problem.is_none())
-        .with_context(|| format!("in a run without faults, {}", problem.unwrap_or_default()))
+    Ok(reference::learn(context, false, run).await?.map(|(_, trace, ())| trace))
 }
 
 async fn play(

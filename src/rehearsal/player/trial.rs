@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     Halt, Journal, Run, Supervisor, Worker, command::FIRST_RESTART_DELAY, faults::ArmedFaults, locks,
-    settling::POLL, start_gates, tick, usable_reference,
+    reference, settling::POLL, start_gates, tick,
 };
 use crate::{
     kubernetes::Verb,
@@ -69,25 +69,12 @@ pub(crate) enum Ending {
 }
 
 pub(crate) async fn learn_for_plans(context: &RunContext, is_parallel: bool) -> anyhow::Result<Learnt> {
-    let learn = async |number| {
-        context.observer.say(&format!("reference run {number} of 2, without faults"));
+    let run = async |number| {
         let (trial, trace) = Box::pin(play(context, format!("reference {number}"), None)).await?;
-        let trace = usable_reference(&trial.outcome, trace)?;
-        anyhow::Ok((trace, trial))
+        Ok((trial.outcome, trace, trial.history))
     };
-    let ((first_trace, first), (second_trace, second)) = if is_parallel {
-        let both = tokio::try_join!(learn(1), learn(2));
-        both.map_err(|error| {
-            anyhow!("{error:#}. With --jobs, copies of COMMAND run at once, so it must not need a fixed port")
-        })?
-    } else {
-        (learn(1).await?, learn(2).await?)
-    };
-    Ok(Learnt {
-        reference: [first_trace, second_trace],
-        histories: [first.history, second.history],
-        outcome: first.outcome,
-    })
+    let [first, second] = reference::learn(context, is_parallel, run).await?;
+    Ok(Learnt { reference: [first.1, second.1], histories: [first.2, second.2], outcome: first.0 })
 }
 
 /// `patience` is how long the state may take to become the reference's.
