@@ -49,7 +49,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// How long the state may take to become the reference's
-    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration::parse)]
+    #[arg(long, value_name = "DURATION", default_value = "90s", value_parser = duration::parse)]
     recover_within: Duration,
     /// Run only this plan, as a regression test; may be repeated
     #[arg(long, value_name = "PLAN", conflicts_with_all = ["kinds", "part"])]

@@ -311,7 +311,7 @@ impl Explorer<'_> {
     async fn run(&self, plan: &Plan, patience: Duration) -> anyhow::Result<(Trial, Option<Symptoms>)> {
         self.context.observer.output(format!("--- shardgate: {}\n", plan.name()).as_bytes());
         let trial = try_plan(self.context, plan, self.learnt, patience).await?;
-        let symptoms = Symptoms::of(&trial, self.learnt);
+        let symptoms = Symptoms::of(plan, &trial, self.learnt);
         if let (Ending::Diverged, Some(symptoms)) = (&trial.ending, &symptoms) {
             self.state.borrow_mut().noise.extend(symptoms.all());
         }

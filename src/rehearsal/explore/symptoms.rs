@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Unusual;
 use crate::rehearsal::{
+    Plan, PlanKind,
     judge::{Finding, Kind},
     oracle::Difference,
     player::{Learnt, Trial},
@@ -22,6 +23,8 @@ pub(super) struct Symptom {
 }
 
 pub(super) struct Symptoms {
+    /// A write that went wrong and a view that misled are different causes, even if they do the same harm.
+    is_from_write: bool,
     all: BTreeSet<Symptom>,
     /// The one nearest to the cause.
     main: Symptom,
@@ -56,7 +59,7 @@ impl Symptom {
 
 impl Symptoms {
     /// `None` if the run went well.
-    pub(super) fn of(trial: &Trial, learnt: &Learnt) -> Option<Self> {
+    pub(super) fn of(plan: &Plan, trial: &Trial, learnt: &Learnt) -> Option<Self> {
         let findings = trial.outcome.findings.iter().enumerate().filter(|(_, finding)| is_decisive(finding));
         let mut all = Vec::from_iter(findings.flat_map(|(index, finding)| {
             let differences =
@@ -81,11 +84,15 @@ impl Symptoms {
         all.sort_by_cached_key(|(symptom, _)| (distance(symptom), symptom.clone()));
         let (main, mut seen) = (all.first()?.0.clone(), BTreeSet::new());
         let order = all.iter().map(|(_, index)| *index).filter(|index| seen.insert(*index)).collect();
-        Some(Self { all: all.into_iter().map(|(symptom, _)| symptom).collect(), main, order })
+        let is_from_write =
+            matches!(plan.kind, PlanKind::Crash | PlanKind::LostAnswer | PlanKind::FailedWrite);
+        Some(Self { is_from_write, all: all.into_iter().map(|(symptom, _)| symptom).collect(), main, order })
     }
 
     pub(super) fn are_like(&self, other: &Self) -> bool {
-        self.all.contains(&other.main) && other.all.contains(&self.main)
+        self.is_from_write == other.is_from_write
+            && self.all.contains(&other.main)
+            && other.all.contains(&self.main)
     }
 
     pub(super) fn are_all_in(&self, others: &BTreeSet<Symptom>) -> bool {

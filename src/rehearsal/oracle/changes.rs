@@ -38,11 +38,15 @@ impl Changes {
             Some(_) => self.saw_deletion(key),
             None => {}
         }
-        // A sound controller whose cache is behind can make a child for an owner that is gone. It is garbage at once.
+        // A sound controller whose cache is behind can make a child for an owner that is gone. It is garbage at once,
+        // and so are its own children.
         let is_gone = |owner: &Value| owner["uid"].as_str().is_some_and(|uid| self.gone.contains(uid));
         let is_garbage = metadata["ownerReferences"]
             .as_array()
             .is_some_and(|all| !all.is_empty() && all.iter().all(is_gone));
+        if is_garbage {
+            self.note_gone(uid.into());
+        }
         let lives = self.objects.entry(key.clone()).or_default();
         lives.made_anew += u32::from(lives.deleted > 0 && !is_garbage);
         lives.current = Some((uid.into(), !is_garbage));
@@ -53,6 +57,10 @@ impl Changes {
         let Some(lives) = self.objects.get_mut(key) else { return };
         let Some((uid, counts)) = lives.current.take() else { return };
         lives.deleted += u32::from(counts);
+        self.note_gone(uid);
+    }
+
+    fn note_gone(&mut self, uid: String) {
         if self.gone.len() < MAX_GONE {
             self.gone.insert(uid);
         }
@@ -73,7 +81,11 @@ pub(crate) fn needless([first, second]: [&Changes; 2], run: &Changes, scope: &Sc
     let found = run.objects.iter().filter_map(|(key, lives)| {
         let usual = [first, second].map(|reference| reference.objects.get(key));
         let is_random = usual.iter().all(Option::is_none) && randomly_named.contains(&key.collection());
+        // Endpoints name no owner, but come and go with their Service.
+        let follows_service = key.resource == "endpoints"
+            && run.objects.contains_key(&Key { resource: "services".into(), ..key.clone() });
         if lives.has_generated_name
+            || follows_service
             || is_random
             || normalize::is_revision(&key.resource)
             || !scope.contains(key)

@@ -181,6 +181,7 @@ fn a_change_is_needless_if_neither_reference_made_it_as_often() {
         (["", "", "+g-bbbbb* -g-bbbbb"], ""),
         (["+j1 -j1", "+j2 -j2", "+j3 -j3"], ""),
         (["+p +c<p -p -c", "+p +c<p -p -c", "+p +c<p -p -c +c<p -c"], ""),
+        (["+p -p", "+p -p", "+p -p +c<p +g<c -g -c +c<p +g<c -g -c"], ""),
     ] {
         let [first, second, run] = scripts.map(changes);
         let found = needless([&first, &second], &run, &scope());

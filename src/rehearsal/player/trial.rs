@@ -36,6 +36,8 @@ use crate::{
 
 /// Events are held for at most this many times the workload's `settle` in one step, since the cluster may never settle then.
 const MAX_HOLD: u32 = 5;
+/// Whatever its `settle`, a reference run bears a controller that pauses this long in the middle of its work.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// At the end of a run, a COMMAND that has failed must have been up again for this long.
 const MIN_UPTIME: Duration = Duration::from_secs(5);
 
@@ -165,6 +167,13 @@ impl Player<'_> {
                 && let Some(obstacle) = self.worker.play_next(STEP_TIMEOUT).await?
             {
                 return Err(anyhow!(obstacle).into());
+            }
+            self.worker.settle().await?;
+            // A reference that stops half way would spoil every plan, and there are only two to wait for.
+            let has_paused = || settling.last_change().is_none_or(|(_, at)| at.elapsed() >= LONGEST_PAUSE);
+            let deadline = Instant::now() + 4 * LONGEST_PAUSE;
+            while !has_paused() && Instant::now() < deadline {
+                sleep(POLL).await;
             }
             self.worker.settle().await?;
             states.push(settling.mirror.snapshot()?);

@@ -269,10 +269,13 @@ impl<'a> Worker<'a> {
                 differences.retain(|each| {
                     !(self.has_skipped_a_state.get() && is_missing_leftover(each, expected[0]))
                 });
-                if differences.is_empty() {
+                let is_right = differences.is_empty();
+                if is_right {
                     differences.extend(settling.restlessness());
                 }
-                if is_late || differences.is_empty() {
+                // A state that has become right only just in time must still be able to come to rest.
+                let may_yet_rest = is_right && Instant::now() < deadline + 2 * settling.quiet_time;
+                if differences.is_empty() || (is_late && !may_yet_rest) {
                     for group in unsteady {
                         journal.warn(format!(
                             "{group} was not compared in full, because the reference runs differ in it"

@@ -56,12 +56,14 @@ fn section(found: &Exploration, position: usize, learnt: &Learnt, workload: &Wor
                 dt { "Replay" } dd { code { "--replay " (cause.file.display()) } }
                 @if let Some(others) = other_plans(found, position) { dt { "The same from" } dd { (others) } }
             }
-            div.beside {
-                h3 { "Without faults" } h3 { "Under " (cause.plan.name()) }
-                @for step in 0..=trial.history.step().min(workload.steps.len()) {
-                    h4 { (workload.step_title(step)) }
-                    (lines(&learnt.histories[0], step, &unusual.omitted, None))
-                    (lines(&trial.history, step, &unusual.extra, Some(cause)))
+            div.beside { h3 { "Without faults" } h3 { "Under " (cause.plan.name()) } }
+            @for step in 0..=trial.history.step().min(workload.steps.len()) {
+                details.turn open[step >= cause.plan.step] {
+                    summary { (workload.step_title(step)) }
+                    div.beside {
+                        (lines(&learnt.histories[0], step, &unusual.omitted, None))
+                        (lines(&trial.history, step, &unusual.extra, Some(cause)))
+                    }
                 }
             }
             p.muted { "Writes are bold, and events are grey. A marked write is one that the other side lacks." }
