@@ -26,6 +26,8 @@ use crate::util::duration;
 
 /// What the first cluster is called in files and flags.
 pub(crate) const FIRST_CLUSTER: &str = "default";
+/// How far apart the resourceVersions of reference runs begin, in sandboxes.
+const VERSIONS_APART: usize = 100;
 const RUN_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// How long a step without faults may wait for what it acts on, or for what it has deleted to go.
 pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(20);
@@ -44,12 +46,14 @@ pub(super) struct Stage<'a> {
 }
 
 impl<'a> Stage<'a> {
-    /// Starts the sandbox if there is to be one, and plays the workload's `reset` and `setup`.
-    pub(super) async fn set_up(context: &'a RunContext) -> anyhow::Result<Self> {
+    /// Starts the sandbox if there is to be one, and plays the workload's `reset` and `setup`. `reference` is the number of a
+    /// reference run.
+    pub(super) async fn set_up(context: &'a RunContext, reference: Option<usize>) -> anyhow::Result<Self> {
         let (first, sandbox) = match &context.first {
             FirstCluster::Existing(cluster) => (cluster.clone(), None),
             FirstCluster::Sandbox(programs) => {
                 let sandbox = Sandbox::start(programs).await?;
+                sandbox.skip_versions(reference.map_or(0, |number| (number - 1) * VERSIONS_APART)).await?;
                 (sandbox.cluster.clone(), Some(Mutex::new(sandbox)))
             }
         };

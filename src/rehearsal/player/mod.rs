@@ -122,11 +122,12 @@ async fn play(
 ) -> anyhow::Result<(Outcome, Option<Trace>)> {
     let interrupted = &context.interrupted;
     context.observer.status("preparing the cluster".into());
-    let stage = interrupted.run_until_cancelled(Stage::set_up(context)).await.context("interrupted")??;
-    let (name, reference) = match purpose {
-        Purpose::Reference(number) => (format!("reference {number}"), None),
-        Purpose::Test(reference) => (scenario.name.clone(), reference),
+    let (name, number, reference) = match purpose {
+        Purpose::Reference(number) => (format!("reference {number}"), Some(number), None),
+        Purpose::Test(reference) => (scenario.name.clone(), None, reference),
     };
+    let stage =
+        interrupted.run_until_cancelled(Stage::set_up(context, number)).await.context("interrupted")??;
     let journal = Journal::new(name, Log::new(scenario.awaited()), context.observer.clone());
     let (gates, kubeconfigs) = start_gates(&stage, &journal.log, None).await?;
     let run = Run {

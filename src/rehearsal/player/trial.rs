@@ -72,7 +72,7 @@ pub(crate) enum Ending {
 
 pub(crate) async fn learn_for_plans(context: &RunContext, is_parallel: bool) -> anyhow::Result<Learnt> {
     let run = async |number| {
-        let (trial, trace) = Box::pin(play(context, format!("reference {number}"), None)).await?;
+        let (trial, trace) = Box::pin(play(context, Purpose::Reference(number))).await?;
         Ok((trial.outcome, trace, trial.history))
     };
     let [first, second] = reference::learn(context, is_parallel, run).await?;
@@ -87,7 +87,7 @@ pub(crate) async fn try_plan(
     patience: Duration,
 ) -> anyhow::Result<Trial> {
     let task = Task { plan, reference: &learnt.reference, patience };
-    let (trial, _) = Box::pin(play(context, plan.name(), Some(task))).await?;
+    let (trial, _) = Box::pin(play(context, Purpose::Plan(task))).await?;
     trial.outcome.error.clone().map_or(Ok(trial), |error| Err(anyhow!(error)))
 }
 
@@ -98,13 +98,20 @@ struct Task<'a> {
     patience: Duration,
 }
 
-async fn play(
-    context: &RunContext,
-    name: String,
-    task: Option<Task<'_>>,
-) -> anyhow::Result<(Trial, Option<Trace>)> {
+#[derive(Clone, Copy)]
+enum Purpose<'a> {
+    /// The run without faults that has this number.
+    Reference(usize),
+    Plan(Task<'a>),
+}
+
+async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Trial, Option<Trace>)> {
+    let (name, number, task) = match purpose {
+        Purpose::Reference(number) => (format!("reference {number}"), Some(number), None),
+        Purpose::Plan(task) => (task.plan.name(), None, Some(task)),
+    };
     let workload = context.workload.as_deref().context("there is no workload")?;
-    let stage = Stage::set_up(context).await?;
+    let stage = Stage::set_up(context, number).await?;
     let journal = Journal::new(name.clone(), Log::new(Vec::new()), context.observer.clone());
     let interceptor = Interceptor::new(task.and_then(|task| task.plan.breakpoint()));
     let _resume = interceptor.resumed.clone().drop_guard();

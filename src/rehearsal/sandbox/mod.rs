@@ -101,6 +101,16 @@ impl Sandbox {
         daemon.until(async || matches!(self.cluster.object(&path).await, Ok(None))).await
     }
 
+    /// Uses up resourceVersions. Sandboxes are so alike that two runs can give an object the same version, and a copy of it, as
+    /// in an annotation, would then look like something that every run must reproduce.
+    pub(super) async fn skip_versions(&self, count: usize) -> anyhow::Result<()> {
+        for left in (0..count).rev() {
+            let patch = json!({"metadata": {"annotations": {"shardgate.dev/skip": (left > 0).then(|| left.to_string())}}});
+            self.cluster.merge("/api/v1/namespaces/default", &patch).await?;
+        }
+        Ok(())
+    }
+
     /// Completes when one of the programs has ended, and says why.
     pub(crate) async fn failure(&mut self) -> anyhow::Error {
         let daemons = self.servers.iter_mut().chain(&mut self.controller_manager);

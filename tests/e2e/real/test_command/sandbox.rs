@@ -106,3 +106,19 @@ async fn a_program_that_is_missing_old_or_failing_is_named() {
         "the sandbox's etcd ended with exit status: 4. It last wrote:\n    the disk is full",
     );
 }
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn reference_runs_never_agree_on_a_version_by_chance() {
+    let dir = TempDir::new().unwrap();
+    let step = "apply: {apiVersion: v1, kind: ConfigMap, metadata: {name: w}}";
+    std::fs::write(dir.path().join("w.yaml"), format!("{{version: 1, steps: [{step}], settle: 100ms}}"))
+        .unwrap();
+    let script = "kubectl get namespace default -o jsonpath='{.metadata.resourceVersion} ' >> versions; kubectl get pods --watch";
+    let mut explore = start(dir.path(), &["explore", "--workload", "w.yaml", "--", "sh", "-c", script]);
+    explore.line_with("COMMAND changed nothing").await;
+    assert_eq!((explore.exit_code().await, leftovers(dir.path())), (Some(2), vec![]));
+    let versions = std::fs::read_to_string(dir.path().join("versions")).unwrap();
+    let versions = Vec::from_iter(versions.split_whitespace().map(|version| version.parse::<u64>().unwrap()));
+    assert!(versions[1] >= versions[0] + 100, "{versions:?}");
+}
