@@ -29,7 +29,7 @@ pub(crate) struct History {
     /// The versions that the writes among `entries` made.
     own_versions: HashSet<u64>,
     /// That version at the end of each step that is over. Step 0 is the controller's start.
-    pub(crate) versions_after: Vec<u64>,
+    versions_after: Vec<u64>,
     /// The locks of leader elections that the controller has written.
     pub(crate) locks: BTreeSet<Target>,
     /// The resources that it has listed at resourceVersion 0, which a server may answer with an old state.
@@ -134,6 +134,11 @@ impl History {
 
     pub(crate) fn end_step(&mut self) {
         self.versions_after.push(self.version);
+    }
+
+    /// The newest version at the end of a step, or now if that step is not over.
+    pub(crate) fn version_after(&self, step: usize) -> u64 {
+        self.versions_after.get(step).copied().unwrap_or(self.version)
     }
 
     pub(crate) fn is_incomplete(&self) -> bool {

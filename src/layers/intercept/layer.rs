@@ -10,14 +10,14 @@ use futures_util::{FutureExt, future::BoxFuture};
 use http::StatusCode;
 use tower::{Layer, Service, ServiceExt};
 
-use super::{Action, Change, Interceptor};
+use super::{Action, Change, Interceptor, dry_run::would_change};
 use crate::{
     http::{
         Answer, Body, BodyObserver, Decision, Handler, MAX_BODY_BYTES, NoResponse, Request, Response, answer,
-        observe_body, read_body, reject_skipped_layer, take_ready,
+        in_stream_response, observe_body, read_body, reject_skipped_layer, take_ready,
     },
     kubernetes::{
-        Classified, FaultName, Verb,
+        Classified, FaultName, Status, Verb,
         event::ObjectMeta,
         headers, lock, query,
         scan::{Scanner, Shape},
@@ -80,6 +80,14 @@ impl<S: Handler<Body = Body>> Intercept<S> {
         headers::ask_for_readable(request.headers_mut());
         match exchange.verb {
             _ if exchange.is_work() => self.write(request, &exchange, &classified, object).await,
+            Verb::Watch | Verb::List if self.layer.is_expired(&exchange, &classified) => {
+                mark(request.extensions().get(), "respond");
+                let gone = in_stream_response(
+                    request.headers(),
+                    &Status::too_old(classified.info.resource_version.as_ref()),
+                );
+                answer(request, Decision::Injected, gone)
+            }
             Verb::Watch => self.watch(request, object).await,
             Verb::List => self.list(request, &classified, &object).await,
             verb => {
@@ -95,14 +103,19 @@ impl<S: Handler<Body = Body>> Intercept<S> {
         }
     }
 
+    /// Gives up what `poll_ready` reserved, which a call through a clone might wait for.
+    fn release(&mut self) {
+        self.inner = self.inner.clone();
+    }
+
     async fn forward(self, request: Request) -> Response {
         let Ok(response) = self.inner.oneshot(request).await;
         response
     }
 
     async fn write(
-        self,
-        request: Request,
+        mut self,
+        mut request: Request,
         exchange: &Exchange,
         classified: &Classified,
         mut object: Target,
@@ -114,7 +127,19 @@ impl<S: Handler<Body = Body>> Intercept<S> {
             move |code| substitute(code, &classified.info, &headers)
         };
         let seen = interceptor.state().history.version;
-        match layer.reach(verb, &object, false, listener.as_ref()) {
+        let mut action = None;
+        if interceptor.state().is_due(verb, &object, false) {
+            let (parts, body) = request.into_parts();
+            let Ok(body) = read_body(body, MAX_BODY_BYTES).await else {
+                return NoResponse(None).into_response();
+            };
+            self.release();
+            if would_change(&self.inner, verb, &parts, &body).await {
+                action = layer.reach(verb, &object, false, listener.as_ref());
+            }
+            request = Request::from_parts(parts, body.into());
+        }
+        match action {
             Some(Action::Refuse(code)) => {
                 layer.push(object, Change::Refused { verb, code: code.as_u16() }, None);
                 return answer(request, Decision::Injected, own_answer(code));
@@ -162,15 +187,14 @@ impl<S: Handler<Body = Body>> Intercept<S> {
             if let Some(old) =
                 old.filter(|old| old.resource.as_ref().is_none_or(|only| object.resource == only))
             {
-                // A fresh clone releases what `poll_ready` reserved, which the call below might wait for.
-                self.inner = self.inner.clone();
+                self.release();
                 let replaced = ["resourceVersion", "resourceVersionMatch", "limit"];
                 let rest = query::without(parts.uri.query().unwrap_or_default(), &replaced);
                 // Before 1.19 there is no `resourceVersionMatch`, and it is a limit that makes a version exact.
                 let rest = format!("limit={}&{rest}", i32::MAX);
-                if let Some(response) =
-                    PastLister::new(self.inner.clone(), &parts).list(old.version, &rest).await
-                {
+                let listed = PastLister::new(self.inner.clone(), &parts).list(old.version, &rest).await;
+                *interceptor.state().has_served_old_state.get_or_insert(true) &= listed.is_some();
+                if let Some(response) = listed {
                     mark(parts.extensions.get(), "staleList");
                     return response;
                 }
@@ -210,7 +234,26 @@ impl InterceptLayer {
         state.history.push(self.log.now(), object, change, version);
     }
 
-    /// Takes the breakpoint if it is for this write, and acts at this point: before the server has it, or after.
+    /// Whether a watch resumes from a version that has expired. A list, streamed or not, gives its informer a new version.
+    fn is_expired(
+        &self,
+        Exchange { verb, target, .. }: &Exchange,
+        Classified { info, .. }: &Classified,
+    ) -> bool {
+        let (informers, newest) = &mut self.interceptor.state().expired;
+        if *verb == Verb::List || info.begins_with_state {
+            let is_listed = |known: &Target| {
+                known.resource == target.resource
+                    && [&known.selectors, &"".into()].contains(&&target.selectors)
+            };
+            informers.retain(|known| !is_listed(known));
+            return false;
+        }
+        let version = info.resource_version.as_ref().and_then(|version| version.number());
+        informers.contains(target) && version.is_some_and(|version| version <= *newest)
+    }
+
+    /// Takes the breakpoint if it is due.
     fn reach(
         &self,
         verb: Verb,
@@ -219,14 +262,8 @@ impl InterceptLayer {
         listener: Option<&InjectionListener>,
     ) -> Option<Action> {
         let state = &mut *self.interceptor.state();
-        let point = state.breakpoint.take_if(|point| {
-            let number =
-                || state.history.fitting(point.step, &point.write).count() + usize::from(!has_committed);
-            has_committed == matches!(point.action, Action::LoseAnswer | Action::Withhold)
-                && point.step == state.history.step()
-                && point.write.fits(verb, object)
-                && number() >= point.write.nth
-        })?;
+        let is_due = state.is_due(verb, object, has_committed);
+        let point = state.breakpoint.take_if(|_| is_due)?;
         match point.action {
             Action::Refuse(_) => mark(listener, "respond"),
             Action::LoseAnswer | Action::Withhold => mark(listener, "loseResponse"),

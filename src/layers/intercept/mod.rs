@@ -2,6 +2,7 @@
 //!
 //! `history` is what the controller saw and did, in order. `layer` keeps it, acts at a `Breakpoint`, and serves old lists.
 
+mod dry_run;
 mod history;
 mod layer;
 
@@ -12,7 +13,7 @@ use http::StatusCode;
 pub(crate) use layer::InterceptLayer;
 use tokio_util::sync::CancellationToken;
 
-use crate::util::sync::lock;
+use crate::{kubernetes::Verb, layers::record::Target, util::sync::lock};
 
 /// One write, and what happens to it.
 pub(crate) struct Breakpoint {
@@ -57,6 +58,28 @@ pub(crate) struct State {
     /// It acts once.
     breakpoint: Option<Breakpoint>,
     pub(crate) old_state: Option<OldState>,
+    /// Whether the server could give the old state to every list that asked for it. `None` if none has asked.
+    pub(crate) has_served_old_state: Option<bool>,
+    /// The informers that must list again, and the newest version from which they cannot resume.
+    expired: (Vec<Target>, u64),
+}
+
+impl State {
+    /// From now on, these informers get 410 if they resume from a version that they have.
+    pub(crate) fn expire(&mut self, informers: Vec<Target>) {
+        self.expired = (informers, self.history.version);
+    }
+
+    /// Whether the breakpoint is for this write, and acts at this point: before the server has the write, or after.
+    fn is_due(&self, verb: Verb, object: &Target, has_committed: bool) -> bool {
+        self.breakpoint.as_ref().is_some_and(|point| {
+            has_committed == matches!(point.action, Action::LoseAnswer | Action::Withhold)
+                && point.step == self.history.step()
+                && point.write.fits(verb, object)
+                && self.history.fitting(point.step, &point.write).count() + usize::from(!has_committed)
+                    >= point.write.nth
+        })
+    }
 }
 
 impl Interceptor {

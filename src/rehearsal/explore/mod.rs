@@ -25,6 +25,7 @@ use crate::{layers::record::Exchange, util::duration};
 const FIRST_PATIENCE: Duration = Duration::from_secs(10);
 /// An exploration ends once it has this many causes, confirmed or not.
 const MAX_CAUSES: usize = 50;
+const MAX_WARNINGS: usize = 50;
 /// An exploration ends once this many runs in a row have failed for reasons of their own, such as a full disk.
 const MAX_FAILURES: usize = 3;
 
@@ -92,6 +93,14 @@ impl Exploration {
         Self { error: Some(format!("{error:#}")), ..Self::default() }
     }
 
+    fn warn(&mut self, warnings: &[String]) {
+        for warning in warnings {
+            if !self.warnings.contains(warning) && self.warnings.len() < MAX_WARNINGS {
+                self.warnings.push(warning.clone());
+            }
+        }
+    }
+
     pub(crate) fn confirmed(&self) -> impl Iterator<Item = (usize, &Cause)> {
         self.causes.iter().enumerate().filter(|(_, cause)| cause.is_confirmed)
     }
@@ -127,6 +136,9 @@ pub(crate) async fn explore(context: &RunContext, options: &Options) -> Explorat
     {
         cause.is_confirmed = false;
     }
+    if found.causes.len() >= MAX_CAUSES {
+        found.warn(&[format!("no plan was started after the first {MAX_CAUSES} causes")]);
+    }
     let error = ending.context("interrupted").and_then(|ending| ending).err();
     let error = error.map(|error| format!("{error:#}")).or_else(|| untested(&found, options));
     Exploration { error, duration: began.elapsed(), workload: context.workload.clone(), ..found }
@@ -143,7 +155,7 @@ fn untested(found: &Exploration, options: &Options) -> Option<String> {
     }
     Some(match &missed.result {
         PlanResult::NotRun(reason) => {
-            format!("{} was not run, so nothing was tested: {reason}", missed.plan.name())
+            format!("{} was not run: {reason}", missed.plan.name())
         }
         _ => "the budget ended before the first plan; give a longer --budget".into(),
     })
@@ -187,6 +199,7 @@ async fn run(
         warnings,
         ..Exploration::default()
     };
+    state.borrow_mut().found.warn(&learnt.outcome.warnings);
     let hushed = RunContext { observer: Arc::new(Hushed(context.observer.clone())), ..context.clone() };
     let explorer = Explorer {
         context: if is_replay { context } else { &hushed },
@@ -212,6 +225,7 @@ fn choose_plans(learnt: &Learnt, options: &Options) -> anyhow::Result<(Vec<Plan>
     let (part, parts) = options.part;
     plans.retain(|plan| options.kinds.contains(&plan.kind) && plan.digest(1) % parts == part - 1);
     let warnings = [
+        (plans.is_empty(), "no plan of these kinds, in this part, could make a difference to COMMAND"),
         (
             options.kinds.contains(&PlanKind::Stale) && first.listed_at_any_version.is_empty(),
             "there are no stale plans, because COMMAND never lists at resourceVersion 0. client-go does so where a server \
@@ -311,6 +325,7 @@ impl Explorer<'_> {
     async fn run(&self, plan: &Plan, patience: Duration) -> anyhow::Result<(Trial, Option<Symptoms>)> {
         self.context.observer.output(format!("--- shardgate: {}\n", plan.name()).as_bytes());
         let trial = try_plan(self.context, plan, self.learnt, patience).await?;
+        self.state.borrow_mut().found.warn(&trial.outcome.warnings);
         let symptoms = Symptoms::of(plan, &trial, self.learnt);
         if let (Ending::Diverged, Some(symptoms)) = (&trial.ending, &symptoms) {
             self.state.borrow_mut().noise.extend(symptoms.all());

@@ -14,6 +14,8 @@ const MAX_GONE: usize = 100_000;
 pub(crate) struct Changes {
     objects: BTreeMap<Key, Lives>,
     gone: HashSet<String>,
+    /// While this is set, the lives that begin do not count.
+    pub(super) excuses_new_objects: bool,
 }
 
 #[derive(Clone, Default)]
@@ -48,8 +50,9 @@ impl Changes {
             self.note_gone(uid.into());
         }
         let lives = self.objects.entry(key.clone()).or_default();
-        lives.made_anew += u32::from(lives.deleted > 0 && !is_garbage);
-        lives.current = Some((uid.into(), !is_garbage));
+        let counts = !is_garbage && !self.excuses_new_objects;
+        lives.made_anew += u32::from(lives.deleted > 0 && counts);
+        lives.current = Some((uid.into(), counts));
         lives.has_generated_name = normalize::name_prefix(metadata).is_some();
     }
 

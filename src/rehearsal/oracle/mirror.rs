@@ -175,6 +175,11 @@ impl Mirror {
             .collect()
     }
 
+    /// A sound controller with an old view may make what is no longer wanted, and delete it when it has caught up.
+    pub(crate) fn excuse_new_objects(&self, is_excused: bool) {
+        lock(&self.copy).changes.excuses_new_objects = is_excused;
+    }
+
     pub(crate) fn changes(&self) -> Changes {
         lock(&self.copy).changes.clone()
     }

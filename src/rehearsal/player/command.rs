@@ -60,7 +60,7 @@ impl<'a> Supervisor<'a> {
                 Err(error) => return Halt::Error(error),
             };
             let (journal, now) = (self.journal, self.journal.log.now());
-            if !status.success() && restart == Restart::OnFailure {
+            if restart == Restart::Always || (restart == Restart::OnFailure && !status.success()) {
                 let since = journal.lives().running_since.unwrap_or(now);
                 let was_provoked =
                     journal.requests_since(since, |life| life.iter().any(Exchange::is_disturbed));

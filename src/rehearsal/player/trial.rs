@@ -19,7 +19,7 @@ use crate::{
     kubernetes::Verb,
     layers::{
         intercept::{Change, History, Interceptor, OldState},
-        record::Log,
+        record::{Exchange, Log},
     },
     rehearsal::{
         Outcome, RunContext, Workload,
@@ -186,6 +186,7 @@ impl Player<'_> {
             states.push(settling.mirror.snapshot()?);
             self.interceptor.state().history.end_step();
         }
+        self.worker.warn_of_blind_spots();
         Ok(self.worker.trace_of(states, Duration::ZERO))
     }
 
@@ -200,6 +201,7 @@ impl Player<'_> {
             if matches!(plan.kind, PlanKind::Stale | PlanKind::Lag | PlanKind::Missed) {
                 let resources = plan.resource.as_ref().map(|resource| [resource]);
                 let only = resources.map_or(json!({}), |resources| json!({"resources": resources}));
+                self.worker.settling.mirror.excuse_new_objects(true);
                 self.arm("hold", json!({"match": only, "stallWatch": {}}))?;
             }
             if !matches!(plan.kind, PlanKind::Crash | PlanKind::Stale) {
@@ -209,7 +211,7 @@ impl Player<'_> {
             anyhow::Ok(())
         };
         tokio::select! {
-            halt = command.run(Restart::OnFailure, group) => return halt,
+            halt = command.run(Restart::Always, group) => return halt,
             due = until_killed => if let Err(error) = due { return error.into() },
         }
         command.kill(group);
@@ -219,7 +221,7 @@ impl Player<'_> {
         for lock in &held {
             locks::release(&stage.clusters[0], lock).await;
         }
-        command.run(Restart::OnFailure, group).await
+        command.run(Restart::Always, group).await
     }
 
     fn arm(&self, name: &str, mut fault: Value) -> anyhow::Result<()> {
@@ -256,6 +258,9 @@ impl Player<'_> {
                 self.let_it_act().await;
             }
             if is_held() && step == plan.until() {
+                if !self.faults.borrow().has_fired(0) {
+                    return Ok(Ending::NotRun("COMMAND has no such watch".into()));
+                }
                 self.end_hold(plan).await?;
             }
             let is_still_held = is_held() && step < plan.until();
@@ -268,6 +273,17 @@ impl Player<'_> {
                     Some(OldState { version, resource: plan.resource.clone() });
                 self.begin().await;
                 self.let_it_act().await;
+                let has_served = self.interceptor.state().has_served_old_state;
+                match has_served {
+                    Some(true) => {}
+                    Some(false) => {
+                        return Ok(Ending::NotRun("the server cannot list the earlier state".into()));
+                    }
+                    None => self.run.journal.warn(format!(
+                        "{} only restarted COMMAND, which then read consistently",
+                        plan.name()
+                    )),
+                }
                 self.end_hold(plan).await?;
                 if !self.compare(task, step).await? {
                     return Ok(Ending::Played);
@@ -275,6 +291,9 @@ impl Player<'_> {
             }
             if plan.kind != PlanKind::Stale && step == plan.step && !self.has_begun() {
                 return never_came();
+            }
+            if step >= plan.until() {
+                self.worker.settling.mirror.excuse_new_objects(false);
             }
             self.interceptor.state().history.end_step();
         }
@@ -307,7 +326,7 @@ impl Player<'_> {
         match plan.write.as_ref().map(|write| history.find(plan.step, write).map(|entry| entry.change)) {
             Some(Some(Change::Write { seen, .. })) => Some(seen),
             Some(_) => None,
-            None => history.versions_after.get(plan.step).copied(),
+            None => Some(history.version_after(plan.step)),
         }
         .filter(|version| *version > 0)
     }
@@ -321,10 +340,13 @@ impl Player<'_> {
     /// Lets the held events go or, for `missed`, ends the watches so that they never come.
     async fn end_hold(&self, plan: &Plan) -> anyhow::Result<()> {
         let log = &self.run.journal.log;
-        let is_open = |verb, end: Option<_>| verb == Verb::Watch && end.is_none();
-        let watches = log.with_exchanges(|all| all.iter().filter(|e| is_open(e.verb, e.end)).count());
-        if plan.kind == PlanKind::Missed && watches > 0 {
-            self.arm("expire", json!({"endWatch": {"how": "expire"}, "count": watches}))?;
+        let is_open = |e: &&Exchange| e.verb == Verb::Watch && e.end.is_none();
+        let watches =
+            log.with_exchanges(|all| Vec::from_iter(all.iter().filter(is_open).map(|e| e.target.clone())));
+        if plan.kind == PlanKind::Missed && !watches.is_empty() {
+            let count = watches.len();
+            self.interceptor.state().expire(watches);
+            self.arm("expire", json!({"endWatch": {"how": "expire"}, "count": count}))?;
             sleep(POLL).await;
         }
         self.faults.borrow_mut().clear(&[]);
@@ -339,7 +361,20 @@ impl Player<'_> {
         let (worker, began) = (self.worker, Instant::now());
         let expected: [&Snapshot; 2] = task.reference.each_ref().map(|trace| &trace.states[step]);
         let had_begun = self.has_begun();
-        let mut differences = worker.converge(expected, None, task.patience).await?;
+        let is_undisturbed = !had_begun && (step < task.plan.step || task.plan.kind == PlanKind::Stale);
+        let patience = if is_undisturbed {
+            task.patience.max(self.run.stage.context.start_within)
+        } else {
+            task.patience
+        };
+        let mut differences = worker.converge(expected, None, patience).await?;
+        if !self.has_begun() && !differences.is_empty() && !is_undisturbed {
+            // The planned write may come late in a long step.
+            let limit = self.run.stage.context.start_within;
+            let rest =
+                self.interceptor.reached.run_until_cancelled(worker.converge(expected, None, limit)).await;
+            differences = rest.transpose()?.unwrap_or_default();
+        }
         // The moment may have come just now, and COMMAND has yet to show what it makes of it.
         if differences.is_empty() && self.has_begun() && !had_begun {
             let wait =
@@ -347,7 +382,9 @@ impl Player<'_> {
             sleep(wait).await;
             differences = worker.converge(expected, None, task.patience).await?;
         }
-        self.longest_wait.update(|longest| longest.max(began.elapsed()));
+        if self.has_begun() {
+            self.longest_wait.update(|longest| longest.max(began.elapsed()));
+        }
         ensure!(self.has_begun() || !self.run.command.has_ended(), "COMMAND ended before the plan's moment");
         worker.report_differences(&format!("after step {step}"), &differences).await;
         Ok(!worker.report_needless_changes(task.reference.each_ref()) && differences.is_empty())

@@ -119,7 +119,7 @@ impl<'a> Worker<'a> {
             let is_gone = self.run.command.has_ended() && !self.run.stage.context.is_once;
             ensure!(
                 !is_gone,
-                "COMMAND has ended, so it cannot do the workload; if it is meant to end, give --once"
+                "COMMAND has ended, so it cannot do the workload; if it is meant to end, use `shardgate test --once`"
             );
         } else {
             let _ = self.settling.until_quiet().await;
@@ -215,13 +215,18 @@ impl<'a> Worker<'a> {
             self.report_differences("at the end", &end).await;
         }
         self.report_needless_changes([first, second]);
+        self.warn_of_blind_spots();
+        Ok(())
+    }
+
+    pub(super) fn warn_of_blind_spots(&self) {
+        let journal = self.run.journal;
         self.settling.ignored_in_vain().into_iter().for_each(|warning| journal.warn(warning));
         for resource in self.settling.unseen() {
             journal.warn(format!(
                 "{resource} was not compared, because the kubeconfig's user may not list and watch it"
             ));
         }
-        Ok(())
     }
 
     /// Returns whether there are any.

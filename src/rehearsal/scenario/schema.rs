@@ -43,6 +43,9 @@ pub(crate) enum Restart {
     Never,
     #[serde(alias = "OnFailure")]
     OnFailure,
+    /// Also after exit status 0. Only `explore` does that.
+    #[serde(skip)]
+    Always,
 }
 
 /// A step as it is written. Exactly one key must be given, except that `optional` may accompany `fault` or `fired`.

@@ -2,6 +2,7 @@
 //! scripts around kubectl; `rehearsals` has the real controllers.
 
 mod clusters;
+mod explore;
 mod lives;
 mod report;
 mod sandbox;
