@@ -19,6 +19,8 @@ from urllib3.exceptions import HTTPError
 PAUSE_SECONDS = 1
 CONFLICT = 409
 
+log = logging.getLogger(__name__)
+
 
 class Copier:
     def __init__(self, flaw: str, is_flawed: bool) -> None:
@@ -37,7 +39,7 @@ class Copier:
                         self.reconcile(original, listed.items)
                 self.await_change(listed.metadata.resource_version)
             except (ApiException, HTTPError) as error:
-                logging.warning("pausing after %s", type(error).__name__)
+                log.warning("pausing after %s", type(error).__name__)
                 time.sleep(PAUSE_SECONDS)
 
     def await_change(self, version: str) -> None:
