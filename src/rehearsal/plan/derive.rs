@@ -242,10 +242,11 @@ impl<'a> Deriver<'a> {
         }
     }
 
-    /// The controller does not see its own first write of a kind.
-    fn lag_behind(&mut self, Write { id, entry, .. }: &Write<'_>) {
+    /// The controller does not see its own write. That matters most if it does see the next, which is to another resource.
+    fn lag_behind(&mut self, Write { id, entry, next, .. }: &Write<'_>) {
         let (step, resource) = (entry.step, id.resource.as_str());
-        if id.nth > 1 || !self.resources_with_events(step).contains(resource) {
+        let precedes_other = next.is_some_and(|next| next.object.resource != resource);
+        if (id.nth > 1 && !precedes_other) || !self.resources_with_events(step).contains(resource) {
             return;
         }
         let plan = Plan {
@@ -254,7 +255,8 @@ impl<'a> Deriver<'a> {
             ..Plan::new(PlanKind::Lag, step)
         };
         let makes_random_name = id.verb == Verb::Create && id.name.is_none();
-        let priority = Priority::of(makes_random_name || entry.is_deletion(), false);
+        let priority =
+            Priority::of(makes_random_name || entry.is_deletion(), precedes_other && id.verb != Verb::Create);
         self.add(priority, plan.clone());
         // Only the events of another resource can make it act meanwhile.
         if step < self.last_step()

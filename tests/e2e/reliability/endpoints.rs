@@ -49,22 +49,28 @@ async fn every_address_of_a_name_is_probed_and_a_dead_first_one_fails_no_request
 
 #[tokio::test]
 async fn a_write_goes_elsewhere_only_if_it_was_not_sent() {
-    let mock = Mock::start("a").await;
-    let (one, two, dead) = (Link::to(&mock.url).await, Link::to(&mock.url).await, free_port());
+    let mocks = [Mock::start("a").await, Mock::start("a").await];
+    let (one, two, dead) = (Link::to(&mocks[0].url).await, Link::to(&mocks[1].url).await, free_port());
     let gate =
         Gate::start(&config_with_urls("kcp", &[&format!("https://127.0.0.1:{dead}"), &one.url, &two.url]))
             .await;
     let client = gate.client.token("opaque");
-    assert_eq!(client.send("POST", PODS, "whole").await.ok()["body"], "whole");
+    // Enough of them that the dead endpoint has its turn.
+    for _ in 0..20 {
+        assert_eq!(client.send("POST", PODS, "whole").await.ok()["body"], "whole");
+    }
 
     let manual = client.header("manual", "1");
     let (reply, _call) = tokio::join!(manual.send("POST", PODS, "once"), async {
-        let call = mock.next_call().await;
-        one.set(Line::Cut);
+        let (link, call) = tokio::select! {
+            call = mocks[0].next_call() => (&one, call),
+            call = mocks[1].next_call() => (&two, call),
+        };
+        link.set(Line::Cut);
         call
     });
     assert_contains(&reply.failure(502), "may or may not");
-    assert!(mock.calls_so_far().await.is_empty());
+    assert!(mocks[0].calls_so_far().await.is_empty() && mocks[1].calls_so_far().await.is_empty());
 }
 
 #[tokio::test]

@@ -91,7 +91,7 @@ async fn a_controller_that_never_settles_is_told_so_unless_the_change_is_ignored
 async fn a_run_without_faults_that_fails_is_no_finding() {
     let bench = bench_with("no-reference", "settle: 100ms", "").await;
     for (script, reason) in
-        [("exit 3", "without faults, COMMAND ended with exit status: 3"), ("true", "give --once")]
+        [("exit 3", "without faults, COMMAND ended with exit status: 3"), ("true", "test --once")]
     {
         let finished = run(&mut bench.command("--workload w.yaml", "steps: [sleep: 1ms]", script)).await;
         assert_eq!(finished.code, Some(2));
