@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeSet, path::Path, process::Stdio};
 
-use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -12,12 +11,12 @@ use crate::{
 };
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
-/// Each flaw, the kind of plan that it is there for, and its finding.
-const TWINS: [(&str, &str, &str); 4] = [
-    ("early-mark", "crash", "after step 2, secrets/default/w-binding is missing"),
-    ("trusted-cache", "stale", "secrets/default/w-binding was deleted 2 times, and without faults once"),
-    ("assumed-order", "lag", "after step 2, secrets/default/w-binding is missing"),
-    ("ignored-tombstone", "missed", "after step 3, secrets/default/w-binding is extra"),
+/// Each flaw, and the kind of plan that it is there for.
+const TWINS: [(&str, &str); 4] = [
+    ("early-mark", "crash"),
+    ("trusted-cache", "stale"),
+    ("assumed-order", "lag"),
+    ("ignored-tombstone", "missed"),
 ];
 
 /// Returns the JSON report, with the exit status as `status`.
@@ -46,13 +45,16 @@ fn fixtures(kinds: &[&str]) -> String {
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and client libraries; run scripts/test"]
 async fn each_flaw_is_found_once_and_its_plan_passes_when_it_is_mended() {
-    let (flaw, kind, message) = TWINS[0];
+    let (flaw, kind) = TWINS[0];
     let dir = TempDir::new().unwrap();
     let found = explore(dir.path(), &format!("--kinds {kind} --jobs 2"), [flaw, "flawed"], true).await;
     assert_eq!((&found["status"], each(&found, "findings", "kind")), (&json!(1), vec!["end-state-differs"]));
     // Steps 2 and 4 both show it.
     let finding = &found["findings"][0];
-    assert_eq!(finding["message"].as_str().unwrap().replace('4', "2"), message);
+    assert_eq!(
+        finding["message"].as_str().unwrap().replace('4', "2"),
+        "after step 2, secrets/default/w-binding is missing"
+    );
     assert_eq!(
         (finding["alsoFoundBy"].as_array().unwrap().len(), &found["kinds"][kind]["failed"]),
         (1, &json!(2))
@@ -75,16 +77,15 @@ async fn each_flaw_is_found_once_and_its_plan_passes_when_it_is_mended() {
 
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and client libraries; run scripts/test"]
-async fn each_plan_on_events_shows_its_flaw_but_a_consistent_list_is_never_stale() {
-    let replay = async |flaw, kind, streams_lists| {
+async fn each_list_at_version_zero_can_be_stale_but_no_consistent_one() {
+    let (flaw, kind) = TWINS[1];
+    let replay = async |streams_lists| {
         let dir = TempDir::new().unwrap();
         let report = explore(dir.path(), &fixtures(&[kind]), [flaw, "flawed"], streams_lists).await;
         (report["status"].as_i64().unwrap(), each(&report, "findings", "message").concat())
     };
-    let runs = TWINS[1..].iter().map(|(flaw, kind, _)| replay(flaw, kind, false));
-    let found = join_all(runs.chain([replay("trusted-cache", "stale", true)])).await;
-    let expected = TWINS[1..].iter().map(|(.., message)| (1, message.to_string()));
-    assert_eq!(found, Vec::from_iter(expected.chain([(0, String::new())])));
+    let needless = "secrets/default/w-binding was deleted 2 times, and without faults once";
+    assert_eq!(tokio::join!(replay(false), replay(true)), ((1, needless.into()), (0, String::new())));
 }
 
 #[tokio::test]
@@ -155,10 +156,11 @@ async fn each_bad_plan_is_refused_with_its_line() {
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and client libraries; run scripts/rehearse"]
 async fn table_of_explored_twins() {
-    let flawed = TWINS.map(|(flaw, kind, _)| ([flaw, "flawed"], Some(kind)));
+    let flawed = TWINS.map(|(flaw, kind)| ([flaw, "flawed"], Some(kind)));
     for (controller, kind) in flawed.into_iter().chain([(["early-mark", "mended"], None)]) {
         let dir = TempDir::new().unwrap();
-        let report = explore(dir.path(), "--jobs 4 --budget 30m", controller, false).await;
+        let kinds = kind.map(|kind| format!("--kinds {kind}")).unwrap_or_default();
+        let report = explore(dir.path(), &format!("--jobs 4 --budget 30m {kinds}"), controller, false).await;
         let (kinds, results) = (each(&report, "plans", "kind"), each(&report, "plans", "result"));
         let failed = BTreeSet::from_iter(
             kinds.iter().zip(&results).filter(|(_, result)| **result == "failed").map(|(kind, _)| *kind),

@@ -43,8 +43,13 @@ func binderWith(flaw string) Controller {
 func (b *binder) run() error {
 	for _, informer := range []cache.SharedIndexInformer{b.owners, b.secrets} {
 		if _, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
-			AddFunc:    b.enqueue,
-			UpdateFunc: func(_, object any) { b.enqueue(object) },
+			AddFunc: b.enqueue,
+			UpdateFunc: func(old, object any) {
+				// A list reports every object as updated, changed or not.
+				if old.(metav1.Object).GetResourceVersion() != object.(metav1.Object).GetResourceVersion() {
+					b.enqueue(object)
+				}
+			},
 			DeleteFunc: b.enqueue,
 		}); err != nil {
 			return err
