@@ -38,6 +38,7 @@ use crate::{
 const MAX_HOLD: u32 = 5;
 /// Whatever its `settle`, a reference run bears a controller that pauses this long in the middle of its work.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const NEVER_CAME: &str = "its moment never came";
 /// At the end of a run, a COMMAND that has failed must have been up again for this long.
 const MIN_UPTIME: Duration = Duration::from_secs(5);
 
@@ -128,11 +129,11 @@ async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Tri
         moment: Cell::default(),
         longest_wait: Cell::default(),
     };
-    let (mut group, mut trace) = (None, None);
+    let mut group = None;
     let steps = async {
         match task {
-            Some(task) => player.play(task).await,
-            None => player.trace().await.map(|learnt| (trace = Some(learnt), Ending::Played).1),
+            Some(task) => player.play(task).await.map(|ending| (ending, None)),
+            None => player.trace().await.map(|trace| (Ending::Played, Some(trace))),
         }
     };
     let ending = tokio::select! {
@@ -144,10 +145,13 @@ async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Tri
     player.faults.borrow_mut().clear(&[]);
     let mut outcome = Outcome { scenario: name, ..journal.close() };
     drop(group);
-    let ending = match ending {
-        Ok(ending) => ending,
-        Err(Halt::Incident) => Ending::Played,
-        Err(Halt::Error(error)) => (outcome.error = Some(format!("{error:#}")), Ending::Played).1,
+    let (ending, trace) = match ending {
+        Ok(both) => both,
+        Err(Halt::Incident) => (player.ending_with_findings(), None),
+        Err(Halt::Error(error)) => {
+            outcome.error = Some(format!("{error:#}"));
+            (Ending::Played, None)
+        }
     };
     stage.check().await?;
     let history = std::mem::take(&mut interceptor.state().history);
@@ -233,6 +237,10 @@ impl Player<'_> {
         self.interceptor.reached.is_cancelled()
     }
 
+    fn ending_with_findings(&self) -> Ending {
+        if self.has_begun() { Ending::Played } else { Ending::Diverged }
+    }
+
     /// For a plan whose moment is no write.
     async fn begin(&self) {
         self.interceptor.reached.cancel();
@@ -241,7 +249,6 @@ impl Player<'_> {
 
     async fn play(&self, task: Task<'_>) -> Result<Ending, Halt> {
         let plan = task.plan;
-        let never_came = || Ok(Ending::NotRun("its moment never came".into()));
         for step in 0..=self.workload.steps.len() {
             if step == plan.step && plan.holds_events_in(step) && plan.write.is_none() {
                 self.begin().await;
@@ -265,24 +272,11 @@ impl Player<'_> {
             }
             let is_still_held = is_held() && step < plan.until();
             if !is_still_held && !self.compare(task, step).await? {
-                return Ok(if self.has_begun() { Ending::Played } else { Ending::Diverged });
+                return Ok(self.ending_with_findings());
             }
             if plan.kind == PlanKind::Stale && step == plan.until() {
-                let Some(version) = self.old_version(plan) else { return never_came() };
-                self.interceptor.state().old_state =
-                    Some(OldState { version, resource: plan.resource.clone() });
-                self.begin().await;
-                self.let_it_act().await;
-                let has_served = self.interceptor.state().has_served_old_state;
-                match has_served {
-                    Some(true) => {}
-                    Some(false) => {
-                        return Ok(Ending::NotRun("the server cannot list the earlier state".into()));
-                    }
-                    None => self.run.journal.warn(format!(
-                        "{} only restarted COMMAND, which then read consistently",
-                        plan.name()
-                    )),
+                if let Err(reason) = self.restart_onto_old_state(plan).await {
+                    return Ok(Ending::NotRun(reason.into()));
                 }
                 self.end_hold(plan).await?;
                 if !self.compare(task, step).await? {
@@ -290,7 +284,7 @@ impl Player<'_> {
                 }
             }
             if plan.kind != PlanKind::Stale && step == plan.step && !self.has_begun() {
-                return never_came();
+                return Ok(Ending::NotRun(NEVER_CAME.into()));
             }
             if step >= plan.until() {
                 self.worker.settling.mirror.excuse_new_objects(false);
@@ -318,6 +312,21 @@ impl Player<'_> {
         played.unwrap_or_else(|_| {
             Ok(Some(format!("{title} does not end within {}", duration::format(STEP_TIMEOUT))))
         })
+    }
+
+    /// Also lets COMMAND act. The error is the reason why the plan cannot be run.
+    async fn restart_onto_old_state(&self, plan: &Plan) -> Result<(), &'static str> {
+        let version = self.old_version(plan).ok_or(NEVER_CAME)?;
+        self.interceptor.state().old_state = Some(OldState { version, resource: plan.resource.clone() });
+        self.begin().await;
+        self.let_it_act().await;
+        let has_served = self.interceptor.state().has_served_old_state;
+        if has_served.is_none() {
+            self.run
+                .journal
+                .warn(format!("{} only restarted COMMAND, which then read consistently", plan.name()));
+        }
+        if has_served == Some(false) { Err("the server cannot list the earlier state") } else { Ok(()) }
     }
 
     /// The version that a `stale` plan goes back to.
