@@ -26,5 +26,5 @@ pub(crate) use continuation::Continuation;
 pub(crate) use failure::TOO_LARGE;
 pub(crate) use names::{ClusterName, FaultName, ResourceVersion, ShardName, WorkspacePath};
 pub(crate) use protobuf::comparable_content;
-pub(crate) use request_info::{RequestInfo, Verb};
+pub(crate) use request_info::{RequestInfo, Verb, is_events};
 pub(crate) use status::Status;

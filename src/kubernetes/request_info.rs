@@ -72,6 +72,15 @@ impl Verb {
         matches!(self, Self::Create | Self::Update | Self::Patch)
     }
 
+    pub(crate) fn is_deletion(self) -> bool {
+        matches!(self, Self::Delete | Self::DeleteCollection)
+    }
+
+    /// Whether it changes objects.
+    pub(crate) fn is_write(self) -> bool {
+        self.has_object() || self.is_deletion()
+    }
+
     fn of_method(method: &Method, on_resource: bool) -> Self {
         match (method, on_resource) {
             (&Method::GET, _) | (&Method::HEAD, true) => Self::Get,
@@ -85,6 +94,11 @@ impl Verb {
             _ => Self::Other,
         }
     }
+}
+
+/// Whether a resource, given with its group, is one of the two that serve Events.
+pub(crate) fn is_events(resource: &str) -> bool {
+    matches!(resource, "events" | "events.events.k8s.io")
 }
 
 /// A request in the API server's terms. Parts that the request does not have are empty.

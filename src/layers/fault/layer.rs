@@ -20,7 +20,7 @@ use super::{
     action::{Action, Delay, GoAway, LoseResponse, RequestAction, StaleList},
     generations::Generations,
     history::History,
-    past_lister::PastLister,
+    past_lister::{PastLister, without_version},
     registry::BudgetClaim,
     respond, shape,
     watch::WatchContext,
@@ -256,9 +256,7 @@ impl<S: Handler<Body = Body>> Inject<S> {
         // A fresh clone releases what `poll_ready` reserved. Otherwise the call below might wait for a permit that this
         // request holds.
         self.inner = self.inner.clone();
-        // `limit` goes too, because an API server ignores it at resourceVersion 0.
-        let replaced = ["resourceVersion", "resourceVersionMatch", "limit"];
-        let rest = query::without(parts.uri.query().unwrap_or_default(), &replaced);
+        let rest = without_version(&parts);
         if let Some(version) = self.history.of(context.shard, &context.subject.info).version(action.age)
             && let Some(response) = PastLister::new(self.inner.clone(), &parts).list(version, &rest).await
         {

@@ -22,7 +22,7 @@ mod watch;
 
 pub(crate) use layer::{InjectLayer, LostResponse};
 pub(crate) use matcher::Match;
-pub(crate) use past_lister::PastLister;
+pub(crate) use past_lister::{PastLister, without_version};
 pub(crate) use registry::{Fault, Faults, Refusal, State};
 pub(crate) use respond::substitute;
 pub(crate) use spec::{Invalid, Spec};

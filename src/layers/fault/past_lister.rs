@@ -11,7 +11,7 @@ use tower::{ServiceExt, util::BoxCloneSyncService};
 
 use crate::{
     http::{Body, Handler, Request, Response},
-    kubernetes::{Classified, headers},
+    kubernetes::{Classified, headers, query},
     migration::Route,
     upstream::AuthMethod,
 };
@@ -58,4 +58,12 @@ impl PastLister {
         let Ok(response) = self.inner.clone().oneshot(request).await;
         (response.status() == StatusCode::OK).then_some(response)
     }
+}
+
+/// The query of a list at resourceVersion 0, less that version. `limit` goes too, because an API server ignores it there.
+pub(crate) fn without_version(list: &Parts) -> String {
+    query::without(
+        list.uri.query().unwrap_or_default(),
+        &["resourceVersion", "resourceVersionMatch", "limit"],
+    )
 }

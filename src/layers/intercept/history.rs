@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     kubernetes::{Verb, event::EventType},
-    layers::record::{Target, printable},
+    layers::record::{Target, printable, slashed},
 };
 
 /// The most events, and the most writes, that one run keeps.
@@ -28,7 +28,7 @@ pub(crate) struct History {
     pub(super) version: u64,
     /// The versions that the writes among `entries` made.
     own_versions: HashSet<u64>,
-    /// That version at the end of each step that is over. Step 0 is the controller's start.
+    /// What `version` was at the end of each step that is over. Step 0 is the controller's start.
     versions_after: Vec<u64>,
     /// The locks of leader elections that the controller has written.
     pub(crate) locks: BTreeSet<Target>,
@@ -93,7 +93,7 @@ impl WriteId {
 impl fmt::Display for WriteId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let path = [&self.resource, &self.namespace, self.name.as_deref().unwrap_or("*"), &self.subresource];
-        let path = Vec::from_iter(path.into_iter().filter(|part| !part.is_empty())).join("/");
+        let path = slashed(path);
         write!(f, "{} of {}", self.verb.as_str(), printable(&path))?;
         if self.nth > 1 { write!(f, " (number {})", self.nth) } else { Ok(()) }
     }
@@ -106,7 +106,7 @@ impl Entry {
     }
 
     pub(crate) fn is_deletion(&self) -> bool {
-        matches!(self.verb(), Some(Verb::Delete | Verb::DeleteCollection))
+        self.verb().is_some_and(Verb::is_deletion)
     }
 
     pub(crate) fn is_event(&self) -> bool {
@@ -118,7 +118,7 @@ impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Target { resource, namespace, name, subresource, .. } = &self.object;
         let path = [resource, namespace, name, subresource].map(CompactString::as_str);
-        let path = Vec::from_iter(path.into_iter().filter(|part| !part.is_empty())).join("/");
+        let path = slashed(path);
         match self.change {
             Change::Event(kind) => write!(f, "{} {path}", kind.as_str()),
             Change::Write { verb, .. } => write!(f, "{} {path}", verb.as_str()),

@@ -19,13 +19,13 @@ use crate::{
     kubernetes::{
         Classified, FaultName, Status, Verb,
         event::ObjectMeta,
-        headers, lock, query,
+        headers, is_events, lock,
         scan::{Scanner, Shape},
         splitter::{Splitter, Wire},
         watch::Encoding,
     },
     layers::{
-        fault::{InjectionListener, LostResponse, PastLister, substitute},
+        fault::{InjectionListener, LostResponse, PastLister, substitute, without_version},
         forward::Filters,
         record::{Exchange, Log, Target, printable},
     },
@@ -159,9 +159,7 @@ impl<S: Handler<Body = Body>> Intercept<S> {
         let written = written.unwrap_or_default();
         let version = written.version().and_then(|version| version.number());
         // A write that changes nothing returns the version that the object had. Some deletions do that too.
-        if !matches!(verb, Verb::Delete | Verb::DeleteCollection)
-            && version.is_some_and(|version| version <= seen)
-        {
+        if !verb.is_deletion() && version.is_some_and(|version| version <= seen) {
             return response;
         }
         if object.name.is_empty() {
@@ -188,8 +186,7 @@ impl<S: Handler<Body = Body>> Intercept<S> {
                 old.filter(|old| old.resource.as_ref().is_none_or(|only| object.resource == only))
             {
                 self.release();
-                let replaced = ["resourceVersion", "resourceVersionMatch", "limit"];
-                let rest = query::without(parts.uri.query().unwrap_or_default(), &replaced);
+                let rest = without_version(&parts);
                 // Before 1.19 there is no `resourceVersionMatch`, and it is a limit that makes a version exact.
                 let rest = format!("limit={}&{rest}", i32::MAX);
                 let listed = PastLister::new(self.inner.clone(), &parts).list(old.version, &rest).await;
@@ -208,7 +205,7 @@ impl<S: Handler<Body = Body>> Intercept<S> {
 
     async fn watch(self, mut request: Request, collection: Target) -> Response {
         let resource = collection.resource.as_str();
-        if matches!(resource, "events" | "events.events.k8s.io") || lock::is_lock_resource(resource) {
+        if is_events(resource) || lock::is_lock_resource(resource) {
             return self.forward(request).await;
         }
         let layer = self.layer.clone();

@@ -6,7 +6,7 @@ use compact_str::CompactString;
 
 use crate::{
     http::Decision,
-    kubernetes::{FaultName, Verb},
+    kubernetes::{FaultName, Verb, is_events},
 };
 
 const MAX_TEXT_BYTES: usize = 200;
@@ -17,6 +17,11 @@ pub(crate) fn printable(text: &str) -> CompactString {
     let is_unsafe = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
     let shown = text[..end].chars().map(|c| if is_unsafe(c) { char::REPLACEMENT_CHARACTER } else { c });
     shown.chain((end < text.len()).then_some('…')).collect()
+}
+
+/// Such as `pods/default/web/status`, without the parts that are empty.
+pub(crate) fn slashed<const N: usize>(parts: [&str; N]) -> String {
+    Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("/")
 }
 
 /// What a request is about, and who sends it. All the lists and watches of one informer have the same target.
@@ -147,8 +152,8 @@ impl Exchange {
     /// Whether it would change an object that is part of a controller's work. Events and locks are not.
     pub(crate) fn is_work(&self) -> bool {
         let resource = &self.target.resource;
-        (self.verb.has_object() || matches!(self.verb, Verb::Delete | Verb::DeleteCollection))
-            && !matches!(resource.as_str(), "" | "events" | "events.events.k8s.io")
+        self.verb.is_write()
+            && !(resource.is_empty() || is_events(resource))
             && !(self.is_lock || self.stores_nothing)
     }
 

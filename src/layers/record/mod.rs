@@ -7,6 +7,6 @@ mod layer;
 mod log;
 mod write;
 
-pub(crate) use exchange::{End, Exchange, Mark, Target, Write, printable};
+pub(crate) use exchange::{End, Exchange, Mark, Target, Write, printable, slashed};
 pub(crate) use layer::RecordLayer;
 pub(crate) use log::Log;

@@ -20,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Changes, Ignored, Key, Scope, SecretValues, Snapshot, compare::first_difference, normalize};
 use crate::{
-    kubernetes::lock as leader_lock,
+    kubernetes::{is_events, lock as leader_lock},
     rehearsal::{Cluster, cluster::Resource},
     util::{duration, sync::lock},
 };
@@ -100,7 +100,7 @@ impl Mirror {
     /// Secrets are watched even if they are ignored, to know their values.
     fn is_wanted(&self, resource: &Resource) -> bool {
         resource.can_be_watched
-            && !matches!(resource.name.as_str(), "events" | "events.events.k8s.io")
+            && !is_events(&resource.name)
             && !leader_lock::is_lock_resource(&resource.name)
             && (resource.name == "secrets"
                 || !self.ignore.iter().any(|ignored| ignored.is_all_of(&resource.name)))

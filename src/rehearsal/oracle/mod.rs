@@ -26,7 +26,7 @@ pub(super) use normalize::Ignored;
 use secrets::SecretValues;
 
 use super::{Cluster, cluster::Resource};
-use crate::layers::record::{Target, printable};
+use crate::layers::record::{Target, printable, slashed};
 
 /// The most namespaces and objects that a scope names.
 const MAX_SCOPE: usize = 10_000;
@@ -71,9 +71,7 @@ impl Key {
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts = [&self.resource, &self.namespace, &self.name].map(CompactString::as_str);
-        f.write_str(&printable(
-            &Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("/"),
-        ))?;
+        f.write_str(&printable(&slashed(parts)))?;
         if self.cluster.is_empty() { Ok(()) } else { write!(f, " in cluster {}", self.cluster) }
     }
 }

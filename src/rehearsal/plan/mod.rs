@@ -17,7 +17,6 @@ use serde::{Deserialize, Serialize};
 use super::Workload;
 use crate::{
     config::Document,
-    kubernetes::Verb,
     layers::{
         fault::{Invalid, Match},
         intercept::{Action, Breakpoint, WriteId},
@@ -147,10 +146,8 @@ impl Plan {
             "write.nth",
             "writes count from 1",
         )?;
-        let is_write =
-            |verb: Verb| verb.has_object() || matches!(verb, Verb::Delete | Verb::DeleteCollection);
         let cause = "give create, update, patch, delete or deletecollection";
-        Invalid::unless(self.write.as_ref().is_none_or(|write| is_write(write.verb)), "write.verb", cause)?;
+        Invalid::unless(self.write.as_ref().is_none_or(|write| write.verb.is_write()), "write.verb", cause)?;
         let matcher = Match { resources: self.resource.clone().map(|only| vec![only]), ..Match::default() };
         matcher.check().map_err(|invalid| Invalid::new("resource", invalid.cause))
     }

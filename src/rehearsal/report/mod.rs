@@ -14,7 +14,7 @@ use super::judge::Finding;
 use crate::{
     http::Decision,
     kubernetes::Verb,
-    layers::record::{End, Exchange},
+    layers::record::{End, Exchange, slashed},
 };
 
 /// Findings of one kind beyond this many are summed up.
@@ -54,7 +54,7 @@ fn count(number: u64, noun: &str) -> String {
 fn request(exchange: &Exchange) -> String {
     let target = &exchange.target;
     let parts = [&target.resource, &target.name, &target.subresource].map(|part| part.as_str());
-    let path = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/");
+    let path = slashed(parts);
     let mut words = vec![exchange.verb.as_str().to_owned(), path];
     words.extend((!target.namespace.is_empty()).then(|| format!("in {}", target.namespace)));
     words.extend((!target.workspace.is_empty()).then(|| format!("in workspace {}", target.workspace)));
