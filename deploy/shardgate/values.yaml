@@ -28,6 +28,14 @@ admin:
   token:
     secret: "" # required
     key: token
+  # Who else may use the admin API and its page, /ui. See docs/operating.md#who-may-do-what.
+  readToken: # can only read, and must differ from the admin token
+    secret: ""
+    key: token
+  # clientCA: {configMap: staff-ca} # signs the client certificates of operators and viewers
+  # A name matches a certificate's user (CN) or one of its groups (O); user:NAME or group:NAME matches only that.
+  operators: [] # can do everything
+  viewers: [] # can only read
 
 authentication: {}
 #  clientCA: {configMap: client-ca}

@@ -11,6 +11,10 @@ listen:
 admin:
   tlsSecret: alpha-gate-admin-tls
   token: {secret: alpha-gate-admin-token}
+  readToken: {secret: alpha-gate-read-token}
+  clientCA: {configMap: staff-ca}
+  operators: ["group:platform", "user:ann"]
+  viewers: [support]
 
 authentication:
   clientCA: {configMap: kcp-client-ca}

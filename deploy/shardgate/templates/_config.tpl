@@ -15,6 +15,15 @@ the helpers below, which also add its volume, so the two cannot disagree.
 {{- $admin := include "shardgate.keyPair" (list $volumes "admin-tls" (include "shardgate.adminTLSSecret" .)) | fromJson -}}
 {{- $_ = set $admin "address" (printf "%s:%d" $host (int $values.admin.port)) -}}
 {{- $_ = set $admin "tokenFile" (include "shardgate.file" (list $volumes "admin-token" $values.admin.token "token")) -}}
+{{- if ($values.admin.readToken).secret -}}
+  {{- $_ = set $admin "readTokenFile" (include "shardgate.file" (list $volumes "admin-read-token" $values.admin.readToken "token")) -}}
+{{- end -}}
+{{- with $values.admin.clientCA -}}
+  {{- $_ = set $admin "clientCAFile" (include "shardgate.ca" (list $volumes "admin-client-ca" .)) -}}
+{{- end -}}
+{{- range $role, $names := pick $values.admin "operators" "viewers" -}}
+  {{- if $names }}{{ $_ = set $admin $role $names }}{{ end -}}
+{{- end -}}
 
 {{- $authentication := dict -}}
 {{- with $values.authentication.clientCA -}}

@@ -11,6 +11,23 @@
 {{- if not $values.admin.token.secret -}}
   {{- $problems = append $problems "admin.token.secret: missing; name a Secret with the admin token, which the replicas share" -}}
 {{- end -}}
+{{- with $values.admin -}}
+  {{- if and (.readToken).secret (eq (.readToken).secret .token.secret) (eq ((.readToken).key | default "token") (.token.key | default "token")) -}}
+    {{- $problems = append $problems "admin.readToken: the same as admin.token; name another Secret or key, with a different token" -}}
+  {{- end -}}
+  {{- if and .clientCA (not (or .operators .viewers)) -}}
+    {{- $problems = append $problems "admin.clientCA: admits nobody; name users or groups in admin.operators or admin.viewers" -}}
+  {{- else if and (or .operators .viewers) (not .clientCA) -}}
+    {{- $problems = append $problems "admin.clientCA: missing; admin.operators and admin.viewers need the CA that signs their certificates" -}}
+  {{- end -}}
+  {{- range $role, $names := pick . "operators" "viewers" -}}
+    {{- range $index, $name := $names -}}
+      {{- if has $name (list "user:" "group:") -}}
+        {{- $problems = append $problems (printf "admin.%s[%d]: a name must follow %q" $role $index $name) -}}
+      {{- end -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
 {{- if eq (int $values.admin.port) (int $values.listen.port) -}}
   {{- $problems = append $problems "admin.port: the same as listen.port; give the admin API its own port" -}}
 {{- end -}}
