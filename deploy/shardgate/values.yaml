@@ -154,3 +154,9 @@ prometheusRule:
   labels: {}
   selector: "" # label matchers for this release's series; default: the labels that the ServiceMonitor gives them
   without: [] # names of alerts to leave out
+
+grafanaDashboard: # dashboard.json in a ConfigMap, for Grafana's sidecar; one release's serves all gates
+  enabled: false
+  namespace: "" # default: the release's
+  labels: {grafana_dashboard: "1"} # yours are added; set this one to null to drop it
+  annotations: {}

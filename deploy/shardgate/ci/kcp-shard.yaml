@@ -71,6 +71,10 @@ prometheusRule:
   enabled: true
   labels: {release: prometheus}
 
+grafanaDashboard:
+  enabled: true # in one of the releases
+  annotations: {grafana_folder: kcp}
+
 limits: {connections: 10000, answerTimeout: 5m}
 shutdown: {timeout: 40s}
 terminationGracePeriodSeconds: 50
