@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use http::{
     Method, StatusCode,
     header::{AUTHORIZATION, IF_MATCH, IF_NONE_MATCH},
@@ -11,15 +11,17 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 
 use crate::{
+    admin::report::{HistoryList, MigrationReport},
     admin::wire::{
-        Fault, FaultList, GateStatus, Migration, MigrationList, ReplicaList, ReplicaStatus, StartRequest,
+        ClientList, Fault, FaultList, GateStatus, Migration, MigrationList, ReplicaList, ReplicaStatus,
+        StartRequest,
     },
     config::AdminAccess,
     http::{
         Body,
         connect::Connector,
         read_body,
-        tls::{self, Authorities},
+        tls::{self, Authorities, KeyPair},
     },
     kubernetes::{ClusterName, FaultName, Status, WorkspacePath},
     layers::fault::Spec,
@@ -95,18 +97,31 @@ impl From<Option<u64>> for Expected {
 /// A connection pool to one gate's admin API, and the token that it sends.
 pub(crate) struct Client {
     pool: Arc<Pool>,
-    token: Token,
-    token_file: PathBuf,
+    /// With its file. `None` if the client has only a certificate.
+    token: Option<(Token, PathBuf)>,
 }
 
 impl Client {
-    pub(crate) fn new(AdminAccess { url, token_file, certificate }: AdminAccess) -> anyhow::Result<Self> {
+    pub(crate) fn new(
+        AdminAccess { url, token_file, certificate, client_pair }: AdminAccess,
+    ) -> anyhow::Result<Self> {
         let origin = url.parse().context("bad admin URL")?;
-        let tls = || tls::client_config(certificate.as_deref().map(Authorities::read).transpose()?, None);
-        let token = Token::read(&token_file).map_err(|cause| {
-            anyhow!("{cause:#}; name the gate's admin token with --token-file, or its config with --config")
-        })?;
-        Ok(Self { pool: Arc::new(Pool::new(Connector::new(origin, None, tls)?)), token, token_file })
+        ensure!(
+            client_pair.is_none() || url.starts_with("https://"),
+            "a client certificate needs https, but the admin API is {url}; check --admin"
+        );
+        let pair = client_pair
+            .map(|(cert_file, key_file)| KeyPair::read(tls::read_certificates(&cert_file)?, &key_file))
+            .transpose()?;
+        let tls =
+            || tls::client_config(certificate.as_deref().map(Authorities::read).transpose()?, pair.clone());
+        let token =
+            token_file.map(|file| anyhow::Ok((Token::read(&file)?, file))).transpose().map_err(|cause| {
+                anyhow!(
+                    "{cause:#}; name the gate's admin token with --token-file, or its config with --config"
+                )
+            })?;
+        Ok(Self { pool: Arc::new(Pool::new(Connector::new(origin, None, tls)?)), token })
     }
 
     pub(crate) async fn start(
@@ -153,6 +168,23 @@ impl Client {
             Err(CallError::Refused(status)) if status.code == 404 => Ok(UnknownWrites::default()),
             result => result,
         }
+    }
+
+    pub(crate) async fn clients(&self, cluster: &WorkspacePath) -> Result<ClientList, CallError> {
+        self.get(&format!("/v1/clusters/{cluster}/clients")).await
+    }
+
+    pub(crate) async fn report(
+        &self,
+        cluster: &WorkspacePath,
+        earlier: usize,
+    ) -> Result<MigrationReport, CallError> {
+        self.get(&format!("/v1/clusters/{cluster}/report?earlier={earlier}")).await
+    }
+
+    pub(crate) async fn history(&self, cluster: Option<&WorkspacePath>) -> Result<HistoryList, CallError> {
+        self.get(&cluster.map_or("/v1/history".into(), |cluster| format!("/v1/clusters/{cluster}/history")))
+            .await
     }
 
     pub(crate) async fn migrations(&self) -> Result<MigrationList, CallError> {
@@ -212,7 +244,9 @@ impl Client {
     ) -> Result<T, CallError> {
         let url = self.pool.origin();
         let mut request = http::Request::builder().method(method).uri(target);
-        request = request.header(AUTHORIZATION, format!("Bearer {}", self.token.expose()));
+        if let Some((token, _)) = &self.token {
+            request = request.header(AUTHORIZATION, format!("Bearer {}", token.expose()));
+        }
         request = match expected {
             Expected::Anything => request,
             Expected::NoMigration => request.header(IF_NONE_MATCH, "*"),
@@ -236,12 +270,20 @@ impl Client {
             .map_err(|error| CallError::Unreachable(format!("the answer from {url} broke off: {error}")))?;
         let not_admin_api =
             |_| anyhow!("{url} answered {code}, but not as shardgate's admin API does; check --admin");
-        match code {
-            StatusCode::OK => Ok(serde_json::from_slice(&body).map_err(not_admin_api)?),
-            StatusCode::UNAUTHORIZED => {
-                let file = self.token_file.display();
+        match (code, &self.token) {
+            (StatusCode::OK, _) => Ok(serde_json::from_slice(&body).map_err(not_admin_api)?),
+            (StatusCode::UNAUTHORIZED, Some((_, file))) => {
+                let file = file.display();
                 Err(anyhow!("{url} does not accept the token in {file}; check --admin and --token-file")
                     .into())
+            }
+            (StatusCode::UNAUTHORIZED, None) => {
+                let status: Status = serde_json::from_slice(&body).map_err(not_admin_api)?;
+                Err(anyhow!(
+                    "{url} answers: {}; check --cert-file against the gate's admin.clientCAFile",
+                    status.message
+                )
+                .into())
             }
             _ => Err(CallError::Refused(serde_json::from_slice(&body).map_err(not_admin_api)?)),
         }

@@ -24,10 +24,9 @@ use super::{
 use crate::{
     kubernetes::{ClusterName, Status, WorkspacePath, headers},
     migration::{
-        ChangeError, LiveCounts,
+        Actor, ChangeError, LiveCounts,
         state::{Action, Command, Migration, Owner, Plan, Precondition, Refusal},
     },
-    server::ClientConnection,
     util::duration,
 };
 
@@ -101,10 +100,14 @@ pub(super) async fn start(
     let started = target.execute(&admin, owner, Action::Start(plan)).await?;
     let drained = admin.coordinator.drained(&started, admin.setup().settings.drain_timeout);
     let active = admin.coordinator.snapshot();
-    let (migration, (seen, mut warnings), about_destination) =
-        tokio::join!(drained, replicas::probe_peers(&admin), destination::warnings(&active, &started));
+    let (migration, (seen, mut warnings), about_destination, unsaved) = tokio::join!(
+        drained,
+        replicas::probe_peers(&admin),
+        destination::warnings(&active, &started),
+        save_history(&admin, Some(&started))
+    );
     let migration = migration?;
-    warnings.extend(about_destination);
+    warnings.extend(about_destination.into_iter().chain(unsaved));
     warnings.extend(admin.admission.gaps.warnings(&admin.coordinator.snapshot(), &migration, seen));
     let unknown_writes = unknown_writes::on_all_replicas(&admin, &migration.cluster).await;
     warnings.extend(unknown_writes::warnings(unknown_writes));
@@ -147,8 +150,10 @@ pub(super) async fn finish(
     }
     let ended = target.execute(&admin, owner, Action::Finish { force, floor }).await?;
     let reopened = admin.coordinator.reopened(&ended, admin.setup().settings.drain_timeout);
-    let (reopened, mut warnings) = tokio::join!(reopened, destination::warnings(&before, &ended));
+    let (reopened, mut warnings, unsaved) =
+        tokio::join!(reopened, destination::warnings(&before, &ended), save_history(&admin, earlier));
     reopened?;
+    warnings.extend(unsaved);
     warnings.extend(earlier.and_then(|earlier| destination::dropped_floor(earlier, &ended)));
     Ok(respond(&admin, &ended, warnings))
 }
@@ -179,8 +184,19 @@ pub(super) async fn abort(
     let EndParameters { owner, force } = read_query(query, body).await?;
     let force = read_flag("force", force).map_err(bad_request)?;
     let ended = target.execute(&admin, owner, Action::Abort { force }).await?;
-    admin.coordinator.reopened(&ended, admin.setup().settings.drain_timeout).await?;
-    Ok(respond(&admin, &ended, Vec::new()))
+    let reopened = admin.coordinator.reopened(&ended, admin.setup().settings.drain_timeout);
+    let (reopened, unsaved) = tokio::join!(reopened, save_history(&admin, None));
+    reopened?;
+    Ok(respond(&admin, &ended, Vec::from_iter(unsaved)))
+}
+
+/// Waits for the history to hold who gave the order, and returns a warning if it does not. A migration with a deadline is
+/// in a hurry, so its history is left to the background task.
+async fn save_history(admin: &Admin, closed: Option<&Arc<Migration>>) -> Option<String> {
+    match closed.and_then(|closed| closed.deadline) {
+        Some(_) => None,
+        None => admin.coordinator.history.save().await.err(),
+    }
 }
 
 /// The parameters of a call that takes no body.
@@ -192,11 +208,11 @@ async fn read_query<T>(query: Result<Query<T>, QueryRejection>, body: Body) -> R
     Ok(parameters)
 }
 
-/// Extracts what every call about one cluster carries: the cluster, `If-Match`, and the caller's address for the log.
+/// Extracts what every call about one cluster carries: the cluster, `If-Match`, and the caller.
 pub(super) struct Target {
     pub(super) cluster: WorkspacePath,
     precondition: Precondition,
-    from: String,
+    actor: Actor,
 }
 
 impl FromRequestParts<Arc<Admin>> for Target {
@@ -216,16 +232,21 @@ impl FromRequestParts<Arc<Admin>> for Target {
             false if parts.headers.get(IF_NONE_MATCH).is_some_and(|tags| tags == "*") => Precondition::Absent,
             false => Precondition::None,
         };
-        let from = parts
+        let actor = parts
             .extensions
-            .get::<Arc<ClientConnection>>()
-            .map(|client| client.address.to_string())
-            .unwrap_or_default();
-        Ok(Self { cluster, precondition, from })
+            .remove()
+            .ok_or_else(|| Status::new(StatusCode::UNAUTHORIZED, "the caller is unknown"))?;
+        Ok(Self { cluster, precondition, actor })
     }
 }
 
 impl Target {
+    pub(super) fn name(&self, admin: &Admin) -> Result<ClusterName, Refusal> {
+        let path = &self.cluster;
+        let unknown = || Refusal::NotFound(format!("the gate cannot tell which cluster \"{path}\" names"));
+        admin.coordinator.snapshot().resolve(path).ok_or_else(unknown)
+    }
+
     async fn execute(
         self,
         admin: &Admin,
@@ -235,9 +256,9 @@ impl Target {
         if action.sets_floor_or_deadline() {
             replicas::check_all_read_floors(admin).await?;
         }
-        let Self { cluster, precondition, from } = self;
+        let Self { cluster, precondition, actor } = self;
         let command = Command { cluster, owner: owner.unwrap_or_default(), precondition, action };
-        Ok(admin.coordinator.execute(command, from).await?)
+        Ok(admin.coordinator.execute(command, actor).await?)
     }
 }
 
@@ -280,13 +301,13 @@ fn view(admin: &Admin, record: &Migration, counts: &HashMap<ClusterName, LiveCou
     let counts = counts.get(&record.cluster).copied().unwrap_or_default();
     let setup = admin.setup();
     let settings = &setup.settings;
-    let labels = record.kcp.as_ref().filter(|_| record.owner == Owner::kcp());
+    let (origin, destination) = record.shards();
     wire::Migration {
         cluster: record.cluster.clone(),
         phase: record.phase,
         owner: record.owner.as_str().into(),
-        origin: labels.and_then(|kcp| kcp.origin.clone()).unwrap_or_else(|| record.origin.clone()),
-        destination: labels.and_then(|kcp| kcp.destination.clone()).or_else(|| record.destination.clone()),
+        origin,
+        destination,
         route: record.route().clone(),
         paths: record.paths.clone(),
         revision: record.revision,

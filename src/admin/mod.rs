@@ -1,13 +1,19 @@
-//! The admin API: migrations, faults, replicas, status, probes, metrics and its own OpenAPI document.
+//! The admin API: migrations with their clients and history, faults, replicas, status, probes, metrics, a page for
+//! people, and its own OpenAPI document.
 
+mod access;
 #[cfg(feature = "cli")]
 pub(crate) mod client;
+mod clients;
 mod destination;
 mod faults;
+mod history;
 mod input;
 mod migrations;
 mod operations;
+mod page;
 mod replicas;
+pub(crate) mod report;
 mod unknown_writes;
 pub(crate) mod wire;
 
@@ -17,12 +23,14 @@ use std::{
     time::Duration,
 };
 
+pub(crate) use access::Credentials;
 use axum::{
-    extract::{Request, State},
-    http::{HeaderValue, StatusCode, header},
-    middleware::{self, Next},
+    extract::State,
+    http::{StatusCode, header},
+    middleware,
     response::{IntoResponse, Response},
 };
+use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 use tower_http::{
     catch_panic::CatchPanicLayer, limit::RequestBodyLimitLayer,
@@ -33,17 +41,15 @@ use utoipa::openapi::{
     security::{Http, HttpAuthScheme, SecurityScheme},
 };
 use utoipa_axum::{router::OpenApiRouter, routes};
+use wire::ClusterQuestion;
 
 use crate::{
     http::{Handler, panic_response, status_response},
-    kubernetes::Status,
+    kubernetes::{ClusterName, Status},
     layers::{fault::Faults, observe::Metrics},
     migration::{Admission, Coordinator, Setup, kcp::Follower, replica::Replica},
     server::{ConnectionLimiter, LimitCounters},
-    util::{
-        secret::Token,
-        sync::{Swap, lock},
-    },
+    util::sync::lock,
 };
 
 /// How long a read waits for the store, before it answers from what this replica knows.
@@ -54,7 +60,7 @@ pub(crate) type ReloadProblems = Arc<Mutex<BTreeMap<String, String>>>;
 
 /// What the handlers work with.
 pub(crate) struct Admin {
-    pub(crate) token: Swap<Token>,
+    pub(crate) credentials: Credentials,
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) admission: Arc<Admission>,
     pub(crate) faults: Option<Arc<Faults>>,
@@ -77,6 +83,16 @@ impl Admin {
         lock(&self.reload_problems).values().cloned().collect()
     }
 
+    /// Asks every other replica for one of its tables. Returns those, and warnings about the replicas that gave none.
+    async fn ask_peers<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        cluster: Option<&ClusterName>,
+    ) -> (Vec<T>, Vec<String>) {
+        let Some(replica) = &self.replica else { return Default::default() };
+        replica.peers.collect_tables(path, ClusterQuestion::about(cluster)).await
+    }
+
     /// Refreshes the state, so that a read sees every change that any replica has confirmed to a caller. Returns a
     /// warning if that fails.
     async fn catch_up(&self) -> Vec<String> {
@@ -96,6 +112,15 @@ fn routes() -> OpenApiRouter<Arc<Admin>> {
         .routes(routes!(migrations::list))
         .routes(routes!(migrations::get, migrations::start, migrations::abort))
         .routes(routes!(migrations::finish))
+        .routes(routes!(clients::list))
+        .routes(routes!(clients::own))
+        .routes(routes!(history::list))
+        .routes(routes!(history::of_cluster))
+        .routes(routes!(history::report))
+        .routes(routes!(history::own))
+        .routes(routes!(page::document))
+        .routes(routes!(page::gate::section))
+        .routes(routes!(page::migrations::section))
         .routes(routes!(unknown_writes::get))
         .routes(routes!(unknown_writes::own))
         .routes(routes!(faults::list, faults::clear))
@@ -137,22 +162,13 @@ pub(crate) fn service(admin: Admin) -> impl Handler {
         .layer(RequestBodyDeadlineLayer::new(input::BODY_TIMEOUT))
         .layer(RequestBodyLimitLayer::new(input::MAX_BODY_BYTES))
         .layer(middleware::map_response(input::too_large_as_status))
-        .layer(middleware::from_fn_with_state(admin.clone(), require_token))
+        .layer(middleware::from_fn_with_state(
+            access::Access::new(admin.credentials.clone()),
+            access::authorize,
+        ))
         .layer(CatchPanicLayer::custom(panic_response))
         .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION]))
         .with_state(admin)
-}
-
-/// Requires the admin token for everything under `/v1`, so that a new route cannot be left open by mistake.
-async fn require_token(State(admin): Shared, request: Request, next: Next) -> Response {
-    let has_token =
-        request.headers().get(header::AUTHORIZATION).is_some_and(|value| admin.token.peek().is_in(value));
-    if !request.uri().path().starts_with("/v1") || has_token {
-        return next.run(request).await;
-    }
-    let status =
-        Status::new(StatusCode::UNAUTHORIZED, "send the admin token as `Authorization: Bearer <token>`");
-    ([(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))], status).into_response()
 }
 
 impl IntoResponse for Status {

@@ -2,24 +2,17 @@
 
 use axum::{Json, body::Body, extract::State};
 use futures_util::future::join_all;
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use super::{
     Admin, Shared,
     input::{bad_request, read_json},
     migrations::Target,
+    wire::ClusterQuestion,
 };
 use crate::{
     kubernetes::{ClusterName, Status},
-    migration::{UnknownWrites, state::Refusal},
+    migration::UnknownWrites,
 };
-
-#[derive(Default, Serialize, Deserialize, ToSchema)]
-pub(super) struct ClusterQuestion {
-    #[schema(value_type = String)]
-    cluster: Option<ClusterName>,
-}
 
 /// Count a cluster's writes that have no answer, and might still commit.
 ///
@@ -31,13 +24,8 @@ pub(super) struct ClusterQuestion {
         (status = "4XX", description = "A bad token (401), name (400) or workspace path (404)", body = Status),
     )
 )]
-pub(super) async fn get(
-    State(admin): Shared,
-    Target { cluster, .. }: Target,
-) -> Result<Json<UnknownWrites>, Status> {
-    let unknown = || Refusal::NotFound(format!("the gate cannot tell which cluster \"{cluster}\" names"));
-    let cluster = admin.coordinator.snapshot().resolve(&cluster).ok_or_else(unknown)?;
-    Ok(Json(on_all_replicas(&admin, &cluster).await))
+pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Json<UnknownWrites>, Status> {
+    Ok(Json(on_all_replicas(&admin, &target.name(&admin)?).await))
 }
 
 /// Between replicas: the same, for this replica alone.
@@ -54,10 +42,10 @@ pub(super) async fn own(State(admin): Shared, body: Body) -> Result<Json<Unknown
 }
 
 pub(super) async fn on_all_replicas(admin: &Admin, cluster: &ClusterName) -> UnknownWrites {
-    let question = serde_json::json!(ClusterQuestion { cluster: Some(cluster.clone()) }).to_string();
+    let question = ClusterQuestion::about(Some(cluster));
     let own = admin.coordinator.unknown_writes(cluster);
     let Some(replica) = &admin.replica else { return own };
-    let answers = join_all(replica.peers.ask_each("/v1/peer/unknown-writes", question.into())).await;
+    let answers = join_all(replica.peers.ask_each("/v1/peer/unknown-writes", question)).await;
     // A replica of an earlier release has no such route, and never will answer.
     let silent = answers.iter().filter(|answer| answer.is_none()).count();
     let silent_replicas = silent.saturating_sub(replica.roster().count_holding(None));

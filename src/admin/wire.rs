@@ -10,7 +10,10 @@ use crate::{
     config::ShardKind,
     kubernetes::{ClusterName, ShardName, WorkspacePath},
     layers::fault::{Spec, State},
-    migration::state::{Owner, Phase},
+    migration::{
+        clients::summary::ClientSummary,
+        state::{Owner, Phase},
+    },
 };
 
 /// How to start a migration.
@@ -248,6 +251,15 @@ pub(crate) struct ReplicaStatus {
     pub(crate) reads_floors: bool,
 }
 
+impl ReplicaStatus {
+    /// What is wrong with it, if anything.
+    pub(crate) fn trouble(&self) -> Option<&str> {
+        self.problem
+            .as_deref()
+            .or((!self.routes_alike).then_some("has other shards or clusters in its config"))
+    }
+}
+
 #[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct ReplicaList {
     pub(crate) items: Vec<ReplicaStatus>,
@@ -286,6 +298,29 @@ pub(crate) struct FollowerStatus {
     pub(crate) hold: Option<Duration>,
     /// What a move has shown to be wrong with the setup.
     #[serde(default)]
+    pub(crate) warnings: Vec<String>,
+}
+
+/// What one replica asks another about.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub(super) struct ClusterQuestion {
+    #[schema(value_type = Option<String>)]
+    pub(super) cluster: Option<ClusterName>,
+}
+
+impl ClusterQuestion {
+    pub(super) fn about(cluster: Option<&ClusterName>) -> bytes::Bytes {
+        serde_json::json!(Self { cluster: cluster.cloned() }).to_string().into()
+    }
+}
+
+/// Who has used a cluster in the last hour, or is watching it.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(crate) struct ClientList {
+    #[schema(value_type = String)]
+    pub(crate) cluster: ClusterName,
+    pub(crate) items: Vec<ClientSummary>,
+    /// Why it may be incomplete.
     pub(crate) warnings: Vec<String>,
 }
 

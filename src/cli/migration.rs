@@ -1,4 +1,4 @@
-//! `shardgate migration`: starts, ends, lists and waits for the migrations of a running gate.
+//! `shardgate migration`: starts, ends, lists, reports on and waits for the migrations of a running gate.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
 use super::{
-    output::{self, Progress},
+    history::{describe_history, describe_report},
+    output::{self, Progress, warn},
     remote::Remote,
 };
 use crate::{
@@ -17,7 +18,7 @@ use crate::{
     },
     kubernetes::{ShardName, WorkspacePath},
     migration::state::{Owner, Phase},
-    util::duration,
+    util::{duration, text::printable},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -37,6 +38,23 @@ pub(super) enum Command {
     Abort(End),
     /// Show each cluster's latest migration
     List(Remote),
+    /// Show what a cluster's latest migration did to requests and watchers
+    Report {
+        /// The cluster's name, or a workspace path that the gate can resolve
+        cluster: WorkspacePath,
+        /// Take the migration that many before the latest
+        #[arg(long, value_name = "N", default_value_t = 0)]
+        earlier: usize,
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// List earlier migrations, with who began and ended each
+    History {
+        /// Only those of this cluster
+        cluster: Option<WorkspacePath>,
+        #[command(flatten)]
+        remote: Remote,
+    },
     /// Wait until a cluster's migration has ended, or is in some phase
     Wait(Wait),
 }
@@ -130,6 +148,16 @@ pub(super) async fn run(command: Command) -> anyhow::Result<()> {
         Command::Wait(Wait { cluster, phase, timeout, remote }) => {
             (wait(&remote.client()?, &cluster, phase, timeout).await?, remote)
         }
+        Command::Report { cluster, earlier, remote } => {
+            let report = remote.client()?.report(&cluster, earlier).await?;
+            warn(&report.warnings);
+            return remote.output.show(&report, |report| describe_report(report, usize::MAX));
+        }
+        Command::History { cluster, remote } => {
+            let history = remote.client()?.history(cluster.as_ref()).await?;
+            warn(&history.warnings);
+            return remote.output.show(&history, describe_history);
+        }
         Command::List(remote) => {
             let list = remote.client()?.migrations().await?;
             warn(&list.warnings);
@@ -141,10 +169,6 @@ pub(super) async fn run(command: Command) -> anyhow::Result<()> {
     };
     warn(&migration.warnings);
     remote.output.show(&migration, |migration| table(std::slice::from_ref(migration)))
-}
-
-fn warn(warnings: &[String]) {
-    warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
 }
 
 /// Shows the number of outstanding writes during a drain. It prints nothing if `start` returns before the first poll.
@@ -223,7 +247,7 @@ fn table(migrations: &[Migration]) -> String {
         [
             migration.cluster.to_string(),
             migration.phase.to_string(),
-            migration.owner.clone(),
+            printable(migration.owner.as_bytes(), usize::MAX),
             migration.origin.to_string(),
             migration.destination.as_ref().map_or("-".into(), ToString::to_string),
             migration.route.to_string(),

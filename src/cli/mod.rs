@@ -2,9 +2,11 @@
 
 mod certs;
 mod check;
+mod clients;
 mod demo;
 mod explore;
 mod fault;
+mod history;
 mod logs;
 mod migration;
 mod mover;
@@ -44,11 +46,13 @@ enum Command {
     /// List and print the scenarios of `test`
     #[command(subcommand)]
     Scenario(scenario::Command),
+    /// List who uses a cluster, and what a move will do to each
+    Clients(clients::Args),
     /// Move a live cluster to another API server or kcp shard, with its data
     Move(mover::MoveArgs),
     /// Raise the revision of a shard's etcd, for a copy by hand or after a restore
     Raise(mover::RaiseArgs),
-    /// Close and reopen clusters by hand
+    /// Close and reopen clusters by hand, and see what migrations did
     #[command(subcommand)]
     Migration(migration::Command),
     /// Make requests and watches fail
@@ -98,6 +102,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Scenario(command) => scenario::run(command),
         Command::Serve(args) => serve::run(args),
         Command::Migration(command) => runtime(Some(1))?.block_on(migration::run(command)),
+        Command::Clients(args) => runtime(Some(1))?.block_on(clients::run(&args)),
         Command::Move(args) => runtime(Some(1))?.block_on(mover::run_move(args)),
         Command::Raise(args) => runtime(Some(1))?.block_on(mover::run_raise(args)),
         Command::Fault(command) => runtime(Some(1))?.block_on(fault::run(command)),

@@ -7,17 +7,21 @@ use indicatif::HumanBytes;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    history::describe_report,
     output::{self, Format, Progress},
     remote::Remote,
     serve::stop_signal,
 };
 use crate::{
+    admin::report::MigrationReport,
     config::{KubeconfigSource, StorageConfig},
     kubernetes::{ShardName, WorkspacePath},
     mover::{self, Notice, Outcome, Raised, Report, Request, kcp},
     util::duration,
 };
 
+/// How many watchers the report at the end of a move lists.
+const MAX_WATCHERS: usize = 20;
 const CONFIG_HELP: &str = "The gate's config, with `etcd` and `lookupKubeconfig` for both shards. On kcp: the config of the origin's gate";
 
 #[derive(clap::Args)]
@@ -97,7 +101,9 @@ pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
             let progress = Progress::new();
             kcp::run(&request, &|notice| show(&progress, notice), &stop).await?
         };
-        return remote.output.show(&report, describe_on_kcp);
+        return remote
+            .output
+            .show(&report, |report| describe_on_kcp(report) + &describe_aftermath(report.report.as_ref()));
     }
 
     let config = StorageConfig::load(remote.config.as_deref().context("give --config")?)?;
@@ -111,7 +117,8 @@ pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
         let progress = Progress::new();
         mover::run(&request, &config, &remote.client()?, &|notice| show(&progress, notice), &stop).await?
     };
-    let shown = remote.output.show(&report, describe);
+    let shown =
+        remote.output.show(&report, |report| describe(report) + &describe_aftermath(report.report.as_ref()));
     // This comes before an error of the output, because a closed pipe counts as success.
     ensure!(
         report.late_writes.is_empty(),
@@ -122,6 +129,12 @@ pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
         report.late_writes.join(", ")
     );
     shown
+}
+
+fn describe_aftermath(report: Option<&MigrationReport>) -> String {
+    let Some(report) = report else { return String::new() };
+    output::warn(&report.warnings);
+    format!("\n\n{}", describe_report(report, MAX_WATCHERS))
 }
 
 fn describe(report: &Report) -> String {

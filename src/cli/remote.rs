@@ -14,13 +14,19 @@ pub(super) struct Remote {
     /// The admin API [env: SHARDGATE_ADMIN] [default: http://127.0.0.1:9443]
     #[arg(long, value_name = "URL")]
     admin: Option<String>,
-    /// The admin token [env: SHARDGATE_TOKEN_FILE] [default: .shardgate/admin.token]
+    /// The admin token, or the read token [env: SHARDGATE_TOKEN_FILE] [default: .shardgate/admin.token]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// The CA of an https admin API [env: SHARDGATE_CA_FILE] [default: the system's]
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
-    /// Take all three from the gate's config
+    /// A client certificate, in place of a token [env: SHARDGATE_CERT_FILE]
+    #[arg(long, value_name = "FILE", requires = "key_file")]
+    cert_file: Option<PathBuf>,
+    /// Its key [env: SHARDGATE_KEY_FILE]
+    #[arg(long, value_name = "FILE", requires = "cert_file")]
+    key_file: Option<PathBuf>,
+    /// Take the address, the admin token and the CA from the gate's config
     #[arg(long, value_name = "FILE")]
     pub(super) config: Option<PathBuf>,
     /// How to print the result
@@ -42,15 +48,35 @@ impl Remote {
             Some(config) => AdminAccess::from_config(config)?,
             None => AdminAccess {
                 url: variable("SHARDGATE_ADMIN").unwrap_or_else(|| DEFAULT_ADMIN_ADDRESS.to_string()),
-                token_file: variable("SHARDGATE_TOKEN_FILE")
-                    .map_or_else(|| Path::new(DEFAULT_STATE_DIR).join(ADMIN_TOKEN_FILE), PathBuf::from),
+                token_file: Some(
+                    variable("SHARDGATE_TOKEN_FILE")
+                        .map_or_else(|| Path::new(DEFAULT_STATE_DIR).join(ADMIN_TOKEN_FILE), PathBuf::from),
+                ),
+                client_pair: None,
                 certificate: variable("SHARDGATE_CA_FILE").map(PathBuf::from),
             },
         };
+        // A config names no operator's certificate, so the environment's holds beside `--config` too.
+        let from_environment = || match ["SHARDGATE_CERT_FILE", "SHARDGATE_KEY_FILE"].map(variable) {
+            _ if self.token_file.is_some() => Ok(None),
+            [Some(cert_file), Some(key_file)] => Ok(Some((cert_file.into(), key_file.into()))),
+            [None, None] => Ok(None),
+            _ => Err(anyhow::anyhow!("set both SHARDGATE_CERT_FILE and SHARDGATE_KEY_FILE, or neither")),
+        };
+        let client_pair = self
+            .cert_file
+            .clone()
+            .zip(self.key_file.clone())
+            .map_or_else(from_environment, |pair| Ok(Some(pair)))?;
         let url = self.admin.clone().unwrap_or(base.url);
         Client::new(AdminAccess {
-            url: if url.contains("://") { url } else { format!("http://{url}") },
-            token_file: self.token_file.clone().unwrap_or(base.token_file),
+            url: match (url.contains("://"), &client_pair) {
+                (true, _) => url,
+                (false, Some(_)) => format!("https://{url}"),
+                (false, None) => format!("http://{url}"),
+            },
+            token_file: self.token_file.clone().or(base.token_file.filter(|_| client_pair.is_none())),
+            client_pair,
             certificate: self.ca_file.clone().or(base.certificate),
         })
     }

@@ -40,18 +40,13 @@ pub(super) async fn run(command: Command) -> anyhow::Result<()> {
 
 pub(super) fn table(replicas: &[ReplicaStatus]) -> String {
     let rows = replicas.iter().map(|replica| {
-        let health = match (&replica.problem, replica.routes_alike) {
-            (Some(problem), _) => problem.clone(),
-            (None, false) => "has other shards or clusters in its config".into(),
-            (None, true) => "ok".into(),
-        };
         [
             format!("{}{}", replica.name, if replica.is_self { " (this)" } else { "" }),
             replica.advertise.escape_debug().to_string(),
             replica.version.escape_debug().to_string(),
             replica.acknowledged.to_string(),
             replica.draining.len().to_string(),
-            health,
+            replica.trouble().unwrap_or("ok").into(),
         ]
     });
     output::table(["REPLICA", "ADVERTISE", "VERSION", "REVISION", "DRAINING", "HEALTH"], rows)

@@ -6,7 +6,8 @@ use std::{
 };
 
 use super::{
-    ADMIN_TOKEN_FILE, ClientTrust, Config, Document, PeerTrust, ShardConfig, authentication, kcp, replicas,
+    ADMIN_TOKEN_FILE, AdminCertificates, ClientTrust, Config, Document, PeerTrust, ShardConfig, admin,
+    authentication, kcp, replicas,
     resolve::{self, Key},
     schema,
 };
@@ -22,7 +23,9 @@ pub(crate) enum FileGroup {
     Listen,
     Authentication,
     Admin,
+    AdminCa,
     AdminToken,
+    ReadToken,
     PeerCa,
     ShardCa(ShardName),
     ProxyClient(ShardName),
@@ -38,7 +41,13 @@ pub(crate) struct ConfigFile {
     pub(crate) hashes: HashMap<FileGroup, ContentHash>,
 }
 
-/// What the client listener's TLS is made of.
+#[derive(Clone)]
+pub(crate) struct Listeners {
+    pub(crate) clients: ListenerTls,
+    pub(crate) admin: ListenerTls,
+}
+
+/// What a listener's TLS is made of.
 #[derive(Clone, Default)]
 pub(crate) struct ListenerTls {
     pub(crate) pair: Option<KeyPair>,
@@ -57,8 +66,8 @@ impl ConfigFile {
         let document = Document::read(path)?;
         let mut this = Self { file: document.parse_version_1()?, document, hashes: HashMap::new() };
         this.hashes = this.parts().map(|(part, files)| (part, ContentHash::of(&files))).collect();
-        let (config, listener_tls) = resolve::resolve(&this.root(), &this.file)?;
-        Ok(Config { config_file: Some((this, listener_tls)), ..config })
+        let (config, listeners) = resolve::resolve(&this.root(), &this.file)?;
+        Ok(Config { config_file: Some((this, listeners)), ..config })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -93,6 +102,8 @@ impl ConfigFile {
             (FileGroup::Authentication, [authentication.client_ca_file.clone(), front_proxy]),
             (FileGroup::Admin, [admin.cert_file.clone(), admin.key_file.clone()]),
             (FileGroup::AdminToken, [Some(self.token_file()), None]),
+            (FileGroup::AdminCa, [admin.client_ca_file.clone(), None]),
+            (FileGroup::ReadToken, [admin.read_token_file.clone(), None]),
             (FileGroup::PeerCa, [peers, None]),
         ];
         let of_shards = shards.iter().flat_map(|schema::Shard { name, ca_file, proxy_client, .. }| {
@@ -123,8 +134,16 @@ impl ConfigFile {
         resolve::listen_pair(&self.root(), &self.file)
     }
 
-    pub(crate) fn admin_tls(&self) -> anyhow::Result<Option<ServerTls>> {
-        resolve::admin_tls(&self.root(), &self.file)
+    pub(crate) fn admin_pair(&self) -> anyhow::Result<Option<KeyPair>> {
+        resolve::admin_pair(&self.root(), &self.file)
+    }
+
+    pub(crate) fn admin_certificates(&self) -> anyhow::Result<AdminCertificates> {
+        admin::certificates(&self.root(), &self.file.admin)
+    }
+
+    pub(crate) fn read_token(&self, admin_token: &Token) -> anyhow::Result<Option<Token>> {
+        admin::read_token(&self.root(), &self.file.admin, Some(admin_token))
     }
 
     pub(crate) fn trust(&self) -> anyhow::Result<(ClientTrust, Vec<Authorities>)> {

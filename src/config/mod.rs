@@ -3,6 +3,7 @@
 //! `schema` is the file's shape, `document` parses it and finds the line of an error, and `resolve` checks it and reads
 //! the files that it names. `file` keeps the parsed file for reloads.
 
+mod admin;
 mod authentication;
 mod document;
 mod file;
@@ -22,9 +23,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub(crate) use admin::AdminCertificates;
 pub(crate) use authentication::{Authentication, ClientTrust};
 pub(crate) use document::Document;
-pub(crate) use file::{ConfigFile, FileGroup, ListenerTls};
+pub(crate) use file::{ConfigFile, FileGroup, ListenerTls, Listeners};
 pub(crate) use kcp::{KcpSettings, Wildcards};
 pub(crate) use kubeconfig::{KubeconfigSource, Login, Oidc, Plugin, Profile, TlsFiles, decode_base64};
 pub(crate) use limits::{Limits, ShutdownSettings};
@@ -55,6 +57,8 @@ pub struct Config {
     pub(crate) admin: Endpoint,
     /// `None` means that the gate generates a token.
     pub(crate) admin_token: Option<Token>,
+    pub(crate) read_token: Option<Token>,
+    pub(crate) admin_certificates: AdminCertificates,
     pub(crate) authentication: Authentication,
     /// In the order of `topology`.
     pub(crate) shards: Vec<ShardConfig>,
@@ -72,7 +76,7 @@ pub struct Config {
     pub(crate) limits: Limits,
     pub(crate) stopping: ShutdownSettings,
     /// What a reload needs. `None` if the config is not from a file.
-    pub(crate) config_file: Option<(ConfigFile, ListenerTls)>,
+    pub(crate) config_file: Option<(ConfigFile, Listeners)>,
 }
 
 impl Config {
@@ -120,7 +124,10 @@ pub(crate) struct ServerConfig {
 /// How a command on the gate's host reaches its admin API.
 pub(crate) struct AdminAccess {
     pub(crate) url: String,
-    pub(crate) token_file: PathBuf,
+    /// `None` sends no token.
+    pub(crate) token_file: Option<PathBuf>,
+    /// The files of a client certificate and of its key.
+    pub(crate) client_pair: Option<(PathBuf, PathBuf)>,
     /// The admin listener's own certificate, which a client can trust without a CA.
     pub(crate) certificate: Option<PathBuf>,
 }
@@ -140,8 +147,10 @@ impl AdminAccess {
         }
         Ok(Self {
             url: format!("{}://{address}", if admin.cert_file.is_some() { "https" } else { "http" }),
-            token_file: document
-                .path_to(&admin.token_file.unwrap_or_else(|| state.dir().join(ADMIN_TOKEN_FILE))),
+            token_file: Some(
+                document.path_to(&admin.token_file.unwrap_or_else(|| state.dir().join(ADMIN_TOKEN_FILE))),
+            ),
+            client_pair: None,
             certificate: admin.cert_file.map(|file| document.path_to(&file)),
         })
     }

@@ -8,15 +8,16 @@ use std::{
 };
 
 use super::{
-    Authentication, Config, DeclaredCluster, Document, Endpoint, KubeconfigSource, ListenerTls, ShardId,
-    ShardKind, Topology, authentication::trust, kcp, replicas, schema, shard,
+    ADMIN_TOKEN_FILE, Authentication, Config, DeclaredCluster, Document, Endpoint, KubeconfigSource,
+    ListenerTls, Listeners, ShardId, ShardKind, Topology, admin, authentication::trust, kcp, replicas,
+    schema, shard,
 };
 use crate::{
-    http::tls::{self, KeyPair, ServerTls},
+    http::tls::{self, KeyPair},
     util::secret::Token,
 };
 
-pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Config, ListenerTls)> {
+pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Config, Listeners)> {
     let (lookups, kcp) = (lookups(root, file)?, kcp::resolve(root, file)?);
     let topology = Topology { has_lookup: !lookups.is_empty(), ..topology(root, file)? };
     let (trust, client_authorities) = trust(&root.child("authentication"), &file.authentication)?;
@@ -43,17 +44,32 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Co
         .ensure(file.shutdown.delay.is_none_or(|delay| delay <= file.shutdown.timeout / 2), {
             "shutdown.timeout includes it, and must be at least twice as long"
         })?;
-    let listener_tls = ListenerTls { pair: listen_pair(root, file)?, client_authorities };
+    let admin_certificates = admin::certificates(root, admin)?;
+    let listeners = Listeners {
+        clients: ListenerTls { pair: listen_pair(root, file)?, client_authorities },
+        admin: ListenerTls {
+            pair: admin_pair(root, file)?,
+            client_authorities: Vec::from_iter(admin_certificates.authorities.clone()),
+        },
+    };
+    let admin_token = admin
+        .token_file
+        .as_deref()
+        .map(|file| root.child("admin.tokenFile").read(file, Token::read))
+        .transpose()?;
+    let generated = || Token::read(&root.document.path_to(&file.state.dir().join(ADMIN_TOKEN_FILE))).ok();
+    let read_token = match admin.read_token_file {
+        Some(_) => admin::read_token(root, admin, admin_token.clone().or_else(generated).as_ref())?,
+        None => None,
+    };
     let shards = file.shards.iter().enumerate();
     let config = Config {
         workers: file.workers.map(|workers| workers.get().into()),
-        listen: Endpoint { address: listen.address.0, tls: listener_tls.tls()? },
-        admin: Endpoint { address: admin.address.0, tls: admin_tls(root, file)? },
-        admin_token: admin
-            .token_file
-            .as_deref()
-            .map(|f| root.child("admin.tokenFile").read(f, Token::read))
-            .transpose()?,
+        listen: Endpoint { address: listen.address.0, tls: listeners.clients.tls()? },
+        admin: Endpoint { address: admin.address.0, tls: listeners.admin.tls()? },
+        admin_token,
+        read_token,
+        admin_certificates,
         authentication: Authentication::Relay(trust),
         shards: shards
             .map(|(i, entry)| shard::resolve(&root.child("shards").item(i), entry, asserts))
@@ -70,7 +86,7 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Co
         stopping: file.shutdown,
         config_file: None,
     };
-    Ok((config, listener_tls))
+    Ok((config, listeners))
 }
 
 /// A key of the config, such as `shards[0].url`, for errors that name it and its line.
@@ -120,10 +136,9 @@ pub(super) fn listen_pair(root: &Key<'_>, file: &schema::File) -> anyhow::Result
     serving_pair(&root.child("listen"), address.0, (cert_file, key_file))
 }
 
-pub(super) fn admin_tls(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<ServerTls>> {
+pub(super) fn admin_pair(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Option<KeyPair>> {
     let schema::Admin { address, cert_file, key_file, .. } = &file.admin;
-    let pair = serving_pair(&root.child("admin"), address.0, (cert_file, key_file))?;
-    pair.map(|pair| ServerTls::new(pair, &[])).transpose()
+    serving_pair(&root.child("admin"), address.0, (cert_file, key_file))
 }
 
 fn serving_pair(

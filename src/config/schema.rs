@@ -75,6 +75,13 @@ fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(section:
 #[serde(try_from = "String")]
 pub(super) struct Address(pub(super) SocketAddr);
 
+/// Only `admin.address` may be left out.
+impl Default for Address {
+    fn default() -> Self {
+        Self(DEFAULT_ADMIN_ADDRESS)
+    }
+}
+
 impl TryFrom<String> for Address {
     type Error = String;
 
@@ -92,19 +99,20 @@ pub(super) struct Listen {
     pub(super) key_file: Option<PathBuf>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Admin {
     pub(super) address: Address,
     pub(super) cert_file: Option<PathBuf>,
     pub(super) key_file: Option<PathBuf>,
     pub(super) token_file: Option<PathBuf>,
-}
-
-impl Default for Admin {
-    fn default() -> Self {
-        Self { address: Address(DEFAULT_ADMIN_ADDRESS), cert_file: None, key_file: None, token_file: None }
-    }
+    pub(super) read_token_file: Option<PathBuf>,
+    #[serde(rename = "clientCAFile")]
+    pub(super) client_ca_file: Option<PathBuf>,
+    #[serde(deserialize_with = "or_default")]
+    pub(super) operators: Vec<String>,
+    #[serde(deserialize_with = "or_default")]
+    pub(super) viewers: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]

@@ -82,6 +82,8 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         listen: Endpoint { address: listen, tls: Some(ServerTls::new(pair, &[])?) },
         admin: Endpoint { address: admin, tls: None },
         admin_token: None,
+        read_token: None,
+        admin_certificates: Default::default(),
         authentication: Authentication::GateToken(token.clone()),
         topology: Topology::new(vec![(shard.name.clone(), shard.kind)], declared.collect(), None),
         shards: Vec::new(),

@@ -14,7 +14,7 @@ use stack::{StackParts, stack};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    admin::{self, Admin},
+    admin::{self, Admin, Credentials},
     config::{ADMIN_TOKEN_FILE, Config, ShutdownSettings},
     layers::{
         fault::Faults, forward::Forward, intercept::InterceptLayer, kcp_urls::KcpUrlsLayer, observe::Metrics,
@@ -22,6 +22,7 @@ use crate::{
     },
     migration::{
         Admission, Coordinator, Lookup, Setup,
+        clients::Clients,
         kcp::{Follower, KcpSetup},
         replica::{self, Joined, Replica},
         store::Folder,
@@ -129,19 +130,32 @@ impl Gate {
             Follower::spawn(kcp, coordinator.clone(), peers.clone(), admin_shutdown.requested.clone())
         });
         let replica = joined.map(|joined| joined.run(follower.clone(), shutdown.clone()));
-        let admission = Arc::new(Admission::new(coordinator.clone(), peers.clone(), follower.clone()));
+        let admission = Admission::new(coordinator.clone(), peers.clone(), follower.clone());
+        let admission = Arc::new(admission.with_clients(Clients::new(token.clone())));
+        let keeper = coordinator.clone();
+        tokio::spawn(
+            admin_shutdown
+                .requested
+                .clone()
+                .run_until_cancelled_owned(async move { keeper.history.keep_saved().await }),
+        );
+        let credentials = Credentials {
+            token,
+            read_token: config.read_token.into(),
+            certificates: config.admin_certificates.into(),
+        };
         let authentication = Swap::from(config.authentication);
         let reloadable = Reloadable {
             listen: listener.tls.clone(),
             admin: admin_listener.tls.clone(),
-            token: token.clone(),
+            credentials: credentials.clone(),
             authentication: authentication.clone(),
             peers,
             coordinator: coordinator.clone(),
         };
         let reloader = config
             .config_file
-            .map(|(config_file, listener_tls)| Reloader::new(reloadable, config_file, listener_tls));
+            .map(|(config_file, listeners)| Reloader::new(reloadable, config_file, listeners));
         if let Some(reloader) = &reloader {
             tokio::spawn(shutdown.requested.clone().run_until_cancelled_owned(reloader.clone().watch()));
         }
@@ -162,7 +176,7 @@ impl Gate {
             .map(|kind| ConnectionLimiter::new(kind, config.limits, limits_reached.clone()));
         let admin = Admin {
             admission: admission.clone(),
-            token,
+            credentials,
             coordinator: gate.coordinator.clone(),
             faults: gate.faults.clone(),
             metrics: metrics.clone(),

@@ -11,14 +11,13 @@ use tokio::{task::spawn_blocking, time::sleep};
 use tracing::{error, info};
 
 use crate::{
-    admin::ReloadProblems,
-    config::{Authentication, Config, ConfigFile, FileGroup, ListenerTls},
+    admin::{Credentials, ReloadProblems},
+    config::{Authentication, Config, ConfigFile, FileGroup, Listeners},
     http::tls::ServerTls,
     migration::{Coordinator, Lookup, Setup, kcp::KcpSetup, peers::Peers},
     upstream::Shard,
     util::{
         files::ContentHash,
-        secret::Token,
         sync::{Swap, lock},
     },
 };
@@ -31,7 +30,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 pub(crate) struct Reloadable {
     pub(crate) listen: Option<Swap<ServerTls>>,
     pub(crate) admin: Option<Swap<ServerTls>>,
-    pub(crate) token: Swap<Token>,
+    pub(crate) credentials: Credentials,
     pub(crate) authentication: Swap<Authentication>,
     pub(crate) peers: Option<Arc<Peers>>,
     pub(crate) coordinator: Arc<Coordinator>,
@@ -41,7 +40,7 @@ pub(crate) struct Reloadable {
 struct ActiveConfig {
     /// Its `hashes` are those of the last attempt to load each group, whether or not that succeeded.
     config_file: ConfigFile,
-    listener_tls: ListenerTls,
+    listeners: Listeners,
 }
 
 pub(crate) struct Reloader {
@@ -51,14 +50,10 @@ pub(crate) struct Reloader {
 }
 
 impl Reloader {
-    pub(crate) fn new(
-        reloadable: Reloadable,
-        config_file: ConfigFile,
-        listener_tls: ListenerTls,
-    ) -> Arc<Self> {
+    pub(crate) fn new(reloadable: Reloadable, config_file: ConfigFile, listeners: Listeners) -> Arc<Self> {
         Arc::new(Self {
             reloadable,
-            accepted: ActiveConfig { config_file, listener_tls }.into(),
+            accepted: ActiveConfig { config_file, listeners }.into(),
             problems: Arc::default(),
         })
     }
@@ -96,21 +91,34 @@ impl Reloader {
     fn renew(
         &self,
         part: &FileGroup,
-        ActiveConfig { config_file, listener_tls }: &mut ActiveConfig,
+        ActiveConfig { config_file, listeners }: &mut ActiveConfig,
     ) -> anyhow::Result<()> {
+        let credentials = &self.reloadable.credentials;
         match part {
             FileGroup::Listen => {
-                listener_tls.pair = config_file.listen_pair()?;
-                set(&self.reloadable.listen, listener_tls.tls()?);
+                listeners.clients.pair = config_file.listen_pair()?;
+                set(&self.reloadable.listen, listeners.clients.tls()?);
             }
             FileGroup::Authentication => {
                 let (trust, authorities) = config_file.trust()?;
-                listener_tls.client_authorities = authorities;
+                listeners.clients.client_authorities = authorities;
                 self.reloadable.authentication.set(Authentication::Relay(trust));
-                set(&self.reloadable.listen, listener_tls.tls()?);
+                set(&self.reloadable.listen, listeners.clients.tls()?);
             }
-            FileGroup::Admin => set(&self.reloadable.admin, config_file.admin_tls()?),
-            FileGroup::AdminToken => self.reloadable.token.set(config_file.admin_token()?),
+            FileGroup::Admin => {
+                listeners.admin.pair = config_file.admin_pair()?;
+                set(&self.reloadable.admin, listeners.admin.tls()?);
+            }
+            FileGroup::AdminCa => {
+                let certificates = config_file.admin_certificates()?;
+                listeners.admin.client_authorities = Vec::from_iter(certificates.authorities.clone());
+                credentials.certificates.set(certificates);
+                set(&self.reloadable.admin, listeners.admin.tls()?);
+            }
+            FileGroup::AdminToken => credentials.token.set(config_file.admin_token()?),
+            FileGroup::ReadToken => {
+                credentials.read_token.set(config_file.read_token(&credentials.token.get())?)
+            }
             FileGroup::PeerCa => {
                 if let Some((peers, trust)) = self.reloadable.peers.as_ref().zip(config_file.peer_trust()?) {
                     peers.trust(trust);
@@ -162,7 +170,7 @@ impl Reloader {
     async fn replace(&self, accepted: &mut ActiveConfig) -> anyhow::Result<()> {
         let path = accepted.config_file.path().to_owned();
         let mut config = spawn_blocking(move || Config::load(path)).await??;
-        let (mut config_file, listener_tls) = config.config_file.take().context("the config has no file")?;
+        let (mut config_file, listeners) = config.config_file.take().context("the config has no file")?;
         config_file.check_reloadable(&accepted.config_file)?;
         let token = config_file.admin_token()?;
         let earlier = self.reloadable.coordinator.snapshot().setup.clone();
@@ -188,7 +196,9 @@ impl Reloader {
             .reconfigure(config.topology, Setup::new(config.migration, shards, lookup).beside(kcp))
             .await?;
 
-        self.reloadable.token.set(token);
+        self.reloadable.credentials.token.set(token);
+        self.reloadable.credentials.read_token.set(config.read_token);
+        self.reloadable.credentials.certificates.set(config.admin_certificates);
         self.reloadable.authentication.set(config.authentication);
         set(&self.reloadable.listen, config.listen.tls);
         set(&self.reloadable.admin, config.admin.tls);
@@ -197,7 +207,7 @@ impl Reloader {
             .iter()
             .zip(config.replica)
             .for_each(|(peers, replica)| peers.trust(replica.trust));
-        *accepted = ActiveConfig { config_file, listener_tls };
+        *accepted = ActiveConfig { config_file, listeners };
         Ok(())
     }
 }

@@ -183,7 +183,7 @@ mod tests {
         assert_eq!((counts.writes, counts.watches), (0, 1));
         let (cluster, action) = ("team".parse().unwrap(), Action::Start(Plan::default()));
         let start = Command { cluster, owner: Owner::default(), precondition: Precondition::None, action };
-        let started = coordinator.execute(start, String::new()).await.unwrap();
+        let started = coordinator.execute(start, "a test".into()).await.unwrap();
         coordinator.drained(&started, Duration::from_secs(60)).await.unwrap();
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::join;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tracing::{info, warn};
 
@@ -51,9 +52,12 @@ impl Gate {
         // write after that.
         self.shutdown.cut.cancel();
         let closed = timeout_at(began + limit, self.shutdown.connections.wait()).await;
-        if let Some(replica) = self.replica.as_ref().filter(|_| closed.is_ok()) {
-            let _ = timeout_at(began + limit, replica.leave()).await;
-        }
+        let leave = async {
+            if let Some(replica) = self.replica.as_ref().filter(|_| closed.is_ok()) {
+                replica.leave().await;
+            }
+        };
+        let _ = timeout_at(began + limit, join(leave, self.coordinator.history.save())).await;
         if timeout_at(began + limit, self.coordinator.close_folder()).await.is_err() {
             warn!("the state folder stays locked until a write to it returns");
         }

@@ -5,7 +5,7 @@ use http::{HeaderMap, Method, Uri, header::AUTHORIZATION};
 use super::{RequestInfo, Verb, WorkspacePath, names::InvalidName, query::unescape, token::claimed_cluster};
 
 /// The clusters that a request reaches.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub(crate) enum Scope {
     /// The request names no cluster.
     Unnamed,

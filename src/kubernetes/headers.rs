@@ -14,6 +14,8 @@ use super::token::BASE64_URL;
 pub(crate) const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 /// The shards whose gates have sent a request on, so that it never goes round in a loop.
 pub(crate) const SENT_ON_FROM: HeaderName = HeaderName::from_static("shardgate-sent-on-from");
+pub(crate) const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+pub(crate) const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
 pub(crate) const REMOTE_USER: HeaderName = HeaderName::from_static("x-remote-user");
 pub(crate) const REMOTE_UID: HeaderName = HeaderName::from_static("x-remote-uid");
 pub(crate) const REMOTE_GROUP: HeaderName = HeaderName::from_static("x-remote-group");

@@ -28,3 +28,4 @@ pub(crate) use names::{ClusterName, FaultName, ResourceVersion, ShardName, Works
 pub(crate) use protobuf::comparable_content;
 pub(crate) use request_info::{RequestInfo, Verb, is_events};
 pub(crate) use status::Status;
+pub(crate) use token::Subject;

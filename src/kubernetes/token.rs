@@ -1,6 +1,6 @@
-//! The cluster claim of a service-account token.
+//! The claims of a JSON Web Token, read without verifying it: its cluster, and its subject.
 //!
-//! kcp reads the claim without verifying the token, to route in-cluster clients that send no `/clusters/` prefix. The
+//! kcp reads the cluster's claim without verifying the token, to route in-cluster clients that send no `/clusters/` prefix. The
 //! gate must find the claim wherever kcp does, so this module errs on the side of finding a claim.
 
 use base64::{
@@ -18,8 +18,8 @@ pub(super) const BASE64_URL: GeneralPurpose = GeneralPurpose::new(
         .with_decode_allow_trailing_bits(true),
 );
 
-/// The cluster named by an `Authorization` value.
-pub(super) fn claimed_cluster(authorization: &[u8]) -> Option<String> {
+/// The JSON of the claims in an `Authorization` value.
+fn payload(authorization: &[u8]) -> Option<String> {
     let mut token = String::from_utf8_lossy(authorization.strip_prefix(b"Bearer ")?).into_owned();
     // kcp's JOSE library drops white space, and also accepts the JSON serialization of a JWS.
     token.retain(|c| !c.is_whitespace());
@@ -28,7 +28,30 @@ pub(super) fn claimed_cluster(authorization: &[u8]) -> Option<String> {
     } else {
         BASE64_URL.decode(token.split('.').nth(1)?)
     };
-    let payload = String::from_utf8_lossy(&payload.ok()?).into_owned();
+    Some(String::from_utf8_lossy(&payload.ok()?).into_owned())
+}
+
+/// The claims that stay the same when a token is renewed.
+pub(crate) struct Subject {
+    pub(crate) issuer: String,
+    pub(crate) name: String,
+    /// The UID of the Pod to which a service account's token is bound, or empty.
+    pub(crate) pod: String,
+}
+
+impl Subject {
+    /// Anybody can write such a token, so this is true only of one that a server has accepted.
+    pub(crate) fn claimed_in(authorization: &[u8]) -> Option<Self> {
+        let payload = payload(authorization)?;
+        let claims = Members::of(&payload)?;
+        let pod = || Members::of(Members::of(claims.get("kubernetes.io")?)?.get("pod")?)?.text("uid");
+        Some(Self { issuer: claims.text("iss")?, name: claims.text("sub")?, pod: pod().unwrap_or_default() })
+    }
+}
+
+/// The cluster named by an `Authorization` value.
+pub(super) fn claimed_cluster(authorization: &[u8]) -> Option<String> {
+    let payload = payload(authorization)?;
     let claims = Members::of(&payload)?;
     let bound = claims.get("kubernetes.io").and_then(Members::of).and_then(|bound| bound.text("clusterName"));
     bound.or_else(|| claims.text("kubernetes.io/serviceaccount/clusterName"))

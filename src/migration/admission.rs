@@ -5,11 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use http::{HeaderMap, Method, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use jiff::Timestamp;
 
 use super::{
     ActiveState, AdmittedWrite, Coordinator, Lookup, Requester, Setup,
+    clients::{ClientRequest, Clients, summary::Sightings},
     fence::{self, RequestFence},
     floor,
     gaps::CoverageGaps,
@@ -33,6 +34,8 @@ use crate::{
 pub(crate) struct Admission {
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) gaps: CoverageGaps,
+    /// `None` if the layer is embedded, and so has no admin API to show them.
+    clients: Option<Clients>,
     dumps: DumpBarrier,
     peers: Option<Arc<Peers>>,
 }
@@ -64,6 +67,7 @@ pub(crate) struct Admitted {
     pub(crate) is_paced: bool,
     /// The request's turn, once it has had to wait for one.
     pub(crate) turn: Option<Turn>,
+    pub(crate) client_request: Option<ClientRequest>,
     pub(crate) decision: Decision,
 }
 
@@ -79,6 +83,7 @@ impl Admitted {
             hold_if_refused: None,
             is_paced: false,
             turn: None,
+            client_request: None,
             decision: Decision::Forwarded,
         }
     }
@@ -118,16 +123,31 @@ impl Admission {
             dumps: DumpBarrier::new(coordinator.clone(), follower),
             coordinator,
             gaps: CoverageGaps::default(),
+            clients: None,
             peers,
         }
     }
 
+    pub(crate) fn with_clients(self, clients: Clients) -> Self {
+        Self { clients: Some(clients), ..self }
+    }
+
+    /// The clients of a cluster that this process has seen.
+    pub(crate) fn clients_of(&self, cluster: &ClusterName) -> Sightings {
+        self.clients
+            .as_ref()
+            .map(|clients| clients.of_cluster(&self.coordinator, cluster))
+            .unwrap_or_default()
+    }
+
+    /// `peer` is the IP address of the request's connection.
     pub(crate) async fn admit(
         &self,
         classified: &Classified,
         requester: &Requester,
         method: &Method,
         request: &HeaderMap,
+        peer: Option<&HeaderValue>,
     ) -> AdmissionOutcome {
         let Classified { address, info } = classified;
         let (mut active, mut looked_up) = (self.coordinator.snapshot(), None);
@@ -160,7 +180,7 @@ impl Admission {
                 self.gaps.note(scope, info);
             }
             let case = AdmissionRequest { scope, info, requester, method, request, active: &active };
-            let outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
+            let mut outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
                 Some(closed)
                     if !Box::pin(active.setup.bypass.allows(requester, request, location.shard)).await =>
                 {
@@ -171,16 +191,35 @@ impl Admission {
                 None => self.admit_unless_fenced(&case, location, Decision::Forwarded).await,
             };
             // Not judged again: the fence has already waited for the version, and no later state would accept it.
-            if matches!(outcome, AdmissionOutcome::Answer(Decision::Fenced, _)) {
-                return outcome;
-            }
+            let is_fenced = matches!(outcome, AdmissionOutcome::Answer(Decision::Fenced, _));
             // A change publishes its snapshot and then looks for tickets; a request takes its ticket and then
             // looks at the snapshot. One of the two always sees the other, so admitting a write and counting
             // it are one step.
-            if self.coordinator.is_active(&active) {
+            if is_fenced || self.coordinator.is_active(&active) {
+                self.account_for(&case, peer, &mut outcome);
                 return outcome;
             }
             active = self.coordinator.snapshot();
+        }
+    }
+
+    /// Puts a request down to its client if it is admitted, and to its cluster's migration if the gate answers it.
+    fn account_for(
+        &self,
+        case: &AdmissionRequest<'_>,
+        peer: Option<&HeaderValue>,
+        outcome: &mut AdmissionOutcome,
+    ) {
+        match (outcome, &self.clients, case.requester) {
+            (AdmissionOutcome::Answer(decision, _), ..) => self.coordinator.count(case.scope, *decision),
+            (AdmissionOutcome::Admitted(pass), Some(clients), Requester::ByHeaders(auth))
+                if *case.scope != Scope::Wildcard =>
+            {
+                let client = clients.find(case.scope, *auth, case.request, peer);
+                let stream = pass.stream.as_ref().map(|ticket| &ticket.entry);
+                pass.client_request = Some(ClientRequest::new(client, case.info, stream, &self.coordinator));
+            }
+            _ => {}
         }
     }
 

@@ -22,6 +22,9 @@ pub(super) struct CommandResult {
     /// The cluster's record after the command or, for `Action::Forget`, the record that was dropped.
     pub(super) record: Arc<Migration>,
     pub(super) is_change: bool,
+    /// Whether the command began the record's migration, and whether it ended it.
+    pub(super) began: bool,
+    pub(super) ended: bool,
 }
 
 impl CommandBatch {
@@ -61,17 +64,19 @@ fn step(
     let mut record = draft.apply(command, now)?;
     if matches!(command.action, Action::Forget) {
         draft.to_mut().forget(&record.cluster);
-        return Ok(CommandResult { record: record.into(), is_change: true });
+        return Ok(CommandResult { record: record.into(), is_change: true, began: false, ended: false });
     }
     if record.revision <= draft.state.revision {
-        return Ok(CommandResult { record: record.into(), is_change: false });
+        return Ok(CommandResult { record: record.into(), is_change: false, began: false, ended: false });
     }
+    let before = draft.state.migrations.get(&record.cluster).map(Arc::as_ref);
+    let began = record.is_other_than(before);
+    let ended = !record.phase.is_closed() && (began || before.is_some_and(|before| before.phase.is_closed()));
     if let Some(size_budget) = size_budget {
-        let before = draft.state.migrations.get(&record.cluster).map(Arc::as_ref);
         record.has_moved = before.is_some_and(Migration::has_changed_shard);
         size_budget.take(before, &record)?;
     }
     let record = Arc::new(record);
     draft.to_mut().put(record.clone()).map_err(|missing| Refusal::Invalid(missing.to_string()))?;
-    Ok(CommandResult { record, is_change: true })
+    Ok(CommandResult { record, is_change: true, began, ended })
 }

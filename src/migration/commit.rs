@@ -28,10 +28,26 @@ const MAX_CONTENTION_PAUSE_MS: u64 = 20;
 
 type Outcome = Result<Arc<Migration>, ChangeError>;
 
+/// Who gave a command, for the log and the history.
+#[derive(Clone)]
+pub(crate) struct Actor {
+    /// What the caller's credential proves, unlike the command's owner.
+    pub(crate) identity: String,
+    /// The caller's address.
+    pub(crate) from: String,
+}
+
+/// A part of the gate itself, such as `the follower`.
+impl From<&str> for Actor {
+    fn from(part: &str) -> Self {
+        Self { identity: part.into(), from: part.into() }
+    }
+}
+
 /// A queued command, and the channel for its result.
 pub(super) struct Job {
     command: Command,
-    from: String,
+    actor: Actor,
     reply: oneshot::Sender<Outcome>,
     _queue_slot: Option<OwnedSemaphorePermit>,
 }
@@ -44,9 +60,8 @@ pub(super) struct Writer {
 }
 
 impl Coordinator {
-    /// `from` says where the command came from, for the log.
-    pub(crate) async fn execute(self: &Arc<Self>, command: Command, from: String) -> Outcome {
-        answer(self.enqueue(command, from).await).await
+    pub(crate) async fn execute(self: &Arc<Self>, command: Command, actor: Actor) -> Outcome {
+        answer(self.enqueue(command, actor).await).await
     }
 
     /// Queues the commands in order, and returns their results in the same order.
@@ -58,11 +73,11 @@ impl Coordinator {
         join_all(replies.into_iter().map(answer)).await
     }
 
-    async fn enqueue(self: &Arc<Self>, command: Command, from: String) -> oneshot::Receiver<Outcome> {
+    async fn enqueue(self: &Arc<Self>, command: Command, actor: Actor) -> oneshot::Receiver<Outcome> {
         let _queue_slot = self.queue_slots.clone().acquire_owned().await.ok();
         let (reply, receiver) = oneshot::channel();
         let mut queue = lock(&self.queue);
-        queue.push_back(Job { command, from, reply, _queue_slot });
+        queue.push_back(Job { command, actor, reply, _queue_slot });
         if queue.len() == 1 {
             // On its own task, so that a caller who hangs up cannot leave a change stored but not published.
             tokio::spawn(self.clone().work());
@@ -129,19 +144,24 @@ impl Coordinator {
     }
 
     fn conclude(self: &Arc<Self>, CommandBatch { after, steps }: CommandBatch, jobs: &mut VecDeque<Job>) {
-        let mut ended = after.map(|after| self.publish(after)).unwrap_or_default();
+        let mut streams_ended = after.map(|after| self.publish(after)).unwrap_or_default();
         let answered = jobs.drain(..steps.len());
-        for (Job { command, from, reply, .. }, step) in answered.zip(steps) {
+        for (Job { command, actor, reply, .. }, step) in answered.zip(steps) {
             match (&command.action, &step) {
                 (Action::Forget, Ok(CommandResult { record, .. })) => {
                     info!(cluster = %record.cluster, "ended migration forgotten");
                 }
-                (action, Ok(CommandResult { record, is_change: true })) => {
+                (action, Ok(CommandResult { record, is_change: true, began, ended })) => {
                     let forced =
                         matches!(action, Action::Finish { force: true, .. } | Action::Abort { force: true });
                     self.forced.send_if_modified(|()| forced);
-                    let streams = ended.remove(&record.cluster).unwrap_or_default();
-                    log_change(record, Some(&command.owner), &from, forced, streams);
+                    let streams = streams_ended.remove(&record.cluster).unwrap_or_default();
+                    log_change(record, Some((&command.owner, &actor)), forced, streams);
+                    self.history.note_order(
+                        record,
+                        [began, ended].map(|did| did.then_some(&*actor.identity)),
+                        forced,
+                    );
                 }
                 _ => {}
             }
@@ -178,7 +198,7 @@ impl Coordinator {
         let snapshot = self.snapshot();
         for (cluster, streams) in ended {
             if let Some(record) = snapshot.state.migrations.get(&cluster) {
-                log_change(record, None, "another replica", false, streams);
+                log_change(record, None, false, streams);
             }
         }
         Ok(())

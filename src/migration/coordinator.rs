@@ -18,14 +18,16 @@ use tracing::info;
 use super::{
     ActiveState, Setup,
     commit::{Job, Writer},
-    state::{Phase, Refusal, Snapshot, State},
+    history::History,
+    state::{Location, Phase, Refusal, Snapshot, State},
     store::{Folder, Store, shared::Roster},
     traffic::{RequestKind, TrackedRequest, Traffic},
     write::UnknownWriteLog,
 };
 use crate::{
     config::Topology,
-    kubernetes::ClusterName,
+    http::Decision,
+    kubernetes::{ClusterName, Scope},
     util::{clock, duration},
 };
 
@@ -126,6 +128,7 @@ pub(crate) struct Coordinator {
     /// Signalled when a finish or abort with `force` reopens a cluster, so that the follower checks kcp again.
     pub(crate) forced: watch::Sender<()>,
     pub(super) traffic: Traffic,
+    pub(crate) history: History,
     pub(super) unanswered: Mutex<UnknownWriteLog>,
     /// The cause, each time that the store has refused a change.
     pub(super) store_refused: watch::Sender<String>,
@@ -156,6 +159,7 @@ impl Coordinator {
         let snapshot = Snapshot::new(Arc::new(topology), state)?;
         store.reach()?.ensure_kept(&snapshot)?;
         let this = Arc::new(Self {
+            history: History::new(store.archive(), &snapshot.state),
             active: ArcSwap::from_pointee(ActiveState {
                 wildcards_relisted: super::kcp::wildcards::last_relist(&snapshot.state, &setup),
                 snapshot,
@@ -223,6 +227,13 @@ impl Coordinator {
     /// `None` unless the state is shared.
     pub(crate) fn roster(&self) -> Option<&Roster> {
         self.roster.as_deref()
+    }
+
+    /// Puts a request that was held, refused or expired down to its cluster's migration.
+    pub(crate) fn count(&self, scope: &Scope, decision: Decision) {
+        if let Ok(Location { migration: Some(record), .. }) = self.snapshot().locate(scope) {
+            self.history.count(record, decision);
+        }
     }
 
     /// Counts the requests in flight by cluster, leaving out those whose cluster the gate cannot name.

@@ -4,6 +4,7 @@ use std::{io, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use bytes::Bytes;
+use futures_util::future::join_all;
 use http::{Method, StatusCode, header::AUTHORIZATION};
 use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -24,6 +25,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_PEERS: usize = 256;
 const MAX_CALLS_PER_PEER: usize = 64;
 const MAX_ANSWER_BYTES: usize = 64 << 10;
+/// The timeout and the size of an answer that is a table for an operator.
+const TABLE_LIMITS: (Duration, usize) = (Duration::from_secs(3), 32 << 20);
 
 /// Who answers at an address, and what it has seen that a start should warn of.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
@@ -125,8 +128,41 @@ impl Peers {
         })
     }
 
+    /// Posts `body` to every other replica. Returns their tables, and a warning for each replica that gave none.
+    pub(crate) async fn collect_tables<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: Bytes,
+    ) -> (Vec<T>, Vec<String>) {
+        let others = self.others();
+        let calls = others.iter().map(|member| {
+            self.call_within(TABLE_LIMITS, &member.registration.advertise, Method::POST, path, body.clone())
+        });
+        let (mut tables, mut warnings) = (Vec::new(), Vec::new());
+        for (Member { name, .. }, answer) in others.iter().zip(join_all(calls).await) {
+            match answer {
+                Ok(table) => tables.push(table),
+                Err(error) => {
+                    warnings.push(format!("what only replica \"{name}\" has seen is missing: {error}"))
+                }
+            }
+        }
+        (tables, warnings)
+    }
+
     async fn call<T: DeserializeOwned>(
         &self,
+        address: &str,
+        method: Method,
+        path: &str,
+        body: Bytes,
+    ) -> Result<T, PeerError> {
+        self.call_within((CALL_TIMEOUT, MAX_ANSWER_BYTES), address, method, path, body).await
+    }
+
+    async fn call_within<T: DeserializeOwned>(
+        &self,
+        (limit, max_bytes): (Duration, usize),
         address: &str,
         method: Method,
         path: &str,
@@ -144,8 +180,7 @@ impl Peers {
             let _call = connection.calls.acquire().await;
             let response = connection.pool.send(&mut request, ConnectionClass::Shared).await?;
             let code = response.status();
-            let answer =
-                read_body(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|error| silent(&error))?;
+            let answer = read_body(response.into_body(), max_bytes).await.map_err(|error| silent(&error))?;
             serde_json::from_slice(&answer).ok().filter(|_| code == StatusCode::OK).ok_or_else(|| {
                 PeerError::BadResponse(match code {
                     StatusCode::UNAUTHORIZED => "has another admin token".into(),
@@ -153,9 +188,7 @@ impl Peers {
                 })
             })
         };
-        timeout(CALL_TIMEOUT, exchange)
-            .await
-            .map_err(|_| silent(&format!("does not answer within {CALL_TIMEOUT:?}")))?
+        timeout(limit, exchange).await.map_err(|_| silent(&format!("does not answer within {limit:?}")))?
     }
 
     fn open(&self, address: &str) -> anyhow::Result<Arc<PeerConnection>> {

@@ -7,7 +7,7 @@ use tokio::time::{interval, sleep};
 use tracing::info;
 
 use super::{
-    ActiveState, Coordinator,
+    ActiveState, Actor, Coordinator,
     state::{Migration, Owner, Phase, Snapshot},
     traffic::{EndReason, RequestKind, TrackedRequest},
 };
@@ -50,6 +50,13 @@ impl Coordinator {
         for (cluster, entries) in found {
             let (writes, mut others): (Vec<_>, Vec<_>) =
                 entries.into_iter().partition(|e| e.kind == RequestKind::Write);
+            if let Some(record) = new.get(&cluster) {
+                let is_new = record.is_other_than(old.get(&cluster).map(Arc::as_ref));
+                let was_open = |entry: &&Arc<TrackedRequest>| {
+                    is_new && entry.is_live() && after.cluster_of(&entry.scope).is_some()
+                };
+                self.history.note_change(record, others.iter().filter(was_open));
+            }
             // A change that leaves the cluster closed does not end the streams that bypassed the gate.
             if old.get(&cluster).zip(new.get(&cluster)).is_some_and(|(old, new)| stays_closed(old, new)) {
                 others.retain(|entry| before.cluster_of(&entry.scope).as_ref() != Some(&cluster));
@@ -125,10 +132,10 @@ pub(super) fn end(mut entries: Vec<Arc<TrackedRequest>>, ending: EndReason) -> u
     count
 }
 
+/// `order` is the command's owner and who gave it, or `None` for a change by another replica.
 pub(super) fn log_change(
     migration: &Migration,
-    by: Option<&Owner>,
-    from: &str,
+    order: Option<(&Owner, &Actor)>,
     forced: bool,
     streams: usize,
 ) {
@@ -136,8 +143,9 @@ pub(super) fn log_change(
         cluster = %migration.cluster,
         phase = %migration.phase,
         owner = migration.owner.as_str(),
-        by = by.map(Owner::as_str),
-        from,
+        identity = order.map(|(_, actor)| actor.identity.as_str()),
+        by = order.map(|(owner, _)| owner.as_str()),
+        from = order.map_or("another replica", |(_, actor)| &actor.from),
         forced,
         origin = %migration.origin,
         destination = migration.destination.as_ref().map(|shard| shard.as_str()),

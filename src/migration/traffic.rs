@@ -13,6 +13,7 @@ use futures_util::task::AtomicWaker;
 use slab::Slab;
 use tokio_util::sync::CancellationToken;
 
+use super::clients::Watch;
 use crate::{
     http::Body,
     kubernetes::Scope,
@@ -51,6 +52,8 @@ pub(crate) struct TrackedRequest {
     pub(crate) is_relisted: bool,
     /// For a write: set if its body has broken off, so that it cannot commit.
     pub(crate) is_incomplete: AtomicBool,
+    /// For a watch: set once the shard has accepted it.
+    pub(super) watch: OnceLock<Watch>,
     ending: OnceLock<EndReason>,
     waker: AtomicWaker,
     /// For a write: cancelled when its `Ticket` is dropped.
@@ -116,7 +119,7 @@ impl Traffic {
         admitted_at: u64,
         is_relisted: bool,
     ) -> Ticket {
-        let (is_incomplete, ending, waker, source) = Default::default();
+        let (is_incomplete, watch, ending, waker, source) = Default::default();
         let finished = (kind == RequestKind::Write).then(CancellationToken::new);
         let entry = Arc::new(TrackedRequest {
             scope,
@@ -124,6 +127,7 @@ impl Traffic {
             admitted_at,
             is_relisted,
             is_incomplete,
+            watch,
             ending,
             waker,
             finished,

@@ -11,6 +11,7 @@
 
 mod api_server;
 mod check;
+mod clients;
 mod compare;
 mod follow;
 mod gate;
@@ -35,7 +36,7 @@ use storage::Storage;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    admin::client::Client,
+    admin::{client::Client, report::MigrationReport},
     config::StorageConfig,
     kubernetes::{ClusterName, ShardName},
 };
@@ -92,6 +93,11 @@ pub(crate) struct Report {
     pub(crate) changed_by_destination: Vec<String>,
     /// Keys that were written on the origin after the finish, and that the destination therefore lacks.
     pub(crate) late_writes: Vec<String>,
+    /// What the move will or may do to the cluster's clients.
+    pub(crate) client_warnings: Vec<String>,
+    /// After a move: what the gate has seen of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) report: Option<MigrationReport>,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -111,6 +117,8 @@ impl Report {
             exempt_groups: Vec::new(),
             changed_by_destination: Vec::new(),
             late_writes: Vec::new(),
+            client_warnings: Vec::new(),
+            report: None,
             warnings: Vec::new(),
         }
     }
@@ -161,6 +169,7 @@ pub(crate) async fn run(
         objects: plan.size.objects,
         bytes: plan.size.bytes,
         gap: plan.gap,
+        client_warnings: clients::warn(client, &request.cluster, notify, stop).await,
         ..Report::new(Outcome::Planned, request, &from, Some(plan.floor.unsigned_abs()))
     };
     if request.dry_run {
@@ -200,7 +209,11 @@ pub(crate) async fn run(
     };
     let moved = moved.await;
     tokio::join!(origin_lock.release(), destination_lock.release());
-    moved
+    let mut moved = moved?;
+    if moved.outcome == Outcome::Moved {
+        moved.report = clients::report(client, &request.cluster, notify, stop).await;
+    }
+    Ok(moved)
 }
 
 /// Removes the note of a run that was killed just after its finish. It would let a later move do without `--overwrite`.

@@ -43,6 +43,15 @@ pub(crate) fn format(duration: Duration) -> String {
     humantime::format_duration(duration).to_string()
 }
 
+/// A measured time, as exact as a reader needs it: `12 ms`, `1.5 s`, `3m 20s`.
+pub(crate) fn format_ms(ms: u64) -> String {
+    match ms {
+        ..1000 => format!("{ms} ms"),
+        1000..60_000 => format!("{:.1} s", ms as f64 / 1000.0),
+        _ => format(Duration::from_secs(ms / 1000)),
+    }
+}
+
 pub(crate) mod optional {
     use super::{Deserialize, Deserializer, Duration, Error, Serialize, Serializer, format, parse};
 

@@ -7,4 +7,5 @@ pub(crate) mod files;
 pub(crate) mod log_queue;
 pub(crate) mod secret;
 pub(crate) mod sync;
+pub(crate) mod text;
 pub(crate) mod throttle;

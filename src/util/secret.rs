@@ -3,7 +3,7 @@
 use std::{fmt::Write, path::Path};
 
 use anyhow::{Context, anyhow, bail};
-use aws_lc_rs::{constant_time, digest, rand};
+use aws_lc_rs::{constant_time, digest, hmac, rand};
 use http::HeaderValue;
 
 use super::files;
@@ -57,6 +57,11 @@ impl Token {
 
     pub(crate) fn expose(&self) -> &str {
         &self.0
+    }
+
+    /// Twelve hex digits that stand for `message`. Without this token, nobody can test a guess of the message.
+    pub(crate) fn short_hash(&self, message: &[u8]) -> String {
+        hex(&hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, self.0.as_bytes()), message).as_ref()[..6])
     }
 
     /// Whether an `Authorization` value carries this token. The comparison takes constant time.

@@ -1,22 +1,28 @@
 //! Keeps a failure that repeats with every request from flooding the log.
 
-use std::time::Duration;
+use std::{num::NonZeroU32, time::Duration};
 
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 
 const INTERVAL: Duration = Duration::from_secs(10);
 
-/// Allows one log line per `INTERVAL`.
+/// Allows one log line per `INTERVAL`, on average.
 pub(crate) struct LogThrottle(DefaultDirectRateLimiter);
 
 impl Default for LogThrottle {
     fn default() -> Self {
-        Self(RateLimiter::direct(Quota::with_period(INTERVAL).expect("the interval is not zero")))
+        Self::with_burst(NonZeroU32::MIN)
     }
 }
 
 impl LogThrottle {
-    /// True at most once in each interval.
+    /// After a quiet time, it allows `lines` at once.
+    pub(crate) fn with_burst(lines: NonZeroU32) -> Self {
+        Self(RateLimiter::direct(
+            Quota::with_period(INTERVAL).expect("the interval is not zero").allow_burst(lines),
+        ))
+    }
+
     pub(crate) fn is_due(&self) -> bool {
         self.0.check().is_ok()
     }

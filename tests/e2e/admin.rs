@@ -37,7 +37,7 @@ async fn every_documented_route_exists_and_only_v1_needs_the_token() {
             }
             gate.fault("hang: {}").await;
             let body = match path.as_str() {
-                "/v1/peer/unknown-writes" => r#"{"cluster": "team"}"#,
+                "/v1/peer/unknown-writes" | "/v1/peer/clients" => r#"{"cluster": "team"}"#,
                 path if path.contains("{name}") => r#"{"hang": {}}"#,
                 _ => "",
             };
@@ -49,7 +49,7 @@ async fn every_documented_route_exists_and_only_v1_needs_the_token() {
             operations += 1;
         }
     }
-    assert_eq!(operations, 23);
+    assert_eq!(operations, 32);
     let documented = document["components"]["schemas"]["Migration"]["properties"].as_object().unwrap();
     for field in gate.close("team").await.as_object().unwrap().keys() {
         assert!(documented.contains_key(field), "{field}");

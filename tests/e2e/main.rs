@@ -18,6 +18,7 @@ mod hold;
 mod library;
 mod lookup;
 mod matrix;
+mod operating;
 mod pacing;
 mod real;
 mod rehearsals;

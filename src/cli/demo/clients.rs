@@ -18,9 +18,12 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Narrator;
 
 /// A ConfigMap client with kube's retries turned off, so that the demo shows what the gate answered.
-pub(super) fn configmaps(gate_url: &str) -> anyhow::Result<Api<ConfigMap>> {
+pub(super) fn configmaps(gate_url: &str, who: &str) -> anyhow::Result<Api<ConfigMap>> {
     let mut config = kube::Config::new(gate_url.parse()?);
     config.default_retry = false;
+    // The demo shards take any token. With these two headers, `shardgate clients` and the page tell the clients apart.
+    config.auth_info.token = Some(who.into());
+    config.headers.push((http::header::USER_AGENT, format!("demo-{who}").try_into()?));
     // The gate is plain HTTP here; this keeps kube from needing the system's CAs.
     config.root_cert = Some(Vec::new());
     Ok(Api::namespaced(config.try_into()?, "default"))

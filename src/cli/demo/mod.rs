@@ -75,7 +75,7 @@ pub(crate) async fn run(exit: bool, print: Print) -> anyhow::Result<()> {
     files::replace(&config_file, config.to_string().as_bytes())?;
     let gate = Gate::start(Config::load(&config_file)?).await?;
     let access = AdminAccess { url: gate.admin_url().into(), ..AdminAccess::from_config(&config_file)? };
-    let token_file = access.token_file.clone();
+    let token_file = access.token_file.clone().unwrap_or_default();
 
     print(&format!(
         "A gate at {} stands before two demo shards, which live in memory.\n\
@@ -113,15 +113,16 @@ async fn story(
     (a, b): (&DemoShard, &DemoShard),
     narrator: Narrator,
 ) -> anyhow::Result<()> {
-    let (api, team) = (clients::configmaps(gate.url())?, "team".parse()?);
+    let api_for = |who| clients::configmaps(gate.url(), who);
+    let (api, team) = (api_for("writer")?, "team".parse()?);
     let write = async |name| clients::write(&api, name, &narrator).await;
 
     narrator.heading("1. A writer and two kube-rs watchers work through the gate.")?;
     write("apple").await?;
-    let watcher = Watcher::start("watcher", api.clone(), narrator);
+    let watcher = Watcher::start("watcher", api_for("watcher")?, narrator);
     watcher.until_it_has(&a.names()).await;
     write("banana").await?;
-    let sleeper = Watcher::start_drowsy("sleeper", api.clone(), narrator);
+    let sleeper = Watcher::start_drowsy("sleeper", api_for("sleeper")?, narrator);
     watcher.until_it_has(&a.names()).await;
     sleeper.until_it_has(&a.names()).await;
 
@@ -174,7 +175,8 @@ fn suggestions(gate: &Gate, kubeconfig: &Path, token_file: &Path) -> String {
     let migration = format!("{}/v1/migrations/team", gate.admin_url());
     let fault = format!("{}/v1/faults/busy", gate.admin_url());
     format!(
-        "Try it from another terminal:\n\n  \
+        "See the move at {}/ui, with the token that `cat '{}'` prints.\n\n\
+         Try it from another terminal:\n\n  \
          {kubectl} get configmaps\n  \
          curl {configmaps} -d '{{\"metadata\":{{\"name\":\"elder\"}}}}'\n\n  \
          # Close the cluster, see a 503 and a 410, and reopen it.\n  \
@@ -185,6 +187,8 @@ fn suggestions(gate: &Gate, kubeconfig: &Path, token_file: &Path) -> String {
          {kubectl} get configmap elder\n\n  \
          # Fail the next list.\n  \
          {as_admin} -X PUT {fault} -d '{{\"match\":{{\"verbs\":[\"list\"]}},\"respond\":{{\"code\":429}},\"count\":1}}'\n  \
-         curl -i {configmaps}"
+         curl -i {configmaps}",
+        gate.admin_url(),
+        token_file.display(),
     )
 }

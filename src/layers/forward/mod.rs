@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use tower::Service;
 pub(crate) use tunnel::Filters;
 
@@ -24,8 +24,6 @@ use crate::{
     server::ClientConnection,
     upstream::{AnswerTimeout, AuthMethod, ConnectionClass, Delivery, Load, SendError, Shard},
 };
-
-const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
 /// Sends each request to the shard of its [`Route`].
 #[derive(Clone)]
@@ -132,11 +130,12 @@ async fn forward(request: &mut Request) -> Response {
 /// Appends the client's address to `X-Forwarded-For`, for the shard's audit log. Earlier values are merged into one
 /// header, because the shard reads only the first.
 fn add_forwarded_for(request: &mut HeaderMap, ip: HeaderValue) {
-    let earlier: String = headers::items(request, &FORWARDED_FOR).flat_map(|hop| [hop, ", "]).collect();
+    let earlier: String =
+        headers::items(request, &headers::FORWARDED_FOR).flat_map(|hop| [hop, ", "]).collect();
     if earlier.is_empty() {
-        request.insert(FORWARDED_FOR, ip);
+        request.insert(headers::FORWARDED_FOR, ip);
     } else if let Ok(chain) = HeaderValue::try_from([earlier.as_bytes(), ip.as_bytes()].concat()) {
-        request.insert(FORWARDED_FOR, chain);
+        request.insert(headers::FORWARDED_FOR, chain);
     }
 }
 

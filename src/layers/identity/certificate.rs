@@ -37,6 +37,19 @@ impl CheckedCertificate {
     }
 }
 
+/// The user and the groups that a client certificate from `authorities` proves now, or why it proves nothing.
+pub(crate) fn verified_user(
+    authorities: &Authorities,
+    (leaf, intermediates): (&CertificateDer<'_>, &[CertificateDer<'_>]),
+) -> Result<(String, Vec<String>), String> {
+    let trust = ClientTrust { users: Some(authorities.clone()), front_proxy: None };
+    let headers = trust.verify_chain(leaf, intermediates)?.user.ok_or("it has no common name")?;
+    let texts = |name| {
+        headers.get_all(name).into_iter().map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
+    };
+    Ok((texts(REMOTE_USER).collect(), texts(REMOTE_GROUP).collect()))
+}
+
 impl ClientTrust {
     /// Verifies the client's certificate, and caches the result on the connection. `None` if the client sent no
     /// certificate.

@@ -12,6 +12,7 @@ use std::{
     task::{Context, Poll},
 };
 
+pub(crate) use certificate::verified_user;
 use certificate::{CertificateIdentity, CheckedCertificate};
 use futures_util::future::Either;
 use http::{HeaderMap, StatusCode};

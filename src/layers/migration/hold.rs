@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::replaceable_body;
 use crate::{
+    kubernetes::Scope,
     migration::traffic::{EndReason, Ticket},
     server::{Budget, ClientConnection, Purpose, Reservation, UploadBytes},
 };
@@ -38,7 +39,13 @@ impl HoldQueue {
 
     /// Takes a slot whose deadline is `limit` from now. `None` if `capacity` requests are already held, or held bodies
     /// have used up their part of the memory budget.
-    pub(super) fn enter(&self, request: &Extensions, capacity: u32, limit: Duration) -> Option<HoldSlot<'_>> {
+    pub(super) fn enter(
+        &self,
+        scope: Scope,
+        request: &Extensions,
+        capacity: u32,
+        limit: Duration,
+    ) -> Option<HoldSlot<'_>> {
         let _upload = match request.get() {
             Some(UploadBytes(bytes)) => Some(Budget::of(request).reserve(*bytes, Purpose::HeldUpload)?),
             None => None,
@@ -47,13 +54,22 @@ impl HoldQueue {
             .fetch_update(Relaxed, Relaxed, |held| (held < capacity as usize).then_some(held + 1))
             .ok()?;
         let entered = Instant::now();
-        Some(HoldSlot { hold_queue: self, entered, deadline: entered + limit, has_read_body: false, _upload })
+        Some(HoldSlot {
+            hold_queue: self,
+            scope,
+            entered,
+            deadline: entered + limit,
+            has_read_body: false,
+            _upload,
+        })
     }
 }
 
 /// One request's slot in the hold queue. Its deadline stays the same even if the cluster reopens and closes again.
 pub(super) struct HoldSlot<'a> {
     hold_queue: &'a HoldQueue,
+    /// The cluster that the request waits for.
+    pub(super) scope: Scope,
     pub(super) entered: Instant,
     deadline: Instant,
     has_read_body: bool,

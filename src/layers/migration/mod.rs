@@ -19,13 +19,14 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use bytes::Bytes;
 pub(crate) use drain::Postponement;
 use futures_util::{TryFutureExt, future::BoxFuture};
 use hold::{HoldQueue, HoldSlot};
-use http::{StatusCode, header::UPGRADE};
+use http::{Extensions, StatusCode, header::UPGRADE};
 use http_body::{Frame, SizeHint};
 use tokio::time::Instant;
 use tokio_util::sync::DropGuard;
@@ -34,12 +35,13 @@ use tower::{Layer, Service, ServiceExt};
 use super::classify::classify;
 use crate::{
     http::{Body, BoxError, Decision, Response, answer, in_stream_response, status_response, take_ready},
-    kubernetes::{Classified, Status, headers},
+    kubernetes::{Classified, Scope, Status, headers},
     migration::{
         Admission, AdmissionOutcome, Admitted, Requester, gate,
         pace::{Arrival, Turn},
         traffic::Ticket,
     },
+    server::ClientConnection,
 };
 
 /// Wraps services in [`MigrationGate`]. Its clones, and all the services that they wrap, share one set of migrations.
@@ -148,9 +150,12 @@ impl LayerState {
         };
         let requester = Requester::of(request.extensions());
         let (info, mut turn, mut has_waited_for_turn) = (&classified.info, None, false);
-        let refuse = |request: &http::Request<B>| {
+        let refuse = |request: &http::Request<B>, scope: &Scope| {
             let settings = &admission.coordinator.snapshot().setup.settings;
-            Err(gate::decide(info, settings.watch_expiry).respond(request.headers(), settings).into())
+            let (decision, response) =
+                gate::decide(info, settings.watch_expiry).respond(request.headers(), settings);
+            admission.coordinator.count(scope, decision);
+            Err((decision, response).into())
         };
         // A request that has waited is admitted, routed and fenced anew, like one that has just arrived. It has no ticket
         // meanwhile, so no drain waits for it.
@@ -159,46 +164,64 @@ impl LayerState {
                 let arrival = Arrival { info, at: slot.entered, held_count: hold_queue.len() };
                 (turn, has_waited_for_turn) = (Box::pin(self.turn(&classified, arrival)).await, true);
                 if !Box::pin(slot.is_still_wanted(request)).await {
-                    return refuse(request);
+                    return refuse(request, &slot.scope);
                 }
             }
-            let (ticket, limit) =
-                match admission.admit(&classified, &requester, request.method(), request.headers()).await {
-                    AdmissionOutcome::Answer(decision, response) => return Err((decision, response).into()),
-                    AdmissionOutcome::Admitted(pass) if pass.is_paced && !has_waited_for_turn => {
-                        drop(pass);
-                        on_wait();
-                        let arrival = Arrival { info, at: Instant::now(), held_count: 0 };
-                        (turn, has_waited_for_turn) = (Box::pin(self.turn(&classified, arrival)).await, true);
-                        continue;
+            let peer = request.extensions().get::<Arc<ClientConnection>>().map(|client| &client.ip);
+            let (ticket, limit) = match admission
+                .admit(&classified, &requester, request.method(), request.headers(), peer)
+                .await
+            {
+                AdmissionOutcome::Answer(decision, response) => return Err((decision, response).into()),
+                AdmissionOutcome::Admitted(pass) if pass.is_paced && !has_waited_for_turn => {
+                    drop(pass);
+                    on_wait();
+                    let arrival = Arrival { info, at: Instant::now(), held_count: 0 };
+                    (turn, has_waited_for_turn) = (Box::pin(self.turn(&classified, arrival)).await, true);
+                    continue;
+                }
+                AdmissionOutcome::Admitted(mut pass) => {
+                    pass.turn = turn;
+                    if slot.is_some() {
+                        pass.decision = Decision::Held;
                     }
-                    AdmissionOutcome::Admitted(mut pass) => {
-                        pass.turn = turn;
-                        if slot.is_some() {
-                            pass.decision = Decision::Held;
-                        }
-                        return Ok(pass);
-                    }
-                    AdmissionOutcome::Hold { ticket, limit } => (ticket, limit),
-                };
+                    return Ok(pass);
+                }
+                AdmissionOutcome::Hold { ticket, limit } => (ticket, limit),
+            };
             turn = None;
             on_wait();
-            let capacity = admission.coordinator.snapshot().setup.settings.max_held;
-            *slot = slot.take().or_else(|| hold_queue.enter(request.extensions(), capacity, limit));
-            let is_released = match slot {
-                Some(slot) => Box::pin(slot.wait(ticket, request)).await,
-                None => false,
+            let Some(held) = self.hold(slot, &ticket.entry.scope, request.extensions(), limit) else {
+                return refuse(request, &ticket.entry.scope);
             };
-            if !is_released {
-                return refuse(request);
+            if !Box::pin(held.wait(ticket, request)).await {
+                return refuse(request, &held.scope);
             }
             // This is a watch that was held during a drain, and its version is the origin's.
             if info.resumes() {
+                admission.coordinator.count(&held.scope, Decision::Expired);
                 return Err(
                     (Decision::Expired, in_stream_response(request.headers(), &gate::expired())).into()
                 );
             }
         }
+    }
+
+    /// Gives a request a place in the hold queue for at most `limit`, unless it has one. `None` if there is no room.
+    fn hold<'a, 's>(
+        &'a self,
+        slot: &'s mut Option<HoldSlot<'a>>,
+        scope: &Scope,
+        request: &Extensions,
+        limit: Duration,
+    ) -> Option<&'s mut HoldSlot<'a>> {
+        if slot.is_none() {
+            let coordinator = &self.admission.coordinator;
+            let capacity = coordinator.snapshot().setup.settings.max_held;
+            *slot = Some(self.hold_queue.enter(scope.clone(), request, capacity, limit)?);
+            coordinator.count(scope, Decision::Held);
+        }
+        slot.as_mut()
     }
 
     /// Waits for a request's turn at its shard. `None` if it goes without one.

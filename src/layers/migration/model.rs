@@ -301,7 +301,7 @@ impl System {
             ("team".parse().unwrap(), Default::default(), Precondition::None);
         let coordinator = self.admission.coordinator.clone();
         let changed =
-            coordinator.execute(Command { cluster, owner, precondition, action }, String::new()).await;
+            coordinator.execute(Command { cluster, owner, precondition, action }, "a test".into()).await;
         let Ok(changed) = changed else { return false };
         if changed.phase.is_closed() {
             self.starting =

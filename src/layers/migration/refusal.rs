@@ -12,7 +12,8 @@ use tower::{Service, ServiceExt};
 
 use super::{LayerState, pass, replaceable_body};
 use crate::{
-    http::{Body, BoxError, Response, answer, read_body},
+    http::{Body, BoxError, Decision, Response, answer, read_body},
+    kubernetes::Scope,
     migration::Admitted,
     server::Budget,
     upstream::Replay,
@@ -49,16 +50,20 @@ where
         if !is_refusal(&mut response).await {
             return Ok(response);
         }
-        let capacity = layer.admission.coordinator.snapshot().setup.settings.max_held;
-        slot = slot.or_else(|| layer.hold_queue.enter(&head.extensions, capacity, limit));
         let body = replay
             .and_then(|replay| (Box::new(replay.rewind()?) as Box<dyn Any + Send>).downcast::<B>().ok());
-        let (Some(held), Some(body), Some(cluster)) = (&mut slot, body, cluster) else { return Ok(response) };
+        let (Some(body), Some(cluster)) = (body, cluster) else { return Ok(response) };
+        let Some(held) =
+            layer.hold(&mut slot, &Scope::Cluster(cluster.clone().into()), &head.extensions, limit)
+        else {
+            return Ok(response);
+        };
         request = http::Request::from_parts(head, *body);
         if !held.buffer_body(&mut request).await
             || timeout(RETRY_INTERVAL, held.wait(layer.admission.hold_ticket(cluster), &mut request)).await
                 == Ok(false)
         {
+            layer.admission.coordinator.count(&held.scope, Decision::Refused);
             return Ok(response);
         }
         pass = match layer.admit_or_hold(&mut request, &mut slot, || ()).await {

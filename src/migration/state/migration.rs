@@ -125,6 +125,20 @@ impl Migration {
         self.destination.as_ref().filter(|_| self.phase == Phase::Completed).unwrap_or(&self.origin)
     }
 
+    /// The origin and the destination as an operator knows them, which in a move by kcp are kcp's shards.
+    pub(crate) fn shards(&self) -> (ShardName, Option<ShardName>) {
+        let kcp = self.kcp.as_ref().filter(|_| self.owner == Owner::kcp());
+        (
+            kcp.and_then(|kcp| kcp.origin.clone()).unwrap_or_else(|| self.origin.clone()),
+            kcp.and_then(|kcp| kcp.destination.clone()).or_else(|| self.destination.clone()),
+        )
+    }
+
+    /// Whether this is a new migration, and not a later record of `earlier`.
+    pub(crate) fn is_other_than(&self, earlier: Option<&Self>) -> bool {
+        earlier.is_none_or(|earlier| earlier.started_at != self.started_at)
+    }
+
     /// Whether this migration or an earlier one moved the cluster to another shard.
     pub(crate) fn has_changed_shard(&self) -> bool {
         self.has_moved || *self.route() != self.origin

@@ -8,7 +8,10 @@ use std::sync::Arc;
 pub(crate) use folder::Folder;
 use shared::{Shared, SizeBudget};
 
-use super::state::{Reach, State};
+use super::{
+    history::Archive,
+    state::{Reach, State},
+};
 use crate::kubernetes::ClusterName;
 
 pub(crate) enum Store {
@@ -54,6 +57,15 @@ impl Store {
             }
             Self::Memory => Ok(()),
             Self::Closed => Err(SaveError::Failed(anyhow::anyhow!("the gate has stopped"))),
+        }
+    }
+
+    /// Where the history is stored, beside the state.
+    pub(crate) fn archive(&self) -> Archive {
+        match self {
+            Self::Folder(folder) => Archive::File(folder.dir().join("history.json")),
+            Self::Shared(shared) => Archive::Shared(shared.objects.clone().into()),
+            Self::Memory | Self::Closed => Archive::None,
         }
     }
 

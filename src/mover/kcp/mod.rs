@@ -17,13 +17,14 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Notice, Notify, Outcome,
+    Notice, Notify, Outcome, clients,
     raise::{MIN_MARGIN, raise_to},
     unknown_writes, unless_stopped,
 };
 use crate::{
     admin::{
         client::{CallError, Client, EndOptions, Expected},
+        report::MigrationReport,
         wire::{Migration, StartRequest},
     },
     config::{KubeconfigSource, StorageConfig},
@@ -63,6 +64,11 @@ pub(crate) struct Report {
     pub(crate) gap: i64,
     /// From before the cluster was closed until kcp had completed the migration.
     pub(crate) pause_ms: u64,
+    /// What the move will or may do to the cluster's clients.
+    pub(crate) client_warnings: Vec<String>,
+    /// After a move: what the origin's gate has seen of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) report: Option<MigrationReport>,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -90,8 +96,13 @@ pub(crate) async fn run(
         objects: 0,
         gap: 0,
         pause_ms: 0,
+        client_warnings: Vec::new(),
+        report: None,
         warnings,
     };
+    if let (Found::Ready(_), Some(gate)) = (&found, &request.gate) {
+        report.client_warnings = clients::warn(gate, &cluster, notify, stop).await;
+    }
     let (migration, closed_at, origin_revision) = match found {
         Found::Arrived => {
             return Ok(Report {
@@ -139,6 +150,9 @@ pub(crate) async fn run(
         let warning = check::behind(&request.destination, after, before);
         notify(Notice::Warning(warning.clone()));
         report.warnings.push(warning);
+    }
+    if let Some(gate) = &request.gate {
+        report.report = clients::report(gate, &cluster, notify, stop).await;
     }
     let (migration, status) = (completed.metadata.name, completed.status);
     Ok(Report {

@@ -9,6 +9,7 @@ mod lease;
 mod relay;
 mod replicas;
 mod streaming;
+mod warnings;
 
 use std::fmt::Write;
 

@@ -116,7 +116,9 @@ impl Fleet {
         format!("/apis/shardgate.io/v1alpha1/namespaces/{}/{resource}", self.namespace)
     }
 
+    /// Without the history.
     pub(crate) async fn stored(&self, resource: &str) -> Vec<Value> {
-        serde_json::from_value(self.store.root.get(&self.path(resource)).await.ok()["items"].take()).unwrap()
+        let path = format!("{}?labelSelector=shardgate.io/gate", self.path(resource));
+        serde_json::from_value(self.store.root.get(&path).await.ok()["items"].take()).unwrap()
     }
 }

@@ -60,7 +60,10 @@ impl Client {
 
     pub(crate) fn header(&self, name: &str, value: &str) -> Self {
         let mut next = self.clone();
-        next.headers.append(name.parse::<HeaderName>().unwrap(), value.parse().unwrap());
+        next.headers.append(
+            name.parse::<HeaderName>().unwrap(),
+            http::HeaderValue::from_bytes(value.as_bytes()).unwrap(),
+        );
         next
     }
 

@@ -1,5 +1,6 @@
 //! The harness that every test shares.
 
+pub(crate) mod browser;
 pub(crate) mod etcd;
 pub(crate) mod fleet;
 pub(crate) mod frames;
@@ -45,4 +46,13 @@ async fn poll(limit: Duration, pause: Duration, what: &str, mut condition: impl 
 #[track_caller]
 pub(crate) fn assert_contains(text: &str, part: &str) {
     assert!(text.contains(part), "expected {part:?} in:\n{text}");
+}
+
+/// Some fields of each item of a JSON list, to compare as one table. A field is a JSON pointer without its first slash.
+#[track_caller]
+pub(crate) fn columns(items: &serde_json::Value, fields: &[&str]) -> serde_json::Value {
+    let row = |item: &serde_json::Value| {
+        Vec::from_iter(fields.iter().map(|field| item.pointer(&format!("/{field}")).cloned()))
+    };
+    serde_json::json!(Vec::from_iter(items.as_array().unwrap().iter().map(row)))
 }

@@ -33,7 +33,7 @@ const RUNBOOK: &str = "see \"A lost or restored store\" in docs/replicas.md";
 
 /// One replica's handle on the shared state.
 pub(crate) struct Shared {
-    objects: Objects,
+    pub(super) objects: Objects,
     /// The head as it was last read or written.
     head: Head,
     metadata: ObjectMeta,

@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use super::{
-    OBJECTS,
+    Following, OBJECTS,
     gates::{both, until_held, write},
 };
 use crate::support::{
@@ -12,6 +12,7 @@ use crate::support::{
     etcd::Etcd,
     gate::{Gate, config},
     kube::{ApiServer, Kubectl},
+    mock::JSON,
     process::{Background, free_port},
     until,
 };
@@ -68,7 +69,12 @@ async fn a_move_checks_raises_and_drains_before_it_tells_kcp() {
     config["kcp"]["gates"][1]["etcd"] = beta_etcd.config();
     std::fs::write(&path, config.to_string()).unwrap();
     let for_real = arguments("root:team --to beta --config gate.json -o json");
-    assert_contains(&alpha.gate.run(&format!("{for_real} --dry-run")).await.ok(), "Planned");
+    let (kopf, watch) =
+        (|site: &Following| site.gate.client.header("user-agent", "kopf/1"), alpha.path("?watch=1"));
+    let _before = alpha.mock.open(&kopf(&alpha), &watch, JSON).await;
+    let planned = alpha.gate.run(&format!("{for_real} --dry-run")).await;
+    assert_contains(&planned.stderr, "warning: client system:anonymous (kopf/1): kopf keeps objects");
+    assert_contains(&planned.ok(), "Planned");
     let created = async || server.root.get(OBJECTS).await.ok()["items"][0]["metadata"]["name"].clone();
     assert!(created().await.is_null() && beta_etcd.tick().await < 10);
 
@@ -101,6 +107,19 @@ async fn a_move_checks_raises_and_drains_before_it_tells_kcp() {
     held.await.unwrap().ok();
     assert_eq!((mover.exit_code().await, beta.at_shard("pods")), (Some(0), 1), "{}", mover.output());
     assert_contains(&mover.output(), "\"objects\": 7");
+    assert_contains(&mover.output(), "\"watchersReturnAt\": \"beta\"");
+    // The front-proxy sends the watcher to the destination's gate, which has never seen it.
+    let _after = beta.mock.open(&kopf(&beta), &watch, JSON).await;
+    assert_contains(
+        &alpha.gate.run("migration report moving").await.ok(),
+        "not back here; see the gate of shard beta",
+    );
+    let arrived = beta.gate.run("migration report moving").await.ok();
+    for part in ["alpha to beta, Completed", "by the follower", "1 of 1 back"] {
+        assert_contains(&arrived, part);
+    }
+    let page = beta.gate.admin.get("/v1/ui/gate").await.body;
+    assert_contains(std::str::from_utf8(&page).unwrap(), "Follower of kcp");
     let moved = json!({"metadata": {"annotations": {"core.kcp.io/shard": "beta"}}});
     server.root.merge_patch("/apis/core.kcp.io/v1alpha1/logicalclusters/cluster", moved).await;
     assert_contains(&alpha.gate.run(&for_real).await.ok(), "AlreadyThere");

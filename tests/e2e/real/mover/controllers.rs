@@ -119,6 +119,17 @@ async fn leaders(root: &Client) -> [(Value, Value); 2] {
         .map(|spec| (json!([spec["holderIdentity"], spec["acquireTime"]]), spec["renewTime"].clone()))
 }
 
+/// Both programs lead by a Lease and were watching, and nothing else is held against them.
+fn assert_names_the_control_plane(warnings: &Value, report: &Value) {
+    assert_eq!(warnings.as_array().unwrap().len(), 2, "{warnings}");
+    for name in ["kube-controller-manager", "kube-scheduler"] {
+        assert_contains(&warnings.to_string(), &format!("it leads by Lease kube-system/{name};"));
+        assert_contains(&report["watchers"].to_string(), &format!("\"user\":\"system:{name}\""));
+    }
+    assert_contains(&warnings.to_string(), " leader-election): ");
+    assert_eq!((&report["phase"], &report["requests"]["refused"]), (&json!("Completed"), &json!(0)));
+}
+
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn the_control_plane_carries_on_across_a_move_to_a_server_that_is_behind_and_back() {
@@ -153,6 +164,7 @@ async fn the_control_plane_carries_on_across_a_move_to_a_server_that_is_behind_a
         assert_eq!((&moved["outcome"], &moved["warnings"]), (&json!("Moved"), &json!([])), "{moved}");
         assert!(moved["objects"].as_u64() > Some(200) && moved["bytes"].as_u64() > Some(50_000), "{moved}");
         assert!(moved["pauseMs"].as_u64() > Some(0), "{moved}");
+        assert_names_the_control_plane(&moved["clientWarnings"], &moved["report"]);
         writers.assert_none_failed();
         writers.assert_none_lost(&server.root).await;
         let conflict = pair.alice.send("PUT", &format!("{CONFIGMAPS}/owner"), stale).await;
@@ -174,6 +186,11 @@ async fn the_control_plane_carries_on_across_a_move_to_a_server_that_is_behind_a
         let orphan = format!("{CONFIGMAPS}/orphan");
         within(MOVE_PATIENCE, "garbage collection", async || root.get(&orphan).await.code == 404).await;
 
+        within(MOVE_PATIENCE, "the report to show every watcher back", async || {
+            let text = gate.run("migration report team").await.ok();
+            text.contains("back after") && !text.contains("not yet")
+        })
+        .await;
         let (after, floor) = (inventory(&server.root).await, moved["floor"].as_u64().unwrap());
         for (object, version) in before {
             assert!(

@@ -1,7 +1,7 @@
 //! The Helm chart, installed on a real API server. There is no kubelet, so the test lays out a Pod's volumes
 //! and environment, and runs the container's command.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -9,7 +9,8 @@ use tokio::process::Command;
 
 use crate::support::{
     assert_contains,
-    gate::shardgate,
+    fleet::Fleet,
+    gate::{config, shardgate},
     http::Client,
     kube::{ApiServer, Kubectl, named},
     pki::{self, SERVERS},
@@ -86,6 +87,7 @@ impl Release {
                 let content = match file {
                     "tls.crt" => pair.certificate.clone(),
                     "tls.key" => pair.key.clone(),
+                    "token" if mount["name"] == "admin-read-token" => "chart-read-token".into(),
                     "token" => "chart-token".into(),
                     _ if file.contains("kubeconfig") => kubeconfig.clone(),
                     _ => pki::Authority::new(text(&mount["name"])).pem(),
@@ -164,8 +166,12 @@ async fn the_chart_installs_and_a_replica_runs_under_exactly_its_rights() {
         let calls =
             (0..70).map(async |n| admin.send(method, &format!("/v1/migrations/c{n}"), &body).await.ok());
         futures_util::future::join_all(calls).await;
-        until("the pages", async || (each(&stored("gatestates").await).count() > 1) == are_pages).await;
+        until("the pages", async || {
+            (each(&stored("gatestates?labelSelector=shardgate.io/gate").await).count() > 1) == are_pages
+        })
+        .await;
     }
+    assert_eq!(each(&stored("gatestates").await[1]["spec"]["entries"]).count(), 70, "the history");
     let page = String::from_utf8(admin.get("/metrics").await.body.into()).unwrap();
     assert_contains(&page, "shardgate_store_failures_total 0\n");
     replica.signal("TERM");
@@ -178,5 +184,32 @@ async fn the_chart_installs_and_a_replica_runs_under_exactly_its_rights() {
         ("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions".into()),
     ] {
         assert_eq!(account.send(method, &path, named("x")).await.code, 403, "{method} {path}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn every_metric_in_the_dashboard_and_the_alerts_exists() {
+    // A replica with a follower and faults has them all.
+    let mut fleet = Fleet::new(config("kcp", &["https://127.0.0.1:1"])).await;
+    let nowhere = Kubectl::new(&Client::new(&format!("https://127.0.0.1:{}", free_port())).token("t"), "");
+    (fleet.config["kcp"], fleet.config["faults"]) =
+        (json!({"kubeconfig": nowhere.kubeconfig}), json!({"enabled": true}));
+    let replica = fleet.add("r0").await;
+    replica.fault("respond: {code: 429}").await;
+    assert_eq!(replica.code("team").await, 429);
+    let page = String::from_utf8(replica.admin.get("/metrics").await.body.into()).unwrap();
+    let names = |text: &str| {
+        let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        BTreeSet::from_iter(words.filter(|word| word.starts_with("shardgate_")).map(String::from))
+    };
+    let samples = names(&Vec::from_iter(page.lines().filter(|line| !line.starts_with('#'))).join("\n"));
+    for file in ["dashboard.json", "alerts.yaml"] {
+        let used = names(&std::fs::read_to_string(format!("{CHART}/{file}")).unwrap());
+        assert!(
+            used.len() > 5 && used.is_subset(&samples),
+            "{file}: {:?}",
+            used.difference(&samples).collect::<Vec<_>>()
+        );
     }
 }

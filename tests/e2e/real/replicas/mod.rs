@@ -6,6 +6,7 @@ mod chart;
 mod fence;
 mod floor;
 mod follower;
+mod history;
 mod membership;
 mod out_of_touch;
 mod rolling;

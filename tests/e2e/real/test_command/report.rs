@@ -1,12 +1,9 @@
 //! The three reports, read by a real browser.
 
-use std::path::PathBuf;
-
 use serde_json::{Value, json};
-use tokio::process::Command;
 
 use super::Bench;
-use crate::support::{assert_contains, process::run};
+use crate::support::{assert_contains, browser::chromium, process::run};
 
 const MARKUP: &str = r#"<img src=x onerror=alert(1)>"]]>&<script>alert(2)</script>"#;
 const SECRET: &str = "body-of-an-object";
@@ -38,15 +35,6 @@ seen.junitText = xml.querySelector('failure').textContent;
 document.title = encodeURIComponent(JSON.stringify(seen));
 "#;
 
-fn chromium() -> PathBuf {
-    let dirs: Vec<_> = std::env::split_paths(&std::env::var_os("PATH").unwrap()).collect();
-    let on_path = ["chromium", "chromium-browser", "google-chrome"]
-        .into_iter()
-        .flat_map(|name| dirs.iter().map(move |dir| dir.join(name)));
-    let mut candidates = std::env::var_os("CHROMIUM").map(PathBuf::from).into_iter().chain(on_path);
-    candidates.find(|path| path.is_file()).expect("Chromium is missing; install it, or name it in CHROMIUM")
-}
-
 async fn look(bench: &Bench, probe: &str, scheme: u8) -> Value {
     let junit = json!(bench.read("r.xml"));
     std::fs::write(
@@ -56,14 +44,9 @@ async fn look(bench: &Bench, probe: &str, scheme: u8) -> Value {
     .unwrap();
     let page = r#"<meta charset=utf-8><script src=probe.js></script><iframe src=r.html width=1200 height=900></iframe>"#;
     std::fs::write(bench.files.path("probe.html"), page).unwrap();
-    let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
-                 --disable-component-update --disable-sync --allow-file-access-from-files --dump-dom";
-    let mut command = Command::new(chromium());
-    command
-        .args(flags.split_whitespace())
-        .args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+    let mut command = chromium(&bench.files.path("browser"));
+    command.args(["--allow-file-access-from-files", "--dump-dom"]);
     command.arg(format!("--blink-settings=preferredColorScheme={scheme}"));
-    command.arg(format!("--user-data-dir={}", bench.files.path("browser").display()));
     let dom = run(command.arg(format!("file://{}", bench.files.path("probe.html").display()))).await.ok();
     let title = dom.split_once("<title>").and_then(|(_, rest)| rest.split_once("</title>")).expect(&dom).0;
     serde_json::from_str(&percent_encoding::percent_decode_str(title).decode_utf8().unwrap()).unwrap()

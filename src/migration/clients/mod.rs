@@ -1,0 +1,234 @@
+//! Who uses each cluster. This table is what one process has seen; `summary` merges those of all replicas, and says
+//! what a move will do to each client.
+//!
+//! A client is listed once a shard has accepted a request of it, so a made-up token names nobody.
+
+mod name;
+pub(crate) mod summary;
+
+use std::{
+    collections::HashMap,
+    hash::BuildHasher,
+    net::IpAddr,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use compact_str::CompactString;
+use http::{HeaderMap, HeaderValue, StatusCode, header::USER_AGENT};
+use jiff::Timestamp;
+pub(crate) use name::ClientName;
+use name::MAX_TEXT;
+use quick_cache::sync::Cache;
+use summary::{Sighting, Sightings};
+
+use super::{Coordinator, traffic::TrackedRequest};
+use crate::{
+    http::{Decision, Response},
+    kubernetes::{
+        ClusterName, RequestInfo, Scope, Verb,
+        headers::{self, FORWARDED_FOR, IMPERSONATE_USER, REMOTE_CREDENTIAL_ID, REMOTE_USER},
+    },
+    upstream::{AuthMethod, CredentialHeaders},
+    util::{
+        secret::Token,
+        sync::{Swap, lock},
+        text::printable,
+    },
+};
+
+/// Over all clusters. A client with an open watch is listed even after the table has dropped it.
+const MAX_CLIENTS: usize = 20_000;
+/// How many clients of one cluster a process lists.
+const MAX_LISTED: usize = 2000;
+const MAX_LEASES: usize = 8;
+/// For how long a client without a watch is listed after its last request, and a Lease after its last renewal.
+const CLIENT_MEMORY_SECONDS: i64 = 3600;
+const LEASE_MEMORY_SECONDS: i64 = 60;
+
+/// The clients that this process has seen.
+pub(crate) struct Clients {
+    /// The admin token. It keys the hashes that are shown, because all replicas have it.
+    key: Swap<Token>,
+    /// Finds a client at each request, for which a cryptographic hash of its token would be too slow.
+    hasher: foldhash::quality::RandomState,
+    seen: Cache<u64, Arc<Client>>,
+}
+
+/// One program with one credential at one address, in one cluster.
+pub(crate) struct Client {
+    scope: Scope,
+    pub(super) name: ClientName,
+    /// A keyed hash of exactly the headers by which the fence tells callers apart.
+    fingerprint: String,
+    address: Option<IpAddr>,
+    /// In Unix seconds, and 0 until a shard has accepted a request.
+    last_seen: AtomicI64,
+    writes: AtomicU64,
+    has_watched: AtomicBool,
+    /// Each Lease that it has renewed and when, the latest last.
+    leases: Mutex<Vec<(String, i64)>>,
+}
+
+/// Whose an open watch is, and what it watches.
+pub(crate) struct Watch {
+    pub(super) client: Arc<Client>,
+    pub(super) resource: CompactString,
+}
+
+/// An admitted request, which is put down to its client once the shard has answered.
+pub(crate) struct ClientRequest {
+    client: Arc<Client>,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    Read,
+    Write,
+    Renewal { lease: String },
+    Watch { resource: CompactString, request: Arc<TrackedRequest>, coordinator: Arc<Coordinator> },
+}
+
+impl Clients {
+    pub(crate) fn new(key: Swap<Token>) -> Self {
+        Self { key, hasher: Default::default(), seen: Cache::new(MAX_CLIENTS) }
+    }
+
+    /// The client that sent `request` from the address `peer`.
+    pub(super) fn find(
+        &self,
+        scope: &Scope,
+        auth: AuthMethod,
+        request: &HeaderMap,
+        peer: Option<&HeaderValue>,
+    ) -> Arc<Client> {
+        let address = request.get(FORWARDED_FOR).or(peer);
+        let asserted = (auth == AuthMethod::Asserted)
+            .then(|| [REMOTE_USER, REMOTE_CREDENTIAL_ID].map(|name| request.get(name)));
+        let caller = (headers::authorization(request), asserted, request.get(IMPERSONATE_USER));
+        let hash = self.hasher.hash_one((scope, caller, request.get(USER_AGENT), address));
+        self.seen.get(&hash).unwrap_or_else(|| {
+            let key = self.key.peek();
+            let client = Arc::new(Client {
+                scope: scope.clone(),
+                name: ClientName::of(auth, request, &key),
+                fingerprint: key.short_hash(&CredentialHeaders::of(request).fingerprint()),
+                address: address.and_then(|hops| hops.to_str().ok()?.split(',').next()?.trim().parse().ok()),
+                last_seen: AtomicI64::new(0),
+                writes: AtomicU64::new(0),
+                has_watched: AtomicBool::new(false),
+                leases: Mutex::default(),
+            });
+            // Another request of the same client may have been quicker.
+            self.seen.get_or_insert_with(&hash, || Ok::<_, ()>(client.clone())).unwrap_or(client)
+        })
+    }
+
+    /// The clients of one cluster. If there are too many, those that only read are left out first.
+    pub(super) fn of_cluster(&self, coordinator: &Coordinator, cluster: &ClusterName) -> Sightings {
+        let (snapshot, now) = (coordinator.snapshot(), Timestamp::now().as_second());
+        let uses_cluster = |client: &Client| snapshot.cluster_of(&client.scope).as_ref() == Some(cluster);
+        let recent = self.seen.iter().map(|(_, client)| client);
+        let recent = recent.filter(|client| {
+            now - client.last_seen.load(Relaxed) < CLIENT_MEMORY_SECONDS && uses_cluster(client)
+        });
+        let mut watches: HashMap<_, _> = recent.map(|client| (Arc::as_ptr(&client), (client, 0))).collect();
+        for request in coordinator.traffic.find(TrackedRequest::is_live) {
+            if let Some(Watch { client, .. }) =
+                request.watch.get().filter(|watch| uses_cluster(&watch.client))
+            {
+                watches.entry(Arc::as_ptr(client)).or_insert_with(|| (client.clone(), 0)).1 += 1;
+            }
+        }
+        let mut items =
+            Vec::from_iter(watches.into_values().map(|(client, open)| client.sighting(open, now)));
+        items.sort_by_key(|item| {
+            std::cmp::Reverse((!item.leases.is_empty(), item.open_watches > 0, item.last_seen))
+        });
+        let omitted = items.drain(MAX_LISTED.min(items.len())..).count();
+        Sightings { items, omitted }
+    }
+}
+
+impl Client {
+    fn sighting(&self, open_watches: usize, now: i64) -> Sighting {
+        let leases = lock(&self.leases);
+        let leases = leases.iter().filter(|(_, renewed)| now - renewed < LEASE_MEMORY_SECONDS);
+        Sighting {
+            name: self.name.clone(),
+            fingerprint: self.fingerprint.clone(),
+            address: self.address,
+            last_seen: Timestamp::from_second(self.last_seen.load(Relaxed)).unwrap_or_default(),
+            open_watches,
+            has_watched: self.has_watched.load(Relaxed),
+            writes: self.writes.load(Relaxed),
+            leases: leases.map(|(lease, _)| lease.clone()).collect(),
+        }
+    }
+}
+
+impl ClientRequest {
+    /// `stream` is the request's entry in `traffic`, if it is a stream.
+    pub(super) fn new(
+        client: Arc<Client>,
+        info: &RequestInfo,
+        stream: Option<&Arc<TrackedRequest>>,
+        coordinator: &Arc<Coordinator>,
+    ) -> Self {
+        let purpose = match (info.verb, stream) {
+            (Verb::Watch, Some(request)) => Purpose::Watch {
+                resource: printable(info.qualified_resource().as_bytes(), MAX_TEXT).into(),
+                request: request.clone(),
+                coordinator: coordinator.clone(),
+            },
+            (Verb::Update | Verb::Patch, _)
+                if info.resource == "leases" && info.group == "coordination.k8s.io" =>
+            {
+                Purpose::Renewal {
+                    lease: printable(format!("{}/{}", info.namespace, info.name).as_bytes(), MAX_TEXT),
+                }
+            }
+            (verb, _) if verb.is_write() && !info.is_review() && !info.is_long_running() => Purpose::Write,
+            _ => Purpose::Read,
+        };
+        Self { client, purpose }
+    }
+
+    pub(crate) fn answered(self, response: &Response) {
+        let (Self { client, purpose }, code) = (self, response.status());
+        // An answer that already has a decision is the gate's own, or a fault's.
+        if code == StatusCode::UNAUTHORIZED
+            || code.is_server_error()
+            || response.extensions().get::<Decision>().is_some()
+        {
+            return;
+        }
+        let now = Timestamp::now();
+        client.last_seen.store(now.as_second(), Relaxed);
+        match purpose {
+            _ if !code.is_success() && code != StatusCode::SWITCHING_PROTOCOLS => {}
+            Purpose::Read => {}
+            Purpose::Write => drop(client.writes.fetch_add(1, Relaxed)),
+            Purpose::Renewal { lease } => {
+                client.writes.fetch_add(1, Relaxed);
+                let mut leases = lock(&client.leases);
+                leases.retain(|(other, _)| *other != lease);
+                if leases.len() == MAX_LEASES {
+                    leases.remove(0);
+                }
+                leases.push((lease, now.as_second()));
+            }
+            Purpose::Watch { resource, request, coordinator } => {
+                client.has_watched.store(true, Relaxed);
+                let watch = request.watch.get_or_init(|| Watch { client, resource });
+                let snapshot = coordinator.snapshot();
+                let record = snapshot.locate(&request.scope).ok().and_then(|location| location.migration);
+                if let Some(record) = record.filter(|record| record.revision <= request.admitted_at) {
+                    coordinator.history.note_return(record, watch, now);
+                }
+            }
+        }
+    }
+}

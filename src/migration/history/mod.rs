@@ -1,0 +1,242 @@
+//! What each migration did, and who ordered it.
+//!
+//! A process notes its own part in memory, and a background task merges that into the `archive`. No request and no change
+//! of the state waits for the history. A reader merges the archive with every replica's memory, and so gets the same
+//! answer from each.
+
+mod archive;
+mod entry;
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+pub(crate) use archive::Archive;
+pub(crate) use entry::{Entry, Requests, Watcher, merged};
+use entry::{Key, MAX_ENTRIES, name_bytes, resource_bytes};
+use jiff::{SignedDuration, Timestamp};
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, timeout},
+};
+use tracing::warn;
+
+use super::{
+    clients::Watch,
+    state::{Migration, Phase, State},
+    traffic::TrackedRequest,
+};
+use crate::{
+    http::Decision,
+    kubernetes::ClusterName,
+    util::{sync::lock, throttle::LogThrottle},
+};
+
+/// For this long after a reopening, returning watchers and expired requests are put down to the migration.
+pub(crate) const AFTERMATH: SignedDuration = SignedDuration::from_mins(10);
+/// The bound on the watchers in memory, over all migrations.
+const MAX_WATCHER_BYTES: usize = 4 << 20;
+const SAVE_INTERVAL: Duration = Duration::from_secs(1);
+/// On a shared store, counts and watchers alone are saved less often, since etcd keeps each version for minutes.
+const SHARED_DETAIL_INTERVAL: Duration = Duration::from_secs(15);
+const SAVE_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub(crate) struct History {
+    archive: Archive,
+    /// This process's name among those that count requests.
+    process: String,
+    recent: Mutex<Recent>,
+    save_now: Notify,
+    /// The version of `recent` that was last saved, or why it could not be.
+    saved: watch::Sender<(u64, Result<(), String>)>,
+}
+
+/// The migrations that are under way, in their aftermath or not saved yet.
+#[derive(Default)]
+struct Recent {
+    entries: BTreeMap<Key, Entry>,
+    watcher_bytes: usize,
+    /// Grows with each change.
+    version: u64,
+    /// The version of the last change of a phase.
+    phase_version: u64,
+}
+
+impl History {
+    /// The state's own records fill in what a crash or an earlier release has left out.
+    pub(super) fn new(archive: Archive, state: &State) -> Self {
+        let mut latest = Vec::from_iter(state.migrations.values());
+        latest.sort_unstable_by_key(|record| std::cmp::Reverse(record.started_at));
+        let mut recent = Recent::default();
+        latest.into_iter().take(MAX_ENTRIES).for_each(|record| recent.add(Entry::of(record)));
+        Self {
+            archive,
+            process: format!("{:08x}", fastrand::u32(..)),
+            recent: recent.into(),
+            save_now: Notify::new(),
+            saved: watch::Sender::new((0, Ok(()))),
+        }
+    }
+
+    /// Notes a published record. If it has just closed its cluster, `ended` are the streams that were open.
+    pub(super) fn note_change<'a>(
+        &self,
+        record: &Migration,
+        ended: impl Iterator<Item = &'a Arc<TrackedRequest>>,
+    ) {
+        let mut entry = Entry::of(record);
+        entry.drained_at = (record.phase == Phase::Migrating).then(Timestamp::now);
+        let recent = &mut *lock(&self.recent);
+        recent.add(entry);
+        for watch in ended.filter_map(|request| request.watch.get()) {
+            recent.note_watch(record, watch, |watcher| watcher.before.insert(watch.resource.clone()));
+        }
+    }
+
+    /// Notes who gave the command that began the migration, ended it, or both.
+    pub(super) fn note_order(
+        &self,
+        record: &Migration,
+        [started_by, ended_by]: [Option<&str>; 2],
+        forced: bool,
+    ) {
+        let mut entry = Entry::of(record);
+        (entry.started_by, entry.ended_by) = (started_by.map(Into::into), ended_by.map(Into::into));
+        entry.forced = forced && ended_by.is_some();
+        lock(&self.recent).add(entry);
+    }
+
+    /// Counts a request that the migration has held, refused or expired.
+    pub(super) fn count(&self, record: &Migration, decision: Decision) {
+        if is_past(record.ended_at, Timestamp::now()) {
+            return;
+        }
+        let recent = &mut *lock(&self.recent);
+        let Some(entry) = recent.entries.get_mut(&key_of(record)) else { return };
+        let Requests { held, refused, expired } = entry.requests.entry(self.process.clone()).or_default();
+        match decision {
+            Decision::Held => *held += 1,
+            Decision::Refused => *refused += 1,
+            Decision::Expired | Decision::Fenced => *expired += 1,
+            _ => return,
+        }
+        recent.version += 1;
+    }
+
+    /// Notes a watch that a shard has accepted. Every watcher is noted, since only another replica may know it from before.
+    pub(super) fn note_return(&self, record: &Migration, watch: &Watch, now: Timestamp) {
+        let Some(ended_at) = record.ended_at.filter(|_| !is_past(record.ended_at, now)) else { return };
+        let ms = u64::try_from(now.duration_since(ended_at).as_millis()).unwrap_or(0);
+        lock(&self.recent).note_watch(record, watch, |watcher| {
+            !watcher.after.contains_key(&watch.resource)
+                && watcher.after.insert(watch.resource.clone(), ms).is_none()
+        });
+    }
+
+    /// What this process has in memory: of one cluster with its watchers, or of all clusters without.
+    pub(crate) fn in_memory(&self, cluster: Option<&ClusterName>) -> Vec<Entry> {
+        let entries = &lock(&self.recent).entries;
+        let wanted = entries.values().filter(|entry| cluster.is_none_or(|cluster| entry.cluster == *cluster));
+        wanted.map(|entry| if cluster.is_some() { entry.clone() } else { entry.without_watchers() }).collect()
+    }
+
+    pub(crate) async fn stored(&self) -> anyhow::Result<Vec<Entry>> {
+        self.archive.load().await
+    }
+
+    /// Waits a short while until all that has been noted is stored. The error is a warning for the operator.
+    pub(crate) async fn save(&self) -> Result<(), String> {
+        let (wanted, mut saved) = (lock(&self.recent).version, self.saved.subscribe());
+        self.save_now.notify_one();
+        let outcome = match timeout(SAVE_TIMEOUT, saved.wait_for(|(version, _)| *version >= wanted)).await {
+            Ok(Ok(saved)) => saved.1.clone(),
+            _ => Err(format!("no answer within {SAVE_TIMEOUT:?}")),
+        };
+        outcome.map_err(|cause| format!("the history is not saved yet: {cause}"))
+    }
+
+    /// The background task. It never returns.
+    pub(crate) async fn keep_saved(&self) {
+        let (log_throttle, mut stored_version, mut last_attempt) =
+            (LogThrottle::default(), 0, Instant::now());
+        loop {
+            let is_urgent = timeout(SAVE_INTERVAL, self.save_now.notified()).await.is_ok();
+            let may_save_details = is_urgent
+                || !matches!(self.archive, Archive::Shared(_))
+                || last_attempt.elapsed() > SHARED_DETAIL_INTERVAL;
+            let (version, entries) = {
+                let recent = &mut *lock(&self.recent);
+                if recent.version == stored_version {
+                    recent.forget_past();
+                    continue;
+                }
+                if !may_save_details && recent.phase_version <= self.saved.borrow().0 {
+                    continue;
+                }
+                (recent.version, recent.entries.values().cloned().collect())
+            };
+            let outcome = self.archive.add(entries).await.map_err(|cause| format!("{cause:#}"));
+            last_attempt = Instant::now();
+            match &outcome {
+                Ok(()) => stored_version = version,
+                Err(problem) if log_throttle.is_due() => warn!(problem, "cannot save the history"),
+                Err(_) => {}
+            }
+            self.saved.send_modify(|saved| *saved = (version, outcome));
+        }
+    }
+}
+
+fn key_of(record: &Migration) -> Key {
+    (record.started_at, record.cluster.clone())
+}
+
+/// Whether a migration's aftermath is over.
+fn is_past(ended_at: Option<Timestamp>, now: Timestamp) -> bool {
+    ended_at.is_some_and(|ended_at| now.duration_since(ended_at) > AFTERMATH)
+}
+
+impl Recent {
+    fn add(&mut self, entry: Entry) {
+        match self.entries.get_mut(&entry.key()) {
+            Some(known) => known.merge(entry),
+            None => drop(self.entries.insert(entry.key(), entry)),
+        }
+        if self.entries.len() > MAX_ENTRIES {
+            self.watcher_bytes -= self.entries.pop_first().map_or(0, |(_, oldest)| oldest.watcher_bytes());
+        }
+        self.version += 1;
+        self.phase_version = self.version;
+    }
+
+    /// `add_resource` returns whether it has added the watch's resource to the watcher.
+    fn note_watch(
+        &mut self,
+        record: &Migration,
+        watch: &Watch,
+        add_resource: impl FnOnce(&mut Watcher) -> bool,
+    ) {
+        let Some(entry) = self.entries.get_mut(&key_of(record)) else { return };
+        let name = &watch.client.name;
+        if self.watcher_bytes > MAX_WATCHER_BYTES {
+            self.version += u64::from(!std::mem::replace(&mut entry.lacks_watchers, true));
+            return;
+        }
+        if !entry.watchers.contains_key(name) {
+            entry.watchers.insert(name.clone(), Watcher::default());
+            self.watcher_bytes += name_bytes(name);
+        }
+        if entry.watchers.get_mut(name).is_some_and(add_resource) {
+            self.watcher_bytes += resource_bytes(&watch.resource);
+            self.version += 1;
+        }
+    }
+
+    fn forget_past(&mut self) {
+        let now = Timestamp::now();
+        let past = self.entries.extract_if(.., |_, entry| is_past(entry.ended_at, now));
+        self.watcher_bytes -= past.map(|(_, entry)| entry.watcher_bytes()).sum::<usize>();
+    }
+}
