@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"regexp"
 	"runtime"
+	"slices"
 	"strings"
 )
 
@@ -16,13 +17,13 @@ var titles = map[string]string{
 	noProxy: "No proxy", "h2load": "h2load",
 }
 
-func describeRun(opts options) (string, error) {
+func describeRun(s *setup) (string, error) {
 	commands := map[string][]string{
 		"nginx": {"nginx", "-v"}, "haproxy": {"haproxy", "-v"}, "traefik": {"traefik", "version"},
-		gate: {opts.gate, "--version"}, baseline: {opts.baseline, "--version"}, "h2load": {"h2load", "--version"},
+		gate: {s.gate, "--version"}, baseline: {s.baseline, "--version"}, "h2load": {"h2load", "--version"},
 	}
 	var versions []string
-	for _, name := range append([]string{"h2load"}, opts.proxies...) {
+	for _, name := range append([]string{"h2load"}, s.proxies...) {
 		out, err := exec.Command(commands[name][0], commands[name][1:]...).CombinedOutput()
 		if err != nil {
 			return "", fmt.Errorf("cannot run %s; install it, or see --proxies: %w", name, err)
@@ -35,15 +36,26 @@ func describeRun(opts options) (string, error) {
 		cpu = string(model[1])
 	}
 	scale := ""
-	if opts.scale != 1 {
-		scale = fmt.Sprintf(", at scale %g", opts.scale)
+	if s.scale != 1 {
+		scale = fmt.Sprintf(", at scale %g", s.scale)
 	}
 	remark := ""
-	if opts.endpoints > 1 {
-		remark = fmt.Sprintf(" The gate reaches the origin through %d endpoints, and every other subject through one.", opts.endpoints)
-	} else if opts.baseline != "" && opts.baseline == opts.gate {
+	if s.endpoints > 1 {
+		remark = fmt.Sprintf(" The gate reaches the origin through %d endpoints, and every other subject through one.", s.endpoints)
+	} else if s.baseline != "" && s.baseline == s.gate {
 		remark = " The baseline is the gate's own binary, so the ratios to it show only noise."
 	}
-	return fmt.Sprintf("%s, origin on Go %s. Two cores of %s. Rounds: %d%s.%s",
-		strings.Join(versions, ", "), strings.TrimPrefix(runtime.Version(), "go"), cpu, opts.rounds, scale, remark), nil
+	return fmt.Sprintf("%s, origin on Go %s. %s. %s. Rounds: %d%s.%s",
+		strings.Join(versions, ", "), strings.TrimPrefix(runtime.Version(), "go"), cpu, describeCores(s), s.rounds, scale, remark), nil
+}
+
+func describeCores(s *setup) string {
+	switch {
+	case s.workers == 1:
+		return "One worker on a core of its own, and the origin and the load on another"
+	case slices.Contains(s.proxyCores, s.loadCore):
+		return "Two workers on two cores, one of which they share with the origin and the load"
+	default:
+		return "Two workers on two cores of their own, and the origin and the load on a third"
+	}
 }

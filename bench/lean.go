@@ -30,8 +30,8 @@ type leanJob struct {
 	Rate int
 	// Warmup requests go first, and are left out of the result.
 	Warmup, Requests int
-	// ProxyPID and OriginPID are the processes whose CPU time is reported.
-	ProxyPID, OriginPID int
+	// ProxyPIDs and OriginPIDs are the processes whose CPU time is reported.
+	ProxyPIDs, OriginPIDs []int
 }
 
 type leanResult struct {
@@ -47,7 +47,7 @@ type leanResult struct {
 
 // leanGets runs the lean client against a server. It fills in the job's addresses and processes.
 func leanGets(s *server, job leanJob) (result leanResult, err error) {
-	job.Address, job.Path, job.ProxyPID, job.OriginPID = s.address, objectPath(cluster), s.pid, s.rig.origin.pid
+	job.Address, job.Path, job.ProxyPIDs, job.OriginPIDs = s.address, objectPath(cluster), s.pids(), s.rig.origin.pids()
 	encoded, err := json.Marshal(job)
 	if err != nil {
 		return result, err
@@ -90,7 +90,7 @@ func runLeanClient(encodedJob string) error {
 		return err
 	}
 	from, answeredBefore := time.Now(), c.answered
-	busy, err := percentBusy([]int{c.ProxyPID, c.OriginPID, os.Getpid()}, func() error { return c.runUntil(total) })
+	busy, err := percentBusy([][]int{c.ProxyPIDs, c.OriginPIDs, {os.Getpid()}}, func() error { return c.runUntil(total) })
 	if err != nil {
 		return err
 	}

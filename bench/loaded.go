@@ -141,7 +141,7 @@ func sampleLoaded(r *rig, name string) error {
 	r.report.compare(row{"At half load, the client's delay in sending, p99 (µs)", noTarget}, name, result.LateP99)
 	r.report.compare(row{"At half load, CPU of the origin and the client (% of their core)", noTarget}, name, result.OriginBusy+result.ClientBusy)
 	if name != noProxy {
-		r.report.compare(row{"At half load, CPU of the proxy (% of its core)", noTarget}, name, result.ProxyBusy)
+		r.report.compare(row{"At half load, CPU of the proxy (% of a core)", noTarget}, name, result.ProxyBusy)
 	}
 	return nil
 }

@@ -62,11 +62,11 @@ func run(ctx context.Context, opts options) error {
 		return err
 	}
 	defer os.RemoveAll(setup.dir)
-	header, err := describeRun(opts)
+	header, err := describeRun(setup)
 	if err != nil {
 		return err
 	}
-	ticksBefore, err := readCoreTicks(setup.loadCore, setup.proxyCore)
+	ticksBefore, err := readCoreTicks(setup.cores()...)
 	if err != nil {
 		return err
 	}
@@ -75,11 +75,11 @@ func run(ctx context.Context, opts options) error {
 			return err
 		}
 	}
-	ticks, err := readCoreTicks(setup.loadCore, setup.proxyCore)
+	ticks, err := readCoreTicks(setup.cores()...)
 	if err != nil {
 		return err
 	}
-	fmt.Printf("%s Steal time: %.2f%% of the two cores' time.\n\n", header, ticks.percentStolenSince(ticksBefore))
+	fmt.Printf("%s Steal time: %.2f%% of the cores' time.\n\n", header, ticks.percentStolenSince(ticksBefore))
 	setup.report.printBeside(opts.proxies)
 	setup.report.printAlone()
 	setup.report.printNotes()

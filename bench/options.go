@@ -22,6 +22,7 @@ const usage = `Usage: scripts/bench [flags]
   --endpoints N    Give the gate N URLs of the one origin, from 1 to 16; the baseline and peers keep one (default: 1)
   --only A,B       Works: %s
   --proxies A,B    Proxies: %s
+  --workers N      Workers of each proxy, 1 or 2. With only two cores, 2 share them with the origin and the load (default: 1)
   --rounds N       Samples of each figure (default: 3)
   --scale X        Multiply the requests, watches, clusters and bytes of each sample, by 0.01 to 2 (default: 1)
 `
@@ -31,6 +32,7 @@ type options struct {
 	baseline  string
 	quick     bool
 	endpoints int
+	workers   int
 	works     []work
 	proxies   []string
 	rounds    int
@@ -48,6 +50,7 @@ func parseOptions(args []string) (opts options, err error) {
 	flags.StringVar(&opts.baseline, "baseline", "", "")
 	flags.BoolVar(&opts.quick, "quick", false, "")
 	flags.IntVar(&opts.endpoints, "endpoints", 1, "")
+	flags.IntVar(&opts.workers, "workers", 1, "")
 	only := flags.String("only", strings.Join(names, ","), "")
 	proxies := flags.String("proxies", strings.Join(proxyNames, ","), "")
 	flags.IntVar(&opts.rounds, "rounds", 3, "")
@@ -63,6 +66,8 @@ func parseOptions(args []string) (opts options, err error) {
 		return opts, fmt.Errorf("%q is not a flag; see --help", flags.Arg(0))
 	case opts.endpoints < 1 || opts.endpoints > 16:
 		return opts, errors.New("--endpoints must be from 1 to 16")
+	case opts.workers < 1 || opts.workers > 2:
+		return opts, errors.New("--workers must be 1 or 2")
 	case opts.rounds < 1:
 		return opts, errors.New("--rounds must be at least 1")
 	case !(opts.scale >= 0.01 && opts.scale <= 2):

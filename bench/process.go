@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"regexp"
 	"runtime"
 	"strconv"
 	"strings"
@@ -18,10 +17,11 @@ import (
 )
 
 type process struct {
-	name  string
-	pid   int
-	log   string
-	ended chan struct{}
+	name    string
+	pid     int
+	workers []int // the processes that it has forked
+	log     string
+	ended   chan struct{}
 }
 
 // command prepares a process that is killed when the context ends, or if the driver dies first.
@@ -31,7 +31,7 @@ func command(ctx context.Context, args ...string) *exec.Cmd {
 	return cmd
 }
 
-// start runs a program until the sample ends. It must not fork: only its own process is measured and ended.
+// start runs a program until the sample ends. Only nginx may fork: see findWorkers.
 func (r *rig) start(name string, args ...string) (*process, error) {
 	log, err := os.CreateTemp(r.dir, name+"-*.log")
 	if err != nil {
@@ -43,8 +43,17 @@ func (r *rig) start(name string, args ...string) (*process, error) {
 		// A gate that scripts/release has instrumented writes its profile as it exits, so it gets 2 s before the kill.
 		cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(os.Interrupt) }, 2*time.Second
 	}
+	if name == "nginx" && r.workers > 1 {
+		// A master that is killed leaves its workers running. On SIGTERM it ends them, and waits for them.
+		cmd.SysProcAttr.Pdeathsig = syscall.SIGTERM
+		cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
+	}
+	threads := r.workers
+	if name == "origin" {
+		threads = 1
+	}
 	cmd.Dir, cmd.Stdout, cmd.Stderr = r.dir, log, log
-	cmd.Env = append(os.Environ(), "GOMAXPROCS=1")
+	cmd.Env = append(os.Environ(), fmt.Sprint("GOMAXPROCS=", threads))
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
@@ -57,6 +66,32 @@ func (r *rig) start(name string, args ...string) (*process, error) {
 	return p, nil
 }
 
+// findWorkers waits until the process has that many children, which are measured with it from then on.
+func (p *process) findWorkers(count int) error {
+	for range 500 {
+		children, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", p.pid))
+		if err != nil {
+			return err
+		}
+		if fields := strings.Fields(string(children)); len(fields) == count {
+			p.workers = make([]int, count)
+			for i, field := range fields {
+				p.workers[i], _ = strconv.Atoi(field) // the kernel writes only numbers
+			}
+			return nil
+		}
+		time.Sleep(20 * time.Millisecond)
+	}
+	return fmt.Errorf("%s did not start %d workers", p.name, count)
+}
+
+func (p *process) pids() []int { return append([]int{p.pid}, p.workers...) }
+
+// commaList writes numbers as taskset and perf take them.
+func commaList(numbers []int) string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(numbers), "[]"), " ", ",")
+}
+
 func (p *process) lastWords() string {
 	log, _ := os.ReadFile(p.log)
 	if len(log) == 0 {
@@ -66,36 +101,39 @@ func (p *process) lastWords() string {
 	return fmt.Sprintf("\n%s last logged:\n  %s", p.name, strings.Join(lines[max(0, len(lines)-5):], "\n  "))
 }
 
-// cpuTime reads a process's CPU clock: user and system time in nanoseconds, also of threads that have ended.
-func cpuTime(pid int) (time.Duration, error) {
-	clock := ^pid<<3 | 2 // as clock_getcpuclockid(3) makes it
-	var spent syscall.Timespec
-	if _, _, errno := syscall.Syscall(syscall.SYS_CLOCK_GETTIME, uintptr(clock), uintptr(unsafe.Pointer(&spent)), 0); errno != 0 {
-		return 0, fmt.Errorf("reading the CPU time of process %d: %w", pid, errno)
+// cpuTime adds up processes' CPU clocks: user and system time in nanoseconds, also of threads that have ended.
+func cpuTime(pids []int) (sum time.Duration, err error) {
+	for _, pid := range pids {
+		clock := ^pid<<3 | 2 // as clock_getcpuclockid(3) makes it
+		var spent syscall.Timespec
+		if _, _, errno := syscall.Syscall(syscall.SYS_CLOCK_GETTIME, uintptr(clock), uintptr(unsafe.Pointer(&spent)), 0); errno != 0 {
+			return 0, fmt.Errorf("reading the CPU time of process %d: %w", pid, errno)
+		}
+		sum += time.Duration(spent.Nano())
 	}
-	return time.Duration(spent.Nano()), nil
+	return sum, nil
 }
 
 // microsEach is the CPU time that the process spends during work, for each of its units.
 func (p *process) microsEach(units int, work func() error) (float64, error) {
-	before, err := cpuTime(p.pid)
+	before, err := cpuTime(p.pids())
 	if err != nil {
 		return 0, err
 	}
 	if err := work(); err != nil {
 		return 0, err
 	}
-	after, err := cpuTime(p.pid)
+	after, err := cpuTime(p.pids())
 	return float64(after-before) / float64(time.Microsecond) / float64(units), err
 }
 
-// percentBusy is the CPU time of each process during work, in percent of the time that work takes.
-func percentBusy(pids []int, work func() error) ([]float64, error) {
-	percents := make([]float64, len(pids))
-	before := make([]time.Duration, len(pids))
+// percentBusy is the CPU time of each group of processes during work, in percent of the time that work takes.
+func percentBusy(groups [][]int, work func() error) ([]float64, error) {
+	percents := make([]float64, len(groups))
+	before := make([]time.Duration, len(groups))
 	var err error
-	for i, pid := range pids {
-		if before[i], err = cpuTime(pid); err != nil {
+	for i, pids := range groups {
+		if before[i], err = cpuTime(pids); err != nil {
 			return nil, err
 		}
 	}
@@ -104,8 +142,8 @@ func percentBusy(pids []int, work func() error) ([]float64, error) {
 		return nil, err
 	}
 	elapsed := time.Since(from)
-	for i, pid := range pids {
-		after, err := cpuTime(pid)
+	for i, pids := range groups {
+		after, err := cpuTime(pids)
 		if err != nil {
 			return nil, err
 		}
@@ -133,21 +171,32 @@ func (p *process) peakGrowthKiB(work func() error) (float64, error) {
 	return peak - before, err
 }
 
-func (p *process) status(field string) (float64, error) {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.pid))
-	found := regexp.MustCompile(field + `:\s*(\d+)`).FindSubmatch(status)
-	if err != nil || found == nil {
-		return 0, fmt.Errorf("cannot read the memory of %s: it has exited", p.name)
+// status adds up a field of the process and its workers.
+func (p *process) status(field string) (sum float64, err error) {
+	for _, pid := range p.pids() {
+		value, ok := readStatus(fmt.Sprintf("/proc/%d/status", pid), field)
+		if !ok {
+			return 0, fmt.Errorf("cannot read the memory of %s: it has exited", p.name)
+		}
+		sum += value
 	}
-	return strconv.ParseFloat(string(found[1]), 64)
+	return sum, nil
 }
 
-// divideCores chooses one core for the origin and the load, and another for the proxy. It pins the driver to the
-// load's core, which every process that the driver starts inherits.
-func divideCores() (loadCore, proxyCore int, err error) {
+func readStatus(path, field string) (value float64, ok bool) {
+	status, _ := os.ReadFile(path)
+	_, rest, _ := strings.Cut(string(status), "\n"+field+":")
+	_, err := fmt.Sscan(rest, &value)
+	return value, err == nil
+}
+
+// divideCores chooses one core for the origin and the load, and one for each of the proxy's workers. If there are
+// too few, the first worker's core is the load's. It pins the driver to the load's core,
+// which every process that the driver starts inherits.
+func divideCores(workers int) (loadCore int, proxyCores []int, err error) {
 	var mask [128]byte
 	if _, _, errno := syscall.Syscall(syscall.SYS_SCHED_GETAFFINITY, 0, uintptr(len(mask)), uintptr(unsafe.Pointer(&mask))); errno != 0 {
-		return 0, 0, fmt.Errorf("reading the allowed cores: %w", errno)
+		return 0, nil, fmt.Errorf("reading the allowed cores: %w", errno)
 	}
 	var cores []int
 	for core := range 8 * len(mask) {
@@ -156,11 +205,11 @@ func divideCores() (loadCore, proxyCore int, err error) {
 		}
 	}
 	if len(cores) < 2 {
-		return 0, 0, errors.New("two cores are needed: one for the proxy, and one for the origin and the load")
+		return 0, nil, errors.New("two cores are needed: one for the proxy, and one for the origin and the load")
 	}
 	runtime.GOMAXPROCS(1)
 	if out, err := exec.Command("taskset", "-apc", strconv.Itoa(cores[0]), strconv.Itoa(os.Getpid())).CombinedOutput(); err != nil {
-		return 0, 0, fmt.Errorf("taskset: %w: %s", err, out)
+		return 0, nil, fmt.Errorf("taskset: %w: %s", err, out)
 	}
-	return cores[0], cores[len(cores)-1], nil
+	return cores[0], cores[len(cores)-workers:], nil
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"slices"
 	"time"
 )
 
@@ -19,7 +20,7 @@ type setup struct {
 	self       string // this program, which is also the origin, the pacer and the lean client
 	dir        string // holds the certificates, configs and logs
 	loadCore   int
-	proxyCore  int
+	proxyCores []int
 	transport  *http.Transport
 	report     report
 	loadedRate int // the requests a second of the work "loaded"
@@ -30,7 +31,7 @@ func newSetup(opts options) (s *setup, err error) {
 	if s.self, err = os.Executable(); err != nil {
 		return nil, err
 	}
-	if s.loadCore, s.proxyCore, err = divideCores(); err != nil {
+	if s.loadCore, s.proxyCores, err = divideCores(opts.workers); err != nil {
 		return nil, err
 	}
 	if s.dir, err = os.MkdirTemp("", "shardgate-bench-"); err != nil {
@@ -48,6 +49,9 @@ func newSetup(opts options) (s *setup, err error) {
 	}
 	return s, nil
 }
+
+// cores are all that the run uses.
+func (s *setup) cores() []int { return slices.Compact(append([]int{s.loadCore}, s.proxyCores...)) }
 
 func (s *setup) scaled(count int) int { return max(1, int(float64(count)*s.scale)) }
 

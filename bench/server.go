@@ -11,7 +11,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"text/template"
 	"time"
@@ -47,6 +46,7 @@ type config struct {
 	Listen, Admin, Origin string
 	Endpoints             []string // if set, the gate gets these in place of Origin
 	Clusters              []string // declared in the gate's config; the gate serves undeclared clusters too
+	Workers               int
 	ForLists              bool
 }
 
@@ -75,7 +75,7 @@ func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
 		Dir: dir, Certs: r.dir,
 		Listen: addresses[0], Admin: addresses[1], Origin: r.origin.address,
 		Clusters: append([]string{cluster}, moreClusters...),
-		ForLists: r.forLists,
+		Workers:  r.workers, ForLists: r.forLists,
 	}
 	// The baseline keeps `url`, because an older binary does not know `urls`.
 	if name == gate && r.endpoints > 1 {
@@ -91,11 +91,14 @@ func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
 		gate:      {r.gate, "serve", "--config", filepath.Join(dir, "shardgate.yaml")},
 		baseline:  {r.baseline, "serve", "--config", filepath.Join(dir, "shardgate.yaml")},
 	}[name]
-	p, err := r.serve(name, c.Listen, slices.Concat([]string{"taskset", "-c", strconv.Itoa(r.proxyCore)}, args)...)
+	p, err := r.serve(name, c.Listen, slices.Concat([]string{"taskset", "-c", commaList(r.proxyCores)}, args)...)
 	if err != nil {
 		return nil, err
 	}
 	p.config = c
+	if name == "nginx" && r.workers > 1 {
+		return p, p.findWorkers(r.workers)
+	}
 	return p, nil
 }
 
@@ -106,7 +109,13 @@ func (r *rig) startWarmProxy(name string) (*server, error) {
 	if err != nil {
 		return nil, err
 	}
-	return p, load{path: objectPath(cluster), size: objectSize, connections: 1, streams: 1}.run(p, 50)
+	// A connection reaches only one worker, chosen by chance, so two workers take several.
+	for range 1 + 7*(r.workers-1) {
+		if err := (load{path: objectPath(cluster), size: objectSize, connections: 1, streams: 1}).run(p, 50); err != nil {
+			return nil, err
+		}
+	}
+	return p, nil
 }
 
 func (c config) write(name string) error {

@@ -1,6 +1,6 @@
-# The gate's default settings, except that it has one worker. Metrics are always on.
+# The gate's default settings, except for the number of workers. Metrics are always on.
 version: 1
-workers: 1
+workers: {{.Workers}}
 
 listen:
   address: {{.Listen}}
