@@ -9,8 +9,9 @@ import (
 )
 
 const (
-	cluster = "2xj8f9k3"
-	watches = 5_000
+	cluster  = "2xj8f9k3"
+	watches  = 5_000
+	h2Target = 0.7
 )
 
 func smallGets(cluster string) load {
@@ -23,12 +24,12 @@ func largeLists(kind listKind, cluster string) load {
 
 func sampleH2(r *rig, name string) error {
 	title := "2 KB GET, HTTP/2, 8 connections x 8 streams (µs)"
-	return compareRequests(r, name, row{title, 0.8}, smallGets(cluster), 20_000, 1)
+	return compareRequests(r, name, row{title, h2Target}, smallGets(cluster), 20_000, 1)
 }
 
 func sampleH1(r *rig, name string) error {
 	gets := load{path: objectPath(cluster), size: objectSize, connections: 32, streams: 1, http1: true}
-	return compareRequests(r, name, row{"2 KB GET, HTTP/1.1, 32 connections (µs)", 1}, gets, 20_000, 1)
+	return compareRequests(r, name, row{"2 KB GET, HTTP/1.1, 32 connections (µs)", 0.85}, gets, 20_000, 1)
 }
 
 func sampleWrite(r *rig, name string) error {
@@ -37,12 +38,12 @@ func sampleWrite(r *rig, name string) error {
 	if err := os.WriteFile(puts.body, object(0, objectSize), 0o600); err != nil {
 		return err
 	}
-	return compareRequests(r, name, row{"2 KB PUT, HTTP/2, 8 connections x 8 streams (µs)", 1}, puts, 10_000, 1)
+	return compareRequests(r, name, row{"2 KB PUT, HTTP/2, 8 connections x 8 streams (µs)", 0.85}, puts, 10_000, 1)
 }
 
 func sampleList(r *rig, name string) error {
 	r.forLists = true
-	return compareRequests(r, name, row{"8 MB list (ms)", 0.8}, largeLists(builtIn, cluster), 64, 1000)
+	return compareRequests(r, name, row{"8 MB list (ms)", 0.7}, largeLists(builtIn, cluster), 64, 1000)
 }
 
 // compareRequests warms a proxy up, and reports its CPU time for one request. microsPerUnit converts that time to the
@@ -72,7 +73,7 @@ func sampleEvent(r *rig, name string) error {
 	if err != nil {
 		return err
 	}
-	r.report.compare(row{fmt.Sprintf("1 KB event, to each of %s watches (µs)", thousands(open.count)), 1.05}, name, micros)
+	r.report.compare(row{fmt.Sprintf("1 KB event, to each of %s watches (µs)", thousands(open.count)), 0.8}, name, micros)
 	return nil
 }
 
@@ -85,7 +86,7 @@ func sampleWatch(r *rig, name string) error {
 	if err != nil {
 		return err
 	}
-	r.report.compare(row{"Open watch, 50 to a connection (KiB)", 1}, name, kib)
+	r.report.compare(row{"Open watch, 50 to a connection (KiB)", 0.8}, name, kib)
 	return open.broadcast() // fails if a watch has ended, which would have lowered the figure
 }
 

@@ -3,7 +3,6 @@
 package main
 
 import (
-	"fmt"
 	"slices"
 	"time"
 )
@@ -35,8 +34,7 @@ func sampleLatency(r *rig, name string) error {
 		return err
 	}
 	for _, percent := range []int{50, 99} {
-		title := fmt.Sprintf("Latency at 1,000 requests a second, p%d (µs)", percent)
-		r.report.compare(row{title, 1}, name, percentile(latencies(timings), percent))
+		r.report.latency("Latency at 1,000 requests a second", percent, name, percentile(latencies(timings), percent))
 	}
 	return nil
 }

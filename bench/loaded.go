@@ -134,9 +134,9 @@ func sampleLoaded(r *rig, name string) error {
 	if err != nil {
 		return err
 	}
-	latency := fmt.Sprintf("Latency at half load, %s requests a second, ", thousands(r.loadedRate))
-	r.report.compare(row{latency + "p50 (µs)", 1}, name, result.P50)
-	r.report.compare(row{latency + "p99 (µs)", 1}, name, result.P99)
+	latency := fmt.Sprintf("Latency at half load, %s requests a second", thousands(r.loadedRate))
+	r.report.latency(latency, 50, name, result.P50)
+	r.report.latency(latency, 99, name, result.P99)
 	r.report.compare(row{"At half load, the client's delay in sending, p50 (µs)", noTarget}, name, result.LateP50)
 	r.report.compare(row{"At half load, the client's delay in sending, p99 (µs)", noTarget}, name, result.LateP99)
 	r.report.compare(row{"At half load, CPU of the origin and the client (% of their core)", noTarget}, name, result.OriginBusy+result.ClientBusy)

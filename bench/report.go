@@ -17,22 +17,41 @@ type row struct {
 	target float64
 }
 
-// noTarget marks a row that only helps to read the others.
-const noTarget = 0
+const (
+	noTarget  = 0  // marks a row that only helps to read the others
+	ratioOnly = -1 // marks a row that has a ratio to the best peer, but no limit on it
+)
 
-// A table holds each round's figure, by row and column.
+const met, missed = "met", "**missed**"
+
+// A table holds each round's figure, by row and column. A round that has none holds NaN.
 type table struct {
 	rows    []row
 	figures map[row]map[string][]float64
+	round   int // the one under way
 }
 
 type report struct {
 	beside, alone table
-	notes         []string // printed under the tables
+	toNginx       map[row]float64 // the rows of latency, with the target of each for the ratio to nginx
+	notes         []string        // printed under the tables
 }
 
 // compare adds one proxy's figure to the table of all proxies.
 func (r *report) compare(row row, proxy string, figure float64) { r.beside.add(row, proxy, figure) }
+
+// latency adds a percentile of one proxy's latency. It is to be level with HAProxy's, and p50 near nginx's too.
+func (r *report) latency(title string, percent int, proxy string, micros float64) {
+	latency := row{fmt.Sprintf("%s, p%d (µs)", title, percent), 1}
+	if r.toNginx == nil {
+		r.toNginx = map[row]float64{}
+	}
+	r.toNginx[latency] = ratioOnly
+	if percent == 50 {
+		r.toNginx[latency] = 1.1
+	}
+	r.compare(latency, proxy, micros)
+}
 
 // absolute adds a gate's figure whose target is a limit on the figure itself.
 func (r *report) absolute(row row, subject string, figure float64) { r.alone.add(row, subject, figure) }
@@ -53,18 +72,22 @@ func (t *table) add(r row, column string, figure float64) {
 	if t.figures[r] == nil {
 		t.rows, t.figures[r] = append(t.rows, r), map[string][]float64{}
 	}
+	for len(t.figures[r][column]) < t.round {
+		t.figures[r][column] = append(t.figures[r][column], math.NaN())
+	}
 	t.figures[r][column] = append(t.figures[r][column], figure)
 }
 
 // median is NaN for what was not measured.
 func (t *table) median(r row, column string) float64 { return median(t.figures[r][column]) }
 
-// toBaseline is the median of each round's own ratio. A round's two samples are close in time, so a drift in the
-// machine's speed mostly cancels out.
-func (t *table) toBaseline(r row) float64 {
+// gateTo is the median of each round's own ratio of the gate to a column, in the rounds that have both. A round's two
+// samples are close in time, so a drift in the machine's speed mostly cancels out.
+func (t *table) gateTo(r row, column string) float64 {
 	var ratios []float64
-	for round, figure := range t.figures[r][baseline] {
-		ratios = append(ratios, t.figures[r][gate][round]/figure)
+	ours, theirs := t.figures[r][gate], t.figures[r][column]
+	for round := range min(len(ours), len(theirs)) {
+		ratios = append(ratios, ours[round]/theirs[round])
 	}
 	return median(ratios)
 }
@@ -81,19 +104,23 @@ func (r *report) printBeside(proxies []string) {
 	}
 	var lines [][]string
 	for _, row := range t.rows {
-		cells, best := []string{row.title}, math.NaN()
+		cells, best := []string{row.title}, ""
 		for _, column := range columns {
 			figure := t.median(row, column)
 			cells = append(cells, number(figure))
-			if isPeer(column) && (math.IsNaN(best) || figure < best) {
-				best = figure
+			if isPeer(column) && !math.IsNaN(figure) && (best == "" || figure < t.median(row, best)) {
+				best = column
 			}
 		}
 		if row.target == noTarget {
 			lines = append(lines, append(cells, "", "", ""))
 			continue
 		}
-		toBest := t.median(row, gate) / best
+		if target, isLatency := r.toNginx[row]; isLatency {
+			lines = append(lines, append(cells, t.judgeLatency(row, target)...))
+			continue
+		}
+		toBest := t.gateTo(row, best)
 		lines = append(lines, append(cells, ratio(toBest), row.describeTarget(), row.verdict(toBest)))
 	}
 	head := []string{"Work"}
@@ -101,6 +128,28 @@ func (r *report) printBeside(proxies []string) {
 		head = append(head, titles[column])
 	}
 	t.print(append(head, "To the best peer", "Target", "Result"), lines)
+}
+
+// judgeLatency returns the cells of the ratios, the targets and the result. A row is met only if all its targets are.
+func (t *table) judgeLatency(r row, toNginx float64) []string {
+	var ratios, targets, verdicts []string
+	for i, peer := range []string{"haproxy", "nginx"} {
+		limit, figure := row{target: []float64{r.target, toNginx}[i]}, t.gateTo(r, peer)
+		if !math.IsNaN(figure) {
+			ratios = append(ratios, ratio(figure)+" of "+titles[peer])
+		}
+		if limit.target != ratioOnly {
+			targets = append(targets, fmt.Sprintf("%g of %s", limit.target, titles[peer]))
+			verdicts = append(verdicts, limit.verdict(figure))
+		}
+	}
+	verdict := met
+	if slices.Contains(verdicts, missed) {
+		verdict = missed
+	} else if slices.Contains(verdicts, "") {
+		verdict = ""
+	}
+	return []string{strings.Join(ratios, ", "), strings.Join(targets, ", "), verdict}
 }
 
 func (r *report) printAlone() {
@@ -133,7 +182,7 @@ func (t *table) print(head []string, lines [][]string) {
 	if t.hasColumn(baseline) {
 		head = append(head, titles[baseline], "To the baseline")
 		for i, row := range t.rows {
-			lines[i] = append(lines[i], number(t.median(row, baseline)), ratio(t.toBaseline(row)))
+			lines[i] = append(lines[i], number(t.median(row, baseline)), ratio(t.gateTo(row, baseline)))
 		}
 	}
 	fmt.Printf("| %s |\n%s|\n", strings.Join(head, " | "), strings.Repeat("|---", len(head)))
@@ -143,20 +192,27 @@ func (t *table) print(head []string, lines [][]string) {
 	fmt.Println()
 }
 
-func (r row) describeTarget() string { return fmt.Sprintf("%g or less", r.target) }
+func (r row) describeTarget() string {
+	if r.target == ratioOnly {
+		return ""
+	}
+	return fmt.Sprintf("%g or less", r.target)
+}
 
 func (r row) verdict(figure float64) string {
 	switch {
-	case math.IsNaN(figure):
+	case math.IsNaN(figure) || r.target == ratioOnly:
 		return ""
 	case figure <= r.target:
-		return "met"
+		return met
 	default:
-		return "**missed**"
+		return missed
 	}
 }
 
+// median leaves out NaN.
 func median(figures []float64) float64 {
+	figures = slices.DeleteFunc(slices.Clone(figures), math.IsNaN)
 	if len(figures) == 0 {
 		return math.NaN()
 	}

@@ -48,6 +48,7 @@ func (w work) run(ctx context.Context, s *setup) error {
 	for round := range s.rounds {
 		log.Printf("%s, round %d of %d", w.name, round+1, s.rounds)
 		began := time.Now()
+		s.report.beside.round, s.report.alone.round = round, round
 		// Each round begins with another subject, so that the order favours none of them.
 		first := round % len(subjects)
 		for _, subject := range slices.Concat(subjects[first:], subjects[:first]) {
