@@ -29,8 +29,15 @@ func sampleLatency(r *rig, name string) error {
 	if err := smallGets(cluster).run(p, 500); err != nil {
 		return err
 	}
-	timings, err := pacedGets(p, cluster, r.scaled(2_500))
+	var timings []timing
+	stolen, err := r.stealDuring(func() (err error) {
+		timings, err = pacedGets(p, cluster, r.scaled(2_500))
+		return err
+	})
 	if err != nil {
+		return err
+	}
+	if err := r.judgeSteal(name, stolen); err != nil {
 		return err
 	}
 	for _, percent := range []int{50, 99} {

@@ -72,7 +72,7 @@ func fitRateToOrigin(ctx context.Context, s *setup, subject string, rate int) er
 	for range mostRateCuts {
 		var result leanResult
 		err := s.withRig(ctx, func(r *rig) (err error) {
-			result, err = evenGets(r, subject, r.loadedRate)
+			result, _, err = evenGets(r, subject, r.loadedRate)
 			return err
 		})
 		if err != nil || result.OriginBusy+result.ClientBusy <= mostOriginBusy {
@@ -119,19 +119,26 @@ func startForLeanGets(r *rig, name string, requests int) (*server, error) {
 }
 
 // evenGets starts a proxy, and sends it requests at the chosen rate.
-func evenGets(r *rig, name string, requests int) (leanResult, error) {
+func evenGets(r *rig, name string, requests int) (result leanResult, stolen steal, err error) {
 	// The warm-up lasts half a second at any --scale, because the client can stall for about 50 ms as it starts.
 	warmup := r.loadedRate / 2
 	p, err := startForLeanGets(r, name, warmup+requests)
 	if err != nil {
-		return leanResult{}, err
+		return result, stolen, err
 	}
-	return leanGets(p, leanJob{Streams: mostStreams, Rate: r.loadedRate, Warmup: warmup, Requests: requests})
+	stolen, err = r.stealDuring(func() (err error) {
+		result, err = leanGets(p, leanJob{Streams: mostStreams, Rate: r.loadedRate, Warmup: warmup, Requests: requests})
+		return err
+	})
+	return result, stolen, err
 }
 
 func sampleLoaded(r *rig, name string) error {
-	result, err := evenGets(r, name, r.scaled(loadedSeconds*r.loadedRate))
+	result, stolen, err := evenGets(r, name, r.scaled(loadedSeconds*r.loadedRate))
 	if err != nil {
+		return err
+	}
+	if err := r.judgeSteal(name, stolen); err != nil {
 		return err
 	}
 	latency := fmt.Sprintf("Latency at half load, %s requests a second", thousands(r.loadedRate))

@@ -82,6 +82,7 @@ func run(ctx context.Context, opts options) error {
 	fmt.Printf("%s Steal time: %.2f%% of the cores' time.\n\n", header, ticks.percentStolenSince(ticksBefore))
 	setup.report.printBeside(opts.proxies)
 	setup.report.printAlone()
+	setup.report.notes = append(setup.report.notes, setup.steals.notes()...)
 	setup.report.printNotes()
 	return nil
 }

@@ -23,6 +23,7 @@ type setup struct {
 	proxyCores []int
 	transport  *http.Transport
 	report     report
+	steals     stealTally
 	loadedRate int // the requests a second of the work "loaded"
 }
 

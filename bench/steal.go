@@ -3,7 +3,9 @@
 package main
 
 import (
+	"errors"
 	"fmt"
+	"log"
 	"os"
 	"strconv"
 	"strings"
@@ -43,4 +45,65 @@ func readCoreTicks(cores ...int) (sum coreTicks, err error) {
 
 func (t coreTicks) percentStolenSince(before coreTicks) float64 {
 	return 100 * float64(t.stolen-before.stolen) / float64(max(1, t.total-before.total))
+}
+
+const (
+	// mostStolen is the percentage of the cores' time above which a sample of latency is dropped. Such a share of the
+	// requests can set p99.
+	mostStolen = 0.5
+	retakes    = 2
+)
+
+var errStolen = errors.New("steal time ruled the sample")
+
+// A steal is what the host took during one sample.
+type steal struct {
+	ticks   uint64
+	percent float64
+}
+
+// stealTally counts a run's samples of latency.
+type stealTally struct {
+	kept, dropped int
+	leftOut       int // the figures for which every retake was dropped too
+	highestKept   float64
+}
+
+func (s *setup) stealDuring(work func() error) (steal, error) {
+	before, err := readCoreTicks(s.cores()...)
+	if err != nil {
+		return steal{}, err
+	}
+	if err := work(); err != nil {
+		return steal{}, err
+	}
+	after, err := readCoreTicks(s.cores()...)
+	return steal{after.stolen - before.stolen, after.percentStolenSince(before)}, err
+}
+
+// judgeSteal returns errStolen for a sample that is to be dropped.
+func (s *setup) judgeSteal(subject string, stolen steal) error {
+	// A tick is 10 ms, and each core's count can step once with next to nothing stolen. That matters only in a sample
+	// of under 2 s, where one tick for each core is already over the limit.
+	if stolen.percent > mostStolen && stolen.ticks > uint64(len(s.cores())) {
+		log.Printf("  %-18s %8.2f  Steal time (%%): the sample is dropped", subject, stolen.percent)
+		s.steals.dropped++
+		return errStolen
+	}
+	log.Printf("  %-18s %8.2f  Steal time (%%)", subject, stolen.percent)
+	s.steals.kept++
+	s.steals.highestKept = max(s.steals.highestKept, stolen.percent)
+	return nil
+}
+
+func (t stealTally) notes() []string {
+	if t.kept+t.dropped == 0 {
+		return nil
+	}
+	note := fmt.Sprintf("Samples of latency dropped for over %g%% of steal time: %d of %d. Left out after %d retakes: %d.",
+		mostStolen, t.dropped, t.kept+t.dropped, retakes, t.leftOut)
+	if t.kept > 0 {
+		note += fmt.Sprintf(" The highest steal time of those kept was %.2f%%.", t.highestKept)
+	}
+	return []string{note}
 }

@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log"
 	"slices"
@@ -52,12 +53,23 @@ func (w work) run(ctx context.Context, s *setup) error {
 		// Each round begins with another subject, so that the order favours none of them.
 		first := round % len(subjects)
 		for _, subject := range slices.Concat(subjects[first:], subjects[:first]) {
-			if err := s.withRig(ctx, func(r *rig) error { return w.sample(r, subject) }); err != nil {
+			if err := w.take(ctx, s, subject); err != nil {
 				return fmt.Errorf("%s, %s: %w", w.name, subject, err)
 			}
 		}
 		log.Printf("  the round took %.1f s", time.Since(began).Seconds())
 	}
+	return nil
+}
+
+// take takes one sample, and takes it again if steal time rules it. After the last retake, the round goes without.
+func (w work) take(ctx context.Context, s *setup, subject string) error {
+	for range 1 + retakes {
+		if err := s.withRig(ctx, func(r *rig) error { return w.sample(r, subject) }); !errors.Is(err, errStolen) {
+			return err
+		}
+	}
+	s.steals.leftOut++
 	return nil
 }
 
