@@ -43,6 +43,22 @@ func (s *server) fence(kind listKind, cluster string) error {
 	return s.resume(kind, cluster, http.StatusGone)
 }
 
+// setFloor starts a migration, and finishes it with listVersion as the floor. It checks that the gate expires that
+// version and passes the next, which a fence would expire too.
+func (s *server) setFloor(cluster string) error {
+	if err := s.startMigration(cluster); err != nil {
+		return err
+	}
+	if err := s.admin(http.MethodPost, "/v1/migrations/"+cluster+"/finish?floor="+listVersion); err != nil {
+		return err
+	}
+	if err := s.resume(builtIn, cluster, http.StatusGone); err != nil {
+		return err
+	}
+	_, err := s.call(http.MethodGet, builtIn.path(cluster, 1)+"&resourceVersion="+laterVersion, http.StatusOK)
+	return err
+}
+
 // resume asks for a list at listVersion, and checks the status. A fenced cluster answers 410 until the gate has seen
 // that version in one of the origin's lists, so a 200 proves that the gate did scan a list.
 func (s *server) resume(kind listKind, cluster string, want int) error {

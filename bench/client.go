@@ -9,14 +9,28 @@ import (
 	"io"
 	"math/rand/v2"
 	"net/http"
+	"slices"
 )
 
-var requestHeaders = [][2]string{
-	{"accept", "application/json, */*"},
-	{"accept-encoding", "gzip"},
-	{"authorization", "Bearer " + serviceAccountToken()},
-	{"user-agent", "controller/v1.34.0 (linux/amd64) kubernetes/f28b4c9"},
-}
+var (
+	accept    = [][2]string{{"accept", "application/json, */*"}, {"accept-encoding", "gzip"}}
+	userAgent = [][2]string{{"user-agent", "controller/v1.34.0 (linux/amd64) kubernetes/f28b4c9"}}
+
+	tokenHeaders     = slices.Concat(accept, [][2]string{{"authorization", "Bearer " + serviceAccountToken()}}, userAgent)
+	anonymousHeaders = slices.Concat(accept, userAgent)
+	// frontHeaders are a service account's, as kcp's front-proxy passes them on.
+	frontHeaders = slices.Concat(anonymousHeaders, [][2]string{
+		{"x-forwarded-for", "10.244.1.17"},
+		{"x-remote-user", "system:serviceaccount:default:controller"},
+		{"x-remote-group", "system:serviceaccounts"},
+		{"x-remote-group", "system:serviceaccounts:default"},
+		{"x-remote-group", "system:authenticated"},
+		{clusterExtra, cluster},
+		{"x-remote-extra-authentication.kubernetes.io%2fcredential-id", "JTI=c41d7e92-3f6a-4b08-9d15-7e2a6c0b83f4"},
+	})
+)
+
+const clusterExtra = "x-remote-extra-authentication.kcp.io%2fcluster-name"
 
 // serviceAccountToken has the shape of a Pod's token and about 900 bytes. Its signature is random bytes.
 func serviceAccountToken() string {
@@ -36,19 +50,19 @@ func serviceAccountToken() string {
 func (s *server) url(path string) string { return "https://" + s.address + path }
 
 // ask returns an answer that has the wanted status, with its body unread.
-func ask(ctx context.Context, via http.RoundTripper, method, url string, want int) (*http.Response, error) {
+func ask(ctx context.Context, via http.RoundTripper, headers [][2]string, method, url string, want int) (*http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, method, url, nil)
 	if err != nil {
 		return nil, err
 	}
-	for _, header := range requestHeaders {
-		request.Header.Set(header[0], header[1])
+	for _, header := range headers {
+		request.Header.Add(header[0], header[1])
 	}
 	return send(via, request, want)
 }
 
 func (s *server) open(via http.RoundTripper, method, path string, want int) (*http.Response, error) {
-	return ask(s.rig.ctx, via, method, s.url(path), want)
+	return ask(s.rig.ctx, via, s.headers, method, s.url(path), want)
 }
 
 // call sends a request, checks the answer's status, and discards its body.

@@ -53,6 +53,11 @@ func compareRequests(r *rig, name string, row row, load load, requests int, micr
 	if err != nil {
 		return err
 	}
+	return compareStarted(p, row, load, requests, microsPerUnit)
+}
+
+func compareStarted(p *server, row row, load load, requests int, microsPerUnit float64) error {
+	r := p.rig
 	if err := load.run(p, r.scaled(requests/8)); err != nil {
 		return err
 	}
@@ -60,7 +65,7 @@ func compareRequests(r *rig, name string, row row, load load, requests int, micr
 	if err != nil {
 		return err
 	}
-	r.report.compare(row, name, micros/microsPerUnit)
+	r.report.compare(row, p.name, micros/microsPerUnit)
 	return nil
 }
 
@@ -78,6 +83,10 @@ func sampleEvent(r *rig, name string) error {
 }
 
 func sampleWatch(r *rig, name string) error {
+	return compareWatches(r, name, row{"Open watch, 50 to a connection (KiB)", 0.8})
+}
+
+func compareWatches(r *rig, name string, row row) error {
 	open, err := watchesOnFreshProxy(r, name, r.scaled(watches))
 	if err != nil {
 		return err
@@ -86,7 +95,7 @@ func sampleWatch(r *rig, name string) error {
 	if err != nil {
 		return err
 	}
-	r.report.compare(row{"Open watch, 50 to a connection (KiB)", 0.8}, name, kib)
+	r.report.compare(row, name, kib)
 	return open.broadcast() // fails if a watch has ended, which would have lowered the figure
 }
 

@@ -56,7 +56,7 @@ type h2Stream struct {
 	bodySize  int
 }
 
-func dialH2(address, path string, config *tls.Config) (*h2Connection, error) {
+func dialH2(address, path string, headers [][2]string, config *tls.Config) (*h2Connection, error) {
 	tcp, err := net.DialTimeout("tcp", address, answerTimeout)
 	if err != nil {
 		return nil, err
@@ -71,7 +71,7 @@ func dialH2(address, path string, config *tls.Config) (*h2Connection, error) {
 	if protocol := c.tls.ConnectionState().NegotiatedProtocol; protocol != "h2" {
 		return nil, fmt.Errorf("%s chose %q instead of HTTP/2", address, protocol)
 	}
-	c.headers, c.indexedHeaders = encodeGet(address, path)
+	c.headers, c.indexedHeaders = encodeGet(address, path, headers)
 	c.output = []byte(clientPreface)
 	c.queueFrame(frameSettings, 0, 0, nil)
 	c.queueWindowUpdate(connectionWindow)
@@ -80,7 +80,7 @@ func dialH2(address, path string, config *tls.Config) (*h2Connection, error) {
 
 // encodeGet returns the HPACK blocks of a connection's first GET and of its later ones. As client-go does, the first
 // puts the headers into the server's table, token included, and the later ones refer to them.
-func encodeGet(address, path string) (first, later []byte) {
+func encodeGet(address, path string, requestHeaders [][2]string) (first, later []byte) {
 	const methodGet, schemeHTTPS = hpackIndexed | 2, hpackIndexed | 7
 	first, later = []byte{methodGet, schemeHTTPS}, []byte{methodGet, schemeHTTPS}
 	headers := slices.Concat([][2]string{{":authority", address}, {":path", path}}, requestHeaders)

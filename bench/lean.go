@@ -23,6 +23,8 @@ const (
 // A leanJob is what the driver asks of the lean client, which runs as a process of its own.
 type leanJob struct {
 	Address, Path string
+	Headers       [][2]string
+	Front         bool // whether to present the front proxy's certificate
 	// Streams limits the requests under way on each connection. A request that is due waits for a free stream.
 	Streams int
 	// Rate is the requests that fall due each second, evenly spaced. At 0 all are due at once, so each answer releases
@@ -48,6 +50,7 @@ type leanResult struct {
 // leanGets runs the lean client against a server. It fills in the job's addresses and processes.
 func leanGets(s *server, job leanJob) (result leanResult, err error) {
 	job.Address, job.Path, job.ProxyPIDs, job.OriginPIDs = s.address, objectPath(cluster), s.pids(), s.rig.origin.pids()
+	job.Headers, job.Front = s.headers, s.config.Front
 	encoded, err := json.Marshal(job)
 	if err != nil {
 		return result, err
@@ -108,8 +111,13 @@ func (c *leanClient) connect() error {
 		return err
 	}
 	config := &tls.Config{RootCAs: roots, ServerName: "localhost", NextProtos: []string{"h2"}}
+	if c.Front {
+		if config.Certificates, err = readFrontCertificate("."); err != nil {
+			return err
+		}
+	}
 	for range leanConnections {
-		connection, err := dialH2(c.Address, c.Path, config)
+		connection, err := dialH2(c.Address, c.Path, c.Headers, config)
 		if err != nil {
 			return err
 		}

@@ -38,7 +38,7 @@ func (l load) run(s *server, requests int) error {
 	if l.body != "" {
 		args = append(args, "-d", l.body, "-H", ":method: PUT", "-H", "content-type: application/json")
 	}
-	for _, header := range requestHeaders {
+	for _, header := range s.headers {
 		args = append(args, "-H", header[0]+": "+header[1])
 	}
 	out, err := command(s.rig.ctx, append(args, s.url(l.path))...).CombinedOutput()

@@ -9,10 +9,11 @@ import (
 )
 
 const (
-	objectSize  = 2000
-	eventSize   = 1000 // with its newline
-	listItems   = 4000 // of objectSize: 8 MB
-	listVersion = "48210000"
+	objectSize   = 2000
+	eventSize    = 1000 // with its newline
+	listItems    = 4000 // of objectSize: 8 MB
+	listVersion  = "48210000"
+	laterVersion = "48210001"
 )
 
 type listKind struct{ versionPlace, collection, head, tail string }

@@ -15,7 +15,10 @@ import (
 	"sync/atomic"
 )
 
-const broadcastPath = "/broadcast"
+const (
+	broadcastPath      = "/broadcast"
+	allowAnonymousPath = "/allow-anonymous"
+)
 
 func objectPath(cluster string) string {
 	return "/clusters/" + cluster + builtIn.collection + "/settings"
@@ -34,6 +37,7 @@ type origin struct {
 	object, firstEvent []byte
 	items              func() []byte
 	next               atomic.Pointer[broadcast]
+	allowsAnonymous    atomic.Bool
 }
 
 // A broadcast is one event for every watch. Broadcasts form a linked list, so a slow watch can follow at its own pace
@@ -57,9 +61,14 @@ func serveOrigin(addresses []string) error {
 	routes.HandleFunc("POST /clusters/{cluster}/apis/authentication.k8s.io/v1/selfsubjectreviews", review)
 	routes.HandleFunc("POST "+broadcastPath, o.broadcast)
 	routes.HandleFunc("POST "+stopCollectingPath, serveStopCollecting)
+	routes.HandleFunc("POST "+allowAnonymousPath, func(http.ResponseWriter, *http.Request) { o.allowsAnonymous.Store(true) })
+	roots, err := readRoots()
+	if err != nil {
+		return err
+	}
 	server := http.Server{
-		Handler:   withUsualHeaders(routes),
-		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS13},
+		Handler:   o.withUsualHeaders(routes),
+		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS13, ClientAuth: tls.VerifyClientCertIfGiven, ClientCAs: roots},
 	}
 	// Every port is open before any is served, so an answer on one shows that all are ready.
 	var listeners []net.Listener
@@ -77,19 +86,29 @@ func serveOrigin(addresses []string) error {
 	return <-failed
 }
 
-func withUsualHeaders(next http.Handler) http.HandlerFunc {
+// fromFrontProxy is whether a request has the measured proxy's certificate, and all of the identity in frontHeaders.
+func fromFrontProxy(r *http.Request) bool {
+	return len(r.TLS.PeerCertificates) > 0 && r.TLS.PeerCertificates[0].Subject.CommonName == proxyName &&
+		r.Header.Get("X-Remote-User") != "" && len(r.Header["X-Remote-Group"]) == 3 && r.Header.Get(clusterExtra) == cluster
+}
+
+func (o *origin) withUsualHeaders(next http.Handler) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		// A gate with several endpoints probes each, with no token.
 		if r.URL.Path == "/readyz" {
 			io.WriteString(w, "ok")
 			return
 		}
-		// This check keeps a proxy from saving work by dropping the token, or by falling back to another cipher.
-		if r.Header.Get("Authorization") == "" || r.TLS.CipherSuite != tls.TLS_AES_128_GCM_SHA256 {
-			http.Error(w, "the origin wants a token, and "+cipher, http.StatusUnauthorized)
+		// This check keeps a proxy from saving work by dropping the credential, or by falling back to another cipher.
+		anonymous := r.Header.Get("Authorization") == "" && !fromFrontProxy(r)
+		if (anonymous && !o.allowsAnonymous.Load()) || r.TLS.CipherSuite != tls.TLS_AES_128_GCM_SHA256 {
+			http.Error(w, "the origin wants a credential, and "+cipher, http.StatusUnauthorized)
 			return
 		}
 		header := w.Header()
+		if anonymous && r.ProtoMajor == 2 {
+			header.Set("Connection", "close") // as an API server does; Go then sends GOAWAY
+		}
 		header.Set("Audit-Id", cmp.Or(r.Header.Get("Audit-Id"), uid(rand.Uint64())))
 		header.Set("Cache-Control", "no-cache, private")
 		header.Set("Content-Type", "application/json")

@@ -74,7 +74,7 @@ func runPacer(url string, requests int) error {
 
 func timeGet(via http.RoundTripper, url string) (timing, error) {
 	sent := time.Now()
-	answer, err := ask(context.Background(), via, http.MethodGet, url, http.StatusOK)
+	answer, err := ask(context.Background(), via, tokenHeaders, http.MethodGet, url, http.StatusOK)
 	if err != nil {
 		return timing{}, err
 	}

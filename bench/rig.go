@@ -43,8 +43,14 @@ func newSetup(opts options) (s *setup, err error) {
 		os.RemoveAll(s.dir)
 		return nil, err
 	}
+	// Only a server that asks for the certificate gets it, and it means nothing without X-Remote-User.
+	front, err := readFrontCertificate(s.dir)
+	if err != nil {
+		os.RemoveAll(s.dir)
+		return nil, err
+	}
 	s.transport = &http.Transport{
-		TLSClientConfig:       &tls.Config{RootCAs: roots},
+		TLSClientConfig:       &tls.Config{RootCAs: roots, Certificates: front},
 		ForceAttemptHTTP2:     true,
 		ResponseHeaderTimeout: time.Minute,
 	}
@@ -59,11 +65,12 @@ func (s *setup) scaled(count int) int { return max(1, int(float64(count)*s.scale
 // A rig is the processes and connections of one sample. They all end with its context.
 type rig struct {
 	*setup
-	ctx             context.Context
-	origin          *server
-	originAddresses []string // one for each of --endpoints; the first is origin.address
-	processes       []*process
-	forLists        bool // whether a peer is to be tuned for large bodies
+	ctx              context.Context
+	origin           *server
+	originAddresses  []string // one for each of --endpoints; the first is origin.address
+	processes        []*process
+	forLists         bool // whether a peer is to be tuned for large bodies
+	front, anonymous bool // whether proxies are set up for such callers, in place of one with a token
 }
 
 // withRig starts an origin, calls use, and ends every process of the rig.

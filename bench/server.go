@@ -38,6 +38,7 @@ type server struct {
 	rig     *rig
 	address string
 	config  config
+	headers [][2]string // of each request to it
 }
 
 // config fills the templates.
@@ -48,6 +49,7 @@ type config struct {
 	Clusters              []string // declared in the gate's config; the gate serves undeclared clusters too
 	Workers               int
 	ForLists              bool
+	Front, Anonymous      bool
 }
 
 func (r *rig) startOrigin() (*server, error) {
@@ -75,7 +77,7 @@ func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
 		Dir: dir, Certs: r.dir,
 		Listen: addresses[0], Admin: addresses[1], Origin: r.origin.address,
 		Clusters: append([]string{cluster}, moreClusters...),
-		Workers:  r.workers, ForLists: r.forLists,
+		Workers:  r.workers, ForLists: r.forLists, Front: r.front, Anonymous: r.anonymous,
 	}
 	// The baseline keeps `url`, because an older binary does not know `urls`.
 	if name == gate && r.endpoints > 1 {
@@ -96,6 +98,11 @@ func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
 		return nil, err
 	}
 	p.config = c
+	if r.front {
+		p.headers = frontHeaders
+	} else if r.anonymous {
+		p.headers = anonymousHeaders
+	}
 	if name == "nginx" && r.workers > 1 {
 		return p, p.findWorkers(r.workers)
 	}
@@ -144,7 +151,7 @@ func (r *rig) serve(name, address string, args ...string) (*server, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &server{process: p, rig: r, address: address}
+	s := &server{process: p, rig: r, address: address, headers: tokenHeaders}
 	for deadline := time.Now().Add(time.Minute); ; {
 		answer, err := s.call(http.MethodGet, objectPath(cluster), http.StatusOK)
 		switch {

@@ -9,7 +9,12 @@ listen:
 
 admin:
   address: {{.Admin}}
-
+{{if .Front}}
+authentication:
+  requestHeader:
+    clientCAFile: {{.Certs}}/ca.crt
+    allowedNames: [front]
+{{end}}
 shards:
   - name: origin
     kind: kcp
@@ -23,6 +28,11 @@ shards:
 {{- end}}
     caFile: {{.Certs}}/ca.crt
     serverName: localhost
+{{- if .Front}}
+    proxyClient:
+      certFile: {{.Certs}}/proxy.crt
+      keyFile: {{.Certs}}/proxy.key
+{{- end}}
 
 clusters:
 {{- range .Clusters}}

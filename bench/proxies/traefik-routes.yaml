@@ -18,11 +18,24 @@ http:
       rootCAs:
         - {{.Certs}}/ca.crt
       maxIdleConnsPerHost: 256
+      # The origin shuts an HTTP/2 connection after an anonymous request.
+      disableHTTP2: {{.Anonymous}}
+{{- if .Front}}
+      certificates:
+        - certFile: {{.Certs}}/proxy.crt
+          keyFile: {{.Certs}}/proxy.key
+{{- end}}
 
 tls:
   options:
     default:
       minVersion: VersionTLS13
+{{- if .Front}}
+      clientAuth:
+        clientAuthType: RequireAndVerifyClientCert
+        caFiles:
+          - {{.Certs}}/ca.crt
+{{- end}}
   stores:
     default:
       defaultCertificate:

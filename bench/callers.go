@@ -1,0 +1,67 @@
+// The HTTP/2 GET on other paths through the gate: behind a front proxy, over a floor, and with no credential.
+
+package main
+
+import (
+	"errors"
+	"net/http"
+)
+
+// sampleFront uses the lean client, because h2load cannot present a certificate.
+func sampleFront(r *rig, name string) error {
+	r.front = true
+	p, err := r.startProxy(name)
+	if err != nil {
+		return err
+	}
+	if _, err := p.call(http.MethodGet, objectPath(cluster), http.StatusOK); err != nil {
+		return err
+	}
+	gets := func(requests int) error {
+		_, err := leanGets(p, leanJob{Streams: 8, Requests: requests})
+		return err
+	}
+	requests := r.scaled(20_000)
+	if err := gets(requests / 8); err != nil {
+		return err
+	}
+	micros, err := p.microsEach(requests, func() error { return gets(requests) })
+	if err != nil {
+		return err
+	}
+	r.report.compare(row{"2 KB GET, HTTP/2, behind a front proxy (µs)", h2Target}, name, micros)
+
+	uncertified := r.transport.Clone()
+	defer uncertified.CloseIdleConnections()
+	uncertified.TLSClientConfig.Certificates = nil
+	if answer, err := p.open(uncertified, http.MethodGet, objectPath(cluster), http.StatusOK); err == nil {
+		answer.Body.Close()
+		return errors.New("the proxy passed on an identity that came with no certificate")
+	}
+	return nil
+}
+
+// sampleFloor gives the peers the plain GET.
+func sampleFloor(r *rig, name string) error {
+	p, err := r.startProxy(name)
+	if err != nil {
+		return err
+	}
+	if isGate(name) {
+		if err := p.setFloor(cluster); err != nil {
+			return err
+		}
+	}
+	return compareStarted(p, row{"2 KB GET, HTTP/2, on a cluster with a floor (µs)", h2Target}, smallGets(cluster), 20_000, 1)
+}
+
+func sampleAnonymous(r *rig, name string) error {
+	r.anonymous = true
+	if _, err := r.origin.call(http.MethodPost, allowAnonymousPath, http.StatusOK); err != nil {
+		return err
+	}
+	if err := compareRequests(r, name, row{"2 KB GET, HTTP/2, anonymous (µs)", ratioOnly}, smallGets(cluster), 20_000, 1); err != nil {
+		return err
+	}
+	return compareWatches(r, name, row{"Open watch, anonymous (KiB)", ratioOnly})
+}
