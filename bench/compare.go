@@ -18,6 +18,10 @@ func smallGets(cluster string) load {
 	return load{path: objectPath(cluster), size: objectSize, connections: 8, streams: 8}
 }
 
+func smallH1Gets(cluster string) load {
+	return load{path: objectPath(cluster), size: objectSize, connections: 32, streams: 1, http1: true}
+}
+
 func largeLists(kind listKind, cluster string) load {
 	return load{path: kind.path(cluster, listItems), size: kind.size(listItems), connections: 4, streams: 1}
 }
@@ -28,8 +32,7 @@ func sampleH2(r *rig, name string) error {
 }
 
 func sampleH1(r *rig, name string) error {
-	gets := load{path: objectPath(cluster), size: objectSize, connections: 32, streams: 1, http1: true}
-	return compareRequests(r, name, row{"2 KB GET, HTTP/1.1, 32 connections (µs)", 0.85}, gets, 20_000, 1)
+	return compareRequests(r, name, row{"2 KB GET, HTTP/1.1, 32 connections (µs)", 0.85}, smallH1Gets(cluster), 20_000, 1)
 }
 
 func sampleWrite(r *rig, name string) error {

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -17,6 +18,7 @@ type load struct {
 	size                 int    // of each body
 	connections, streams int
 	http1                bool
+	under                []string // a command that runs h2load
 }
 
 // cost is the server's CPU time for each request, in microseconds.
@@ -41,7 +43,7 @@ func (l load) run(s *server, requests int) error {
 	for _, header := range s.headers {
 		args = append(args, "-H", header[0]+": "+header[1])
 	}
-	out, err := command(s.rig.ctx, append(args, s.url(l.path))...).CombinedOutput()
+	out, err := command(s.rig.ctx, slices.Concat(l.under, args, []string{s.url(l.path)})...).CombinedOutput()
 	if err != nil {
 		return fmt.Errorf("h2load: %w\n%s", err, out)
 	}

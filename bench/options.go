@@ -21,6 +21,7 @@ const usage = `Usage: scripts/bench [flags]
   --baseline PATH  Also measure this other gate binary, in the same rounds, and give the ratio to it in every row
   --endpoints N    Give the gate N URLs of the one origin, from 1 to 16; the baseline and peers keep one (default: 1)
   --only A,B       Works: %s
+                   (default: all but calls, which needs perf and the right to trace)
   --proxies A,B    Proxies: %s
   --workers N      Workers of each proxy, 1 or 2. With only two cores, 2 share them with the origin and the load (default: 1)
   --rounds N       Samples of each figure (default: 3)
@@ -40,9 +41,12 @@ type options struct {
 }
 
 func parseOptions(args []string) (opts options, err error) {
-	var names []string
+	var names, usual []string
 	for _, work := range works {
 		names = append(names, work.name)
+		if !work.optional {
+			usual = append(usual, work.name)
+		}
 	}
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
@@ -51,7 +55,7 @@ func parseOptions(args []string) (opts options, err error) {
 	flags.BoolVar(&opts.quick, "quick", false, "")
 	flags.IntVar(&opts.endpoints, "endpoints", 1, "")
 	flags.IntVar(&opts.workers, "workers", 1, "")
-	only := flags.String("only", strings.Join(names, ","), "")
+	only := flags.String("only", strings.Join(usual, ","), "")
 	proxies := flags.String("proxies", strings.Join(proxyNames, ","), "")
 	flags.IntVar(&opts.rounds, "rounds", 3, "")
 	flags.Float64Var(&opts.scale, "scale", 1, "")

@@ -24,7 +24,8 @@ type setup struct {
 	transport  *http.Transport
 	report     report
 	steals     stealTally
-	loadedRate int // the requests a second of the work "loaded"
+	hasPerf    bool // whether the work "calls" can count system calls
+	loadedRate int  // the requests a second of the work "loaded"
 }
 
 func newSetup(opts options) (s *setup, err error) {

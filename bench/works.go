@@ -17,6 +17,8 @@ type work struct {
 	// subjects picks, given the chosen proxies, what the work is run on.
 	subjects func(proxies []string) []string
 	sample   func(r *rig, subject string) error
+	// optional works run only if --only names them.
+	optional bool
 	// prepare, if set, runs once before the first round.
 	prepare func(ctx context.Context, s *setup) error
 }
@@ -39,6 +41,7 @@ var works = []work{
 	{name: "local", subjects: gateAlone, sample: sampleLocal},
 	{name: "slow", subjects: gateAlone, sample: sampleSlow},
 	{name: "fence", subjects: gateAlone, sample: sampleFence},
+	{name: "calls", subjects: everyProxy, sample: sampleCalls, prepare: findPerf, optional: true},
 }
 
 func (w work) run(ctx context.Context, s *setup) error {
