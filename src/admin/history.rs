@@ -103,7 +103,10 @@ pub(super) async fn report_of(
         0 => format!("the history has no migration of cluster \"{cluster}\""),
         count => format!("for cluster \"{cluster}\", the history goes back only to `earlier` {}", count - 1),
     };
-    let entry = entries.into_iter().nth(earlier).ok_or(Refusal::NotFound(message))?;
+    let missing = || {
+        Refusal::NotFound(warnings.iter().fold(message, |message, warning| format!("{message}; {warning}")))
+    };
+    let entry = entries.into_iter().nth(earlier).ok_or_else(missing)?;
     Ok(MigrationReport::of(
         entry,
         admin.setup().kcp.as_ref().map(|kcp| &kcp.shard),

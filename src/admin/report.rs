@@ -38,6 +38,10 @@ pub(crate) struct HistoryItem {
     pub(crate) ended_by: Option<String>,
     /// Whether it was ended with `force`.
     pub(crate) forced: bool,
+    /// Whether it has ended unrecorded, as under an earlier release. `phase` is then the last that is known, and the times run until
+    /// the cluster's next migration.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_end_unknown: bool,
     /// How long the cluster was closed, or has been so far.
     pub(crate) pause_ms: u64,
     /// The part of the pause in each phase. Null if the phase was not reached, or its time is unknown.
@@ -88,7 +92,7 @@ impl HistoryItem {
     pub(super) fn of(entry: &Entry, now: Timestamp) -> Self {
         let since_start =
             |time: Timestamp| u64::try_from(time.duration_since(entry.started_at).as_millis()).unwrap_or(0);
-        let pause_ms = since_start(entry.ended_at.unwrap_or(now));
+        let pause_ms = since_start(entry.ended_at.or(entry.next_started_at).unwrap_or(now));
         let drained_ms = entry.drained_at.map(|time| since_start(time).min(pause_ms));
         let never_drained =
             matches!(entry.phase, Phase::Draining | Phase::Aborted) && entry.started_by.is_some();
@@ -103,6 +107,7 @@ impl HistoryItem {
             started_by: entry.started_by.clone(),
             ended_by: entry.ended_by.clone(),
             forced: entry.forced,
+            is_end_unknown: entry.ended_at.is_none() && entry.next_started_at.is_some(),
             pause_ms,
             draining_ms: drained_ms.or(never_drained.then_some(pause_ms)),
             migrating_ms: drained_ms.map(|drained_ms| pause_ms - drained_ms),
@@ -121,17 +126,18 @@ impl HistoryItem {
             (None, Some(_)) => "unknown".into(),
             (None, None) => "-".into(),
         };
+        let unless_unknown = |text| if self.is_end_unknown { "unknown".into() } else { text };
         [
             self.cluster.to_string(),
             format!("{:.0}", self.started_at),
-            self.phase.to_string(),
+            unless_unknown(self.phase.to_string()),
             self.destination
                 .as_ref()
                 .map_or_else(|| format!("on {}", self.origin), |to| format!("{} to {to}", self.origin)),
-            format_ms(self.pause_ms),
+            unless_unknown(format_ms(self.pause_ms)),
             printable(self.owner.as_bytes(), usize::MAX),
             self.started_by.clone().unwrap_or_else(|| "unknown".into()),
-            ended_by,
+            unless_unknown(ended_by),
         ]
     }
 }
@@ -158,7 +164,7 @@ impl MigrationReport {
             );
         }
         if entry.lacks_watchers {
-            warnings.push("the history has no room for all watchers of this migration".into());
+            warnings.push("watchers may be missing, because the history has had no room for all".into());
         }
         let watchers_return_at = moved_to.filter(|_| kcp_shard == Some(&entry.origin));
         Self { migration, watchers, watchers_return_at, warnings }

@@ -3,13 +3,16 @@
 use super::output;
 use crate::{
     admin::report::{HistoryItem, HistoryList, MigrationReport},
+    kubernetes::WorkspacePath,
     util::duration::format_ms,
 };
 
-pub(super) fn describe_history(list: &HistoryList) -> String {
+pub(super) fn describe_history(list: &HistoryList, cluster: Option<&WorkspacePath>) -> String {
     let header = HistoryItem::COLUMNS.map(str::to_uppercase);
     match list.items.as_slice() {
-        [] => "The history has no migrations.".into(),
+        [] => cluster.map_or("The history has no migrations.".into(), |cluster| {
+            format!("The history has no migration of cluster {cluster}.")
+        }),
         items => output::table(header.each_ref().map(String::as_str), items.iter().map(HistoryItem::cells)),
     }
 }
@@ -26,7 +29,7 @@ pub(super) fn describe_report(report: &MigrationReport, max_watchers: usize) -> 
         (migration.requests, watchers.iter().filter(|watcher| watcher.back_after_ms.is_some()).count());
     let ended =
         migration.ended_at.map(|ended| format!("\nEnded:     {ended:.0} by {ended_by}")).unwrap_or_default();
-    let so_far = if migration.phase.is_closed() { " so far" } else { "" };
+    let so_far = if migration.phase.is_closed() && !migration.is_end_unknown { " so far" } else { "" };
     let mut text = format!(
         "Migration: cluster {cluster}, {shards}, {phase}\n\
          Owner:     {owner}\n\

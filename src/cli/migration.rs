@@ -156,7 +156,7 @@ pub(super) async fn run(command: Command) -> anyhow::Result<()> {
         Command::History { cluster, remote } => {
             let history = remote.client()?.history(cluster.as_ref()).await?;
             warn(&history.warnings);
-            return remote.output.show(&history, describe_history);
+            return remote.output.show(&history, |history| describe_history(history, cluster.as_ref()));
         }
         Command::List(remote) => {
             let list = remote.client()?.migrations().await?;

@@ -18,9 +18,10 @@ pub(crate) struct Names(Vec<String>);
 impl Names {
     pub(crate) fn include(&self, user: &str, groups: &[String]) -> bool {
         let is_group = |name: &str| groups.iter().any(|group| group == name);
-        self.0.iter().any(|name| match name.split_once(':') {
-            Some(("user", name)) => name == user,
-            Some(("group", name)) => is_group(name),
+        // No name in an accepted certificate has white space around it.
+        self.0.iter().map(|name| name.trim()).any(|name| match name.split_once(':') {
+            Some(("user" | "User", name)) => name.trim() == user,
+            Some(("group" | "Group", name)) => is_group(name.trim()),
             _ => name == user || is_group(name),
         })
     }

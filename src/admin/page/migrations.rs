@@ -20,7 +20,7 @@ use crate::{
         wire::ClientList,
     },
     kubernetes::{ClusterName, Status},
-    migration::state::Migration,
+    migration::state::{Migration, Phase},
     util::duration::format_ms,
 };
 
@@ -81,7 +81,7 @@ pub(in crate::admin) async fn section(
 
     let closed_rows = closed.iter().map(|record| {
         let closed_for = format_ms(now.duration_since(record.started_at).as_millis().try_into().unwrap_or(0));
-        [link(&record.cluster, 0), badge(record.phase), text(record.owner.as_str()), text(closed_for)]
+        [link(&record.cluster, 0), phase_badge(record.phase), text(record.owner.as_str()), text(closed_for)]
     });
     let fenced_rows = fenced.iter().map(|record| {
         let until = fenced_until(record).map(|until| format!("{until:.0}")).unwrap_or_default();
@@ -95,6 +95,9 @@ pub(in crate::admin) async fn section(
         ("Open watches", open.watches),
     ];
     let detail = match chosen {
+        _ if !cluster.is_empty() && resolve(&cluster).is_none() => {
+            html! { section { "The gate serves no cluster " (cluster) "." } }
+        }
         Some(cluster) => detail(&admin, cluster, earlier).await,
         None => html! {},
     };
@@ -125,16 +128,19 @@ fn link(cluster: &ClusterName, earlier: usize) -> Markup {
     html! { a href={ "#cluster=" (cluster) "&earlier=" (earlier) } { (cluster) } }
 }
 
-fn badge(phase: impl ToString) -> Markup {
-    let phase = phase.to_string();
-    html! { span class={ "badge " (phase.to_lowercase()) } { (phase) } }
+fn phase_badge(phase: Phase) -> Markup {
+    html! { span class={ "badge " (phase.to_string().to_lowercase()) } { (phase) } }
+}
+
+fn badge(item: &HistoryItem) -> Markup {
+    if item.is_end_unknown { text("unknown") } else { phase_badge(item.phase) }
 }
 
 fn history_table(HistoryList { items, warnings: problems }: &HistoryList) -> Markup {
     let rows = items.iter().enumerate().map(|(index, item)| {
         let mut cells = item.cells().map(text);
         let earlier = items[..index].iter().filter(|later| later.cluster == item.cluster).count();
-        (cells[0], cells[2]) = (link(&item.cluster, earlier), badge(item.phase));
+        (cells[0], cells[2]) = (link(&item.cluster, earlier), badge(item));
         cells
     });
     html! { (warnings(problems)) (table(HistoryItem::COLUMNS, rows)) }
@@ -147,10 +153,10 @@ async fn detail(admin: &Admin, cluster: ClusterName, earlier: usize) -> Markup {
     );
     html! {
         section #report {
-            h2 { "Cluster " (cluster) " " @if let Ok(report) = &report { (badge(report.migration.phase)) } }
+            h2 { "Cluster " (cluster) " " @if let Ok(report) = &report { (badge(&report.migration)) } }
             @match &report {
                 Ok(report) => (migration(report)),
-                Err(_) => p .muted { "The history has no migration of it." },
+                Err(reason) => p .muted { "No report: " (reason) "." },
             }
         }
         section #clients { h2 { "Clients of " (cluster) } (clients_table(&clients)) }

@@ -56,9 +56,13 @@ async function refresh(id, stop) {
     headers: token ? { Authorization: `Bearer ${token}` } : {},
     signal: AbortSignal.any([stop, AbortSignal.timeout(TIMEOUT)]),
   });
-  if (response.status === 401) return askForToken(token ? "The gate does not accept this token." : "");
-  if (response.status === 403) return askForToken((await response.json()).message);
-  if (!response.ok) throw new Error((await response.json()).message);
+  if (!response.ok) {
+    /** @type {{message: string}} */
+    const { message } = await response.json();
+    if (response.status !== 401 && response.status !== 403) throw new Error(message);
+    if (response.status === 403 || message.includes("certificate")) return askForToken(message);
+    return askForToken(token ? "The gate does not accept this token." : "");
+  }
   update(element(id), await response.text());
   [login.hidden, find.hidden, forget.hidden] = [true, false, !token];
   problems.delete(id);

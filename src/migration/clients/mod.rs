@@ -223,10 +223,8 @@ impl ClientRequest {
             Purpose::Watch { resource, request, coordinator } => {
                 client.has_watched.store(true, Relaxed);
                 let watch = request.watch.get_or_init(|| Watch { client, resource });
-                let snapshot = coordinator.snapshot();
-                let record = snapshot.locate(&request.scope).ok().and_then(|location| location.migration);
-                if let Some(record) = record.filter(|record| record.revision <= request.admitted_at) {
-                    coordinator.history.note_return(record, watch, now);
+                if let Some(cluster) = coordinator.snapshot().cluster_of(&request.scope) {
+                    coordinator.history.note_return(cluster, request.admitted_at, watch, now);
                 }
             }
         }

@@ -42,7 +42,7 @@ impl Archive {
             let (earlier, metadata) = self.read().await?;
             let mut entries = merged(earlier.iter().chain(&own).cloned());
             fit_watchers(&mut entries);
-            if entries == earlier {
+            if entries == merged(earlier) {
                 return Ok(());
             }
             let stored = Stored { format: FORMAT, entries };

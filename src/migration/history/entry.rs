@@ -29,7 +29,7 @@ pub(crate) struct Entry {
     pub(crate) cluster: ClusterName,
     pub(crate) started_at: Timestamp,
     /// Of the record that the fields up to `ended_at` come from.
-    revision: u64,
+    pub(super) revision: u64,
     pub(crate) phase: Phase,
     pub(crate) owner: Owner,
     pub(crate) origin: ShardName,
@@ -45,6 +45,9 @@ pub(crate) struct Entry {
     pub(crate) watchers: BTreeMap<ClientName, Watcher>,
     /// Whether watchers were left out for lack of room.
     pub(crate) lacks_watchers: bool,
+    /// When the cluster's next migration began. `merged` fills it in.
+    #[serde(skip)]
+    pub(crate) next_started_at: Option<Timestamp>,
 }
 
 /// JSON allows only text as a key.
@@ -78,9 +81,6 @@ pub(crate) struct Watcher {
     pub(crate) after: BTreeMap<CompactString, u64>,
 }
 
-/// Names a migration, and orders migrations by age.
-pub(super) type Key = (Timestamp, ClusterName);
-
 impl Entry {
     pub(crate) fn of(record: &Migration) -> Self {
         let (origin, destination) = record.shards();
@@ -100,11 +100,8 @@ impl Entry {
             requests: BTreeMap::new(),
             watchers: BTreeMap::new(),
             lacks_watchers: false,
+            next_started_at: None,
         }
-    }
-
-    pub(super) fn key(&self) -> Key {
-        (self.started_at, self.cluster.clone())
     }
 
     pub(super) fn without_watchers(&self) -> Self {
@@ -148,10 +145,7 @@ impl Entry {
     }
 
     pub(super) fn watcher_bytes(&self) -> usize {
-        let resources = |watcher: &Watcher| {
-            watcher.before.iter().chain(watcher.after.keys()).map(|r| resource_bytes(r)).sum::<usize>()
-        };
-        self.watchers.iter().map(|(name, watcher)| name_bytes(name) + resources(watcher)).sum()
+        self.watchers.iter().map(|(name, watcher)| name_bytes(name) + watcher.resource_bytes()).sum()
     }
 
     /// About the size of its JSON without the watchers.
@@ -170,6 +164,12 @@ pub(super) fn resource_bytes(resource: &str) -> usize {
     10 + resource.len()
 }
 
+impl Watcher {
+    fn resource_bytes(&self) -> usize {
+        self.before.iter().chain(self.after.keys()).map(|resource| resource_bytes(resource)).sum()
+    }
+}
+
 impl Requests {
     fn combined(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
         Self {
@@ -182,11 +182,12 @@ impl Requests {
 
 /// One entry for each migration, the latest first, and no more than the history keeps.
 pub(crate) fn merged(parts: impl IntoIterator<Item = Entry>) -> Vec<Entry> {
-    let mut all = BTreeMap::<Key, Entry>::new();
+    let mut all = BTreeMap::<_, Entry>::new();
     for part in parts {
-        match all.get_mut(&part.key()) {
+        let key = (part.started_at, part.cluster.clone());
+        match all.get_mut(&key) {
             Some(known) => known.merge(part),
-            None => drop(all.insert(part.key(), part)),
+            None => drop(all.insert(key, part)),
         }
     }
     let mut bytes = 0;
@@ -194,16 +195,29 @@ pub(crate) fn merged(parts: impl IntoIterator<Item = Entry>) -> Vec<Entry> {
         bytes += entry.own_bytes();
         bytes <= MAX_ENTRY_BYTES
     });
-    fitting.collect()
+    let mut later = BTreeMap::new();
+    fitting
+        .map(|entry| Entry {
+            next_started_at: later.insert(entry.cluster.clone(), entry.started_at),
+            ..entry
+        })
+        .collect()
 }
 
-/// Drops the watchers for which the stored history has no room. The first entries keep theirs.
+/// Drops the watchers for which the stored history has no room. Those that were watching at the close come before those that
+/// have only arrived since, and then the first entries come first.
 pub(super) fn fit_watchers(entries: &mut [Entry]) {
-    let mut room = MAX_WATCHER_BYTES;
-    for entry in entries {
-        match room.checked_sub(entry.watcher_bytes()) {
-            Some(left) => room = left,
-            None => (entry.watchers, entry.lacks_watchers) = (BTreeMap::new(), true),
+    let mut used = 0;
+    for is_from_before in [true, false] {
+        for Entry { watchers, lacks_watchers, .. } in entries.iter_mut() {
+            watchers.retain(|name, watcher| {
+                if watcher.before.is_empty() == is_from_before {
+                    return true;
+                }
+                used += name_bytes(name) + watcher.resource_bytes();
+                *lacks_watchers |= is_from_before && used > MAX_WATCHER_BYTES;
+                used <= MAX_WATCHER_BYTES
+            });
         }
     }
 }
@@ -258,6 +272,25 @@ mod tests {
     }
 
     #[test]
+    fn newcomers_push_out_no_watcher_from_before() {
+        let watcher = |credential: String, before: &[&str]| json!([{"credential": credential, "userAgent": ""}, {"before": before, "after": {"pods": 1}}]);
+        let mut crowd = Vec::from_iter((0..3000).map(|n| watcher(n.to_string(), &[])));
+        crowd.push(watcher("z".into(), &["pods"]));
+        let mut entries = merged([
+            entry(1, json!({"watchers": [watcher("z".into(), &["pods"])]})),
+            entry(2, json!({"watchers": crowd})),
+        ]);
+        fit_watchers(&mut entries);
+        for entry in &entries {
+            assert!(
+                !entry.lacks_watchers
+                    && entry.watchers.len() < 3000
+                    && entry.watchers.keys().any(|name| name.credential == "z")
+            );
+        }
+    }
+
+    #[test]
     fn the_latest_entries_are_kept_and_even_the_largest_fit_an_object() {
         let plain = merged((0..600).map(|second| entry(second, json!({}))));
         assert_eq!((plain.len(), plain[0].started_at.as_second()), (MAX_ENTRIES, 599));
@@ -280,6 +313,10 @@ mod tests {
         let mut large = merged((0..600).map(|second| entry(second, fields.clone())).chain(crowded));
         fit_watchers(&mut large);
         assert!(!large[0].lacks_watchers && large[9].lacks_watchers && large[9].watchers.is_empty());
+        assert!(
+            large.iter().any(|entry| entry.lacks_watchers && !entry.watchers.is_empty()),
+            "it keeps as many as fit"
+        );
         assert!(serde_json::to_vec(&large).unwrap().len() < 1 << 20);
     }
 }

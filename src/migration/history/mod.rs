@@ -15,7 +15,7 @@ use std::{
 
 pub(crate) use archive::Archive;
 pub(crate) use entry::{Entry, Requests, Watcher, merged};
-use entry::{Key, MAX_ENTRIES, name_bytes, resource_bytes};
+use entry::{MAX_ENTRIES, name_bytes, resource_bytes};
 use jiff::{SignedDuration, Timestamp};
 use tokio::{
     sync::{Notify, watch},
@@ -36,7 +36,7 @@ use crate::{
 
 /// For this long after a reopening, returning watchers and expired requests are put down to the migration.
 pub(crate) const AFTERMATH: SignedDuration = SignedDuration::from_mins(10);
-/// The bound on the watchers in memory, over all migrations.
+/// No more watchers are noted once those in memory take this much, over all migrations.
 const MAX_WATCHER_BYTES: usize = 4 << 20;
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 /// On a shared store, counts and watchers alone are saved less often, since etcd keeps each version for minutes.
@@ -56,7 +56,8 @@ pub(crate) struct History {
 /// The migrations that are under way, in their aftermath or not saved yet.
 #[derive(Default)]
 struct Recent {
-    entries: BTreeMap<Key, Entry>,
+    /// By cluster and start.
+    entries: BTreeMap<(ClusterName, Timestamp), Entry>,
     watcher_bytes: usize,
     /// Grows with each change.
     version: u64,
@@ -90,9 +91,10 @@ impl History {
         entry.drained_at = (record.phase == Phase::Migrating).then(Timestamp::now);
         let recent = &mut *lock(&self.recent);
         recent.add(entry);
-        for watch in ended.filter_map(|request| request.watch.get()) {
-            recent.note_watch(record, watch, |watcher| watcher.before.insert(watch.resource.clone()));
-        }
+        let key = key_of(record);
+        ended
+            .filter_map(|request| request.watch.get())
+            .for_each(|watch| recent.note_watch(&key, watch, None));
     }
 
     /// Notes who gave the command that began the migration, ended it, or both.
@@ -125,14 +127,21 @@ impl History {
         recent.version += 1;
     }
 
-    /// Notes a watch that a shard has accepted. Every watcher is noted, since only another replica may know it from before.
-    pub(super) fn note_return(&self, record: &Migration, watch: &Watch, now: Timestamp) {
-        let Some(ended_at) = record.ended_at.filter(|_| !is_past(record.ended_at, now)) else { return };
-        let ms = u64::try_from(now.duration_since(ended_at).as_millis()).unwrap_or(0);
-        lock(&self.recent).note_watch(record, watch, |watcher| {
-            !watcher.after.contains_key(&watch.resource)
-                && watcher.after.insert(watch.resource.clone(), ms).is_none()
-        });
+    /// Notes a watch that a shard has accepted, for each migration of its cluster that had ended by revision `admitted_at`.
+    /// Every watcher is noted, since only another replica may know it from before.
+    pub(super) fn note_return(&self, cluster: ClusterName, admitted_at: u64, watch: &Watch, now: Timestamp) {
+        let recent = &mut *lock(&self.recent);
+        let all = recent.entries.range((cluster.clone(), Timestamp::MIN)..=(cluster, Timestamp::MAX));
+        let ended = all.filter(|(_, entry)| entry.revision <= admitted_at && !is_past(entry.ended_at, now));
+        for (key, ended_at) in
+            Vec::from_iter(ended.filter_map(|(key, entry)| Some((key.clone(), entry.ended_at?))))
+        {
+            recent.note_watch(
+                &key,
+                watch,
+                Some(now.duration_since(ended_at).as_millis().try_into().unwrap_or(0)),
+            );
+        }
     }
 
     /// What this process has in memory: of one cluster with its watchers, or of all clusters without.
@@ -189,8 +198,8 @@ impl History {
     }
 }
 
-fn key_of(record: &Migration) -> Key {
-    (record.started_at, record.cluster.clone())
+fn key_of(record: &Migration) -> (ClusterName, Timestamp) {
+    (record.cluster.clone(), record.started_at)
 }
 
 /// Whether a migration's aftermath is over.
@@ -200,38 +209,48 @@ fn is_past(ended_at: Option<Timestamp>, now: Timestamp) -> bool {
 
 impl Recent {
     fn add(&mut self, entry: Entry) {
-        match self.entries.get_mut(&entry.key()) {
+        let key = (entry.cluster.clone(), entry.started_at);
+        match self.entries.get_mut(&key) {
             Some(known) => known.merge(entry),
-            None => drop(self.entries.insert(entry.key(), entry)),
+            None => drop(self.entries.insert(key, entry)),
         }
         if self.entries.len() > MAX_ENTRIES {
-            self.watcher_bytes -= self.entries.pop_first().map_or(0, |(_, oldest)| oldest.watcher_bytes());
+            let oldest = self.entries.keys().min_by_key(|(_, started_at)| started_at).cloned();
+            self.watcher_bytes -=
+                oldest.and_then(|key| self.entries.remove(&key)).map_or(0, |oldest| oldest.watcher_bytes());
         }
         self.version += 1;
         self.phase_version = self.version;
     }
 
-    /// `add_resource` returns whether it has added the watch's resource to the watcher.
+    /// Notes a watch that was open at the close, or else one that began `after_ms` after the reopening.
     fn note_watch(
         &mut self,
-        record: &Migration,
-        watch: &Watch,
-        add_resource: impl FnOnce(&mut Watcher) -> bool,
+        key: &(ClusterName, Timestamp),
+        Watch { client, resource }: &Watch,
+        after_ms: Option<u64>,
     ) {
-        let Some(entry) = self.entries.get_mut(&key_of(record)) else { return };
-        let name = &watch.client.name;
-        if self.watcher_bytes > MAX_WATCHER_BYTES {
+        let Some(entry) = self.entries.get_mut(key) else { return };
+        let known = entry.watchers.get(&client.name);
+        let is_from_before = known.is_some_and(|watcher| watcher.before.contains(resource));
+        if after_ms
+            .map_or(is_from_before, |_| known.is_some_and(|watcher| watcher.after.contains_key(resource)))
+        {
+            return;
+        }
+        // A watch that is awaited always has room, or a crowd of newcomers would make it seem to be missing.
+        if self.watcher_bytes > MAX_WATCHER_BYTES && !is_from_before {
             self.version += u64::from(!std::mem::replace(&mut entry.lacks_watchers, true));
             return;
         }
-        if !entry.watchers.contains_key(name) {
-            entry.watchers.insert(name.clone(), Watcher::default());
-            self.watcher_bytes += name_bytes(name);
+        self.watcher_bytes +=
+            resource_bytes(resource) + known.map_or_else(|| name_bytes(&client.name), |_| 0);
+        let watcher = entry.watchers.entry(client.name.clone()).or_default();
+        match after_ms {
+            Some(ms) => drop(watcher.after.insert(resource.clone(), ms)),
+            None => drop(watcher.before.insert(resource.clone())),
         }
-        if entry.watchers.get_mut(name).is_some_and(add_resource) {
-            self.watcher_bytes += resource_bytes(&watch.resource);
-            self.version += 1;
-        }
+        self.version += 1;
     }
 
     fn forget_past(&mut self) {

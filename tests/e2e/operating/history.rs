@@ -114,6 +114,18 @@ async fn a_report_counts_requests_and_says_which_watcher_is_back() {
 }
 
 #[tokio::test]
+async fn a_watcher_that_returns_only_after_a_second_migration_is_back_from_the_first() {
+    let (mock, gate, client) = Mock::behind_gate().await;
+    let watch = format!("{PODS}?watch=1");
+    let _before = mock.open(&client, &watch, JSON).await;
+    gate.close("team").await;
+    gate.abort("team").await;
+    gate.reopen("team").await;
+    let _after = mock.open(&client, &watch, JSON).await;
+    assert_contains(&gate.run("migration report team --earlier 1").await.ok(), "1 of 1 back");
+}
+
+#[tokio::test]
 async fn who_gave_an_answered_order_survives_a_crash() {
     let (_mock, gate, _) = Mock::behind_gate().await;
     gate.reopen("team").await;
@@ -184,4 +196,19 @@ async fn a_history_of_format_1_opens_and_a_state_without_one_fills_it() {
         columns(&history["items"], &["owner", "startedBy"]),
         json!([["admin", "admin-token"], ["kcp", null]])
     );
+}
+
+#[tokio::test]
+async fn a_migration_that_an_earlier_release_has_ended_and_replaced_is_not_shown_as_running() {
+    let (_mock, mut gate, _) = Mock::behind_gate().await;
+    gate.close("team").await;
+    let while_closed = std::fs::read(gate.path("state/history.json")).unwrap();
+    gate.finish("team").await;
+    gate.reopen("team").await;
+    gate.kill().await;
+    std::fs::write(gate.path("state/history.json"), while_closed).unwrap();
+    let gate = Gate::serve(gate.dir, "--config gate.json".into()).await;
+    let history = gate.admin.get("/v1/history").await.ok();
+    assert_eq!(columns(&history["items"], &["phase", "isEndUnknown"])[1][1], true, "{history}");
+    assert_contains(&gate.run("migration report team --earlier 1").await.ok(), "Pause:     unknown");
 }

@@ -34,7 +34,7 @@ async fn with_roles() -> (Mock, Gate) {
     let (mock, gate) = with_read_token(|config| {
         config["admin"] = json!({
             "address": "127.0.0.1:0", "certFile": "server.crt", "keyFile": "server.key", "readTokenFile": "read.token",
-            "clientCAFile": "client-ca.crt", "operators": ["ann", "group:sre"], "viewers": ["support"],
+            "clientCAFile": "client-ca.crt", "operators": ["ann", "group: sre"], "viewers": ["support"],
         });
     })
     .await;
