@@ -21,15 +21,13 @@ func sampleFront(r *rig, name string) error {
 		_, err := leanGets(p, leanJob{Streams: 8, Requests: requests})
 		return err
 	}
-	requests := r.scaled(20_000)
-	if err := gets(requests / 8); err != nil {
+	requests := r.scaled(6_000)
+	if err := gets(requests / 2); err != nil {
 		return err
 	}
-	micros, err := p.microsEach(requests, func() error { return gets(requests) })
-	if err != nil {
-		return err
-	}
-	r.report.compare(row{"2 KB GET, HTTP/2, behind a front proxy (µs)", h2Target}, name, micros)
+	p.enter(row{"2 KB GET, HTTP/2, behind a front proxy (µs)", h2Target}, func() (float64, error) {
+		return p.microsEach(requests, func() error { return gets(requests) })
+	})
 
 	uncertified := r.transport.Clone()
 	defer uncertified.CloseIdleConnections()
@@ -52,15 +50,24 @@ func sampleFloor(r *rig, name string) error {
 			return err
 		}
 	}
-	return compareStarted(p, row{"2 KB GET, HTTP/2, on a cluster with a floor (µs)", h2Target}, smallGets(cluster), 20_000, 1)
+	return compareStarted(p, row{"2 KB GET, HTTP/2, on a cluster with a floor (µs)", h2Target}, smallGets(cluster), 6_000, 1)
+}
+
+func (r *rig) allowAnonymous() error {
+	r.anonymous = true
+	_, err := r.origin.call(http.MethodPost, allowAnonymousPath, http.StatusOK)
+	return err
 }
 
 func sampleAnonymous(r *rig, name string) error {
-	r.anonymous = true
-	if _, err := r.origin.call(http.MethodPost, allowAnonymousPath, http.StatusOK); err != nil {
+	if err := r.allowAnonymous(); err != nil {
 		return err
 	}
-	if err := compareRequests(r, name, row{"2 KB GET, HTTP/2, anonymous (µs)", ratioOnly}, smallGets(cluster), 20_000, 1); err != nil {
+	return compareRequests(r, name, row{"2 KB GET, HTTP/2, anonymous (µs)", ratioOnly}, smallGets(cluster), 6_000, 1)
+}
+
+func sampleAnonymousWatch(r *rig, name string) error {
+	if err := r.allowAnonymous(); err != nil {
 		return err
 	}
 	return compareWatches(r, name, row{"Open watch, anonymous (KiB)", ratioOnly})

@@ -28,11 +28,11 @@ func largeLists(kind listKind, cluster string) load {
 
 func sampleH2(r *rig, name string) error {
 	title := "2 KB GET, HTTP/2, 8 connections x 8 streams (µs)"
-	return compareRequests(r, name, row{title, h2Target}, smallGets(cluster), 20_000, 1)
+	return compareRequests(r, name, row{title, h2Target}, smallGets(cluster), 6_000, 1)
 }
 
 func sampleH1(r *rig, name string) error {
-	return compareRequests(r, name, row{"2 KB GET, HTTP/1.1, 32 connections (µs)", 0.85}, smallH1Gets(cluster), 20_000, 1)
+	return compareRequests(r, name, row{"2 KB GET, HTTP/1.1, 32 connections (µs)", 0.85}, smallH1Gets(cluster), 6_000, 1)
 }
 
 func sampleWrite(r *rig, name string) error {
@@ -41,15 +41,16 @@ func sampleWrite(r *rig, name string) error {
 	if err := os.WriteFile(puts.body, object(0, objectSize), 0o600); err != nil {
 		return err
 	}
-	return compareRequests(r, name, row{"2 KB PUT, HTTP/2, 8 connections x 8 streams (µs)", 0.85}, puts, 10_000, 1)
+	return compareRequests(r, name, row{"2 KB PUT, HTTP/2, 8 connections x 8 streams (µs)", 0.85}, puts, 4_000, 1)
 }
 
 func sampleList(r *rig, name string) error {
 	r.forLists = true
-	return compareRequests(r, name, row{"8 MB list (ms)", 0.7}, largeLists(builtIn, cluster), 64, 1000)
+	return compareRequests(r, name, row{"8 MB list (ms)", 0.7}, largeLists(builtIn, cluster), 24, 1000)
 }
 
-// compareRequests warms a proxy up, and reports its CPU time for one request. microsPerUnit converts that time to the
+// compareRequests warms a proxy up, and enters it for turns of that many requests. Its figure is the CPU time for one.
+// microsPerUnit converts that time to the
 // row's unit: 1 for µs, 1000 for ms.
 func compareRequests(r *rig, name string, row row, load load, requests int, microsPerUnit float64) error {
 	p, err := r.startProxy(name)
@@ -61,15 +62,11 @@ func compareRequests(r *rig, name string, row row, load load, requests int, micr
 
 func compareStarted(p *server, row row, load load, requests int, microsPerUnit float64) error {
 	r := p.rig
-	if err := load.run(p, r.scaled(requests/8)); err != nil {
-		return err
-	}
-	micros, err := load.cost(p, r.scaled(requests))
-	if err != nil {
-		return err
-	}
-	r.report.compare(row, p.name, micros/microsPerUnit)
-	return nil
+	p.enter(row, func() (float64, error) {
+		micros, err := load.cost(p, r.scaled(requests))
+		return micros / microsPerUnit, err
+	})
+	return load.run(p, r.scaled(requests/2))
 }
 
 func sampleEvent(r *rig, name string) error {
@@ -77,11 +74,8 @@ func sampleEvent(r *rig, name string) error {
 	if err != nil {
 		return err
 	}
-	micros, err := open.eventCost(6)
-	if err != nil {
-		return err
-	}
-	r.report.compare(row{fmt.Sprintf("1 KB event, to each of %s watches (µs)", thousands(open.count)), 0.8}, name, micros)
+	title := fmt.Sprintf("1 KB event, to each of %s watches (µs)", thousands(open.count))
+	open.proxy.enter(row{title, 0.8}, func() (float64, error) { return open.eventCost(2) })
 	return nil
 }
 

@@ -24,8 +24,9 @@ type setup struct {
 	transport  *http.Transport
 	report     report
 	steals     stealTally
-	hasPerf    bool // whether the work "calls" can count system calls
-	loadedRate int  // the requests a second of the work "loaded"
+	hasPerf    bool      // whether the work "calls" can count system calls
+	entrants   []entrant // of the round under way
+	loadedRate int       // the requests a second of the work "loaded"
 }
 
 func newSetup(opts options) (s *setup, err error) {

@@ -17,6 +17,8 @@ type work struct {
 	// subjects picks, given the chosen proxies, what the work is run on.
 	subjects func(proxies []string) []string
 	sample   func(r *rig, subject string) error
+	// If inTurns is set, sample only starts its subject and calls enter. All subjects then run at once, and take turns.
+	inTurns bool
 	// optional works run only if --only names them.
 	optional bool
 	// prepare, if set, runs once before the first round.
@@ -24,15 +26,16 @@ type work struct {
 }
 
 var works = []work{
-	{name: "h2", subjects: everyProxy, sample: sampleH2},
-	{name: "h1", subjects: everyProxy, sample: sampleH1},
-	{name: "write", subjects: everyProxy, sample: sampleWrite},
-	{name: "list", subjects: everyProxy, sample: sampleList},
-	{name: "event", subjects: everyProxy, sample: sampleEvent},
+	{name: "h2", subjects: everyProxy, sample: sampleH2, inTurns: true},
+	{name: "h1", subjects: everyProxy, sample: sampleH1, inTurns: true},
+	{name: "write", subjects: everyProxy, sample: sampleWrite, inTurns: true},
+	{name: "list", subjects: everyProxy, sample: sampleList, inTurns: true},
+	{name: "event", subjects: everyProxy, sample: sampleEvent, inTurns: true},
 	{name: "watch", subjects: everyProxy, sample: sampleWatch},
-	{name: "front", subjects: everyProxy, sample: sampleFront},
-	{name: "floor", subjects: everyProxy, sample: sampleFloor},
-	{name: "anonymous", subjects: everyProxy, sample: sampleAnonymous},
+	{name: "front", subjects: everyProxy, sample: sampleFront, inTurns: true},
+	{name: "floor", subjects: everyProxy, sample: sampleFloor, inTurns: true},
+	{name: "anonymous", subjects: everyProxy, sample: sampleAnonymous, inTurns: true},
+	{name: "anonymous-watch", subjects: everyProxy, sample: sampleAnonymousWatch},
 	{name: "latency", subjects: everyProxyAndNone, sample: sampleLatency},
 	{name: "loaded", subjects: everyProxyAndNone, sample: sampleLoaded, prepare: chooseLoadedRate},
 	{name: "scale", subjects: gateAlone, sample: sampleScale},
@@ -58,12 +61,22 @@ func (w work) run(ctx context.Context, s *setup) error {
 		s.report.beside.round, s.report.alone.round = round, round
 		// Each round begins with another subject, so that the order favours none of them.
 		first := round % len(subjects)
-		for _, subject := range slices.Concat(subjects[first:], subjects[:first]) {
-			if err := w.take(ctx, s, subject); err != nil {
-				return fmt.Errorf("%s, %s: %w", w.name, subject, err)
-			}
+		if err := w.round(ctx, s, slices.Concat(subjects[first:], subjects[:first])); err != nil {
+			return err
 		}
 		log.Printf("  the round took %.1f s", time.Since(began).Seconds())
+	}
+	return nil
+}
+
+func (w work) round(ctx context.Context, s *setup, subjects []string) error {
+	if w.inTurns {
+		return w.startAndTakeTurns(ctx, s, subjects)
+	}
+	for _, subject := range subjects {
+		if err := w.take(ctx, s, subject); err != nil {
+			return fmt.Errorf("%s, %s: %w", w.name, subject, err)
+		}
 	}
 	return nil
 }
