@@ -48,7 +48,7 @@ use crate::{
     kubernetes::{ClusterName, Status},
     layers::{fault::Faults, observe::Metrics},
     migration::{Admission, Coordinator, Setup, kcp::Follower, replica::Replica},
-    server::{ConnectionLimiter, LimitCounters},
+    server::{ConnectionLimiter, LimitCounters, Workers},
     util::sync::lock,
 };
 
@@ -70,6 +70,7 @@ pub(crate) struct Admin {
     /// The connection limiter of the client listener.
     pub(crate) limiter: Arc<ConnectionLimiter>,
     pub(crate) limits_reached: Arc<LimitCounters>,
+    pub(crate) workers: Workers,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) stopping: CancellationToken,
 }

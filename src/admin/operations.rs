@@ -124,6 +124,7 @@ pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
         buffer_memory_bytes: admin.limiter.budget.used(),
         connections: admin.limiter.connections(),
         reload_problems: admin.reload_problems().len(),
+        tasks: admin.workers.tasks(),
         limits_reached: admin.limits_reached.counts(),
         follower: follower(&admin).map(|status| FollowerGauges {
             synced: status.synced,

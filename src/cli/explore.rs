@@ -7,8 +7,8 @@ use anyhow::Context;
 use super::{
     output,
     reports::Reports,
-    runtime,
     subject::{Setting, Subject, interruption},
+    threaded_runtime,
 };
 use crate::{
     rehearsal::{
@@ -79,7 +79,7 @@ fn part(text: &str) -> Result<(u64, u64), &'static str> {
 
 pub(super) fn run(args: &Args) -> anyhow::Result<Verdict> {
     let (files, mut title) = (args.reports.create()?, args.subject.program_name());
-    let runtime = runtime(Some(args.jobs.get() + 1))?;
+    let runtime = threaded_runtime(args.jobs.get() + 1)?;
     let found = match runtime.block_on(try_explore(args, &mut title)) {
         Ok(found) => {
             // Write the report files even if standard output is closed.

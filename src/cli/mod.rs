@@ -26,7 +26,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::rehearsal::Verdict;
+use crate::{rehearsal::Verdict, server::build_runtime};
 
 /// Where `serve --kubeconfig` keeps its files, and so where the other commands look first.
 const DEFAULT_STATE_DIR: &str = ".shardgate";
@@ -98,19 +98,19 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     let result = match command {
         Command::Test(args) => return Ok(exit_code(test::run(&args))),
         Command::Explore(args) => return Ok(exit_code(explore::run(&args))),
-        Command::Sandbox(without) => runtime(Some(1))?.block_on(sandbox::run(&without)),
+        Command::Sandbox(without) => runtime()?.block_on(sandbox::run(&without)),
         Command::Scenario(command) => scenario::run(command),
         Command::Serve(args) => serve::run(args),
-        Command::Migration(command) => runtime(Some(1))?.block_on(migration::run(command)),
-        Command::Clients(args) => runtime(Some(1))?.block_on(clients::run(&args)),
-        Command::Move(args) => runtime(Some(1))?.block_on(mover::run_move(args)),
-        Command::Raise(args) => runtime(Some(1))?.block_on(mover::run_raise(args)),
-        Command::Fault(command) => runtime(Some(1))?.block_on(fault::run(command)),
-        Command::Replica(command) => runtime(Some(1))?.block_on(replica::run(command)),
-        Command::Status(args) => runtime(Some(1))?.block_on(status::run(&args)),
+        Command::Migration(command) => runtime()?.block_on(migration::run(command)),
+        Command::Clients(args) => runtime()?.block_on(clients::run(&args)),
+        Command::Move(args) => runtime()?.block_on(mover::run_move(args)),
+        Command::Raise(args) => runtime()?.block_on(mover::run_raise(args)),
+        Command::Fault(command) => runtime()?.block_on(fault::run(command)),
+        Command::Replica(command) => runtime()?.block_on(replica::run(command)),
+        Command::Status(args) => runtime()?.block_on(status::run(&args)),
         Command::Check(args) => check::run(&args),
         Command::Certs(args) => certs::run(args),
-        Command::Demo { exit } => runtime(None)?.block_on(async {
+        Command::Demo { exit } => threaded_runtime(2)?.block_on(async {
             let stop = serve::stop_signal()?;
             tokio::select! {
                 result = demo::run(exit, output::print) => result,
@@ -134,14 +134,12 @@ fn exit_code(verdict: anyhow::Result<Verdict>) -> ExitCode {
     ExitCode::from(verdict as u8)
 }
 
-/// `None` is a worker for every CPU.
-fn runtime(workers: Option<usize>) -> std::io::Result<Runtime> {
-    let mut builder =
-        if workers == Some(1) { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-    if let Some(workers) = workers {
-        builder.worker_threads(workers);
-    }
-    // Tasks that overflow a worker's queue run first. Otherwise a connection to a shard would read on and on, while the
-    // streams that it has woken wait, and their bytes pile up where no budget sees them.
-    builder.global_queue_interval(1).enable_all().build()
+/// A runtime on the calling thread.
+fn runtime() -> std::io::Result<Runtime> {
+    build_runtime(&mut Builder::new_current_thread())
+}
+
+/// A runtime whose threads share its tasks.
+fn threaded_runtime(threads: usize) -> std::io::Result<Runtime> {
+    build_runtime(Builder::new_multi_thread().worker_threads(threads))
 }

@@ -1,7 +1,8 @@
 //! `shardgate serve`: runs a gate, and turns signals into a reload or a shutdown.
 
-use std::{io, net::SocketAddr, path::PathBuf};
+use std::{io, net::SocketAddr, path::PathBuf, thread::available_parallelism};
 
+use anyhow::Context;
 use futures_util::FutureExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -11,6 +12,7 @@ use super::{DEFAULT_STATE_DIR, logs, runtime};
 use crate::{
     config::{ADMIN_TOKEN_FILE, Config, DEFAULT_ADMIN_ADDRESS, KubeconfigSource},
     gate::{Gate, kubeconfig},
+    server::Workers,
     util::{descriptors, log_queue},
 };
 
@@ -48,13 +50,23 @@ pub(super) struct Args {
 pub(super) fn run(args: Args) -> anyhow::Result<()> {
     logs::init(args.log_format, args.log_level);
     descriptors::raise_limit();
-    // SIGHUP is caught before the config is read, which takes a while and sets the size of the real runtime. With
+    // SIGHUP is caught before the config is read, which takes a while. With
     // --kubeconfig it is not: there is nothing to reload, and a gate that uses the user's credential should end with its
     // terminal.
-    let hangup = runtime(Some(1))?
+    let runtime = runtime()?;
+    let hangup = runtime
         .block_on(async { args.config.is_some().then(|| signal(SignalKind::hangup())).transpose() })?;
     let config = args.config.as_ref().map(Config::load).transpose()?;
-    let runtime = runtime(config.as_ref().and_then(|config| config.workers))?;
+    let count = config
+        .as_ref()
+        .and_then(|config| config.workers)
+        .unwrap_or_else(|| available_parallelism().map_or(1, usize::from));
+    // One worker is this thread. Several leave it the listeners, the admin API and the state.
+    let workers = if count > 1 {
+        Workers::start(count).context("cannot start the workers; set fewer in `workers`")?
+    } else {
+        Workers::default()
+    };
     let served = runtime.block_on(async {
         let stop = CancellationToken::new();
         // Catch SIGXFSZ, so that a file size limit fails the write, as a full disk does, and does not kill the gate.
@@ -62,7 +74,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         let guard = stop.clone().drop_guard();
         let mut signalled = tokio::spawn(stop_signal()?.inspect(|_| drop(guard)));
         let gate = match config {
-            Some(config) => match Gate::start_unless(config, &stop).await {
+            Some(config) => match Gate::start_unless(config, workers, &stop).await {
                 Err(_) if stop.is_cancelled() => return Ok(()),
                 started => started?,
             },
@@ -80,6 +92,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
                     listen,
                     admin,
                     state_dir,
+                    workers,
                     rehearsal: None,
                 };
                 // A credential plugin may wait for a login.

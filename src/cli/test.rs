@@ -7,8 +7,8 @@ use anyhow::Context;
 use super::{
     output,
     reports::Reports,
-    runtime,
     subject::{Setting, Subject, interruption},
+    threaded_runtime,
 };
 use crate::{
     layers::fault::Match,
@@ -57,7 +57,7 @@ fn status(text: &str) -> Result<serde_json::Map<String, serde_json::Value>, &'st
 
 pub(super) fn run(args: &Args) -> anyhow::Result<Verdict> {
     let (files, mut title) = (args.reports.create()?, args.subject.program_name());
-    let runtime = runtime(Some(2))?;
+    let runtime = threaded_runtime(2)?;
     let played = runtime.block_on(play_all(args, &mut title));
     // A credential plugin that hangs must not hold up the exit.
     runtime.shutdown_background();

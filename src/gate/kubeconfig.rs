@@ -22,6 +22,7 @@ use crate::{
     http::tls::{self, KeyPair, ServerTls, issue::Issued},
     kubernetes::{ClusterName, WorkspacePath},
     migration::store::Folder,
+    server::Workers,
     upstream::{CredentialSource, KubeconfigCredential, Shard},
     util::{files, secret::Token},
 };
@@ -33,12 +34,13 @@ pub(crate) struct Options {
     pub(crate) listen: SocketAddr,
     pub(crate) admin: SocketAddr,
     pub(crate) state_dir: PathBuf,
+    pub(crate) workers: Workers,
     pub(crate) rehearsal: Option<RehearsalLayers>,
 }
 
 /// Starts the gate, and returns it with the path of the kubeconfig that leads through it.
 pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
-    let Options { source, credential, listen, admin, state_dir: dir, rehearsal } = options;
+    let Options { source, credential, listen, admin, state_dir: dir, workers, rehearsal } = options;
     for (flag, address) in [("--listen", listen), ("--admin", admin)] {
         ensure!(
             address.ip().is_loopback(),
@@ -97,7 +99,7 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         stopping: Default::default(),
         config_file: None,
     };
-    let gate = Gate::start_in(config, folder, [Arc::new(shard)].into(), rehearsal)?;
+    let gate = Gate::start_in(config, folder, [Arc::new(shard)].into(), workers, rehearsal)?;
     let url = gate.url().to_owned() + &workspace.map(|path| format!("/clusters/{path}")).unwrap_or_default();
     let server = json!({"server": url, "certificate-authority-data": BASE64_STANDARD.encode(authority)});
     write(&written, server, json!({"token": token.expose()}), &namespace)?;

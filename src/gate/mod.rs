@@ -27,7 +27,7 @@ use crate::{
         replica::{self, Joined, Replica},
         store::Folder,
     },
-    server::{ConnectionLimiter, LimitCounters, Listener, ListenerKind, Shutdown},
+    server::{ConnectionLimiter, LimitCounters, Listener, ListenerKind, Shutdown, Workers},
     upstream::{Shard, Shards},
     util::{secret::Token, sync::Swap},
 };
@@ -63,15 +63,19 @@ impl Gate {
     ///
     /// If the state is in use, damaged or out of reach, or an address cannot be bound.
     pub async fn start(config: Config) -> anyhow::Result<Self> {
-        Self::start_unless(config, &CancellationToken::new()).await
+        Self::start_unless(config, Workers::default(), &CancellationToken::new()).await
     }
 
-    pub(crate) async fn start_unless(mut config: Config, stop: &CancellationToken) -> anyhow::Result<Self> {
+    pub(crate) async fn start_unless(
+        mut config: Config,
+        workers: Workers,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<Self> {
         let shards = std::mem::take(&mut config.shards).into_iter();
         let shards = shards.map(|shard| Arc::new(Shard::new(shard, config.limits))).collect();
         let Some(settings) = config.replica.take() else {
             let folder = Folder::open(&config.state_dir)?;
-            return Self::start_in(config, folder, shards, None);
+            return Self::start_in(config, folder, shards, workers, None);
         };
         let token = Swap::from(config.admin_token.clone().context("replicas need admin.tokenFile")?);
         let setup = setup(&config, shards);
@@ -83,7 +87,7 @@ impl Gate {
         match Listener::bind(config.listen.clone()) {
             Ok(clients) => Ok(Self::serve(
                 config,
-                [clients, admin],
+                [clients.on(workers), admin],
                 token,
                 joined.coordinator.clone(),
                 Some(joined),
@@ -101,6 +105,7 @@ impl Gate {
         mut config: Config,
         folder: Folder,
         shards: Shards,
+        workers: Workers,
         rehearsal: Option<RehearsalLayers>,
     ) -> anyhow::Result<Self> {
         let token = match config.admin_token.clone() {
@@ -112,7 +117,8 @@ impl Gate {
             }
         };
         let coordinator = Coordinator::alone(config.topology.clone(), setup(&config, shards), folder)?;
-        let listeners = [Listener::bind(config.listen.clone())?, Listener::bind(config.admin.clone())?];
+        let listeners =
+            [Listener::bind(config.listen.clone())?.on(workers), Listener::bind(config.admin.clone())?];
         Ok(Self::serve(config, listeners, token.into(), coordinator, None, rehearsal))
     }
 
@@ -189,6 +195,7 @@ impl Gate {
                 .unwrap_or_default(),
             limiter: clients.clone(),
             limits_reached,
+            workers: listener.workers.clone(),
             stopping: gate.shutdown.unready.clone(),
         };
         admin_listener.spawn(admin::service(admin), operators, &gate.admin_shutdown);

@@ -44,7 +44,7 @@ const FIRST_REQUEST_POLL: Duration = Duration::from_millis(10);
 
 /// A connection that has been accepted and given a slot, before its TLS handshake.
 pub(super) struct Accepted {
-    pub(super) stream: TcpStream,
+    pub(super) stream: std::net::TcpStream,
     pub(super) address: SocketAddr,
     pub(super) tls: Option<Arc<ServerTls>>,
     pub(super) slot: ConnectionSlot,
@@ -77,6 +77,7 @@ pub(super) async fn serve(accepted: Accepted, handler: impl Handler, shutdown: S
 
 async fn serve_tcp(accepted: Accepted, handler: impl Handler, shutdown: &Shutdown) -> Result<(), BoxError> {
     let Accepted { stream, address, tls, slot, log_throttle } = accepted;
+    let stream = TcpStream::from_std(stream)?;
     set_socket_options(&stream)?;
     let tracked = slot.tracked.clone();
     let (stream, probe) = Socket::new(stream, slot, tls.is_some());

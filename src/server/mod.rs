@@ -3,7 +3,7 @@
 //! `limiter` decides which connections there is room for, and `connection` serves one. `socket` wraps its TCP stream,
 //! and `stream` bounds the time and memory of its request headers, which `wire` measures before hyper parses them.
 //! `exchange` hands each request to the stack, and `client` is what the layers see of the connection. `budget`,
-//! `unread` and `intake` bound the memory of bodies.
+//! `unread` and `intake` bound the memory of bodies. `workers` are the threads that connections run on.
 
 mod budget;
 mod client;
@@ -15,7 +15,8 @@ mod limiter;
 mod socket;
 mod stream;
 mod unread;
-mod wire;
+pub(crate) mod wire;
+mod workers;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -28,13 +29,14 @@ use limit_counters::Limit;
 pub(crate) use limit_counters::LimitCounters;
 pub(crate) use limiter::{ConnectionLimiter, ListenerKind};
 use tokio::{
-    net::{TcpListener, TcpSocket},
+    net::{TcpListener, TcpSocket, TcpStream},
     task::coop::unconstrained,
     time::sleep,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::warn;
 pub(crate) use unread::{LongResponse, ReadAhead};
+pub(crate) use workers::{Workers, build_runtime};
 
 use crate::{
     config::Endpoint,
@@ -72,6 +74,7 @@ pub(crate) struct Listener {
     pub(crate) address: SocketAddr,
     /// A reload replaces the certificates in here.
     pub(crate) tls: Option<Swap<ServerTls>>,
+    pub(crate) workers: Workers,
 }
 
 impl Listener {
@@ -84,7 +87,12 @@ impl Listener {
             socket.listen(BACKLOG)
         };
         let socket = bind().with_context(|| format!("cannot listen on {address}; choose another address"))?;
-        Ok(Self { address: socket.local_addr()?, socket, tls })
+        Ok(Self { address: socket.local_addr()?, socket, tls, workers: Workers::default() })
+    }
+
+    /// Serves its connections on these workers.
+    pub(crate) fn on(self, workers: Workers) -> Self {
+        Self { workers, ..self }
     }
 
     pub(crate) fn is_tls(&self) -> bool {
@@ -101,11 +109,12 @@ impl Listener {
 
     async fn accept(self, handler: impl Handler, limiter: Arc<ConnectionLimiter>, shutdown: Shutdown) {
         let (failures, log_throttle) = (LogThrottle::default(), Arc::<LogThrottle>::default());
-        let take = async |(stream, address)| {
-            if let Some(slot) = limiter.admit(&shutdown).await {
+        let take = async |(stream, address): (TcpStream, SocketAddr)| {
+            // The socket leaves this runtime, to be polled by its worker's.
+            if let (Some(slot), Ok(stream)) = (limiter.admit(&shutdown).await, stream.into_std()) {
                 let (tls, log_throttle) = (self.tls.as_ref().map(Swap::get), log_throttle.clone());
                 let accepted = Accepted { stream, address, tls, slot, log_throttle };
-                tokio::spawn(connection::serve(accepted, handler.clone(), shutdown.clone()));
+                self.workers.spawn(connection::serve(accepted, handler.clone(), shutdown.clone()));
             }
         };
         while let Some(accepted) = shutdown.requested.run_until_cancelled(self.socket.accept()).await {

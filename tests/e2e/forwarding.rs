@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use crate::support::{
     assert_contains,
     gate::{Gate, config},
-    http::End,
+    http::{Client, End},
     link::{Line, Link},
     mock::{JSON, Mock},
     pki::{BYPASS, USERS},
@@ -130,14 +130,19 @@ async fn under_load_each_worker_gets_a_connection_of_its_own() {
     let mut config = config("kcp", &[&link.url]);
     config["workers"] = 2.into();
     let gate = Gate::start(&config).await;
-    let (client, mut ports) = (gate.client.token("t").sharing().await, HashSet::new());
+    // Two connections, and so one on each worker.
+    let clients = [gate.client.token("t").sharing().await, gate.client.token("t").sharing().await];
     let (watch, one) = (format!("{PODS}?watch=1"), format!("{PODS}/one"));
-    let mut burst = async || {
-        let replies = join_all((0..30).map(|_| client.get(&one))).await;
-        ports.extend(replies.into_iter().map(|reply| reply.ok()["link"]["port"].take()));
-        ports.len()
+    // The connections that each client's requests have taken.
+    let burst = async || {
+        let of_client = async |client: &Client| {
+            let replies = join_all((0..30).map(|_| client.get(&one))).await;
+            HashSet::<_>::from_iter(replies.into_iter().map(|reply| reply.ok()["link"]["port"].take()))
+        };
+        let (first, second) = tokio::join!(of_client(&clients[0]), of_client(&clients[1]));
+        (first.len(), second.len(), first.is_disjoint(&second))
     };
-    client.get(&one).await.ok();
+    clients[0].get(&one).await.ok();
     // The load begins while a handshake takes seconds.
     link.set(Line::Stalled);
     join_all((0..30).map(async |nth| {
@@ -145,14 +150,14 @@ async fn under_load_each_worker_gets_a_connection_of_its_own() {
         if nth == 29 {
             link.set(Line::Open);
         }
-        client.get(&one).await.ok();
+        clients[1].get(&one).await.ok();
     }))
     .await;
-    let _open = join_all((0..30).map(|_| mock.open(&client, &watch, JSON))).await;
-    until("two connections to carry requests", async || burst().await >= 2).await;
+    let _open = join_all((0..30).map(|_| mock.open(&clients[0], &watch, JSON))).await;
+    until("each worker to use its own connection", async || burst().await == (1, 1, true)).await;
     let began = Instant::now();
     while began.elapsed() < Duration::from_secs(2) {
-        assert_eq!(burst().await, 2);
+        assert_eq!(burst().await, (1, 1, true));
     }
     assert_eq!(gate.metric("shardgate_upstream_connections").await, 2.0);
 }

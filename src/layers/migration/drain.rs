@@ -1,7 +1,7 @@
 //! Makes writes drainable: the gate waits for each write's response, and can abort a write whose upload has stalled.
 
 use std::{
-    panic::{AssertUnwindSafe, resume_unwind},
+    future::poll_fn,
     pin::Pin,
     sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll},
@@ -9,18 +9,17 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::FutureExt;
-use http::StatusCode;
+use futures_util::future::BoxFuture;
 use http_body::{Body as _, Frame, SizeHint};
 use tokio::{
-    sync::{Mutex, OwnedMutexGuard, oneshot},
+    runtime::Handle,
+    sync::{Mutex, OwnedMutexGuard},
     time::sleep,
 };
 use tracing::Instrument;
 
 use crate::{
-    http::{Body, Decision, Response, status_response},
-    kubernetes::Status,
+    http::{Body, Response},
     migration::{
         AdmittedWrite,
         traffic::{Ticket, TrackedRequest},
@@ -82,34 +81,50 @@ impl Postponement {
     }
 }
 
-/// Runs a write to completion in its own task, even if its client leaves. A cancelled write could still commit, and the
-/// gate would never learn when.
+type Answered<E> = BoxFuture<'static, Result<Response, E>>;
+
+/// Runs a write to completion, even if its client leaves. A cancelled write could still commit, and the gate would never
+/// learn when.
 pub(super) async fn run_to_completion<E: Send + 'static>(
-    answered: impl Future<Output = Result<Response, E>> + Send + 'static,
+    answered: Answered<E>,
     (write, postponement): (AdmittedWrite, Postponement),
 ) -> Result<Response, E> {
-    let (mut sender, receiver) = oneshot::channel();
-    let task = async move {
-        let abandoned = async {
-            sender.closed().await;
-            drop(postponement.0.lock().await);
-            sleep(ORPHAN_TIMEOUT).await;
+    let mut running = RunningWrite(Some((answered, write, postponement)));
+    poll_fn(move |cx| {
+        // Taken out for the poll, so that a write which panics is dropped, and not polled again as an orphan.
+        let (mut answered, write, postponement) =
+            running.0.take().expect("a future is not polled after its end");
+        let Poll::Ready(result) = answered.as_mut().poll(cx) else {
+            running.0 = Some((answered, write, postponement));
+            return Poll::Pending;
         };
-        let response = tokio::select! {
-            biased;
-            response = AssertUnwindSafe(answered).catch_unwind() => response,
-            () = abandoned => return write.give_up(),
+        Poll::Ready(result.map(|response| write.conclude(response)))
+    })
+    .await
+}
+
+/// A write that has no answer yet. If it is dropped, it goes on in a task of its own.
+struct RunningWrite<E: Send + 'static>(Option<(Answered<E>, AdmittedWrite, Postponement)>);
+
+impl<E: Send + 'static> Drop for RunningWrite<E> {
+    fn drop(&mut self) {
+        let (Some((answered, write, postponement)), Ok(runtime)) = (self.0.take(), Handle::try_current())
+        else {
+            return;
         };
-        let outcome = response.map(|result| result.map(|response| write.conclude(response)));
-        let _ = sender.send(outcome);
-    };
-    tokio::spawn(task.in_current_span());
-    let Ok(outcome) = receiver.await else {
-        let message = "the gate lost track of the request, which the shard may or may not have processed";
-        return Ok(Decision::Failed.mark(status_response(&Status::new(StatusCode::BAD_GATEWAY, message))));
-    };
-    // A panic continues in the request's own task, where a layer above can catch it like any other.
-    outcome.unwrap_or_else(|panic| resume_unwind(panic))
+        let orphan = async move {
+            let abandoned = async {
+                drop(postponement.0.lock().await);
+                sleep(ORPHAN_TIMEOUT).await;
+            };
+            tokio::select! {
+                biased;
+                result = answered => drop(result.map(|response| write.conclude(response))),
+                () = abandoned => write.give_up(),
+            }
+        };
+        runtime.spawn(orphan.in_current_span());
+    }
 }
 
 #[cfg(test)]
@@ -153,7 +168,10 @@ mod tests {
         assert!(
             timeout(
                 Duration::from_secs(1),
-                run_to_completion(write, (AdmittedWrite::new(ticket, &coordinator, 0), postponement))
+                run_to_completion(
+                    Box::pin(write),
+                    (AdmittedWrite::new(ticket, &coordinator, 0), postponement)
+                )
             )
             .await
             .is_err()

@@ -74,7 +74,7 @@ where
         None => response,
     });
     let answered = match write {
-        Some(write) => Either::Left(drain::run_to_completion(answered, write)),
+        Some(write) => Either::Left(drain::run_to_completion(Box::pin(answered), write)),
         None => Either::Right(answered),
     };
     let answered = match stream {

@@ -29,6 +29,7 @@ pub(crate) struct Gauges {
     pub(crate) buffer_memory_bytes: usize,
     pub(crate) connections: usize,
     pub(crate) reload_problems: usize,
+    pub(crate) tasks: usize,
     /// How often each limit has been reached.
     pub(crate) limits_reached: Vec<(&'static str, u64)>,
     /// The number of clusters, by the phase of their latest migration.
@@ -82,11 +83,7 @@ impl Metrics {
             ),
             ("connections", "Open connections of clients", gauges.connections),
             ("reload_problems", "Changed files that could not be put in force", gauges.reload_problems),
-            (
-                "tasks",
-                "Live tasks of the runtime",
-                tokio::runtime::Handle::current().metrics().num_alive_tasks(),
-            ),
+            ("tasks", "Live tasks of the runtime", gauges.tasks),
         ] {
             registry.register(name, help, gauge(value));
         }

@@ -240,6 +240,7 @@ async fn start_gates(
             listen: any_port,
             admin: any_port,
             state_dir: stage.dir().join(format!("gate-{name}").trim_end_matches('-')),
+            workers: Default::default(),
             rehearsal: Some(RehearsalLayers {
                 record: RecordLayer { log: log.clone(), cluster: name.into(), workspace },
                 intercept: interceptor

@@ -101,7 +101,7 @@ fn decode((is_coded, bytes): (bool, &[u8])) -> Option<Vec<u8>> {
 }
 
 /// The length of a string literal that is not Huffman-coded. What exceeds seven bits is a varint, as in protobuf.
-pub(super) fn plain_string_prefix(len: usize) -> Vec<u8> {
+pub(crate) fn plain_string_prefix(len: usize) -> Vec<u8> {
     let Some(rest) = len.checked_sub(127) else { return vec![len as u8] };
     let mut prefix = vec![127];
     prost::encoding::encode_varint(rest as u64, &mut prefix);

@@ -5,13 +5,13 @@ use std::borrow::Cow;
 
 use super::{HeaderSizes, hpack};
 
-pub(super) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
-pub(super) const FRAME_HEADER_BYTES: usize = 9;
+pub(crate) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+pub(crate) const FRAME_HEADER_BYTES: usize = 9;
 /// The default, which the gate does not raise.
-pub(super) const MAX_FRAME_BYTES: usize = 16 << 10;
-pub(super) const HEADERS: u8 = 0x1;
+pub(crate) const MAX_FRAME_BYTES: usize = 16 << 10;
+pub(crate) const HEADERS: u8 = 0x1;
 pub(super) const CONTINUATION: u8 = 0x9;
-pub(super) const END_HEADERS: u8 = 0x4;
+pub(crate) const END_HEADERS: u8 = 0x4;
 pub(super) const PADDED: u8 = 0x8;
 pub(super) const PRIORITY: u8 = 0x20;
 pub(super) const PRIORITY_BYTES: usize = 5;

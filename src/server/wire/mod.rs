@@ -3,9 +3,9 @@
 //!
 //! It runs before authentication. So it does no I/O and imports nothing of the crate, which lets `fuzz/` build it alone.
 
-mod hpack;
+pub(crate) mod hpack;
 mod http1;
-mod http2;
+pub(crate) mod http2;
 #[cfg(any(test, fuzz_crate))]
 pub(crate) mod properties;
 pub(crate) mod target;

@@ -30,7 +30,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{SendError, Socket, transfer};
+use super::{SendError, Socket, authorization::Authorizations, transfer};
 use crate::{
     http::{BoxError, MAX_HEADER_BYTES, Request, Response, coalesce},
     util::sync::thread_number,
@@ -38,7 +38,7 @@ use crate::{
 
 /// The limit on streams per connection, even if the server allows more.
 const MAX_STREAMS: usize = 1000;
-/// With this many streams a connection counts as busy, because threads would contend for its lock.
+/// With this many streams a connection counts as busy, and other threads open their own.
 const BUSY_STREAMS: usize = 8;
 /// Bounds what the gate buffers for a client that has stopped reading.
 const STREAM_WINDOW: u32 = 256 << 10;
@@ -61,6 +61,9 @@ const EARLY_RESETS: Quota = Quota::per_second(NonZeroU32::MIN).allow_burst(NonZe
 
 struct Connection {
     sender: SendRequest<Bytes>,
+    authorizations: Authorizations,
+    /// The thread that has opened it. On a worker, that is also where its task runs.
+    thread: usize,
     streams: AtomicUsize,
     /// The server's limit on streams, as last seen.
     limit: Arc<AtomicUsize>,
@@ -99,21 +102,21 @@ impl Connections {
         Self { open: ArcSwap::default(), frame_bytes, growing: Semaphore::new(1).into() }
     }
 
-    /// Reserves a stream. Each thread tries a different connection first, because a connection's streams share a lock.
+    /// Reserves a stream, if possible on one of this thread's own connections.
     pub(super) fn reserve(&self) -> Option<Stream> {
-        let open = self.open.load();
-        let (others, from_own) = open.split_at(thread_number().checked_rem(open.len())?);
-        from_own.iter().chain(others).find_map(Connection::reserve)
+        let (open, thread) = (self.open.load(), thread_number());
+        let find = |is_own| {
+            open.iter()
+                .filter(|connection| (connection.thread == thread) == is_own)
+                .find_map(Connection::reserve)
+        };
+        find(true).or_else(|| find(false))
     }
 
     /// The permit to open an extra connection. There is only one, or a server with slow handshakes would get many more
     /// connections than there are workers.
     pub(super) fn try_growth_permit(&self) -> Option<OwnedSemaphorePermit> {
         self.growing.clone().try_acquire_owned().ok()
-    }
-
-    pub(super) fn usable(&self) -> usize {
-        self.open.load().iter().filter_map(|connection| connection.sender()).count()
     }
 
     pub(super) fn clear(&self) {
@@ -125,10 +128,11 @@ impl Connections {
     pub(super) async fn add(
         &self,
         stream: Socket,
+        thread: usize,
         ping_interval: Duration,
         is_current: impl Fn() -> bool,
     ) -> Result<Stream, BoxError> {
-        let (stream, flusher) = coalesce::split(stream);
+        let ((stream, flusher), authorizations) = (coalesce::split(stream), Authorizations::default());
         let (sender, mut driver) = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(0)
@@ -142,7 +146,7 @@ impl Connections {
             .max_concurrent_reset_streams(MAX_STREAMS)
             // No limit: h2 counts late frames for cancelled streams as errors, over the connection's whole life.
             .max_local_error_reset_streams(None)
-            .handshake(stream)
+            .handshake(authorizations.writer(stream))
             .await?;
         // Poll for the server's SETTINGS: h2 does not signal them, and a guessed limit could overfill the connection.
         while driver.max_concurrent_send_streams() == 0 {
@@ -154,6 +158,8 @@ impl Connections {
         let limit = Arc::new(AtomicUsize::new(driver.max_concurrent_send_streams()));
         let connection = Arc::new(Connection {
             sender: sender.clone(),
+            authorizations,
+            thread,
             streams: 1.into(),
             limit: limit.clone(),
             early_resets: RateLimiter::direct(EARLY_RESETS),
@@ -194,6 +200,10 @@ async fn until_ping_fails(mut pings: PingPong, interval: Duration) {
 pub(super) struct StreamPermit(Arc<Connection>);
 
 impl StreamPermit {
+    pub(super) fn authorizations(&self) -> &Authorizations {
+        &self.0.authorizations
+    }
+
     /// How long after its start a cancelled stream is kept open, unless the response comes sooner.
     pub(super) fn life_if_cancelled(&self) -> Duration {
         if self.0.early_resets.check().is_ok() { MIN_STREAM_LIFE } else { MIN_STREAM_LIFE_IN_A_FLOOD }
@@ -213,8 +223,8 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub(super) fn is_on_busy_connection(&self) -> bool {
-        self.permit.0.streams.load(Relaxed) >= BUSY_STREAMS
+    pub(super) fn is_on_busy_connection_of_other_thread(&self) -> bool {
+        self.permit.0.thread != thread_number() && self.permit.0.streams.load(Relaxed) >= BUSY_STREAMS
     }
 
     pub(super) fn send(self, request: Request) -> impl Future<Output = Result<Response, SendError>> {

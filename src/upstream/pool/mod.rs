@@ -1,9 +1,10 @@
 //! Connections to one server, under one TLS identity.
 //!
 //! - No request waits behind another: when every connection is busy or full, one more is opened.
-//! - Under load there is a shared connection for each worker, so that no lock is common to all requests.
+//! - Under load each thread has shared connections of its own, so that a request wakes no other thread.
 //! - A request is sent again only if the server provably did not process it.
 
+mod authorization;
 mod download;
 mod http1;
 mod http2;
@@ -24,7 +25,6 @@ use http::{HeaderValue, Uri, Version, header::HOST};
 use hyper::client::conn::TrySendError;
 use socket::{Reading, Socket};
 use tokio::{
-    runtime::Handle,
     sync::Mutex,
     time::{sleep, timeout},
 };
@@ -40,7 +40,7 @@ use crate::{
     server::Budget,
     util::{
         descriptors::{self, Descriptor, Purpose},
-        sync::Swap,
+        sync::{Swap, thread_number},
     },
 };
 
@@ -48,7 +48,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// After this many attempts, a request gets an exclusive connection, which no other request can cause to be closed.
 const SHARED_ATTEMPTS: u32 = 2;
 const MAX_ATTEMPTS: u32 = 5;
-/// The pause between the extra connections that `Pool::spread` opens.
+/// The pause between the extra connections that `Pool::grow` opens.
 const GROWTH_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Which connections may carry a request.
@@ -282,7 +282,7 @@ impl Pool {
 
     async fn slot(self: &Arc<Self>, class: ConnectionClass) -> Result<Slot, BoxError> {
         if let Some(slot) = self.existing_slot(class) {
-            if matches!(&slot, Slot::Http2(stream) if stream.is_on_busy_connection()) {
+            if matches!(&slot, Slot::Http2(stream) if stream.is_on_busy_connection_of_other_thread()) {
                 self.grow(class);
             }
             return Ok(slot);
@@ -294,22 +294,18 @@ impl Pool {
         opened.await.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))?.ok_or(socket::CUT)?
     }
 
-    /// Opens one more HTTP/2 connection in the background, if there are fewer than worker threads. No request waits for
-    /// that connection, or fails if it cannot be opened.
+    /// Opens an HTTP/2 connection for this thread in the background. No request waits for that connection, or fails if it
+    /// cannot be opened.
     fn grow(self: &Arc<Self>, class: ConnectionClass) {
-        let workers = Handle::current().metrics().num_workers();
-        if workers > 1
-            && let Some(turn) = self.connections(class).try_growth_permit()
-        {
-            let pool = self.clone();
-            tokio::spawn(async move {
-                let _turn = turn;
-                if pool.connections(class).usable() < workers && descriptors::has_room(Purpose::Idle) {
-                    let _ = timeout(CONNECT_TIMEOUT, pool.connect(class)).await;
-                }
-                sleep(GROWTH_INTERVAL).await;
-            });
-        }
+        let Some(turn) = self.connections(class).try_growth_permit() else { return };
+        let (pool, thread) = (self.clone(), thread_number());
+        tokio::spawn(async move {
+            let _turn = turn;
+            if descriptors::has_room(Purpose::Idle) {
+                let _ = timeout(CONNECT_TIMEOUT, pool.connect(class, thread)).await;
+            }
+            sleep(GROWTH_INTERVAL).await;
+        });
     }
 
     fn shares(&self, class: ConnectionClass) -> bool {
@@ -342,10 +338,11 @@ impl Pool {
         if !descriptors::has_room(if self.shares(class) { Purpose::Shared } else { Purpose::Exclusive }) {
             return Err(NoDescriptors.into());
         }
-        self.connect(class).await
+        self.connect(class, thread_number()).await
     }
 
-    async fn connect(&self, class: ConnectionClass) -> Result<Slot, BoxError> {
+    /// `thread` is the one that will prefer the connection.
+    async fn connect(&self, class: ConnectionClass, thread: usize) -> Result<Slot, BoxError> {
         // Read in the opposite order of `renew`'s writes, so that a connection made with the old connector never joins
         // the new idle list.
         let (descriptor, idle, connector) = (Descriptor::take(), self.idle.get(), self.connector.get());
@@ -359,7 +356,9 @@ impl Pool {
         Ok(match is_http2 {
             true => {
                 let is_current = || Arc::ptr_eq(&connector, &self.connector.peek());
-                Slot::Http2(self.connections(class).add(stream, self.ping_interval, is_current).await?)
+                Slot::Http2(
+                    self.connections(class).add(stream, thread, self.ping_interval, is_current).await?,
+                )
             }
             false => Slot::Http1(http1::Connection::open(stream, &idle).await?),
         })

@@ -35,8 +35,10 @@ pub(super) fn exchange(
     if let Some(length) = body.size_hint().exact().filter(|_| !is_empty) {
         parts.headers.entry(CONTENT_LENGTH).or_insert(length.into());
     }
-    let opened =
-        sender.send_request(http::Request::from_parts(parts, ()), is_empty).map(|(response, stream)| {
+    let opened = permit
+        .authorizations()
+        .send(&mut sender, http::Request::from_parts(parts, ()), is_empty)
+        .map(|(response, stream)| {
             (
                 PendingResponse { stream: Some((response, permit)), opened: Instant::now() },
                 (!is_empty).then_some(stream),
