@@ -78,12 +78,16 @@ pub(super) fn begin<H: Handler>(
     };
     let mut pending = PendingAnswer { client: client.clone(), is_answered: false };
     async move {
-        let Ok(mut response) = answered.await;
-        pending.end(&mut response, is_http1);
-        let Some(NoResponse(until)) = response.extensions().get().cloned() else {
-            let meter =
-                response.extensions_mut().remove().map(|long| Meter::new(long, busy.0.clone(), is_http1));
-            return Ok(response.map(|body| BusyBody { body, busy, upload: 0, meter }));
+        // The response lives only in this block. Otherwise this future, and so each open watch, would have room for it.
+        let until = {
+            let Ok(mut response) = answered.await;
+            pending.end(&mut response, is_http1);
+            let Some(NoResponse(until)) = response.extensions().get().cloned() else {
+                let meter =
+                    response.extensions_mut().remove().map(|long| Meter::new(long, busy.0.clone(), is_http1));
+                return Ok(response.map(|body| BusyBody { body, busy, upload: 0, meter }));
+            };
+            until
         };
         if let Some(until) = until {
             Box::pin(until.cancelled_owned()).await;
