@@ -17,7 +17,10 @@ use std::{
 };
 
 use compact_str::CompactString;
-use http::{HeaderMap, HeaderValue, StatusCode, header::USER_AGENT};
+use http::{
+    HeaderMap, HeaderName, HeaderValue, StatusCode,
+    header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL, USER_AGENT},
+};
 use jiff::Timestamp;
 pub(crate) use name::ClientName;
 use name::MAX_TEXT;
@@ -29,7 +32,7 @@ use crate::{
     http::{Decision, Response},
     kubernetes::{
         ClusterName, RequestInfo, Scope, Verb,
-        headers::{self, FORWARDED_FOR, IMPERSONATE_USER, REMOTE_CREDENTIAL_ID, REMOTE_USER},
+        headers::{FORWARDED_FOR, IMPERSONATE_USER, REMOTE_CREDENTIAL_ID, REMOTE_USER},
     },
     upstream::{AuthMethod, CredentialHeaders},
     util::{
@@ -47,6 +50,10 @@ const MAX_LEASES: usize = 8;
 /// For how long a client without a watch is listed after its last request, and a Lease after its last renewal.
 const CLIENT_MEMORY_SECONDS: i64 = 3600;
 const LEASE_MEMORY_SECONDS: i64 = 60;
+
+/// The headers that tell clients apart. A browser's token comes as a WebSocket protocol.
+static IDENTIFYING: [HeaderName; 6] =
+    [AUTHORIZATION, USER_AGENT, SEC_WEBSOCKET_PROTOCOL, REMOTE_USER, REMOTE_CREDENTIAL_ID, IMPERSONATE_USER];
 
 /// The clients that this process has seen.
 pub(crate) struct Clients {
@@ -104,11 +111,18 @@ impl Clients {
         request: &HeaderMap,
         peer: Option<&HeaderValue>,
     ) -> Arc<Client> {
-        let address = request.get(FORWARDED_FOR).or(peer);
-        let asserted = (auth == AuthMethod::Asserted)
-            .then(|| [REMOTE_USER, REMOTE_CREDENTIAL_ID].map(|name| request.get(name)));
-        let caller = (headers::authorization(request), asserted, request.get(IMPERSONATE_USER));
-        let hash = self.hasher.hash_one((scope, caller, request.get(USER_AGENT), address));
+        // One pass costs less than a lookup of each header.
+        let (mut sum, mut forwarded_for) = (0u64, None);
+        for (name, value) in request {
+            if name == FORWARDED_FOR {
+                forwarded_for.get_or_insert(value);
+            } else if let Some(index) = IDENTIFYING.iter().position(|known| known == name) {
+                // Summed, because Go sends headers in random order.
+                sum = self.hasher.hash_one((index, value.as_bytes())).wrapping_add(sum);
+            }
+        }
+        let address = forwarded_for.or(peer);
+        let hash = self.hasher.hash_one((scope, sum, address.map(HeaderValue::as_bytes)));
         self.seen.get(&hash).unwrap_or_else(|| {
             let key = self.key.peek();
             let client = Arc::new(Client {
