@@ -11,7 +11,10 @@ use crate::{
         history::{AFTERMATH, Entry, Requests, Watcher},
         state::Phase,
     },
-    util::{duration::format_ms, text::printable},
+    util::{
+        duration::{format_ms, ms_between},
+        text::printable,
+    },
 };
 
 /// A present or earlier migration.
@@ -90,8 +93,7 @@ pub(crate) struct WatcherReport {
 
 impl HistoryItem {
     pub(super) fn of(entry: &Entry, now: Timestamp) -> Self {
-        let since_start =
-            |time: Timestamp| u64::try_from(time.duration_since(entry.started_at).as_millis()).unwrap_or(0);
+        let since_start = |time| ms_between(entry.started_at, time);
         let pause_ms = since_start(entry.ended_at.or(entry.next_started_at).unwrap_or(now));
         let drained_ms = entry.drained_at.map(|time| since_start(time).min(pause_ms));
         let never_drained =

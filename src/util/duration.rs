@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
 /// The longest duration accepted: far above any real use, and far below what overflows a clock.
@@ -41,6 +42,11 @@ pub(crate) fn serialize<S: Serializer>(duration: &Duration, serializer: S) -> Re
 
 pub(crate) fn format(duration: Duration) -> String {
     humantime::format_duration(duration).to_string()
+}
+
+/// The milliseconds from one time to another. It is 0 if the clock has gone back.
+pub(crate) fn ms_between(from: Timestamp, to: Timestamp) -> u64 {
+    to.duration_since(from).as_millis().try_into().unwrap_or(0)
 }
 
 /// A measured time, as exact as a reader needs it: `12 ms`, `1.5 s`, `3m 20s`.

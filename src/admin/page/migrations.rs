@@ -21,7 +21,7 @@ use crate::{
     },
     kubernetes::{ClusterName, Status},
     migration::state::{Migration, Phase},
-    util::duration::format_ms,
+    util::duration::{format_ms, ms_between},
 };
 
 #[derive(Default, Deserialize, IntoParams)]
@@ -80,7 +80,7 @@ pub(in crate::admin) async fn section(
     });
 
     let closed_rows = closed.iter().map(|record| {
-        let closed_for = format_ms(now.duration_since(record.started_at).as_millis().try_into().unwrap_or(0));
+        let closed_for = format_ms(ms_between(record.started_at, now));
         [link(&record.cluster, 0), phase_badge(record.phase), text(record.owner.as_str()), text(closed_for)]
     });
     let fenced_rows = fenced.iter().map(|record| {

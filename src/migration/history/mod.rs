@@ -31,7 +31,7 @@ use super::{
 use crate::{
     http::Decision,
     kubernetes::ClusterName,
-    util::{sync::lock, throttle::LogThrottle},
+    util::{duration::ms_between, sync::lock, throttle::LogThrottle},
 };
 
 /// For this long after a reopening, returning watchers and expired requests are put down to the migration.
@@ -136,11 +136,7 @@ impl History {
         for (key, ended_at) in
             Vec::from_iter(ended.filter_map(|(key, entry)| Some((key.clone(), entry.ended_at?))))
         {
-            recent.note_watch(
-                &key,
-                watch,
-                Some(now.duration_since(ended_at).as_millis().try_into().unwrap_or(0)),
-            );
+            recent.note_watch(&key, watch, Some(ms_between(ended_at, now)));
         }
     }
 
