@@ -66,7 +66,7 @@ pub(super) async fn remove(
             format!("no replica \"{name}\" is registered; see `shardgate replica list`"),
         )
     };
-    let member = replica.roster().get(&name).await?.ok_or_else(unknown)?;
+    let mut member = replica.roster().get(&name).await?.ok_or_else(unknown)?;
     let described = describe(replica, &member, &admin.coordinator.topology()).await;
     if described.reachable && !force {
         let message = format!(
@@ -74,6 +74,10 @@ pub(super) async fn remove(
             described.advertise
         );
         return Err(Status::new(StatusCode::CONFLICT, message));
+    }
+    // A registration that has changed since it was read is a sign of life, which only `force` overrules.
+    if force {
+        member.metadata.resource_version = None;
     }
     replica.roster().objects.delete(&member.metadata).await?;
     warn!(replica = name, forced = force, "replica removed");

@@ -1,5 +1,7 @@
 //! Joining, falling silent, and leaving.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::{fleet, impatient};
@@ -65,6 +67,34 @@ async fn a_replica_joins_closed_leaves_cleanly_and_returns_if_it_is_removed_aliv
     call.answer(201, "{}");
     assert_eq!((write.await.unwrap(), second.gate.process.exit_code().await), (201, Some(0)));
     assert_eq!(first.sees().await, ["r0 true"]);
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn only_force_removes_a_replica_whose_registration_changes_while_it_is_probed() {
+    let (fleet, _mocks) = fleet(json!({})).await;
+    let [first, frozen] = fleet.start().await;
+    // The probe then lasts until its timeout.
+    frozen.process.signal("STOP");
+    let path = format!("{}/shardgate.r1", fleet.path("gatereplicas"));
+    let root = fleet.store.root.header("content-type", "application/merge-patch+json");
+    let change = async {
+        for acknowledged in 1..10_000 {
+            root.send("PATCH", &path, json!({"spec": {"acknowledged": acknowledged}})).await;
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    let remove = async {
+        assert_contains(
+            &first.admin.send("DELETE", "/v1/replicas/r1", "").await.failure(409),
+            "just changed",
+        );
+        first.admin.send("DELETE", "/v1/replicas/r1?force=true", "").await.ok();
+    };
+    tokio::select! {
+        () = change => panic!("the removals did not end"),
+        () = remove => assert_eq!(first.sees().await, ["r0 true"]),
+    }
 }
 
 #[tokio::test]
