@@ -30,9 +30,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{SendError, Socket, authorization::Authorizations, transfer};
+use super::{SendError, Socket, authorization::Authorizations, low_water::AwaitedBodies, transfer};
 use crate::{
     http::{BoxError, MAX_HEADER_BYTES, Request, Response, coalesce},
+    server::wire::http2::FRAME_HEADER_BYTES,
     util::sync::thread_number,
 };
 
@@ -41,13 +42,14 @@ const MAX_STREAMS: usize = 1000;
 /// With this many streams a connection counts as busy, and other threads open their own.
 const BUSY_STREAMS: usize = 8;
 /// Bounds what the gate buffers for a client that has stopped reading.
-const STREAM_WINDOW: u32 = 256 << 10;
+const STREAM_WINDOW: u32 = 2 * LARGE_FRAME_BYTES;
 /// Bounds what h2 takes of an upload while the server reads its connection slowly.
 const SEND_BUFFER_BYTES: usize = 32 << 10;
 /// HTTP/2's default frame size. h2's buffer grows to one frame, and each unread watch event keeps its buffer alive.
 pub(super) const SMALL_FRAME_BYTES: u32 = 16 << 10;
-/// The frame size for lists. With large frames, a Go server fills its TLS records and packets.
-pub(super) const LARGE_FRAME_BYTES: u32 = STREAM_WINDOW / 2;
+/// The frame size for lists. With large frames, a Go server fills its TLS records and packets. The gate passes such a
+/// frame on as eight small ones, which with their headers fill exactly two writes of `coalesce`.
+pub(super) const LARGE_FRAME_BYTES: u32 = 8 * (SMALL_FRAME_BYTES - FRAME_HEADER_BYTES as u32);
 /// More than all streams can fill, so that stalled readers never hold up the rest. It also sets h2's
 /// allowance for small unread frames, which watches are full of.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
@@ -62,6 +64,7 @@ const EARLY_RESETS: Quota = Quota::per_second(NonZeroU32::MIN).allow_burst(NonZe
 struct Connection {
     sender: SendRequest<Bytes>,
     authorizations: Authorizations,
+    awaited_bodies: AwaitedBodies,
     /// The thread that has opened it. On a worker, that is also where its task runs.
     thread: usize,
     streams: AtomicUsize,
@@ -132,7 +135,8 @@ impl Connections {
         ping_interval: Duration,
         is_current: impl Fn() -> bool,
     ) -> Result<Stream, BoxError> {
-        let ((stream, flusher), authorizations) = (coalesce::split(stream), Authorizations::default());
+        let (authorizations, awaited_bodies) = (Authorizations::default(), AwaitedBodies::default());
+        let (stream, flusher) = coalesce::split(stream.with_low_water(awaited_bodies.clone()));
         let (sender, mut driver) = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(0)
@@ -142,7 +146,7 @@ impl Connections {
             .max_send_buffer_size(SEND_BUFFER_BYTES)
             // h2 limits a header block's frames to this size divided by the frame size, but Go sends headers in small
             // frames whatever is allowed. So scale the limit with the frame size.
-            .max_header_list_size(MAX_HEADER_BYTES as u32 * (self.frame_bytes / SMALL_FRAME_BYTES))
+            .max_header_list_size(MAX_HEADER_BYTES as u32 * (self.frame_bytes.div_ceil(SMALL_FRAME_BYTES)))
             .max_concurrent_reset_streams(MAX_STREAMS)
             // No limit: h2 counts late frames for cancelled streams as errors, over the connection's whole life.
             .max_local_error_reset_streams(None)
@@ -159,6 +163,7 @@ impl Connections {
         let connection = Arc::new(Connection {
             sender: sender.clone(),
             authorizations,
+            awaited_bodies,
             thread,
             streams: 1.into(),
             limit: limit.clone(),
@@ -202,6 +207,10 @@ pub(super) struct StreamPermit(Arc<Connection>);
 impl StreamPermit {
     pub(super) fn authorizations(&self) -> &Authorizations {
         &self.0.authorizations
+    }
+
+    pub(super) fn awaited_bodies(&self) -> &AwaitedBodies {
+        &self.0.awaited_bodies
     }
 
     /// How long after its start a cancelled stream is kept open, unless the response comes sooner.

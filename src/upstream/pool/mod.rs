@@ -8,6 +8,7 @@ mod authorization;
 mod download;
 mod http1;
 mod http2;
+mod low_water;
 mod socket;
 mod transfer;
 

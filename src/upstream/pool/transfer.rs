@@ -51,9 +51,9 @@ pub(super) fn exchange(
         }
         let response = response.await.map_err(classify_error)?;
         // Go often sends headers and body apart. Forwarded apart, they would cost two writes, and the client two reads.
-        if is_read && download::is_small(response.headers()) {
+        if is_read && let Some(length) = download::small_length(response.headers()) {
             let (head, body) = response.into_parts();
-            let body = body.prefetched().await.map_err(|error| SendError::Unanswered(error.into()))?;
+            let body = body.prefetched(length).await.map_err(|error| SendError::Unanswered(error.into()))?;
             return Ok(Response::from_parts(head, body));
         }
         Ok(download::into_response(response))
