@@ -81,6 +81,34 @@ async fn headers_and_each_chunk_arrive_at_once_and_leaving_releases_the_shard() 
 }
 
 #[tokio::test]
+async fn a_late_body_holds_up_no_event_on_its_connection() {
+    let (mock, _gate, client) = Mock::behind_gate().await;
+    let (mut watch, events) = mock.open(&client, &format!("{PODS}?watch=1"), JSON).await;
+    let reader = client.header("manual", "1");
+    let read = tokio::spawn(async move { reader.get(&format!("{PODS}/one")).await });
+    let body = mock.next_call().await.stream(&[("content-length", "9000")]);
+    for _ in 0..20 {
+        events.send("x").await;
+        assert_eq!(watch.bytes(1).await.unwrap(), "x");
+    }
+    body.send("y".repeat(9000)).await;
+    drop(body);
+    assert_eq!(read.await.unwrap().body, "y".repeat(9000));
+}
+
+#[tokio::test]
+async fn callers_that_share_a_connection_each_keep_their_own_long_token() {
+    let (_mock, gate, _) = Mock::behind_gate().await;
+    let client = gate.client.sharing().await;
+    for last in "aaabaabbb".chars() {
+        let token = format!("{}{last}", "t0K-".repeat(225));
+        let echo = client.token(&token).send("PUT", &format!("{PODS}/one"), last).await.ok();
+        assert_eq!(echo["headers"]["authorization"], json!([format!("Bearer {token}")]));
+        assert_eq!(echo["body"], last.to_string());
+    }
+}
+
+#[tokio::test]
 async fn a_body_that_the_shard_cuts_short_does_not_look_complete() {
     let (mock, _gate, client) = Mock::behind_gate().await;
     for client in [client.clone(), client.http1()] {

@@ -1,9 +1,9 @@
-//! Follows the frames of a client's HTTP/2 connection, just far enough to measure its header blocks and to
-//! escape their targets.
+//! Follows the frames of a client's HTTP/2 connection, just far enough to measure its header blocks, to
+//! escape their targets, and to decode their tokens.
 
 use std::borrow::Cow;
 
-use super::{HeaderSizes, hpack};
+use super::{HeaderSizes, hpack, token::LastToken};
 
 pub(crate) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 pub(crate) const FRAME_HEADER_BYTES: usize = 9;
@@ -25,6 +25,7 @@ pub(super) struct Frames {
     gathered: Option<HeaderBlock>,
     /// A frame's header, or a HEADERS frame, of which only a part has come.
     held: Vec<u8>,
+    token: LastToken,
 }
 
 /// What is left of a frame that needs no further look.
@@ -52,7 +53,7 @@ impl FrameRest {
 impl Frames {
     pub(super) fn new() -> Self {
         let rest = FrameRest { bytes: PREFACE.len(), is_in_block: true, ends_block: true };
-        Self { rest, gathered: None, held: Vec::new() }
+        Self { rest, gathered: None, held: Vec::new(), token: LastToken::default() }
     }
 
     /// Returns what may go on to hyper. If that is borrowed, it is the start of `chunk`.
@@ -80,13 +81,17 @@ impl Frames {
                 break;
             };
             let len = FRAME_HEADER_BYTES + u32::from_be_bytes([0, high, middle, low]) as usize;
-            if (kind == HEADERS && len <= FRAME_HEADER_BYTES + MAX_FRAME_BYTES) || self.gathered.is_some() {
-                // A frame that is too large is not waited for. It ends the block, and then the connection.
-                let end =
-                    at + if len <= FRAME_HEADER_BYTES + MAX_FRAME_BYTES { len } else { FRAME_HEADER_BYTES };
+            let expected = if self.gathered.is_some() { CONTINUATION } else { HEADERS };
+            let is_wanted = kind == expected && len <= FRAME_HEADER_BYTES + MAX_FRAME_BYTES;
+            if is_wanted || self.gathered.is_some() {
+                // A frame that is too large, or of another kind, is not waited for. It ends the block, and then the connection.
+                let end = at + if is_wanted { len } else { FRAME_HEADER_BYTES };
                 let Some(frame) = bytes.get(at..end) else { break };
                 if let Some(frames) = self.replace(frame, end - at == len) {
-                    rewritten.extend([&bytes[unchanged..at], &frames].concat());
+                    // Room for every token to grow.
+                    rewritten.reserve(2 * (bytes.len() - unchanged));
+                    rewritten.extend_from_slice(&bytes[unchanged..at]);
+                    rewritten.extend_from_slice(&frames);
                     unchanged = end;
                 }
             }
@@ -95,7 +100,11 @@ impl Frames {
                 FrameRest { bytes: len, is_in_block, ends_block: is_in_block && flags & END_HEADERS != 0 };
         }
         self.held = bytes[at..].to_vec();
-        if unchanged == 0 { bytes[..at].into() } else { [&rewritten, &bytes[unchanged..at]].concat().into() }
+        if unchanged == 0 {
+            return bytes[..at].into();
+        }
+        rewritten.extend_from_slice(&bytes[unchanged..at]);
+        rewritten.into()
     }
 
     /// The bytes that take the place of a frame. `None` if it is to stay as it is.
@@ -115,7 +124,9 @@ impl Frames {
                 self.gathered = Some(block(fields.into()));
                 return Some(Vec::new());
             }
-            return hpack::escape_target(fields).map(|fields| block(fields).into_frames());
+            let escaped = hpack::escape_target(fields);
+            let changed = self.token.make_plain(escaped.as_deref().unwrap_or(fields)).or(escaped);
+            return changed.map(|fields| block(fields).into_frames());
         };
         block.received += frame.len();
         if kind != CONTINUATION || stream != block.stream || !is_whole || block.received > MAX_GATHERED_BYTES
@@ -154,15 +165,18 @@ struct HeaderBlock {
 
 impl HeaderBlock {
     fn into_frames(self) -> Vec<u8> {
-        let Self { flags, stream, priority, fields, .. } = self;
-        let payload = [priority, fields].concat();
+        let Self { flags, stream, priority, fields: mut payload, .. } = self;
+        payload.splice(..0, priority);
         let last = (payload.len() - 1) / MAX_FRAME_BYTES;
-        let frames = payload.chunks(MAX_FRAME_BYTES).enumerate().flat_map(|(index, part)| {
+        let mut frames = Vec::with_capacity(payload.len() + (last + 1) * FRAME_HEADER_BYTES);
+        for (index, part) in payload.chunks(MAX_FRAME_BYTES).enumerate() {
             let (kind, own) = if index == 0 { (HEADERS, flags & !END_HEADERS) } else { (CONTINUATION, 0) };
             let flags = if index == last { own | flags & END_HEADERS } else { own };
-            [&(part.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream, part].concat()
-        });
-        frames.collect()
+            for bytes in [&(part.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream, part] {
+                frames.extend_from_slice(bytes);
+            }
+        }
+        frames
     }
 }
 
