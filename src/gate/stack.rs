@@ -11,7 +11,6 @@ use tower_http::{
     catch_panic::CatchPanicLayer,
     request_id::{PropagateRequestIdLayer, SetRequestIdLayer},
     sensitive_headers::{SetSensitiveRequestHeadersLayer, SetSensitiveResponseHeadersLayer},
-    trace::TraceLayer,
 };
 
 use crate::{
@@ -19,7 +18,7 @@ use crate::{
     http::{Body, Handler, panic_response},
     kubernetes::headers::AUDIT_ID,
     layers::{
-        audit_id::{self, MakeAuditId},
+        audit_id::MakeAuditId,
         classify::ClassifyLayer,
         fault::{Faults, InjectLayer},
         identity::IdentityLayer,
@@ -56,19 +55,11 @@ pub(super) struct StackParts {
 /// A request meets the layers from top to bottom, and then `forward`.
 pub(super) fn stack(parts: StackParts, forward: impl Handler<Body = Body>) -> impl Handler {
     let StackParts { metrics, authentication, record, kcp_urls, intercept, admission, faults } = parts;
-    // `TraceLayer` only makes the span, because the observe layer writes each request's one log line.
-    let span = TraceLayer::new_for_http()
-        .make_span_with(audit_id::span::<Body>)
-        .on_request(())
-        .on_response(())
-        .on_eos(())
-        .on_failure(());
     ServiceBuilder::new()
         .layer(SetRequestIdLayer::new(AUDIT_ID, MakeAuditId))
         .layer(SetSensitiveRequestHeadersLayer::new(SENSITIVE_IN_REQUESTS))
         .layer(SetSensitiveResponseHeadersLayer::new(SENSITIVE_IN_RESPONSES))
         .layer(PropagateRequestIdLayer::new(AUDIT_ID))
-        .layer(span)
         .layer(ObserveLayer { metrics })
         .layer(CatchPanicLayer::custom(panic_response))
         .layer(ClassifyLayer { coordinator: admission.coordinator.clone() })

@@ -28,6 +28,6 @@ pub(super) fn of<B>(request: &Request<B>) -> &str {
 }
 
 /// The span of one request. At the debug level it adds the id to whatever is logged while the request is handled.
-pub(crate) fn span<B>(request: &Request<B>) -> Span {
+pub(super) fn span<B>(request: &Request<B>) -> Span {
     debug_span!("request", audit_id = of(request))
 }

@@ -16,7 +16,7 @@ use http::{Method, Uri};
 pub(crate) use metrics::{FollowerGauges, Gauges, ReplicaGauges};
 use pin_project_lite::pin_project;
 use tower::{Layer, Service};
-use tracing::{Level, debug};
+use tracing::{Instrument, Level, debug, instrument::Instrumented};
 
 use super::audit_id;
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
     kubernetes::Classified,
 };
 
-/// Counts and times each request up to the headers of its response, and logs it at the debug level.
+/// Counts and times each request up to the headers of its response, and logs it at the debug level, in a span of its own.
 #[derive(Clone)]
 pub(crate) struct ObserveLayer {
     pub(crate) metrics: Arc<Metrics>,
@@ -48,7 +48,7 @@ pub(crate) struct Observe<S> {
 impl<S: Handler> Service<Request> for Observe<S> {
     type Response = S::Response;
     type Error = Infallible;
-    type Future = ObserveFuture<S::Future>;
+    type Future = Instrumented<ObserveFuture<S::Future>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
         self.inner.poll_ready(cx)
@@ -59,8 +59,9 @@ impl<S: Handler> Service<Request> for Observe<S> {
             let audit_id = audit_id::of(&request).into();
             Box::new(Logged { method: request.method().clone(), uri: request.uri().clone(), audit_id })
         });
-        let started = Instant::now();
-        ObserveFuture { inner: self.inner.call(request), metrics: self.metrics.clone(), logged, started }
+        let (span, started) = (audit_id::span(&request), Instant::now());
+        let inner = span.in_scope(|| self.inner.call(request));
+        ObserveFuture { inner, metrics: self.metrics.clone(), logged, started }.instrument(span)
     }
 }
 
