@@ -84,11 +84,11 @@ impl Frames {
             let expected = if self.gathered.is_some() { CONTINUATION } else { HEADERS };
             let is_wanted = kind == expected && len <= FRAME_HEADER_BYTES + MAX_FRAME_BYTES;
             if is_wanted || self.gathered.is_some() {
-                // A frame that is too large, or of another kind, is not waited for. It ends the block, and then the connection.
+                // A frame that cannot continue the gathered block is not waited for. It ends the block, and then the connection.
                 let end = at + if is_wanted { len } else { FRAME_HEADER_BYTES };
                 let Some(frame) = bytes.get(at..end) else { break };
                 if let Some(frames) = self.replace(frame, end - at == len) {
-                    // Room for every token to grow.
+                    // Decoding makes a token at most 8/5 as long, so this is allocated once.
                     rewritten.reserve(2 * (bytes.len() - unchanged));
                     rewritten.extend_from_slice(&bytes[unchanged..at]);
                     rewritten.extend_from_slice(&frames);

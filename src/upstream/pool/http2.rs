@@ -41,7 +41,7 @@ use crate::{
 const MAX_STREAMS: usize = 1000;
 /// With this many streams a connection counts as busy, and other threads open their own.
 const BUSY_STREAMS: usize = 8;
-/// Bounds what the gate buffers for a client that has stopped reading.
+/// Bounds what the gate buffers for a client that has stopped reading. It is two whole list frames, so that none is cut short.
 const STREAM_WINDOW: u32 = 2 * LARGE_FRAME_BYTES;
 /// Bounds what h2 takes of an upload while the server reads its connection slowly.
 const SEND_BUFFER_BYTES: usize = 32 << 10;

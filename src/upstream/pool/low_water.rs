@@ -59,6 +59,8 @@ pub(super) struct LowWater {
     bodies: AwaitedBodies,
     /// The bytes that have been read since the connection last waited.
     batch: usize,
+    /// The awaited bytes that have missed a deadline. They are not waited for again, or each message would be delayed.
+    overdue: usize,
     mark: usize,
     /// When a raised mark is lowered.
     deadline: Pin<Box<Sleep>>,
@@ -66,7 +68,7 @@ pub(super) struct LowWater {
 
 impl LowWater {
     pub(super) fn new(bodies: AwaitedBodies) -> Self {
-        Self { bodies, batch: 0, mark: NO_MARK, deadline: Box::pin(sleep(MAX_WAIT)) }
+        Self { bodies, batch: 0, overdue: 0, mark: NO_MARK, deadline: Box::pin(sleep(MAX_WAIT)) }
     }
 
     pub(super) fn note_read(&mut self, bytes: usize) {
@@ -76,9 +78,11 @@ impl LowWater {
     /// Call this each time that a read has to wait.
     pub(super) fn before_waiting(&mut self, socket: &TcpStream, cx: &mut Context<'_>) {
         if let batch @ 1.. = std::mem::take(&mut self.batch) {
-            // The batch may hold awaited bodies, whose requests have not seen them yet. Only half of the others is waited
-            // for, because rustls may hold the beginning of one, and so that the first leave while the server writes on.
-            let mark = self.bodies.0.load(Relaxed).saturating_sub(batch) / 2;
+            let awaited = self.bodies.0.load(Relaxed);
+            self.overdue = self.overdue.min(awaited);
+            // The bytes just read may be awaited bodies, so they are subtracted. The mark is only half of the rest, because
+            // rustls may already hold a part of that, and early responses should not wait for the last.
+            let mark = (awaited - self.overdue).saturating_sub(batch) / 2;
             if mark < MIN_MARK {
                 return self.set(socket, NO_MARK);
             }
@@ -86,6 +90,7 @@ impl LowWater {
             self.deadline.as_mut().reset(Instant::now() + MAX_WAIT);
         }
         if self.mark != NO_MARK && self.deadline.as_mut().poll(cx).is_ready() {
+            self.overdue = self.bodies.0.load(Relaxed);
             // The kernel then reports the bytes that it has been keeping back.
             self.set(socket, NO_MARK);
         }
@@ -157,13 +162,17 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_late_body_hides_other_bytes_only_until_the_deadline() {
+    async fn a_late_body_hides_other_bytes_once_and_only_until_the_deadline() {
         let bodies = AwaitedBodies::default();
         let (mut link, body) = (Link::new(&bodies), bodies.add(9000));
         assert_eq!([link.wakes_for(60).await, link.wakes_for(100).await], [60, 0]);
-        drop(body);
         advance(2 * MAX_WAIT).await;
         link.wait();
         assert_eq!([link.wakes_for(0).await, link.wakes_for(1).await], [100, 1]);
+
+        drop(body);
+        assert_eq!(link.wakes_for(9000).await, 9000);
+        let _next = bodies.add(2000);
+        assert_eq!([link.wakes_for(60).await, link.wakes_for(60).await], [60, 0]);
     }
 }

@@ -74,7 +74,7 @@ impl Socket {
         Self { max_read: MAX_HTTP1_READ as u64, ..self }
     }
 
-    /// For HTTP/2. Only Linux is known to report waiting bytes when the mark is lowered.
+    /// For HTTP/2. Only Linux, since 4.18, is known to report waiting bytes when the mark is lowered.
     pub(super) fn with_low_water(self, bodies: AwaitedBodies) -> Self {
         Self { low_water: cfg!(target_os = "linux").then(|| LowWater::new(bodies).into()), ..self }
     }

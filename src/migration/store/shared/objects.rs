@@ -115,6 +115,7 @@ impl Objects {
         Ok(written?.metadata)
     }
 
+    /// Deletes the object if it is still at the version in `metadata`, or at any if that has none.
     pub(crate) async fn delete(&self, metadata: &ObjectMeta) -> Result<(), CallError> {
         let unchanged = Preconditions { resource_version: metadata.resource_version.clone(), uid: None };
         let (name, options) =
