@@ -1,9 +1,24 @@
-FROM rust:1.95-bookworm AS build
+# `--build-arg BUILD=guided` gives a binary that takes less CPU, for about three times the build time.
+ARG BUILD=plain
+
+FROM rust:1.95-bookworm AS source
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src
 COPY deploy/shardgate/crds deploy/shardgate/crds
+
+FROM source AS plain
 RUN cargo build --release --locked --features no-trace
+
+FROM source AS guided
+COPY --from=golang:1.26-bookworm /usr/local/go /usr/local/go
+ENV PATH=/usr/local/go/bin:$PATH
+RUN rustup component add llvm-tools
+COPY bench bench
+COPY scripts scripts
+RUN binary=$(scripts/release) && install -D "$binary" target/release/shardgate
+
+FROM ${BUILD} AS build
 
 FROM gcr.io/distroless/cc-debian12:nonroot
 COPY --from=build /src/target/release/shardgate /usr/local/bin/shardgate
