@@ -1,4 +1,4 @@
-# `--build-arg BUILD=guided` gives a binary that takes less CPU, for about three times the build time.
+# `--build-arg BUILD=guided` gives a binary that takes less CPU, for about twice the build time.
 ARG BUILD=plain
 
 FROM rust:1.95-bookworm AS source
