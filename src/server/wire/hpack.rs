@@ -6,7 +6,7 @@ use httlib_huffman::DecoderSpeed;
 use super::target;
 
 /// The entry for `authorization` in HPACK's static table.
-const AUTHORIZATION: usize = 23;
+pub(crate) const AUTHORIZATION_ENTRY: usize = 23;
 
 /// `None` if the block is to stay as it is, also because it is malformed or the target is not whole in it.
 pub(super) fn escape_target(fields: &[u8]) -> Option<Vec<u8>> {
@@ -32,7 +32,7 @@ pub(super) fn has_part_of_target(fields: &[u8]) -> bool {
 /// The fields before the value of a Huffman-coded `authorization`, that value's code, and the fields after it.
 pub(super) fn split_at_coded_token(fields: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
     let mut block = Block(fields);
-    block.seek(|name| Some(matches!(name, Name::Entry(AUTHORIZATION))))?;
+    block.seek(|name| Some(matches!(name, Name::Entry(AUTHORIZATION_ENTRY))))?;
     let before = &fields[..fields.len() - block.0.len()];
     let (is_coded, value) = block.string()?;
     is_coded.then_some((before, value, block.0))

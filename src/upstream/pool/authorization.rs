@@ -22,14 +22,14 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::{
     server::wire::{
-        hpack::plain_string_prefix,
+        hpack::{AUTHORIZATION_ENTRY, plain_string_prefix},
         http2::{END_HEADERS, FRAME_HEADER_BYTES, HEADERS, MAX_FRAME_BYTES, PREFACE},
     },
     util::sync::lock,
 };
 
-/// A never-indexed literal whose name is entry 23 of the static table, `authorization` (RFC 7541, 6.2.3).
-const LITERAL: [u8; 2] = [0x1f, 23 - 15];
+/// A never-indexed literal whose name is `authorization` from the static table (RFC 7541, 6.2.3).
+const LITERAL: [u8; 2] = [0x1f, AUTHORIZATION_ENTRY as u8 - 15];
 /// A Huffman code has at most 30 bits.
 const MAX_CODED_BYTES_PER_BYTE: usize = 4;
 /// More than HPACK spends on one field beside its text.
