@@ -75,7 +75,8 @@ async fn more_watches_than_one_connection_has_streams_block_nothing() {
         assert_eq!(watch.event().await.unwrap()["type"], "ADDED");
     }
     let connections = site.gate.metric(r#"shardgate_upstream_connections{shard="a"}"#).await;
-    let most = std::thread::available_parallelism().unwrap().get().max(13);
+    // At 90 streams each, the watches fill 13. Each worker may also have opened one of its own.
+    let most = 13 + std::thread::available_parallelism().unwrap().get();
     assert!((2..=most).contains(&(connections as usize)), "{connections} connections");
 }
 
