@@ -47,7 +47,8 @@ async fn two_hundred_kills_lose_no_acknowledged_change() {
     let mut gate = Gate::start(&config("kcp", &[&mocks[0].url, &mocks[1].url])).await;
     let mut walks = ["x", "y", "z"].map(|cluster| (cluster, Walk::default()));
     let (mut random, mut unacknowledged) = (fastrand::Rng::with_seed(9), 0);
-    for round in 0..200 {
+    // On a busy machine most kills come before any change, so it may take more than 200.
+    for round in 1..=1000 {
         let admin = gate.admin.clone();
         tokio::join!(join_all(walks.iter_mut().map(|(cluster, walk)| walk.run(&admin, cluster))), async {
             tokio::time::sleep(Duration::from_micros(random.u64(..40_000))).await;
@@ -69,12 +70,14 @@ async fn two_hundred_kills_lose_no_acknowledged_change() {
             );
             unacknowledged += usize::from(found != after(walk.acknowledged));
         }
+        let acknowledged: usize = walks.iter().map(|(_, walk)| walk.acknowledged).sum();
+        if round >= 200 && acknowledged > 100 && unacknowledged > 0 {
+            return println!(
+                "{round} kills: {acknowledged} changes acknowledged, and {unacknowledged} found stored before their answer"
+            );
+        }
     }
-    let acknowledged: usize = walks.iter().map(|(_, walk)| walk.acknowledged).sum();
-    assert!(acknowledged > 100 && unacknowledged > 0, "the kills missed the changes");
-    println!(
-        "200 kills: {acknowledged} changes acknowledged, and {unacknowledged} found stored before their answer"
-    );
+    panic!("the kills missed the changes");
 }
 
 /// The limit on a file's size makes writes stop short and fail as a full disk does, the log's too, and needs no

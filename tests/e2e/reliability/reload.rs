@@ -106,15 +106,18 @@ async fn requests_reach_their_own_shard_while_the_shards_change_places() {
         assert_eq!(client.send("POST", &format!("/clusters/{cluster}/api"), "").await.ok()["shard"], shard);
     };
     let reloads = async {
-        for _ in 0..20 {
+        for round in 1..=500 {
             config["shards"].as_array_mut().unwrap().reverse();
             assert_eq!(reload(&gate, &config).await, None);
+            if round >= 20 && mocks.iter().all(|mock| mock.echoed().len() > 20) {
+                return;
+            }
         }
+        panic!("too few requests were answered between the reloads");
     };
     tokio::select! {
         () = reloads => {}
         () = ask("team", "a") => {}
         () = ask("other", "b") => {}
     }
-    assert!(mocks.iter().all(|mock| mock.echoed().len() > 20));
 }

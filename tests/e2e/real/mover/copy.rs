@@ -50,7 +50,8 @@ async fn a_copy_survives_a_compaction_and_a_used_up_margin_and_keeps_leases() {
     mover.until_step("the origin was compacted").await;
     mover.until_step("verifying").await;
     let first_floor = b.etcd.note().await["floor"].as_u64().unwrap();
-    a.etcd.advance_to(first_floor).await;
+    // Several at once, to be done before the stalled connection misses a ping.
+    futures_util::future::join_all((0..8).map(|_| a.etcd.advance_to(first_floor))).await;
     links.api_b.set(Line::Open);
     let ended = mover.end().await;
     assert_contains(&ended.stderr, "the margin has run out");

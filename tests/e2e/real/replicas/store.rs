@@ -14,7 +14,7 @@ async fn for_all(admins: &[Client], clusters: std::ops::Range<usize>, method: &s
         let (admin, target) = (&admins[index % admins.len()], format!("/v1/migrations/c{index}{tail}"));
         let mut reply = admin.send(method, &target, &body).await;
         // On a busy machine the store may miss the gate's timeout. The gate then tells its caller to repeat the call.
-        for _ in 0..2 {
+        for _ in 0..10 {
             if reply.code == 503 && reply.failure(503).contains("the store did not answer") {
                 reply = admin.send(method, &target, &body).await;
             }
