@@ -7,6 +7,7 @@ use tokio::process::Command;
 use crate::support::{
     assert_contains,
     gate::{Gate, config, shardgate},
+    http::Client,
     kube::path_with_tools,
     mock::Mock,
     process::{Background, free_port, run},
@@ -115,6 +116,11 @@ async fn the_lines_that_the_demo_prints_work() {
     let mut demo = Background::start(&mut shardgate(dir.path(), "demo"), dir.path().join("log"));
     demo.line_with("Serving until Ctrl-C").await;
     let output = demo.output();
+    let between = |before, after| output.split_once(before).unwrap().1.split_once(after).unwrap().0;
+    let token = std::fs::read_to_string(between("`cat '", "'`")).unwrap();
+    let page = Client::new(between("See the move at ", "/ui")).token(token.trim());
+    assert_contains(&String::from_utf8_lossy(&page.get("/v1/ui/migrations").await.body), "back after");
+
     let lines = output
         .lines()
         .map(str::trim)

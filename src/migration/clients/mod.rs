@@ -244,3 +244,24 @@ impl ClientRequest {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_strangers_stays_within_the_bound_and_spares_a_regular() {
+        let dir = tempfile::TempDir::new().unwrap();
+        let clients = Clients::new(Token::read_or_generate(&dir.path().join("token")).unwrap().into());
+        let find = |program: usize| {
+            let headers = HeaderMap::from_iter([(USER_AGENT, program.into())]);
+            clients.find(&Scope::Unnamed, AuthMethod::Anonymous, &headers, None)
+        };
+        let regular = find(0);
+        for stranger in 1..2 * MAX_CLIENTS {
+            find(stranger);
+            assert!(stranger % 1000 != 0 || Arc::ptr_eq(&find(0), &regular), "after {stranger}");
+        }
+        assert!((MAX_CLIENTS / 2..=MAX_CLIENTS).contains(&clients.seen.len()), "{}", clients.seen.len());
+    }
+}

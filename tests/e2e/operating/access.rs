@@ -75,6 +75,10 @@ async fn the_log_and_the_history_name_who_gave_an_order_whatever_the_owner() {
         columns(&gate.logged("admin call refused").into(), &["identity", "method", "path", "code"]);
     assert_eq!(refusals, json!([["read-token", "DELETE", TEAM, 403]]));
 
+    let mut by_environment = gate.command("migration start other --ca-file ca.crt");
+    run(by_environment.env("SHARDGATE_CERT_FILE", "ann.crt").env("SHARDGATE_KEY_FILE", "ann.key")).await.ok();
+    assert_eq!(gate.admin.get("/v1/clusters/other/report").await.ok()["startedBy"], "user:ann");
+
     // A certificate is used in place of the token that the environment names, so its refusal shows.
     Authority::new("other").client("ann", &[]).write(gate.dir.path(), "ann");
     assert_contains(

@@ -13,7 +13,7 @@ use crate::support::{
     gate::{config, shardgate},
     http::Client,
     kube::{ApiServer, Kubectl, named},
-    pki::{self, SERVERS},
+    pki::{self, SERVERS, USERS},
     process::{Background, free_port, run},
     until,
 };
@@ -35,7 +35,8 @@ struct Release {
 }
 
 impl Release {
-    async fn install(name: &'static str) -> Self {
+    /// With the example values of that name, and `more` in the form of `--set`.
+    async fn install(name: &'static str, more: &str) -> Self {
         let server = ApiServer::shared(1).await;
         let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
         server
@@ -46,7 +47,7 @@ impl Release {
         let files = Kubectl::new(&server.root, name);
         let mut helm = Command::new("helm");
         helm.env("HOME", files.path("")).arg("--kubeconfig").arg(&files.kubeconfig);
-        helm.args(["install", name, CHART, "--values", &format!("{CHART}/ci/{name}.yaml")]);
+        helm.args(["install", name, CHART, "--values", &format!("{CHART}/ci/{name}.yaml"), "--set", more]);
         let found = helm.output().await.expect("helm is missing; scripts/test installs it");
         assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
         Self { server, name }
@@ -89,6 +90,7 @@ impl Release {
                     "tls.key" => pair.key.clone(),
                     "token" if mount["name"] == "admin-read-token" => "chart-read-token".into(),
                     "token" => "chart-token".into(),
+                    "ca.crt" if mount["name"] == "admin-client-ca" => USERS.pem(),
                     _ if file.contains("kubeconfig") => kubeconfig.clone(),
                     _ => pki::Authority::new(text(&mount["name"])).pem(),
                 };
@@ -110,8 +112,9 @@ async fn the_chart_installs_and_a_replica_runs_under_exactly_its_rights() {
     }
     let root = TempDir::new().unwrap();
     let mut last = None;
-    for example in ["kcp-shard", "several-shards", "minimal"] {
-        let release = Release::install(example).await;
+    let roles = "admin.readToken.secret=read,admin.clientCA.configMap=staff,admin.operators={group:platform},admin.viewers={support}";
+    for (example, more) in [("kcp-shard", ""), ("several-shards", ""), ("minimal", roles)] {
+        let release = Release::install(example, more).await;
         let pod = release.create_pod().await;
         let config = release.mount(&pod, &root.path().join(example)).await;
         assert_contains(&run(shardgate(root.path(), "check --config").arg(&config)).await.ok(), "is valid");
@@ -155,6 +158,17 @@ async fn the_chart_installs_and_a_replica_runs_under_exactly_its_rights() {
         (&json!("gate-0"), &Value::Null),
         "it trusts its own kind"
     );
+    let stranger = Client::new(&admin.url);
+    for (caller, expected) in [
+        (stranger.certificate(USERS.client("bo", &["platform"])), [200, 404]),
+        (stranger.certificate(USERS.client("cy", &["support"])), [200, 403]),
+        (stranger.token("chart-read-token"), [200, 403]),
+        (stranger.certificate(USERS.client("dan", &[])), [403, 403]),
+    ] {
+        let (read, change) =
+            (caller.get("/v1/history").await, caller.send("DELETE", "/v1/migrations/c0", "").await);
+        assert_eq!([read.code, change.code], expected, "{change:?}");
+    }
     let stored = async |resource| release.get("/apis/shardgate.io/v1alpha1", resource).await["items"].take();
     assert_eq!(
         stored("gatereplicas").await[0]["metadata"]["ownerReferences"][0]["uid"],
