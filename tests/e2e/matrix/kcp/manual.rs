@@ -10,7 +10,7 @@ use super::{
     stored,
 };
 use crate::support::{
-    assert_contains,
+    assert_contains, columns,
     gate::Gate,
     kube::named,
     link::Line,
@@ -60,6 +60,13 @@ async fn a_workspace_moves_under_writers_and_informers_and_gets_stuck_on_its_way
     for informer in awake.iter().chain(&asleep) {
         until("the first list", async || cached(informer).contains("gone")).await;
     }
+    // The front-proxy has named the user, and kcp's path has been resolved.
+    until("the informers' watches", async || {
+        let listed = kcp.gates[0].admin.get("/v1/clusters/root:team/clients").await.ok();
+        let of_alice = listed["items"].as_array().unwrap().iter().filter(|client| client["user"] == "alice");
+        of_alice.map(|client| client["openWatches"].as_u64().unwrap()).sum::<u64>() == 4
+    })
+    .await;
     asleep.iter().for_each(|informer| informer.process.signal("STOP"));
     // Past the front-proxy, so it is the gate that resolves the path.
     let mut by_path = kcp
@@ -104,6 +111,15 @@ async fn a_workspace_moves_under_writers_and_informers_and_gets_stuck_on_its_way
         kcp.gates[1].admin.get(&format!("/v1/migrations/{cluster}")).await.ok()["openWatches"] == 4
     })
     .await;
+    for gate in &kcp.gates {
+        let report = gate.admin.get(&format!("/v1/clusters/{cluster}/report")).await.ok();
+        println!("{report:#}");
+        assert_eq!(columns(&json!([report]), &["phase", "endedBy"]), json!([["Completed", "the follower"]]));
+        assert!(
+            report["watchers"].as_array().unwrap().iter().any(|client| client["user"] == "alice"),
+            "{report}"
+        );
+    }
     let fenced = kcp.gates[1].metric(r#"decision="fenced""#).await;
     println!("the destination's fence expired {fenced} requests");
     assert!(fenced <= 12.0, "a client loops at the fence");
