@@ -39,7 +39,10 @@ shards:
 #   kubeconfig: cache-server.kubeconfig
 #   hold: 20s
 #   gates: # each must have this gate's proxyClient under requestHeader.allowedNames
-#     - {shard: beta, url: "https://beta-gate:8443", caFile: ../certs/ca.crt}
+#     - shard: beta
+#       url: https://beta-gate:8443
+#       caFile: ../certs/ca.crt
+#       admin: {url: "https://beta-gate:9443", tokenFile: beta-read.token} # for reports to say who is back
 
 # The gate serves every cluster, declared or not. The front-proxy turns workspace paths into names. If clients connect
 # to the gate directly and there is no lookupKubeconfig, declare the paths that they use.

@@ -2,7 +2,7 @@
 version: 1
 
 listen: {address: "127.0.0.1:8444", certFile: certs/server.crt, keyFile: certs/server.key}
-admin: {address: "127.0.0.1:9444"}
+admin: {address: "127.0.0.1:9444", readTokenFile: certs/read.token}
 state: {dir: data/gate-root}
 
 authentication:
@@ -22,5 +22,13 @@ kcp:
   kubeconfig: follower.kubeconfig
   hold: 20s
   gates: # the same list on every gate; only `shardgate move` uses `etcd`
-    - {shard: root, url: "https://127.0.0.1:8444", caFile: certs/ca.crt, etcd: {endpoints: ["http://127.0.0.1:2479"]}}
-    - {shard: beta, url: "https://127.0.0.1:8445", caFile: certs/ca.crt, etcd: {endpoints: ["http://127.0.0.1:2579"]}}
+    - shard: root
+      url: https://127.0.0.1:8444
+      caFile: certs/ca.crt
+      admin: {url: "http://127.0.0.1:9444", tokenFile: certs/read.token}
+      etcd: {endpoints: ["http://127.0.0.1:2479"]}
+    - shard: beta
+      url: https://127.0.0.1:8445
+      caFile: certs/ca.crt
+      admin: {url: "http://127.0.0.1:9445", tokenFile: certs/read.token}
+      etcd: {endpoints: ["http://127.0.0.1:2579"]}

@@ -75,7 +75,10 @@ kcp: {}
 #  hold: 20s
 #  wildcards: relist
 #  gates:
-#    - {shard: beta, url: "https://beta-shardgate.kcp.svc:8443", ca: {secret: gates-ca}}
+#    - shard: beta
+#      url: https://beta-shardgate.kcp.svc
+#      ca: {secret: gates-ca}
+#      admin: {url: "https://beta-shardgate-admin.kcp.svc:9443", token: {secret: beta-read-token}} # for reports to say who is back
 
 # workers: 4 # default: every CPU that the container may use
 

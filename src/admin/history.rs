@@ -10,7 +10,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::{
-    Admin, READ_TIMEOUT, Shared,
+    Admin, READ_TIMEOUT, Shared, arrivals,
     input::{bad_request, read_json},
     migrations::Target,
     report::{HistoryItem, HistoryList, MigrationReport},
@@ -107,12 +107,15 @@ pub(super) async fn report_of(
         Refusal::NotFound(warnings.iter().fold(message, |message, warning| format!("{message}; {warning}")))
     };
     let entry = entries.into_iter().nth(earlier).ok_or_else(missing)?;
-    Ok(MigrationReport::of(
-        entry,
-        admin.setup().kcp.as_ref().map(|kcp| &kcp.shard),
-        warnings,
-        Timestamp::now(),
-    ))
+    let setup = admin.setup();
+    let kcp = setup.kcp.as_ref();
+    let mut report = MigrationReport::of(entry, kcp.map(|kcp| &kcp.shard), warnings, Timestamp::now());
+    if let Some((shard, gate)) =
+        report.watchers_return_at.as_ref().and_then(|shard| kcp?.gate_admins.get_key_value(shard))
+    {
+        arrivals::add(&mut report, shard, gate).await;
+    }
+    Ok(report)
 }
 
 /// Merges what is stored with what each replica has in memory. It also returns why the result may be incomplete.

@@ -2,6 +2,7 @@
 //! people, and its own OpenAPI document.
 
 mod access;
+mod arrivals;
 #[cfg(feature = "cli")]
 pub(crate) mod client;
 mod clients;

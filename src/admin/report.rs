@@ -1,5 +1,7 @@
 //! A migration's entry in the history, as the admin API gives it. Fields may be added, and none may change.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -70,7 +72,7 @@ pub(crate) struct MigrationReport {
     /// The clients that were watching when the cluster closed, the slowest first. On the gate to which kcp has moved the
     /// cluster, also those that have arrived.
     pub(crate) watchers: Vec<WatcherReport>,
-    /// Set if kcp has moved the cluster away: the shard at whose gate its watchers return.
+    /// Set if kcp has moved the cluster away, and this gate could not ask who is back: the shard at whose gate they return.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
     pub(crate) watchers_return_at: Option<ShardName>,
@@ -87,6 +89,9 @@ pub(crate) struct WatcherReport {
     pub(crate) resources: Vec<String>,
     /// Those that it has not watched since the reopening.
     pub(crate) missing: Vec<String>,
+    /// For each resource that it has watched since the reopening, how soon it did.
+    #[serde(default)]
+    pub(crate) watched_after_ms: BTreeMap<String, u64>,
     /// From the reopening until it had watched each resource again. Null while any is missing.
     pub(crate) back_after_ms: Option<u64>,
 }
@@ -158,7 +163,7 @@ impl MigrationReport {
         let watchers =
             entry.watchers.into_iter().filter(|(_, watcher)| has_arrived || !watcher.before.is_empty());
         let mut watchers = Vec::from_iter(watchers.map(|(name, watcher)| WatcherReport::of(name, watcher)));
-        watchers.sort_by_key(|watcher| std::cmp::Reverse(watcher.back_after_ms.unwrap_or(u64::MAX)));
+        sort_slowest_first(&mut watchers);
         if entry.started_by.is_none() {
             warnings.push(
                 "the gate has no record of this migration's start, so counts and watchers may be missing"
@@ -170,6 +175,34 @@ impl MigrationReport {
         }
         let watchers_return_at = moved_to.filter(|_| kcp_shard == Some(&entry.origin));
         Self { migration, watchers, watchers_return_at, warnings }
+    }
+
+    /// Takes in the watchers of the destination's gate.
+    ///
+    /// Each gate keys its hashes of credentials with its own admin token. So a client is also known by its user and
+    /// program alone, unless those would fit several clients here, such as the Pods of one service account.
+    pub(super) fn add_arrivals(&mut self, arrivals: &[WatcherReport]) {
+        let without_hash = |name: &ClientName| ClientName { credential: String::new(), ..name.clone() };
+        let mut namesakes = BTreeMap::<_, usize>::new();
+        for watcher in self.watchers.iter().filter(|watcher| watcher.name.user.is_some()) {
+            *namesakes.entry(without_hash(&watcher.name)).or_default() += 1;
+        }
+        let is_unique = |name: &ClientName| namesakes.get(&without_hash(name)) == Some(&1);
+        let known_as = |name: &ClientName| if is_unique(name) { without_hash(name) } else { name.clone() };
+        let mut by_name =
+            BTreeMap::from_iter(self.watchers.iter_mut().map(|watcher| (known_as(&watcher.name), watcher)));
+        for arrival in arrivals {
+            if let Some(watcher) = by_name.get_mut(&known_as(&arrival.name)) {
+                watcher.note_watches(arrival.watched_after_ms.clone());
+            }
+        }
+        if self.watchers.iter().any(|watcher| watcher.back_after_ms.is_none() && !is_unique(&watcher.name)) {
+            self.warnings.push(
+                "a watcher that only its credential tells apart is seen to return only if both gates have the same admin token".into(),
+            );
+        }
+        self.watchers_return_at = None;
+        sort_slowest_first(&mut self.watchers);
     }
 
     /// A watcher's outcome in words.
@@ -192,18 +225,26 @@ impl MigrationReport {
 impl WatcherReport {
     fn of(name: ClientName, Watcher { before, after }: Watcher) -> Self {
         let resources = if before.is_empty() { after.keys().cloned().collect() } else { before };
-        let times: Option<Vec<u64>> = resources.iter().map(|resource| after.get(resource).copied()).collect();
-        Self {
-            name,
-            missing: resources
-                .iter()
-                .filter(|resource| !after.contains_key(*resource))
-                .map(ToString::to_string)
-                .collect(),
-            resources: resources.into_iter().map(Into::into).collect(),
-            back_after_ms: times.and_then(|times| times.into_iter().max()),
-        }
+        let resources = resources.into_iter().map(Into::into).collect();
+        let (missing, watched_after_ms, back_after_ms) = Default::default();
+        let mut report = Self { name, resources, missing, watched_after_ms, back_after_ms };
+        report.note_watches(after.into_iter().map(|(resource, ms)| (resource.into(), ms)));
+        report
     }
+
+    /// Notes resources that it has watched since the reopening. Of two times for one resource, the earlier counts.
+    fn note_watches(&mut self, watches: impl IntoIterator<Item = (String, u64)>) {
+        for (resource, ms) in watches {
+            self.watched_after_ms.entry(resource).and_modify(|known| *known = ms.min(*known)).or_insert(ms);
+        }
+        let time = |resource: &String| self.watched_after_ms.get(resource).copied();
+        self.missing = self.resources.iter().filter(|resource| time(resource).is_none()).cloned().collect();
+        self.back_after_ms = self.resources.iter().filter_map(time).max().filter(|_| self.missing.is_empty());
+    }
+}
+
+fn sort_slowest_first(watchers: &mut [WatcherReport]) {
+    watchers.sort_by_key(|watcher| std::cmp::Reverse(watcher.back_after_ms.unwrap_or(u64::MAX)));
 }
 
 /// A few of the items, for a table's cell.
@@ -214,5 +255,62 @@ pub(crate) fn listed(items: &[impl ToString]) -> String {
         0 => "-".into(),
         1..=SHOWN => shown,
         more => format!("{shown} and {} more", more - SHOWN),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// A watcher of pods and nodes, with the times at which it has watched resources again.
+    fn watcher(user: Option<&str>, credential: &str, again: Value) -> WatcherReport {
+        let name = json!({"user": user, "credential": credential, "userAgent": "operator/1"});
+        let watcher = json!({"before": ["nodes", "pods"], "after": again});
+        WatcherReport::of(serde_json::from_value(name).unwrap(), serde_json::from_value(watcher).unwrap())
+    }
+
+    #[test]
+    fn an_arrival_counts_only_for_the_client_that_it_must_be() {
+        let migration = json!({
+            "cluster": "team", "phase": "Completed", "owner": "kcp", "origin": "a", "startedAt": Timestamp::UNIX_EPOCH,
+            "forced": false, "pauseMs": 0, "requests": Requests::default(), "watchers": [], "warnings": [],
+        });
+        let mut report: MigrationReport = serde_json::from_value(migration).unwrap();
+        let (ann, account, both) = (Some("ann"), Some("account"), || json!({"nodes": 1, "pods": 2}));
+        report.watchers = vec![
+            watcher(ann, "ann", json!({"pods": 5})),
+            watcher(Some("bo"), "bo", json!({})),
+            watcher(account, "first pod", json!({})),
+            watcher(account, "second pod", json!({})),
+            watcher(None, "first token", json!({})),
+            watcher(None, "second token", json!({})),
+        ];
+        report.add_arrivals(&[
+            watcher(ann, "another hash", json!({"nodes": 30, "pods": 90, "secrets": 5000})),
+            watcher(Some("bo"), "another hash", json!({"pods": 1})),
+            watcher(account, "first pod", both()),
+            watcher(account, "another hash", both()),
+            watcher(None, "first token", both()),
+            watcher(None, "another hash", both()),
+            watcher(Some("newcomer"), "newcomer", both()),
+        ]);
+        let outcomes = report
+            .watchers
+            .iter()
+            .map(|watcher| format!("{}: {}", watcher.name.credential, report.outcome_of(watcher)));
+        assert_eq!(
+            Vec::from_iter(outcomes),
+            [
+                "bo: not yet back for nodes",
+                "second pod: not yet back",
+                "second token: not yet back",
+                "ann: back after 30 ms",
+                "first pod: back after 2 ms",
+                "first token: back after 2 ms",
+            ]
+        );
+        assert!(report.warnings[0].contains("the same admin token"));
     }
 }

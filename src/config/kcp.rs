@@ -1,11 +1,18 @@
 //! The `kcp` section of the config.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 
 use super::{KubeconfigSource, ShardConfig, ShardKind, resolve::Key, schema, shard, storage};
-use crate::kubernetes::ShardName;
+use crate::{
+    http::{
+        connect::{Connector, Origin},
+        tls::{self, Authorities},
+    },
+    kubernetes::ShardName,
+    util::secret::Token,
+};
 
 pub(crate) struct KcpSettings {
     pub(crate) kubeconfig: KubeconfigSource,
@@ -18,6 +25,23 @@ pub(crate) struct KcpSettings {
     pub(crate) wildcards: Wildcards,
     /// The gates of the other shards. Each is reached as a shard is, and has its shard's name.
     pub(crate) gates: Vec<ShardConfig>,
+    pub(crate) gate_admins: BTreeMap<ShardName, GateAdmin>,
+}
+
+/// The admin API of another shard's gate.
+#[derive(Clone)]
+pub(crate) struct GateAdmin {
+    origin: Origin,
+    token_file: PathBuf,
+    ca_file: Option<PathBuf>,
+}
+
+impl GateAdmin {
+    /// It is called seldom, so its files are read each time, and need no reload.
+    pub(crate) fn read_files(&self) -> anyhow::Result<(Connector, Token)> {
+        let tls = || tls::client_config(self.ca_file.as_deref().map(Authorities::read).transpose()?, None);
+        Ok((Connector::new(self.origin.clone(), None, tls)?, Token::read(&self.token_file)?))
+    }
 }
 
 /// What happens to wildcard lists and watches after a move from or to the gate's shard.
@@ -41,15 +65,37 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Opt
     key.child("identityHash")
         .ensure(is_hash, "give status.identityHash of root's APIExport migration.kcp.io")?;
     let kubeconfig = key.child("kubeconfig").read(kubeconfig, KubeconfigSource::checked)?;
+    let shard = kcp.shard.as_ref().unwrap_or(&file.shards[0].name);
     Ok(Some(KcpSettings {
         server: kubeconfig.server().unwrap_or_default(),
         kubeconfig,
         identity_hash: identity_hash.clone(),
-        shard: kcp.shard.as_ref().unwrap_or(&file.shards[0].name).clone(),
+        shard: shard.clone(),
         hold: kcp.hold.unwrap_or_default(),
         wildcards: kcp.wildcards.unwrap_or_default(),
         gates: gates(root, file)?,
+        gate_admins: gate_admins(&key.child("gates"), &kcp.gates, shard)?,
     }))
+}
+
+fn gate_admins(
+    list: &Key<'_>,
+    gates: &[schema::KcpGate],
+    own: &ShardName,
+) -> anyhow::Result<BTreeMap<ShardName, GateAdmin>> {
+    let mut admins = BTreeMap::new();
+    for (index, gate) in gates.iter().enumerate().filter(|(_, gate)| gate.shard != *own) {
+        let Some(schema::KcpGateAdmin { url, token_file, ca_file }) = &gate.admin else { continue };
+        let key = list.item(index).child("admin");
+        let admin = GateAdmin {
+            origin: url.parse().map_err(|cause| key.child("url").error(cause))?,
+            token_file: key.path_to(token_file),
+            ca_file: ca_file.as_ref().or(gate.ca_file.as_ref()).map(|file| key.path_to(file)),
+        };
+        admin.read_files().map_err(|cause| key.error(format!("{cause:#}")))?;
+        admins.insert(gate.shard.clone(), admin);
+    }
+    Ok(admins)
 }
 
 /// Leaves out the entry of the gate's own shard, so that all gates can have the same list.

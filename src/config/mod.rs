@@ -27,7 +27,7 @@ pub(crate) use admin::AdminCertificates;
 pub(crate) use authentication::{Authentication, ClientTrust};
 pub(crate) use document::Document;
 pub(crate) use file::{ConfigFile, FileGroup, ListenerTls, Listeners};
-pub(crate) use kcp::{KcpSettings, Wildcards};
+pub(crate) use kcp::{GateAdmin, KcpSettings, Wildcards};
 pub(crate) use kubeconfig::{KubeconfigSource, Login, Oidc, Plugin, Profile, TlsFiles, decode_base64};
 pub(crate) use limits::{Limits, ShutdownSettings};
 pub(crate) use migration::{KCP_BYPASS_GROUP, MigrationSettings, WatchExpiry};

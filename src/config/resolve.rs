@@ -116,13 +116,17 @@ impl<'a> Key<'a> {
         if holds { Ok(()) } else { Err(self.error(cause)) }
     }
 
+    pub(super) fn path_to(&self, file: &Path) -> PathBuf {
+        self.document.path_to(file)
+    }
+
     /// Reads the file that this key names, and reports a failure at this key.
     pub(super) fn read<T>(
         &self,
         file: &Path,
         read: impl FnOnce(&Path) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        read(&self.document.path_to(file)).map_err(|cause| self.error(cause))
+        read(&self.path_to(file)).map_err(|cause| self.error(cause))
     }
 
     pub(super) fn key_pair(&self, cert_file: &Path, key_file: &Path) -> anyhow::Result<KeyPair> {

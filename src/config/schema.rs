@@ -64,6 +64,15 @@ pub(super) struct KcpGate {
     pub(super) ca_file: Option<PathBuf>,
     pub(super) server_name: Option<String>,
     pub(super) etcd: Option<Etcd>,
+    pub(super) admin: Option<KcpGateAdmin>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct KcpGateAdmin {
+    pub(super) url: String,
+    pub(super) token_file: PathBuf,
+    pub(super) ca_file: Option<PathBuf>,
 }
 
 /// Reads null as the default, because a section whose every line is commented out is null.

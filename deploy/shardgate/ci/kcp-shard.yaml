@@ -52,7 +52,13 @@ kcp:
   kubeconfig: {secret: kcp-cache-server}
   hold: 20s
   gates:
-    - {shard: beta, url: "https://beta-shardgate.kcp.svc:8443", ca: {secret: alpha-gate-admin-tls}}
+    - shard: beta
+      url: https://beta-shardgate.kcp.svc
+      ca: {secret: alpha-gate-admin-tls}
+      admin:
+        url: https://beta-shardgate-admin.kcp.svc:9443
+        token: {secret: beta-gate-read-token}
+        ca: {configMap: beta-admin-ca}
 
 workers: 4
 

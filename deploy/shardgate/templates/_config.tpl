@@ -58,6 +58,13 @@ the helpers below, which also add its volume, so the two cannot disagree.
   {{- with $given.ca -}}
     {{- $_ = set $gate "caFile" (include "shardgate.ca" (list $volumes (printf "gate-%d-ca" $index) .)) -}}
   {{- end -}}
+  {{- with $given.admin -}}
+    {{- $gateAdmin := dict "url" .url "tokenFile" (include "shardgate.file" (list $volumes (printf "gate-%d-token" $index) .token "token")) -}}
+    {{- with .ca -}}
+      {{- $_ = set $gateAdmin "caFile" (include "shardgate.ca" (list $volumes (printf "gate-%d-admin-ca" $index) .)) -}}
+    {{- end -}}
+    {{- $_ = set $gate "admin" $gateAdmin -}}
+  {{- end -}}
   {{- $_ = set $kcp "gates" (append ($kcp.gates | default list) $gate) -}}
 {{- end -}}
 {{- with $values.kcp.kubeconfig -}}

@@ -1,11 +1,11 @@
 //! This gate's place among kcp's shards, and where the requests of a cluster go once kcp has moved it away.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
 use crate::{
-    config::{KcpSettings, Limits, ShardId, Wildcards},
+    config::{GateAdmin, KcpSettings, Limits, ShardId, Wildcards},
     kubernetes::ShardName,
     migration::state::{Migration, Phase},
     upstream::{Shard, Shards},
@@ -23,12 +23,19 @@ pub(crate) struct KcpSetup {
     pub(crate) wildcards: Wildcards,
     /// The gates of the other shards.
     pub(crate) gates: Shards,
+    pub(crate) gate_admins: BTreeMap<ShardName, GateAdmin>,
 }
 
 impl KcpSetup {
     pub(crate) fn new(settings: &KcpSettings, limits: Limits) -> Self {
         let gates = settings.gates.iter().map(|gate| Arc::new(Shard::new(gate.clone(), limits))).collect();
-        Self { shard: settings.shard.clone(), hold: settings.hold, wildcards: settings.wildcards, gates }
+        Self {
+            shard: settings.shard.clone(),
+            hold: settings.hold,
+            wildcards: settings.wildcards,
+            gates,
+            gate_admins: settings.gate_admins.clone(),
+        }
     }
 
     pub(super) fn gate_of(&self, shard: &ShardName) -> Option<ShardId> {

@@ -90,7 +90,9 @@ async fn a_workspace_moves_under_writers_and_informers_and_gets_stuck_on_its_way
     };
     let moved = writers.around(&alice, (4, Duration::from_millis(50)), moved).await;
     println!("{}{}", moved.stderr, moved.stdout);
-    assert_contains(&moved.ok(), "with a pause of");
+    let moved = moved.ok();
+    assert_contains(&moved, "with a pause of");
+    assert!(moved.lines().any(|line| line.starts_with("alice") && line.contains("back after")));
     writers.assert_none_failed();
     writers.assert_none_lost(&alice).await;
     assert!(version().await > before);
@@ -113,8 +115,10 @@ async fn a_workspace_moves_under_writers_and_informers_and_gets_stuck_on_its_way
     .await;
     for gate in &kcp.gates {
         let report = gate.admin.get(&format!("/v1/clusters/{cluster}/report")).await.ok();
-        println!("{report:#}");
-        assert_eq!(columns(&json!([report]), &["phase", "endedBy"]), json!([["Completed", "the follower"]]));
+        assert_eq!(
+            columns(&json!([report]), &["phase", "endedBy", "watchersReturnAt", "warnings"]),
+            json!([["Completed", "the follower", null, []]])
+        );
         assert!(
             report["watchers"].as_array().unwrap().iter().any(|client| client["user"] == "alice"),
             "{report}"

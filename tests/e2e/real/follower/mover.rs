@@ -118,6 +118,28 @@ async fn a_move_checks_raises_and_drains_before_it_tells_kcp() {
     for part in ["alpha to beta, Completed", "by the follower", "1 of 1 back"] {
         assert_contains(&arrived, part);
     }
+    // With that gate's admin API in its config, the origin's gate asks there. It reads the token at each call.
+    let token = alpha.gate.path("beta.token");
+    std::fs::write(&token, "a-wrong-token").unwrap();
+    config["kcp"]["gates"][1]["admin"] = json!({"url": beta.gate.admin.url, "tokenFile": "beta.token"});
+    std::fs::write(&path, config.to_string()).unwrap();
+    alpha.gate.process.signal("HUP");
+    let report = async || alpha.gate.run("migration report moving").await;
+    until("the reload", async || report().await.stderr.contains("answers 401 Unauthorized")).await;
+    assert_contains(&report().await.ok(), "see the gate of shard beta");
+    std::fs::copy(beta.gate.path("state/admin.token"), &token).unwrap();
+    // A later migration there is not taken for this move.
+    beta.gate.reopen("moving").await;
+    let whole = report().await;
+    assert_eq!(whole.stderr, "");
+    assert_contains(&whole.ok(), "1 of 1 back");
+    std::fs::remove_file(&token).unwrap();
+    assert_contains(
+        &alpha.gate.run("check --config gate.json").await.error(),
+        "kcp.gates[1].admin: cannot read",
+    );
+    std::fs::write(&token, "any").unwrap();
+
     let page = beta.gate.admin.get("/v1/ui/gate").await.body;
     assert_contains(std::str::from_utf8(&page).unwrap(), "Follower of kcp");
     let moved = json!({"metadata": {"annotations": {"core.kcp.io/shard": "beta"}}});
