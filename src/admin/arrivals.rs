@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use http::{StatusCode, header::AUTHORIZATION};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
@@ -17,7 +17,7 @@ use crate::{
     config::GateAdmin,
     http::{Body, read_body},
     kubernetes::ShardName,
-    migration::history::AFTERMATH,
+    migration::{history::AFTERMATH, state::Phase},
     upstream::{ConnectionClass, Pool},
     util::{
         secret::{Token, authorization},
@@ -27,6 +27,8 @@ use crate::{
 
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 const MAX_WARNING: usize = 500;
+/// By how much the clocks of two gates may differ.
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(5);
 
 /// Adds the watchers' returns at `gate`, the gate of `shard`, or else a warning that says why they are missing.
 pub(super) async fn add(report: &mut MigrationReport, shard: &ShardName, gate: &GateAdmin) {
@@ -38,9 +40,7 @@ pub(super) async fn add(report: &mut MigrationReport, shard: &ShardName, gate: &
             report.add_arrivals(&theirs.watchers);
             theirs.warnings
         }
-        Err(cause) => {
-            vec![format!("it cannot be asked who is back: {cause:#}; check its `admin` under kcp.gates")]
-        }
+        Err(cause) => vec![format!("it cannot say who is back: {cause:#}")],
     };
     let shown = problems.iter().map(|problem| printable(problem.as_bytes(), MAX_WARNING));
     report.warnings.extend(shown.map(|problem| format!("the gate of shard {shard}: {problem}")));
@@ -51,17 +51,35 @@ async fn report_at(gate: &GateAdmin, ours: &HistoryItem) -> anyhow::Result<Migra
     let (connector, token) = gate.read_files()?;
     let (pool, path) = (Arc::new(Pool::new(connector)), format!("/v1/clusters/{}", ours.cluster));
     let history: HistoryList = get(&pool, &token, &format!("{path}/history")).await?;
-    // Each gate has its own times for a move, but both hear of its end at about the same moment.
-    let end = |item: &HistoryItem| item.ended_at.unwrap_or_else(Timestamp::now);
-    let distance = |item: &HistoryItem| end(item).duration_since(end(ours)).abs();
-    let alike = history.items.iter().enumerate().filter(|(_, item)| {
-        item.origin == ours.origin && item.destination == ours.destination && distance(item) < AFTERMATH
-    });
-    let (earlier, item) =
-        alike.min_by_key(|(_, item)| distance(item)).context("its history does not have this move")?;
+    let Some((earlier, item)) = same_move(ours, &history.items, Timestamp::now()) else {
+        bail!(
+            ["its history does not have this move".into()]
+                .into_iter()
+                .chain(history.warnings)
+                .collect::<Vec<_>>()
+                .join("; ")
+        );
+    };
     let report: MigrationReport = get(&pool, &token, &format!("{path}/report?earlier={earlier}")).await?;
     ensure!(report.migration.started_at == item.started_at, "another migration began meanwhile");
     Ok(report)
+}
+
+/// Finds our move in another gate's history. Each gate has its own times for it, but both hear of its end at about the
+/// same moment.
+fn same_move<'a>(
+    ours: &HistoryItem,
+    theirs: &'a [HistoryItem],
+    now: Timestamp,
+) -> Option<(usize, &'a HistoryItem)> {
+    let end = |item: &HistoryItem| item.ended_at.unwrap_or(now);
+    let alike = theirs.iter().enumerate().filter(|(_, item)| {
+        (&item.origin, &item.destination) == (&ours.origin, &ours.destination)
+            && item.phase != Phase::Aborted
+            && ours.started_at.duration_since(end(item)) < CLOCK_SKEW
+            && item.started_at.duration_since(end(ours)) < AFTERMATH
+    });
+    alike.min_by_key(|(_, item)| end(item).duration_since(end(ours)).abs())
 }
 
 async fn get<T: DeserializeOwned>(pool: &Arc<Pool>, token: &Token, target: &str) -> anyhow::Result<T> {
@@ -72,7 +90,43 @@ async fn get<T: DeserializeOwned>(pool: &Arc<Pool>, token: &Token, target: &str)
         .send(&mut request, ConnectionClass::Exclusive)
         .await
         .map_err(|error| anyhow!("{url} {error}"))?;
-    ensure!(response.status() == StatusCode::OK, "{url} answers {}", response.status());
+    ensure!(
+        response.status() == StatusCode::OK,
+        "{url} answers {}; check its release, and its `admin` under kcp.gates",
+        response.status()
+    );
     let body = read_body(response.into_body(), MAX_ANSWER_BYTES).await.map_err(anyhow::Error::from_boxed)?;
     serde_json::from_slice(&body).with_context(|| format!("{url} does not answer as an admin API does"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_same_move_is_found() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let item = |(phase, origin, started, ended): (&str, &str, i64, Option<i64>)| -> HistoryItem {
+            let item = json!({
+                "cluster": "team", "phase": phase, "owner": "kcp", "origin": origin, "destination": "b", "forced": false,
+                "startedAt": at(started), "endedAt": ended.map(at), "pauseMs": 0, "requests": {"held": 0, "refused": 0, "expired": 0},
+            });
+            serde_json::from_value(item).unwrap()
+        };
+        let ours = item(("Completed", "a", 1000, Some(1010)));
+        let (same, later) = (("Completed", "a", 1004, Some(1011)), ("Completed", "a", 1100, Some(1110)));
+        for (theirs, expected) in [
+            (vec![later, same], Some(1)),
+            (vec![("Migrating", "a", 1004, None)], Some(0)),
+            (vec![("Completed", "c", 1004, Some(1011))], None),
+            (vec![("Aborted", "a", 1004, Some(1011))], None),
+            (vec![("Completed", "a", 900, Some(910))], None),
+            (vec![("Completed", "a", 9000, Some(9010))], None),
+        ] {
+            let items = Vec::from_iter(theirs.iter().copied().map(item));
+            assert_eq!(same_move(&ours, &items, at(1020)).map(|(index, _)| index), expected, "{theirs:?}");
+        }
+    }
 }

@@ -90,7 +90,6 @@ pub(crate) struct WatcherReport {
     /// Those that it has not watched since the reopening.
     pub(crate) missing: Vec<String>,
     /// For each resource that it has watched since the reopening, how soon it did.
-    #[serde(default)]
     pub(crate) watched_after_ms: BTreeMap<String, u64>,
     /// From the reopening until it had watched each resource again. Null while any is missing.
     pub(crate) back_after_ms: Option<u64>,
@@ -180,14 +179,18 @@ impl MigrationReport {
     /// Takes in the watchers of the destination's gate.
     ///
     /// Each gate keys its hashes of credentials with its own admin token. So a client is also known by its user and
-    /// program alone, unless those would fit several clients here, such as the Pods of one service account.
+    /// program alone, unless those would fit several clients at either gate, such as the Pods of one service account.
     pub(super) fn add_arrivals(&mut self, arrivals: &[WatcherReport]) {
         let without_hash = |name: &ClientName| ClientName { credential: String::new(), ..name.clone() };
-        let mut namesakes = BTreeMap::<_, usize>::new();
-        for watcher in self.watchers.iter().filter(|watcher| watcher.name.user.is_some()) {
-            *namesakes.entry(without_hash(&watcher.name)).or_default() += 1;
-        }
-        let is_unique = |name: &ClientName| namesakes.get(&without_hash(name)) == Some(&1);
+        let count_namesakes = |watchers: &[WatcherReport]| {
+            let mut counts = BTreeMap::<_, usize>::new();
+            watchers.iter().for_each(|watcher| *counts.entry(without_hash(&watcher.name)).or_default() += 1);
+            counts
+        };
+        let namesakes = [count_namesakes(&self.watchers), count_namesakes(arrivals)];
+        let is_unique = |name: &ClientName| {
+            name.user.is_some() && namesakes.iter().all(|counts| counts.get(&without_hash(name)) <= Some(&1))
+        };
         let known_as = |name: &ClientName| if is_unique(name) { without_hash(name) } else { name.clone() };
         let mut by_name =
             BTreeMap::from_iter(self.watchers.iter_mut().map(|watcher| (known_as(&watcher.name), watcher)));
@@ -286,6 +289,7 @@ mod tests {
             watcher(account, "second pod", json!({})),
             watcher(None, "first token", json!({})),
             watcher(None, "second token", json!({})),
+            watcher(Some("scaled"), "only pod", json!({})),
         ];
         report.add_arrivals(&[
             watcher(ann, "another hash", json!({"nodes": 30, "pods": 90, "secrets": 5000})),
@@ -294,6 +298,8 @@ mod tests {
             watcher(account, "another hash", both()),
             watcher(None, "first token", both()),
             watcher(None, "another hash", both()),
+            watcher(Some("scaled"), "new pod", json!({"pods": 1})),
+            watcher(Some("scaled"), "another new pod", json!({"nodes": 1})),
             watcher(Some("newcomer"), "newcomer", both()),
         ]);
         let outcomes = report
@@ -306,6 +312,7 @@ mod tests {
                 "bo: not yet back for nodes",
                 "second pod: not yet back",
                 "second token: not yet back",
+                "only pod: not yet back",
                 "ann: back after 30 ms",
                 "first pod: back after 2 ms",
                 "first token: back after 2 ms",

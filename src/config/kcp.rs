@@ -37,7 +37,7 @@ pub(crate) struct GateAdmin {
 }
 
 impl GateAdmin {
-    /// It is called seldom, so its files are read each time, and need no reload.
+    /// Only reports call this API, so its files are read for each report, and need no reload.
     pub(crate) fn read_files(&self) -> anyhow::Result<(Connector, Token)> {
         let tls = || tls::client_config(self.ca_file.as_deref().map(Authorities::read).transpose()?, None);
         Ok((Connector::new(self.origin.clone(), None, tls)?, Token::read(&self.token_file)?))
@@ -92,6 +92,8 @@ fn gate_admins(
             token_file: key.path_to(token_file),
             ca_file: ca_file.as_ref().or(gate.ca_file.as_ref()).map(|file| key.path_to(file)),
         };
+        key.child("caFile")
+            .ensure(admin.origin.is_tls() || ca_file.is_none(), "a caFile needs an https URL")?;
         admin.read_files().map_err(|cause| key.error(format!("{cause:#}")))?;
         admins.insert(gate.shard.clone(), admin);
     }

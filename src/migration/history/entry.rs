@@ -209,13 +209,15 @@ pub(crate) fn merged(parts: impl IntoIterator<Item = Entry>) -> Vec<Entry> {
 pub(super) fn fit_watchers(entries: &mut [Entry]) {
     let mut used = 0;
     for is_from_before in [true, false] {
-        for Entry { watchers, lacks_watchers, .. } in entries.iter_mut() {
+        for Entry { watchers, lacks_watchers, owner, .. } in entries.iter_mut() {
+            // At the destination of a move by kcp, the arrivals are the watchers that have come back.
+            let are_reported = is_from_before || *owner == Owner::kcp();
             watchers.retain(|name, watcher| {
                 if watcher.before.is_empty() == is_from_before {
                     return true;
                 }
                 used += name_bytes(name) + watcher.resource_bytes();
-                *lacks_watchers |= is_from_before && used > MAX_WATCHER_BYTES;
+                *lacks_watchers |= are_reported && used > MAX_WATCHER_BYTES;
                 used <= MAX_WATCHER_BYTES
             });
         }
@@ -276,6 +278,9 @@ mod tests {
         let watcher = |credential: String, before: &[&str]| json!([{"credential": credential, "userAgent": ""}, {"before": before, "after": {"pods": 1}}]);
         let mut crowd = Vec::from_iter((0..3000).map(|n| watcher(n.to_string(), &[])));
         crowd.push(watcher("z".into(), &["pods"]));
+        let mut by_kcp = [entry(1, json!({"owner": "kcp", "watchers": crowd}))];
+        fit_watchers(&mut by_kcp);
+        assert!(by_kcp[0].lacks_watchers);
         let mut entries = merged([
             entry(1, json!({"watchers": [watcher("z".into(), &["pods"])]})),
             entry(2, json!({"watchers": crowd})),
