@@ -52,13 +52,8 @@ async fn report_at(gate: &GateAdmin, ours: &HistoryItem) -> anyhow::Result<Migra
     let (pool, path) = (Arc::new(Pool::new(connector)), format!("/v1/clusters/{}", ours.cluster));
     let history: HistoryList = get(&pool, &token, &format!("{path}/history")).await?;
     let Some((earlier, item)) = same_move(ours, &history.items, Timestamp::now()) else {
-        bail!(
-            ["its history does not have this move".into()]
-                .into_iter()
-                .chain(history.warnings)
-                .collect::<Vec<_>>()
-                .join("; ")
-        );
+        let warnings = history.warnings.iter().map(|warning| format!("; {warning}"));
+        bail!("its history does not have this move{}", String::from_iter(warnings));
     };
     let report: MigrationReport = get(&pool, &token, &format!("{path}/report?earlier={earlier}")).await?;
     ensure!(report.migration.started_at == item.started_at, "another migration began meanwhile");
