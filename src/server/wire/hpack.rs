@@ -1,12 +1,9 @@
-//! Finds the target and the token in an HTTP/2 header block, and replaces the target. It keeps no HPACK table, and leaves
-//! each entry of hyper's table the size that the client expects.
+//! Finds and replaces the target in an HTTP/2 header block. It keeps no HPACK table, and leaves each entry of hyper's
+//! table the size that the client expects.
 
 use httlib_huffman::DecoderSpeed;
 
 use super::target;
-
-/// The entry for `authorization` in HPACK's static table.
-pub(crate) const AUTHORIZATION_ENTRY: usize = 23;
 
 /// `None` if the block is to stay as it is, also because it is malformed or the target is not whole in it.
 pub(super) fn escape_target(fields: &[u8]) -> Option<Vec<u8>> {
@@ -29,37 +26,12 @@ pub(super) fn has_part_of_target(fields: &[u8]) -> bool {
     block.seek_target().is_some() && block.string().is_none()
 }
 
-/// The fields before the value of a Huffman-coded `authorization`, that value's code, and the fields after it.
-pub(super) fn split_at_coded_token(fields: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
-    let mut block = Block(fields);
-    block.seek(|name| Some(matches!(name, Name::Entry(AUTHORIZATION_ENTRY))))?;
-    let before = &fields[..fields.len() - block.0.len()];
-    let (is_coded, value) = block.string()?;
-    is_coded.then_some((before, value, block.0))
-}
-
-/// The name of a field whose value is a literal.
-enum Name<'a> {
-    Entry(usize),
-    /// As [`Block::string`] returns it.
-    Literal((bool, &'a [u8])),
-}
-
 /// The rest of a block of header fields, as RFC 7541 lays them out.
 struct Block<'a>(&'a [u8]);
 
 impl<'a> Block<'a> {
     /// Stops before the value of a literal `:path`, and says whether that goes into the table.
     fn seek_target(&mut self) -> Option<bool> {
-        self.seek(|name| match name {
-            // The two entries for `:path` in the static table.
-            Name::Entry(index) => Some(index == 4 || index == 5),
-            Name::Literal(name) => Some(decode(name)? == b":path"),
-        })
-    }
-
-    /// Stops before the first literal value whose name is wanted, and says whether that goes into the table.
-    fn seek(&mut self, is_wanted: impl Fn(Name<'_>) -> Option<bool>) -> Option<bool> {
         loop {
             let (bits, is_literal) = match self.0.first()? {
                 0x80.. => (7, false),
@@ -67,12 +39,13 @@ impl<'a> Block<'a> {
                 0x20.. => (5, false),
                 _ => (4, true),
             };
-            let name = match self.integer(bits)? {
+            let is_target = match self.integer(bits)? {
                 _ if !is_literal => continue,
-                0 => Name::Literal(self.string()?),
-                index => Name::Entry(index),
+                0 => decode(self.string()?)? == b":path",
+                // The two entries for `:path` in the static table.
+                index => index == 4 || index == 5,
             };
-            if is_wanted(name)? {
+            if is_target {
                 return Some(bits == 6);
             }
             self.string()?;
@@ -118,7 +91,7 @@ fn may_need_escaping(&(is_coded, bytes): &(bool, &[u8])) -> bool {
         })
 }
 
-pub(super) fn decode((is_coded, bytes): (bool, &[u8])) -> Option<Vec<u8>> {
+fn decode((is_coded, bytes): (bool, &[u8])) -> Option<Vec<u8>> {
     let mut text = Vec::with_capacity(2 * bytes.len());
     match is_coded {
         true => httlib_huffman::decode(bytes, &mut text, DecoderSpeed::FourBits).ok()?,
@@ -128,7 +101,7 @@ pub(super) fn decode((is_coded, bytes): (bool, &[u8])) -> Option<Vec<u8>> {
 }
 
 /// The length of a string literal that is not Huffman-coded. What exceeds seven bits is a varint, as in protobuf.
-pub(crate) fn plain_string_prefix(len: usize) -> Vec<u8> {
+pub(super) fn plain_string_prefix(len: usize) -> Vec<u8> {
     let Some(rest) = len.checked_sub(127) else { return vec![len as u8] };
     let mut prefix = vec![127];
     prost::encoding::encode_varint(rest as u64, &mut prefix);

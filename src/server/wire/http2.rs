@@ -1,17 +1,17 @@
-//! Follows the frames of a client's HTTP/2 connection, just far enough to measure its header blocks, to
-//! escape their targets, and to decode their tokens.
+//! Follows the frames of a client's HTTP/2 connection, just far enough to measure its header blocks and to
+//! escape their targets.
 
 use std::borrow::Cow;
 
-use super::{HeaderSizes, hpack, token::LastToken};
+use super::{HeaderSizes, hpack};
 
-pub(crate) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+pub(super) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 pub(crate) const FRAME_HEADER_BYTES: usize = 9;
 /// The default, which the gate does not raise.
-pub(crate) const MAX_FRAME_BYTES: usize = 16 << 10;
-pub(crate) const HEADERS: u8 = 0x1;
+pub(super) const MAX_FRAME_BYTES: usize = 16 << 10;
+pub(super) const HEADERS: u8 = 0x1;
 pub(super) const CONTINUATION: u8 = 0x9;
-pub(crate) const END_HEADERS: u8 = 0x4;
+pub(super) const END_HEADERS: u8 = 0x4;
 pub(super) const PADDED: u8 = 0x8;
 pub(super) const PRIORITY: u8 = 0x20;
 pub(super) const PRIORITY_BYTES: usize = 5;
@@ -25,7 +25,6 @@ pub(super) struct Frames {
     gathered: Option<HeaderBlock>,
     /// A frame's header, or a HEADERS frame, of which only a part has come.
     held: Vec<u8>,
-    token: LastToken,
 }
 
 /// What is left of a frame that needs no further look.
@@ -53,7 +52,7 @@ impl FrameRest {
 impl Frames {
     pub(super) fn new() -> Self {
         let rest = FrameRest { bytes: PREFACE.len(), is_in_block: true, ends_block: true };
-        Self { rest, gathered: None, held: Vec::new(), token: LastToken::default() }
+        Self { rest, gathered: None, held: Vec::new() }
     }
 
     /// Returns what may go on to hyper. If that is borrowed, it is the start of `chunk`.
@@ -88,8 +87,6 @@ impl Frames {
                 let end = at + if is_wanted { len } else { FRAME_HEADER_BYTES };
                 let Some(frame) = bytes.get(at..end) else { break };
                 if let Some(frames) = self.replace(frame, end - at == len) {
-                    // Decoding makes a token at most 8/5 as long, so this is allocated once.
-                    rewritten.reserve(2 * (bytes.len() - unchanged));
                     rewritten.extend_from_slice(&bytes[unchanged..at]);
                     rewritten.extend_from_slice(&frames);
                     unchanged = end;
@@ -124,9 +121,7 @@ impl Frames {
                 self.gathered = Some(block(fields.into()));
                 return Some(Vec::new());
             }
-            let escaped = hpack::escape_target(fields);
-            let changed = self.token.make_plain(escaped.as_deref().unwrap_or(fields)).or(escaped);
-            return changed.map(|fields| block(fields).into_frames());
+            return hpack::escape_target(fields).map(|fields| block(fields).into_frames());
         };
         block.received += frame.len();
         if kind != CONTINUATION || stream != block.stream || !is_whole || block.received > MAX_GATHERED_BYTES

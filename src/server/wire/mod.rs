@@ -1,16 +1,14 @@
 //! Follows what a client sends, before hyper parses it, for two things that hyper cannot do: to measure request headers
-//! that have not ended yet, and to accept the raw characters in a target that Go accepts (`target`). It also spares
-//! hyper the decoding of a token that repeats (`token`).
+//! that have not ended yet, and to accept the raw characters in a target that Go accepts (`target`).
 //!
 //! It runs before authentication. So it does no I/O and imports nothing of the crate, which lets `fuzz/` build it alone.
 
-pub(crate) mod hpack;
+mod hpack;
 mod http1;
 pub(crate) mod http2;
 #[cfg(any(test, fuzz_crate))]
 pub(crate) mod properties;
 pub(crate) mod target;
-mod token;
 
 use std::borrow::Cow;
 

@@ -28,14 +28,15 @@ const PREFETCH_TIMEOUT: Duration = Duration::from_secs(1);
 /// A smaller chunk of a long response is copied. Otherwise each unread event would keep a whole read buffer alive.
 const SMALL_CHUNK_BYTES: usize = 8 << 10;
 
-/// `Content-Length`, if that is below 10,000.
-pub(super) fn small_length(response: &HeaderMap) -> Option<usize> {
-    response.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok().filter(|length| *length < 10_000)
+/// Whether the response has a `Content-Length` below 10,000.
+pub(super) fn is_small(response: &HeaderMap) -> bool {
+    let length = response.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
+    length.is_some_and(|length| length < 10_000)
 }
 
 /// A long response gets a [`LongResponse`] extension, by which the memory that it takes is kept within the budget.
 pub(super) fn into_response(response: http::Response<impl Source>) -> Response {
-    if response.body().is_end_stream() || small_length(response.headers()).is_some() {
+    if response.body().is_end_stream() || is_small(response.headers()) {
         return response.map(Body::new);
     }
     let (mut parts, body) = response.into_parts();
@@ -118,17 +119,16 @@ pub(super) struct Download {
     /// Chunks that have been taken from `stream`. They still count against its window.
     #[expect(clippy::box_collection, reason = "every watch has the field, and few need the queue")]
     gathered: Option<Box<VecDeque<Bytes>>>,
-    permit: Option<StreamPermit>,
+    _permit: Option<StreamPermit>,
 }
 
 impl Download {
     pub(super) fn new(stream: RecvStream, permit: Option<StreamPermit>) -> Self {
-        Self { stream, gathered: None, permit }
+        Self { stream, gathered: None, _permit: permit }
     }
 
-    /// Waits a short while for the first chunk of a body of `length` bytes.
-    pub(super) async fn prefetched(mut self, length: usize) -> Result<Body, h2::Error> {
-        let _awaited = self.permit.as_ref().map(|permit| permit.awaited_bodies().add(length));
+    /// Waits a short while for the first chunk of the body.
+    pub(super) async fn prefetched(mut self) -> Result<Body, h2::Error> {
         let first = timeout(PREFETCH_TIMEOUT, self.frame()).await.ok().flatten().transpose()?;
         let first = first.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
         if self.stream.is_end_stream() {

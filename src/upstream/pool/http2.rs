@@ -30,7 +30,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{SendError, Socket, authorization::Authorizations, low_water::AwaitedBodies, transfer};
+use super::{SendError, Socket, transfer};
 use crate::{
     http::{BoxError, MAX_HEADER_BYTES, Request, Response, coalesce},
     server::wire::http2::FRAME_HEADER_BYTES,
@@ -63,8 +63,6 @@ const EARLY_RESETS: Quota = Quota::per_second(NonZeroU32::MIN).allow_burst(NonZe
 
 struct Connection {
     sender: SendRequest<Bytes>,
-    authorizations: Authorizations,
-    awaited_bodies: AwaitedBodies,
     /// The thread that has opened it. On a worker, that is also where its task runs.
     thread: usize,
     streams: AtomicUsize,
@@ -135,8 +133,7 @@ impl Connections {
         ping_interval: Duration,
         is_current: impl Fn() -> bool,
     ) -> Result<Stream, BoxError> {
-        let (authorizations, awaited_bodies) = (Authorizations::default(), AwaitedBodies::default());
-        let (stream, flusher) = coalesce::split(stream.with_low_water(awaited_bodies.clone()));
+        let (stream, flusher) = coalesce::split(stream);
         let (sender, mut driver) = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(0)
@@ -150,7 +147,7 @@ impl Connections {
             .max_concurrent_reset_streams(MAX_STREAMS)
             // No limit: h2 counts late frames for cancelled streams as errors, over the connection's whole life.
             .max_local_error_reset_streams(None)
-            .handshake(authorizations.writer(stream))
+            .handshake(stream)
             .await?;
         // Poll for the server's SETTINGS: h2 does not signal them, and a guessed limit could overfill the connection.
         while driver.max_concurrent_send_streams() == 0 {
@@ -162,8 +159,6 @@ impl Connections {
         let limit = Arc::new(AtomicUsize::new(driver.max_concurrent_send_streams()));
         let connection = Arc::new(Connection {
             sender: sender.clone(),
-            authorizations,
-            awaited_bodies,
             thread,
             streams: 1.into(),
             limit: limit.clone(),
@@ -205,14 +200,6 @@ async fn until_ping_fails(mut pings: PingPong, interval: Duration) {
 pub(super) struct StreamPermit(Arc<Connection>);
 
 impl StreamPermit {
-    pub(super) fn authorizations(&self) -> &Authorizations {
-        &self.0.authorizations
-    }
-
-    pub(super) fn awaited_bodies(&self) -> &AwaitedBodies {
-        &self.0.awaited_bodies
-    }
-
     /// How long after its start a cancelled stream is kept open, unless the response comes sooner.
     pub(super) fn life_if_cancelled(&self) -> Duration {
         if self.0.early_resets.check().is_ok() { MIN_STREAM_LIFE } else { MIN_STREAM_LIFE_IN_A_FLOOD }

@@ -4,11 +4,9 @@
 //! - Under load each thread has shared connections of its own, so that a request wakes no other thread.
 //! - A request is sent again only if the server provably did not process it.
 
-mod authorization;
 mod download;
 mod http1;
 mod http2;
-mod low_water;
 mod socket;
 mod transfer;
 

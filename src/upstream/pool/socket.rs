@@ -15,15 +15,9 @@ use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
     time::{Sleep, sleep},
 };
-use tokio_util::{
-    either::Either,
-    sync::{CancellationToken, WaitForCancellationFutureOwned},
-};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::{
-    CountGuard,
-    low_water::{AwaitedBodies, LowWater},
-};
+use super::CountGuard;
 use crate::{http::connect::Stream, server::Budget, util::descriptors::Descriptor};
 
 pub(super) const CUT: &str = "it has stopped answering, so the gate closed its connections";
@@ -47,7 +41,6 @@ pub(super) struct Socket {
     cut: Pin<Box<WaitForCancellationFutureOwned>>,
     reading: Arc<Reading>,
     pause: Option<Pin<Box<Sleep>>>,
-    low_water: Option<Box<LowWater>>,
     /// Owned here, because a connection that the server is shutting outlives its place in the pool.
     _counted: (CountGuard, Descriptor),
 }
@@ -65,18 +58,12 @@ impl Socket {
             cut: Box::pin(cut.cancelled_owned()),
             reading,
             pause: None,
-            low_water: None,
             _counted: counted,
         }
     }
 
     pub(super) fn with_short_reads(self) -> Self {
         Self { max_read: MAX_HTTP1_READ as u64, ..self }
-    }
-
-    /// For HTTP/2. Only Linux, since 4.18, is known to report waiting bytes when the mark is lowered.
-    pub(super) fn with_low_water(self, bodies: AwaitedBodies) -> Self {
-        Self { low_water: cfg!(target_os = "linux").then(|| LowWater::new(bodies).into()), ..self }
     }
 
     /// Runs `operation`. If that would wait, and the connection has been cut, it fails instead.
@@ -108,15 +95,7 @@ impl AsyncRead for Socket {
             return Poll::Pending;
         }
         let (most, before) = (self.max_read, buffer.filled().len());
-        let read = self.poll(cx, |stream, cx| Pin::new(&mut stream.take(most)).poll_read(cx, buffer))?;
-        // A stream through a proxy does not show its socket.
-        if let Self { low_water: Some(low_water), stream: Either::Left(tls), .. } = &mut *self {
-            match read {
-                Poll::Ready(()) => low_water.note_read(buffer.filled().len() - before),
-                Poll::Pending => low_water.before_waiting(tls.get_ref().0.get_ref(), cx),
-            }
-        }
-        ready!(read);
+        ready!(self.poll(cx, |stream, cx| Pin::new(&mut stream.take(most)).poll_read(cx, buffer)))?;
         let Reading { has_heard, budget } = &*self.reading;
         // Checked first, so that threads do not pass the flag's cache line to and fro.
         if !has_heard.load(Relaxed) {

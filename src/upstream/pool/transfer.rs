@@ -35,14 +35,10 @@ pub(super) fn exchange(
     if let Some(length) = body.size_hint().exact().filter(|_| !is_empty) {
         parts.headers.entry(CONTENT_LENGTH).or_insert(length.into());
     }
-    let opened = permit
-        .authorizations()
-        .send(&mut sender, http::Request::from_parts(parts, ()), is_empty)
-        .map(|(response, stream)| {
-            (
-                PendingResponse { stream: Some((response, permit)), opened: Instant::now() },
-                (!is_empty).then_some(stream),
-            )
+    let opened =
+        sender.send_request(http::Request::from_parts(parts, ()), is_empty).map(|(response, stream)| {
+            let response = PendingResponse { stream: Some((response, permit)), opened: Instant::now() };
+            (response, (!is_empty).then_some(stream))
         });
     async move {
         let (response, stream) = opened.map_err(|error| SendError::NotSent(error.into()))?;
@@ -51,9 +47,9 @@ pub(super) fn exchange(
         }
         let response = response.await.map_err(classify_error)?;
         // Go often sends headers and body apart. Forwarded apart, they would cost two writes, and the client two reads.
-        if is_read && let Some(length) = download::small_length(response.headers()) {
+        if is_read && download::is_small(response.headers()) {
             let (head, body) = response.into_parts();
-            let body = body.prefetched(length).await.map_err(|error| SendError::Unanswered(error.into()))?;
+            let body = body.prefetched().await.map_err(|error| SendError::Unanswered(error.into()))?;
             return Ok(Response::from_parts(head, body));
         }
         Ok(download::into_response(response))
