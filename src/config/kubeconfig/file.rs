@@ -27,11 +27,10 @@ pub(super) struct Chosen {
 
 pub(super) fn read(path: &Path) -> anyhow::Result<File> {
     let bytes = files::read(path).context("it cannot be read")?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     // As in Go, the last of two equal keys counts, and only the first document.
     let options =
         serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins, strict_booleans: true };
-    let first = serde_saphyr::read_with_options(&mut text.as_bytes(), options).next();
+    let first = serde_saphyr::read_with_options(&mut bytes.as_slice(), options).next();
     // The parser's messages quote the file, credentials and all.
     let mut tree = first.unwrap_or(Ok(Value::Object(Default::default()))).map_err(|error| {
         anyhow!("it is not a valid kubeconfig; see line {}", error.location().map_or(1, |at| at.line()))
@@ -48,9 +47,8 @@ pub(super) fn read(path: &Path) -> anyhow::Result<File> {
     Ok(File(std::path::absolute(path)?, parsed))
 }
 
-/// Removes every key whose value is null or empty text, except within an `extension`, which is passed to a plugin as it is.
-/// It also gives a
-/// name that looks like a number, and a `yes` or `no` in a switch, the type that kube expects.
+/// Removes every key whose value is null or an empty string, except within an `extension`, which a plugin gets unchanged.
+/// Also turns a name that looks like a number into a string, and a switch's `yes` or `no` into a boolean.
 fn drop_unset(tree: &mut Value) {
     match tree {
         Value::Array(items) => items.iter_mut().for_each(drop_unset),
