@@ -162,12 +162,8 @@ impl Client {
         self.get(&format!("/v1/migrations/{cluster}")).await
     }
 
-    /// A gate of an earlier release knows of none.
     pub(crate) async fn unknown_writes(&self, cluster: &ClusterName) -> Result<UnknownWrites, CallError> {
-        match self.get(&format!("/v1/clusters/{cluster}/unknown-writes")).await {
-            Err(CallError::Refused(status)) if status.code == 404 => Ok(UnknownWrites::default()),
-            result => result,
-        }
+        self.get(&format!("/v1/clusters/{cluster}/unknown-writes")).await
     }
 
     pub(crate) async fn clients(&self, cluster: &WorkspacePath) -> Result<ClientList, CallError> {

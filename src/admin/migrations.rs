@@ -72,7 +72,7 @@ pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Response
     responses(
         (status = 200, description = "The cluster is Migrating", body = wire::Migration, headers(("ETag" = String))),
         (status = 504, description = "It is still Draining after drainTimeout, and stays closed", body = Status),
-        (status = 409, description = "Another owner or destination holds the cluster, or a replica is too old for a deadline", body = Status),
+        (status = 409, description = "Another owner or destination holds the cluster", body = Status),
         (status = 412, description = "If-Match does not match", body = Status),
         (status = "4XX", description = "A bad token (401), request (400, 413, 422) or cluster (404)", body = Status),
         (status = 500, description = "The change could not be stored", body = Status),
@@ -126,7 +126,7 @@ pub(super) async fn start(
     responses(
         (status = 200, description = "The cluster is open", body = wire::Migration, headers(("ETag" = String))),
         (status = 504, description = "A replica has not acknowledged the change or, with a hold, the end of the drain", body = Status),
-        (status = 409, description = "The migration is another owner's, in another phase or past its deadline, or a replica is too old for a floor", body = Status),
+        (status = 409, description = "The migration is another owner's, in another phase or past its deadline", body = Status),
         (status = 412, description = "If-Match does not match", body = Status),
         (status = "4XX", description = "A bad token (401), request (400) or cluster (404)", body = Status),
         (status = 500, description = "The change could not be stored", body = Status),
@@ -253,9 +253,6 @@ impl Target {
         owner: Option<Owner>,
         action: Action,
     ) -> Result<Arc<Migration>, Status> {
-        if action.sets_floor_or_deadline() {
-            replicas::check_all_read_floors(admin).await?;
-        }
         let Self { cluster, precondition, actor } = self;
         let command = Command { cluster, owner: owner.unwrap_or_default(), precondition, action };
         Ok(admin.coordinator.execute(command, actor).await?)

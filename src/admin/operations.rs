@@ -47,14 +47,13 @@ pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
             endpoints: endpoints.into_iter().map(describe_endpoint).collect(),
         }
     });
-    let closed = snapshot.state.migrations.values().filter(|migration| migration.phase.is_closed());
+    let closed = snapshot.state.closed();
     Json(GateStatus {
         version: env!("CARGO_PKG_VERSION").into(),
         shards: shards.by_ref().take(setup.shards.len()).collect(),
         gates: shards.collect(),
         fenced_clusters: fenced_clusters(&admin),
         follower: follower(&admin),
-        accepts_floors: replicas.iter().all(|replica| replica.reads_floors),
         replicas,
         store: store(&admin),
         reload_problems: admin.reload_problems(),
@@ -170,7 +169,7 @@ fn follower(admin: &Admin) -> Option<FollowerStatus> {
     let (report, kcp) = (follower.health.report(), snapshot.setup.kcp.as_ref()?);
     Some(FollowerStatus {
         shard: kcp.shard.to_string(),
-        hold: Some(kcp.hold),
+        hold: kcp.hold,
         warnings: follower.warnings(),
         synced: report.has_synced(),
         behind_seconds: seconds(follower.health.behind()),

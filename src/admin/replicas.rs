@@ -132,23 +132,6 @@ pub(super) async fn describe_all(admin: &Admin) -> Vec<ReplicaStatus> {
     join_all(members.iter().map(|member| describe(replica, member, &topology))).await
 }
 
-/// Refuses a floor or a deadline while a replica could not read it. A replica of an earlier release that registers
-/// after this check cannot read the state either, so it stays closed or fails to start.
-pub(super) async fn check_all_read_floors(admin: &Admin) -> Result<(), Status> {
-    let Some(replica) = &admin.replica else { return Ok(()) };
-    let members = replica.roster().list().await?;
-    let older =
-        Vec::from_iter(members.iter().filter(|member| !member.reads_floors()).map(|member| &*member.name));
-    if older.is_empty() {
-        return Ok(());
-    }
-    let message = format!(
-        "a floor or a deadline needs every replica to be upgraded, and these run an earlier release: {}",
-        older.join(", ")
-    );
-    Err(Status::new(StatusCode::CONFLICT, message))
-}
-
 /// Probes the other replicas for a start. Returns the coverage gaps that they have seen, and warnings about replicas
 /// that do not answer or have another config.
 pub(super) async fn probe_peers(admin: &Admin) -> (Vec<Presence>, Vec<String>) {
@@ -180,7 +163,6 @@ async fn describe(replica: &Replica, member: &Member, topology: &str) -> Replica
     ReplicaStatus {
         name: member.name.clone(),
         is_self,
-        reads_floors: member.reads_floors(),
         reachable: is_self || shows_life(&probe),
         problem: probe.err().map(|error| error.to_string()),
         routes_alike: registration.topology == topology,

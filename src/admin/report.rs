@@ -43,8 +43,8 @@ pub(crate) struct HistoryItem {
     pub(crate) ended_by: Option<String>,
     /// Whether it was ended with `force`.
     pub(crate) forced: bool,
-    /// Whether it has ended unrecorded, as under an earlier release. `phase` is then the last that is known, and the times run until
-    /// the cluster's next migration.
+    /// Whether the history lacks the migration's end, as after a crash. `phase` is then the last one known, and the times
+    /// run until the cluster's next migration.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_end_unknown: bool,
     /// How long the cluster was closed, or has been so far.

@@ -46,9 +46,7 @@ pub(super) async fn on_all_replicas(admin: &Admin, cluster: &ClusterName) -> Unk
     let own = admin.coordinator.unknown_writes(cluster);
     let Some(replica) = &admin.replica else { return own };
     let answers = join_all(replica.peers.ask_each("/v1/peer/unknown-writes", question)).await;
-    // A replica of an earlier release has no such route, and never will answer.
-    let silent = answers.iter().filter(|answer| answer.is_none()).count();
-    let silent_replicas = silent.saturating_sub(replica.roster().count_holding(None));
+    let silent_replicas = answers.iter().filter(|answer| answer.is_none()).count();
     answers.into_iter().flatten().fold(UnknownWrites { silent_replicas, ..own }, UnknownWrites::and)
 }
 

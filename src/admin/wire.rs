@@ -186,7 +186,6 @@ pub(crate) struct GateStatus {
     /// Null unless the gate follows kcp.
     pub(crate) follower: Option<FollowerStatus>,
     /// Empty on a gate with a state folder.
-    #[serde(default)]
     pub(crate) replicas: Vec<ReplicaStatus>,
     /// Null on a gate with a state folder.
     pub(crate) store: Option<StoreStatus>,
@@ -194,11 +193,7 @@ pub(crate) struct GateStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) gates: Vec<ShardStatus>,
     /// Why files on disk are not in force.
-    #[serde(default)]
     pub(crate) reload_problems: Vec<String>,
-    /// Whether floors and deadlines can be used. They cannot while a replica of an earlier release is registered.
-    #[serde(default)]
-    pub(crate) accepts_floors: bool,
 }
 
 /// This replica, and the store that it shares with the others.
@@ -246,9 +241,6 @@ pub(crate) struct ReplicaStatus {
     pub(crate) problem: Option<String>,
     /// Whether its config has the same shard names and clusters as that of the one that was asked.
     pub(crate) routes_alike: bool,
-    /// Whether its release reads floors and deadlines.
-    #[serde(default)]
-    pub(crate) reads_floors: bool,
 }
 
 impl ReplicaStatus {
@@ -290,14 +282,13 @@ pub(crate) struct FollowerStatus {
     /// Clusters that stay closed because their LogicalClusterMigration was deleted on the way.
     #[schema(value_type = Vec<String>)]
     pub(crate) abandoned_clusters: Vec<ClusterName>,
-    /// `kcp.shard`, and below `kcp.hold`.
-    #[serde(default)]
+    /// The config's `kcp.shard`.
     pub(crate) shard: String,
-    #[serde(default, with = "crate::util::duration::optional")]
-    #[schema(value_type = Option<String>, example = "8s")]
-    pub(crate) hold: Option<Duration>,
+    /// The config's `kcp.hold`.
+    #[serde(with = "crate::util::duration")]
+    #[schema(value_type = String, example = "8s")]
+    pub(crate) hold: Duration,
     /// What a move has shown to be wrong with the setup.
-    #[serde(default)]
     pub(crate) warnings: Vec<String>,
 }
 
@@ -344,10 +335,8 @@ pub(crate) struct ShardStatus {
     /// Open connections to it.
     pub(crate) connections: usize,
     /// The clusters that a plain API server serves now. Empty for a kcp shard.
-    #[serde(default)]
     #[schema(value_type = Vec<String>)]
     pub(crate) clusters: Vec<ClusterName>,
-    #[serde(default)]
     pub(crate) endpoints: Vec<EndpointStatus>,
 }
 

@@ -2,7 +2,7 @@
 
 use super::{output, remote::Remote, replica};
 use crate::{
-    admin::wire::{FollowerStatus, GateStatus, ShardStatus, StoreStatus},
+    admin::wire::{EndpointStatus, FollowerStatus, GateStatus, StoreStatus},
     kubernetes::ClusterName,
 };
 
@@ -27,8 +27,8 @@ pub(super) async fn run(Args { check, remote }: &Args) -> anyhow::Result<()> {
 fn unhealthy_parts(status: &GateStatus) -> Vec<String> {
     let shards = status.shards.iter().chain(&status.gates);
     let endpoints = shards.flat_map(|shard| {
-        let unhealthy = endpoints(shard).into_iter().filter(|(.., problem)| problem.is_some());
-        unhealthy.map(|(place, ..)| format!("shard \"{}\" at {place}", shard.name))
+        let unhealthy = shard.endpoints.iter().filter(|endpoint| endpoint.problem.is_some());
+        unhealthy.map(|endpoint| format!("shard \"{}\" at {}", shard.name, place_of(endpoint)))
     });
     let silent = status.replicas.iter().filter(|replica| !replica.reachable);
     let tasks = status.store.iter().flat_map(|store| &store.tasks).filter(|task| task.problem.is_some());
@@ -43,29 +43,21 @@ fn unhealthy_parts(status: &GateStatus) -> Vec<String> {
         .collect()
 }
 
-/// Each endpoint's place, connections and problem. A gate of an earlier release lists no endpoints.
-fn endpoints(shard: &ShardStatus) -> Vec<(String, usize, Option<&str>)> {
-    if shard.endpoints.is_empty() {
-        return vec![(shard.url.clone(), shard.connections, shard.problem.as_deref())];
-    }
-    let described = shard.endpoints.iter().map(|endpoint| {
-        let address = endpoint.address.as_ref().map(|address| format!(" ({address})")).unwrap_or_default();
-        (format!("{}{address}", endpoint.url), endpoint.connections, endpoint.problem.as_deref())
-    });
-    described.collect()
+fn place_of(endpoint: &EndpointStatus) -> String {
+    endpoint.address.iter().fold(endpoint.url.clone(), |url, address| format!("{url} ({address})"))
 }
 
 fn describe(status: &GateStatus) -> String {
     let shards = status.shards.iter().map(|shard| (shard, shard.kind.to_string()));
     let rows =
         shards.chain(status.gates.iter().map(|gate| (gate, "gate".into()))).flat_map(|(shard, kind)| {
-            endpoints(shard).into_iter().map(move |(place, connections, problem)| {
+            shard.endpoints.iter().map(move |endpoint| {
                 [
                     shard.name.to_string(),
                     kind.clone(),
-                    place,
-                    connections.to_string(),
-                    problem.unwrap_or("ok").into(),
+                    place_of(endpoint),
+                    endpoint.connections.to_string(),
+                    endpoint.problem.as_deref().unwrap_or("ok").into(),
                 ]
             })
         });

@@ -241,9 +241,8 @@ impl Admission {
             && !headers::is_upgrade(case.request)
             // Once kcp has begun, it refuses reads itself, and ends the migration without waiting for any replica.
             && closed.kcp.as_ref().is_none_or(|kcp| kcp.claims.is_empty())
-            // A finish would not wait for a replica that is out of touch, and on an earlier release for none.
-            && self.coordinator.contact_period().is_some()
-            && self.coordinator.roster().is_none_or(|roster| roster.count_holding(None) == 0);
+            // A finish would not wait for a replica that is out of touch.
+            && self.coordinator.contact_period().is_some();
         passes.then(|| {
             let Location { shard, cluster, .. } = location;
             let route = Route {

@@ -155,8 +155,7 @@ impl Coordinator {
     /// Waits until no replica passes reads to the origin any more, as each does while it sees `Draining` and a hold.
     pub(crate) async fn reads_stopped(&self, record: &Migration, limit: Duration) -> Result<(), ChangeError> {
         let Some(roster) = self.roster() else { return Ok(()) };
-        let any_holds =
-            || !self.snapshot().setup.settings.hold.is_zero() || roster.count_holding(Some(true)) > 0;
+        let any_holds = || !self.snapshot().setup.settings.hold.is_zero() || roster.any_holds_by_default();
         if !record.phase.is_closed() || !record.hold.map_or_else(any_holds, |hold| !hold.is_zero()) {
             return Ok(());
         }

@@ -16,7 +16,7 @@ use super::{
     ChangeError, Coordinator,
     batch::{CommandBatch, CommandResult},
     publish::log_change,
-    state::{Action, Command, Migration, Reach, State},
+    state::{Action, Command, Migration, State},
     store::{SaveError, Store, shared::Object},
 };
 use crate::util::sync::lock;
@@ -116,11 +116,7 @@ impl Coordinator {
             let is_settled = match &batch.after {
                 // Nothing to store. A refusal or no-op is valid only if the state was read after the command came.
                 None => writer.refreshed >= taken,
-                Some(after) => match writer
-                    .store
-                    .save(&before.state, &after.state, &batch.changed(), Reach::of(&[&before, after]))
-                    .await
-                {
+                Some(after) => match writer.store.save(&before.state, &after.state, &batch.changed()).await {
                     Ok(()) => true,
                     Err(SaveError::Outdated) => {
                         sleep(Duration::from_millis(fastrand::u64(..MAX_CONTENTION_PAUSE_MS))).await;

@@ -157,7 +157,7 @@ impl Coordinator {
         };
         clock::check();
         let snapshot = Snapshot::new(Arc::new(topology), state)?;
-        store.reach()?.ensure_kept(&snapshot)?;
+        snapshot.ensure_stored_reach(store.reach_file()?.as_ref())?;
         let this = Arc::new(Self {
             history: History::new(store.archive(), &snapshot.state),
             active: ArcSwap::from_pointee(ActiveState {
@@ -184,7 +184,7 @@ impl Coordinator {
                 info!(cluster = %name, shard, configured, "a migration's stored route overrides the config");
             }
         }
-        for migration in snapshot.state.migrations.values().filter(|migration| migration.phase.is_closed()) {
+        for migration in snapshot.state.closed() {
             info!(cluster = %migration.cluster, owner = migration.owner.as_str(), "cluster is still closed");
             this.watch_deadline(migration);
             if migration.phase == Phase::Draining {

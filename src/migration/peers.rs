@@ -30,7 +30,7 @@ const TABLE_LIMITS: (Duration, usize) = (Duration::from_secs(3), 32 << 20);
 
 /// Who answers at an address, and what it has seen that a start should warn of.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct Presence {
     pub(crate) instance: String,
     /// Some of the workspace paths that it could not resolve.

@@ -84,7 +84,11 @@ impl Coordinator {
         let _writer = self.writer.lock().await;
         let (before, fingerprint) = (self.snapshot(), topology.fingerprint());
         let snapshot = Snapshot::new(Arc::new(topology), before.state.clone())?;
-        Reach::of(&[&before]).ensure_kept(&snapshot)?;
+        for record in before.state.closed() {
+            if let Some(reach) = Reach::of(&record.cluster, &before.topology) {
+                reach.ensure_kept(&record.cluster, &snapshot)?;
+            }
+        }
         let after =
             Arc::new(ActiveState { snapshot, setup: Arc::new(setup.after(&before.setup)), ..*before });
         self.active.store(after.clone());

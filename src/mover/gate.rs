@@ -47,10 +47,6 @@ impl<'a> Gate<'a> {
     pub(super) async fn locate(&self, warnings: &mut Vec<String>) -> anyhow::Result<Whereabouts> {
         let Request { cluster, destination, .. } = self.request;
         let status = self.client.status().await?;
-        ensure!(
-            status.accepts_floors,
-            "the gate, or one of its replicas, runs an earlier release that knows no floor; upgrade them all first"
-        );
         let migrations = self.client.migrations().await?;
         ensure!(
             migrations.warnings.is_empty(),
@@ -114,8 +110,7 @@ impl<'a> Gate<'a> {
             let healthy = shard.endpoints.iter().filter(|endpoint| endpoint.healthy);
             let mut urls = Vec::from_iter(healthy.map(|endpoint| endpoint.url.clone()));
             urls.dedup();
-            // A gate of an earlier release lists no endpoints.
-            Ok(if urls.is_empty() { vec![shard.url.clone()] } else { urls })
+            Ok(urls)
         };
         let urls = [url_of(origin)?, url_of(&self.request.destination)?];
         let silent =

@@ -29,7 +29,7 @@ async fn a_damaged_state_file_stops_start_up_and_is_left_as_it_is() {
         (String::new(), "damaged"),
         (good[..good.len() / 2].into(), "damaged"),
         (good.replace("Migrating", "Completed"), "checksum"),
-        (good.replace(r#""version":1"#, r#""version":99"#), "format version 99"),
+        (good.replace(r#""version":4"#, r#""version":99"#), "format version 99"),
     ] {
         std::fs::write(&file, &damaged).unwrap();
         let error = gate.run(SERVE).await.error();
@@ -123,10 +123,8 @@ async fn a_reach_file_of_format_1_opens() {
 }
 
 #[tokio::test]
-async fn a_state_folder_of_format_2_opens_and_only_a_follower_writes_one() {
+async fn a_state_folder_of_format_2_opens() {
     let (_mock, gate, _) = Mock::behind_gate().await;
-    gate.close("team").await;
-    assert!(std::fs::read_to_string(gate.path("state/state.json")).unwrap().starts_with(r#"{"version":1,"#));
     std::fs::write(gate.path("state/state.json"), include_str!("../fixtures/state-v2/state.json")).unwrap();
     let gate = gate.crash_and_restart().await;
     let list = gate.admin.get("/v1/migrations").await.ok();
@@ -142,16 +140,24 @@ async fn a_state_folder_of_format_2_opens_and_only_a_follower_writes_one() {
 }
 
 #[tokio::test]
-async fn a_state_folder_of_format_3_opens_and_only_a_floor_or_deadline_writes_one() {
+async fn a_state_folder_of_format_3_opens() {
     let url = "https://127.0.0.1:1";
     let gate = Gate::start(&config("kcp", &[url, url])).await;
-    let format = || std::fs::read_to_string(gate.path("state/state.json")).unwrap()[..12].to_owned();
-    gate.try_close("team", json!({"deadline": "1h"})).await.ok();
-    assert_eq!(format(), r#"{"version":3"#);
-    gate.finish("team").await;
-    assert_eq!(format(), r#"{"version":1"#);
     std::fs::write(gate.path("state/state.json"), include_str!("../fixtures/state-v3/state.json")).unwrap();
     assert_has_the_floors_of_the_fixtures(&gate.crash_and_restart().await).await;
+}
+
+#[tokio::test]
+async fn a_state_folder_of_format_4_opens_unless_the_config_lacks_a_closed_clusters_path() {
+    let mut config = config("kcp", &["https://127.0.0.1:1"]);
+    let mut gate = Gate::start(&config).await;
+    gate.kill().await;
+    std::fs::write(gate.path("state/state.json"), include_str!("../fixtures/state-v4/state.json")).unwrap();
+    assert_contains(&gate.run(SERVE).await.error(), "its path \"root:configured\"");
+    config["clusters"] = json!([{"name": "closed", "shard": "a", "paths": ["root:configured"]}]);
+    std::fs::write(gate.path("gate.json"), config.to_string()).unwrap();
+    let gate = Gate::serve(gate.dir, "--config gate.json".into()).await;
+    assert_contains(&gate.client.get("/clusters/root:configured/api").await.failure(503), "being migrated");
 }
 
 /// `state-v3` and `shared-v2` hold the same records. The deadline of `overdue` has long passed.

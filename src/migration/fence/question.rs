@@ -1,7 +1,5 @@
 //! Before refusing a version, a replica asks the others whether they returned it. Otherwise a client whose list and
 //! watch land on different replicas would relist for ever.
-//!
-//! The serde forms may only grow, since releases run side by side.
 
 use compact_str::CompactString;
 use futures_util::{StreamExt, stream::FuturesUnordered};

@@ -1,6 +1,6 @@
 //! Where the history is stored: `history.json` in the state folder, or the GateState `<gate>.history`.
 //!
-//! It lies apart from the state, so that no release which lacks it sees it, and no damage to it stops a gate.
+//! The history is stored apart from the state, so that a damaged history does not stop a gate.
 
 use std::{fs, io::ErrorKind, path::PathBuf};
 

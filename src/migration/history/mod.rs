@@ -66,7 +66,7 @@ struct Recent {
 }
 
 impl History {
-    /// The state's own records fill in what a crash or an earlier release has left out.
+    /// The state's own records fill in what the archive lacks, as after a crash.
     pub(super) fn new(archive: Archive, state: &State) -> Self {
         let mut latest = Vec::from_iter(state.migrations.values());
         latest.sort_unstable_by_key(|record| std::cmp::Reverse(record.started_at));

@@ -244,7 +244,7 @@ async fn ask(
         StatusCode::NO_CONTENT => Ok(()),
         StatusCode::SERVICE_UNAVAILABLE => Err(format!("answers {message:.300?}")),
         _ => Err(format!(
-            "answers {code}; it must run this release and follow kcp, and its authentication.requestHeader must accept this \
+            "answers {code}; it must follow kcp, and its authentication.requestHeader must accept this \
              gate's proxyClient"
         )),
     }

@@ -253,7 +253,7 @@ impl Attempt {
     /// Reconciles every cluster in the view, and every closed cluster, whose objects may have been deleted meanwhile.
     fn reconcile_all(&mut self) {
         let snapshot = self.coordinator.snapshot();
-        let closed = snapshot.state.migrations.values().filter(|record| record.phase.is_closed());
+        let closed = snapshot.state.closed();
         let clusters =
             closed.map(|record| &record.cluster).chain(lock(&self.view).clusters()).cloned().collect();
         self.reconcile(clusters);

@@ -17,7 +17,7 @@ use crate::{
         peers::{Peers, shows_life},
         store::{
             Store,
-            shared::{CallError, LATEST_FORMAT, Objects, Registration, Roster, Shared, install_definitions},
+            shared::{CallError, Objects, Registration, Roster, Shared, install_definitions},
         },
     },
     server::Listener,
@@ -38,14 +38,13 @@ pub(crate) async fn join(
 ) -> anyhow::Result<Joined> {
     let name = settings.replica_name(admin.address)?;
     let registration = Registration {
-        format: 1,
-        state_format: LATEST_FORMAT,
+        format: Registration::FORMAT,
         instance: format!("{:016x}", fastrand::u64(..)),
         advertise: settings.advertised(admin.address, admin.is_tls())?,
         version: env!("CARGO_PKG_VERSION").into(),
         topology: topology.fingerprint(),
         started_at: Timestamp::now(),
-        holds_by_default: Some(!setup.settings.hold.is_zero()),
+        holds_by_default: !setup.settings.hold.is_zero(),
         out_of_touch_timeout: settings.out_of_touch_timeout,
         ..Registration::default()
     };

@@ -81,7 +81,7 @@ impl Membership {
         Registration {
             topology: progress.topology.clone(),
             state_uid: self.state_uid.get().cloned(),
-            holds_by_default: Some(progress.holds_by_default),
+            holds_by_default: progress.holds_by_default,
             serving: progress.revision,
             acknowledged: progress.revision,
             draining: progress.draining.keys().cloned().collect(),

@@ -205,6 +205,7 @@ pub(super) fn follow(
                 kcp: Some(after),
                 deadline: None,
                 floor: current.and_then(|earlier| earlier.floor.clone()),
+                reach: None,
             };
             Some(if is_claimed { record } else { end(record, ending) })
         }

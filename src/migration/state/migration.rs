@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Following;
+use super::{Following, Reach};
 use crate::{
     config::MigrationSettings,
     kubernetes::{ClusterName, ShardName, WorkspacePath},
@@ -117,6 +117,9 @@ pub(crate) struct Migration {
     /// Takes the place of the fence. It stays from one migration to the next, until a finish replaces or drops it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) floor: Option<Floor>,
+    /// How the config let requests name the cluster when it closed. Only a closed cluster's record has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) reach: Option<Reach>,
 }
 
 impl Migration {
@@ -148,18 +151,13 @@ impl Migration {
         self.started_at.checked_add(self.deadline?).ok()
     }
 
-    /// Whether the record needs a stored format that the first releases cannot read.
-    pub(crate) fn has_floor_or_deadline(&self) -> bool {
-        self.floor.is_some() || self.deadline.is_some()
-    }
-
     /// The record after a finish. Without a `floor`, the cluster gets the fence.
     pub(super) fn completed(self, floor: Option<Floor>, now: Timestamp) -> Self {
-        Self { phase: Phase::Completed, ended_at: Some(now), deadline: None, floor, ..self }
+        Self { phase: Phase::Completed, ended_at: Some(now), deadline: None, reach: None, floor, ..self }
     }
 
     pub(super) fn aborted(self, now: Timestamp) -> Self {
-        Self { phase: Phase::Aborted, ended_at: Some(now), deadline: None, ..self }
+        Self { phase: Phase::Aborted, ended_at: Some(now), deadline: None, reach: None, ..self }
     }
 
     pub(crate) fn etag(&self) -> String {
@@ -174,6 +172,13 @@ pub(crate) struct State {
     /// Grows by one with each change.
     pub(crate) revision: u64,
     pub(crate) migrations: BTreeMap<ClusterName, Arc<Migration>>,
+}
+
+impl State {
+    /// The records of the clusters that are closed.
+    pub(crate) fn closed(&self) -> impl Iterator<Item = &Arc<Migration>> + Clone {
+        self.migrations.values().filter(|record| record.phase.is_closed())
+    }
 }
 
 impl MigrationSettings {

@@ -11,6 +11,6 @@ mod transition;
 
 pub(crate) use following::{FeedPosition, Following, KcpProgress, Observed, ObservedCluster};
 pub(crate) use migration::{Floor, Migration, Owner, Phase, State};
-pub(crate) use reach::Reach;
+pub(crate) use reach::{Reach, ReachFile};
 pub(crate) use snapshot::{Location, Snapshot};
 pub(crate) use transition::{Action, Command, Plan, Precondition, Refusal};

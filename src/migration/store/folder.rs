@@ -1,8 +1,7 @@
 //! Keeps the state in a folder, so that it survives a crash.
 //!
 //! `state.json` is replaced whole on every change. `lock` keeps a second process out, and is non-empty
-//! once there is a state, so that a deleted `state.json` is not taken for a first start. `reach.json` says how the
-//! config names the closed clusters.
+//! once there is a state, so that a deleted `state.json` is not taken for a first start.
 
 use std::{
     fs::{self, File, OpenOptions, TryLockError},
@@ -15,24 +14,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::{
-    migration::state::{Migration, Reach, State},
+    migration::state::{ReachFile, State},
     util::{
         files,
         secret::{hex, sha256},
     },
 };
 
-/// Format 2 adds the follower's field, `Migration::kcp`, and format 3 the floor and the deadline. A state is written in
-/// the earliest format that holds it, so that an earlier release can take over.
-const LATEST_FORMAT: u32 = 3;
-
-fn format_of(record: &Migration) -> u32 {
-    match (record.has_floor_or_deadline(), record.kcp.is_some()) {
-        (true, _) => 3,
-        (false, true) => 2,
-        (false, false) => 1,
-    }
-}
+/// Each format has added optional fields to a record: 2 `kcp`, 3 `floor` and `deadline`, and 4 `reach`.
+const LATEST_FORMAT: u32 = 4;
 
 /// The contents of `state.json`.
 #[derive(Serialize, Deserialize)]
@@ -97,12 +87,10 @@ impl Folder {
         Ok(state)
     }
 
-    pub(super) fn load_reach(&self) -> anyhow::Result<Reach> {
+    pub(crate) fn load_reach_file(&self) -> anyhow::Result<Option<ReachFile>> {
         let path = self.dir.join("reach.json");
-        if !path.exists() {
-            return Ok(Reach::default());
-        }
-        Reach::decode(&fs::read_to_string(&path)?).with_context(|| {
+        let file = path.exists().then(|| ReachFile::decode(&fs::read_to_string(&path)?));
+        file.transpose().with_context(|| {
             format!(
                 "cannot use {}; check that the config has every closed cluster's paths, and delete it",
                 path.display()
@@ -110,18 +98,10 @@ impl Folder {
         })
     }
 
-    pub(super) fn save_reach(&self, reach: Reach) -> anyhow::Result<()> {
-        if self.load_reach().is_ok_and(|saved| saved == reach) {
-            return Ok(());
-        }
-        files::replace(&self.dir.join("reach.json"), reach.encode(usize::MAX).as_bytes())
-    }
-
     /// Blocks until the state is on disk.
     pub(crate) fn save(&self, state: &State) -> anyhow::Result<()> {
-        let version = state.migrations.values().map(|record| format_of(record)).max().unwrap_or(1);
         let state = serde_json::value::to_raw_value(state)?;
-        let envelope = Envelope { version, sha256: checksum(&state), state: &state };
+        let envelope = Envelope { version: LATEST_FORMAT, sha256: checksum(&state), state: &state };
         files::replace(&self.dir.join("state.json"), &serde_json::to_vec(&envelope)?)
     }
 }
@@ -187,7 +167,7 @@ mod tests {
 
     #[test]
     fn a_later_format_is_named_as_such() {
-        let error = decode(br#"{"version":4,"other":true}"#).unwrap_err();
-        assert!(error.to_string().contains("format version 4"), "{error}");
+        let error = decode(br#"{"version":5,"other":true}"#).unwrap_err();
+        assert!(error.to_string().contains("format version 5"), "{error}");
     }
 }

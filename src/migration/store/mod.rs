@@ -10,7 +10,7 @@ use shared::{Shared, SizeBudget};
 
 use super::{
     history::Archive,
-    state::{Reach, State},
+    state::{ReachFile, State},
 };
 use crate::kubernetes::ClusterName;
 
@@ -40,21 +40,14 @@ impl Store {
         before: &State,
         after: &State,
         changed: &[ClusterName],
-        reach: Reach,
     ) -> Result<(), SaveError> {
         match self {
             Self::Folder(folder) => {
                 let (folder, after) = (folder.clone(), after.clone());
-                let saved = tokio::task::spawn_blocking(move || {
-                    folder.save_reach(reach).and_then(|()| folder.save(&after))
-                })
-                .await;
+                let saved = tokio::task::spawn_blocking(move || folder.save(&after)).await;
                 saved.unwrap_or_else(|panic| Err(panic.into())).map_err(SaveError::Failed)
             }
-            Self::Shared(shared) => {
-                shared.set_reach(&reach);
-                shared.save(before, after, changed).await
-            }
+            Self::Shared(shared) => shared.save(before, after, changed).await,
             Self::Memory => Ok(()),
             Self::Closed => Err(SaveError::Failed(anyhow::anyhow!("the gate has stopped"))),
         }
@@ -69,12 +62,11 @@ impl Store {
         }
     }
 
-    /// What was saved with the last change.
-    pub(crate) fn reach(&self) -> anyhow::Result<Reach> {
+    pub(crate) fn reach_file(&self) -> anyhow::Result<Option<ReachFile>> {
         match self {
-            Self::Folder(folder) => folder.load_reach(),
-            Self::Shared(shared) => shared.reach(),
-            Self::Memory | Self::Closed => Ok(Reach::default()),
+            Self::Folder(folder) => folder.load_reach_file(),
+            Self::Shared(shared) => shared.reach_file(),
+            Self::Memory | Self::Closed => Ok(None),
         }
     }
 

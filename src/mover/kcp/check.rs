@@ -154,10 +154,6 @@ fn check_gate(
         warnings.push("without --config, the origin's gate is not drained first, so kcp may fail writes that are under way".into());
         return Ok(None);
     };
-    ensure!(
-        status.accepts_floors,
-        "the gate, or one of its replicas, runs an earlier release; upgrade them all first"
-    );
     let follower =
         status.follower.as_ref().context("the gate does not follow kcp; give its config a `kcp` section")?;
     ensure!(
@@ -171,7 +167,7 @@ fn check_gate(
     }
     warnings.extend(follower.warnings.iter().cloned());
     let can_send_on = status.gates.iter().any(|gate| gate.name == *destination);
-    let hold = follower.hold.filter(|hold| can_send_on && !hold.is_zero());
+    let hold = Some(follower.hold).filter(|hold| can_send_on && !hold.is_zero());
     if hold.is_none() {
         warnings.push(format!("clients will see 503 during the move; set kcp.hold, and name the gate of shard \"{destination}\" under kcp.gates"));
     }

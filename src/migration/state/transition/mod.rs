@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Floor, Following, Migration, ObservedCluster, Owner, Phase, Snapshot, following};
+use super::{Floor, Following, Migration, ObservedCluster, Owner, Phase, Reach, Snapshot, following};
 use crate::{
     config::ShardId,
     kubernetes::{ClusterName, ShardName, WorkspacePath},
@@ -44,13 +44,6 @@ pub(crate) enum Action {
     Abort {
         force: bool,
     },
-}
-
-impl Action {
-    /// Whether the action may add what `Migration::has_floor_or_deadline` looks for.
-    pub(crate) fn sets_floor_or_deadline(&self) -> bool {
-        matches!(self, Self::Start(Plan { deadline: Some(_), .. }) | Self::Finish { floor: Some(_), .. })
-    }
 }
 
 /// What a start asks for.
@@ -154,6 +147,9 @@ impl Snapshot {
         };
         if known != Some(&next) {
             next.revision = self.state.revision + 1;
+            if next.phase == Phase::Draining {
+                next.reach = Reach::of(&next.cluster, &self.topology);
+            }
         }
         Ok(next)
     }
@@ -211,6 +207,7 @@ impl Snapshot {
             }),
             deadline: None,
             floor: current.and_then(|earlier| earlier.floor.clone()),
+            reach: None,
         })
     }
 

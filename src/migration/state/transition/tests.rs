@@ -84,7 +84,9 @@ fn a_migration_cannot_finish_after_its_deadline() {
     assert!(play("start team to=b deadline=2s; drained team; finish team force").1.contains("its deadline"));
     let (snapshot, outcome) = play("start team to=b deadline=1s; drained team; abort team");
     assert_eq!(outcome, "Aborted on a at 3");
-    assert!(!snapshot.state.migrations.values().any(|record| record.has_floor_or_deadline()));
+    assert!(
+        !snapshot.state.migrations.values().any(|record| record.floor.is_some() || record.deadline.is_some())
+    );
 }
 
 #[test]

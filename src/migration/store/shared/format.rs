@@ -11,13 +11,12 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
-    kubernetes::ClusterName,
+    kubernetes::{ClusterName, WorkspacePath},
     migration::state::{Migration, Refusal, State},
 };
 
-/// Format 2 adds a record's floor and deadline. An object without either is written as format 1, so that replicas of an
-/// earlier release can share it.
-pub(crate) const LATEST_FORMAT: u64 = 2;
+/// Each format has added optional fields to a record: 2 `floor` and `deadline`, and 3 `reach`.
+const LATEST_FORMAT: u64 = 3;
 pub(super) const PAGES: usize = 32;
 /// etcd limits an object to 1.5 MiB. The head can reach its own limit plus one batch plus one record.
 const MAX_PAGE_BYTES: usize = 1 << 20;
@@ -71,10 +70,6 @@ pub(super) fn decode<T: DeserializeOwned>(spec: &Value) -> anyhow::Result<T> {
     T::deserialize(spec).context("it is damaged")
 }
 
-fn format_of<'a>(mut records: impl Iterator<Item = &'a Arc<Migration>>) -> u64 {
-    if records.any(|record| record.has_floor_or_deadline()) { 2 } else { 1 }
-}
-
 /// The index of a cluster's page. The hash, FNV-1a, is part of the stored format.
 pub(super) fn page_of(cluster: &ClusterName) -> usize {
     let step = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
@@ -84,17 +79,13 @@ pub(super) fn page_of(cluster: &ClusterName) -> usize {
 impl Page {
     pub(super) fn of(state: &State, index: usize) -> Self {
         let records = state.migrations.values().filter(|record| page_of(&record.cluster) == index);
-        Self {
-            format: format_of(records.clone()),
-            revision: state.revision,
-            records: records.cloned().collect(),
-        }
+        Self { format: LATEST_FORMAT, revision: state.revision, records: records.cloned().collect() }
     }
 }
 
 impl Default for Head {
     fn default() -> Self {
-        Self { format: 1, revision: 0, folded: Folded::default(), changes: BTreeMap::new() }
+        Self { format: LATEST_FORMAT, revision: 0, folded: Folded::default(), changes: BTreeMap::new() }
     }
 }
 
@@ -116,7 +107,7 @@ impl Head {
             let record = after.migrations.get(cluster).cloned();
             self.changes.insert(cluster.clone(), Change { revision: after.revision, record });
         }
-        self.format = format_of(self.changes.values().flat_map(|change| &change.record));
+        self.format = LATEST_FORMAT;
         self
     }
 
@@ -163,12 +154,15 @@ fn may_follow(now: Option<&Arc<Migration>>, earlier: &Arc<Migration>, known: &St
     })
 }
 
-/// An upper bound on the size of the record's JSON. It is the same in every phase, so that a migration that fitted when
+/// An upper bound on the size of the record's JSON. It does not grow from phase to phase, so that a migration that fitted when
 /// it started can also end. Only a finish with a new floor can make it grow.
 fn max_json_bytes(record: &Migration) -> usize {
     let shards = [Some(&record.origin), record.destination.as_ref()];
     let names = shards.into_iter().flatten().map(|shard| shard.as_str().len()).sum::<usize>();
-    let paths = record.paths.iter().map(|path| path.as_str().len() + 3).sum::<usize>();
+    let list_bytes =
+        |paths: &[WorkspacePath]| paths.iter().map(|path| path.as_str().len() + 3).sum::<usize>();
+    let paths =
+        list_bytes(&record.paths) + record.reach.as_ref().map_or(0, |reach| 60 + list_bytes(&reach.paths));
     let kcp = record.kcp.as_ref().map_or(0, |kcp| 240 + 340 * (kcp.claims.len() + kcp.finished.len()));
     let floor = record
         .floor
@@ -227,7 +221,7 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
-    use crate::migration::state::{Floor, Following, Phase};
+    use crate::migration::state::{Floor, Following, Phase, Reach};
 
     fn record(cluster: &str, paths: usize) -> Migration {
         Migration {
@@ -246,6 +240,7 @@ mod tests {
             kcp: None,
             deadline: None,
             floor: None,
+            reach: None,
         }
     }
 
@@ -263,8 +258,10 @@ mod tests {
         };
         let floor = Some(Floor { revision: u64::MAX, exempt_groups: vec!["g".repeat(253); 3] });
         let floored = Migration { floor, deadline: Some(Duration::from_nanos(u64::MAX)), ..record("c", 0) };
+        let reach = Some(Reach { paths: record("c", 9).paths, by_lookup: false, is_default: false });
+        let followed = Migration { kcp: Some(kcp), ..record("c", 0) };
         for record in
-            [record("c", 0), record("c", 64), Migration { kcp: Some(kcp), ..record("c", 0) }, floored]
+            [record("c", 0), record("c", 64), followed, floored, Migration { reach, ..record("c", 0) }]
         {
             assert!(max_json_bytes(&record) >= serde_json::to_vec(&record).unwrap().len(), "{record:?}");
         }
@@ -287,7 +284,7 @@ mod tests {
 
     #[test]
     fn a_later_format_is_named_as_such() {
-        let error = decode::<Head>(&serde_json::json!({"format": 3, "other": true})).unwrap_err();
-        assert!(error.to_string().contains("format 3"), "{error}");
+        let error = decode::<Head>(&serde_json::json!({"format": 4, "other": true})).unwrap_err();
+        assert!(error.to_string().contains("format 4"), "{error}");
     }
 }

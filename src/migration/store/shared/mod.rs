@@ -11,7 +11,7 @@ mod pages;
 mod roster;
 
 use anyhow::{Context, anyhow, bail, ensure};
-pub(crate) use format::{Folded, LATEST_FORMAT, SizeBudget};
+pub(crate) use format::{Folded, SizeBudget};
 use format::{Head, decode, descends};
 use kube::api::ObjectMeta;
 pub(crate) use objects::{CallError, Object, Objects, install_definitions};
@@ -21,14 +21,12 @@ pub(crate) use roster::{BarrierCondition, Member, Registration, Roster};
 use super::SaveError;
 use crate::{
     kubernetes::ClusterName,
-    migration::state::{Reach, State},
+    migration::state::{ReachFile, State},
 };
 
 /// A head with more changes than this is worth folding.
 const TIDY_CHANGES: usize = 64;
 const REACH_ANNOTATION: &str = "shardgate.io/reach";
-/// A quarter of what an object's annotations may take.
-const MAX_REACH_BYTES: usize = 64 << 10;
 const RUNBOOK: &str = "see \"A lost or restored store\" in docs/replicas.md";
 
 /// One replica's handle on the shared state.
@@ -79,21 +77,12 @@ impl Shared {
         self.metadata.uid.clone()
     }
 
-    pub(super) fn reach(&self) -> anyhow::Result<Reach> {
+    pub(crate) fn reach_file(&self) -> anyhow::Result<Option<ReachFile>> {
         let text =
             self.metadata.annotations.as_ref().and_then(|annotations| annotations.get(REACH_ANNOTATION));
-        let reach = text.map_or_else(|| Ok(Reach::default()), |text| Reach::decode(text));
-        reach.with_context(|| {
+        text.map(|text| ReachFile::decode(text)).transpose().with_context(|| {
             format!("cannot use the annotation {REACH_ANNOTATION} of the GateState {}", self.objects.gate)
         })
-    }
-
-    /// The next `save` stores it.
-    pub(super) fn set_reach(&mut self, reach: &Reach) {
-        self.metadata
-            .annotations
-            .get_or_insert_default()
-            .insert(REACH_ANNOTATION.into(), reach.encode(MAX_REACH_BYTES));
     }
 
     pub(crate) async fn save(

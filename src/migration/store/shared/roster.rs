@@ -14,13 +14,11 @@ use tokio_util::sync::CancellationToken;
 use super::{CallError, Object, Objects, contact::Contact};
 use crate::kubernetes::ClusterName;
 
-/// The spec of a GateReplica. Fields may be added, and none may change, since releases run side by side.
+/// The spec of a GateReplica. It is a stored format: a replica that has died leaves its registration behind.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Registration {
     pub(crate) format: u32,
-    /// The latest format of the state that the replica reads. A release that reads only format 1 leaves it out.
-    pub(crate) state_format: u64,
     /// Random, to tell apart two processes with the same replica name.
     pub(crate) instance: String,
     /// The URL of the replica's admin API.
@@ -37,15 +35,18 @@ pub(crate) struct Registration {
     pub(crate) acknowledged: u64,
     /// Closed clusters for which this replica still has earlier writes outstanding.
     pub(crate) draining: BTreeSet<ClusterName>,
-    /// Whether its config has a `migration.hold`. A release that neither passes reads during a drain, nor waits for that to
-    /// end, nor counts unanswered writes, leaves it out.
-    pub(crate) holds_by_default: Option<bool>,
+    /// Whether the replica's config has a `migration.hold`.
+    pub(crate) holds_by_default: bool,
     /// The replica takes no writes once it has been out of touch with the store for this long.
     #[serde(skip_serializing_if = "Option::is_none", with = "crate::util::duration::optional")]
     pub(crate) out_of_touch_timeout: Option<Duration>,
     /// Set just before a replica with that timeout deletes its own registration, so that nobody waits for it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_left: bool,
+}
+
+impl Registration {
+    pub(crate) const FORMAT: u32 = 1;
 }
 
 /// A registered replica, as read from its GateReplica object.
@@ -57,17 +58,13 @@ pub(crate) struct Member {
 }
 
 impl From<Object> for Member {
-    /// A spec that does not parse counts as having acknowledged nothing.
+    /// A spec that is damaged or has a later format counts as having acknowledged nothing, and so holds migrations up.
     fn from(Object { metadata, spec, .. }: Object) -> Self {
         let object = metadata.name.as_deref().unwrap_or_default();
         let name = object.split_once('.').map_or(object, |(_gate, replica)| replica).into();
-        Self { name, registration: serde_json::from_value(spec).unwrap_or_default(), metadata }
-    }
-}
-
-impl Member {
-    pub(crate) fn reads_floors(&self) -> bool {
-        self.registration.state_format >= 2
+        let registration = serde_json::from_value::<Registration>(spec).ok();
+        let readable = registration.filter(|registration| registration.format == Registration::FORMAT);
+        Self { name, registration: readable.unwrap_or_default(), metadata }
     }
 }
 
@@ -147,13 +144,9 @@ impl Roster {
         self.seen.send_modify(|seen| drop(seen.remove(&member.name)));
     }
 
-    /// How many replicas say this of their hold. See [`Registration::holds_by_default`].
-    pub(crate) fn count_holding(&self, by_default: Option<bool>) -> usize {
-        self.seen
-            .borrow()
-            .values()
-            .filter(|member| member.registration.holds_by_default == by_default)
-            .count()
+    /// Whether any replica's config has a `migration.hold`.
+    pub(crate) fn any_holds_by_default(&self) -> bool {
+        self.seen.borrow().values().any(|member| member.registration.holds_by_default)
     }
 
     pub(crate) fn members(&self) -> Vec<Member> {

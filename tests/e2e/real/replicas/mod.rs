@@ -3,9 +3,10 @@
 
 mod barrier;
 mod chart;
+mod deadline;
 mod fence;
-mod floor;
 mod follower;
+mod formats;
 mod history;
 mod membership;
 mod out_of_touch;

@@ -167,33 +167,3 @@ async fn a_replica_never_mixes_two_histories() {
     });
     join_all(runs.map(Box::pin)).await;
 }
-
-/// Every release must open `tests/fixtures/shared-v1`.
-#[tokio::test]
-#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
-async fn a_shared_state_of_format_1_opens_but_not_without_a_page() {
-    let (fleet, _mocks) = fleet(json!({"fence": "0s"})).await;
-    // A replica that starts creates the CustomResourceDefinitions.
-    fleet.add("first").await.stop().await;
-    let (root, states) = (&fleet.store.root, fleet.path("gatestates"));
-    root.send("DELETE", &states, "").await.ok();
-    let objects: Vec<Value> =
-        serde_json::from_str(include_str!("../../../fixtures/shared-v1/gatestates.json")).unwrap();
-    let (last, others) = objects.split_last().unwrap();
-    for object in others {
-        root.send("POST", &states, object).await.ok();
-    }
-    assert_contains(&fleet.refuses("first").await, "is missing");
-    root.send("POST", &states, last).await.ok();
-
-    let listed = fleet.add("first").await.admin.get("/v1/migrations").await.ok();
-    let fields = ["cluster", "phase", "owner", "route", "paths", "fence", "kcpMigrations"];
-    let found: Vec<_> =
-        listed["items"].as_array().unwrap().iter().map(|item| fields.map(|name| &item[name])).collect();
-    let expected = json!([
-        ["closed", "Migrating", "ann", "a", ["root:closed"], "2h", null],
-        ["followed", "Migrating", "kcp", "a", [], "0s", ["move"]],
-        ["moved", "Completed", "admin", "b", [], "0s", null],
-    ]);
-    assert_eq!(json!(found), expected);
-}
