@@ -27,6 +27,7 @@
 )]
 
 mod admin;
+mod api;
 #[cfg(feature = "cli")]
 pub mod cli;
 mod config;

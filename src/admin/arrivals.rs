@@ -1,31 +1,18 @@
 //! Completes the report of a cluster that kcp has moved away. Its watchers return at the destination's gate, so this
 //! gate asks that one.
 
-use std::sync::Arc;
-
-use anyhow::{Context, anyhow, bail, ensure};
-use http::{StatusCode, header::AUTHORIZATION};
+use anyhow::{anyhow, bail, ensure};
 use jiff::{SignedDuration, Timestamp};
-use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
-use super::{
-    READ_TIMEOUT,
-    report::{HistoryItem, HistoryList, MigrationReport},
-};
+use super::READ_TIMEOUT;
 use crate::{
+    api::{AFTERMATH, Advice, Client, HistoryItem, MigrationReport, Phase},
     config::GateAdmin,
-    http::{Body, read_body},
     kubernetes::ShardName,
-    migration::{history::AFTERMATH, state::Phase},
-    upstream::{ConnectionClass, Pool},
-    util::{
-        secret::{Token, authorization},
-        text::printable,
-    },
+    util::text::printable,
 };
 
-const MAX_ANSWER_BYTES: usize = 32 << 20;
 const MAX_WARNING: usize = 500;
 /// By how much the clocks of two gates may differ.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(5);
@@ -49,13 +36,18 @@ pub(super) async fn add(report: &mut MigrationReport, shard: &ShardName, gate: &
 /// That gate's report of the same move.
 async fn report_at(gate: &GateAdmin, ours: &HistoryItem) -> anyhow::Result<MigrationReport> {
     let (connector, token) = gate.read_files()?;
-    let (pool, path) = (Arc::new(Pool::new(connector)), format!("/v1/clusters/{}", ours.cluster));
-    let history: HistoryList = get(&pool, &token, &format!("{path}/history")).await?;
+    let advice = Advice {
+        address: "check its `admin` under kcp.gates",
+        credential: "the token; check its `admin.tokenFile` under kcp.gates".into(),
+    };
+    let client = Client::new(connector, Some(token.into()), advice);
+    let cluster = ours.cluster.clone().into();
+    let history = client.history(Some(&cluster)).await?;
     let Some((earlier, item)) = same_move(ours, &history.items, Timestamp::now()) else {
         let warnings = history.warnings.iter().map(|warning| format!("; {warning}"));
         bail!("its history does not have this move{}", String::from_iter(warnings));
     };
-    let report: MigrationReport = get(&pool, &token, &format!("{path}/report?earlier={earlier}")).await?;
+    let report = client.report(&cluster, earlier).await?;
     ensure!(report.migration.started_at == item.started_at, "another migration began meanwhile");
     Ok(report)
 }
@@ -75,23 +67,6 @@ fn same_move<'a>(
             && item.started_at.duration_since(end(ours)) < AFTERMATH
     });
     alike.min_by_key(|(_, item)| end(item).duration_since(end(ours)).abs())
-}
-
-async fn get<T: DeserializeOwned>(pool: &Arc<Pool>, token: &Token, target: &str) -> anyhow::Result<T> {
-    let (url, request) = (pool.origin(), http::Request::get(target));
-    let mut request =
-        request.header(AUTHORIZATION, authorization("Bearer", token.expose())?).body(Body::empty())?;
-    let response = pool
-        .send(&mut request, ConnectionClass::Exclusive)
-        .await
-        .map_err(|error| anyhow!("{url} {error}"))?;
-    ensure!(
-        response.status() == StatusCode::OK,
-        "{url} answers {}; check its release, and its `admin` under kcp.gates",
-        response.status()
-    );
-    let body = read_body(response.into_body(), MAX_ANSWER_BYTES).await.map_err(anyhow::Error::from_boxed)?;
-    serde_json::from_slice(&body).with_context(|| format!("{url} does not answer as an admin API does"))
 }
 
 #[cfg(test)]

@@ -5,10 +5,11 @@ use axum::{Json, body::Body, extract::State};
 use super::{
     Admin, Shared,
     input::{bad_request, read_json},
+    json::ClusterQuestion,
     migrations::Target,
-    wire::{ClientList, ClusterQuestion},
 };
 use crate::{
+    api::ClientList,
     kubernetes::{ClusterName, Scope, Status},
     migration::{
         clients::summary::{Sightings, summarize},

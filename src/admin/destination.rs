@@ -2,8 +2,7 @@
 //! operator may know better.
 
 use crate::{
-    config::ShardKind,
-    kubernetes::ShardName,
+    kubernetes::{ShardKind, ShardName},
     migration::{ActiveState, state::Migration},
     upstream::Shard,
 };

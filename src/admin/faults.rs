@@ -12,7 +12,7 @@ use axum::{
 use super::{
     Admin, Shared,
     input::{bad_request, read_json},
-    wire::{self, FaultList},
+    json::{FaultList, FaultStatus},
 };
 use crate::{
     kubernetes::{FaultName, Status},
@@ -41,12 +41,12 @@ pub(super) async fn clear(Enabled(faults): Enabled) -> Json<FaultList> {
 #[utoipa::path(get, path = "/v1/faults/{name}", operation_id = "getFault", security(("token" = [])),
     params(("name" = String, Path)),
     responses(
-        (status = 200, description = "The fault", body = wire::Fault),
+        (status = 200, description = "The fault", body = FaultStatus),
         (status = 404, description = "There is no such fault", body = Status),
         (status = "4XX", description = "A bad token (401) or name (400), or faults are not enabled (403)", body = Status),
     )
 )]
-pub(super) async fn get(Enabled(faults): Enabled, Name(name): Name) -> Result<Json<wire::Fault>, Status> {
+pub(super) async fn get(Enabled(faults): Enabled, Name(name): Name) -> Result<Json<FaultStatus>, Status> {
     faults.get(&name).map(|fault| Json(view(&fault))).ok_or_else(|| missing(&name))
 }
 
@@ -57,7 +57,7 @@ pub(super) async fn get(Enabled(faults): Enabled, Name(name): Name) -> Result<Js
     params(("name" = String, Path)),
     request_body(content = Spec),
     responses(
-        (status = 200, description = "The fault is in force", body = wire::Fault),
+        (status = 200, description = "The fault is in force", body = FaultStatus),
         (status = 422, description = "The fault cannot work", body = Status),
         (status = 409, description = "The gate has as many faults as it takes", body = Status),
         (status = "4XX", description = "A bad token (401) or request (400, 413), or faults are not enabled (403)", body = Status),
@@ -68,7 +68,7 @@ pub(super) async fn add(
     Enabled(faults): Enabled,
     Name(name): Name,
     body: Body,
-) -> Result<Json<wire::Fault>, Status> {
+) -> Result<Json<FaultStatus>, Status> {
     let spec: Spec = read_json(body).await?;
     match faults.add(name, spec, &admin.coordinator.snapshot()) {
         Ok(fault) => Ok(Json(view(&fault))),
@@ -81,12 +81,12 @@ pub(super) async fn add(
 #[utoipa::path(delete, path = "/v1/faults/{name}", operation_id = "removeFault", security(("token" = [])),
     params(("name" = String, Path)),
     responses(
-        (status = 200, description = "The fault, with its last counts", body = wire::Fault),
+        (status = 200, description = "The fault, with its last counts", body = FaultStatus),
         (status = 404, description = "There is no such fault", body = Status),
         (status = "4XX", description = "A bad token (401) or name (400), or faults are not enabled (403)", body = Status),
     )
 )]
-pub(super) async fn remove(Enabled(faults): Enabled, Name(name): Name) -> Result<Json<wire::Fault>, Status> {
+pub(super) async fn remove(Enabled(faults): Enabled, Name(name): Name) -> Result<Json<FaultStatus>, Status> {
     faults
         .remove(|fault| fault.name == name)
         .pop()
@@ -127,9 +127,9 @@ fn view_all(faults: &[Arc<Fault>]) -> Json<FaultList> {
     Json(FaultList { items: faults.iter().map(|fault| view(fault)).collect() })
 }
 
-fn view(fault: &Fault) -> wire::Fault {
+fn view(fault: &Fault) -> FaultStatus {
     let (matched, injected) = fault.counts();
-    wire::Fault {
+    FaultStatus {
         action: fault.action_key.into(),
         state: fault.state(),
         matched,

@@ -12,11 +12,12 @@ use utoipa::IntoParams;
 use super::{
     Admin, READ_TIMEOUT, Shared, arrivals,
     input::{bad_request, read_json},
+    json::ClusterQuestion,
     migrations::Target,
-    report::{HistoryItem, HistoryList, MigrationReport},
-    wire::ClusterQuestion,
+    report::{history_item, migration_report},
 };
 use crate::{
+    api::{HistoryList, MigrationReport},
     kubernetes::{ClusterName, Status},
     migration::{
         history::{Entry, merged},
@@ -90,7 +91,7 @@ pub(super) async fn own(State(admin): Shared, body: Body) -> Result<Json<Vec<Ent
 
 pub(super) async fn items(admin: &Admin, cluster: Option<&ClusterName>) -> HistoryList {
     let ((entries, warnings), now) = (entries(admin, cluster).await, Timestamp::now());
-    HistoryList { items: entries.iter().map(|entry| HistoryItem::of(entry, now)).collect(), warnings }
+    HistoryList { items: entries.iter().map(|entry| history_item(entry, now)).collect(), warnings }
 }
 
 pub(super) async fn report_of(
@@ -109,7 +110,7 @@ pub(super) async fn report_of(
     let entry = entries.into_iter().nth(earlier).ok_or_else(missing)?;
     let setup = admin.setup();
     let kcp = setup.kcp.as_ref();
-    let mut report = MigrationReport::of(entry, kcp.map(|kcp| &kcp.shard), warnings, Timestamp::now());
+    let mut report = migration_report(entry, kcp.map(|kcp| &kcp.shard), warnings, Timestamp::now());
     if let Some((shard, gate)) =
         report.watchers_return_at.as_ref().and_then(|shard| kcp?.gate_admins.get_key_value(shard))
     {

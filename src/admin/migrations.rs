@@ -18,14 +18,15 @@ use jiff::Timestamp;
 use super::{
     Admin, Shared, destination,
     input::{bad_request, read_flag, read_floor, read_json},
+    json::{EndParameters, FinishParameters},
     replicas, unknown_writes,
-    wire::{self, EndParameters, FinishParameters, MigrationList, StartRequest},
 };
 use crate::{
+    api::{MigrationList, MigrationStatus, Owner, StartRequest},
     kubernetes::{ClusterName, Status, WorkspacePath, headers},
     migration::{
         Actor, ChangeError, LiveCounts,
-        state::{Action, Command, Migration, Owner, Plan, Precondition, Refusal},
+        state::{Action, Command, Migration, Plan, Precondition, Refusal},
     },
     util::duration,
 };
@@ -48,7 +49,7 @@ pub(super) async fn list(State(admin): Shared) -> Json<MigrationList> {
 #[utoipa::path(get, path = "/v1/migrations/{cluster}", operation_id = "getMigration", security(("token" = [])),
     params(("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve")),
     responses(
-        (status = 200, description = "The migration", body = wire::Migration, headers(("ETag" = String))),
+        (status = 200, description = "The migration", body = MigrationStatus, headers(("ETag" = String))),
         (status = 404, description = "The cluster has had no migration", body = Status),
         (status = "4XX", description = "A bad token (401) or name (400)", body = Status),
     )
@@ -70,7 +71,7 @@ pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Response
     ),
     request_body(content = Option<StartRequest>),
     responses(
-        (status = 200, description = "The cluster is Migrating", body = wire::Migration, headers(("ETag" = String))),
+        (status = 200, description = "The cluster is Migrating", body = MigrationStatus, headers(("ETag" = String))),
         (status = 504, description = "It is still Draining after drainTimeout, and stays closed", body = Status),
         (status = 409, description = "Another owner or destination holds the cluster", body = Status),
         (status = 412, description = "If-Match does not match", body = Status),
@@ -112,7 +113,7 @@ pub(super) async fn start(
     let unknown_writes = unknown_writes::on_all_replicas(&admin, &migration.cluster).await;
     warnings.extend(unknown_writes::warnings(unknown_writes));
     let view = view(&admin, &migration, &admin.coordinator.live_counts());
-    let view = wire::Migration { warnings, unknown_writes: unknown_writes.count, ..view };
+    let view = MigrationStatus { warnings, unknown_writes: unknown_writes.count, ..view };
     Ok(([(ETAG, migration.etag())], Json(view)).into_response())
 }
 
@@ -124,7 +125,7 @@ pub(super) async fn start(
         FinishParameters,
     ),
     responses(
-        (status = 200, description = "The cluster is open", body = wire::Migration, headers(("ETag" = String))),
+        (status = 200, description = "The cluster is open", body = MigrationStatus, headers(("ETag" = String))),
         (status = 504, description = "A replica has not acknowledged the change or, with a hold, the end of the drain", body = Status),
         (status = 409, description = "The migration is another owner's, in another phase or past its deadline", body = Status),
         (status = 412, description = "If-Match does not match", body = Status),
@@ -166,7 +167,7 @@ pub(super) async fn finish(
         EndParameters,
     ),
     responses(
-        (status = 200, description = "The cluster is open", body = wire::Migration, headers(("ETag" = String))),
+        (status = 200, description = "The cluster is open", body = MigrationStatus, headers(("ETag" = String))),
         (status = 504, description = "The change is stored, but a replica has not acknowledged it", body = Status),
         (status = 409, description = "The migration is another owner's, or has completed", body = Status),
         (status = 412, description = "If-Match does not match", body = Status),
@@ -290,16 +291,16 @@ impl From<Refusal> for Status {
 }
 
 fn respond(admin: &Admin, record: &Migration, warnings: Vec<String>) -> Response {
-    let view = wire::Migration { warnings, ..view(admin, record, &admin.coordinator.live_counts()) };
+    let view = MigrationStatus { warnings, ..view(admin, record, &admin.coordinator.live_counts()) };
     ([(ETAG, record.etag())], Json(view)).into_response()
 }
 
-fn view(admin: &Admin, record: &Migration, counts: &HashMap<ClusterName, LiveCounts>) -> wire::Migration {
+fn view(admin: &Admin, record: &Migration, counts: &HashMap<ClusterName, LiveCounts>) -> MigrationStatus {
     let counts = counts.get(&record.cluster).copied().unwrap_or_default();
     let setup = admin.setup();
     let settings = &setup.settings;
     let (origin, destination) = record.shards();
-    wire::Migration {
+    MigrationStatus {
         cluster: record.cluster.clone(),
         phase: record.phase,
         owner: record.owner.as_str().into(),

@@ -3,20 +3,18 @@
 
 mod access;
 mod arrivals;
-#[cfg(feature = "cli")]
-pub(crate) mod client;
 mod clients;
 mod destination;
 mod faults;
 mod history;
 mod input;
+pub(crate) mod json;
 mod migrations;
 mod operations;
 mod page;
 mod replicas;
-pub(crate) mod report;
+mod report;
 mod unknown_writes;
-pub(crate) mod wire;
 
 use std::{
     collections::BTreeMap,
@@ -31,6 +29,7 @@ use axum::{
     middleware,
     response::{IntoResponse, Response},
 };
+use json::ClusterQuestion;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 use tower_http::{
@@ -42,7 +41,6 @@ use utoipa::openapi::{
     security::{Http, HttpAuthScheme, SecurityScheme},
 };
 use utoipa_axum::{router::OpenApiRouter, routes};
-use wire::ClusterQuestion;
 
 use crate::{
     http::{Handler, panic_response, status_response},

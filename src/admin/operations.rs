@@ -8,15 +8,12 @@ use axum::{
 };
 use futures_util::future::join_all;
 
-use super::{
-    Admin, Shared, replicas,
-    wire::{EndpointStatus, FollowerStatus, GateStatus, ShardStatus, StoreStatus, TaskStatus},
-};
+use super::{Admin, Shared, replicas};
 use crate::{
-    config::ShardKind,
-    kubernetes::{ClusterName, Status},
+    api::{EndpointStatus, FollowerStatus, GateStatus, Phase, ShardStatus, StoreStatus, TaskStatus},
+    kubernetes::{ClusterName, ShardKind, Status},
     layers::observe::{FollowerGauges, Gauges, ReplicaGauges},
-    migration::{state::Phase, store::shared::BarrierCondition},
+    migration::store::shared::BarrierCondition,
     upstream::EndpointReport,
 };
 

@@ -15,16 +15,18 @@ use tracing::warn;
 use super::{
     Admin, Shared,
     input::{bad_request, read_flag, read_json},
-    wire::{DumpQuestion, RemoveParameters, ReplicaList, ReplicaStatus},
+    json::{DumpQuestion, RemoveParameters},
 };
 use crate::{
+    api::{ReplicaList, ReplicaStatus},
     config::check_replica_name,
+    kube_client::ApiError,
     kubernetes::Status,
     migration::{
         Handed, Question,
         peers::{Presence, shows_life},
         replica::Replica,
-        store::shared::{CallError, Member},
+        store::shared::Member,
     },
 };
 
@@ -174,13 +176,13 @@ async fn describe(replica: &Replica, member: &Member, topology: &str) -> Replica
     }
 }
 
-impl From<CallError> for Status {
-    fn from(error: CallError) -> Self {
+impl From<ApiError> for Status {
+    fn from(error: ApiError) -> Self {
         match error.is_conflict() {
             true => {
                 Self::new(StatusCode::CONFLICT, "the replica's registration has just changed; look again")
             }
-            false => Self::new(StatusCode::SERVICE_UNAVAILABLE, format!("the store failed: {error}")),
+            false => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
         }
     }
 }

@@ -6,12 +6,12 @@ use futures_util::future::join_all;
 use super::{
     Admin, Shared,
     input::{bad_request, read_json},
+    json::ClusterQuestion,
     migrations::Target,
-    wire::ClusterQuestion,
 };
 use crate::{
+    api::UnknownWrites,
     kubernetes::{ClusterName, Status},
-    migration::UnknownWrites,
 };
 
 /// Count a cluster's writes that have no answer, and might still commit.

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::{output, remote::Remote};
 use crate::{
-    admin::{report::listed, wire::ClientList},
+    api::{ClientList, listed},
     kubernetes::WorkspacePath,
     util::duration,
 };

@@ -2,7 +2,7 @@
 
 use super::output;
 use crate::{
-    admin::report::{HistoryItem, HistoryList, MigrationReport},
+    api::{HistoryItem, HistoryList, MigrationReport},
     kubernetes::WorkspacePath,
     util::duration::format_ms,
 };

@@ -12,12 +12,8 @@ use super::{
     remote::Remote,
 };
 use crate::{
-    admin::{
-        client::{CallError, Client, EndOptions, FloorOptions},
-        wire::{Migration, StartRequest},
-    },
+    api::{CallError, Client, EndOptions, FloorOptions, MigrationStatus, Owner, Phase, StartRequest},
     kubernetes::{ShardName, WorkspacePath},
-    migration::state::{Owner, Phase},
     util::{duration, text::printable},
 };
 
@@ -190,7 +186,7 @@ async fn wait(
     cluster: &WorkspacePath,
     wanted: Option<Phase>,
     limit: Option<Duration>,
-) -> anyhow::Result<Migration> {
+) -> anyhow::Result<MigrationStatus> {
     let goal = wanted.map_or("Completed or Aborted".into(), |phase| phase.to_string());
     let awaits_start = wanted.is_some_and(Phase::is_closed);
     let progress = Progress::new();
@@ -227,7 +223,7 @@ async fn wait(
     result.map_err(|_| anyhow!("after {}, {cluster} {state}, not {goal}", duration::format(limit)))?
 }
 
-fn table(migrations: &[Migration]) -> String {
+fn table(migrations: &[MigrationStatus]) -> String {
     let header = [
         "CLUSTER",
         "PHASE",

@@ -13,7 +13,7 @@ use super::{
     serve::stop_signal,
 };
 use crate::{
-    admin::report::MigrationReport,
+    api::MigrationReport,
     config::{KubeconfigSource, StorageConfig},
     kubernetes::{ShardName, WorkspacePath},
     mover::{self, Notice, Outcome, Raised, Report, Request, kcp},

@@ -2,10 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, anyhow, ensure};
+
 use super::{DEFAULT_STATE_DIR, output::Format};
 use crate::{
-    admin::client::Client,
+    api::{Advice, Client},
     config::{ADMIN_TOKEN_FILE, AdminAccess, DEFAULT_ADMIN_ADDRESS},
+    http::{
+        connect::Connector,
+        tls::{self, Authorities, KeyPair},
+    },
+    util::secret::Token,
 };
 
 #[derive(clap::Args)]
@@ -61,7 +68,7 @@ impl Remote {
             _ if self.token_file.is_some() => Ok(None),
             [Some(cert_file), Some(key_file)] => Ok(Some((cert_file.into(), key_file.into()))),
             [None, None] => Ok(None),
-            _ => Err(anyhow::anyhow!("set both SHARDGATE_CERT_FILE and SHARDGATE_KEY_FILE, or neither")),
+            _ => Err(anyhow!("set both SHARDGATE_CERT_FILE and SHARDGATE_KEY_FILE, or neither")),
         };
         let client_pair = self
             .cert_file
@@ -69,7 +76,7 @@ impl Remote {
             .zip(self.key_file.clone())
             .map_or_else(from_environment, |pair| Ok(Some(pair)))?;
         let url = self.admin.clone().unwrap_or(base.url);
-        Client::new(AdminAccess {
+        connect(AdminAccess {
             url: match (url.contains("://"), &client_pair) {
                 (true, _) => url,
                 (false, Some(_)) => format!("https://{url}"),
@@ -80,4 +87,28 @@ impl Remote {
             certificate: self.ca_file.clone().or(base.certificate),
         })
     }
+}
+
+/// Reads the files that `access` names, and makes a client whose errors name the flags to check.
+pub(super) fn connect(access: AdminAccess) -> anyhow::Result<Client> {
+    let AdminAccess { url, token_file, certificate, client_pair } = access;
+    let origin = url.parse().context("bad admin URL")?;
+    ensure!(
+        client_pair.is_none() || url.starts_with("https://"),
+        "a client certificate needs https, but the admin API is {url}; check --admin"
+    );
+    let pair = client_pair
+        .map(|(cert_file, key_file)| KeyPair::read(tls::read_certificates(&cert_file)?, &key_file))
+        .transpose()?;
+    let tls = || tls::client_config(certificate.as_deref().map(Authorities::read).transpose()?, pair.clone());
+    let token = token_file.as_deref().map(Token::read).transpose().map_err(|cause| {
+        anyhow!("{cause:#}; name the gate's admin token with --token-file, or its config with --config")
+    })?;
+    let credential = match token_file {
+        Some(file) => format!("the token in {}; check --admin and --token-file", file.display()),
+        None => "the certificate; check --cert-file against the gate's admin.clientCAFile".into(),
+    };
+    let advice =
+        Advice { address: "name its admin API with --admin (and --ca-file), or --config", credential };
+    Ok(Client::new(Connector::new(origin, None, tls)?, token.map(Into::into), advice))
 }

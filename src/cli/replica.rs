@@ -1,7 +1,7 @@
 //! `shardgate replica`: lists and removes the registered replicas of a gate.
 
 use super::{output, remote::Remote};
-use crate::{admin::wire::ReplicaStatus, config::check_replica_name};
+use crate::{api::ReplicaStatus, config::check_replica_name};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

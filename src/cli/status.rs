@@ -2,7 +2,7 @@
 
 use super::{output, remote::Remote, replica};
 use crate::{
-    admin::wire::{EndpointStatus, FollowerStatus, GateStatus, StoreStatus},
+    api::{EndpointStatus, FollowerStatus, GateStatus, StoreStatus},
     kubernetes::ClusterName,
 };
 

@@ -4,13 +4,13 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 
-use super::{KubeconfigSource, ShardConfig, ShardKind, resolve::Key, schema, shard, storage};
+use super::{KubeconfigSource, ShardConfig, resolve::Key, schema, shard, storage};
 use crate::{
     http::{
         connect::{Connector, Origin},
         tls::{self, Authorities},
     },
-    kubernetes::ShardName,
+    kubernetes::{ShardKind, ShardName},
     util::secret::Token,
 };
 

@@ -33,14 +33,14 @@ pub(crate) use limits::{Limits, ShutdownSettings};
 pub(crate) use migration::{KCP_BYPASS_GROUP, MigrationSettings, WatchExpiry};
 pub(crate) use replicas::{PeerTrust, ReplicaSettings, check_replica_name};
 pub(crate) use storage::{EtcdAccess, StorageConfig};
-pub(crate) use topology::{DeclaredCluster, ShardId, ShardKind, Topology};
+pub(crate) use topology::{DeclaredCluster, ShardId, Topology};
 
 use crate::{
     http::{
         connect::{Connector, Origin},
         tls::ServerTls,
     },
-    kubernetes::ShardName,
+    kubernetes::{ShardKind, ShardName},
     util::secret::Token,
 };
 

@@ -9,11 +9,11 @@ use std::{
 
 use super::{
     ADMIN_TOKEN_FILE, Authentication, Config, DeclaredCluster, Document, Endpoint, KubeconfigSource,
-    ListenerTls, Listeners, ShardId, ShardKind, Topology, admin, authentication::trust, kcp, replicas,
-    schema, shard,
+    ListenerTls, Listeners, ShardId, Topology, admin, authentication::trust, kcp, replicas, schema, shard,
 };
 use crate::{
     http::tls::{self, KeyPair},
+    kubernetes::ShardKind,
     util::secret::Token,
 };
 

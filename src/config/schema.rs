@@ -10,10 +10,10 @@ use std::{
 use serde::{Deserialize, Deserializer};
 
 use super::{
-    DEFAULT_ADMIN_ADDRESS, MigrationSettings, ShardKind, Wildcards,
+    DEFAULT_ADMIN_ADDRESS, MigrationSettings, Wildcards,
     limits::{Limits, ShutdownSettings},
 };
-use crate::kubernetes::{ClusterName, ShardName, WorkspacePath};
+use crate::kubernetes::{ClusterName, ShardKind, ShardName, WorkspacePath};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]

@@ -1,9 +1,12 @@
 //! An entry of the config's `shards`: its URLs, and the certificates for connecting to them.
 
-use super::{ServerConfig, ShardConfig, ShardKind, resolve::Key, schema, storage};
-use crate::http::{
-    connect::{Connector, Origin},
-    tls::{self, Authorities, KeyPair},
+use super::{ServerConfig, ShardConfig, resolve::Key, schema, storage};
+use crate::{
+    http::{
+        connect::{Connector, Origin},
+        tls::{self, Authorities, KeyPair},
+    },
+    kubernetes::ShardKind,
 };
 
 const MAX_URLS: usize = 16;

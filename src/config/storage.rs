@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use super::{
-    Document, KubeconfigSource, ShardKind, Topology,
+    Document, KubeconfigSource, Topology,
     resolve::{self, Key},
     schema,
 };
@@ -13,7 +13,7 @@ use crate::{
         connect::{Connector, Origin},
         tls::{self, Authorities},
     },
-    kubernetes::ShardName,
+    kubernetes::{ShardKind, ShardName},
 };
 
 /// How to reach the etcd behind a shard.

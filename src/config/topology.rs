@@ -1,34 +1,11 @@
 //! The shards and clusters that the config declares.
 
-use std::{collections::BTreeMap, fmt};
-
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use std::collections::BTreeMap;
 
 use crate::{
-    kubernetes::{ClusterName, ShardName, WorkspacePath},
+    kubernetes::{ClusterName, ShardKind, ShardName, WorkspacePath},
     util::secret::{hex, sha256},
 };
-
-/// How a shard is told which cluster a request is for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum ShardKind {
-    /// By the `/clusters/<x>` prefix.
-    #[default]
-    Kcp,
-    /// Not at all: a plain API server is one cluster.
-    Kubernetes,
-}
-
-impl fmt::Display for ShardKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Kcp => "kcp",
-            Self::Kubernetes => "kubernetes",
-        })
-    }
-}
 
 /// A shard's position in the config.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

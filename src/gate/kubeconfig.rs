@@ -17,10 +17,10 @@ use super::{Gate, RehearsalLayers};
 use crate::{
     config::{
         Authentication, Config, DeclaredCluster, Endpoint, KubeconfigSource, MigrationSettings, ShardId,
-        ShardKind, Topology,
+        Topology,
     },
     http::tls::{self, KeyPair, ServerTls, issue::Issued},
-    kubernetes::{ClusterName, WorkspacePath},
+    kubernetes::{ClusterName, ShardKind, WorkspacePath},
     migration::store::Folder,
     server::Workers,
     upstream::{CredentialSource, KubeconfigCredential, Shard},

@@ -87,13 +87,14 @@ mod tests {
 
     use super::*;
     use crate::{
-        config::{ClientTrust, Endpoint, Limits, MigrationSettings, ShardKind, Topology},
+        api::Owner,
+        config::{ClientTrust, Endpoint, Limits, MigrationSettings, Topology},
         http::{Request, Response},
-        kubernetes::Status,
+        kubernetes::{ShardKind, Status},
         layers::record::Log,
         migration::{
             Coordinator, Setup,
-            state::{Action, Command, Owner, Plan, Precondition, State},
+            state::{Action, Command, Plan, Precondition, State},
             store::Store,
         },
         server::{ConnectionLimiter, Listener, ListenerKind, Shutdown},

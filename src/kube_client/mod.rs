@@ -10,7 +10,8 @@ mod remote;
 use std::{convert::Infallible, fmt::Debug, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, bail, ensure};
-pub(crate) use client::{client, describe};
+use client::describe;
+pub(crate) use client::{ApiClient, ApiError, client};
 use futures_util::TryStreamExt;
 pub(crate) use health::Health;
 use kube::{

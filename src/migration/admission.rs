@@ -18,10 +18,11 @@ use super::{
     kcp::{DumpBarrier, Follower, KcpSetup, Role, wildcards},
     pace::{self, Turn},
     peers::Peers,
-    state::{Location, Migration, Phase},
+    state::{Location, Migration},
     traffic::{RequestKind, Ticket},
 };
 use crate::{
+    api::Phase,
     config::ShardId,
     http::{Decision, Response, in_stream_response, status_response},
     kubernetes::{

@@ -8,10 +8,11 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     ChangeError, Coordinator,
-    state::{Action, Command, Migration, Phase, Precondition, Refusal},
+    state::{Action, Command, Migration, Precondition, Refusal},
     store::shared::BarrierCondition,
     traffic::{EndReason, RequestKind, TrackedRequest},
 };
+use crate::api::Phase;
 
 /// How long a write's body may still take once the cluster has closed.
 const UPLOAD_GRACE: Duration = Duration::from_secs(5);

@@ -15,8 +15,9 @@ use tracing::warn;
 
 use super::{Requester, cache::RateLimitedCache};
 use crate::{
-    config::{ShardId, ShardKind},
+    config::ShardId,
     http::{Body, BoxError, Request, read_body},
+    kubernetes::ShardKind,
     upstream::{AuthMethod, CredentialHeaders, Fingerprint, OWN_USER_AGENT, Shard, Shards},
     util::throttle::LogThrottle,
 };

@@ -19,12 +19,13 @@ use super::{
     ActiveState, Setup,
     commit::{Job, Writer},
     history::History,
-    state::{Location, Phase, Refusal, Snapshot, State},
+    state::{Location, Refusal, Snapshot, State},
     store::{Folder, Store, shared::Roster},
     traffic::{RequestKind, TrackedRequest, Traffic},
     write::UnknownWriteLog,
 };
 use crate::{
+    api::Phase,
     config::Topology,
     http::Decision,
     kubernetes::{ClusterName, Scope},

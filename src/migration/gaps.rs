@@ -13,10 +13,7 @@ use super::{
     peers::Presence,
     state::{Migration, Snapshot},
 };
-use crate::{
-    config::ShardKind,
-    kubernetes::{RequestInfo, Scope, WorkspacePath},
-};
+use crate::kubernetes::{RequestInfo, Scope, ShardKind, WorkspacePath};
 
 /// How many undeclared workspace paths are remembered, and for how long.
 const MAX_UNKNOWN_PATHS: usize = 256;

@@ -41,4 +41,4 @@ pub(crate) use coordinator::{AppliedState, ChangeError, Coordinator, LiveCounts}
 pub(crate) use fence::{Handed, Question};
 pub(crate) use lookup::Lookup;
 pub(crate) use setup::{ActiveState, Setup};
-pub(crate) use write::{AdmittedWrite, UnknownWrites};
+pub(crate) use write::AdmittedWrite;

@@ -8,10 +8,13 @@ use tracing::info;
 
 use super::{
     ActiveState, Actor, Coordinator,
-    state::{Migration, Owner, Phase, Snapshot},
+    state::{Migration, Snapshot},
     traffic::{EndReason, RequestKind, TrackedRequest},
 };
-use crate::kubernetes::ClusterName;
+use crate::{
+    api::{Owner, Phase},
+    kubernetes::ClusterName,
+};
 
 /// How long a watch has to reach the end of its event before it is cut.
 const END_GRACE: Duration = Duration::from_secs(1);

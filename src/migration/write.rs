@@ -10,12 +10,11 @@ use std::{
 };
 
 use http::StatusCode;
-use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
-use utoipa::ToSchema;
 
 use super::{Coordinator, traffic::Ticket};
 use crate::{
+    api::UnknownWrites,
     http::{Decision, Response, status_response},
     kubernetes::{ClusterName, Scope, Status},
     util::sync::lock,
@@ -90,29 +89,6 @@ impl UnknownWriteLog {
     fn forget_old(&mut self) {
         self.recent.drain(..self.recent.partition_point(|(at, _)| at.elapsed() >= COMMIT_PERIOD));
         self.overflowed.take_if(|at| at.elapsed() >= COMMIT_PERIOD);
-    }
-}
-
-/// A cluster's writes that have no answer, and might still commit.
-#[derive(Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct UnknownWrites {
-    /// How many have timed out or lost their connection in the last 60 s.
-    pub(crate) count: usize,
-    /// Until none can commit any more, and every replica that has vanished has stopped taking writes.
-    pub(crate) seconds_left: f64,
-    /// Replicas that did not answer, and whose writes are therefore not counted.
-    pub(crate) silent_replicas: usize,
-}
-
-impl UnknownWrites {
-    /// The writes of two replicas together.
-    pub(crate) fn and(self, other: Self) -> Self {
-        Self {
-            count: self.count.saturating_add(other.count),
-            seconds_left: self.seconds_left.max(other.seconds_left),
-            ..self
-        }
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use anyhow::anyhow;
 use http::header::ACCEPT;
 use kube::{
     Discovery,
@@ -11,11 +10,10 @@ use kube::{
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
-use tokio::time::timeout;
 
 use crate::{
     config::{KubeconfigSource, StorageConfig},
-    kube_client::{self, Remote, describe},
+    kube_client::{self, ApiClient, ApiError, Remote},
     kubernetes::ShardName,
 };
 
@@ -24,15 +22,6 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(70);
 /// How many resources are listed at once. A consistent list mostly waits for etcd's next progress notification.
 pub(super) const LISTS_AT_ONCE: usize = 16;
 const PAGE_SIZE: usize = 2000;
-
-/// A failed call to an API server.
-#[derive(Debug, thiserror::Error)]
-#[error("{message}")]
-pub(super) struct ApiError {
-    /// The HTTP status, if the server answered.
-    pub(super) code: Option<u16>,
-    message: String,
-}
 
 /// One page of a list, as a table without its objects.
 #[derive(Deserialize)]
@@ -51,61 +40,34 @@ impl Page {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct ApiServer {
     pub(super) shard: ShardName,
     kubeconfig: KubeconfigSource,
-    client: kube::Client,
+    client: ApiClient,
 }
 
 impl ApiServer {
     pub(super) fn open(config: &StorageConfig, shard: &ShardName) -> anyhow::Result<Self> {
         let kubeconfig = config.kubeconfig(shard)?.with_environment();
-        let client = kube_client::client(Remote::new(Some(kubeconfig.clone())));
+        let kube = kube_client::client(Remote::new(Some(kubeconfig.clone())));
+        let client = ApiClient { kube, name: format!("shard \"{shard}\""), timeout: CALL_TIMEOUT, advice };
         Ok(Self { shard: shard.clone(), kubeconfig, client })
     }
 
     /// The same user, at another URL.
     pub(super) fn at(&self, url: &str) -> Self {
-        let client = kube_client::client(Remote::new(Some(self.kubeconfig.clone())).at(url));
-        Self { shard: self.shard.clone(), kubeconfig: self.kubeconfig.clone(), client }
-    }
-
-    async fn call<T>(&self, what: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
-        let (code, cause) = match timeout(CALL_TIMEOUT, Box::pin(call)).await {
-            Ok(Ok(answer)) => return Ok(answer),
-            Ok(Err(kube::Error::Api(status))) => (Some(status.code), describe(kube::Error::Api(status))),
-            Ok(Err(error)) => (None, describe(error)),
-            Err(_) => (None, anyhow!("no answer within {CALL_TIMEOUT:?}")),
-        };
-        let fix = match code {
-            Some(401 | 403) => {
-                "; its lookupKubeconfig needs a user who may get and list everything, by the origin's RBAC too"
-            }
-            None => "; check that it runs, and its lookupKubeconfig",
-            Some(_) => "",
-        };
-        Err(ApiError {
-            code,
-            message: format!("shard \"{}\" did not serve {what}: {cause}{fix}", self.shard),
-        })
-    }
-
-    async fn request<T: serde::de::DeserializeOwned>(&self, path: &str, accept: &str) -> Result<T, ApiError> {
-        let request = http::Request::get(path).header(ACCEPT, accept).body(Vec::new());
-        let call = async { self.client.request(request.map_err(kube::Error::HttpError)?).await };
-        self.call(path.split('?').next().unwrap_or(path), call).await
+        let kube = kube_client::client(Remote::new(Some(self.kubeconfig.clone())).at(url));
+        Self { client: ApiClient { kube, ..self.client.clone() }, ..self.clone() }
     }
 
     pub(super) async fn get(&self, path: &str) -> Result<Value, ApiError> {
-        self.request(path, "*/*").await
+        self.client.get(path).await
     }
 
     /// `None` if the server has no such thing.
     pub(super) async fn find(&self, path: &str) -> Result<Option<Value>, ApiError> {
-        match self.get(path).await {
-            Err(error) if error.code == Some(404) => Ok(None),
-            result => result.map(Some),
-        }
+        self.client.find(path).await
     }
 
     /// The groups that another server serves. Their objects are not in this shard's etcd.
@@ -120,9 +82,9 @@ impl ApiServer {
     /// Every resource that it keeps in etcd, each in one version.
     pub(super) async fn stored_resources(&self) -> Result<Vec<ApiResource>, ApiError> {
         let aggregated = self.aggregated_groups().await?;
-        let discovery =
-            Discovery::new(self.client.clone()).exclude(&Vec::from_iter(aggregated.iter().map(|g| &**g)));
-        let discovery = self.call("discovery", discovery.run()).await?;
+        let discovery = Discovery::new(self.client.kube.clone())
+            .exclude(&Vec::from_iter(aggregated.iter().map(|g| &**g)));
+        let discovery = self.client.call("discovery", discovery.run()).await?;
         let resources = discovery.groups().flat_map(|group| group.resources_by_stability());
         // A resource that can be listed and not watched, such as componentstatuses, is computed for each request.
         let stored = resources
@@ -153,7 +115,18 @@ impl ApiServer {
             "/{root}/{}/{}?includeObject=None&limit={limit}&continue={token}",
             resource.api_version, resource.plural
         );
-        self.request(&path, "application/json;as=Table;v=v1;g=meta.k8s.io").await
+        let request = http::Request::get(path).header(ACCEPT, "application/json;as=Table;v=v1;g=meta.k8s.io");
+        self.client.request(request, Vec::new()).await
+    }
+}
+
+fn advice(code: Option<u16>) -> &'static str {
+    match code {
+        Some(401 | 403) => {
+            "; its lookupKubeconfig needs a user who may get and list everything, by the origin's RBAC too"
+        }
+        None => "; check that it runs, and its lookupKubeconfig",
+        Some(_) => "",
     }
 }
 

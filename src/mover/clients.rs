@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Notice, Notify};
 use crate::{
-    admin::{client::Client, report::MigrationReport},
+    api::{Client, MigrationReport},
     kubernetes::ClusterName,
 };
 

@@ -7,12 +7,10 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Request;
 use crate::{
-    admin::{
-        client::{CallError, Client, EndOptions, Expected, FloorOptions},
-        wire::{Migration, StartRequest},
+    api::{
+        CallError, Client, EndOptions, Expected, FloorOptions, MigrationStatus, Owner, Phase, StartRequest,
     },
     kubernetes::{ClusterName, ShardName},
-    migration::state::{Owner, Phase},
 };
 
 /// Each run has an owner of its own, so that one that wakes up cannot end a later run's migration.
@@ -151,7 +149,7 @@ impl<'a> Gate<'a> {
     }
 
     /// Closes the cluster, and returns once it has drained.
-    pub(super) async fn close(&self, expected: Expected) -> anyhow::Result<Migration> {
+    pub(super) async fn close(&self, expected: Expected) -> anyhow::Result<MigrationStatus> {
         let Request { cluster, destination, max_pause, .. } = self.request;
         let start = StartRequest {
             owner: Some(Owner::try_from(self.owner.clone()).map_err(anyhow::Error::msg)?),
@@ -163,7 +161,11 @@ impl<'a> Gate<'a> {
         Ok(self.client.start(&cluster.clone().into(), &start, expected).await?)
     }
 
-    pub(super) async fn finish(&self, closed: &Migration, floor: &FloorOptions) -> anyhow::Result<Migration> {
+    pub(super) async fn finish(
+        &self,
+        closed: &MigrationStatus,
+        floor: &FloorOptions,
+    ) -> anyhow::Result<MigrationStatus> {
         let options =
             EndOptions { owner: Some(self.owner.clone()), force: false, if_match: Some(closed.revision) };
         Ok(self.client.finish(&closed.cluster.clone().into(), &options, floor).await?)
@@ -171,7 +173,7 @@ impl<'a> Gate<'a> {
 
     /// After a failure around the close: makes sure that this run's migration has ended, and returns it if it has
     /// completed. A finish whose answer was lost may have.
-    pub(super) async fn settle(&self) -> anyhow::Result<Option<Migration>> {
+    pub(super) async fn settle(&self) -> anyhow::Result<Option<MigrationStatus>> {
         let deadline = Instant::now() + SETTLE_TIMEOUT;
         let settled = async {
             loop {
@@ -193,12 +195,12 @@ impl<'a> Gate<'a> {
         timeout(SETTLE_TIMEOUT, settled).await.context("the gate does not answer")?
     }
 
-    async fn abort(&self, owner: String) -> Result<Migration, CallError> {
+    async fn abort(&self, owner: String) -> Result<MigrationStatus, CallError> {
         let options = EndOptions { owner: Some(owner), ..EndOptions::default() };
         self.client.abort(&self.request.cluster.clone().into(), &options).await
     }
 
-    async fn record(&self) -> Result<Option<Migration>, CallError> {
+    async fn record(&self) -> Result<Option<MigrationStatus>, CallError> {
         match self.client.migration(&self.request.cluster.clone().into()).await {
             Err(CallError::Refused(status)) if status.code == 404 => Ok(None),
             result => result.map(Some),
@@ -206,6 +208,6 @@ impl<'a> Gate<'a> {
     }
 }
 
-fn is_a_movers(record: &Migration) -> bool {
+fn is_a_movers(record: &MigrationStatus) -> bool {
     record.owner.starts_with(OWNER_PREFIX)
 }

@@ -36,7 +36,7 @@ use storage::Storage;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    admin::{client::Client, report::MigrationReport},
+    api::{Client, MigrationReport},
     config::StorageConfig,
     kubernetes::{ClusterName, ShardName},
 };

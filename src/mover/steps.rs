@@ -18,7 +18,7 @@ use super::{
     writer::Writer,
 };
 use crate::{
-    admin::{client::FloorOptions, wire::Migration},
+    api::{FloorOptions, MigrationStatus},
     etcd::{Compacted, Lock},
     util::duration,
 };
@@ -213,7 +213,7 @@ impl<'a> Move<'a> {
         Ready { follower, floor }: &mut Ready<'a>,
         writer: &mut Writer<'a>,
         closed_at: &mut Option<Instant>,
-    ) -> anyhow::Result<Migration> {
+    ) -> anyhow::Result<MigrationStatus> {
         let origin = &self.origin.storage.shard;
         (self.notify)(Notice::Step(format!("closing cluster {}", self.request.cluster)));
         let exempt_groups = self.origin.api.aggregated_groups().await?;

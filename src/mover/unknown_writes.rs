@@ -6,7 +6,10 @@ use anyhow::ensure;
 use tokio::time::{Instant, sleep};
 
 use super::{Notice, Notify};
-use crate::{admin::client::Client, kubernetes::ClusterName, migration::UnknownWrites};
+use crate::{
+    api::{Client, UnknownWrites},
+    kubernetes::ClusterName,
+};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_WAIT: Duration = Duration::from_secs(300);

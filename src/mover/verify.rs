@@ -8,12 +8,13 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     MAX_LISTED_KEYS,
-    api_server::{ApiError, ApiServer, LISTS_AT_ONCE, name_of},
+    api_server::{ApiServer, LISTS_AT_ONCE, name_of},
     compare::{Change, ChangeKind, Size, compare},
     keys,
     storage::Storage,
     writer::Writer,
 };
+use crate::kube_client::ApiError;
 
 /// How long the destination may take to serve the custom resources that were just copied.
 const SERVING_TIMEOUT: Duration = Duration::from_secs(20);

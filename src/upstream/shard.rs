@@ -17,9 +17,9 @@ use super::{
     tokens::TokenHistory,
 };
 use crate::{
-    config::{Limits, ShardConfig, ShardKind},
+    config::{Limits, ShardConfig},
     http::{Body, MAX_BODY_BYTES, Request, Response, connect::Origin, discard, read_body},
-    kubernetes::{ShardName, headers},
+    kubernetes::{ShardKind, ShardName, headers},
     util::throttle::LogThrottle,
 };
 

@@ -5,11 +5,8 @@ use maud::{Markup, html};
 
 use super::{health, respond, table, text, warnings};
 use crate::{
-    admin::{
-        Shared, operations,
-        report::listed,
-        wire::{FollowerStatus, GateStatus},
-    },
+    admin::{Shared, operations},
+    api::{FollowerStatus, GateStatus, listed},
     kubernetes::Status,
     layers::fault::{self, Faults},
     util::duration::format_ms,

@@ -13,14 +13,10 @@ use utoipa::IntoParams;
 
 use super::{MAX_ROWS, respond, table, text, timeline::timeline, warnings};
 use crate::{
-    admin::{
-        Admin, Shared, clients, history,
-        input::bad_request,
-        report::{HistoryItem, HistoryList, MigrationReport, listed},
-        wire::ClientList,
-    },
+    admin::{Admin, Shared, clients, history, input::bad_request},
+    api::{ClientList, HistoryItem, HistoryList, MigrationReport, Phase, listed},
     kubernetes::{ClusterName, Status},
-    migration::state::{Migration, Phase},
+    migration::state::Migration,
     util::duration::{format_ms, ms_between},
 };
 

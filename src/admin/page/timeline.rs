@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::MAX_ROWS;
-use crate::{admin::report::MigrationReport, util::duration::format_ms};
+use crate::{api::MigrationReport, util::duration::format_ms};
 
 /// A bar, from and to so many milliseconds after the close. One without an end runs off the chart.
 struct Lane {

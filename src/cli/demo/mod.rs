@@ -16,10 +16,7 @@ use serde_json::json;
 use shard::DemoShard;
 
 use crate::{
-    admin::{
-        client::{Client, EndOptions, Expected, FloorOptions},
-        wire::StartRequest,
-    },
+    api::{Client, EndOptions, Expected, FloorOptions, StartRequest},
     config::{AdminAccess, Config, Endpoint},
     gate::{Gate, kubeconfig},
     server::{ConnectionLimiter, Listener, ListenerKind, Shutdown},
@@ -84,7 +81,7 @@ pub(crate) async fn run(exit: bool, print: Print) -> anyhow::Result<()> {
         gate.url()
     ))?;
     let narrator = Narrator { began: Instant::now(), print };
-    let admin = Client::new(access)?;
+    let admin = super::remote::connect(access)?;
     tokio::time::timeout(STORY_TIMEOUT, story(&gate, &admin, (&a, &b), narrator))
         .await
         .context("the demo is stuck")??;

@@ -9,7 +9,7 @@ use flags::{ActionFlags, LimitFlags, MatchFlags};
 
 use super::{output, remote::Remote};
 use crate::{
-    admin::wire::Fault,
+    admin::json::{FaultList, FaultStatus},
     config::Document,
     kubernetes::FaultName,
     layers::fault::{Spec, State},
@@ -59,7 +59,7 @@ pub(super) struct Add {
 }
 
 pub(super) async fn run(command: Command) -> anyhow::Result<()> {
-    let one = |fault: &Fault| table(std::slice::from_ref(fault));
+    let one = |fault: &FaultStatus| table(std::slice::from_ref(fault));
     match command {
         Command::Add(add) => {
             let Add { name, file, matcher, action, limits, remote } = *add;
@@ -71,21 +71,26 @@ pub(super) async fn run(command: Command) -> anyhow::Result<()> {
                 name.or(spec.name.take()).context("name the fault: `shardgate fault add NAME -f FILE`")?;
             spec.name = Some(name.clone());
             spec.check()?;
-            remote.output.show(&remote.client()?.add_fault(&name, &spec).await?, one)
+            let body = serde_json::to_vec(&spec)?.into();
+            remote.output.show(&remote.client()?.put(&format!("/v1/faults/{name}"), body).await?, one)
         }
         Command::Remove { name, remote } => {
-            remote.output.show(&remote.client()?.remove_fault(&name).await?, one)
+            remote.output.show(&remote.client()?.delete(&format!("/v1/faults/{name}")).await?, one)
         }
         Command::List(remote) => {
-            remote.output.show(&remote.client()?.faults().await?, |list| match list.items.as_slice() {
-                [] => "No faults. Add one with `shardgate fault add`.".into(),
-                items => table(items),
+            remote.output.show(&remote.client()?.get("/v1/faults").await?, |list: &FaultList| {
+                match list.items.as_slice() {
+                    [] => "No faults. Add one with `shardgate fault add`.".into(),
+                    items => table(items),
+                }
             })
         }
         Command::Clear(remote) => {
-            remote.output.show(&remote.client()?.clear_faults().await?, |list| match list.items.as_slice() {
-                [] => "There were no faults.".into(),
-                items => table(items),
+            remote.output.show(&remote.client()?.delete("/v1/faults").await?, |list: &FaultList| {
+                match list.items.as_slice() {
+                    [] => "There were no faults.".into(),
+                    items => table(items),
+                }
             })
         }
     }
@@ -98,7 +103,7 @@ fn read(file: PathBuf) -> anyhow::Result<Spec> {
     Ok(spec)
 }
 
-fn table(faults: &[Fault]) -> String {
+fn table(faults: &[FaultStatus]) -> String {
     let rows = faults.iter().map(|fault| {
         let (action, matcher) = fault.spec.describe();
         let injected = fault

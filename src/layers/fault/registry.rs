@@ -345,7 +345,7 @@ fn resolve(cluster: &WorkspacePath, snapshot: &Snapshot) -> Result<WorkspacePath
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use crate::config::{ShardKind, Topology};
+    use crate::{config::Topology, kubernetes::ShardKind};
 
     pub(in crate::layers::fault) fn add(
         faults: &Arc<Faults>,

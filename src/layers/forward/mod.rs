@@ -17,9 +17,8 @@ pub(crate) use tunnel::Filters;
 
 use super::migration::TunnelGuard;
 use crate::{
-    config::ShardKind,
     http::{Answer, Decision, Request, Response, reject, reject_skipped_layer, status_response},
-    kubernetes::{Classified, Scope, Status, Verb, headers},
+    kubernetes::{Classified, Scope, ShardKind, Status, Verb, headers},
     migration::Route,
     server::ClientConnection,
     upstream::{AnswerTimeout, AuthMethod, ConnectionClass, Delivery, Load, SendError, Shard},

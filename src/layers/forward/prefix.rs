@@ -2,7 +2,7 @@
 
 use http::{HeaderMap, HeaderValue, header::LOCATION};
 
-use crate::{config::ShardKind, kubernetes::ClusterName};
+use crate::kubernetes::{ClusterName, ShardKind};
 
 /// Adds or strips the prefix as this kind of shard needs, or returns `None` if `target` needs no change. `prefix_len`
 /// is the length of the target's prefix, and `implied` is the cluster of a target that has none.

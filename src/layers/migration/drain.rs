@@ -133,8 +133,8 @@ mod tests {
 
     use super::*;
     use crate::{
-        config::{MigrationSettings, ShardKind, Topology},
-        kubernetes::Scope,
+        config::{MigrationSettings, Topology},
+        kubernetes::{Scope, ShardKind},
         migration::{
             Coordinator, Setup,
             state::State,

@@ -36,11 +36,12 @@ use super::{LayerState, hold::HoldQueue};
 pub use super::{MigrationGate, MigrationGateLayer, ResponseBody, TunnelGuard};
 pub use crate::migration::Caller;
 use crate::{
-    config::{MigrationSettings, ShardKind, Topology},
-    kubernetes::ClusterName,
+    api::Owner,
+    config::{MigrationSettings, Topology},
+    kubernetes::{ClusterName, ShardKind},
     migration::{
         Admission, ChangeError, Coordinator, Setup,
-        state::{Action, Command, Migration, Owner, Plan, Precondition, State},
+        state::{Action, Command, Migration, Plan, Precondition, State},
         store::{Folder, Store},
     },
     util::duration,

@@ -24,11 +24,13 @@ use tower::{Layer, ServiceExt};
 
 use super::MigrationGateLayer;
 use crate::{
-    config::{MigrationSettings, ShardKind, Topology},
+    api::Phase,
+    config::{MigrationSettings, Topology},
     http::{Body, Request, Response},
+    kubernetes::ShardKind,
     migration::{
         Admission, Coordinator, Route, Setup,
-        state::{Action, Command, Phase, Plan, Precondition},
+        state::{Action, Command, Plan, Precondition},
         store::Folder,
     },
     upstream::AuthMethod,

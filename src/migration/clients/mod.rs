@@ -22,13 +22,13 @@ use http::{
     header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL, USER_AGENT},
 };
 use jiff::Timestamp;
-pub(crate) use name::ClientName;
-use name::MAX_TEXT;
+use name::{MAX_TEXT, client_name};
 use quick_cache::sync::Cache;
 use summary::{Sighting, Sightings};
 
 use super::{Coordinator, traffic::TrackedRequest};
 use crate::{
+    api::ClientName,
     http::{Decision, Response},
     kubernetes::{
         ClusterName, RequestInfo, Scope, Verb,
@@ -127,7 +127,7 @@ impl Clients {
             let key = self.key.peek();
             let client = Arc::new(Client {
                 scope: scope.clone(),
-                name: ClientName::of(auth, request, &key),
+                name: client_name(auth, request, &key),
                 fingerprint: key.short_hash(&CredentialHeaders::of(request).fingerprint()),
                 address: address.and_then(|hops| hops.to_str().ok()?.split(',').next()?.trim().parse().ok()),
                 last_seen: AtomicI64::new(0),

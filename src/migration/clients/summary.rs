@@ -11,8 +11,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::ClientName;
-use crate::config::WatchExpiry;
+use crate::{
+    api::{ClientName, ClientSummary},
+    config::WatchExpiry,
+};
 
 const MAX_ADDRESSES: usize = 8;
 /// Where kubelets renew their nodes' Leases, which elect no leader.
@@ -39,27 +41,6 @@ pub(crate) struct Sighting {
     pub(super) has_watched: bool,
     pub(super) writes: u64,
     pub(super) leases: Vec<String>,
-}
-
-/// A client of a cluster, over all replicas. Fields may be added, and none may change.
-#[derive(Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct ClientSummary {
-    #[serde(flatten)]
-    pub(crate) name: ClientName,
-    /// Some of its addresses: the first of `X-Forwarded-For`, or else the connection's.
-    #[schema(value_type = Vec<String>)]
-    pub(crate) addresses: Vec<IpAddr>,
-    /// When a shard last answered it.
-    #[schema(value_type = String, format = DateTime)]
-    pub(crate) last_seen: Timestamp,
-    pub(crate) open_watches: usize,
-    /// Successful writes, since the gate first saw it.
-    pub(crate) writes: u64,
-    /// The Leases that it has renewed in the last minute, as `namespace/name`.
-    pub(crate) leases: Vec<String>,
-    /// What a move will or may do to it.
-    pub(crate) warnings: Vec<String>,
 }
 
 /// Clients with warnings come first.

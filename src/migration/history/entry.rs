@@ -8,14 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use compact_str::CompactString;
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use utoipa::ToSchema;
 
 use crate::{
+    api::{ClientName, Owner, Phase, Requests},
     kubernetes::{ClusterName, ShardName},
-    migration::{
-        clients::ClientName,
-        state::{Migration, Owner, Phase},
-    },
+    migration::state::Migration,
 };
 
 pub(super) const MAX_ENTRIES: usize = 500;
@@ -60,17 +57,6 @@ fn as_pairs<S: Serializer>(
 
 fn from_pairs<'de, D: Deserializer<'de>>(pairs: D) -> Result<BTreeMap<ClientName, Watcher>, D::Error> {
     Vec::deserialize(pairs).map(BTreeMap::from_iter::<Vec<_>>)
-}
-
-/// What a migration has done to requests.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-pub(crate) struct Requests {
-    /// Those that had to wait for the cluster to reopen.
-    pub(crate) held: u64,
-    /// Those that got 503, at once or after waiting in vain.
-    pub(crate) refused: u64,
-    /// Those that got 410 from the closed cluster, or from the floor or the fence soon after.
-    pub(crate) expired: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -14,9 +14,9 @@ use std::{
 };
 
 pub(crate) use archive::Archive;
-pub(crate) use entry::{Entry, Requests, Watcher, merged};
+pub(crate) use entry::{Entry, Watcher, merged};
 use entry::{MAX_ENTRIES, name_bytes, resource_bytes};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, timeout},
@@ -25,17 +25,16 @@ use tracing::warn;
 
 use super::{
     clients::Watch,
-    state::{Migration, Phase, State},
+    state::{Migration, State},
     traffic::TrackedRequest,
 };
 use crate::{
+    api::{AFTERMATH, Phase, Requests},
     http::Decision,
     kubernetes::ClusterName,
     util::{duration::ms_between, sync::lock, throttle::LogThrottle},
 };
 
-/// For this long after a reopening, returning watchers and expired requests are put down to the migration.
-pub(crate) const AFTERMATH: SignedDuration = SignedDuration::from_mins(10);
 /// No more watchers are noted once those in memory take this much, over all migrations.
 const MAX_WATCHER_BYTES: usize = 4 << 20;
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);

@@ -12,12 +12,13 @@ use tracing::warn;
 
 use super::{Follower, KcpSetup};
 use crate::{
+    api::Phase,
     http::{Body, Decision, MAX_BODY_BYTES, Request, Response, read_body, status_response},
     kubernetes::{ClusterName, RequestInfo, ShardName, Status, Verb},
     migration::{
         ActiveState, Coordinator, Requester,
         gate::ClosedAnswer,
-        state::{Following, Location, Migration, Phase},
+        state::{Following, Location, Migration},
     },
     upstream::{CredentialHeaders, Shard},
     util::{duration, throttle::LogThrottle},

@@ -24,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{departures::Departures, object, view::View, wildcards};
 use crate::{
+    api::Owner,
     config::KcpSettings,
     kube_client::{self, Event, Feed, FeedItem, Health, MAX_OBJECTS, MAX_PENDING_ITEMS, Remote},
     kubernetes::ClusterName,
@@ -31,8 +32,8 @@ use crate::{
         ChangeError, Coordinator,
         peers::Peers,
         state::{
-            Action, Command, FeedPosition, KcpProgress, Migration, Observed, ObservedCluster, Owner,
-            Precondition, Refusal,
+            Action, Command, FeedPosition, KcpProgress, Migration, Observed, ObservedCluster, Precondition,
+            Refusal,
         },
     },
     util::sync::lock,

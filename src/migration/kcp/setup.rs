@@ -5,9 +5,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use jiff::Timestamp;
 
 use crate::{
+    api::Phase,
     config::{GateAdmin, KcpSettings, Limits, ShardId, Wildcards},
     kubernetes::ShardName,
-    migration::state::{Migration, Phase},
+    migration::state::Migration,
     upstream::{Shard, Shards},
 };
 

@@ -11,13 +11,13 @@ use tracing::{info, warn};
 use super::{Joined, Membership, environment::pod};
 use crate::{
     config::{ReplicaSettings, Topology},
-    kube_client::{self, Remote},
+    kube_client::{self, ApiError, Remote},
     migration::{
         Coordinator, Setup,
         peers::{Peers, shows_life},
         store::{
             Store,
-            shared::{CallError, Objects, Registration, Roster, Shared, install_definitions},
+            shared::{Objects, Registration, Roster, Shared, install_definitions},
         },
     },
     server::Listener,
@@ -119,13 +119,13 @@ pub(crate) async fn join(
 
 /// Whether the error may be temporary. That includes 404, because a new CRD takes a moment to be served.
 fn is_transient(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<CallError>().is_some_and(|error| !error.is_refusal() || error.is_conflict())
+    error.downcast_ref::<ApiError>().is_some_and(|error| !error.is_refusal() || error.is_conflict())
 }
 
 async fn prepare(client: &kube::Client, membership: &Membership) -> anyhow::Result<()> {
     let prepared = async { Shared::prepare(&membership.states, &membership.roster.list().await?).await };
     let result = prepared.await;
-    let code = result.as_ref().err().and_then(|error| error.downcast_ref::<CallError>()?.code);
+    let code = result.as_ref().err().and_then(|error| error.downcast_ref::<ApiError>()?.code);
     if code == Some(404) {
         install_definitions(client.clone()).await?;
     }

@@ -16,10 +16,10 @@ use tokio::{
 use tracing::{error, warn};
 
 use crate::{
-    kube_client::Health,
+    kube_client::{ApiError, Health},
     migration::{
         AppliedState, Coordinator,
-        store::shared::{CallError, Member, Objects, Registration, Roster},
+        store::shared::{Member, Objects, Registration, Roster},
     },
     server::Shutdown,
 };
@@ -64,7 +64,7 @@ impl Membership {
     }
 
     /// Writes the registration, replacing `earlier` if there is one.
-    pub(super) async fn register(&self, earlier: Option<Member>) -> Result<Member, CallError> {
+    pub(super) async fn register(&self, earlier: Option<Member>) -> Result<Member, ApiError> {
         let fresh = || self.roster.objects.fresh(&self.roster.object_name(&self.name));
         let owner_references = self.pod.clone().map(|pod| vec![pod]);
         let metadata =
@@ -72,7 +72,7 @@ impl Membership {
         self.write(&metadata, self.registration.clone()).await
     }
 
-    async fn write(&self, metadata: &ObjectMeta, registration: Registration) -> Result<Member, CallError> {
+    async fn write(&self, metadata: &ObjectMeta, registration: Registration) -> Result<Member, ApiError> {
         let metadata = self.roster.objects.write(metadata, &registration).await?;
         Ok(Member { name: self.name.clone(), registration, metadata })
     }
@@ -190,7 +190,7 @@ impl Membership {
             .map_err(|_| problem.map_or_else(|| anyhow::anyhow!("the store did not answer"), Into::into))
     }
 
-    async fn delete(&self) -> Result<(), CallError> {
+    async fn delete(&self) -> Result<(), ApiError> {
         let Some(mut stored) = self.roster.get(&self.name).await?.filter(|stored| self.is_mine(stored))
         else {
             return Ok(());

@@ -6,8 +6,11 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Migration, Owner, Phase};
-use crate::kubernetes::{ClusterName, ShardName};
+use super::Migration;
+use crate::{
+    api::{Owner, Phase},
+    kubernetes::{ClusterName, ShardName},
+};
 
 /// The fields of one LogicalClusterMigration that the gate uses.
 #[derive(Clone, Debug, PartialEq)]
@@ -218,7 +221,8 @@ mod tests {
 
     use super::*;
     use crate::{
-        config::{ShardKind, Topology},
+        config::Topology,
+        kubernetes::ShardKind,
         migration::state::{Action, Command, Plan, Precondition, Snapshot, State},
     };
 

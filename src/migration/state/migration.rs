@@ -1,80 +1,17 @@
 //! The record of a migration. Its serde form is the stored format, so a change here is a change of format.
 
-use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use super::{Following, Reach};
 use crate::{
+    api::{Owner, Phase},
     config::MigrationSettings,
     kubernetes::{ClusterName, ShardName, WorkspacePath},
     util::clock,
 };
-
-/// Where a migration stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub(crate) enum Phase {
-    /// Closed, and writes admitted earlier still await their answers.
-    Draining,
-    /// Closed. The data may be copied.
-    Migrating,
-    /// Open again, on the destination.
-    Completed,
-    /// Open again, on the origin.
-    Aborted,
-}
-
-impl Phase {
-    pub(crate) const ALL: [Self; 4] = [Self::Draining, Self::Migrating, Self::Completed, Self::Aborted];
-
-    pub(crate) fn is_closed(self) -> bool {
-        matches!(self, Self::Draining | Self::Migrating)
-    }
-}
-
-impl fmt::Display for Phase {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
-    }
-}
-
-/// Who holds a migration. Chosen by the caller: it keeps colleagues and programs apart, and is no credential.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) struct Owner(String);
-
-impl Owner {
-    /// The owner of the migrations that the kcp follower starts.
-    pub(crate) fn kcp() -> Self {
-        Self("kcp".into())
-    }
-
-    pub(crate) fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl Default for Owner {
-    fn default() -> Self {
-        Self("admin".into())
-    }
-}
-
-impl TryFrom<String> for Owner {
-    type Error = &'static str;
-
-    fn try_from(name: String) -> Result<Self, Self::Error> {
-        if name.is_empty() {
-            return Ok(Self::default());
-        }
-        let is_valid = name.len() <= 253 && !name.contains(char::is_control);
-        is_valid
-            .then_some(Self(name))
-            .ok_or("an owner is at most 253 bytes of text without control characters")
-    }
-}
 
 /// A resourceVersion that separates a cluster's old versions, at or below it, from those that are valid now.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

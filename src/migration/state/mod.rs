@@ -10,7 +10,8 @@ mod snapshot;
 mod transition;
 
 pub(crate) use following::{FeedPosition, Following, KcpProgress, Observed, ObservedCluster};
-pub(crate) use migration::{Floor, Migration, Owner, Phase, State};
+pub(crate) use migration::{Floor, Migration, State};
+
 pub(crate) use reach::{Reach, ReachFile};
 pub(crate) use snapshot::{Location, Snapshot};
 pub(crate) use transition::{Action, Command, Plan, Precondition, Refusal};

@@ -227,7 +227,7 @@ impl Snapshot {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::ShardKind;
+    use crate::kubernetes::ShardKind;
 
     fn located(topology: Topology, scope: &str) -> Result<(usize, Option<String>), NotServed> {
         let scope = match scope {

@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, bail};
 use http::header::CONTENT_TYPE;
 use kube::api::ObjectMeta;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::time::timeout;
 
 use crate::{
     config::KubeconfigSource,
-    kube_client::{self, Remote, describe},
+    kube_client::{self, ApiClient, Remote},
     kubernetes::{ClusterName, ShardName, WorkspacePath},
 };
 
@@ -22,29 +21,29 @@ const LOGICAL_CLUSTERS: &str = "apis/core.kcp.io/v1alpha1/logicalclusters";
 /// A LogicalClusterMigration.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Migration {
+pub(super) struct KcpMigration {
     pub(super) metadata: ObjectMeta,
-    pub(super) spec: MigrationSpec,
-    pub(super) status: MigrationStatus,
+    pub(super) spec: KcpMigrationSpec,
+    pub(super) status: KcpMigrationStatus,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct MigrationSpec {
+pub(super) struct KcpMigrationSpec {
     pub(super) logical_cluster: String,
     pub(super) destination_shard: String,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct MigrationStatus {
+pub(super) struct KcpMigrationStatus {
     pub(super) phase: String,
     pub(super) origin_shard: String,
     pub(super) entries_copied: u64,
     pub(super) conditions: Vec<Value>,
 }
 
-impl Migration {
+impl KcpMigration {
     pub(super) fn name(&self) -> &str {
         self.metadata.name.as_deref().unwrap_or_default()
     }
@@ -57,9 +56,13 @@ struct List<T> {
 
 pub(super) struct Kcp {
     kubeconfig: KubeconfigSource,
-    client: kube::Client,
+    client: ApiClient,
     /// The workspace that holds the LogicalClusterMigrations: the kubeconfig's, or `root`.
     pub(super) home: WorkspacePath,
+}
+
+fn connect(remote: Remote) -> ApiClient {
+    ApiClient::new(kube_client::client(remote), "kcp", CALL_TIMEOUT)
 }
 
 impl Kcp {
@@ -69,33 +72,14 @@ impl Kcp {
         let home = home
             .parse()
             .context("the kubeconfig's server must be kcp's front-proxy, or one workspace there")?;
-        let client = kube_client::client(Remote::new(Some(kubeconfig.clone())).without_cluster_prefix());
+        let client = connect(Remote::new(Some(kubeconfig.clone())).without_cluster_prefix());
         Ok(Self { kubeconfig: kubeconfig.clone(), client, home })
     }
 
     /// The same user, at a shard's own URL.
     pub(super) fn at(&self, url: &str) -> Self {
-        let client = kube_client::client(Remote::new(Some(self.kubeconfig.clone())).at(url));
+        let client = connect(Remote::new(Some(self.kubeconfig.clone())).at(url));
         Self { kubeconfig: self.kubeconfig.clone(), client, home: self.home.clone() }
-    }
-
-    /// `None` for a 404.
-    async fn call(&self, request: http::request::Builder, body: Vec<u8>) -> anyhow::Result<Option<String>> {
-        let request = request.body(body)?;
-        let what = format!("{} {}", request.method(), request.uri().path());
-        match timeout(CALL_TIMEOUT, Box::pin(self.client.request_text(request))).await {
-            Ok(Ok(answer)) => Ok(Some(answer)),
-            Ok(Err(kube::Error::Api(status))) if status.code == 404 => Ok(None),
-            Ok(Err(error)) => Err(describe(error).context(what)),
-            Err(_) => Err(anyhow!("{what}: no answer within {CALL_TIMEOUT:?}")),
-        }
-    }
-
-    async fn find<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<Option<T>> {
-        let answer = self.call(http::Request::get(path), Vec::new()).await?;
-        answer
-            .map(|text| serde_json::from_str(&text).with_context(|| format!("cannot read {path}")))
-            .transpose()
     }
 
     /// A path is resolved in its parent, which works also while the workspace itself is closed.
@@ -108,6 +92,7 @@ impl Kcp {
         };
         let missing = || format!("kcp has no workspace \"{workspace}\" that this user may read");
         let object: Option<Value> = self
+            .client
             .find(&format!("/clusters/{parent}/apis/tenancy.kcp.io/v1alpha1/workspaces/{name}"))
             .await
             .with_context(missing)?;
@@ -124,6 +109,7 @@ impl Kcp {
     pub(super) async fn shard_of(&self, cluster: &ClusterName) -> anyhow::Result<String> {
         let missing = || format!("kcp has no cluster \"{cluster}\" that this user may read");
         let object: Option<Value> = self
+            .client
             .find(&format!("/clusters/{cluster}/{LOGICAL_CLUSTERS}/cluster"))
             .await
             .with_context(missing)?;
@@ -139,39 +125,40 @@ impl Kcp {
     /// The revision of the shard that serves `cluster`, which may be `*`.
     pub(super) async fn revision(&self, cluster: &(impl std::fmt::Display + ?Sized)) -> anyhow::Result<i64> {
         let list: Option<Value> =
-            self.find(&format!("/clusters/{cluster}/{LOGICAL_CLUSTERS}?limit=1")).await?;
+            self.client.find(&format!("/clusters/{cluster}/{LOGICAL_CLUSTERS}?limit=1")).await?;
         list.and_then(|list| list["metadata"]["resourceVersion"].as_str()?.parse().ok())
             .context("kcp gave no resourceVersion")
     }
 
     pub(super) async fn shards(&self) -> anyhow::Result<Vec<Value>> {
-        let list: Option<List<Value>> = self.find("/clusters/root/apis/core.kcp.io/v1alpha1/shards").await?;
+        let list: Option<List<Value>> =
+            self.client.find("/clusters/root/apis/core.kcp.io/v1alpha1/shards").await?;
         Ok(list.context("the kubeconfig's server has no shards; it must be kcp's front-proxy")?.items)
     }
 
     pub(super) async fn ready(&self) -> anyhow::Result<()> {
-        self.call(http::Request::get("/readyz"), Vec::new()).await?.map(drop).context("it has no /readyz")
+        Ok(self.client.send(http::Request::get("/readyz"), Vec::new()).await.map(drop)?)
     }
 
     /// The cluster's migrations in the home workspace, oldest first.
-    pub(super) async fn migrations_of(&self, cluster: &ClusterName) -> anyhow::Result<Vec<Migration>> {
-        let list: Option<List<Migration>> =
-            self.find(&format!("/clusters/{}/{MIGRATIONS}", self.home)).await?;
+    pub(super) async fn migrations_of(&self, cluster: &ClusterName) -> anyhow::Result<Vec<KcpMigration>> {
+        let list: Option<List<KcpMigration>> =
+            self.client.find(&format!("/clusters/{}/{MIGRATIONS}", self.home)).await?;
         let mut items = list.with_context(|| self.unbound())?.items;
         items.retain(|migration| migration.spec.logical_cluster == cluster.as_str());
         items.sort_by_key(|migration| migration.metadata.creation_timestamp.clone());
         Ok(items)
     }
 
-    pub(super) async fn migration(&self, name: &str) -> anyhow::Result<Option<Migration>> {
-        self.find(&format!("/clusters/{}/{MIGRATIONS}/{name}", self.home)).await
+    pub(super) async fn migration(&self, name: &str) -> anyhow::Result<Option<KcpMigration>> {
+        Ok(self.client.find(&format!("/clusters/{}/{MIGRATIONS}/{name}", self.home)).await?)
     }
 
     pub(super) async fn create_migration(
         &self,
         cluster: &ClusterName,
         destination: &ShardName,
-    ) -> anyhow::Result<Migration> {
+    ) -> anyhow::Result<KcpMigration> {
         let object = json!({
             "apiVersion": "migration.kcp.io/v1alpha1",
             "kind": "LogicalClusterMigration",
@@ -180,8 +167,10 @@ impl Kcp {
         });
         let request = http::Request::post(format!("/clusters/{}/{MIGRATIONS}", self.home))
             .header(CONTENT_TYPE, "application/json");
-        let created = self.call(request, object.to_string().into()).await?;
-        Ok(serde_json::from_str(&created.with_context(|| self.unbound())?)?)
+        match self.client.request(request, object.to_string().into()).await {
+            Err(error) if error.is_not_found() => bail!(self.unbound()),
+            created => Ok(created?),
+        }
     }
 
     fn unbound(&self) -> String {

@@ -10,10 +10,10 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Request,
-    api::{Kcp, Migration},
+    api::{Kcp, KcpMigration},
 };
 use crate::{
-    admin::wire::GateStatus,
+    api::GateStatus,
     kubernetes::{ClusterName, ShardName},
     mover::{
         raise::{MIN_MARGIN, USUAL_RATE, ensure_in_reach},
@@ -29,7 +29,7 @@ pub(super) enum Found {
     /// An earlier run's move is complete.
     Arrived,
     /// kcp is moving the cluster to the destination.
-    UnderWay(Box<Migration>),
+    UnderWay(Box<KcpMigration>),
     Ready(Box<Plan>),
 }
 
@@ -126,7 +126,11 @@ pub(super) fn behind(shard: &ShardName, theirs: i64, origins: i64) -> String {
 }
 
 /// A wrong origin is dangerous: asked to move a cluster to the shard that has it, kcp deletes the cluster's data.
-async fn origin_of(kcp: &Kcp, cluster: &ClusterName, latest: Option<&Migration>) -> anyhow::Result<String> {
+async fn origin_of(
+    kcp: &Kcp,
+    cluster: &ClusterName,
+    latest: Option<&KcpMigration>,
+) -> anyhow::Result<String> {
     let deadline = Instant::now() + SETTLING_TIME;
     loop {
         let shard = kcp.shard_of(cluster).await?;

@@ -22,14 +22,9 @@ use super::{
     unknown_writes, unless_stopped,
 };
 use crate::{
-    admin::{
-        client::{CallError, Client, EndOptions, Expected},
-        report::MigrationReport,
-        wire::{Migration, StartRequest},
-    },
+    api::{CallError, Client, EndOptions, Expected, MigrationReport, MigrationStatus, Owner, StartRequest},
     config::{KubeconfigSource, StorageConfig},
     kubernetes::{ClusterName, ShardName, WorkspacePath},
-    migration::state::Owner,
 };
 
 /// The gate reopens the cluster if kcp has not begun this long after the close, as when the mover has been killed.
@@ -190,7 +185,7 @@ async fn begin(
     plan: &Plan,
     notify: Notify<'_>,
     stop: &CancellationToken,
-) -> anyhow::Result<api::Migration> {
+) -> anyhow::Result<api::KcpMigration> {
     let Some(gate) = &request.gate else { return kcp.create_migration(cluster, &request.destination).await };
     notify(Notice::Step(format!("closing cluster {cluster} at the gate of shard {}", plan.origin)));
     let path = WorkspacePath::from(cluster.clone());
@@ -221,7 +216,7 @@ async fn begin(
     created
 }
 
-fn ensure_open(record: Migration) -> anyhow::Result<Migration> {
+fn ensure_open(record: MigrationStatus) -> anyhow::Result<MigrationStatus> {
     ensure!(
         !record.phase.is_closed(),
         "the gate has closed cluster \"{}\" for a migration of owner {:?}; wait until that has ended",

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use tokio::time::{Instant, sleep};
 
-use super::api::{Kcp, Migration};
+use super::api::{Kcp, KcpMigration};
 use crate::{
     mover::{Notice, Notify},
     util::duration,
@@ -19,9 +19,9 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(300);
 /// Returns the object once it is `Completed`.
 pub(super) async fn follow(
     kcp: &Kcp,
-    mut migration: Migration,
+    mut migration: KcpMigration,
     notify: Notify<'_>,
-) -> anyhow::Result<Migration> {
+) -> anyhow::Result<KcpMigration> {
     let (name, mut progressed, mut has_warned) = (migration.name().to_owned(), Instant::now(), false);
     notify(Notice::Step(format!("following LogicalClusterMigration {name} in workspace {}", kcp.home)));
     loop {
@@ -66,7 +66,7 @@ pub(super) async fn follow(
     }
 }
 
-fn why_stuck(migration: &Migration, time: Duration) -> String {
+fn why_stuck(migration: &KcpMigration, time: Duration) -> String {
     let (origin, destination) = (&migration.status.origin_shard, &migration.spec.destination_shard);
     let advice = match migration.status.phase.as_str() {
         "" => "before its first phase: check that the origin runs, with --feature-gates=LogicalClusterMigration=true".into(),
@@ -81,7 +81,7 @@ fn why_stuck(migration: &Migration, time: Duration) -> String {
 }
 
 /// The messages of the conditions that are false.
-fn complaints(migration: &Migration) -> String {
+fn complaints(migration: &KcpMigration) -> String {
     let failing = migration.status.conditions.iter().filter(|condition| condition["status"] == "False");
     failing
         .filter_map(|condition| Some(format!(". kcp says: {:?}", condition["message"].as_str()?)))

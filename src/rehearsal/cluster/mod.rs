@@ -10,8 +10,8 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, bail, ensure};
-use http::{Method, StatusCode, header::CONTENT_TYPE};
+use anyhow::{Context, bail, ensure};
+use http::{Method, header::CONTENT_TYPE};
 pub(crate) use object_name::ObjectName;
 pub(super) use resources::Resource;
 use serde::de::DeserializeOwned;
@@ -19,11 +19,9 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     config::KubeconfigSource,
-    http::{Body, MAX_BODY_BYTES, read_body},
-    kube_client::{self, Remote},
-    kubernetes::{WorkspacePath, event::Failure, watch::Encoding},
-    layers::record::printable,
-    upstream::{AuthMethod, CredentialSource, KubeconfigCredential, Shard},
+    kube_client::{self, ApiClient, ApiError, Remote},
+    kubernetes::WorkspacePath,
+    upstream::{CredentialSource, KubeconfigCredential},
     util::{files, sync::Swap},
 };
 
@@ -42,22 +40,9 @@ pub(crate) struct Cluster {
     /// The kcp workspace that the kubeconfig's server ends in.
     pub(super) workspace: Option<WorkspacePath>,
     pub(super) namespace: String,
-    shard: Shard,
+    api: ApiClient,
     /// As of the last `discover`.
     resources: Swap<Vec<Arc<Resource>>>,
-}
-
-/// An answer that is no success.
-#[derive(Debug, thiserror::Error)]
-#[error("it answered {path} with {code}{}", cause.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default())]
-pub(super) struct Refusal {
-    path: String,
-    pub(super) code: StatusCode,
-    pub(super) cause: Option<String>,
-}
-
-pub(super) fn is_not_found(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.code == StatusCode::NOT_FOUND)
 }
 
 impl Cluster {
@@ -84,13 +69,14 @@ impl Cluster {
         let source = KubeconfigSource { files, context, reads_environment: true };
         let (credential, workspace) =
             CredentialSource::new(Some(source.clone())).load_apart_from_workspace().await?;
+        let remote = Remote::loaded(credential.clone(), prefix_of(workspace.as_ref()));
         Ok(Self {
             name: String::new(),
             context: credential.context(),
             source,
             workspace,
             namespace: credential.namespace(),
-            shard: Shard::with_credential(credential.clone()),
+            api: ApiClient::new(kube_client::client(remote), "the cluster", CALL_TIMEOUT),
             credential,
             resources: Vec::new().into(),
         })
@@ -101,20 +87,16 @@ impl Cluster {
     }
 
     pub(crate) fn server(&self) -> String {
-        format!("{}{}", self.shard.origins[0], self.prefix())
-    }
-
-    fn prefix(&self) -> String {
-        self.workspace.as_ref().map(|path| format!("/clusters/{path}")).unwrap_or_default()
+        format!("{}{}", self.credential.origin(), prefix_of(self.workspace.as_ref()))
     }
 
     /// kube's client, for watching.
     pub(super) fn client(&self) -> kube::Client {
-        kube_client::client(Remote::loaded(self.credential.clone(), self.prefix()))
+        self.api.kube.clone()
     }
 
     pub(super) async fn is_ready(&self) -> bool {
-        self.shard.probe().await.is_ok()
+        self.api.send(http::Request::get("/readyz"), Vec::new()).await.is_ok()
     }
 
     /// Checks that the cluster answers, and accepts the credential.
@@ -158,12 +140,12 @@ impl Cluster {
     }
 
     pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
-        self.call(Method::GET, path, JSON, Body::empty()).await
+        Ok(self.api.get(path).await?)
     }
 
     /// The object at `path`, if there is one.
     pub(super) async fn object(&self, path: &str) -> anyhow::Result<Option<Value>> {
-        self.get(path).await.or_else(|error| if is_not_found(&error) { Ok(None) } else { Err(error) })
+        Ok(self.api.find(path).await?)
     }
 
     pub(super) async fn create(&self, path: &str, object: &Value) -> anyhow::Result<Value> {
@@ -185,42 +167,20 @@ impl Cluster {
         media_type: &str,
         body: &Value,
     ) -> anyhow::Result<Value> {
-        self.call(method, path, media_type, body.to_string().into()).await
+        let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, media_type);
+        Ok(self.api.request(request, body.to_string().into()).await?)
     }
+}
 
-    /// Sends one request and parses its JSON response.
-    async fn call<T: DeserializeOwned>(
-        &self,
-        method: Method,
-        path: &str,
-        media_type: &str,
-        body: Body,
-    ) -> anyhow::Result<T> {
-        let request = http::Request::builder().method(method).uri(self.prefix() + path);
-        let request = request.header(CONTENT_TYPE, media_type).body(body)?;
-        let exchange = async {
-            let response = self.shard.send(request, AuthMethod::Kubeconfig).await;
-            let (parts, body) = response.map_err(|error| anyhow!("it {error}"))?.into_parts();
-            anyhow::Ok((parts.status, read_body(body, MAX_BODY_BYTES).await.map_err(|error| anyhow!(error))?))
-        };
-        let silent = |_| anyhow!("it did not answer within {CALL_TIMEOUT:?}");
-        let (code, body) = tokio::time::timeout(CALL_TIMEOUT, exchange).await.map_err(silent)??;
-        let path = path.split('?').next().unwrap_or(path);
-        if !code.is_success() {
-            let cause =
-                Failure::read(Encoding::Json, &body).map(|failure| printable(&failure.message).into());
-            bail!(Refusal { path: printable(path).into(), code, cause });
-        }
-        serde_json::from_slice(&body)
-            .map_err(|_| anyhow!("its answer to {path} is not a Kubernetes API server's"))
-    }
+/// The path of a kcp workspace on its server. Empty without a workspace.
+fn prefix_of(workspace: Option<&WorkspacePath>) -> String {
+    workspace.map(|path| format!("/clusters/{path}")).unwrap_or_default()
 }
 
 /// Drops the server's message from a refusal, if that may quote the object which was sent.
 pub(super) fn without_object(mut error: anyhow::Error) -> anyhow::Error {
-    if let Some(refusal) =
-        error.downcast_mut::<Refusal>().filter(|refusal| refusal.code != StatusCode::NOT_FOUND)
-        && refusal.code != StatusCode::FORBIDDEN
+    if let Some(refusal) = error.downcast_mut::<ApiError>()
+        && !matches!(refusal.code, None | Some(403 | 404))
     {
         refusal.cause = None;
     }

@@ -3,16 +3,14 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use http::{Method, StatusCode};
+use http::Method;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::{Action, Patch, WorkStep, manifests};
-use crate::rehearsal::{
-    Cluster, ObjectName,
-    cluster::{Refusal, is_not_found, without_object},
-    oracle::Key,
-    stage::Stage,
+use crate::{
+    kube_client::ApiError,
+    rehearsal::{Cluster, ObjectName, cluster::without_object, oracle::Key, stage::Stage},
 };
 
 const APPLY_PATCH: &str = "application/apply-patch+yaml";
@@ -74,8 +72,8 @@ impl WorkStep {
                 })
             }
         };
-        progress.or_else(|error| match error.downcast_ref::<Refusal>() {
-            _ if is_not_found(&error) => Ok(Progress::Absent(format!("{error:#}"))),
+        progress.or_else(|error| match error.downcast_ref::<ApiError>() {
+            Some(refusal) if refusal.is_not_found() => Ok(Progress::Absent(format!("{error:#}"))),
             Some(refusal) if is_passing(refusal) => Ok(Progress::Blocked(format!("{error:#}"))),
             _ => Err(error),
         })
@@ -92,11 +90,11 @@ impl WorkStep {
 }
 
 /// Whether a refusal may end by itself: a conflict, an overload, a webhook that is down, or a namespace that is going.
-fn is_passing(refusal: &Refusal) -> bool {
-    refusal.code.is_server_error()
+fn is_passing(refusal: &ApiError) -> bool {
+    matches!(refusal.code, Some(500..))
         && refusal.cause.as_ref().is_none_or(|cause| !cause.contains("typed patch"))
-        || matches!(refusal.code, StatusCode::CONFLICT | StatusCode::TOO_MANY_REQUESTS)
-        || refusal.cause.as_ref().is_some_and(|cause| cause.contains("terminat"))
+        || matches!(refusal.code, Some(409 | 429))
+        || refusal.code.is_some() && refusal.cause.as_ref().is_some_and(|cause| cause.contains("terminat"))
 }
 
 fn unserved(object: &ObjectName) -> Progress {

@@ -9,8 +9,9 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Floor, Following, Migration, ObservedCluster, Owner, Phase, Reach, Snapshot, following};
+use super::{Floor, Following, Migration, ObservedCluster, Reach, Snapshot, following};
 use crate::{
+    api::{Owner, Phase},
     config::ShardId,
     kubernetes::{ClusterName, ShardName, WorkspacePath},
 };

@@ -1,10 +1,7 @@
 //! The state machine, from tables of commands.
 
 use super::*;
-use crate::{
-    config::{ShardKind, Topology},
-    migration::state::State,
-};
+use crate::{config::Topology, kubernetes::ShardKind, migration::state::State};
 
 /// `<action> <cluster> [key=value]...`
 fn command(line: &str) -> Command {

@@ -221,7 +221,10 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
-    use crate::migration::state::{Floor, Following, Phase, Reach};
+    use crate::{
+        api::Phase,
+        migration::state::{Floor, Following, Reach},
+    };
 
     fn record(cluster: &str, paths: usize) -> Migration {
         Migration {

@@ -14,7 +14,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 pub(crate) use format::{Folded, SizeBudget};
 use format::{Head, decode, descends};
 use kube::api::ObjectMeta;
-pub(crate) use objects::{CallError, Object, Objects, install_definitions};
+pub(crate) use objects::{Object, Objects, install_definitions};
 pub(crate) use pages::Fold;
 pub(crate) use roster::{BarrierCondition, Member, Registration, Roster};
 

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
     Api,
@@ -14,9 +14,8 @@ use kube::{
 };
 use serde::Serialize;
 use serde_json::Value;
-use tokio::time::timeout;
 
-use crate::kube_client::{Feed, describe};
+use crate::kube_client::{ApiClient, ApiError, Feed};
 
 const DEFINITIONS: &str = include_str!("../../../../deploy/shardgate/crds/crds.yaml");
 /// Keeps the replicas of different gates in one namespace apart.
@@ -27,38 +26,14 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) type Object = kube::api::Object<Value, NotUsed>;
 
-/// A failed call to the store's API server.
-#[derive(Debug, thiserror::Error)]
-#[error("{cause:#}")]
-pub(crate) struct CallError {
-    /// The code in the server's answer. It is 0 for JSON that is no `Status`, as from a balancer.
-    pub(crate) code: Option<u16>,
-    cause: anyhow::Error,
-}
-
-impl CallError {
-    /// Whether a write's precondition did not hold.
-    pub(crate) fn is_conflict(&self) -> bool {
-        matches!(self.code, Some(404 | 409))
-    }
-
-    /// Whether the server rejected the call, so that it had no effect and a retry would have none either.
-    pub(crate) fn is_refusal(&self) -> bool {
-        self.code.is_some_and(|code| (400..500).contains(&code) && code != 429)
-    }
-}
-
-async fn call<T>(limit: Duration, call: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
-    let silent = |_| CallError { code: None, cause: anyhow!("the store did not answer within {limit:?}") };
-    timeout(limit, Box::pin(call)).await.map_err(silent)?.map_err(|error| CallError {
-        code: if let kube::Error::Api(status) = &error { Some(status.code) } else { None },
-        cause: describe(error),
-    })
+fn store_client(client: kube::Client) -> ApiClient {
+    ApiClient::new(client, "the store", CALL_TIMEOUT)
 }
 
 /// One gate's objects of one kind.
 #[derive(Clone)]
 pub(crate) struct Objects {
+    client: ApiClient,
     api: Api<Object>,
     resource: ApiResource,
     pub(crate) gate: String,
@@ -67,7 +42,12 @@ pub(crate) struct Objects {
 impl Objects {
     pub(crate) fn new(client: kube::Client, namespace: &str, gate: &str, kind: &str) -> Self {
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("shardgate.io", "v1alpha1", kind));
-        Self { api: Api::namespaced_with(client, namespace, &resource), resource, gate: gate.into() }
+        Self {
+            api: Api::namespaced_with(client.clone(), namespace, &resource),
+            client: store_client(client),
+            resource,
+            gate: gate.into(),
+        }
     }
 
     fn selection(&self) -> ListParams {
@@ -82,12 +62,13 @@ impl Objects {
     }
 
     /// A consistent list, no older than the call.
-    pub(crate) async fn list(&self) -> Result<Vec<Object>, CallError> {
-        Ok(call(LIST_TIMEOUT, self.api.list(&self.selection())).await?.items)
+    pub(crate) async fn list(&self) -> Result<Vec<Object>, ApiError> {
+        let client = ApiClient { timeout: LIST_TIMEOUT, ..self.client.clone() };
+        Ok(client.call(&self.resource.plural, self.api.list(&self.selection())).await?.items)
     }
 
-    pub(crate) async fn get(&self, name: &str) -> Result<Option<Object>, CallError> {
-        call(CALL_TIMEOUT, self.api.get_opt(name)).await
+    pub(crate) async fn get(&self, name: &str) -> Result<Option<Object>, ApiError> {
+        self.client.call(&self.resource.plural, self.api.get_opt(name)).await
     }
 
     /// The metadata with which `write` creates a new object.
@@ -101,35 +82,40 @@ impl Objects {
         &self,
         metadata: &ObjectMeta,
         spec: impl Serialize,
-    ) -> Result<ObjectMeta, CallError> {
-        let spec =
-            serde_json::to_value(spec).map_err(|error| CallError { code: None, cause: error.into() })?;
+    ) -> Result<ObjectMeta, ApiError> {
+        let spec = serde_json::json!(spec);
         let name = metadata.name.as_deref().unwrap_or_default();
         let metadata = ObjectMeta { managed_fields: None, ..metadata.clone() };
         let (object, options) =
             (Object { metadata, ..Object::new(name, &self.resource, spec) }, PostParams::default());
         let written = match object.metadata.resource_version {
-            Some(_) => call(CALL_TIMEOUT, self.api.replace(name, &options, &object)).await,
-            None => call(CALL_TIMEOUT, self.api.create(&options, &object)).await,
+            Some(_) => {
+                self.client.call(&self.resource.plural, self.api.replace(name, &options, &object)).await
+            }
+            None => self.client.call(&self.resource.plural, self.api.create(&options, &object)).await,
         };
         Ok(written?.metadata)
     }
 
     /// Deletes the object if it is still at the version in `metadata`, or at any if that has none.
-    pub(crate) async fn delete(&self, metadata: &ObjectMeta) -> Result<(), CallError> {
+    pub(crate) async fn delete(&self, metadata: &ObjectMeta) -> Result<(), ApiError> {
         let unchanged = Preconditions { resource_version: metadata.resource_version.clone(), uid: None };
         let (name, options) =
             (metadata.name.as_deref().unwrap_or_default(), DeleteParams::default().preconditions(unchanged));
-        call(CALL_TIMEOUT, self.api.delete(name, &options)).await.map(drop)
+        self.client.call(&self.resource.plural, self.api.delete(name, &options)).await.map(drop)
     }
 }
 
 /// Creates whichever of shardgate's CustomResourceDefinitions are missing.
 pub(crate) async fn install_definitions(client: kube::Client) -> anyhow::Result<()> {
-    let api = Api::<CustomResourceDefinition>::all(client);
+    let api = Api::<CustomResourceDefinition>::all(client.clone());
+    let client = store_client(client);
     for text in DEFINITIONS.split("\n---\n") {
         let definition: CustomResourceDefinition = serde_saphyr::from_str(text)?;
-        match call(CALL_TIMEOUT, api.create(&PostParams::default(), &definition)).await {
+        match client
+            .call("a new CustomResourceDefinition", api.create(&PostParams::default(), &definition))
+            .await
+        {
             Err(error) if error.code != Some(409) => {
                 return Err(error).context(
                     "shardgate's CustomResourceDefinitions are missing, and the gate cannot make them; install \

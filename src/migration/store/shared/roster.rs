@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::{CallError, Object, Objects, contact::Contact};
-use crate::kubernetes::ClusterName;
+use super::{Object, Objects, contact::Contact};
+use crate::{kube_client::ApiError, kubernetes::ClusterName};
 
 /// The spec of a GateReplica. It is a stored format: a replica that has died leaves its registration behind.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -110,11 +110,11 @@ impl Roster {
         format!("{}.{replica}", self.objects.gate)
     }
 
-    pub(crate) async fn list(&self) -> Result<Vec<Member>, CallError> {
+    pub(crate) async fn list(&self) -> Result<Vec<Member>, ApiError> {
         Ok(self.objects.list().await?.into_iter().map(Into::into).collect())
     }
 
-    pub(crate) async fn get(&self, replica: &str) -> Result<Option<Member>, CallError> {
+    pub(crate) async fn get(&self, replica: &str) -> Result<Option<Member>, ApiError> {
         Ok(self.objects.get(&self.object_name(replica)).await?.map(Into::into))
     }
 
