@@ -26,6 +26,7 @@
     )
 )]
 
+mod activity;
 mod admin;
 mod api;
 #[cfg(feature = "cli")]
@@ -35,6 +36,7 @@ mod config;
 mod etcd;
 mod gate;
 mod http;
+mod kcp;
 mod kube_client;
 mod kubernetes;
 mod layers;
@@ -43,6 +45,7 @@ mod migration;
 mod mover;
 #[cfg(feature = "cli")]
 mod rehearsal;
+mod replicas;
 mod server;
 mod upstream;
 mod util;

@@ -9,12 +9,10 @@ use super::{
     migrations::Target,
 };
 use crate::{
+    activity::clients::summary::{Sightings, summarize},
     api::ClientList,
     kubernetes::{ClusterName, Scope, Status},
-    migration::{
-        clients::summary::{Sightings, summarize},
-        state::Refusal,
-    },
+    migration::state::Refusal,
 };
 
 /// List who has used a cluster lately, and what a move will do to each.
@@ -44,12 +42,17 @@ pub(super) async fn list(State(admin): Shared, target: Target) -> Result<Json<Cl
 )]
 pub(super) async fn own(State(admin): Shared, body: Body) -> Result<Json<Sightings>, Status> {
     let ClusterQuestion { cluster } = read_json(body).await?;
-    Ok(Json(admin.admission.clients_of(&cluster.ok_or_else(|| bad_request("name the cluster"))?)))
+    Ok(Json(
+        admin
+            .activity
+            .clients
+            .of_cluster(&admin.coordinator, &cluster.ok_or_else(|| bad_request("name the cluster"))?),
+    ))
 }
 
 pub(super) async fn on_all_replicas(admin: &Admin, cluster: ClusterName) -> ClientList {
     let (mut seen, mut warnings) = admin.ask_peers::<Sightings>("/v1/peer/clients", Some(&cluster)).await;
-    seen.push(admin.admission.clients_of(&cluster));
+    seen.push(admin.activity.clients.of_cluster(&admin.coordinator, &cluster));
     let omitted: usize = seen.iter().map(|seen| seen.omitted).sum();
     warnings.extend(
         (omitted > 0)

@@ -17,12 +17,10 @@ use super::{
     report::{history_item, migration_report},
 };
 use crate::{
+    activity::history::{Entry, merged},
     api::{HistoryList, MigrationReport},
     kubernetes::{ClusterName, Status},
-    migration::{
-        history::{Entry, merged},
-        state::Refusal,
-    },
+    migration::state::Refusal,
 };
 
 #[derive(Deserialize, IntoParams)]
@@ -86,7 +84,7 @@ pub(super) async fn report(
 )]
 pub(super) async fn own(State(admin): Shared, body: Body) -> Result<Json<Vec<Entry>>, Status> {
     let ClusterQuestion { cluster } = read_json(body).await?;
-    Ok(Json(admin.coordinator.history.in_memory(cluster.as_ref())))
+    Ok(Json(admin.activity.history.in_memory(cluster.as_ref())))
 }
 
 pub(super) async fn items(admin: &Admin, cluster: Option<&ClusterName>) -> HistoryList {
@@ -121,7 +119,7 @@ pub(super) async fn report_of(
 
 /// Merges what is stored with what each replica has in memory. It also returns why the result may be incomplete.
 async fn entries(admin: &Admin, cluster: Option<&ClusterName>) -> (Vec<Entry>, Vec<String>) {
-    let history = &admin.coordinator.history;
+    let history = &admin.activity.history;
     let (mut warnings, stored, (of_peers, silent)) = tokio::join!(
         admin.catch_up(),
         tokio::time::timeout(READ_TIMEOUT, history.stored()),

@@ -25,8 +25,9 @@ use crate::{
     api::{MigrationList, MigrationStatus, Owner, StartRequest},
     kubernetes::{ClusterName, Status, WorkspacePath, headers},
     migration::{
-        Actor, ChangeError, LiveCounts,
-        state::{Action, Command, Migration, Plan, Precondition, Refusal},
+        Actor, ChangeError, barrier,
+        state::{Action, Command, Migration, Precondition, Refusal, StartOptions},
+        traffic::LiveCounts,
     },
     util::duration,
 };
@@ -97,9 +98,9 @@ pub(super) async fn start(
             "deadline: give a time above zero, or leave it out",
         ));
     }
-    let plan = Plan { destination, paths: paths.unwrap_or_default(), hold, fence, deadline };
-    let started = target.execute(&admin, owner, Action::Start(plan)).await?;
-    let drained = admin.coordinator.drained(&started, admin.setup().settings.drain_timeout);
+    let options = StartOptions { destination, paths: paths.unwrap_or_default(), hold, fence, deadline };
+    let started = target.execute(&admin, owner, Action::Start(options)).await?;
+    let drained = barrier::drained(&admin.coordinator, &started, admin.setup().settings.drain_timeout);
     let active = admin.coordinator.snapshot();
     let (migration, (seen, mut warnings), about_destination, unsaved) = tokio::join!(
         drained,
@@ -147,10 +148,10 @@ pub(super) async fn finish(
     let before = admin.coordinator.snapshot();
     let earlier = before.migration(&target.cluster).ok();
     if let Some(closed) = earlier {
-        admin.coordinator.reads_stopped(closed, before.setup.settings.drain_timeout).await?;
+        barrier::reads_stopped(&admin.coordinator, closed, before.setup.settings.drain_timeout).await?;
     }
     let ended = target.execute(&admin, owner, Action::Finish { force, floor }).await?;
-    let reopened = admin.coordinator.reopened(&ended, admin.setup().settings.drain_timeout);
+    let reopened = barrier::reopened(&admin.coordinator, &ended, admin.setup().settings.drain_timeout);
     let (reopened, mut warnings, unsaved) =
         tokio::join!(reopened, destination::warnings(&before, &ended), save_history(&admin, earlier));
     reopened?;
@@ -185,7 +186,7 @@ pub(super) async fn abort(
     let EndParameters { owner, force } = read_query(query, body).await?;
     let force = read_flag("force", force).map_err(bad_request)?;
     let ended = target.execute(&admin, owner, Action::Abort { force }).await?;
-    let reopened = admin.coordinator.reopened(&ended, admin.setup().settings.drain_timeout);
+    let reopened = barrier::reopened(&admin.coordinator, &ended, admin.setup().settings.drain_timeout);
     let (reopened, unsaved) = tokio::join!(reopened, save_history(&admin, None));
     reopened?;
     Ok(respond(&admin, &ended, Vec::from_iter(unsaved)))
@@ -196,7 +197,7 @@ pub(super) async fn abort(
 async fn save_history(admin: &Admin, closed: Option<&Arc<Migration>>) -> Option<String> {
     match closed.and_then(|closed| closed.deadline) {
         Some(_) => None,
-        None => admin.coordinator.history.save().await.err(),
+        None => admin.activity.history.save().await.err(),
     }
 }
 

@@ -43,10 +43,13 @@ use utoipa::openapi::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
+    activity::Activity,
     http::{Handler, panic_response, status_response},
+    kcp::Follower,
     kubernetes::{ClusterName, Status},
     layers::{fault::Faults, observe::Metrics},
-    migration::{Admission, Coordinator, Setup, kcp::Follower, replica::Replica},
+    migration::{Admission, Coordinator, Setup},
+    replicas::Replica,
     server::{ConnectionLimiter, LimitCounters, Workers},
     util::sync::lock,
 };
@@ -62,6 +65,7 @@ pub(crate) struct Admin {
     pub(crate) credentials: Credentials,
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) admission: Arc<Admission>,
+    pub(crate) activity: Arc<Activity>,
     pub(crate) faults: Option<Arc<Faults>>,
     pub(crate) follower: Option<Arc<Follower>>,
     pub(crate) replica: Option<Arc<Replica>>,

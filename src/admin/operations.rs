@@ -13,7 +13,7 @@ use crate::{
     api::{EndpointStatus, FollowerStatus, GateStatus, Phase, ShardStatus, StoreStatus, TaskStatus},
     kubernetes::{ClusterName, ShardKind, Status},
     layers::observe::{FollowerGauges, Gauges, ReplicaGauges},
-    migration::store::shared::BarrierCondition,
+    migration::BarrierCondition,
     upstream::EndpointReport,
 };
 
@@ -27,7 +27,7 @@ pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
     let all = setup.shards.iter().chain(setup.kcp.iter().flat_map(|kcp| kcp.gates.iter()));
     let probes = join_all(all.clone().map(|shard| shard.probe_each()));
     let (probes, replicas, _) = tokio::join!(probes, replicas::describe_all(&admin), admin.catch_up());
-    let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.live_totals());
+    let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.traffic.live_totals());
     let mut shards = all.zip(probes).map(|(shard, endpoints)| {
         let id = snapshot.topology.shard_id(&shard.name).filter(|_| shard.kind == ShardKind::Kubernetes);
         let clusters =
@@ -107,7 +107,7 @@ pub(super) async fn healthz() -> &'static str {
     (status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text"),
 ))]
 pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
-    let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.live_totals());
+    let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.traffic.live_totals());
     let in_phase =
         |phase| snapshot.state.migrations.values().filter(|migration| migration.phase == phase).count();
     let page = admin.metrics.render(Gauges {

@@ -22,11 +22,11 @@ use crate::{
     config::check_replica_name,
     kube_client::ApiError,
     kubernetes::Status,
-    migration::{
-        Handed, Question,
+    migration::{Handed, Question, SeenGaps},
+    replicas::{
+        Replica,
         peers::{Presence, shows_life},
-        replica::Replica,
-        store::shared::Member,
+        roster::Member,
     },
 };
 
@@ -93,7 +93,7 @@ pub(super) async fn remove(
 ))]
 pub(super) async fn presence(State(admin): Shared) -> Result<Json<Presence>, Status> {
     let instance = admin.replica.as_ref().ok_or_else(no_replicas_error)?.instance().into();
-    Ok(Json(Presence { instance, ..admin.admission.gaps.seen(&admin.coordinator.snapshot()) }))
+    Ok(Json(Presence { instance, gaps: admin.admission.gaps.seen(&admin.coordinator.snapshot()) }))
 }
 
 /// Between replicas: whether this one has handed out a resourceVersion.
@@ -136,7 +136,7 @@ pub(super) async fn describe_all(admin: &Admin) -> Vec<ReplicaStatus> {
 
 /// Probes the other replicas for a start. Returns the coverage gaps that they have seen, and warnings about replicas
 /// that do not answer or have another config.
-pub(super) async fn probe_peers(admin: &Admin) -> (Vec<Presence>, Vec<String>) {
+pub(super) async fn probe_peers(admin: &Admin) -> (Vec<SeenGaps>, Vec<String>) {
     let (mut seen, mut warnings) = (Vec::new(), Vec::new());
     let Some(replica) = &admin.replica else { return (seen, warnings) };
     let (others, topology) = (replica.peers.others(), admin.coordinator.topology());
@@ -147,7 +147,7 @@ pub(super) async fn probe_peers(admin: &Admin) -> (Vec<Presence>, Vec<String>) {
             warnings.push(format!("replica \"{name}\" has other shards or clusters in its config"));
         }
         match probe {
-            Ok(presence) => seen.push(presence),
+            Ok(presence) => seen.push(presence.gaps),
             Err(error) => warnings.push(format!(
                 "replica \"{name}\" cannot be asked about versions, so clients may list again and again while the \
                  fence stands: {error}"

@@ -3,9 +3,9 @@
 use jiff::Timestamp;
 
 use crate::{
+    activity::history::{Entry, Watcher},
     api::{ClientName, HistoryItem, MigrationReport, Phase, WatcherReport},
     kubernetes::ShardName,
-    migration::history::{Entry, Watcher},
     util::duration::ms_between,
 };
 

@@ -14,19 +14,24 @@ use stack::{StackParts, stack};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    activity::{
+        Activity,
+        clients::Clients,
+        history::{Archive, History},
+    },
     admin::{self, Admin, Credentials},
     config::{ADMIN_TOKEN_FILE, Config, ShutdownSettings},
+    kcp::Follower,
     layers::{
-        fault::Faults, forward::Forward, intercept::InterceptLayer, kcp_urls::KcpUrlsLayer, observe::Metrics,
-        record::RecordLayer,
+        fault::Faults, forward::Forward, intercept::InterceptLayer, kcp_urls::KcpUrlsLayer,
+        migration::MigrationGateLayer, observe::Metrics, record::RecordLayer,
     },
     migration::{
-        Admission, Coordinator, Lookup, Setup,
-        clients::Clients,
-        kcp::{Follower, KcpSetup},
-        replica::{self, Joined, Replica},
-        store::Folder,
+        Admission, Coordinator, KcpSetup, Lookup, Setup,
+        state::Migration,
+        store::{Folder, OpenedStore},
     },
+    replicas::{self, Joined, Replica, store::Objects},
     server::{ConnectionLimiter, LimitCounters, Listener, ListenerKind, Shutdown, Workers},
     upstream::{Shard, Shards},
     util::{secret::Token, sync::Swap},
@@ -45,6 +50,7 @@ pub struct Gate {
     url: String,
     admin_url: String,
     pub(crate) coordinator: Arc<Coordinator>,
+    history: Arc<History>,
     /// `None` unless faults are enabled.
     pub(crate) faults: Option<Arc<Faults>>,
     replica: Option<Arc<Replica>>,
@@ -80,9 +86,17 @@ impl Gate {
         let token = Swap::from(config.admin_token.clone().context("replicas need admin.tokenFile")?);
         let setup = setup(&config, shards);
         let admin = Listener::bind(config.admin.clone())?;
-        let joined =
-            Box::pin(replica::join(settings, config.topology.clone(), setup, &admin, token.clone(), stop))
-                .await?;
+        let history = |states: Objects| Arc::new(History::new(Archive::Shared(states.into())));
+        let (joined, history) = Box::pin(replicas::join(
+            settings,
+            config.topology.clone(),
+            setup,
+            &admin,
+            token.clone(),
+            history,
+            stop,
+        ))
+        .await?;
         // Bind the client port only after joining, because a load balancer treats an open port as ready to serve.
         match Listener::bind(config.listen.clone()) {
             Ok(clients) => Ok(Self::serve(
@@ -90,6 +104,7 @@ impl Gate {
                 [clients.on(workers), admin],
                 token,
                 joined.coordinator.clone(),
+                history,
                 Some(joined),
                 None,
             )),
@@ -116,10 +131,17 @@ impl Gate {
                 token
             }
         };
-        let coordinator = Coordinator::alone(config.topology.clone(), setup(&config, shards), folder)?;
+        let history = Arc::new(History::new(Archive::File(folder.dir().join("history.json"))));
+        let store = OpenedStore::folder(folder)?;
+        let coordinator = Coordinator::start(
+            config.topology.clone(),
+            setup(&config, shards),
+            store,
+            Some(history.clone()),
+        )?;
         let listeners =
             [Listener::bind(config.listen.clone())?.on(workers), Listener::bind(config.admin.clone())?];
-        Ok(Self::serve(config, listeners, token.into(), coordinator, None, rehearsal))
+        Ok(Self::serve(config, listeners, token.into(), coordinator, history, None, rehearsal))
     }
 
     fn serve(
@@ -127,6 +149,7 @@ impl Gate {
         [listener, admin_listener]: [Listener; 2],
         token: Swap<Token>,
         coordinator: Arc<Coordinator>,
+        history: Arc<History>,
         joined: Option<Joined>,
         rehearsal: Option<RehearsalLayers>,
     ) -> Self {
@@ -135,15 +158,23 @@ impl Gate {
         let follower = config.kcp.map(|kcp| {
             Follower::spawn(kcp, coordinator.clone(), peers.clone(), admin_shutdown.requested.clone())
         });
-        let replica = joined.map(|joined| joined.run(follower.clone(), shutdown.clone()));
-        let admission = Admission::new(coordinator.clone(), peers.clone(), follower.clone());
-        let admission = Arc::new(admission.with_clients(Clients::new(token.clone())));
-        let keeper = coordinator.clone();
+        let is_needed = {
+            let follower = follower.clone();
+            let coordinator = coordinator.clone();
+            move |record: &Migration| {
+                let fence = coordinator.snapshot().setup.settings.fence;
+                follower.as_ref().is_some_and(|follower| follower.needs(record, fence))
+            }
+        };
+        let replica = joined.map(|joined| joined.run(is_needed, shutdown.clone()));
+        let admission = Arc::new(Admission::new(coordinator.clone()));
+        let clients = Clients::new(token.clone());
+        let activity =
+            Arc::new(Activity { coordinator: coordinator.clone(), clients, history: history.clone() });
+        let migration =
+            MigrationGateLayer::assemble(admission.clone(), follower.clone(), Some(activity.clone()));
         tokio::spawn(
-            admin_shutdown
-                .requested
-                .clone()
-                .run_until_cancelled_owned(async move { keeper.history.keep_saved().await }),
+            admin_shutdown.requested.clone().run_until_cancelled_owned(history.clone().keep_saved()),
         );
         let credentials = Credentials {
             token,
@@ -169,6 +200,7 @@ impl Gate {
             url: listener.url(),
             admin_url: admin_listener.url(),
             coordinator,
+            history,
             faults: config.faults.then(Faults::new),
             replica,
             reloader,
@@ -181,7 +213,8 @@ impl Gate {
         let [clients, operators] = [ListenerKind::Clients, ListenerKind::Operators]
             .map(|kind| ConnectionLimiter::new(kind, config.limits, limits_reached.clone()));
         let admin = Admin {
-            admission: admission.clone(),
+            admission,
+            activity,
             credentials,
             coordinator: gate.coordinator.clone(),
             faults: gate.faults.clone(),
@@ -211,7 +244,8 @@ impl Gate {
             record,
             kcp_urls,
             intercept,
-            admission,
+            coordinator: gate.coordinator.clone(),
+            migration,
             faults: gate.faults.clone(),
         };
         listener.spawn(stack(parts, Forward), clients, &gate.shutdown);

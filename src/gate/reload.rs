@@ -14,7 +14,8 @@ use crate::{
     admin::{Credentials, ReloadProblems},
     config::{Authentication, Config, ConfigFile, FileGroup, Listeners},
     http::tls::ServerTls,
-    migration::{Coordinator, Lookup, Setup, kcp::KcpSetup, peers::Peers},
+    migration::{Coordinator, KcpSetup, Lookup, Setup, publish},
+    replicas::peers::Peers,
     upstream::Shard,
     util::{
         files::ContentHash,
@@ -191,10 +192,8 @@ impl Reloader {
             false => Lookup::new(config.lookups),
         };
         let kcp = config.kcp.as_ref().map(|kcp| KcpSetup::new(kcp, config.limits));
-        self.reloadable
-            .coordinator
-            .reconfigure(config.topology, Setup::new(config.migration, shards, lookup).beside(kcp))
-            .await?;
+        let setup = Setup::new(config.migration, shards, lookup).beside(kcp);
+        publish::reconfigure(&self.reloadable.coordinator, config.topology, setup).await?;
 
         self.reloadable.credentials.token.set(token);
         self.reloadable.credentials.read_token.set(config.read_token);

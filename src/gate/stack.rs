@@ -28,7 +28,7 @@ use crate::{
         observe::{Metrics, ObserveLayer},
         record::RecordLayer,
     },
-    migration::Admission,
+    migration::Coordinator,
     util::sync::Swap,
 };
 
@@ -47,14 +47,16 @@ pub(super) struct StackParts {
     pub(super) kcp_urls: Option<KcpUrlsLayer>,
     /// `None` except in `shardgate explore`.
     pub(super) intercept: Option<InterceptLayer>,
-    pub(super) admission: Arc<Admission>,
+    pub(super) coordinator: Arc<Coordinator>,
+    pub(super) migration: MigrationGateLayer,
     /// `None` unless faults are enabled.
     pub(super) faults: Option<Arc<Faults>>,
 }
 
 /// A request meets the layers from top to bottom, and then `forward`.
 pub(super) fn stack(parts: StackParts, forward: impl Handler<Body = Body>) -> impl Handler {
-    let StackParts { metrics, authentication, record, kcp_urls, intercept, admission, faults } = parts;
+    let StackParts { metrics, authentication, record, kcp_urls, intercept, coordinator, migration, faults } =
+        parts;
     ServiceBuilder::new()
         .layer(SetRequestIdLayer::new(AUDIT_ID, MakeAuditId))
         .layer(SetSensitiveRequestHeadersLayer::new(SENSITIVE_IN_REQUESTS))
@@ -62,11 +64,11 @@ pub(super) fn stack(parts: StackParts, forward: impl Handler<Body = Body>) -> im
         .layer(PropagateRequestIdLayer::new(AUDIT_ID))
         .layer(ObserveLayer { metrics })
         .layer(CatchPanicLayer::custom(panic_response))
-        .layer(ClassifyLayer { coordinator: admission.coordinator.clone() })
+        .layer(ClassifyLayer { coordinator })
         .layer(IdentityLayer { authentication })
         .option_layer(record)
         .map_response(|response: http::Response<ResponseBody>| response.map(|body| body.0))
-        .layer(MigrationGateLayer::with_admission(admission))
+        .layer(migration)
         .option_layer(intercept)
         .option_layer(faults.map(|faults| InjectLayer { faults }))
         .option_layer(kcp_urls)
@@ -87,15 +89,14 @@ mod tests {
 
     use super::*;
     use crate::{
-        api::Owner,
         config::{ClientTrust, Endpoint, Limits, MigrationSettings, Topology},
         http::{Request, Response},
         kubernetes::{ShardKind, Status},
         layers::record::Log,
         migration::{
-            Coordinator, Setup,
-            state::{Action, Command, Plan, Precondition, State},
-            store::Store,
+            Admission, Setup, barrier,
+            state::{Action, Command, StartOptions},
+            store::OpenedStore,
         },
         server::{ConnectionLimiter, Listener, ListenerKind, Shutdown},
     };
@@ -106,14 +107,15 @@ mod tests {
     fn parts() -> StackParts {
         let setup = Arc::new(Setup::new(MigrationSettings::default(), [].into(), None));
         let topology = Topology::example(ShardKind::Kcp);
-        let coordinator = Coordinator::start(topology, setup, State::default(), Store::Memory, None).unwrap();
+        let coordinator = Coordinator::start(topology, setup, OpenedStore::memory(), None).unwrap();
         StackParts {
             metrics: Arc::default(),
             authentication: Authentication::Relay(ClientTrust::default()).into(),
             record: Some(RecordLayer { log: Log::new(Vec::new()), cluster: "".into(), workspace: None }),
             kcp_urls: Some(KcpUrlsLayer { server: "https://a".into(), gate: "https://b".into() }),
             intercept: Some(InterceptLayer { interceptor: Arc::default(), log: Log::new(Vec::new()) }),
-            admission: Arc::new(Admission::new(coordinator, None, None)),
+            migration: MigrationGateLayer::assemble(Admission::new(coordinator.clone()).into(), None, None),
+            coordinator,
             faults: Some(Faults::new()),
         }
     }
@@ -153,7 +155,7 @@ mod tests {
             }
         });
         let parts = parts();
-        let coordinator = parts.admission.coordinator.clone();
+        let coordinator = parts.coordinator.clone();
         let mut client = connect(stack(parts, shard)).await;
         let mut watch = client.send_request(request("GET", "watch=1")).await.unwrap().into_body();
 
@@ -171,12 +173,11 @@ mod tests {
             assert_eq!(watch.frame().await.unwrap().unwrap().into_data().unwrap(), query);
         }
 
-        let counts = coordinator.live_totals();
+        let counts = coordinator.traffic.live_totals();
         assert_eq!((counts.writes, counts.watches), (0, 1));
-        let (cluster, action) = ("team".parse().unwrap(), Action::Start(Plan::default()));
-        let start = Command { cluster, owner: Owner::default(), precondition: Precondition::None, action };
+        let start = Command::by_admin("team".parse().unwrap(), Action::Start(StartOptions::default()));
         let started = coordinator.execute(start, "a test".into()).await.unwrap();
-        coordinator.drained(&started, Duration::from_secs(60)).await.unwrap();
+        barrier::drained(&coordinator, &started, Duration::from_secs(60)).await.unwrap();
     }
 
     /// `ConcurrencyLimit` panics if it is called without having been polled ready, and that would be a 500.

@@ -7,6 +7,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tracing::{info, warn};
 
 use super::Gate;
+use crate::migration::ending;
 
 /// At most this much of `shutdown.timeout` is reserved for closing the last connections and deregistering a replica.
 const RESERVE: Duration = Duration::from_secs(2);
@@ -37,10 +38,11 @@ impl Gate {
         let end_streams = async {
             if !is_immediate {
                 let spread = deadline.saturating_duration_since(Instant::now()) / 2;
-                let _ = timeout_at(deadline, self.coordinator.end_watches_over(spread)).await;
+                let _ =
+                    timeout_at(deadline, ending::end_watches_over(&self.coordinator.traffic, spread)).await;
             }
             loop {
-                self.coordinator.shut_down();
+                ending::end_all(&self.coordinator.traffic);
                 sleep(SWEEP_INTERVAL).await;
             }
         };
@@ -57,7 +59,7 @@ impl Gate {
                 replica.leave().await;
             }
         };
-        let _ = timeout_at(began + limit, join(leave, self.coordinator.history.save())).await;
+        let _ = timeout_at(began + limit, join(leave, self.history.save())).await;
         if timeout_at(began + limit, self.coordinator.close_folder()).await.is_err() {
             warn!("the state folder stays locked until a write to it returns");
         }

@@ -1,33 +1,29 @@
-//! Judges one request against one snapshot: gate, hold and fence.
+//! Judges one request against one snapshot: whether its cluster is closed, and then the hold, the floor and the fence.
 
 use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use http::{HeaderMap, Method, StatusCode};
 use jiff::Timestamp;
 
 use super::{
-    ActiveState, AdmittedWrite, Coordinator, Lookup, Requester, Setup,
-    clients::{ClientRequest, Clients, summary::Sightings},
+    ActiveState, AdmittedWrite, Coordinator, KcpSetup, Lookup, Requester, Setup,
+    closed::{self, ClosedAnswer},
     fence::{self, RequestFence},
     floor,
     gaps::CoverageGaps,
-    gate::{self, ClosedAnswer},
-    kcp::{DumpBarrier, Follower, KcpSetup, Role, wildcards},
-    pace::{self, Turn},
-    peers::Peers,
+    pace,
     state::{Location, Migration},
     traffic::{RequestKind, Ticket},
+    wildcards,
 };
 use crate::{
     api::Phase,
     config::ShardId,
     http::{Decision, Response, in_stream_response, status_response},
-    kubernetes::{
-        Classified, ClusterName, RequestInfo, Scope, ShardName, Status, Verb, WorkspacePath, headers,
-    },
+    kubernetes::{ClusterName, RequestInfo, Scope, ShardName, Status, Verb, WorkspacePath, headers},
     upstream::Shards,
 };
 
@@ -35,10 +31,6 @@ use crate::{
 pub(crate) struct Admission {
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) gaps: CoverageGaps,
-    /// `None` if the layer is embedded, and so has no admin API to show them.
-    clients: Option<Clients>,
-    dumps: DumpBarrier,
-    peers: Option<Arc<Peers>>,
 }
 
 pub(crate) enum AdmissionOutcome {
@@ -66,9 +58,6 @@ pub(crate) struct Admitted {
     pub(crate) hold_if_refused: Option<Duration>,
     /// Whether it is a list soon after a reopening, which must wait for its turn.
     pub(crate) is_paced: bool,
-    /// The request's turn, once it has had to wait for one.
-    pub(crate) turn: Option<Turn>,
-    pub(crate) client_request: Option<ClientRequest>,
     pub(crate) decision: Decision,
 }
 
@@ -83,8 +72,6 @@ impl Admitted {
             needs_consistent_read: false,
             hold_if_refused: None,
             is_paced: false,
-            turn: None,
-            client_request: None,
             decision: Decision::Forwarded,
         }
     }
@@ -104,68 +91,26 @@ pub(crate) struct Route {
 }
 
 /// A request, and the state that it is judged against.
-struct AdmissionRequest<'a> {
+#[derive(Clone, Copy)]
+pub(crate) struct AdmissionRequest<'a> {
     /// If the request's workspace path was looked up, this holds the cluster's name instead.
-    scope: &'a Scope,
-    info: &'a RequestInfo,
-    requester: &'a Requester,
-    method: &'a Method,
-    request: &'a HeaderMap,
-    active: &'a ActiveState,
+    pub(crate) scope: &'a Scope,
+    pub(crate) info: &'a RequestInfo,
+    pub(crate) requester: &'a Requester,
+    pub(crate) method: &'a Method,
+    pub(crate) headers: &'a HeaderMap,
+    pub(crate) active: &'a Arc<ActiveState>,
 }
 
 impl Admission {
-    pub(crate) fn new(
-        coordinator: Arc<Coordinator>,
-        peers: Option<Arc<Peers>>,
-        follower: Option<Arc<Follower>>,
-    ) -> Self {
-        Self {
-            dumps: DumpBarrier::new(coordinator.clone(), follower),
-            coordinator,
-            gaps: CoverageGaps::default(),
-            clients: None,
-            peers,
-        }
+    pub(crate) fn new(coordinator: Arc<Coordinator>) -> Self {
+        Self { coordinator, gaps: CoverageGaps::default() }
     }
 
-    pub(crate) fn with_clients(self, clients: Clients) -> Self {
-        Self { clients: Some(clients), ..self }
-    }
-
-    /// The clients of a cluster that this process has seen.
-    pub(crate) fn clients_of(&self, cluster: &ClusterName) -> Sightings {
-        self.clients
-            .as_ref()
-            .map(|clients| clients.of_cluster(&self.coordinator, cluster))
-            .unwrap_or_default()
-    }
-
-    /// `peer` is the IP address of the request's connection.
-    pub(crate) async fn admit(
-        &self,
-        classified: &Classified,
-        requester: &Requester,
-        method: &Method,
-        request: &HeaderMap,
-        peer: Option<&HeaderValue>,
-    ) -> AdmissionOutcome {
-        let Classified { address, info } = classified;
-        let (mut active, mut looked_up) = (self.coordinator.snapshot(), None);
-        if let Scope::Cluster(path) = &address.scope
-            && active.lookup_for(path).is_some()
-        {
-            looked_up = Box::pin(active.look_up(path, info.is_long_running())).await.map(Scope::Cluster);
-            active = self.coordinator.snapshot();
-        }
-        let scope = looked_up.as_ref().unwrap_or(&address.scope);
-        if let Some(role) = Role::of(info)
-            && let Ok(location) = active.locate(scope)
-            && let Some((decision, response)) =
-                Box::pin(self.dumps.wait(role, (&active, &location), (requester, request))).await
-        {
-            return AdmissionOutcome::Answer(decision, response);
-        }
+    /// Judges a request against its state, and again if the state changes meanwhile.
+    pub(crate) async fn admit(&self, request: &AdmissionRequest<'_>) -> AdmissionOutcome {
+        let AdmissionRequest { scope, info, requester, headers, mut active, .. } = *request;
+        let mut later;
         loop {
             let location = match active.locate(scope) {
                 Ok(location) => location,
@@ -175,15 +120,15 @@ impl Admission {
                 }
             };
             if location.cluster.is_none() {
-                if let Some(refusal) = refuse_unresolved(scope, &active) {
+                if let Some(refusal) = refuse_unresolved(scope, active) {
                     return refusal;
                 }
                 self.gaps.note(scope, info);
             }
-            let case = AdmissionRequest { scope, info, requester, method, request, active: &active };
-            let mut outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
+            let case = AdmissionRequest { active, ..*request };
+            let outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
                 Some(closed)
-                    if !Box::pin(active.setup.bypass.allows(requester, request, location.shard)).await =>
+                    if !Box::pin(active.setup.bypass.allows(requester, headers, location.shard)).await =>
                 {
                     self.admit_while_draining(&case, &location, closed)
                         .unwrap_or_else(|| self.hold_or_refuse(&case, closed))
@@ -196,31 +141,11 @@ impl Admission {
             // A change publishes its snapshot and then looks for tickets; a request takes its ticket and then
             // looks at the snapshot. One of the two always sees the other, so admitting a write and counting
             // it are one step.
-            if is_fenced || self.coordinator.is_active(&active) {
-                self.account_for(&case, peer, &mut outcome);
+            if is_fenced || self.coordinator.is_active(active) {
                 return outcome;
             }
-            active = self.coordinator.snapshot();
-        }
-    }
-
-    /// Puts a request down to its client if it is admitted, and to its cluster's migration if the gate answers it.
-    fn account_for(
-        &self,
-        case: &AdmissionRequest<'_>,
-        peer: Option<&HeaderValue>,
-        outcome: &mut AdmissionOutcome,
-    ) {
-        match (outcome, &self.clients, case.requester) {
-            (AdmissionOutcome::Answer(decision, _), ..) => self.coordinator.count(case.scope, *decision),
-            (AdmissionOutcome::Admitted(pass), Some(clients), Requester::ByHeaders(auth))
-                if *case.scope != Scope::Wildcard =>
-            {
-                let client = clients.find(case.scope, *auth, case.request, peer);
-                let stream = pass.stream.as_ref().map(|ticket| &ticket.entry);
-                pass.client_request = Some(ClientRequest::new(client, case.info, stream, &self.coordinator));
-            }
-            _ => {}
+            later = self.coordinator.snapshot();
+            active = &later;
         }
     }
 
@@ -239,7 +164,7 @@ impl Admission {
             && !hold.is_zero()
             && (is_read || info.is_review())
             && !info.is_long_running()
-            && !headers::is_upgrade(case.request)
+            && !headers::is_upgrade(case.headers)
             // Once kcp has begun, it refuses reads itself, and ends the migration without waiting for any replica.
             && closed.kcp.as_ref().is_none_or(|kcp| kcp.claims.is_empty())
             // A finish would not wait for a replica that is out of touch.
@@ -264,12 +189,12 @@ impl Admission {
         let limit = settings.hold_of(closed);
         // A 410 would send the client back to the list that has just passed, and round again without a pause.
         let may_follow_a_list = closed.phase == Phase::Draining && case.info.verb == Verb::Watch;
-        match gate::decide(case.info, settings.watch_expiry) {
+        match closed::decide(case.info, settings.watch_expiry) {
             answer if !limit.is_zero() && (answer == ClosedAnswer::Refuse || may_follow_a_list) => {
                 AdmissionOutcome::Hold { ticket: self.register(case, RequestKind::Held), limit }
             }
             answer => {
-                let (decision, response) = answer.respond(case.request, settings);
+                let (decision, response) = answer.respond(case.headers, settings);
                 AdmissionOutcome::Answer(decision, response)
             }
         }
@@ -282,7 +207,7 @@ impl Admission {
         location: Location<'_>,
         decision: Decision,
     ) -> AdmissionOutcome {
-        let (info, request) = (case.info, case.request);
+        let (info, request) = (case.info, case.headers);
         let Setup { settings, fence, shards, kcp, .. } = &*case.active.setup;
         if let Some((kcp, record)) = kcp.as_ref().zip(location.migration)
             && let Some(gate) = kcp.next_gate(record, Timestamp::now())
@@ -311,7 +236,10 @@ impl Admission {
             fence.request_fence(reopening, info, || case.requester.fingerprint(request))
         });
         if let Some(request_fence) = &request_fence
-            && !Box::pin(request_fence.admits(info.continue_token.as_deref(), self.peers.as_deref())).await
+            && !Box::pin(
+                request_fence.admits(info.continue_token.as_deref(), self.coordinator.replicas.as_deref()),
+            )
+            .await
         {
             return expire(case, &fence::expired());
         }
@@ -366,10 +294,10 @@ impl Admission {
         gate: ShardId,
     ) -> AdmissionOutcome {
         let visited = [&kcp.shard, &kcp.gates[gate.0].name].map(ShardName::as_str);
-        if headers::items(case.request, &headers::SENT_ON_FROM).any(|shard| visited.contains(&shard)) {
+        if headers::items(case.headers, &headers::SENT_ON_FROM).any(|shard| visited.contains(&shard)) {
             // The gates disagree about where the cluster is, until the follower of one has caught up.
             let (decision, response) =
-                ClosedAnswer::Refuse.respond(case.request, &case.active.setup.settings);
+                ClosedAnswer::Refuse.respond(case.headers, &case.active.setup.settings);
             return AdmissionOutcome::Answer(decision, response);
         }
         let skips_answer_timeout = case.info.is_long_running();
@@ -385,7 +313,7 @@ impl Admission {
     /// Only writes and streams are tracked. Anything else is a short read, which may simply finish.
     fn register_stream(&self, case: &AdmissionRequest<'_>) -> Option<Arc<Ticket>> {
         let kind = if case.info.verb == Verb::Watch { RequestKind::Watch } else { RequestKind::Stream };
-        (case.info.is_long_running() || headers::is_upgrade(case.request))
+        (case.info.is_long_running() || headers::is_upgrade(case.headers))
             .then(|| Arc::new(self.register(case, kind)))
     }
 
@@ -408,7 +336,7 @@ impl ActiveState {
         self.lookup_for(path)?.resolve(path, needs_fresh.then(Instant::now)).await.map(Into::into)
     }
 
-    fn lookup_for(&self, path: &WorkspacePath) -> Option<&Lookup> {
+    pub(crate) fn lookup_for(&self, path: &WorkspacePath) -> Option<&Lookup> {
         self.setup.lookup.as_deref().filter(|_| self.resolve(path).is_none())
     }
 }
@@ -417,7 +345,7 @@ impl ActiveState {
 fn expire(case: &AdmissionRequest<'_>, status: &Status) -> AdmissionOutcome {
     let response = match case.info.verb {
         // On an HTTP 410, kube-rs and fabric8 repeat their version for ever, and kopf exits.
-        Verb::Watch => in_stream_response(case.request, status),
+        Verb::Watch => in_stream_response(case.headers, status),
         _ => status_response(status),
     };
     AdmissionOutcome::Answer(Decision::Fenced, response)

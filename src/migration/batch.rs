@@ -5,8 +5,8 @@ use std::{borrow::Cow, sync::Arc};
 use jiff::Timestamp;
 
 use super::{
+    SizeBudget,
     state::{Action, Command, Migration, Refusal, Snapshot},
-    store::shared::SizeBudget,
 };
 use crate::kubernetes::ClusterName;
 
@@ -32,13 +32,13 @@ impl CommandBatch {
     pub(super) fn decide<'a>(
         before: &Snapshot,
         commands: impl IntoIterator<Item = &'a Command>,
-        mut size_budget: Option<SizeBudget>,
+        mut size_budget: Option<Box<dyn SizeBudget>>,
         now: Timestamp,
     ) -> Self {
         let (mut draft, mut steps) = (Cow::Borrowed(before), Vec::new());
         for command in commands {
             steps.push(step(&mut draft, command, size_budget.as_mut(), now));
-            if size_budget.as_ref().is_some_and(SizeBudget::is_batch_full) {
+            if size_budget.as_ref().is_some_and(|budget| budget.is_batch_full()) {
                 break;
             }
         }
@@ -58,7 +58,7 @@ impl CommandBatch {
 fn step(
     draft: &mut Cow<'_, Snapshot>,
     command: &Command,
-    size_budget: Option<&mut SizeBudget>,
+    size_budget: Option<&mut Box<dyn SizeBudget>>,
     now: Timestamp,
 ) -> Result<CommandResult, Refusal> {
     let mut record = draft.apply(command, now)?;

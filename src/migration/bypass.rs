@@ -31,7 +31,7 @@ const ANSWER_LIFETIME: Duration = Duration::from_secs(10);
 const FAILURE_LIFETIME: Duration = Duration::from_secs(1);
 
 /// Decides whether a caller is in a bypass group, and caches the shards' identity reviews.
-pub(super) struct Bypass {
+pub(crate) struct Bypass {
     groups: Vec<String>,
     shards: Shards,
     members: RateLimitedCache<(ShardId, Fingerprint), ()>,
@@ -49,7 +49,7 @@ impl Bypass {
     }
 
     /// Whether the caller may bypass the gate. If the shard does not answer the review, the caller may not.
-    pub(super) async fn allows(&self, requester: &Requester, request: &HeaderMap, shard: ShardId) -> bool {
+    pub(crate) async fn allows(&self, requester: &Requester, request: &HeaderMap, shard: ShardId) -> bool {
         if self.groups.is_empty() {
             return false;
         }

@@ -1,107 +1,43 @@
-//! Owns the active state and the requests in flight. `commit` stores changes, `publish` makes them active, and
-//! `barrier` waits for drains and for the other replicas' acknowledgements.
+//! Holds the active state and the requests in flight, and takes commands.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use arc_swap::ArcSwap;
-use tokio::{
-    sync::{Semaphore, watch},
-    time::Instant,
-};
+use futures_util::future::join_all;
+use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use super::{
-    ActiveState, Setup,
-    commit::{Job, Writer},
-    history::History,
-    state::{Location, Refusal, Snapshot, State},
-    store::{Folder, Store, shared::Roster},
-    traffic::{RequestKind, TrackedRequest, Traffic},
+    ActiveState, Actor, Replicas, Setup, barrier,
+    commit::{self, CommandOutcome, CommandQueue, Committer},
+    deadline,
+    state::{Command, Migration, Snapshot, State},
+    store::{OpenedStore, Store},
+    traffic::{LiveCounts, TrackedRequest, Traffic},
+    wildcards,
     write::UnknownWriteLog,
 };
 use crate::{
-    api::Phase,
+    api::{Phase, UnknownWrites},
     config::Topology,
-    http::Decision,
-    kubernetes::{ClusterName, Scope},
-    util::{clock, duration},
+    kubernetes::ClusterName,
+    util::{clock, sync::lock},
 };
 
-const MAX_QUEUED_COMMANDS: usize = 4096;
+/// Is told of each change of the state, and decides nothing. The history is the one observer.
+pub(crate) trait Observer: Send + Sync {
+    /// Notes the state with which the coordinator starts.
+    fn note_start(&self, state: &State);
 
-/// Why a command failed, or why waiting for its effect timed out.
-#[derive(Clone, Debug, thiserror::Error)]
-pub(crate) enum ChangeError {
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    #[error("the change could not be stored, and is not in force: {0}")]
-    Failed(String),
-    #[error("the stored state could not be read, so nothing was changed: {0}")]
-    Unavailable(String),
-    #[error("the change may or may not have been stored, so repeat the call: {0}")]
-    Unconfirmed(String),
-    #[error(
-        "after {}, cluster \"{cluster}\" is still Draining, with {writes} writes outstanding. It stays closed; \
-         do not copy it yet. Repeat the start to go on waiting, or abort",
-        duration::format(*limit)
-    )]
-    StillDraining { cluster: ClusterName, writes: usize, limit: Duration },
-    #[error(
-        "after {}, cluster \"{cluster}\" is still Draining, because {}. Do not copy it yet. Repeat the start to go \
-         on waiting, or abort; `shardgate replica list` shows each replica",
-        duration::format(*limit), blame(replicas)
-    )]
-    DrainUnacknowledged { cluster: ClusterName, replicas: Vec<String>, limit: Duration },
-    #[error(
-        "the migration of cluster \"{cluster}\" is {phase}, but after {} {}. Repeat the call to go on waiting; \
-         `shardgate replica list` shows each replica",
-        duration::format(*limit), blame(replicas)
-    )]
-    EndUnacknowledged { cluster: ClusterName, phase: Phase, replicas: Vec<String>, limit: Duration },
-    #[error(
-        "cluster \"{cluster}\" is still closed, because after {} {}, and a replica that takes it for Draining passes reads \
-         to the origin. Repeat the call to go on waiting, or abort; `shardgate replica list` shows each replica",
-        duration::format(*limit), blame(replicas)
-    )]
-    StillReading { cluster: ClusterName, replicas: Vec<String>, limit: Duration },
-    #[error(
-        "cluster \"{cluster}\" has drained, but that could not be stored: {cause}. It stays closed; mend that, and repeat \
-         the start"
-    )]
-    DrainNotStored { cluster: ClusterName, cause: String },
-}
+    /// Notes a published record. If the record has just closed its cluster, `ended` are the streams that were open.
+    fn note_change(&self, record: &Migration, ended: &[&TrackedRequest]);
 
-fn blame(replicas: &[String]) -> String {
-    match replicas {
-        [] => "the store has not confirmed that every replica has acknowledged it, or one has just vanished"
-            .into(),
-        some => format!("these replicas have not acknowledged it: {}", some.join(", ")),
-    }
-}
-
-/// How many tracked requests of each kind are in flight.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct LiveCounts {
-    pub(crate) watches: usize,
-    pub(crate) streams: usize,
-    pub(crate) writes: usize,
-    pub(crate) held: usize,
-}
-
-impl LiveCounts {
-    fn count(&mut self, kind: RequestKind) {
-        *match kind {
-            RequestKind::Watch => &mut self.watches,
-            RequestKind::Stream => &mut self.streams,
-            RequestKind::Write => &mut self.writes,
-            RequestKind::Held => &mut self.held,
-        } += 1;
-    }
+    /// Notes who gave the command that began the migration, ended it, or both.
+    fn note_order(&self, record: &Migration, started_by: Option<&str>, ended_by: Option<&str>, forced: bool);
 }
 
 /// How far this process has applied the state, and so what it can acknowledge to the other replicas.
@@ -120,16 +56,17 @@ pub(crate) struct AppliedState {
 /// The one place where the migration state changes, and from which requests read it.
 pub(crate) struct Coordinator {
     pub(super) active: ArcSwap<ActiveState>,
-    pub(super) writer: tokio::sync::Mutex<Writer>,
-    pub(super) queue: Mutex<VecDeque<Job>>,
-    pub(super) queue_slots: Arc<Semaphore>,
-    roster: Option<Arc<Roster>>,
+    /// Whoever replaces `active` must hold this lock.
+    pub(crate) committer: tokio::sync::Mutex<Committer>,
+    pub(super) queue: CommandQueue,
+    /// `None` unless the state is shared.
+    pub(crate) replicas: Option<Arc<dyn Replicas>>,
+    pub(super) observer: Option<Arc<dyn Observer>>,
     /// Changes with each new snapshot.
     pub(crate) progress: watch::Sender<AppliedState>,
     /// Signalled when a finish or abort with `force` reopens a cluster, so that the follower checks kcp again.
     pub(crate) forced: watch::Sender<()>,
-    pub(super) traffic: Traffic,
-    pub(crate) history: History,
+    pub(crate) traffic: Traffic,
     pub(super) unanswered: Mutex<UnknownWriteLog>,
     /// The cause, each time that the store has refused a change.
     pub(super) store_refused: watch::Sender<String>,
@@ -138,17 +75,12 @@ pub(crate) struct Coordinator {
 }
 
 impl Coordinator {
-    /// Starts the coordinator of a gate without replicas, whose state is in `folder`.
-    pub(crate) fn alone(topology: Topology, setup: Arc<Setup>, folder: Folder) -> anyhow::Result<Arc<Self>> {
-        Self::start(topology, setup, folder.load()?, Store::Folder(Arc::new(folder)), None)
-    }
-
+    /// Checks the stored state against the config, and resumes the drains and deadlines that the state holds.
     pub(crate) fn start(
         topology: Topology,
         setup: Arc<Setup>,
-        state: State,
-        store: Store,
-        roster: Option<Arc<Roster>>,
+        OpenedStore { store, state, reach_file }: OpenedStore,
+        observer: Option<Arc<dyn Observer>>,
     ) -> anyhow::Result<Arc<Self>> {
         let progress = AppliedState {
             revision: state.revision,
@@ -158,19 +90,17 @@ impl Coordinator {
         };
         clock::check();
         let snapshot = Snapshot::new(Arc::new(topology), state)?;
-        snapshot.ensure_stored_reach(store.reach_file()?.as_ref())?;
+        snapshot.ensure_stored_reach(reach_file.as_ref())?;
+        observer.iter().for_each(|observer| observer.note_start(&snapshot.state));
+        let replicas = if let Store::Shared(replicas) = &store { Some(replicas.clone()) } else { None };
+        let wildcards_relisted = wildcards::last_relist(&snapshot.state, &setup);
         let this = Arc::new(Self {
-            history: History::new(store.archive(), &snapshot.state),
-            active: ArcSwap::from_pointee(ActiveState {
-                wildcards_relisted: super::kcp::wildcards::last_relist(&snapshot.state, &setup),
-                snapshot,
-                setup,
-            }),
-            writer: Writer { store, refreshed: Instant::now() }.into(),
-            queue: Mutex::default(),
-            queue_slots: Arc::new(Semaphore::new(MAX_QUEUED_COMMANDS)),
-            stopped: roster.as_ref().map(|roster| roster.left.child_token()).unwrap_or_default(),
-            roster,
+            active: ArcSwap::from_pointee(ActiveState { snapshot, setup, wildcards_relisted }),
+            committer: Committer { store, refreshed: Instant::now() }.into(),
+            queue: CommandQueue::default(),
+            stopped: replicas.as_ref().map(|replicas| replicas.left().child_token()).unwrap_or_default(),
+            replicas,
+            observer,
             progress: watch::Sender::new(progress),
             forced: watch::Sender::default(),
             traffic: Traffic::default(),
@@ -180,28 +110,55 @@ impl Coordinator {
         let snapshot = this.snapshot();
         for (name, declared) in &snapshot.topology.clusters {
             if let Some(stored) = snapshot.route(name).filter(|stored| *stored != declared.shard) {
-                let [shard, configured] =
-                    [stored, declared.shard].map(|id| snapshot.topology.shard_name(id).as_str());
+                let shard = snapshot.topology.shard_name(stored).as_str();
+                let configured = snapshot.topology.shard_name(declared.shard).as_str();
                 info!(cluster = %name, shard, configured, "a migration's stored route overrides the config");
             }
         }
         for migration in snapshot.state.closed() {
             info!(cluster = %migration.cluster, owner = migration.owner.as_str(), "cluster is still closed");
-            this.watch_deadline(migration);
+            deadline::watch(&this, migration);
             if migration.phase == Phase::Draining {
                 // The writes that an earlier process was waiting for can no longer be acknowledged.
-                tokio::spawn(this.clone().drain(migration.clone(), Vec::new()));
+                tokio::spawn(barrier::drain(this.clone(), migration.clone(), Vec::new()));
             }
         }
         Ok(this)
     }
 
+    pub(crate) async fn execute(self: &Arc<Self>, command: Command, actor: Actor) -> CommandOutcome {
+        commit::enqueue(self, command, actor).await.outcome().await
+    }
+
+    /// Queues the commands in order, and returns their results in the same order.
+    pub(crate) async fn execute_all(
+        self: &Arc<Self>,
+        commands: Vec<Command>,
+        from: &str,
+    ) -> Vec<CommandOutcome> {
+        let mut outcomes = Vec::new();
+        for command in commands {
+            outcomes.push(commit::enqueue(self, command, from.into()).await.outcome());
+        }
+        join_all(outcomes).await
+    }
+
+    /// Loads and publishes every change that other replicas had stored before this call.
+    pub(crate) async fn refresh(self: &Arc<Self>) -> anyhow::Result<()> {
+        if self.replicas.is_none() {
+            return Ok(());
+        }
+        let asked = Instant::now();
+        let mut committer = self.committer.lock().await;
+        if committer.refreshed > asked { Ok(()) } else { committer.refresh(self).await }
+    }
+
     /// Gives up the state folder, once the change under way has been stored. Later commands fail. Background tasks
     /// may hold on to the coordinator for a while, so dropping it would not free the folder in time.
     pub(crate) async fn close_folder(&self) {
-        if self.roster.is_none() {
+        if self.replicas.is_none() {
             self.stopped.cancel();
-            self.writer.lock().await.store = Store::Closed;
+            self.committer.lock().await.store = Store::Closed;
         }
     }
 
@@ -209,8 +166,8 @@ impl Coordinator {
         self.active.load_full()
     }
 
-    pub(super) fn is_active(&self, snapshot: &Arc<ActiveState>) -> bool {
-        Arc::ptr_eq(&self.active.load(), snapshot)
+    pub(super) fn is_active(&self, snapshot: &ActiveState) -> bool {
+        std::ptr::eq(&**self.active.load(), snapshot)
     }
 
     pub(crate) fn routes_by_token(&self) -> bool {
@@ -221,20 +178,20 @@ impl Coordinator {
         self.active.load().state.revision
     }
 
+    /// The fingerprint of the active config's topology.
     pub(crate) fn topology(&self) -> String {
         self.progress.borrow().topology.clone()
     }
 
-    /// `None` unless the state is shared.
-    pub(crate) fn roster(&self) -> Option<&Roster> {
-        self.roster.as_deref()
+    /// See [`Replicas::contact_period`]. A gate without replicas is always in touch.
+    pub(super) fn contact_period(&self) -> Option<u64> {
+        self.replicas.as_ref().map_or(Some(0), |replicas| replicas.contact_period())
     }
 
-    /// Puts a request that was held, refused or expired down to its cluster's migration.
-    pub(crate) fn count(&self, scope: &Scope, decision: Decision) {
-        if let Ok(Location { migration: Some(record), .. }) = self.snapshot().locate(scope) {
-            self.history.count(record, decision);
-        }
+    /// The cluster's unanswered writes that this process knows of.
+    pub(crate) fn unknown_writes(&self, cluster: &ClusterName) -> UnknownWrites {
+        let vanished_stop = self.replicas.as_ref().map(|replicas| replicas.until_vanished_stop());
+        lock(&self.unanswered).of_cluster(&self.snapshot(), cluster, vanished_stop)
     }
 
     /// Counts the requests in flight by cluster, leaving out those whose cluster the gate cannot name.
@@ -247,11 +204,5 @@ impl Coordinator {
             }
         }
         counts
-    }
-
-    pub(crate) fn live_totals(&self) -> LiveCounts {
-        let mut totals = LiveCounts::default();
-        self.traffic.find(TrackedRequest::is_live).iter().for_each(|entry| totals.count(entry.kind));
-        totals
     }
 }

@@ -7,24 +7,23 @@ use tokio::time::sleep;
 
 use super::{
     Coordinator,
+    barrier::{execute_on, while_current},
     state::{Action, Migration},
 };
 
-impl Coordinator {
-    /// Starts a task that aborts `record` at its deadline, if it has one, unless the record changes first.
-    ///
-    /// Every replica does this. The abort is stored like any other change, so a replica that cannot reach the store
-    /// stays closed, and none reopens a cluster that another has finished.
-    pub(super) fn watch_deadline(self: &Arc<Self>, record: &Arc<Migration>) {
-        let Some(aborts_at) = record.aborts_at() else { return };
-        let (this, record) = (self.clone(), record.clone());
-        tokio::spawn(async move {
-            let abort = async {
-                sleep(Duration::try_from(aborts_at.duration_since(Timestamp::now())).unwrap_or_default())
-                    .await;
-                this.execute_on(&record, Action::Abort { force: false }, "its deadline").await;
-            };
-            this.while_current(&record, abort).await;
-        });
-    }
+/// Starts a task that aborts `record` at its deadline, if it has one, unless the record changes first.
+///
+/// Every replica does this. The abort is stored like any other change, so a replica that cannot reach the store
+/// stays closed, and none reopens a cluster that another has finished.
+pub(super) fn watch(coordinator: &Arc<Coordinator>, record: &Arc<Migration>) {
+    let Some(aborts_at) = record.aborts_at() else { return };
+    let coordinator = coordinator.clone();
+    let record = record.clone();
+    tokio::spawn(async move {
+        let abort = async {
+            sleep(Duration::try_from(aborts_at.duration_since(Timestamp::now())).unwrap_or_default()).await;
+            execute_on(&coordinator, &record, Action::Abort { force: false }, "its deadline").await;
+        };
+        while_current(&coordinator, &record, abort).await;
+    });
 }

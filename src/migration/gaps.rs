@@ -8,11 +8,10 @@ use std::{
 };
 
 use quick_cache::sync::Cache;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-use super::{
-    peers::Presence,
-    state::{Migration, Snapshot},
-};
+use super::state::{Migration, Snapshot};
 use crate::kubernetes::{RequestInfo, Scope, ShardKind, WorkspacePath};
 
 /// How many undeclared workspace paths are remembered, and for how long.
@@ -20,6 +19,17 @@ const MAX_UNKNOWN_PATHS: usize = 256;
 const UNKNOWN_PATH_MEMORY: Duration = Duration::from_secs(3600);
 /// How many paths or clusters one warning lists.
 const MAX_LISTED: usize = 10;
+
+/// What one process has seen that a start should warn of.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct SeenGaps {
+    /// Some of the workspace paths that the process could not resolve.
+    #[schema(value_type = Vec<String>)]
+    unknown_paths: Vec<WorkspacePath>,
+    /// Whether clients have asked for resources without naming a cluster.
+    saw_unnamed: bool,
+}
 
 /// Remembers the requests that were forwarded without a known cluster, which a migration would not stop.
 pub(crate) struct CoverageGaps {
@@ -48,14 +58,14 @@ impl CoverageGaps {
     }
 
     /// What this process has noted, for the warnings of a start on this or another replica.
-    pub(crate) fn seen(&self, snapshot: &Snapshot) -> Presence {
+    pub(crate) fn seen(&self, snapshot: &Snapshot) -> SeenGaps {
         let recent = self.unknown_paths.iter().filter(|(_, seen)| seen.elapsed() < UNKNOWN_PATH_MEMORY);
         let unknown = recent
             .map(|(path, _)| path)
             .filter(|path| !snapshot.topology.has_lookup && snapshot.resolve(path).is_none());
         let (unknown_paths, saw_unnamed) =
             (unknown.take(MAX_LISTED + 1).collect(), self.saw_unnamed.load(Relaxed));
-        Presence { unknown_paths, saw_unnamed, ..Presence::default() }
+        SeenGaps { unknown_paths, saw_unnamed }
     }
 
     /// The warnings for the start of `migration`. `seen` is what the other replicas have noted.
@@ -63,7 +73,7 @@ impl CoverageGaps {
         &self,
         snapshot: &Snapshot,
         migration: &Migration,
-        mut seen: Vec<Presence>,
+        mut seen: Vec<SeenGaps>,
     ) -> Vec<String> {
         seen.push(self.seen(snapshot));
         let unknown: BTreeSet<_> = seen.iter().flat_map(|seen| &seen.unknown_paths).collect();

@@ -5,6 +5,7 @@
 //! Registering locks only the thread's own partition; a search locks every partition, and is rare.
 
 use std::{
+    any::Any,
     sync::{Arc, Mutex, OnceLock, atomic::AtomicBool},
     task::{Context, Poll},
 };
@@ -13,7 +14,6 @@ use futures_util::task::AtomicWaker;
 use slab::Slab;
 use tokio_util::sync::CancellationToken;
 
-use super::clients::Watch;
 use crate::{
     http::Body,
     kubernetes::Scope,
@@ -31,6 +31,26 @@ pub(crate) enum RequestKind {
     Write,
     /// A request that waits for its cluster to reopen.
     Held,
+}
+
+/// How many tracked requests of each kind are in flight.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct LiveCounts {
+    pub(crate) watches: usize,
+    pub(crate) streams: usize,
+    pub(crate) writes: usize,
+    pub(crate) held: usize,
+}
+
+impl LiveCounts {
+    pub(super) fn count(&mut self, kind: RequestKind) {
+        *match kind {
+            RequestKind::Watch => &mut self.watches,
+            RequestKind::Stream => &mut self.streams,
+            RequestKind::Write => &mut self.writes,
+            RequestKind::Held => &mut self.held,
+        } += 1;
+    }
 }
 
 /// Why the gate ends a stream or a hold.
@@ -52,8 +72,8 @@ pub(crate) struct TrackedRequest {
     pub(crate) is_relisted: bool,
     /// For a write: set if its body has broken off, so that it cannot commit.
     pub(crate) is_incomplete: AtomicBool,
-    /// For a watch: set once the shard has accepted it.
-    pub(super) watch: OnceLock<Watch>,
+    /// For a watch that the shard has accepted: who is watching what, as the table of clients describes it.
+    pub(crate) watcher: OnceLock<Box<dyn Any + Send + Sync>>,
     ending: OnceLock<EndReason>,
     waker: AtomicWaker,
     /// For a write: cancelled when its `Ticket` is dropped.
@@ -119,19 +139,17 @@ impl Traffic {
         admitted_at: u64,
         is_relisted: bool,
     ) -> Ticket {
-        let (is_incomplete, watch, ending, waker, source) = Default::default();
-        let finished = (kind == RequestKind::Write).then(CancellationToken::new);
         let entry = Arc::new(TrackedRequest {
             scope,
             kind,
             admitted_at,
             is_relisted,
-            is_incomplete,
-            watch,
-            ending,
-            waker,
-            finished,
-            source,
+            is_incomplete: AtomicBool::new(false),
+            watcher: OnceLock::new(),
+            ending: OnceLock::new(),
+            waker: AtomicWaker::new(),
+            finished: (kind == RequestKind::Write).then(CancellationToken::new),
+            source: Mutex::default(),
         });
         let partition = self.partitions[thread_number() % PARTITIONS].clone();
         let key = lock(&partition).insert(entry.clone());
@@ -147,6 +165,12 @@ impl Traffic {
             );
         }
         found
+    }
+
+    pub(crate) fn live_totals(&self) -> LiveCounts {
+        let mut totals = LiveCounts::default();
+        self.find(TrackedRequest::is_live).iter().for_each(|entry| totals.count(entry.kind));
+        totals
     }
 }
 

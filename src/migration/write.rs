@@ -12,7 +12,7 @@ use std::{
 use http::StatusCode;
 use tokio::time::Instant;
 
-use super::{Coordinator, traffic::Ticket};
+use super::{Coordinator, state::Snapshot, traffic::Ticket};
 use crate::{
     api::UnknownWrites,
     http::{Decision, Response, status_response},
@@ -86,30 +86,23 @@ impl UnknownWriteLog {
         self.recent.push_back((Instant::now(), scope));
     }
 
+    /// `vanished_stop` is how long a replica that has vanished may still take writes.
+    pub(super) fn of_cluster(
+        &mut self,
+        snapshot: &Snapshot,
+        cluster: &ClusterName,
+        vanished_stop: Option<Duration>,
+    ) -> UnknownWrites {
+        self.forget_old();
+        let own = self.recent.iter().filter(|(_, scope)| snapshot.may_reach(scope, cluster));
+        let ended = Vec::from_iter(self.overflowed.into_iter().chain(own.map(|(at, _)| *at)));
+        let commits_for = ended.last().map(|at| COMMIT_PERIOD.saturating_sub(at.elapsed()));
+        let seconds_left = commits_for.max(vanished_stop).unwrap_or_default().as_secs_f64();
+        UnknownWrites { count: ended.len(), seconds_left, silent_replicas: 0 }
+    }
+
     fn forget_old(&mut self) {
         self.recent.drain(..self.recent.partition_point(|(at, _)| at.elapsed() >= COMMIT_PERIOD));
         self.overflowed.take_if(|at| at.elapsed() >= COMMIT_PERIOD);
-    }
-}
-
-impl Coordinator {
-    /// `None` while this replica is out of touch with its store. The number changes whenever it has been.
-    pub(super) fn contact_period(&self) -> Option<u64> {
-        self.roster().map_or(Some(0), |roster| roster.contact.contact_period())
-    }
-
-    /// Those that this process knows of.
-    pub(crate) fn unknown_writes(&self, cluster: &ClusterName) -> UnknownWrites {
-        let (snapshot, mut unanswered) = (self.snapshot(), lock(&self.unanswered));
-        unanswered.forget_old();
-        let own = unanswered.recent.iter().filter(|(_, scope)| snapshot.may_reach(scope, cluster));
-        let ended = Vec::from_iter(unanswered.overflowed.into_iter().chain(own.map(|(at, _)| *at)));
-        let commits_for = ended.last().map(|at| COMMIT_PERIOD.saturating_sub(at.elapsed()));
-        let left = commits_for.max(self.roster().map(|roster| roster.contact.until_vanished_stop()));
-        UnknownWrites {
-            count: ended.len(),
-            seconds_left: left.unwrap_or_default().as_secs_f64(),
-            silent_replicas: 0,
-        }
     }
 }

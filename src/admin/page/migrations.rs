@@ -47,7 +47,7 @@ pub(in crate::admin) async fn section(
     let Query(Choice { find, cluster, earlier }) = query.map_err(|error| bad_request(error.body_text()))?;
     let (find, mut history) = (find.trim().to_lowercase(), history::items(&admin, None).await);
     let (snapshot, now, open) =
-        (admin.coordinator.snapshot(), Timestamp::now(), admin.coordinator.live_totals());
+        (admin.coordinator.snapshot(), Timestamp::now(), admin.coordinator.traffic.live_totals());
     let resolve =
         |text: &str| snapshot.resolve(&text.parse().ok()?).filter(|name| snapshot.route(name).is_some());
     let named = resolve(&find);

@@ -137,8 +137,7 @@ mod tests {
         kubernetes::{Scope, ShardKind},
         migration::{
             Coordinator, Setup,
-            state::State,
-            store::Store,
+            store::OpenedStore,
             traffic::{RequestKind, Traffic},
         },
     };
@@ -147,8 +146,7 @@ mod tests {
     async fn an_orphan_is_given_up_only_once_it_has_been_at_the_shard_for_its_time() {
         let (topology, setup) =
             (Topology::example(ShardKind::Kcp), Setup::new(MigrationSettings::default(), [].into(), None));
-        let coordinator =
-            Coordinator::start(topology, setup.into(), State::default(), Store::Memory, None).unwrap();
+        let coordinator = Coordinator::start(topology, setup.into(), OpenedStore::memory(), None).unwrap();
         let (ticket, postponement) = (
             Traffic::default().register(
                 Scope::Cluster("team".parse().unwrap()),

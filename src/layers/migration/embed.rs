@@ -32,17 +32,15 @@
 
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
-use super::{LayerState, hold::HoldQueue};
 pub use super::{MigrationGate, MigrationGateLayer, ResponseBody, TunnelGuard};
 pub use crate::migration::Caller;
 use crate::{
-    api::Owner,
     config::{MigrationSettings, Topology},
     kubernetes::{ClusterName, ShardKind},
     migration::{
-        Admission, ChangeError, Coordinator, Setup,
-        state::{Action, Command, Migration, Plan, Precondition, State},
-        store::{Folder, Store},
+        Admission, ChangeError, Coordinator, Setup, barrier,
+        state::{Action, Command, Migration, StartOptions},
+        store::{Folder, OpenedStore},
     },
     util::duration,
 };
@@ -115,15 +113,13 @@ impl MigrationGateLayer {
         let settings =
             MigrationSettings { bypass_groups, hold, fence, drain_timeout, ..MigrationSettings::default() };
         let setup = Arc::new(Setup::new(settings, [].into(), None));
-        let open = move || match state_dir {
-            Some(dir) => Coordinator::alone(topology(), setup, Folder::open(&dir)?),
-            None => Coordinator::start(topology(), setup, State::default(), Store::Memory, None),
+        let open = move || {
+            let store = state_dir.map(|dir| OpenedStore::folder(Folder::open(&dir)?)).transpose()?;
+            Coordinator::start(topology(), setup, store.unwrap_or_else(OpenedStore::memory), None)
         };
         let opened = tokio::task::spawn_blocking(open).await.unwrap_or_else(|panic| Err(panic.into()));
         let coordinator = opened.map_err(|error| Error::Storage(format!("{error:#}")))?;
-        let _stop_drains = Some(coordinator.stopped.clone().drop_guard());
-        let admission = Arc::new(Admission::new(coordinator, None, None));
-        let layer = Self(Arc::new(LayerState { admission, hold_queue: HoldQueue::default(), _stop_drains }));
+        let layer = Self::assemble(Admission::new(coordinator).into(), None, None);
         Ok((layer.clone(), MigrationHandle { layer, drain_timeout }))
     }
 }
@@ -152,8 +148,11 @@ impl MigrationHandle {
     /// [`Error::StillDraining`] after [`Options::drain_timeout`]. Otherwise, if the name is not valid, the change cannot
     /// be stored, or the migration is aborted meanwhile.
     pub async fn start(&self, cluster: &str) -> Result<(), Error> {
-        let started = self.execute(cluster, Action::Start(Plan::default())).await?;
-        self.coordinator().drained(&started, self.drain_timeout).await.map(drop).map_err(public_error)
+        let started = self.execute(cluster, Action::Start(StartOptions::default())).await?;
+        barrier::drained(self.coordinator(), &started, self.drain_timeout)
+            .await
+            .map(drop)
+            .map_err(public_error)
     }
 
     /// Reopens a cluster after its move, releases its held requests, and raises its fence.
@@ -180,9 +179,8 @@ impl MigrationHandle {
     }
 
     async fn execute(&self, cluster: &str, action: Action) -> Result<Arc<Migration>, Error> {
-        let cluster =
-            cluster.parse::<ClusterName>().map_err(|error| Error::Refused(error.to_string()))?.into();
-        let command = Command { cluster, owner: Owner::default(), precondition: Precondition::None, action };
+        let cluster = cluster.parse::<ClusterName>().map_err(|error| Error::Refused(error.to_string()))?;
+        let command = Command::by_admin(cluster, action);
         self.coordinator().execute(command, "the embedding program".into()).await.map_err(public_error)
     }
 }

@@ -1,8 +1,9 @@
 //! The migration layer: it answers, holds or forwards each request, as `migration::Admission` decides.
 //!
-//! `hold` keeps a request waiting, and `pass` forwards one, with `drain` for a write, `stream` for a watch, and
+//! `admit` finds out what happens to a request. `hold` keeps a request waiting, and `pass` forwards one, with `drain` for a write, `stream` for a watch, and
 //! `turn` for a paced request. `refusal` holds a request that kcp has refused. `embed` is the public way to make and control this layer.
 
+mod admit;
 mod drain;
 pub mod embed;
 mod hold;
@@ -19,29 +20,21 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
 };
 
 use bytes::Bytes;
 pub(crate) use drain::Postponement;
 use futures_util::{TryFutureExt, future::BoxFuture};
-use hold::{HoldQueue, HoldSlot};
-use http::{Extensions, StatusCode, header::UPGRADE};
+use hold::HoldQueue;
 use http_body::{Frame, SizeHint};
-use tokio::time::Instant;
 use tokio_util::sync::DropGuard;
 use tower::{Layer, Service, ServiceExt};
 
-use super::classify::classify;
 use crate::{
-    http::{Body, BoxError, Decision, Response, answer, in_stream_response, status_response, take_ready},
-    kubernetes::{Classified, Scope, Status, headers},
-    migration::{
-        Admission, AdmissionOutcome, Admitted, Requester, gate,
-        pace::{Arrival, Turn},
-        traffic::Ticket,
-    },
-    server::ClientConnection,
+    activity::Activity,
+    http::{Body, BoxError, answer, take_ready},
+    kcp::{DumpBarrier, Follower},
+    migration::{Admission, traffic::Ticket},
 };
 
 /// Wraps services in [`MigrationGate`]. Its clones, and all the services that they wrap, share one set of migrations.
@@ -50,14 +43,28 @@ pub struct MigrationGateLayer(Arc<LayerState>);
 
 struct LayerState {
     admission: Arc<Admission>,
+    dumps: DumpBarrier,
+    /// `None` if the layer is embedded.
+    activity: Option<Arc<Activity>>,
     hold_queue: HoldQueue,
     /// If the layer is embedded: stops its drains when it is dropped, so that they let go of the state folder.
     _stop_drains: Option<DropGuard>,
 }
 
 impl MigrationGateLayer {
-    pub(crate) fn with_admission(admission: Arc<Admission>) -> Self {
-        Self(Arc::new(LayerState { admission, hold_queue: HoldQueue::default(), _stop_drains: None }))
+    /// The layer of a gate or, without `activity`, of a program that embeds it.
+    pub(crate) fn assemble(
+        admission: Arc<Admission>,
+        follower: Option<Arc<Follower>>,
+        activity: Option<Arc<Activity>>,
+    ) -> Self {
+        Self(Arc::new(LayerState {
+            dumps: DumpBarrier::new(admission.coordinator.clone(), follower),
+            _stop_drains: activity.is_none().then(|| admission.coordinator.stopped.clone().drop_guard()),
+            admission,
+            activity,
+            hold_queue: HoldQueue::default(),
+        }))
     }
 }
 
@@ -115,122 +122,13 @@ where
             if has_waited {
                 inner.ready().await?;
             }
-            if let Some(limit) = pass.hold_if_refused {
+            if let Some(limit) = pass.admitted.hold_if_refused {
                 let forwarded = Box::pin(refusal::forward_or_hold(&layer.0, inner, request, (pass, limit)));
                 return Ok(forwarded.await?.map(ResponseBody));
             }
             let call = move |request| inner.call(request).map_ok(|response| response.map(Body::new));
-            Ok(pass::forward(request, *pass, call).await?.map(ResponseBody))
+            Ok(pass::forward(request, pass, call).await?.map(ResponseBody))
         })
-    }
-}
-
-impl LayerState {
-    /// The error is the layer's own answer to the request. `on_wait` is called before the request waits. `slot` is the
-    /// request's place in the hold queue, once it has one.
-    async fn admit_or_hold<'a, B: 'static>(
-        &'a self,
-        request: &mut http::Request<B>,
-        slot: &mut Option<HoldSlot<'a>>,
-        mut on_wait: impl FnMut(),
-    ) -> Result<Box<Admitted>, Box<(Decision, Response)>> {
-        let Self { admission, hold_queue, .. } = self;
-        let classified = match request.extensions().get::<Arc<Classified>>() {
-            Some(classified) => classified.clone(),
-            // A program that embeds this layer has no classify layer above it. Its hop-by-hop headers stay, or a client
-            // could name a header of the program's own authentication in `Connection`, and have it removed here.
-            None => {
-                if headers::requested_upgrade(request.headers()).is_none() {
-                    request.headers_mut().remove(UPGRADE);
-                }
-                classify(request, admission.coordinator.routes_by_token()).map_err(|error| {
-                    (Decision::Rejected, status_response(&Status::new(StatusCode::BAD_REQUEST, error)))
-                })?
-            }
-        };
-        let requester = Requester::of(request.extensions());
-        let (info, mut turn, mut has_waited_for_turn) = (&classified.info, None, false);
-        let refuse = |request: &http::Request<B>, scope: &Scope| {
-            let settings = &admission.coordinator.snapshot().setup.settings;
-            let (decision, response) =
-                gate::decide(info, settings.watch_expiry).respond(request.headers(), settings);
-            admission.coordinator.count(scope, decision);
-            Err((decision, response).into())
-        };
-        // A request that has waited is admitted, routed and fenced anew, like one that has just arrived. It has no ticket
-        // meanwhile, so no drain waits for it.
-        loop {
-            if let Some(slot) = slot {
-                let arrival = Arrival { info, at: slot.entered, held_count: hold_queue.len() };
-                (turn, has_waited_for_turn) = (Box::pin(self.turn(&classified, arrival)).await, true);
-                if !Box::pin(slot.is_still_wanted(request)).await {
-                    return refuse(request, &slot.scope);
-                }
-            }
-            let peer = request.extensions().get::<Arc<ClientConnection>>().map(|client| &client.ip);
-            let (ticket, limit) = match admission
-                .admit(&classified, &requester, request.method(), request.headers(), peer)
-                .await
-            {
-                AdmissionOutcome::Answer(decision, response) => return Err((decision, response).into()),
-                AdmissionOutcome::Admitted(pass) if pass.is_paced && !has_waited_for_turn => {
-                    drop(pass);
-                    on_wait();
-                    let arrival = Arrival { info, at: Instant::now(), held_count: 0 };
-                    (turn, has_waited_for_turn) = (Box::pin(self.turn(&classified, arrival)).await, true);
-                    continue;
-                }
-                AdmissionOutcome::Admitted(mut pass) => {
-                    pass.turn = turn;
-                    if slot.is_some() {
-                        pass.decision = Decision::Held;
-                    }
-                    return Ok(pass);
-                }
-                AdmissionOutcome::Hold { ticket, limit } => (ticket, limit),
-            };
-            turn = None;
-            on_wait();
-            let Some(held) = self.hold(slot, &ticket.entry.scope, request.extensions(), limit) else {
-                return refuse(request, &ticket.entry.scope);
-            };
-            if !Box::pin(held.wait(ticket, request)).await {
-                return refuse(request, &held.scope);
-            }
-            // This is a watch that was held during a drain, and its version is the origin's.
-            if info.resumes() {
-                admission.coordinator.count(&held.scope, Decision::Expired);
-                return Err(
-                    (Decision::Expired, in_stream_response(request.headers(), &gate::expired())).into()
-                );
-            }
-        }
-    }
-
-    /// Gives a request a place in the hold queue for at most `limit`, unless it has one. `None` if there is no room.
-    fn hold<'a, 's>(
-        &'a self,
-        slot: &'s mut Option<HoldSlot<'a>>,
-        scope: &Scope,
-        request: &Extensions,
-        limit: Duration,
-    ) -> Option<&'s mut HoldSlot<'a>> {
-        if slot.is_none() {
-            let coordinator = &self.admission.coordinator;
-            let capacity = coordinator.snapshot().setup.settings.max_held;
-            *slot = Some(self.hold_queue.enter(scope.clone(), request, capacity, limit)?);
-            coordinator.count(scope, Decision::Held);
-        }
-        slot.as_mut()
-    }
-
-    /// Waits for a request's turn at its shard. `None` if it goes without one.
-    async fn turn(&self, classified: &Classified, arrival: Arrival<'_>) -> Option<Turn> {
-        let (setup, shard) = {
-            let active = self.admission.coordinator.snapshot();
-            (active.setup.clone(), active.locate(&classified.address.scope).ok()?.shard)
-        };
-        setup.pacers.get(shard.0)?.turn(arrival).await
     }
 }
 

@@ -29,9 +29,9 @@ use crate::{
     http::{Body, Request, Response},
     kubernetes::ShardKind,
     migration::{
-        Admission, Coordinator, Route, Setup,
-        state::{Action, Command, Plan, Precondition},
-        store::Folder,
+        Admission, Coordinator, Route, Setup, barrier,
+        state::{Action, Command, Precondition, StartOptions},
+        store::{Folder, OpenedStore},
     },
     upstream::AuthMethod,
 };
@@ -232,9 +232,15 @@ impl System {
             ..MigrationSettings::default()
         };
         let (topology, setup) = (Topology::example(ShardKind::Kcp), Setup::new(settings, [].into(), None));
-        let coordinator = Coordinator::alone(topology, setup.into(), Folder::open(dir).unwrap()).unwrap();
-        let admission = Arc::new(Admission::new(coordinator, None, None));
-        let layer = MigrationGateLayer::with_admission(admission.clone());
+        let coordinator = Coordinator::start(
+            topology,
+            setup.into(),
+            OpenedStore::folder(Folder::open(dir).unwrap()).unwrap(),
+            None,
+        )
+        .unwrap();
+        let admission = Arc::new(Admission::new(coordinator));
+        let layer = MigrationGateLayer::assemble(admission.clone(), None, None);
         Self { admission, layer, requests: Vec::new(), starting: None }
     }
 
@@ -293,9 +299,10 @@ impl System {
 
     async fn command(&mut self, step: &Step) -> bool {
         let action = match step {
-            Step::Start { destination } => {
-                Action::Start(Plan { destination: ["a", "b"][*destination].parse().ok(), ..Plan::default() })
-            }
+            Step::Start { destination } => Action::Start(StartOptions {
+                destination: ["a", "b"][*destination].parse().ok(),
+                ..StartOptions::default()
+            }),
             Step::Finish => Action::Finish { force: false, floor: None },
             _ => Action::Abort { force: false },
         };
@@ -306,8 +313,9 @@ impl System {
             coordinator.execute(Command { cluster, owner, precondition, action }, "a test".into()).await;
         let Ok(changed) = changed else { return false };
         if changed.phase.is_closed() {
-            self.starting =
-                Some(tokio::spawn(async move { coordinator.drained(&changed, FOR_EVER).await.is_ok() }));
+            self.starting = Some(tokio::spawn(async move {
+                barrier::drained(&coordinator, &changed, FOR_EVER).await.is_ok()
+            }));
         }
         true
     }

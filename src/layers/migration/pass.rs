@@ -10,37 +10,37 @@ use super::{
     turn::{self, TurnEnd},
 };
 use crate::{
+    activity::clients::ClientRequest,
     http::{Decision, Response, event_response, status_response},
     kubernetes::{Status, headers, watch::Encoding},
     layers::forward::Filters,
     migration::{
-        Admitted, floor, gate,
+        Admitted, closed, floor,
+        pace::Turn,
         traffic::{EndReason, RequestKind, Ticket},
     },
 };
+
+/// An admitted request, with what the layer keeps until its response.
+pub(super) struct Pass {
+    pub(super) admitted: Box<Admitted>,
+    /// The request's turn at its shard, if it has had to wait for one.
+    pub(super) turn: Option<Turn>,
+    pub(super) client_request: Option<ClientRequest>,
+}
 
 /// `call` sends the request to the inner service. This function is not `async`, so that its future reserves no space
 /// for the request.
 pub(super) fn forward<B: 'static, F, E>(
     mut request: http::Request<B>,
-    pass: Admitted,
+    Pass { admitted, turn, client_request }: Pass,
     call: impl FnOnce(http::Request<B>) -> F,
 ) -> impl Future<Output = Result<Response, E>>
 where
     F: Future<Output = Result<Response, E>> + Send + 'static,
     E: Send + 'static,
 {
-    let Admitted {
-        route,
-        write,
-        stream,
-        mut request_fence,
-        needs_consistent_read,
-        turn,
-        client_request,
-        decision,
-        ..
-    } = pass;
+    let Admitted { route, write, stream, mut request_fence, needs_consistent_read, decision, .. } = *admitted;
     let turn = turn.map(|turn| (TurnEnd::of(request.uri(), stream.is_some()), turn));
     if needs_consistent_read && let Some(uri) = floor::as_consistent_read(request.uri()) {
         *request.uri_mut() = uri;
@@ -106,7 +106,7 @@ async fn open_stream<E>(
     };
     let message = match (ending, watch_encoding) {
         (EndReason::Changed, Some(encoding)) => {
-            return Ok(Decision::Expired.mark(event_response(encoding, &gate::expired())));
+            return Ok(Decision::Expired.mark(event_response(encoding, &closed::expired())));
         }
         (EndReason::Changed, None) => {
             "the logical cluster is being migrated, so the gate gave up the request"

@@ -10,11 +10,14 @@ use http::{StatusCode, header::CONTENT_LENGTH};
 use tokio::time::timeout;
 use tower::{Service, ServiceExt};
 
-use super::{LayerState, pass, replaceable_body};
+use super::{
+    LayerState,
+    pass::{self, Pass},
+    replaceable_body,
+};
 use crate::{
     http::{Body, BoxError, Decision, Response, answer, read_body},
     kubernetes::Scope,
-    migration::Admitted,
     server::Budget,
     upstream::Replay,
 };
@@ -29,7 +32,7 @@ pub(super) async fn forward_or_hold<S, B, R>(
     layer: &LayerState,
     mut inner: S,
     mut request: http::Request<B>,
-    (mut pass, limit): (Box<Admitted>, Duration),
+    (mut pass, limit): (Pass, Duration),
 ) -> Result<Response, S::Error>
 where
     S: Service<http::Request<B>, Response = http::Response<R>, Error: Send, Future: Send> + Send + 'static,
@@ -44,9 +47,9 @@ where
             *body = replay.rewind().unwrap_or_default();
             replay
         });
-        let ((head, body), cluster) = (request.into_parts(), pass.route.cluster.clone());
+        let ((head, body), cluster) = (request.into_parts(), pass.admitted.route.cluster.clone());
         let call = |request| inner.call(request).map_ok(|response| response.map(Body::new));
-        let mut response = pass::forward(http::Request::from_parts(head.clone(), body), *pass, call).await?;
+        let mut response = pass::forward(http::Request::from_parts(head.clone(), body), pass, call).await?;
         if !is_refusal(&mut response).await {
             return Ok(response);
         }
@@ -63,7 +66,7 @@ where
             || timeout(RETRY_INTERVAL, held.wait(layer.admission.hold_ticket(cluster), &mut request)).await
                 == Ok(false)
         {
-            layer.admission.coordinator.count(&held.scope, Decision::Refused);
+            layer.count(&held.scope, Decision::Refused);
             return Ok(response);
         }
         pass = match layer.admit_or_hold(&mut request, &mut slot, || ()).await {
@@ -74,7 +77,7 @@ where
     }
 }
 
-/// It leaves the response as it was.
+/// Whether kcp's own filter refused the request. Reads the body and puts it back.
 async fn is_refusal(response: &mut Response) -> bool {
     let length = response.headers().get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
     if response.status() != StatusCode::SERVICE_UNAVAILABLE || length != Some(REFUSAL.len()) {

@@ -25,7 +25,7 @@ use crate::{
         websocket::{self, MessageScanner},
     },
     migration::{
-        gate,
+        closed,
         traffic::{EndReason, RequestKind, Ticket, TrackedRequest},
     },
     upstream::HasOtherEndpoints,
@@ -109,7 +109,7 @@ impl http_body::Body for Tracked {
             (Poll::Ready(ending), Some(framer)) if framer.is_between_events() => {
                 (*source, this.has_ended) = (None, true);
                 let last =
-                    (ending == EndReason::Changed).then(|| framer.encoding().error_event(&gate::expired()));
+                    (ending == EndReason::Changed).then(|| framer.encoding().error_event(&closed::expired()));
                 return Poll::Ready(last.map(|event| Ok(Frame::data(event))));
             }
             (Poll::Ready(EndReason::Shutdown), None) if this.ticket.entry.kind == RequestKind::Watch => {}
@@ -126,7 +126,7 @@ impl http_body::Body for Tracked {
             (*source, this.has_ended) = (None, true);
             return match expiring_gzip {
                 Some(gzip) if gzip.may_be_between_members() => {
-                    Poll::Ready(Some(Ok(Frame::data(gzip.error_member(&gate::expired())))))
+                    Poll::Ready(Some(Ok(Frame::data(gzip.error_member(&closed::expired())))))
                 }
                 Some(_) => cut(),
                 None => Poll::Ready(None),
@@ -138,7 +138,7 @@ impl http_body::Body for Tracked {
                 expiring_gzip.and_then(|gzip| Some((gzip, GzipWatch::next_member(chunk)?)))
             {
                 (*source, this.has_ended) = (None, true);
-                let last = [chunk.slice(..at), gzip.error_member(&gate::expired())].concat();
+                let last = [chunk.slice(..at), gzip.error_member(&closed::expired())].concat();
                 return Poll::Ready(Some(Ok(Frame::data(last.into()))));
             }
             if expiring_gzip.is_some() && GzipWatch::ends_within_member(chunk) {

@@ -18,7 +18,7 @@ use memory::{VersionMemory, VersionSource};
 pub(crate) use question::{Handed, Question};
 use serde::{Deserialize, Serialize};
 
-use super::peers::Peers;
+use super::Replicas;
 use crate::{
     kubernetes::{Continuation, RequestInfo, ResourceVersion, Status, Verb, scan::Shape},
     upstream::Fingerprint,
@@ -107,14 +107,15 @@ pub(crate) struct RequestFence {
 }
 
 impl RequestFence {
-    pub(super) async fn admits(&self, continue_token: Option<&str>, peers: Option<&Peers>) -> bool {
+    pub(super) async fn admits(&self, continue_token: Option<&str>, replicas: Option<&dyn Replicas>) -> bool {
         let page = match continue_token.map(Continuation::decode) {
             None | Some(Some(Continuation::Latest)) => None,
             Some(Some(Continuation::At(version))) => Some(version),
             Some(None) => return false,
         };
         for version in [&page, &self.resumes_from].into_iter().flatten() {
-            if !self.was_returned(version) && !Box::pin(self.is_known_elsewhere_or_soon(version, peers)).await
+            if !self.was_returned(version)
+                && !Box::pin(self.is_known_elsewhere_or_soon(version, replicas)).await
             {
                 return false;
             }
@@ -123,8 +124,12 @@ impl RequestFence {
     }
 
     /// Whether another replica has returned `version` or, for a watch, any replica has after `REWATCH_GRACE`.
-    async fn is_known_elsewhere_or_soon(&self, version: &ResourceVersion, peers: Option<&Peers>) -> bool {
-        let elsewhere = || OptionFuture::from(peers.map(|peers| self.ask_peers(version, peers)));
+    async fn is_known_elsewhere_or_soon(
+        &self,
+        version: &ResourceVersion,
+        replicas: Option<&dyn Replicas>,
+    ) -> bool {
+        let elsewhere = || OptionFuture::from(replicas.map(|replicas| self.ask_replicas(version, replicas)));
         let grace = tokio::time::sleep(REWATCH_GRACE);
         if elsewhere().await == Some(true) {
             return true;

@@ -2,7 +2,6 @@
 //! watch land on different replicas would relist for ever.
 
 use compact_str::CompactString;
-use futures_util::{StreamExt, stream::FuturesUnordered};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -10,7 +9,7 @@ use super::{
     Fence, RequestFence, VersionOwner,
     memory::{VersionMemory, VersionSource},
 };
-use crate::{kubernetes::ResourceVersion, migration::peers::Peers};
+use crate::{kubernetes::ResourceVersion, migration::Replicas};
 
 /// Whether a version has been handed to a caller since a cluster reopened.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
@@ -65,19 +64,14 @@ impl Fence {
 
 impl RequestFence {
     /// Asks whether another replica has returned the version. If so, this replica remembers it too.
-    pub(super) async fn ask_peers(&self, version: &ResourceVersion, peers: &Peers) -> bool {
+    pub(super) async fn ask_replicas(&self, version: &ResourceVersion, replicas: &dyn Replicas) -> bool {
         let object = self.watched_object().map(|(namespace, name)| (namespace.into(), name.into()));
         let question = Question { account: self.account.clone(), version: version.as_str().into(), object };
-        let body = serde_json::to_vec(&question).unwrap_or_default();
-        let mut answers = FuturesUnordered::from_iter(peers.ask_each("/v1/peer/handed", body.into()));
-        while let Some(answer) = answers.next().await {
-            match answer {
-                Some(Handed::ForAll) => self.remember(VersionSource::Watch, version),
-                Some(Handed::ForObject) => self.remember_object(&self.name, version),
-                Some(Handed::No) | None => continue,
-            }
-            return true;
+        match replicas.ask_about_version(question).await {
+            Handed::ForAll => self.remember(VersionSource::Watch, version),
+            Handed::ForObject => self.remember_object(&self.name, version),
+            Handed::No => return false,
         }
-        false
+        true
     }
 }

@@ -223,7 +223,7 @@ mod tests {
     use crate::{
         config::Topology,
         kubernetes::ShardKind,
-        migration::state::{Action, Command, Plan, Precondition, Snapshot, State},
+        migration::state::{Action, Command, Precondition, Snapshot, StartOptions, State},
     };
 
     /// Each step is an operator's call, or the current objects, such as `a:moving b:failed`. The result has the phase
@@ -247,8 +247,11 @@ mod tests {
         let mut state = State::default();
         let results = steps.iter().map(|step| {
             let action = match *step {
-                "start" => Action::Start(Plan::default()),
-                "move" => Action::Start(Plan { deadline: Some(Duration::from_secs(9)), ..Plan::default() }),
+                "start" => Action::Start(StartOptions::default()),
+                "move" => Action::Start(StartOptions {
+                    deadline: Some(Duration::from_secs(9)),
+                    ..StartOptions::default()
+                }),
                 "drained" => Action::Drained,
                 "finish" => Action::Finish { force: false, floor: None },
                 "force" => Action::Abort { force: true },

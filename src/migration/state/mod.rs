@@ -14,4 +14,4 @@ pub(crate) use migration::{Floor, Migration, State};
 
 pub(crate) use reach::{Reach, ReachFile};
 pub(crate) use snapshot::{Location, Snapshot};
-pub(crate) use transition::{Action, Command, Plan, Precondition, Refusal};
+pub(crate) use transition::{Action, Command, Precondition, Refusal, StartOptions};

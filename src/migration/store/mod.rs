@@ -1,26 +1,45 @@
-//! Where the state is kept: in a `folder` for one process, or `shared` by replicas through an API server.
+//! Where the state is kept: in a `folder` for one process, or on an API server for replicas.
 
 mod folder;
-pub(crate) mod shared;
 
 use std::sync::Arc;
 
 pub(crate) use folder::Folder;
-use shared::{Shared, SizeBudget};
 
 use super::{
-    history::Archive,
+    Replicas,
     state::{ReachFile, State},
 };
 use crate::kubernetes::ClusterName;
 
 pub(crate) enum Store {
     Folder(Arc<Folder>),
-    Shared(Box<Shared>),
+    Shared(Arc<dyn Replicas>),
     /// Nothing is stored. Only a program that embeds the migration layer can choose this.
     Memory,
     /// The gate has stopped, and has given up its folder.
     Closed,
+}
+
+/// A store, and what it held when it was opened.
+pub(crate) struct OpenedStore {
+    pub(crate) store: Store,
+    pub(crate) state: State,
+    pub(crate) reach_file: Option<ReachFile>,
+}
+
+impl OpenedStore {
+    pub(crate) fn folder(folder: Folder) -> anyhow::Result<Self> {
+        Ok(Self {
+            state: folder.load()?,
+            reach_file: folder.load_reach_file()?,
+            store: Store::Folder(folder.into()),
+        })
+    }
+
+    pub(crate) fn memory() -> Self {
+        Self { store: Store::Memory, state: State::default(), reach_file: None }
+    }
 }
 
 #[derive(Debug)]
@@ -36,7 +55,7 @@ pub(crate) enum SaveError {
 impl Store {
     /// Stores `after` in place of `before`. The two differ only in the `changed` clusters.
     pub(crate) async fn save(
-        &mut self,
+        &self,
         before: &State,
         after: &State,
         changed: &[ClusterName],
@@ -51,35 +70,5 @@ impl Store {
             Self::Memory => Ok(()),
             Self::Closed => Err(SaveError::Failed(anyhow::anyhow!("the gate has stopped"))),
         }
-    }
-
-    /// Where the history is stored, beside the state.
-    pub(crate) fn archive(&self) -> Archive {
-        match self {
-            Self::Folder(folder) => Archive::File(folder.dir().join("history.json")),
-            Self::Shared(shared) => Archive::Shared(shared.objects.clone().into()),
-            Self::Memory | Self::Closed => Archive::None,
-        }
-    }
-
-    pub(crate) fn reach_file(&self) -> anyhow::Result<Option<ReachFile>> {
-        match self {
-            Self::Folder(folder) => folder.load_reach_file(),
-            Self::Shared(shared) => shared.reach_file(),
-            Self::Memory | Self::Closed => Ok(None),
-        }
-    }
-
-    /// The stored state, if another replica has changed it since `known`.
-    pub(crate) async fn refresh(&mut self, known: &State) -> anyhow::Result<Option<State>> {
-        match self {
-            Self::Folder(_) | Self::Memory | Self::Closed => Ok(None),
-            Self::Shared(shared) => shared.refresh(known).await,
-        }
-    }
-
-    /// How much one save may add to `state`. Only a shared store has a limit.
-    pub(crate) fn size_budget(&self, state: &State) -> Option<SizeBudget> {
-        matches!(self, Self::Shared(_)).then(|| SizeBudget::beside(state))
     }
 }

@@ -13,7 +13,10 @@ use super::{
 use crate::{
     gate::kubeconfig,
     layers::record::printable,
-    migration::state::{Action, Command, Plan, Precondition},
+    migration::{
+        barrier,
+        state::{Action, Command, StartOptions},
+    },
     rehearsal::{
         judge::{Finding, Kind, advice_for_check},
         scenario::{Check, Expect, Fired, Migrate, Scenario, StatusChange, Step},
@@ -266,19 +269,16 @@ impl<'a> StepRunner<'a> {
     async fn migrate(&mut self, Migrate { window, hold, fence }: &Migrate) -> anyhow::Result<()> {
         let Run { stage, gates, journal, command } = self.run;
         let coordinator = &gates[0].coordinator;
-        let change = |action| {
-            let (cluster, owner) =
-                (kubeconfig::cluster_name(stage.clusters[0].workspace.as_ref()), Default::default());
-            coordinator.execute(
-                Command { cluster: cluster.into(), owner, precondition: Precondition::None, action },
-                "the scenario".into(),
-            )
-        };
+        let cluster = kubeconfig::cluster_name(stage.clusters[0].workspace.as_ref());
+        let change =
+            |action| coordinator.execute(Command::by_admin(cluster.clone(), action), "the scenario".into());
         let band = journal.begin(BandKind::Migration, "migration".into(), "the cluster is closed".into());
         journal.log.is_migrating.store(true, Ordering::Relaxed);
-        let started = change(Action::Start(Plan { hold: *hold, fence: *fence, ..Plan::default() })).await?;
+        let started =
+            change(Action::Start(StartOptions { hold: *hold, fence: *fence, ..StartOptions::default() }))
+                .await?;
         self.changes += 1;
-        coordinator.drained(&started, DRAIN_TIMEOUT).await?;
+        barrier::drained(coordinator, &started, DRAIN_TIMEOUT).await?;
         command.begin_phase();
         self.begin_work_if_due();
         self.wait(*window, || false).await;

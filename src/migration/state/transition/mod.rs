@@ -28,9 +28,22 @@ pub(crate) struct Command {
     pub(crate) action: Action,
 }
 
+impl Command {
+    /// A command of the default owner, with no precondition.
+    pub(crate) fn by_admin(cluster: ClusterName, action: Action) -> Self {
+        Self { cluster: cluster.into(), owner: Owner::default(), precondition: Precondition::None, action }
+    }
+
+    /// A command of the gate's own, which takes effect only if `record` is still the cluster's record.
+    pub(crate) fn if_unchanged(record: &Migration, action: Action) -> Self {
+        let precondition = Precondition::ETags(vec![record.etag()]);
+        Self { cluster: record.cluster.clone().into(), owner: record.owner.clone(), precondition, action }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) enum Action {
-    Start(Plan),
+    Start(StartOptions),
     /// Sent by the gate itself, once no earlier write is outstanding.
     Drained,
     /// Sent by the kcp follower, with the objects that name the cluster.
@@ -49,7 +62,7 @@ pub(crate) enum Action {
 
 /// What a start asks for.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Plan {
+pub(crate) struct StartOptions {
     pub(crate) destination: Option<ShardName>,
     pub(crate) paths: Vec<WorkspacePath>,
     pub(crate) hold: Option<Duration>,
@@ -106,13 +119,13 @@ impl Snapshot {
         let known = current.as_ref().ok().copied();
         command.precondition.check(known)?;
         let mut next = match &command.action {
-            Action::Start(plan) => {
-                let mut next = self.start(command, known, plan.destination.as_ref(), now)?;
-                self.add_paths(&mut next, &plan.paths)?;
+            Action::Start(options) => {
+                let mut next = self.start(command, known, options.destination.as_ref(), now)?;
+                self.add_paths(&mut next, &options.paths)?;
                 Migration {
-                    hold: plan.hold.or(next.hold),
-                    fence: plan.fence.or(next.fence),
-                    deadline: plan.deadline.or(next.deadline),
+                    hold: options.hold.or(next.hold),
+                    fence: options.fence.or(next.fence),
+                    deadline: options.deadline.or(next.deadline),
                     ..next
                 }
             }

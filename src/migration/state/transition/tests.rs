@@ -13,7 +13,7 @@ fn command(line: &str) -> Command {
         owner: option("owner").unwrap_or_default().to_owned().try_into().unwrap(),
         precondition: option("if").map_or(Precondition::None, |tag| Precondition::ETags(vec![tag.into()])),
         action: match words[0] {
-            "start" => Action::Start(Plan {
+            "start" => Action::Start(StartOptions {
                 destination: option("to").map(|shard| shard.parse().unwrap()),
                 paths: option("path").map(|path| path.parse().unwrap()).into_iter().collect(),
                 hold: option("hold").map(|hold| crate::util::duration::parse(hold).unwrap()),

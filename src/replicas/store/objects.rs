@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use crate::kube_client::{ApiClient, ApiError, Feed};
 
-const DEFINITIONS: &str = include_str!("../../../../deploy/shardgate/crds/crds.yaml");
+const DEFINITIONS: &str = include_str!("../../../deploy/shardgate/crds/crds.yaml");
 /// Keeps the replicas of different gates in one namespace apart.
 const GATE_LABEL: &str = "shardgate.io/gate";
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);

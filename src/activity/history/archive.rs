@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::task::spawn_blocking;
 
 use super::entry::{Entry, fit_watchers, merged};
-use crate::{migration::store::shared::Objects, util::files};
+use crate::{replicas::store::Objects, util::files};
 
 const FORMAT: u64 = 1;
 /// Not the label of the gate's other objects, which every start lists.
@@ -28,7 +28,6 @@ struct Stored {
 pub(crate) enum Archive {
     File(PathBuf),
     Shared(Box<Objects>),
-    None,
 }
 
 impl Archive {
@@ -47,7 +46,6 @@ impl Archive {
             }
             let stored = Stored { format: FORMAT, entries };
             match self {
-                Self::None => return Ok(()),
                 Self::File(path) => {
                     let path = path.clone();
                     return spawn_blocking(move || files::replace(&path, &serde_json::to_vec(&stored)?))
@@ -67,7 +65,6 @@ impl Archive {
         let unusable =
             |place: String| format!("cannot use {place}; restore it, or delete it to begin a new history");
         match self {
-            Self::None => Ok(Default::default()),
             Self::File(path) => {
                 let file = path.clone();
                 let entries = spawn_blocking(move || match fs::read(file) {

@@ -1,27 +1,27 @@
 //! The state that replicas share, as custom resources on a Kubernetes API server.
 //!
 //! `format` splits the state into a head object with the recent changes and page objects with the rest. `pages` *folds*
-//! changes from the head into the pages. `roster` knows which replicas have acknowledged a change, and `contact`
-//! for how long one that is cut off may still write.
+//! changes from the head into the pages.
 
-mod contact;
 mod format;
 mod objects;
 mod pages;
-mod roster;
 
 use anyhow::{Context, anyhow, bail, ensure};
-pub(crate) use format::{Folded, SizeBudget};
-use format::{Head, decode, descends};
+pub(super) use format::PageBudget;
+use format::{Folded, Head, decode, descends};
 use kube::api::ObjectMeta;
-pub(crate) use objects::{Object, Objects, install_definitions};
-pub(crate) use pages::Fold;
-pub(crate) use roster::{BarrierCondition, Member, Registration, Roster};
+pub(crate) use objects::Objects;
+pub(super) use objects::{Object, install_definitions};
+use pages::Fold;
 
-use super::SaveError;
+use super::roster::{Member, Registration};
 use crate::{
     kubernetes::ClusterName,
-    migration::state::{ReachFile, State},
+    migration::{
+        state::{ReachFile, State},
+        store::SaveError,
+    },
 };
 
 /// A head with more changes than this is worth folding.
@@ -30,8 +30,8 @@ const REACH_ANNOTATION: &str = "shardgate.io/reach";
 const RUNBOOK: &str = "see \"A lost or restored store\" in docs/replicas.md";
 
 /// One replica's handle on the shared state.
-pub(crate) struct Shared {
-    pub(super) objects: Objects,
+pub(crate) struct SharedStore {
+    objects: Objects,
     /// The head as it was last read or written.
     head: Head,
     metadata: ObjectMeta,
@@ -41,7 +41,7 @@ pub(crate) struct Shared {
     has_diverged: bool,
 }
 
-impl Shared {
+impl SharedStore {
     /// Creates an empty state if there is none. Fails if any of the `others` serves a newer or different state.
     pub(crate) async fn prepare(objects: &Objects, others: &[Member]) -> anyhow::Result<()> {
         let found = pages::load(objects).await?.map(|(metadata, head, _)| (metadata.uid, head.revision));
@@ -111,7 +111,7 @@ impl Shared {
         }
     }
 
-    pub(super) async fn refresh(&mut self, known: &State) -> anyhow::Result<Option<State>> {
+    pub(crate) async fn refresh(&mut self, known: &State) -> anyhow::Result<Option<State>> {
         let stored = self.objects.get(&self.objects.gate).await?.with_context(|| missing(&self.objects))?;
         let head = self.read(&stored)?;
         self.has_diverged |= head.revision < self.head.revision;

@@ -15,12 +15,13 @@ use tokio::{
 };
 use tracing::{error, warn};
 
+use super::{
+    roster::{Member, Registration, Roster},
+    store::Objects,
+};
 use crate::{
     kube_client::{ApiError, Health},
-    migration::{
-        AppliedState, Coordinator,
-        store::shared::{Member, Objects, Registration, Roster},
-    },
+    migration::{AppliedState, Coordinator, ending},
     server::Shutdown,
 };
 
@@ -127,7 +128,7 @@ impl Membership {
                 let at = other.registration.advertise;
                 error!(replica = self.name, at, "another process has taken this replica's name; stopping");
                 shutdown.cut.cancel();
-                coordinator.shut_down();
+                ending::end_all(&coordinator.traffic);
                 self.roster.left.cancel();
                 bail!("another process has taken this replica's name");
             }

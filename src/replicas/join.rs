@@ -8,17 +8,19 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::{Joined, Membership, environment::pod};
+use super::{
+    Joined, Membership, Others,
+    environment::{advertised, pod, replica_name},
+    peers::{Peers, shows_life},
+    roster::{Registration, Roster},
+    store::{Objects, SharedStore, install_definitions},
+};
 use crate::{
     config::{ReplicaSettings, Topology},
     kube_client::{self, ApiError, Remote},
     migration::{
-        Coordinator, Setup,
-        peers::{Peers, shows_life},
-        store::{
-            Store,
-            shared::{Objects, Registration, Roster, Shared, install_definitions},
-        },
+        Coordinator, Observer, Setup,
+        store::{OpenedStore, Store},
     },
     server::Listener,
     util::{secret::Token, sync::Swap, throttle::LogThrottle},
@@ -28,19 +30,21 @@ use crate::{
 const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-pub(crate) async fn join(
+/// `observe` makes the observer of the state, which may store objects of its own beside the state's.
+pub(crate) async fn join<O: Observer + 'static>(
     settings: ReplicaSettings,
     topology: Topology,
     setup: Arc<Setup>,
     admin: &Listener,
     token: Swap<Token>,
+    observe: impl FnOnce(Objects) -> Arc<O>,
     stop: &CancellationToken,
-) -> anyhow::Result<Joined> {
-    let name = settings.replica_name(admin.address)?;
+) -> anyhow::Result<(Joined, Arc<O>)> {
+    let name = replica_name(&settings, admin.address)?;
     let registration = Registration {
         format: Registration::FORMAT,
         instance: format!("{:016x}", fastrand::u64(..)),
-        advertise: settings.advertised(admin.address, admin.is_tls())?,
+        advertise: advertised(&settings, admin.address, admin.is_tls())?,
         version: env!("CARGO_PKG_VERSION").into(),
         topology: topology.fingerprint(),
         started_at: Timestamp::now(),
@@ -59,6 +63,7 @@ pub(crate) async fn join(
         ["GateState", "GateReplica"].map(|kind| Objects::new(client.clone(), &namespace, &gate, kind));
     let roster = Arc::new(Roster::new(replicas, registration.out_of_touch_timeout));
     let peers = Arc::new(Peers::new(roster.clone(), name.clone(), token, trust));
+    let observer = observe(states.clone());
     let membership = Arc::new(Membership::new(name, registration, pod(), roster, states));
 
     let (deadline, log_throttle) = (Instant::now() + JOIN_TIMEOUT, LogThrottle::default());
@@ -69,26 +74,28 @@ pub(crate) async fn join(
             may_have_registered = true;
             register(&membership, &peers).await?;
             membership.roster.replace_seen(membership.roster.list().await?);
-            let (shared, state) = Shared::open(membership.states.clone()).await?;
+            let (shared, state) = SharedStore::open(membership.states.clone()).await?;
             membership.state_uid.get_or_init(|| shared.uid().unwrap_or_default());
-            let coordinator = Coordinator::start(
-                topology.clone(),
-                setup.clone(),
-                state,
-                Store::Shared(shared.into()),
-                Some(membership.roster.clone()),
-            )?;
+            let reach_file = shared.reach_file()?;
+            let others = Arc::new(Others {
+                store: shared.into(),
+                roster: membership.roster.clone(),
+                peers: peers.clone(),
+            });
+            let opened = OpenedStore { store: Store::Shared(others.clone()), state, reach_file };
+            let coordinator =
+                Coordinator::start(topology.clone(), setup.clone(), opened, Some(observer.clone()))?;
             if membership.roster.contact.timeout.is_some() {
                 // If this fails, the background task takes over, and writes wait for that.
                 let _ = membership.get_in_touch(&coordinator).await;
             }
-            anyhow::Ok(coordinator)
+            anyhow::Ok((coordinator, others))
         };
         let Some(attempted) = stop.run_until_cancelled(attempt).await else {
             break anyhow!("the gate was told to stop");
         };
         match attempted {
-            Ok(coordinator) => {
+            Ok((coordinator, others)) => {
                 info!(
                     replica = membership.name,
                     gate,
@@ -100,7 +107,7 @@ pub(crate) async fn join(
                 if !replicas.is_empty() {
                     warn!(?replicas, "other replicas have other shards or clusters in their config");
                 }
-                return Ok(Joined { coordinator, peers, membership, keep_ended });
+                return Ok((Joined { coordinator, peers, membership, others, keep_ended }, observer));
             }
             Err(error) if is_transient(&error) && Instant::now() < deadline => {
                 if log_throttle.is_due() {
@@ -123,7 +130,7 @@ fn is_transient(error: &anyhow::Error) -> bool {
 }
 
 async fn prepare(client: &kube::Client, membership: &Membership) -> anyhow::Result<()> {
-    let prepared = async { Shared::prepare(&membership.states, &membership.roster.list().await?).await };
+    let prepared = async { SharedStore::prepare(&membership.states, &membership.roster.list().await?).await };
     let result = prepared.await;
     let code = result.as_ref().err().and_then(|error| error.downcast_ref::<ApiError>()?.code);
     if code == Some(404) {

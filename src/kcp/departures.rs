@@ -12,10 +12,8 @@ use tracing::warn;
 use super::view::View;
 use crate::{
     kubernetes::{ClusterName, ShardName},
-    migration::{
-        peers::Peers,
-        state::{Following, KcpProgress},
-    },
+    migration::state::{Following, KcpProgress},
+    replicas::peers::Peers,
     util::sync::lock,
 };
 

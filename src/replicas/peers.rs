@@ -12,12 +12,12 @@ use tokio::{sync::Semaphore, time::timeout};
 use tracing::warn;
 use utoipa::ToSchema;
 
-use super::store::shared::{Member, Roster};
+use super::roster::{Member, Roster};
 use crate::{
     api::{Advice, AnswerLimits, CallError, Client, Expected},
     config::PeerTrust,
     http::{connect::Connector, tls},
-    kubernetes::WorkspacePath,
+    migration::SeenGaps,
     util::{secret::Token, sync::Swap, throttle::LogThrottle},
 };
 
@@ -29,15 +29,11 @@ const QUESTION: AnswerLimits = AnswerLimits { timeout: Duration::from_secs(1), m
 const TABLE: AnswerLimits = AnswerLimits { timeout: Duration::from_secs(3), max_bytes: 32 << 20 };
 
 /// Who answers at an address, and what it has seen that a start should warn of.
-#[derive(Default, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct Presence {
     pub(crate) instance: String,
-    /// Some of the workspace paths that it could not resolve.
-    #[schema(value_type = Vec<String>)]
-    pub(crate) unknown_paths: Vec<WorkspacePath>,
-    /// Whether clients have asked it for resources without naming a cluster.
-    pub(crate) saw_unnamed: bool,
+    #[serde(flatten)]
+    pub(crate) gaps: SeenGaps,
 }
 
 /// Whether a probe's result gives reason to think that the replica runs, perhaps with other credentials.

@@ -11,8 +11,11 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::{Object, Objects, contact::Contact};
-use crate::{kube_client::ApiError, kubernetes::ClusterName};
+use super::{
+    contact::Contact,
+    store::{Object, Objects},
+};
+use crate::{kube_client::ApiError, kubernetes::ClusterName, migration::BarrierCondition};
 
 /// The spec of a GateReplica. It is a stored format: a replica that has died leaves its registration behind.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -68,18 +71,10 @@ impl From<Object> for Member {
     }
 }
 
-/// What a barrier waits for: that every replica has acknowledged `revision`.
-#[derive(Clone, Copy)]
-pub(crate) struct BarrierCondition<'a> {
-    pub(crate) revision: u64,
-    /// If set, the replica must also have no earlier write outstanding on this cluster.
-    pub(crate) drained: Option<&'a ClusterName>,
-}
-
-impl BarrierCondition<'_> {
-    fn is_met_by(self, member: &Member) -> bool {
-        let Registration { acknowledged, draining, .. } = &member.registration;
-        *acknowledged >= self.revision && self.drained.is_none_or(|cluster| !draining.contains(cluster))
+impl Member {
+    fn meets(&self, awaited: BarrierCondition<'_>) -> bool {
+        let Registration { acknowledged, draining, .. } = &self.registration;
+        *acknowledged >= awaited.revision && awaited.drained.is_none_or(|cluster| !draining.contains(cluster))
     }
 }
 
@@ -144,11 +139,6 @@ impl Roster {
         self.seen.send_modify(|seen| drop(seen.remove(&member.name)));
     }
 
-    /// Whether any replica's config has a `migration.hold`.
-    pub(crate) fn any_holds_by_default(&self) -> bool {
-        self.seen.borrow().values().any(|member| member.registration.holds_by_default)
-    }
-
     pub(crate) fn members(&self) -> Vec<Member> {
         self.seen.borrow().values().cloned().collect()
     }
@@ -165,7 +155,7 @@ impl Roster {
     /// The names of the replicas that do not meet `awaited` yet, according to the watch.
     pub(crate) fn laggards(&self, awaited: BarrierCondition<'_>) -> Vec<String> {
         let seen = self.seen.borrow();
-        seen.values().filter(|member| !awaited.is_met_by(member)).map(|member| member.name.clone()).collect()
+        seen.values().filter(|member| !member.meets(awaited)).map(|member| member.name.clone()).collect()
     }
 
     /// Waits until the watch shows that every replica meets `awaited`, and returns whether a consistent list agrees.
@@ -177,9 +167,10 @@ impl Roster {
         awaited: BarrierCondition<'_>,
         committed: impl Fn() -> u64,
     ) -> bool {
-        let _ = self.seen.subscribe().wait_for(|seen| seen.values().all(|m| awaited.is_met_by(m))).await;
+        let _ =
+            self.seen.subscribe().wait_for(|seen| seen.values().all(|member| member.meets(awaited))).await;
         let is_proof = |(after, members): &(u64, Vec<Member>)| {
-            *after >= awaited.revision && members.iter().all(|member| awaited.is_met_by(member))
+            *after >= awaited.revision && members.iter().all(|member| member.meets(awaited))
         };
         let mut listed = self.listed.lock().await;
         if !is_proof(&listed) {

@@ -23,15 +23,16 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{
-    clients::Watch,
-    state::{Migration, State},
-    traffic::TrackedRequest,
-};
+use super::clients::Watch;
 use crate::{
     api::{AFTERMATH, Phase, Requests},
     http::Decision,
     kubernetes::ClusterName,
+    migration::{
+        Observer,
+        state::{Migration, State},
+        traffic::TrackedRequest,
+    },
     util::{duration::ms_between, sync::lock, throttle::LogThrottle},
 };
 
@@ -65,48 +66,14 @@ struct Recent {
 }
 
 impl History {
-    /// The state's own records fill in what the archive lacks, as after a crash.
-    pub(super) fn new(archive: Archive, state: &State) -> Self {
-        let mut latest = Vec::from_iter(state.migrations.values());
-        latest.sort_unstable_by_key(|record| std::cmp::Reverse(record.started_at));
-        let mut recent = Recent::default();
-        latest.into_iter().take(MAX_ENTRIES).for_each(|record| recent.add(Entry::of(record)));
+    pub(crate) fn new(archive: Archive) -> Self {
         Self {
             archive,
             process: format!("{:08x}", fastrand::u32(..)),
-            recent: recent.into(),
+            recent: Mutex::default(),
             save_now: Notify::new(),
             saved: watch::Sender::new((0, Ok(()))),
         }
-    }
-
-    /// Notes a published record. If it has just closed its cluster, `ended` are the streams that were open.
-    pub(super) fn note_change<'a>(
-        &self,
-        record: &Migration,
-        ended: impl Iterator<Item = &'a Arc<TrackedRequest>>,
-    ) {
-        let mut entry = Entry::of(record);
-        entry.drained_at = (record.phase == Phase::Migrating).then(Timestamp::now);
-        let recent = &mut *lock(&self.recent);
-        recent.add(entry);
-        let key = key_of(record);
-        ended
-            .filter_map(|request| request.watch.get())
-            .for_each(|watch| recent.note_watch(&key, watch, None));
-    }
-
-    /// Notes who gave the command that began the migration, ended it, or both.
-    pub(super) fn note_order(
-        &self,
-        record: &Migration,
-        [started_by, ended_by]: [Option<&str>; 2],
-        forced: bool,
-    ) {
-        let mut entry = Entry::of(record);
-        (entry.started_by, entry.ended_by) = (started_by.map(Into::into), ended_by.map(Into::into));
-        entry.forced = forced && ended_by.is_some();
-        lock(&self.recent).add(entry);
     }
 
     /// Counts a request that the migration has held, refused or expired.
@@ -162,7 +129,7 @@ impl History {
     }
 
     /// The background task. It never returns.
-    pub(crate) async fn keep_saved(&self) {
+    pub(crate) async fn keep_saved(self: Arc<Self>) {
         let (log_throttle, mut stored_version, mut last_attempt) =
             (LogThrottle::default(), 0, Instant::now());
         loop {
@@ -190,6 +157,36 @@ impl History {
             }
             self.saved.send_modify(|saved| *saved = (version, outcome));
         }
+    }
+}
+
+impl Observer for History {
+    /// The state's own records fill in what the archive lacks, as after a crash.
+    fn note_start(&self, state: &State) {
+        let mut latest = Vec::from_iter(state.migrations.values());
+        latest.sort_unstable_by_key(|record| std::cmp::Reverse(record.started_at));
+        let recent = &mut *lock(&self.recent);
+        latest.into_iter().take(MAX_ENTRIES).for_each(|record| recent.add(Entry::of(record)));
+    }
+
+    fn note_change(&self, record: &Migration, ended: &[&TrackedRequest]) {
+        let mut entry = Entry::of(record);
+        entry.drained_at = (record.phase == Phase::Migrating).then(Timestamp::now);
+        let recent = &mut *lock(&self.recent);
+        recent.add(entry);
+        let key = key_of(record);
+        ended
+            .iter()
+            .filter_map(|request| Watch::of(request))
+            .for_each(|watch| recent.note_watch(&key, watch, None));
+    }
+
+    fn note_order(&self, record: &Migration, started_by: Option<&str>, ended_by: Option<&str>, forced: bool) {
+        let mut entry = Entry::of(record);
+        entry.started_by = started_by.map(Into::into);
+        entry.ended_by = ended_by.map(Into::into);
+        entry.forced = forced && ended_by.is_some();
+        lock(&self.recent).add(entry);
     }
 }
 

@@ -22,7 +22,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{departures::Departures, object, view::View, wildcards};
+use super::{departures::Departures, object, relists, view::View};
 use crate::{
     api::Owner,
     config::KcpSettings,
@@ -30,12 +30,12 @@ use crate::{
     kubernetes::ClusterName,
     migration::{
         ChangeError, Coordinator,
-        peers::Peers,
         state::{
             Action, Command, FeedPosition, KcpProgress, Migration, Observed, ObservedCluster, Precondition,
             Refusal,
         },
     },
+    replicas::peers::Peers,
     util::sync::lock,
 };
 
@@ -71,9 +71,9 @@ impl Follower {
         let api = Api::all_with(kube_client::client(Remote::new(Some(settings.kubeconfig))), &resource);
         let (view, list_again, current_as_of): (Arc<Mutex<View>>, Arc<Notify>, watch::Sender<_>) =
             Default::default();
-        let relists =
-            wildcards::relist_when_due(coordinator.clone(), view.clone(), current_as_of.subscribe());
-        tokio::spawn(stop.clone().run_until_cancelled_owned(relists));
+        let relisting =
+            relists::relist_when_due(coordinator.clone(), view.clone(), current_as_of.subscribe());
+        tokio::spawn(stop.clone().run_until_cancelled_owned(relisting));
         let departures = Arc::new(Departures::new(peers));
         let shared = (view.clone(), departures.clone(), current_as_of.clone());
         let asked = list_again.clone();
@@ -124,8 +124,8 @@ impl Follower {
         lock(&self.view).len()
     }
 
-    pub(crate) fn needs(&self, record: &Migration, fence: Duration, now: Timestamp) -> bool {
-        lock(&self.view).needs(record, fence, now)
+    pub(crate) fn needs(&self, record: &Migration, fence: Duration) -> bool {
+        lock(&self.view).needs(record, fence, Timestamp::now())
     }
 }
 
@@ -213,7 +213,7 @@ impl Attempt {
                     self.noted = (self.coordinator.revision(), Instant::now());
                 }
                 let mut doubted = std::mem::take(&mut self.doubted);
-                if self.coordinator.roster().is_some() {
+                if self.coordinator.replicas.is_some() {
                     doubted.extend(self.disputed());
                 }
                 self.reconcile(doubted);
@@ -268,7 +268,7 @@ impl Attempt {
             .partition(|cluster| view.of(cluster).any(|object| object.progress == KcpProgress::UnderWay));
         let setup = self.coordinator.snapshot().setup.clone();
         let Some(kcp) = &setup.kcp else { return };
-        let feed_position = self.coordinator.roster().map(|_| self.feed_position);
+        let feed_position = self.coordinator.replicas.as_ref().map(|_| self.feed_position);
         for cluster in moving.into_iter().chain(others) {
             self.departures.check(&view, &cluster, &kcp.shard);
             let under_way = view.of(&cluster).filter(|object| object.progress == KcpProgress::UnderWay);

@@ -1,22 +1,34 @@
 //! One of several processes that act as one gate, with a Kubernetes API server as their only store.
 //!
 //! A replica that is silent may still be forwarding, so none is assumed dead unless it has promised to stop by itself.
-//! `join` registers this replica and
-//! reads the state, `tasks` keeps the state current, and `membership` acknowledges each change and deregisters.
+//! `join` registers this replica and reads the state from the `store`. `tasks` keeps the state current, and `membership`
+//! acknowledges each change and deregisters. The `roster` knows what the other replicas have acknowledged, `contact` for
+//! how long one that is cut off may still write, and `peers` calls their admin APIs.
 
+mod contact;
 mod environment;
 mod join;
 mod membership;
+mod others;
+pub(crate) mod peers;
+pub(crate) mod roster;
+pub(crate) mod store;
 mod tasks;
 
 use std::sync::Arc;
 
 pub(crate) use join::join;
 use membership::Membership;
+use others::Others;
+use peers::Peers;
+use roster::Roster;
 use tracing::{info, warn};
 
-use super::{Coordinator, kcp::Follower, peers::Peers};
-use crate::{kube_client::Health, server::Shutdown};
+use crate::{
+    kube_client::Health,
+    migration::{Coordinator, state::Migration},
+    server::Shutdown,
+};
 
 /// This process as a running replica.
 pub(crate) struct Replica {
@@ -31,18 +43,29 @@ pub(crate) struct Joined {
     pub(crate) coordinator: Arc<Coordinator>,
     pub(crate) peers: Arc<Peers>,
     membership: Arc<Membership>,
+    others: Arc<Others>,
     keep_ended: std::time::Duration,
 }
 
 impl Joined {
     /// Starts the background tasks. They cut `shutdown` short if another process takes this replica's name.
-    pub(crate) fn run(self, follower: Option<Arc<Follower>>, shutdown: Shutdown) -> Arc<Replica> {
-        let Self { coordinator, peers, membership, keep_ended } = self;
+    /// An ended migration's record is kept while `is_needed` says so.
+    pub(crate) fn run(
+        self,
+        is_needed: impl Fn(&Migration) -> bool + Send + Sync + 'static,
+        shutdown: Shutdown,
+    ) -> Arc<Replica> {
+        let Self { coordinator, peers, membership, others, keep_ended } = self;
         let (roster, stop) = (membership.roster.clone(), || membership.roster.left.clone());
-        let tidier = Arc::new(tasks::Tidier { coordinator: coordinator.clone(), follower, keep_ended });
+        let tidier = Arc::new(tasks::Tidier {
+            coordinator: coordinator.clone(),
+            others: others.clone(),
+            is_needed: Box::new(is_needed),
+            keep_ended,
+        });
         let (mirrored, states, member) = (coordinator.clone(), membership.states.clone(), membership.clone());
         let state = Health::supervise("cannot follow the shared state", stop(), move |health| {
-            tasks::mirror_state(states.clone(), mirrored.clone(), health)
+            tasks::mirror_state(states.clone(), others.clone(), mirrored.clone(), health)
         });
         let replicas = Health::supervise("cannot follow the other replicas", stop(), move |health| {
             tasks::mirror_roster(roster.clone(), health)
@@ -73,7 +96,7 @@ impl Replica {
         &self.membership.name
     }
 
-    pub(crate) fn roster(&self) -> &crate::migration::store::shared::Roster {
+    pub(crate) fn roster(&self) -> &Roster {
         &self.membership.roster
     }
 

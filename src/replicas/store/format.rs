@@ -12,7 +12,10 @@ use serde_json::Value;
 
 use crate::{
     kubernetes::{ClusterName, WorkspacePath},
-    migration::state::{Migration, Refusal, State},
+    migration::{
+        SizeBudget,
+        state::{Migration, Refusal, State},
+    },
 };
 
 /// Each format has added optional fields to a record: 2 `floor` and `deadline`, and 3 `reach`.
@@ -179,12 +182,12 @@ fn max_json_bytes(record: &Migration) -> usize {
 }
 
 /// Keeps a batch of changes from making an object too large to store.
-pub(crate) struct SizeBudget {
+pub(crate) struct PageBudget {
     pages: [usize; PAGES],
     batch: usize,
 }
 
-impl SizeBudget {
+impl PageBudget {
     pub(crate) fn beside(state: &State) -> Self {
         let mut pages = [0; PAGES];
         state
@@ -193,13 +196,14 @@ impl SizeBudget {
             .for_each(|record| pages[page_of(&record.cluster)] += max_json_bytes(record));
         Self { pages, batch: 0 }
     }
+}
 
-    /// Whether further commands should wait for the next batch.
-    pub(crate) fn is_batch_full(&self) -> bool {
+impl SizeBudget for PageBudget {
+    fn is_batch_full(&self) -> bool {
         self.batch > MAX_BATCH_BYTES
     }
 
-    pub(crate) fn take(&mut self, before: Option<&Migration>, after: &Migration) -> Result<(), Refusal> {
+    fn take(&mut self, before: Option<&Migration>, after: &Migration) -> Result<(), Refusal> {
         let page = &mut self.pages[page_of(&after.cluster)];
         let needed = *page - before.map_or(0, max_json_bytes) + max_json_bytes(after);
         if needed > MAX_PAGE_BYTES.max(*page) {
@@ -272,7 +276,7 @@ mod tests {
 
     #[test]
     fn a_full_page_refuses_only_what_would_grow_it() {
-        let (mut size_budget, heavy) = (SizeBudget::beside(&State::default()), record("c", 64));
+        let (mut size_budget, heavy) = (PageBudget::beside(&State::default()), record("c", 64));
         let taken = (0..100).take_while(|_| size_budget.take(None, &heavy).is_ok()).count();
         assert_eq!((taken, size_budget.is_batch_full()), (16, true));
         assert_eq!(size_budget.take(Some(&heavy), &heavy), Ok(()));

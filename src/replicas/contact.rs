@@ -7,7 +7,7 @@ use std::{sync::Mutex, time::Duration};
 
 use tokio::time::Instant;
 
-use super::Member;
+use super::roster::Member;
 use crate::util::sync::lock;
 
 /// Allows for clocks that run at different speeds.

@@ -5,13 +5,12 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
+use super::{Others, roster::Roster, store::Objects};
 use crate::{
     kube_client::{Event, Health},
     migration::{
         ChangeError, Coordinator,
-        kcp::Follower,
-        state::{Action, Command, Migration, Precondition},
-        store::shared::{Objects, Roster},
+        state::{Action, Command, Migration},
     },
 };
 
@@ -21,6 +20,7 @@ const MAX_FORGOTTEN_AT_ONCE: usize = 1024;
 
 pub(super) async fn mirror_state(
     states: Objects,
+    others: Arc<Others>,
     coordinator: Arc<Coordinator>,
     health: Arc<Health>,
 ) -> anyhow::Result<Infallible> {
@@ -28,7 +28,11 @@ pub(super) async fn mirror_state(
     feed.run(|mut feed| async move {
         while let Some(items) = feed.recv().await {
             match items.event {
-                Event::Changed(head) => coordinator.absorb(head).await?,
+                Event::Changed(head) => {
+                    let committer = coordinator.committer.lock().await;
+                    let newer = others.store.lock().await.absorb(&coordinator.snapshot().state, head).await?;
+                    committer.adopt(&coordinator, newer)?;
+                }
                 Event::Listed(_) | Event::Deleted(_) => coordinator.refresh().await?,
                 Event::Current { as_of, by_watch } => {
                     // Read the head directly: in a watch, a head that was rolled back looks like a late event.
@@ -61,7 +65,8 @@ pub(super) async fn mirror_roster(roster: Arc<Roster>, health: Arc<Health>) -> a
 /// Deletes the records of ended migrations that no longer affect anything, and folds the store's head.
 pub(super) struct Tidier {
     pub(super) coordinator: Arc<Coordinator>,
-    pub(super) follower: Option<Arc<Follower>>,
+    pub(super) others: Arc<Others>,
+    pub(super) is_needed: Box<dyn Fn(&Migration) -> bool + Send + Sync>,
     pub(super) keep_ended: Duration,
 }
 
@@ -75,14 +80,28 @@ impl Tidier {
                     Err(error) => return Err(error.into()),
                 }
             }
-            self.coordinator.fold().await?;
+            self.fold().await?;
             health.confirm(Instant::now(), true);
         }
     }
 
+    /// Moves the changes in the store's head into its pages, when due. Changes go on while the pages are written.
+    async fn fold(&self) -> anyhow::Result<()> {
+        let committer = self.coordinator.committer.lock().await;
+        let due = self.others.store.lock().await.due_fold(&self.coordinator.snapshot().state);
+        drop(committer);
+        let Some(fold) = due else { return Ok(()) };
+        let folded = fold.write().await?;
+        let committer = self.coordinator.committer.lock().await;
+        let stored =
+            self.others.store.lock().await.end_fold(&self.coordinator.snapshot().state, folded).await?;
+        drop(committer);
+        fold.sweep(&stored).await
+    }
+
     fn spent(&self) -> Vec<Command> {
         let (snapshot, now) = (self.coordinator.snapshot(), Timestamp::now());
-        let members = self.coordinator.roster().map(Roster::members).unwrap_or_default();
+        let members = self.others.roster.members();
         // Keep every record while the configs differ: without a record, each replica routes by its own config.
         if members.windows(2).any(|pair| pair[0].registration.topology != pair[1].registration.topology) {
             return Vec::new();
@@ -97,16 +116,9 @@ impl Tidier {
                 && record.revision <= acknowledged
                 && settings.fenced_until(record, now).is_none()
                 && snapshot.routes_alike_without(record)
-                && !self.follower.as_ref().is_some_and(|follower| follower.needs(record, settings.fence, now))
+                && !(self.is_needed)(record)
         };
         let spent = snapshot.state.migrations.values().filter(is_spent).take(MAX_FORGOTTEN_AT_ONCE);
-        spent
-            .map(|record| Command {
-                cluster: record.cluster.clone().into(),
-                owner: record.owner.clone(),
-                precondition: Precondition::ETags(vec![record.etag()]),
-                action: Action::Forget,
-            })
-            .collect()
+        spent.map(|record| Command::if_unchanged(record, Action::Forget)).collect()
     }
 }

@@ -39,12 +39,12 @@ impl KcpSetup {
         }
     }
 
-    pub(super) fn gate_of(&self, shard: &ShardName) -> Option<ShardId> {
+    pub(crate) fn gate_of(&self, shard: &ShardName) -> Option<ShardId> {
         self.gates.iter().position(|gate| gate.name == *shard).map(ShardId)
     }
 
     /// Holding is pointless unless the cluster comes to this shard, or to one to whose gate requests can be sent on.
-    pub(super) fn hold_for(&self, destination: &ShardName) -> Duration {
+    pub(crate) fn hold_for(&self, destination: &ShardName) -> Duration {
         if *destination == self.shard || self.gate_of(destination).is_some() {
             self.hold
         } else {

@@ -26,7 +26,7 @@ use name::{MAX_TEXT, client_name};
 use quick_cache::sync::Cache;
 use summary::{Sighting, Sightings};
 
-use super::{Coordinator, traffic::TrackedRequest};
+use super::Activity;
 use crate::{
     api::ClientName,
     http::{Decision, Response},
@@ -34,6 +34,7 @@ use crate::{
         ClusterName, RequestInfo, Scope, Verb,
         headers::{FORWARDED_FOR, IMPERSONATE_USER, REMOTE_CREDENTIAL_ID, REMOTE_USER},
     },
+    migration::{Coordinator, traffic::TrackedRequest},
     upstream::{AuthMethod, CredentialHeaders},
     util::{
         secret::Token,
@@ -85,7 +86,14 @@ pub(crate) struct Watch {
     pub(super) resource: CompactString,
 }
 
-/// An admitted request, which is put down to its client once the shard has answered.
+impl Watch {
+    /// `None` unless the request is a watch that a shard has accepted.
+    pub(super) fn of(request: &TrackedRequest) -> Option<&Self> {
+        request.watcher.get()?.downcast_ref()
+    }
+}
+
+/// An admitted request, which is counted for its client once the shard has answered.
 pub(crate) struct ClientRequest {
     client: Arc<Client>,
     purpose: Purpose,
@@ -95,7 +103,7 @@ enum Purpose {
     Read,
     Write,
     Renewal { lease: String },
-    Watch { resource: CompactString, request: Arc<TrackedRequest>, coordinator: Arc<Coordinator> },
+    Watch { resource: CompactString, request: Arc<TrackedRequest>, activity: Arc<Activity> },
 }
 
 impl Clients {
@@ -104,7 +112,7 @@ impl Clients {
     }
 
     /// The client that sent `request` from the address `peer`.
-    pub(super) fn find(
+    pub(crate) fn find(
         &self,
         scope: &Scope,
         auth: AuthMethod,
@@ -141,7 +149,7 @@ impl Clients {
     }
 
     /// The clients of one cluster. If there are too many, those that only read are left out first.
-    pub(super) fn of_cluster(&self, coordinator: &Coordinator, cluster: &ClusterName) -> Sightings {
+    pub(crate) fn of_cluster(&self, coordinator: &Coordinator, cluster: &ClusterName) -> Sightings {
         let (snapshot, now) = (coordinator.snapshot(), Timestamp::now().as_second());
         let uses_cluster = |client: &Client| snapshot.cluster_of(&client.scope).as_ref() == Some(cluster);
         let recent = self.seen.iter().map(|(_, client)| client);
@@ -151,7 +159,7 @@ impl Clients {
         let mut watches: HashMap<_, _> = recent.map(|client| (Arc::as_ptr(&client), (client, 0))).collect();
         for request in coordinator.traffic.find(TrackedRequest::is_live) {
             if let Some(Watch { client, .. }) =
-                request.watch.get().filter(|watch| uses_cluster(&watch.client))
+                Watch::of(&request).filter(|watch| uses_cluster(&watch.client))
             {
                 watches.entry(Arc::as_ptr(client)).or_insert_with(|| (client.clone(), 0)).1 += 1;
             }
@@ -185,17 +193,17 @@ impl Client {
 
 impl ClientRequest {
     /// `stream` is the request's entry in `traffic`, if it is a stream.
-    pub(super) fn new(
+    pub(crate) fn new(
         client: Arc<Client>,
         info: &RequestInfo,
         stream: Option<&Arc<TrackedRequest>>,
-        coordinator: &Arc<Coordinator>,
+        activity: &Arc<Activity>,
     ) -> Self {
         let purpose = match (info.verb, stream) {
             (Verb::Watch, Some(request)) => Purpose::Watch {
                 resource: printable(info.qualified_resource().as_bytes(), MAX_TEXT).into(),
                 request: request.clone(),
-                coordinator: coordinator.clone(),
+                activity: activity.clone(),
             },
             (Verb::Update | Verb::Patch, _)
                 if info.resource == "leases" && info.group == "coordination.k8s.io" =>
@@ -234,11 +242,12 @@ impl ClientRequest {
                 }
                 leases.push((lease, now.as_second()));
             }
-            Purpose::Watch { resource, request, coordinator } => {
+            Purpose::Watch { resource, request, activity } => {
                 client.has_watched.store(true, Relaxed);
-                let watch = request.watch.get_or_init(|| Watch { client, resource });
-                if let Some(cluster) = coordinator.snapshot().cluster_of(&request.scope) {
-                    coordinator.history.note_return(cluster, request.admitted_at, watch, now);
+                let _ = request.watcher.set(Box::new(Watch { client, resource }));
+                let cluster = activity.coordinator.snapshot().cluster_of(&request.scope);
+                if let Some((cluster, watch)) = cluster.zip(Watch::of(&request)) {
+                    activity.history.note_return(cluster, request.admitted_at, watch, now);
                 }
             }
         }

@@ -10,14 +10,14 @@ use http::{HeaderMap, StatusCode};
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::warn;
 
-use super::{Follower, KcpSetup};
+use super::Follower;
 use crate::{
     api::Phase,
     http::{Body, Decision, MAX_BODY_BYTES, Request, Response, read_body, status_response},
     kubernetes::{ClusterName, RequestInfo, ShardName, Status, Verb},
     migration::{
-        ActiveState, Coordinator, Requester,
-        gate::ClosedAnswer,
+        ActiveState, Coordinator, KcpSetup, Requester,
+        closed::ClosedAnswer,
         state::{Following, Location, Migration},
     },
     upstream::{CredentialHeaders, Shard},
@@ -30,14 +30,14 @@ const QUESTION_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The gate's part in the move that a request is about.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Role {
+pub(crate) enum MoveSide {
     /// The request is a dump.
     Origin,
     /// The request is the question of the origin's gate.
     Destination,
 }
 
-impl Role {
+impl MoveSide {
     pub(crate) fn of(info: &RequestInfo) -> Option<Self> {
         match (info.verb, &*info.group, &*info.resource) {
             (Verb::Create, "migration.kcp.io", "logicalclusterdumps") => Some(Self::Origin),
@@ -61,27 +61,27 @@ impl DumpBarrier {
     /// Waits until the request may go on to admission, or returns the gate's own answer to it.
     pub(crate) async fn wait(
         &self,
-        role: Role,
+        side: MoveSide,
         (active, location): (&ActiveState, &Location<'_>),
         (requester, headers): (&Requester, &HeaderMap),
     ) -> Option<(Decision, Response)> {
         let is_closed = location.migration.is_some_and(|record| record.phase.is_closed());
-        if self.follower.is_none() && (role == Role::Destination || !is_closed) {
+        if self.follower.is_none() && (side == MoveSide::Destination || !is_closed) {
             return None;
         }
         let may_bypass = active.setup.bypass.allows(requester, headers, location.shard).await;
         let Some(cluster) = location.cluster.as_ref().filter(|_| may_bypass) else {
             // It must not go on, because the caller may be kcp after an identity review that failed.
-            if is_closed && role == Role::Origin {
+            if is_closed && side == MoveSide::Origin {
                 return Some(ClosedAnswer::Refuse.respond(headers, &active.setup.settings));
             }
             let message =
                 "only a member of migration.bypassGroups may copy a cluster, and only by the cluster's name";
             return Some((Decision::Rejected, status_response(&Status::new(StatusCode::FORBIDDEN, message))));
         };
-        match (self.until_ready(role, active, cluster, (requester, headers)).await, role) {
-            (Ok(()), Role::Origin) => None,
-            (Ok(()), Role::Destination) => {
+        match (self.until_ready(side, active, cluster, (requester, headers)).await, side) {
+            (Ok(()), MoveSide::Origin) => None,
+            (Ok(()), MoveSide::Destination) => {
                 let mut closed = Response::default();
                 *closed.status_mut() = StatusCode::NO_CONTENT;
                 Some((Decision::Bypassed, closed))
@@ -97,7 +97,7 @@ impl DumpBarrier {
 
     async fn until_ready(
         &self,
-        role: Role,
+        side: MoveSide,
         active: &ActiveState,
         cluster: &ClusterName,
         caller: (&Requester, &HeaderMap),
@@ -110,13 +110,14 @@ impl DumpBarrier {
                 format!("cluster \"{cluster}\" may not be copied yet, because after {waited} {problem}");
             Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(settings.retry_after)
         };
-        let record = timeout_at(deadline, self.until_closed(role, cluster)).await.map_err(|_| {
+        let record = timeout_at(deadline, self.until_closed(side, cluster)).await.map_err(|_| {
             let problem = self.follower.as_ref().and_then(|follower| follower.health.report().problem);
             let problem =
                 problem.map(|problem| format!(", and the follower fails: {problem}")).unwrap_or_default();
             not_yet(format!("it is not known to be closed and drained{problem}; see `shardgate status`"))
         })?;
-        let (Role::Origin, Some(setup), Some(follower)) = (role, &active.setup.kcp, &self.follower) else {
+        let (MoveSide::Origin, Some(setup), Some(follower)) = (side, &active.setup.kcp, &self.follower)
+        else {
             return Ok(());
         };
         let Some(kcp) =
@@ -139,7 +140,7 @@ impl DumpBarrier {
     }
 
     /// Returns the cluster's record, once `is_ready` holds.
-    async fn until_closed(&self, role: Role, cluster: &ClusterName) -> Option<Arc<Migration>> {
+    async fn until_closed(&self, side: MoveSide, cluster: &ClusterName) -> Option<Arc<Migration>> {
         let (asked, mut published) = (Instant::now(), self.coordinator.progress.subscribe());
         let Some(follower) = &self.follower else {
             loop {
@@ -158,7 +159,7 @@ impl DumpBarrier {
             let record = active.state.migrations.get(cluster);
             if active.setup.kcp.as_ref().is_some_and(|setup| {
                 let gates = Vec::from_iter(setup.gates.iter().map(|gate| &gate.name));
-                is_ready(role, record.map(Arc::as_ref), unfinished.as_deref(), &setup.shard, &gates)
+                is_ready(side, record.map(Arc::as_ref), unfinished.as_deref(), &setup.shard, &gates)
             }) {
                 return record.cloned();
             }
@@ -176,7 +177,7 @@ impl DumpBarrier {
 /// Whether this gate lets the copy begin. `unfinished` has the UIDs of kcp's unfinished migrations of the cluster, as of
 /// after the request arrived, or is `None` while those have not been read.
 fn is_ready(
-    role: Role,
+    side: MoveSide,
     record: Option<&Migration>,
     unfinished: Option<&[String]>,
     own: &ShardName,
@@ -189,17 +190,17 @@ fn is_ready(
     let destination = claimed.and_then(|kcp| kcp.destination.as_ref());
     let is_claimed_by =
         |uids: &[String]| claimed.is_some_and(|kcp| uids.iter().any(|uid| kcp.claims.contains_key(uid)));
-    match (role, unfinished) {
-        (Role::Destination, uids) => destination == Some(own) && uids.is_none_or(is_claimed_by),
-        (Role::Origin, Some([])) => record.is_none_or(|record| record.phase != Phase::Draining),
-        (Role::Origin, Some(uids)) => is_claimed_by(uids),
+    match (side, unfinished) {
+        (MoveSide::Destination, uids) => destination == Some(own) && uids.is_none_or(is_claimed_by),
+        (MoveSide::Origin, Some([])) => record.is_none_or(|record| record.phase != Phase::Draining),
+        (MoveSide::Origin, Some(uids)) => is_claimed_by(uids),
         // An operator's migration will do, unless it may abort itself, or the destination has to be learned from kcp.
-        (Role::Origin, None) if claimed.is_none() => {
+        (MoveSide::Origin, None) if claimed.is_none() => {
             gates.is_empty() && drained.is_some_and(|record| record.deadline.is_none())
         }
         // A follower that lags may still keep the cluster closed for an earlier object: one that brought the cluster here,
         // or that named a shard which does not exist.
-        (Role::Origin, None) => {
+        (MoveSide::Origin, None) => {
             destination.is_some_and(|to| to != own && (gates.is_empty() || gates.contains(&to)))
         }
     }
@@ -255,7 +256,7 @@ async fn ask(
 mod tests {
     use serde_json::json;
 
-    use super::{Role::*, *};
+    use super::{MoveSide::*, *};
 
     #[test]
     fn a_copy_begins_only_once_the_gate_has_closed_the_cluster_for_that_very_move() {
@@ -270,7 +271,7 @@ mod tests {
             });
             Some(serde_json::from_value(record).unwrap())
         };
-        for (role, words, unfinished, has_gates, expected) in [
+        for (side, words, unfinished, has_gates, expected) in [
             (Origin, "", None, false, false),
             (Origin, "", Some(""), false, true),
             (Origin, "", Some("x"), false, false),
@@ -295,8 +296,8 @@ mod tests {
             let uids = unfinished.map(|uids| Vec::from_iter(uids.split_whitespace().map(String::from)));
             let [own, other] = ["a", "b"].map(|name| name.parse().unwrap());
             let gates = Vec::from_iter(has_gates.then_some(&other));
-            let found = is_ready(role, record(words).as_ref(), uids.as_deref(), &own, &gates);
-            assert_eq!(found, expected, "{role:?} {words:?} {unfinished:?} {has_gates}");
+            let found = is_ready(side, record(words).as_ref(), uids.as_deref(), &own, &gates);
+            assert_eq!(found, expected, "{side:?} {words:?} {unfinished:?} {has_gates}");
         }
     }
 }

@@ -1,0 +1,65 @@
+//! Ends streams and wakes held requests, for a change of the state or for a shutdown.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{interval, sleep};
+
+use super::traffic::{EndReason, RequestKind, TrackedRequest, Traffic};
+
+/// How long a watch has to reach the end of its event before it is cut.
+const END_GRACE: Duration = Duration::from_secs(1);
+/// Ending thousands of idle watches at once would hold up every other cluster's requests, so they are woken in steps,
+/// within 0.6 s. A watch that waits for its step forwards no further event.
+const WAKE_STEP: Duration = Duration::from_millis(4);
+const MAX_WAKE_STEPS: usize = 150;
+/// The fewest streams that one step wakes.
+const MIN_WOKEN: usize = 64;
+/// The pause between the groups of watches that a shutdown ends.
+const SPREAD_STEP: Duration = Duration::from_millis(20);
+
+/// Ends streams and wakes held requests. Returns how many streams there were.
+pub(super) fn end(mut entries: Vec<Arc<TrackedRequest>>, ending: EndReason) -> usize {
+    entries.retain(|entry| entry.is_live());
+    for entry in &entries {
+        match (entry.kind, ending) {
+            (RequestKind::Watch, EndReason::Changed) => entry.end_quietly(ending),
+            _ => entry.end(ending),
+        }
+    }
+    entries.retain(|entry| entry.kind != RequestKind::Held);
+    let count = entries.len();
+    if count > 0 {
+        tokio::spawn(async move {
+            let (grace, mut tick) = (sleep(END_GRACE), interval(WAKE_STEP));
+            for some in entries.chunks(count.div_ceil(MAX_WAKE_STEPS).max(MIN_WOKEN)) {
+                some.iter().for_each(|stream| stream.wake());
+                tick.tick().await;
+            }
+            grace.await;
+            entries.iter().for_each(|stream| stream.cut());
+        });
+    }
+    count
+}
+
+/// For a shutdown: ends the open watches gradually over `spread`, so that their clients do not all reconnect at
+/// once. It then goes on ending any new watches, and never returns.
+pub(crate) async fn end_watches_over(traffic: &Traffic, spread: Duration) {
+    let (steps, mut tick) = ((spread.div_duration_f64(SPREAD_STEP) as usize).max(1), interval(SPREAD_STEP));
+    let mut is_first = true;
+    loop {
+        let mut watches = traffic.find(|entry| entry.kind == RequestKind::Watch && entry.is_live());
+        fastrand::shuffle(&mut watches);
+        let steps = if std::mem::take(&mut is_first) { steps } else { 1 };
+        for some in watches.chunks(watches.len().div_ceil(steps).max(1)) {
+            end(some.into(), EndReason::Shutdown);
+            tick.tick().await;
+        }
+        tick.tick().await;
+    }
+}
+
+/// Ends every stream, and refuses every held request.
+pub(crate) fn end_all(traffic: &Traffic) {
+    end(traffic.find(|entry| entry.kind != RequestKind::Write), EndReason::Shutdown);
+}
