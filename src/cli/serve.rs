@@ -93,10 +93,12 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
                     admin,
                     state_dir,
                     workers,
-                    rehearsal: None,
+                    workspace: None,
                 };
                 // A credential plugin may wait for a login.
-                let Some(started) = stop.run_until_cancelled(kubeconfig::start(options)).await else {
+                let Some(started) =
+                    stop.run_until_cancelled(kubeconfig::start(options, |_| Default::default())).await
+                else {
                     return Ok(());
                 };
                 let (gate, written) = started?;

@@ -20,8 +20,10 @@ use super::{
 };
 use crate::{
     kubernetes::ClusterName,
-    layers::record::Exchange,
-    rehearsal::{Cluster, FIRST_CLUSTER, FirstCluster, RunContext, RunObserver, Workload, report},
+    rehearsal::{
+        Cluster, FIRST_CLUSTER, FirstCluster, RunContext, RunObserver, Workload, layers::record::Exchange,
+        report,
+    },
     util::duration,
 };
 

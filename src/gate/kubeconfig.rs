@@ -13,7 +13,7 @@ use anyhow::ensure;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
-use super::{Gate, RehearsalLayers};
+use super::Gate;
 use crate::{
     config::{
         Authentication, Config, DeclaredCluster, Endpoint, KubeconfigSource, MigrationSettings, ShardId,
@@ -21,6 +21,7 @@ use crate::{
     },
     http::tls::{self, KeyPair, ServerTls, issue::Issued},
     kubernetes::{ClusterName, ShardKind, WorkspacePath},
+    layers::extra::ExtraLayers,
     migration::store::Folder,
     server::Workers,
     upstream::{CredentialSource, KubeconfigCredential, Shard},
@@ -31,16 +32,20 @@ pub(crate) struct Options {
     pub(crate) source: KubeconfigSource,
     /// The credential of `source`, if it has been loaded already. Loading it again might ask for another login.
     pub(crate) credential: Option<KubeconfigCredential>,
+    /// If set, `credential` calls kcp's root, and the written kubeconfig has this workspace's path.
+    pub(crate) workspace: Option<WorkspacePath>,
     pub(crate) listen: SocketAddr,
     pub(crate) admin: SocketAddr,
     pub(crate) state_dir: PathBuf,
     pub(crate) workers: Workers,
-    pub(crate) rehearsal: Option<RehearsalLayers>,
 }
 
-/// Starts the gate, and returns it with the path of the kubeconfig that leads through it.
-pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
-    let Options { source, credential, listen, admin, state_dir: dir, workers, rehearsal } = options;
+/// Starts the gate, and returns it with the path of the kubeconfig that leads through it. `extra_layers` gets the gate's URL.
+pub(crate) async fn start(
+    options: Options,
+    extra_layers: impl FnOnce(&str) -> ExtraLayers,
+) -> anyhow::Result<(Gate, PathBuf)> {
+    let Options { source, credential, workspace, listen, admin, state_dir: dir, workers } = options;
     for (flag, address) in [("--listen", listen), ("--admin", admin)] {
         ensure!(
             address.ip().is_loopback(),
@@ -67,7 +72,6 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         None => CredentialSource::new(Some(source)).load().await?,
     };
     let (namespace, mut shard) = (credential.namespace(), Shard::with_credential(credential));
-    let workspace = rehearsal.as_ref().and_then(|layers| layers.record.workspace.clone());
     if workspace.is_some() {
         shard.kind = ShardKind::Kcp;
     }
@@ -99,7 +103,7 @@ pub(crate) async fn start(options: Options) -> anyhow::Result<(Gate, PathBuf)> {
         stopping: Default::default(),
         config_file: None,
     };
-    let gate = Gate::start_in(config, folder, [Arc::new(shard)].into(), workers, rehearsal)?;
+    let gate = Gate::start_in(config, folder, [Arc::new(shard)].into(), workers, extra_layers)?;
     let url = gate.url().to_owned() + &workspace.map(|path| format!("/clusters/{path}")).unwrap_or_default();
     let server = json!({"server": url, "certificate-authority-data": BASE64_STANDARD.encode(authority)});
     write(&written, server, json!({"token": token.expose()}), &namespace)?;

@@ -23,8 +23,7 @@ use crate::{
     config::{ADMIN_TOKEN_FILE, Config, ShutdownSettings},
     kcp::Follower,
     layers::{
-        fault::Faults, forward::Forward, intercept::InterceptLayer, kcp_urls::KcpUrlsLayer,
-        migration::MigrationGateLayer, observe::Metrics, record::RecordLayer,
+        extra::ExtraLayers, fault::Faults, forward::Forward, migration::MigrationGateLayer, observe::Metrics,
     },
     migration::{
         Admission, Coordinator, KcpSetup, Lookup, Setup,
@@ -36,13 +35,6 @@ use crate::{
     upstream::{Shard, Shards},
     util::{secret::Token, sync::Swap},
 };
-
-/// The layers that only the gate of a rehearsal has.
-pub(crate) struct RehearsalLayers {
-    /// If it names a workspace, the gate's server is kcp's root, and the written kubeconfig has the workspace's path.
-    pub(crate) record: RecordLayer,
-    pub(crate) intercept: Option<InterceptLayer>,
-}
 
 /// A gate that is serving. Dropping it stops the listeners without waiting for requests, and leaves a replica
 /// registered.
@@ -81,7 +73,7 @@ impl Gate {
         let shards = shards.map(|shard| Arc::new(Shard::new(shard, config.limits))).collect();
         let Some(settings) = config.replica.take() else {
             let folder = Folder::open(&config.state_dir)?;
-            return Self::start_in(config, folder, shards, workers, None);
+            return Self::start_in(config, folder, shards, workers, |_| ExtraLayers::default());
         };
         let token = Swap::from(config.admin_token.clone().context("replicas need admin.tokenFile")?);
         let setup = setup(&config, shards);
@@ -106,7 +98,7 @@ impl Gate {
                 joined.coordinator.clone(),
                 history,
                 Some(joined),
-                None,
+                ExtraLayers::default(),
             )),
             Err(error) => {
                 joined.leave().await;
@@ -115,13 +107,13 @@ impl Gate {
         }
     }
 
-    /// Starts a gate of one process. It may be the gate of a rehearsal.
+    /// Starts a gate of one process.
     fn start_in(
         mut config: Config,
         folder: Folder,
         shards: Shards,
         workers: Workers,
-        rehearsal: Option<RehearsalLayers>,
+        extra_layers: impl FnOnce(&str) -> ExtraLayers,
     ) -> anyhow::Result<Self> {
         let token = match config.admin_token.clone() {
             Some(token) => token,
@@ -141,7 +133,8 @@ impl Gate {
         )?;
         let listeners =
             [Listener::bind(config.listen.clone())?.on(workers), Listener::bind(config.admin.clone())?];
-        Ok(Self::serve(config, listeners, token.into(), coordinator, history, None, rehearsal))
+        let extra = extra_layers(&listeners[0].url());
+        Ok(Self::serve(config, listeners, token.into(), coordinator, history, None, extra))
     }
 
     fn serve(
@@ -151,7 +144,7 @@ impl Gate {
         coordinator: Arc<Coordinator>,
         history: Arc<History>,
         joined: Option<Joined>,
-        rehearsal: Option<RehearsalLayers>,
+        extra: ExtraLayers,
     ) -> Self {
         let (shutdown, admin_shutdown) = (Shutdown::default(), Shutdown::default());
         let peers = joined.as_ref().map(|joined| joined.peers.clone());
@@ -232,18 +225,10 @@ impl Gate {
             stopping: gate.shutdown.unready.clone(),
         };
         admin_listener.spawn(admin::service(admin), operators, &gate.admin_shutdown);
-        let (record, intercept) =
-            rehearsal.map_or((None, None), |layers| (Some(layers.record), layers.intercept));
-        let kcp_urls = record.as_ref().filter(|record| record.workspace.is_some()).map(|_| KcpUrlsLayer {
-            server: gate.coordinator.snapshot().setup.shards[0].origins[0].to_string().into(),
-            gate: gate.url().into(),
-        });
         let parts = StackParts {
             metrics,
             authentication,
-            record,
-            kcp_urls,
-            intercept,
+            extra,
             coordinator: gate.coordinator.clone(),
             migration,
             faults: gate.faults.clone(),

@@ -20,13 +20,11 @@ use crate::{
     layers::{
         audit_id::MakeAuditId,
         classify::ClassifyLayer,
+        extra::ExtraLayers,
         fault::{Faults, InjectLayer},
         identity::IdentityLayer,
-        intercept::InterceptLayer,
-        kcp_urls::KcpUrlsLayer,
         migration::{MigrationGateLayer, ResponseBody},
         observe::{Metrics, ObserveLayer},
-        record::RecordLayer,
     },
     migration::Coordinator,
     util::sync::Swap,
@@ -41,12 +39,7 @@ const SENSITIVE_IN_RESPONSES: [HeaderName; 2] = [SET_COOKIE, AUDIT_ID];
 pub(super) struct StackParts {
     pub(super) metrics: Arc<Metrics>,
     pub(super) authentication: Swap<Authentication>,
-    /// `None` except in a rehearsal.
-    pub(super) record: Option<RecordLayer>,
-    /// `None` except in a rehearsal on kcp.
-    pub(super) kcp_urls: Option<KcpUrlsLayer>,
-    /// `None` except in `shardgate explore`.
-    pub(super) intercept: Option<InterceptLayer>,
+    pub(super) extra: ExtraLayers,
     pub(super) coordinator: Arc<Coordinator>,
     pub(super) migration: MigrationGateLayer,
     /// `None` unless faults are enabled.
@@ -55,8 +48,7 @@ pub(super) struct StackParts {
 
 /// A request meets the layers from top to bottom, and then `forward`.
 pub(super) fn stack(parts: StackParts, forward: impl Handler<Body = Body>) -> impl Handler {
-    let StackParts { metrics, authentication, record, kcp_urls, intercept, coordinator, migration, faults } =
-        parts;
+    let StackParts { metrics, authentication, extra, coordinator, migration, faults } = parts;
     ServiceBuilder::new()
         .layer(SetRequestIdLayer::new(AUDIT_ID, MakeAuditId))
         .layer(SetSensitiveRequestHeadersLayer::new(SENSITIVE_IN_REQUESTS))
@@ -66,12 +58,12 @@ pub(super) fn stack(parts: StackParts, forward: impl Handler<Body = Body>) -> im
         .layer(CatchPanicLayer::custom(panic_response))
         .layer(ClassifyLayer { coordinator })
         .layer(IdentityLayer { authentication })
-        .option_layer(record)
+        .option_layer(extra.above_migration)
         .map_response(|response: http::Response<ResponseBody>| response.map(|body| body.0))
         .layer(migration)
-        .option_layer(intercept)
+        .option_layer(extra.above_faults)
         .option_layer(faults.map(|faults| InjectLayer { faults }))
-        .option_layer(kcp_urls)
+        .option_layer(extra.above_forward)
         .service(forward)
 }
 
@@ -92,7 +84,7 @@ mod tests {
         config::{ClientTrust, Endpoint, Limits, MigrationSettings, Topology},
         http::{Request, Response},
         kubernetes::{ShardKind, Status},
-        layers::record::Log,
+        layers::extra::ExtraLayer,
         migration::{
             Admission, Setup, barrier,
             state::{Action, Command, StartOptions},
@@ -108,12 +100,15 @@ mod tests {
         let setup = Arc::new(Setup::new(MigrationSettings::default(), [].into(), None));
         let topology = Topology::example(ShardKind::Kcp);
         let coordinator = Coordinator::start(topology, setup, OpenedStore::memory(), None).unwrap();
+        let passing = || Some(ExtraLayer::new((), |_, request, next| next.run(request)));
         StackParts {
             metrics: Arc::default(),
             authentication: Authentication::Relay(ClientTrust::default()).into(),
-            record: Some(RecordLayer { log: Log::new(Vec::new()), cluster: "".into(), workspace: None }),
-            kcp_urls: Some(KcpUrlsLayer { server: "https://a".into(), gate: "https://b".into() }),
-            intercept: Some(InterceptLayer { interceptor: Arc::default(), log: Log::new(Vec::new()) }),
+            extra: ExtraLayers {
+                above_migration: passing(),
+                above_faults: passing(),
+                above_forward: passing(),
+            },
             migration: MigrationGateLayer::assemble(Admission::new(coordinator.clone()).into(), None, None),
             coordinator,
             faults: Some(Faults::new()),

@@ -11,6 +11,7 @@
 mod cluster;
 pub(crate) mod explore;
 pub(crate) mod judge;
+pub(crate) mod layers;
 mod oracle;
 mod outcome;
 mod plan;
@@ -27,6 +28,7 @@ mod workload;
 use std::{ffi::OsString, sync::Arc, time::Duration};
 
 pub(crate) use cluster::{Cluster, ObjectName};
+use layers::record::Exchange;
 pub(crate) use outcome::{Outcome, Verdict};
 pub(crate) use plan::{Plan, PlanKind};
 pub(crate) use player::play_all;
@@ -34,8 +36,6 @@ pub(crate) use sandbox::{Programs, Sandbox};
 pub(crate) use stage::FIRST_CLUSTER;
 use tokio_util::sync::CancellationToken;
 pub(crate) use workload::Workload;
-
-use crate::layers::record::Exchange;
 
 /// What all the runs of one command share.
 #[derive(Clone)]

@@ -5,7 +5,8 @@ use std::{
     time::Duration,
 };
 
-use crate::{kubernetes::Verb, layers::record::Exchange};
+use super::layers::record::Exchange;
+use crate::kubernetes::Verb;
 
 /// Once the log has more exchanges than this, they are judged, and the older half is reduced to a sample.
 pub(super) const MAX_JUDGED: usize = 20_000;
@@ -89,9 +90,9 @@ pub(super) fn take_oldest(exchanges: &mut Vec<Exchange>) -> Vec<Exchange> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
+    use crate::rehearsal::{
+        judge::{Recording, unrecovered},
         layers::record::{End, Target},
-        rehearsal::judge::{Recording, unrecovered},
     };
 
     #[test]
@@ -108,7 +109,10 @@ mod tests {
                 selectors,
                 ..Target::default()
             };
-            let marks = vec![crate::layers::record::Mark { fault: "f".parse().unwrap(), action: "endWatch" }];
+            let marks = vec![crate::rehearsal::layers::record::Mark {
+                fault: "f".parse().unwrap(),
+                action: "endWatch",
+            }];
             let (answer, end) = (Some((at, 200)), Some((at, end)));
             exchanges.push(Exchange {
                 id: id.into(),

@@ -92,6 +92,20 @@ pub(crate) struct Respond {
     pub(crate) causes: Option<bool>,
 }
 
+impl Respond {
+    /// With the words that an API server has for `code`.
+    pub(crate) fn plain(code: StatusCode, format: Format) -> Self {
+        Self {
+            code: Code(code),
+            retry_after: None,
+            reason: None,
+            message: None,
+            format: Some(format),
+            causes: None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "camelCase")]

@@ -20,7 +20,7 @@ use super::{
     action::{Action, Delay, GoAway, LoseResponse, RequestAction, StaleList},
     generations::Generations,
     history::History,
-    past_lister::{PastLister, without_version},
+    past_lister::{PastLister, stale_list},
     registry::BudgetClaim,
     respond, shape,
     watch::WatchContext,
@@ -38,10 +38,6 @@ use crate::{
 };
 
 const FAULT_HEADER: HeaderName = HeaderName::from_static("shardgate-fault");
-
-/// The status code of a shard's response that `loseResponse` discarded. It is in the substitute response's extensions.
-#[derive(Clone, Copy)]
-pub(crate) struct LostResponse(pub(crate) StatusCode);
 
 /// Marks a response whose fault could not act after all, so that the response gets no `shardgate-fault` header.
 #[derive(Clone)]
@@ -148,7 +144,7 @@ impl<S: Handler<Body = Body>> Inject<S> {
         let own_answer = match action {
             RequestAction::Respond(action) => {
                 claim.fire(subject);
-                respond::failure(action, subject, request.headers())
+                return respond::respond(request, action, subject);
             }
             RequestAction::Hang => {
                 // Without `Expect`, `answer` reads the body. A client's close is noticed only once the body has been
@@ -235,14 +231,13 @@ impl<S: Handler<Body = Body>> Inject<S> {
         request: Request,
         context: &FaultContext,
     ) -> Response {
-        let mut substitute = match action.code {
+        let substitute = match action.code {
             Some(code) => respond::substitute(code.0, &context.subject.info, request.headers()),
             None => NoResponse(None).into_response(),
         };
         let lost = self.forward(request, context, None).await;
         claim.fire(&context.subject);
-        substitute.extensions_mut().insert(LostResponse(lost.status()));
-        Decision::Injected.mark(substitute)
+        respond::lose_response(lost.status(), substitute)
     }
 
     async fn stale_list(
@@ -256,9 +251,8 @@ impl<S: Handler<Body = Body>> Inject<S> {
         // A fresh clone releases what `poll_ready` reserved. Otherwise the call below might wait for a permit that this
         // request holds.
         self.inner = self.inner.clone();
-        let rest = without_version(&parts);
         if let Some(version) = self.history.of(context.shard, &context.subject.info).version(action.age)
-            && let Some(response) = PastLister::new(self.inner.clone(), &parts).list(version, &rest).await
+            && let Some(response) = stale_list(self.inner.clone(), &parts, version).await
         {
             claim.fire(&context.subject);
             return response;

@@ -20,10 +20,10 @@ mod spec;
 mod subject;
 mod watch;
 
-pub(crate) use layer::{InjectLayer, LostResponse};
+pub(crate) use layer::InjectLayer;
 pub(crate) use matcher::Match;
-pub(crate) use past_lister::{PastLister, without_version};
+pub(crate) use past_lister::stale_list;
 pub(crate) use registry::{Fault, Faults, Refusal, State};
-pub(crate) use respond::substitute;
+pub(crate) use respond::{LostResponse, lose_response, respond, substitute};
 pub(crate) use spec::{Invalid, Spec};
 pub(crate) use subject::{InjectionListener, Subject};

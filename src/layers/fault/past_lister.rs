@@ -17,13 +17,13 @@ use crate::{
 };
 
 /// Repeats a request as a list at an exact resourceVersion, with the request's own credentials and route.
-pub(crate) struct PastLister {
+pub(super) struct PastLister {
     inner: BoxCloneSyncService<Request, Response, Infallible>,
     parts: Parts,
 }
 
 impl PastLister {
-    pub(crate) fn new(inner: impl Handler<Body = Body>, original: &Parts) -> Self {
+    pub(super) fn new(inner: impl Handler<Body = Body>, original: &Parts) -> Self {
         let (mut parts, ()) = http::Request::new(()).into_parts();
         (parts.uri, parts.headers) = (original.uri.clone(), original.headers.clone());
         let authorization = headers::authorization(&parts.headers);
@@ -50,7 +50,7 @@ impl PastLister {
 
     /// The list as it was at `version`. `None` unless the shard answers 200, for example after it has compacted that
     /// version.
-    pub(crate) async fn list(&self, version: u64, more_query: &str) -> Option<Response> {
+    pub(super) async fn list(&self, version: u64, more_query: &str) -> Option<Response> {
         let mut request = Request::from_parts(self.parts.clone(), Body::empty());
         let path = self.parts.uri.path();
         let target = format!("{path}?resourceVersion={version}&resourceVersionMatch=Exact&{more_query}");
@@ -60,10 +60,17 @@ impl PastLister {
     }
 }
 
-/// The query of a list at resourceVersion 0, less that version. `limit` goes too, because an API server ignores it there.
-pub(crate) fn without_version(list: &Parts) -> String {
-    query::without(
+/// The action `staleList`: answers a list at resourceVersion 0 with the state at `version`, if the shard still has that.
+pub(crate) async fn stale_list(
+    inner: impl Handler<Body = Body>,
+    list: &Parts,
+    version: u64,
+) -> Option<Response> {
+    // The client's own limit is dropped, because an API server ignores a limit at version 0.
+    let rest = query::without(
         list.uri.query().unwrap_or_default(),
         &["resourceVersion", "resourceVersionMatch", "limit"],
-    )
+    );
+    // Before 1.19 there is no `resourceVersionMatch`, and it is a limit that makes a version exact.
+    PastLister::new(inner, list).list(version, &format!("limit={}&{rest}", i32::MAX)).await
 }

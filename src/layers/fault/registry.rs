@@ -183,7 +183,7 @@ impl BudgetClaim {
     pub(super) fn fire_on(mut self, subject: &Subject, event: Option<&Event>) -> Arc<Fault> {
         self.has_fired = true;
         let (fault, request) = (&self.fault, &subject.info);
-        subject.listener.iter().for_each(|listener| listener.0(&fault.name, fault.action_key));
+        subject.note_injection(&fault.name, fault.action_key);
         lock(&fault.counts).injected += 1;
         fault.metric.inc();
         info!(

@@ -1,4 +1,4 @@
-//! The error responses that faults send in place of the shard's.
+//! The actions `respond` and `loseResponse`: answers that take the place of the shard's. An extra layer can take them too.
 
 use http::{HeaderMap, HeaderValue, StatusCode};
 
@@ -7,11 +7,27 @@ use super::{
     action::{Format, Respond},
 };
 use crate::{
-    http::{Response, failure_response, in_stream_response},
+    http::{Decision, Request, Response, answer, failure_response, in_stream_response},
     kubernetes::{RequestInfo, Status, watch::Encoding},
 };
 
-pub(super) fn failure(action: &Respond, subject: &Subject, request: &HeaderMap) -> Response {
+/// The status code of a shard's response that `loseResponse` discarded. It is in the substitute response's extensions.
+#[derive(Clone, Copy)]
+pub(crate) struct LostResponse(pub(crate) StatusCode);
+
+/// Answers a request without forwarding it.
+pub(crate) fn respond(request: Request, action: &Respond, subject: &Subject) -> Response {
+    let response = failure(action, subject, request.headers());
+    answer(request, Decision::Injected, response)
+}
+
+/// Returns `substitute` in place of the shard's response, whose status code was `lost`.
+pub(crate) fn lose_response(lost: StatusCode, mut substitute: Response) -> Response {
+    substitute.extensions_mut().insert(LostResponse(lost));
+    Decision::Injected.mark(substitute)
+}
+
+fn failure(action: &Respond, subject: &Subject, request: &HeaderMap) -> Response {
     let mut status = match (action.code.0, &subject.generate_name) {
         (StatusCode::CONFLICT, prefix) if subject.info.name.is_empty() && !prefix.is_empty() => {
             Status::no_unique_name(&subject.info, prefix)

@@ -35,7 +35,7 @@ pub(crate) struct Subject {
     pub(crate) path: String,
     pub(crate) user_agent: String,
     pub(crate) audit_id: String,
-    pub(super) listener: Option<InjectionListener>,
+    listener: Option<InjectionListener>,
 }
 
 impl Subject {
@@ -67,6 +67,11 @@ impl Subject {
             self.info.name = metadata.name.as_str().into();
             self.generate_name.clone_from(&metadata.generate_name);
         }
+    }
+
+    /// Tells the request's listener, if it has one, that the action with this key has been taken.
+    pub(crate) fn note_injection(&self, fault: &FaultName, action: &'static str) {
+        self.listener.iter().for_each(|listener| listener.0(fault, action));
     }
 
     pub(super) fn is_in(&self, cluster: &WorkspacePath) -> bool {

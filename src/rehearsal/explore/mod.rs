@@ -19,10 +19,10 @@ use tokio::time::Instant;
 
 use super::{
     Plan, PlanKind, RunContext, RunObserver,
+    layers::record::Exchange,
     plan::derive,
     player::{Learnt, learn_for_plans},
 };
-use crate::layers::record::Exchange;
 
 /// An exploration ends once it has this many causes, confirmed or not.
 const MAX_CAUSES: usize = 50;

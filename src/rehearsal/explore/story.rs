@@ -5,14 +5,12 @@ use std::collections::HashMap;
 use serde::Serialize;
 
 use super::Symptoms;
-use crate::{
+use crate::rehearsal::{
+    Plan, PlanKind, Workload,
     layers::intercept::{Change, Entry},
-    rehearsal::{
-        Plan, PlanKind, Workload,
-        plan::SteadyNames,
-        player::{Learnt, Trial},
-        timeline::BandKind,
-    },
+    plan::SteadyNames,
+    player::{Learnt, Trial},
+    timeline::BandKind,
 };
 
 /// The most events, writes or findings that one sentence names.

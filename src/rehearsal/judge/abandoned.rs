@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Finding, Kind, group, unbroken};
-use crate::{http::Decision, kubernetes::Verb, layers::record::Exchange};
+use crate::{http::Decision, kubernetes::Verb, rehearsal::layers::record::Exchange};
 
 /// For each object that still lacks a refused write, the attempts that were refused.
 pub(crate) fn refused_writes(exchanges: &[Exchange]) -> Vec<Vec<&Exchange>> {

@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{layers::record::Exchange, rehearsal::oracle::Difference};
+use crate::rehearsal::{layers::record::Exchange, oracle::Difference};
 
 /// The most findings kept of each kind.
 const MAX_FINDINGS: usize = 50;

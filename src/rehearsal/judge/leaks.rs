@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Finding, Kind};
-use crate::{kubernetes::Verb, layers::record::Exchange};
+use crate::{kubernetes::Verb, rehearsal::layers::record::Exchange};
 
 /// How long two watches may overlap, because a client may open the new watch just before it closes the old.
 const HANDOVER: Duration = Duration::from_millis(250);

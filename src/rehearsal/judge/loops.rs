@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Finding, Kind};
 use crate::{
     kubernetes::Verb,
-    layers::record::{End, Exchange},
+    rehearsal::layers::record::{End, Exchange},
     util::duration,
 };
 

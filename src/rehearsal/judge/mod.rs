@@ -18,7 +18,7 @@ pub(crate) use abandoned::{abandoned_write, refused_writes};
 pub(crate) use finding::{Finding, Findings, Kind, advice_for_check};
 pub(crate) use recovery::{never_recovered, unrecovered};
 
-use crate::layers::record::Exchange;
+use super::layers::record::Exchange;
 
 /// The whole input of `judge`.
 #[derive(Clone, Copy, Default)]

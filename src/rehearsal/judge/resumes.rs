@@ -1,7 +1,7 @@
 //! resourceVersions and continue tokens that a client reuses after they were refused: `stale-resume`.
 
 use super::{Finding, Kind};
-use crate::{kubernetes::Verb, layers::record::Exchange};
+use crate::{kubernetes::Verb, rehearsal::layers::record::Exchange};
 
 /// The number of reuses after a 410 that make a finding. Correct clients stay below it: client-go lists once with an
 /// expired version, and the Python client watches once more.

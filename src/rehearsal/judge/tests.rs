@@ -4,7 +4,7 @@ use super::*;
 use crate::{
     http::Decision,
     kubernetes::Verb,
-    layers::record::{End, Mark, Target, Write},
+    rehearsal::layers::record::{End, Mark, Target, Write},
 };
 
 /// Parses `<second> <verb> <code> <word>...`. The exchange is answered and ends after a millisecond, unless a word says

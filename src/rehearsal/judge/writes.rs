@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::{Finding, Kind};
 use crate::{
     kubernetes::Verb,
-    layers::record::{End, Exchange, Write},
+    rehearsal::layers::record::{End, Exchange, Write},
 };
 
 /// The number of random characters that the API server appends to a `generateName`.

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{Key, Scope, SecretValues, Snapshot, normalize};
-use crate::layers::record::printable;
+use crate::rehearsal::layers::record::printable;
 
 /// An item of a list is compared with at most this many others to find its counterpart, unless one is equal to it.
 const MAX_CANDIDATES: usize = 64;

@@ -25,8 +25,11 @@ pub(super) use mirror::Mirror;
 pub(super) use normalize::Ignored;
 use secrets::SecretValues;
 
-use super::{Cluster, cluster::Resource};
-use crate::layers::record::{Target, printable, slashed};
+use super::{
+    Cluster,
+    cluster::Resource,
+    layers::record::{Target, printable, slashed},
+};
 
 /// The most namespaces and objects that a scope names.
 const MAX_SCOPE: usize = 10_000;

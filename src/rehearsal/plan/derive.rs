@@ -8,11 +8,13 @@ use std::{
 use super::{Plan, PlanKind};
 use crate::{
     kubernetes::{Verb, event::EventType},
-    layers::{
-        intercept::{Change, Entry, History, WriteId},
-        record::Target,
+    rehearsal::{
+        layers::{
+            intercept::{Change, Entry, History, WriteId},
+            record::Target,
+        },
+        oracle::{Key, Snapshot},
     },
-    rehearsal::oracle::{Key, Snapshot},
 };
 
 /// Writes this close together are taken for parts of one piece of work.

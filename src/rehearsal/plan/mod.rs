@@ -14,14 +14,16 @@ pub(super) use derive::{SteadyNames, derive};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 
-use super::Workload;
-use crate::{
-    config::Document,
+use super::{
+    Workload,
     layers::{
-        fault::{Invalid, Match},
         intercept::{Action, Breakpoint, WriteId},
         record::printable,
     },
+};
+use crate::{
+    config::Document,
+    layers::fault::{Invalid, Match},
 };
 
 #[derive(

@@ -1,12 +1,12 @@
 use std::time::Duration;
 
 use super::*;
-use crate::{
+use crate::rehearsal::{
     layers::{
         intercept::{Change, History},
         record::Target,
     },
-    rehearsal::oracle::{Key, Snapshot},
+    oracle::{Key, Snapshot},
 };
 
 /// A line for each step from step 0 on, with entries such as `ADDED owners/w` and `create pods/a`. An update has a precondition.

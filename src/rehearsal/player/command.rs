@@ -5,9 +5,9 @@ use std::{cell::Cell, ffi::OsString, path::PathBuf, time::Duration};
 use tokio::{sync::watch, time::sleep};
 
 use super::{Halt, Journal};
-use crate::{
-    layers::record::Exchange,
-    rehearsal::{judge::Kind, process::ProcessGroup, scenario::Restart, stage::Stage, timeline::BandKind},
+use crate::rehearsal::{
+    judge::Kind, layers::record::Exchange, process::ProcessGroup, scenario::Restart, stage::Stage,
+    timeline::BandKind,
 };
 
 /// The first delay before COMMAND is restarted. It is far shorter than a kubelet's, to keep runs short.

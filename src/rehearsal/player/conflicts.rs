@@ -10,7 +10,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::Run;
-use crate::{layers::record::Target, rehearsal::judge::refused_writes};
+use crate::rehearsal::{judge::refused_writes, layers::record::Target};
 
 /// How long a client has to repeat the write by itself.
 const GRACE: Duration = Duration::from_secs(1);

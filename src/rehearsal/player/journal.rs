@@ -8,10 +8,10 @@ use std::{
 
 use super::lives::{Lives, MAX_CRASHES};
 use crate::{
-    layers::record::{Exchange, Log},
     rehearsal::{
         Outcome, RunObserver,
         judge::{Finding, Findings, Kind, Recording, judge, leading_up, never_recovered, unrecovered},
+        layers::record::{Exchange, Log},
         timeline::{Band, BandKind, MAX_JUDGED, Timeline, take_oldest},
     },
     util::duration,

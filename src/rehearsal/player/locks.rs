@@ -4,8 +4,7 @@ use serde_json::{Value, json};
 
 use crate::{
     kubernetes::lock::{LEADER_ANNOTATION, may_be_lock},
-    layers::record::Target,
-    rehearsal::Cluster,
+    rehearsal::{Cluster, layers::record::Target},
 };
 
 /// `None` if it cannot be done, in which case the lock just expires.

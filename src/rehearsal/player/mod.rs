@@ -27,17 +27,12 @@ use work::Worker;
 use super::{
     Outcome, RunContext, Verdict,
     judge::Kind,
+    layers::{self, intercept::Interceptor, record::Log},
     oracle::{Reference, Trace},
     scenario::{Scenario, Step},
     stage::Stage,
 };
-use crate::{
-    gate::{Gate, RehearsalLayers, kubeconfig},
-    layers::{
-        intercept::{InterceptLayer, Interceptor},
-        record::{Log, RecordLayer},
-    },
-};
+use crate::gate::{Gate, kubeconfig};
 
 const TICK: Duration = Duration::from_millis(200);
 
@@ -233,20 +228,16 @@ async fn start_gates(
 ) -> anyhow::Result<(Vec<Gate>, Vec<PathBuf>)> {
     let any_port = (Ipv4Addr::LOCALHOST, 0).into();
     let starts = stage.clusters.iter().map(|cluster| {
-        let (name, workspace) = (cluster.name.as_str(), cluster.workspace.clone());
-        kubeconfig::start(kubeconfig::Options {
+        let options = kubeconfig::Options {
             source: cluster.source.clone(),
             credential: Some(cluster.credential.clone()),
+            workspace: cluster.workspace.clone(),
             listen: any_port,
             admin: any_port,
-            state_dir: stage.dir().join(format!("gate-{name}").trim_end_matches('-')),
+            state_dir: stage.dir().join(format!("gate-{}", cluster.name).trim_end_matches('-')),
             workers: Default::default(),
-            rehearsal: Some(RehearsalLayers {
-                record: RecordLayer { log: log.clone(), cluster: name.into(), workspace },
-                intercept: interceptor
-                    .map(|each| InterceptLayer { interceptor: each.clone(), log: log.clone() }),
-            }),
-        })
+        };
+        kubeconfig::start(options, move |gate_url| layers::for_gate(gate_url, cluster, log, interceptor))
     });
     Ok(futures_util::future::try_join_all(starts).await?.into_iter().unzip())
 }

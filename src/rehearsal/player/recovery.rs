@@ -8,8 +8,10 @@ use tokio::time::{Instant, sleep};
 use super::Run;
 use crate::{
     kubernetes::Verb,
-    layers::record::Exchange,
-    rehearsal::judge::{Finding, abandoned_write, refused_writes},
+    rehearsal::{
+        judge::{Finding, abandoned_write, refused_writes},
+        layers::record::Exchange,
+    },
 };
 
 const POLL: Duration = Duration::from_millis(200);

@@ -12,8 +12,10 @@ use tokio::time::{Instant, sleep};
 use super::Run;
 use crate::{
     kubernetes::Verb,
-    layers::record::{Exchange, printable},
-    rehearsal::oracle::{Difference, Key, Mirror},
+    rehearsal::{
+        layers::record::{Exchange, printable},
+        oracle::{Difference, Key, Mirror},
+    },
     util::duration,
 };
 

@@ -12,13 +12,13 @@ use super::{
 };
 use crate::{
     gate::kubeconfig,
-    layers::record::printable,
     migration::{
         barrier,
         state::{Action, Command, StartOptions},
     },
     rehearsal::{
         judge::{Finding, Kind, advice_for_check},
+        layers::record::printable,
         scenario::{Check, Expect, Fired, Migrate, Scenario, StatusChange, Step},
         timeline::BandKind,
     },

@@ -17,13 +17,13 @@ use super::{
 };
 use crate::{
     kubernetes::Verb,
-    layers::{
-        intercept::{Change, History, Interceptor, OldState},
-        record::{Exchange, Log},
-    },
     rehearsal::{
         Outcome, RunContext, Workload,
         judge::Kind,
+        layers::{
+            intercept::{Change, History, Interceptor, OldState},
+            record::{Exchange, Log},
+        },
         oracle::{Key, Reference, Snapshot, Trace},
         plan::{Plan, PlanKind},
         process::ProcessGroup,

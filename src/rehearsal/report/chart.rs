@@ -7,9 +7,9 @@ use maud::{Markup, html};
 use super::{answer, request, seconds};
 use crate::{
     kubernetes::Verb,
-    layers::record::{End, Exchange},
     rehearsal::{
         Outcome,
+        layers::record::{End, Exchange},
         timeline::{Band, BandKind},
     },
 };

@@ -3,10 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{answer, request, seconds};
-use crate::{
-    layers::record::Exchange,
-    rehearsal::{FIRST_CLUSTER, Outcome, Verdict, judge::Finding},
-};
+use crate::rehearsal::{FIRST_CLUSTER, Outcome, Verdict, judge::Finding, layers::record::Exchange};
 
 pub(crate) fn render(outcomes: &[Outcome]) -> String {
     let findings = outcomes

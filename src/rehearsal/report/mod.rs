@@ -10,12 +10,11 @@ pub(crate) mod text;
 
 use std::{fmt::Write, time::Duration};
 
-use super::judge::Finding;
-use crate::{
-    http::Decision,
-    kubernetes::Verb,
+use super::{
+    judge::Finding,
     layers::record::{End, Exchange, slashed},
 };
+use crate::{http::Decision, kubernetes::Verb};
 
 /// Findings of one kind beyond this many are summed up.
 const SHOWN_OF_A_KIND: usize = 3;

@@ -12,8 +12,10 @@ use anyhow::anyhow;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    layers::record::printable,
-    rehearsal::process::{Output, ProcessGroup},
+    rehearsal::{
+        layers::record::printable,
+        process::{Output, ProcessGroup},
+    },
     util::{duration, sync::lock},
 };
 

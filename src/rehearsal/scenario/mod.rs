@@ -11,14 +11,11 @@ use anyhow::{Context, bail};
 pub(crate) use schema::{Check, Expect, Fired, Migrate, Restart, StatusChange, Work};
 use schema::{File, RawStep};
 
-use super::{ObjectName, judge::Kind};
+use super::{ObjectName, judge::Kind, layers::record::printable};
 use crate::{
     config::Document,
     kubernetes::FaultName,
-    layers::{
-        fault::{Invalid, Match, Spec},
-        record::printable,
-    },
+    layers::fault::{Invalid, Match, Spec},
     util::{duration, files},
 };
 

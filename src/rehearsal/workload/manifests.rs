@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, ensure};
 use serde_json::Value;
 use serde_saphyr::{MessageFormatter, UserMessageFormatter};
 
-use crate::{layers::record::printable, util::files};
+use crate::{rehearsal::layers::record::printable, util::files};
 
 /// Large CRDs have far more YAML nodes than the parser allows by default.
 const MAX_NODES: usize = 4_000_000;

@@ -12,12 +12,8 @@ pub(super) use perform::Progress;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{ObjectName, oracle::Ignored, scenario::locate};
-use crate::{
-    config::Document,
-    layers::{fault::Invalid, record::printable},
-    util::files,
-};
+use super::{ObjectName, layers::record::printable, oracle::Ignored, scenario::locate};
+use crate::{config::Document, layers::fault::Invalid, util::files};
 
 const DEFAULT_SETTLE: Duration = Duration::from_secs(2);
 

@@ -108,7 +108,7 @@ fn still_there(object: &Value) -> String {
     let finalizers =
         object["metadata"]["finalizers"].as_array().into_iter().flatten().filter_map(Value::as_str);
     let finalizers: String = finalizers.map(|name| format!(", and has the finalizer {name}")).collect();
-    crate::layers::record::printable(&format!(
+    crate::rehearsal::layers::record::printable(&format!(
         "{} is still being deleted{finalizers}",
         manifests::title(object)
     ))

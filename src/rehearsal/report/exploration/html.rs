@@ -3,17 +3,15 @@
 use maud::{Markup, html};
 
 use super::{Tally, other_plans, reason, result, summary};
-use crate::{
+use crate::rehearsal::{
+    Workload,
+    explore::{Cause, Exploration, PlanResult, Unusual},
     layers::intercept::{Change, Entry, History},
-    rehearsal::{
-        Workload,
-        explore::{Cause, Exploration, PlanResult, Unusual},
-        player::Learnt,
-        report::{
-            chart,
-            html::{badge, card, page},
-            seconds,
-        },
+    player::Learnt,
+    report::{
+        chart,
+        html::{badge, card, page},
+        seconds,
     },
 };
 

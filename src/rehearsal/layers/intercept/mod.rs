@@ -13,7 +13,8 @@ use http::StatusCode;
 pub(crate) use layer::InterceptLayer;
 use tokio_util::sync::CancellationToken;
 
-use crate::{kubernetes::Verb, layers::record::Target, util::sync::lock};
+use super::record::Target;
+use crate::{kubernetes::Verb, util::sync::lock};
 
 /// One write, and what happens to it.
 pub(crate) struct Breakpoint {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     kubernetes::{Verb, event::EventType},
-    layers::record::{Target, printable, slashed},
+    rehearsal::layers::record::{Target, printable, slashed},
 };
 
 /// The most events, and the most writes, that one run keeps.

@@ -1,17 +1,10 @@
 //! Records each request, from its headers to the last byte of its response. It changes neither request nor response.
 
-use std::{
-    convert::Infallible,
-    sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use compact_str::CompactString;
-use futures_util::future::BoxFuture;
 use http::{StatusCode, header::RETRY_AFTER, request::Parts};
 use http_body::Body as _;
-use tower::{Layer, Service};
 
 use super::{
     End, Exchange, Log, Mark, Target,
@@ -19,10 +12,7 @@ use super::{
     printable, write,
 };
 use crate::{
-    http::{
-        Answer, Body, BodyObserver, Handler, Request, Response, code_of, observe_body, reject,
-        reject_skipped_layer, take_ready,
-    },
+    http::{BodyObserver, Request, Response, code_of, observe_body, reject, reject_skipped_layer},
     kubernetes::{
         Classified, ClusterName, TOO_LARGE, Verb, WorkspacePath,
         event::{Event, Failure},
@@ -32,6 +22,7 @@ use crate::{
     },
     layers::{
         buffered::buffer_object,
+        extra::Next,
         fault::{InjectionListener, LostResponse, Subject},
         forward::Filters,
     },
@@ -41,7 +32,6 @@ use crate::{
 const MAX_MARKS: usize = 8;
 
 /// Writes each request and its answer into a log. It leaves the request's `Exchange`, as it begins, in the extensions.
-#[derive(Clone)]
 pub(crate) struct RecordLayer {
     pub(crate) log: Arc<Log>,
     /// Goes into each `Target`, since the gates of several clusters share the log.
@@ -50,71 +40,43 @@ pub(crate) struct RecordLayer {
     pub(crate) workspace: Option<WorkspacePath>,
 }
 
-impl<S> Layer<S> for RecordLayer {
-    type Service = Record<S>;
-
-    fn layer(&self, inner: S) -> Record<S> {
-        Record { inner, layer: self.clone() }
-    }
-}
-
-/// The service of [`RecordLayer`].
-#[derive(Clone)]
-pub(crate) struct Record<S> {
-    inner: S,
-    layer: RecordLayer,
-}
-
-impl<S: Handler<Body = Body>> Service<Request> for Record<S> {
-    type Response = Response;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Answer>;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, request: Request) -> Self::Future {
-        let (inner, layer) = (take_ready(&mut self.inner), self.layer.clone());
-        Box::pin(async move { Ok(handle(&layer, request, inner).await) })
-    }
-}
-
-async fn handle(layer: &RecordLayer, request: Request, mut inner: impl Handler<Body = Body>) -> Response {
-    let Some(classified) = request.extensions().get::<Arc<Classified>>().cloned() else {
-        return reject_skipped_layer(request);
-    };
-    let (parts, mut body) = request.into_parts();
-    let (mut subject, mut write) = (Subject::new(&parts, &classified, Some(ClusterName::DEFAULT)), None);
-    let (info, log) = (&classified.info, &layer.log);
-    if info.verb.has_object() && !info.is_long_running() {
-        let object = match buffer_object(&parts, body).await {
-            Ok(object) => object,
-            Err(refusal) => return *refusal,
+impl RecordLayer {
+    pub(crate) async fn handle(self: Arc<Self>, request: Request, next: Next) -> Response {
+        let Some(classified) = request.extensions().get::<Arc<Classified>>().cloned() else {
+            return reject_skipped_layer(request);
         };
-        subject.read_body(&object);
-        write = Some(write::summarize(&parts, &object));
-        body = object.bytes.into();
+        let (parts, mut body) = request.into_parts();
+        let (mut subject, mut write) = (Subject::new(&parts, &classified, Some(ClusterName::DEFAULT)), None);
+        let (info, log) = (&classified.info, &self.log);
+        if info.verb.has_object() && !info.is_long_running() {
+            let object = match buffer_object(&parts, body).await {
+                Ok(object) => object,
+                Err(refusal) => return *refusal,
+            };
+            subject.read_body(&object);
+            write = Some(write::summarize(&parts, &object));
+            body = object.bytes.into();
+        }
+        let exchange = Exchange { write, ..describe(&self, &parts, &subject) };
+        let mut request = Request::from_parts(parts, body);
+        request.extensions_mut().insert(Arc::new(exchange.clone()));
+        let entry = log.begin(exchange, &subject);
+        let is_watch = info.verb == Verb::Watch;
+        if log.counts().1 > MAX_OPEN {
+            let message =
+                format!("the client has {MAX_OPEN} requests open, which is all that a rehearsal takes");
+            return follow(reject(request, StatusCode::TOO_MANY_REQUESTS, message), entry, false);
+        }
+        request.extensions_mut().insert(listener(&entry));
+        if headers::is_upgrade(request.headers()) {
+            let (entry, wire) = (entry.clone(), Wire::WebSocket(Encoding::accepted(request.headers())));
+            let events = (is_watch && headers::is_websocket(request.headers())).then(|| Splitter::new(wire));
+            Filters::add(&mut request, |body| {
+                observe_body(body, ResponseRecorder { entry, events, is_timeout: false })
+            });
+        }
+        follow(next.run(request).await, entry, is_watch)
     }
-    let exchange = Exchange { write, ..describe(layer, &parts, &subject) };
-    let mut request = Request::from_parts(parts, body);
-    request.extensions_mut().insert(Arc::new(exchange.clone()));
-    let entry = log.begin(exchange, &subject);
-    let is_watch = info.verb == Verb::Watch;
-    if log.counts().1 > MAX_OPEN {
-        let message = format!("the client has {MAX_OPEN} requests open, which is all that a rehearsal takes");
-        return follow(reject(request, StatusCode::TOO_MANY_REQUESTS, message), entry, false);
-    }
-    request.extensions_mut().insert(listener(&entry));
-    if headers::is_upgrade(request.headers()) {
-        let (entry, wire) = (entry.clone(), Wire::WebSocket(Encoding::accepted(request.headers())));
-        let events = (is_watch && headers::is_websocket(request.headers())).then(|| Splitter::new(wire));
-        Filters::add(&mut request, |body| {
-            observe_body(body, ResponseRecorder { entry, events, is_timeout: false })
-        });
-    }
-    let Ok(response) = inner.call(request).await;
-    follow(response, entry, is_watch)
 }
 
 fn describe(layer: &RecordLayer, parts: &Parts, subject: &Subject) -> Exchange {

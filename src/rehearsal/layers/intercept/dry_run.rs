@@ -6,22 +6,17 @@ use http::{
     header::{CONTENT_LENGTH, CONTENT_TYPE},
     request::Parts,
 };
-use tower::ServiceExt;
 
 use crate::{
-    http::{Body, Handler, MAX_BODY_BYTES, Request, read_body},
+    http::{Body, MAX_BODY_BYTES, Request, read_body},
     kubernetes::Verb,
+    layers::extra::Next,
 };
 
 /// True when in doubt. Many controllers repeat their writes in every reconcile, and to fail a repeat would test nothing.
-pub(super) async fn would_change(
-    inner: &impl Handler<Body = Body>,
-    verb: Verb,
-    write: &Parts,
-    body: &Bytes,
-) -> bool {
+pub(super) async fn would_change(next: &Next, verb: Verb, write: &Parts, body: &Bytes) -> bool {
     let send = async |parts: Parts, body: Body| {
-        let Ok(response) = inner.clone().oneshot(Request::from_parts(parts, body)).await;
+        let response = next.clone().run(Request::from_parts(parts, body)).await;
         Some((response.status(), read_body(response.into_body(), MAX_BODY_BYTES).await.ok()?))
     };
     let present = async || {
