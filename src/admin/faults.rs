@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     kubernetes::{FaultName, Status},
-    layers::fault::{Fault, Faults, Refusal, Spec},
+    layers::fault::{Fault, FaultRefusal, Faults, Spec},
 };
 
 /// List the faults, oldest first.
@@ -72,8 +72,10 @@ pub(super) async fn add(
     let spec: Spec = read_json(body).await?;
     match faults.add(name, spec, &admin.coordinator.snapshot()) {
         Ok(fault) => Ok(Json(view(&fault))),
-        Err(refusal @ Refusal::Invalid(_)) => Err(Status::new(StatusCode::UNPROCESSABLE_ENTITY, refusal)),
-        Err(refusal @ Refusal::Full) => Err(Status::new(StatusCode::CONFLICT, refusal)),
+        Err(refusal @ FaultRefusal::Invalid(_)) => {
+            Err(Status::new(StatusCode::UNPROCESSABLE_ENTITY, refusal))
+        }
+        Err(refusal @ FaultRefusal::Full) => Err(Status::new(StatusCode::CONFLICT, refusal)),
     }
 }
 

@@ -7,7 +7,7 @@ use utoipa::{IntoParams, ToSchema};
 use crate::{
     api::Owner,
     kubernetes::ClusterName,
-    layers::fault::{Spec, State},
+    layers::fault::{FaultState, Spec},
 };
 
 #[derive(Deserialize, IntoParams)]
@@ -46,7 +46,7 @@ pub(super) struct FinishParameters {
 pub(crate) struct FaultStatus {
     /// The key of its action.
     pub(crate) action: String,
-    pub(crate) state: State,
+    pub(crate) state: FaultState,
     /// Requests, watches or events that fitted it, and that no older fault took.
     pub(crate) matched: u64,
     /// How often it has acted.

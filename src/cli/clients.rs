@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{output, remote::Remote};
+use super::{gate_flags::GateFlags, output};
 use crate::{
     api::{ClientList, listed},
     kubernetes::WorkspacePath,
@@ -14,7 +14,7 @@ pub(super) struct Args {
     /// The cluster's name, or a workspace path that the gate can resolve
     cluster: WorkspacePath,
     #[command(flatten)]
-    remote: Remote,
+    remote: GateFlags,
 }
 
 pub(super) async fn run(Args { cluster, remote }: &Args) -> anyhow::Result<()> {

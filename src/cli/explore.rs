@@ -5,9 +5,9 @@ use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 use anyhow::Context;
 
 use super::{
+    command_flags::{CommandFlags, Setting, interruption},
     output,
     reports::Reports,
-    subject::{Setting, Subject, interruption},
     threaded_runtime,
 };
 use crate::{
@@ -32,7 +32,7 @@ const MAX_JOBS: usize = 64;
 )]
 pub(super) struct Args {
     #[command(flatten)]
-    subject: Subject,
+    subject: CommandFlags,
     /// The kinds of plan to run [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     kinds: Vec<PlanKind>,

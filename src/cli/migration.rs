@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
 use super::{
+    gate_flags::GateFlags,
     history::{describe_history, describe_report},
     output::{self, Progress, warn},
-    remote::Remote,
 };
 use crate::{
     api::{CallError, Client, EndOptions, FloorOptions, MigrationStatus, Owner, Phase, StartRequest},
@@ -33,7 +33,7 @@ pub(super) enum Command {
     /// Reopen a cluster on its origin
     Abort(End),
     /// Show each cluster's latest migration
-    List(Remote),
+    List(GateFlags),
     /// Show what a cluster's latest migration did to requests and watchers
     Report {
         /// The cluster's name, or a workspace path that the gate can resolve
@@ -42,14 +42,14 @@ pub(super) enum Command {
         #[arg(long, value_name = "N", default_value_t = 0)]
         earlier: usize,
         #[command(flatten)]
-        remote: Remote,
+        remote: GateFlags,
     },
     /// List earlier migrations, with who began and ended each
     History {
         /// Only those of this cluster
         cluster: Option<WorkspacePath>,
         #[command(flatten)]
-        remote: Remote,
+        remote: GateFlags,
     },
     /// Wait until a cluster's migration has ended, or is in some phase
     Wait(Wait),
@@ -81,7 +81,7 @@ pub(super) struct Start {
     #[arg(long, value_name = "REVISION")]
     if_match: Option<u64>,
     #[command(flatten)]
-    remote: Remote,
+    remote: GateFlags,
 }
 
 #[derive(clap::Args)]
@@ -91,7 +91,7 @@ pub(super) struct End {
     #[command(flatten)]
     options: EndOptions,
     #[command(flatten)]
-    remote: Remote,
+    remote: GateFlags,
 }
 
 #[derive(clap::Args)]
@@ -105,7 +105,7 @@ pub(super) struct Wait {
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     timeout: Option<Duration>,
     #[command(flatten)]
-    remote: Remote,
+    remote: GateFlags,
 }
 
 fn parse_phase(text: &str) -> Result<Phase, String> {

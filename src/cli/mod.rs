@@ -3,22 +3,22 @@
 mod certs;
 mod check;
 mod clients;
+mod command_flags;
 mod demo;
 mod explore;
 mod fault;
+mod gate_flags;
 mod history;
 mod logs;
 mod migration;
 mod mover;
 mod output;
-mod remote;
 mod replica;
 mod reports;
 mod sandbox;
 mod scenario;
 mod serve;
 mod status;
-mod subject;
 mod test;
 
 use std::process::ExitCode;

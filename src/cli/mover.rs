@@ -7,16 +7,16 @@ use indicatif::HumanBytes;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    gate_flags::GateFlags,
     history::describe_report,
     output::{self, Format, Progress},
-    remote::Remote,
     serve::stop_signal,
 };
 use crate::{
     api::MigrationReport,
     config::{KubeconfigSource, StorageConfig},
     kubernetes::{ShardName, WorkspacePath},
-    mover::{self, Notice, Outcome, Raised, Report, Request, kcp},
+    mover::{self, MoveOutcome, MoveReport, MoveRequest, Notice, Raised, kcp},
     util::duration,
 };
 
@@ -45,7 +45,7 @@ pub(super) struct MoveArgs {
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_pause)]
     max_pause: Duration,
     #[command(flatten)]
-    remote: Remote,
+    remote: GateFlags,
 }
 
 #[derive(clap::Args)]
@@ -89,7 +89,7 @@ pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
         drop(guard);
     });
     if let Some(kubeconfig) = kubeconfig {
-        let request = kcp::Request {
+        let request = kcp::KcpMoveRequest {
             workspace: cluster,
             destination: to,
             dry_run,
@@ -112,7 +112,7 @@ pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
         declared.find(|(_, declared)| declared.paths.contains(&cluster)).map(|(name, _)| name.clone());
     let name = by_path.or_else(|| cluster.as_name());
     let cluster = name.with_context(|| format!("no cluster in the config has the path \"{cluster}\""))?;
-    let request = Request { cluster, destination: to, dry_run, overwrite, max_pause };
+    let request = MoveRequest { cluster, destination: to, dry_run, overwrite, max_pause };
     let report = {
         let progress = Progress::new();
         mover::run(&request, &config, &remote.client()?, &|notice| show(&progress, notice), &stop).await?
@@ -137,8 +137,8 @@ fn describe_aftermath(report: Option<&MigrationReport>) -> String {
     format!("\n\n{}", describe_report(report, MAX_WATCHERS))
 }
 
-fn describe(report: &Report) -> String {
-    let Report { cluster, origin, destination, objects, gap, pause_ms, .. } = report;
+fn describe(report: &MoveReport) -> String {
+    let MoveReport { cluster, origin, destination, objects, gap, pause_ms, .. } = report;
     let (bytes, floor) = (HumanBytes(report.bytes), report.floor.unwrap_or_default());
     let listed = |title: &str, items: &[String]| match items {
         [] => String::new(),
@@ -146,14 +146,14 @@ fn describe(report: &Report) -> String {
     };
     let exempt = listed("Aggregated APIs, to which the floor does not apply", &report.exempt_groups);
     match report.outcome {
-        Outcome::AlreadyThere => format!("Cluster {cluster} is already on shard {destination}."),
-        Outcome::Planned => format!(
+        MoveOutcome::AlreadyThere => format!("Cluster {cluster} is already on shard {destination}."),
+        MoveOutcome::Planned => format!(
             "Cluster {cluster} can move from shard {origin} to shard {destination}. Nothing was changed. A move would:\n  \
              1. Raise shard {destination} by {gap} revisions, to a floor of about {floor}.\n  \
              2. Copy and verify {objects} objects, {bytes}, and remove any others from shard {destination}.\n  \
              3. Hold the cluster's requests, copy the last changes, and reopen it on shard {destination}.{exempt}"
         ),
-        Outcome::Moved => format!(
+        MoveOutcome::Moved => format!(
             "Moved cluster {cluster} from shard {origin} to shard {destination}: {objects} objects, {bytes}, with a pause \
              of {pause_ms} ms. Its floor is {floor}. Shard {origin} keeps its old copy.{exempt}{}",
             listed(
@@ -164,18 +164,18 @@ fn describe(report: &Report) -> String {
     }
 }
 
-fn describe_on_kcp(report: &kcp::Report) -> String {
-    let kcp::Report { cluster, origin, destination, objects, gap, pause_ms, .. } = report;
+fn describe_on_kcp(report: &kcp::KcpMoveReport) -> String {
+    let kcp::KcpMoveReport { cluster, origin, destination, objects, gap, pause_ms, .. } = report;
     match (report.outcome, &report.migration) {
-        (Outcome::AlreadyThere, _) => format!("Cluster {cluster} is already on shard {destination}."),
-        (Outcome::Planned, Some(name)) => {
+        (MoveOutcome::AlreadyThere, _) => format!("Cluster {cluster} is already on shard {destination}."),
+        (MoveOutcome::Planned, Some(name)) => {
             format!("LogicalClusterMigration {name} is moving cluster {cluster} to shard {destination}.")
         }
-        (Outcome::Planned, None) => format!(
+        (MoveOutcome::Planned, None) => format!(
             "Cluster {cluster} can move from shard {origin} to shard {destination}. Nothing was changed. A move would raise shard \
              {destination} by {gap} revisions, and have kcp copy the cluster while it is closed."
         ),
-        (Outcome::Moved, _) => format!(
+        (MoveOutcome::Moved, _) => format!(
             "Moved cluster {cluster} from shard {origin} to shard {destination}: {objects} objects, with a pause of {pause_ms} ms."
         ),
     }

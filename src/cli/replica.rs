@@ -1,12 +1,12 @@
 //! `shardgate replica`: lists and removes the registered replicas of a gate.
 
-use super::{output, remote::Remote};
+use super::{gate_flags::GateFlags, output};
 use crate::{api::ReplicaStatus, config::check_replica_name};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
     /// List the registered replicas, and probe each
-    List(Remote),
+    List(GateFlags),
     /// Stop migrations from waiting for a replica that is gone for good
     ///
     /// Make sure that its process has ended. One that is only frozen or cut off may go on forwarding to the old
@@ -18,7 +18,7 @@ pub(super) enum Command {
         #[arg(long)]
         force: bool,
         #[command(flatten)]
-        remote: Remote,
+        remote: GateFlags,
     },
 }
 

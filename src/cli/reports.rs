@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Context;
 
-use super::subject::create;
+use super::command_flags::create;
 
 #[derive(clap::Args)]
 pub(super) struct Reports {

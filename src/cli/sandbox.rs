@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{output, subject::interruption};
+use super::{command_flags::interruption, output};
 use crate::{
     rehearsal::{Programs, Sandbox},
     util::files,

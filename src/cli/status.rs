@@ -1,6 +1,6 @@
 //! `shardgate status`: prints the state of a running gate.
 
-use super::{output, remote::Remote, replica};
+use super::{gate_flags::GateFlags, output, replica};
 use crate::{
     api::{EndpointStatus, FollowerStatus, GateStatus, StoreStatus},
     kubernetes::ClusterName,
@@ -12,7 +12,7 @@ pub(super) struct Args {
     #[arg(long)]
     check: bool,
     #[command(flatten)]
-    remote: Remote,
+    remote: GateFlags,
 }
 
 pub(super) async fn run(Args { check, remote }: &Args) -> anyhow::Result<()> {

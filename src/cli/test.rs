@@ -5,9 +5,9 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::Context;
 
 use super::{
+    command_flags::{CommandFlags, Setting, interruption},
     output,
     reports::Reports,
-    subject::{Setting, Subject, interruption},
     threaded_runtime,
 };
 use crate::{
@@ -27,7 +27,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "NAME|FILE", required = true)]
     scenario: Vec<PathBuf>,
     #[command(flatten)]
-    subject: Subject,
+    subject: CommandFlags,
     #[command(flatten)]
     setting: Setting,
     /// How long the client has to recover, in place of each scenario's recoverWithin

@@ -53,8 +53,8 @@ pub(crate) const DEFAULT_ADMIN_ADDRESS: SocketAddr =
 pub struct Config {
     /// The number of worker threads. `None` means one per CPU.
     pub(crate) workers: Option<usize>,
-    pub(crate) listen: Endpoint,
-    pub(crate) admin: Endpoint,
+    pub(crate) listen: ListenerConfig,
+    pub(crate) admin: ListenerConfig,
     /// `None` means that the gate generates a token.
     pub(crate) admin_token: Option<Token>,
     pub(crate) read_token: Option<Token>,
@@ -92,7 +92,7 @@ impl Config {
 
 /// Where and how to listen.
 #[derive(Clone)]
-pub(crate) struct Endpoint {
+pub(crate) struct ListenerConfig {
     pub(crate) address: SocketAddr,
     pub(crate) tls: Option<ServerTls>,
 }

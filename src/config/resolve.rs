@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    ADMIN_TOKEN_FILE, Authentication, Config, DeclaredCluster, Document, Endpoint, KubeconfigSource,
+    ADMIN_TOKEN_FILE, Authentication, Config, DeclaredCluster, Document, KubeconfigSource, ListenerConfig,
     ListenerTls, Listeners, ShardId, Topology, admin, authentication::trust, kcp, replicas, schema, shard,
 };
 use crate::{
@@ -65,8 +65,8 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Co
     let shards = file.shards.iter().enumerate();
     let config = Config {
         workers: file.workers.map(|workers| workers.get().into()),
-        listen: Endpoint { address: listen.address.0, tls: listeners.clients.tls()? },
-        admin: Endpoint { address: admin.address.0, tls: listeners.admin.tls()? },
+        listen: ListenerConfig { address: listen.address.0, tls: listeners.clients.tls()? },
+        admin: ListenerConfig { address: admin.address.0, tls: listeners.admin.tls()? },
         admin_token,
         read_token,
         admin_certificates,

@@ -16,8 +16,8 @@ use serde_json::{Value, json};
 use super::Gate;
 use crate::{
     config::{
-        Authentication, Config, DeclaredCluster, Endpoint, KubeconfigSource, MigrationSettings, ShardId,
-        Topology,
+        Authentication, Config, DeclaredCluster, KubeconfigSource, ListenerConfig, MigrationSettings,
+        ShardId, Topology,
     },
     http::tls::{self, KeyPair, ServerTls, issue::Issued},
     kubernetes::{ClusterName, ShardKind, WorkspacePath},
@@ -85,8 +85,8 @@ pub(crate) async fn start(
     let token = Token::read_or_generate(&token_file)?;
     let config = Config {
         workers: None,
-        listen: Endpoint { address: listen, tls: Some(ServerTls::new(pair, &[])?) },
-        admin: Endpoint { address: admin, tls: None },
+        listen: ListenerConfig { address: listen, tls: Some(ServerTls::new(pair, &[])?) },
+        admin: ListenerConfig { address: admin, tls: None },
         admin_token: None,
         read_token: None,
         admin_certificates: Default::default(),

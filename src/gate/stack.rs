@@ -81,7 +81,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        config::{ClientTrust, Endpoint, Limits, MigrationSettings, Topology},
+        config::{ClientTrust, Limits, ListenerConfig, MigrationSettings, Topology},
         http::{Request, Response},
         kubernetes::{ShardKind, Status},
         layers::extra::ExtraLayer,
@@ -117,7 +117,8 @@ mod tests {
 
     /// Serves `handler`, and opens one HTTP/2 connection to it.
     async fn connect(handler: impl Handler) -> SendRequest<Body> {
-        let listener = Listener::bind(Endpoint { address: ([127, 0, 0, 1], 0).into(), tls: None }).unwrap();
+        let listener =
+            Listener::bind(ListenerConfig { address: ([127, 0, 0, 1], 0).into(), tls: None }).unwrap();
         let socket = TcpStream::connect(listener.address).await.unwrap();
         listener.spawn(
             handler,

@@ -20,11 +20,11 @@ const MAX_PAUSE: Duration = Duration::from_secs(4);
 /// How a supervised task is doing. The task reports progress with `confirm`.
 pub(crate) struct Health {
     started: Instant,
-    report: Mutex<Report>,
+    report: Mutex<HealthReport>,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Report {
+pub(crate) struct HealthReport {
     /// The task is known to have applied every change made before this moment.
     confirmed: Option<Instant>,
     /// Whether the present attempt has shown that it works.
@@ -34,7 +34,7 @@ pub(crate) struct Report {
     pub(crate) failures: u64,
 }
 
-impl Report {
+impl HealthReport {
     pub(crate) fn has_synced(&self) -> bool {
         self.confirmed.is_some()
     }
@@ -66,7 +66,7 @@ impl Health {
         health
     }
 
-    pub(crate) fn report(&self) -> Report {
+    pub(crate) fn report(&self) -> HealthReport {
         lock(&self.report).clone()
     }
 

@@ -30,4 +30,4 @@ pub(crate) use protobuf::comparable_content;
 pub(crate) use request_info::{RequestInfo, Verb, is_events};
 pub(crate) use shard_kind::ShardKind;
 pub(crate) use status::Status;
-pub(crate) use token::Subject;
+pub(crate) use token::TokenSubject;

@@ -32,14 +32,14 @@ fn payload(authorization: &[u8]) -> Option<String> {
 }
 
 /// The claims that stay the same when a token is renewed.
-pub(crate) struct Subject {
+pub(crate) struct TokenSubject {
     pub(crate) issuer: String,
     pub(crate) name: String,
     /// The UID of the Pod to which a service account's token is bound, or empty.
     pub(crate) pod: String,
 }
 
-impl Subject {
+impl TokenSubject {
     /// Anybody can write such a token, so this is true only of one that a server has accepted.
     pub(crate) fn claimed_in(authorization: &[u8]) -> Option<Self> {
         let payload = payload(authorization)?;

@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{
-    Request, Shard,
+    MoveEnd, MoveRequest,
     api_server::{ApiServer, LISTS_AT_ONCE, name_of},
     compare::{Change, ChangeKind, Size, compare},
     keys,
@@ -26,7 +26,7 @@ const PAGE_BYTES: u64 = 4096;
 const EXAMPLES: usize = 3;
 
 /// What the checks have learned.
-pub(super) struct Plan {
+pub(super) struct CheckedMove {
     /// The UID of the cluster's namespace `kube-system`.
     pub(super) cluster_uid: String,
     pub(super) size: Size,
@@ -42,12 +42,12 @@ pub(super) struct Plan {
 /// Refuses the move with all the causes that it finds. It adds to `warnings`, also if it refuses. `urls` are those at which
 /// the gate reaches the two shards.
 pub(super) async fn check(
-    request: &Request,
-    origin: &Shard,
-    destination: &Shard,
+    request: &MoveRequest,
+    origin: &MoveEnd,
+    destination: &MoveEnd,
     urls: [Vec<String>; 2],
     warnings: &mut Vec<String>,
-) -> anyhow::Result<Plan> {
+) -> anyhow::Result<CheckedMove> {
     let (from, to) = (&origin.storage, &destination.storage);
     let (began, first_revision) = (Instant::now(), from.etcd.revision().await?);
     ensure!(
@@ -109,9 +109,14 @@ pub(super) async fn check(
     }
     let [_, destination_urls] = urls;
     match problems.as_slice() {
-        [] => {
-            Ok(Plan { cluster_uid, size, margin, floor: destination_revision + gap, gap, destination_urls })
-        }
+        [] => Ok(CheckedMove {
+            cluster_uid,
+            size,
+            margin,
+            floor: destination_revision + gap,
+            gap,
+            destination_urls,
+        }),
         [problem] => bail!("{problem}"),
         _ => {
             bail!("the cluster cannot be moved, for {} reasons:\n- {}", problems.len(), problems.join("\n- "))
@@ -121,7 +126,7 @@ pub(super) async fn check(
 
 /// Checks that the shard's etcd is the one behind its kubeconfig's server, and behind the gate's `urls` for it. Otherwise
 /// the copy could overwrite live data. Returns the UID of the shard's `kube-system`.
-async fn identify(Shard { storage, api }: &Shard, urls: &[String]) -> anyhow::Result<String> {
+async fn identify(MoveEnd { storage, api }: &MoveEnd, urls: &[String]) -> anyhow::Result<String> {
     let Storage { shard, prefix, .. } = storage;
     let uid = uid_if_backed_by(storage, api).await?.with_context(|| {
         format!(
@@ -162,7 +167,7 @@ async fn uid_if_backed_by(storage: &Storage, api: &ApiServer) -> anyhow::Result<
 
 /// Finds resources that `--etcd-servers-overrides` has put in another etcd. A consistent list has the revision of the
 /// etcd that it was read from, so this finds them even while they are empty.
-async fn kept_elsewhere(Shard { storage, api }: &Shard) -> anyhow::Result<Option<String>> {
+async fn kept_elsewhere(MoveEnd { storage, api }: &MoveEnd) -> anyhow::Result<Option<String>> {
     let mut built_in = api.stored_resources().await?;
     built_in.retain(|resource| !resource.group.contains('.') || resource.group.ends_with(".k8s.io"));
     let before = storage.etcd.revision().await?;
@@ -192,7 +197,7 @@ async fn kept_elsewhere(Shard { storage, api }: &Shard) -> anyhow::Result<Option
 }
 
 /// The minor version of Kubernetes that the server behaves as.
-async fn version(shard: &Shard) -> anyhow::Result<u32> {
+async fn version(shard: &MoveEnd) -> anyhow::Result<u32> {
     let version = shard.api.get("/version").await?;
     let minor = ["emulationMinor", "minor"]
         .into_iter()
@@ -202,7 +207,7 @@ async fn version(shard: &Shard) -> anyhow::Result<u32> {
 
 /// Before Kubernetes 1.33 a server does not publish its range, so only the first address, that of the Service
 /// `kubernetes`, can be compared.
-async fn other_service_range(origin: &Shard, destination: &Shard) -> anyhow::Result<Option<String>> {
+async fn other_service_range(origin: &MoveEnd, destination: &MoveEnd) -> anyhow::Result<Option<String>> {
     for (path, field) in [
         ("/apis/networking.k8s.io/v1/servicecidrs/kubernetes", "cidrs"),
         ("/api/v1/namespaces/default/services/kubernetes", "clusterIPs"),
@@ -224,8 +229,8 @@ async fn other_service_range(origin: &Shard, destination: &Shard) -> anyhow::Res
 }
 
 /// Only a warning, because a server does not publish the further issuers that it accepts.
-async fn refused_tokens(origin: &Shard, destination: &Shard) -> Option<String> {
-    let published = async |shard: &Shard| {
+async fn refused_tokens(origin: &MoveEnd, destination: &MoveEnd) -> Option<String> {
+    let published = async |shard: &MoveEnd| {
         let issuer = shard.api.get("/.well-known/openid-configuration").await.ok()?["issuer"].take();
         let keys = shard.api.get("/openid/v1/jwks").await.ok()?;
         Some((issuer, Vec::from_iter(keys["keys"].as_array()?.iter().map(|key| key["kid"].clone()))))

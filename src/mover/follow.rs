@@ -13,7 +13,7 @@ use super::{
 };
 use crate::etcd::{Event, Watch};
 
-pub(super) struct Follower<'a> {
+pub(super) struct ChangeCopier<'a> {
     origin: &'a Storage,
     watch: Watch,
     /// The origin's revision after the drain. No later change is copied.
@@ -22,7 +22,7 @@ pub(super) struct Follower<'a> {
     pub(super) late_writes: Vec<String>,
 }
 
-impl<'a> Follower<'a> {
+impl<'a> ChangeCopier<'a> {
     /// The destination holds what the origin held at `revision`.
     pub(super) async fn after(origin: &'a Storage, revision: i64) -> anyhow::Result<Self> {
         Ok(Self {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Context, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Request;
+use super::MoveRequest;
 use crate::{
     api::{
         CallError, Client, EndOptions, Expected, FloorOptions, MigrationStatus, Owner, Phase, StartRequest,
@@ -21,9 +21,9 @@ const HOLD_MARGIN: Duration = Duration::from_secs(5);
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 const SETTLE_INTERVAL: Duration = Duration::from_millis(100);
 
-pub(super) struct Gate<'a> {
+pub(super) struct GateCalls<'a> {
     pub(super) client: &'a Client,
-    request: &'a Request,
+    request: &'a MoveRequest,
     owner: String,
 }
 
@@ -34,8 +34,8 @@ pub(super) enum Whereabouts {
     On(ShardName),
 }
 
-impl<'a> Gate<'a> {
-    pub(super) fn new(client: &'a Client, request: &'a Request) -> Self {
+impl<'a> GateCalls<'a> {
+    pub(super) fn new(client: &'a Client, request: &'a MoveRequest) -> Self {
         Self { client, request, owner: format!("{OWNER_PREFIX}{:08x}", fastrand::u32(..)) }
     }
 
@@ -43,7 +43,7 @@ impl<'a> Gate<'a> {
     ///
     /// The routes are the running gate's, because the mover's copy of the config may be out of date.
     pub(super) async fn locate(&self, warnings: &mut Vec<String>) -> anyhow::Result<Whereabouts> {
-        let Request { cluster, destination, .. } = self.request;
+        let MoveRequest { cluster, destination, .. } = self.request;
         let status = self.client.status().await?;
         let migrations = self.client.migrations().await?;
         ensure!(
@@ -150,7 +150,7 @@ impl<'a> Gate<'a> {
 
     /// Closes the cluster, and returns once it has drained.
     pub(super) async fn close(&self, expected: Expected) -> anyhow::Result<MigrationStatus> {
-        let Request { cluster, destination, max_pause, .. } = self.request;
+        let MoveRequest { cluster, destination, max_pause, .. } = self.request;
         let start = StartRequest {
             owner: Some(Owner::try_from(self.owner.clone()).map_err(anyhow::Error::msg)?),
             destination: Some(destination.clone()),

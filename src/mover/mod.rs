@@ -28,7 +28,7 @@ use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
 use api_server::ApiServer;
-use gate::{Gate, Whereabouts};
+use gate::{GateCalls, Whereabouts};
 pub(crate) use raise::{Raised, raise};
 use serde::Serialize;
 use steps::Move;
@@ -45,7 +45,7 @@ use crate::{
 const MAX_LISTED_KEYS: usize = 100;
 
 /// What the operator has asked for.
-pub(crate) struct Request {
+pub(crate) struct MoveRequest {
     pub(crate) cluster: ClusterName,
     pub(crate) destination: ShardName,
     pub(crate) dry_run: bool,
@@ -65,7 +65,7 @@ pub(crate) enum Notice {
 pub(crate) type Notify<'a> = &'a dyn Fn(Notice);
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
-pub(crate) enum Outcome {
+pub(crate) enum MoveOutcome {
     /// A dry run.
     Planned,
     Moved,
@@ -75,8 +75,8 @@ pub(crate) enum Outcome {
 /// The result of a move. Its JSON is what `-o json` prints: fields may be added, and none may change.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Report {
-    pub(crate) outcome: Outcome,
+pub(crate) struct MoveReport {
+    pub(crate) outcome: MoveOutcome,
     pub(crate) cluster: ClusterName,
     pub(crate) origin: ShardName,
     pub(crate) destination: ShardName,
@@ -101,8 +101,8 @@ pub(crate) struct Report {
     pub(crate) warnings: Vec<String>,
 }
 
-impl Report {
-    fn new(outcome: Outcome, request: &Request, origin: &ShardName, floor: Option<u64>) -> Self {
+impl MoveReport {
+    fn new(outcome: MoveOutcome, request: &MoveRequest, origin: &ShardName, floor: Option<u64>) -> Self {
         Self {
             outcome,
             cluster: request.cluster.clone(),
@@ -125,12 +125,12 @@ impl Report {
 }
 
 /// The origin or the destination.
-struct Shard {
+struct MoveEnd {
     storage: Storage,
     api: ApiServer,
 }
 
-impl Shard {
+impl MoveEnd {
     async fn open(config: &StorageConfig, name: &ShardName) -> anyhow::Result<Self> {
         Ok(Self { api: ApiServer::open(config, name)?, storage: Storage::open(config, name).await? })
     }
@@ -138,14 +138,14 @@ impl Shard {
 
 /// Moves a cluster. If `stop` is cancelled before the finish, it leaves the cluster open on its origin.
 pub(crate) async fn run(
-    request: &Request,
+    request: &MoveRequest,
     config: &StorageConfig,
     client: &Client,
     notify: Notify<'_>,
     stop: &CancellationToken,
-) -> anyhow::Result<Report> {
-    let (gate, mut warnings) = (Gate::new(client, request), Vec::new());
-    let arrived = |floor| Report::new(Outcome::AlreadyThere, request, &request.destination, floor);
+) -> anyhow::Result<MoveReport> {
+    let (gate, mut warnings) = (GateCalls::new(client, request), Vec::new());
+    let arrived = |floor| MoveReport::new(MoveOutcome::AlreadyThere, request, &request.destination, floor);
     let from = match unless_stopped(stop, gate.locate(&mut warnings)).await? {
         Whereabouts::Arrived(floor) => {
             // The move is complete whether or not this works.
@@ -157,23 +157,23 @@ pub(crate) async fn run(
     notify(Notice::Step(format!("checking shards {from} and {}", request.destination)));
     let checks = async {
         let (destination, origin) =
-            (Shard::open(config, &request.destination).await?, Shard::open(config, &from).await?);
+            (MoveEnd::open(config, &request.destination).await?, MoveEnd::open(config, &from).await?);
         let urls = gate.check(&from).await?;
-        let plan = check::check(request, &origin, &destination, urls, &mut warnings).await?;
-        Ok((origin, destination, plan))
+        let checked = check::check(request, &origin, &destination, urls, &mut warnings).await?;
+        Ok((origin, destination, checked))
     };
     let checked = unless_stopped(stop, checks).await;
     warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
-    let (origin, destination, plan) = checked?;
-    let mut report = Report {
-        objects: plan.size.objects,
-        bytes: plan.size.bytes,
-        gap: plan.gap,
+    let (origin, destination, checked) = checked?;
+    let mut report = MoveReport {
+        objects: checked.size.objects,
+        bytes: checked.size.bytes,
+        gap: checked.gap,
         client_warnings: clients::warn(client, &request.cluster, notify, stop).await,
-        ..Report::new(Outcome::Planned, request, &from, Some(plan.floor.unsigned_abs()))
+        ..MoveReport::new(MoveOutcome::Planned, request, &from, Some(checked.floor.unsigned_abs()))
     };
     if request.dry_run {
-        return Ok(Report { exempt_groups: origin.api.aggregated_groups().await?, warnings, ..report });
+        return Ok(MoveReport { exempt_groups: origin.api.aggregated_groups().await?, warnings, ..report });
     }
 
     // The origin's lock keeps out another move of this cluster, and the destination's another move onto that shard.
@@ -198,26 +198,30 @@ pub(crate) async fn run(
                 ensure!(now == from, "the cluster has moved to shard \"{now}\" meanwhile")
             }
         }
-        let (plan, gate, origin, destination) = (&plan, &gate, &origin, &destination);
+        let (checked, gate, origin, destination) = (&checked, &gate, &origin, &destination);
         let (origin_lock, destination_lock) = (&origin_lock, &destination_lock);
-        Move { request, plan, gate, origin, destination, origin_lock, destination_lock, notify }
+        Move { request, checked, gate, origin, destination, origin_lock, destination_lock, notify }
             .run(&mut report, stop)
             .await?;
         report.warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
         warnings.append(&mut report.warnings);
-        Ok(Report { outcome: Outcome::Moved, warnings, ..report })
+        Ok(MoveReport { outcome: MoveOutcome::Moved, warnings, ..report })
     };
     let moved = moved.await;
     tokio::join!(origin_lock.release(), destination_lock.release());
     let mut moved = moved?;
-    if moved.outcome == Outcome::Moved {
+    if moved.outcome == MoveOutcome::Moved {
         moved.report = clients::report(client, &request.cluster, notify, stop).await;
     }
     Ok(moved)
 }
 
 /// Removes the note of a run that was killed just after its finish. It would let a later move do without `--overwrite`.
-async fn remove_note(request: &Request, config: &StorageConfig, floor: Option<u64>) -> anyhow::Result<()> {
+async fn remove_note(
+    request: &MoveRequest,
+    config: &StorageConfig,
+    floor: Option<u64>,
+) -> anyhow::Result<()> {
     let storage = Storage::open(config, &request.destination).await?;
     let is_left = storage.unfinished().await?.is_some_and(|note| Some(note.floor.unsigned_abs()) == floor);
     if is_left && !request.dry_run {

@@ -7,11 +7,11 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Notice, Notify, Report, Request, Shard,
-    check::Plan,
+    MoveEnd, MoveReport, MoveRequest, Notice, Notify,
+    check::CheckedMove,
     compare::{Size, compare},
-    follow::Follower,
-    gate::Gate,
+    follow::ChangeCopier,
+    gate::GateCalls,
     raise::raise_to,
     storage::Unfinished,
     unknown_writes, verify,
@@ -38,11 +38,11 @@ const AFTERMATH: Duration = Duration::from_secs(3);
 struct MarginUsedUp;
 
 pub(super) struct Move<'a> {
-    pub(super) request: &'a Request,
-    pub(super) plan: &'a Plan,
-    pub(super) gate: &'a Gate<'a>,
-    pub(super) origin: &'a Shard,
-    pub(super) destination: &'a Shard,
+    pub(super) request: &'a MoveRequest,
+    pub(super) checked: &'a CheckedMove,
+    pub(super) gate: &'a GateCalls<'a>,
+    pub(super) origin: &'a MoveEnd,
+    pub(super) destination: &'a MoveEnd,
     pub(super) origin_lock: &'a Lock,
     pub(super) destination_lock: &'a Lock,
     pub(super) notify: Notify<'a>,
@@ -50,13 +50,13 @@ pub(super) struct Move<'a> {
 
 /// A destination that holds a verified copy, and is only a moment behind the origin.
 struct Ready<'a> {
-    follower: Follower<'a>,
+    copier: ChangeCopier<'a>,
     floor: i64,
 }
 
 impl<'a> Move<'a> {
     /// An error means that the cluster has not moved, unless it says otherwise.
-    pub(super) async fn run(&self, report: &mut Report, stop: &CancellationToken) -> anyhow::Result<()> {
+    pub(super) async fn run(&self, report: &mut MoveReport, stop: &CancellationToken) -> anyhow::Result<()> {
         let (origin, destination) = (&self.origin.storage, &self.destination.storage);
         let mut writer = Writer::new(origin, destination, self.destination_lock);
         let stays = |error: anyhow::Error| {
@@ -93,23 +93,23 @@ impl<'a> Move<'a> {
         let aftermath = async {
             let _ = destination.set_unfinished(self.destination_lock, None).await;
             sleep(AFTERMATH).await;
-            ready.follower.catch_up(&mut writer).await
+            ready.copier.catch_up(&mut writer).await
         };
         if let Err(error) = super::unless_stopped(stop, aftermath).await {
             report.warnings.push(format!("the origin could not be watched for late writes: {error:#}"));
         }
-        report.late_writes = ready.follower.late_writes;
+        report.late_writes = ready.copier.late_writes;
         Ok(())
     }
 
     /// Everything that is done while the cluster is open.
-    async fn prepare(&self, writer: &mut Writer<'a>, report: &mut Report) -> anyhow::Result<Ready<'a>> {
+    async fn prepare(&self, writer: &mut Writer<'a>, report: &mut MoveReport) -> anyhow::Result<Ready<'a>> {
         let (origin, destination) = (&self.origin.storage, &self.destination.storage);
         // From now on the origin holds the cluster's only data, whatever an earlier move onto it has noted.
         origin.set_unfinished(self.origin_lock, None).await?;
-        let (cluster, cluster_uid) = (&self.request.cluster, &self.plan.cluster_uid);
+        let (cluster, cluster_uid) = (&self.request.cluster, &self.checked.cluster_uid);
         let unfinished = destination.unfinished().await?.filter(|note| note.is_of(cluster, cluster_uid));
-        let (mut floor, mut margin) = (unfinished.map_or(0, |note| note.floor), self.plan.margin);
+        let (mut floor, mut margin) = (unfinished.map_or(0, |note| note.floor), self.checked.margin);
         for _ in 0..MAX_ROUNDS {
             let revision = origin.etcd.revision().await?;
             if revision + margin / 2 > floor {
@@ -123,7 +123,7 @@ impl<'a> Move<'a> {
                 destination.set_unfinished(self.destination_lock, Some(&note)).await?;
             }
             match self.copy_and_verify(floor, margin, writer, report).await {
-                Ok(follower) => return Ok(Ready { follower, floor }),
+                Ok(copier) => return Ok(Ready { copier, floor }),
                 Err(error) if error.is::<MarginUsedUp>() => {
                     (self.notify)(Notice::Step("the margin has run out, so every key is put again".into()));
                     margin *= 4;
@@ -157,10 +157,10 @@ impl<'a> Move<'a> {
         floor: i64,
         margin: i64,
         writer: &mut Writer<'a>,
-        report: &mut Report,
-    ) -> anyhow::Result<Follower<'a>> {
+        report: &mut MoveReport,
+    ) -> anyhow::Result<ChangeCopier<'a>> {
         let (origin, destination) = (&self.origin.storage, &self.destination.storage);
-        let expected = self.plan.size.objects;
+        let expected = self.checked.size.objects;
         (self.notify)(Notice::Step(format!("copying {expected} objects to shard {}", destination.shard)));
         let (began, revision) = (Instant::now(), origin.etcd.revision().await?);
         let copy =
@@ -172,18 +172,18 @@ impl<'a> Move<'a> {
         copy.await?;
         report.copy_ms += began.elapsed().as_millis() as u64;
 
-        let mut follower = Follower::after(origin, revision).await?;
+        let mut copier = ChangeCopier::after(origin, revision).await?;
         let mut catch_up = async |writer: &mut Writer<'a>| {
-            follower.catch_up(writer).await?;
+            copier.catch_up(writer).await?;
             // What is left must cover the writes up to the close, and the reads that are still in flight then.
-            ensure!(follower.position() + margin / 4 <= floor, MarginUsedUp);
-            Ok(follower.position())
+            ensure!(copier.position() + margin / 4 <= floor, MarginUsedUp);
+            Ok(copier.position())
         };
         catch_up(writer).await?;
         (self.notify)(Notice::Step(format!("verifying that shard {} serves the copy", destination.shard)));
         verify::every_resource_lists(&self.origin.api, &self.destination.api, &mut report.warnings).await?;
         // Each of several servers has encryption keys and watch caches of its own.
-        for url in self.plan.destination_urls.iter().filter(|_| self.plan.destination_urls.len() > 1) {
+        for url in self.checked.destination_urls.iter().filter(|_| self.checked.destination_urls.len() > 1) {
             verify::every_resource_lists(
                 &self.origin.api,
                 &self.destination.api.at(url),
@@ -204,13 +204,13 @@ impl<'a> Move<'a> {
                 break;
             }
         }
-        Ok(follower)
+        Ok(copier)
     }
 
     /// Closes the cluster, applies the last changes and finishes. It sets `closed_at` before it asks for the close.
     async fn switch(
         &self,
-        Ready { follower, floor }: &mut Ready<'a>,
+        Ready { copier, floor }: &mut Ready<'a>,
         writer: &mut Writer<'a>,
         closed_at: &mut Option<Instant>,
     ) -> anyhow::Result<MigrationStatus> {
@@ -218,7 +218,7 @@ impl<'a> Move<'a> {
         (self.notify)(Notice::Step(format!("closing cluster {}", self.request.cluster)));
         let exempt_groups = self.origin.api.aggregated_groups().await?;
         let expected = self.gate.expect_open_on(origin).await?;
-        follower.catch_up(writer).await?;
+        copier.catch_up(writer).await?;
         self.confirm_locks().await?;
 
         let began = *closed_at.insert(Instant::now());
@@ -231,18 +231,18 @@ impl<'a> Move<'a> {
                 closed.origin
             );
             tokio::try_join!(
-                follower.close(writer),
+                copier.close(writer),
                 unknown_writes::ensure_none(self.gate.client, &closed.cluster)
             )?;
             // The locks come last: a run that takes them later finds this migration closed, and aborts it.
-            tokio::try_join!(follower.catch_up(writer), self.confirm_locks())?;
+            tokio::try_join!(copier.catch_up(writer), self.confirm_locks())?;
             ensure!(
-                follower.late_writes.is_empty(),
+                copier.late_writes.is_empty(),
                 "something writes to shard \"{origin}\" past the gate, and changed {} after the close; send it through the \
                  gate, or stop it",
-                follower.late_writes.join(", ")
+                copier.late_writes.join(", ")
             );
-            ensure!(follower.position() <= *floor, MarginUsedUp);
+            ensure!(copier.position() <= *floor, MarginUsedUp);
             Ok(closed)
         };
         let max_pause = self.request.max_pause;

@@ -17,7 +17,7 @@ use tokio::{
 
 use super::{
     Cluster, FirstCluster, RunContext, Sandbox,
-    oracle::{Key, Scope},
+    oracle::{Footprint, Key},
     process::ProcessGroup,
     watchdog::ScratchDir,
     workload::{Action, Progress, WorkStep},
@@ -38,7 +38,7 @@ pub(super) struct Stage<'a> {
     /// The first cluster, and then those from `--cluster`.
     pub(super) clusters: Vec<Arc<Cluster>>,
     /// What the workload and COMMAND have written to.
-    pub(super) scope: RefCell<Scope>,
+    pub(super) scope: RefCell<Footprint>,
     /// For each cluster, a `KUBECONFIG` value that leads past the gate.
     direct_kubeconfigs: Vec<OsString>,
     sandbox: Option<Mutex<Sandbox>>,
@@ -61,7 +61,7 @@ impl<'a> Stage<'a> {
         let direct_kubeconfigs = clusters.iter().map(|cluster| cluster.direct_kubeconfig(dir.path()));
         let stage = Self {
             context,
-            scope: Scope::of_contexts(&clusters).into(),
+            scope: Footprint::of_contexts(&clusters).into(),
             direct_kubeconfigs: direct_kubeconfigs.collect::<Result<_, _>>()?,
             clusters,
             sandbox,

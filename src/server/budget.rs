@@ -29,7 +29,7 @@ const MAX_WAIT: Duration = Duration::from_secs(30);
 
 /// What memory is reserved for.
 #[derive(Clone, Copy)]
-pub(crate) enum Purpose {
+pub(crate) enum BudgetUse {
     /// A copy of a request's body, for sending it again.
     Replay,
     /// The part of a request's body that an HTTP/2 client may send without being asked.
@@ -77,13 +77,13 @@ impl Budget {
     }
 
     /// The counter for a purpose, and how high a reservation for that purpose may take it.
-    fn share(&self, purpose: Purpose) -> (&AtomicUsize, usize) {
+    fn share(&self, purpose: BudgetUse) -> (&AtomicUsize, usize) {
         let sixteenth = self.limit / 16;
         match purpose {
-            Purpose::Replay => (&self.in_transit, 4 * sixteenth),
-            Purpose::Upload => (&self.in_transit, 12 * sixteenth),
-            Purpose::HeldUpload => (&self.held, 11 * sixteenth),
-            Purpose::WholeBody => (&self.whole, 2 * sixteenth),
+            BudgetUse::Replay => (&self.in_transit, 4 * sixteenth),
+            BudgetUse::Upload => (&self.in_transit, 12 * sixteenth),
+            BudgetUse::HeldUpload => (&self.held, 11 * sixteenth),
+            BudgetUse::WholeBody => (&self.whole, 2 * sixteenth),
         }
     }
 
@@ -100,7 +100,7 @@ impl Budget {
     }
 
     /// `None` if there is no room. A counter's first reservation always fits, so that a small budget lets any body pass.
-    pub(crate) fn reserve(self: &Arc<Self>, bytes: usize, purpose: Purpose) -> Option<Reservation> {
+    pub(crate) fn reserve(self: &Arc<Self>, bytes: usize, purpose: BudgetUse) -> Option<Reservation> {
         let (counter, most) = self.share(purpose);
         let grow = |reserved: usize| Some(reserved + bytes).filter(|sum| *sum <= most || reserved == 0);
         counter.fetch_update(Relaxed, Relaxed, grow).ok()?;
@@ -115,7 +115,7 @@ impl Budget {
         }
         let began = Instant::now();
         let mut reservation = loop {
-            match self.reserve(size, Purpose::WholeBody) {
+            match self.reserve(size, BudgetUse::WholeBody) {
                 Some(reservation) => break reservation,
                 None if began.elapsed() > MAX_WAIT => {
                     discard(body);
@@ -133,7 +133,7 @@ impl Budget {
 /// A part of the budget, which returns to it when this is dropped.
 pub(crate) struct Reservation {
     budget: Arc<Budget>,
-    purpose: Purpose,
+    purpose: BudgetUse,
     bytes: usize,
 }
 

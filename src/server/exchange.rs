@@ -21,7 +21,7 @@ use hyper::body::Incoming;
 use tower::ServiceExt;
 
 use super::{
-    ClientConnection, FREE_BODY_BYTES, Limit, Purpose, UploadBytes,
+    BudgetUse, ClientConnection, FREE_BODY_BYTES, Limit, UploadBytes,
     connection::STREAM_WINDOW,
     limiter::{BusyGuard, FREE_HEADER_BYTES},
     unread::Meter,
@@ -151,7 +151,7 @@ fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
             let (limiter, window) = (&client.tracked.limiter, length.min(STREAM_WINDOW.into()) as usize);
             // Half as much again is on its way to the shard.
             let bytes = window + window / 2;
-            let Some(reservation) = limiter.budget.reserve(bytes, Purpose::Upload) else {
+            let Some(reservation) = limiter.budget.reserve(bytes, BudgetUse::Upload) else {
                 limiter.limits_reached.note(Limit::BufferMemory);
                 return Some(busy("large uploads have used up the gate's limits.bufferMemoryMiB"));
             };

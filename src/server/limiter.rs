@@ -22,7 +22,7 @@ use super::{Budget, Limit, LimitCounters, Shutdown, unread::UnreadResponses, wir
 use crate::{
     config::Limits,
     util::{
-        descriptors::{self, Descriptor, Purpose},
+        descriptors::{self, Descriptor, DescriptorUse},
         sync::lock,
     },
 };
@@ -240,7 +240,7 @@ impl ConnectionLimiter {
         match self.kind {
             ListenerKind::Clients => {
                 self.connections() >= self.limits.connections.get() as usize
-                    || !descriptors::has_room(Purpose::Client)
+                    || !descriptors::has_room(DescriptorUse::Client)
             }
             ListenerKind::Operators => self.connections() >= descriptors::for_admin(),
         }

@@ -21,7 +21,7 @@ mod workers;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
-pub(crate) use budget::{Budget, FREE_BODY_BYTES, NoRoom, Purpose, Reservation, UploadBytes};
+pub(crate) use budget::{Budget, BudgetUse, FREE_BODY_BYTES, NoRoom, Reservation, UploadBytes};
 pub(crate) use client::ClientConnection;
 use connection::Accepted;
 use futures_util::FutureExt;
@@ -39,7 +39,7 @@ pub(crate) use unread::{LongResponse, ReadAhead};
 pub(crate) use workers::{Workers, build_runtime};
 
 use crate::{
-    config::Endpoint,
+    config::ListenerConfig,
     http::{Handler, tls::ServerTls},
     util::{sync::Swap, throttle::LogThrottle},
 };
@@ -78,7 +78,7 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    pub(crate) fn bind(Endpoint { address, tls }: Endpoint) -> anyhow::Result<Self> {
+    pub(crate) fn bind(ListenerConfig { address, tls }: ListenerConfig) -> anyhow::Result<Self> {
         let tls = tls.map(Swap::from);
         let bind = || {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;

@@ -14,7 +14,7 @@ use http_body::{Body as _, Frame, SizeHint};
 
 use crate::{
     http::{Body, BoxError, Request, discard},
-    server::{Budget, FREE_BODY_BYTES, Purpose, Reservation},
+    server::{Budget, BudgetUse, FREE_BODY_BYTES, Reservation},
     util::sync::lock,
 };
 
@@ -43,7 +43,7 @@ impl ReplayBuffer {
         let kept = self.kept.as_mut().filter(|_| self.kept_bytes <= MAX_KEPT_BYTES)?;
         let reservation = match self.size.upper().is_some_and(|size| size <= FREE_BODY_BYTES as u64) {
             true => None,
-            false => Some(self.budget.reserve(chunk.len(), Purpose::Replay)?),
+            false => Some(self.budget.reserve(chunk.len(), BudgetUse::Replay)?),
         };
         kept.push((chunk.clone(), reservation));
         Some(())

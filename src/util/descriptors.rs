@@ -14,7 +14,7 @@ static USED: AtomicUsize = AtomicUsize::new(0);
 
 /// What a descriptor is for, by rising priority: later variants still get a descriptor when earlier ones do not.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Purpose {
+pub(crate) enum DescriptorUse {
     /// An idle connection to a shard.
     Idle,
     /// A client's connection.
@@ -48,14 +48,14 @@ fn budget_and_reserve() -> (usize, usize) {
     (limit - reserve, reserve)
 }
 
-pub(crate) fn has_room(purpose: Purpose) -> bool {
+pub(crate) fn has_room(purpose: DescriptorUse) -> bool {
     let (pool, reserve) = budget_and_reserve();
     USED.load(Relaxed)
         < match purpose {
-            Purpose::Idle => pool / 2,
-            Purpose::Client => pool - pool / 8,
-            Purpose::Exclusive => pool,
-            Purpose::Shared => pool + reserve / 8,
+            DescriptorUse::Idle => pool / 2,
+            DescriptorUse::Client => pool - pool / 8,
+            DescriptorUse::Exclusive => pool,
+            DescriptorUse::Shared => pool + reserve / 8,
         }
 }
 

@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderValue, header::USER_AGENT};
 use crate::{
     api::ClientName,
     kubernetes::{
-        Subject,
+        TokenSubject,
         headers::{self, IMPERSONATE_USER, REMOTE_USER},
     },
     upstream::AuthMethod,
@@ -28,9 +28,9 @@ pub(super) fn client_name(auth: AuthMethod, request: &HeaderMap, key: &Token) ->
         AuthMethod::Token => {
             let token =
                 headers::authorization(request).map(|value| value.as_bytes().to_vec()).unwrap_or_default();
-            match Subject::claimed_in(&token) {
+            match TokenSubject::claimed_in(&token) {
                 // The user of any other issuer's token depends on the API server's flags.
-                Some(Subject { issuer, name, pod }) => (
+                Some(TokenSubject { issuer, name, pod }) => (
                     name.starts_with("system:serviceaccount:").then(|| printable(name.as_bytes(), MAX_TEXT)),
                     [issuer, name, pod].join("\n").into_bytes(),
                 ),

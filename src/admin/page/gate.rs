@@ -93,7 +93,8 @@ fn follower(status: &FollowerStatus) -> Markup {
 
 fn faults(registry: &Faults) -> Markup {
     let all = registry.all();
-    let active = Vec::from_iter(all.iter().filter(|fault| matches!(fault.state(), fault::State::Active)));
+    let active =
+        Vec::from_iter(all.iter().filter(|fault| matches!(fault.state(), fault::FaultState::Active)));
     let rows = active.iter().map(|fault| {
         let ((action, matcher), (_, injected)) = (fault.spec.describe(), fault.counts());
         [

@@ -17,7 +17,7 @@ use shard::DemoShard;
 
 use crate::{
     api::{Client, EndOptions, Expected, FloorOptions, StartRequest},
-    config::{AdminAccess, Config, Endpoint},
+    config::{AdminAccess, Config, ListenerConfig},
     gate::{Gate, kubeconfig},
     server::{ConnectionLimiter, Listener, ListenerKind, Shutdown},
     util::files,
@@ -81,7 +81,7 @@ pub(crate) async fn run(exit: bool, print: Print) -> anyhow::Result<()> {
         gate.url()
     ))?;
     let narrator = Narrator { began: Instant::now(), print };
-    let admin = super::remote::connect(access)?;
+    let admin = super::gate_flags::connect(access)?;
     tokio::time::timeout(STORY_TIMEOUT, story(&gate, &admin, (&a, &b), narrator))
         .await
         .context("the demo is stuck")??;
@@ -97,7 +97,7 @@ pub(crate) async fn run(exit: bool, print: Print) -> anyhow::Result<()> {
 }
 
 fn serve(shard: &DemoShard) -> anyhow::Result<String> {
-    let listener = Listener::bind(Endpoint { address: (Ipv4Addr::LOCALHOST, 0).into(), tls: None })?;
+    let listener = Listener::bind(ListenerConfig { address: (Ipv4Addr::LOCALHOST, 0).into(), tls: None })?;
     let url = listener.url();
     let limiter = ConnectionLimiter::new(ListenerKind::Operators, Default::default(), Default::default());
     listener.spawn(shard.service(), limiter, &Shutdown::default());

@@ -7,12 +7,12 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::Context;
 use flags::{ActionFlags, LimitFlags, MatchFlags};
 
-use super::{output, remote::Remote};
+use super::{gate_flags::GateFlags, output};
 use crate::{
     admin::json::{FaultList, FaultStatus},
     config::Document,
     kubernetes::FaultName,
-    layers::fault::{Spec, State},
+    layers::fault::{FaultState, Spec},
     util::duration,
 };
 
@@ -28,16 +28,16 @@ pub(super) enum Command {
     #[command(after_help = EXAMPLES)]
     Add(Box<Add>),
     /// Show the faults, with their counts and time left
-    List(Remote),
+    List(GateFlags),
     /// End one fault
     Remove {
         /// The fault
         name: FaultName,
         #[command(flatten)]
-        remote: Remote,
+        remote: GateFlags,
     },
     /// End every fault
-    Clear(Remote),
+    Clear(GateFlags),
 }
 
 #[derive(clap::Args)]
@@ -55,7 +55,7 @@ pub(super) struct Add {
     #[command(flatten)]
     limits: LimitFlags,
     #[command(flatten)]
-    remote: Remote,
+    remote: GateFlags,
 }
 
 pub(super) async fn run(command: Command) -> anyhow::Result<()> {
@@ -111,7 +111,7 @@ fn table(faults: &[FaultStatus]) -> String {
             .count
             .map_or(fault.injected.to_string(), |count| format!("{}/{count}", fault.injected));
         let left = match fault.state {
-            State::Ended => "ended".into(),
+            FaultState::Ended => "ended".into(),
             _ => duration::format(Duration::from_secs(fault.seconds_left)),
         };
         let name = fault.spec.name.as_ref().map(ToString::to_string).unwrap_or_default();

@@ -13,7 +13,7 @@ use crate::kubernetes::event::EventType;
 
 /// A fault's one action, by what it acts on.
 #[derive(Clone, Debug)]
-pub(crate) enum Action {
+pub(crate) enum FaultAction {
     Request(RequestAction),
     /// Watch actions and event actions also reach watches that are already open.
     Watch(WatchAction),

@@ -31,15 +31,15 @@ const MAX_SAMPLES: usize = 4096;
 
 /// A timeline for each shard and resource. The key has no cluster, because a shard's clusters share its version
 /// counter.
-pub(super) struct History(Cache<(usize, CompactString), VersionTimeline>);
+pub(super) struct VersionHistory(Cache<(usize, CompactString), VersionTimeline>);
 
-impl Default for History {
+impl Default for VersionHistory {
     fn default() -> Self {
         Self(Cache::new(MAX_RESOURCES))
     }
 }
 
-impl History {
+impl VersionHistory {
     pub(super) fn of(&self, shard: ShardId, info: &RequestInfo) -> VersionTimeline {
         let key = (shard.0, info.qualified_resource());
         let Ok(timeline) =

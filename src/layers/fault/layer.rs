@@ -16,10 +16,10 @@ use tokio::time::{Instant, sleep_until};
 use tower::{Layer, Service, ServiceExt};
 
 use super::{
-    Fault, Faults, State, Subject,
-    action::{Action, Delay, GoAway, LoseResponse, RequestAction, StaleList},
+    Fault, FaultState, Faults, Subject,
+    action::{Delay, FaultAction, GoAway, LoseResponse, RequestAction, StaleList},
     generations::Generations,
-    history::History,
+    history::VersionHistory,
     past_lister::{PastLister, stale_list},
     registry::BudgetClaim,
     respond, shape,
@@ -62,7 +62,7 @@ impl<S> Layer<S> for InjectLayer {
 pub(crate) struct Inject<S> {
     inner: S,
     faults: Arc<Faults>,
-    history: Arc<History>,
+    history: Arc<VersionHistory>,
 }
 
 impl<S: Handler<Body = Body>> Service<Request> for Inject<S> {
@@ -122,7 +122,7 @@ impl<S: Handler<Body = Body>> Inject<S> {
         let Some(claim) = claim else { return self.forward(request, &context, None).await };
         let fault = claim.fault.clone();
         let mut response = match &fault.action {
-            Action::Request(action) => self.act(action, claim, request, &context).await,
+            FaultAction::Request(action) => self.act(action, claim, request, &context).await,
             _ => self.forward(request, &context, Some(claim)).await,
         };
         let is_untouched = response.extensions_mut().remove::<Untouched>().is_some();
@@ -302,12 +302,12 @@ impl<S: Handler<Body = Body>> Inject<S> {
 fn is_for(fault: &Fault, subject: &Subject) -> bool {
     let info = &subject.info;
     let applies = match fault.action {
-        Action::Request(RequestAction::StaleList(_)) => {
+        FaultAction::Request(RequestAction::StaleList(_)) => {
             info.verb == Verb::List && info.accepts_any_version && !info.resumes()
         }
-        Action::Request(_) => true,
-        Action::Watch(_) => info.verb == Verb::Watch,
-        Action::Event(..) => false,
+        FaultAction::Request(_) => true,
+        FaultAction::Watch(_) => info.verb == Verb::Watch,
+        FaultAction::Event(..) => false,
     };
     applies && fault.matcher.fits(subject)
 }
@@ -315,10 +315,10 @@ fn is_for(fault: &Fault, subject: &Subject) -> bool {
 /// Whether the fault's match or its answer depends on the body of this write: on a create's name, or on a lock's mark.
 fn needs_body(fault: &Fault, subject: &Subject) -> bool {
     let (info, matcher) = (&subject.info, &fault.matcher);
-    let responds = matches!(fault.action, Action::Request(RequestAction::Respond(_)));
+    let responds = matches!(fault.action, FaultAction::Request(RequestAction::Respond(_)));
     let needs_name = info.verb == Verb::Create
         && info.name.is_empty()
         && (matcher.has_names() || (responds && matcher.fits(subject)));
-    fault.state() == State::Active
+    fault.state() == FaultState::Active
         && (needs_name || (matcher.has_locks() && lock::may_be_lock(&info.resource)))
 }

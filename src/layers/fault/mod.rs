@@ -23,7 +23,7 @@ mod watch;
 pub(crate) use layer::InjectLayer;
 pub(crate) use matcher::Match;
 pub(crate) use past_lister::stale_list;
-pub(crate) use registry::{Fault, Faults, Refusal, State};
+pub(crate) use registry::{Fault, FaultRefusal, FaultState, Faults};
 pub(crate) use respond::{LostResponse, lose_response, respond, substitute};
 pub(crate) use spec::{Invalid, Spec};
 pub(crate) use subject::{InjectionListener, Subject};

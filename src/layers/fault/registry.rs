@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::info;
 use utoipa::ToSchema;
 
-use super::{Invalid, Match, Spec, Subject, action::Action};
+use super::{Invalid, Match, Spec, Subject, action::FaultAction};
 use crate::{
     kubernetes::{FaultName, Scope, Verb, WorkspacePath, event::Event},
     migration::state::Snapshot,
@@ -39,7 +39,7 @@ pub(super) type List = Arc<[Arc<Fault>]>;
 
 /// Why a fault was not added.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Refusal {
+pub(crate) enum FaultRefusal {
     #[error(transparent)]
     Invalid(#[from] Invalid),
     #[error("the gate has {MAX_FAULTS} faults in force, which is its limit; remove some")]
@@ -47,8 +47,7 @@ pub(crate) enum Refusal {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[schema(as = FaultState)]
-pub(crate) enum State {
+pub(crate) enum FaultState {
     Active,
     /// It has acted `count` times. What it began, such as a stall, lasts until it has ended.
     Spent,
@@ -65,7 +64,7 @@ pub(crate) struct Fault {
     pub(crate) added_at: Timestamp,
     /// Cancelled when the fault ends, which also ends its delays, hangs and stalls.
     pub(crate) ended: CancellationToken,
-    pub(super) action: Action,
+    pub(super) action: FaultAction,
     /// The spec's match, with workspace paths resolved to cluster names where the gate knows them.
     pub(super) matcher: Match,
     /// A newer fault has a higher serial number.
@@ -96,11 +95,11 @@ impl Fault {
         (counts.matched, counts.injected)
     }
 
-    pub(crate) fn state(&self) -> State {
+    pub(crate) fn state(&self) -> FaultState {
         match self.spec.count {
-            _ if self.ended.is_cancelled() => State::Ended,
-            Some(count) if self.counts().1 >= count.get() => State::Spent,
-            _ => State::Active,
+            _ if self.ended.is_cancelled() => FaultState::Ended,
+            Some(count) if self.counts().1 >= count.get() => FaultState::Spent,
+            _ => FaultState::Active,
         }
     }
 
@@ -243,7 +242,8 @@ impl Faults {
     /// The number of `Active` faults, by action.
     pub(crate) fn active(&self) -> Vec<(String, usize)> {
         let all = self.all();
-        let count = |key| all.iter().filter(|f| f.action_key == key && f.state() == State::Active).count();
+        let count =
+            |key| all.iter().filter(|f| f.action_key == key && f.state() == FaultState::Active).count();
         Spec::action_keys().map(|key| (key.into(), count(key))).into()
     }
 
@@ -253,7 +253,7 @@ impl Faults {
         name: FaultName,
         mut spec: Spec,
         snapshot: &Snapshot,
-    ) -> Result<Arc<Fault>, Refusal> {
+    ) -> Result<Arc<Fault>, FaultRefusal> {
         let (action_key, action) = spec.check()?;
         let cause = format!("the fault is added as \"{name}\"; give the same name here, or none");
         Invalid::unless(*spec.name.get_or_insert(name.clone()) == name, "name", cause)?;
@@ -282,7 +282,7 @@ impl Faults {
             counts: Mutex::new(counts),
             metric: self.injected.get_or_create(&[("action", action_key)]).clone(),
         };
-        let mut added = Err(Refusal::Full);
+        let mut added = Err(FaultRefusal::Full);
         self.list.send_modify(|list| {
             let (same, mut others): (Vec<_>, Vec<_>) =
                 list.iter().cloned().partition(|f| f.name == fault.name);
@@ -351,7 +351,7 @@ pub(super) mod tests {
         faults: &Arc<Faults>,
         name: &str,
         yaml: &str,
-    ) -> Result<Arc<Fault>, Refusal> {
+    ) -> Result<Arc<Fault>, FaultRefusal> {
         let topology = Topology::new(vec![("a".parse().unwrap(), ShardKind::Kcp)], [].into(), None);
         let snapshot = Snapshot::new(Arc::new(topology), Default::default()).unwrap();
         faults.add(name.parse().unwrap(), serde_saphyr::from_str(&format!("{{{yaml}}}")).unwrap(), &snapshot)
@@ -393,7 +393,7 @@ pub(super) mod tests {
         assert!(fault.try_claim().is_none());
         drop(claim);
         fault.try_claim().unwrap().fire(&Subject::of_line("GET /", ""));
-        assert_eq!((fault.counts(), fault.state()), ((3, 1), State::Spent));
+        assert_eq!((fault.counts(), fault.state()), ((3, 1), FaultState::Spent));
     }
 
     #[tokio::test(start_paused = true)]
@@ -401,7 +401,7 @@ pub(super) mod tests {
         let faults = Faults::new();
         let fault = add(&faults, "f", "hang: {}").unwrap();
         sleep(Duration::from_secs(599)).await;
-        assert_eq!((fault.state(), fault.time_left()), (State::Active, Duration::from_secs(1)));
+        assert_eq!((fault.state(), fault.time_left()), (FaultState::Active, Duration::from_secs(1)));
         sleep(Duration::from_secs(2)).await;
         assert!(fault.try_claim().is_none());
         assert_eq!(faults.all().len(), 1);
@@ -414,9 +414,9 @@ pub(super) mod tests {
         let faults = Faults::new();
         let added: Vec<_> =
             (0..MAX_FAULTS).map(|n| add(&faults, &format!("f{n}"), "hang: {}").unwrap()).collect();
-        assert!(matches!(add(&faults, "more", "hang: {}"), Err(Refusal::Full)));
+        assert!(matches!(add(&faults, "more", "hang: {}"), Err(FaultRefusal::Full)));
         add(&faults, "f0", "reset: {}").unwrap();
-        assert_eq!(added[0].state(), State::Ended);
+        assert_eq!(added[0].state(), FaultState::Ended);
         added[5].ended.cancel();
         add(&faults, "more", "hang: {}").unwrap();
         assert!(faults.all().len() == MAX_FAULTS && faults.get(&added[5].name).is_none());

@@ -118,8 +118,8 @@ impl Spec {
     }
 
     /// The key of every possible action, with the action if the spec has that key.
-    fn actions(&self) -> [(&'static str, Option<Action>); 14] {
-        use Action::{Event, Request, Watch};
+    fn actions(&self) -> [(&'static str, Option<FaultAction>); 14] {
+        use FaultAction::{Event, Request, Watch};
         let spec = self.clone();
         let delay_events = |DelayEvents { duration, types, status_only }| {
             Event(EventAction::Delay(duration), EventFilter { types, status_only })
@@ -147,7 +147,7 @@ impl Spec {
     }
 
     /// Validates the spec, and returns its one action with that action's key.
-    pub(crate) fn check(&self) -> Result<(&'static str, Action), Invalid> {
+    pub(crate) fn check(&self) -> Result<(&'static str, FaultAction), Invalid> {
         let mut given = self.actions().into_iter().filter_map(|(key, action)| Some((key, action?)));
         let (key, action) = given.next().ok_or_else(|| {
             let keys = Self::action_keys().join(", ");
@@ -159,7 +159,7 @@ impl Spec {
         }
         let cause = "this counts requests, and the action is on watches or events; use `count`";
         Invalid::unless(
-            self.count_each.is_none() || matches!(action, Action::Request(_)),
+            self.count_each.is_none() || matches!(action, FaultAction::Request(_)),
             "countEach",
             cause,
         )?;
@@ -180,27 +180,27 @@ impl Spec {
     }
 }
 
-fn check_action(action: &Action, matcher: &Match) -> Result<(), Invalid> {
+fn check_action(action: &FaultAction, matcher: &Match) -> Result<(), Invalid> {
     let reaches_watches = || {
         let cause = "this acts on watches only, and the match fits no watch";
         Invalid::unless(matcher.may_match(Verb::Watch), "", cause)
     };
     match action {
-        Action::Request(RequestAction::Respond(Respond { format: Some(Format::Event), .. })) => {
+        FaultAction::Request(RequestAction::Respond(Respond { format: Some(Format::Event), .. })) => {
             let cause = "only a watch can get an event; match `verbs: [watch]`";
             Invalid::unless(matcher.verbs.as_deref() == Some(&[Verb::Watch]), "format", cause)
         }
-        Action::Request(RequestAction::StaleList(_)) => {
+        FaultAction::Request(RequestAction::StaleList(_)) => {
             let is_first_list = matcher.continued != Some(true) && matcher.resumes != Some(true);
             let cause = "this acts on lists at version 0 only, and the match fits no such list";
             Invalid::unless(matcher.may_match(Verb::List) && is_first_list, "", cause)
         }
-        Action::Request(_) => Ok(()),
-        Action::Watch(WatchAction::End(EndWatch { linger: true, how: How::Close | How::Reset, .. })) => {
-            Err(Invalid::new("linger", "only `how: expire` can leave the stream open"))
-        }
-        Action::Watch(_) => reaches_watches(),
-        Action::Event(_, filter) => {
+        FaultAction::Request(_) => Ok(()),
+        FaultAction::Watch(WatchAction::End(EndWatch {
+            linger: true, how: How::Close | How::Reset, ..
+        })) => Err(Invalid::new("linger", "only `how: expire` can leave the stream open")),
+        FaultAction::Watch(_) => reaches_watches(),
+        FaultAction::Event(_, filter) => {
             let has_types = filter.types.as_ref().is_none_or(|types| !types.is_empty());
             Invalid::unless(has_types, "types", "an empty list picks no event; leave the key out")?;
             let cause = "only a MODIFIED event can leave `generation` alone; add it to `types`";

@@ -16,7 +16,7 @@ use super::replaceable_body;
 use crate::{
     kubernetes::Scope,
     migration::traffic::{EndReason, Ticket},
-    server::{Budget, ClientConnection, Purpose, Reservation, UploadBytes},
+    server::{Budget, BudgetUse, ClientConnection, Reservation, UploadBytes},
 };
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -47,7 +47,7 @@ impl HoldQueue {
         limit: Duration,
     ) -> Option<HoldSlot<'_>> {
         let _upload = match request.get() {
-            Some(UploadBytes(bytes)) => Some(Budget::of(request).reserve(*bytes, Purpose::HeldUpload)?),
+            Some(UploadBytes(bytes)) => Some(Budget::of(request).reserve(*bytes, BudgetUse::HeldUpload)?),
             None => None,
         };
         self.held

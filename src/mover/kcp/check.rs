@@ -9,8 +9,8 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Request,
-    api::{Kcp, KcpMigration},
+    KcpMoveRequest,
+    calls::{Kcp, KcpMigration},
 };
 use crate::{
     api::GateStatus,
@@ -30,10 +30,10 @@ pub(super) enum Found {
     Arrived,
     /// kcp is moving the cluster to the destination.
     UnderWay(Box<KcpMigration>),
-    Ready(Box<Plan>),
+    Ready(Box<CheckedKcpMove>),
 }
 
-pub(super) struct Plan {
+pub(super) struct CheckedKcpMove {
     pub(super) origin: String,
     /// The destination's etcd, if the config names it, and how far it is below the origin's revision with a margin.
     pub(super) storage: Option<Storage>,
@@ -44,7 +44,7 @@ pub(super) struct Plan {
 
 /// It adds to `warnings`, also if it refuses.
 pub(super) async fn check(
-    request: &Request,
+    request: &KcpMoveRequest,
     kcp: &Kcp,
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<(ClusterName, Found)> {
@@ -115,7 +115,7 @@ pub(super) async fn check(
             )),
         },
     }
-    Ok((cluster, Found::Ready(Plan { origin, storage, gap, hold }.into())))
+    Ok((cluster, Found::Ready(CheckedKcpMove { origin, storage, gap, hold }.into())))
 }
 
 pub(super) fn behind(shard: &ShardName, theirs: i64, origins: i64) -> String {

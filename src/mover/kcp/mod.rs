@@ -3,21 +3,21 @@
 //! The mover does what kcp leaves out: `check` refuses a migration that could never end, the destination's revision is
 //! raised, and the origin's gate is drained first. Then it creates the LogicalClusterMigration, and `progress` follows it.
 
-mod api;
+mod calls;
 mod check;
 mod progress;
 
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use api::Kcp;
-use check::{Found, Plan};
+use calls::Kcp;
+use check::{CheckedKcpMove, Found};
 use serde::Serialize;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Notice, Notify, Outcome, clients,
+    MoveOutcome, Notice, Notify, clients,
     raise::{MIN_MARGIN, raise_to},
     unknown_writes, unless_stopped,
 };
@@ -33,7 +33,7 @@ const DEADLINE: Duration = Duration::from_secs(20);
 const MAX_RAISES: usize = 6;
 
 /// What the operator has asked for.
-pub(crate) struct Request {
+pub(crate) struct KcpMoveRequest {
     pub(crate) workspace: WorkspacePath,
     pub(crate) destination: ShardName,
     pub(crate) dry_run: bool,
@@ -47,8 +47,8 @@ pub(crate) struct Request {
 /// The result of a move. Its JSON is what `-o json` prints: fields may be added, and none may change.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Report {
-    pub(crate) outcome: Outcome,
+pub(crate) struct KcpMoveReport {
+    pub(crate) outcome: MoveOutcome,
     pub(crate) cluster: ClusterName,
     pub(crate) origin: String,
     pub(crate) destination: ShardName,
@@ -70,10 +70,10 @@ pub(crate) struct Report {
 /// Moves a workspace, or follows the move that an earlier run has begun. Once kcp has been told, `stop` only ends the
 /// following.
 pub(crate) async fn run(
-    request: &Request,
+    request: &KcpMoveRequest,
     notify: Notify<'_>,
     stop: &CancellationToken,
-) -> anyhow::Result<Report> {
+) -> anyhow::Result<KcpMoveReport> {
     let (kcp, mut warnings) = (Kcp::open(&request.kubeconfig)?, Vec::new());
     notify(Notice::Step(format!(
         "checking workspace {} and shard {}",
@@ -82,8 +82,8 @@ pub(crate) async fn run(
     let checked = unless_stopped(stop, check::check(request, &kcp, &mut warnings)).await;
     warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
     let (cluster, found) = checked?;
-    let mut report = Report {
-        outcome: Outcome::Planned,
+    let mut report = KcpMoveReport {
+        outcome: MoveOutcome::Planned,
         cluster: cluster.clone(),
         origin: String::new(),
         destination: request.destination.clone(),
@@ -100,21 +100,21 @@ pub(crate) async fn run(
     }
     let (migration, closed_at, origin_revision) = match found {
         Found::Arrived => {
-            return Ok(Report {
-                outcome: Outcome::AlreadyThere,
+            return Ok(KcpMoveReport {
+                outcome: MoveOutcome::AlreadyThere,
                 origin: request.destination.to_string(),
                 ..report
             });
         }
         Found::UnderWay(migration) if request.dry_run => {
-            return Ok(Report {
+            return Ok(KcpMoveReport {
                 origin: migration.status.origin_shard,
                 migration: migration.metadata.name,
                 ..report
             });
         }
-        Found::Ready(plan) if request.dry_run => {
-            return Ok(Report { origin: plan.origin, gap: plan.gap, ..report });
+        Found::Ready(checked) if request.dry_run => {
+            return Ok(KcpMoveReport { origin: checked.origin, gap: checked.gap, ..report });
         }
         Found::UnderWay(migration) => {
             let began =
@@ -123,15 +123,15 @@ pub(crate) async fn run(
                 });
             (*migration, began.unwrap_or_else(Instant::now), None)
         }
-        Found::Ready(plan) => {
-            report.gap = plan.gap;
+        Found::Ready(checked) => {
+            report.gap = checked.gap;
             if let Some(gate) = &request.gate {
                 unless_stopped(stop, unknown_writes::wait_out(gate, &cluster, notify, async || Ok(())))
                     .await?;
             }
-            let origin_revision = unless_stopped(stop, raise(&kcp, &cluster, &plan, notify)).await?;
+            let origin_revision = unless_stopped(stop, raise(&kcp, &cluster, &checked, notify)).await?;
             let closed_at = Instant::now();
-            (begin(request, &kcp, &cluster, &plan, notify, stop).await?, closed_at, Some(origin_revision))
+            (begin(request, &kcp, &cluster, &checked, notify, stop).await?, closed_at, Some(origin_revision))
         }
     };
     let followed = stop.run_until_cancelled(progress::follow(&kcp, migration, notify)).await;
@@ -150,8 +150,8 @@ pub(crate) async fn run(
         report.report = clients::report(gate, &cluster, notify, stop).await;
     }
     let (migration, status) = (completed.metadata.name, completed.status);
-    Ok(Report {
-        outcome: Outcome::Moved,
+    Ok(KcpMoveReport {
+        outcome: MoveOutcome::Moved,
         origin: status.origin_shard,
         migration,
         objects: status.entries_copied,
@@ -160,9 +160,14 @@ pub(crate) async fn run(
 }
 
 /// Raises the destination above the origin, if its etcd is known. Returns the origin's revision.
-async fn raise(kcp: &Kcp, cluster: &ClusterName, plan: &Plan, notify: Notify<'_>) -> anyhow::Result<i64> {
+async fn raise(
+    kcp: &Kcp,
+    cluster: &ClusterName,
+    checked: &CheckedKcpMove,
+    notify: Notify<'_>,
+) -> anyhow::Result<i64> {
     let mut origin = kcp.revision(cluster).await?;
-    let Some(storage) = &plan.storage else { return Ok(origin) };
+    let Some(storage) = &checked.storage else { return Ok(origin) };
     for _ in 0..MAX_RAISES {
         if storage.etcd.revision().await? >= origin + MIN_MARGIN / 2 {
             break;
@@ -179,15 +184,15 @@ async fn raise(kcp: &Kcp, cluster: &ClusterName, plan: &Plan, notify: Notify<'_>
 
 /// Closes and drains the origin's gate, because kcp cancels the writes that are under way, and then tells kcp.
 async fn begin(
-    request: &Request,
+    request: &KcpMoveRequest,
     kcp: &Kcp,
     cluster: &ClusterName,
-    plan: &Plan,
+    checked: &CheckedKcpMove,
     notify: Notify<'_>,
     stop: &CancellationToken,
-) -> anyhow::Result<api::KcpMigration> {
+) -> anyhow::Result<calls::KcpMigration> {
     let Some(gate) = &request.gate else { return kcp.create_migration(cluster, &request.destination).await };
-    notify(Notice::Step(format!("closing cluster {cluster} at the gate of shard {}", plan.origin)));
+    notify(Notice::Step(format!("closing cluster {cluster} at the gate of shard {}", checked.origin)));
     let path = WorkspacePath::from(cluster.clone());
     let expected = match gate.migration(&path).await {
         Err(CallError::Refused(status)) if status.code == 404 => Expected::NoMigration,
@@ -196,7 +201,7 @@ async fn begin(
     // As the owner `kcp`, so that the follower reopens the cluster, whatever becomes of this process.
     let start = StartRequest {
         owner: Some(Owner::kcp()),
-        hold: plan.hold,
+        hold: checked.hold,
         deadline: Some(DEADLINE),
         ..StartRequest::default()
     };

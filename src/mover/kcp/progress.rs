@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use tokio::time::{Instant, sleep};
 
-use super::api::{Kcp, KcpMigration};
+use super::calls::{Kcp, KcpMigration};
 use crate::{
     mover::{Notice, Notify},
     util::duration,

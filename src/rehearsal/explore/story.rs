@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::Symptoms;
 use crate::rehearsal::{
     Plan, PlanKind, Workload,
-    layers::intercept::{Change, Entry},
+    layers::intercept::{Change, TranscriptEntry},
     plan::SteadyNames,
     player::{Learnt, Trial},
     timeline::BandKind,
@@ -29,18 +29,18 @@ pub(crate) struct Story {
 /// How the writes of a run differ from the reference's, in the steps from the plan's moment on.
 pub(crate) struct Unusual<'a> {
     /// Writes of the run, beyond the number that either reference made.
-    pub(crate) extra: Vec<&'a Entry>,
+    pub(crate) extra: Vec<&'a TranscriptEntry>,
     /// For each kind of write that both references made more often than the run, the first that the run lacks.
-    pub(crate) omitted: Vec<&'a Entry>,
+    pub(crate) omitted: Vec<&'a TranscriptEntry>,
 }
 
 impl<'a> Unusual<'a> {
     pub(crate) fn of(trial: &'a Trial, learnt: &'a Learnt) -> Self {
-        let ([first, second], run) = (&learnt.histories, &trial.history);
+        let ([first, second], run) = (&learnt.histories, &trial.transcript);
         let names = SteadyNames::of([first, second]);
         let from = trial.moment_step;
-        let [first, second, run] = [first, second, run].map(|history| {
-            let entries = history.entries.iter().filter(|entry| (from..=run.step()).contains(&entry.step));
+        let [first, second, run] = [first, second, run].map(|transcript| {
+            let entries = transcript.entries.iter().filter(|entry| (from..=run.step()).contains(&entry.step));
             let mut writes: HashMap<_, Vec<_>> = HashMap::new();
             entries
                 .filter_map(|entry| Some((names.id_of(entry)?, entry)))
@@ -103,18 +103,20 @@ fn some_of(items: impl Iterator<Item = impl ToString>, separator: &str) -> Optio
 }
 
 fn saw(plan: &Plan, trial: &Trial, learnt: &Learnt) -> String {
-    let (history, is_affected) = (&trial.history, |event: &&Entry| {
+    let (transcript, is_affected) = (&trial.transcript, |event: &&TranscriptEntry| {
         event.is_event() && plan.resource.as_ref().is_none_or(|only| event.object.resource == only)
     });
-    let since_moment = || history.entries.iter().filter(|entry| entry.at >= trial.moment);
+    let since_moment = || transcript.entries.iter().filter(|entry| entry.at >= trial.moment);
     let prompt = || {
-        let last = history
+        let last = transcript
             .in_step(plan.step)
             .iter()
-            .rfind(|entry| history.is_news(entry) && entry.at < trial.moment);
+            .rfind(|entry| transcript.is_news(entry) && entry.at < trial.moment);
         last.map(|event| format!("The last news that it had was {event}. ")).unwrap_or_default()
     };
-    let events = |events: &mut dyn Iterator<Item = &Entry>| some_of(events, ", ").unwrap_or("nothing".into());
+    let events = |events: &mut dyn Iterator<Item = &TranscriptEntry>| {
+        some_of(events, ", ").unwrap_or("nothing".into())
+    };
     match plan.kind {
         PlanKind::Crash => {
             format!("{}After the restart, it saw that write done, and none that was to follow.", prompt())
@@ -122,17 +124,17 @@ fn saw(plan: &Plan, trial: &Trial, learnt: &Learnt) -> String {
         PlanKind::LostAnswer => format!("{}It saw an error, though the write had been made.", prompt()),
         PlanKind::FailedWrite => format!("{}It saw an error, and nothing had changed.", prompt()),
         PlanKind::Stale => {
-            let old = plan.write.as_ref().and_then(|write| history.find(plan.step, write));
-            let is_later = |entry: &&Entry| {
+            let old = plan.write.as_ref().and_then(|write| transcript.find(plan.step, write));
+            let is_later = |entry: &&TranscriptEntry| {
                 old.map_or(entry.step > plan.step, |old| entry.at >= old.at) && entry.at < trial.moment
             };
-            let undone = events(&mut history.entries.iter().filter(is_later).filter(is_affected));
+            let undone = events(&mut transcript.entries.iter().filter(is_later).filter(is_affected));
             format!("At first it saw a state from before these events: {undone}.")
         }
         PlanKind::Lag => {
             let hold = trial.outcome.timeline.bands.iter().find(|band| band.kind == BandKind::Fault);
             let is_meanwhile =
-                |entry: &&Entry| hold.and_then(|band| band.to).is_none_or(|end| entry.at < end);
+                |entry: &&TranscriptEntry| hold.and_then(|band| band.to).is_none_or(|end| entry.at < end);
             let others = events(
                 &mut since_moment()
                     .filter(|entry| entry.is_event() && !is_affected(entry))
@@ -158,7 +160,7 @@ fn did(trial: &Trial, learnt: &Learnt) -> String {
         writes.sort_by_key(|write| !write.object.subresource.is_empty());
     }
     let has_nothing_else = extra.is_empty() && omitted.is_empty();
-    let is_refusal = |entry: &&Entry| match entry.change {
+    let is_refusal = |entry: &&TranscriptEntry| match entry.change {
         Change::Refused { code: 404 | 409, .. } => entry.at > trial.moment && has_nothing_else,
         Change::Refused { .. } => entry.at > trial.moment,
         _ => false,
@@ -172,7 +174,7 @@ fn did(trial: &Trial, learnt: &Learnt) -> String {
     let sentences = [
         some_of(extra.iter(), ", ").map(|writes| format!("Beyond its usual writes: {writes}.")),
         some_of(omitted.iter(), ", ").map(|writes| format!("It left out: {writes}.")),
-        some_of(trial.history.entries.iter().filter(is_refusal), "; ")
+        some_of(trial.transcript.entries.iter().filter(is_refusal), "; ")
             .map(|writes| format!("It tried: {writes}.")),
         (failures.count() > 0).then(|| "COMMAND ended by itself.".into()),
     ];

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde_json::Value;
 
-use super::{Key, Scope, normalize};
+use super::{Footprint, Key, normalize};
 
 /// The most UIDs of deleted objects that are remembered.
 const MAX_GONE: usize = 100_000;
@@ -71,7 +71,11 @@ impl Changes {
 }
 
 /// The objects that `run` deleted or made anew more often than either reference did, each with a sentence that says so.
-pub(crate) fn needless([first, second]: [&Changes; 2], run: &Changes, scope: &Scope) -> Vec<(Key, String)> {
+pub(crate) fn needless(
+    [first, second]: [&Changes; 2],
+    run: &Changes,
+    scope: &Footprint,
+) -> Vec<(Key, String)> {
     // Where each reference has names that the other lacks, the controller makes up random names itself.
     let only_in = |one: &Changes, other: &Changes| -> BTreeSet<Key> {
         let keys = one

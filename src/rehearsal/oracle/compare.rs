@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Key, Scope, SecretValues, Snapshot, normalize};
+use super::{ClusterState, Footprint, Key, SecretValues, normalize};
 use crate::rehearsal::layers::record::printable;
 
 /// An item of a list is compared with at most this many others to find its counterpart, unless one is equal to it.
@@ -65,9 +65,9 @@ pub(crate) struct Comparison {
 }
 
 pub(crate) fn compare(
-    [first, second]: [&Snapshot; 2],
-    run: &Snapshot,
-    scope: &Scope,
+    [first, second]: [&ClusterState; 2],
+    run: &ClusterState,
+    scope: &Footprint,
     secrets: &SecretValues,
 ) -> Comparison {
     let states = [first, second, run].map(|snapshot| normalize::state(snapshot, scope));

@@ -18,7 +18,9 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Changes, Ignored, Key, Scope, SecretValues, Snapshot, compare::first_difference, normalize};
+use super::{
+    Changes, ClusterState, Footprint, Ignored, Key, SecretValues, compare::first_difference, normalize,
+};
 use crate::{
     kubernetes::{is_events, lock as leader_lock},
     rehearsal::{Cluster, cluster::Resource},
@@ -42,7 +44,7 @@ pub(crate) struct Mirror {
 
 #[derive(Default)]
 struct Copy {
-    objects: Snapshot,
+    objects: ClusterState,
     bytes: usize,
     is_full: bool,
     changed_at: HashMap<Key, Instant>,
@@ -74,7 +76,7 @@ impl Mirror {
     }
 
     /// Begins to watch the resources that are new, and returns when all have been listed.
-    pub(crate) async fn update(&self, scope: &Scope) -> anyhow::Result<()> {
+    pub(crate) async fn update(&self, scope: &Footprint) -> anyhow::Result<()> {
         for cluster in &self.clusters {
             let (served, client, mut names) = (cluster.discover().await?, cluster.client(), HashSet::new());
             let preferred = served.iter().filter(|resource| names.insert(&resource.name));
@@ -139,7 +141,7 @@ impl Mirror {
         Ok(())
     }
 
-    pub(crate) fn snapshot(&self) -> anyhow::Result<Snapshot> {
+    pub(crate) fn snapshot(&self) -> anyhow::Result<ClusterState> {
         let copy = lock(&self.copy);
         ensure!(
             !copy.is_full,
@@ -185,7 +187,7 @@ impl Mirror {
     }
 
     /// The object in `scope` that changed last, and when.
-    pub(crate) fn last_change(&self, scope: &Scope) -> Option<(Key, Instant)> {
+    pub(crate) fn last_change(&self, scope: &Footprint) -> Option<(Key, Instant)> {
         let copy = lock(&self.copy);
         let changes = copy.changed_at.iter().filter(|(object, _)| scope.contains(object));
         changes.max_by_key(|(_, at)| **at).map(|(object, at)| (object.clone(), *at))

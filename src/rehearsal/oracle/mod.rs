@@ -82,9 +82,9 @@ impl fmt::Display for Key {
 /// The objects that count: those in a namespace that was written to, and those without a namespace that were written
 /// themselves. So the rest of a shared cluster can change freely.
 #[derive(Clone, Default)]
-pub(crate) struct Scope(BTreeSet<Key>);
+pub(crate) struct Footprint(BTreeSet<Key>);
 
-impl Scope {
+impl Footprint {
     /// The default namespace of each cluster, where a `run` step writes unless it names another.
     pub(super) fn of_contexts(clusters: &[Arc<Cluster>]) -> Self {
         let key = |cluster: &Arc<Cluster>| Key {
@@ -126,10 +126,10 @@ impl Scope {
 }
 
 /// Every object at one moment, as JSON.
-pub(crate) type Snapshot = BTreeMap<Key, Arc<str>>;
+pub(crate) type ClusterState = BTreeMap<Key, Arc<str>>;
 
 /// Whether `difference` is a claim that a skipped state would have left behind, as a StatefulSet's Pods do.
-pub(super) fn is_missing_leftover(difference: &Difference, expected: &Snapshot) -> bool {
+pub(super) fn is_missing_leftover(difference: &Difference, expected: &ClusterState) -> bool {
     let Difference { object, path, found, .. } = difference;
     let usage = format!(r#""claimName":"{}""#, object.name);
     let is_user = |(key, text): (&Key, &Arc<str>)| key.namespace == object.namespace && text.contains(&usage);
@@ -142,11 +142,11 @@ pub(super) fn is_missing_leftover(difference: &Difference, expected: &Snapshot) 
 /// What one run without faults did.
 pub(crate) struct Trace {
     /// The states that other runs must reach too, in their order.
-    pub(super) states: Vec<Snapshot>,
+    pub(super) states: Vec<ClusterState>,
     pub(super) changes: Changes,
     pub(super) has_written: bool,
     pub(super) has_reacted_to_last_step: bool,
-    pub(super) scope: Scope,
+    pub(super) scope: Footprint,
     pub(super) secrets: SecretValues,
 }
 

@@ -7,7 +7,7 @@ use kube::api::DynamicObject;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Key, Scope, Snapshot};
+use super::{ClusterState, Footprint, Key};
 use crate::layers::fault::{Invalid, Match};
 
 /// The characters of the five that the API server appends to a `generateName`.
@@ -101,7 +101,7 @@ fn remove(value: &mut Value, path: &[String]) {
 /// The objects in a scope, ready to compare. Those with generated names are together under `prefix*`.
 pub(super) type State = BTreeMap<Key, Vec<Value>>;
 
-pub(super) fn state(snapshot: &Snapshot, scope: &Scope) -> State {
+pub(super) fn state(snapshot: &ClusterState, scope: &Footprint) -> State {
     let in_scope = snapshot.iter().filter(|(key, _)| scope.contains(key));
     let objects: Vec<(&Key, Value)> =
         in_scope.filter_map(|(key, text)| Some((key, serde_json::from_str(text).ok()?))).collect();

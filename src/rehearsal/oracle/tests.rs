@@ -9,12 +9,12 @@ fn key(name: &str) -> Key {
     Key { resource: resource.into(), namespace: "n".into(), name: name.into(), ..Key::default() }
 }
 
-fn scope() -> Scope {
-    Scope([Key { namespace: "n".into(), ..Key::default() }].into())
+fn scope() -> Footprint {
+    Footprint([Key { namespace: "n".into(), ..Key::default() }].into())
 }
 
 /// From YAML such as `a: {data: {x: 1}}, secrets/b: {}`, in which `NOW` is a time that differs in each call.
-fn snapshot(yaml: &str) -> Snapshot {
+fn snapshot(yaml: &str) -> ClusterState {
     let yaml = yaml.replace("NOW", &format!("'{}'", jiff::Timestamp::now()));
     let objects: BTreeMap<String, Value> = serde_saphyr::from_str(&format!("{{{yaml}}}")).unwrap();
     let entries = objects.into_iter().map(|(name, mut object)| {

@@ -10,10 +10,10 @@ use crate::{
     kubernetes::{Verb, event::EventType},
     rehearsal::{
         layers::{
-            intercept::{Change, Entry, History, WriteId},
+            intercept::{Change, Transcript, TranscriptEntry, WriteId},
             record::Target,
         },
-        oracle::{Key, Snapshot},
+        oracle::{ClusterState, Key},
     },
 };
 
@@ -44,15 +44,15 @@ impl Priority {
 pub(crate) struct SteadyNames(HashSet<Key>);
 
 impl SteadyNames {
-    pub(crate) fn of(histories: [&History; 2]) -> Self {
-        let [first, second] = histories.map(|history| {
-            HashSet::from_iter(history.entries.iter().map(|entry| Key::of_target(&entry.object)))
+    pub(crate) fn of(histories: [&Transcript; 2]) -> Self {
+        let [first, second] = histories.map(|transcript| {
+            HashSet::from_iter(transcript.entries.iter().map(|entry| Key::of_target(&entry.object)))
         });
         Self(&first & &second)
     }
 
     /// Names the first write of this kind. `None` if `entry` is no write.
-    pub(crate) fn id_of(&self, entry: &Entry) -> Option<WriteId> {
+    pub(crate) fn id_of(&self, entry: &TranscriptEntry) -> Option<WriteId> {
         let Target { resource, subresource, namespace, name, .. } = &entry.object;
         Some(WriteId {
             verb: entry.verb()?,
@@ -68,24 +68,24 @@ impl SteadyNames {
 /// A write that both reference runs made.
 struct Write<'a> {
     id: WriteId,
-    entry: &'a Entry,
+    entry: &'a TranscriptEntry,
     /// The writes to other objects just before and after it.
-    previous: Option<&'a Entry>,
-    next: Option<&'a Entry>,
+    previous: Option<&'a TranscriptEntry>,
+    next: Option<&'a TranscriptEntry>,
     /// The last news before it in its step.
-    prompt: Option<&'a Entry>,
+    prompt: Option<&'a TranscriptEntry>,
 }
 
 struct Deriver<'a> {
-    histories: [&'a History; 2],
+    histories: [&'a Transcript; 2],
     /// The first reference's state at the end of each step.
-    states: &'a [Snapshot],
+    states: &'a [ClusterState],
     names: SteadyNames,
     plans: HashMap<Plan, Priority>,
 }
 
 /// `seed` orders the plans of one priority and kind. Within a priority, the kinds take turns.
-pub(crate) fn derive(histories: [&History; 2], states: &[Snapshot], seed: u64) -> Vec<Plan> {
+pub(crate) fn derive(histories: [&Transcript; 2], states: &[ClusterState], seed: u64) -> Vec<Plan> {
     let mut deriver = Deriver { histories, states, names: SteadyNames::of(histories), plans: HashMap::new() };
     for step in 0..states.len() {
         for write in deriver.writes(step) {
@@ -133,8 +133,9 @@ impl<'a> Deriver<'a> {
             if nth > *in_both || (nth > MAX_REPEATS && nth < *in_both) {
                 return None;
             }
-            let is_close = |other: &&Entry| other.at.abs_diff(entry.at) < CLOSE;
-            let is_other_write = |other: &&Entry| other.verb().is_some() && other.object != entry.object;
+            let is_close = |other: &&TranscriptEntry| other.at.abs_diff(entry.at) < CLOSE;
+            let is_other_write =
+                |other: &&TranscriptEntry| other.verb().is_some() && other.object != entry.object;
             Some(Write {
                 id: WriteId { nth, ..id },
                 entry,
@@ -146,7 +147,7 @@ impl<'a> Deriver<'a> {
         found.collect()
     }
 
-    fn events(&self, step: usize) -> impl Iterator<Item = &'a Entry> + use<'a> {
+    fn events(&self, step: usize) -> impl Iterator<Item = &'a TranscriptEntry> + use<'a> {
         self.histories[0].in_step(step).iter().filter(|entry| entry.is_event())
     }
 
@@ -181,7 +182,7 @@ impl<'a> Deriver<'a> {
         let precedes_work = next.is_some_and(|next| next.object.subresource.is_empty());
         self.add(
             Priority::of(
-                is_critical || next.is_some_and(Entry::is_deletion),
+                is_critical || next.is_some_and(TranscriptEntry::is_deletion),
                 (is_middle && next.is_some()) || precedes_work,
             ),
             plan(PlanKind::Crash),
@@ -190,7 +191,10 @@ impl<'a> Deriver<'a> {
         let failure = plan(PlanKind::FailedWrite);
         let code = Some(if failure.digest(0).is_multiple_of(2) { 500 } else { 503 });
         self.add(
-            Priority::of(entry.is_deletion() || previous.is_some_and(Entry::is_deletion), is_middle),
+            Priority::of(
+                entry.is_deletion() || previous.is_some_and(TranscriptEntry::is_deletion),
+                is_middle,
+            ),
             Plan { code, ..failure },
         );
     }
@@ -209,7 +213,7 @@ impl<'a> Deriver<'a> {
     fn stale_before(&mut self, Write { id, entry, prompt, .. }: &Write<'_>) {
         let Change::Write { has_precondition: false, .. } = entry.change else { return };
         let (step, key) = (entry.step, Key::of_target(&entry.object));
-        let first_step = |is_undone: &dyn Fn(&Snapshot) -> bool| {
+        let first_step = |is_undone: &dyn Fn(&ClusterState) -> bool| {
             (step..self.states.len()).find(|step| is_undone(&self.states[*step]))
         };
         let (until, priority) = match (id.verb, id.name.is_some()) {

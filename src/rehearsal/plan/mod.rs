@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Workload,
     layers::{
-        intercept::{Action, Breakpoint, WriteId},
+        intercept::{BreakAction, Breakpoint, WriteId},
         record::printable,
     },
 };
@@ -165,10 +165,10 @@ impl Plan {
 
     pub(super) fn breakpoint(&self) -> Option<Breakpoint> {
         let action = match self.kind {
-            PlanKind::Crash => Action::Withhold,
-            PlanKind::LostAnswer => Action::LoseAnswer,
-            PlanKind::FailedWrite => Action::Refuse(StatusCode::from_u16(self.code()).ok()?),
-            PlanKind::Lag => Action::Pause,
+            PlanKind::Crash => BreakAction::Withhold,
+            PlanKind::LostAnswer => BreakAction::LoseAnswer,
+            PlanKind::FailedWrite => BreakAction::Refuse(StatusCode::from_u16(self.code()).ok()?),
+            PlanKind::Lag => BreakAction::Pause,
             PlanKind::Stale | PlanKind::Missed => return None,
         };
         Some(Breakpoint { step: self.step, write: self.write.clone()?, action })

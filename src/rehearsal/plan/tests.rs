@@ -3,17 +3,17 @@ use std::time::Duration;
 use super::*;
 use crate::rehearsal::{
     layers::{
-        intercept::{Change, History},
+        intercept::{Change, Transcript},
         record::Target,
     },
-    oracle::{Key, Snapshot},
+    oracle::{ClusterState, Key},
 };
 
 /// A line for each step from step 0 on, with entries such as `ADDED owners/w` and `create pods/a`. An update has a precondition.
 /// The states hold what has been created and not deleted. A name such as `v7` is also the version.
-fn history(steps: &str, listed_at_any_version: &[&str]) -> (History, Vec<Snapshot>) {
-    let (mut history, mut state, mut states) = (History::default(), Snapshot::new(), Vec::new());
-    history.listed_at_any_version = listed_at_any_version.iter().copied().map(Into::into).collect();
+fn transcript(steps: &str, listed_at_any_version: &[&str]) -> (Transcript, Vec<ClusterState>) {
+    let (mut transcript, mut state, mut states) = (Transcript::default(), ClusterState::new(), Vec::new());
+    transcript.listed_at_any_version = listed_at_any_version.iter().copied().map(Into::into).collect();
     for (step, line) in (0..).zip(steps.split('\n')) {
         for (what, object) in line.split(',').filter_map(|entry| entry.trim().split_once(' ')) {
             let (resource, name) = object.split_once('/').unwrap();
@@ -30,21 +30,21 @@ fn history(steps: &str, listed_at_any_version: &[&str]) -> (History, Vec<Snapsho
                 "delete" => state.remove(&Key::of_target(&object)),
                 _ => None,
             };
-            history.push(
+            transcript.push(
                 Duration::from_secs(10 * step),
                 object,
                 change,
                 name.strip_prefix("v").and_then(|version| version.parse().ok()),
             );
         }
-        history.end_step();
+        transcript.end_step();
         states.push(state.clone());
     }
-    (history, states)
+    (transcript, states)
 }
 
 fn derived(first: &str, second: &str, listed: &[&str], seed: u64) -> Vec<String> {
-    let ((first, states), (second, _)) = (history(first, listed), history(second, listed));
+    let ((first, states), (second, _)) = (transcript(first, listed), transcript(second, listed));
     let brief = |plan: Plan| {
         assert!(plan.check(states.len() - 1).is_ok(), "{plan:?}");
         let (kind, step, until) = (plan.kind, plan.step, plan.until());

@@ -21,10 +21,10 @@ use crate::{
         Outcome, RunContext, Workload,
         judge::Kind,
         layers::{
-            intercept::{Change, History, Interceptor, OldState},
+            intercept::{Change, Interceptor, OldState, Transcript},
             record::{Exchange, Log},
         },
-        oracle::{Key, Reference, Snapshot, Trace},
+        oracle::{ClusterState, Key, Reference, Trace},
         plan::{Plan, PlanKind},
         process::ProcessGroup,
         scenario::Restart,
@@ -45,7 +45,7 @@ const MIN_UPTIME: Duration = Duration::from_secs(5);
 /// What two runs without faults have shown. Their traces have the state after each step, from step 0 on.
 pub(crate) struct Learnt {
     pub(crate) reference: Reference,
-    pub(crate) histories: [History; 2],
+    pub(crate) histories: [Transcript; 2],
     /// The first run's, for the report.
     pub(crate) outcome: Outcome,
 }
@@ -54,7 +54,7 @@ pub(crate) struct Learnt {
 pub(crate) struct Trial {
     pub(crate) ending: Ending,
     pub(crate) outcome: Outcome,
-    pub(crate) history: History,
+    pub(crate) transcript: Transcript,
     /// When COMMAND was first disturbed, and in which step.
     pub(crate) moment: Duration,
     pub(crate) moment_step: usize,
@@ -74,7 +74,7 @@ pub(crate) enum Ending {
 pub(crate) async fn learn_for_plans(context: &RunContext, is_parallel: bool) -> anyhow::Result<Learnt> {
     let run = async |number| {
         let (trial, trace) = Box::pin(play(context, Purpose::Reference(number))).await?;
-        Ok((trial.outcome, trace, trial.history))
+        Ok((trial.outcome, trace, trial.transcript))
     };
     let [first, second] = reference::learn(context, is_parallel, run).await?;
     Ok(Learnt { reference: [first.1, second.1], histories: [first.2, second.2], outcome: first.0 })
@@ -154,9 +154,9 @@ async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Tri
         }
     };
     stage.check().await?;
-    let history = std::mem::take(&mut interceptor.state().history);
+    let transcript = std::mem::take(&mut interceptor.state().transcript);
     let ((moment, moment_step), longest_wait) = (player.moment.get(), player.longest_wait.get());
-    Ok((Trial { ending, outcome, history, moment, moment_step, longest_wait }, trace))
+    Ok((Trial { ending, outcome, transcript, moment, moment_step, longest_wait }, trace))
 }
 
 struct Player<'a> {
@@ -188,7 +188,7 @@ impl Player<'_> {
             }
             self.worker.settle().await?;
             states.push(settling.mirror.snapshot()?);
-            self.interceptor.state().history.end_step();
+            self.interceptor.state().transcript.end_step();
         }
         self.worker.warn_of_blind_spots();
         Ok(self.worker.trace_of(states, Duration::ZERO))
@@ -200,7 +200,7 @@ impl Player<'_> {
         let Some(plan) = plan else { return command.run(Restart::Never, group).await };
         let until_killed = async {
             self.interceptor.reached.cancelled().await;
-            self.moment.set((journal.log.now(), self.interceptor.state().history.step()));
+            self.moment.set((journal.log.now(), self.interceptor.state().transcript.step()));
             journal.say(&plan.describe(self.workload));
             if matches!(plan.kind, PlanKind::Stale | PlanKind::Lag | PlanKind::Missed) {
                 let resources = plan.resource.as_ref().map(|resource| [resource]);
@@ -221,7 +221,7 @@ impl Player<'_> {
         command.kill(group);
         self.interceptor.resumed.cancel();
         sleep(FIRST_RESTART_DELAY).await;
-        let held = self.interceptor.state().history.locks.clone();
+        let held = self.interceptor.state().transcript.locks.clone();
         for lock in &held {
             locks::release(&stage.clusters[0], lock).await;
         }
@@ -289,7 +289,7 @@ impl Player<'_> {
             if step >= plan.until() {
                 self.worker.settling.mirror.excuse_new_objects(false);
             }
-            self.interceptor.state().history.end_step();
+            self.interceptor.state().transcript.end_step();
         }
         self.check_that_it_stays_up(task.patience).await;
         Ok(Ending::Played)
@@ -331,11 +331,11 @@ impl Player<'_> {
 
     /// The version that a `stale` plan goes back to.
     fn old_version(&self, plan: &Plan) -> Option<u64> {
-        let history = &self.interceptor.state().history;
-        match plan.write.as_ref().map(|write| history.find(plan.step, write).map(|entry| entry.change)) {
+        let transcript = &self.interceptor.state().transcript;
+        match plan.write.as_ref().map(|write| transcript.find(plan.step, write).map(|entry| entry.change)) {
             Some(Some(Change::Write { seen, .. })) => Some(seen),
             Some(_) => None,
-            None => Some(history.version_after(plan.step)),
+            None => Some(transcript.version_after(plan.step)),
         }
         .filter(|version| *version > 0)
     }
@@ -368,7 +368,7 @@ impl Player<'_> {
     /// Waits for the reference's state after `step`. Returns false, with findings, if it does not come or came needlessly.
     async fn compare(&self, task: Task<'_>, step: usize) -> anyhow::Result<bool> {
         let (worker, began) = (self.worker, Instant::now());
-        let expected: [&Snapshot; 2] = task.reference.each_ref().map(|trace| &trace.states[step]);
+        let expected: [&ClusterState; 2] = task.reference.each_ref().map(|trace| &trace.states[step]);
         let had_begun = self.has_begun();
         let is_undisturbed = !had_begun && (step < task.plan.step || task.plan.kind == PlanKind::Stale);
         let patience = if is_undisturbed {

@@ -17,7 +17,7 @@ use crate::{
         Workload,
         judge::{Finding, Kind},
         oracle::{
-            Comparison, Difference, Mirror, Reference, Snapshot, Trace, compare, is_missing_leftover,
+            ClusterState, Comparison, Difference, Mirror, Reference, Trace, compare, is_missing_leftover,
             needless,
         },
         stage::{STEP_PAUSE, STEP_TIMEOUT},
@@ -172,7 +172,7 @@ impl<'a> Worker<'a> {
         Ok(self.trace_of(vec![before_last_step, mirror.snapshot()?], began))
     }
 
-    pub(super) fn trace_of(&self, states: Vec<Snapshot>, last_step_began: Duration) -> Trace {
+    pub(super) fn trace_of(&self, states: Vec<ClusterState>, last_step_began: Duration) -> Trace {
         Trace {
             states,
             changes: self.settling.mirror.changes(),
@@ -252,7 +252,7 @@ impl<'a> Worker<'a> {
     /// Returns the differences that are left after `limit`.
     pub(super) async fn converge(
         &self,
-        expected: [&Snapshot; 2],
+        expected: [&ClusterState; 2],
         reaction: Option<Duration>,
         limit: Duration,
     ) -> anyhow::Result<Vec<Difference>> {

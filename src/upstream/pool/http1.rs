@@ -13,7 +13,7 @@ use super::{SendError, Socket, download};
 use crate::{
     http::{Body, BoxError, MAX_HEADER_BYTES, MAX_HEADERS, Request, Response},
     util::{
-        descriptors::{self, Purpose},
+        descriptors::{self, DescriptorUse},
         sync::lock,
     },
 };
@@ -81,7 +81,7 @@ impl Idle {
 
     fn put(&self, connection: Connection) {
         let mut idle = lock(&self.0);
-        if idle.len() < ALWAYS_IDLE || (idle.len() < MAX_IDLE && descriptors::has_room(Purpose::Idle)) {
+        if idle.len() < ALWAYS_IDLE || (idle.len() < MAX_IDLE && descriptors::has_room(DescriptorUse::Idle)) {
             idle.push((connection, Instant::now()));
         }
     }

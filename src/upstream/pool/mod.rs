@@ -38,7 +38,7 @@ use crate::{
     },
     server::Budget,
     util::{
-        descriptors::{self, Descriptor, Purpose},
+        descriptors::{self, Descriptor, DescriptorUse},
         sync::{Swap, thread_number},
     },
 };
@@ -300,7 +300,7 @@ impl Pool {
         let (pool, thread) = (self.clone(), thread_number());
         tokio::spawn(async move {
             let _turn = turn;
-            if descriptors::has_room(Purpose::Idle) {
+            if descriptors::has_room(DescriptorUse::Idle) {
                 let _ = timeout(CONNECT_TIMEOUT, pool.connect(class, thread)).await;
             }
             sleep(GROWTH_INTERVAL).await;
@@ -334,7 +334,11 @@ impl Pool {
         }
         // The previous holder of the lock may have found that the server has no HTTP/2. Then connect without the lock.
         let _turn = turn.filter(|_| self.shares(class));
-        if !descriptors::has_room(if self.shares(class) { Purpose::Shared } else { Purpose::Exclusive }) {
+        if !descriptors::has_room(if self.shares(class) {
+            DescriptorUse::Shared
+        } else {
+            DescriptorUse::Exclusive
+        }) {
             return Err(NoDescriptors.into());
         }
         self.connect(class, thread_number()).await

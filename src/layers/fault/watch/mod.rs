@@ -15,7 +15,7 @@ use tokio::{
 
 use super::{
     Fault, Subject,
-    action::{Action, EndWatch, EventAction, How, WatchAction},
+    action::{EndWatch, EventAction, FaultAction, How, WatchAction},
     generations::Generations,
     history::VersionTimeline,
     registry::{BudgetClaim, List},
@@ -195,7 +195,7 @@ impl Watch {
             &faults[faults.partition_point(|fault| fault.serial <= self.context.last_matched_serial)..]
         {
             self.context.last_matched_serial = fault.serial;
-            if matches!(fault.action, Action::Watch(_))
+            if matches!(fault.action, FaultAction::Watch(_))
                 && fault.matcher.fits(&self.context.subject)
                 && let Some(claim) = fault.claim_or_defer()
             {
@@ -206,7 +206,7 @@ impl Watch {
 
     fn adopt(&mut self, mut claim: BudgetClaim) {
         match claim.fault.action.clone() {
-            Action::Watch(WatchAction::End(action)) => {
+            FaultAction::Watch(WatchAction::End(action)) => {
                 let after = action.after.or(action.after_events.is_none().then(Default::default));
                 self.endings.push(WatchEnd {
                     claim,
@@ -286,7 +286,7 @@ async fn choose(watch: &WatchContext, event: &Event) -> Option<(EventAction, Arc
     let faults = watch.faults.borrow().clone();
     let mut is_status_only = None;
     for fault in faults.iter().filter(|fault| !fault.ended.is_cancelled()) {
-        let Action::Event(action, filter) = &fault.action else { continue };
+        let FaultAction::Event(action, filter) = &fault.action else { continue };
         if !filter.picks(event.kind) || !fault.matcher.fits_event(&watch.subject, &event.object) {
             continue;
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::StatusCode;
 
-use super::{Action, Change, Interceptor, dry_run::would_change};
+use super::{BreakAction, Change, Interceptor, dry_run::would_change};
 use crate::{
     http::{
         BodyObserver, MAX_BODY_BYTES, NoResponse, Request, Response, observe_body, read_body,
@@ -59,7 +59,10 @@ impl InterceptLayer {
             Verb::List => self.list(request, next, &subject, &object).await,
             verb => {
                 if exchange.is_lock && verb.has_object() {
-                    self.interceptor.state().history.note_lock(Target { subresource: "".into(), ..object });
+                    self.interceptor
+                        .state()
+                        .transcript
+                        .note_lock(Target { subresource: "".into(), ..object });
                 }
                 next.run(request).await
             }
@@ -76,7 +79,7 @@ impl InterceptLayer {
     ) -> Response {
         let interceptor = &self.interceptor;
         let verb = exchange.verb;
-        let seen = interceptor.state().history.version;
+        let seen = interceptor.state().transcript.version;
         let mut action = None;
         if interceptor.state().is_due(verb, &object, false) {
             let (parts, body) = request.into_parts();
@@ -89,7 +92,7 @@ impl InterceptLayer {
             request = Request::from_parts(parts, body.into());
         }
         match action {
-            Some(Action::Refuse(code)) => {
+            Some(BreakAction::Refuse(code)) => {
                 self.push(object, Change::Refused { verb, code: code.as_u16() }, None);
                 return respond(request, &Respond::plain(code, Format::Status), subject);
             }
@@ -120,7 +123,7 @@ impl InterceptLayer {
         self.push(object.clone(), Change::Write { verb, has_precondition, seen }, version);
         match self.reach(verb, &object, true, subject) {
             None => response,
-            Some(Action::LoseAnswer) => lose_response(code, timeout),
+            Some(BreakAction::LoseAnswer) => lose_response(code, timeout),
             Some(_) => lose_response(code, NoResponse(Some(interceptor.resumed.clone())).into_response()),
         }
     }
@@ -129,7 +132,7 @@ impl InterceptLayer {
         let interceptor = self.interceptor.clone();
         let (parts, body) = request.into_parts();
         if subject.info.accepts_any_version && !subject.info.resumes() {
-            interceptor.state().history.note_list_at_any_version(&object.resource);
+            interceptor.state().transcript.note_list_at_any_version(&object.resource);
             let old = interceptor.state().old_state.clone();
             if let Some(old) =
                 old.filter(|old| old.resource.as_ref().is_none_or(|only| object.resource == only))
@@ -170,7 +173,7 @@ impl InterceptLayer {
 
     fn push(&self, object: Target, change: Change, version: Option<u64>) {
         let mut state = self.interceptor.state();
-        state.history.push(self.log.now(), object, change, version);
+        state.transcript.push(self.log.now(), object, change, version);
     }
 
     /// Whether a watch resumes from a version that has expired. A list, streamed or not, gives its informer a new version.
@@ -189,14 +192,20 @@ impl InterceptLayer {
     }
 
     /// Takes the breakpoint if it is due.
-    fn reach(&self, verb: Verb, object: &Target, has_committed: bool, subject: &Subject) -> Option<Action> {
+    fn reach(
+        &self,
+        verb: Verb,
+        object: &Target,
+        has_committed: bool,
+        subject: &Subject,
+    ) -> Option<BreakAction> {
         let state = &mut *self.interceptor.state();
         let is_due = state.is_due(verb, object, has_committed);
         let point = state.breakpoint.take_if(|_| is_due)?;
         match point.action {
-            Action::Refuse(_) => mark(subject, "respond"),
-            Action::LoseAnswer | Action::Withhold => mark(subject, "loseResponse"),
-            Action::Pause => {}
+            BreakAction::Refuse(_) => mark(subject, "respond"),
+            BreakAction::LoseAnswer | BreakAction::Withhold => mark(subject, "loseResponse"),
+            BreakAction::Pause => {}
         }
         self.interceptor.reached.cancel();
         Some(point.action)
@@ -218,7 +227,7 @@ impl BodyObserver for ListReader {
     fn on_data(&mut self, chunk: &[u8]) {
         self.scanner.feed(chunk);
         let version = self.scanner.found.version.take();
-        self.interceptor.state().history.note_version(version.and_then(|version| version.number()));
+        self.interceptor.state().transcript.note_version(version.and_then(|version| version.number()));
     }
 
     fn on_end(&mut self, _is_complete: bool) {}
@@ -252,7 +261,7 @@ impl BodyObserver for EventReader {
                     version,
                 );
             } else {
-                self.layer.interceptor.state().history.note_version(version);
+                self.layer.interceptor.state().transcript.note_version(version);
             }
         }
     }

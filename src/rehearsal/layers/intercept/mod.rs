@@ -1,17 +1,17 @@
 //! The layer with which `shardgate explore` follows a controller and stops it at one write. Only its gates have it.
 //!
-//! `history` is what the controller saw and did, in order. `layer` keeps it, acts at a `Breakpoint`, and serves old lists.
+//! `transcript` is what the controller saw and did, in order. `layer` keeps it, acts at a `Breakpoint`, and serves old lists.
 
 mod dry_run;
-mod history;
 mod layer;
+mod transcript;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub(crate) use history::{Change, Entry, History, WriteId};
 use http::StatusCode;
 pub(crate) use layer::InterceptLayer;
 use tokio_util::sync::CancellationToken;
+pub(crate) use transcript::{Change, Transcript, TranscriptEntry, WriteId};
 
 use super::record::Target;
 use crate::{kubernetes::Verb, util::sync::lock};
@@ -21,11 +21,11 @@ pub(crate) struct Breakpoint {
     /// The workload's step in which the write comes.
     pub(crate) step: usize,
     pub(crate) write: WriteId,
-    pub(crate) action: Action,
+    pub(crate) action: BreakAction,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Action {
+pub(crate) enum BreakAction {
     /// The write gets this answer, and does not reach the server.
     Refuse(StatusCode),
     /// The write goes to the server once `resumed` is cancelled.
@@ -55,7 +55,7 @@ pub(crate) struct Interceptor {
 
 #[derive(Default)]
 pub(crate) struct State {
-    pub(crate) history: History,
+    pub(crate) transcript: Transcript,
     /// It acts once.
     breakpoint: Option<Breakpoint>,
     pub(crate) old_state: Option<OldState>,
@@ -68,16 +68,16 @@ pub(crate) struct State {
 impl State {
     /// From now on, these informers get 410 if they resume from a version that they have.
     pub(crate) fn expire(&mut self, informers: Vec<Target>) {
-        self.expired = (informers, self.history.version);
+        self.expired = (informers, self.transcript.version);
     }
 
     /// Whether the breakpoint is for this write, and acts at this point: before the server has the write, or after.
     fn is_due(&self, verb: Verb, object: &Target, has_committed: bool) -> bool {
         self.breakpoint.as_ref().is_some_and(|point| {
-            has_committed == matches!(point.action, Action::LoseAnswer | Action::Withhold)
-                && point.step == self.history.step()
+            has_committed == matches!(point.action, BreakAction::LoseAnswer | BreakAction::Withhold)
+                && point.step == self.transcript.step()
                 && point.write.fits(verb, object)
-                && self.history.fitting(point.step, &point.write).count() + usize::from(!has_committed)
+                && self.transcript.fitting(point.step, &point.write).count() + usize::from(!has_committed)
                     >= point.write.nth
         })
     }

@@ -6,7 +6,7 @@ use super::{Tally, other_plans, reason, result, summary};
 use crate::rehearsal::{
     Workload,
     explore::{Cause, Exploration, PlanResult, Unusual},
-    layers::intercept::{Change, Entry, History},
+    layers::intercept::{Change, Transcript, TranscriptEntry},
     player::Learnt,
     report::{
         chart,
@@ -55,12 +55,12 @@ fn section(found: &Exploration, position: usize, learnt: &Learnt, workload: &Wor
                 @if let Some(others) = other_plans(found, position) { dt { "The same from" } dd { (others) } }
             }
             div.beside { h3 { "Without faults" } h3 { "Under " (cause.plan.name()) } }
-            @for step in 0..=trial.history.step().min(workload.steps.len()) {
+            @for step in 0..=trial.transcript.step().min(workload.steps.len()) {
                 details.turn open[step >= cause.plan.step] {
                     summary { (workload.step_title(step)) }
                     div.beside {
                         (lines(&learnt.histories[0], step, &unusual.omitted, None))
-                        (lines(&trial.history, step, &unusual.extra, Some(cause)))
+                        (lines(&trial.transcript, step, &unusual.extra, Some(cause)))
                     }
                 }
             }
@@ -72,13 +72,14 @@ fn section(found: &Exploration, position: usize, learnt: &Learnt, workload: &Wor
 }
 
 /// The events and writes of one step. With `cause`, they are those of its run, and show where its moment fell.
-fn lines(history: &History, step: usize, marked: &[&Entry], cause: Option<&Cause>) -> Markup {
-    let entries = history.in_step(step);
+fn lines(transcript: &Transcript, step: usize, marked: &[&TranscriptEntry], cause: Option<&Cause>) -> Markup {
+    let entries = transcript.in_step(step);
     let moment = cause.filter(|cause| cause.trial.moment_step == step).map(|cause| cause.trial.moment);
     let (before, after) =
         entries.split_at(entries.partition_point(|entry| moment.is_none_or(|at| entry.at <= at)));
-    let is_marked = |entry: &Entry| marked.iter().take(MAX_LINES).any(|other| std::ptr::eq(*other, entry));
-    let list = |entries: &[Entry]| {
+    let is_marked =
+        |entry: &TranscriptEntry| marked.iter().take(MAX_LINES).any(|other| std::ptr::eq(*other, entry));
+    let list = |entries: &[TranscriptEntry]| {
         html! {
             @for (_, entry) in entries.iter().enumerate().filter(|(index, entry)| *index < MAX_LINES || is_marked(entry)) {
                 li.muted[entry.is_event()].written[entry.verb().is_some()].marked[is_marked(entry)].denied[matches!(entry.change, Change::Refused { .. })] {

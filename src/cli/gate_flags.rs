@@ -17,7 +17,7 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Gate")]
-pub(super) struct Remote {
+pub(super) struct GateFlags {
     /// The admin API [env: SHARDGATE_ADMIN] [default: http://127.0.0.1:9443]
     #[arg(long, value_name = "URL")]
     admin: Option<String>,
@@ -41,7 +41,7 @@ pub(super) struct Remote {
     pub(super) output: Format,
 }
 
-impl Remote {
+impl GateFlags {
     /// Whether a flag names a gate.
     pub(super) fn is_named(&self) -> bool {
         self.config.is_some() || self.admin.is_some()

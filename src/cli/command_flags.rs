@@ -30,7 +30,7 @@ use crate::{
 const DEFAULT_START_WITHIN: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
-pub(super) struct Subject {
+pub(super) struct CommandFlags {
     /// What the client is given to do. Its outcome is compared with that of two runs without faults
     #[arg(long, value_name = "FILE")]
     pub(super) workload: Option<PathBuf>,
@@ -82,7 +82,7 @@ fn named_kubeconfig(text: &str) -> Result<(ClusterName, PathBuf), String> {
     Ok((name.parse().map_err(|error| format!("{error}"))?, file.into()))
 }
 
-impl Subject {
+impl CommandFlags {
     pub(super) fn program_name(&self) -> String {
         Path::new(&self.command[0]).file_name().unwrap_or_default().display().to_string()
     }

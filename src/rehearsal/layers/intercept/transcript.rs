@@ -20,8 +20,8 @@ const MAX_ENTRIES: usize = 20_000;
 const MAX_NAMES: usize = 2000;
 
 #[derive(Clone, Default)]
-pub(crate) struct History {
-    pub(crate) entries: Vec<Entry>,
+pub(crate) struct Transcript {
+    pub(crate) entries: Vec<TranscriptEntry>,
     /// How many events and how many writes there have been, kept or not.
     counts: [usize; 2],
     /// The newest resourceVersion that has passed the gate.
@@ -37,7 +37,7 @@ pub(crate) struct History {
 }
 
 #[derive(Clone)]
-pub(crate) struct Entry {
+pub(crate) struct TranscriptEntry {
     pub(crate) at: Duration,
     pub(crate) step: usize,
     /// Without selectors and User-Agent.
@@ -99,7 +99,7 @@ impl fmt::Display for WriteId {
     }
 }
 
-impl Entry {
+impl TranscriptEntry {
     /// `None` unless it is a write that changed its object.
     pub(crate) fn verb(&self) -> Option<Verb> {
         if let Change::Write { verb, .. } = self.change { Some(verb) } else { None }
@@ -114,7 +114,7 @@ impl Entry {
     }
 }
 
-impl fmt::Display for Entry {
+impl fmt::Display for TranscriptEntry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Target { resource, namespace, name, subresource, .. } = &self.object;
         let path = [resource, namespace, name, subresource].map(CompactString::as_str);
@@ -127,7 +127,7 @@ impl fmt::Display for Entry {
     }
 }
 
-impl History {
+impl Transcript {
     pub(crate) fn step(&self) -> usize {
         self.versions_after.len()
     }
@@ -145,24 +145,28 @@ impl History {
         self.counts.iter().any(|count| *count > MAX_ENTRIES)
     }
 
-    pub(crate) fn in_step(&self, step: usize) -> &[Entry] {
+    pub(crate) fn in_step(&self, step: usize) -> &[TranscriptEntry] {
         let start = |step| self.entries.partition_point(|entry| entry.step < step);
         &self.entries[start(step)..start(step + 1)]
     }
 
     /// Whether `entry` is an event of somebody else's change, and not the echo of a write in this history.
-    pub(crate) fn is_news(&self, entry: &Entry) -> bool {
+    pub(crate) fn is_news(&self, entry: &TranscriptEntry) -> bool {
         entry.is_event() && entry.version.is_none_or(|version| !self.own_versions.contains(&version))
     }
 
     /// The writes of a step that fit `write`, whatever its `nth`.
-    pub(crate) fn fitting<'a>(&'a self, step: usize, write: &'a WriteId) -> impl Iterator<Item = &'a Entry> {
+    pub(crate) fn fitting<'a>(
+        &'a self,
+        step: usize,
+        write: &'a WriteId,
+    ) -> impl Iterator<Item = &'a TranscriptEntry> {
         self.in_step(step)
             .iter()
             .filter(|entry| entry.verb().is_some_and(|verb| write.fits(verb, &entry.object)))
     }
 
-    pub(crate) fn find<'a>(&'a self, step: usize, write: &'a WriteId) -> Option<&'a Entry> {
+    pub(crate) fn find<'a>(&'a self, step: usize, write: &'a WriteId) -> Option<&'a TranscriptEntry> {
         self.fitting(step, write).nth(write.nth.checked_sub(1)?)
     }
 
@@ -171,7 +175,7 @@ impl History {
         if self.locks.contains(&object) {
             return;
         }
-        let entry = Entry { at, step: self.step(), object, change, version };
+        let entry = TranscriptEntry { at, step: self.step(), object, change, version };
         let count = &mut self.counts[usize::from(entry.verb().is_some())];
         *count += 1;
         if *count <= MAX_ENTRIES {
