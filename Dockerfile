@@ -5,6 +5,7 @@ FROM rust:1.95-bookworm AS source
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src
+COPY crates crates
 COPY deploy/shardgate/crds deploy/shardgate/crds
 
 FROM source AS plain

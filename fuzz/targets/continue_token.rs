@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| shardgate_fuzz::continue_token(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| wire::properties::continue_token(bytes));

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| shardgate_fuzz::http1_requests(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| wire::framing::properties::http1_requests(bytes));

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| shardgate_fuzz::http2_frames(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| wire::framing::properties::http2_frames(bytes));

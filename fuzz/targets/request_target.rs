@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| shardgate_fuzz::request_target(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| wire::properties::request_target(bytes));

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| shardgate_fuzz::token_claim(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| wire::properties::token_claim(bytes));

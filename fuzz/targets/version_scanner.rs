@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| shardgate_fuzz::version_scanner(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| wire::properties::version_scanner(bytes));

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::ensure;
+use config::KCP_BYPASS_GROUP;
 use serde_json::json;
+use transport::{files, http::tls::issue::Issued};
 
 use super::output::{self, Format};
-use crate::{config::KCP_BYPASS_GROUP, http::tls::issue::Issued, util::files};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
+use config::{Config, ShardConfig};
 use serde_json::json;
 
 use super::output::{self, Format};
-use crate::config::{Config, ShardConfig};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -1,13 +1,10 @@
 //! `shardgate clients`: lists who uses a cluster, and what a move will do to each.
 
+use api::{ClientList, listed};
 use jiff::Timestamp;
+use wire::{WorkspacePath, duration};
 
 use super::{gate_flags::GateFlags, output};
-use crate::{
-    api::{ClientList, listed},
-    kubernetes::WorkspacePath,
-    util::duration,
-};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -10,21 +10,17 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use rehearsal::{
+    Cluster, FIRST_CLUSTER, FirstCluster, RunContext, RunObserver, Workload, layers::record::Exchange, report,
+};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+use wire::{ClusterName, duration};
 
 use super::{
     output::{self, Progress},
     sandbox::Without,
     serve::stop_signal,
-};
-use crate::{
-    kubernetes::ClusterName,
-    rehearsal::{
-        Cluster, FIRST_CLUSTER, FirstCluster, RunContext, RunObserver, Workload, layers::record::Exchange,
-        report,
-    },
-    util::duration,
 };
 
 const DEFAULT_START_WITHIN: Duration = Duration::from_secs(60);

@@ -3,20 +3,18 @@
 use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use anyhow::Context;
+use rehearsal::{
+    Plan, PlanKind, Verdict,
+    explore::{Exploration, Options, explore},
+    report::exploration as report,
+};
+use wire::duration;
 
 use super::{
     command_flags::{CommandFlags, Setting, interruption},
     output,
     reports::Reports,
     threaded_runtime,
-};
-use crate::{
-    rehearsal::{
-        Plan, PlanKind, Verdict,
-        explore::{Exploration, Options, explore},
-        report::exploration as report,
-    },
-    util::duration,
 };
 
 /// Each job has a sandbox of its own, which takes several hundred MiB.

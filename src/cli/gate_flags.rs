@@ -3,17 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
-
-use super::{DEFAULT_STATE_DIR, output::Format};
-use crate::{
-    api::{Advice, Client},
-    config::{ADMIN_TOKEN_FILE, AdminAccess, DEFAULT_ADMIN_ADDRESS},
+use api::{Advice, Client};
+use config::{ADMIN_TOKEN_FILE, AdminAccess, DEFAULT_ADMIN_ADDRESS};
+use transport::{
     http::{
         connect::Connector,
         tls::{self, Authorities, KeyPair},
     },
-    util::secret::Token,
+    secret::Token,
 };
+
+use super::{DEFAULT_STATE_DIR, output::Format};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Gate")]

@@ -1,11 +1,9 @@
 //! The history of migrations and the report of one, for people.
 
+use api::{HistoryItem, HistoryList, MigrationReport};
+use wire::{WorkspacePath, duration::format_ms};
+
 use super::output;
-use crate::{
-    api::{HistoryItem, HistoryList, MigrationReport},
-    kubernetes::WorkspacePath,
-    util::duration::format_ms,
-};
 
 pub(super) fn describe_history(list: &HistoryList, cluster: Option<&WorkspacePath>) -> String {
     let header = HistoryItem::COLUMNS.map(str::to_uppercase);

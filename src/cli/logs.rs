@@ -5,8 +5,8 @@ use std::{
     sync::Arc,
 };
 
+use gate::log_queue::LogQueue;
 use rustix::fs::{FileType, fstat};
-
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{
     Layer,
@@ -16,8 +16,6 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use crate::util::log_queue::LogQueue;
-
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(crate) enum Format {
     Text,
@@ -26,7 +24,7 @@ pub(crate) enum Format {
 
 /// Sends logs to standard error.
 pub(crate) fn init(format: Format, level: LevelFilter) {
-    // Only this crate logs, because the verbose logs of HTTP libraries contain headers, and so credentials.
+    // Only the crates named `shardgate…` log, because the verbose logs of HTTP libraries contain headers, and so credentials.
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
     // A file has no reader to wait for, and without a queue it has every line even after a crash.
     let writer = match fstat(io::stderr()).map(|stat| FileType::from_raw_mode(stat.st_mode)) {

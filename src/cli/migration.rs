@@ -3,18 +3,15 @@
 use std::{convert::Infallible, time::Duration};
 
 use anyhow::{anyhow, bail};
+use api::{CallError, Client, EndOptions, FloorOptions, MigrationStatus, Owner, Phase, StartRequest};
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
+use wire::{ShardName, WorkspacePath, duration, text::printable};
 
 use super::{
     gate_flags::GateFlags,
     history::{describe_history, describe_report},
     output::{self, Progress, warn},
-};
-use crate::{
-    api::{CallError, Client, EndOptions, FloorOptions, MigrationStatus, Owner, Phase, StartRequest},
-    kubernetes::{ShardName, WorkspacePath},
-    util::{duration, text::printable},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);

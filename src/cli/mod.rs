@@ -24,9 +24,9 @@ mod test;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use gate::server::build_runtime;
+use rehearsal::Verdict;
 use tokio::runtime::{Builder, Runtime};
-
-use crate::{rehearsal::Verdict, server::build_runtime};
 
 /// Where `serve --kubeconfig` keeps its files, and so where the other commands look first.
 const DEFAULT_STATE_DIR: &str = ".shardgate";

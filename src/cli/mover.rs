@@ -3,21 +3,19 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, ensure};
+use api::MigrationReport;
+use config::StorageConfig;
 use indicatif::HumanBytes;
+use mover::{MoveOutcome, MoveReport, MoveRequest, Notice, Raised, kcp};
 use tokio_util::sync::CancellationToken;
+use transport::kubeconfig::KubeconfigSource;
+use wire::{ShardName, WorkspacePath, duration};
 
 use super::{
     gate_flags::GateFlags,
     history::describe_report,
     output::{self, Format, Progress},
     serve::stop_signal,
-};
-use crate::{
-    api::MigrationReport,
-    config::{KubeconfigSource, StorageConfig},
-    kubernetes::{ShardName, WorkspacePath},
-    mover::{self, MoveOutcome, MoveReport, MoveRequest, Notice, Raised, kcp},
-    util::duration,
 };
 
 /// How many watchers the report at the end of a move lists.

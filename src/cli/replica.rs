@@ -1,7 +1,9 @@
 //! `shardgate replica`: lists and removes the registered replicas of a gate.
 
+use api::ReplicaStatus;
+use config::check_replica_name;
+
 use super::{gate_flags::GateFlags, output};
-use crate::{api::ReplicaStatus, config::check_replica_name};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

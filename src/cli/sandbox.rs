@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
+use rehearsal::{Programs, Sandbox};
+use transport::files;
+
 use super::{command_flags::interruption, output};
-use crate::{
-    rehearsal::{Programs, Sandbox},
-    util::files,
-};
 
 #[derive(clap::Args)]
 pub(super) struct Without {

@@ -1,7 +1,8 @@
 //! `shardgate scenario`: lists and prints the built-in scenarios.
 
+use rehearsal::scenario::{BUILTIN, builtin, description};
+
 use super::output;
-use crate::rehearsal::scenario::{BUILTIN, builtin, description};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

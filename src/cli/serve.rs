@@ -3,18 +3,15 @@
 use std::{io, net::SocketAddr, path::PathBuf, thread::available_parallelism};
 
 use anyhow::Context;
+use config::{ADMIN_TOKEN_FILE, Config, DEFAULT_ADMIN_ADDRESS};
 use futures_util::FutureExt;
+use gate::{Gate, kubeconfig, log_queue, server::Workers};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, level_filters::LevelFilter};
+use transport::{descriptors, kubeconfig::KubeconfigSource};
 
 use super::{DEFAULT_STATE_DIR, logs, runtime};
-use crate::{
-    config::{ADMIN_TOKEN_FILE, Config, DEFAULT_ADMIN_ADDRESS, KubeconfigSource},
-    gate::{Gate, kubeconfig},
-    server::Workers,
-    util::{descriptors, log_queue},
-};
 
 const DISPLACED: &str = "another process has taken this replica's name; give each its own";
 
@@ -74,7 +71,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         let guard = stop.clone().drop_guard();
         let mut signalled = tokio::spawn(stop_signal()?.inspect(|_| drop(guard)));
         let gate = match config {
-            Some(config) => match Gate::start_unless(config, workers, &stop).await {
+            Some(config) => match Gate::start(config, workers, &stop).await {
                 Err(_) if stop.is_cancelled() => return Ok(()),
                 started => started?,
             },
@@ -107,7 +104,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
                 gate
             }
         };
-        info!(url = gate.url(), admin = gate.admin_url(), version = env!("CARGO_PKG_VERSION"), "serving");
+        info!(url = gate.url, admin = gate.admin_url, version = env!("CARGO_PKG_VERSION"), "serving");
         let reload = async {
             if let Some(mut hangup) = hangup {
                 while hangup.recv().await.is_some() {

@@ -1,10 +1,9 @@
 //! `shardgate status`: prints the state of a running gate.
 
+use api::{EndpointStatus, FollowerStatus, GateStatus, StoreStatus};
+use wire::ClusterName;
+
 use super::{gate_flags::GateFlags, output, replica};
-use crate::{
-    api::{EndpointStatus, FollowerStatus, GateStatus, StoreStatus},
-    kubernetes::ClusterName,
-};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -3,20 +3,18 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::Context;
+use gate::layers::fault::Match;
+use rehearsal::{
+    ObjectName, Outcome, Verdict, report,
+    scenario::{Scenario, ScenarioOverrides},
+};
+use wire::duration;
 
 use super::{
     command_flags::{CommandFlags, Setting, interruption},
     output,
     reports::Reports,
     threaded_runtime,
-};
-use crate::{
-    layers::fault::Match,
-    rehearsal::{
-        self, ObjectName, Outcome, Verdict, report,
-        scenario::{Scenario, ScenarioOverrides},
-    },
-    util::duration,
 };
 
 #[derive(clap::Args)]

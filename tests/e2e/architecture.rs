@@ -1,4 +1,5 @@
-//! The top-level modules import each other in one direction only, in the order that ARCHITECTURE.md states.
+//! The gate's modules import each other in one direction only, in the order that ARCHITECTURE.md states. Between crates,
+//! the compiler sees to that.
 
 use std::{
     collections::BTreeSet,
@@ -10,10 +11,10 @@ use proc_macro2::{TokenStream, TokenTree};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-/// The first column of the table under "Modules", from top to bottom.
+/// The first column of the table under "The gate's modules", from top to bottom.
 fn stated_order() -> Vec<String> {
     let page = fs::read_to_string(Path::new(ROOT).join("ARCHITECTURE.md")).unwrap();
-    let section = page.split("\n## ").find(|section| section.starts_with("Modules")).unwrap();
+    let section = page.split("\n## ").find(|section| section.starts_with("The gate's modules")).unwrap();
     section.lines().filter_map(|line| Some(line.strip_prefix("| `")?.split_once('`')?.0.into())).collect()
 }
 
@@ -42,10 +43,6 @@ fn root_names(code: TokenStream, depth: usize) -> BTreeSet<String> {
                 let is_module = at > 1 && is(at - 2, "mod");
                 names.extend(root_names(group.stream(), depth + usize::from(is_module)));
             }
-            // As in `#[serde(with = "crate::util::duration")]`.
-            TokenTree::Literal(text) if text.to_string().starts_with("\"crate::") => {
-                names.extend(root_names(text.to_string().trim_matches('"').parse().unwrap(), depth));
-            }
             _ => {}
         }
     }
@@ -58,22 +55,21 @@ fn every_spelling_of_an_import_is_seen() {
         use crate::{a::{self, X}, b};
         pub(crate) use super::super::c::Y;
         use super::sibling;
-        #[serde(with = "crate::d::f")]
         fn f() { m!(crate::e::g()); } // crate::comment
         mod tests { use super::super::{sibling}; use super::super::super::{f, g::Z}; }
     "#;
-    assert_eq!(Vec::from_iter(root_names(code.parse().unwrap(), 2)), ["a", "b", "c", "d", "e", "f", "g"]);
+    assert_eq!(Vec::from_iter(root_names(code.parse().unwrap(), 2)), ["a", "b", "c", "e", "f", "g"]);
 }
 
 #[test]
 fn a_module_imports_only_those_below_it() {
-    let (order, src) = (stated_order(), Path::new(ROOT).join("src"));
+    let (order, src) = (stated_order(), Path::new(ROOT).join("crates/gate/src"));
     let (mut modules, mut wrong) = (BTreeSet::new(), Vec::new());
     for file in rust_files(&src) {
         let path = file.strip_prefix(&src).unwrap().with_extension("");
         let parts =
             Vec::from_iter(path.iter().map(|part| part.to_str().unwrap()).filter(|part| *part != "mod"));
-        if matches!(parts[..], ["lib" | "main"]) {
+        if parts == ["lib"] {
             continue;
         }
         modules.insert(parts[0].to_owned());
@@ -82,6 +78,6 @@ fn a_module_imports_only_those_below_it() {
         let upward = names.into_iter().filter(|name| !allowed.contains(&name));
         wrong.extend(upward.map(|name| format!("{} imports {name}", path.display())));
     }
-    assert_eq!(modules, BTreeSet::from_iter(order), "ARCHITECTURE.md must list each module of src/");
+    assert_eq!(modules, BTreeSet::from_iter(order), "ARCHITECTURE.md must list each module of the gate");
     assert!(wrong.is_empty(), "against the order in ARCHITECTURE.md: {wrong:#?}");
 }

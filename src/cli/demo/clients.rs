@@ -23,7 +23,7 @@ pub(super) fn configmaps(gate_url: &str, who: &str) -> anyhow::Result<Api<Config
     config.default_retry = false;
     // The demo shards take any token. With these two headers, `shardgate clients` and the page tell the clients apart.
     config.auth_info.token = Some(who.into());
-    config.headers.push((http::header::USER_AGENT, format!("demo-{who}").try_into()?));
+    config.headers.push((axum::http::header::USER_AGENT, format!("demo-{who}").try_into()?));
     // The gate is plain HTTP here; this keeps kube from needing the system's CAs.
     config.root_cert = Some(Vec::new());
     Ok(Api::namespaced(config.try_into()?, "default"))

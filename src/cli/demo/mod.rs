@@ -11,17 +11,18 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use api::{Client, EndOptions, Expected, FloorOptions, StartRequest};
 use clients::Watcher;
+use config::{AdminAccess, ListenerConfig};
+use gate::{
+    kubeconfig,
+    server::{ConnectionLimiter, Listener, ListenerKind, Shutdown},
+};
 use serde_json::json;
 use shard::DemoShard;
+use transport::files;
 
-use crate::{
-    api::{Client, EndOptions, Expected, FloorOptions, StartRequest},
-    config::{AdminAccess, Config, ListenerConfig},
-    gate::{Gate, kubeconfig},
-    server::{ConnectionLimiter, Listener, ListenerKind, Shutdown},
-    util::files,
-};
+use crate::{Config, Gate};
 
 /// The origin shard's first resourceVersion. It is far above the destination's, so that the move must raise that.
 const ORIGIN_COUNTER: u64 = 9000;

@@ -16,10 +16,10 @@ use axum::{
     routing::get,
 };
 use futures_util::{StreamExt, stream};
+use gate::respond::Handler;
 use serde_json::{Value, json};
 use tokio::sync::watch;
-
-use crate::{http::Handler, kubernetes::Status};
+use wire::Status;
 
 const MAX_OBJECTS: usize = 1000;
 const MAX_HISTORY: usize = 1000;

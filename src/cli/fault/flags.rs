@@ -3,13 +3,9 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use anyhow::ensure;
+use gate::layers::fault::{Match, Spec, action::*};
 use serde::de::{DeserializeOwned, IntoDeserializer};
-
-use crate::{
-    kubernetes::{Verb, WorkspacePath, event::EventType},
-    layers::fault::{Match, Spec, action::*},
-    util::duration,
-};
+use wire::{Verb, WorkspacePath, duration, event::EventType};
 
 /// Parses an enum through serde, as a fault file would spell it, so that the error lists the valid values.
 fn word<T: DeserializeOwned>(text: String) -> Result<T, serde::de::value::Error> {

@@ -5,16 +5,15 @@ mod flags;
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::Context;
+use config::Document;
 use flags::{ActionFlags, LimitFlags, MatchFlags};
+use gate::{
+    admin::json::{FaultList, FaultStatus},
+    layers::fault::{FaultState, Spec},
+};
+use wire::{FaultName, duration};
 
 use super::{gate_flags::GateFlags, output};
-use crate::{
-    admin::json::{FaultList, FaultStatus},
-    config::Document,
-    kubernetes::FaultName,
-    layers::fault::{FaultState, Spec},
-    util::duration,
-};
 
 const EXAMPLES: &str = "Examples:
   shardgate fault add outage --verb list,watch --resource configmaps --respond 503 --for 3m

@@ -1,0 +1,94 @@
+//! The JSON of a cluster's clients. A client's name holds no credential, and outlasts the renewal of one.
+
+use std::{fmt, net::IpAddr};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use wire::ClusterName;
+
+const MAX_PROGRAM: usize = 70;
+
+/// A caller and its program. Its text is printable. It is part of the history's stored format.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ClientName {
+    /// Null unless a certificate, a front proxy or a service account's token names the user.
+    pub user: Option<String>,
+    /// A keyed hash of the credential. It is the same on every replica, and after a JSON Web Token's renewal.
+    pub credential: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub impersonates: Option<String>,
+    /// Empty if the client sends none.
+    pub user_agent: String,
+}
+
+impl ClientName {
+    /// The user, or else the credential's hash, and whom it impersonates.
+    pub fn caller(&self) -> String {
+        let caller = self.user.clone().unwrap_or_else(|| format!("token {}", self.credential));
+        self.impersonates.iter().fold(caller, |caller, other| format!("{caller} as {other}"))
+    }
+
+    /// The User-Agent up to its first space, such as `kubectl/v1.34.3`.
+    pub fn product(&self) -> &str {
+        self.user_agent.split(' ').next().unwrap_or_default()
+    }
+
+    /// The User-Agent, short enough for a table. Of client-go's, the platform and the commit are left out.
+    pub fn program(&self) -> String {
+        match self.user_agent.split_once(") kubernetes/") {
+            _ if self.user_agent.is_empty() => "no User-Agent".into(),
+            None => self.user_agent.chars().take(MAX_PROGRAM).collect(),
+            Some((_, commit_and_part)) => {
+                let part = commit_and_part
+                    .split_once('/')
+                    .map(|(_, part)| part)
+                    .filter(|part| Some(*part) != self.user.as_deref());
+                Vec::from_iter([self.product()].into_iter().chain(part)).join(" ")
+            }
+        }
+    }
+
+    pub fn text_bytes(&self) -> usize {
+        let optional = [&self.user, &self.impersonates].into_iter().flatten();
+        optional.chain([&self.credential, &self.user_agent]).map(String::len).sum()
+    }
+}
+
+impl fmt::Display for ClientName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.caller(), self.program())
+    }
+}
+
+/// A client of a cluster, over all replicas.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ClientSummary {
+    #[serde(flatten)]
+    pub name: ClientName,
+    /// Some of its addresses: the first of `X-Forwarded-For`, or else the connection's.
+    #[schema(value_type = Vec<String>)]
+    pub addresses: Vec<IpAddr>,
+    /// When a shard last answered it.
+    #[schema(value_type = String, format = DateTime)]
+    pub last_seen: Timestamp,
+    pub open_watches: usize,
+    /// Successful writes, since the gate first saw it.
+    pub writes: u64,
+    /// The Leases that it has renewed in the last minute, as `namespace/name`.
+    pub leases: Vec<String>,
+    /// What a move will or may do to it.
+    pub warnings: Vec<String>,
+}
+
+/// Who has used a cluster in the last hour, or is watching it.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct ClientList {
+    #[schema(value_type = String)]
+    pub cluster: ClusterName,
+    pub items: Vec<ClientSummary>,
+    /// Why it may be incomplete.
+    pub warnings: Vec<String>,
+}

@@ -1,0 +1,215 @@
+//! The JSON of the history and of a migration's report, and the words for both in a terminal and on the page.
+
+use std::collections::BTreeMap;
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use wire::{ClusterName, ShardName, duration::format_ms, text::printable};
+
+use crate::{ClientName, Phase};
+
+/// For this long after a reopening, returning watchers and expired requests are put down to the migration.
+pub const AFTERMATH: SignedDuration = SignedDuration::from_mins(10);
+
+/// What a migration has done to requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Requests {
+    /// Those that had to wait for the cluster to reopen.
+    pub held: u64,
+    /// Those that got 503, at once or after waiting in vain.
+    pub refused: u64,
+    /// Those that got 410 from the closed cluster, or from the floor or the fence soon after.
+    pub expired: u64,
+}
+
+impl Requests {
+    pub fn combined(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
+        Self {
+            held: combine(self.held, other.held),
+            refused: combine(self.refused, other.refused),
+            expired: combine(self.expired, other.expired),
+        }
+    }
+}
+
+/// A present or earlier migration.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HistoryItem {
+    #[schema(value_type = String)]
+    pub cluster: ClusterName,
+    pub phase: Phase,
+    /// What the caller called itself.
+    pub owner: String,
+    #[schema(value_type = String)]
+    pub origin: ShardName,
+    /// Null for a migration in place.
+    #[schema(value_type = Option<String>)]
+    pub destination: Option<ShardName>,
+    #[schema(value_type = String, format = DateTime)]
+    pub started_at: Timestamp,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub ended_at: Option<Timestamp>,
+    /// The authenticated identity that began it, such as `user:ann`, `admin-token` or `the follower`. Null if unknown.
+    pub started_by: Option<String>,
+    /// The same for its end, which may also be `its deadline`.
+    pub ended_by: Option<String>,
+    /// Whether it was ended with `force`.
+    pub forced: bool,
+    /// Whether the history lacks the migration's end, as after a crash. `phase` is then the last one known, and the times
+    /// run until the cluster's next migration.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_end_unknown: bool,
+    /// How long the cluster was closed, or has been so far.
+    pub pause_ms: u64,
+    /// The part of the pause in each phase. Null if the phase was not reached, or its time is unknown.
+    pub draining_ms: Option<u64>,
+    pub migrating_ms: Option<u64>,
+    pub requests: Requests,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct HistoryList {
+    /// The latest first.
+    pub items: Vec<HistoryItem>,
+    /// Why it may be incomplete.
+    pub warnings: Vec<String>,
+}
+
+/// What a migration did.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct MigrationReport {
+    #[serde(flatten)]
+    pub migration: HistoryItem,
+    /// The clients that were watching when the cluster closed, the slowest first. On the gate to which kcp has moved the
+    /// cluster, also those that have arrived.
+    pub watchers: Vec<WatcherReport>,
+    /// Set if kcp has moved the cluster away, and this gate could not ask who is back: the shard at whose gate they return.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub watchers_return_at: Option<ShardName>,
+    /// Why it may be incomplete.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct WatcherReport {
+    #[serde(flatten)]
+    pub name: ClientName,
+    /// What it was watching.
+    pub resources: Vec<String>,
+    /// Those that it has not watched since the reopening.
+    pub missing: Vec<String>,
+    /// For each resource that it has watched since the reopening, how soon it did.
+    pub watched_after_ms: BTreeMap<String, u64>,
+    /// From the reopening until it had watched each resource again. Null while any is missing.
+    pub back_after_ms: Option<u64>,
+}
+
+impl HistoryItem {
+    /// The columns of a table of migrations, in the terminal and on the page.
+    pub const COLUMNS: [&str; 8] =
+        ["Cluster", "Started", "Phase", "Shards", "Pause", "Owner", "Started by", "Ended by"];
+
+    pub fn cells(&self) -> [String; 8] {
+        let ended_by = match (&self.ended_by, self.ended_at) {
+            (Some(identity), _) if self.forced => format!("{identity}, by force"),
+            (Some(identity), _) => identity.clone(),
+            (None, Some(_)) => "unknown".into(),
+            (None, None) => "-".into(),
+        };
+        let unless_unknown = |text| if self.is_end_unknown { "unknown".into() } else { text };
+        [
+            self.cluster.to_string(),
+            format!("{:.0}", self.started_at),
+            unless_unknown(self.phase.to_string()),
+            self.destination
+                .as_ref()
+                .map_or_else(|| format!("on {}", self.origin), |to| format!("{} to {to}", self.origin)),
+            unless_unknown(format_ms(self.pause_ms)),
+            printable(self.owner.as_bytes(), usize::MAX),
+            self.started_by.clone().unwrap_or_else(|| "unknown".into()),
+            unless_unknown(ended_by),
+        ]
+    }
+}
+
+impl MigrationReport {
+    pub fn sort_slowest_first(&mut self) {
+        self.watchers.sort_by_key(|watcher| std::cmp::Reverse(watcher.back_after_ms.unwrap_or(u64::MAX)));
+    }
+
+    /// Takes in the watchers of the destination's gate.
+    ///
+    /// Each gate keys its hashes of credentials with its own admin token. So a client is also known by its user and
+    /// program alone, unless those would fit several clients at either gate, such as the Pods of one service account.
+    pub fn add_arrivals(&mut self, arrivals: &[WatcherReport]) {
+        let without_hash = |name: &ClientName| ClientName { credential: String::new(), ..name.clone() };
+        let count_namesakes = |watchers: &[WatcherReport]| {
+            let mut counts = BTreeMap::<_, usize>::new();
+            watchers.iter().for_each(|watcher| *counts.entry(without_hash(&watcher.name)).or_default() += 1);
+            counts
+        };
+        let namesakes = [count_namesakes(&self.watchers), count_namesakes(arrivals)];
+        let is_unique = |name: &ClientName| {
+            name.user.is_some() && namesakes.iter().all(|counts| counts.get(&without_hash(name)) <= Some(&1))
+        };
+        let known_as = |name: &ClientName| if is_unique(name) { without_hash(name) } else { name.clone() };
+        let mut by_name =
+            BTreeMap::from_iter(self.watchers.iter_mut().map(|watcher| (known_as(&watcher.name), watcher)));
+        for arrival in arrivals {
+            if let Some(watcher) = by_name.get_mut(&known_as(&arrival.name)) {
+                watcher.note_watches(arrival.watched_after_ms.clone());
+            }
+        }
+        if self.watchers.iter().any(|watcher| watcher.back_after_ms.is_none() && !is_unique(&watcher.name)) {
+            self.warnings.push(
+                "a watcher that only its credential tells apart is seen to return only if both gates have the same admin token".into(),
+            );
+        }
+        self.watchers_return_at = None;
+        self.sort_slowest_first();
+    }
+
+    /// A watcher's outcome in words.
+    pub fn outcome_of(&self, watcher: &WatcherReport) -> String {
+        let is_over =
+            self.migration.ended_at.is_some_and(|ended| Timestamp::now().duration_since(ended) > AFTERMATH);
+        let not_back = match (watcher.back_after_ms, &self.watchers_return_at) {
+            (Some(ms), _) => return format!("back after {}", format_ms(ms)),
+            (None, Some(shard)) => return format!("not back here; see the gate of shard {shard}"),
+            (None, None) if is_over => format!("not back within {AFTERMATH:#}"),
+            (None, None) => "not yet back".into(),
+        };
+        match watcher.missing.len() == watcher.resources.len() {
+            true => not_back,
+            false => format!("{not_back} for {}", listed(&watcher.missing)),
+        }
+    }
+}
+
+impl WatcherReport {
+    /// Notes resources that it has watched since the reopening. Of two times for one resource, the earlier counts.
+    pub fn note_watches(&mut self, watches: impl IntoIterator<Item = (String, u64)>) {
+        for (resource, ms) in watches {
+            self.watched_after_ms.entry(resource).and_modify(|known| *known = ms.min(*known)).or_insert(ms);
+        }
+        let time = |resource: &String| self.watched_after_ms.get(resource).copied();
+        self.missing = self.resources.iter().filter(|resource| time(resource).is_none()).cloned().collect();
+        self.back_after_ms = self.resources.iter().filter_map(time).max().filter(|_| self.missing.is_empty());
+    }
+}
+
+/// A few of the items, for a table's cell.
+pub fn listed(items: &[impl ToString]) -> String {
+    const SHOWN: usize = 3;
+    let shown = Vec::from_iter(items.iter().take(SHOWN).map(ToString::to_string)).join(", ");
+    match items.len() {
+        0 => "-".into(),
+        1..=SHOWN => shown,
+        more => format!("{shown} and {} more", more - SHOWN),
+    }
+}

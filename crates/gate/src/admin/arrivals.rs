@@ -1,0 +1,99 @@
+//! Completes the report of a cluster that kcp has moved away. Its watchers return at the destination's gate, so this
+//! gate asks that one.
+
+use anyhow::{anyhow, bail, ensure};
+use api::{AFTERMATH, Advice, Client, HistoryItem, MigrationReport, Phase};
+use config::GateAdmin;
+use jiff::{SignedDuration, Timestamp};
+use tokio::time::timeout;
+use wire::{ShardName, text::printable};
+
+use super::READ_TIMEOUT;
+
+const MAX_WARNING: usize = 500;
+/// By how much the clocks of two gates may differ.
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(5);
+
+/// Adds the watchers' returns at `gate`, the gate of `shard`, or else a warning that says why they are missing.
+pub(super) async fn add(report: &mut MigrationReport, shard: &ShardName, gate: &GateAdmin) {
+    // Each of the two calls may wait `READ_TIMEOUT` for that gate's store.
+    let limit = 3 * READ_TIMEOUT;
+    let answer = timeout(limit, report_at(gate, &report.migration)).await;
+    let problems = match answer.unwrap_or_else(|_| Err(anyhow!("no answer within {limit:?}"))) {
+        Ok(theirs) => {
+            report.add_arrivals(&theirs.watchers);
+            theirs.warnings
+        }
+        Err(cause) => vec![format!("it cannot say who is back: {cause:#}")],
+    };
+    let shown = problems.iter().map(|problem| printable(problem.as_bytes(), MAX_WARNING));
+    report.warnings.extend(shown.map(|problem| format!("the gate of shard {shard}: {problem}")));
+}
+
+/// That gate's report of the same move.
+async fn report_at(gate: &GateAdmin, ours: &HistoryItem) -> anyhow::Result<MigrationReport> {
+    let (connector, token) = gate.read_files()?;
+    let advice = Advice {
+        address: "check its `admin` under kcp.gates",
+        credential: "the token; check its `admin.tokenFile` under kcp.gates".into(),
+    };
+    let client = Client::new(connector, Some(token.into()), advice);
+    let cluster = ours.cluster.clone().into();
+    let history = client.history(Some(&cluster)).await?;
+    let Some((earlier, item)) = same_move(ours, &history.items, Timestamp::now()) else {
+        let warnings = history.warnings.iter().map(|warning| format!("; {warning}"));
+        bail!("its history does not have this move{}", String::from_iter(warnings));
+    };
+    let report = client.report(&cluster, earlier).await?;
+    ensure!(report.migration.started_at == item.started_at, "another migration began meanwhile");
+    Ok(report)
+}
+
+/// Finds our move in another gate's history. Each gate has its own times for it, but both hear of its end at about the
+/// same moment.
+fn same_move<'a>(
+    ours: &HistoryItem,
+    theirs: &'a [HistoryItem],
+    now: Timestamp,
+) -> Option<(usize, &'a HistoryItem)> {
+    let end = |item: &HistoryItem| item.ended_at.unwrap_or(now);
+    let alike = theirs.iter().enumerate().filter(|(_, item)| {
+        (&item.origin, &item.destination) == (&ours.origin, &ours.destination)
+            && item.phase != Phase::Aborted
+            && ours.started_at.duration_since(end(item)) < CLOCK_SKEW
+            && item.started_at.duration_since(end(ours)) < AFTERMATH
+    });
+    alike.min_by_key(|(_, item)| end(item).duration_since(end(ours)).abs())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_same_move_is_found() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let item = |(phase, origin, started, ended): (&str, &str, i64, Option<i64>)| -> HistoryItem {
+            let item = json!({
+                "cluster": "team", "phase": phase, "owner": "kcp", "origin": origin, "destination": "b", "forced": false,
+                "startedAt": at(started), "endedAt": ended.map(at), "pauseMs": 0, "requests": {"held": 0, "refused": 0, "expired": 0},
+            });
+            serde_json::from_value(item).unwrap()
+        };
+        let ours = item(("Completed", "a", 1000, Some(1010)));
+        let (same, later) = (("Completed", "a", 1004, Some(1011)), ("Completed", "a", 1100, Some(1110)));
+        for (theirs, expected) in [
+            (vec![later, same], Some(1)),
+            (vec![("Migrating", "a", 1004, None)], Some(0)),
+            (vec![("Completed", "c", 1004, Some(1011))], None),
+            (vec![("Aborted", "a", 1004, Some(1011))], None),
+            (vec![("Completed", "a", 900, Some(910))], None),
+            (vec![("Completed", "a", 9000, Some(9010))], None),
+        ] {
+            let items = Vec::from_iter(theirs.iter().copied().map(item));
+            assert_eq!(same_move(&ours, &items, at(1020)).map(|(index, _)| index), expected, "{theirs:?}");
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! A cluster's clients, over all replicas.
+
+use api::ClientList;
+use axum::{Json, body::Body, extract::State};
+use wire::{ClusterName, Scope, Status};
+
+use super::{
+    Admin, Shared,
+    input::{bad_request, read_json},
+    json::ClusterQuestion,
+    migrations::Target,
+};
+use crate::{
+    activity::clients::summary::{Sightings, summarize},
+    migration::state::Refusal,
+};
+
+/// List who has used a cluster lately, and what a move will do to each.
+#[utoipa::path(get, path = "/v1/clusters/{cluster}/clients", operation_id = "listClients", security(("token" = [])),
+    params(("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve")),
+    responses(
+        (status = 200, description = "Over all replicas. Clients with warnings come first", body = ClientList),
+        (status = "4XX", description = "A bad token (401), name (400) or cluster (404)", body = Status),
+    )
+)]
+pub(super) async fn list(State(admin): Shared, target: Target) -> Result<Json<ClientList>, Status> {
+    let cluster = target.name(&admin)?;
+    // Otherwise a mistyped name would seem to be a cluster that nobody uses.
+    if let Err(not_served) = admin.coordinator.snapshot().locate(&Scope::Cluster(cluster.clone().into())) {
+        return Err(Refusal::NotFound(not_served.to_string()).into());
+    }
+    Ok(Json(on_all_replicas(&admin, cluster).await))
+}
+
+/// Between replicas: the same, as this replica alone has seen it.
+#[utoipa::path(post, path = "/v1/peer/clients", operation_id = "askPeerAboutClients", security(("token" = [])),
+    request_body = ClusterQuestion,
+    responses(
+        (status = 200, description = "The answer", body = Sightings),
+        (status = "4XX", description = "A bad token (401) or request (400, 413, 422)", body = Status),
+    )
+)]
+pub(super) async fn own(State(admin): Shared, body: Body) -> Result<Json<Sightings>, Status> {
+    let ClusterQuestion { cluster } = read_json(body).await?;
+    Ok(Json(
+        admin
+            .activity
+            .clients
+            .of_cluster(&admin.coordinator, &cluster.ok_or_else(|| bad_request("name the cluster"))?),
+    ))
+}
+
+pub(super) async fn on_all_replicas(admin: &Admin, cluster: ClusterName) -> ClientList {
+    let (mut seen, mut warnings) = admin.ask_peers::<Sightings>("/v1/peer/clients", Some(&cluster)).await;
+    seen.push(admin.activity.clients.of_cluster(&admin.coordinator, &cluster));
+    let omitted: usize = seen.iter().map(|seen| seen.omitted).sum();
+    warnings.extend(
+        (omitted > 0)
+            .then(|| format!("the cluster has too many clients to list, so up to {omitted} are left out")),
+    );
+    ClientList { cluster, items: summarize(&seen, admin.setup().settings.watch_expiry), warnings }
+}

@@ -1,0 +1,52 @@
+//! What a start or a finish can say about the shard that a cluster is going to. These are only warnings, because the
+//! operator may know better.
+
+use wire::{ShardKind, ShardName};
+
+use crate::{
+    migration::{ActiveState, state::Migration},
+    upstream::Shard,
+};
+
+/// Warns if the migration's destination is unhealthy, or if its counter is known to be behind the origin's.
+pub(super) async fn warnings(active: &ActiveState, migration: &Migration) -> Vec<String> {
+    let shard = |name: &ShardName| active.setup.shards.iter().find(|shard| shard.name == *name);
+    let destination = migration.destination.as_ref().filter(|name| **name != migration.origin);
+    let (Some(origin), Some(destination)) = (shard(&migration.origin), destination.and_then(shard)) else {
+        return Vec::new();
+    };
+    let (health, behind) =
+        tokio::join!(destination.probe(), compare_counters(origin, destination, migration));
+    let unhealthy =
+        health.err().map(|problem| format!("the destination, shard \"{}\", {problem}", destination.name));
+    unhealthy.into_iter().chain(behind).collect()
+}
+
+/// The gate has no credential of its own, so it learns a counter only from a shard that tells an anonymous caller.
+async fn compare_counters(origin: &Shard, destination: &Shard, migration: &Migration) -> Option<String> {
+    // A finish with a floor vouches for the counters, and the origin's goes on rising after it.
+    if destination.kind != ShardKind::Kubernetes
+        || (migration.floor.is_some() && !migration.phase.is_closed())
+    {
+        return None;
+    }
+    let (theirs, ours) = (destination.counter().await?, origin.counter().await?);
+    (theirs < ours).then(|| {
+        format!(
+            "the destination, shard \"{}\", is at resourceVersion {theirs}, behind the origin's {ours}. Controllers that \
+             compare versions will ignore its objects; use `shardgate move`, or `shardgate raise` before the copy",
+            destination.name
+        )
+    })
+}
+
+/// Warns of a finish that takes a cluster with a floor to another shard without one.
+pub(super) fn dropped_floor(before: &Migration, after: &Migration) -> Option<String> {
+    let floor = before.floor.as_ref().filter(|_| after.floor.is_none() && *after.route() != after.origin)?;
+    Some(format!(
+        "the cluster's versions were above {}, and this finish has no floor. Unless shard \"{}\" was raised before the \
+         copy, it is behind, and controllers that compare versions will ignore its objects until they are restarted",
+        floor.revision,
+        after.route()
+    ))
+}

@@ -1,0 +1,91 @@
+//! The parts of the admin API that only the gate defines: query parameters, faults, and questions between replicas.
+
+use api::Owner;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use wire::ClusterName;
+
+use crate::layers::fault::{FaultState, Spec};
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct EndParameters {
+    /// The migration's owner. Default: `admin`.
+    #[param(value_type = Option<String>)]
+    pub(super) owner: Option<Owner>,
+    /// `true` ends another owner's migration.
+    #[param(value_type = Option<bool>)]
+    pub(super) force: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct FinishParameters {
+    /// The migration's owner. Default: `admin`.
+    #[param(value_type = Option<String>)]
+    pub(super) owner: Option<Owner>,
+    /// `true` ends another owner's migration.
+    #[param(value_type = Option<bool>)]
+    pub(super) force: Option<String>,
+    /// A number that is at least the origin's last revision, and below every copied key's. Default: use the fence.
+    #[param(value_type = Option<u64>)]
+    pub(super) floor: Option<String>,
+    /// API groups to which the floor does not apply, separated by commas.
+    pub(super) exempt_groups: Option<String>,
+}
+
+/// A fault as it was added, and what it has done.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+#[schema(as = Fault)]
+pub struct FaultStatus {
+    /// The key of its action.
+    pub(crate) action: String,
+    pub state: FaultState,
+    /// Requests, watches or events that fitted it, and that no older fault took.
+    pub matched: u64,
+    /// How often it has acted.
+    pub injected: u64,
+    #[schema(value_type = String, format = DateTime)]
+    pub(crate) added_at: Timestamp,
+    /// Until it ends by itself, rounded up.
+    pub seconds_left: u64,
+    #[serde(flatten)]
+    pub spec: Spec,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct FaultList {
+    pub items: Vec<FaultStatus>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct RemoveParameters {
+    /// `true` removes a replica that still answers.
+    #[param(value_type = Option<bool>)]
+    pub(super) force: Option<String>,
+}
+
+/// What one replica asks another about.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub(super) struct ClusterQuestion {
+    #[schema(value_type = Option<String>)]
+    pub(super) cluster: Option<ClusterName>,
+}
+
+impl ClusterQuestion {
+    pub(super) fn about(cluster: Option<&ClusterName>) -> bytes::Bytes {
+        serde_json::json!(Self { cluster: cluster.cloned() }).to_string().into()
+    }
+}
+
+/// Names a LogicalClusterMigration.
+#[derive(Default, Deserialize, ToSchema)]
+pub(super) struct DumpQuestion {
+    pub(super) uid: String,
+}

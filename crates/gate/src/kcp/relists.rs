@@ -1,0 +1,69 @@
+//! The task that makes wildcard watchers list again, at the times that `migration::wildcards` decides.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+use transport::sync::lock;
+
+use super::view::View;
+use crate::migration::{
+    ActiveState, Coordinator,
+    publish::relist_wildcards,
+    state::KcpProgress,
+    wildcards::{relist_for, relists},
+};
+
+/// The relists for moves whose record a later move has replaced, perhaps before this process saw them end.
+fn superseded_relists<'a>(view: &'a View, active: &'a ActiveState) -> impl Iterator<Item = Timestamp> + 'a {
+    active.state.migrations.values().flat_map(move |record| {
+        let latest = record
+            .kcp
+            .as_ref()
+            .filter(|_| !record.phase.is_closed())
+            .map(|kcp| (&kcp.origin, &kcp.destination));
+        let earlier = view
+            .of(&record.cluster)
+            .filter(move |object| latest != Some((&object.origin, &object.destination)));
+        earlier.filter_map(|object| match object.progress {
+            KcpProgress::Completed(at) | KcpProgress::Aborted(at) => {
+                relist_for(&active.setup, object.origin.as_ref(), object.destination.as_ref(), at?)
+            }
+            _ => None,
+        })
+    })
+}
+
+/// Carries out each relist when it is due.
+pub(super) async fn relist_when_due(
+    coordinator: Arc<Coordinator>,
+    view: Arc<Mutex<View>>,
+    mut current: watch::Receiver<Option<Instant>>,
+) {
+    // A record can be replaced before its relist is due, so those times are kept here.
+    let (mut published, mut due) = (coordinator.progress.subscribe(), BTreeSet::new());
+    loop {
+        let (active, now) = (coordinator.snapshot(), Timestamp::now());
+        due.extend(relists(&active.state, &active.setup));
+        due.extend(superseded_relists(&lock(&view), &active));
+        due.retain(|at| Some(*at) > active.wildcards_relisted);
+        if let Some(at) = due.range(..=now).next_back() {
+            relist_wildcards(&coordinator, *at).await;
+        }
+        due.retain(|at| *at > now);
+        let wait =
+            due.first().map(|at| Duration::try_from(at.duration_since(Timestamp::now())).unwrap_or_default());
+        tokio::select! {
+            _ = published.changed() => {}
+            Ok(()) = current.changed() => {}
+            () = sleep(wait.unwrap_or_default()), if wait.is_some() => {}
+        }
+    }
+}

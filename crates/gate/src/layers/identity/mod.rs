@@ -1,0 +1,111 @@
+//! The layer that identifies the caller, and removes the identity headers that the caller may not set.
+//!
+//! The gate terminates TLS, so the shard cannot see a client's certificate. A verified certificate is forwarded as
+//! `X-Remote-*` headers. Tokens are forwarded unchanged, for the shard to verify.
+
+mod certificate;
+
+use std::{
+    convert::Infallible,
+    future::{Ready, ready},
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+pub(crate) use certificate::verified_user;
+use certificate::{CertificateIdentity, CheckedCertificate};
+use config::Authentication;
+use futures_util::future::Either;
+use http::{HeaderMap, StatusCode};
+use tower::{Layer, Service};
+use transport::{
+    http::{Body, Request, Response},
+    secret::Token,
+    sync::Swap,
+};
+use wire::headers::{self, REMOTE_USER};
+
+use crate::{
+    respond::{Answer, Handler, reject},
+    server::ClientConnection,
+    upstream::AuthMethod,
+};
+
+/// Adds an [`AuthMethod`] to each request. A bad certificate or token gets 401.
+#[derive(Clone)]
+pub(crate) struct IdentityLayer {
+    pub(crate) authentication: Swap<Authentication>,
+}
+
+impl<S> Layer<S> for IdentityLayer {
+    type Service = Identity<S>;
+
+    fn layer(&self, inner: S) -> Identity<S> {
+        Identity { inner, authentication: self.authentication.clone() }
+    }
+}
+
+/// The service of [`IdentityLayer`].
+#[derive(Clone)]
+pub(crate) struct Identity<S> {
+    inner: S,
+    authentication: Swap<Authentication>,
+}
+
+impl<S: Handler<Body = Body>> Service<Request> for Identity<S> {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = Either<Ready<Answer>, S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: Request) -> Self::Future {
+        let auth = match &**self.authentication.peek() {
+            Authentication::GateToken(token) => check_gate_token(token, request.headers_mut()),
+            Authentication::Relay(trust) => {
+                let client = request.extensions().get::<Arc<ClientConnection>>().cloned();
+                let checked = client.as_deref().and_then(|client| certificate::verify_once(trust, client));
+                relay(checked, request.headers_mut())
+            }
+        };
+        match auth {
+            Ok(auth) => {
+                request.extensions_mut().insert(auth);
+                Either::Right(self.inner.call(request))
+            }
+            Err(cause) => Either::Left(ready(Ok(reject(request, StatusCode::UNAUTHORIZED, cause)))),
+        }
+    }
+}
+
+fn check_gate_token(token: &Token, request: &mut HeaderMap) -> Result<AuthMethod, String> {
+    if !headers::authorization(request).is_some_and(|offered| token.is_in(&offered)) {
+        return Err(
+            "this gate accepts only the token in the kubeconfig that it wrote; use that kubeconfig".into()
+        );
+    }
+    headers::remove_authorization(request);
+    headers::remove_where(request, headers::is_remote);
+    Ok(AuthMethod::Kubeconfig)
+}
+
+/// Tries the same methods as the API server, in the same order: front proxy, client certificate, token.
+fn relay(checked: Option<&CheckedCertificate>, request: &mut HeaderMap) -> Result<AuthMethod, String> {
+    let identity = checked.map(CheckedCertificate::now);
+    let is_front_proxy = matches!(identity, Some(Ok(CertificateIdentity { is_front_proxy: true, .. })));
+    if is_front_proxy && request.get(REMOTE_USER).is_some_and(|user| !user.is_empty()) {
+        return Ok(AuthMethod::Asserted);
+    }
+    headers::remove_where(request, headers::is_remote);
+    if let Some(Ok(CertificateIdentity { user: Some(user), .. })) = identity {
+        request.extend(user.clone());
+        return Ok(AuthMethod::Asserted);
+    }
+    match (headers::authorization(request), identity) {
+        (Some(_), _) => Ok(AuthMethod::Token),
+        (None, Some(Err(cause))) => Err(format!("the client certificate is not accepted: {cause}")),
+        (None, _) => Ok(AuthMethod::Anonymous),
+    }
+}

@@ -1,0 +1,380 @@
+//! Judges one request against one snapshot: whether its cluster is closed, and then the hold, the floor and the fence.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use api::Phase;
+use config::ShardId;
+use http::{HeaderMap, Method, StatusCode};
+use jiff::Timestamp;
+use transport::http::Response;
+use wire::{
+    ClusterName, RequestInfo, Scope, ShardName, Status, Verb, WorkspacePath, headers, status_response,
+};
+
+use super::{
+    ActiveState, AdmittedWrite, Coordinator, KcpSetup, Lookup, Requester, Setup,
+    closed::{self, ClosedAnswer},
+    fence::{self, RequestFence},
+    floor,
+    gaps::CoverageGaps,
+    pace,
+    state::{Location, Migration},
+    traffic::{RequestKind, Ticket},
+    wildcards,
+};
+use crate::{
+    respond::{Decision, in_stream_response},
+    upstream::Shards,
+};
+
+/// Decides whether each request is forwarded, held or answered by the gate itself.
+pub(crate) struct Admission {
+    pub(crate) coordinator: Arc<Coordinator>,
+    pub(crate) gaps: CoverageGaps,
+}
+
+pub(crate) enum AdmissionOutcome {
+    Admitted(Box<Admitted>),
+    Answer(Decision, Response),
+    /// The request waits for at most `limit`. Its ticket is told to end when the cluster reopens.
+    Hold {
+        ticket: Ticket,
+        limit: Duration,
+    },
+}
+
+/// An admitted request: its route, and the tickets by which a migration finds it.
+pub(crate) struct Admitted {
+    pub(crate) route: Route,
+    /// Keeps a write counted for a drain until the shard answers.
+    pub(crate) write: Option<AdmittedWrite>,
+    /// Keeps a stream registered until the response or tunnel ends. A write that asks for an upgrade has both tickets.
+    pub(crate) stream: Option<Arc<Ticket>>,
+    /// On a fenced cluster: remembers the versions in the response.
+    pub(crate) request_fence: Option<RequestFence>,
+    /// Soon after a finish: a read must not come from a watch cache that is behind.
+    pub(crate) needs_consistent_read: bool,
+    /// For how long the request is held if kcp refuses it because its cluster is moving.
+    pub(crate) hold_if_refused: Option<Duration>,
+    /// Whether it is a list soon after a reopening, which must wait for its turn.
+    pub(crate) is_paced: bool,
+    pub(crate) decision: Decision,
+}
+
+impl Admitted {
+    /// A request that is only forwarded.
+    fn to(route: Route) -> Self {
+        Self {
+            route,
+            write: None,
+            stream: None,
+            request_fence: None,
+            needs_consistent_read: false,
+            hold_if_refused: None,
+            is_paced: false,
+            decision: Decision::Forwarded,
+        }
+    }
+}
+
+/// Where a request goes, by the snapshot that admitted it. The migration layer leaves it in the request's extensions.
+#[derive(Clone)]
+pub(crate) struct Route {
+    pub(crate) shards: Shards,
+    pub(crate) shard: ShardId,
+    /// `None` if the gate does not know the cluster's name.
+    pub(crate) cluster: Option<ClusterName>,
+    /// Whether the request is exempt from the timeout for the shard's answer.
+    pub(crate) skips_answer_timeout: bool,
+    /// If `shards` are other gates, to which the request is sent on: kcp's name for this gate's shard.
+    pub(crate) sent_on_from: Option<ShardName>,
+}
+
+/// A request, and the state that it is judged against.
+#[derive(Clone, Copy)]
+pub(crate) struct AdmissionRequest<'a> {
+    /// If the request's workspace path was looked up, this holds the cluster's name instead.
+    pub(crate) scope: &'a Scope,
+    pub(crate) info: &'a RequestInfo,
+    pub(crate) requester: &'a Requester,
+    pub(crate) method: &'a Method,
+    pub(crate) headers: &'a HeaderMap,
+    pub(crate) active: &'a Arc<ActiveState>,
+}
+
+impl Admission {
+    pub(crate) fn new(coordinator: Arc<Coordinator>) -> Self {
+        Self { coordinator, gaps: CoverageGaps::default() }
+    }
+
+    /// Judges a request against its state, and again if the state changes meanwhile.
+    pub(crate) async fn admit(&self, request: &AdmissionRequest<'_>) -> AdmissionOutcome {
+        let AdmissionRequest { scope, info, requester, headers, mut active, .. } = *request;
+        let mut later;
+        loop {
+            let location = match active.locate(scope) {
+                Ok(location) => location,
+                Err(error) => {
+                    let response = status_response(&Status::new(StatusCode::NOT_FOUND, error));
+                    return AdmissionOutcome::Answer(Decision::Rejected, response);
+                }
+            };
+            if location.cluster.is_none() {
+                if let Some(refusal) = refuse_unresolved(scope, active) {
+                    return refusal;
+                }
+                self.gaps.note(scope, info);
+            }
+            let case = AdmissionRequest { active, ..*request };
+            let outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
+                Some(closed)
+                    if !Box::pin(active.setup.bypass.allows(requester, headers, location.shard)).await =>
+                {
+                    self.admit_while_draining(&case, &location, closed)
+                        .unwrap_or_else(|| self.hold_or_refuse(&case, closed))
+                }
+                Some(_) => self.admit_unless_fenced(&case, location, Decision::Bypassed).await,
+                None => self.admit_unless_fenced(&case, location, Decision::Forwarded).await,
+            };
+            // Not judged again: the fence has already waited for the version, and no later state would accept it.
+            let is_fenced = matches!(outcome, AdmissionOutcome::Answer(Decision::Fenced, _));
+            // A change publishes its snapshot and then looks for tickets; a request takes its ticket and then
+            // looks at the snapshot. One of the two always sees the other, so admitting a write and counting
+            // it are one step.
+            if is_fenced || self.coordinator.is_active(active) {
+                return outcome;
+            }
+            later = self.coordinator.snapshot();
+            active = &later;
+        }
+    }
+
+    /// Lets a short read through while a cluster drains with a hold. An outstanding write may be waiting for that very
+    /// read, in an admission webhook or an aggregated API server, so holding it would hold the drain.
+    fn admit_while_draining(
+        &self,
+        case: &AdmissionRequest<'_>,
+        location: &Location<'_>,
+        closed: &Migration,
+    ) -> Option<AdmissionOutcome> {
+        let (info, setup) = (case.info, &case.active.setup);
+        let hold = closed.hold_under(&setup.settings);
+        let is_read = case.method.is_safe() && matches!(info.verb, Verb::Get | Verb::List) && !info.resumes();
+        let passes = closed.phase == Phase::Draining
+            && !hold.is_zero()
+            && (is_read || info.is_review())
+            && !info.is_long_running()
+            && !headers::is_upgrade(case.headers)
+            // Once kcp has begun, it refuses reads itself, and ends the migration without waiting for any replica.
+            && closed.kcp.as_ref().is_none_or(|kcp| kcp.claims.is_empty())
+            // A finish would not wait for a replica that is out of touch.
+            && self.coordinator.contact_period().is_some();
+        passes.then(|| {
+            let Location { shard, cluster, .. } = location;
+            let route = Route {
+                shards: setup.shards.clone(),
+                shard: *shard,
+                cluster: cluster.clone(),
+                skips_answer_timeout: false,
+                sent_on_from: None,
+            };
+            let hold_if_refused = setup.kcp.as_ref().map(|_| hold);
+            AdmissionOutcome::Admitted(Box::new(Admitted { hold_if_refused, ..Admitted::to(route) }))
+        })
+    }
+
+    /// Holds or refuses a request to a closed cluster.
+    fn hold_or_refuse(&self, case: &AdmissionRequest<'_>, closed: &Migration) -> AdmissionOutcome {
+        let settings = &case.active.setup.settings;
+        let limit = closed.hold_under(settings);
+        // A 410 would send the client back to the list that has just passed, and round again without a pause.
+        let may_follow_a_list = closed.phase == Phase::Draining && case.info.verb == Verb::Watch;
+        match closed::decide(case.info, settings.watch_expiry) {
+            answer if !limit.is_zero() && (answer == ClosedAnswer::Refuse || may_follow_a_list) => {
+                AdmissionOutcome::Hold { ticket: self.register(case, RequestKind::Held), limit }
+            }
+            answer => {
+                let (decision, response) = answer.respond(case.headers, settings);
+                AdmissionOutcome::Answer(decision, response)
+            }
+        }
+    }
+
+    /// Admits a request to an open or bypassed cluster, unless the floor or the fence refuses its version.
+    async fn admit_unless_fenced(
+        &self,
+        case: &AdmissionRequest<'_>,
+        location: Location<'_>,
+        decision: Decision,
+    ) -> AdmissionOutcome {
+        let (info, request) = (case.info, case.headers);
+        let Setup { settings, fence, shards, kcp, .. } = &*case.active.setup;
+        if let Some((kcp, record)) = kcp.as_ref().zip(location.migration)
+            && let Some(gate) = kcp.next_gate(record, Timestamp::now())
+        {
+            return self.send_on(case, location.cluster, kcp, gate);
+        }
+        let fenced = location
+            .migration
+            .filter(|migration| migration.fenced_until(settings, Timestamp::now()).is_some());
+        let floor = location.migration.and_then(|migration| migration.floor.as_ref());
+        let floor = floor.filter(|floor| floor.covers(info));
+        if floor.is_some_and(|floor| floor.expires(info)) {
+            return expire(case, &floor::expired());
+        }
+        // Of several API servers, one may still lack part of the copy in its watch cache when another has all of it.
+        let may_lag = || {
+            floor.is_some() || shards.get(location.shard.0).is_some_and(|shard| shard.has_several_endpoints())
+        };
+        let needs_consistent_read =
+            fenced.is_some() && info.verb.is_read() && !info.is_proxied() && may_lag();
+        let reopening = match wildcards::is_relisted(case.scope, info) {
+            true => case.active.wildcard_fence(Timestamp::now()),
+            false => fenced.filter(|migration| migration.floor.is_none()).map(|migration| migration.revision),
+        };
+        let request_fence = reopening.and_then(|reopening| {
+            fence.request_fence(reopening, info, || case.requester.fingerprint(request))
+        });
+        if let Some(request_fence) = &request_fence
+            && !Box::pin(
+                request_fence.admits(info.continue_token.as_deref(), self.coordinator.replicas.as_deref()),
+            )
+            .await
+        {
+            return expire(case, &fence::expired());
+        }
+        // A drain does not wait for writes that bypass the gate.
+        let is_write = !case.method.is_safe()
+            && !info.is_long_running()
+            && !info.is_review()
+            && decision != Decision::Bypassed;
+        let write = match is_write.then(|| self.coordinator.contact_period()) {
+            None => None,
+            Some(Some(period)) => {
+                Some(AdmittedWrite::new(self.register(case, RequestKind::Write), &self.coordinator, period))
+            }
+            Some(None) => return refuse_out_of_touch(settings.retry_after),
+        };
+        let reopened_at = match wildcards::is_relisted(case.scope, info) {
+            true => case.active.wildcards_relisted,
+            false => location.migration.and_then(|migration| migration.ended_at),
+        };
+        let is_recent =
+            |at: Timestamp| Timestamp::now().duration_since(at).unsigned_abs() < pace::RELIST_PERIOD;
+        let is_paced = pace::is_relist(info) && reopened_at.is_some_and(is_recent);
+        // A pod behind a proxy URL may be slow, and so may the dump of a cluster.
+        let skips_answer_timeout =
+            decision == Decision::Bypassed || (info.is_long_running() && info.verb != Verb::Watch);
+        let Location { shard, cluster, .. } = location;
+        // What a Pod answers, or a tunnel has begun, says nothing about whether the request was processed.
+        let hold_if_refused = kcp.as_ref().map(|kcp| kcp.hold).filter(|hold| {
+            !hold.is_zero() && cluster.is_some() && !info.is_proxied() && !headers::is_upgrade(request)
+        });
+        let route =
+            Route { shards: shards.clone(), shard, cluster, skips_answer_timeout, sent_on_from: None };
+        AdmissionOutcome::Admitted(Box::new(Admitted {
+            write,
+            stream: self.register_stream(case),
+            request_fence,
+            needs_consistent_read,
+            hold_if_refused,
+            is_paced,
+            decision,
+            ..Admitted::to(route)
+        }))
+    }
+
+    /// Sends a request on to the gate of the shard that kcp has moved its cluster to. That gate fences it, and counts it
+    /// for a drain.
+    fn send_on(
+        &self,
+        case: &AdmissionRequest<'_>,
+        cluster: Option<ClusterName>,
+        kcp: &KcpSetup,
+        gate: ShardId,
+    ) -> AdmissionOutcome {
+        let visited = [&kcp.shard, &kcp.gates[gate.0].name].map(ShardName::as_str);
+        if headers::items(case.headers, &headers::SENT_ON_FROM).any(|shard| visited.contains(&shard)) {
+            // The gates disagree about where the cluster is, until the follower of one has caught up.
+            let (decision, response) =
+                ClosedAnswer::Refuse.respond(case.headers, &case.active.setup.settings);
+            return AdmissionOutcome::Answer(decision, response);
+        }
+        let skips_answer_timeout = case.info.is_long_running();
+        let sent_on_from = Some(kcp.shard.clone());
+        let route =
+            Route { shards: kcp.gates.clone(), shard: gate, cluster, skips_answer_timeout, sent_on_from };
+        AdmissionOutcome::Admitted(Box::new(Admitted {
+            stream: self.register_stream(case),
+            ..Admitted::to(route)
+        }))
+    }
+
+    /// Only writes and streams are tracked. Anything else is a short read, which may simply finish.
+    fn register_stream(&self, case: &AdmissionRequest<'_>) -> Option<Arc<Ticket>> {
+        let kind = if case.info.verb == Verb::Watch { RequestKind::Watch } else { RequestKind::Stream };
+        (case.info.is_long_running() || headers::is_upgrade(case.headers))
+            .then(|| Arc::new(self.register(case, kind)))
+    }
+
+    fn register(&self, case: &AdmissionRequest<'_>, kind: RequestKind) -> Ticket {
+        let is_relisted = wildcards::is_relisted(case.scope, case.info);
+        self.coordinator.traffic.register(case.scope.clone(), kind, case.active.state.revision, is_relisted)
+    }
+
+    /// A ticket that is told to end at the cluster's next change.
+    pub(crate) fn hold_ticket(&self, cluster: ClusterName) -> Ticket {
+        let revision = self.coordinator.revision();
+        self.coordinator.traffic.register(Scope::Cluster(cluster.into()), RequestKind::Held, revision, false)
+    }
+}
+
+impl ActiveState {
+    /// Looks up the cluster name of a workspace path that only a shard knows. A `needs_fresh` use, such as a watch, would
+    /// keep a stale name for its whole life, so it does not take a cached name.
+    pub(crate) async fn look_up(&self, path: &WorkspacePath, needs_fresh: bool) -> Option<WorkspacePath> {
+        self.lookup_for(path)?.resolve(path, needs_fresh.then(Instant::now)).await.map(Into::into)
+    }
+
+    pub(crate) fn lookup_for(&self, path: &WorkspacePath) -> Option<&Lookup> {
+        self.setup.lookup.as_deref().filter(|_| self.resolve(path).is_none())
+    }
+}
+
+/// Expires a list or watch as an API server would.
+fn expire(case: &AdmissionRequest<'_>, status: &Status) -> AdmissionOutcome {
+    let response = match case.info.verb {
+        // On an HTTP 410, kube-rs and fabric8 repeat their version for ever, and kopf exits.
+        Verb::Watch => in_stream_response(case.headers, status),
+        _ => status_response(status),
+    };
+    AdmissionOutcome::Answer(Decision::Fenced, response)
+}
+
+fn refuse_out_of_touch(retry_after: Duration) -> AdmissionOutcome {
+    let message =
+        "this replica of the gate is out of touch with its store, so it takes no writes; try again shortly";
+    let status = Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(retry_after);
+    AdmissionOutcome::Answer(Decision::Refused, status_response(&status))
+}
+
+/// Refuses a path whose lookup failed while any cluster is closed or fenced, since the path might name that cluster.
+fn refuse_unresolved(scope: &Scope, active: &ActiveState) -> Option<AdmissionOutcome> {
+    if !active.may_be_any_cluster(scope) {
+        return None;
+    }
+    let (settings, now) = (&active.setup.settings, Timestamp::now());
+    let is_guarded = |m: &Arc<Migration>| m.phase.is_closed() || m.fenced_until(settings, now).is_some();
+    active.state.migrations.values().any(is_guarded).then(|| {
+        let message = format!(
+            "the gate cannot tell which cluster the workspace path \"{}\" names, and a cluster is being or has just \
+             been migrated; check the path, or use the cluster's name",
+            scope.as_str()
+        );
+        let status = Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(settings.retry_after);
+        AdmissionOutcome::Answer(Decision::Refused, status_response(&status))
+    })
+}

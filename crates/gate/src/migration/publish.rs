@@ -1,0 +1,154 @@
+//! Makes a stored state or a reloaded config active: swaps the snapshot, ends the streams of the clusters that changed, and finds the writes
+//! that a drain must wait for. A replica may have missed any number of states between the old and new snapshot.
+
+use std::{collections::HashMap, sync::Arc};
+
+use api::{Owner, Phase};
+use config::Topology;
+use jiff::Timestamp;
+use tracing::info;
+use wire::{ClusterName, Scope};
+
+use super::{
+    ActiveState, Actor, Coordinator, Setup, barrier, deadline,
+    ending::end,
+    state::{Migration, Reach, Snapshot},
+    traffic::{EndReason, RequestKind},
+};
+
+/// Returns how many streams it ended, for each cluster that changed.
+pub(super) fn publish(coordinator: &Arc<Coordinator>, after: Snapshot) -> HashMap<ClusterName, usize> {
+    let before = coordinator.snapshot();
+    let after = Arc::new(ActiveState { snapshot: after, setup: before.setup.clone(), ..*before });
+    coordinator.active.store(after.clone());
+    let (old, new) = (&before.state.migrations, &after.state.migrations);
+    let changed = new.values().filter(|record| record.revision > before.state.revision);
+    // A closed cluster's record vanishes only on a replica whose acknowledgement the others did not wait for.
+    let vanished = old.values().filter(|r| r.phase.is_closed() && !new.contains_key(&r.cluster));
+    let mut found: HashMap<_, _> = changed.chain(vanished).map(|r| (r.cluster.clone(), Vec::new())).collect();
+    for entry in coordinator.traffic.find(|entry| entry.admitted_at < after.state.revision) {
+        match after.cluster_of(&entry.scope) {
+            Some(cluster) => found.get_mut(&cluster).into_iter().for_each(|all| all.push(entry.clone())),
+            None if after.may_be_any_cluster(&entry.scope) => {
+                found.values_mut().for_each(|all| all.push(entry.clone()))
+            }
+            None => {}
+        }
+    }
+
+    let (mut ended, mut drains) = (HashMap::new(), Vec::new());
+    for (cluster, entries) in found {
+        let (writes, mut others): (Vec<_>, Vec<_>) =
+            entries.into_iter().partition(|e| e.kind == RequestKind::Write);
+        if let Some((record, observer)) = new.get(&cluster).zip(coordinator.observer.as_ref()) {
+            let is_new = record.is_other_than(old.get(&cluster).map(Arc::as_ref));
+            let open = others
+                .iter()
+                .filter(|entry| is_new && entry.is_live() && after.cluster_of(&entry.scope).is_some());
+            observer.note_change(record, &Vec::from_iter(open.map(Arc::as_ref)));
+        }
+        // A change that leaves the cluster closed does not end the streams that bypassed the gate.
+        if old.get(&cluster).zip(new.get(&cluster)).is_some_and(|(old, new)| stays_closed(old, new)) {
+            others.retain(|entry| before.cluster_of(&entry.scope).as_ref() != Some(&cluster));
+        }
+        if let Some(draining) = new.get(&cluster).filter(|record| record.phase == Phase::Draining) {
+            drains.push((draining.clone(), writes));
+        }
+        ended.insert(cluster, end(others, EndReason::Changed));
+    }
+    coordinator.progress.send_modify(|progress| {
+        progress.revision = after.state.revision;
+        progress.draining.retain(|cluster, _| !ended.contains_key(cluster));
+        let busy = drains.iter().filter(|(_, writes)| !writes.is_empty());
+        progress.draining.extend(busy.map(|(record, _)| (record.cluster.clone(), record.revision)));
+    });
+    ended
+        .keys()
+        .filter_map(|cluster| new.get(cluster))
+        .for_each(|record| deadline::watch(coordinator, record));
+    for (draining, writes) in drains {
+        tokio::spawn(barrier::drain(coordinator.clone(), draining, writes));
+    }
+    ended
+}
+
+/// Applies a reloaded config. Changes nothing if the state does not fit `topology`, or a closed cluster would
+/// become reachable.
+pub(crate) async fn reconfigure(
+    coordinator: &Coordinator,
+    topology: Topology,
+    setup: Setup,
+) -> anyhow::Result<()> {
+    let _committer = coordinator.committer.lock().await;
+    let (before, fingerprint) = (coordinator.snapshot(), topology.fingerprint());
+    let snapshot = Snapshot::new(Arc::new(topology), before.state.clone())?;
+    for record in before.state.closed() {
+        if let Some(reach) = Reach::of(&record.cluster, &before.topology) {
+            reach.ensure_kept(&record.cluster, &snapshot)?;
+        }
+    }
+    let after = Arc::new(ActiveState { snapshot, setup: Arc::new(setup.after(&before.setup)), ..*before });
+    coordinator.active.store(after.clone());
+    // A stream that now maps to another shard or migration cannot continue from its version, so it is ended.
+    let stays =
+        |scope: &Scope| match [&before, &after].map(|active| Some((active, active.locate(scope).ok()?))) {
+            [Some((before, from)), Some((after, to))] => {
+                let [old, new] = [from.migration, to.migration].map(|record| Some(record?.revision));
+                old == new && before.setup.shards[from.shard.0].has_data_of(&after.setup.shards[to.shard.0])
+            }
+            [from, to] => from.is_none() && to.is_none(),
+        };
+    let moved = coordinator.traffic.find(|entry| entry.kind != RequestKind::Write).into_iter();
+    let moved = moved.filter(|entry| !stays(&entry.scope));
+    end(moved.collect(), EndReason::Changed);
+    for cluster in after.topology.clusters.keys() {
+        let [from, to] =
+            [&before, &after].map(|at| at.route(cluster).map(|id| at.topology.shard_name(id).as_str()));
+        if from.is_some() && from != to {
+            tracing::warn!(%cluster, from, to, "the config has moved a cluster, with no drain and no fence");
+        }
+    }
+    coordinator.progress.send_modify(|progress| {
+        progress.topology = fingerprint;
+        progress.holds_by_default = !after.setup.settings.hold.is_zero();
+    });
+    Ok(())
+}
+
+/// Ends the wildcard watches, and fences their versions. The snapshot is replaced first, so that no watch slips past.
+pub(crate) async fn relist_wildcards(coordinator: &Coordinator, at: Timestamp) {
+    let _committer = coordinator.committer.lock().await;
+    let before = coordinator.snapshot();
+    let (snapshot, setup) = (before.snapshot.clone(), before.setup.clone());
+    coordinator.active.store(Arc::new(ActiveState { snapshot, setup, wildcards_relisted: Some(at) }));
+    let streams_ended = end(coordinator.traffic.find(|entry| entry.is_relisted), EndReason::Changed);
+    info!(streams_ended, "wildcard watches must list again");
+}
+
+fn stays_closed(old: &Migration, new: &Migration) -> bool {
+    old.phase.is_closed() && new.phase.is_closed() && old.started_at == new.started_at
+}
+
+/// `order` is the command's owner and who gave it, or `None` for a change by another replica.
+pub(super) fn log_change(
+    migration: &Migration,
+    order: Option<(&Owner, &Actor)>,
+    forced: bool,
+    streams: usize,
+) {
+    info!(
+        cluster = %migration.cluster,
+        phase = %migration.phase,
+        owner = migration.owner.as_str(),
+        identity = order.map(|(_, actor)| actor.identity.as_str()),
+        by = order.map(|(owner, _)| owner.as_str()),
+        from = order.map_or("another replica", |(_, actor)| &actor.from),
+        forced,
+        origin = %migration.origin,
+        destination = migration.destination.as_ref().map(|shard| shard.as_str()),
+        revision = migration.revision,
+        floor = migration.floor.as_ref().map(|floor| floor.revision),
+        streams_ended = streams,
+        "migration changed"
+    );
+}

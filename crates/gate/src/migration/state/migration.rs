@@ -1,0 +1,133 @@
+//! The record of a migration. Its serde form is the stored format, so a change here is a change of format.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use api::{Owner, Phase};
+use config::MigrationSettings;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use wire::{ClusterName, ShardName, WorkspacePath};
+
+use super::{Following, Reach};
+use crate::migration::clock;
+
+/// A resourceVersion that separates a cluster's old versions, at or below it, from those that are valid now.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Floor {
+    pub(crate) revision: u64,
+    /// The groups of aggregated APIs, which have versions of their own.
+    pub(crate) exempt_groups: Vec<String>,
+}
+
+/// A cluster's latest migration. It stays after it ends, because it holds the route and the fence.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Migration {
+    pub(crate) cluster: ClusterName,
+    pub(crate) phase: Phase,
+    pub(crate) owner: Owner,
+    pub(crate) origin: ShardName,
+    /// `None` reopens in place.
+    pub(crate) destination: Option<ShardName>,
+    /// Workspace paths of the cluster, in addition to those in the config.
+    pub(crate) paths: Vec<WorkspacePath>,
+    /// `None` means the config's value, here and for `fence`.
+    #[serde(with = "wire::duration::optional")]
+    pub(crate) hold: Option<Duration>,
+    #[serde(with = "wire::duration::optional")]
+    pub(crate) fence: Option<Duration>,
+    /// The revision of the state that last changed this record.
+    pub(crate) revision: u64,
+    pub(crate) started_at: Timestamp,
+    pub(crate) ended_at: Option<Timestamp>,
+    /// Whether an earlier migration changed the cluster's shard. Never set in a state folder, which deletes no record.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_moved: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) kcp: Option<Following>,
+    /// How long after `started_at` the migration aborts itself. Only a closed cluster's record has it.
+    #[serde(default, skip_serializing_if = "Option::is_none", with = "wire::duration::optional")]
+    pub(crate) deadline: Option<Duration>,
+    /// Takes the place of the fence. It stays from one migration to the next, until a finish replaces or drops it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) floor: Option<Floor>,
+    /// How the config let requests name the cluster when it closed. Only a closed cluster's record has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) reach: Option<Reach>,
+}
+
+impl Migration {
+    /// The shard that serves the cluster now.
+    pub(crate) fn route(&self) -> &ShardName {
+        self.destination.as_ref().filter(|_| self.phase == Phase::Completed).unwrap_or(&self.origin)
+    }
+
+    /// The origin and the destination as an operator knows them, which in a move by kcp are kcp's shards.
+    pub(crate) fn shards(&self) -> (ShardName, Option<ShardName>) {
+        let kcp = self.kcp.as_ref().filter(|_| self.owner == Owner::kcp());
+        (
+            kcp.and_then(|kcp| kcp.origin.clone()).unwrap_or_else(|| self.origin.clone()),
+            kcp.and_then(|kcp| kcp.destination.clone()).or_else(|| self.destination.clone()),
+        )
+    }
+
+    /// Whether this is a new migration, and not a later record of `earlier`.
+    pub(crate) fn is_other_than(&self, earlier: Option<&Self>) -> bool {
+        earlier.is_none_or(|earlier| earlier.started_at != self.started_at)
+    }
+
+    /// Whether this migration or an earlier one moved the cluster to another shard.
+    pub(crate) fn has_changed_shard(&self) -> bool {
+        self.has_moved || *self.route() != self.origin
+    }
+
+    /// How long requests wait while the cluster is closed.
+    pub(crate) fn hold_under(&self, settings: &MigrationSettings) -> Duration {
+        self.hold.unwrap_or(settings.hold)
+    }
+
+    /// How long the fence stands after the cluster reopens.
+    pub(crate) fn fence_under(&self, settings: &MigrationSettings) -> Duration {
+        self.fence.unwrap_or(settings.fence)
+    }
+
+    /// When the cluster's fence expires, or `None` if the cluster is not fenced now.
+    pub(crate) fn fenced_until(&self, settings: &MigrationSettings, now: Timestamp) -> Option<Timestamp> {
+        let length = Some(self.fence_under(settings)).filter(|length| !length.is_zero())?;
+        Some(clock::end_of(self.ended_at?, length)).filter(|until| now < *until)
+    }
+
+    pub(crate) fn aborts_at(&self) -> Option<Timestamp> {
+        self.started_at.checked_add(self.deadline?).ok()
+    }
+
+    /// The record after a finish. Without a `floor`, the cluster gets the fence.
+    pub(super) fn completed(self, floor: Option<Floor>, now: Timestamp) -> Self {
+        Self { phase: Phase::Completed, ended_at: Some(now), deadline: None, reach: None, floor, ..self }
+    }
+
+    pub(super) fn aborted(self, now: Timestamp) -> Self {
+        Self { phase: Phase::Aborted, ended_at: Some(now), deadline: None, reach: None, ..self }
+    }
+
+    pub(crate) fn etag(&self) -> String {
+        format!("\"{}\"", self.revision)
+    }
+}
+
+/// Everything that must survive a restart.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct State {
+    /// Grows by one with each change.
+    pub(crate) revision: u64,
+    pub(crate) migrations: BTreeMap<ClusterName, Arc<Migration>>,
+}
+
+impl State {
+    /// The records of the clusters that are closed.
+    pub(crate) fn closed(&self) -> impl Iterator<Item = &Arc<Migration>> + Clone {
+        self.migrations.values().filter(|record| record.phase.is_closed())
+    }
+}

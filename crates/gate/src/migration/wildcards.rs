@@ -1,0 +1,63 @@
+//! Decides when wildcard lists and watches must start afresh, after kcp has moved a cluster from or to this shard.
+//!
+//! kcp removes a cluster with range deletes, whose events share one resourceVersion. A wildcard watcher then misses
+//! most of them, and keeps those objects for ever. So the gate ends such watches, and fences their versions.
+
+use config::Wildcards;
+use jiff::Timestamp;
+use wire::{RequestInfo, Scope, ShardName, Verb};
+
+use super::{ActiveState, Setup, clock, state::State};
+
+/// A relist happens at a multiple of this many seconds of the clock. So all the moves that end in between share it, and
+/// replicas agree on it without storing anything.
+const INTERVAL_SECONDS: i64 = 10;
+/// Keeps the fence's key for a relist apart from its keys for clusters, which are revisions of the state.
+const FENCE_KEY: u64 = 1 << 62;
+
+/// Whether a relist applies to this request. It spares the two resources by which the front-proxy routes, because the
+/// front-proxy would back off for up to a minute, and meanwhile send requests to the shard that a cluster has left.
+pub(crate) fn is_relisted(scope: &Scope, info: &RequestInfo) -> bool {
+    *scope == Scope::Wildcard
+        && matches!(info.verb, Verb::List | Verb::Watch)
+        && !matches!(
+            (&*info.group, &*info.resource),
+            ("core.kcp.io", "logicalclusters") | ("tenancy.kcp.io", "workspaces")
+        )
+}
+
+/// The time of the relist for a move that ended `at`, if that move was from or to this shard. An unknown origin may be.
+pub(crate) fn relist_for(
+    setup: &Setup,
+    origin: Option<&ShardName>,
+    destination: Option<&ShardName>,
+    at: Timestamp,
+) -> Option<Timestamp> {
+    let own = &setup.kcp.as_ref().filter(|kcp| kcp.wildcards == Wildcards::Relist)?.shard;
+    let is_ours = destination? == own || origin.is_none_or(|origin| origin == own);
+    Timestamp::from_second((at.as_second() / INTERVAL_SECONDS + 1) * INTERVAL_SECONDS)
+        .ok()
+        .filter(|_| is_ours)
+}
+
+/// The times of the relists that the ended migrations call for. Some may lie ahead.
+pub(crate) fn relists<'a>(state: &'a State, setup: &'a Setup) -> impl Iterator<Item = Timestamp> + 'a {
+    state.migrations.values().filter_map(|record| {
+        let kcp = record.kcp.as_ref()?;
+        relist_for(setup, kcp.origin.as_ref(), kcp.destination.as_ref(), record.ended_at?)
+    })
+}
+
+/// The latest relist that was due before the gate started. A watcher may have slept through it.
+pub(crate) fn last_relist(state: &State, setup: &Setup) -> Option<Timestamp> {
+    relists(state, setup).filter(|at| *at <= Timestamp::now()).max()
+}
+
+impl ActiveState {
+    /// The key under which the fence remembers the versions of wildcard requests, while it lasts.
+    pub(crate) fn wildcard_fence(&self, now: Timestamp) -> Option<u64> {
+        self.setup.kcp.as_ref().filter(|kcp| kcp.wildcards == Wildcards::Relist)?;
+        let (at, length) = (self.wildcards_relisted?, self.setup.settings.fence);
+        (now < clock::end_of(at, length)).then(|| FENCE_KEY | at.as_second().unsigned_abs())
+    }
+}

@@ -1,0 +1,1 @@
+../../../../../deploy/shardgate/crds/crds.yaml

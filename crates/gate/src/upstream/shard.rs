@@ -1,0 +1,205 @@
+//! One shard, and the rule for which of its connections may carry whose request.
+
+use std::{
+    sync::{Arc, atomic::AtomicUsize},
+    time::Duration,
+};
+
+use config::{Limits, ShardConfig};
+use http::{StatusCode, Uri};
+use tokio::time::sleep;
+use tracing::warn;
+use transport::{
+    credential::KubeconfigCredential,
+    http::{Body, MAX_BODY_BYTES, Request, Response, connect::Origin, discard, read_body},
+    pool::{ConnectionClass, CountGuard, SendError},
+    throttle::LogThrottle,
+};
+use wire::{ShardKind, ShardName, headers};
+
+use super::{
+    AuthMethod, Delivery, EndpointReport, Load,
+    endpoints::Endpoints,
+    probe::{self, Problem},
+    tokens::TokenHistory,
+};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// The API servers over one etcd that the gate forwards to.
+pub(crate) struct Shard {
+    pub(crate) name: ShardName,
+    pub(crate) kind: ShardKind,
+    /// One for each URL, and at least one. All have the same base path.
+    pub(crate) origins: Vec<Origin>,
+    access: Access,
+    limits: Limits,
+    /// The number of requests that the shard has not begun to answer.
+    pending: Arc<AtomicUsize>,
+    log_throttle: LogThrottle,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("limits.answerTimeout of {} has passed", wire::duration::format(*.0))]
+pub(crate) struct AnswerTimeout(Duration);
+
+/// How requests authenticate to a shard.
+enum Access {
+    /// With each caller's own token or identity.
+    Relay(Arc<Endpoints>, Box<TokenHistory>),
+    /// With the credential of a kubeconfig.
+    Kubeconfig(Box<KubeconfigCredential>),
+}
+
+impl Shard {
+    pub(crate) fn new(config: ShardConfig, limits: Limits) -> Self {
+        Self {
+            name: config.name.clone(),
+            kind: config.kind,
+            origins: config.origins(),
+            access: Access::Relay(Endpoints::start(config, limits.ping_interval), TokenHistory::new().into()),
+            limits,
+            pending: Arc::default(),
+            log_throttle: LogThrottle::default(),
+        }
+    }
+
+    /// The cluster of a kubeconfig, as the plain API server `default`.
+    pub(crate) fn with_credential(credential: KubeconfigCredential) -> Self {
+        Self {
+            name: "default".parse().expect("it is a valid name"),
+            kind: ShardKind::Kubernetes,
+            origins: vec![credential.origin()],
+            access: Access::Kubeconfig(credential.into()),
+            limits: Limits::default(),
+            pending: Arc::default(),
+            log_throttle: LogThrottle::default(),
+        }
+    }
+
+    /// Whether both are over the same etcd, as far as the config tells: they have an API server in common.
+    pub(crate) fn has_data_of(&self, other: &Self) -> bool {
+        self.kind == other.kind && self.origins.iter().any(|origin| other.origins.contains(origin))
+    }
+
+    /// Uses the certificates of `fresh` for new connections. If `proxyClient` has changed, connections that present the
+    /// old certificate take no further request, because the shard refuses them once that certificate has expired.
+    pub(crate) fn renew(&self, fresh: ShardConfig, is_new_identity: bool) {
+        if let Access::Relay(endpoints, _) = &self.access {
+            endpoints.renew(fresh.servers, is_new_identity);
+        }
+    }
+
+    /// Forwards a client's request within `limits.pendingPerShard` and `limits.answerTimeout`, which bound what a hung
+    /// shard can tie up. `skips_answer_timeout` exempts the request from the timeout.
+    pub(crate) async fn relay(
+        &self,
+        request: &mut Request,
+        how: Delivery,
+        skips_answer_timeout: bool,
+    ) -> Result<Response, SendError> {
+        let Limits { pending_per_shard: most, answer_timeout, .. } = self.limits;
+        let Some(_pending) = CountGuard::below(&self.pending, most.get() as usize) else {
+            discard(std::mem::take(request.body_mut()));
+            let cause = format!("it has yet to answer {most} requests, which is limits.pendingPerShard");
+            return self.log_failure(Err(SendError::NotSent(cause.into())));
+        };
+        self.log_failure(tokio::select! {
+            biased;
+            answered = self.forward(request, how) => answered,
+            () = sleep(answer_timeout), if !skips_answer_timeout => Err(SendError::Unanswered(AnswerTimeout(answer_timeout).into())),
+        })
+    }
+
+    /// Sends a request of the gate's own, without the limits of `relay`.
+    pub(crate) async fn send(&self, mut request: Request, auth: AuthMethod) -> Result<Response, SendError> {
+        let how = Delivery { auth, class: ConnectionClass::Shared, load: Load::Short, is_repeatable: true };
+        self.log_failure(self.forward(&mut request, how).await)
+    }
+
+    /// Logs a failure, throttled, and returns `result` unchanged.
+    fn log_failure(&self, result: Result<Response, SendError>) -> Result<Response, SendError> {
+        if let Some(error) = result.as_ref().err().filter(|_| self.log_throttle.is_due()) {
+            warn!(shard = %self.name, %error, "requests to a shard fail");
+        }
+        result
+    }
+
+    async fn forward(&self, request: &mut Request, mut how: Delivery) -> Result<Response, SendError> {
+        // An API server shuts an HTTP/2 connection after each anonymous request, whoever else is using it.
+        if how.auth == AuthMethod::Anonymous || headers::is_upgrade(request.headers()) {
+            how.class = ConnectionClass::Exclusive;
+        }
+        match (&self.access, how.auth) {
+            (Access::Relay(endpoints, tokens), auth) => {
+                let tokens = Some(tokens).filter(|_| auth == AuthMethod::Token);
+                how.class = tokens.map_or(how.class, |tokens| tokens.class_for(request.headers(), how.class));
+                let response = endpoints.send(request, how).await?;
+                tokens.inspect(|tokens| tokens.note(request.headers(), response.status()));
+                Ok(response)
+            }
+            (Access::Kubeconfig(credential), AuthMethod::Kubeconfig) => {
+                Box::pin(credential.send(request, how.class)).await
+            }
+            (Access::Kubeconfig(_), _) => Err(SendError::no_way_to_authenticate()),
+        }
+    }
+
+    pub(crate) fn has_several_endpoints(&self) -> bool {
+        matches!(&self.access, Access::Relay(endpoints, _) if endpoints.count() > 1)
+    }
+
+    /// Each endpoint as it was last seen. The server of a kubeconfig counts as healthy.
+    pub(crate) fn endpoints(&self) -> Vec<EndpointReport> {
+        match &self.access {
+            Access::Relay(endpoints, _) => endpoints.reports(),
+            Access::Kubeconfig(credential) => vec![report_of(credential, None)],
+        }
+    }
+
+    /// The resourceVersion that a plain API server has reached, if it lets an anonymous caller list namespaces.
+    pub(crate) async fn counter(&self) -> Option<u64> {
+        let mut request = Request::new(Body::empty());
+        *request.uri_mut() = Uri::from_static("/api/v1/namespaces?limit=1");
+        let ask = async {
+            let response = self.send(request, AuthMethod::Anonymous).await.ok()?;
+            let list = read_body(response.into_body(), MAX_BODY_BYTES).await.ok()?;
+            let list: serde_json::Value = serde_json::from_slice(&list).ok()?;
+            list["metadata"]["resourceVersion"].as_str()?.parse().ok()
+        };
+        tokio::time::timeout(PROBE_TIMEOUT, ask).await.ok()?
+    }
+
+    /// Asks `/readyz`, and passes if any endpoint is ready. The error says what is wrong.
+    pub(crate) async fn probe(&self) -> Result<(), String> {
+        let outcome = match &self.access {
+            Access::Relay(endpoints, _) => endpoints.probe_any(PROBE_TIMEOUT).await,
+            Access::Kubeconfig(_) => {
+                match probe::ask(|request| self.send(request, AuthMethod::Kubeconfig), PROBE_TIMEOUT).await {
+                    Ok(StatusCode::UNAUTHORIZED) => Err(Problem::Refused),
+                    outcome => outcome.map(drop),
+                }
+            }
+        };
+        outcome.map_err(|problem| problem.to_string())
+    }
+
+    /// Asks `/readyz` of every endpoint.
+    pub(crate) async fn probe_each(&self) -> Vec<EndpointReport> {
+        match &self.access {
+            Access::Relay(endpoints, _) => endpoints.probe_each(PROBE_TIMEOUT).await,
+            Access::Kubeconfig(credential) => vec![report_of(credential, self.probe().await.err())],
+        }
+    }
+}
+
+fn report_of(credential: &KubeconfigCredential, problem: Option<String>) -> EndpointReport {
+    EndpointReport {
+        url: credential.origin().to_string(),
+        address: None,
+        is_healthy: problem.is_none(),
+        problem,
+        connections: credential.open_connections(),
+        requests: credential.requests_sent(),
+    }
+}

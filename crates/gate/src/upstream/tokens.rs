@@ -1,0 +1,66 @@
+//! Keeps tokens that a shard refuses off the connections that other callers share.
+//!
+//! An API server shuts an HTTP/2 connection after each 401 on it. So one client with an expired token would make the
+//! gate open a connection for each of its requests, and leave other callers' watches scattered over the shut ones.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use http::{HeaderMap, StatusCode, header::AUTHORIZATION};
+use quick_cache::sync::Cache;
+use transport::pool::ConnectionClass;
+
+/// For this long after a 401, tokens are told apart. At other times none is hashed.
+const CAUTION: Duration = Duration::from_secs(60);
+const MAX_TOKENS: usize = 10_000;
+
+/// What a shard has lately made of each token. It only chooses connections: every request is still sent.
+pub(super) struct TokenHistory {
+    started: Instant,
+    /// In seconds since `started`, and 0 while the shard has refused no token lately.
+    cautious_until: AtomicU64,
+    hasher: RandomState,
+    is_accepted: Cache<u64, bool>,
+}
+
+impl TokenHistory {
+    pub(super) fn new() -> Self {
+        let (cautious_until, hasher) = Default::default();
+        Self { started: Instant::now(), cautious_until, hasher, is_accepted: Cache::new(MAX_TOKENS) }
+    }
+
+    fn is_cautious(&self) -> bool {
+        self.cautious_until.load(Relaxed) != 0
+    }
+
+    fn key(&self, request: &HeaderMap) -> u64 {
+        self.hasher.hash_one(request.get(AUTHORIZATION))
+    }
+
+    /// The connections for a request that would otherwise take those of `usual`.
+    pub(super) fn class_for(&self, request: &HeaderMap, usual: ConnectionClass) -> ConnectionClass {
+        if !self.is_cautious() || usual == ConnectionClass::Exclusive {
+            return usual;
+        }
+        match self.is_accepted.get(&self.key(request)) {
+            Some(true) => usual,
+            Some(false) => ConnectionClass::Exclusive,
+            None => ConnectionClass::Unproven,
+        }
+    }
+
+    pub(super) fn note(&self, request: &HeaderMap, answer: StatusCode) {
+        let is_accepted = answer != StatusCode::UNAUTHORIZED;
+        if !is_accepted {
+            self.cautious_until.store((self.started.elapsed() + CAUTION).as_secs(), Relaxed);
+        } else if !self.is_cautious() {
+            return;
+        } else if self.started.elapsed().as_secs() > self.cautious_until.load(Relaxed) {
+            self.cautious_until.store(0, Relaxed);
+        }
+        self.is_accepted.insert(self.key(request), is_accepted);
+    }
+}

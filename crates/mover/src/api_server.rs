@@ -1,0 +1,136 @@
+//! What the mover asks a shard's API server, with the shard's `lookupKubeconfig`. It only reads.
+
+use std::time::Duration;
+
+use config::StorageConfig;
+use http::header::ACCEPT;
+use kube::{
+    Discovery,
+    discovery::{ApiResource, verbs},
+};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::Value;
+use transport::{
+    kube_client::{self, ApiClient, ApiError, Remote},
+    kubeconfig::KubeconfigSource,
+};
+use wire::ShardName;
+
+/// An API server gives up a request after 60 s.
+const CALL_TIMEOUT: Duration = Duration::from_secs(70);
+/// How many resources are listed at once. A consistent list mostly waits for etcd's next progress notification.
+pub(super) const LISTS_AT_ONCE: usize = 16;
+const PAGE_SIZE: usize = 2000;
+
+/// One page of a list, as a table without its objects.
+#[derive(Deserialize)]
+pub(super) struct Page {
+    metadata: kube::core::ListMeta,
+    rows: Option<Vec<IgnoredAny>>,
+}
+
+impl Page {
+    pub(super) fn revision(&self) -> Option<i64> {
+        self.metadata.resource_version.as_ref()?.parse().ok()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.rows.as_ref().is_none_or(Vec::is_empty)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct ApiServer {
+    pub(super) shard: ShardName,
+    kubeconfig: KubeconfigSource,
+    client: ApiClient,
+}
+
+impl ApiServer {
+    pub(super) fn open(config: &StorageConfig, shard: &ShardName) -> anyhow::Result<Self> {
+        let kubeconfig = config.kubeconfig(shard)?.with_environment();
+        let kube = kube_client::client(Remote::new(Some(kubeconfig.clone())));
+        let client = ApiClient { kube, name: format!("shard \"{shard}\""), timeout: CALL_TIMEOUT, advice };
+        Ok(Self { shard: shard.clone(), kubeconfig, client })
+    }
+
+    /// The same user, at another URL.
+    pub(super) fn at(&self, url: &str) -> Self {
+        let kube = kube_client::client(Remote::new(Some(self.kubeconfig.clone())).at(url));
+        Self { client: ApiClient { kube, ..self.client.clone() }, ..self.clone() }
+    }
+
+    pub(super) async fn get(&self, path: &str) -> Result<Value, ApiError> {
+        self.client.get(path).await
+    }
+
+    /// `None` if the server has no such thing.
+    pub(super) async fn find(&self, path: &str) -> Result<Option<Value>, ApiError> {
+        self.client.find(path).await
+    }
+
+    /// The groups that another server serves. Their objects are not in this shard's etcd.
+    pub(super) async fn aggregated_groups(&self) -> Result<Vec<String>, ApiError> {
+        let list = self.get("/apis/apiregistration.k8s.io/v1/apiservices").await?;
+        let specs = list["items"].as_array().into_iter().flatten().map(|item| &item["spec"]);
+        let groups =
+            specs.filter(|spec| spec["service"].is_object()).filter_map(|spec| spec["group"].as_str());
+        Ok(Vec::from_iter(groups.map(String::from).collect::<std::collections::BTreeSet<_>>()))
+    }
+
+    /// Every resource that it keeps in etcd, each in one version.
+    pub(super) async fn stored_resources(&self) -> Result<Vec<ApiResource>, ApiError> {
+        let aggregated = self.aggregated_groups().await?;
+        let discovery = Discovery::new(self.client.kube.clone())
+            .exclude(&Vec::from_iter(aggregated.iter().map(|g| &**g)));
+        let discovery = self.client.call("discovery", discovery.run()).await?;
+        let resources = discovery.groups().flat_map(|group| group.resources_by_stability());
+        // A resource that can be listed and not watched, such as componentstatuses, is computed for each request.
+        let stored = resources
+            .filter(|(_, can)| [verbs::LIST, verbs::WATCH].iter().all(|verb| can.supports_operation(verb)));
+        Ok(stored.map(|(resource, _)| resource).collect())
+    }
+
+    /// A consistent list of at most one object.
+    pub(super) async fn peek(&self, resource: &ApiResource) -> Result<Page, ApiError> {
+        self.page(resource, 1, "").await
+    }
+
+    /// Lists all objects of a resource, which makes the server decrypt and decode each.
+    pub(super) async fn list_all(&self, resource: &ApiResource) -> Result<(), ApiError> {
+        let mut token = String::new();
+        loop {
+            match self.page(resource, PAGE_SIZE, &token).await?.metadata.continue_ {
+                Some(next) if !next.is_empty() && next != token => token = next,
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    async fn page(&self, resource: &ApiResource, limit: usize, token: &str) -> Result<Page, ApiError> {
+        let root = if resource.group.is_empty() { "api" } else { "apis" };
+        let token = utf8_percent_encode(token, NON_ALPHANUMERIC);
+        let path = format!(
+            "/{root}/{}/{}?includeObject=None&limit={limit}&continue={token}",
+            resource.api_version, resource.plural
+        );
+        let request = http::Request::get(path).header(ACCEPT, "application/json;as=Table;v=v1;g=meta.k8s.io");
+        self.client.request(request, Vec::new()).await
+    }
+}
+
+fn advice(code: Option<u16>) -> &'static str {
+    match code {
+        Some(401 | 403) => {
+            "; its lookupKubeconfig needs a user who may get and list everything, by the origin's RBAC too"
+        }
+        None => "; check that it runs, and its lookupKubeconfig",
+        Some(_) => "",
+    }
+}
+
+/// A resource as kubectl spells it: `pods`, `deployments.apps`.
+pub(super) fn name_of(resource: &ApiResource) -> String {
+    format!("{}.{}", resource.plural, resource.group).trim_end_matches('.').into()
+}

@@ -1,0 +1,156 @@
+//! Raises an etcd's revision, and puts a shard's keys again. Both are steps of a move, and `shardgate raise` does them
+//! alone.
+
+use std::time::Duration;
+
+use anyhow::{anyhow, ensure};
+use bytes::Bytes;
+use config::StorageConfig;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use tokio::time::Instant;
+use wire::{ShardName, duration};
+
+use crate::{
+    Notice, Notify,
+    compare::BATCH_KEYS,
+    etcd::{Lock, Write},
+    storage::{Storage, WRITES_AT_ONCE},
+};
+
+/// The fewest revisions by which a shard is raised above another, for the writes that are still to come there.
+pub(super) const MIN_MARGIN: i64 = 1000;
+const MAX_RAISE_TIME: Duration = Duration::from_secs(600);
+/// The revisions a second that a check counts on. A raise goes by its own rate once it has run for `MEASURING_TIME`.
+pub(super) const USUAL_RATE: f64 = 8000.0;
+const MEASURING_TIME: Duration = Duration::from_secs(10);
+/// How many revisions are added between two looks at the progress.
+const STEP: i64 = 4096;
+
+/// Refuses a gap that would take too long at `rate`, and says how to close it offline.
+pub(super) fn ensure_in_reach(storage: &Storage, gap: i64, rate: f64) -> anyhow::Result<()> {
+    ensure!(
+        gap as f64 / rate <= MAX_RAISE_TIME.as_secs_f64(),
+        "raising shard \"{}\" by {gap} revisions would take over {}. Save a snapshot of its etcd, stop that and its API \
+         servers, run `etcdutl snapshot restore SNAPSHOT --data-dir NEW_DIR --bump-revision {} --mark-compacted`, and \
+         start them on the new folder",
+        storage.shard,
+        duration::format(MAX_RAISE_TIME),
+        // With room for what the origin writes meanwhile.
+        gap.saturating_add(1_000_000),
+    );
+    Ok(())
+}
+
+/// Raises the revision to at least `target`, and returns it. Every transaction that writes adds one revision, however
+/// many keys it has, so there is no faster way while etcd runs.
+pub(super) async fn raise_to(
+    storage: &Storage,
+    lock: &Lock,
+    target: i64,
+    notify: Notify<'_>,
+) -> anyhow::Result<i64> {
+    let (began, first) = (Instant::now(), storage.etcd.revision().await?);
+    let mut revision = first;
+    while revision < target {
+        let (gap, elapsed) = (target - revision, began.elapsed());
+        let measured = (elapsed > MEASURING_TIME).then(|| (revision - first) as f64 / elapsed.as_secs_f64());
+        ensure_in_reach(storage, gap, measured.unwrap_or(USUAL_RATE))?;
+        notify(Notice::Count(format!("raising shard {}: revision {revision} of {target}", storage.shard)));
+        // The key goes away with the lock.
+        let put = || Write::Put { key: storage.own_key("raise"), value: Bytes::new(), lease: lock.lease() };
+        write_all(lock, (0..gap.min(STEP)).map(|_| put())).await?;
+        revision = storage.etcd.revision().await?;
+    }
+    Ok(revision)
+}
+
+/// Gives each key at or below `floor` a new revision, and returns their number.
+async fn rewrite(storage: &Storage, lock: &Lock, floor: i64, notify: Notify<'_>) -> anyhow::Result<usize> {
+    let (mut scan, mut batch, mut count) = (storage.scan(&Default::default(), None), Vec::new(), 0);
+    loop {
+        let next = scan.next().await?;
+        if let Some(stored) = next.as_ref().filter(|stored| stored.mod_revision <= floor) {
+            batch.push(Write::Touch {
+                key: Bytes::copy_from_slice(&stored.key),
+                revision: stored.mod_revision,
+            });
+        }
+        if next.is_none() || batch.len() == BATCH_KEYS {
+            count += batch.len();
+            write_all(lock, std::mem::take(&mut batch)).await?;
+            notify(Notice::Count(format!("rewriting shard {}: {count} keys", storage.shard)));
+        }
+        if next.is_none() {
+            return Ok(count);
+        }
+    }
+}
+
+async fn write_all(lock: &Lock, writes: impl IntoIterator<Item = Write>) -> anyhow::Result<()> {
+    stream::iter(writes).map(Ok).try_for_each_concurrent(WRITES_AT_ONCE, |write| lock.write(write)).await
+}
+
+/// The result of `shardgate raise`.
+#[derive(Serialize)]
+pub struct Raised {
+    pub shard: ShardName,
+    /// The revision after the raise. Every key that was rewritten, or is put from now on, is above it.
+    pub floor: i64,
+    /// `None` without `--rewrite`.
+    pub rewritten: Option<usize>,
+}
+
+/// `shardgate raise`. `above` is a shard's name or, if no shard has that name, a revision.
+pub async fn raise(
+    config: &StorageConfig,
+    shard: &ShardName,
+    above: Option<&str>,
+    rewrites: bool,
+    notify: Notify<'_>,
+) -> anyhow::Result<Raised> {
+    let storage = Storage::open(config, shard).await?;
+    let target = match above {
+        Some(above) => target_above(config, &storage, above).await?,
+        None => 0,
+    };
+    ensure_in_reach(&storage, target - storage.etcd.revision().await?, USUAL_RATE)?;
+    if rewrites {
+        let is_there = storage.scan(&Default::default(), None).next().await?.is_some();
+        ensure!(
+            is_there,
+            "the etcd of shard \"{shard}\" has no key under {}; check `etcd.prefix`",
+            storage.prefix
+        );
+    }
+    let lock = storage.lock(&format!("shardgate raise {shard}")).await?;
+    let raised = async {
+        let floor = raise_to(&storage, &lock, target, notify).await?;
+        let rewritten = if rewrites { Some(rewrite(&storage, &lock, floor, notify).await?) } else { None };
+        Ok(Raised { shard: shard.clone(), floor, rewritten })
+    };
+    let raised = raised.await;
+    lock.release().await;
+    raised
+}
+
+async fn target_above(config: &StorageConfig, storage: &Storage, above: &str) -> anyhow::Result<i64> {
+    let Some(other) = above.parse().ok().filter(|name| config.topology.shard_id(name).is_some()) else {
+        let revision =
+            above.parse::<i64>().ok().filter(|revision| *revision >= 0).and_then(|n| n.checked_add(1));
+        return revision.ok_or_else(|| {
+            anyhow!(
+                "--above takes a revision or a shard, one of {}, not {above:?}",
+                config.topology.shard_names()
+            )
+        });
+    };
+    let other = Storage::open(config, &other).await?;
+    ensure!(
+        !other.etcd.is_same_as(&storage.etcd).await?,
+        "shards \"{}\" and \"{}\" have the same etcd, and so the same revision",
+        storage.shard,
+        other.shard
+    );
+    Ok(other.etcd.revision().await? + MIN_MARGIN)
+}

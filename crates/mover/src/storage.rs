@@ -1,0 +1,102 @@
+//! One shard's part of its etcd, and the mover's own keys there.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use config::{EtcdAccess, StorageConfig};
+use serde::{Deserialize, Serialize};
+use wire::{ClusterName, ShardName};
+
+use crate::{
+    etcd::{Etcd, Lock, Scan, Write},
+    keys,
+};
+
+/// How many writes are in flight at once. etcd then commits many with one flush of its log.
+pub(super) const WRITES_AT_ONCE: usize = 128;
+
+pub(super) struct Storage {
+    pub(super) shard: ShardName,
+    pub(super) etcd: Etcd,
+    /// Begins and ends with a slash.
+    pub(super) prefix: String,
+}
+
+/// The note that a move leaves on its destination until it has finished, so that a second run can go on with the copy.
+/// Its JSON is a stored format.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Unfinished {
+    pub(super) version: u32,
+    pub(super) cluster: ClusterName,
+    /// The UID of the namespace `kube-system`, which tells apart two gates' clusters of one name.
+    pub(super) cluster_uid: String,
+    pub(super) floor: i64,
+}
+
+impl Unfinished {
+    pub(super) const VERSION: u32 = 1;
+
+    pub(super) fn is_of(&self, cluster: &ClusterName, cluster_uid: &str) -> bool {
+        self.cluster == *cluster && self.cluster_uid == cluster_uid
+    }
+}
+
+impl Storage {
+    pub(super) async fn open(config: &StorageConfig, shard: &ShardName) -> anyhow::Result<Self> {
+        Self::connect(shard, config.etcd(shard)?).await
+    }
+
+    pub(super) async fn connect(shard: &ShardName, access: EtcdAccess) -> anyhow::Result<Self> {
+        let etcd = Etcd::connect(format!("the etcd of shard \"{shard}\""), &access.endpoints).await?;
+        Ok(Self { shard: shard.clone(), etcd, prefix: access.prefix })
+    }
+
+    pub(super) fn absolute(&self, key: &[u8]) -> Bytes {
+        [self.prefix.as_bytes(), key].concat().into()
+    }
+
+    /// A key without the prefix. `None` if it is not this shard's.
+    pub(super) fn relative<'a>(&self, key: &'a [u8]) -> Option<&'a [u8]> {
+        key.strip_prefix(self.prefix.as_bytes())
+    }
+
+    /// A key as `etcdctl` takes it, on one line.
+    pub(super) fn show(&self, key: &[u8]) -> String {
+        String::from_utf8_lossy(&self.absolute(key)).escape_debug().to_string()
+    }
+
+    /// Reads a range of relative keys. An empty end stands for the end of the shard's keys.
+    pub(super) fn scan(&self, keys: &Range<String>, revision: Option<i64>) -> Scan<'_> {
+        let end = match keys.end.as_str() {
+            "" => keys::after_all_under(&self.prefix).into(),
+            end => self.absolute(end.as_bytes()),
+        };
+        Scan::new(&self.etcd, self.absolute(keys.start.as_bytes())..end, revision)
+    }
+
+    /// A key of the mover's. It has no leading slash, so it is under no API server's prefix.
+    pub(super) fn own_key(&self, name: &str) -> Bytes {
+        format!("shardgate/{name}{}", self.prefix).into()
+    }
+
+    pub(super) async fn lock(&self, purpose: &str) -> anyhow::Result<Lock> {
+        Lock::acquire(&self.etcd, self.own_key("lock"), purpose).await
+    }
+
+    /// A note that this release cannot read counts as none, so the move then needs `--overwrite`.
+    pub(super) async fn unfinished(&self) -> anyhow::Result<Option<Unfinished>> {
+        let stored = self.etcd.get(self.own_key("move")).await?;
+        let note = stored.and_then(|stored| serde_json::from_slice::<Unfinished>(&stored.value).ok());
+        Ok(note.filter(|note| note.version == Unfinished::VERSION))
+    }
+
+    pub(super) async fn set_unfinished(&self, lock: &Lock, note: Option<&Unfinished>) -> anyhow::Result<()> {
+        let key = self.own_key("move");
+        let write = match note {
+            Some(note) => Write::Put { key, value: serde_json::to_vec(note)?.into(), lease: 0 },
+            None => Write::Delete { key },
+        };
+        lock.write(write).await
+    }
+}

@@ -1,0 +1,206 @@
+//! Runs plan after plan, and runs a plan again to confirm what it shows.
+
+use std::{cell::RefCell, path::PathBuf, time::Duration};
+
+use tokio::time::Instant;
+use wire::duration;
+
+use super::{Cause, MAX_CAUSES, Options, PlanResult, State, Story, Symptoms};
+use crate::{
+    Plan, RunContext, RunObserver, Workload,
+    player::{Ending, Learnt, Trial, try_plan},
+};
+
+/// A plan's first run waits only this long for the reference's state. The run that confirms a finding waits the full time.
+const FIRST_PATIENCE: Duration = Duration::from_secs(10);
+/// An exploration ends once this many runs in a row have failed for reasons of their own, such as a full disk.
+const MAX_FAILURES: usize = 3;
+
+pub(super) struct Explorer<'a> {
+    /// For the runs.
+    pub(super) context: &'a RunContext,
+    pub(super) observer: &'a dyn RunObserver,
+    pub(super) options: &'a Options,
+    pub(super) workload: &'a Workload,
+    pub(super) learnt: &'a Learnt,
+    pub(super) state: &'a RefCell<State>,
+    /// No plan starts after it.
+    pub(super) deadline: Option<Instant>,
+}
+
+impl Explorer<'_> {
+    /// One job: takes plan after plan.
+    pub(super) async fn work(&self) -> anyhow::Result<()> {
+        while let Some((index, plan)) = self.next_plan() {
+            self.observer.status(format!("{}; running {}", self.progress(), plan.name()));
+            let began = Instant::now();
+            let result = self.examine(&plan).await;
+            self.record(index, result, began.elapsed())?;
+        }
+        Ok(())
+    }
+
+    fn next_plan(&self) -> Option<(usize, Plan)> {
+        let State { found, next, .. } = &mut *self.state.borrow_mut();
+        let is_over = self.deadline.is_some_and(|deadline| deadline <= Instant::now())
+            || found.causes.len() >= MAX_CAUSES;
+        let plan = found.plans.get(*next).filter(|_| !is_over)?.plan.clone();
+        *next += 1;
+        Some((*next - 1, plan))
+    }
+
+    fn record(
+        &self,
+        index: usize,
+        result: anyhow::Result<PlanResult>,
+        duration: Duration,
+    ) -> anyhow::Result<()> {
+        let line = {
+            let State { found, failures_in_a_row, .. } = &mut *self.state.borrow_mut();
+            *failures_in_a_row = if result.is_err() { *failures_in_a_row + 1 } else { 0 };
+            let result = match result {
+                Err(error) if *failures_in_a_row >= MAX_FAILURES => return Err(error),
+                result => result.unwrap_or_else(|error| PlanResult::NotRun(format!("{error:#}"))),
+            };
+            let verdict = match &result {
+                PlanResult::Found(cause) if found.causes[*cause].is_confirmed => {
+                    found.causes[*cause].finding.kind.to_string()
+                }
+                PlanResult::Found(_) => "unsteady".into(),
+                PlanResult::NotRun(reason) => format!("not run: {reason}"),
+                _ => "passed".into(),
+            };
+            let tried = &mut found.plans[index];
+            (tried.result, tried.duration) = (result, duration);
+            format!("{}: {verdict}\n    {}", tried.plan.name(), tried.description)
+        };
+        self.observer.say(&format!("[{}] {line}", self.progress()));
+        Ok(())
+    }
+
+    /// Such as `12/80, 1 found, 7m left`.
+    fn progress(&self) -> String {
+        let found = &self.state.borrow().found;
+        let times = Vec::from_iter(
+            found
+                .plans
+                .iter()
+                .filter(|tried| tried.result != PlanResult::NotStarted)
+                .map(|tried| tried.duration),
+        );
+        let (done, all) = (times.len(), found.plans.len());
+        let each = match done {
+            0 => self.learnt.outcome.duration,
+            _ => times.iter().sum::<Duration>().div_f64(done as f64),
+        };
+        let needed = each.mul_f64((all - done).div_ceil(self.options.jobs.get()) as f64);
+        let left = self.deadline.map_or(needed, |deadline| needed.min(deadline - Instant::now())).as_secs();
+        let left = Duration::from_secs(if left > 90 { left.next_multiple_of(60) } else { left });
+        format!("{done}/{all}, {} found, {} left", found.confirmed().count(), duration::format(left))
+    }
+
+    async fn run(&self, plan: &Plan, patience: Duration) -> anyhow::Result<(Trial, Option<Symptoms>)> {
+        self.context.observer.output(format!("--- shardgate: {}\n", plan.name()).as_bytes());
+        let trial = try_plan(self.context, plan, self.learnt, patience).await?;
+        self.state.borrow_mut().found.warn(&trial.outcome.warnings);
+        let symptoms = Symptoms::of(plan, &trial, self.learnt);
+        if let (Ending::Diverged, Some(symptoms)) = (&trial.ending, &symptoms) {
+            self.state.borrow_mut().noise.extend(symptoms.all());
+        }
+        Ok((trial, symptoms))
+    }
+
+    /// Runs a plan, and runs it again if it shows something new.
+    async fn examine(&self, plan: &Plan) -> anyhow::Result<PlanResult> {
+        let patience = self.options.recover_within;
+        let first_patience = patience.min(FIRST_PATIENCE);
+        let (mut trial, symptoms) = self.run(plan, first_patience).await?;
+        let mut symptoms = match (&trial.ending, symptoms) {
+            (Ending::Played, Some(symptoms)) => symptoms,
+            (Ending::Played, None) => return Ok(PlanResult::Passed),
+            (Ending::NotRun(reason), _) => return Ok(PlanResult::NotRun(reason.clone())),
+            (Ending::Diverged, _) => {
+                let how = trial
+                    .outcome
+                    .findings
+                    .first()
+                    .map(|finding| finding.message.as_str())
+                    .unwrap_or_default();
+                return Ok(PlanResult::NotRun(format!(
+                    "before its moment, the run was unlike the reference: {how}"
+                )));
+            }
+        };
+        // The second run may outlast what the first showed, and then show something else. That needs a third.
+        for _ in 0..2 {
+            if let Some(known) = self
+                .known_cause(&symptoms)
+                .filter(|known| self.state.borrow().found.causes[*known].is_confirmed)
+            {
+                return Ok(PlanResult::Found(known));
+            }
+            let (again, shown) = self.run(plan, patience).await?;
+            match (&again.ending, shown) {
+                (Ending::Played, Some(shown)) if shown.are_like(&symptoms) => {
+                    return self.add_cause(plan, again, shown, true);
+                }
+                (Ending::Played, Some(shown)) => (trial, symptoms) = (again, shown),
+                // It was only slow.
+                (Ending::Played, None) if again.longest_wait > first_patience => {
+                    return Ok(PlanResult::Passed);
+                }
+                _ => break,
+            }
+        }
+        self.add_cause(plan, trial, symptoms, false)
+    }
+
+    fn known_cause(&self, symptoms: &Symptoms) -> Option<usize> {
+        self.state.borrow().found.causes.iter().position(|cause| cause.symptoms.are_like(symptoms))
+    }
+
+    /// A confirmed cause takes the place of the same one that was unsteady.
+    fn add_cause(
+        &self,
+        plan: &Plan,
+        trial: Trial,
+        symptoms: Symptoms,
+        is_confirmed: bool,
+    ) -> anyhow::Result<PlanResult> {
+        let known = self.known_cause(&symptoms);
+        let causes = &mut self.state.borrow_mut().found.causes;
+        if let Some(known) = known.filter(|known| causes[*known].is_confirmed || !is_confirmed) {
+            return Ok(PlanResult::Found(known));
+        }
+        let cause = Cause {
+            plan: plan.clone(),
+            file: self.file_of(plan)?,
+            finding: symptoms.finding(&trial),
+            story: Story::of(plan, &trial, &symptoms, self.learnt, self.workload),
+            is_confirmed,
+            trial,
+            symptoms,
+        };
+        match known {
+            Some(known) => causes[known] = cause,
+            None => causes.push(cause),
+        }
+        Ok(PlanResult::Found(known.unwrap_or(causes.len() - 1)))
+    }
+
+    /// Writes the plan's file, unless the plan is from one.
+    fn file_of(&self, plan: &Plan) -> anyhow::Result<PathBuf> {
+        if let Some((_, file)) = self.options.replay.iter().find(|(replayed, _)| replayed == plan) {
+            return Ok(file.clone());
+        }
+        let (dir, text) = (&self.options.plans_dir, plan.to_yaml(self.workload)?);
+        let file = dir.join(format!("{}.yaml", plan.name()));
+        let written = std::fs::create_dir_all(dir).and_then(|()| std::fs::write(&file, &text));
+        // The finding must not be lost with its file.
+        if let Err(error) = written {
+            self.observer
+                .say(&format!("warning: cannot write {}: {error}. The plan is:\n{text}", file.display()));
+        }
+        Ok(file)
+    }
+}

@@ -1,0 +1,179 @@
+//! `shardgate explore`: derives plans, runs as many as the budget allows, and confirms what they find.
+
+mod explorer;
+mod results;
+mod story;
+mod symptoms;
+
+use std::{
+    cell::RefCell, collections::BTreeSet, num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use explorer::Explorer;
+use futures_util::future::try_join_all;
+pub use results::Exploration;
+pub(crate) use results::{Cause, PlanResult, Tried};
+pub(crate) use story::{Story, Unusual};
+use symptoms::{Symptom, Symptoms};
+use tokio::time::Instant;
+
+use crate::{
+    Plan, PlanKind, RunContext, RunObserver,
+    layers::record::Exchange,
+    plan::derive,
+    player::{Learnt, learn_for_plans},
+};
+
+/// An exploration ends once it has this many causes, confirmed or not.
+const MAX_CAUSES: usize = 50;
+
+pub struct Options {
+    pub kinds: Vec<PlanKind>,
+    pub budget: Duration,
+    pub jobs: NonZeroUsize,
+    /// Which share of the plans, from 1, and of how many.
+    pub part: (u64, u64),
+    pub seed: u64,
+    pub recover_within: Duration,
+    /// Where the plans of findings are written.
+    pub plans_dir: PathBuf,
+    /// Plans to run in place of derived ones, each with its file.
+    pub replay: Vec<(Plan, PathBuf)>,
+}
+
+/// An interruption ends it early, with what has been found by then.
+pub async fn explore(context: &RunContext, options: &Options) -> Exploration {
+    let (began, state) = (Instant::now(), RefCell::new(State::default()));
+    let ending = context.interrupted.run_until_cancelled(run(context, options, &state, began)).await;
+    let State { mut found, noise, .. } = state.into_inner();
+    for cause in
+        found.causes.iter_mut().filter(|cause| cause.is_confirmed && cause.symptoms.are_all_in(&noise))
+    {
+        cause.is_confirmed = false;
+    }
+    if found.causes.len() >= MAX_CAUSES {
+        found.warn(&[format!("no plan was started after the first {MAX_CAUSES} causes")]);
+    }
+    let error = ending.context("interrupted").and_then(|ending| ending).err();
+    let error = error.map(|error| format!("{error:#}")).or_else(|| untested(&found, options));
+    Exploration { error, duration: began.elapsed(), workload: context.workload.clone(), ..found }
+}
+
+/// Why a pass would mislead.
+fn untested(found: &Exploration, options: &Options) -> Option<String> {
+    let is_run = |tried: &&Tried| matches!(tried.result, PlanResult::Passed | PlanResult::Found(_));
+    let missed = found.plans.iter().find(|tried| !is_run(tried))?;
+    if found.confirmed().next().is_some()
+        || (options.replay.is_empty() && found.plans.iter().any(|tried| is_run(&tried)))
+    {
+        return None;
+    }
+    Some(match &missed.result {
+        PlanResult::NotRun(reason) => {
+            format!("{} was not run: {reason}", missed.plan.name())
+        }
+        _ => "the budget ended before the first plan; give a longer --budget".into(),
+    })
+}
+
+#[derive(Default)]
+struct State {
+    found: Exploration,
+    /// The position of the next plan to start.
+    next: usize,
+    /// The differences that runs have shown before anything was done to them.
+    noise: BTreeSet<Symptom>,
+    failures_in_a_row: usize,
+}
+
+async fn run(
+    context: &RunContext,
+    options: &Options,
+    state: &RefCell<State>,
+    began: Instant,
+) -> anyhow::Result<()> {
+    let workload = context.workload.as_deref().context("there is no workload")?;
+    let learnt = Arc::new(learn_for_plans(context, options.jobs.get() > 1).await?);
+    let is_replay = !options.replay.is_empty();
+    let (plans, warnings) = match is_replay {
+        true => (options.replay.iter().map(|(plan, _)| plan.clone()).collect(), Vec::new()),
+        false => choose_plans(&learnt, options)?,
+    };
+    let counts =
+        PlanKind::ALL.map(|kind| format!("{} {kind}", plans.iter().filter(|plan| plan.kind == kind).count()));
+    context.observer.say(&format!("plans: {}", counts.join(", ")));
+    let tried = |plan: Plan| Tried {
+        description: plan.describe(workload),
+        plan,
+        result: PlanResult::NotStarted,
+        duration: Duration::ZERO,
+    };
+    state.borrow_mut().found = Exploration {
+        plans: plans.into_iter().map(tried).collect(),
+        learnt: Some(learnt.clone()),
+        warnings,
+        ..Exploration::default()
+    };
+    state.borrow_mut().found.warn(&learnt.outcome.warnings);
+    let hushed = RunContext { observer: Arc::new(Hushed(context.observer.clone())), ..context.clone() };
+    let explorer = Explorer {
+        context: if is_replay { context } else { &hushed },
+        observer: &*context.observer,
+        options,
+        workload,
+        learnt: &learnt,
+        state,
+        deadline: (!is_replay).then(|| began + options.budget),
+    };
+    try_join_all((0..options.jobs.get()).map(|_| explorer.work())).await.map(drop)
+}
+
+/// Also returns warnings about what was left out.
+fn choose_plans(learnt: &Learnt, options: &Options) -> anyhow::Result<(Vec<Plan>, Vec<String>)> {
+    let [first, second] = &learnt.histories;
+    ensure!(
+        first.entries.iter().any(|entry| entry.verb().is_some()),
+        "COMMAND changed nothing in the runs without faults, so there is nothing to explore. Does it read KUBECONFIG, and \
+         does the workload give it something to do?"
+    );
+    let mut plans = derive([first, second], &learnt.reference[0].states, options.seed);
+    let (part, parts) = options.part;
+    plans.retain(|plan| options.kinds.contains(&plan.kind) && plan.digest(1) % parts == part - 1);
+    let warnings = [
+        (plans.is_empty(), "no plan of these kinds, in this part, could make a difference to COMMAND"),
+        (
+            options.kinds.contains(&PlanKind::Stale) && first.listed_at_any_version.is_empty(),
+            "there are no stale plans, because COMMAND never lists at resourceVersion 0. client-go does so where a server \
+             lacks streaming lists; to test that, set KUBE_FEATURE_WatchListClient=false",
+        ),
+        (
+            first.is_incomplete(),
+            "COMMAND had more events or writes than are kept, so the last of them have no plans",
+        ),
+    ];
+    Ok((plans, warnings.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()).collect()))
+}
+
+/// Keeps the details of hundreds of runs off the terminal.
+struct Hushed(Arc<dyn RunObserver>);
+
+impl RunObserver for Hushed {
+    fn say(&self, _line: &str) {}
+
+    fn status(&self, _line: String) {}
+
+    fn output(&self, bytes: &[u8]) {
+        if self.has_log() {
+            self.0.output(bytes);
+        }
+    }
+
+    fn has_log(&self) -> bool {
+        self.0.has_log()
+    }
+
+    fn requests(&self, run: &str, exchanges: &[Exchange]) {
+        self.0.requests(run, exchanges);
+    }
+}

@@ -1,0 +1,117 @@
+//! Tells whether two runs went wrong in the same way. One mistake often shows in several objects, and under many plans.
+
+use std::collections::BTreeSet;
+
+use super::Unusual;
+use crate::{
+    Plan, PlanKind,
+    judge::{Finding, Kind},
+    oracle::Difference,
+    player::{Learnt, Trial},
+};
+
+/// The most differences that the finding of a cause keeps.
+const MAX_DIFFERENCES: usize = 20;
+
+/// One way in which a run went wrong, without names and values.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Symptom {
+    is_needless_change: bool,
+    resource: String,
+    /// The path of a field without its list positions, or `missing` or `extra` for a whole object.
+    part: String,
+}
+
+pub(super) struct Symptoms {
+    /// A write that went wrong and a view that misled are different causes, even if they do the same harm.
+    is_from_write: bool,
+    all: BTreeSet<Symptom>,
+    /// The one nearest to the cause.
+    main: Symptom,
+    /// The positions of the run's decisive findings, from the nearest to the cause on.
+    order: Vec<usize>,
+}
+
+/// The findings that decide a plan. Those about how a client talks are left to `shardgate test`.
+fn is_decisive(finding: &Finding) -> bool {
+    matches!(finding.kind, Kind::EndStateDiffers | Kind::NeedlessChange | Kind::NeverRecovered)
+}
+
+impl Symptom {
+    fn of(finding: &Finding, difference: Option<&Difference>) -> Self {
+        let part = match difference {
+            None => finding.kind.to_string(),
+            Some(whole) if whole.path.is_empty() => {
+                if whole.is_extra_object() { "extra" } else { "missing" }.into()
+            }
+            Some(field) => {
+                let is_name = |part: &&str| !part.chars().all(|c| c.is_ascii_digit() || c == '-');
+                field.path.split('/').filter(is_name).flat_map(|part| ["/", part]).collect()
+            }
+        };
+        Self {
+            is_needless_change: finding.kind == Kind::NeedlessChange,
+            resource: finding.resource.clone(),
+            part,
+        }
+    }
+}
+
+impl Symptoms {
+    /// `None` if the run went well.
+    pub(super) fn of(plan: &Plan, trial: &Trial, learnt: &Learnt) -> Option<Self> {
+        let findings = trial.outcome.findings.iter().enumerate().filter(|(_, finding)| is_decisive(finding));
+        let mut all = Vec::from_iter(findings.flat_map(|(index, finding)| {
+            let differences =
+                finding.differences.iter().map(Some).chain(finding.differences.is_empty().then_some(None));
+            differences.map(move |difference| (Symptom::of(finding, difference), index))
+        }));
+        // A status mostly reports on something else, and other controllers spread a mistake beyond what COMMAND wrote.
+        let unusual = Unusual::of(trial, learnt);
+        let distance = |symptom: &Symptom| {
+            let mut writes = unusual.extra.iter().chain(&unusual.omitted);
+            let is_direct = writes.any(|write| {
+                write.object.resource == symptom.resource
+                    && (write.is_deletion() || !symptom.is_needless_change)
+            });
+            (
+                symptom.part.starts_with("/status"),
+                !is_direct,
+                !symptom.is_needless_change,
+                symptom.part.starts_with('/'),
+            )
+        };
+        all.sort_by_cached_key(|(symptom, _)| (distance(symptom), symptom.clone()));
+        let (main, mut seen) = (all.first()?.0.clone(), BTreeSet::new());
+        let order = all.iter().map(|(_, index)| *index).filter(|index| seen.insert(*index)).collect();
+        let is_from_write =
+            matches!(plan.kind, PlanKind::Crash | PlanKind::LostAnswer | PlanKind::FailedWrite);
+        Some(Self { is_from_write, all: all.into_iter().map(|(symptom, _)| symptom).collect(), main, order })
+    }
+
+    pub(super) fn are_like(&self, other: &Self) -> bool {
+        self.is_from_write == other.is_from_write
+            && self.all.contains(&other.main)
+            && other.all.contains(&self.main)
+    }
+
+    pub(super) fn are_all_in(&self, others: &BTreeSet<Symptom>) -> bool {
+        self.all.is_subset(others)
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = Symptom> {
+        self.all.iter().cloned()
+    }
+
+    /// The run's decisive findings, of which there is at least one. The first is nearest to the cause.
+    pub(super) fn findings<'a>(&self, trial: &'a Trial) -> Vec<&'a Finding> {
+        self.order.iter().map(|index| &trial.outcome.findings[*index]).collect()
+    }
+
+    /// The first of them, with the differences of all.
+    pub(super) fn finding(&self, trial: &Trial) -> Finding {
+        let findings = self.findings(trial);
+        let differences = findings.iter().flat_map(|finding| &finding.differences);
+        Finding { differences: differences.take(MAX_DIFFERENCES).cloned().collect(), ..findings[0].clone() }
+    }
+}

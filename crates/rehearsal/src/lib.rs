@@ -1,0 +1,88 @@
+//! `shardgate test`: runs a client behind a private gate, plays a scenario, and judges what the gate saw.
+//!
+//! `scenario` and `workload` load the user's files, and `player` runs them on a `stage`: a `cluster`, which may be a
+//! `sandbox`. `layers::record` records the requests, and `judge` turns them into findings. With a workload, `oracle` also
+//! compares the cluster's state with that of runs without faults. `report` renders the `Outcome` with its `timeline`.
+//!
+//! `shardgate explore` needs no scenario: `explore` derives each `plan` from runs without faults, and has it played.
+//!
+//! COMMAND, in these modules, is the client under test.
+
+mod cluster;
+pub mod explore;
+pub(crate) mod judge;
+pub mod layers;
+mod oracle;
+mod outcome;
+mod plan;
+mod player;
+mod process;
+pub mod report;
+mod sandbox;
+pub mod scenario;
+mod stage;
+mod timeline;
+mod watchdog;
+mod workload;
+
+use std::{ffi::OsString, sync::Arc, time::Duration};
+
+pub use cluster::{Cluster, ObjectName};
+use layers::record::Exchange;
+pub use outcome::{Outcome, Verdict};
+pub use plan::{Plan, PlanKind};
+pub use player::play_all;
+pub use sandbox::{Programs, Sandbox};
+pub use stage::FIRST_CLUSTER;
+use tokio_util::sync::CancellationToken;
+pub use workload::Workload;
+
+/// What all the runs of one command share.
+#[derive(Clone)]
+pub struct RunContext {
+    pub first: FirstCluster,
+    /// The clusters from `--cluster`.
+    pub others: Vec<Arc<Cluster>>,
+    pub command: Vec<OsString>,
+    /// Whether COMMAND is meant to end, and is started anew for each phase.
+    pub is_once: bool,
+    /// How long COMMAND may take to lead and watch.
+    pub start_within: Duration,
+    pub workload: Option<Arc<Workload>>,
+    pub observer: Arc<dyn RunObserver>,
+    pub interrupted: CancellationToken,
+}
+
+/// The cluster that COMMAND's `KUBECONFIG` leads to.
+#[derive(Clone)]
+pub enum FirstCluster {
+    Existing(Arc<Cluster>),
+    /// A new sandbox for each run.
+    Sandbox(Arc<Programs>),
+}
+
+impl RunContext {
+    /// As users write them, in the order of the clusters.
+    fn cluster_names(&self) -> Vec<&str> {
+        [FIRST_CLUSTER].into_iter().chain(self.others.iter().map(|cluster| cluster.name.as_str())).collect()
+    }
+
+    fn output(&self) -> process::Output {
+        let observer = self.observer.clone();
+        Arc::new(move |line| observer.output(line))
+    }
+}
+
+/// Receives the progress of a run, to show it to the user.
+pub trait RunObserver: Send + Sync {
+    /// Reports an event, such as the start of a step.
+    fn say(&self, line: &str);
+    /// Replaces the status line. It is called several times a second.
+    fn status(&self, line: String);
+    /// Passes on a line of output from a program that the run has started.
+    fn output(&self, bytes: &[u8]);
+    /// Whether that output goes to a file, and not to the terminal.
+    fn has_log(&self) -> bool;
+    /// Passes on each request of the named run once, in batches.
+    fn requests(&self, run: &str, exchanges: &[Exchange]);
+}

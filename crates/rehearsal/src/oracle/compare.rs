@@ -1,0 +1,237 @@
+//! Compares a state with those of the two reference runs. A value counts only where the references agree on it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{ClusterState, Footprint, Key, SecretValues, normalize};
+use crate::layers::record::printable;
+
+/// An item of a list is compared with at most this many others to find its counterpart, unless one is equal to it.
+const MAX_CANDIDATES: usize = 64;
+const HIDDEN: &str = "(a Secret's value)";
+
+/// One way in which a state is not the reference's.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Difference {
+    #[serde(serialize_with = "as_text")]
+    pub(crate) object: Key,
+    /// A JSON pointer. Empty if the whole object is missing or extra.
+    pub(crate) path: String,
+    /// JSON, cut short. `None` if there is no such object or field.
+    pub(crate) expected: Option<String>,
+    pub(crate) found: Option<String>,
+}
+
+fn as_text<S: serde::Serializer>(key: &Key, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(key)
+}
+
+impl Difference {
+    /// For an object that goes on changing, at `path` if that is known.
+    pub(crate) fn restless(object: Key, path: Option<String>) -> Self {
+        let (expected, found) = (Some("at rest".into()), Some("still changing".into()));
+        Self { object, path: path.unwrap_or("/".into()), expected, found }
+    }
+
+    pub(crate) fn is_extra_object(&self) -> bool {
+        self.path.is_empty() && self.expected.is_none()
+    }
+}
+
+impl std::fmt::Display for Difference {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { object, path, expected, found } = self;
+        match (path.as_str(), expected, found.as_deref()) {
+            ("", None, _) => write!(f, "{object} is extra"),
+            ("", ..) => write!(f, "{object} is missing"),
+            (_, None, found) => {
+                write!(f, "{object}: {path} is {}, and should be absent", found.unwrap_or_default())
+            }
+            (_, Some(expected), found) => {
+                write!(f, "{object}: {path} is {}, and should be {expected}", found.unwrap_or("absent"))
+            }
+        }
+    }
+}
+
+/// The result of `compare`.
+#[derive(Default)]
+pub(crate) struct Comparison {
+    pub(crate) differences: Vec<Difference>,
+    /// The objects of which the two references have different numbers, and which were therefore not compared.
+    pub(crate) unsteady: Vec<Key>,
+}
+
+pub(crate) fn compare(
+    [first, second]: [&ClusterState; 2],
+    run: &ClusterState,
+    scope: &Footprint,
+    secrets: &SecretValues,
+) -> Comparison {
+    let states = [first, second, run].map(|snapshot| normalize::state(snapshot, scope));
+    let mut comparison = Comparison::default();
+    for (group, [first, second, run]) in groups(&states) {
+        if first.len() != second.len() {
+            comparison.unsteady.push(group);
+            continue;
+        }
+        for (expected, found) in pair_up(&first, &second, &run) {
+            let metadata = &found
+                .map(|(_, object)| object)
+                .or(expected.map(|[object, _]| object))
+                .unwrap_or(&Value::Null)["metadata"];
+            let text = |field: &str| metadata[field].as_str().map(Into::into);
+            let (namespace, name) =
+                (text("namespace").unwrap_or_default(), text("name").unwrap_or(group.name.clone()));
+            let object = Key { namespace, name, ..group.clone() };
+            let mut mismatches = Vec::new();
+            match (expected, found) {
+                (Some(expected), Some((_, found))) => walk(expected, found, "", &mut mismatches),
+                _ => mismatches.push(Mismatch::of("", expected, found)),
+            }
+            let show = |path: &str, value: Option<&Value>| {
+                let text = value.filter(|value| !value.is_null())?.to_string();
+                Some(match path {
+                    "" => "the object".into(),
+                    _ if group.resource == "secrets" || secrets.are_in(&text) => HIDDEN.into(),
+                    _ => printable(&text).into(),
+                })
+            };
+            comparison.differences.extend(mismatches.into_iter().map(
+                |Mismatch { path, expected, found }| Difference {
+                    object: object.clone(),
+                    expected: show(&path, expected),
+                    found: show(&path, found),
+                    path: printable(&path).into(),
+                },
+            ));
+        }
+    }
+    comparison
+}
+
+/// The JSON pointer of a field in which two objects differ.
+pub(super) fn first_difference(old: &Value, new: &Value) -> Option<String> {
+    let mut mismatches = Vec::new();
+    walk([old, old], new, "", &mut mismatches);
+    mismatches.first().map(|mismatch| printable(&mismatch.path).into())
+}
+
+/// The objects of the three states that belong together. If a name is in only one reference, the controller makes up names
+/// for that resource. All of its objects without a steady name then form one group.
+fn groups(states: &[normalize::State; 3]) -> BTreeMap<Key, [Vec<&Value>; 3]> {
+    let is_steady = |key: &Key| states[0].contains_key(key) && states[1].contains_key(key);
+    let unsteady = states[..2].iter().flat_map(|state| state.keys()).filter(|key| !is_steady(key));
+    let pooled = BTreeSet::from_iter(unsteady.map(Key::collection));
+    let mut groups: BTreeMap<Key, [Vec<&Value>; 3]> = BTreeMap::new();
+    for (index, state) in states.iter().enumerate() {
+        for (key, objects) in state {
+            let group = pooled.get(&key.collection()).filter(|_| !is_steady(key)).unwrap_or(key);
+            groups.entry(group.clone()).or_default()[index].extend(objects);
+        }
+    }
+    groups
+}
+
+/// A value in each of the two references.
+type Expected<'a> = [&'a Value; 2];
+/// An item of the run's list, with its index.
+type Found<'a> = (usize, &'a Value);
+
+struct Mismatch<'a> {
+    path: String,
+    expected: Option<&'a Value>,
+    found: Option<&'a Value>,
+}
+
+impl<'a> Mismatch<'a> {
+    fn of(path: &str, expected: Option<Expected<'a>>, found: Option<Found<'a>>) -> Self {
+        Self {
+            path: path.into(),
+            expected: expected.map(|[first, _]| first),
+            found: found.map(|(_, found)| found),
+        }
+    }
+}
+
+/// An absent field is `Null`.
+fn walk<'a>([first, second]: Expected<'a>, found: &'a Value, path: &str, out: &mut Vec<Mismatch<'a>>) {
+    match (first, second, found) {
+        _ if found == first || found == second => {}
+        (Value::Object(one), Value::Object(other), Value::Object(fields)) => {
+            let has_random_keys = one.keys().any(|key| !other.contains_key(key))
+                && other.keys().any(|key| !one.contains_key(key));
+            for key in BTreeSet::from_iter(one.keys().chain(fields.keys().filter(|_| !has_random_keys))) {
+                let path = format!("{path}/{}", key.replace('~', "~0").replace('/', "~1"));
+                walk([&first[key], &second[key]], &found[key], &path, out);
+            }
+        }
+        (Value::Array(one), Value::Array(other), Value::Array(items)) if one.len() == other.len() => {
+            let [one, other, items] = [one, other, items].map(Vec::from_iter);
+            for (expected, found) in pair_up(&one, &other, &items) {
+                let path = format!("{path}/{}", found.map_or("-".into(), |(index, _)| index.to_string()));
+                match (expected, found) {
+                    (Some(expected), Some((_, found))) => walk(expected, found, &path, out),
+                    _ => out.push(Mismatch::of(&path, expected, found)),
+                }
+            }
+        }
+        // A value that differs between the references may be anything, but if both have it, it must be there.
+        _ if first != second && (!found.is_null() || first.is_null() || second.is_null()) => {}
+        _ => out.push(Mismatch { path: path.into(), expected: Some(first), found: Some(found) }),
+    }
+}
+
+/// Matches the items of three lists, whatever their order, since a controller may build a list from a map. The two
+/// references have the same length.
+fn pair_up<'a>(
+    first: &[&'a Value],
+    second: &[&'a Value],
+    found: &[&'a Value],
+) -> Vec<(Option<Expected<'a>>, Option<Found<'a>>)> {
+    let twice = Vec::from_iter(first.iter().map(|item| [*item; 2]));
+    let both = closest(twice, second).into_iter().filter_map(|(one, other)| Some([one?[0], other?.1]));
+    closest(both.collect(), found)
+}
+
+/// Gives each expected item the found item that differs least from it. Those that fit exactly choose first.
+fn closest<'a>(
+    expected: Vec<Expected<'a>>,
+    found: &[&'a Value],
+) -> Vec<(Option<Expected<'a>>, Option<Found<'a>>)> {
+    let (mut free, mut pairs, mut left) =
+        (Vec::from_iter(found.iter().copied().enumerate()), Vec::new(), expected);
+    if let ([expected], [found]) = (&left[..], &free[..]) {
+        return vec![(Some(*expected), Some(*found))];
+    }
+    let distances = |expected: Expected<'a>, free: &[Found<'a>]| {
+        Vec::from_iter(free.iter().take(MAX_CANDIDATES).map(|(_, found)| {
+            let mut mismatches = Vec::new();
+            walk(expected, found, "", &mut mismatches);
+            mismatches.len()
+        }))
+    };
+    type Choose<'a, 'b> = &'b dyn Fn(Expected<'a>, &[Found<'a>]) -> Option<usize>;
+    let identity =
+        |item: &'a Value| ["type", "name"].map(|key| &item[key]).into_iter().find(|id| id.is_string());
+    let rounds: [Choose<'a, '_>; 4] = [
+        &|expected, free| free.iter().position(|(_, found)| expected.contains(found)),
+        &|expected, free| distances(expected, free).iter().position(|distance| *distance == 0),
+        &|expected, free| {
+            free.iter()
+                .position(|(_, found)| identity(found).is_some() && identity(found) == identity(expected[0]))
+        },
+        &|expected, free| distances(expected, free).into_iter().zip(0..).min().map(|(_, index)| index),
+    ];
+    for choose in rounds {
+        left.retain(|expected| {
+            let chosen = choose(*expected, &free);
+            pairs.extend(chosen.map(|index| (Some(*expected), Some(free.remove(index)))));
+            chosen.is_none()
+        });
+    }
+    let missing = left.into_iter().map(|expected| (Some(expected), None));
+    pairs.into_iter().chain(missing).chain(free.into_iter().map(|found| (None, Some(found)))).collect()
+}

@@ -1,0 +1,165 @@
+//! Decides whether a controller did its job, by comparing a run with two runs that had no faults.
+//!
+//! `mirror` keeps a copy of the clusters. The rest is pure: `normalize` removes what is mere history, `compare` masks what
+//! differs between the two reference runs and reports the other differences, and `changes` counts deletions.
+
+mod changes;
+mod compare;
+mod mirror;
+mod normalize;
+mod secrets;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
+
+pub(super) use changes::{Changes, needless};
+use compact_str::CompactString;
+pub(crate) use compare::Difference;
+pub(super) use compare::{Comparison, compare};
+pub(super) use mirror::Mirror;
+pub(super) use normalize::Ignored;
+use secrets::SecretValues;
+
+use crate::{
+    Cluster,
+    cluster::Resource,
+    layers::record::{Target, printable, slashed},
+};
+
+/// The most namespaces and objects that a scope names.
+const MAX_SCOPE: usize = 10_000;
+
+/// Names an object in one of a run's clusters.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Key {
+    /// Empty for the first cluster.
+    pub(crate) cluster: CompactString,
+    /// Such as `deployments.apps`.
+    pub(crate) resource: CompactString,
+    pub(crate) namespace: CompactString,
+    pub(crate) name: CompactString,
+}
+
+impl Key {
+    pub(super) fn of(cluster: &Cluster, resource: &Resource, namespace: Option<&str>, name: &str) -> Self {
+        Self {
+            cluster: cluster.name.as_str().into(),
+            resource: resource.name.as_str().into(),
+            namespace: cluster.namespace_of(resource, namespace).into(),
+            name: name.into(),
+        }
+    }
+
+    pub(super) fn of_target(target: &Target) -> Self {
+        let Target { cluster, resource, namespace, name, .. } = target.clone();
+        Self {
+            cluster,
+            namespace: if resource == "namespaces" { "".into() } else { namespace },
+            resource,
+            name,
+        }
+    }
+
+    /// The key without namespace and name, which stands for all objects of the resource.
+    pub(super) fn collection(&self) -> Self {
+        Self { cluster: self.cluster.clone(), resource: self.resource.clone(), ..Self::default() }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [&self.resource, &self.namespace, &self.name].map(CompactString::as_str);
+        f.write_str(&printable(&slashed(parts)))?;
+        if self.cluster.is_empty() { Ok(()) } else { write!(f, " in cluster {}", self.cluster) }
+    }
+}
+
+/// The objects that count: those in a namespace that was written to, and those without a namespace that were written
+/// themselves. So the rest of a shared cluster can change freely.
+#[derive(Clone, Default)]
+pub(crate) struct Footprint(BTreeSet<Key>);
+
+impl Footprint {
+    /// The default namespace of each cluster, where a `run` step writes unless it names another.
+    pub(super) fn of_contexts(clusters: &[Arc<Cluster>]) -> Self {
+        let key = |cluster: &Arc<Cluster>| Key {
+            cluster: cluster.name.as_str().into(),
+            namespace: cluster.namespace.as_str().into(),
+            ..Key::default()
+        };
+        Self(clusters.iter().map(key).collect())
+    }
+
+    /// `object` has no name if the server was to generate one.
+    pub(super) fn add(&mut self, object: Key) {
+        if self.0.len() < MAX_SCOPE {
+            self.0.insert(Self::entry_for(&object));
+        }
+    }
+
+    pub(super) fn include(&mut self, other: &Self) {
+        other.0.iter().for_each(|entry| self.add(entry.clone()));
+    }
+
+    fn contains(&self, object: &Key) -> bool {
+        self.0.contains(&Self::entry_for(object))
+            || (object.namespace.is_empty() && self.0.contains(&object.collection()))
+    }
+
+    fn namespaces<'a>(&'a self, cluster: &'a str) -> impl Iterator<Item = &'a str> {
+        let entries =
+            self.0.iter().filter(move |entry| entry.cluster == cluster && !entry.namespace.is_empty());
+        entries.map(|entry| entry.namespace.as_str())
+    }
+
+    fn entry_for(object: &Key) -> Key {
+        match object.namespace.as_str() {
+            "" => object.clone(),
+            _ => Key { resource: "".into(), name: "".into(), ..object.clone() },
+        }
+    }
+}
+
+/// Every object at one moment, as JSON.
+pub(crate) type ClusterState = BTreeMap<Key, Arc<str>>;
+
+/// Whether `difference` is a claim that a skipped state would have left behind, as a StatefulSet's Pods do.
+pub(super) fn is_missing_leftover(difference: &Difference, expected: &ClusterState) -> bool {
+    let Difference { object, path, found, .. } = difference;
+    let usage = format!(r#""claimName":"{}""#, object.name);
+    let is_user = |(key, text): (&Key, &Arc<str>)| key.namespace == object.namespace && text.contains(&usage);
+    object.resource == "persistentvolumeclaims"
+        && path.is_empty()
+        && found.is_none()
+        && !expected.iter().any(is_user)
+}
+
+/// What one run without faults did.
+pub(crate) struct Trace {
+    /// The states that other runs must reach too, in their order.
+    pub(super) states: Vec<ClusterState>,
+    pub(super) changes: Changes,
+    pub(super) has_written: bool,
+    pub(super) has_reacted_to_last_step: bool,
+    pub(super) scope: Footprint,
+    pub(super) secrets: SecretValues,
+}
+
+impl Trace {
+    /// Whether both runs ended each stage with the same numbers of objects, and reacted alike.
+    pub(super) fn agrees_with(&self, other: &Self) -> bool {
+        let mut scope = self.scope.clone();
+        scope.include(&other.scope);
+        let is_steady = |(one, other)| compare([one, other], one, &scope, &self.secrets).unsteady.is_empty();
+        self.has_reacted_to_last_step == other.has_reacted_to_last_step
+            && self.states.iter().zip(&other.states).all(is_steady)
+    }
+}
+
+/// Two runs without faults.
+pub(super) type Reference = [Trace; 2];

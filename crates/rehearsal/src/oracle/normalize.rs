@@ -1,0 +1,206 @@
+//! Removes from objects what says nothing about a controller's work: what the user ignores, and mere history.
+
+use std::collections::{BTreeMap, HashSet};
+
+use gate::layers::fault::{Invalid, Match};
+use jiff::{SignedDuration, Timestamp};
+use kube::api::DynamicObject;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{ClusterState, Footprint, Key};
+
+/// The characters of the five that the API server appends to a `generateName`.
+const RANDOM_LETTERS: &str = "bcdfghjklmnpqrstvwxz2456789";
+/// A time this near to the present was read from a clock. Any other was given by somebody, and is compared.
+const CLOCK_RANGE: SignedDuration = SignedDuration::from_hours(24);
+/// Stands for an address or a port that the API server has picked.
+const ALLOCATED: &str = "<allocated>";
+/// Annotations and labels that record how an object came to be as it is.
+const HISTORY_KEYS: [&str; 4] = [
+    "deployment.kubernetes.io/desired-replicas",
+    "deployment.kubernetes.io/max-replicas",
+    "endpoints.kubernetes.io/last-change-trigger-time",
+    "kubectl.kubernetes.io/last-applied-configuration",
+];
+
+/// An item of a workload's `ignore`.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Ignored {
+    pub(super) resource: String,
+    /// A JSON pointer, in which `*` stands for every key or item. Without it, the whole resource is ignored.
+    path: Option<String>,
+}
+
+impl Ignored {
+    pub(crate) fn check(&self) -> Result<(), Invalid> {
+        let matcher = Match { resources: Some(vec![self.resource.clone()]), ..Match::default() };
+        matcher.check().map_err(|invalid| Invalid::new("resource", invalid.cause))?;
+        Invalid::unless(
+            !self.resource.contains('/'),
+            "resource",
+            "give the resource alone, and its part as `path`",
+        )?;
+        let is_pointer = self.path.as_ref().is_none_or(|path| path.starts_with('/') && path.len() > 1);
+        Invalid::unless(is_pointer, "path", "give a JSON pointer, such as /status/lastSync")
+    }
+
+    pub(super) fn is_all_of(&self, resource: &str) -> bool {
+        self.path.is_none() && self.is_for(resource)
+    }
+
+    pub(super) fn is_for(&self, resource: &str) -> bool {
+        ["*", resource, resource.split('.').next().unwrap_or_default()].contains(&self.resource.as_str())
+    }
+}
+
+/// The object as the mirror keeps it. A write that changes nothing in this form does not unsettle the cluster.
+pub(super) fn stored(resource: &str, mut object: DynamicObject, ignore: &[Ignored]) -> Value {
+    // A node port that no writer owns was picked by the API server.
+    let mut owned =
+        object.metadata.managed_fields.iter().flatten().filter_map(|entry| entry.fields_v1.as_ref());
+    let has_picked_ports =
+        resource == "services" && !owned.any(|fields| fields.0.to_string().contains("f:nodePort"));
+    // Lists leave out the type of their items, and events do not.
+    (object.types, object.metadata.managed_fields, object.metadata.resource_version) = (None, None, None);
+    object.metadata.generation = None;
+    let uid = object.metadata.uid.clone();
+    let mut object = serde_json::to_value(object).unwrap_or_default();
+    for path in
+        ignore.iter().filter(|ignored| ignored.is_for(resource)).filter_map(|ignored| ignored.path.as_ref())
+    {
+        let parts = path.trim_end_matches('/').split('/').skip(1);
+        remove(&mut object, &Vec::from_iter(parts.map(|part| part.replace("~1", "/").replace("~0", "~"))));
+    }
+    object["metadata"]["uid"] = uid.into();
+    // An old API server gives a Service new node ports at every update that leaves them out.
+    let ports = object.pointer_mut("/spec/ports").filter(|_| has_picked_ports).and_then(Value::as_array_mut);
+    for port in ports.into_iter().flatten().filter_map(|port| port.get_mut("nodePort")) {
+        *port = ALLOCATED.into();
+    }
+    object
+}
+
+fn remove(value: &mut Value, path: &[String]) {
+    let Some((part, rest)) = path.split_first() else { return *value = Value::Null };
+    let is_picked = |key: &str| part == "*" || part == key;
+    match value {
+        Value::Object(fields) if rest.is_empty() => fields.retain(|key, _| !is_picked(key)),
+        Value::Object(fields) => {
+            fields.iter_mut().filter(|(key, _)| is_picked(key)).for_each(|(_, field)| remove(field, rest))
+        }
+        Value::Array(items) => {
+            let picked = items.iter_mut().enumerate().filter(|(index, _)| is_picked(&index.to_string()));
+            picked.for_each(|(_, item)| remove(item, rest));
+        }
+        _ => {}
+    }
+}
+
+/// The objects in a scope, ready to compare. Those with generated names are together under `prefix*`.
+pub(super) type State = BTreeMap<Key, Vec<Value>>;
+
+pub(super) fn state(snapshot: &ClusterState, scope: &Footprint) -> State {
+    let in_scope = snapshot.iter().filter(|(key, _)| scope.contains(key));
+    let objects: Vec<(&Key, Value)> =
+        in_scope.filter_map(|(key, text)| Some((key, serde_json::from_str(text).ok()?))).collect();
+    let uids = objects.iter().filter_map(|(_, object)| object["metadata"]["uid"].as_str());
+    let cleaner = Cleaner { uids: uids.map(String::from).collect(), now: Timestamp::now() };
+    let mut state = State::new();
+    for (key, mut object) in objects.into_iter().filter(|(key, object)| !is_history(&key.resource, object)) {
+        let mut key = key.clone();
+        if let Some(prefix) = name_prefix(&object["metadata"]) {
+            key.name = format!("{prefix}*").into();
+            object["metadata"]["name"] = key.name.as_str().into();
+        }
+        if let Some(metadata) = object["metadata"].as_object_mut() {
+            metadata.retain(|field, _| !["creationTimestamp", "selfLink", "uid"].contains(&field.as_str()));
+        }
+        // The keys of a ConfigMap or a Secret are its author's own, and mean nothing to Kubernetes.
+        let data = object.get_mut("data").filter(|data| data.is_object()).map(Value::take);
+        cleaner.clean(&mut object);
+        for (key, mut value) in data.into_iter().filter_map(|data| data.as_object().cloned()).flatten() {
+            cleaner.clean(&mut value);
+            object["data"][key] = value;
+        }
+        state.entry(key).or_default().push(object);
+    }
+    state
+}
+
+/// The `generateName`, if the name was made from it. A StatefulSet's Pods have one too, but names of their own.
+pub(super) fn name_prefix(metadata: &Value) -> Option<&str> {
+    let (prefix, name) = (metadata["generateName"].as_str()?, metadata["name"].as_str()?);
+    let (stem, suffix) = name.split_at_checked(name.len().checked_sub(5)?)?;
+    let is_from_prefix = prefix == stem || (prefix.len() > stem.len() && name.len() == 63);
+    (is_from_prefix && suffix.chars().all(|letter| RANDOM_LETTERS.contains(letter))).then_some(prefix)
+}
+
+/// Whether objects of this resource are kept as earlier revisions of another, and pruned as such.
+pub(super) fn is_revision(resource: &str) -> bool {
+    matches!(resource, "controllerrevisions.apps" | "replicasets.apps")
+}
+
+fn is_history(resource: &str, object: &Value) -> bool {
+    let is_empty =
+        || object["spec"]["replicas"] == 0 && object["status"]["replicas"].as_u64().unwrap_or(0) == 0;
+    resource == "controllerrevisions.apps" || (resource == "replicasets.apps" && is_empty())
+}
+
+struct Cleaner {
+    /// Those of the objects that exist. A reference to any other UID stays as it is, and so shows as a difference.
+    uids: HashSet<String>,
+    now: Timestamp,
+}
+
+impl Cleaner {
+    fn clean(&self, value: &mut Value) {
+        match value {
+            Value::Object(fields) => fields.retain(|key, field| {
+                if let ("annotations" | "labels", Value::Object(marks)) = (key.as_str(), &mut *field) {
+                    marks.retain(|mark, _| !is_history_mark(mark, key == "annotations"));
+                }
+                self.clean(field);
+                if matches!(key.as_str(), "podIP" | "podIPs")
+                    || (key.starts_with("clusterIP") && !is_headless(field))
+                {
+                    *field = ALLOCATED.into();
+                }
+                let is_counter =
+                    matches!(key.as_str(), "generation" | "resourceVersion") || key.ends_with("Generation");
+                // Such as `lastScaleTime`, which is absent if a state was skipped.
+                let is_past_event = key.starts_with("last") && field == "<time>";
+                let is_blank = field.is_null()
+                    || field.as_array().is_some_and(Vec::is_empty)
+                    || is_blank_map(key, field);
+                !(is_counter || is_past_event || is_blank)
+            }),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.clean(item)),
+            Value::String(text) if self.uids.contains(text) => *text = "<uid>".into(),
+            Value::String(text) if self.is_clock_time(text) => *text = "<time>".into(),
+            _ => {}
+        }
+    }
+
+    fn is_clock_time(&self, text: &str) -> bool {
+        text.parse::<Timestamp>().is_ok_and(|time| time.duration_since(self.now).abs() < CLOCK_RANGE)
+    }
+}
+
+fn is_history_mark(key: &str, is_annotation: bool) -> bool {
+    let key = key.to_lowercase();
+    HISTORY_KEYS.contains(&key.as_str())
+        || key.ends_with("generation")
+        || (is_annotation && key.contains("revision"))
+}
+
+fn is_headless(address: &Value) -> bool {
+    address == "None" || address[0] == "None"
+}
+
+/// Elsewhere an empty map can mean something, as `emptyDir: {}` does.
+fn is_blank_map(key: &str, field: &Value) -> bool {
+    matches!(key, "annotations" | "labels" | "data" | "status" | "uncountedTerminatedPods")
+        && field.as_object().is_some_and(|fields| fields.is_empty())
+}

@@ -1,0 +1,130 @@
+//! Runs COMMAND: restarts it after a failure if the scenario says so, and with `--once` starts it anew for each phase.
+
+use std::{cell::Cell, ffi::OsString, path::PathBuf, time::Duration};
+
+use tokio::{sync::watch, time::sleep};
+
+use super::{Halt, Journal};
+use crate::{
+    judge::Kind, layers::record::Exchange, process::ProcessGroup, scenario::Restart, stage::Stage,
+    timeline::BandKind,
+};
+
+/// The first delay before COMMAND is restarted. It is far shorter than a kubelet's, to keep runs short.
+pub(super) const FIRST_RESTART_DELAY: Duration = Duration::from_secs(1);
+const MAX_RESTART_DELAY: Duration = Duration::from_secs(10);
+
+pub(super) struct Supervisor<'a> {
+    stage: &'a Stage<'a>,
+    journal: &'a Journal,
+    /// For each cluster, the kubeconfig that leads through its gate.
+    kubeconfigs: Vec<PathBuf>,
+    phase: watch::Sender<u64>,
+    /// The phase in which the last life began, if that life has ended and is not due for a restart.
+    ended: Cell<Option<u64>>,
+    /// The band of the present life on the timeline.
+    band: Cell<usize>,
+}
+
+impl<'a> Supervisor<'a> {
+    pub(super) fn new(stage: &'a Stage<'a>, journal: &'a Journal, kubeconfigs: Vec<PathBuf>) -> Self {
+        Self {
+            stage,
+            journal,
+            kubeconfigs,
+            phase: watch::Sender::new(0),
+            ended: None.into(),
+            band: usize::MAX.into(),
+        }
+    }
+
+    /// With `--once`, COMMAND now starts again, as soon as it is not running.
+    pub(super) fn begin_phase(&self) {
+        if self.stage.context.is_once {
+            self.phase.send_modify(|phase| *phase += 1);
+        }
+    }
+
+    /// Whether COMMAND has ended, and will not start again in this phase.
+    pub(super) fn has_ended(&self) -> bool {
+        self.ended.get() == Some(*self.phase.borrow())
+    }
+
+    /// Returns only if the scenario must end. The caller must stop `group`.
+    pub(super) async fn run(&self, restart: Restart, group: &mut Option<ProcessGroup>) -> Halt {
+        let mut delay = FIRST_RESTART_DELAY;
+        loop {
+            let phase = *self.phase.borrow();
+            let status = match self.live(group).await {
+                Ok(status) => status,
+                Err(error) => return Halt::Error(error),
+            };
+            let (journal, now) = (self.journal, self.journal.log.now());
+            if restart == Restart::Always || (restart == Restart::OnFailure && !status.success()) {
+                let since = journal.lives().running_since.unwrap_or(now);
+                let was_provoked =
+                    journal.requests_since(since, |life| life.iter().any(Exchange::is_disturbed));
+                journal.lives().crashed(now, was_provoked);
+                stop(group).await;
+                sleep(delay).await;
+                delay = MAX_RESTART_DELAY.min(delay * 2);
+                continue;
+            }
+            if !status.success() {
+                journal.report([journal.finding(
+                    Kind::ClientExited,
+                    "",
+                    format!("COMMAND ended with {status}"),
+                )]);
+                if !self.stage.context.is_once {
+                    return Halt::Incident;
+                }
+            }
+            journal.lives().ended(now);
+            self.ended.set(Some(phase));
+            let _ = self.phase.subscribe().wait_for(|current| *current > phase).await;
+            stop(group).await;
+        }
+    }
+
+    /// Sends SIGKILL. Call it when the future of `run` has been dropped, and then call `run` again.
+    pub(super) fn kill(&self, group: &mut Option<ProcessGroup>) {
+        *group = None;
+        self.journal.end(self.band.get(), ", and is killed");
+        self.journal.say("COMMAND is killed");
+        self.journal.lives().ended(self.journal.log.now());
+        self.ended.set(None);
+    }
+
+    async fn live(&self, group: &mut Option<ProcessGroup>) -> anyhow::Result<std::process::ExitStatus> {
+        let (context, journal) = (self.stage.context, self.journal);
+        let command = self.stage.with_kubeconfigs(&context.command, &self.kubeconfigs);
+        journal.lives().running_since = Some(journal.log.now());
+        let started = group.insert(ProcessGroup::start(&command, &self.environment(), &context.output())?);
+        self.band.set(journal.begin(BandKind::Process, "COMMAND".into(), "COMMAND runs".into()));
+        let status = started.exit().await?;
+        journal.end(self.band.get(), &format!(", and ends with {status}"));
+        journal.say(&format!("COMMAND ended with {status}"));
+        Ok(status)
+    }
+
+    fn environment(&self) -> Vec<(&'static str, OsString)> {
+        // Exempt the gate's address from any HTTP proxy: unlike Go, Python uses the proxy for loopback too.
+        let unproxied = ["NO_PROXY", "no_proxy"].map(|name| {
+            let others = [name, "NO_PROXY", "no_proxy"].into_iter().find_map(|name| std::env::var(name).ok());
+            let list = match others.as_deref() {
+                None | Some("") => "127.0.0.1".into(),
+                Some("*") => "*".into(),
+                Some(others) => format!("{others},127.0.0.1"),
+            };
+            (name, list.into())
+        });
+        [("KUBECONFIG", self.kubeconfigs[0].clone().into())].into_iter().chain(unproxied).collect()
+    }
+}
+
+pub(super) async fn stop(group: &mut Option<ProcessGroup>) {
+    if let Some(group) = group.take() {
+        group.stop().await;
+    }
+}

@@ -1,0 +1,252 @@
+//! Plays scenarios. Each gets a stage, fresh gates and a fresh COMMAND; then come its steps, the wait for recovery, the rest
+//! of the workload, and the verdict. `trial` plays a plan of `shardgate explore` with the same parts.
+
+mod command;
+mod conflicts;
+mod faults;
+mod journal;
+mod lives;
+mod locks;
+mod recovery;
+mod reference;
+mod settling;
+mod steps;
+mod trial;
+mod work;
+
+use std::{convert::Infallible, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow};
+use command::Supervisor;
+use gate::{Gate, kubeconfig};
+use journal::Journal;
+use steps::StepRunner;
+use tokio::time::sleep;
+pub(super) use trial::{Ending, Learnt, Trial, learn_for_plans, try_plan};
+use work::Worker;
+
+use crate::{
+    Outcome, RunContext, Verdict,
+    judge::Kind,
+    layers::{self, intercept::Interceptor, record::Log},
+    oracle::{Reference, Trace},
+    scenario::{Scenario, Step},
+    stage::Stage,
+};
+
+const TICK: Duration = Duration::from_millis(200);
+
+/// The parts of one run, which its futures share.
+struct Run<'a> {
+    stage: &'a Stage<'a>,
+    /// One for each of the stage's clusters.
+    gates: &'a [Gate],
+    journal: &'a Journal,
+    command: Supervisor<'a>,
+}
+
+/// Why a scenario ends early.
+enum Halt {
+    /// A finding after which the remaining steps would mean nothing.
+    Incident,
+    Error(anyhow::Error),
+}
+
+impl From<anyhow::Error> for Halt {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+impl Halt {
+    fn at(self, step: String) -> Self {
+        match self {
+            Self::Error(error) => Self::Error(error.context(step)),
+            Self::Incident => Self::Incident,
+        }
+    }
+}
+
+/// What a run is for.
+#[derive(Clone, Copy)]
+enum Purpose<'a> {
+    /// Learning what the workload leads to without faults. The runs for that count from 1.
+    Reference(usize),
+    /// With a reference if there is a workload.
+    Test(Option<&'a Reference>),
+}
+
+pub async fn play_all(context: &RunContext, scenarios: &[Scenario]) -> Vec<Outcome> {
+    let (mut outcomes, mut shared) = (Vec::new(), None);
+    if context.workload.as_ref().is_some_and(|workload| workload.steps.len() == 1) {
+        context
+            .observer
+            .say("warning: a workload's last step is played after the faults, and this one has no other");
+    }
+    for scenario in scenarios {
+        let played = async {
+            anyhow::ensure!(!context.interrupted.is_cancelled(), "interrupted");
+            let mut own = None;
+            let slot = if scenario.steps.iter().any(Step::changes_objects) { &mut own } else { &mut shared };
+            if context.workload.is_some() && slot.is_none() {
+                *slot = Some(learn(context, scenario).await.map_err(|error| format!("{error:#}")));
+            }
+            let reference =
+                slot.as_ref().map(Result::as_ref).transpose().map_err(|error| anyhow!("{error}"))?;
+            let heading = format!("scenario {}: {}", scenario.name, scenario.description);
+            context.observer.say(heading.trim_end_matches([':', ' ']));
+            Ok(Box::pin(play(context, scenario, Purpose::Test(reference))).await?.0)
+        };
+        outcomes.push(played.await.unwrap_or_else(|error| Outcome::unplayed(scenario.name.clone(), &error)));
+    }
+    outcomes
+}
+
+async fn learn(context: &RunContext, scenario: &Scenario) -> anyhow::Result<Reference> {
+    let run = async |number| {
+        let (outcome, trace) = Box::pin(play(context, scenario, Purpose::Reference(number))).await?;
+        Ok((outcome, trace, ()))
+    };
+    Ok(reference::learn(context, false, run).await?.map(|(_, trace, ())| trace))
+}
+
+async fn play(
+    context: &RunContext,
+    scenario: &Scenario,
+    purpose: Purpose<'_>,
+) -> anyhow::Result<(Outcome, Option<Trace>)> {
+    let interrupted = &context.interrupted;
+    context.observer.status("preparing the cluster".into());
+    let (name, number, reference) = match purpose {
+        Purpose::Reference(number) => (format!("reference {number}"), Some(number), None),
+        Purpose::Test(reference) => (scenario.name.clone(), None, reference),
+    };
+    let stage =
+        interrupted.run_until_cancelled(Stage::set_up(context, number)).await.context("interrupted")??;
+    let journal = Journal::new(name, Log::new(scenario.awaited()), context.observer.clone());
+    let (gates, kubeconfigs) = start_gates(&stage, &journal.log, None).await?;
+    let run = Run {
+        stage: &stage,
+        gates: &gates,
+        journal: &journal,
+        command: Supervisor::new(&stage, &journal, kubeconfigs),
+    };
+    let worker = match &context.workload {
+        Some(workload) => Some(
+            interrupted
+                .run_until_cancelled(Worker::new(&run, workload, reference))
+                .await
+                .context("interrupted")??,
+        ),
+        None => None,
+    };
+    let (worker, mut group) = (worker.as_ref(), None);
+    let mut runner = StepRunner::new(&run, scenario, worker);
+    if matches!(purpose, Purpose::Test(_)) {
+        runner.arm_leading_faults()?;
+    }
+    let steps = async {
+        match (worker, reference) {
+            (None, _) => runner.play().await.map(|()| None),
+            (Some(worker), None) => {
+                runner.play_without_faults(worker).await?;
+                worker.trace().await.map(Some)
+            }
+            (Some(worker), Some(reference)) => {
+                tokio::select! {
+                    played = runner.play() => played?,
+                    Err(halt) = worker.play_when_begun() => return Err(halt),
+                }
+                worker.judge(reference, scenario.recover_within).await.map(|()| None)
+            }
+        }
+    };
+    let ending = tokio::select! {
+        biased;
+        () = interrupted.cancelled() => Err(Halt::Error(anyhow!("interrupted"))),
+        halt = run.command.run(scenario.restart, &mut group) => Err(halt),
+        ending = steps => ending,
+        never = run.send_events_for_conflicts() => match never {},
+        never = tick(&journal, worker) => match never {},
+    };
+    // Close the recording before COMMAND is stopped, so that its shutdown cannot cause a finding.
+    runner.finish();
+    let mut outcome = Outcome {
+        scenario: scenario.name.clone(),
+        description: scenario.description.clone(),
+        allow: scenario.allow.clone(),
+        ..journal.close()
+    };
+    command::stop(&mut group).await;
+    let (trace, error) = match ending {
+        Ok(trace) => (trace, None),
+        Err(Halt::Incident) => (None, None),
+        Err(Halt::Error(error)) => (None, Some(format!("{error:#}"))),
+    };
+    outcome.error = stage.check_sandbox().await.err().map(|failure| format!("{failure:#}")).or(error);
+    if matches!(purpose, Purpose::Test(_)) {
+        conclude(&mut outcome, &stage, runner.untested()).await;
+    }
+    Ok((outcome, trace))
+}
+
+/// Drops the findings that the state has disproved, and sets the error of a run whose verdict would mislead.
+async fn conclude(outcome: &mut Outcome, stage: &Stage<'_>, untested: Option<String>) {
+    if stage.context.workload.is_some() {
+        // A controller may want several objects alike, so only a surplus shows that one was made by mistake.
+        let differences =
+            Vec::from_iter(outcome.findings.iter().flat_map(|finding| finding.differences.clone()));
+        let has_surplus = |resource: &str| {
+            differences.iter().any(|each| each.is_extra_object() && each.object.resource == resource)
+        };
+        outcome
+            .findings
+            .retain(|finding| finding.kind != Kind::DuplicateCreate || has_surplus(&finding.resource));
+    }
+    let is_absent = outcome.requests == 0;
+    let absence =
+        "COMMAND made no request through the gate; does it read KUBECONFIG? If not, pass it {kubeconfig}";
+    let has_exited = outcome.findings.iter().any(|finding| finding.kind == Kind::ClientExited);
+    outcome.error = match outcome.verdict() {
+        Verdict::CouldNotRun => outcome.error.take(),
+        Verdict::Failed if is_absent && has_exited => untested,
+        // If the cluster has become unreachable, report that instead of blaming the client.
+        Verdict::Failed => stage.check().await.err().map(|error| format!("{error:#}")),
+        Verdict::Passed => untested,
+    };
+    if outcome.error.is_some() {
+        outcome.warnings.clear();
+    }
+    outcome.warnings.extend(is_absent.then(|| absence.into()));
+}
+
+/// Returns a gate for each cluster, and the kubeconfig that leads through it.
+async fn start_gates(
+    stage: &Stage<'_>,
+    log: &Arc<Log>,
+    interceptor: Option<&Arc<Interceptor>>,
+) -> anyhow::Result<(Vec<Gate>, Vec<PathBuf>)> {
+    let any_port = (Ipv4Addr::LOCALHOST, 0).into();
+    let starts = stage.clusters.iter().map(|cluster| {
+        let options = kubeconfig::Options {
+            source: cluster.source.clone(),
+            credential: Some(cluster.credential.clone()),
+            workspace: cluster.workspace.clone(),
+            listen: any_port,
+            admin: any_port,
+            state_dir: stage.dir().join(format!("gate-{}", cluster.name).trim_end_matches('-')),
+            workers: Default::default(),
+        };
+        kubeconfig::start(options, move |gate_url| layers::for_gate(gate_url, cluster, log, interceptor))
+    });
+    Ok(futures_util::future::try_join_all(starts).await?.into_iter().unzip())
+}
+
+async fn tick(journal: &Journal, worker: Option<&Worker<'_>>) -> Infallible {
+    loop {
+        sleep(TICK).await;
+        // First, because the journal drops old requests.
+        worker.inspect(|worker| worker.settling.observe());
+        journal.tick();
+    }
+}

@@ -1,0 +1,201 @@
+//! Tells when COMMAND is at work and the clusters have come to rest.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeSet, HashSet},
+    time::Duration,
+};
+
+use anyhow::bail;
+use tokio::time::{Instant, sleep};
+use wire::{Verb, duration};
+
+use super::Run;
+use crate::{
+    layers::record::{Exchange, printable},
+    oracle::{Difference, Key, Mirror},
+};
+
+pub(super) const POLL: Duration = Duration::from_millis(100);
+/// A client that has not watched after this long is taken to poll instead.
+const TIME_TO_WATCH: Duration = Duration::from_secs(5);
+/// A client that has read a lock this recently, and has never written one, is waiting to lead.
+const CANDIDACY: Duration = Duration::from_secs(15);
+/// The most resources that are told apart in COMMAND's requests.
+const MAX_RESOURCES: usize = 2000;
+
+pub(super) struct Settling<'a> {
+    run: &'a Run<'a>,
+    pub(super) mirror: Mirror,
+    /// The workload's `settle`.
+    pub(super) quiet_time: Duration,
+    /// The last step, or the last sign that COMMAND is still starting.
+    stirred_at: Cell<Instant>,
+    seen: RefCell<Seen>,
+}
+
+/// What COMMAND's requests have shown so far.
+#[derive(Default)]
+struct Seen {
+    last_id: u64,
+    last_write: Option<Duration>,
+    /// The resources that it has written to, each with a namespace.
+    written: BTreeSet<Key>,
+    /// The start of its present life, and the resources that it has asked for since.
+    life: (Option<Duration>, HashSet<Key>),
+}
+
+impl<'a> Settling<'a> {
+    pub(super) fn new(run: &'a Run<'a>, mirror: Mirror, quiet_time: Duration) -> Self {
+        Self { run, mirror, quiet_time, stirred_at: Instant::now().into(), seen: RefCell::default() }
+    }
+
+    /// Makes the quiet time begin again.
+    pub(super) fn stir(&self) {
+        self.stirred_at.set(Instant::now());
+    }
+
+    /// Takes in the requests that have come since the last call.
+    pub(super) fn observe(&self) {
+        let (seen, life) = (&mut *self.seen.borrow_mut(), self.run.journal.lives().running_since);
+        if seen.life.0 != life {
+            seen.life = (life, HashSet::new());
+        }
+        self.run.journal.log.with_exchanges(|all| {
+            for exchange in &all[all.partition_point(|exchange| exchange.id <= seen.last_id)..] {
+                let (object, asked) = (Key::of_target(&exchange.target), &mut seen.life.1);
+                if asked.len() < MAX_RESOURCES && asked.insert(object.collection()) {
+                    self.stir();
+                }
+                if exchange.is_work() {
+                    seen.last_write = Some(exchange.began);
+                    seen.written.extend(
+                        (seen.written.len() < MAX_RESOURCES)
+                            .then(|| Key { name: "".into(), ..object.clone() }),
+                    );
+                    self.run.stage.note_write(object);
+                }
+                seen.last_id = exchange.id;
+            }
+        });
+    }
+
+    pub(super) fn has_written_since(&self, since: Duration) -> bool {
+        self.observe();
+        self.seen.borrow().last_write.is_some_and(|at| at >= since)
+    }
+
+    /// The resources that COMMAND writes and the mirror may not watch.
+    pub(super) fn unseen(&self) -> BTreeSet<Key> {
+        self.mirror.unseen(self.seen.borrow().written.iter())
+    }
+
+    /// What COMMAND has yet to do before it is at work.
+    fn lacks(&self) -> Option<&'static str> {
+        let journal = self.run.journal;
+        if self.run.command.has_ended() {
+            return None;
+        }
+        let Some(since) = journal.lives().running_since else { return Some("to run") };
+        let is_lock = |e: &Exchange| e.is_lock || self.mirror.is_lock(&Key::of_target(&e.target));
+        let lacks = journal.requests_since(since, |life| lacks(life, journal.log.now(), is_lock));
+        lacks.or_else(|| (!journal.unrecovered().is_empty()).then_some("to watch again"))
+    }
+
+    /// Whether a fault has lately kept COMMAND from reading or from leading, so that waiting for either is pointless.
+    fn is_hindered(&self) -> bool {
+        let since = self.run.journal.log.now().saturating_sub(CANDIDACY);
+        let is_hindrance =
+            |e: &Exchange| e.is_disturbed() && !e.is_work() && e.ended().is_none_or(|at| at >= since);
+        self.run.journal.log.with_exchanges(|all| all.iter().rev().any(is_hindrance))
+    }
+
+    /// Waits until COMMAND leads and watches. Under faults, it gives up as soon as they hinder that.
+    pub(super) async fn until_at_work(&self, is_under_faults: bool) -> anyhow::Result<()> {
+        let limit = self.run.stage.context.start_within;
+        let deadline = Instant::now() + limit;
+        while let Some(missing) = self.lacks().filter(|_| !(is_under_faults && self.is_hindered())) {
+            if Instant::now() >= deadline {
+                bail!(
+                    "waited {} for COMMAND {missing}; if it needs longer, give --require-within",
+                    duration::format(limit)
+                );
+            }
+            self.run.journal.doing(format!("waiting for COMMAND {missing}"));
+            sleep(POLL).await;
+            self.stir();
+        }
+        Ok(())
+    }
+
+    pub(super) fn last_change(&self) -> Option<(Key, Instant)> {
+        self.observe();
+        self.mirror.last_change(&self.run.stage.scope.borrow())
+    }
+
+    /// The object that has changed within the quiet time, if one has.
+    pub(super) fn restlessness(&self) -> Option<Difference> {
+        let (object, _) = self.last_change().filter(|(_, at)| at.elapsed() < self.quiet_time)?;
+        let path = self.mirror.changed_field(&object);
+        Some(Difference::restless(object, path))
+    }
+
+    /// A warning, if the workload's `ignore` names a resource that does not exist.
+    pub(super) fn ignored_in_vain(&self) -> Option<String> {
+        let names = self.mirror.ignored_in_vain();
+        (!names.is_empty()).then(|| {
+            format!(
+                "`ignore` names {}, which the cluster does not serve; give the plural",
+                printable(&names.join(", "))
+            )
+        })
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        let changed_at = self.last_change().map(|(_, at)| at);
+        changed_at.into_iter().chain([self.stirred_at.get()]).all(|at| at.elapsed() >= self.quiet_time)
+    }
+
+    /// Waits until nothing has changed for the workload's `settle`.
+    pub(super) async fn until_quiet(&self) -> anyhow::Result<()> {
+        let limit = self.run.stage.context.start_within.max(10 * self.quiet_time);
+        let deadline = Instant::now() + limit;
+        self.run.journal.doing("waiting for the cluster to settle".into());
+        while !self.is_quiet() {
+            if Instant::now() >= deadline {
+                let last = self.last_change().map_or("nothing".into(), |(object, _)| {
+                    let field = self.mirror.changed_field(&object).map(|path| format!(", at {path}"));
+                    format!("{object}{}", field.unwrap_or_default())
+                });
+                bail!(
+                    "the cluster never settles: in {}, it was never without a change for {}. The last to change was {last}; \
+                     if that is meant, name what changes under the workload's `ignore`{}",
+                    duration::format(limit),
+                    duration::format(self.quiet_time),
+                    self.ignored_in_vain().map(|warning| format!(". {warning}")).unwrap_or_default()
+                );
+            }
+            sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    /// Takes in resources that have been added, as by a controller that installs its own CRDs.
+    pub(super) async fn catch_up(&self) -> anyhow::Result<()> {
+        self.observe();
+        let scope = self.run.stage.scope.borrow().clone();
+        self.mirror.update(&scope).await
+    }
+}
+
+/// `life` is the requests since COMMAND last started.
+fn lacks(life: &[Exchange], now: Duration, is_lock: impl Fn(&Exchange) -> bool) -> Option<&'static str> {
+    let Some(first) = life.first() else { return Some("to make a request") };
+    let won = life.iter().find(|e| e.verb.has_object() && e.is_lock && e.is_accepted());
+    let mut lately = life.iter().rev().take_while(|e| e.began + CANDIDACY > now);
+    if won.is_none() && lately.any(|e| e.verb == Verb::Get && e.is_accepted() && is_lock(e)) {
+        return Some("to lead");
+    }
+    let is_watching = life.iter().any(|e| e.verb == Verb::Watch && e.is_served() && e.end.is_none());
+    (!is_watching && now < won.unwrap_or(first).began + TIME_TO_WATCH).then_some("to watch")
+}

@@ -1,0 +1,415 @@
+//! One run of `shardgate explore`: the workload in a new sandbox, without faults or under one plan. The state is compared
+//! after every step, and the run ends at the first step that shows a finding.
+
+use std::{
+    cell::{Cell, RefCell},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, ensure};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, timeout};
+use wire::{Verb, duration};
+
+use super::{
+    Halt, Journal, Run, Supervisor, Worker, command::FIRST_RESTART_DELAY, faults::ArmedFaults, locks,
+    reference, settling::POLL, start_gates, tick,
+};
+use crate::{
+    Outcome, RunContext, Workload,
+    judge::Kind,
+    layers::{
+        intercept::{Change, Interceptor, OldState, Transcript},
+        record::{Exchange, Log},
+    },
+    oracle::{ClusterState, Key, Reference, Trace},
+    plan::{Plan, PlanKind},
+    process::ProcessGroup,
+    scenario::Restart,
+    stage::{STEP_TIMEOUT, Stage},
+    workload::Action,
+};
+
+/// Events are held for at most this many times the workload's `settle` in one step, since the cluster may never settle then.
+const MAX_HOLD: u32 = 5;
+/// Whatever its `settle`, a reference run bears a controller that pauses this long in the middle of its work.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const NEVER_CAME: &str = "its moment never came";
+/// At the end of a run, a COMMAND that has failed must have been up again for this long.
+const MIN_UPTIME: Duration = Duration::from_secs(5);
+
+/// What two runs without faults have shown. Their traces have the state after each step, from step 0 on.
+pub(crate) struct Learnt {
+    pub(crate) reference: Reference,
+    pub(crate) histories: [Transcript; 2],
+    /// The first run's, for the report.
+    pub(crate) outcome: Outcome,
+}
+
+/// One run under a plan.
+pub(crate) struct Trial {
+    pub(crate) ending: Ending,
+    pub(crate) outcome: Outcome,
+    pub(crate) transcript: Transcript,
+    /// When COMMAND was first disturbed, and in which step.
+    pub(crate) moment: Duration,
+    pub(crate) moment_step: usize,
+    /// The longest wait for the reference's state.
+    pub(crate) longest_wait: Duration,
+}
+
+pub(crate) enum Ending {
+    /// The plan was carried out. The outcome has the findings, if there are any.
+    Played,
+    /// The state differed from the reference's before anything had been done to COMMAND. The findings say how.
+    Diverged,
+    /// The plan could not be carried out, for this reason.
+    NotRun(String),
+}
+
+pub(crate) async fn learn_for_plans(context: &RunContext, is_parallel: bool) -> anyhow::Result<Learnt> {
+    let run = async |number| {
+        let (trial, trace) = Box::pin(play(context, Purpose::Reference(number))).await?;
+        Ok((trial.outcome, trace, trial.transcript))
+    };
+    let [first, second] = reference::learn(context, is_parallel, run).await?;
+    Ok(Learnt { reference: [first.1, second.1], histories: [first.2, second.2], outcome: first.0 })
+}
+
+/// `patience` is how long the state may take to become the reference's.
+pub(crate) async fn try_plan(
+    context: &RunContext,
+    plan: &Plan,
+    learnt: &Learnt,
+    patience: Duration,
+) -> anyhow::Result<Trial> {
+    let task = Task { plan, reference: &learnt.reference, patience };
+    let (trial, _) = Box::pin(play(context, Purpose::Plan(task))).await?;
+    trial.outcome.error.clone().map_or(Ok(trial), |error| Err(anyhow!(error)))
+}
+
+#[derive(Clone, Copy)]
+struct Task<'a> {
+    plan: &'a Plan,
+    reference: &'a Reference,
+    patience: Duration,
+}
+
+#[derive(Clone, Copy)]
+enum Purpose<'a> {
+    /// The run without faults that has this number.
+    Reference(usize),
+    Plan(Task<'a>),
+}
+
+async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Trial, Option<Trace>)> {
+    let (name, number, task) = match purpose {
+        Purpose::Reference(number) => (format!("reference {number}"), Some(number), None),
+        Purpose::Plan(task) => (task.plan.name(), None, Some(task)),
+    };
+    let workload = context.workload.as_deref().context("there is no workload")?;
+    let stage = Stage::set_up(context, number).await?;
+    let journal = Journal::new(name.clone(), Log::new(Vec::new()), context.observer.clone());
+    let interceptor = Interceptor::new(task.and_then(|task| task.plan.breakpoint()));
+    let _resume = interceptor.resumed.clone().drop_guard();
+    let (gates, kubeconfigs) = start_gates(&stage, &journal.log, Some(&interceptor)).await?;
+    let command = Supervisor::new(&stage, &journal, kubeconfigs);
+    let run = Run { stage: &stage, gates: &gates, journal: &journal, command };
+    let worker = Worker::new(&run, workload, task.map(|task| task.reference)).await?;
+    let player = Player {
+        run: &run,
+        workload,
+        worker: &worker,
+        interceptor: &interceptor,
+        faults: ArmedFaults::new(&run).into(),
+        moment: Cell::default(),
+        longest_wait: Cell::default(),
+    };
+    let mut group = None;
+    let steps = async {
+        match task {
+            Some(task) => player.play(task).await.map(|ending| (ending, None)),
+            None => player.trace().await.map(|trace| (Ending::Played, Some(trace))),
+        }
+    };
+    let ending = tokio::select! {
+        biased;
+        halt = player.supervise(task.map(|task| task.plan), &mut group) => Err(halt),
+        ending = steps => ending,
+        never = tick(&journal, Some(&worker)) => match never {},
+    };
+    player.faults.borrow_mut().clear(&[]);
+    let mut outcome = Outcome { scenario: name, ..journal.close() };
+    drop(group);
+    let (ending, trace) = match ending {
+        Ok(both) => both,
+        Err(Halt::Incident) => (player.ending_with_findings(), None),
+        Err(Halt::Error(error)) => {
+            outcome.error = Some(format!("{error:#}"));
+            (Ending::Played, None)
+        }
+    };
+    stage.check().await?;
+    let transcript = std::mem::take(&mut interceptor.state().transcript);
+    let ((moment, moment_step), longest_wait) = (player.moment.get(), player.longest_wait.get());
+    Ok((Trial { ending, outcome, transcript, moment, moment_step, longest_wait }, trace))
+}
+
+struct Player<'a> {
+    run: &'a Run<'a>,
+    workload: &'a Workload,
+    worker: &'a Worker<'a>,
+    /// Its `reached` stands for the plan's moment, also if that is not a write.
+    interceptor: &'a Arc<Interceptor>,
+    faults: RefCell<ArmedFaults<'a>>,
+    moment: Cell<(Duration, usize)>,
+    longest_wait: Cell<Duration>,
+}
+
+impl Player<'_> {
+    async fn trace(&self) -> Result<Trace, Halt> {
+        let (settling, mut states) = (&self.worker.settling, Vec::new());
+        for step in 0..=self.workload.steps.len() {
+            if step > 0
+                && let Some(obstacle) = self.worker.play_next(STEP_TIMEOUT).await?
+            {
+                return Err(anyhow!(obstacle).into());
+            }
+            self.worker.settle().await?;
+            // A reference that stops half way would spoil every plan, and there are only two to wait for.
+            let has_paused = || settling.last_change().is_none_or(|(_, at)| at.elapsed() >= LONGEST_PAUSE);
+            let deadline = Instant::now() + 4 * LONGEST_PAUSE;
+            while !has_paused() && Instant::now() < deadline {
+                sleep(POLL).await;
+            }
+            self.worker.settle().await?;
+            states.push(settling.mirror.snapshot()?);
+            self.interceptor.state().transcript.end_step();
+        }
+        self.worker.warn_of_blind_spots();
+        Ok(self.worker.trace_of(states, Duration::ZERO))
+    }
+
+    /// Runs COMMAND, and does what the plan does at its moment. It returns only if the run must end.
+    async fn supervise(&self, plan: Option<&Plan>, group: &mut Option<ProcessGroup>) -> Halt {
+        let Run { command, journal, stage, .. } = self.run;
+        let Some(plan) = plan else { return command.run(Restart::Never, group).await };
+        let until_killed = async {
+            self.interceptor.reached.cancelled().await;
+            self.moment.set((journal.log.now(), self.interceptor.state().transcript.step()));
+            journal.say(&plan.describe(self.workload));
+            if matches!(plan.kind, PlanKind::Stale | PlanKind::Lag | PlanKind::Missed) {
+                let resources = plan.resource.as_ref().map(|resource| [resource]);
+                let only = resources.map_or(json!({}), |resources| json!({"resources": resources}));
+                self.worker.settling.mirror.excuse_new_objects(true);
+                self.arm("hold", json!({"match": only, "stallWatch": {}}))?;
+            }
+            if !matches!(plan.kind, PlanKind::Crash | PlanKind::Stale) {
+                self.interceptor.resumed.cancel();
+                std::future::pending::<()>().await;
+            }
+            anyhow::Ok(())
+        };
+        tokio::select! {
+            halt = command.run(Restart::Always, group) => return halt,
+            due = until_killed => if let Err(error) = due { return error.into() },
+        }
+        command.kill(group);
+        self.interceptor.resumed.cancel();
+        sleep(FIRST_RESTART_DELAY).await;
+        let held = self.interceptor.state().transcript.locks.clone();
+        for lock in &held {
+            locks::release(&stage.clusters[0], lock).await;
+        }
+        command.run(Restart::Always, group).await
+    }
+
+    fn arm(&self, name: &str, mut fault: Value) -> anyhow::Result<()> {
+        fault["for"] = duration::format(duration::MAX).into();
+        self.faults.borrow_mut().arm(0, &name.parse()?, &serde_json::from_value(fault)?)
+    }
+
+    fn has_begun(&self) -> bool {
+        self.interceptor.reached.is_cancelled()
+    }
+
+    fn ending_with_findings(&self) -> Ending {
+        if self.has_begun() { Ending::Played } else { Ending::Diverged }
+    }
+
+    /// For a plan whose moment is no write.
+    async fn begin(&self) {
+        self.interceptor.reached.cancel();
+        self.interceptor.resumed.cancelled().await;
+    }
+
+    async fn play(&self, task: Task<'_>) -> Result<Ending, Halt> {
+        let plan = task.plan;
+        for step in 0..=self.workload.steps.len() {
+            if step == plan.step && plan.holds_events_in(step) && plan.write.is_none() {
+                self.begin().await;
+            }
+            let is_held = || self.has_begun() && plan.holds_events_in(step);
+            if step > 0 && is_held() {
+                if let Some(obstacle) = self.play_while_held(task, step).await? {
+                    return Ok(Ending::NotRun(format!("while events are held, {obstacle}")));
+                }
+            } else if step > 0 {
+                self.worker.play_or_report(task.patience).await?;
+            }
+            if plan.holds_events_in(step) {
+                self.let_it_act().await;
+            }
+            if is_held() && step == plan.until() {
+                if !self.faults.borrow().has_fired(0) {
+                    return Ok(Ending::NotRun("COMMAND has no such watch".into()));
+                }
+                self.end_hold(plan).await?;
+            }
+            let is_still_held = is_held() && step < plan.until();
+            if !is_still_held && !self.compare(task, step).await? {
+                return Ok(self.ending_with_findings());
+            }
+            if plan.kind == PlanKind::Stale && step == plan.until() {
+                if let Err(reason) = self.restart_onto_old_state(plan).await {
+                    return Ok(Ending::NotRun(reason.into()));
+                }
+                self.end_hold(plan).await?;
+                if !self.compare(task, step).await? {
+                    return Ok(Ending::Played);
+                }
+            }
+            if plan.kind != PlanKind::Stale && step == plan.step && !self.has_begun() {
+                return Ok(Ending::NotRun(NEVER_CAME.into()));
+            }
+            if step >= plan.until() {
+                self.worker.settling.mirror.excuse_new_objects(false);
+            }
+            self.interceptor.state().transcript.end_step();
+        }
+        self.check_that_it_stays_up(task.patience).await;
+        Ok(Ending::Played)
+    }
+
+    /// Returns what kept the step from being played. A program does not say that it depends on COMMAND: it may wait for it,
+    /// or write to an object that only waits for COMMAND to let it go.
+    async fn play_while_held(&self, task: Task<'_>, step: usize) -> Result<Option<String>, Halt> {
+        let (settling, title) = (&self.worker.settling, self.workload.step_title(step));
+        if matches!(self.workload.steps[step - 1].action, Action::Run(_)) {
+            let (state, usual) = (settling.mirror.snapshot()?, &task.reference[0].states[step - 1]);
+            let is_lingering = |(object, text): &(&Key, &Arc<str>)| {
+                text.contains(r#""deletionTimestamp":"#) && !usual.contains_key(object)
+            };
+            if let Some((object, _)) = state.iter().find(is_lingering) {
+                return Ok(Some(format!("{title} cannot be played: {object} is still being deleted")));
+            }
+        }
+        let played = timeout(STEP_TIMEOUT, self.worker.play_next(Duration::ZERO)).await;
+        played.unwrap_or_else(|_| {
+            Ok(Some(format!("{title} does not end within {}", duration::format(STEP_TIMEOUT))))
+        })
+    }
+
+    /// Also lets COMMAND act. The error is the reason why the plan cannot be run.
+    async fn restart_onto_old_state(&self, plan: &Plan) -> Result<(), &'static str> {
+        let version = self.old_version(plan).ok_or(NEVER_CAME)?;
+        self.interceptor.state().old_state = Some(OldState { version, resource: plan.resource.clone() });
+        self.begin().await;
+        self.let_it_act().await;
+        let has_served = self.interceptor.state().has_served_old_state;
+        if has_served.is_none() {
+            self.run
+                .journal
+                .warn(format!("{} only restarted COMMAND, which then read consistently", plan.name()));
+        }
+        if has_served == Some(false) { Err("the server cannot list the earlier state") } else { Ok(()) }
+    }
+
+    /// The version that a `stale` plan goes back to.
+    fn old_version(&self, plan: &Plan) -> Option<u64> {
+        let transcript = &self.interceptor.state().transcript;
+        match plan.write.as_ref().map(|write| transcript.find(plan.step, write).map(|entry| entry.change)) {
+            Some(Some(Change::Write { seen, .. })) => Some(seen),
+            Some(_) => None,
+            None => Some(transcript.version_after(plan.step)),
+        }
+        .filter(|version| *version > 0)
+    }
+
+    async fn let_it_act(&self) {
+        let settling = &self.worker.settling;
+        let _ = settling.until_at_work(false).await;
+        let _ = timeout(MAX_HOLD * settling.quiet_time, settling.until_quiet()).await;
+    }
+
+    /// Lets the held events go or, for `missed`, ends the watches so that they never come.
+    async fn end_hold(&self, plan: &Plan) -> anyhow::Result<()> {
+        let log = &self.run.journal.log;
+        let is_open = |e: &&Exchange| e.verb == Verb::Watch && e.end.is_none();
+        let watches =
+            log.with_exchanges(|all| Vec::from_iter(all.iter().filter(is_open).map(|e| e.target.clone())));
+        if plan.kind == PlanKind::Missed && !watches.is_empty() {
+            let count = watches.len();
+            self.interceptor.state().expire(watches);
+            self.arm("expire", json!({"endWatch": {"how": "expire"}, "count": count}))?;
+            sleep(POLL).await;
+        }
+        self.faults.borrow_mut().clear(&[]);
+        self.interceptor.state().old_state = None;
+        self.worker.has_skipped_a_state.set(plan.kind != PlanKind::Stale);
+        self.worker.note_step();
+        Ok(())
+    }
+
+    /// Waits for the reference's state after `step`. Returns false, with findings, if it does not come or came needlessly.
+    async fn compare(&self, task: Task<'_>, step: usize) -> anyhow::Result<bool> {
+        let (worker, began) = (self.worker, Instant::now());
+        let expected: [&ClusterState; 2] = task.reference.each_ref().map(|trace| &trace.states[step]);
+        let had_begun = self.has_begun();
+        let is_undisturbed = !had_begun && (step < task.plan.step || task.plan.kind == PlanKind::Stale);
+        let patience = if is_undisturbed {
+            task.patience.max(self.run.stage.context.start_within)
+        } else {
+            task.patience
+        };
+        let mut differences = worker.converge(expected, None, patience).await?;
+        if !self.has_begun() && !differences.is_empty() && !is_undisturbed {
+            // The planned write may come late in a long step.
+            let limit = self.run.stage.context.start_within;
+            let rest =
+                self.interceptor.reached.run_until_cancelled(worker.converge(expected, None, limit)).await;
+            differences = rest.transpose()?.unwrap_or_default();
+        }
+        // The moment may have come just now, and COMMAND has yet to show what it makes of it.
+        if differences.is_empty() && self.has_begun() && !had_begun {
+            let wait =
+                worker.settling.quiet_time.saturating_sub(self.run.journal.log.now() - self.moment.get().0);
+            sleep(wait).await;
+            differences = worker.converge(expected, None, task.patience).await?;
+        }
+        if self.has_begun() {
+            self.longest_wait.update(|longest| longest.max(began.elapsed()));
+        }
+        ensure!(self.has_begun() || !self.run.command.has_ended(), "COMMAND ended before the plan's moment");
+        worker.report_differences(&format!("after step {step}"), &differences).await;
+        Ok(!worker.report_needless_changes(task.reference.each_ref()) && differences.is_empty())
+    }
+
+    /// A crash loop that begins in the last step leaves the state as it should be.
+    async fn check_that_it_stays_up(&self, patience: Duration) {
+        let (journal, deadline) = (self.run.journal, Instant::now() + patience + MIN_UPTIME);
+        let crashes = || journal.lives().crashes.len();
+        while crashes() > 0 && !journal.lives().has_been_up(MIN_UPTIME, journal.log.now()) {
+            if Instant::now() >= deadline {
+                let message = format!(
+                    "COMMAND did not stay up within {}; failures: {}",
+                    duration::format(patience),
+                    crashes()
+                );
+                return journal.report([journal.finding(Kind::NeverRecovered, "", message)]);
+            }
+            sleep(POLL).await;
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! Plays a workload's steps. In a reference run it records the states that they lead to, and in any other it compares them.
+
+use std::{cell::Cell, convert::Infallible, time::Duration};
+
+use anyhow::{anyhow, ensure};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
+use wire::duration;
+
+use super::{
+    Halt, Run,
+    settling::{POLL, Settling},
+};
+use crate::{
+    Workload,
+    judge::{Finding, Kind},
+    oracle::{
+        ClusterState, Comparison, Difference, Mirror, Reference, Trace, compare, is_missing_leftover,
+        needless,
+    },
+    stage::{STEP_PAUSE, STEP_TIMEOUT},
+    timeline::BandKind,
+    workload::{Action, Progress},
+};
+
+/// The pause before a program is run again, if it has failed only in a run with faults.
+const PROGRAM_PAUSE: Duration = Duration::from_secs(1);
+/// The most differences that one finding keeps.
+const MAX_DIFFERENCES: usize = 20;
+
+pub(super) struct Worker<'a> {
+    run: &'a Run<'a>,
+    workload: &'a Workload,
+    /// `None` in a reference run.
+    reference: Option<&'a Reference>,
+    pub(super) settling: Settling<'a>,
+    /// The index of the next step.
+    next: Cell<usize>,
+    /// Whether the steps are being played beside the scenario, which `begun` sets off.
+    is_busy: Cell<bool>,
+    begun: Notify,
+    /// Whether COMMAND has been kept from seeing some state, so that what that state leaves behind may be missing.
+    pub(super) has_skipped_a_state: Cell<bool>,
+}
+
+impl<'a> Worker<'a> {
+    /// Returns once the mirror has the clusters' state.
+    pub(super) async fn new(
+        run: &'a Run<'a>,
+        workload: &'a Workload,
+        reference: Option<&'a Reference>,
+    ) -> anyhow::Result<Self> {
+        let mirror = Mirror::new(&run.stage.clusters, &workload.ignore);
+        for trace in reference.into_iter().flatten() {
+            run.stage.scope.borrow_mut().include(&trace.scope);
+            mirror.include_secrets(&trace.secrets);
+        }
+        let settling = Settling::new(run, mirror, workload.settle);
+        settling.catch_up().await?;
+        Ok(Self {
+            run,
+            workload,
+            reference,
+            settling,
+            next: 0.into(),
+            is_busy: false.into(),
+            begun: Notify::new(),
+            has_skipped_a_state: false.into(),
+        })
+    }
+
+    pub(super) fn begin(&self) {
+        self.is_busy.set(true);
+        self.begun.notify_one();
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.is_busy.get()
+    }
+
+    /// Plays all steps but the last, once `begin` has been called. It returns only if that fails.
+    pub(super) async fn play_when_begun(&self) -> Result<Infallible, Halt> {
+        self.begun.notified().await;
+        self.play_steps(usize::MAX).await?;
+        self.is_busy.set(false);
+        std::future::pending().await
+    }
+
+    /// Plays up to `count` steps, but not the last, and lets the cluster settle. A step that faults make impossible is left,
+    /// with those after it, until the client has recovered.
+    pub(super) async fn play_steps(&self, count: usize) -> Result<(), Halt> {
+        let end = self.next.get().saturating_add(count).min(self.workload.steps.len() - 1);
+        while self.next.get() < end {
+            self.settle().await?;
+            let patience = if self.reference.is_some() { Duration::ZERO } else { STEP_TIMEOUT };
+            match self.play_next(patience).await? {
+                Some(obstacle) if self.reference.is_none() => return Err(anyhow!(obstacle).into()),
+                Some(obstacle) => {
+                    self.run.journal.warn(format!("{obstacle}; so it was left until after the faults"));
+                    return Ok(());
+                }
+                None => {}
+            }
+        }
+        Ok(self.settle().await?)
+    }
+
+    /// Only in a reference run is it an error that the cluster does not settle.
+    pub(super) async fn settle(&self) -> anyhow::Result<()> {
+        let is_reference = self.reference.is_none();
+        let at_work = self.settling.until_at_work(!is_reference).await;
+        if is_reference {
+            at_work?;
+            self.settling.until_quiet().await?;
+            let is_gone = self.run.command.has_ended() && !self.run.stage.context.is_once;
+            ensure!(
+                !is_gone,
+                "COMMAND has ended, so it cannot do the workload; if it is meant to end, use `shardgate test --once`"
+            );
+        } else {
+            let _ = self.settling.until_quiet().await;
+        }
+        self.settling.catch_up().await?;
+        self.run.stage.update_controllers().await
+    }
+
+    /// Says that the cluster has just been changed on purpose.
+    pub(super) fn note_step(&self) {
+        self.settling.stir();
+        self.run.command.begin_phase();
+    }
+
+    /// Returns what kept the next step from being played within `patience`, if anything did.
+    pub(super) async fn play_next(&self, patience: Duration) -> Result<Option<String>, Halt> {
+        let (index, journal, deadline) = (self.next.get(), self.run.journal, Instant::now() + patience);
+        let step = &self.workload.steps[index];
+        let title = format!("step {} of the workload ({})", index + 1, step.describe());
+        journal.say(&format!("work {}/{} {}", index + 1, self.workload.steps.len(), step.describe()));
+        let band = journal.begin(BandKind::Work, format!("{} {}", index + 1, step.describe()), title.clone());
+        let is_program = matches!(step.action, Action::Run(_));
+        let obstacle = loop {
+            match step.perform(self.run.stage).await.map_err(|error| error.context(title.clone()))? {
+                Progress::Done => break None,
+                Progress::Absent(obstacle) | Progress::Blocked(obstacle)
+                    if Instant::now() >= deadline || (is_program && self.reference.is_none()) =>
+                {
+                    break Some(format!("{title} cannot be played: {obstacle}"));
+                }
+                _ => sleep(if is_program { PROGRAM_PAUSE } else { STEP_PAUSE }).await,
+            }
+        };
+        // The band is drawn as long as the quiet time, so that its label has room.
+        journal.end_after(band, self.workload.settle);
+        self.next.set(index + usize::from(obstacle.is_none()));
+        self.note_step();
+        Ok(obstacle)
+    }
+
+    /// Ends a reference run.
+    pub(super) async fn trace(&self) -> Result<Trace, Halt> {
+        self.play_steps(usize::MAX).await?;
+        let (mirror, began) = (&self.settling.mirror, self.run.journal.log.now());
+        let before_last_step = mirror.snapshot()?;
+        if let Some(obstacle) = self.play_next(STEP_TIMEOUT).await? {
+            return Err(anyhow!(obstacle).into());
+        }
+        self.settle().await?;
+        Ok(self.trace_of(vec![before_last_step, mirror.snapshot()?], began))
+    }
+
+    pub(super) fn trace_of(&self, states: Vec<ClusterState>, last_step_began: Duration) -> Trace {
+        Trace {
+            states,
+            changes: self.settling.mirror.changes(),
+            has_reacted_to_last_step: self.settling.has_written_since(last_step_began),
+            has_written: self.settling.has_written_since(Duration::ZERO),
+            scope: self.run.stage.scope.borrow().clone(),
+            secrets: self.settling.mirror.secrets(),
+        }
+    }
+
+    /// Ends a run whose client has recovered: plays the steps that are left, and compares the states with the reference's.
+    pub(super) async fn judge(&self, [first, second]: &Reference, limit: Duration) -> Result<(), Halt> {
+        let (journal, last) = (self.run.journal, self.workload.steps.len() - 1);
+        if !first.has_written && !second.has_written {
+            journal.warn(
+                "COMMAND wrote nothing in the reference runs, so the workload says little about it".into(),
+            );
+        }
+        self.note_step();
+        while self.next.get() < last {
+            let _ = self.settling.until_at_work(false).await;
+            let _ = self.settling.until_quiet().await;
+            self.play_or_report(limit).await?;
+        }
+        let before = self.converge([&first.states[0], &second.states[0]], None, limit).await?;
+        self.report_differences("before the last step", &before).await;
+
+        let began = journal.log.now();
+        self.play_or_report(if before.is_empty() { limit } else { Duration::ZERO }).await?;
+        let reaction = (first.has_reacted_to_last_step && second.has_reacted_to_last_step).then_some(began);
+        let end = self.converge([&first.states[1], &second.states[1]], reaction, limit).await?;
+        if reaction.is_some_and(|since| !self.settling.has_written_since(since)) {
+            let (step, limit) = (self.workload.steps[last].describe(), duration::format(limit));
+            let message = format!(
+                "the last step ({step}) drew writes without faults, and none within {limit} after them"
+            );
+            journal.report([journal.finding(Kind::StoppedReacting, "", message)]);
+        }
+        if end != before {
+            self.report_differences("at the end", &end).await;
+        }
+        self.report_needless_changes([first, second]);
+        self.warn_of_blind_spots();
+        Ok(())
+    }
+
+    pub(super) fn warn_of_blind_spots(&self) {
+        let journal = self.run.journal;
+        self.settling.ignored_in_vain().into_iter().for_each(|warning| journal.warn(warning));
+        for resource in self.settling.unseen() {
+            journal.warn(format!(
+                "{resource} was not compared, because the kubeconfig's user may not list and watch it"
+            ));
+        }
+    }
+
+    /// Returns whether there are any.
+    pub(super) fn report_needless_changes(&self, reference: [&Trace; 2]) -> bool {
+        let (changes, journal) = (self.settling.mirror.changes(), self.run.journal);
+        let found = needless(reference.map(|trace| &trace.changes), &changes, &self.run.stage.scope.borrow());
+        for (object, message) in &found {
+            journal.report([journal.finding(Kind::NeedlessChange, &object.resource, message.clone())]);
+        }
+        !found.is_empty()
+    }
+
+    /// The step could be played in the reference runs, so if it cannot now, the state is not theirs.
+    pub(super) async fn play_or_report(&self, patience: Duration) -> Result<(), Halt> {
+        let Some(obstacle) = self.play_next(patience).await? else { return Ok(()) };
+        let journal = self.run.journal;
+        journal.report([journal.finding(Kind::EndStateDiffers, "", obstacle)]);
+        journal.report(self.run.abandoned_writes().await);
+        Err(Halt::Incident)
+    }
+
+    /// Waits until the cluster has settled in the reference's state, and COMMAND has written since `reaction` if that is given.
+    /// Returns the differences that are left after `limit`.
+    pub(super) async fn converge(
+        &self,
+        expected: [&ClusterState; 2],
+        reaction: Option<Duration>,
+        limit: Duration,
+    ) -> anyhow::Result<Vec<Difference>> {
+        let (settling, journal) = (&self.settling, self.run.journal);
+        let _ = settling.until_at_work(false).await;
+        let band =
+            journal.begin(BandKind::Step, "compare".into(), "the state has to become the reference's".into());
+        let (deadline, mut compared_at) = (Instant::now() + limit + settling.quiet_time, None);
+        loop {
+            // A comparison is dear, so it is made once for each state in which the cluster comes to rest.
+            let (state, is_late) = (Some(settling.last_change()), Instant::now() >= deadline);
+            let has_reacted = reaction.is_none_or(|since| settling.has_written_since(since));
+            if is_late || (has_reacted && settling.is_quiet() && state != compared_at) {
+                settling.catch_up().await?;
+                self.run.stage.update_controllers().await?;
+                let scope = self.run.stage.scope.borrow().clone();
+                let Comparison { mut differences, unsteady } =
+                    compare(expected, &settling.mirror.snapshot()?, &scope, &settling.mirror.secrets());
+                differences.retain(|each| {
+                    !(self.has_skipped_a_state.get() && is_missing_leftover(each, expected[0]))
+                });
+                let is_right = differences.is_empty();
+                if is_right {
+                    differences.extend(settling.restlessness());
+                }
+                // A state that has become right only just in time must still be able to come to rest.
+                let may_yet_rest = is_right && Instant::now() < deadline + 2 * settling.quiet_time;
+                if differences.is_empty() || (is_late && !may_yet_rest) {
+                    for group in unsteady {
+                        journal.warn(format!(
+                            "{group} was not compared in full, because the reference runs differ in it"
+                        ));
+                    }
+                    journal.end(band, "");
+                    return Ok(differences);
+                }
+                journal.doing(format!("waiting, because {}", differences[0]));
+                compared_at = state;
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    /// Reports one finding for each resource that differs, and the refused writes that may be the cause.
+    pub(super) async fn report_differences(&self, when: &str, differences: &[Difference]) {
+        let journal = self.run.journal;
+        for same in differences.chunk_by(|a, b| a.object.collection() == b.object.collection()) {
+            let more = if same.len() > 1 { format!(" (and {} more)", same.len() - 1) } else { String::new() };
+            let finding = journal.finding(
+                Kind::EndStateDiffers,
+                &same[0].object.resource,
+                format!("{when}, {}{more}", same[0]),
+            );
+            journal.report([Finding {
+                differences: same.iter().take(MAX_DIFFERENCES).cloned().collect(),
+                ..finding
+            }]);
+        }
+        if !differences.is_empty() {
+            let differs =
+                |write: &Finding| differences.iter().any(|each| each.object.resource == write.resource);
+            journal.report(self.run.abandoned_writes().await.into_iter().filter(differs));
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The programs that a run starts. Each has its own process group, which is killed when its `ProcessGroup` is dropped.
+
+use std::{
+    ffi::{OsStr, OsString},
+    process::{ExitStatus, Stdio},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Context;
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, kill_process_group, test_kill_process_group, waitid,
+};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
+    process::{Child, Command},
+    time::{sleep, timeout},
+};
+use tokio_util::task::TaskTracker;
+use transport::http::proxy;
+
+use crate::watchdog::Watchdog;
+
+/// The time between SIGTERM and SIGKILL.
+const STOP_GRACE: Duration = Duration::from_secs(5);
+/// How long to wait for the last output. A process that has left the group could keep the pipe open for ever.
+const OUTPUT_GRACE: Duration = Duration::from_millis(500);
+const MAX_LINE_BYTES: u64 = 64 << 10;
+/// Variables removed from a program's environment, because clients prefer them to a kubeconfig. A CI job in a Pod has
+/// the first two.
+const CLUSTER_ENV_VARS: [&str; 3] =
+    ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "KUBERNETES_MASTER"];
+
+/// Takes each line of a program's output.
+pub(super) type Output = Arc<dyn Fn(&[u8]) + Send + Sync>;
+
+/// A child process and its process group, with the tasks that relay its output.
+pub(super) struct ProcessGroup {
+    leader: Child,
+    /// `None` once the group has been killed, because the system may then reuse the id.
+    id: Option<Pid>,
+    relays: TaskTracker,
+    watchdog: Option<Watchdog>,
+}
+
+impl ProcessGroup {
+    pub(super) fn start(
+        arguments: &[impl AsRef<OsStr>],
+        environment: &[(&str, OsString)],
+        output: &Output,
+    ) -> anyhow::Result<Self> {
+        let (program, arguments) = arguments.split_first().context("there is no program to run")?;
+        let mut command = Command::new(program);
+        command.args(arguments).envs(environment.iter().cloned()).process_group(0);
+        CLUSTER_ENV_VARS.iter().for_each(|name| _ = command.env_remove(name));
+        // Go never sends loopback through a proxy, but other clients do, and the gate is on loopback.
+        if let Some(exceptions) = proxy::exceptions_in_environment() {
+            command.envs(
+                ["NO_PROXY", "no_proxy"].map(|name| (name, format!("127.0.0.1,localhost,{exceptions}"))),
+            );
+        }
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut leader =
+            command.spawn().with_context(|| format!("cannot start {}", program.as_ref().display()))?;
+        let relays = TaskTracker::new();
+        leader.stdout.take().map(|pipe| relays.spawn(relay(pipe, output.clone())));
+        leader.stderr.take().map(|pipe| relays.spawn(relay(pipe, output.clone())));
+        relays.close();
+        let mut group = Self { id: pid_of(&leader), leader, relays, watchdog: None };
+        group.watchdog = group.id.map(Watchdog::of_process_group).transpose()?;
+        Ok(group)
+    }
+
+    /// Waits for the program itself to exit. Its children may keep running.
+    pub(super) async fn exit(&mut self) -> anyhow::Result<ExitStatus> {
+        self.leader.wait().await.context("cannot wait for a program")
+    }
+
+    /// Waits until the output has been passed on, which ends soon after the program.
+    pub(super) async fn flush(&self) {
+        let _ = timeout(OUTPUT_GRACE, self.relays.wait()).await;
+    }
+
+    /// Sends SIGTERM to the whole group, and SIGKILL to whatever is left after `STOP_GRACE`.
+    pub(super) async fn stop(mut self) {
+        self.signal(Signal::TERM);
+        // A suspended process handles SIGTERM only once it continues.
+        self.signal(Signal::CONT);
+        let all_gone = async {
+            let _ = self.leader.wait().await;
+            while self.id.is_some_and(|id| test_kill_process_group(id).is_ok()) {
+                sleep(Duration::from_millis(20)).await;
+            }
+        };
+        let _ = timeout(STOP_GRACE, all_gone).await;
+        self.kill();
+        let _ = timeout(OUTPUT_GRACE, async { tokio::join!(self.leader.wait(), self.relays.wait()) }).await;
+    }
+
+    fn signal(&self, signal: Signal) {
+        // The error is ignored: sending fails only if the group is gone.
+        self.id.iter().for_each(|id| _ = kill_process_group(*id, signal));
+    }
+
+    fn kill(&mut self) {
+        self.signal(Signal::KILL);
+        (self.id, self.watchdog) = (None, None);
+    }
+}
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        self.kill();
+        // A program that is still dying could write into a folder that is removed next. Tokio reaps it later.
+        if let Some(leader) = pid_of(&self.leader) {
+            let _ = self.leader.start_kill();
+            let _ = waitid(WaitId::Pid(leader), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+        }
+    }
+}
+
+/// `None` once the child has been reaped.
+fn pid_of(child: &Child) -> Option<Pid> {
+    Pid::from_raw(child.id()?.try_into().ok()?)
+}
+
+async fn relay(pipe: impl AsyncRead + Unpin, output: Output) {
+    let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
+    while (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
+        output(&line);
+        line.clear();
+        // Yield now and then, so that a program that writes without pause cannot starve the gate.
+        tokio::task::consume_budget().await;
+    }
+}

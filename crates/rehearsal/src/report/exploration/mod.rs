@@ -1,0 +1,184 @@
+//! The reports of `shardgate explore`.
+
+mod html;
+
+use std::fmt::Write;
+
+pub use html::html;
+use serde_json::{Value, json};
+
+use super::{count, json::finding_fields, junit, seconds, text::headline};
+use crate::{
+    Outcome, PlanKind, Verdict,
+    explore::{Cause, Exploration, PlanResult, Tried},
+};
+
+const MAX_DIFFERENCES: usize = 5;
+
+/// How the plans of one kind went.
+struct Tally {
+    kind: PlanKind,
+    planned: usize,
+    run: usize,
+    /// Those whose moment never came, or that could not be carried out.
+    not_run: usize,
+    /// Those with a confirmed finding.
+    failed: usize,
+}
+
+impl Tally {
+    const HEADINGS: [&str; 6] = ["kind", "plans", "run", "failed", "not run", "not started"];
+
+    fn of_each_kind(found: &Exploration) -> [Self; 6] {
+        PlanKind::ALL.map(|kind| {
+            let plans = || found.plans.iter().filter(|tried| tried.plan.kind == kind);
+            let with =
+                |results: &[&str]| plans().filter(|tried| results.contains(&result(found, tried))).count();
+            let (run, not_run, failed) =
+                (with(&["passed", "failed", "unsteady"]), with(&["not-run"]), with(&["failed"]));
+            Self { kind, planned: plans().count(), run, not_run, failed }
+        })
+    }
+
+    fn numbers(&self) -> [usize; 5] {
+        [self.planned, self.run, self.failed, self.not_run, self.planned - self.run - self.not_run]
+    }
+}
+
+fn result(found: &Exploration, tried: &Tried) -> &'static str {
+    match tried.result {
+        PlanResult::NotStarted => "not-started",
+        PlanResult::NotRun(_) => "not-run",
+        PlanResult::Passed => "passed",
+        PlanResult::Found(cause) if found.causes[cause].is_confirmed => "failed",
+        PlanResult::Found(_) => "unsteady",
+    }
+}
+
+fn reason(tried: &Tried) -> Option<&str> {
+    if let PlanResult::NotRun(reason) = &tried.result { Some(reason) } else { None }
+}
+
+fn title(cause: &Cause) -> String {
+    headline(&cause.trial.outcome, &cause.finding)
+}
+
+/// Such as `3 more plans: crash-1f3a90c2, ...`.
+fn other_plans(found: &Exploration, cause: usize) -> Option<String> {
+    let names = Vec::from_iter(found.also_found_by(cause).map(|tried| tried.plan.name()));
+    let more = if names.len() > 3 { ", ..." } else { "" };
+    let shown = names[..names.len().min(3)].join(", ");
+    (!names.is_empty()).then(|| format!("{}: {shown}{more}", count(names.len() as u64, "more plan")))
+}
+
+fn summary(found: &Exploration) -> String {
+    let run: usize = Tally::of_each_kind(found).iter().map(|tally| tally.run).sum();
+    let [confirmed, unsteady] = [found.confirmed().count(), found.unsteady().count()];
+    let (all, time) = (count(found.plans.len() as u64, "plan"), found.duration.as_secs());
+    format!("{}, {unsteady} unsteady; {run} of {all} run in {time} s", count(confirmed as u64, "finding"))
+}
+
+fn story_lines(found: &Exploration, position: usize, cause: &Cause) -> Vec<String> {
+    let parts = cause.story.parts().map(|(heading, text)| format!("{heading}: {text}"));
+    let same = other_plans(found, position).map(|others| format!("The same from {others}"));
+    parts.into_iter().chain([format!("Replay: --replay {}", cause.file.display())]).chain(same).collect()
+}
+
+pub fn text(found: &Exploration) -> String {
+    let mut text = String::new();
+    for (position, cause) in found.confirmed() {
+        let _ = writeln!(text, "{}", title(cause));
+        let differences =
+            cause.finding.differences.iter().take(MAX_DIFFERENCES).skip(1).map(|each| format!("  {each}"));
+        for line in differences.chain(story_lines(found, position, cause)) {
+            let _ = writeln!(text, "  {line}");
+        }
+        text.push('\n');
+    }
+    for (_, cause) in found.unsteady() {
+        let _ = writeln!(
+            text,
+            "unsteady, so it fails nothing: {}\n  Replay: --replay {}\n",
+            title(cause),
+            cause.file.display()
+        );
+    }
+    if !found.plans.is_empty() {
+        let [kind, others @ ..] = Tally::HEADINGS;
+        let _ = writeln!(text, "{kind:<12}{}", others.map(|heading| format!("{heading:>12}")).concat());
+        for tally in Tally::of_each_kind(found) {
+            let _ = writeln!(
+                text,
+                "{:<12}{}",
+                tally.kind.to_string(),
+                tally.numbers().map(|number| format!("{number:>12}")).concat()
+            );
+        }
+    }
+    let _ = write!(text, "{}: {}", found.verdict().as_str(), summary(found));
+    for note in found.error.iter().chain(&found.warnings) {
+        let _ = write!(text, "\n  {note}");
+    }
+    text
+}
+
+/// Fields may be added, but existing fields must not change.
+pub fn json(found: &Exploration) -> String {
+    let finding = |(position, cause): (usize, &Cause)| {
+        let mut fields = finding_fields(&cause.trial.outcome, &cause.finding);
+        fields["plan"] = cause.file.to_string_lossy().into();
+        fields["planKind"] = json!(cause.plan.kind);
+        fields["story"] = json!(cause.story);
+        fields["alsoFoundBy"] = found.also_found_by(position).map(|tried| tried.plan.name()).collect();
+        fields
+    };
+    let kinds = Tally::of_each_kind(found).map(|tally| {
+        let [plans, run, failed, not_run, not_started] = tally.numbers();
+        let numbers = json!({"plans": plans, "run": run, "failed": failed, "notRun": not_run, "notStarted": not_started});
+        (tally.kind.to_string(), numbers)
+    });
+    let plans = found.plans.iter().map(|tried| {
+        json!({
+            "name": tried.plan.name(),
+            "kind": tried.plan.kind,
+            "description": tried.description,
+            "result": result(found, tried),
+            "reason": reason(tried),
+            "seconds": seconds(tried.duration),
+        })
+    });
+    let report = json!({
+        "passed": found.verdict() == Verdict::Passed,
+        "findings": found.confirmed().map(finding).collect::<Value>(),
+        "unsteady": found.unsteady().map(finding).collect::<Value>(),
+        "kinds": Value::from_iter(kinds),
+        "plans": plans.collect::<Value>(),
+        "error": found.error,
+        "warnings": found.warnings,
+        "seconds": seconds(found.duration),
+    });
+    format!("{report:#}\n")
+}
+
+/// A test case for each plan that passed, and one for each cause.
+pub fn junit(found: &Exploration) -> String {
+    let case = |tried: &Tried| {
+        let outcome = Outcome { scenario: tried.plan.name(), duration: tried.duration, ..Outcome::default() };
+        match tried.result {
+            PlanResult::Passed => Some(Outcome { warnings: vec![tried.description.clone()], ..outcome }),
+            PlanResult::Found(position) if found.causes[position].plan == tried.plan => {
+                let cause = &found.causes[position];
+                let allow = Vec::from_iter((!cause.is_confirmed).then_some(cause.finding.kind));
+                let warnings = story_lines(found, position, cause);
+                Some(Outcome { findings: vec![cause.finding.clone()], allow, warnings, ..outcome })
+            }
+            _ => None,
+        }
+    };
+    let error = found.error.clone().map(|error| Outcome {
+        scenario: "explore".into(),
+        error: Some(error),
+        ..Outcome::default()
+    });
+    junit::render(&Vec::from_iter(found.plans.iter().filter_map(case).chain(error)))
+}

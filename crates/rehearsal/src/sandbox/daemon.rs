@@ -1,0 +1,76 @@
+//! One program of a sandbox. Its output is kept only to explain its failure.
+
+use std::{
+    collections::VecDeque,
+    ffi::OsString,
+    path::Path,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::anyhow;
+use tokio::time::{sleep, timeout};
+use transport::sync::lock;
+use wire::duration;
+
+use crate::{
+    layers::record::printable,
+    process::{Output, ProcessGroup},
+};
+
+const KEPT_LINES: usize = 5;
+const POLL: Duration = Duration::from_millis(50);
+/// Far above the usual few seconds, for a machine that starts many sandboxes at once.
+const START_TIMEOUT: Duration = Duration::from_secs(180);
+
+pub(super) struct Daemon {
+    name: String,
+    group: ProcessGroup,
+    last_lines: Arc<Mutex<VecDeque<String>>>,
+}
+
+impl Daemon {
+    pub(super) fn start(command: &[OsString], environment: &[(&str, OsString)]) -> anyhow::Result<Self> {
+        let last_lines = Arc::<Mutex<VecDeque<String>>>::default();
+        let lines = last_lines.clone();
+        let output: Output = Arc::new(move |line| {
+            let mut lines = lock(&lines);
+            lines.push_back(String::from_utf8_lossy(line).trim_end().into());
+            if lines.len() > KEPT_LINES {
+                lines.pop_front();
+            }
+        });
+        let name = Path::new(&command[0]).file_name().unwrap_or_default().display().to_string();
+        Ok(Self { name, group: ProcessGroup::start(command, environment, &output)?, last_lines })
+    }
+
+    /// Waits until `is_ready`, unless the program ends or takes too long.
+    pub(super) async fn until(&mut self, is_ready: impl AsyncFn() -> bool) -> anyhow::Result<()> {
+        let ready = async {
+            while !is_ready().await {
+                sleep(POLL).await;
+            }
+        };
+        let waited = tokio::select! {
+            waited = timeout(START_TIMEOUT, ready) => waited,
+            failure = self.failure() => return Err(failure),
+        };
+        waited.map_err(|_| self.explain(&format!("is not ready after {}", duration::format(START_TIMEOUT))))
+    }
+
+    /// Completes when the program has ended.
+    pub(super) async fn failure(&mut self) -> anyhow::Error {
+        let status = self.group.exit().await;
+        self.group.flush().await;
+        status.map_or_else(|error| error, |status| self.explain(&format!("ended with {status}")))
+    }
+
+    fn explain(&self, what: &str) -> anyhow::Error {
+        // The cause is at the end of a line, after the time and the place in the source.
+        let tail =
+            |line: &String| printable(&line[line.ceil_char_boundary(line.len().saturating_sub(200))..]);
+        let lines: String =
+            lock(&self.last_lines).iter().map(|line| format!("\n    {}", tail(line))).collect();
+        anyhow!("the sandbox's {} {what}. It last wrote:{lines}", self.name)
+    }
+}

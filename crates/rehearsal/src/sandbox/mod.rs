@@ -1,0 +1,146 @@
+//! A disposable cluster on loopback: etcd, kube-apiserver, kube-controller-manager if there is one, and a stand-in for
+//! nodes and storage. Dropping it leaves no process and no file.
+
+mod daemon;
+mod pods;
+mod programs;
+mod stand_in;
+mod volumes;
+
+use std::{
+    collections::BTreeSet,
+    net::{Ipv4Addr, TcpListener},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use daemon::Daemon;
+use gate::kubeconfig;
+pub use programs::Programs;
+use serde_json::{Value, json};
+use tokio_util::task::AbortOnDropHandle;
+use transport::{files, http::tls::issue::Issued};
+
+use crate::{Cluster, watchdog::ScratchDir};
+
+/// Another program can take a free port before a server binds it.
+const PORT_ATTEMPTS: usize = 3;
+
+/// The fields are dropped in this order, so the folder goes last.
+pub struct Sandbox {
+    pub(crate) cluster: Arc<Cluster>,
+    programs: Arc<Programs>,
+    _stand_in: AbortOnDropHandle<()>,
+    controller_manager: Option<Daemon>,
+    /// The resources that were served when the controller manager started.
+    known_resources: BTreeSet<String>,
+    servers: [Daemon; 2],
+    dir: ScratchDir,
+}
+
+impl Sandbox {
+    /// Returns once the API server is ready. `update_controllers` starts the controller manager.
+    pub async fn start(programs: &Arc<Programs>) -> anyhow::Result<Self> {
+        for _ in 1..PORT_ATTEMPTS {
+            match Self::start_once(programs).await {
+                Err(error) if format!("{error:#}").contains("address already in use") => {}
+                outcome => return outcome,
+            }
+        }
+        Self::start_once(programs).await
+    }
+
+    async fn start_once(programs: &Arc<Programs>) -> anyhow::Result<Self> {
+        let dir = ScratchDir::new("shardgate-sandbox-")?;
+        let [port, etcd_port] = free_ports()?;
+        write_credentials(dir.path(), port)?;
+        let cluster = Arc::new(Cluster::find(Some(dir.path().join("kubeconfig")), None).await?);
+        // An etcd that does not know this variable ignores it, whereas it would refuse the flag.
+        let mut etcd =
+            Daemon::start(&programs.etcd(dir.path(), etcd_port), &[("ETCD_UNSAFE_NO_FSYNC", "true".into())])?;
+        etcd.until(async || tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, etcd_port)).await.is_ok())
+            .await?;
+        let mut api_server = Daemon::start(&programs.api_server(dir.path(), port, etcd_port), &[])?;
+        let is_ready = async || {
+            cluster.is_ready().await && cluster.get::<Value>("/api/v1/namespaces/default").await.is_ok()
+        };
+        tokio::select! {
+            ready = api_server.until(is_ready) => ready?,
+            failure = etcd.failure() => return Err(failure),
+        }
+        Ok(Self {
+            _stand_in: stand_in::start(cluster.clone()).await?,
+            cluster,
+            programs: programs.clone(),
+            controller_manager: None,
+            known_resources: BTreeSet::new(),
+            servers: [api_server, etcd],
+            dir,
+        })
+    }
+
+    /// Starts the controller manager, and starts it anew if resources have been added since. By itself its garbage
+    /// collector would notice them only after up to 30 s, so the same steps would give different states.
+    pub async fn update_controllers(&mut self) -> anyhow::Result<()> {
+        let Some(command) = self.programs.controller_manager(self.dir.path()) else { return Ok(()) };
+        let served =
+            BTreeSet::from_iter(self.cluster.discover().await?.iter().map(|found| found.name.clone()));
+        if served.is_subset(&self.known_resources) {
+            return Ok(());
+        }
+        (self.controller_manager, self.known_resources) = (None, served);
+        let daemon = self.controller_manager.insert(Daemon::start(&command, &[])?);
+        if !self.programs.collects_garbage() {
+            return Ok(());
+        }
+        // The garbage collector needs the most time to start. It is at work once it has deleted this orphan.
+        let owner = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "nobody", "uid": uuid::Uuid::nil().to_string()});
+        let collection = "/api/v1/namespaces/default/configmaps";
+        let orphan = json!({"metadata": {"name": "shardgate-orphan", "ownerReferences": [owner]}});
+        self.cluster.create(collection, &orphan).await?;
+        let path = format!("{collection}/shardgate-orphan");
+        daemon.until(async || matches!(self.cluster.object(&path).await, Ok(None))).await
+    }
+
+    /// Uses up resourceVersions. Sandboxes are so alike that two runs can give an object the same version, and a copy of it, as
+    /// in an annotation, would then look like something that every run must reproduce.
+    pub(super) async fn skip_versions(&self, count: usize) -> anyhow::Result<()> {
+        for left in (0..count).rev() {
+            let patch = json!({"metadata": {"annotations": {"shardgate.dev/skip": (left > 0).then(|| left.to_string())}}});
+            self.cluster.merge("/api/v1/namespaces/default", &patch).await?;
+        }
+        Ok(())
+    }
+
+    /// Completes when one of the programs has ended, and says why.
+    pub async fn failure(&mut self) -> anyhow::Error {
+        let daemons = self.servers.iter_mut().chain(&mut self.controller_manager);
+        futures_util::future::select_all(daemons.map(|daemon| Box::pin(daemon.failure()))).await.0
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.dir.path().join("kubeconfig")
+    }
+}
+
+fn free_ports() -> std::io::Result<[u16; 2]> {
+    let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+    let (first, second) = (bind()?, bind()?);
+    Ok([first.local_addr()?.port(), second.local_addr()?.port()])
+}
+
+/// The kubeconfig names the files of an administrator's certificate, so that it holds no secret itself.
+fn write_credentials(dir: &Path, port: u16) -> anyhow::Result<()> {
+    let authority = Issued::authority("shardgate sandbox")?;
+    files::replace(&dir.join("ca.crt"), authority.certificate.as_bytes())?;
+    authority.server("kube-apiserver", vec!["localhost".into(), "127.0.0.1".into()])?.write(dir, "server")?;
+    authority.client("admin", Some("system:masters"))?.write(dir, "admin")?;
+    Issued::authority("service accounts")?.write(dir, "service-accounts")?;
+    let file = |name: &str| dir.join(name).display().to_string();
+    kubeconfig::write(
+        &dir.join("kubeconfig"),
+        json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": file("ca.crt")}),
+        json!({"client-certificate": file("admin.crt"), "client-key": file("admin.key")}),
+        "default",
+    )
+}

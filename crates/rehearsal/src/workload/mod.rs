@@ -1,0 +1,168 @@
+//! A workload: what a controller is given to do. `docs/workloads.md` explains each key of its file.
+
+mod manifests;
+mod perform;
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use config::Document;
+use gate::layers::fault::Invalid;
+pub(super) use perform::Progress;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use transport::files;
+
+use crate::{ObjectName, layers::record::printable, oracle::Ignored, scenario::locate};
+
+const DEFAULT_SETTLE: Duration = Duration::from_secs(2);
+
+/// A checked workload, with the files that it names read in.
+pub struct Workload {
+    pub(super) reset: Vec<WorkStep>,
+    pub(super) setup: Vec<WorkStep>,
+    /// At least one.
+    pub(super) steps: Vec<WorkStep>,
+    pub(super) settle: Duration,
+    pub(super) ignore: Vec<Ignored>,
+}
+
+pub(super) struct WorkStep {
+    /// The position of its cluster among those of the run.
+    pub(super) cluster: usize,
+    pub(super) action: Action,
+}
+
+pub(super) enum Action {
+    Apply(Vec<Value>),
+    Patch(Patch),
+    Delete(ObjectName),
+    Run(Vec<String>),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Patch {
+    object: ObjectName,
+    merge: Map<String, Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(rename = "version")]
+    _version: u32,
+    reset: Option<Vec<RawStep>>,
+    #[serde(default)]
+    setup: Vec<RawStep>,
+    steps: Vec<RawStep>,
+    #[serde(default, with = "wire::duration::optional")]
+    settle: Option<Duration>,
+    #[serde(default)]
+    ignore: Vec<Ignored>,
+}
+
+/// A step as it is written: one action, and perhaps a cluster.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RawStep {
+    apply: Option<Value>,
+    patch: Option<Patch>,
+    delete: Option<ObjectName>,
+    run: Option<Vec<String>>,
+    cluster: Option<String>,
+}
+
+impl Workload {
+    /// `clusters` are the names of the run's clusters. `needs_reset` says that one of them outlives a run.
+    pub fn load(path: &Path, clusters: &[&str], needs_reset: bool) -> anyhow::Result<Self> {
+        let document = Document::read(path)?;
+        let file: File = document.parse_version_1()?;
+        let at = |key: String| {
+            let document = &document;
+            move |invalid: Invalid| {
+                let invalid = invalid.under(&key);
+                document.error(&invalid.key, invalid.cause)
+            }
+        };
+        let check = |key: &str, raw: Vec<RawStep>| -> anyhow::Result<Vec<WorkStep>> {
+            let checked = |(index, raw): (usize, RawStep)| {
+                raw.check(files::parent(path), clusters).map_err(at(format!("{key}[{index}]")))
+            };
+            raw.into_iter().enumerate().map(checked).collect()
+        };
+        if file.steps.is_empty() {
+            return Err(document.error("steps", "a workload needs at least one step"));
+        }
+        if needs_reset && file.reset.is_none() {
+            let cause = "missing; every run must start from the same state, so give the steps that undo a run, or use --sandbox";
+            return Err(document.error("reset", cause));
+        }
+        if file.settle.is_some_and(|settle| settle.is_zero()) {
+            return Err(document.error("settle", "give the controller some time to react, such as 2s"));
+        }
+        for (index, ignored) in file.ignore.iter().enumerate() {
+            ignored.check().map_err(at(format!("ignore[{index}]")))?;
+        }
+        Ok(Self {
+            reset: check("reset", file.reset.unwrap_or_default())?,
+            setup: check("setup", file.setup)?,
+            steps: check("steps", file.steps)?,
+            settle: file.settle.unwrap_or(DEFAULT_SETTLE),
+            ignore: file.ignore,
+        })
+    }
+
+    /// Such as `step 2 (delete configmaps/w)`. Steps count from 1, and 0 is the time before the first.
+    pub(super) fn step_title(&self, step: usize) -> String {
+        match step.checked_sub(1) {
+            Some(index) => format!("step {step} ({})", self.steps[index].describe()),
+            None => "step 0 (the start)".into(),
+        }
+    }
+}
+
+impl RawStep {
+    fn check(self, dir: &Path, clusters: &[&str]) -> Result<WorkStep, Invalid> {
+        let cluster = self.cluster.map_or(Ok(0), |name| {
+            let cause = format!(
+                "there is no cluster {name:?}; there are {}, and --cluster adds others",
+                clusters.join(", ")
+            );
+            clusters.iter().position(|known| *known == name).ok_or_else(|| Invalid::new("cluster", cause))
+        })?;
+        let objects = |given| match given {
+            Value::String(path) => manifests::read(&dir.join(PathBuf::from(path))),
+            inline => manifests::objects_in(inline),
+        };
+        let apply = |given| {
+            let objects = objects(given).map_err(|error| Invalid::new("", format!("{error:#}")))?;
+            Invalid::unless(!objects.is_empty(), "", "there is no object to apply")
+                .map(|()| Action::Apply(objects))
+        };
+        let action = Invalid::unless_one([
+            ("apply", self.apply.map(apply)),
+            ("patch", self.patch.map(|patch| Ok(Action::Patch(patch)))),
+            ("delete", self.delete.map(|object| Ok(Action::Delete(object)))),
+            ("run", self.run.map(|command| locate(command, Some(dir)).map(Action::Run))),
+        ])?;
+        Ok(WorkStep { cluster, action })
+    }
+}
+
+impl WorkStep {
+    /// A one-line description, without bodies or a program's arguments.
+    pub(super) fn describe(&self) -> String {
+        match &self.action {
+            Action::Apply(objects) if objects.len() == 1 => {
+                format!("apply {}", manifests::title(&objects[0]))
+            }
+            Action::Apply(objects) => format!("apply {} objects", objects.len()),
+            Action::Patch(patch) => format!("patch {}", patch.object),
+            Action::Delete(object) => format!("delete {object}"),
+            Action::Run(command) => format!("run {}", printable(&command[0])),
+        }
+    }
+}

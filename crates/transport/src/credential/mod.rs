@@ -1,0 +1,272 @@
+//! The credential of a kubeconfig, for the gate's own calls and for the requests that `serve --kubeconfig` forwards.
+//!
+//! `source` reads it, and `plugin` and `oidc` obtain those that expire. kube's own client is not used for this, because it
+//! neither caches a plugin's answer as kubectl does, nor saves a refresh token that has been replaced.
+
+mod oidc;
+mod plugin;
+mod source;
+
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, anyhow, ensure};
+use http::{HeaderMap, HeaderValue, StatusCode, header::AUTHORIZATION};
+use jiff::Timestamp;
+pub use source::CredentialSource;
+use tokio::{sync::Mutex, task::spawn_blocking};
+use tracing::{error, info, warn};
+use wire::headers;
+
+use crate::{
+    files::ContentHash,
+    http::{
+        Request, Response,
+        connect::{Connector, Origin},
+        tls::{self, Authorities, KeyPair},
+    },
+    kubeconfig::{Login, Profile, TlsFiles},
+    pool::{ConnectionClass, Pool, SendError},
+    sync::Swap,
+};
+
+/// A credential that keeps failing, or being refused, must not run its plugin for every request.
+const MIN_RETRY_INTERVAL: Duration = Duration::from_secs(5);
+/// How often, at most, a request checks whether the credential's files have changed.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Sends requests with a kubeconfig's credential, and renews it when it expires, after a 401, or when its files change.
+#[derive(Clone)]
+pub struct KubeconfigCredential(Arc<Shared>);
+
+struct Shared {
+    source: CredentialSource,
+    session: Swap<Session>,
+    /// Locked while the session is being replaced.
+    renewals: Mutex<Renewals>,
+    requests: AtomicU64,
+}
+
+struct Renewals {
+    /// The profile as it was last put in force. The session's may have newer OIDC tokens, which could not be saved.
+    read: Profile,
+    /// The hash of its files at the last attempt to load them.
+    hash: ContentHash,
+    /// Why that attempt failed, and when. It is repeated, because the cause may lie outside those files.
+    reload_problem: Option<(String, Instant)>,
+    compared: Instant,
+    /// When a 401 last caused a renewal.
+    refused: Option<Instant>,
+    /// Why the last renewal failed, and when.
+    failure: Option<(String, Instant)>,
+}
+
+/// What a login has given.
+#[derive(Default)]
+struct Grant {
+    authorization: Option<HeaderValue>,
+    certificate: Option<KeyPair>,
+    expires: Option<Timestamp>,
+}
+
+/// One version of the credential, with its connections, because a client certificate is tied to them.
+struct Session {
+    profile: Profile,
+    grant: Grant,
+    pool: Arc<Pool>,
+}
+
+impl KubeconfigCredential {
+    async fn new(source: CredentialSource, profile: Profile) -> anyhow::Result<Self> {
+        let (read, hash, compared) = (profile.clone(), hash_of(&profile.files).await?, Instant::now());
+        let renewals = Renewals { read, hash, reload_problem: None, compared, refused: None, failure: None };
+        profile.warnings.iter().for_each(|warning| warn!(context = profile.context, "{warning}"));
+        let session = Session::open(profile, None).await?.into();
+        Ok(Self(Arc::new(Shared { source, session, renewals: renewals.into(), requests: 0.into() })))
+    }
+
+    pub fn context(&self) -> String {
+        self.0.session.peek().profile.context.clone()
+    }
+
+    pub fn namespace(&self) -> String {
+        self.0.session.peek().profile.namespace.clone()
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.0.session.peek().profile.server.clone()
+    }
+
+    pub fn open_connections(&self) -> usize {
+        self.0.session.peek().pool.open_connections()
+    }
+
+    pub fn requests_sent(&self) -> u64 {
+        self.0.requests.load(Relaxed)
+    }
+
+    pub async fn send(&self, request: &mut Request, class: ConnectionClass) -> Result<Response, SendError> {
+        let is_check_due =
+            self.0.renewals.try_lock().is_ok_and(|renewals| renewals.compared.elapsed() >= CHECK_INTERVAL);
+        let mut session = self.0.session.get();
+        if is_check_due || session.has_expired() {
+            // On a task of its own, so that a caller who gives up does not end a login that others wait for.
+            let renewed = tokio::spawn(self.0.clone().bring_up_to_date()).await;
+            session = renewed
+                .unwrap_or_else(|panic| Err(panic.into()))
+                .map_err(|cause| SendError::NotSent(cause.into()))?;
+        }
+        session.sign(request.headers_mut());
+        // An API server shuts an HTTP/2 connection after each anonymous request.
+        let is_anonymous = session.grant.authorization.is_none() && session.grant.certificate.is_none();
+        self.0.requests.fetch_add(1, Relaxed);
+        let response =
+            session.pool.send(request, if is_anonymous { ConnectionClass::Exclusive } else { class }).await?;
+        if response.status() == StatusCode::UNAUTHORIZED && !matches!(session.profile.login, Login::Fixed(_))
+        {
+            let _ = tokio::spawn(self.0.clone().renew_refused(session)).await;
+        }
+        Ok(response)
+    }
+}
+
+impl Shared {
+    async fn bring_up_to_date(self: Arc<Self>) -> anyhow::Result<Arc<Session>> {
+        let seen = self.session.get();
+        let renewals = &mut *self.renewals.lock().await;
+        if renewals.compared.elapsed() >= CHECK_INTERVAL {
+            self.reload_if_changed(renewals).await?;
+        }
+        // A credential that came while this call waited is used even if it has expired, or each waiter would get its own.
+        if seen.has_expired() && Arc::ptr_eq(&seen, &self.session.peek()) {
+            self.renew(renewals).await?;
+        }
+        Ok(self.session.get())
+    }
+
+    /// Gets a fresh credential for later requests, as client-go does after a 401.
+    async fn renew_refused(self: Arc<Self>, refused: Arc<Session>) {
+        let renewals = &mut *self.renewals.lock().await;
+        if Arc::ptr_eq(&refused, &self.session.peek())
+            && renewals.refused.is_none_or(|at| at.elapsed() >= MIN_RETRY_INTERVAL)
+        {
+            let _ = self.renew(renewals).await;
+            renewals.refused = Some(Instant::now());
+        }
+    }
+
+    async fn renew(&self, renewals: &mut Renewals) -> anyhow::Result<()> {
+        renewals.failure.take_if(|(_, at)| at.elapsed() >= MIN_RETRY_INTERVAL);
+        if renewals.failure.is_none() {
+            let earlier = self.session.get();
+            match Session::open(earlier.profile.clone(), Some(&earlier)).await {
+                Ok(session) => self.session.set(session),
+                Err(cause) => {
+                    let error = format!("{cause:#}");
+                    warn!(error, "cannot renew the kubeconfig's credential");
+                    renewals.failure = Some((error, Instant::now()));
+                }
+            }
+        }
+        renewals.failure.as_ref().map_or(Ok(()), |(cause, _)| Err(anyhow!("{cause}")))
+    }
+
+    async fn reload_if_changed(&self, renewals: &mut Renewals) -> anyhow::Result<()> {
+        let hash = hash_of(&renewals.read.files).await?;
+        renewals.compared = Instant::now();
+        let is_retry_due =
+            renewals.reload_problem.as_ref().is_some_and(|(_, at)| at.elapsed() >= MIN_RETRY_INTERVAL);
+        if std::mem::replace(&mut renewals.hash, hash) == hash && !is_retry_due {
+            return Ok(());
+        }
+        let (earlier, part) =
+            (self.session.get(), renewals.read.files.first().map(|file| file.display().to_string()));
+        let reloaded = async {
+            let profile = self.source.read().await?;
+            ensure!(profile.server == earlier.profile.server, "another server needs a restart");
+            // Neither a change to another context, nor the gate's own saving of tokens, is a reason to log in again.
+            if profile != renewals.read && profile != earlier.profile {
+                self.session.set(Session::open(profile.clone(), Some(&earlier)).await?);
+                renewals.failure = None;
+            }
+            renewals.read = profile;
+            Ok(())
+        };
+        let problem = reloaded.await.err().map(|cause| format!("{cause:#}"));
+        match &problem {
+            None => info!(part, "reloaded"),
+            Some(problem) if renewals.reload_problem.as_ref().is_some_and(|(known, _)| known == problem) => {}
+            Some(problem) => error!(part, problem, "cannot reload, so what was read before stays in force"),
+        }
+        renewals.reload_problem = problem.map(|problem| (problem, Instant::now()));
+        Ok(())
+    }
+}
+
+async fn hash_of(files: &[PathBuf]) -> anyhow::Result<ContentHash> {
+    let files = files.to_vec();
+    Ok(spawn_blocking(move || ContentHash::of(&files)).await?)
+}
+
+impl Session {
+    /// Logs in. The connections of `earlier` are kept if they would be made in the same way.
+    async fn open(mut profile: Profile, earlier: Option<&Self>) -> anyhow::Result<Self> {
+        let given = profile
+            .tls
+            .identity
+            .as_ref()
+            .map(|(certificate, key)| KeyPair::from_pem(certificate, key, "client-key"));
+        let given = given.transpose()?;
+        let mut grant = match &mut profile.login {
+            Login::Fixed(authorization) => Grant { authorization: authorization.clone(), ..Grant::default() },
+            Login::Plugin(plugin) => plugin::run(plugin).await?,
+            Login::Oidc(settings) => oidc::id_token(settings, &profile.issuer_proxy).await?,
+        };
+        grant.certificate = grant.certificate.or(given);
+        let connects_alike = |earlier: &&Self| {
+            (&earlier.profile.tls, &earlier.profile.proxy, &earlier.grant.certificate)
+                == (&profile.tls, &profile.proxy, &grant.certificate)
+        };
+        let pool = match earlier.filter(connects_alike) {
+            Some(earlier) => earlier.pool.clone(),
+            None => {
+                let tls = || client_config(&profile.tls, grant.certificate.clone());
+                let connector =
+                    Connector::new(profile.server.clone(), profile.tls.server_name.as_deref(), tls)?;
+                Pool::new(connector.through(&profile.proxy, tls)?).into()
+            }
+        };
+        Ok(Self { profile, grant, pool })
+    }
+
+    fn has_expired(&self) -> bool {
+        self.grant.expires.is_some_and(|at| at < Timestamp::now())
+    }
+
+    fn sign(&self, request: &mut HeaderMap) {
+        // As with `kubectl --as`, the caller's impersonation replaces the kubeconfig's.
+        if !request.keys().any(headers::is_impersonation) {
+            request.extend(self.profile.impersonation.clone());
+        }
+        request.extend(self.grant.authorization.clone().map(|value| (AUTHORIZATION, value)));
+    }
+}
+
+fn client_config(files: &TlsFiles, pair: Option<KeyPair>) -> anyhow::Result<rustls::ClientConfig> {
+    if files.is_insecure {
+        return tls::insecure_client_config(pair);
+    }
+    let trusted = files
+        .authorities
+        .as_deref()
+        .map(Authorities::from_pem)
+        .transpose()
+        .context("certificate-authority")?;
+    tls::client_config(trusted, pair)
+}

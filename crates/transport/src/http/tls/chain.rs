@@ -1,0 +1,109 @@
+//! Verifies a peer's certificate chain as Go does, which also accepts a peer whose own certificate says `CA:TRUE`.
+//!
+//! webpki refuses such a certificate before it checks anything else. So it is given a copy in which that flag is false,
+//! and checks the copy in every way, except that the issuer's signature is checked against the original.
+
+use rustls::{
+    Error,
+    client::{verify_server_cert_signed_by_trust_anchor, verify_server_name},
+    pki_types::{
+        AlgorithmIdentifier, CertificateDer, InvalidSignature, ServerName, SignatureVerificationAlgorithm,
+        UnixTime,
+    },
+    server::ParsedCertificate,
+};
+use webpki::{EndEntityCert, KeyUsage};
+use x509_parser::{oid_registry::OID_X509_EXT_BASIC_CONSTRAINTS, parse_x509_certificate};
+
+use super::{Authorities, provider};
+
+/// The start of a basic constraints extension's fields, in DER, if its first is `CA:TRUE`.
+const IS_CA: [u8; 3] = [0x01, 0x01, 0xff];
+
+impl Authorities {
+    pub(super) fn verify_server(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        now: UnixTime,
+    ) -> Result<(), Error> {
+        as_end_entity(leaf, |leaf, algorithms| {
+            let leaf = ParsedCertificate::try_from(leaf)?;
+            verify_server_cert_signed_by_trust_anchor(&leaf, &self.roots, intermediates, now, algorithms)?;
+            verify_server_name(&leaf, name)
+        })
+    }
+
+    pub fn verify_client(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+    ) -> Result<(), String> {
+        let verified = as_end_entity(leaf, |leaf, algorithms| {
+            let (roots, now, usage) = (&self.roots.roots, UnixTime::now(), KeyUsage::client_auth());
+            EndEntityCert::try_from(leaf)?
+                .verify_for_usage(algorithms, roots, intermediates, now, usage, None, None)
+                .map(drop)
+        });
+        verified.map_err(|error| match error {
+            webpki::Error::CertExpired { .. } => "it has expired".into(),
+            webpki::Error::CertNotValidYet { .. } => "it is not valid yet".into(),
+            webpki::Error::RequiredEkuNotFoundContext(_) => {
+                "its extended key usage does not allow client authentication".into()
+            }
+            other => format!("invalid peer certificate: {other}"),
+        })
+    }
+}
+
+/// Calls `verify` with a certificate that does not say `CA:TRUE`, and with the algorithms for it.
+fn as_end_entity<T>(
+    leaf: &CertificateDer<'_>,
+    verify: impl FnOnce(&CertificateDer<'_>, &[&dyn SignatureVerificationAlgorithm]) -> T,
+) -> T {
+    let algorithms = provider().signature_verification_algorithms.all;
+    let Some((signed, flag)) = find_ca_flag(leaf) else { return verify(leaf, algorithms) };
+    let mut copy = leaf.to_vec();
+    copy[flag] = 0;
+    let (original, changed) = (&leaf[signed.clone()], &copy[signed]);
+    let algorithms = Vec::from_iter(algorithms.iter().map(|&inner| OnOriginal { inner, original, changed }));
+    verify(&copy.as_slice().into(), &Vec::from_iter(algorithms.iter().map(|algorithm| algorithm as _)))
+}
+
+/// Where the signed part of a certificate is, and within the certificate the byte that says `CA:TRUE`.
+fn find_ca_flag(der: &[u8]) -> Option<(std::ops::Range<usize>, usize)> {
+    let (_, parsed) = parse_x509_certificate(der).ok()?;
+    let constraints = parsed.get_extension_unique(&OID_X509_EXT_BASIC_CONSTRAINTS).ok()??.value;
+    // The fields follow a sequence's tag and length.
+    let flag = constraints.get(2..5).filter(|field| *field == IS_CA)?.last()?;
+    let signed: &[u8] = parsed.tbs_certificate.as_ref();
+    let start = der.element_offset(signed.first()?)?;
+    Some((start..start + signed.len(), der.element_offset(flag)?))
+}
+
+/// Checks a signature on the `changed` bytes against the `original` ones.
+#[derive(Debug)]
+struct OnOriginal<'a> {
+    inner: &'a dyn SignatureVerificationAlgorithm,
+    original: &'a [u8],
+    changed: &'a [u8],
+}
+
+impl SignatureVerificationAlgorithm for OnOriginal<'_> {
+    fn verify_signature(&self, key: &[u8], message: &[u8], signature: &[u8]) -> Result<(), InvalidSignature> {
+        self.inner.verify_signature(
+            key,
+            if message == self.changed { self.original } else { message },
+            signature,
+        )
+    }
+
+    fn public_key_alg_id(&self) -> AlgorithmIdentifier {
+        self.inner.public_key_alg_id()
+    }
+
+    fn signature_alg_id(&self) -> AlgorithmIdentifier {
+        self.inner.signature_alg_id()
+    }
+}

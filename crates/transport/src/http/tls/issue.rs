@@ -1,0 +1,80 @@
+//! Makes certificates, for trials and for the gate's own loopback listener.
+
+use std::{
+    path::Path,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Context;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose,
+};
+
+use crate::files;
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// A certificate and its key, in PEM.
+pub struct Issued {
+    pub certificate: String,
+    key: String,
+}
+
+impl Issued {
+    /// Writes `<name>.crt` and `<name>.key`.
+    pub fn write(&self, dir: &Path, name: &str) -> anyhow::Result<()> {
+        files::replace(&dir.join(format!("{name}.key")), self.key.as_bytes())?;
+        files::replace(&dir.join(format!("{name}.crt")), self.certificate.as_bytes())
+    }
+
+    pub fn read(dir: &Path, name: &str) -> anyhow::Result<Self> {
+        let read = |ending: &str| files::read_text(&dir.join(format!("{name}.{ending}")));
+        Ok(Self { certificate: read("crt")?, key: read("key")? })
+    }
+
+    /// A new CA, good for ten years.
+    pub fn authority(common_name: &str) -> anyhow::Result<Self> {
+        let mut params = params(common_name, 3650 * DAY);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
+        let key = KeyPair::generate()?;
+        Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
+    }
+
+    /// A serving certificate from this CA, good for a year.
+    pub fn server(&self, common_name: &str, hosts: Vec<String>) -> anyhow::Result<Self> {
+        let mut params = params(common_name, 365 * DAY);
+        params.subject_alt_names = CertificateParams::new(hosts).context("bad host name")?.subject_alt_names;
+        self.sign(params, ExtendedKeyUsagePurpose::ServerAuth)
+    }
+
+    /// A client certificate from this CA, good for a year.
+    pub fn client(&self, user: &str, group: Option<&str>) -> anyhow::Result<Self> {
+        let mut params = params(user, 365 * DAY);
+        if let Some(group) = group {
+            params.distinguished_name.push(DnType::OrganizationName, group);
+        }
+        self.sign(params, ExtendedKeyUsagePurpose::ClientAuth)
+    }
+
+    fn sign(&self, mut params: CertificateParams, purpose: ExtendedKeyUsagePurpose) -> anyhow::Result<Self> {
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![purpose];
+        // Python's strict verification requires this extension.
+        params.use_authority_key_identifier_extension = true;
+        let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
+        let key = KeyPair::generate()?;
+        Ok(Self { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
+    }
+}
+
+fn params(common_name: &str, lifetime: Duration) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    // Backdated, to allow for clock skew.
+    params.not_before = (SystemTime::now() - DAY).into();
+    params.not_after = (SystemTime::now() + lifetime).into();
+    params
+}

@@ -1,0 +1,183 @@
+//! The body of a server's response, and the part of it that has arrived before its reader has asked.
+
+use std::{
+    collections::VecDeque,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, Waker, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use h2::RecvStream;
+use http::{HeaderMap, header::CONTENT_LENGTH};
+use http_body::{Frame, SizeHint};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tokio::time::timeout;
+
+use super::{http2::StreamPermit, socket::MAX_HTTP1_READ};
+use crate::{
+    budget::{LongResponse, ReadAhead},
+    http::{Body, BoxError, Response},
+    sync::lock,
+};
+
+const PREFETCH_TIMEOUT: Duration = Duration::from_secs(1);
+/// A smaller chunk of a long response is copied. Otherwise each unread event would keep a whole read buffer alive.
+const SMALL_CHUNK_BYTES: usize = 8 << 10;
+
+/// Whether the response has a `Content-Length` below 10,000.
+pub(super) fn is_small(response: &HeaderMap) -> bool {
+    let length = response.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
+    length.is_some_and(|length| length < 10_000)
+}
+
+/// A long response gets a [`LongResponse`] extension, by which the memory that it takes is kept within the budget.
+pub(super) fn into_response(response: http::Response<impl Source>) -> Response {
+    if response.body().is_end_stream() || is_small(response.headers()) {
+        return response.map(Body::new);
+    }
+    let (mut parts, body) = response.into_parts();
+    let shared = Arc::new(Shared(Mutex::new(Progress { body: Some(body), is_awaited: false })));
+    parts.extensions.insert(LongResponse(Arc::downgrade(&shared) as _));
+    Response::from_parts(parts, Body::new(LongBody(shared)))
+}
+
+/// A response's body on either version of HTTP.
+pub(super) trait Source:
+    http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static
+{
+    /// The bytes that have arrived and are unread. Call it only while no task waits for the next frame.
+    fn unread_bytes(&mut self) -> usize;
+}
+
+/// hyper does not tell, so this is the most that its buffer holds.
+impl Source for Incoming {
+    fn unread_bytes(&mut self) -> usize {
+        2 * MAX_HTTP1_READ
+    }
+}
+
+struct Progress<B> {
+    /// `None` once it has been discarded.
+    body: Option<B>,
+    is_awaited: bool,
+}
+
+struct Shared<B>(Mutex<Progress<B>>);
+
+impl<B: Source> ReadAhead for Shared<B> {
+    fn measure(&self) -> Option<usize> {
+        let Progress { body, is_awaited } = &mut *lock(&self.0);
+        body.as_mut().filter(|_| !*is_awaited).map(B::unread_bytes)
+    }
+
+    fn discard(&self) {
+        let Progress { body, is_awaited } = &mut *lock(&self.0);
+        // A reader that has caught up meanwhile is spared, and nothing would wake it.
+        body.take_if(|_| !*is_awaited);
+    }
+}
+
+struct LongBody<B>(Arc<Shared<B>>);
+
+impl<B: Source> http_body::Body for LongBody<B> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let Progress { body, is_awaited } = &mut *lock(&self.0.0);
+        let Some(body) = body else {
+            return Poll::Ready(Some(Err("the client did not read the response".into())));
+        };
+        let frame = Pin::new(body).poll_frame(cx);
+        *is_awaited = frame.is_pending();
+        frame.map_ok(|frame| frame.map_data(copy_if_small)).map_err(Into::into)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        lock(&self.0.0).body.as_ref().is_some_and(B::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        lock(&self.0.0).body.as_ref().map(B::size_hint).unwrap_or_default()
+    }
+}
+
+fn copy_if_small(chunk: Bytes) -> Bytes {
+    if chunk.len() < SMALL_CHUNK_BYTES { Bytes::copy_from_slice(&chunk) } else { chunk }
+}
+
+/// A response's body on HTTP/2, which keeps its stream counted.
+pub(super) struct Download {
+    stream: RecvStream,
+    /// Chunks that have been taken from `stream`. They still count against its window.
+    #[expect(clippy::box_collection, reason = "every watch has the field, and few need the queue")]
+    gathered: Option<Box<VecDeque<Bytes>>>,
+    _permit: Option<StreamPermit>,
+}
+
+impl Download {
+    pub(super) fn new(stream: RecvStream, permit: Option<StreamPermit>) -> Self {
+        Self { stream, gathered: None, _permit: permit }
+    }
+
+    /// Waits a short while for the first chunk of the body.
+    pub(super) async fn prefetched(mut self) -> Result<Body, h2::Error> {
+        let first = timeout(PREFETCH_TIMEOUT, self.frame()).await.ok().flatten().transpose()?;
+        let first = first.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+        if self.stream.is_end_stream() {
+            return Ok(first.into());
+        }
+        Ok(Body::from_stream(stream::once(async { Ok(first) }).chain(self.into_data_stream())))
+    }
+}
+
+impl Source for Download {
+    /// It also moves small chunks out of the connection's read buffers, so that they take no more than their size.
+    fn unread_bytes(&mut self) -> usize {
+        // h2 reports the end of the stream, or its error, again at the next poll.
+        while let Poll::Ready(Some(Ok(chunk))) =
+            self.stream.poll_data(&mut Context::from_waker(Waker::noop()))
+        {
+            self.gathered.get_or_insert_default().push_back(copy_if_small(chunk));
+        }
+        self.stream.flow_control().used_capacity()
+            + self.gathered.as_ref().map_or(0, |queue| queue.capacity()) * size_of::<Bytes>()
+    }
+}
+
+impl http_body::Body for Download {
+    type Data = Bytes;
+    type Error = h2::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
+        let next = match self.gathered.as_mut().and_then(|queue| queue.pop_front()) {
+            Some(chunk) => Some(Ok(chunk)),
+            None => {
+                self.gathered = None;
+                ready!(self.stream.poll_data(cx))
+            }
+        };
+        let Some(chunk) = next.transpose()? else {
+            return self
+                .stream
+                .poll_trailers(cx)
+                .map(|trailers| Some(trailers.transpose()?.map(Frame::trailers)));
+        };
+        let _ = self.stream.flow_control().release_capacity(chunk.len());
+        Poll::Ready(Some(Ok(Frame::data(chunk))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.gathered.as_ref().is_none_or(|queue| queue.is_empty()) && self.stream.is_end_stream()
+    }
+}

@@ -1,0 +1,133 @@
+//! The stream of a pool's connection, which the pool can break, also after it has become a tunnel.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
+    time::{Sleep, sleep},
+};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+
+use super::CountGuard;
+use crate::{budget::Budget, descriptors::Descriptor, http::connect::Stream};
+
+pub(super) const CUT: &str = "it has stopped answering, so the gate closed its connections";
+/// hyper's HTTP/1.1 buffer grows with each read that fills it, up to the megabyte that headers may take.
+pub(super) const MAX_HTTP1_READ: usize = 60 << 10;
+
+const INTAKE_PAUSE: Duration = Duration::from_millis(1);
+
+/// What all the sockets of a pool share.
+#[derive(Default)]
+pub(super) struct Reading {
+    /// Set whenever bytes arrive.
+    pub(super) has_heard: AtomicBool,
+    /// The budget of the clients that the pool serves, from the first of their requests on.
+    pub(super) budget: OnceLock<Arc<Budget>>,
+}
+
+pub(super) struct Socket {
+    stream: Stream,
+    max_read: u64,
+    cut: Pin<Box<WaitForCancellationFutureOwned>>,
+    reading: Arc<Reading>,
+    pause: Option<Pin<Box<Sleep>>>,
+    /// Owned here, because a connection that the server is shutting outlives its place in the pool.
+    _counted: (CountGuard, Descriptor),
+}
+
+impl Socket {
+    pub(super) fn new(
+        stream: Stream,
+        cut: CancellationToken,
+        reading: Arc<Reading>,
+        counted: (CountGuard, Descriptor),
+    ) -> Self {
+        Self {
+            stream,
+            max_read: u64::MAX,
+            cut: Box::pin(cut.cancelled_owned()),
+            reading,
+            pause: None,
+            _counted: counted,
+        }
+    }
+
+    pub(super) fn with_short_reads(self) -> Self {
+        Self { max_read: MAX_HTTP1_READ as u64, ..self }
+    }
+
+    /// Runs `operation`. If that would wait, and the connection has been cut, it fails instead.
+    fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        operation: impl FnOnce(Pin<&mut Stream>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        match operation(Pin::new(&mut self.stream), cx) {
+            Poll::Pending => self.cut.as_mut().poll(cx).map(|()| Err(io::Error::other(CUT))),
+            ready => ready,
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if let Some(pause) = &mut self.pause {
+            ready!(pause.as_mut().poll(cx));
+            self.pause = None;
+        }
+        if self.reading.budget.get().is_some_and(|budget| budget.intake.is_used_up()) {
+            self.pause = Some(Box::pin(sleep(INTAKE_PAUSE)));
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let (most, before) = (self.max_read, buffer.filled().len());
+        ready!(self.poll(cx, |stream, cx| Pin::new(&mut stream.take(most)).poll_read(cx, buffer)))?;
+        let Reading { has_heard, budget } = &*self.reading;
+        // Checked first, so that threads do not pass the flag's cache line to and fro.
+        if !has_heard.load(Relaxed) {
+            has_heard.store(true, Relaxed);
+        }
+        budget.get().inspect(|budget| budget.intake.spend(buffer.filled().len() - before));
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll(cx, |stream, cx| stream.poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.poll(cx, |stream, cx| stream.poll_write_vectored(cx, slices))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll(cx, |stream, cx| stream.poll_flush(cx))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll(cx, |stream, cx| stream.poll_shutdown(cx))
+    }
+}
