@@ -1,6 +1,6 @@
 # In front of one kcp shard, behind kcp's front-proxy.
 #
-# Point the shard's --shard-base-url at the gate. docs/kcp.md has the other flags, and kcp/ a whole installation.
+# Point the shard's --shard-base-url at the gate. docs/reference/kcp.md has the other flags, and kcp/ a whole installation.
 # The files under ../certs come from `shardgate certs`; replace them with your own.
 version: 1
 

@@ -53,7 +53,7 @@ use std::path::Path;
 /// ```
 ///
 /// A request belongs to the cluster in its `/clusters/<name>` prefix, or to the cluster `default` if it has none. The
-/// layer leaves the path as it is, and does not choose where a request goes. `docs/embedding.md` has the guarantees
+/// layer leaves the path as it is, and does not choose where a request goes. `docs/reference/embedding.md` has the guarantees
 /// and their limits, and `examples/embed.rs` is a whole server.
 pub mod embed {
     pub use gate::embed::{

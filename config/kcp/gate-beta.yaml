@@ -1,4 +1,4 @@
-# The gate of the shard beta. docs/kcp.md says how to start it.
+# The gate of the shard beta. docs/reference/kcp.md says how to start it.
 version: 1
 
 listen: {address: "127.0.0.1:8445", certFile: certs/server.crt, keyFile: certs/server.key}

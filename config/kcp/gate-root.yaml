@@ -1,4 +1,4 @@
-# The gate of the shard root. docs/kcp.md says how to start it.
+# The gate of the shard root. docs/reference/kcp.md says how to start it.
 version: 1
 
 listen: {address: "127.0.0.1:8444", certFile: certs/server.crt, keyFile: certs/server.key}

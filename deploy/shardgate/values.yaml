@@ -1,4 +1,4 @@
-# docs/helm.md is the manual, and ci/ has examples. The chart generates no keys or tokens; it mounts yours.
+# docs/reference/helm.md is the manual, and ci/ has examples. The chart generates no keys or tokens; it mounts yours.
 #
 #   tlsSecret            names a Secret with tls.crt and tls.key
 #   a CA                 is {secret: NAME} or {configMap: NAME}, with an optional key (default: ca.crt)
@@ -14,7 +14,7 @@ imagePullSecrets: [] # [{name: registry}]
 replicas: 3
 fullnameOverride: "" # default: RELEASE-shardgate, or RELEASE if that contains "shardgate"
 
-# The gate's config. Keys that do not refer to a file are the same as in docs/configuration.md.
+# The gate's config. Keys that do not refer to a file are the same as in docs/reference/configuration.md.
 
 bindAddress: 0.0.0.0 # "::" where Pods have IPv6 addresses
 
@@ -28,7 +28,7 @@ admin:
   token:
     secret: "" # required
     key: token
-  # Who else may use the admin API and its page, /ui. See docs/operating.md#who-may-do-what.
+  # Who else may use the admin API and its page, /ui. See docs/reference/security.md#operators-and-viewers.
   readToken: # can only read, and must differ from the admin token
     secret: ""
     key: token

@@ -263,7 +263,7 @@ async fn the_commands_show_counts_and_time_left_and_name_mistakes() {
 #[tokio::test]
 async fn every_recipe_in_the_manual_is_accepted() {
     let (_mock, gate, _) = enabled().await;
-    let recipes = include_str!("../../docs/faults.md").split('`');
+    let recipes = include_str!("../../docs/reference/faults.md").split('`');
     let recipes: Vec<_> =
         recipes.filter(|code| code.starts_with("f --") || code.starts_with("cut --")).collect();
     assert!(recipes.len() >= 16);

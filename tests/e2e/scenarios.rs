@@ -35,7 +35,7 @@ async fn every_scenario_can_be_printed_copied_and_loaded() {
         std::fs::copy(example.path(), dir.path().join(example.file_name())).unwrap();
         sources.push(example.file_name().into_string().unwrap());
     }
-    let manual = include_str!("../../docs/testing-clients.md")
+    let manual = include_str!("../../docs/reference/scenarios.md")
         .split("```yaml\n")
         .find(|block| block.starts_with("version: 1"));
     std::fs::write(dir.path().join("manual"), manual.unwrap().split("```").next().unwrap()).unwrap();
@@ -98,7 +98,7 @@ async fn every_workload_and_every_way_to_place_it_can_be_loaded() {
     {
         std::fs::write(dir.path().join("crds").join(name), text).unwrap();
     }
-    let manual = include_str!("../../docs/workloads.md")
+    let manual = include_str!("../../docs/reference/workloads.md")
         .split("```yaml\n")
         .nth(1)
         .unwrap()

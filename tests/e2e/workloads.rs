@@ -109,7 +109,7 @@ async fn stock(scenarios: &str) -> Vec<String> {
         .arg(tool("kube-controller-manager"));
     command.args(["--kubeconfig={kubeconfig}", "--secure-port=0", "--controllers", STOCK]);
     let (report, mut lines) = verdicts(command, dir.path()).await;
-    // A true finding, which docs/findings.md explains. It comes by chance, when Jobs are watched later than Pods.
+    // A true finding, which docs/figures.md explains. It comes by chance, when Jobs are watched later than Pods.
     let is_of_job = |finding: &&Value| finding["message"].as_str().unwrap().contains("/default/import");
     for (scenario, line) in scenarios.split(' ').zip(&mut lines) {
         let mut findings =

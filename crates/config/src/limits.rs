@@ -1,4 +1,4 @@
-//! The `limits` and `shutdown` sections of the config. `docs/reliability.md` has the limits that are fixed.
+//! The `limits` and `shutdown` sections of the config. `docs/reference/reliability.md` has the limits that are fixed.
 
 use std::{
     num::{NonZeroU16, NonZeroU32},

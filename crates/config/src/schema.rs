@@ -1,4 +1,4 @@
-//! The config file as it is written. `docs/configuration.md` explains each key.
+//! The config file as it is written. `docs/reference/configuration.md` explains each key.
 
 use std::{
     net::SocketAddr,

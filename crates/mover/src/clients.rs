@@ -11,7 +11,7 @@ use wire::ClusterName;
 use crate::{Notice, Notify};
 
 const MAX_WARNINGS: usize = 20;
-/// For how long after the reopening a move waits for its watchers. The slowest library in `docs/clients.md` takes 5 s.
+/// For how long after the reopening a move waits for its watchers. The slowest library in `docs/figures.md` takes 5 s.
 const WATCHER_WAIT: Duration = Duration::from_secs(6);
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 

@@ -19,7 +19,7 @@ use crate::support::{
 /// Longer than any library waits before it lists.
 const WINDOW: Duration = Duration::from_secs(8);
 
-/// Has a client resume its watch while its cluster is closed. Returns its row of the table in `docs/clients.md`.
+/// Has a client resume its watch while its cluster is closed. Returns its row of the table in `docs/figures.md`.
 async fn reconnect_while_closed(library: Library, watch_expiry: &str) -> String {
     let (server, namespace) = (ApiServer::shared(0).await, format!("{}-{watch_expiry}", library.name));
     let (relay, ()) = tokio::join!(Relay::start(&server.url), server.create_namespace(&namespace));

@@ -1,4 +1,4 @@
-//! What `docs/reliability.md` promises. The tests that need a real server are in `real::field`.
+//! What `docs/reference/reliability.md` promises. The tests that need a real server are in `real::field`.
 
 mod buffers;
 mod crashes;

@@ -1,4 +1,4 @@
-//! Computes the findings, as a pure function of the recording. `docs/findings.md` has each rule's thresholds.
+//! Computes the findings, as a pure function of the recording. `docs/reference/findings.md` has each rule's thresholds.
 //!
 //! When in doubt, a rule reports nothing: a correct client must pass.
 

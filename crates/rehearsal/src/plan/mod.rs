@@ -1,4 +1,4 @@
-//! A plan: one disturbance at one moment of a workload. `docs/exploring.md` explains its file.
+//! A plan: one disturbance at one moment of a workload. `docs/reference/exploring.md` explains its file.
 
 mod derive;
 #[cfg(test)]

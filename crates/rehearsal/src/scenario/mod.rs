@@ -58,7 +58,7 @@ pub struct Scenario {
     pub(crate) steps: Vec<Step>,
 }
 
-/// One validated step. `docs/testing-clients.md` describes each kind.
+/// One validated step. `docs/reference/scenarios.md` describes each kind.
 pub(crate) enum Step {
     Expect(Expect),
     /// Like `Expect`, but a missing request means that the scenario does not apply to the client, and is not a finding.

@@ -1,4 +1,4 @@
-//! A scenario file as it is written. `docs/testing-clients.md` explains each key.
+//! A scenario file as it is written. `docs/reference/scenarios.md` explains each key.
 
 use std::{fmt, num::NonZeroUsize, time::Duration};
 

@@ -1,4 +1,4 @@
-//! A workload: what a controller is given to do. `docs/workloads.md` explains each key of its file.
+//! A workload: what a controller is given to do. `docs/reference/workloads.md` explains each key of its file.
 
 mod manifests;
 mod perform;

@@ -1,4 +1,4 @@
-//! What `docs/kcp.md` says, done with its files.
+//! What `docs/reference/kcp.md` says, done with its files.
 
 use std::{collections::HashMap, time::Duration};
 

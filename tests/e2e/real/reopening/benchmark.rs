@@ -1,4 +1,4 @@
-//! What pacing gains, beside no pacing in the same run. See `docs/performance.md`.
+//! What pacing gains, beside no pacing in the same run. See `docs/figures.md`.
 
 use std::{
     cell::Cell,
@@ -77,7 +77,7 @@ async fn storm(gate: &Gate, label: &str) {
 }
 
 #[tokio::test]
-#[ignore = "a benchmark; see docs/performance.md"]
+#[ignore = "a benchmark; see docs/figures.md"]
 async fn a_reopening_with_and_without_pacing() {
     let server = ApiServer::start().await;
     server.create_namespace("listed").await;

@@ -1,6 +1,6 @@
 //! Merges what each replica has seen of a cluster's clients, and says what a move will do to each. Pure functions.
 //!
-//! Every warning rests on a measurement in `docs/clients.md`.
+//! Every warning rests on a measurement in `docs/figures.md`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -1,4 +1,4 @@
-//! The actions that a fault can take. `docs/faults.md` describes each, with its limits.
+//! The actions that a fault can take. `docs/reference/faults.md` describes each, with its limits.
 
 use std::{
     num::{NonZeroU32, NonZeroU64},

@@ -25,7 +25,7 @@ use crate::migration::{
 /// A head with more changes than this is worth folding.
 const TIDY_CHANGES: usize = 64;
 const REACH_ANNOTATION: &str = "shardgate.io/reach";
-const RUNBOOK: &str = "see \"A lost or restored store\" in docs/replicas.md";
+const RUNBOOK: &str = "see \"A lost or restored store\" in docs/reference/replicas.md";
 
 /// One replica's handle on the shared state.
 pub(crate) struct SharedStore {
