@@ -163,8 +163,10 @@ pub(super) fn create(path: &Path) -> anyhow::Result<(File, &Path)> {
 /// A token that SIGINT, SIGTERM, SIGHUP or SIGQUIT cancels. Each program that a run starts has its own process group, so a
 /// terminal's signals reach only this process, which must then stop them.
 pub(super) fn interruption() -> io::Result<CancellationToken> {
-    let (token, stop) = (CancellationToken::new(), stop_signal()?);
-    let (mut hang_up, mut quit) = (signal(SignalKind::hangup())?, signal(SignalKind::quit())?);
+    let token = CancellationToken::new();
+    let stop = stop_signal()?;
+    let mut hang_up = signal(SignalKind::hangup())?;
+    let mut quit = signal(SignalKind::quit())?;
     let cancel = token.clone().drop_guard();
     tokio::spawn(async move {
         tokio::select! {

@@ -76,7 +76,8 @@ fn part(text: &str) -> Result<(u64, u64), &'static str> {
 }
 
 pub(super) fn run(args: &Args) -> anyhow::Result<Verdict> {
-    let (files, mut title) = (args.reports.create()?, args.subject.program_name());
+    let files = args.reports.create()?;
+    let mut title = args.subject.program_name();
     let runtime = threaded_runtime(args.jobs.get() + 1)?;
     let found = match runtime.block_on(try_explore(args, &mut title)) {
         Ok(found) => {
@@ -94,7 +95,8 @@ pub(super) fn run(args: &Args) -> anyhow::Result<Verdict> {
 }
 
 async fn try_explore(args: &Args, title: &mut String) -> anyhow::Result<Exploration> {
-    let (interrupted, setting) = (interruption()?, Setting::sandbox());
+    let interrupted = interruption()?;
+    let setting = Setting::sandbox();
     let prepared =
         interrupted.run_until_cancelled(args.subject.prepare(&setting, interrupted.clone(), title));
     let (context, console) = prepared.await.context("interrupted")??;

@@ -23,8 +23,8 @@ pub(super) fn describe_report(report: &MigrationReport, max_watchers: usize) -> 
     let phases = Vec::from_iter(
         phases.into_iter().filter_map(|(name, ms)| Some(format!("{name} {}", format_ms(ms?)))),
     );
-    let (requests, back) =
-        (migration.requests, watchers.iter().filter(|watcher| watcher.back_after_ms.is_some()).count());
+    let requests = migration.requests;
+    let back = watchers.iter().filter(|watcher| watcher.back_after_ms.is_some()).count();
     let ended =
         migration.ended_at.map(|ended| format!("\nEnded:     {ended:.0} by {ended_by}")).unwrap_or_default();
     let so_far = if migration.phase.is_closed() && !migration.is_end_unknown { " so far" } else { "" };

@@ -123,10 +123,8 @@ pub(super) async fn run(command: Command) -> anyhow::Result<()> {
             if_match,
             remote,
         }) => {
-            let (client, request) = (
-                remote.client()?,
-                StartRequest { owner, destination, paths: Some(paths), hold, fence, deadline },
-            );
+            let client = remote.client()?;
+            let request = StartRequest { owner, destination, paths: Some(paths), hold, fence, deadline };
             tokio::select! {
                 started = client.start(&cluster, &request, if_match.into()) => (started?, remote),
                 never = report_drain(&client, &cluster) => match never {},

@@ -80,7 +80,8 @@ fn show(progress: &Progress, notice: Notice) {
 
 pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
     let MoveArgs { cluster, to, kubeconfig, dry_run, overwrite, max_pause, remote } = args;
-    let (stop, signal) = (CancellationToken::new(), stop_signal()?);
+    let stop = CancellationToken::new();
+    let signal = stop_signal()?;
     let guard = stop.clone().drop_guard();
     tokio::spawn(async move {
         signal.await;
@@ -137,7 +138,8 @@ fn describe_aftermath(report: Option<&MigrationReport>) -> String {
 
 fn describe(report: &MoveReport) -> String {
     let MoveReport { cluster, origin, destination, objects, gap, pause_ms, .. } = report;
-    let (bytes, floor) = (HumanBytes(report.bytes), report.floor.unwrap_or_default());
+    let bytes = HumanBytes(report.bytes);
+    let floor = report.floor.unwrap_or_default();
     let listed = |title: &str, items: &[String]| match items {
         [] => String::new(),
         _ => format!("\n{title}:\n  {}", items.join("\n  ")),

@@ -99,7 +99,8 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
                     return Ok(());
                 };
                 let (gate, written) = started?;
-                let (written, token_file) = (written.display(), token_file.display());
+                let written = written.display();
+                let token_file = token_file.display();
                 info!(kubeconfig = %written, admin_token_file = %token_file, "give clients this kubeconfig");
                 gate
             }
@@ -131,7 +132,8 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
 
 /// Completes on SIGINT or SIGTERM. Both are caught from this call on.
 pub(super) fn stop_signal() -> io::Result<impl Future<Output = SignalKind>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => SignalKind::interrupt(),

@@ -54,7 +54,8 @@ fn status(text: &str) -> Result<serde_json::Map<String, serde_json::Value>, &'st
 }
 
 pub(super) fn run(args: &Args) -> anyhow::Result<Verdict> {
-    let (files, mut title) = (args.reports.create()?, args.subject.program_name());
+    let files = args.reports.create()?;
+    let mut title = args.subject.program_name();
     let runtime = threaded_runtime(2)?;
     let played = runtime.block_on(play_all(args, &mut title));
     // A credential plugin that hangs must not hold up the exit.

@@ -42,7 +42,8 @@ pub(super) fn certificates(root: &Key<'_>, admin: &schema::Admin) -> anyhow::Res
             }
             anyhow::Ok(Names(names.clone()))
         });
-    let (operators, viewers) = (operators?, viewers?);
+    let operators = operators?;
+    let viewers = viewers?;
     let Some(file) = &admin.client_ca_file else { return Ok(AdminCertificates::default()) };
     key.ensure(
         admin.cert_file.is_some(),

@@ -196,7 +196,8 @@ impl ConfigFile {
 
     /// Refuses a change that only a restart can make.
     pub fn check_reloadable(&self, earlier: &Self) -> anyhow::Result<()> {
-        let (new, old) = (&self.file, &earlier.file);
+        let new = &self.file;
+        let old = &earlier.file;
         let followed = |file: &schema::File| {
             file.kcp.as_ref().map(|kcp| (kcp.kubeconfig.clone(), kcp.identity_hash.clone()))
         };

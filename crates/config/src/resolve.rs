@@ -20,11 +20,13 @@ use crate::{
 };
 
 pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Config, Listeners)> {
-    let (lookups, kcp) = (lookups(root, file)?, kcp::resolve(root, file)?);
+    let lookups = lookups(root, file)?;
+    let kcp = kcp::resolve(root, file)?;
     let topology = Topology { has_lookup: !lookups.is_empty(), ..topology(root, file)? };
     let (trust, client_authorities) = trust(&root.child("authentication"), &file.authentication)?;
     let asserts = !client_authorities.is_empty();
-    let (listen, admin) = (&file.listen, &file.admin);
+    let listen = &file.listen;
+    let admin = &file.admin;
     root.child("authentication").ensure(!asserts || listen.cert_file.is_some(), {
         "client certificates need TLS; give `listen` a certFile and a keyFile"
     })?;
@@ -191,7 +193,8 @@ pub(super) fn topology(root: &Key<'_>, file: &schema::File) -> anyhow::Result<To
         shards.push((name.clone(), *kind));
     }
     let known = Topology::new(shards.clone(), BTreeMap::new(), None);
-    let (mut clusters, mut owners) = (BTreeMap::new(), HashMap::new());
+    let mut clusters = BTreeMap::new();
+    let mut owners = HashMap::new();
     for (index, schema::Cluster { name, shard, paths }) in file.clusters.iter().enumerate() {
         let key = root.child("clusters").item(index);
         let only_shard = (shards.len() == 1).then_some(ShardId(0));

@@ -46,7 +46,8 @@ impl StorageConfig {
         let missing =
             || shards.error(format!("there is no shard \"{name}\", only {}", self.topology.shard_names()));
         let index = self.topology.shard_id(name).ok_or_else(missing)?.0;
-        let (key, shard) = (shards.item(index), &self.file.shards[index]);
+        let key = shards.item(index);
+        let shard = &self.file.shards[index];
         key.ensure(shard.kind == ShardKind::Kubernetes, {
             "this command needs a shard of `kind: kubernetes`; on kcp, use `shardgate move` with --kubeconfig"
         })?;

@@ -48,8 +48,10 @@ pub(super) async fn check(
     urls: [Vec<String>; 2],
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<CheckedMove> {
-    let (from, to) = (&origin.storage, &destination.storage);
-    let (began, first_revision) = (Instant::now(), from.etcd.revision().await?);
+    let from = &origin.storage;
+    let to = &destination.storage;
+    let began = Instant::now();
+    let first_revision = from.etcd.revision().await?;
     ensure!(
         !from.etcd.is_same_as(&to.etcd).await?,
         "shards \"{}\" and \"{}\" {}; the destination needs an etcd of its own",
@@ -152,8 +154,8 @@ async fn uid_if_backed_by(storage: &Storage, api: &ApiServer) -> anyhow::Result<
     let list = api.get("/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system").await?;
     let stored = storage.etcd.get(storage.absolute(b"namespaces/kube-system")).await?;
     let after = storage.etcd.revision().await?;
-    let (namespace, revision) =
-        (&list["items"][0], |of: &Value| of["metadata"]["resourceVersion"].as_str()?.parse().ok());
+    let namespace = &list["items"][0];
+    let revision = |of: &Value| of["metadata"]["resourceVersion"].as_str()?.parse().ok();
     let uid = namespace["metadata"]["uid"].as_str().unwrap_or_default();
     let is_that_object = stored.is_some_and(|stored| {
         let has_uid =
@@ -215,7 +217,8 @@ async fn other_service_range(origin: &MoveEnd, destination: &MoveEnd) -> anyhow:
         if let (Some(ours), Some(theirs)) =
             tokio::try_join!(origin.api.find(path), destination.api.find(path))?
         {
-            let (ours, theirs) = (&ours["spec"][field], &theirs["spec"][field]);
+            let ours = &ours["spec"][field];
+            let theirs = &theirs["spec"][field];
             return Ok((ours != theirs).then(|| {
                 format!(
                     "the service CIDR of shard \"{}\" differs from the origin's ({field} {theirs}, not {ours}), so \
@@ -257,7 +260,8 @@ async fn refused_tokens(origin: &MoveEnd, destination: &MoveEnd) -> Option<Strin
 }
 
 async fn data_in_the_way(destination: &Storage) -> anyhow::Result<Option<String>> {
-    let (mut scan, mut examples) = (destination.scan(&Default::default(), None), Vec::new());
+    let mut scan = destination.scan(&Default::default(), None);
+    let mut examples = Vec::new();
     while examples.len() < EXAMPLES
         && let Some(stored) = scan.next().await?
     {
@@ -283,8 +287,8 @@ async fn check_room(
 ) -> anyhow::Result<()> {
     let unused = to_put.bytes.min(to_put.objects * PAGE_BYTES);
     let needed = to_put.bytes + unused + (to_put.objects + gap.unsigned_abs()) * BYTES_PER_REVISION;
-    let (shard, mib) =
-        (&destination.shard, |bytes: u64| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)));
+    let shard = &destination.shard;
+    let mib = |bytes: u64| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
     match destination.etcd.free_bytes().await? {
         Some(free) if free < needed => problems.push(format!(
             "the etcd of shard \"{shard}\" has room for {}, and the copy may need {}; raise its --quota-backend-bytes, or \

@@ -54,7 +54,9 @@ pub(super) async fn report(
     notify: Notify<'_>,
     stop: &CancellationToken,
 ) -> Option<MigrationReport> {
-    let (path, began, mut latest) = (cluster.clone().into(), Instant::now(), None);
+    let path = cluster.clone().into();
+    let began = Instant::now();
+    let mut latest = None;
     let poll = async {
         loop {
             let report = match gate.report(&path, 0).await {

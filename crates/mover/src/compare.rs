@@ -49,7 +49,8 @@ pub(super) struct Size {
 
 impl Size {
     pub(super) fn add(&mut self, bytes: usize) {
-        (self.objects, self.bytes) = (self.objects + 1, self.bytes + bytes as u64);
+        self.objects += 1;
+        self.bytes += bytes as u64;
     }
 }
 
@@ -61,10 +62,14 @@ pub(super) async fn compare(
     (destination, floor): (&Storage, i64),
     mut consume: impl AsyncFnMut(Vec<Change>, Size) -> anyhow::Result<()>,
 ) -> anyhow::Result<Size> {
-    let (mut size, mut batch, mut batch_bytes) = (Size::default(), Vec::new(), 0);
+    let mut size = Size::default();
+    let mut batch = Vec::new();
+    let mut batch_bytes = 0;
     for range in keys::copy_order() {
-        let (mut theirs, mut ours) = (origin.scan(&range, Some(revision)), destination.scan(&range, None));
-        let (mut wanted, mut found) = (theirs.next().await?, ours.next().await?);
+        let mut theirs = origin.scan(&range, Some(revision));
+        let mut ours = destination.scan(&range, None);
+        let mut wanted = theirs.next().await?;
+        let mut found = ours.next().await?;
         loop {
             let wanted_key = wanted.as_ref().and_then(|stored| origin.relative(&stored.key));
             let found_key = found.as_ref().and_then(|stored| destination.relative(&stored.key));

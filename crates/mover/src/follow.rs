@@ -53,7 +53,8 @@ impl<'a> ChangeCopier<'a> {
     async fn advance_to(&mut self, revision: i64, writer: &mut Writer<'_>) -> anyhow::Result<()> {
         while self.position() < revision {
             // Only a key's last change in a batch is made.
-            let (mut batch, mut bytes) = (BTreeMap::new(), 0);
+            let mut batch = BTreeMap::new();
+            let mut bytes = 0;
             while self.position() < revision && batch.len() < BATCH_KEYS && bytes < BATCH_BYTES {
                 let events = self.watch.next().await?;
                 for change in events.iter().filter_map(|event| self.change_of(event)) {

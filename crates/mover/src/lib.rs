@@ -142,7 +142,8 @@ pub async fn run(
     notify: Notify<'_>,
     stop: &CancellationToken,
 ) -> anyhow::Result<MoveReport> {
-    let (gate, mut warnings) = (GateCalls::new(client, request), Vec::new());
+    let gate = GateCalls::new(client, request);
+    let mut warnings = Vec::new();
     let arrived = |floor| MoveReport::new(MoveOutcome::AlreadyThere, request, &request.destination, floor);
     let from = match unless_stopped(stop, gate.locate(&mut warnings)).await? {
         Whereabouts::Arrived(floor) => {
@@ -154,8 +155,8 @@ pub async fn run(
     };
     notify(Notice::Step(format!("checking shards {from} and {}", request.destination)));
     let checks = async {
-        let (destination, origin) =
-            (MoveEnd::open(config, &request.destination).await?, MoveEnd::open(config, &from).await?);
+        let destination = MoveEnd::open(config, &request.destination).await?;
+        let origin = MoveEnd::open(config, &from).await?;
         let urls = gate.check(&from).await?;
         let checked = check::check(request, &origin, &destination, urls, &mut warnings).await?;
         Ok((origin, destination, checked))
@@ -196,8 +197,12 @@ pub async fn run(
                 ensure!(now == from, "the cluster has moved to shard \"{now}\" meanwhile")
             }
         }
-        let (checked, gate, origin, destination) = (&checked, &gate, &origin, &destination);
-        let (origin_lock, destination_lock) = (&origin_lock, &destination_lock);
+        let checked = &checked;
+        let gate = &gate;
+        let origin = &origin;
+        let destination = &destination;
+        let origin_lock = &origin_lock;
+        let destination_lock = &destination_lock;
         Move { request, checked, gate, origin, destination, origin_lock, destination_lock, notify }
             .run(&mut report, stop)
             .await?;

@@ -50,10 +50,12 @@ pub(super) async fn raise_to(
     target: i64,
     notify: Notify<'_>,
 ) -> anyhow::Result<i64> {
-    let (began, first) = (Instant::now(), storage.etcd.revision().await?);
+    let began = Instant::now();
+    let first = storage.etcd.revision().await?;
     let mut revision = first;
     while revision < target {
-        let (gap, elapsed) = (target - revision, began.elapsed());
+        let gap = target - revision;
+        let elapsed = began.elapsed();
         let measured = (elapsed > MEASURING_TIME).then(|| (revision - first) as f64 / elapsed.as_secs_f64());
         ensure_in_reach(storage, gap, measured.unwrap_or(USUAL_RATE))?;
         notify(Notice::Count(format!("raising shard {}: revision {revision} of {target}", storage.shard)));
@@ -67,7 +69,9 @@ pub(super) async fn raise_to(
 
 /// Gives each key at or below `floor` a new revision, and returns their number.
 async fn rewrite(storage: &Storage, lock: &Lock, floor: i64, notify: Notify<'_>) -> anyhow::Result<usize> {
-    let (mut scan, mut batch, mut count) = (storage.scan(&Default::default(), None), Vec::new(), 0);
+    let mut scan = storage.scan(&Default::default(), None);
+    let mut batch = Vec::new();
+    let mut count = 0;
     loop {
         let next = scan.next().await?;
         if let Some(stored) = next.as_ref().filter(|stored| stored.mod_revision <= floor) {

@@ -55,7 +55,8 @@ struct Ready<'a> {
 impl<'a> Move<'a> {
     /// An error means that the cluster has not moved, unless it says otherwise.
     pub(super) async fn run(&self, report: &mut MoveReport, stop: &CancellationToken) -> anyhow::Result<()> {
-        let (origin, destination) = (&self.origin.storage, &self.destination.storage);
+        let origin = &self.origin.storage;
+        let destination = &self.destination.storage;
         let mut writer = Writer::new(origin, destination, self.destination_lock);
         let stays = |error: anyhow::Error| {
             anyhow!(
@@ -85,7 +86,8 @@ impl<'a> Move<'a> {
             },
         };
         report.pause_ms = closed_at.map_or(0, |closed_at| closed_at.elapsed().as_millis() as u64);
-        (report.floor, report.exempt_groups) = (finished.floor, finished.exempt_groups);
+        report.floor = finished.floor;
+        report.exempt_groups = finished.exempt_groups;
 
         (self.notify)(Notice::Step(format!("finished; watching shard {} for late writes", origin.shard)));
         let aftermath = async {
@@ -102,12 +104,15 @@ impl<'a> Move<'a> {
 
     /// Everything that is done while the cluster is open.
     async fn prepare(&self, writer: &mut Writer<'a>, report: &mut MoveReport) -> anyhow::Result<Ready<'a>> {
-        let (origin, destination) = (&self.origin.storage, &self.destination.storage);
+        let origin = &self.origin.storage;
+        let destination = &self.destination.storage;
         // From now on the origin holds the cluster's only data, whatever an earlier move onto it has noted.
         origin.set_unfinished(self.origin_lock, None).await?;
-        let (cluster, cluster_uid) = (&self.request.cluster, &self.checked.cluster_uid);
+        let cluster = &self.request.cluster;
+        let cluster_uid = &self.checked.cluster_uid;
         let unfinished = destination.unfinished().await?.filter(|note| note.is_of(cluster, cluster_uid));
-        let (mut floor, mut margin) = (unfinished.map_or(0, |note| note.floor), self.checked.margin);
+        let mut floor = unfinished.map_or(0, |note| note.floor);
+        let mut margin = self.checked.margin;
         for _ in 0..MAX_ROUNDS {
             let revision = origin.etcd.revision().await?;
             if revision + margin / 2 > floor {
@@ -116,7 +121,8 @@ impl<'a> Move<'a> {
                     destination.shard
                 )));
                 floor = self.raise(margin).await?;
-                let (cluster, cluster_uid) = (cluster.clone(), cluster_uid.clone());
+                let cluster = cluster.clone();
+                let cluster_uid = cluster_uid.clone();
                 let note = Unfinished { version: Unfinished::VERSION, cluster, cluster_uid, floor };
                 destination.set_unfinished(self.destination_lock, Some(&note)).await?;
             }
@@ -157,10 +163,12 @@ impl<'a> Move<'a> {
         writer: &mut Writer<'a>,
         report: &mut MoveReport,
     ) -> anyhow::Result<ChangeCopier<'a>> {
-        let (origin, destination) = (&self.origin.storage, &self.destination.storage);
+        let origin = &self.origin.storage;
+        let destination = &self.destination.storage;
         let expected = self.checked.size.objects;
         (self.notify)(Notice::Step(format!("copying {expected} objects to shard {}", destination.shard)));
-        let (began, revision) = (Instant::now(), origin.etcd.revision().await?);
+        let began = Instant::now();
+        let revision = origin.etcd.revision().await?;
         let copy =
             compare((origin, revision), (destination, floor), async |changes, Size { objects, .. }| {
                 writer.apply(changes).await?;
@@ -191,7 +199,8 @@ impl<'a> Move<'a> {
         }
         let revision = catch_up(writer).await?;
         let verified = verify::keys_are_equal((origin, revision), (destination, floor), writer).await?;
-        (report.objects, report.bytes) = (verified.size.objects, verified.size.bytes);
+        report.objects = verified.size.objects;
+        report.bytes = verified.size.bytes;
         report.changed_by_destination = verified.changed_by_destination;
         let keep_up = async || catch_up(writer).await.map(drop);
         unknown_writes::wait_out(self.gate.client, &self.request.cluster, self.notify, keep_up).await?;

@@ -19,7 +19,8 @@ pub(super) async fn wait_out(
     notify: Notify<'_>,
     mut meanwhile: impl AsyncFnMut() -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let (began, mut announced) = (Instant::now(), None);
+    let began = Instant::now();
+    let mut announced = None;
     loop {
         let UnknownWrites { count, seconds_left, silent_replicas } = gate.unknown_writes(cluster).await?;
         if seconds_left == 0.0 && silent_replicas == 0 {

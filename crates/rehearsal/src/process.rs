@@ -104,7 +104,8 @@ impl ProcessGroup {
 
     fn kill(&mut self) {
         self.signal(Signal::KILL);
-        (self.id, self.watchdog) = (None, None);
+        self.id = None;
+        self.watchdog = None;
     }
 }
 
@@ -125,7 +126,8 @@ fn pid_of(child: &Child) -> Option<Pid> {
 }
 
 async fn relay(pipe: impl AsyncRead + Unpin, output: Output) {
-    let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
+    let mut pipe = BufReader::new(pipe);
+    let mut line = Vec::new();
     while (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
         output(&line);
         line.clear();

@@ -57,7 +57,8 @@ impl<'a> Stage<'a> {
                 (sandbox.cluster.clone(), Some(Mutex::new(sandbox)))
             }
         };
-        let (clusters, dir) = ([&[first], &context.others[..]].concat(), ScratchDir::new("shardgate-test-")?);
+        let clusters = [&[first], &context.others[..]].concat();
+        let dir = ScratchDir::new("shardgate-test-")?;
         let direct_kubeconfigs = clusters.iter().map(|cluster| cluster.direct_kubeconfig(dir.path()));
         let stage = Self {
             context,

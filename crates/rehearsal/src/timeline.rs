@@ -98,7 +98,9 @@ mod tests {
 
     #[test]
     fn an_hour_of_requests_stays_bounded_and_keeps_what_recovery_needs() {
-        let (mut timeline, mut exchanges, count) = (Timeline::default(), Vec::new(), 200_000);
+        let mut timeline = Timeline::default();
+        let mut exchanges = Vec::new();
+        let count = 200_000;
         let hour = Duration::from_secs(3600);
         for id in 1..=count {
             let at = hour * id / count;
@@ -111,7 +113,8 @@ mod tests {
                 ..Target::default()
             };
             let marks = vec![crate::layers::record::Mark { fault: "f".parse().unwrap(), action: "endWatch" }];
-            let (answer, end) = (Some((at, 200)), Some((at, end)));
+            let answer = Some((at, 200));
+            let end = Some((at, end));
             exchanges.push(Exchange {
                 id: id.into(),
                 verb,

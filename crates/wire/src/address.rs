@@ -76,7 +76,8 @@ impl Address {
         // kcp looks for `/services/` after stripping the prefix, and the inner cluster is the one reached.
         if let Some((inner, inner_rest)) = split_virtual_workspace(rest) {
             cluster.map(scope).transpose()?;
-            (cluster, rest) = (Some(inner), inner_rest);
+            cluster = Some(inner);
+            rest = inner_rest;
         }
         let info = RequestInfo::parse(method, rest, uri.query().unwrap_or_default());
         if !is_unambiguous(&path, info.proxied_segments)

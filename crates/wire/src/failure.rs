@@ -16,7 +16,8 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 impl Status {
     /// What an API server says when this request fails with `code`.
     pub fn of_server(code: StatusCode, request: &RequestInfo) -> Self {
-        let (resource, name) = (request.qualified_resource(), &request.name);
+        let resource = request.qualified_resource();
+        let name = &request.name;
         let version = request.resource_version.as_ref();
         let about_the_object = |message: String| Self {
             details: Some(Details {

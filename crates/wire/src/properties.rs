@@ -77,10 +77,11 @@ pub fn watch_frames(bytes: &[u8]) {
     let whole = bytes.len().max(1);
     for wire in ENCODINGS.map(Wire::Http).into_iter().chain([Wire::WebSocket(Encoding::Json)]) {
         let split = |size| {
-            let (mut splitter, mut pieces) = (Splitter::new(wire), Vec::new());
+            let mut splitter = Splitter::new(wire);
+            let mut pieces = Vec::new();
             for chunk in bytes.chunks(size) {
                 splitter.push(chunk);
-                while let Some(piece) = splitter.next().ok()? {
+                while let Some(piece) = splitter.next_piece().ok()? {
                     pieces.push(piece.bytes);
                 }
             }
@@ -97,7 +98,8 @@ pub fn watch_frames(bytes: &[u8]) {
         }
     }
     let last_versions = |size| {
-        let (mut messages, mut scanners) = (MessageScanner::default(), ENCODINGS.map(WatchScanner::new));
+        let mut messages = MessageScanner::default();
+        let mut scanners = ENCODINGS.map(WatchScanner::new);
         let of_events = scanners
             .each_mut()
             .map(|scanner| bytes.chunks(size).fold(None, |last, c| scanner.feed(c).or(last)));

@@ -82,7 +82,7 @@ impl Splitter {
     }
 
     /// The next whole piece, or `None` until more bytes have been pushed.
-    pub fn next(&mut self) -> Result<Option<Piece>, Unsplittable> {
+    pub fn next_piece(&mut self) -> Result<Option<Piece>, Unsplittable> {
         let piece = match &mut self.syntax {
             Syntax::Http(framer) => {
                 let encoding = framer.encoding();
@@ -192,12 +192,14 @@ mod tests {
     }
 
     fn split(wire: Wire, stream: &[u8], chunk_lens: &[usize]) -> (Vec<Piece>, Bytes) {
-        let (mut splitter, mut pieces, mut rest) = (Splitter::new(wire), Vec::new(), stream);
+        let mut splitter = Splitter::new(wire);
+        let mut pieces = Vec::new();
+        let mut rest = stream;
         for &len in chunk_lens.iter().cycle() {
             let chunk;
             (chunk, rest) = rest.split_at(len.min(rest.len()));
             splitter.push(chunk);
-            pieces.extend(std::iter::from_fn(|| splitter.next().ok().flatten()));
+            pieces.extend(std::iter::from_fn(|| splitter.next_piece().ok().flatten()));
             if rest.is_empty() {
                 break;
             }
@@ -247,8 +249,8 @@ mod tests {
     fn an_event_without_end_is_refused_at_the_limit() {
         let mut splitter = Splitter::new(Wire::Http(Encoding::Json));
         splitter.push(&vec![b'x'; MAX_EVENT_BYTES]);
-        assert!(splitter.next().unwrap().is_none());
+        assert!(splitter.next_piece().unwrap().is_none());
         splitter.push(b"x");
-        assert_eq!(splitter.next().unwrap_err(), Unsplittable::TooLarge);
+        assert_eq!(splitter.next_piece().unwrap_err(), Unsplittable::TooLarge);
     }
 }

@@ -163,26 +163,26 @@ mod tests {
     }
 
     proptest! {
-        #[test]
-        fn the_next_boundary_is_found_after_any_chunking(
-            encoding in prop::sample::select(vec![Encoding::Json, Encoding::Protobuf]),
-            payloads in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..300), 1..8),
-            chunk_len in 1..400usize,
-            stop in any::<prop::sample::Index>(),
-        ) {
-            let (mut stream, mut boundaries) = (Vec::new(), vec![0]);
-            for payload in &payloads {
-                stream.extend(frame(encoding, payload));
-                boundaries.push(stream.len());
+            #[test]
+            fn the_next_boundary_is_found_after_any_chunking(
+                encoding in prop::sample::select(vec![Encoding::Json, Encoding::Protobuf]),
+                payloads in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..300), 1..8),
+                chunk_len in 1..400usize,
+                stop in any::<prop::sample::Index>(),
+            ) {
+    let mut stream = Vec::new();let mut boundaries = vec![0];
+                for payload in &payloads {
+                    stream.extend(frame(encoding, payload));
+                    boundaries.push(stream.len());
+                }
+                let stop = stop.index(stream.len());
+                let mut framer = Framer::new(encoding);
+                stream[..stop].chunks(chunk_len).for_each(|chunk| framer.skip(chunk));
+                prop_assert_eq!(framer.is_between_events(), boundaries.contains(&stop));
+                let next = stop + framer.advance(&stream[stop..]);
+                prop_assert_eq!(Some(&next), boundaries.iter().find(|&&boundary| boundary > stop));
             }
-            let stop = stop.index(stream.len());
-            let mut framer = Framer::new(encoding);
-            stream[..stop].chunks(chunk_len).for_each(|chunk| framer.skip(chunk));
-            prop_assert_eq!(framer.is_between_events(), boundaries.contains(&stop));
-            let next = stop + framer.advance(&stream[stop..]);
-            prop_assert_eq!(Some(&next), boundaries.iter().find(|&&boundary| boundary > stop));
         }
-    }
 
     #[test]
     fn a_compressed_or_unknown_stream_has_no_encoding() {

@@ -89,7 +89,8 @@ impl MessageScanner {
             }
             let Some((header, remaining)) = &mut self.frame else { continue };
             let (payload, rest) = chunk.split_at((*remaining).min(chunk.len() as u64) as usize);
-            (chunk, *remaining) = (rest, *remaining - payload.len() as u64);
+            chunk = rest;
+            *remaining -= payload.len() as u64;
             // A ping may come between the frames of a message.
             if let (OpCode::Data(_), Some(message)) = (header.opcode, &mut self.message) {
                 message.feed(payload);

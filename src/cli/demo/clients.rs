@@ -53,9 +53,11 @@ impl Watcher {
     fn new(who: &'static str, api: Api<ConfigMap>, narrator: Narrator, stays_awake: bool) -> Self {
         let (cache, writer) = reflector::store();
         let events = watcher(api, watcher::Config::default()).default_backoff().reflect(writer);
-        let (seen, (is_awake, alarm)) = (cache.clone(), watch::channel(stays_awake));
+        let seen = cache.clone();
+        let (is_awake, alarm) = watch::channel(stays_awake);
         let task = tokio::spawn(events.for_each(move |event| {
-            let (mut alarm, has_listed) = (alarm.clone(), matches!(event, Ok(Event::InitDone)));
+            let mut alarm = alarm.clone();
+            let has_listed = matches!(event, Ok(Event::InitDone));
             let line = match event {
                 Ok(Event::InitDone) if *alarm.borrow() => Some(format!("listed {} ConfigMaps", seen.len())),
                 Ok(Event::InitDone) => {

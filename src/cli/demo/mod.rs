@@ -56,7 +56,8 @@ impl Narrator {
 /// Runs the demo. Unless `exit` is set, the gate then keeps serving until the future is dropped.
 pub(crate) async fn run(exit: bool, print: Print) -> anyhow::Result<()> {
     let dir = tempfile::Builder::new().prefix("shardgate-demo-").tempdir()?;
-    let (a, b) = (DemoShard::new(ORIGIN_COUNTER), DemoShard::new(DESTINATION_COUNTER));
+    let a = DemoShard::new(ORIGIN_COUNTER);
+    let b = DemoShard::new(DESTINATION_COUNTER);
     let config = json!({
         "version": 1,
         "listen": {"address": "127.0.0.1:0"},
@@ -112,7 +113,8 @@ async fn story(
     narrator: Narrator,
 ) -> anyhow::Result<()> {
     let api_for = |who| clients::configmaps(gate.url(), who);
-    let (api, team) = (api_for("writer")?, "team".parse()?);
+    let api = api_for("writer")?;
+    let team = "team".parse()?;
     let write = async |name| clients::write(&api, name, &narrator).await;
 
     narrator.heading("1. A writer and two kube-rs watchers work through the gate.")?;

@@ -116,8 +116,8 @@ async fn list_or_watch(
 ) -> Response {
     let storage = shard.0.borrow();
     if query.get("watch").is_none_or(|watch| watch == "false" || watch == "0") {
-        let (metadata, items) =
-            (json!({"resourceVersion": storage.counter.to_string()}), storage.objects.values());
+        let metadata = json!({"resourceVersion": storage.counter.to_string()});
+        let items = storage.objects.values();
         let list = json!({"apiVersion": "v1", "kind": "ConfigMapList", "metadata": metadata, "items": Vec::from_iter(items)});
         return Json(list).into_response();
     }
@@ -134,7 +134,8 @@ async fn list_or_watch(
         let storage = changes.wait_for(|storage| storage.counter > seen).await.ok()?;
         let lines =
             storage.history.iter().filter(|(version, _)| *version > seen).map(|(_, line)| line.as_str());
-        let (lines, seen) = (lines.collect::<String>(), storage.counter);
+        let lines = lines.collect::<String>();
+        let seen = storage.counter;
         drop(storage);
         Some((lines, (changes, seen)))
     });
@@ -147,7 +148,8 @@ async fn create(State(shard): State<DemoShard>, body: Bytes) -> Result<(StatusCo
     let Some(name) = object["metadata"]["name"].as_str().map(String::from) else {
         return Err(Status::new(StatusCode::BAD_REQUEST, "a demo shard needs JSON with a metadata.name"));
     };
-    (object["apiVersion"], object["kind"]) = ("v1".into(), "ConfigMap".into());
+    object["apiVersion"] = "v1".into();
+    object["kind"] = "ConfigMap".into();
     object["metadata"]["namespace"] = "default".into();
     object["metadata"]["creationTimestamp"] = format!("{:.0}", jiff::Timestamp::now()).into();
     let stored = shard.change(|storage| {

@@ -70,8 +70,8 @@ impl Credentials {
 
     /// The chain is verified for each call, so that a removed CA or name also holds for open connections.
     fn by_certificate(&self, request: &Request) -> Option<Result<Caller, String>> {
-        let (trust, connection) =
-            (self.certificates.get(), request.extensions().get::<Arc<ClientConnection>>()?);
+        let trust = self.certificates.get();
+        let connection = request.extensions().get::<Arc<ClientConnection>>()?;
         let verified = verified_user(trust.authorities.as_ref()?, connection.certificates.split_first()?);
         Some(verified.map(|(user, groups)| {
             // A browser presents its certificate also for another site's page, and marks such a request with `Origin`.
@@ -112,8 +112,8 @@ pub(super) async fn authorize(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let (method, path) =
-        (request.method().clone(), printable(request.uri().path().as_bytes(), MAX_LOGGED_TEXT));
+    let method = request.method().clone();
+    let path = printable(request.uri().path().as_bytes(), MAX_LOGGED_TEXT);
     if !path.starts_with("/v1") {
         return next.run(request).await;
     }

@@ -83,7 +83,8 @@ mod tests {
             serde_json::from_value(item).unwrap()
         };
         let ours = item(("Completed", "a", 1000, Some(1010)));
-        let (same, later) = (("Completed", "a", 1004, Some(1011)), ("Completed", "a", 1100, Some(1110)));
+        let same = ("Completed", "a", 1004, Some(1011));
+        let later = ("Completed", "a", 1100, Some(1110));
         for (theirs, expected) in [
             (vec![later, same], Some(1)),
             (vec![("Migrating", "a", 1004, None)], Some(0)),

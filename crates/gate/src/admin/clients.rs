@@ -5,7 +5,7 @@ use axum::{Json, body::Body, extract::State};
 use wire::{ClusterName, Scope, Status};
 
 use super::{
-    Admin, Shared,
+    Admin, AdminState,
     input::{bad_request, read_json},
     json::ClusterQuestion,
     migrations::Target,
@@ -23,7 +23,7 @@ use crate::{
         (status = "4XX", description = "A bad token (401), name (400) or cluster (404)", body = Status),
     )
 )]
-pub(super) async fn list(State(admin): Shared, target: Target) -> Result<Json<ClientList>, Status> {
+pub(super) async fn list(State(admin): AdminState, target: Target) -> Result<Json<ClientList>, Status> {
     let cluster = target.name(&admin)?;
     // Otherwise a mistyped name would seem to be a cluster that nobody uses.
     if let Err(not_served) = admin.coordinator.snapshot().locate(&Scope::Cluster(cluster.clone().into())) {
@@ -40,7 +40,7 @@ pub(super) async fn list(State(admin): Shared, target: Target) -> Result<Json<Cl
         (status = "4XX", description = "A bad token (401) or request (400, 413, 422)", body = Status),
     )
 )]
-pub(super) async fn own(State(admin): Shared, body: Body) -> Result<Json<Sightings>, Status> {
+pub(super) async fn own(State(admin): AdminState, body: Body) -> Result<Json<Sightings>, Status> {
     let ClusterQuestion { cluster } = read_json(body).await?;
     Ok(Json(
         admin

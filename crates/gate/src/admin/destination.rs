@@ -30,7 +30,8 @@ async fn compare_counters(origin: &Shard, destination: &Shard, migration: &Migra
     {
         return None;
     }
-    let (theirs, ours) = (destination.counter().await?, origin.counter().await?);
+    let theirs = destination.counter().await?;
+    let ours = origin.counter().await?;
     (theirs < ours).then(|| {
         format!(
             "the destination, shard \"{}\", is at resourceVersion {theirs}, behind the origin's {ours}. Controllers that \

@@ -11,7 +11,7 @@ use axum::{
 use wire::{FaultName, Status};
 
 use super::{
-    Admin, Shared,
+    Admin, AdminState,
     input::{bad_request, read_json},
     json::{FaultList, FaultStatus},
 };
@@ -62,7 +62,7 @@ pub(super) async fn get(Enabled(faults): Enabled, Name(name): Name) -> Result<Js
     )
 )]
 pub(super) async fn add(
-    State(admin): Shared,
+    State(admin): AdminState,
     Enabled(faults): Enabled,
     Name(name): Name,
     body: Body,

@@ -12,7 +12,7 @@ use utoipa::IntoParams;
 use wire::{ClusterName, Status};
 
 use super::{
-    Admin, READ_TIMEOUT, Shared, arrivals,
+    Admin, AdminState, READ_TIMEOUT, arrivals,
     input::{bad_request, read_json},
     json::ClusterQuestion,
     migrations::Target,
@@ -37,7 +37,7 @@ pub(super) struct ReportParameters {
     (status = 200, description = "At most 500", body = HistoryList),
     (status = 401, description = "The admin token is missing or wrong", body = Status),
 ))]
-pub(super) async fn list(State(admin): Shared) -> Json<HistoryList> {
+pub(super) async fn list(State(admin): AdminState) -> Json<HistoryList> {
     Json(items(&admin, None).await)
 }
 
@@ -49,7 +49,10 @@ pub(super) async fn list(State(admin): Shared) -> Json<HistoryList> {
         (status = "4XX", description = "A bad token (401), name (400) or workspace path (404)", body = Status),
     )
 )]
-pub(super) async fn of_cluster(State(admin): Shared, target: Target) -> Result<Json<HistoryList>, Status> {
+pub(super) async fn of_cluster(
+    State(admin): AdminState,
+    target: Target,
+) -> Result<Json<HistoryList>, Status> {
     Ok(Json(items(&admin, Some(&target.name(&admin)?)).await))
 }
 
@@ -66,7 +69,7 @@ pub(super) async fn of_cluster(State(admin): Shared, target: Target) -> Result<J
     )
 )]
 pub(super) async fn report(
-    State(admin): Shared,
+    State(admin): AdminState,
     target: Target,
     query: Result<Query<ReportParameters>, QueryRejection>,
 ) -> Result<Json<MigrationReport>, Status> {
@@ -82,13 +85,14 @@ pub(super) async fn report(
         (status = "4XX", description = "A bad token (401) or request (400, 413, 422)", body = Status),
     )
 )]
-pub(super) async fn own(State(admin): Shared, body: Body) -> Result<Json<Vec<Entry>>, Status> {
+pub(super) async fn own(State(admin): AdminState, body: Body) -> Result<Json<Vec<Entry>>, Status> {
     let ClusterQuestion { cluster } = read_json(body).await?;
     Ok(Json(admin.activity.history.in_memory(cluster.as_ref())))
 }
 
 pub(super) async fn items(admin: &Admin, cluster: Option<&ClusterName>) -> HistoryList {
-    let ((entries, warnings), now) = (entries(admin, cluster).await, Timestamp::now());
+    let (entries, warnings) = entries(admin, cluster).await;
+    let now = Timestamp::now();
     HistoryList { items: entries.iter().map(|entry| history_item(entry, now)).collect(), warnings }
 }
 

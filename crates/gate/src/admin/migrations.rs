@@ -18,7 +18,7 @@ use jiff::Timestamp;
 use wire::{ClusterName, Status, WorkspacePath, duration, headers};
 
 use super::{
-    Admin, Shared, destination,
+    Admin, AdminState, destination,
     input::{bad_request, read_flag, read_floor, read_json},
     json::{EndParameters, FinishParameters},
     replicas, unknown_writes,
@@ -34,9 +34,10 @@ use crate::migration::{
     (status = 200, description = "By cluster name", body = MigrationList),
     (status = 401, description = "The admin token is missing or wrong", body = Status),
 ))]
-pub(super) async fn list(State(admin): Shared) -> Json<MigrationList> {
+pub(super) async fn list(State(admin): AdminState) -> Json<MigrationList> {
     let warnings = admin.catch_up().await;
-    let (snapshot, counts) = (admin.coordinator.snapshot(), admin.coordinator.live_counts());
+    let snapshot = admin.coordinator.snapshot();
+    let counts = admin.coordinator.live_counts();
     Json(MigrationList {
         items: snapshot.state.migrations.values().map(|record| view(&admin, record, &counts)).collect(),
         warnings,
@@ -52,7 +53,7 @@ pub(super) async fn list(State(admin): Shared) -> Json<MigrationList> {
         (status = "4XX", description = "A bad token (401) or name (400)", body = Status),
     )
 )]
-pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Response, Status> {
+pub(super) async fn get(State(admin): AdminState, target: Target) -> Result<Response, Status> {
     let warnings = admin.catch_up().await;
     let snapshot = admin.coordinator.snapshot();
     Ok(respond(&admin, snapshot.migration(&target.cluster)?, warnings))
@@ -79,7 +80,7 @@ pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Response
     )
 )]
 pub(super) async fn start(
-    State(admin): Shared,
+    State(admin): AdminState,
     target: Target,
     parts: Parts,
     body: Body,
@@ -133,7 +134,7 @@ pub(super) async fn start(
     )
 )]
 pub(super) async fn finish(
-    State(admin): Shared,
+    State(admin): AdminState,
     target: Target,
     query: Result<Query<FinishParameters>, QueryRejection>,
     body: Body,
@@ -175,7 +176,7 @@ pub(super) async fn finish(
     )
 )]
 pub(super) async fn abort(
-    State(admin): Shared,
+    State(admin): AdminState,
     target: Target,
     query: Result<Query<EndParameters>, QueryRejection>,
     body: Body,

@@ -108,7 +108,7 @@ impl Admin {
     }
 }
 
-type Shared = State<Arc<Admin>>;
+type AdminState = State<Arc<Admin>>;
 
 fn routes() -> OpenApiRouter<Arc<Admin>> {
     OpenApiRouter::new()

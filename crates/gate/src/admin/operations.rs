@@ -10,7 +10,7 @@ use axum::{
 use futures_util::future::join_all;
 use wire::{ClusterName, ShardKind, Status};
 
-use super::{Admin, Shared, replicas};
+use super::{Admin, AdminState, replicas};
 use crate::{
     layers::observe::{FollowerGauges, Gauges, ReplicaGauges},
     migration::BarrierCondition,
@@ -22,12 +22,13 @@ use crate::{
     (status = 200, description = "Also when shards are unhealthy", body = GateStatus),
     (status = 401, description = "The admin token is missing or wrong", body = Status),
 ))]
-pub(super) async fn status(State(admin): Shared) -> Json<GateStatus> {
+pub(super) async fn status(State(admin): AdminState) -> Json<GateStatus> {
     let setup = admin.setup();
     let all = setup.shards.iter().chain(setup.kcp.iter().flat_map(|kcp| kcp.gates.iter()));
     let probes = join_all(all.clone().map(|shard| shard.probe_each()));
     let (probes, replicas, _) = tokio::join!(probes, replicas::describe_all(&admin), admin.catch_up());
-    let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.traffic.live_totals());
+    let snapshot = admin.coordinator.snapshot();
+    let open = admin.coordinator.traffic.live_totals();
     let mut shards = all.zip(probes).map(|(shard, endpoints)| {
         let id = snapshot.topology.shard_id(&shard.name).filter(|_| shard.kind == ShardKind::Kubernetes);
         let clusters =
@@ -89,7 +90,7 @@ pub(super) async fn livez() -> &'static str {
     (status = 200, description = "It does", body = String),
     (status = 503, description = "It is shutting down", body = Status),
 ))]
-pub(super) async fn readyz(State(admin): Shared) -> Result<&'static str, Status> {
+pub(super) async fn readyz(State(admin): AdminState) -> Result<&'static str, Status> {
     match admin.stopping.is_cancelled() {
         true => Err(Status::new(StatusCode::SERVICE_UNAVAILABLE, "the gate is shutting down")),
         false => Ok("ok"),
@@ -106,8 +107,9 @@ pub(super) async fn healthz() -> &'static str {
 #[utoipa::path(get, path = "/metrics", responses(
     (status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text"),
 ))]
-pub(super) async fn metrics(State(admin): Shared) -> impl IntoResponse {
-    let (snapshot, open) = (admin.coordinator.snapshot(), admin.coordinator.traffic.live_totals());
+pub(super) async fn metrics(State(admin): AdminState) -> impl IntoResponse {
+    let snapshot = admin.coordinator.snapshot();
+    let open = admin.coordinator.traffic.live_totals();
     let in_phase =
         |phase| snapshot.state.migrations.values().filter(|migration| migration.phase == phase).count();
     let page = admin.metrics.render(Gauges {
@@ -158,12 +160,14 @@ pub(super) async fn openapi() -> impl IntoResponse {
 }
 
 fn follower(admin: &Admin) -> Option<FollowerStatus> {
-    let (follower, snapshot) = (admin.follower.as_ref()?, admin.coordinator.snapshot());
+    let follower = admin.follower.as_ref()?;
+    let snapshot = admin.coordinator.snapshot();
     let abandoned =
         snapshot.state.migrations.values().filter(|record| {
             record.kcp.iter().flat_map(|kcp| kcp.claims.values()).any(|claim| claim.is_deleted)
         });
-    let (report, kcp) = (follower.health.report(), snapshot.setup.kcp.as_ref()?);
+    let report = follower.health.report();
+    let kcp = snapshot.setup.kcp.as_ref()?;
     Some(FollowerStatus {
         shard: kcp.shard.to_string(),
         hold: kcp.hold,
@@ -196,7 +200,8 @@ fn seconds(duration: std::time::Duration) -> f64 {
 }
 
 fn fenced_clusters(admin: &Admin) -> Vec<ClusterName> {
-    let (snapshot, now) = (admin.coordinator.snapshot(), jiff::Timestamp::now());
+    let snapshot = admin.coordinator.snapshot();
+    let now = jiff::Timestamp::now();
     let fenced =
         snapshot.state.migrations.values().filter(|m| m.fenced_until(&admin.setup().settings, now).is_some());
     fenced.map(|migration| migration.cluster.clone()).collect()

@@ -17,7 +17,7 @@ use transport::kube_client::ApiError;
 use wire::Status;
 
 use super::{
-    Admin, Shared,
+    Admin, AdminState,
     input::{bad_request, read_flag, read_json},
     json::{DumpQuestion, RemoveParameters},
 };
@@ -35,7 +35,7 @@ use crate::{
     (status = 200, description = "By name. Empty on a gate with a state folder", body = ReplicaList),
     (status = 401, description = "The admin token is missing or wrong", body = Status),
 ))]
-pub(super) async fn list(State(admin): Shared) -> Json<ReplicaList> {
+pub(super) async fn list(State(admin): AdminState) -> Json<ReplicaList> {
     Json(ReplicaList { items: describe_all(&admin).await })
 }
 
@@ -53,7 +53,7 @@ pub(super) async fn list(State(admin): Shared) -> Json<ReplicaList> {
     )
 )]
 pub(super) async fn remove(
-    State(admin): Shared,
+    State(admin): AdminState,
     name: Result<Path<String>, PathRejection>,
     query: Result<Query<RemoveParameters>, QueryRejection>,
 ) -> Result<Json<ReplicaStatus>, Status> {
@@ -91,7 +91,7 @@ pub(super) async fn remove(
     (status = 200, description = "This replica", body = Presence),
     (status = "4XX", description = "A bad token (401), or a gate with a state folder (404)", body = Status),
 ))]
-pub(super) async fn presence(State(admin): Shared) -> Result<Json<Presence>, Status> {
+pub(super) async fn presence(State(admin): AdminState) -> Result<Json<Presence>, Status> {
     let instance = admin.replica.as_ref().ok_or_else(no_replicas_error)?.instance().into();
     Ok(Json(Presence { instance, gaps: admin.admission.gaps.seen(&admin.coordinator.snapshot()) }))
 }
@@ -104,7 +104,7 @@ pub(super) async fn presence(State(admin): Shared) -> Result<Json<Presence>, Sta
         (status = "4XX", description = "A bad token (401) or request (400, 413, 422)", body = Status),
     )
 )]
-pub(super) async fn handed(State(admin): Shared, body: Body) -> Result<Json<Handed>, Status> {
+pub(super) async fn handed(State(admin): AdminState, body: Body) -> Result<Json<Handed>, Status> {
     Ok(Json(admin.setup().fence.answer(&read_json(body).await?)))
 }
 
@@ -116,7 +116,7 @@ pub(super) async fn handed(State(admin): Shared, body: Body) -> Result<Json<Hand
         (status = "4XX", description = "A bad token (401) or request (400, 413, 422)", body = Status),
     )
 )]
-pub(super) async fn dumped(State(admin): Shared, body: Body) -> Result<Json<bool>, Status> {
+pub(super) async fn dumped(State(admin): AdminState, body: Body) -> Result<Json<bool>, Status> {
     let DumpQuestion { uid } = read_json(body).await?;
     Ok(Json(admin.follower.as_ref().is_none_or(|follower| follower.departures.may_have_seen_dump(&uid))))
 }
@@ -137,9 +137,11 @@ pub(super) async fn describe_all(admin: &Admin) -> Vec<ReplicaStatus> {
 /// Probes the other replicas for a start. Returns the coverage gaps that they have seen, and warnings about replicas
 /// that do not answer or have another config.
 pub(super) async fn probe_peers(admin: &Admin) -> (Vec<SeenGaps>, Vec<String>) {
-    let (mut seen, mut warnings) = (Vec::new(), Vec::new());
+    let mut seen = Vec::new();
+    let mut warnings = Vec::new();
     let Some(replica) = &admin.replica else { return (seen, warnings) };
-    let (others, topology) = (replica.peers.others(), admin.coordinator.topology());
+    let others = replica.peers.others();
+    let topology = admin.coordinator.topology();
     for (member, probe) in others.iter().zip(join_all(others.iter().map(|m| replica.peers.presence(m))).await)
     {
         let name = &member.name;

@@ -91,7 +91,9 @@ mod tests {
             "forced": false, "pauseMs": 0, "requests": Requests::default(), "watchers": [], "warnings": [],
         });
         let mut report: MigrationReport = serde_json::from_value(migration).unwrap();
-        let (ann, account, both) = (Some("ann"), Some("account"), || json!({"nodes": 1, "pods": 2}));
+        let ann = Some("ann");
+        let account = Some("account");
+        let both = || json!({"nodes": 1, "pods": 2});
         report.watchers = vec![
             watcher(ann, "ann", json!({"pods": 5})),
             watcher(Some("bo"), "bo", json!({})),

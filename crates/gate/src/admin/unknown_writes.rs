@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use wire::{ClusterName, Status};
 
 use super::{
-    Admin, Shared,
+    Admin, AdminState,
     input::{bad_request, read_json},
     json::ClusterQuestion,
     migrations::Target,
@@ -22,7 +22,7 @@ use super::{
         (status = "4XX", description = "A bad token (401), name (400) or workspace path (404)", body = Status),
     )
 )]
-pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Json<UnknownWrites>, Status> {
+pub(super) async fn get(State(admin): AdminState, target: Target) -> Result<Json<UnknownWrites>, Status> {
     Ok(Json(on_all_replicas(&admin, &target.name(&admin)?).await))
 }
 
@@ -34,7 +34,7 @@ pub(super) async fn get(State(admin): Shared, target: Target) -> Result<Json<Unk
         (status = "4XX", description = "A bad token (401) or request (400, 413, 422)", body = Status),
     )
 )]
-pub(super) async fn own(State(admin): Shared, body: Body) -> Result<Json<UnknownWrites>, Status> {
+pub(super) async fn own(State(admin): AdminState, body: Body) -> Result<Json<UnknownWrites>, Status> {
     let ClusterQuestion { cluster } = read_json(body).await?;
     Ok(Json(admin.coordinator.unknown_writes(&cluster.ok_or_else(|| bad_request("name the cluster"))?)))
 }

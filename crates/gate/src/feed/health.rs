@@ -50,7 +50,8 @@ impl Health {
         let health = Arc::new(Self { started: Instant::now(), report: Mutex::default() });
         let this = health.clone();
         tokio::spawn(stop.run_until_cancelled_owned(async move {
-            let (mut pause, log_throttle) = (FIRST_PAUSE, LogThrottle::default());
+            let mut pause = FIRST_PAUSE;
+            let log_throttle = LogThrottle::default();
             loop {
                 let ended = AbortOnDropHandle::new(tokio::spawn(attempt(this.clone()))).await;
                 let Err(error) = ended.unwrap_or_else(|panic| Err(anyhow!(panic)));
@@ -78,14 +79,16 @@ impl Health {
     /// enough for that, since the watch may still fail.
     pub(crate) fn confirm(&self, as_of: Instant, is_steady: bool) {
         let mut report = lock(&self.report);
-        (report.confirmed, report.problem) = (Some(as_of), None);
+        report.confirmed = Some(as_of);
+        report.problem = None;
         report.is_steady |= is_steady;
     }
 
     /// Records a failure, and returns whether the attempt had been steady.
     fn fail(&self, problem: String) -> bool {
         let mut report = lock(&self.report);
-        (report.problem, report.failures) = (Some(problem), report.failures + 1);
+        report.problem = Some(problem);
+        report.failures += 1;
         std::mem::take(&mut report.is_steady)
     }
 }

@@ -112,7 +112,8 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
 
     /// Lists without a resourceVersion, so that the result is never older than anything seen before.
     async fn list(&self) -> anyhow::Result<(Vec<T>, String)> {
-        let (mut objects, mut parameters) = (Vec::new(), self.selection.clone().limit(PAGE_SIZE));
+        let mut objects = Vec::new();
+        let mut parameters = self.selection.clone().limit(PAGE_SIZE);
         for _ in 0..MAX_OBJECTS.div_ceil(PAGE_SIZE as usize) {
             let page = timeout(PAGE_TIMEOUT, self.api.list(&parameters)).await;
             let page = page.map_err(|_| anyhow!("no answer within {PAGE_TIMEOUT:?}"))?.map_err(describe)?;

@@ -68,7 +68,8 @@ pub async fn start(
         Some(credential) => credential,
         None => CredentialSource::new(Some(source)).load().await?,
     };
-    let (namespace, mut shard) = (credential.namespace(), Shard::with_credential(credential));
+    let namespace = credential.namespace();
+    let mut shard = Shard::with_credential(credential);
     if workspace.is_some() {
         shard.kind = ShardKind::Kcp;
     }

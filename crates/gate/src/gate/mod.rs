@@ -138,7 +138,8 @@ impl Gate {
         joined: Option<Joined>,
         extra: ExtraLayers,
     ) -> Self {
-        let (shutdown, admin_shutdown) = (Shutdown::default(), Shutdown::default());
+        let shutdown = Shutdown::default();
+        let admin_shutdown = Shutdown::default();
         let peers = joined.as_ref().map(|joined| joined.peers.clone());
         let follower = config.kcp.map(|kcp| {
             Follower::spawn(kcp, coordinator.clone(), peers.clone(), admin_shutdown.requested.clone())
@@ -194,7 +195,8 @@ impl Gate {
             admin_shutdown,
         };
 
-        let (metrics, limits_reached) = (Arc::<Metrics>::default(), Arc::<LimitCounters>::default());
+        let metrics = Arc::<Metrics>::default();
+        let limits_reached = Arc::<LimitCounters>::default();
         let [clients, operators] = [ListenerKind::Clients, ListenerKind::Operators]
             .map(|kind| ConnectionLimiter::new(kind, config.limits, limits_reached.clone()));
         let admin = Admin {

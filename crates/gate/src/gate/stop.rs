@@ -18,7 +18,8 @@ impl Gate {
     /// Stops within the config's `shutdown.timeout`, and frees the ports and the state folder.
     /// `is_immediate` is for a person at a terminal: no delay, and streams end at once.
     pub async fn shut_down(self, is_immediate: bool) {
-        let (began, limit) = (Instant::now(), self.stopping.timeout);
+        let began = Instant::now();
+        let limit = self.stopping.timeout;
         let reserve = RESERVE.min(limit / 4);
         let deadline = began + (limit - reserve);
         self.shutdown.unready.cancel();

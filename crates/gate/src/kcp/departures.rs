@@ -17,6 +17,7 @@ use crate::{
     replicas::peers::Peers,
 };
 
+#[derive(Default)]
 pub(crate) struct Departures {
     peers: Option<Arc<Peers>>,
     /// The UIDs of the objects whose dump this process has seen, or that began before it ran. `None` before the first list.
@@ -33,8 +34,7 @@ pub(crate) struct Departures {
 
 impl Departures {
     pub(super) fn new(peers: Option<Arc<Peers>>) -> Self {
-        let (settled, judged, left_unseen, unexpected, real_name) = Default::default();
-        Self { peers, settled, judged, left_unseen, unexpected, real_name }
+        Self { peers, ..Self::default() }
     }
 
     /// kcp dumps only a cluster that it is moving, so the follower is probably reading the wrong objects.
@@ -46,7 +46,8 @@ impl Departures {
 
     pub(super) fn note_dump(&self, kcp: &Following, own: &ShardName) {
         lock(&self.settled).iter_mut().for_each(|settled| settled.extend(kcp.claims.keys().cloned()));
-        (*lock(&self.left_unseen), *lock(&self.unexpected)) = (None, None);
+        *lock(&self.left_unseen) = None;
+        *lock(&self.unexpected) = None;
         let real_name = kcp.origin.clone().filter(|origin| origin != own);
         if std::mem::replace(&mut *lock(&self.real_name), real_name.clone()) != real_name {
             real_name.inspect(|name| warn!(%name, "kcp has another name for this shard; set kcp.shard"));

@@ -144,7 +144,8 @@ impl DumpBarrier {
 
     /// Returns the cluster's record, once `is_ready` holds.
     async fn until_closed(&self, side: MoveSide, cluster: &ClusterName) -> Option<Arc<Migration>> {
-        let (asked, mut published) = (Instant::now(), self.coordinator.progress.subscribe());
+        let asked = Instant::now();
+        let mut published = self.coordinator.progress.subscribe();
         let Some(follower) = &self.follower else {
             loop {
                 let record = self.coordinator.snapshot().state.migrations.get(cluster).cloned();
@@ -154,7 +155,8 @@ impl DumpBarrier {
                 let _ = published.changed().await;
             }
         };
-        let (mut current, mut has_asked) = (follower.current_as_of.subscribe(), false);
+        let mut current = follower.current_as_of.subscribe();
+        let mut has_asked = false;
         loop {
             let unfinished =
                 (*current.borrow_and_update() >= Some(asked)).then(|| follower.unfinished(cluster));

@@ -45,9 +45,6 @@ use crate::{
 /// An object's UID and, if the object names a cluster, that cluster and the object's fields.
 type Seen = (String, Option<(ClusterName, Observed)>);
 
-/// What outlasts an attempt.
-type Shared = (Arc<Mutex<View>>, Arc<Departures>, watch::Sender<Option<Instant>>);
-
 /// A handle to the follower's background task.
 pub(crate) struct Follower {
     pub(crate) health: Arc<Health>,
@@ -67,22 +64,42 @@ impl Follower {
         peers: Option<Arc<Peers>>,
         stop: CancellationToken,
     ) -> Arc<Self> {
-        let (has_hash, reads_cache) =
-            (settings.identity_hash.is_some(), settings.server.contains("/services/cache/"));
+        let has_hash = settings.identity_hash.is_some();
+        let reads_cache = settings.server.contains("/services/cache/");
         let advice = object::why_not_found(&settings.server, has_hash);
         let resource = object::resource(settings.identity_hash.as_deref());
         let api = Api::all_with(kube_client::client(Remote::new(Some(settings.kubeconfig))), &resource);
-        let (view, list_again, current_as_of): (Arc<Mutex<View>>, Arc<Notify>, watch::Sender<_>) =
-            Default::default();
+        let view = Arc::<Mutex<View>>::default();
+        let list_again = Arc::<Notify>::default();
+        let current_as_of = watch::Sender::default();
         let relisting =
             relists::relist_when_due(coordinator.clone(), view.clone(), current_as_of.subscribe());
         tokio::spawn(stop.clone().run_until_cancelled_owned(relisting));
         let departures = Arc::new(Departures::new(peers));
-        let shared = (view.clone(), departures.clone(), current_as_of.clone());
+        let attempt = {
+            let view = view.clone();
+            let departures = departures.clone();
+            let current_as_of = current_as_of.clone();
+            move |health| {
+                // Read before the list, so that the revision is older than anything that the feed sees.
+                let revision = coordinator.revision();
+                Attempt {
+                    coordinator: coordinator.clone(),
+                    view: view.clone(),
+                    departures: departures.clone(),
+                    current_as_of: current_as_of.clone(),
+                    health,
+                    feed_position: FeedPosition { version: None, later_than: revision },
+                    noted: (revision, Instant::now()),
+                    doubted: BTreeSet::new(),
+                    commands: Vec::new(),
+                }
+            }
+        };
         let asked = list_again.clone();
         let health = Health::supervise("cannot follow kcp's migrations", stop, move |health| {
             let read = |seen: DynamicObject| (object::uid(&seen).unwrap_or_default(), object::read(&seen));
-            let attempt = Attempt::new(coordinator.clone(), shared.clone(), health);
+            let attempt = attempt(health);
             let feed =
                 Feed { api: api.clone(), selection: ListParams::default(), read, list_again: asked.clone() };
             feed.run(|items| attempt.follow(items)).map_err(move |error| match format!("{error:#}") {
@@ -149,30 +166,9 @@ struct Attempt {
 }
 
 impl Attempt {
-    /// Must be called before the list, so that the revision read here is older than anything that the feed sees.
-    fn new(
-        coordinator: Arc<Coordinator>,
-        (view, departures, current_as_of): Shared,
-        health: Arc<Health>,
-    ) -> Self {
-        let revision = coordinator.revision();
-        let (feed_position, noted) =
-            (FeedPosition { version: None, later_than: revision }, (revision, Instant::now()));
-        Self {
-            coordinator,
-            view,
-            departures,
-            current_as_of,
-            health,
-            feed_position,
-            noted,
-            doubted: BTreeSet::new(),
-            commands: Vec::new(),
-        }
-    }
-
     async fn follow(mut self, mut feed: Receiver<FeedItem<Seen>>) -> anyhow::Result<()> {
-        let (mut forced, mut items) = (self.coordinator.forced.subscribe(), Vec::new());
+        let mut forced = self.coordinator.forced.subscribe();
+        let mut items = Vec::new();
         let mut has_listed = false;
         loop {
             tokio::select! {
@@ -245,7 +241,8 @@ impl Attempt {
     /// The clusters whose stored claims differ from this view. A lagging replica may have written those claims, and
     /// died before it caught up.
     fn disputed(&self) -> Vec<ClusterName> {
-        let (snapshot, view) = (self.coordinator.snapshot(), lock(&self.view));
+        let snapshot = self.coordinator.snapshot();
+        let view = lock(&self.view);
         let records = snapshot.state.migrations.values().filter(|record| {
             let claims = record.kcp.iter().flat_map(|kcp| &kcp.claims).filter(|(_, claim)| !claim.is_deleted);
             let moving = view.of(&record.cluster).filter(|object| object.progress == KcpProgress::UnderWay);

@@ -42,7 +42,8 @@ pub(super) fn uid(object: &DynamicObject) -> Option<String> {
 
 /// `None` if the object names no cluster that can move.
 pub(super) fn read(object: &DynamicObject) -> Option<(ClusterName, Observed)> {
-    let (spec, status) = (&object.data["spec"], &object.data["status"]);
+    let spec = &object.data["spec"];
+    let status = &object.data["status"];
     let cluster: ClusterName = spec["logicalCluster"].as_str()?.parse().ok()?;
     let conditions = || status["conditions"].as_array().into_iter().flatten();
     let ended =

@@ -48,9 +48,11 @@ pub(super) async fn relist_when_due(
     mut current: watch::Receiver<Option<Instant>>,
 ) {
     // A record can be replaced before its relist is due, so those times are kept here.
-    let (mut published, mut due) = (coordinator.progress.subscribe(), BTreeSet::new());
+    let mut published = coordinator.progress.subscribe();
+    let mut due = BTreeSet::new();
     loop {
-        let (active, now) = (coordinator.snapshot(), Timestamp::now());
+        let active = coordinator.snapshot();
+        let now = Timestamp::now();
         due.extend(relists(&active.state, &active.setup));
         due.extend(superseded_relists(&lock(&view), &active));
         due.retain(|at| Some(*at) > active.wildcards_relisted);

@@ -160,7 +160,8 @@ impl Admission {
         location: &Location<'_>,
         closed: &Migration,
     ) -> Option<AdmissionOutcome> {
-        let (info, setup) = (case.info, &case.active.setup);
+        let info = case.info;
+        let setup = &case.active.setup;
         let hold = closed.hold_under(&setup.settings);
         let is_read = case.method.is_safe() && matches!(info.verb, Verb::Get | Verb::List) && !info.resumes();
         let passes = closed.phase == Phase::Draining
@@ -210,7 +211,8 @@ impl Admission {
         location: Location<'_>,
         decision: Decision,
     ) -> AdmissionOutcome {
-        let (info, request) = (case.info, case.headers);
+        let info = case.info;
+        let request = case.headers;
         let Setup { settings, fence, shards, kcp, .. } = &*case.active.setup;
         if let Some((kcp, record)) = kcp.as_ref().zip(location.migration)
             && let Some(gate) = kcp.next_gate(record, Timestamp::now())
@@ -366,7 +368,8 @@ fn refuse_unresolved(scope: &Scope, active: &ActiveState) -> Option<AdmissionOut
     if !active.may_be_any_cluster(scope) {
         return None;
     }
-    let (settings, now) = (&active.setup.settings, Timestamp::now());
+    let settings = &active.setup.settings;
+    let now = Timestamp::now();
     let is_guarded = |m: &Arc<Migration>| m.phase.is_closed() || m.fenced_until(settings, now).is_some();
     active.state.migrations.values().any(is_guarded).then(|| {
         let message = format!(

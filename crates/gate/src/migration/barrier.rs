@@ -110,7 +110,8 @@ pub async fn drained(
     started: &Arc<Migration>,
     limit: Duration,
 ) -> Result<Arc<Migration>, ChangeError> {
-    let (cluster, mut current) = (started.cluster.clone(), started.clone());
+    let cluster = started.cluster.clone();
+    let mut current = started.clone();
     let settled = async {
         while current.phase == Phase::Draining {
             let next = next_record(coordinator, &current).await;
@@ -124,9 +125,8 @@ pub async fn drained(
         Ok::<_, Refusal>(())
     };
     // A folder that refuses a change will go on doing so, as when its disk is full.
-    let (mut refusals, is_drained) = (coordinator.store_refused.subscribe(), || {
-        !coordinator.progress.borrow().draining.contains_key(&cluster)
-    });
+    let mut refusals = coordinator.store_refused.subscribe();
+    let is_drained = || !coordinator.progress.borrow().draining.contains_key(&cluster);
     let not_stored = async {
         while refusals.changed().await.is_ok() && !is_drained() {}
         refusals.borrow().clone()

@@ -35,7 +35,8 @@ impl CommandBatch {
         mut size_budget: Option<Box<dyn SizeBudget>>,
         now: Timestamp,
     ) -> Self {
-        let (mut draft, mut steps) = (Cow::Borrowed(before), Vec::new());
+        let mut draft = Cow::Borrowed(before);
+        let mut steps = Vec::new();
         for command in commands {
             steps.push(step(&mut draft, command, size_budget.as_mut(), now));
             if size_budget.as_ref().is_some_and(|budget| budget.is_batch_full()) {

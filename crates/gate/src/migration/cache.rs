@@ -55,7 +55,8 @@ impl<K: Clone + Eq + Hash, V: Clone> RateLimitedCache<K, V> {
             || Ok::<_, Infallible>(Arc::new(Entry { answer: None, is_proven: false, validity: None }.into()));
         let Ok(entry) = known.map_or_else(|| self.known.get_or_insert_with(key, blank), Ok);
         let mut entry = entry.lock().await;
-        let (now, is_answered) = (Instant::now(), entry.answer.is_some());
+        let now = Instant::now();
+        let is_answered = entry.answer.is_some();
         if entry.validity.is_some_and(|(asked, until)| now < until && (!is_answered || since <= Some(asked)))
         {
             return entry.answer.clone();
@@ -64,8 +65,8 @@ impl<K: Clone + Eq + Hash, V: Clone> RateLimitedCache<K, V> {
             return None;
         }
         let (answer, lifetime) = Box::pin(ask()).await;
-        let (is_proven, validity) =
-            (entry.is_proven || answer.is_some(), Some((now, Instant::now() + lifetime)));
+        let is_proven = entry.is_proven || answer.is_some();
+        let validity = Some((now, Instant::now() + lifetime));
         *entry = Entry { answer: answer.clone(), is_proven, validity };
         answer
     }

@@ -74,7 +74,8 @@ mod tests {
 
     #[test]
     fn a_jump_lengthens_only_the_periods_that_began_before_it_and_only_until_it_is_undone() {
-        let (at, start) = (|second| Timestamp::from_second(second).unwrap(), Instant::now());
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let start = Instant::now();
         let mut jumps = Jumps { set: (at(0), start), forward: Vec::new() };
         let skipped = |jumps: &Jumps| [5, 5015].map(|began| jumps.skipped_since(at(began)).as_secs());
         jumps.note(at(5010), start + Duration::from_secs(10));

@@ -30,7 +30,8 @@ pub(super) fn end(mut entries: Vec<Arc<TrackedRequest>>, ending: EndReason) -> u
     let count = entries.len();
     if count > 0 {
         tokio::spawn(async move {
-            let (grace, mut tick) = (sleep(END_GRACE), interval(WAKE_STEP));
+            let grace = sleep(END_GRACE);
+            let mut tick = interval(WAKE_STEP);
             for some in entries.chunks(count.div_ceil(MAX_WAKE_STEPS).max(MIN_WOKEN)) {
                 some.iter().for_each(|stream| stream.wake());
                 tick.tick().await;
@@ -45,7 +46,8 @@ pub(super) fn end(mut entries: Vec<Arc<TrackedRequest>>, ending: EndReason) -> u
 /// For a shutdown: ends the open watches gradually over `spread`, so that their clients do not all reconnect at
 /// once. It then goes on ending any new watches, and never returns.
 pub(crate) async fn end_watches_over(traffic: &Traffic, spread: Duration) {
-    let (steps, mut tick) = ((spread.div_duration_f64(SPREAD_STEP) as usize).max(1), interval(SPREAD_STEP));
+    let steps = (spread.div_duration_f64(SPREAD_STEP) as usize).max(1);
+    let mut tick = interval(SPREAD_STEP);
     let mut is_first = true;
     loop {
         let mut watches = traffic.find(|entry| entry.kind == RequestKind::Watch && entry.is_live());

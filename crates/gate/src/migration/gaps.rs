@@ -63,8 +63,8 @@ impl CoverageGaps {
         let unknown = recent
             .map(|(path, _)| path)
             .filter(|path| !snapshot.topology.has_lookup && snapshot.resolve(path).is_none());
-        let (unknown_paths, saw_unnamed) =
-            (unknown.take(MAX_LISTED + 1).collect(), self.saw_unnamed.load(Relaxed));
+        let unknown_paths = unknown.take(MAX_LISTED + 1).collect();
+        let saw_unnamed = self.saw_unnamed.load(Relaxed);
         SeenGaps { unknown_paths, saw_unnamed }
     }
 

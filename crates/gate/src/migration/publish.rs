@@ -21,7 +21,8 @@ pub(super) fn publish(coordinator: &Arc<Coordinator>, after: Snapshot) -> HashMa
     let before = coordinator.snapshot();
     let after = Arc::new(ActiveState { snapshot: after, setup: before.setup.clone(), ..*before });
     coordinator.active.store(after.clone());
-    let (old, new) = (&before.state.migrations, &after.state.migrations);
+    let old = &before.state.migrations;
+    let new = &after.state.migrations;
     let changed = new.values().filter(|record| record.revision > before.state.revision);
     // A closed cluster's record vanishes only on a replica whose acknowledgement the others did not wait for.
     let vanished = old.values().filter(|r| r.phase.is_closed() && !new.contains_key(&r.cluster));
@@ -36,7 +37,8 @@ pub(super) fn publish(coordinator: &Arc<Coordinator>, after: Snapshot) -> HashMa
         }
     }
 
-    let (mut ended, mut drains) = (HashMap::new(), Vec::new());
+    let mut ended = HashMap::new();
+    let mut drains = Vec::new();
     for (cluster, entries) in found {
         let (writes, mut others): (Vec<_>, Vec<_>) =
             entries.into_iter().partition(|e| e.kind == RequestKind::Write);
@@ -80,7 +82,8 @@ pub(crate) async fn reconfigure(
     setup: Setup,
 ) -> anyhow::Result<()> {
     let _committer = coordinator.committer.lock().await;
-    let (before, fingerprint) = (coordinator.snapshot(), topology.fingerprint());
+    let before = coordinator.snapshot();
+    let fingerprint = topology.fingerprint();
     let snapshot = Snapshot::new(Arc::new(topology), before.state.clone())?;
     for record in before.state.closed() {
         if let Some(reach) = Reach::of(&record.cluster, &before.topology) {
@@ -119,7 +122,8 @@ pub(crate) async fn reconfigure(
 pub(crate) async fn relist_wildcards(coordinator: &Coordinator, at: Timestamp) {
     let _committer = coordinator.committer.lock().await;
     let before = coordinator.snapshot();
-    let (snapshot, setup) = (before.snapshot.clone(), before.setup.clone());
+    let snapshot = before.snapshot.clone();
+    let setup = before.setup.clone();
     coordinator.active.store(Arc::new(ActiveState { snapshot, setup, wildcards_relisted: Some(at) }));
     let streams_ended = end(coordinator.traffic.find(|entry| entry.is_relisted), EndReason::Changed);
     info!(streams_ended, "wildcard watches must list again");

@@ -57,7 +57,8 @@ impl ActiveState {
     /// The key under which the fence remembers the versions of wildcard requests, while it lasts.
     pub(crate) fn wildcard_fence(&self, now: Timestamp) -> Option<u64> {
         self.setup.kcp.as_ref().filter(|kcp| kcp.wildcards == Wildcards::Relist)?;
-        let (at, length) = (self.wildcards_relisted?, self.setup.settings.fence);
+        let at = self.wildcards_relisted?;
+        let length = self.setup.settings.fence;
         (now < clock::end_of(at, length)).then(|| FENCE_KEY | at.as_second().unsigned_abs())
     }
 }

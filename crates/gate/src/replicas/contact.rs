@@ -43,7 +43,8 @@ impl Contact {
 
     /// Records that `own` was registered at some moment after `asked`, and that the state has been read since.
     pub(crate) fn renew(&self, own: &Member, asked: Instant) {
-        let (mut period, uid) = (lock(&self.own), &own.metadata.uid);
+        let mut period = lock(&self.own);
+        let uid = &own.metadata.uid;
         let number = period.as_ref().map_or(0, |period| {
             let has_gap = Instant::now() >= period.ends || period.registration_uid != *uid;
             period.number + u64::from(has_gap)

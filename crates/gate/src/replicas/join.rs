@@ -70,7 +70,8 @@ pub(crate) async fn join<O: Observer + 'static>(
     let observer = observe(states.clone());
     let membership = Arc::new(Membership::new(name, registration, pod(), roster, states));
 
-    let (deadline, log_throttle) = (Instant::now() + JOIN_TIMEOUT, LogThrottle::default());
+    let deadline = Instant::now() + JOIN_TIMEOUT;
+    let log_throttle = LogThrottle::default();
     let mut may_have_registered = false;
     let error = loop {
         let attempt = async {

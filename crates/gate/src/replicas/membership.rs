@@ -98,7 +98,8 @@ impl Membership {
         shutdown: Shutdown,
         health: Arc<Health>,
     ) -> anyhow::Result<Infallible> {
-        let (mut progress, mut seen) = (coordinator.progress.subscribe(), self.roster.seen.subscribe());
+        let mut progress = coordinator.progress.subscribe();
+        let mut seen = self.roster.seen.subscribe();
         let mut stored = self.reclaim(&coordinator, &shutdown).await?;
         loop {
             let wanted = self.showing(&progress.borrow_and_update());

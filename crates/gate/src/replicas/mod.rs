@@ -56,14 +56,17 @@ impl Joined {
         shutdown: Shutdown,
     ) -> Arc<Replica> {
         let Self { coordinator, peers, membership, others, keep_ended } = self;
-        let (roster, stop) = (membership.roster.clone(), || membership.roster.left.clone());
+        let roster = membership.roster.clone();
+        let stop = || membership.roster.left.clone();
         let tidier = Arc::new(tasks::Tidier {
             coordinator: coordinator.clone(),
             others: others.clone(),
             is_needed: Box::new(is_needed),
             keep_ended,
         });
-        let (mirrored, states, member) = (coordinator.clone(), membership.states.clone(), membership.clone());
+        let mirrored = coordinator.clone();
+        let states = membership.states.clone();
+        let member = membership.clone();
         let state = Health::supervise("cannot follow the shared state", stop(), move |health| {
             tasks::mirror_state(states.clone(), others.clone(), mirrored.clone(), health)
         });
@@ -71,7 +74,8 @@ impl Joined {
             tasks::mirror_roster(roster.clone(), health)
         });
         let contact = membership.roster.contact.timeout.map(|timeout| {
-            let (member, coordinator) = (membership.clone(), coordinator.clone());
+            let member = membership.clone();
+            let coordinator = coordinator.clone();
             Health::supervise("cannot keep in touch with the store", stop(), move |health| {
                 member.clone().keep_in_touch(coordinator.clone(), timeout, health)
             })

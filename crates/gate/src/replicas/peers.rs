@@ -116,7 +116,8 @@ impl Peers {
         let calls = others
             .iter()
             .map(|member| self.call(&member.registration.advertise, Method::POST, path, body.clone(), TABLE));
-        let (mut tables, mut warnings) = (Vec::new(), Vec::new());
+        let mut tables = Vec::new();
+        let mut warnings = Vec::new();
         for (Member { name, .. }, answer) in others.iter().zip(join_all(calls).await) {
             match answer {
                 Ok(table) => tables.push(table),

@@ -100,7 +100,8 @@ impl Tidier {
     }
 
     fn spent(&self) -> Vec<Command> {
-        let (snapshot, now) = (self.coordinator.snapshot(), Timestamp::now());
+        let snapshot = self.coordinator.snapshot();
+        let now = Timestamp::now();
         let members = self.others.roster.members();
         // Keep every record while the configs differ: without a record, each replica routes by its own config.
         if members.windows(2).any(|pair| pair[0].registration.topology != pair[1].registration.topology) {

@@ -82,7 +82,8 @@ impl ClientConnection {
     pub(super) fn note_cancellation(&self) {
         let (since, count) = &mut *lock(&self.cancellations);
         if since.elapsed() > CANCELLATION_WINDOW {
-            (*since, *count) = (Instant::now(), 0);
+            *since = Instant::now();
+            *count = 0;
         }
         *count += 1;
         if *count == MAX_CANCELLATIONS {

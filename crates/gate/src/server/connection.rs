@@ -50,7 +50,8 @@ pub(super) struct Accepted {
 }
 
 pub(super) async fn serve(accepted: Accepted, handler: impl Handler, shutdown: Shutdown) {
-    let (address, tracked) = (accepted.address, accepted.slot.tracked.clone());
+    let address = accepted.address;
+    let tracked = accepted.slot.tracked.clone();
     let grace_expired = async {
         if !tracked.is_over_limit {
             shutdown.requested.cancelled().await;
@@ -100,7 +101,8 @@ async fn serve_http(
     handler: impl Handler,
 ) -> Result<(), BoxError> {
     let client = Arc::new(client);
-    let (tracked, limits) = (&client.tracked, &client.tracked.limiter.limits);
+    let tracked = &client.tracked;
+    let limits = &client.tracked.limiter.limits;
     let (stream, flusher) = coalesce::split(stream);
     let service = service_fn(|request: http::Request<_>| {
         // Coalesce only HTTP/2: hyper batches HTTP/1.1 writes itself, and a tunnel moves the stream to another task.
@@ -109,7 +111,8 @@ async fn serve_http(
         }
         exchange::begin(request, &client, handler.clone())
     });
-    let (builder, stream) = (builder(limits), TokioIo::new(ClientStream::new(stream, client.clone())));
+    let builder = builder(limits);
+    let stream = TokioIo::new(ClientStream::new(stream, client.clone()));
     let mut connection = pin!(builder.serve_connection_with_upgrades(stream, service));
     let never_used = async {
         sleep(limits.idle_timeout).await;

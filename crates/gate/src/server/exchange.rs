@@ -147,7 +147,8 @@ fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
         // An HTTP/2 client sends its first window unasked, so it can be slowed down only by telling it to come back.
         let length = request.body().size_hint().upper().unwrap_or(u64::MAX);
         if length > FREE_BODY_BYTES as u64 {
-            let (limiter, window) = (&client.tracked.limiter, length.min(STREAM_WINDOW.into()) as usize);
+            let limiter = &client.tracked.limiter;
+            let window = length.min(STREAM_WINDOW.into()) as usize;
             // Half as much again is on its way to the shard.
             let bytes = window + window / 2;
             let Some(reservation) = limiter.budget.reserve(bytes, BudgetUse::Upload) else {

@@ -36,7 +36,8 @@ pub struct LimitCounters([(AtomicU64, LogThrottle); NAMES.len()]);
 
 impl LimitCounters {
     pub(super) fn note(&self, reached: Limit) {
-        let ((count, log_throttle), (limit, message)) = (&self.0[reached as usize], NAMES[reached as usize]);
+        let (count, log_throttle) = &self.0[reached as usize];
+        let (limit, message) = NAMES[reached as usize];
         count.fetch_add(1, Relaxed);
         if log_throttle.is_due() {
             warn!(limit, "{message}");

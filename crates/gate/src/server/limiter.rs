@@ -214,8 +214,10 @@ pub struct ConnectionLimiter {
 
 impl ConnectionLimiter {
     pub fn new(kind: ListenerKind, limits: Limits, limits_reached: Arc<LimitCounters>) -> Arc<Self> {
-        let (started, refusals) = (Instant::now(), Arc::new(Semaphore::new(descriptors::MAX_REFUSALS)));
-        let (budget, unread) = (Budget::new(limits.buffer_memory_mib), UnreadResponses::default());
+        let started = Instant::now();
+        let refusals = Arc::new(Semaphore::new(descriptors::MAX_REFUSALS));
+        let budget = Budget::new(limits.buffer_memory_mib);
+        let unread = UnreadResponses::default();
         Arc::new(Self {
             kind,
             limits,
@@ -303,7 +305,8 @@ impl ConnectionLimiter {
                 if may_wait && open.next_search.is_some_and(|next| Instant::now() < next) {
                     return false;
                 }
-                let (idle, batch) = (open.idle(), open.connections.len() / 16 + 1);
+                let idle = open.idle();
+                let batch = open.connections.len() / 16 + 1;
                 if self.evict_oldest(&mut open, &idle, batch, FULL_GRACE) > 0 {
                     break;
                 }

@@ -101,11 +101,13 @@ impl Listener {
     }
 
     async fn accept(self, handler: impl Handler, limiter: Arc<ConnectionLimiter>, shutdown: Shutdown) {
-        let (failures, log_throttle) = (LogThrottle::default(), Arc::<LogThrottle>::default());
+        let failures = LogThrottle::default();
+        let log_throttle = Arc::<LogThrottle>::default();
         let take = async |(stream, address): (TcpStream, SocketAddr)| {
             // The socket leaves this runtime, to be polled by its worker's.
             if let (Some(slot), Ok(stream)) = (limiter.admit(&shutdown).await, stream.into_std()) {
-                let (tls, log_throttle) = (self.tls.as_ref().map(Swap::get), log_throttle.clone());
+                let tls = self.tls.as_ref().map(Swap::get);
+                let log_throttle = log_throttle.clone();
                 let accepted = Accepted { stream, address, tls, slot, log_throttle };
                 self.workers.spawn(connection::serve(accepted, handler.clone(), shutdown.clone()));
             }

@@ -57,7 +57,8 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let (this, before) = (self.get_mut(), buffer.filled().len());
+        let this = self.get_mut();
+        let before = buffer.filled().len();
         ready!(Pin::new(&mut *lock(&this.stream)).poll_read(cx, buffer))?;
         if let Some(bytes) = &mut this.handshake_bytes {
             *bytes += buffer.filled().len() - before;

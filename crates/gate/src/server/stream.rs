@@ -41,7 +41,7 @@ impl<S> ClientStream<S> {
         Self {
             stream,
             client,
-            scanner: WireScanner::new(),
+            scanner: WireScanner::default(),
             unread: Bytes::new(),
             unscanned: Bytes::new(),
             deadline: None,
@@ -83,7 +83,8 @@ impl<S: AsyncRead + Unpin> AsyncRead for ClientStream<S> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let (this, before) = (self.get_mut(), buffer.filled().len());
+        let this = self.get_mut();
+        let before = buffer.filled().len();
         while this.unread.is_empty() {
             this.scanner.catch_up(this.client.tracked.http1_progress());
             if this.poll_piece(cx, buffer)?.is_pending() {

@@ -43,8 +43,14 @@ impl Meter {
         connection: Arc<TrackedConnection>,
         is_http1: bool,
     ) -> Arc<Self> {
-        let (handed, sent, is_listed) = Default::default();
-        Arc::new(Self { source: response.0, connection, is_http1, handed, sent, is_listed })
+        Arc::new(Self {
+            source: response.0,
+            connection,
+            is_http1,
+            handed: 0.into(),
+            sent: 0.into(),
+            is_listed: false.into(),
+        })
     }
 
     /// The same bytes, which count until they are dropped.
@@ -123,7 +129,8 @@ impl Listed {
 }
 
 async fn sweep_while_any(limiter: Arc<ConnectionLimiter>) {
-    let (budget, mut listed) = (&limiter.budget, Vec::new());
+    let budget = &limiter.budget;
+    let mut listed = Vec::new();
     loop {
         let _ = timeout(SWEEP_INTERVAL, budget.intake.used_up.notified()).await;
         {
@@ -135,7 +142,8 @@ async fn sweep_while_any(limiter: Arc<ConnectionLimiter>) {
                 return;
             }
         }
-        let (mut backlogs, now) = (Vec::new(), Instant::now());
+        let mut backlogs = Vec::new();
+        let now = Instant::now();
         listed.retain_mut(|listed| listed.measure(now).map(|backlog| backlogs.push(backlog)).is_some());
         let total = fit(backlogs, now, &limiter);
         budget.unread.store(total, SeqCst);
@@ -169,7 +177,8 @@ fn fit(mut backlogs: Vec<Backlog>, now: Instant, limiter: &ConnectionLimiter) ->
                 limiter.limits_reached.note(Limit::StalledReader);
             }
             meter.connection.close.cancel();
-            (total, unsent) = (total - own, unsent - own);
+            total -= own;
+            unsent -= own;
         }
     }
     total

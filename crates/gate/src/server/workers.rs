@@ -27,8 +27,8 @@ impl Workers {
     pub fn start(count: usize) -> io::Result<Self> {
         let start_one = |_| {
             let runtime = build_runtime(&mut Builder::new_current_thread())?;
-            let (handle, counted) =
-                (runtime.handle().clone(), [(); DESCRIPTORS_PER_RUNTIME].map(|()| Descriptor::take()));
+            let handle = runtime.handle().clone();
+            let counted = [(); DESCRIPTORS_PER_RUNTIME].map(|()| Descriptor::take());
             std::thread::Builder::new().name("worker".into()).spawn(move || {
                 let _counted = counted;
                 runtime.block_on(std::future::pending::<()>());

@@ -72,8 +72,9 @@ mod tests {
 
     #[test]
     fn a_fingerprint_follows_the_effective_user_and_nothing_else() {
-        let (token, alice, bob) =
-            (("authorization", "Bearer t"), ("impersonate-user", "alice"), ("impersonate-user", "bob"));
+        let token = ("authorization", "Bearer t");
+        let alice = ("impersonate-user", "alice");
+        let bob = ("impersonate-user", "bob");
         assert_eq!(fingerprint(&[token, alice]), fingerprint(&[alice, ("accept", "*/*"), token]));
         assert_ne!(fingerprint(&[token]), fingerprint(&[("authorization", "Bearer u")]));
         assert_ne!(fingerprint(&[token]), fingerprint(&[token, alice]));

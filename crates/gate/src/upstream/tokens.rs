@@ -28,8 +28,12 @@ pub(super) struct TokenHistory {
 
 impl TokenHistory {
     pub(super) fn new() -> Self {
-        let (cautious_until, hasher) = Default::default();
-        Self { started: Instant::now(), cautious_until, hasher, is_accepted: Cache::new(MAX_TOKENS) }
+        Self {
+            started: Instant::now(),
+            cautious_until: 0.into(),
+            hasher: RandomState::new(),
+            is_accepted: Cache::new(MAX_TOKENS),
+        }
     }
 
     fn is_cautious(&self) -> bool {

@@ -153,7 +153,8 @@ impl Etcd {
         method: &'static str,
         request: impl prost::Message + 'static,
     ) -> anyhow::Result<R> {
-        let (mut grpc, method) = (self.grpc.clone(), PathAndQuery::from_static(method));
+        let mut grpc = self.grpc.clone();
+        let method = PathAndQuery::from_static(method);
         let call = grpc.unary(with_leader(request), method, ProstCodec::default());
         Ok(self.answer(call).await?.into_inner())
     }
@@ -164,7 +165,8 @@ impl Etcd {
         method: &'static str,
         request: impl prost::Message + 'static,
     ) -> anyhow::Result<Streaming<R>> {
-        let (mut grpc, method) = (self.grpc.clone(), PathAndQuery::from_static(method));
+        let mut grpc = self.grpc.clone();
+        let method = PathAndQuery::from_static(method);
         let call = grpc.server_streaming(with_leader(request), method, ProstCodec::default());
         Ok(self.answer(call).await?.into_inner())
     }

@@ -46,7 +46,8 @@ pub(super) async fn check(
     kcp: &Kcp,
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<(ClusterName, Found)> {
-    let (destination, shards) = (&request.destination, kcp.shards().await?);
+    let destination = &request.destination;
+    let shards = kcp.shards().await?;
     let shard =
         shards.iter().find(|shard| shard["metadata"]["name"] == destination.as_str()).with_context(|| {
             let names = Vec::from_iter(shards.iter().filter_map(|shard| shard["metadata"]["name"].as_str()));
@@ -98,7 +99,8 @@ pub(super) async fn check(
     check_ready(destination, shard, &direct, status.as_ref()).await?;
 
     let revision = kcp.revision(&cluster).await?;
-    let (mut storage, mut gap) = (None, 0);
+    let mut storage = None;
+    let mut gap = 0;
     match request.config.as_ref().map(|config| config.kcp_etcd(destination)).transpose()?.flatten() {
         Some(access) => {
             let storage = storage.insert(Storage::connect(destination, access).await?);

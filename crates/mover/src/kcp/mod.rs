@@ -73,7 +73,8 @@ pub async fn run(
     notify: Notify<'_>,
     stop: &CancellationToken,
 ) -> anyhow::Result<KcpMoveReport> {
-    let (kcp, mut warnings) = (Kcp::open(&request.kubeconfig)?, Vec::new());
+    let kcp = Kcp::open(&request.kubeconfig)?;
+    let mut warnings = Vec::new();
     notify(Notice::Step(format!(
         "checking workspace {} and shard {}",
         request.workspace, request.destination
@@ -148,7 +149,8 @@ pub async fn run(
     if let Some(gate) = &request.gate {
         report.report = clients::report(gate, &cluster, notify, stop).await;
     }
-    let (migration, status) = (completed.metadata.name, completed.status);
+    let migration = completed.metadata.name;
+    let status = completed.status;
     Ok(KcpMoveReport {
         outcome: MoveOutcome::Moved,
         origin: status.origin_shard,

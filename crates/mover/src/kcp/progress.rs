@@ -20,21 +20,25 @@ pub(super) async fn follow(
     mut migration: KcpMigration,
     notify: Notify<'_>,
 ) -> anyhow::Result<KcpMigration> {
-    let (name, mut progressed, mut has_warned) = (migration.name().to_owned(), Instant::now(), false);
+    let name = migration.name().to_owned();
+    let mut progressed = Instant::now();
+    let mut has_warned = false;
     notify(Notice::Step(format!("following LogicalClusterMigration {name} in workspace {}", kcp.home)));
     loop {
         sleep(POLL_INTERVAL).await;
         let mut unreadable = None;
         match kcp.migration(&name).await {
             Ok(Some(next)) => {
-                let (before, now) = (&migration.status, &next.status);
+                let before = &migration.status;
+                let now = &next.status;
                 if now.phase != before.phase {
                     notify(Notice::Step(format!("kcp's phase: {}", now.phase.escape_debug())));
                 } else if now.entries_copied != before.entries_copied {
                     notify(Notice::Count(format!("copying: {} objects", now.entries_copied)));
                 }
                 if (&now.phase, now.entries_copied) != (&before.phase, before.entries_copied) {
-                    (progressed, has_warned) = (Instant::now(), false);
+                    progressed = Instant::now();
+                    has_warned = false;
                 }
                 migration = next;
             }
@@ -65,7 +69,8 @@ pub(super) async fn follow(
 }
 
 fn why_stuck(migration: &KcpMigration, time: Duration) -> String {
-    let (origin, destination) = (&migration.status.origin_shard, &migration.spec.destination_shard);
+    let origin = &migration.status.origin_shard;
+    let destination = &migration.spec.destination_shard;
     let advice = match migration.status.phase.as_str() {
         "" => "before its first phase: check that the origin runs, with --feature-gates=LogicalClusterMigration=true".into(),
         "Migrating" => format!("in the copy: see the log of shard {destination:?}, and `shardgate status` at both gates"),

@@ -71,7 +71,8 @@ impl Explorer<'_> {
                 _ => "passed".into(),
             };
             let tried = &mut found.plans[index];
-            (tried.result, tried.duration) = (result, duration);
+            tried.result = result;
+            tried.duration = duration;
             format!("{}: {verdict}\n    {}", tried.plan.name(), tried.description)
         };
         self.observer.say(&format!("[{}] {line}", self.progress()));
@@ -88,7 +89,8 @@ impl Explorer<'_> {
                 .filter(|tried| tried.result != PlanResult::NotStarted)
                 .map(|tried| tried.duration),
         );
-        let (done, all) = (times.len(), found.plans.len());
+        let done = times.len();
+        let all = found.plans.len();
         let each = match done {
             0 => self.learnt.outcome.duration,
             _ => times.iter().sum::<Duration>().div_f64(done as f64),
@@ -193,7 +195,8 @@ impl Explorer<'_> {
         if let Some((_, file)) = self.options.replay.iter().find(|(replayed, _)| replayed == plan) {
             return Ok(file.clone());
         }
-        let (dir, text) = (&self.options.plans_dir, plan.to_yaml(self.workload)?);
+        let dir = &self.options.plans_dir;
+        let text = plan.to_yaml(self.workload)?;
         let file = dir.join(format!("{}.yaml", plan.name()));
         let written = std::fs::create_dir_all(dir).and_then(|()| std::fs::write(&file, &text));
         // The finding must not be lost with its file.

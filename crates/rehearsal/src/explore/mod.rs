@@ -44,7 +44,8 @@ pub struct Options {
 
 /// An interruption ends it early, with what has been found by then.
 pub async fn explore(context: &RunContext, options: &Options) -> Exploration {
-    let (began, state) = (Instant::now(), RefCell::new(State::default()));
+    let began = Instant::now();
+    let state = RefCell::new(State::default());
     let ending = context.interrupted.run_until_cancelled(run(context, options, &state, began)).await;
     let State { mut found, noise, .. } = state.into_inner();
     for cause in

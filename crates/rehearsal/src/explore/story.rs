@@ -36,7 +36,8 @@ pub(crate) struct Unusual<'a> {
 
 impl<'a> Unusual<'a> {
     pub(crate) fn of(trial: &'a Trial, learnt: &'a Learnt) -> Self {
-        let ([first, second], run) = (&learnt.histories, &trial.transcript);
+        let [first, second] = &learnt.histories;
+        let run = &trial.transcript;
         let names = SteadyNames::of([first, second]);
         let from = trial.moment_step;
         let [first, second, run] = [first, second, run].map(|transcript| {
@@ -103,9 +104,10 @@ fn some_of(items: impl Iterator<Item = impl ToString>, separator: &str) -> Optio
 }
 
 fn saw(plan: &Plan, trial: &Trial, learnt: &Learnt) -> String {
-    let (transcript, is_affected) = (&trial.transcript, |event: &&TranscriptEntry| {
+    let transcript = &trial.transcript;
+    let is_affected = |event: &&TranscriptEntry| {
         event.is_event() && plan.resource.as_ref().is_none_or(|only| event.object.resource == only)
-    });
+    };
     let since_moment = || transcript.entries.iter().filter(|entry| entry.at >= trial.moment);
     let prompt = || {
         let last = transcript

@@ -82,7 +82,8 @@ impl Symptoms {
             )
         };
         all.sort_by_cached_key(|(symptom, _)| (distance(symptom), symptom.clone()));
-        let (main, mut seen) = (all.first()?.0.clone(), BTreeSet::new());
+        let main = all.first()?.0.clone();
+        let mut seen = BTreeSet::new();
         let order = all.iter().map(|(_, index)| *index).filter(|index| seen.insert(*index)).collect();
         let is_from_write =
             matches!(plan.kind, PlanKind::Crash | PlanKind::LostAnswer | PlanKind::FailedWrite);

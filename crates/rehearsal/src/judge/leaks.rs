@@ -27,7 +27,8 @@ pub(super) fn leaked_watch(stream: &[&Exchange], is_whole: bool, now: Duration) 
     // starts.
     let is_start_seen = is_whole && !stream.iter().any(|e| e.id < first.id && !e.is_served());
     let mut informers = if is_start_seen { 1 } else { MAX_INFORMERS };
-    let (mut open, mut peak) = (Vec::<&Exchange>::new(), Vec::new());
+    let mut open = Vec::<&Exchange>::new();
+    let mut peak = Vec::new();
     for &watch in watches.iter().filter(|watch| held_until(watch) > watch.began) {
         open.retain(|earlier| held_until(earlier) > watch.began);
         open.push(watch);

@@ -79,7 +79,8 @@ pub(super) fn ignored_retry_after(same: &[&Exchange]) -> Option<Finding> {
         let asked = refused.retry_after.filter(|_| matches!(refused.failure(), Some((_, 429 | 500..))));
         pause(refused, next).zip(asked).is_some_and(|(pause, asked)| pause < asked / 2)
     };
-    let (mut callers, mut later) = (EARLY_RETURNS, same);
+    let mut callers = EARLY_RETURNS;
+    let mut later = same;
     let run = same.chunk_by(|refused, next| is_early(refused, next)).find(|run| {
         later = &later[run.len()..];
         if run.len() > callers && are_patient_callers(run, later) {

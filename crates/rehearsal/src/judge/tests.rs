@@ -12,8 +12,9 @@ fn exchange(line: &str) -> Exchange {
     let mut words = line.split_whitespace();
     let mut next = || words.next().unwrap();
     let seconds = |text: &str| Duration::from_secs_f64(text.parse().unwrap());
-    let (began, verb, code) =
-        (seconds(next()), serde_json::from_value(next().into()).unwrap(), next().parse().unwrap());
+    let began = seconds(next());
+    let verb = serde_json::from_value(next().into()).unwrap();
+    let code = next().parse().unwrap();
     let answered = began + Duration::from_millis(1);
     let is_write = matches!(verb, Verb::Create | Verb::Update | Verb::Patch);
     let mut e = Exchange {

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{ClusterState, Footprint, Key, SecretValues, normalize};
-use crate::layers::record::printable;
+use crate::layers::record::clipped;
 
 /// An item of a list is compared with at most this many others to find its counterpart, unless one is equal to it.
 const MAX_CANDIDATES: usize = 64;
@@ -31,7 +31,8 @@ fn as_text<S: serde::Serializer>(key: &Key, serializer: S) -> Result<S::Ok, S::E
 impl Difference {
     /// For an object that goes on changing, at `path` if that is known.
     pub(crate) fn restless(object: Key, path: Option<String>) -> Self {
-        let (expected, found) = (Some("at rest".into()), Some("still changing".into()));
+        let expected = Some("at rest".into());
+        let found = Some("still changing".into());
         Self { object, path: path.unwrap_or("/".into()), expected, found }
     }
 
@@ -83,8 +84,8 @@ pub(crate) fn compare(
                 .or(expected.map(|[object, _]| object))
                 .unwrap_or(&Value::Null)["metadata"];
             let text = |field: &str| metadata[field].as_str().map(Into::into);
-            let (namespace, name) =
-                (text("namespace").unwrap_or_default(), text("name").unwrap_or(group.name.clone()));
+            let namespace = text("namespace").unwrap_or_default();
+            let name = text("name").unwrap_or(group.name.clone());
             let object = Key { namespace, name, ..group.clone() };
             let mut mismatches = Vec::new();
             match (expected, found) {
@@ -96,7 +97,7 @@ pub(crate) fn compare(
                 Some(match path {
                     "" => "the object".into(),
                     _ if group.resource == "secrets" || secrets.are_in(&text) => HIDDEN.into(),
-                    _ => printable(&text).into(),
+                    _ => clipped(&text).into(),
                 })
             };
             comparison.differences.extend(mismatches.into_iter().map(
@@ -104,7 +105,7 @@ pub(crate) fn compare(
                     object: object.clone(),
                     expected: show(&path, expected),
                     found: show(&path, found),
-                    path: printable(&path).into(),
+                    path: clipped(&path).into(),
                 },
             ));
         }
@@ -116,7 +117,7 @@ pub(crate) fn compare(
 pub(super) fn first_difference(old: &Value, new: &Value) -> Option<String> {
     let mut mismatches = Vec::new();
     walk([old, old], new, "", &mut mismatches);
-    mismatches.first().map(|mismatch| printable(&mismatch.path).into())
+    mismatches.first().map(|mismatch| clipped(&mismatch.path).into())
 }
 
 /// The objects of the three states that belong together. If a name is in only one reference, the controller makes up names
@@ -201,8 +202,9 @@ fn closest<'a>(
     expected: Vec<Expected<'a>>,
     found: &[&'a Value],
 ) -> Vec<(Option<Expected<'a>>, Option<Found<'a>>)> {
-    let (mut free, mut pairs, mut left) =
-        (Vec::from_iter(found.iter().copied().enumerate()), Vec::new(), expected);
+    let mut free = Vec::from_iter(found.iter().copied().enumerate());
+    let mut pairs = Vec::new();
+    let mut left = expected;
     if let ([expected], [found]) = (&left[..], &free[..]) {
         return vec![(Some(*expected), Some(*found))];
     }

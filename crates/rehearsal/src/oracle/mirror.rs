@@ -76,7 +76,9 @@ impl Mirror {
     /// Begins to watch the resources that are new, and returns when all have been listed.
     pub(crate) async fn update(&self, scope: &Footprint) -> anyhow::Result<()> {
         for cluster in &self.clusters {
-            let (served, client, mut names) = (cluster.discover().await?, cluster.client(), HashSet::new());
+            let served = cluster.discover().await?;
+            let client = cluster.client();
+            let mut names = HashSet::new();
             let preferred = served.iter().filter(|resource| names.insert(&resource.name));
             let wanted = Vec::from_iter(preferred.filter(|resource| self.is_wanted(resource)));
             let key = |resource: &Resource, namespace: &str| Key {
@@ -107,7 +109,8 @@ impl Mirror {
     }
 
     fn watch(&self, client: &kube::Client, resource: &Resource, collection: Key) {
-        let (mut watches, mut copy) = (lock(&self.watches), lock(&self.copy));
+        let mut watches = lock(&self.watches);
+        let mut copy = lock(&self.copy);
         if watches.contains_key(&collection) && copy.watches.get(&collection) != Some(&WatchState::NotServed)
         {
             return;
@@ -124,7 +127,8 @@ impl Mirror {
     async fn until_listed(&self) -> anyhow::Result<()> {
         let deadline = Instant::now() + LIST_TIMEOUT;
         let unlisted = || {
-            let (watches, copy) = (lock(&self.watches), lock(&self.copy));
+            let watches = lock(&self.watches);
+            let copy = lock(&self.copy);
             watches.keys().find(|collection| !copy.watches.contains_key(collection)).cloned()
         };
         while let Some(collection) = unlisted() {
@@ -223,11 +227,13 @@ async fn follow(api: Api<DynamicObject>, collection: Key, ignore: Arc<[Ignored]>
             lock(&copy).secrets.add(&object.data);
         }
         if !is_ignored {
-            let (key, object) = (key_of(&object), normalize::stored(&collection.resource, object, &ignore));
+            let key = key_of(&object);
+            let object = normalize::stored(&collection.resource, object, &ignore);
             lock(&copy).put(key, object, is_change);
         }
     };
-    let (mut events, mut listed) = (pin!(watcher::watcher(api, watcher::Config::default())), HashSet::new());
+    let mut events = pin!(watcher::watcher(api, watcher::Config::default()));
+    let mut listed = HashSet::new();
     let mut has_listed = false;
     while let Some(event) = events.next().await {
         match event {

@@ -28,7 +28,7 @@ use secrets::SecretValues;
 use crate::{
     Cluster,
     cluster::Resource,
-    layers::record::{Target, printable, slashed},
+    layers::record::{Target, clipped, slashed},
 };
 
 /// The most namespaces and objects that a scope names.
@@ -74,7 +74,7 @@ impl Key {
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts = [&self.resource, &self.namespace, &self.name].map(CompactString::as_str);
-        f.write_str(&printable(&slashed(parts)))?;
+        f.write_str(&clipped(&slashed(parts)))?;
         if self.cluster.is_empty() { Ok(()) } else { write!(f, " in cluster {}", self.cluster) }
     }
 }

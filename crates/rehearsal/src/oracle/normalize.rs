@@ -63,7 +63,9 @@ pub(super) fn stored(resource: &str, mut object: DynamicObject, ignore: &[Ignore
     let has_picked_ports =
         resource == "services" && !owned.any(|fields| fields.0.to_string().contains("f:nodePort"));
     // Lists leave out the type of their items, and events do not.
-    (object.types, object.metadata.managed_fields, object.metadata.resource_version) = (None, None, None);
+    object.types = None;
+    object.metadata.managed_fields = None;
+    object.metadata.resource_version = None;
     object.metadata.generation = None;
     let uid = object.metadata.uid.clone();
     let mut object = serde_json::to_value(object).unwrap_or_default();
@@ -131,7 +133,8 @@ pub(super) fn state(snapshot: &ClusterState, scope: &Footprint) -> State {
 
 /// The `generateName`, if the name was made from it. A StatefulSet's Pods have one too, but names of their own.
 pub(super) fn name_prefix(metadata: &Value) -> Option<&str> {
-    let (prefix, name) = (metadata["generateName"].as_str()?, metadata["name"].as_str()?);
+    let prefix = metadata["generateName"].as_str()?;
+    let name = metadata["name"].as_str()?;
     let (stem, suffix) = name.split_at_checked(name.len().checked_sub(5)?)?;
     let is_from_prefix = prefix == stem || (prefix.len() > stem.len() && name.len() == 63);
     (is_from_prefix && suffix.chars().all(|letter| RANDOM_LETTERS.contains(letter))).then_some(prefix)

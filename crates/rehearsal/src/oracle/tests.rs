@@ -41,7 +41,8 @@ fn a_difference_is_named_with_its_place_and_both_values() {
     let generated =
         |suffix: &str, size: u8| format!("a-{suffix}: {{metadata: {{generateName: a-}}, size: {size}}}, ");
     let pair = |one, other| generated(one, 1) + &generated(other, 2);
-    let (first, second) = (pair("bbbbb", "ccccc"), pair("zzzzz", "xxxxx"));
+    let first = pair("bbbbb", "ccccc");
+    let second = pair("zzzzz", "xxxxx");
     for (states, expected) in [
         (["a: {}, b: {}", "", "a: {}, c: {}"], "b is missing; c is extra"),
         (
@@ -151,7 +152,8 @@ fn only_what_was_written_to_is_in_scope() {
 
 /// `+a` makes `a`, `+a<b` makes it for the last `b` that was made, `+a*` makes it with a generated name, and `-a` deletes it.
 fn changes(script: &str) -> Changes {
-    let (mut changes, mut uids) = (Changes::default(), BTreeMap::new());
+    let mut changes = Changes::default();
+    let mut uids = BTreeMap::new();
     for (uid, word) in script.split_whitespace().enumerate() {
         let (name, owner) = word[1..].split_once('<').unwrap_or((word[1..].trim_end_matches('*'), ""));
         if word.starts_with('-') {

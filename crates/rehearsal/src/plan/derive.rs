@@ -119,7 +119,8 @@ impl<'a> Deriver<'a> {
     }
 
     fn writes(&self, step: usize) -> Vec<Write<'a>> {
-        let ([first, second], mut numbers) = (self.histories, HashMap::new());
+        let [first, second] = self.histories;
+        let mut numbers = HashMap::new();
         let entries = first.in_step(step);
         let found = entries.iter().enumerate().filter_map(|(index, entry)| {
             let id = self.names.id_of(entry)?;
@@ -211,7 +212,8 @@ impl<'a> Deriver<'a> {
     /// precondition, which the server would refuse.
     fn stale_before(&mut self, Write { id, entry, prompt, .. }: &Write<'_>) {
         let Change::Write { has_precondition: false, .. } = entry.change else { return };
-        let (step, key) = (entry.step, Key::of_target(&entry.object));
+        let step = entry.step;
+        let key = Key::of_target(&entry.object);
         let first_step = |is_undone: &dyn Fn(&ClusterState) -> bool| {
             (step..self.states.len()).find(|step| is_undone(&self.states[*step]))
         };
@@ -249,7 +251,8 @@ impl<'a> Deriver<'a> {
 
     /// The controller does not see its own write. That matters most if it does see the next, which is to another resource.
     fn lag_behind(&mut self, Write { id, entry, next, .. }: &Write<'_>) {
-        let (step, resource) = (entry.step, id.resource.as_str());
+        let step = entry.step;
+        let resource = id.resource.as_str();
         let precedes_other = next.is_some_and(|next| next.object.resource != resource);
         if (id.nth > 1 && !precedes_other) || !self.resources_with_events(step).contains(resource) {
             return;
@@ -281,8 +284,8 @@ impl<'a> Deriver<'a> {
             if !self.has_writes(step) && !self.has_writes(until) {
                 continue;
             }
-            let (is_longer, has_deletion) =
-                (until > step, self.has_deletion(step) || self.has_deletion(until));
+            let is_longer = until > step;
+            let has_deletion = self.has_deletion(step) || self.has_deletion(until);
             let plan = |kind| Plan { until: is_longer.then_some(until), ..Plan::new(kind, step) };
             self.add(Priority::of(is_longer || has_deletion, true), plan(PlanKind::Missed));
             // If the late resource is the one through which the last step is seen, the controller merely starts late.

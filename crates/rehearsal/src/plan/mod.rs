@@ -20,7 +20,7 @@ use crate::{
     Workload,
     layers::{
         intercept::{BreakAction, Breakpoint, WriteId},
-        record::printable,
+        record::clipped,
     },
 };
 
@@ -194,9 +194,10 @@ impl Plan {
 
     /// One sentence that says what is done, and when.
     pub(super) fn describe(&self, workload: &Workload) -> String {
-        let (step, until) = (workload.step_title(self.step), workload.step_title(self.until()));
+        let step = workload.step_title(self.step);
+        let until = workload.step_title(self.until());
         let write = self.write.as_ref().map(ToString::to_string).unwrap_or_default();
-        let resource = printable(self.resource.as_deref().unwrap_or("every resource"));
+        let resource = clipped(self.resource.as_deref().unwrap_or("every resource"));
         let span = if self.until() > self.step {
             format!("until after {until}")
         } else {

@@ -12,7 +12,9 @@ use crate::{
 /// A line for each step from step 0 on, with entries such as `ADDED owners/w` and `create pods/a`. An update has a precondition.
 /// The states hold what has been created and not deleted. A name such as `v7` is also the version.
 fn transcript(steps: &str, listed_at_any_version: &[&str]) -> (Transcript, Vec<ClusterState>) {
-    let (mut transcript, mut state, mut states) = (Transcript::default(), ClusterState::new(), Vec::new());
+    let mut transcript = Transcript::default();
+    let mut state = ClusterState::new();
+    let mut states = Vec::new();
     transcript.listed_at_any_version = listed_at_any_version.iter().copied().map(Into::into).collect();
     for (step, line) in (0..).zip(steps.split('\n')) {
         for (what, object) in line.split(',').filter_map(|entry| entry.trim().split_once(' ')) {
@@ -44,10 +46,13 @@ fn transcript(steps: &str, listed_at_any_version: &[&str]) -> (Transcript, Vec<C
 }
 
 fn derived(first: &str, second: &str, listed: &[&str], seed: u64) -> Vec<String> {
-    let ((first, states), (second, _)) = (transcript(first, listed), transcript(second, listed));
+    let (first, states) = transcript(first, listed);
+    let (second, _) = transcript(second, listed);
     let brief = |plan: Plan| {
         assert!(plan.check(states.len() - 1).is_ok(), "{plan:?}");
-        let (kind, step, until) = (plan.kind, plan.step, plan.until());
+        let kind = plan.kind;
+        let step = plan.step;
+        let until = plan.until();
         let more = plan.write.map(|write| write.to_string()).into_iter().chain(plan.resource);
         format!("{kind} {step}-{until}{}", more.map(|part| format!(", {part}")).collect::<String>())
     };

@@ -59,7 +59,8 @@ impl<'a> Supervisor<'a> {
                 Ok(status) => status,
                 Err(error) => return Halt::Error(error),
             };
-            let (journal, now) = (self.journal, self.journal.log.now());
+            let journal = self.journal;
+            let now = self.journal.log.now();
             if restart == Restart::Always || (restart == Restart::OnFailure && !status.success()) {
                 let since = journal.lives().running_since.unwrap_or(now);
                 let was_provoked =
@@ -97,7 +98,8 @@ impl<'a> Supervisor<'a> {
     }
 
     async fn live(&self, group: &mut Option<ProcessGroup>) -> anyhow::Result<std::process::ExitStatus> {
-        let (context, journal) = (self.stage.context, self.journal);
+        let context = self.stage.context;
+        let journal = self.journal;
         let command = self.stage.with_kubeconfigs(&context.command, &self.kubeconfigs);
         journal.lives().running_since = Some(journal.log.now());
         let started = group.insert(ProcessGroup::start(&command, &self.environment(), &context.output())?);

@@ -20,7 +20,8 @@ const MANAGER: &str = "shardgate-conflict";
 
 impl Run<'_> {
     pub(super) async fn send_events_for_conflicts(&self) -> Infallible {
-        let (log, mut since) = (&self.journal.log, Duration::ZERO);
+        let log = &self.journal.log;
+        let mut since = Duration::ZERO;
         loop {
             let until = log.now();
             sleep(GRACE).await;

@@ -38,7 +38,8 @@ impl<'a> ArmedFaults<'a> {
     /// `match.clusters` picks among the run's clusters by name. Other names are workspaces, for the first gate to match.
     pub(super) fn arm(&mut self, step: usize, name: &FaultName, spec: &Spec) -> anyhow::Result<()> {
         self.clear(std::slice::from_ref(name));
-        let (known, mut local) = (self.run.stage.context.cluster_names(), spec.clone());
+        let known = self.run.stage.context.cluster_names();
+        let mut local = spec.clone();
         let given = &mut local.matcher.get_or_insert_default().clusters;
         let picked = given.take_if(|names| names.iter().all(|name| known.contains(&name.as_str())));
         let is_for = |index: usize| match &picked {
@@ -51,7 +52,8 @@ impl<'a> ArmedFaults<'a> {
             Ok(faults.add(name.clone(), local.clone(), &gate.coordinator.snapshot())?)
         });
         let copies = copies.collect::<anyhow::Result<Vec<_>>>().with_context(|| format!("fault {name}"))?;
-        let (action, matcher) = (copies[0].spec.describe().0, spec.describe().1);
+        let action = copies[0].spec.describe().0;
+        let matcher = spec.describe().1;
         let band = self.run.journal.begin(
             BandKind::Fault,
             name.to_string(),

@@ -135,8 +135,8 @@ impl Journal {
     /// Reports what has not recovered within `limit`, and returns whether there is any. This is judged at once, because the
     /// client may recover later.
     pub(super) fn judge_recovery(&self, limit: Duration) -> bool {
-        let (mut found, now) =
-            (self.with_recording(|all| Vec::from_iter(never_recovered(all, limit))), self.log.now());
+        let mut found = self.with_recording(|all| Vec::from_iter(never_recovered(all, limit)));
+        let now = self.log.now();
         let crashes = self.lives().crashes.len();
         if self.lives().is_in_a_crash_loop(now.saturating_sub(limit), now) {
             let message =
@@ -175,7 +175,8 @@ impl Journal {
         self.draw(self.log.with_exchanges(std::mem::take));
         let Notes { timeline, findings: Findings(mut findings), warnings, .. } = self.notes.take();
         findings.sort_by_key(|finding| finding.at);
-        let (duration, requests) = (self.log.now(), self.log.counts().0);
+        let duration = self.log.now();
+        let requests = self.log.counts().0;
         Outcome { duration, requests, findings, warnings, timeline, ..Outcome::default() }
     }
 }

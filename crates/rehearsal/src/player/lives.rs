@@ -29,7 +29,9 @@ impl Lives {
     }
 
     pub(super) fn ended(&mut self, now: Duration) {
-        (self.running_since, self.last_crashed, self.last_end) = (None, None, now);
+        self.running_since = None;
+        self.last_crashed = None;
+        self.last_end = now;
     }
 
     /// Whether COMMAND has clearly outlived the life that crashed last.
@@ -70,7 +72,8 @@ mod tests {
             (vec![(95, 105, true), (106, 116, false)], 118, 136, true, false),
             (vec![(20, 120, false)], 121, 190, false, true),
         ] {
-            let (mut lives, seconds) = (Lives::default(), Duration::from_secs);
+            let mut lives = Lives::default();
+            let seconds = Duration::from_secs;
             for &(from, to, was_provoked) in &crashed {
                 lives.running_since = Some(seconds(from));
                 lives.crashed(seconds(to), was_provoked);

@@ -77,7 +77,8 @@ enum Purpose<'a> {
 }
 
 pub async fn play_all(context: &RunContext, scenarios: &[Scenario]) -> Vec<Outcome> {
-    let (mut outcomes, mut shared) = (Vec::new(), None);
+    let mut outcomes = Vec::new();
+    let mut shared = None;
     if context.workload.as_ref().is_some_and(|workload| workload.steps.len() == 1) {
         context
             .observer
@@ -140,7 +141,8 @@ async fn play(
         ),
         None => None,
     };
-    let (worker, mut group) = (worker.as_ref(), None);
+    let worker = worker.as_ref();
+    let mut group = None;
     let mut runner = StepRunner::new(&run, scenario, worker);
     if matches!(purpose, Purpose::Test(_)) {
         runner.arm_leading_faults()?;

@@ -20,7 +20,8 @@ const REFUSED_WRITES_POLL: Duration = Duration::from_millis(500);
 impl Run<'_> {
     /// Returns false, and reports what is missing, if the client has not recovered within `limit`.
     pub(super) async fn recover(&self, limit: Duration) -> bool {
-        let (journal, deadline) = (self.journal, Instant::now() + limit);
+        let journal = self.journal;
+        let deadline = Instant::now() + limit;
         loop {
             let mut pending = journal.unrecovered();
             pending
@@ -40,7 +41,8 @@ impl Run<'_> {
     /// the `deadline`.
     pub(super) async fn until_work_is_done(&self, deadline: Instant) {
         loop {
-            let (has_ended, abandoned) = (self.command.has_ended(), self.abandoned_writes().await);
+            let has_ended = self.command.has_ended();
+            let abandoned = self.abandoned_writes().await;
             let is_ending = self.stage.context.is_once && !has_ended;
             if has_ended || (abandoned.is_empty() && !is_ending) || Instant::now() >= deadline {
                 if is_ending {

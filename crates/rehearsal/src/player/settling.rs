@@ -12,7 +12,7 @@ use wire::{Verb, duration};
 
 use super::Run;
 use crate::{
-    layers::record::{Exchange, printable},
+    layers::record::{Exchange, clipped},
     oracle::{Difference, Key, Mirror},
 };
 
@@ -57,13 +57,15 @@ impl<'a> Settling<'a> {
 
     /// Takes in the requests that have come since the last call.
     pub(super) fn observe(&self) {
-        let (seen, life) = (&mut *self.seen.borrow_mut(), self.run.journal.lives().running_since);
+        let seen = &mut *self.seen.borrow_mut();
+        let life = self.run.journal.lives().running_since;
         if seen.life.0 != life {
             seen.life = (life, HashSet::new());
         }
         self.run.journal.log.with_exchanges(|all| {
             for exchange in &all[all.partition_point(|exchange| exchange.id <= seen.last_id)..] {
-                let (object, asked) = (Key::of_target(&exchange.target), &mut seen.life.1);
+                let object = Key::of_target(&exchange.target);
+                let asked = &mut seen.life.1;
                 if asked.len() < MAX_RESOURCES && asked.insert(object.collection()) {
                     self.stir();
                 }
@@ -146,7 +148,7 @@ impl<'a> Settling<'a> {
         (!names.is_empty()).then(|| {
             format!(
                 "`ignore` names {}, which the cluster does not serve; give the plural",
-                printable(&names.join(", "))
+                clipped(&names.join(", "))
             )
         })
     }

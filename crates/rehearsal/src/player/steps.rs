@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     judge::{Finding, Kind, advice_for_check},
-    layers::record::printable,
+    layers::record::clipped,
     scenario::{Check, Expect, Fired, Migrate, Scenario, StatusChange, Step},
     timeline::BandKind,
 };
@@ -71,7 +71,8 @@ impl<'a> StepRunner<'a> {
 
     /// Plays the steps, ends the faults, and waits for the client to recover.
     pub(super) async fn play(&mut self) -> Result<(), Halt> {
-        let (run, journal) = (self.run, self.run.journal);
+        let run = self.run;
+        let journal = self.run.journal;
         while let Some(step) = self.scenario.steps.get(self.current) {
             if !matches!(step, Step::Migrate(_)) {
                 self.begin_work_if_due();
@@ -142,7 +143,8 @@ impl<'a> StepRunner<'a> {
     }
 
     fn announce(&mut self) -> String {
-        let (steps, description) = (&self.scenario.steps, self.scenario.steps[self.current].describe());
+        let steps = &self.scenario.steps;
+        let description = self.scenario.steps[self.current].describe();
         let line = format!("{}/{} {description}", self.current + 1, steps.len());
         self.run.journal.say(&line);
         self.run.journal.doing(line);
@@ -294,7 +296,8 @@ impl<'a> StepRunner<'a> {
 
     async fn set_status(&mut self, StatusChange { object, status }: &StatusChange) -> anyhow::Result<()> {
         // If the resource is given without its group, take the group from the client's requests.
-        let (given, prefix) = (&object.resource, format!("{}.", object.resource));
+        let given = &object.resource;
+        let prefix = format!("{}.", object.resource);
         let asked = self.run.journal.log.with_exchanges(|exchanges| {
             let mut resources = exchanges.iter().map(|exchange| &exchange.target.resource);
             resources
@@ -327,9 +330,12 @@ impl<'a> StepRunner<'a> {
             }
         };
         let Ok(result) = timeout(*within, passes).await else {
-            let (step, program, within) = (self.current + 1, printable(&run[0]), duration::format(*within));
+            let step = self.current + 1;
+            let program = clipped(&run[0]);
+            let within = duration::format(*within);
             let message = format!("step {step}: {program} did not pass within {within}; {last}");
-            let (journal, has_ended) = (self.run.journal, self.run.command.has_ended());
+            let journal = self.run.journal;
+            let has_ended = self.run.command.has_ended();
             let advice = journal.log.with_exchanges(|exchanges| advice_for_check(exchanges, has_ended));
             return self.report(Finding { advice, ..journal.finding(Kind::CheckFailed, "", message) });
         };
@@ -339,7 +345,8 @@ impl<'a> StepRunner<'a> {
     /// Ends the faults, and warns of steps that were left undone and of optional faults that never fired.
     pub(super) fn finish(&mut self) {
         self.faults.clear(&[]);
-        let (journal, total) = (self.run.journal, self.scenario.steps.len());
+        let journal = self.run.journal;
+        let total = self.scenario.steps.len();
         if self.current < total {
             journal.warn(format!("the scenario ended at step {} of {total}", self.current + 1));
         }

@@ -152,7 +152,8 @@ async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Tri
     };
     stage.check().await?;
     let transcript = std::mem::take(&mut interceptor.state().transcript);
-    let ((moment, moment_step), longest_wait) = (player.moment.get(), player.longest_wait.get());
+    let (moment, moment_step) = player.moment.get();
+    let longest_wait = player.longest_wait.get();
     Ok((Trial { ending, outcome, transcript, moment, moment_step, longest_wait }, trace))
 }
 
@@ -169,7 +170,8 @@ struct Player<'a> {
 
 impl Player<'_> {
     async fn trace(&self) -> Result<Trace, Halt> {
-        let (settling, mut states) = (&self.worker.settling, Vec::new());
+        let settling = &self.worker.settling;
+        let mut states = Vec::new();
         for step in 0..=self.workload.steps.len() {
             if step > 0
                 && let Some(obstacle) = self.worker.play_next(STEP_TIMEOUT).await?
@@ -295,9 +297,11 @@ impl Player<'_> {
     /// Returns what kept the step from being played. A program does not say that it depends on COMMAND: it may wait for it,
     /// or write to an object that only waits for COMMAND to let it go.
     async fn play_while_held(&self, task: Task<'_>, step: usize) -> Result<Option<String>, Halt> {
-        let (settling, title) = (&self.worker.settling, self.workload.step_title(step));
+        let settling = &self.worker.settling;
+        let title = self.workload.step_title(step);
         if matches!(self.workload.steps[step - 1].action, Action::Run(_)) {
-            let (state, usual) = (settling.mirror.snapshot()?, &task.reference[0].states[step - 1]);
+            let state = settling.mirror.snapshot()?;
+            let usual = &task.reference[0].states[step - 1];
             let is_lingering = |(object, text): &(&Key, &Arc<str>)| {
                 text.contains(r#""deletionTimestamp":"#) && !usual.contains_key(object)
             };
@@ -364,7 +368,8 @@ impl Player<'_> {
 
     /// Waits for the reference's state after `step`. Returns false, with findings, if it does not come or came needlessly.
     async fn compare(&self, task: Task<'_>, step: usize) -> anyhow::Result<bool> {
-        let (worker, began) = (self.worker, Instant::now());
+        let worker = self.worker;
+        let began = Instant::now();
         let expected: [&ClusterState; 2] = task.reference.each_ref().map(|trace| &trace.states[step]);
         let had_begun = self.has_begun();
         let is_undisturbed = !had_begun && (step < task.plan.step || task.plan.kind == PlanKind::Stale);
@@ -398,7 +403,8 @@ impl Player<'_> {
 
     /// A crash loop that begins in the last step leaves the state as it should be.
     async fn check_that_it_stays_up(&self, patience: Duration) {
-        let (journal, deadline) = (self.run.journal, Instant::now() + patience + MIN_UPTIME);
+        let journal = self.run.journal;
+        let deadline = Instant::now() + patience + MIN_UPTIME;
         let crashes = || journal.lives().crashes.len();
         while crashes() > 0 && !journal.lives().has_been_up(MIN_UPTIME, journal.log.now()) {
             if Instant::now() >= deadline {

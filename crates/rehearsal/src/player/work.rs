@@ -134,7 +134,9 @@ impl<'a> Worker<'a> {
 
     /// Returns what kept the next step from being played within `patience`, if anything did.
     pub(super) async fn play_next(&self, patience: Duration) -> Result<Option<String>, Halt> {
-        let (index, journal, deadline) = (self.next.get(), self.run.journal, Instant::now() + patience);
+        let index = self.next.get();
+        let journal = self.run.journal;
+        let deadline = Instant::now() + patience;
         let step = &self.workload.steps[index];
         let title = format!("step {} of the workload ({})", index + 1, step.describe());
         journal.say(&format!("work {}/{} {}", index + 1, self.workload.steps.len(), step.describe()));
@@ -161,7 +163,8 @@ impl<'a> Worker<'a> {
     /// Ends a reference run.
     pub(super) async fn trace(&self) -> Result<Trace, Halt> {
         self.play_steps(usize::MAX).await?;
-        let (mirror, began) = (&self.settling.mirror, self.run.journal.log.now());
+        let mirror = &self.settling.mirror;
+        let began = self.run.journal.log.now();
         let before_last_step = mirror.snapshot()?;
         if let Some(obstacle) = self.play_next(STEP_TIMEOUT).await? {
             return Err(anyhow!(obstacle).into());
@@ -183,7 +186,8 @@ impl<'a> Worker<'a> {
 
     /// Ends a run whose client has recovered: plays the steps that are left, and compares the states with the reference's.
     pub(super) async fn judge(&self, [first, second]: &Reference, limit: Duration) -> Result<(), Halt> {
-        let (journal, last) = (self.run.journal, self.workload.steps.len() - 1);
+        let journal = self.run.journal;
+        let last = self.workload.steps.len() - 1;
         if !first.has_written && !second.has_written {
             journal.warn(
                 "COMMAND wrote nothing in the reference runs, so the workload says little about it".into(),
@@ -203,7 +207,8 @@ impl<'a> Worker<'a> {
         let reaction = (first.has_reacted_to_last_step && second.has_reacted_to_last_step).then_some(began);
         let end = self.converge([&first.states[1], &second.states[1]], reaction, limit).await?;
         if reaction.is_some_and(|since| !self.settling.has_written_since(since)) {
-            let (step, limit) = (self.workload.steps[last].describe(), duration::format(limit));
+            let step = self.workload.steps[last].describe();
+            let limit = duration::format(limit);
             let message = format!(
                 "the last step ({step}) drew writes without faults, and none within {limit} after them"
             );
@@ -229,7 +234,8 @@ impl<'a> Worker<'a> {
 
     /// Returns whether there are any.
     pub(super) fn report_needless_changes(&self, reference: [&Trace; 2]) -> bool {
-        let (changes, journal) = (self.settling.mirror.changes(), self.run.journal);
+        let changes = self.settling.mirror.changes();
+        let journal = self.run.journal;
         let found = needless(reference.map(|trace| &trace.changes), &changes, &self.run.stage.scope.borrow());
         for (object, message) in &found {
             journal.report([journal.finding(Kind::NeedlessChange, &object.resource, message.clone())]);
@@ -254,14 +260,17 @@ impl<'a> Worker<'a> {
         reaction: Option<Duration>,
         limit: Duration,
     ) -> anyhow::Result<Vec<Difference>> {
-        let (settling, journal) = (&self.settling, self.run.journal);
+        let settling = &self.settling;
+        let journal = self.run.journal;
         let _ = settling.until_at_work(false).await;
         let band =
             journal.begin(BandKind::Step, "compare".into(), "the state has to become the reference's".into());
-        let (deadline, mut compared_at) = (Instant::now() + limit + settling.quiet_time, None);
+        let deadline = Instant::now() + limit + settling.quiet_time;
+        let mut compared_at = None;
         loop {
             // A comparison is dear, so it is made once for each state in which the cluster comes to rest.
-            let (state, is_late) = (Some(settling.last_change()), Instant::now() >= deadline);
+            let state = Some(settling.last_change());
+            let is_late = Instant::now() >= deadline;
             let has_reacted = reaction.is_none_or(|since| settling.has_written_since(since));
             if is_late || (has_reacted && settling.is_quiet() && state != compared_at) {
                 settling.catch_up().await?;

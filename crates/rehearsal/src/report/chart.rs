@@ -229,7 +229,8 @@ impl<'a> Chart<'a> {
     }
 
     fn pins(&self) -> Markup {
-        let (mut rows, room) = (Rows::default(), self.outcome.duration / 40);
+        let mut rows = Rows::default();
+        let room = self.outcome.duration / 40;
         let content = html! {
             @for (finding, number) in self.outcome.findings.iter().zip(1..) {
                 a.number.pin.allowed[self.outcome.allows(finding)] id={ (self.id) "-p" (number) } href={ "#" (self.id) "-f" (number) }
@@ -242,7 +243,8 @@ impl<'a> Chart<'a> {
 
     /// One resource's lane: marks for ordinary requests in the first two rows, and bars for watches below them.
     fn resource(&self, name: &str, exchanges: &[&Exchange]) -> Markup {
-        let (mut rows, findings) = (Rows::default(), &self.outcome.findings);
+        let mut rows = Rows::default();
+        let findings = &self.outcome.findings;
         let content = html! {
             @for exchange in exchanges {
                 @let id = format!("{}-r{}", self.id, exchange.id);

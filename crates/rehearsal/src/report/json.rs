@@ -44,7 +44,8 @@ pub(super) fn finding_fields(outcome: &Outcome, finding: &Finding) -> Value {
 /// One line of the file from `--requests`.
 pub fn request_line(run: &str, exchange: &Exchange) -> String {
     let mut line = evidence(exchange);
-    (line["scenario"], line["id"]) = (run.into(), exchange.id.into());
+    line["scenario"] = run.into();
+    line["id"] = exchange.id.into();
     format!("{line}\n")
 }
 

@@ -18,8 +18,9 @@ pub fn render(outcomes: &[Outcome]) -> String {
 
 fn write(xml: &mut Writer<Vec<u8>>, outcomes: &[Outcome]) -> io::Result<()> {
     let with = |verdict| outcomes.iter().filter(|outcome| outcome.verdict() == verdict).count().to_string();
-    let (tests, failures, errors) =
-        (outcomes.len().to_string(), with(Verdict::Failed), with(Verdict::CouldNotRun));
+    let tests = outcomes.len().to_string();
+    let failures = with(Verdict::Failed);
+    let errors = with(Verdict::CouldNotRun);
     let time = seconds(outcomes.iter().map(|outcome| outcome.duration).sum()).to_string();
     let totals = [
         ("name", "shardgate"),
@@ -42,7 +43,8 @@ fn case(xml: &mut Writer<Vec<u8>>, outcome: &Outcome) -> io::Result<()> {
         let evidence: Vec<_> = differences.chain(finding.evidence.iter().map(line)).collect();
         format!("{}\n{}\n{}\n", headline(outcome, finding), evidence.join("\n"), finding.advice)
     };
-    let (name, time) = (legal(&outcome.scenario), seconds(outcome.duration).to_string());
+    let name = legal(&outcome.scenario);
+    let time = seconds(outcome.duration).to_string();
     let case = xml.create_element("testcase").with_attributes([
         ("classname", "shardgate"),
         ("name", &name),
@@ -57,7 +59,8 @@ fn case(xml: &mut Writer<Vec<u8>>, outcome: &Outcome) -> io::Result<()> {
         }
         // All failures go in one element, because many JUnit readers show only one.
         if let Some(first) = failures.first() {
-            let (kind, message) = (first.kind.to_string(), legal(&headline(outcome, first)));
+            let kind = first.kind.to_string();
+            let message = legal(&headline(outcome, first));
             let text = legal(&failures.into_iter().map(details).collect::<String>());
             let failure =
                 xml.create_element("failure").with_attributes([("type", &*kind), ("message", &message)]);

@@ -14,7 +14,7 @@ use transport::sync::lock;
 use wire::duration;
 
 use crate::{
-    layers::record::printable,
+    layers::record::clipped,
     process::{Output, ProcessGroup},
 };
 
@@ -67,8 +67,7 @@ impl Daemon {
 
     fn explain(&self, what: &str) -> anyhow::Error {
         // The cause is at the end of a line, after the time and the place in the source.
-        let tail =
-            |line: &String| printable(&line[line.ceil_char_boundary(line.len().saturating_sub(200))..]);
+        let tail = |line: &String| clipped(&line[line.ceil_char_boundary(line.len().saturating_sub(200))..]);
         let lines: String =
             lock(&self.last_lines).iter().map(|line| format!("\n    {}", tail(line))).collect();
         anyhow!("the sandbox's {} {what}. It last wrote:{lines}", self.name)

@@ -88,7 +88,8 @@ impl Sandbox {
         if served.is_subset(&self.known_resources) {
             return Ok(());
         }
-        (self.controller_manager, self.known_resources) = (None, served);
+        self.controller_manager = None;
+        self.known_resources = served;
         let daemon = self.controller_manager.insert(Daemon::start(&command, &[])?);
         if !self.programs.collects_garbage() {
             return Ok(());
@@ -125,7 +126,8 @@ impl Sandbox {
 
 fn free_ports() -> std::io::Result<[u16; 2]> {
     let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
-    let (first, second) = (bind()?, bind()?);
+    let first = bind()?;
+    let second = bind()?;
     Ok([first.local_addr()?.port(), second.local_addr()?.port()])
 }
 

@@ -43,7 +43,8 @@ impl Programs {
                 )
             })
         };
-        let (api_server, etcd) = (required("kube-apiserver")?, required("etcd")?);
+        let api_server = required("kube-apiserver")?;
+        let etcd = required("etcd")?;
         let controller_manager = match locate("kube-controller-manager") {
             Some(path) => Some(Program::at(path).await?),
             None => None,

@@ -40,7 +40,9 @@ async fn run(cluster: Arc<Cluster>) {
     let (volumes, _watch) = cache::<PersistentVolume>(&client);
     loop {
         sleep(INTERVAL).await;
-        let (all_pods, all_claims, all_volumes) = (pods.state(), claims.state(), volumes.state());
+        let all_pods = pods.state();
+        let all_claims = claims.state();
+        let all_volumes = volumes.state();
         tokio::join!(
             join_all(all_pods.iter().map(|pod| pods::advance(&cluster, pod, &claims))),
             join_all(all_claims.iter().map(|claim| volumes::advance_claim(&cluster, claim))),

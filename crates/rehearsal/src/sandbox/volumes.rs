@@ -19,13 +19,16 @@ pub(super) fn is_bound(claim: &PersistentVolumeClaim) -> bool {
 
 /// Binds a claim to a volume of the size that it asks for. A claim that names a volume waits until that exists.
 pub(super) async fn advance_claim(cluster: &Cluster, claim: &PersistentVolumeClaim) -> Option<()> {
-    let (spec, name, namespace) = (claim.spec.as_ref()?, claim.name_any(), claim.namespace()?);
+    let spec = claim.spec.as_ref()?;
+    let name = claim.name_any();
+    let namespace = claim.namespace()?;
     let size = spec.resources.as_ref()?.requests.as_ref()?.get("storage")?;
     let has = claim.status.as_ref().and_then(|status| status.capacity.as_ref()?.get("storage"));
     if claim.metadata.deletion_timestamp.is_some() || (is_bound(claim) && has == Some(size)) {
         return None;
     }
-    let (uid, capacity) = (claim.uid()?, json!({"storage": size}));
+    let uid = claim.uid()?;
+    let capacity = json!({"storage": size});
     let volume_name = spec.volume_name.clone().unwrap_or_else(|| format!("pvc-{uid}"));
     let owner = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": namespace, "name": name, "uid": uid});
     if spec.volume_name.is_none() {
@@ -63,7 +66,8 @@ pub(super) async fn reclaim(
     volume: &PersistentVolume,
     claims: &Store<PersistentVolumeClaim>,
 ) -> Option<()> {
-    let (spec, phase) = (volume.spec.as_ref()?, volume.status.as_ref()?.phase.as_deref());
+    let spec = volume.spec.as_ref()?;
+    let phase = volume.status.as_ref()?.phase.as_deref();
     let owner = spec.claim_ref.as_ref().filter(|owner| owner.uid.is_some())?;
     let claim = claims.get(&ObjectRef::new(owner.name.as_ref()?).within(owner.namespace.as_ref()?));
     let path = format!("{VOLUMES}/{}", volume.name_any());

@@ -15,7 +15,7 @@ use schema::{File, RawStep};
 use transport::files;
 use wire::{FaultName, duration};
 
-use crate::{ObjectName, judge::Kind, layers::record::printable};
+use crate::{ObjectName, judge::Kind, layers::record::clipped};
 
 macro_rules! builtin {
     ($($name:literal),+) => { [$(($name, include_str!(concat!("builtin/", $name, ".yaml")))),+] };
@@ -84,7 +84,7 @@ impl Step {
     /// A one-line description. It leaves out program arguments and bodies, which a report must not contain.
     pub(crate) fn describe(&self) -> String {
         let names = |names: &[FaultName]| names.iter().map(FaultName::as_str).collect::<Vec<_>>().join(", ");
-        let program = |command: &[String]| printable(&command[0]);
+        let program = |command: &[String]| clipped(&command[0]);
         match self {
             Self::Expect(expect) => format!("expect {}", expect.matcher),
             Self::Require(expect) => format!("wait for {}", expect.matcher),
@@ -150,8 +150,8 @@ impl Scenario {
         }
         let stem = || source.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         Ok(Self {
-            name: printable(&file.name.unwrap_or_else(stem)).into(),
-            description: printable(file.description.trim()).into(),
+            name: clipped(&file.name.unwrap_or_else(stem)).into(),
+            description: clipped(file.description.trim()).into(),
             recover_within: overrides.recover_within.unwrap_or(file.recover_within),
             restart: file.restart,
             allow: file.allow,

@@ -183,8 +183,8 @@ impl SetStatus {
     pub(super) fn complete(self, overrides: &ScenarioOverrides) -> Result<StatusChange, Invalid> {
         let missing = "say which object's status to change and how, such as \
                        --object widgets.example.com/my-widget --status '{\"phase\": \"Ready\"}'";
-        let (object, status) =
-            (overrides.object.clone().or(self.object), overrides.status.clone().or(self.status));
+        let object = overrides.object.clone().or(self.object);
+        let status = overrides.status.clone().or(self.status);
         let (object, status) = object.zip(status).ok_or_else(|| Invalid::new("", missing))?;
         Ok(StatusChange { object, status })
     }

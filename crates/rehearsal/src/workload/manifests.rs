@@ -7,7 +7,7 @@ use serde_json::Value;
 use serde_saphyr::{MessageFormatter, UserMessageFormatter};
 use transport::files;
 
-use crate::layers::record::printable;
+use crate::layers::record::clipped;
 
 /// Large CRDs have far more YAML nodes than the parser allows by default.
 const MAX_NODES: usize = 4_000_000;
@@ -76,5 +76,5 @@ pub(super) fn objects_in(mut document: Value) -> anyhow::Result<Vec<Value>> {
 pub(super) fn title(object: &Value) -> String {
     let [kind, name] =
         [&object["kind"], &object["metadata"]["name"]].map(|text| text.as_str().unwrap_or_default());
-    printable(&format!("{kind} {name}")).into()
+    clipped(&format!("{kind} {name}")).into()
 }

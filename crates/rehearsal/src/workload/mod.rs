@@ -15,7 +15,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use transport::files;
 
-use crate::{ObjectName, layers::record::printable, oracle::Ignored, scenario::locate};
+use crate::{ObjectName, layers::record::clipped, oracle::Ignored, scenario::locate};
 
 const DEFAULT_SETTLE: Duration = Duration::from_secs(2);
 
@@ -162,7 +162,7 @@ impl WorkStep {
             Action::Apply(objects) => format!("apply {} objects", objects.len()),
             Action::Patch(patch) => format!("patch {}", patch.object),
             Action::Delete(object) => format!("delete {object}"),
-            Action::Run(command) => format!("run {}", printable(&command[0])),
+            Action::Run(command) => format!("run {}", clipped(&command[0])),
         }
     }
 }

@@ -36,7 +36,8 @@ impl WorkStep {
                     return Ok(unserved(object));
                 };
                 // On a resource with a status subresource, a patch of the object would ignore the status without a word.
-                let (mut merge, mut patches) = (merge.clone(), Vec::new());
+                let mut merge = merge.clone();
+                let mut patches = Vec::new();
                 if cluster.resource(&object.resource).await?.is_some_and(|resource| resource.has_status) {
                     patches.extend(
                         merge
@@ -106,7 +107,7 @@ fn still_there(object: &Value) -> String {
     let finalizers =
         object["metadata"]["finalizers"].as_array().into_iter().flatten().filter_map(Value::as_str);
     let finalizers: String = finalizers.map(|name| format!(", and has the finalizer {name}")).collect();
-    crate::layers::record::printable(&format!(
+    crate::layers::record::clipped(&format!(
         "{} is still being deleted{finalizers}",
         manifests::title(object)
     ))

@@ -77,8 +77,14 @@ impl Budget {
 
     pub fn new(mib: NonZeroU16) -> Arc<Self> {
         let limit = usize::from(mib.get()) << 20;
-        let (in_transit, held, whole, unread) = Default::default();
-        Arc::new(Self { limit, in_transit, held, whole, unread, intake: Intake::new() })
+        Arc::new(Self {
+            limit,
+            in_transit: 0.into(),
+            held: 0.into(),
+            whole: 0.into(),
+            unread: 0.into(),
+            intake: Intake::new(),
+        })
     }
 
     /// The budget of the listener that a request came to. All requests that came to none share one of the default size.

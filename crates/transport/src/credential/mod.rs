@@ -43,9 +43,9 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Sends requests with a kubeconfig's credential, and renews it when it expires, after a 401, or when its files change.
 #[derive(Clone)]
-pub struct KubeconfigCredential(Arc<Shared>);
+pub struct KubeconfigCredential(Arc<Renewer>);
 
-struct Shared {
+struct Renewer {
     source: CredentialSource,
     session: Swap<Session>,
     /// Locked while the session is being replaced.
@@ -84,11 +84,13 @@ struct Session {
 
 impl KubeconfigCredential {
     async fn new(source: CredentialSource, profile: Profile) -> anyhow::Result<Self> {
-        let (read, hash, compared) = (profile.clone(), hash_of(&profile.files).await?, Instant::now());
+        let read = profile.clone();
+        let hash = hash_of(&profile.files).await?;
+        let compared = Instant::now();
         let renewals = Renewals { read, hash, reload_problem: None, compared, refused: None, failure: None };
         profile.warnings.iter().for_each(|warning| warn!(context = profile.context, "{warning}"));
         let session = Session::open(profile, None).await?.into();
-        Ok(Self(Arc::new(Shared { source, session, renewals: renewals.into(), requests: 0.into() })))
+        Ok(Self(Arc::new(Renewer { source, session, renewals: renewals.into(), requests: 0.into() })))
     }
 
     pub fn context(&self) -> String {
@@ -136,7 +138,7 @@ impl KubeconfigCredential {
     }
 }
 
-impl Shared {
+impl Renewer {
     async fn bring_up_to_date(self: Arc<Self>) -> anyhow::Result<Arc<Session>> {
         let seen = self.session.get();
         let renewals = &mut *self.renewals.lock().await;
@@ -185,8 +187,8 @@ impl Shared {
         if std::mem::replace(&mut renewals.hash, hash) == hash && !is_retry_due {
             return Ok(());
         }
-        let (earlier, part) =
-            (self.session.get(), renewals.read.files.first().map(|file| file.display().to_string()));
+        let earlier = self.session.get();
+        let part = renewals.read.files.first().map(|file| file.display().to_string());
         let reloaded = async {
             let profile = self.source.read().await?;
             ensure!(profile.server == earlier.profile.server, "another server needs a restart");

@@ -94,7 +94,8 @@ async fn refresh(Oidc { settings, .. }: &Oidc, proxy: &Proxy) -> anyhow::Result<
     let issuer = Issuer { tls: TlsFiles { authorities, ..TlsFiles::default() }, proxy };
     let escape = |text: &String| utf8_percent_encode(text, NOT_IN_FORMS).to_string();
     let form = format!("grant_type=refresh_token&refresh_token={}", escape(required("refresh-token")?));
-    let (id, secret) = (escape(required("client-id")?), settings.get("client-secret").map(escape));
+    let id = escape(required("client-id")?);
+    let secret = settings.get("client-secret").map(escape);
 
     let discovery =
         format!("{}/.well-known/openid-configuration", required("idp-issuer-url")?.trim_end_matches('/'));

@@ -29,7 +29,8 @@ pub fn discard(body: impl http_body::Body + Send + 'static) {
         && let Ok(runtime) = tokio::runtime::Handle::try_current()
     {
         let read = async move {
-            let (mut body, mut discarded) = (pin!(body), 0);
+            let mut body = pin!(body);
+            let mut discarded = 0;
             while discarded <= MAX_BODY_BYTES
                 && let Some(Ok(frame)) = body.frame().await
             {

@@ -173,7 +173,8 @@ mod tests {
     async fn a_slow_reader_holds_the_writer_back_and_gets_every_byte() {
         let (near, mut far) = duplex(999);
         let (mut stream, flusher) = split(near);
-        let (sent, mut received) = (Vec::from_iter((0..300_000).map(|n| (n % 251) as u8)), Vec::new());
+        let sent = Vec::from_iter((0..300_000).map(|n| (n % 251) as u8));
+        let mut received = Vec::new();
         flusher.begin();
         let connection = pin!(async {
             stream.write_all(&sent).await?;

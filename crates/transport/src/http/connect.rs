@@ -215,7 +215,8 @@ impl Connector {
             Some(address) => vec![address].into_iter(),
             None => self.origin.addresses().await?.into_iter(),
         };
-        let (mut attempts, mut failure) = (FuturesUnordered::new(), "its name has no address".into());
+        let mut attempts = FuturesUnordered::new();
+        let mut failure = "its name has no address".into();
         loop {
             attempts.extend(untried.next().map(|address| self.connect_to(address, offer_http2)));
             tokio::select! {

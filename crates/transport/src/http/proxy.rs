@@ -73,7 +73,8 @@ pub fn exceptions_in_environment() -> Option<String> {
 
 /// hyper-util matches as curl does. Go also knows `host:port` and `*.domain`, and takes `.domain` for subdomains only.
 fn is_excepted(origin: &Origin, no_proxy: &str) -> bool {
-    let (no_proxy, port) = (no_proxy.to_lowercase(), format!(":{}", origin.port()));
+    let no_proxy = no_proxy.to_lowercase();
+    let port = format!(":{}", origin.port());
     no_proxy.split(',').map(str::trim).any(|entry| {
         let host =
             entry.strip_suffix(&port).unwrap_or(entry).trim_matches(['[', ']']).trim_start_matches('*');

@@ -95,8 +95,9 @@ users:
 
     #[test]
     fn no_damage_makes_it_panic_or_quote_a_credential() {
-        let (file, mut random, mut refused) =
-            (tempfile::NamedTempFile::new().unwrap(), fastrand::Rng::with_seed(410), 0);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut random = fastrand::Rng::with_seed(410);
+        let mut refused = 0;
         for _ in 0..2000 {
             let mut text = GOOD.as_bytes().to_vec();
             for _ in 0..random.u8(1..4) {

@@ -116,7 +116,8 @@ impl Profile {
             this.tls = this.read_tls((&cluster, &cluster_file), (&user, &user_file))?;
             this.login = this.read_login(&cluster, user, &user_file)?;
         }
-        let (is_tls, tls) = (this.server.is_tls(), &this.tls);
+        let is_tls = this.server.is_tls();
+        let tls = &this.tls;
         let warnings = [
             (
                 !is_tls && has_login,
@@ -143,8 +144,8 @@ impl Profile {
         let server = Some(config.cluster_url.to_string());
         let cluster = Cluster { server, certificate_authority: Some("ca.crt".into()), ..Cluster::default() };
         let user = AuthInfo { token_file: Some("token".into()), ..AuthInfo::default() };
-        let (namespace, file) =
-            (Some(config.default_namespace), Path::new(SERVICE_ACCOUNT_DIR).join("token"));
+        let namespace = Some(config.default_namespace);
+        let file = Path::new(SERVICE_ACCOUNT_DIR).join("token");
         Self::of(
             Chosen {
                 context: String::new(),
@@ -272,9 +273,11 @@ impl Profile {
 
 /// Like Go, it lets a leading `..` undo a part of the kubeconfig's path, even if that part is a symbolic link.
 fn beside(kubeconfig: &Path, path: &str) -> PathBuf {
-    let (mut folder, mut path) = (files::parent(kubeconfig), Path::new(path));
+    let mut folder = files::parent(kubeconfig);
+    let mut path = Path::new(path);
     while let (Some(parent), Ok(rest)) = (folder.parent(), path.strip_prefix("..")) {
-        (folder, path) = (parent, rest);
+        folder = parent;
+        path = rest;
     }
     folder.join(path)
 }

@@ -40,7 +40,7 @@ pub(super) fn into_response(response: http::Response<impl Source>) -> Response {
         return response.map(Body::new);
     }
     let (mut parts, body) = response.into_parts();
-    let shared = Arc::new(Shared(Mutex::new(Progress { body: Some(body), is_awaited: false })));
+    let shared = Arc::new(SharedProgress(Mutex::new(Progress { body: Some(body), is_awaited: false })));
     parts.extensions.insert(LongResponse(Arc::downgrade(&shared) as _));
     Response::from_parts(parts, Body::new(LongBody(shared)))
 }
@@ -66,9 +66,9 @@ struct Progress<B> {
     is_awaited: bool,
 }
 
-struct Shared<B>(Mutex<Progress<B>>);
+struct SharedProgress<B>(Mutex<Progress<B>>);
 
-impl<B: Source> ReadAhead for Shared<B> {
+impl<B: Source> ReadAhead for SharedProgress<B> {
     fn measure(&self) -> Option<usize> {
         let Progress { body, is_awaited } = &mut *lock(&self.0);
         body.as_mut().filter(|_| !*is_awaited).map(B::unread_bytes)
@@ -81,7 +81,7 @@ impl<B: Source> ReadAhead for Shared<B> {
     }
 }
 
-struct LongBody<B>(Arc<Shared<B>>);
+struct LongBody<B>(Arc<SharedProgress<B>>);
 
 impl<B: Source> http_body::Body for LongBody<B> {
     type Data = Bytes;

@@ -105,7 +105,8 @@ impl Connections {
 
     /// Reserves a stream, if possible on one of this thread's own connections.
     pub(super) fn reserve(&self) -> Option<Stream> {
-        let (open, thread) = (self.open.load(), thread_number());
+        let open = self.open.load();
+        let thread = thread_number();
         let find = |is_own| {
             open.iter()
                 .filter(|connection| (connection.thread == thread) == is_own)

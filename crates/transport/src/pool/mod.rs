@@ -153,9 +153,9 @@ impl Pool {
 
     pub fn new(connector: Connector) -> Self {
         let is_http1_only = AtomicBool::new(!connector.origin.is_tls());
-        let (opening, open, reading) = Default::default();
-        let (origin, ping_interval, idle) =
-            (connector.origin.clone(), Self::DEFAULT_PING_INTERVAL, http1::Idle::default().into());
+        let origin = connector.origin.clone();
+        let ping_interval = Self::DEFAULT_PING_INTERVAL;
+        let idle = http1::Idle::default().into();
         Self {
             origin,
             connector: connector.into(),
@@ -165,10 +165,10 @@ impl Pool {
             lists: http2::Connections::new(http2::LARGE_FRAME_BYTES),
             unproven: http2::Connections::new(http2::SMALL_FRAME_BYTES),
             cut: CancellationToken::new().into(),
-            reading,
-            opening,
+            reading: Arc::default(),
+            opening: Mutex::default(),
             is_http1_only,
-            open,
+            open: Arc::default(),
         }
     }
 
@@ -297,7 +297,8 @@ impl Pool {
     /// cannot be opened.
     fn grow(self: &Arc<Self>, class: ConnectionClass) {
         let Some(turn) = self.connections(class).try_growth_permit() else { return };
-        let (pool, thread) = (self.clone(), thread_number());
+        let pool = self.clone();
+        let thread = thread_number();
         tokio::spawn(async move {
             let _turn = turn;
             if descriptors::has_room(DescriptorUse::Idle) {
@@ -348,7 +349,9 @@ impl Pool {
     async fn connect(&self, class: ConnectionClass, thread: usize) -> Result<Slot, BoxError> {
         // Read in the opposite order of `renew`'s writes, so that a connection made with the old connector never joins
         // the new idle list.
-        let (descriptor, idle, connector) = (Descriptor::take(), self.idle.get(), self.connector.get());
+        let descriptor = Descriptor::take();
+        let idle = self.idle.get();
+        let connector = self.connector.get();
         let cut = self.cut.peek().child_token();
         let (stream, is_http2) = connector.connect(class != ConnectionClass::Exclusive).await?;
         if class != ConnectionClass::Exclusive {

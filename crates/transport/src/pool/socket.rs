@@ -94,7 +94,8 @@ impl AsyncRead for Socket {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        let (most, before) = (self.max_read, buffer.filled().len());
+        let most = self.max_read;
+        let before = buffer.filled().len();
         ready!(self.poll(cx, |stream, cx| Pin::new(&mut stream.take(most)).poll_read(cx, buffer)))?;
         let Reading { has_heard, budget } = &*self.reading;
         // Checked first, so that threads do not pass the flag's cache line to and fro.

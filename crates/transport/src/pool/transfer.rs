@@ -31,7 +31,8 @@ pub(super) fn exchange(
     request: Request,
 ) -> impl Future<Output = Result<Response, SendError>> {
     let (mut parts, body) = request.into_parts();
-    let (is_empty, is_read) = (body.is_end_stream(), parts.method == Method::GET);
+    let is_empty = body.is_end_stream();
+    let is_read = parts.method == Method::GET;
     if let Some(length) = body.size_hint().exact().filter(|_| !is_empty) {
         parts.headers.entry(CONTENT_LENGTH).or_insert(length.into());
     }

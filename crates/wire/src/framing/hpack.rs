@@ -70,7 +70,8 @@ impl<'a> Block<'a> {
 
     /// A string literal, and whether it is Huffman-coded.
     fn string(&mut self) -> Option<(bool, &'a [u8])> {
-        let (is_coded, len) = (self.0.first()? & 0x80 != 0, self.integer(7)?);
+        let is_coded = self.0.first()? & 0x80 != 0;
+        let len = self.integer(7)?;
         Some((is_coded, self.0.split_off(..len)?))
     }
 }

@@ -58,7 +58,8 @@ impl RequestLines {
 
     /// Returns the bytes for hyper, and whatever follows the end of a request's headers.
     pub(super) fn feed<'a>(&mut self, chunk: &'a [u8]) -> (Cow<'a, [u8]>, &'a [u8]) {
-        let (mut at, mut request_line) = (0, 0..0);
+        let mut at = 0;
+        let mut request_line = 0..0;
         while at < chunk.len() && self.position != Position::AfterHeaders {
             let rest = &chunk[at..];
             let piece = match self.position {

@@ -43,7 +43,8 @@ impl FrameRest {
             sizes.grow(passed);
         }
         if self.bytes == 0 && std::mem::take(&mut self.ends_block) {
-            (sizes.pending, sizes.ended) = (0, sizes.ended + 1);
+            sizes.pending = 0;
+            sizes.ended += 1;
         }
         passed
     }
@@ -72,7 +73,9 @@ impl Frames {
 
     fn walk<'a>(&mut self, bytes: &'a [u8], sizes: &mut HeaderSizes) -> Cow<'a, [u8]> {
         // `rewritten` stands for the bytes before `unchanged`.
-        let (mut rewritten, mut unchanged, mut at) = (Vec::new(), 0, 0);
+        let mut rewritten = Vec::new();
+        let mut unchanged = 0;
+        let mut at = 0;
         loop {
             at += self.rest.advance(bytes.len() - at, sizes);
             let Some(&[high, middle, low, kind, flags, ..]) = bytes[at..].first_chunk::<FRAME_HEADER_BYTES>()
@@ -218,7 +221,8 @@ mod tests {
                 PADDED | PRIORITY | END_HEADERS,
                 &[vec![2], block(&coded), vec![0; 2]].concat(),
             );
-            let (data, clean) = (frame(0, 0, &padded), frame(HEADERS, PRIORITY, &block(&plain("/"))));
+            let data = frame(0, 0, &padded);
+            let clean = frame(HEADERS, PRIORITY, &block(&plain("/")));
             let escaped = frame(HEADERS, PRIORITY | END_HEADERS, &block(&plain(expected)));
             for chunk_len in 1..200 {
                 let (out, _) = through(&[&data, &padded, &clean].map(Vec::as_slice).concat(), chunk_len);
@@ -230,8 +234,8 @@ mod tests {
     #[test]
     fn a_frame_that_grows_too_large_is_continued() {
         let block = |byte: &str| [vec![0x04], plain(&byte.repeat(6000))].concat();
-        let (first, second) =
-            (block("%3C")[..MAX_FRAME_BYTES].to_vec(), block("%3C").split_off(MAX_FRAME_BYTES));
+        let first = block("%3C")[..MAX_FRAME_BYTES].to_vec();
+        let second = block("%3C").split_off(MAX_FRAME_BYTES);
         assert_eq!(
             through(&frame(HEADERS, END_HEADERS | 1, &block("<")), 999).0,
             [frame(HEADERS, 1, &first), frame(CONTINUATION, END_HEADERS, &second)].concat()
@@ -251,7 +255,8 @@ mod tests {
             }
             .into_frames()
         };
-        let (most, marker) = ("x".repeat(MAX_BYTES), str::from_utf8(&TOO_LONG).unwrap());
+        let most = "x".repeat(MAX_BYTES);
+        let marker = str::from_utf8(&TOO_LONG).unwrap();
         for (sent, expected) in [
             (most.clone(), &*most),
             (format!("{most}x"), marker),
@@ -262,7 +267,8 @@ mod tests {
                 assert!(through(&frames(&sent), chunk_len).0 == frames(expected));
             }
         }
-        let (begun, other) = (&frames(&most)[..FRAME_HEADER_BYTES + MAX_FRAME_BYTES], frame(0, 0, b"data"));
+        let begun = &frames(&most)[..FRAME_HEADER_BYTES + MAX_FRAME_BYTES];
+        let other = frame(0, 0, b"data");
         assert!(through(&[begun, &other].concat(), 999).0 == [begun, &other].concat());
     }
 

@@ -55,8 +55,8 @@ pub struct WireScanner {
     http2: Frames,
 }
 
-impl WireScanner {
-    pub fn new() -> Self {
+impl Default for WireScanner {
+    fn default() -> Self {
         Self {
             preface: Some(PREFACE),
             sizes: HeaderSizes::default(),
@@ -64,7 +64,9 @@ impl WireScanner {
             http2: Frames::new(),
         }
     }
+}
 
+impl WireScanner {
     pub fn is_http1(&self) -> bool {
         self.preface.is_none()
     }
@@ -73,7 +75,8 @@ impl WireScanner {
     pub fn catch_up(&mut self, hyper: Http1Progress) {
         if self.is_http1() {
             if hyper.is_busy || hyper.requests_begun != self.sizes.ended {
-                (self.sizes.pending, self.sizes.ended) = (0, hyper.requests_begun);
+                self.sizes.pending = 0;
+                self.sizes.ended = hyper.requests_begun;
             }
             self.http1.catch_up(hyper);
         }
@@ -118,7 +121,8 @@ mod tests {
 
     #[test]
     fn on_http1_a_header_block_ends_when_hyper_says_so() {
-        let (mut scanner, mut onward) = (WireScanner::new(), Vec::new());
+        let mut scanner = WireScanner::default();
+        let mut onward = Vec::new();
         let mut pending = |requests_begun, chunk: &str| {
             scanner.catch_up(Http1Progress { requests_begun, ..Http1Progress::default() });
             onward.extend_from_slice(&scanner.feed(chunk.as_bytes()).0);

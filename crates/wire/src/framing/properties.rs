@@ -82,7 +82,8 @@ impl<R: FnMut(Http1Progress) -> Option<Vec<u8>>> Http1Parser<R> {
             Ok::<_, httparse::Error>(Complete((len, Http1Request { line, headers, body: Vec::new() })))
         })?;
         let header = |name: &[u8]| request.headers.iter().find(|field| field.0.eq_ignore_ascii_case(name));
-        let (is_chunked, is_upgrade) = (header(b"transfer-encoding").is_some(), header(b"upgrade").is_some());
+        let is_chunked = header(b"transfer-encoding").is_some();
+        let is_upgrade = header(b"upgrade").is_some();
         let len =
             header(b"content-length").map_or(Some(0), |field| str::from_utf8(&field.1).ok()?.parse().ok())?;
         // The response comes at once, so the body is read after it. That is the harder case for the scanner.
@@ -112,7 +113,9 @@ impl<R: FnMut(Http1Progress) -> Option<Vec<u8>>> Http1Parser<R> {
 }
 
 pub(super) fn parse_through_scanner(sent: &[u8], chunk_len: usize) -> Vec<Http1Request> {
-    let (mut scanner, mut chunks, mut rest) = (WireScanner::new(), sent.chunks(chunk_len), &[][..]);
+    let mut scanner = WireScanner::default();
+    let mut chunks = sent.chunks(chunk_len);
+    let mut rest = &[][..];
     Http1Parser::requests(|progress| {
         scanner.catch_up(progress);
         let onward;
@@ -144,7 +147,8 @@ pub fn http1_requests(sent: &[u8]) {
 
 /// What goes on to hyper of a connection that sends the preface and then `frames`.
 pub(super) fn frames_through_scanner(frames: &[u8], chunk_len: usize) -> (Vec<u8>, HeaderSizes) {
-    let (mut scanner, sent) = (WireScanner::new(), [PREFACE, frames].concat());
+    let mut scanner = WireScanner::default();
+    let sent = [PREFACE, frames].concat();
     let onward = sent.chunks(chunk_len).flat_map(|chunk| scanner.feed(chunk).0.into_owned());
     (onward.skip(PREFACE.len()).collect(), scanner.sizes)
 }
@@ -176,13 +180,15 @@ fn take_item(
     targets: &mut Vec<Vec<u8>>,
 ) -> Option<Http2Item> {
     let (header, mut payload) = take_frame(bytes)?;
-    let (flags, stream) = (header[4], &header[5..]);
+    let flags = header[4];
+    let stream = &header[5..];
     if header[3] != HEADERS {
         return Some(Http2Item::Frame([header, payload].concat()));
     }
     let padding = if flags & PADDED != 0 { usize::from(*payload.split_off_first()?) } else { 0 };
     let priority = payload.split_off(..if flags & PRIORITY != 0 { PRIORITY_BYTES } else { 0 })?.into();
-    let (mut block, mut last_flags) = (payload[..payload.len().checked_sub(padding)?].to_vec(), flags);
+    let mut block = payload[..payload.len().checked_sub(padding)?].to_vec();
+    let mut last_flags = flags;
     while last_flags & END_HEADERS == 0 {
         let (header, payload) =
             take_frame(bytes).filter(|(next, _)| next[3] == CONTINUATION && next[5..] == *stream)?;
@@ -204,7 +210,8 @@ fn take_item(
 }
 
 fn http2_items(mut bytes: &[u8]) -> (Vec<Http2Item>, Vec<Vec<u8>>) {
-    let (mut decoder, mut targets) = (loona_hpack::Decoder::new(), Vec::new());
+    let mut decoder = loona_hpack::Decoder::new();
+    let mut targets = Vec::new();
     (std::iter::from_fn(|| take_item(&mut bytes, &mut decoder, &mut targets)).collect(), targets)
 }
 
@@ -217,7 +224,8 @@ fn parsed(target: &[u8]) -> Option<Vec<u8>> {
 /// that changes is in the end the escaped one, or is marked for a 400 or a 414.
 pub fn http2_frames(frames: &[u8]) {
     let (onward, sizes) = frames_through_scanner(frames, usize::MAX);
-    let ((actual, actual_targets), (expected, sent_targets)) = (http2_items(&onward), http2_items(frames));
+    let (actual, actual_targets) = http2_items(&onward);
+    let (expected, sent_targets) = http2_items(frames);
     assert_eq!(actual[..expected.len().min(actual.len())], expected);
     for (actual, sent) in actual_targets.iter().zip(&sent_targets).filter(|(actual, sent)| actual != sent) {
         let is_marked = actual.iter().all(|byte| *byte == b'?')

@@ -64,7 +64,8 @@ mod tests {
 
     #[test]
     fn both_ways_give_the_same_target_and_the_http_crate_accepts_each_step() {
-        let (raw, escaped) = (b"/a`<?b>1&c=\"\"", b"/a%60%3C?b%3E1&c=%22%22");
+        let raw = b"/a`<?b>1&c=\"\"";
+        let escaped = b"/a%60%3C?b%3E1&c=%22%22";
         let substituted = substitute(raw).unwrap();
         assert_eq!(substituted.len(), raw.len());
         let parsed = PathAndQuery::try_from(substituted).unwrap();

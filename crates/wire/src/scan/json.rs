@@ -118,7 +118,9 @@ impl Scanner {
         match byte {
             b'"' => self.position = Position::InString,
             b'{' if self.is_on_path() && self.member == Member::Step => {
-                (self.depth, self.followed, self.member) = (self.depth + 1, self.depth + 1, Member::Unknown);
+                self.member = Member::Unknown;
+                self.followed = self.depth + 1;
+                self.depth += 1;
             }
             b'{' | b'[' => self.depth += 1,
             // A key occurs once, so there is nothing to find after an object on the path.

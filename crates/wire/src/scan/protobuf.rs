@@ -75,7 +75,8 @@ impl Scanner {
             };
             let count = wanted.min(self.remaining).min(chunk.len() as u64);
             let (taken, rest) = chunk.split_at(count as usize);
-            (chunk, self.remaining) = (rest, self.remaining - count);
+            chunk = rest;
+            self.remaining -= count;
             self.position = match self.position {
                 Position::Skipping(_) if count == wanted => Position::Tag,
                 Position::Skipping(_) => Position::Skipping(wanted - count),
@@ -102,7 +103,8 @@ impl Scanner {
 
     fn varint(&mut self, byte: u8) -> Position {
         let Some(bits) = u64::from(byte & 0x7f).checked_shl(self.varint_bits) else { return Position::Done };
-        (self.varint, self.varint_bits) = (self.varint | bits, self.varint_bits + 7);
+        self.varint |= bits;
+        self.varint_bits += 7;
         if byte & 0x80 != 0 {
             return self.position;
         }
@@ -124,7 +126,8 @@ impl Scanner {
         let is_wanted = field == self.version_field || Some(field) == self.name_field;
         match self.path {
             [step, rest @ ..] if step.field == field => {
-                (self.path, self.remaining) = (rest, length.min(self.remaining));
+                self.path = rest;
+                self.remaining = length.min(self.remaining);
                 Position::Skipping(step.prefix)
             }
             [] if is_wanted && length <= MAX_TEXT_BYTES as u64 => Position::Text { field, remaining: length },

@@ -121,7 +121,8 @@ impl Clients {
         peer: Option<&HeaderValue>,
     ) -> Arc<Client> {
         // One pass costs less than a lookup of each header.
-        let (mut sum, mut forwarded_for) = (0u64, None);
+        let mut sum = 0u64;
+        let mut forwarded_for = None;
         for (name, value) in request {
             if name == FORWARDED_FOR {
                 forwarded_for.get_or_insert(value);
@@ -151,7 +152,8 @@ impl Clients {
 
     /// The clients of one cluster. If there are too many, those that only read are left out first.
     pub(crate) fn of_cluster(&self, coordinator: &Coordinator, cluster: &ClusterName) -> Sightings {
-        let (snapshot, now) = (coordinator.snapshot(), Timestamp::now().as_second());
+        let snapshot = coordinator.snapshot();
+        let now = Timestamp::now().as_second();
         let uses_cluster = |client: &Client| snapshot.cluster_of(&client.scope).as_ref() == Some(cluster);
         let recent = self.seen.iter().map(|(_, client)| client);
         let recent = recent.filter(|client| {
@@ -220,7 +222,8 @@ impl ClientRequest {
     }
 
     pub(crate) fn answered(self, response: &Response) {
-        let (Self { client, purpose }, code) = (self, response.status());
+        let Self { client, purpose } = self;
+        let code = response.status();
         // An answer that already has a decision is the gate's own, or a fault's.
         if code == StatusCode::UNAUTHORIZED
             || code.is_server_error()

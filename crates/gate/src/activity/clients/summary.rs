@@ -42,7 +42,8 @@ pub(crate) struct Sighting {
 
 /// Clients with warnings come first.
 pub(crate) fn summarize(replicas: &[Sightings], watch_expiry: WatchExpiry) -> Vec<ClientSummary> {
-    let (mut by_name, mut processes) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, BTreeSet<_>>::new());
+    let mut by_name = BTreeMap::<_, Vec<_>>::new();
+    let mut processes = BTreeMap::<_, BTreeSet<_>>::new();
     for seen in replicas.iter().flat_map(|replica| &replica.items) {
         by_name.entry(&seen.name).or_default().push(seen);
         // One process can have many User-Agents, as the controller manager has, but they begin alike.

@@ -275,12 +275,14 @@ mod tests {
         assert_eq!((plain.len(), plain[0].started_at.as_second()), (MAX_ENTRIES, 599));
 
         // A quotation mark takes two bytes in JSON.
-        let (text, name) = ("\"".repeat(200), "n".repeat(63));
+        let text = "\"".repeat(200);
+        let name = "n".repeat(63);
         let watcher = json!([{"user": text, "credential": "c", "userAgent": text}, {"before": [text], "after": {&text: 600_000}}]);
         let counted = (0..20).map(|process| {
             (format!("{process:08}"), json!({"held": 1 << 30, "refused": 1 << 30, "expired": 1 << 30}))
         });
-        let (time, requests) = (Timestamp::MAX, serde_json::Map::from_iter(counted));
+        let time = Timestamp::MAX;
+        let requests = serde_json::Map::from_iter(counted);
         let fields = json!({
             "cluster": name, "origin": name, "destination": name, "owner": text, "startedBy": text, "endedBy": text,
             "endedAt": time, "drainedAt": time, "requests": requests, "watchers": [watcher],

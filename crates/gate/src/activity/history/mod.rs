@@ -119,7 +119,8 @@ impl History {
 
     /// Waits a short while until all that has been noted is stored. The error is a warning for the operator.
     pub(crate) async fn save(&self) -> Result<(), String> {
-        let (wanted, mut saved) = (lock(&self.recent).version, self.saved.subscribe());
+        let wanted = lock(&self.recent).version;
+        let mut saved = self.saved.subscribe();
         self.save_now.notify_one();
         let outcome = match timeout(SAVE_TIMEOUT, saved.wait_for(|(version, _)| *version >= wanted)).await {
             Ok(Ok(saved)) => saved.1.clone(),
@@ -130,8 +131,9 @@ impl History {
 
     /// The background task. It never returns.
     pub(crate) async fn keep_saved(self: Arc<Self>) {
-        let (log_throttle, mut stored_version, mut last_attempt) =
-            (LogThrottle::default(), 0, Instant::now());
+        let log_throttle = LogThrottle::default();
+        let mut stored_version = 0;
+        let mut last_attempt = Instant::now();
         loop {
             let is_urgent = timeout(SAVE_INTERVAL, self.save_now.notified()).await.is_ok();
             let may_save_details = is_urgent

@@ -7,7 +7,7 @@ use wire::{Status, duration::format_ms};
 
 use super::{health, respond, table, text, warnings};
 use crate::{
-    admin::{Shared, operations},
+    admin::{AdminState, operations},
     layers::fault::{self, Faults},
 };
 
@@ -16,7 +16,7 @@ use crate::{
     (status = 200, description = "A part of the page", body = String, content_type = "text/html"),
     (status = 401, description = "The token is missing or wrong", body = Status),
 ))]
-pub(in crate::admin) async fn section(State(admin): Shared) -> Response {
+pub(in crate::admin) async fn section(State(admin): AdminState) -> Response {
     let Json(status) = operations::status(State(admin.clone())).await;
     respond(html! {
         section #shards { h2 { "Shards" } (shards(&status)) (warnings(&status.reload_problems)) }
@@ -95,7 +95,8 @@ fn faults(registry: &Faults) -> Markup {
     let active =
         Vec::from_iter(all.iter().filter(|fault| matches!(fault.state(), fault::FaultState::Active)));
     let rows = active.iter().map(|fault| {
-        let ((action, matcher), (_, injected)) = (fault.spec.describe(), fault.counts());
+        let (action, matcher) = fault.spec.describe();
+        let (_, injected) = fault.counts();
         [
             text(&fault.name),
             text(action),

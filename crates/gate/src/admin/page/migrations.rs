@@ -18,7 +18,7 @@ use wire::{
 
 use super::{MAX_ROWS, respond, table, text, timeline::timeline, warnings};
 use crate::{
-    admin::{Admin, Shared, clients, history, input::bad_request},
+    admin::{Admin, AdminState, clients, history, input::bad_request},
     migration::state::Migration,
 };
 
@@ -43,13 +43,15 @@ pub(in crate::admin) struct Choice {
     )
 )]
 pub(in crate::admin) async fn section(
-    State(admin): Shared,
+    State(admin): AdminState,
     query: Result<Query<Choice>, QueryRejection>,
 ) -> Result<Response, Status> {
     let Query(Choice { find, cluster, earlier }) = query.map_err(|error| bad_request(error.body_text()))?;
-    let (find, mut history) = (find.trim().to_lowercase(), history::items(&admin, None).await);
-    let (snapshot, now, open) =
-        (admin.coordinator.snapshot(), Timestamp::now(), admin.coordinator.traffic.live_totals());
+    let find = find.trim().to_lowercase();
+    let mut history = history::items(&admin, None).await;
+    let snapshot = admin.coordinator.snapshot();
+    let now = Timestamp::now();
+    let open = admin.coordinator.traffic.live_totals();
     let resolve =
         |text: &str| snapshot.resolve(&text.parse().ok()?).filter(|name| snapshot.route(name).is_some());
     let named = resolve(&find);
@@ -112,8 +114,8 @@ pub(in crate::admin) async fn section(
 
 /// Only as many as a table shows are in order.
 fn latest_first<'a>(records: impl Iterator<Item = &'a Arc<Migration>>) -> Vec<&'a Arc<Migration>> {
-    let (mut records, age) =
-        (Vec::from_iter(records), |record: &&Arc<Migration>| Reverse((record.started_at, record.revision)));
+    let mut records = Vec::from_iter(records);
+    let age = |record: &&Arc<Migration>| Reverse((record.started_at, record.revision));
     if records.len() > MAX_ROWS {
         records.select_nth_unstable_by_key(MAX_ROWS, age);
     }
@@ -138,7 +140,8 @@ fn history_table(HistoryList { items, warnings: problems }: &HistoryList) -> Mar
     let rows = items.iter().enumerate().map(|(index, item)| {
         let mut cells = item.cells().map(text);
         let earlier = items[..index].iter().filter(|later| later.cluster == item.cluster).count();
-        (cells[0], cells[2]) = (link(&item.cluster, earlier), badge(item));
+        cells[0] = link(&item.cluster, earlier);
+        cells[2] = badge(item);
         cells
     });
     html! { (warnings(problems)) (table(HistoryItem::COLUMNS, rows)) }
@@ -162,7 +165,8 @@ async fn detail(admin: &Admin, cluster: ClusterName, earlier: usize) -> Markup {
 }
 
 fn migration(report: &MigrationReport) -> Markup {
-    let (requests, cells) = (report.migration.requests, report.migration.cells());
+    let requests = report.migration.requests;
+    let cells = report.migration.cells();
     let facts =
         HistoryItem::COLUMNS.into_iter().zip(cells).filter(|(name, _)| !["Cluster", "Phase"].contains(name));
     let counts = [("Held", requests.held), ("Refused", requests.refused), ("Expired", requests.expired)];

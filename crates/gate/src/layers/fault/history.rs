@@ -58,7 +58,8 @@ impl VersionHistory {
         let Some(encoding) = Encoding::of_response(response.headers()).filter(|_| is_read) else {
             return response;
         };
-        let (timeline, mut scanner) = (self.of(shard, info), Scanner::new(encoding, shape));
+        let timeline = self.of(shard, info);
+        let mut scanner = Scanner::new(encoding, shape);
         response.map(|body| {
             Body::new(body.inspect_frame(move |frame| {
                 scanner.feed(frame.data_ref().map_or(&[], |chunk| chunk));
@@ -83,7 +84,8 @@ struct VersionSample {
 impl VersionTimeline {
     pub(super) fn note(&self, version: &ResourceVersion) {
         let Some(version) = version.number() else { return };
-        let (mut samples, at) = (lock(&self.0), Instant::now());
+        let mut samples = lock(&self.0);
+        let at = Instant::now();
         match samples.back_mut() {
             Some(last) if last.version >= version => {}
             Some(last) if at < last.open_until => (last.at, last.version) = (at, version),

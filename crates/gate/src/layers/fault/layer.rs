@@ -93,8 +93,9 @@ impl<S: Handler<Body = Body>> Inject<S> {
         else {
             return reject_skipped_layer(Request::from_parts(parts, body));
         };
-        let (mut subject, shard, faults) =
-            (Subject::new(&parts, classified, route.cluster.clone()), route.shard, self.faults.all());
+        let mut subject = Subject::new(&parts, classified, route.cluster.clone());
+        let shard = route.shard;
+        let faults = self.faults.all();
         if matches!(subject.info.verb, Verb::List | Verb::Watch) {
             headers::ask_for_readable(&mut parts.headers);
         }
@@ -165,13 +166,15 @@ impl<S: Handler<Body = Body>> Inject<S> {
             }
             RequestAction::Delay(action) => return self.delay(action, claim, request, context).await,
             RequestAction::Throttle(action) => {
-                let (action, fault) = (action.clone(), claim.fire(subject));
+                let action = action.clone();
+                let fault = claim.fire(subject);
                 return self
                     .shaped(request, context, move |body| shape::throttle(body, &action, fault))
                     .await;
             }
             RequestAction::Truncate(action) => {
-                let (action, subject) = (action.clone(), subject.clone());
+                let action = action.clone();
+                let subject = subject.clone();
                 return self
                     .shaped(request, context, move |body| shape::truncate(body, &action, claim, subject))
                     .await;
@@ -312,7 +315,8 @@ fn is_for(fault: &Fault, subject: &Subject) -> bool {
 
 /// Whether the fault's match or its answer depends on the body of this write: on a create's name, or on a lock's mark.
 fn needs_body(fault: &Fault, subject: &Subject) -> bool {
-    let (info, matcher) = (&subject.info, &fault.matcher);
+    let info = &subject.info;
+    let matcher = &fault.matcher;
     let responds = matches!(fault.action, FaultAction::Request(RequestAction::Respond(_)));
     let needs_name = info.verb == Verb::Create
         && info.name.is_empty()

@@ -22,7 +22,8 @@ pub(super) struct PastLister {
 impl PastLister {
     pub(super) fn new(inner: impl Handler<Body = Body>, original: &Parts) -> Self {
         let (mut parts, ()) = http::Request::new(()).into_parts();
-        (parts.uri, parts.headers) = (original.uri.clone(), original.headers.clone());
+        parts.uri = original.uri.clone();
+        parts.headers = original.headers.clone();
         let authorization = headers::authorization(&parts.headers);
         headers::remove_where(&mut parts.headers, |name| {
             [CONNECTION, UPGRADE, CONTENT_LENGTH].contains(name)

@@ -135,7 +135,8 @@ impl Fault {
         }
         let mut counts = lock(&self.counts);
         counts.matched += 1;
-        let (chance, share) = (counts.rng.f64(), counts.rng.f64());
+        let chance = counts.rng.f64();
+        let share = counts.rng.f64();
         let takes =
             counts.matched > self.spec.skip.unwrap_or(0) && chance < self.spec.probability.unwrap_or(1.0);
         takes.then(|| BudgetClaim {
@@ -179,7 +180,8 @@ impl BudgetClaim {
 
     pub(super) fn fire_on(mut self, subject: &Subject, event: Option<&Event>) -> Arc<Fault> {
         self.has_fired = true;
-        let (fault, request) = (&self.fault, &subject.info);
+        let fault = &self.fault;
+        let request = &subject.info;
         subject.note_injection(&fault.name, fault.action_key);
         lock(&fault.counts).injected += 1;
         fault.metric.inc();
@@ -359,7 +361,8 @@ pub(super) mod tests {
 
     /// One character for each of 40 matches: `x` if the fault acts, and `.` if not.
     fn choices(yaml: &str) -> String {
-        let (fault, subject) = (add(&Faults::new(), "f", yaml).unwrap(), Subject::of_line("GET /", ""));
+        let fault = add(&Faults::new(), "f", yaml).unwrap();
+        let subject = Subject::of_line("GET /", "");
         (0..40).map(|_| fault.try_claim().map(|claim| claim.fire(&subject)).map_or('.', |_| 'x')).collect()
     }
 

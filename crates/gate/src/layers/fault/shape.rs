@@ -24,7 +24,8 @@ pub(super) async fn broken() -> Result<Bytes, axum::Error> {
 }
 
 pub(super) fn throttle(body: Body, action: &Throttle, fault: Arc<Fault>) -> Body {
-    let (source, rate) = (body.into_data_stream(), action.bytes_per_second.get());
+    let source = body.into_data_stream();
+    let rate = action.bytes_per_second.get();
     let start = Throttled { source, rate, rest: Bytes::new(), due: Instant::now(), fault };
     Body::from_stream(stream::unfold(start, |mut state| async { Some((state.next().await?, state)) }))
 }
@@ -56,7 +57,8 @@ impl Throttled {
 
 /// Breaks the stream after `after_bytes`. A body within that limit passes whole, and uses none of the fault's `count`.
 pub(super) fn truncate(body: Body, action: &Truncate, claim: BudgetClaim, subject: Subject) -> Body {
-    let (mut room, mut claim) = (action.after_bytes, Some(claim));
+    let mut room = action.after_bytes;
+    let mut claim = Some(claim);
     Body::from_stream(body.into_data_stream().flat_map(move |mut chunk| {
         let mut is_cut = false;
         if let Ok(bytes) = &mut chunk {
@@ -82,7 +84,8 @@ mod tests {
         for (lifetime, seconds) in [("1m", 10), ("3s", 3)] {
             let fault = add(&Faults::new(), "f", &format!("hang: {{}}, for: {lifetime}")).unwrap();
             let action = Throttle { bytes_per_second: 100.try_into().unwrap() };
-            let (began, content) = (Instant::now(), (0..1000).map(|n| n as u8).collect::<Vec<_>>());
+            let began = Instant::now();
+            let content = (0..1000).map(|n| n as u8).collect::<Vec<_>>();
             let read = transport::http::read_body(throttle(content.clone().into(), &action, fault), 1000);
             assert_eq!(read.await.unwrap(), content);
             assert_eq!(began.elapsed().as_secs(), seconds);

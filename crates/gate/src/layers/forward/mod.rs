@@ -59,7 +59,8 @@ async fn forward(request: &mut Request) -> Response {
         return reject_skipped_layer(take(request));
     };
     let shard = &route.shards[route.shard.0];
-    let (original, prefix_len) = (request.uri().path_and_query().cloned(), classified.address.prefix_len);
+    let original = request.uri().path_and_query().cloned();
+    let prefix_len = classified.address.prefix_len;
     let original = original.as_ref().map_or("", |target| target.as_str());
     let implied = route.cluster.as_ref().filter(|_| classified.address.scope == Scope::Unnamed);
     let target = match (&route.sent_on_from, &route.cluster) {

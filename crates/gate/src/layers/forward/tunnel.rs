@@ -63,7 +63,8 @@ async fn copy(
     kind: RequestKind,
 ) -> Result<(), BoxError> {
     let (client, shard) = tokio::try_join!(client, shard)?;
-    let (mut client, mut shard) = (TokioIo::new(client), TokioIo::new(shard));
+    let mut client = TokioIo::new(client);
+    let mut shard = TokioIo::new(shard);
     if filters.is_empty() {
         copy_bidirectional(&mut client, &mut shard).await?;
         return Ok(());
@@ -89,7 +90,8 @@ async fn copy(
         tokio::try_join!(down, up)?;
         return Ok(());
     }
-    let (mut down, mut up) = (pin!(down), pin!(up));
+    let mut down = pin!(down);
+    let mut up = pin!(up);
     // A filter may also delay the shard's close, so the client's close alone must end the tunnel.
     tokio::select! {
         sent = &mut down => { sent?; timeout(CLOSE_GRACE, up).await?? }

@@ -44,7 +44,9 @@ impl LayerState {
             }
         };
         let requester = Requester::of(request.extensions());
-        let (info, mut turn, mut has_waited_for_turn) = (&classified.info, None, false);
+        let info = &classified.info;
+        let mut turn = None;
+        let mut has_waited_for_turn = false;
         let refuse = |request: &http::Request<B>, scope: &Scope| {
             let settings = &admission.coordinator.snapshot().setup.settings;
             let (decision, response) =
@@ -57,7 +59,8 @@ impl LayerState {
         loop {
             if let Some(slot) = slot {
                 let arrival = Arrival { info, at: slot.entered, held_count: hold_queue.len() };
-                (turn, has_waited_for_turn) = (Box::pin(self.turn(&classified, arrival)).await, true);
+                turn = Box::pin(self.turn(&classified, arrival)).await;
+                has_waited_for_turn = true;
                 if !Box::pin(slot.is_still_wanted(request)).await {
                     return refuse(request, &slot.scope);
                 }
@@ -71,7 +74,8 @@ impl LayerState {
                     drop((admitted, client_request));
                     on_wait();
                     let arrival = Arrival { info, at: Instant::now(), held_count: 0 };
-                    (turn, has_waited_for_turn) = (Box::pin(self.turn(&classified, arrival)).await, true);
+                    turn = Box::pin(self.turn(&classified, arrival)).await;
+                    has_waited_for_turn = true;
                     continue;
                 }
                 AdmissionOutcome::Admitted(mut admitted) => {

@@ -140,22 +140,19 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn an_orphan_is_given_up_only_once_it_has_been_at_the_shard_for_its_time() {
-        let (topology, setup) = (
-            crate::migration::state::example_topology(ShardKind::Kcp),
-            Setup::new(MigrationSettings::default(), [].into(), None),
-        );
+        let topology = crate::migration::state::example_topology(ShardKind::Kcp);
+        let setup = Setup::new(MigrationSettings::default(), [].into(), None);
         let coordinator = Coordinator::start(topology, setup.into(), OpenedStore::memory(), None).unwrap();
-        let (ticket, postponement) = (
-            Traffic::default().register(
-                Scope::Cluster("team".parse().unwrap()),
-                RequestKind::Write,
-                0,
-                false,
-            ),
-            Postponement::default(),
+        let ticket = Traffic::default().register(
+            Scope::Cluster("team".parse().unwrap()),
+            RequestKind::Write,
+            0,
+            false,
         );
-        let (entry, postponed, began) =
-            (ticket.entry.clone(), postponement.begin(), tokio::time::Instant::now());
+        let postponement = Postponement::default();
+        let entry = ticket.entry.clone();
+        let postponed = postponement.begin();
+        let began = tokio::time::Instant::now();
         let write = async {
             sleep(2 * ORPHAN_TIMEOUT).await;
             drop(postponed);

@@ -121,7 +121,8 @@ impl HoldSlot<'_> {
         let Ok(Ok(bytes)) = timeout(BODY_TIMEOUT, budget.read_body(std::mem::take(body))).await else {
             return false;
         };
-        (*body, self.has_read_body) = (bytes.into(), true);
+        *body = bytes.into();
+        self.has_read_body = true;
         true
     }
 }

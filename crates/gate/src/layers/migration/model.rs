@@ -223,7 +223,8 @@ struct System {
 
 impl System {
     fn start(dir: &Path) -> Self {
-        let (hold, max_held) = (FOR_EVER, MAX_HELD as u32);
+        let hold = FOR_EVER;
+        let max_held = MAX_HELD as u32;
         let settings = MigrationSettings {
             bypass_groups: Vec::new(),
             hold,
@@ -231,10 +232,8 @@ impl System {
             release_concurrency: 0,
             ..MigrationSettings::default()
         };
-        let (topology, setup) = (
-            crate::migration::state::example_topology(ShardKind::Kcp),
-            Setup::new(settings, [].into(), None),
-        );
+        let topology = crate::migration::state::example_topology(ShardKind::Kcp);
+        let setup = Setup::new(settings, [].into(), None);
         let coordinator = Coordinator::start(
             topology,
             setup.into(),
@@ -260,7 +259,8 @@ impl System {
             .extension(AuthMethod::Token)
             .body(Body::empty());
         let ends = Arc::<Mutex<Ends>>::default();
-        let (shards_end, clients_end) = (ends.clone(), ends.clone());
+        let shards_end = ends.clone();
+        let clients_end = ends.clone();
         let shard = tower::service_fn(move |request: Request| {
             let (reply, replied) = oneshot::channel();
             let route = request.extensions().get::<Route>().unwrap();
@@ -309,8 +309,9 @@ impl System {
             Step::Finish => Action::Finish { force: false, floor: None },
             _ => Action::Abort { force: false },
         };
-        let (cluster, owner, precondition) =
-            ("team".parse().unwrap(), Default::default(), Precondition::None);
+        let cluster = "team".parse().unwrap();
+        let owner = Default::default();
+        let precondition = Precondition::None;
         let coordinator = self.admission.coordinator.clone();
         let changed =
             coordinator.execute(Command { cluster, owner, precondition, action }, "a test".into()).await;
@@ -346,7 +347,8 @@ async fn check(system: &mut System, model: &mut Model) {
         "start returned before the drain"
     );
     assert_eq!(system.states(), model.requests.iter().map(|request| request.state).collect::<Vec<_>>());
-    let (snapshot, team) = (system.admission.coordinator.snapshot(), "team".parse().unwrap());
+    let snapshot = system.admission.coordinator.snapshot();
+    let team = "team".parse().unwrap();
     assert_eq!(snapshot.state.migrations.get(&team).map(|migration| migration.phase), model.phase);
     assert_eq!(snapshot.route(&team).unwrap().0, model.route);
 }
@@ -391,7 +393,7 @@ proptest! {
 
     #[test]
     fn the_gate_behaves_as_the_model(lives in prop::collection::vec(prop::collection::vec(steps(), 0..70), 1..4)) {
-        let (dir, mut model) = (tempfile::tempdir().unwrap(), Model::default());
+let dir = tempfile::tempdir().unwrap();let mut model = Model::default();
         for steps in lives {
             // Dropping the runtime simulates the crash.
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();

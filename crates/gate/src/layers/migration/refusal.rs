@@ -48,7 +48,8 @@ where
             *body = replay.rewind().unwrap_or_default();
             replay
         });
-        let ((head, body), cluster) = (request.into_parts(), pass.admitted.route.cluster.clone());
+        let (head, body) = request.into_parts();
+        let cluster = pass.admitted.route.cluster.clone();
         let call = |request| inner.call(request).map_ok(|response| response.map(Body::new));
         let mut response = pass::forward(http::Request::from_parts(head.clone(), body), pass, call).await?;
         if !is_refusal(&mut response).await {

@@ -55,8 +55,8 @@ pub(super) fn track(response: Response, ticket: Arc<Ticket>) -> Response {
     }
     *lock(&ticket.entry.source) = Some(body);
     let gzip = GzipWatch::of_response(&parts.headers).filter(|_| ticket.entry.kind == RequestKind::Watch);
-    let (framer, can_resume) =
-        (encoding.map(Framer::new), parts.extensions.get::<HasOtherEndpoints>().is_some());
+    let framer = encoding.map(Framer::new);
+    let can_resume = parts.extensions.get::<HasOtherEndpoints>().is_some();
     Response::from_parts(
         parts,
         Body::new(Tracked { ticket, framer, gzip, can_resume, pause: None, has_ended: false }),
@@ -109,7 +109,8 @@ impl http_body::Body for Tracked {
         let cut = || Poll::Ready(Some(Err("the gate ended the stream".into())));
         match (ending, &this.framer) {
             (Poll::Ready(ending), Some(framer)) if framer.is_between_events() => {
-                (*source, this.has_ended) = (None, true);
+                *source = None;
+                this.has_ended = true;
                 let last =
                     (ending == EndReason::Changed).then(|| framer.encoding().error_event(&closed::expired()));
                 return Poll::Ready(last.map(|event| Ok(Frame::data(event))));
@@ -125,7 +126,8 @@ impl http_body::Body for Tracked {
                 return Poll::Pending;
             }
             ready!(this.pause.get_or_insert_with(|| Box::pin(sleep(PAUSE))).as_mut().poll(cx));
-            (*source, this.has_ended) = (None, true);
+            *source = None;
+            this.has_ended = true;
             return match expiring_gzip {
                 Some(gzip) if gzip.may_be_between_members() => {
                     Poll::Ready(Some(Ok(Frame::data(gzip.error_member(&closed::expired())))))
@@ -139,7 +141,8 @@ impl http_body::Body for Tracked {
             if let Some((gzip, at)) =
                 expiring_gzip.and_then(|gzip| Some((gzip, GzipWatch::next_member(chunk)?)))
             {
-                (*source, this.has_ended) = (None, true);
+                *source = None;
+                this.has_ended = true;
                 let last = [chunk.slice(..at), gzip.error_member(&closed::expired())].concat();
                 return Poll::Ready(Some(Ok(Frame::data(last.into()))));
             }
@@ -152,7 +155,8 @@ impl http_body::Body for Tracked {
             && this.can_resume
             && this.framer.as_ref().is_some_and(Framer::is_between_events)
         {
-            (*source, this.has_ended) = (None, true);
+            *source = None;
+            this.has_ended = true;
             return Poll::Ready(None);
         }
         if let (Some(Ok(frame)), Some(framer)) = (&mut frame, &mut this.framer)

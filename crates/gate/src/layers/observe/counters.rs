@@ -71,7 +71,8 @@ impl Metrics {
 
     /// Registers a copy of the current counts, for one scrape.
     pub(super) fn register(&self, registry: &mut Registry) {
-        let (requests, mut latencies) = (Family::<_, Counter>::default(), Vec::new());
+        let requests = Family::<_, Counter>::default();
+        let mut latencies = Vec::new();
         for (verb, counters) in Verb::ALL.map(|verb| (verb.as_str(), &self.0[verb as usize])) {
             for decision in Decision::ALL {
                 let codes = counters.answers[decision as usize].get().into_iter().flatten();
@@ -101,7 +102,8 @@ struct Latencies(Vec<(&'static str, Duration, [u64; BOUNDS.len()])>);
 impl EncodeMetric for Latencies {
     fn encode(&self, mut encoder: MetricEncoder<'_>) -> std::fmt::Result {
         self.0.iter().try_for_each(|(verb, sum, counts)| {
-            let (labels, buckets) = ([("verb", *verb)], Vec::from_iter(BOUNDS.into_iter().zip(*counts)));
+            let labels = [("verb", *verb)];
+            let buckets = Vec::from_iter(BOUNDS.into_iter().zip(*counts));
             let mut series = encoder.encode_family(&labels)?;
             series.encode_histogram::<NoLabelSet>(sum.as_secs_f64(), counts.iter().sum(), &buckets, None)
         })
@@ -126,7 +128,9 @@ mod tests {
 
     #[test]
     fn it_reads_as_the_librarys_own_histogram_would() {
-        let (metrics, mut ours, mut theirs) = (Metrics::default(), Registry::default(), Registry::default());
+        let metrics = Metrics::default();
+        let mut ours = Registry::default();
+        let mut theirs = Registry::default();
         let family = Family::<_, _>::new_with_constructor(|| Histogram::new(BOUNDS[..15].iter().copied()));
         for latency in [0, 250, 250, 500, 750, 60_000, 99_000].map(Duration::from_millis) {
             metrics.record(Verb::Other, 999, Decision::Injected, latency);

@@ -119,7 +119,8 @@ impl Metrics {
 
 fn register_shards(registry: &mut Registry, shards: Vec<(String, Vec<EndpointReport>)>) {
     let (healthy, connections) = <(Family<_, Gauge>, Family<_, Gauge>)>::default();
-    let (requests, mut totals) = (Family::<_, Counter>::default(), Counts::new());
+    let requests = Family::<_, Counter>::default();
+    let mut totals = Counts::new();
     for (shard, endpoints) in shards {
         for endpoint in &endpoints {
             let address = endpoint.address.map(|ip| ip.to_string()).unwrap_or_default();
@@ -168,7 +169,8 @@ impl ReplicaGauges {
         registry.register("replicas_behind", help, gauge(self.behind));
         let help = "Registered replicas whose config has other shards or clusters than this one's";
         registry.register("replicas_unlike", help, gauge(self.with_other_topology));
-        let (help, behind) = ("The most that this replica lags the store", self.store_behind_seconds);
+        let help = "The most that this replica lags the store";
+        let behind = self.store_behind_seconds;
         registry.register_with_unit("store_behind", help, Unit::Seconds, ConstGauge::new(behind));
         let help = "Failed attempts of this replica's background tasks";
         registry.register("store_failures", help, ConstCounter::new(self.store_failures));

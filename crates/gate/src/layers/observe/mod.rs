@@ -58,7 +58,8 @@ impl<S: Handler> Service<Request> for Observe<S> {
             let audit_id = audit_id::of(&request).into();
             Box::new(Logged { method: request.method().clone(), uri: request.uri().clone(), audit_id })
         });
-        let (span, started) = (audit_id::span(&request), Instant::now());
+        let span = audit_id::span(&request);
+        let started = Instant::now();
         let inner = span.in_scope(|| self.inner.call(request));
         ObserveFuture { inner, metrics: self.metrics.clone(), logged, started }.instrument(span)
     }
@@ -91,7 +92,8 @@ impl<F: Future<Output = Result<http::Response<B>, Infallible>>, B> Future for Ob
         let info = classified.map(|classified| &classified.info);
         let verb = info.map(|info| info.verb).unwrap_or_default();
         let decision = response.extensions().get::<Decision>().copied().unwrap_or_default();
-        let (code, latency) = (code_of(&response), this.started.elapsed());
+        let code = code_of(&response);
+        let latency = this.started.elapsed();
         this.metrics.record(verb, code, decision, latency);
         if let Some(Logged { method, uri, audit_id }) = this.logged.as_deref() {
             // The query is left out, because an exec's query holds the command line.

@@ -112,7 +112,8 @@ impl Following {
         next.finished.retain(exists);
         next.claims.iter_mut().for_each(|(uid, claim)| claim.is_deleted = !exists(uid));
         // The latest move comes last, so that the record names its shards.
-        let (mut objects, mut ending) = (Vec::from_iter(&seen.objects), None);
+        let mut objects = Vec::from_iter(&seen.objects);
+        let mut ending = None;
         objects.sort_by_key(|object| match object.progress {
             KcpProgress::Completed(at) | KcpProgress::Aborted(at) => (false, at),
             other => (other == KcpProgress::UnderWay, None),
@@ -150,7 +151,8 @@ impl Following {
                 }
                 KcpProgress::Pending | KcpProgress::Completed(_) | KcpProgress::Aborted(_) => continue,
             }
-            (next.origin, next.destination) = (object.origin.clone(), object.destination.clone());
+            next.origin = object.origin.clone();
+            next.destination = object.destination.clone();
         }
         (next, ending)
     }
@@ -167,7 +169,8 @@ pub(super) fn follow(
     let before = current.and_then(|record| record.kcp.clone()).unwrap_or_default();
     let closed = current.filter(|record| record.phase.is_closed());
     let (after, ending) = before.after(seen, closed.map(|record| record.started_at), now);
-    let (is_claimed, is_same) = (!after.claims.is_empty(), after == before);
+    let is_claimed = !after.claims.is_empty();
+    let is_same = after == before;
     let after =
         Following { seen: seen.feed_position.and_then(|feed_position| feed_position.version), ..after };
 
@@ -225,8 +228,8 @@ mod tests {
     /// Each step is an operator's call, or the current objects, such as `a:moving b:failed`. The result has the phase
     /// after each, `=` for no change and `409` for a refusal. A replica adds its `FeedPosition`: `@7,0`.
     fn play(steps: &[&str]) -> String {
-        let (topology, now) =
-            (Arc::new(crate::migration::state::example_topology(ShardKind::Kcp)), Timestamp::now());
+        let topology = Arc::new(crate::migration::state::example_topology(ShardKind::Kcp));
+        let now = Timestamp::now();
         let object = |word: &str| {
             let (uid, phase) = word.split_once(':').unwrap();
             let progress = match phase {

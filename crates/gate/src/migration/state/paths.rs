@@ -73,7 +73,8 @@ impl PathIndex {
         if node.cluster.as_ref().map_or(node.has_children, |other| other != name) {
             return Err(NeedsRebuild);
         }
-        (node.cluster, node.claims) = (Some(name.clone()), node.claims + 1);
+        node.cluster = Some(name.clone());
+        node.claims += 1;
         Ok(())
     }
 
@@ -141,9 +142,11 @@ mod tests {
 
     #[test]
     fn a_change_in_place_gives_the_same_index_as_a_rebuild() {
-        let (mut random, mut in_place) = (fastrand::Rng::with_seed(17), 0);
+        let mut random = fastrand::Rng::with_seed(17);
+        let mut in_place = 0;
         for _ in 0..400 {
-            let (mut claims, mut index) = (Vec::<(WorkspacePath, ClusterName)>::new(), PathIndex::default());
+            let mut claims = Vec::<(WorkspacePath, ClusterName)>::new();
+            let mut index = PathIndex::default();
             for _ in 0..12 {
                 let outcome = if claims.is_empty() || random.u8(..3) > 0 {
                     let segments =

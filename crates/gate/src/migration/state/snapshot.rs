@@ -72,10 +72,12 @@ impl Snapshot {
     /// The snapshot of a later state. It is cheaper than `new`, because only the records that differ are indexed.
     pub(crate) fn advanced_to(&self, state: State) -> Result<Self, MissingShard> {
         let Self { topology, declared, routes, paths, state: old } = self;
-        let (topology, declared, routes, paths) =
-            (topology.clone(), declared.clone(), routes.clone(), paths.clone());
-        let (mut this, mut indexed) =
-            (Self { topology, state: State::default(), declared, routes, paths }, Ok(()));
+        let topology = topology.clone();
+        let declared = declared.clone();
+        let routes = routes.clone();
+        let paths = paths.clone();
+        let mut this = Self { topology, state: State::default(), declared, routes, paths };
+        let mut indexed = Ok(());
         for gone in old.migrations.values().filter(|record| !state.migrations.contains_key(&record.cluster)) {
             this.routes.remove(&gone.cluster);
             indexed = indexed.and_then(|()| this.replace_claims(Some(gone), None));
@@ -141,7 +143,8 @@ impl Snapshot {
     }
 
     fn add_route(&mut self, migration: &Arc<Migration>) -> Result<(), MissingShard> {
-        let (topology, cluster) = (&self.topology, &migration.cluster);
+        let topology = &self.topology;
+        let cluster = &migration.cluster;
         let is_served = topology.catch_all().is_some() || topology.clusters.contains_key(cluster);
         if !is_served && !migration.phase.is_closed() {
             self.routes.remove(cluster);

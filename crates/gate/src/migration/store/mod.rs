@@ -62,7 +62,8 @@ impl Store {
     ) -> Result<(), SaveError> {
         match self {
             Self::Folder(folder) => {
-                let (folder, after) = (folder.clone(), after.clone());
+                let folder = folder.clone();
+                let after = after.clone();
                 let saved = tokio::task::spawn_blocking(move || folder.save(&after)).await;
                 saved.unwrap_or_else(|panic| Err(panic.into())).map_err(SaveError::Failed)
             }

@@ -211,7 +211,8 @@ impl SizeBudget for PageBudget {
                 after.cluster
             )));
         }
-        (*page, self.batch) = (needed, self.batch + max_json_bytes(after));
+        *page = needed;
+        self.batch += max_json_bytes(after);
         Ok(())
     }
 }
@@ -249,7 +250,8 @@ mod tests {
 
     #[test]
     fn a_weight_is_no_less_than_the_json() {
-        let (shard, uid) = (Some("s".repeat(63).parse().unwrap()), "u".repeat(36));
+        let shard = Some("s".repeat(63).parse().unwrap());
+        let uid = "u".repeat(36);
         let claim = serde_json::json!({&uid: {"name": "n".repeat(253), "isDeleted": false}});
         let claims = serde_json::from_value(claim).unwrap();
         let kcp = Following {
@@ -272,7 +274,8 @@ mod tests {
 
     #[test]
     fn a_full_page_refuses_only_what_would_grow_it() {
-        let (mut size_budget, heavy) = (PageBudget::beside(&State::default()), record("c", 64));
+        let mut size_budget = PageBudget::beside(&State::default());
+        let heavy = record("c", 64);
         let taken = (0..100).take_while(|_| size_budget.take(None, &heavy).is_ok()).count();
         assert_eq!((taken, size_budget.is_batch_full()), (16, true));
         assert_eq!(size_budget.take(Some(&heavy), &heavy), Ok(()));

@@ -100,7 +100,8 @@ impl SharedStore {
         let head = head.with(after, changed);
         match self.objects.write(&self.metadata, &head).await {
             Ok(metadata) => {
-                (self.head, self.metadata) = (head, metadata);
+                self.head = head;
+                self.metadata = metadata;
                 Ok(())
             }
             Err(error) if error.is_conflict() => Err(SaveError::Outdated),
@@ -128,7 +129,8 @@ impl SharedStore {
 
     fn take(&mut self, head: Head, metadata: ObjectMeta) {
         self.has_diverged |= metadata.uid != self.metadata.uid;
-        (self.head, self.metadata) = (head, metadata);
+        self.head = head;
+        self.metadata = metadata;
     }
 
     fn read(&self, object: &Object) -> anyhow::Result<Head> {

@@ -88,8 +88,8 @@ impl Objects {
         let spec = serde_json::json!(spec);
         let name = metadata.name.as_deref().unwrap_or_default();
         let metadata = ObjectMeta { managed_fields: None, ..metadata.clone() };
-        let (object, options) =
-            (Object { metadata, ..Object::new(name, &self.resource, spec) }, PostParams::default());
+        let object = Object { metadata, ..Object::new(name, &self.resource, spec) };
+        let options = PostParams::default();
         let written = match object.metadata.resource_version {
             Some(_) => {
                 self.client.call(&self.resource.plural, self.api.replace(name, &options, &object)).await
@@ -102,8 +102,8 @@ impl Objects {
     /// Deletes the object if it is still at the version in `metadata`, or at any if that has none.
     pub(crate) async fn delete(&self, metadata: &ObjectMeta) -> Result<(), ApiError> {
         let unchanged = Preconditions { resource_version: metadata.resource_version.clone(), uid: None };
-        let (name, options) =
-            (metadata.name.as_deref().unwrap_or_default(), DeleteParams::default().preconditions(unchanged));
+        let name = metadata.name.as_deref().unwrap_or_default();
+        let options = DeleteParams::default().preconditions(unchanged);
         self.client.call(&self.resource.plural, self.api.delete(name, &options)).await.map(drop)
     }
 }

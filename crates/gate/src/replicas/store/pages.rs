@@ -72,7 +72,8 @@ impl Fold {
     }
 
     async fn write_page(&self, index: usize) -> anyhow::Result<(usize, u64)> {
-        let (name, page) = (name(&self.objects, index), Page::of(&self.state, index));
+        let name = name(&self.objects, index);
+        let page = Page::of(&self.state, index);
         if page.records.is_empty() {
             return Ok((index, 0));
         }

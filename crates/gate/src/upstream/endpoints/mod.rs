@@ -105,7 +105,8 @@ impl Endpoints {
             0 | 1 => vec![None],
             _ => addresses.into_iter().take(MAX_ADDRESSES).map(Some).collect(),
         };
-        let (servers, mut all) = (lock(&self.servers), Vec::clone(&self.all.peek()));
+        let servers = lock(&self.servers);
+        let mut all = Vec::clone(&self.all.peek());
         let Some(server) = servers.iter().find(|server| server.plain.origin == *origin) else { return };
         all.retain(|known| known.origin() != origin || addresses.contains(&known.address));
         let kept = all.iter().filter(|known| known.origin() == origin);
@@ -124,7 +125,8 @@ impl Endpoints {
 
     /// Sends a request to one endpoint, and on to others for as long as that cannot apply it twice.
     pub(super) async fn send(&self, request: &mut Request, how: Delivery) -> Result<Response, SendError> {
-        let (all, replay) = (self.all.get(), Replay::of(request));
+        let all = self.all.get();
+        let replay = Replay::of(request);
         let mut may_repeat = how.is_repeatable && request.method() == Method::GET;
         let mut failed = Vec::new();
         loop {

@@ -57,7 +57,8 @@ impl WatchTurns {
             self.turn = self.turn.wrapping_add(1);
             self.room = MAX_WATCHES_PER_TURN.min(1 + self.recent / RECENT_WATCHES_PER_EXTRA);
         }
-        (self.room, self.recent) = (self.room - 1, self.recent + 1);
+        self.room -= 1;
+        self.recent += 1;
         self.turn
     }
 }
@@ -77,7 +78,8 @@ impl Spread {
         let weight = |index: usize| if is_any_healthy { all[index].weight.load(Relaxed).into() } else { 1 };
         // Multiples of the golden ratio, less their whole part, cover the range from 0 to 1 evenly from the first few on.
         let fraction = u64::from(self.turn(load).wrapping_mul(0x9E37_79B9));
-        let (point, mut sum) = ((fraction * left().map(weight).sum::<u64>()) >> 32, 0);
+        let point = (fraction * left().map(weight).sum::<u64>()) >> 32;
+        let mut sum = 0;
         let chosen = left().find(|index| {
             sum += weight(*index);
             point < sum

@@ -18,7 +18,8 @@ pub(super) async fn would_change(next: &Next, verb: Verb, write: &Parts, body: &
     };
     let present = async || {
         let mut get = write.clone();
-        (get.method, get.uri) = (Method::GET, write.uri.path().parse().ok()?);
+        get.method = Method::GET;
+        get.uri = write.uri.path().parse().ok()?;
         [CONTENT_LENGTH, CONTENT_TYPE].iter().for_each(|name| _ = get.headers.remove(name));
         send(get, Body::empty()).await
     };

@@ -26,7 +26,7 @@ use wire::{
 };
 
 use super::{BreakAction, Change, Interceptor, dry_run::would_change};
-use crate::layers::record::{Exchange, Log, Target, printable};
+use crate::layers::record::{Exchange, Log, Target, clipped};
 
 /// It must be beneath the record layer, whose description of each request it reads.
 pub(crate) struct InterceptLayer {
@@ -102,7 +102,8 @@ impl InterceptLayer {
         let Ok(body) = read_body(body, MAX_BODY_BYTES).await else { return NoResponse(None).into_response() };
         let written =
             Encoding::of_response(&parts.headers).and_then(|encoding| ObjectMeta::read(encoding, &body));
-        let (code, response) = (parts.status, Response::from_parts(parts, body.into()));
+        let code = parts.status;
+        let response = Response::from_parts(parts, body.into());
         if !code.is_success() {
             self.push(object, Change::Refused { verb, code: code.as_u16() }, None);
             return response;
@@ -114,7 +115,7 @@ impl InterceptLayer {
             return response;
         }
         if object.name.is_empty() {
-            object.name = printable(&written.name);
+            object.name = clipped(&written.name);
         }
         let has_precondition =
             exchange.write.as_ref().is_some_and(|write| write.has_precondition == Some(true));
@@ -244,7 +245,7 @@ impl BodyObserver for EventReader {
         let Some(splitter) = &mut self.events else { return };
         splitter.push(chunk);
         loop {
-            let event = match splitter.next() {
+            let event = match splitter.next_piece() {
                 Ok(Some(piece)) => piece.event,
                 Ok(None) => return,
                 Err(_) => return self.events = None,
@@ -252,7 +253,8 @@ impl BodyObserver for EventReader {
             let Some(event) = event else { continue };
             let version = event.object.version().and_then(|version| version.number());
             if event.kind.is_change() {
-                let (namespace, name) = (printable(&event.object.namespace), printable(&event.object.name));
+                let namespace = clipped(&event.object.namespace);
+                let name = clipped(&event.object.name);
                 self.layer.push(
                     Target { namespace, name, ..self.collection.clone() },
                     Change::Event(event.kind),

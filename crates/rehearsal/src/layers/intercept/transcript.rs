@@ -10,7 +10,7 @@ use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 use wire::{Verb, event::EventType};
 
-use crate::layers::record::{Target, printable, slashed};
+use crate::layers::record::{Target, clipped, slashed};
 
 /// The most events, and the most writes, that one run keeps.
 const MAX_ENTRIES: usize = 20_000;
@@ -92,7 +92,7 @@ impl fmt::Display for WriteId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let path = [&self.resource, &self.namespace, self.name.as_deref().unwrap_or("*"), &self.subresource];
         let path = slashed(path);
-        write!(f, "{} of {}", self.verb.as_str(), printable(&path))?;
+        write!(f, "{} of {}", self.verb.as_str(), clipped(&path))?;
         if self.nth > 1 { write!(f, " (number {})", self.nth) } else { Ok(()) }
     }
 }

@@ -9,7 +9,7 @@ use wire::{FaultName, Verb, is_events};
 const MAX_TEXT_BYTES: usize = 200;
 
 /// Shortens text from a client, and replaces the characters that are unsafe on a terminal.
-pub(crate) fn printable(text: &str) -> CompactString {
+pub(crate) fn clipped(text: &str) -> CompactString {
     let end = text.floor_char_boundary(MAX_TEXT_BYTES);
     let is_unsafe = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
     let shown = text[..end].chars().map(|c| if is_unsafe(c) { char::REPLACEMENT_CHARACTER } else { c });
@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn text_is_cut_short_and_cannot_steer_a_terminal() {
-        assert_eq!(printable("a\u{1b}[2J\n<b>"), "a\u{fffd}[2J\u{fffd}<b>");
-        assert_eq!(printable(&"é".repeat(MAX_TEXT_BYTES)), format!("{}…", "é".repeat(MAX_TEXT_BYTES / 2)));
+        assert_eq!(clipped("a\u{1b}[2J\n<b>"), "a\u{fffd}[2J\u{fffd}<b>");
+        assert_eq!(clipped(&"é".repeat(MAX_TEXT_BYTES)), format!("{}…", "é".repeat(MAX_TEXT_BYTES / 2)));
     }
 }

@@ -24,9 +24,9 @@ use wire::{
 };
 
 use super::{
-    End, Exchange, Log, Mark, Target,
+    End, Exchange, Log, Mark, Target, clipped,
     log::{MAX_OPEN, OpenExchange},
-    printable, write,
+    write,
 };
 
 /// The most faults recorded for one request.
@@ -47,8 +47,10 @@ impl RecordLayer {
             return reject_skipped_layer(request);
         };
         let (parts, mut body) = request.into_parts();
-        let (mut subject, mut write) = (Subject::new(&parts, &classified, Some(ClusterName::DEFAULT)), None);
-        let (info, log) = (&classified.info, &self.log);
+        let mut subject = Subject::new(&parts, &classified, Some(ClusterName::DEFAULT));
+        let mut write = None;
+        let info = &classified.info;
+        let log = &self.log;
         if info.verb.has_object() && !info.is_long_running() {
             let object = match buffer_object(&parts, body).await {
                 Ok(object) => object,
@@ -70,7 +72,8 @@ impl RecordLayer {
         }
         request.extensions_mut().insert(listener(&entry));
         if headers::is_upgrade(request.headers()) {
-            let (entry, wire) = (entry.clone(), Wire::WebSocket(Encoding::accepted(request.headers())));
+            let entry = entry.clone();
+            let wire = Wire::WebSocket(Encoding::accepted(request.headers()));
             let events = (is_watch && headers::is_websocket(request.headers())).then(|| Splitter::new(wire));
             Filters::add(&mut request, |body| {
                 observe_body(body, ResponseRecorder { entry, events, is_timeout: false })
@@ -81,25 +84,26 @@ impl RecordLayer {
 }
 
 fn describe(layer: &RecordLayer, parts: &Parts, subject: &Subject) -> Exchange {
-    let (info, query) = (&subject.info, parts.uri.query().unwrap_or_default());
+    let info = &subject.info;
+    let query = parts.uri.query().unwrap_or_default();
     let selectors =
         ["labelSelector", "fieldSelector"].map(|key| query::value(query, key).unwrap_or_default());
     let is_resource = !info.resource.is_empty();
     let is_own = layer.workspace.as_ref().is_none_or(|own| own.as_str() == subject.scope.as_str());
     let target = Target {
         cluster: layer.cluster.clone(),
-        workspace: printable(if is_own { "" } else { subject.scope.as_str() }),
-        resource: printable(&info.qualified_resource()),
-        subresource: printable(if is_resource { &info.subresource } else { &subject.path }),
-        namespace: printable(&info.namespace),
-        name: printable(&info.name),
-        selectors: printable(selectors.join(" ").trim()),
-        user_agent: printable(&subject.user_agent),
+        workspace: clipped(if is_own { "" } else { subject.scope.as_str() }),
+        resource: clipped(&info.qualified_resource()),
+        subresource: clipped(if is_resource { &info.subresource } else { &subject.path }),
+        namespace: clipped(&info.namespace),
+        name: clipped(&info.name),
+        selectors: clipped(selectors.join(" ").trim()),
+        user_agent: clipped(&subject.user_agent),
     };
     Exchange {
         verb: info.verb,
         target,
-        version: info.resource_version.as_ref().map(|version| printable(version.as_str())),
+        version: info.resource_version.as_ref().map(|version| clipped(version.as_str())),
         page: info.continue_token.as_ref().map(write::hash),
         is_streaming_list: info.begins_with_state,
         is_lock: subject.is_lock,
@@ -129,7 +133,8 @@ fn listener(entry: &Arc<OpenExchange>) -> InjectionListener {
 
 /// Records a response's headers, and wraps its body to record its events and its end.
 fn follow(response: Response, entry: Arc<OpenExchange>, is_watch: bool) -> Response {
-    let (code, known) = (code_of(&response), response.extensions());
+    let code = code_of(&response);
+    let known = response.extensions();
     let seconds =
         response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
     entry.update(|exchange, now| {
@@ -175,7 +180,7 @@ impl BodyObserver for ResponseRecorder {
         let Some(splitter) = &mut self.events else { return };
         splitter.push(chunk);
         loop {
-            match splitter.next() {
+            match splitter.next_piece() {
                 Ok(Some(piece)) => {
                     piece.event.iter().for_each(|event| self.entry.update(|e, now| count(e, event, now)))
                 }
@@ -189,7 +194,7 @@ impl BodyObserver for ResponseRecorder {
 fn count(exchange: &mut Exchange, event: &Event, now: Duration) {
     exchange.events += u64::from(event.kind.is_change());
     if let Some(version) = event.object.version() {
-        exchange.last_version = Some(printable(version.as_str()));
+        exchange.last_version = Some(clipped(version.as_str()));
     }
     event.failure.iter().for_each(|failure| fail(exchange, failure, now));
 }

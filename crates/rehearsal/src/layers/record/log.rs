@@ -83,7 +83,8 @@ impl Log {
         let mut entries = lock(&self.entries);
         entries.total += 1;
         entries.open += 1;
-        let (id, began) = (entries.total, self.now());
+        let id = entries.total;
+        let began = self.now();
         for (matched, _) in entries.matches.iter_mut().zip(&self.awaited).filter(|(_, m)| m.fits(subject)) {
             matched.last_request = Some(began);
             matched.watches.extend((exchange.verb == Verb::Watch).then_some(id));

@@ -8,6 +8,6 @@ mod log;
 mod write;
 
 pub use exchange::Exchange;
-pub(crate) use exchange::{End, Mark, Target, Write, printable, slashed};
+pub(crate) use exchange::{End, Mark, Target, Write, clipped, slashed};
 pub(crate) use layer::RecordLayer;
 pub(crate) use log::Log;

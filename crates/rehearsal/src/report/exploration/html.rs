@@ -44,8 +44,10 @@ fn heading(cause: &Cause) -> Markup {
 }
 
 fn section(found: &Exploration, position: usize, learnt: &Learnt, workload: &Workload) -> Markup {
-    let (cause, id) = (&found.causes[position], format!("c{position}"));
-    let (trial, unusual) = (&cause.trial, Unusual::of(&cause.trial, learnt));
+    let cause = &found.causes[position];
+    let id = format!("c{position}");
+    let trial = &cause.trial;
+    let unusual = Unusual::of(&cause.trial, learnt);
     html! {
         section id=(id) {
             h2 { (heading(cause)) @if !cause.is_confirmed { " " span.badge { "unsteady" } } }

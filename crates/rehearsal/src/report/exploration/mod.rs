@@ -34,9 +34,14 @@ impl Tally {
             let plans = || found.plans.iter().filter(|tried| tried.plan.kind == kind);
             let with =
                 |results: &[&str]| plans().filter(|tried| results.contains(&result(found, tried))).count();
-            let (run, not_run, failed) =
-                (with(&["passed", "failed", "unsteady"]), with(&["not-run"]), with(&["failed"]));
-            Self { kind, planned: plans().count(), run, not_run, failed }
+            let run = with(&["passed", "failed", "unsteady"]);
+            Self {
+                kind,
+                planned: plans().count(),
+                run,
+                not_run: with(&["not-run"]),
+                failed: with(&["failed"]),
+            }
         })
     }
 
@@ -74,7 +79,8 @@ fn other_plans(found: &Exploration, cause: usize) -> Option<String> {
 fn summary(found: &Exploration) -> String {
     let run: usize = Tally::of_each_kind(found).iter().map(|tally| tally.run).sum();
     let [confirmed, unsteady] = [found.confirmed().count(), found.unsteady().count()];
-    let (all, time) = (count(found.plans.len() as u64, "plan"), found.duration.as_secs());
+    let all = count(found.plans.len() as u64, "plan");
+    let time = found.duration.as_secs();
     format!("{}, {unsteady} unsteady; {run} of {all} run in {time} s", count(confirmed as u64, "finding"))
 }
 

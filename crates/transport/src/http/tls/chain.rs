@@ -41,7 +41,9 @@ impl Authorities {
         intermediates: &[CertificateDer<'_>],
     ) -> Result<(), String> {
         let verified = as_end_entity(leaf, |leaf, algorithms| {
-            let (roots, now, usage) = (&self.roots.roots, UnixTime::now(), KeyUsage::client_auth());
+            let roots = &self.roots.roots;
+            let now = UnixTime::now();
+            let usage = KeyUsage::client_auth();
             EndEntityCert::try_from(leaf)?
                 .verify_for_usage(algorithms, roots, intermediates, now, usage, None, None)
                 .map(drop)
@@ -66,7 +68,8 @@ fn as_end_entity<T>(
     let Some((signed, flag)) = find_ca_flag(leaf) else { return verify(leaf, algorithms) };
     let mut copy = leaf.to_vec();
     copy[flag] = 0;
-    let (original, changed) = (&leaf[signed.clone()], &copy[signed]);
+    let original = &leaf[signed.clone()];
+    let changed = &copy[signed];
     let algorithms = Vec::from_iter(algorithms.iter().map(|&inner| OnOriginal { inner, original, changed }));
     verify(&copy.as_slice().into(), &Vec::from_iter(algorithms.iter().map(|algorithm| algorithm as _)))
 }

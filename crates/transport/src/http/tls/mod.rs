@@ -103,8 +103,8 @@ impl Authorities {
 
     /// As in Go, whatever is not a usable certificate is skipped.
     pub(crate) fn from_pem(pem: &[u8]) -> anyhow::Result<Self> {
-        let (certificates, mut roots) =
-            (Vec::from_iter(CertificateDer::pem_slice_iter(pem).flatten()), RootCertStore::empty());
+        let certificates = Vec::from_iter(CertificateDer::pem_slice_iter(pem).flatten());
+        let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates.clone());
         ensure!(!roots.is_empty(), "it holds no PEM certificate");
         Ok(Self { certificates, roots: Arc::new(roots), pins_any_name: false })

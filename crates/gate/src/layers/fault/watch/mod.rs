@@ -144,7 +144,7 @@ impl Watch {
                 return Step::Send(self.deliver(queued));
             }
             let has_room = self.queued_bytes < MAX_QUEUED_BYTES;
-            match if has_room { self.splitter.next() } else { Ok(None) } {
+            match if has_room { self.splitter.next_piece() } else { Ok(None) } {
                 Ok(Some(piece)) => self.enqueue(piece).await,
                 Ok(None) if self.source.is_none() && self.queue.is_empty() => {
                     let rest =

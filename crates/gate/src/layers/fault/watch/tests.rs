@@ -48,7 +48,8 @@ fn ticking(kinds: &'static [&'static str]) -> impl futures_util::Stream<Item = V
 
 /// Lists what arrives as `<version or error message>@<second>`, followed by `end` or `cut`.
 async fn transcript(mut watch: Chunks) -> String {
-    let (began, mut lines) = (Instant::now(), Vec::new());
+    let began = Instant::now();
+    let mut lines = Vec::new();
     loop {
         let (what, is_last) = match watch.next().await {
             None => ("end".into(), true),
@@ -99,9 +100,11 @@ async fn each_action_changes_what_arrives_and_when() {
 
 #[tokio::test(start_paused = true)]
 async fn delayed_events_stop_being_read_at_the_bound_and_none_is_lost() {
-    let (faults, read) = (Faults::new(), Arc::new(AtomicUsize::new(0)));
+    let faults = Faults::new();
+    let read = Arc::new(AtomicUsize::new(0));
     add(&faults, "f", "delayEvents: {duration: 1m}").unwrap();
-    let (count, counter) = (30_000, read.clone());
+    let count = 30_000;
+    let counter = read.clone();
     let source = stream::iter(1..=count).map(move |version| {
         counter.fetch_add(1, Ordering::Relaxed);
         event("ADDED", version).into_bytes()
