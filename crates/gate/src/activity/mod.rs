@@ -1,5 +1,5 @@
-//! What operators are shown, and what decides nothing: who uses each cluster (`clients`), and what each migration did to
-//! those clients (`history`).
+//! Information for operators, on which no decision depends: who uses each cluster (`clients`), and what each migration
+//! did to those clients (`history`).
 
 pub(crate) mod clients;
 pub(crate) mod history;

@@ -1,4 +1,4 @@
-//! Keeps a background task running, and knows how it is doing, for `status` and the metrics.
+//! Restarts a background task when it fails, and tracks its health for `shardgate status` and the metrics.
 
 use std::{
     convert::Infallible,
@@ -26,7 +26,7 @@ pub(crate) struct Health {
 pub(crate) struct HealthReport {
     /// The task is known to have applied every change made before this moment.
     confirmed: Option<Instant>,
-    /// Whether the present attempt has shown that it works.
+    /// Whether the current attempt has proved to work, so that its failure resets the backoff.
     is_steady: bool,
     /// The latest failure, if there has been one since the last `confirm`.
     pub(crate) problem: Option<String>,
@@ -70,13 +70,13 @@ impl Health {
         lock(&self.report).clone()
     }
 
-    /// An upper bound on the task's lag. A quiet watch confirms nothing until it has ended.
+    /// An upper bound on the task's lag. Even a healthy feed confirms only at the end of each watch.
     pub(crate) fn behind(&self) -> Duration {
         lock(&self.report).confirmed.unwrap_or(self.started).elapsed()
     }
 
-    /// Records that the task is up to date as of `as_of`. `is_steady` also resets the backoff. A successful list is not
-    /// enough for that, since the watch may still fail.
+    /// Records that the task is up to date as of `as_of`. `is_steady` also resets the backoff; pass `false` after a
+    /// mere list, since the watch may still fail.
     pub(crate) fn confirm(&self, as_of: Instant, is_steady: bool) {
         let mut report = lock(&self.report);
         report.confirmed = Some(as_of);

@@ -1,7 +1,7 @@
 //! Lists and watches objects on an API server, for the kcp follower and for replicas.
 //!
-//! A `Feed` fails at the first irregularity, and `Health::supervise` starts it again after a pause. kube's own watcher
-//! is not used: it reconnects without a pause after a clean close, and keeps its resourceVersion after an HTTP 410.
+//! A `Feed` fails at the first irregularity, and `Health::supervise` restarts it after a pause. kube's own watcher is
+//! not used: it reconnects without a pause after a clean close, and keeps its resourceVersion after an HTTP 410.
 
 mod health;
 
@@ -27,7 +27,6 @@ use transport::kube_client::describe;
 const PAGE_SIZE: u32 = 500;
 const PAGE_TIMEOUT: Duration = Duration::from_secs(15);
 pub(crate) const MAX_OBJECTS: usize = 100_000;
-/// How many items a feed may queue for its consumer.
 pub(crate) const MAX_PENDING_ITEMS: usize = 256;
 /// How long each watch lasts. It is short, because only a watch's clean end proves that no event was missed.
 const WATCH_SECONDS: u32 = 5;
@@ -41,7 +40,7 @@ pub(crate) enum Event<T> {
     Changed(T),
     /// A deleted object, in its last state.
     Deleted(T),
-    /// No change before `as_of` has been missed. `by_watch` is false if only the list shows that.
+    /// No change before `as_of` has been missed. `by_watch` is false after a list, and true after a watch's clean end.
     Current {
         as_of: Instant,
         by_watch: bool,
@@ -57,11 +56,11 @@ pub(crate) struct FeedItem<T> {
 /// Lists objects of kind `K`, then watches them, and delivers each as a `T`.
 pub(crate) struct Feed<K, T> {
     pub(crate) api: Api<K>,
-    /// Selects the objects, by its label and field selectors.
+    /// Only its label and field selectors are meant to be set.
     pub(crate) selection: ListParams,
     /// Reduces an object to what the consumer needs.
     pub(crate) read: fn(K) -> T,
-    /// Notify it to make the feed give up its watch and list again.
+    /// A notification makes the feed drop its watch and relist.
     pub(crate) list_again: Arc<Notify>,
 }
 
@@ -85,7 +84,7 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, T> Feed<K, T> {
             send(&items, Event::Current { as_of: began, by_watch: false }, &version).await?;
             tokio::select! {
                 Err(error) = self.keep_watching(version, &items) => {
-                    // A watch expires whenever its server compacts. Only one that keeps expiring is a failure.
+                    // Any compaction can expire a watch, so only two expiries within `WATCH_TIME` are a failure.
                     if !error.is::<Expired>() || last_expired.replace(Instant::now()).is_some_and(|at| at.elapsed() < WATCH_TIME) {
                         return Err(error);
                     }

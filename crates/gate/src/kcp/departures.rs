@@ -1,5 +1,5 @@
-//! Notices a cluster that has left this shard although no replica saw its dump. The shard's virtual workspace URL then
-//! leads past the gate, and nothing makes kcp's copy wait for the drain.
+//! Warns of a cluster that has left this shard although no replica saw its dump. That means that the shard's virtual
+//! workspace URL bypasses the gate, so kcp's copy does not wait for the drain.
 
 use std::{
     collections::HashSet,
@@ -20,15 +20,15 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct Departures {
     peers: Option<Arc<Peers>>,
-    /// The UIDs of the objects whose dump this process has seen, or that began before it ran. `None` before the first list.
+    /// UIDs of the migrations whose dump this process has seen, or that were in its first list. `None` before that list.
     settled: Mutex<Option<HashSet<String>>>,
-    /// The UIDs of the others, once they have been judged. Both sets hold only objects that still exist.
+    /// UIDs of the other migrations that `judge` has been started for. Both sets hold only objects that still exist.
     judged: Mutex<HashSet<String>>,
-    /// The latest cluster that left without a dump, until one leaves with a dump.
+    /// The latest cluster that left without its dump passing the gate. `note_dump` clears it.
     left_unseen: Mutex<Option<ClusterName>>,
-    /// The latest cluster that was dumped although no object named it, until a dump comes for one that was named.
+    /// The latest cluster that was dumped although no LogicalClusterMigration named it. `note_dump` clears it.
     unexpected: Mutex<Option<ClusterName>>,
-    /// kcp's name for this shard, if the latest dump showed that `kcp.shard` is not that.
+    /// kcp's name for this shard, if the latest dump showed that it differs from `kcp.shard`.
     real_name: Mutex<Option<ShardName>>,
 }
 
@@ -54,7 +54,7 @@ impl Departures {
         }
     }
 
-    /// The answer to another replica's question.
+    /// Whether this process saw the dump of migration `uid`, or started too late to tell. Other replicas ask this too.
     pub(crate) fn may_have_seen_dump(&self, uid: &str) -> bool {
         lock(&self.settled).as_ref().is_none_or(|settled| settled.contains(uid))
     }
@@ -70,7 +70,7 @@ impl Departures {
         lock(&self.judged).remove(uid);
     }
 
-    /// Judges, in the background, each of the cluster's objects that has newly taken it away from the shard `own`.
+    /// For each migration that has newly moved `cluster` off shard `own` unseen, asks whether a replica saw the dump.
     pub(super) fn check(self: &Arc<Self>, view: &View, cluster: &ClusterName, own: &ShardName) {
         let left = view.of(cluster).filter(|object| {
             matches!(object.progress, KcpProgress::Completed(_)) && object.origin.as_ref() == Some(own)

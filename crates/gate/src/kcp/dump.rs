@@ -27,16 +27,16 @@ use crate::{
     upstream::{CredentialHeaders, Shard},
 };
 
-/// Under a cluster's URL. A gate that follows kcp answers it itself: with 204, once it has closed that cluster.
+/// Relative to a cluster's URL. A gate that follows kcp answers this path itself, with 204 once the cluster is closed.
 const QUESTION_PATH: &str = "apis/shardgate.io/v1/closed";
 const QUESTION_INTERVAL: Duration = Duration::from_millis(500);
 
-/// The gate's part in the move that a request is about.
+/// Which end of a move this gate is, judging by the request.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum MoveSide {
     /// The request is a dump.
     Origin,
-    /// The request is the question of the origin's gate.
+    /// The request is the origin's gate asking for `QUESTION_PATH`.
     Destination,
 }
 
@@ -74,7 +74,7 @@ impl DumpBarrier {
         }
         let may_bypass = active.setup.bypass.allows(requester, headers, location.shard).await;
         let Some(cluster) = location.cluster.as_ref().filter(|_| may_bypass) else {
-            // It must not go on, because the caller may be kcp after an identity review that failed.
+            // Refuse in a way that kcp retries: the caller may be kcp, whose identity review has merely failed.
             if is_closed && side == MoveSide::Origin {
                 return Some(ClosedAnswer::Refuse.respond(headers, &active.setup.settings));
             }
@@ -130,7 +130,7 @@ impl DumpBarrier {
             return Ok(());
         };
         if let Some(shard) = kcp.destination.as_ref().filter(|_| kcp.origin == kcp.destination) {
-            // Without `Retry-After`, or kcp would still be repeating this dump when the object has been corrected.
+            // No `Retry-After`, or kcp would still be retrying this dump after the object has been corrected.
             let message = format!(
                 "cluster \"{cluster}\" is on shard \"{shard}\" already, and kcp would copy it onto itself and then delete it; \
                  give the LogicalClusterMigration another destinationShard"
@@ -142,7 +142,7 @@ impl DumpBarrier {
         Ok(())
     }
 
-    /// Returns the cluster's record, once `is_ready` holds.
+    /// Waits until `is_ready` holds or, without a follower, until the cluster is not draining. Returns its record.
     async fn until_closed(&self, side: MoveSide, cluster: &ClusterName) -> Option<Arc<Migration>> {
         let asked = Instant::now();
         let mut published = self.coordinator.progress.subscribe();
@@ -199,7 +199,7 @@ fn is_ready(
         (MoveSide::Destination, uids) => destination == Some(own) && uids.is_none_or(is_claimed_by),
         (MoveSide::Origin, Some([])) => record.is_none_or(|record| record.phase != Phase::Draining),
         (MoveSide::Origin, Some(uids)) => is_claimed_by(uids),
-        // An operator's migration will do, unless it may abort itself, or the destination has to be learned from kcp.
+        // An operator's migration is enough, unless it has a deadline, or a destination's gate may have to be asked.
         (MoveSide::Origin, None) if claimed.is_none() => {
             gates.is_empty() && drained.is_some_and(|record| record.deadline.is_none())
         }
@@ -211,7 +211,7 @@ fn is_ready(
     }
 }
 
-/// The front-proxy turns to the destination in the middle of the copy, which would overwrite what is written there.
+/// Needed because kcp's front-proxy switches to the destination during the copy, which would overwrite writes there.
 async fn until_destination_has_closed(
     setup: &KcpSetup,
     kcp: &Following,
@@ -265,7 +265,7 @@ mod tests {
 
     #[test]
     fn a_copy_begins_only_once_the_gate_has_closed_the_cluster_for_that_very_move() {
-        // A phase, and then the destination that the object `x` names, or `deadline`.
+        // `words` is a phase, and then either the destination that the object `x` names, or `deadline`.
         let record = |words: &str| -> Option<Migration> {
             let (phase, more) = words.split_once(' ')?;
             let claims = json!({"x": {"name": "x", "isDeleted": false}});

@@ -57,7 +57,6 @@ pub(crate) struct Follower {
 }
 
 impl Follower {
-    /// Follows until `stop`.
     pub(crate) fn spawn(
         settings: KcpSettings,
         coordinator: Arc<Coordinator>,
@@ -117,13 +116,13 @@ impl Follower {
         })
     }
 
-    /// Reads all of kcp's objects anew, in case the watch lags. Calls that overlap share one list.
+    /// Relists kcp's objects, in case the watch lags. Calls that overlap share one list.
     pub(super) fn list_again(&self) {
         self.list_again.notify_one();
     }
 
-    /// The UIDs of the cluster's migrations that have not ended. One without a phase counts, because kcp's cache may not
-    /// have its phase yet.
+    /// The UIDs of the cluster's migrations that have not ended. An object without a phase counts, because kcp's cache
+    /// server may lag.
     pub(super) fn unfinished(&self, cluster: &ClusterName) -> Vec<String> {
         let view = lock(&self.view);
         let unfinished = view
@@ -132,7 +131,7 @@ impl Follower {
         unfinished.map(|object| object.uid.clone()).collect()
     }
 
-    /// What seems wrong with the setup, although the follower works.
+    /// Signs of a wrong configuration that do not make the follower fail.
     pub(crate) fn warnings(&self) -> Vec<String> {
         let is_blind = self.reads_one_shard && self.health.report().has_synced() && self.objects() == 0;
         let blind = "the follower sees no objects. With kcp.identityHash it reads only those stored on the shard that \
@@ -157,7 +156,7 @@ struct Attempt {
     current_as_of: watch::Sender<Option<Instant>>,
     health: Arc<Health>,
     feed_position: FeedPosition,
-    /// A revision of the state, and when it was read. Once the feed is current as of then, it becomes `later_than`.
+    /// A revision of the state, and when it was read. Once the feed has passed that time, the revision is `later_than`.
     noted: (u64, Instant),
     /// Clusters whose command was refused because this feed may have been behind another replica's. They are retried.
     doubted: BTreeSet<ClusterName>,
@@ -292,7 +291,7 @@ impl Attempt {
             let results = self.coordinator.execute_all(commands.into(), "the follower").await;
             for (command, result) in commands.iter().zip(results) {
                 match result {
-                    // The objects ask for nothing, or the gate does not serve the cluster.
+                    // `NotFound`: the objects call for no record, or the gate does not serve the cluster.
                     Ok(_) | Err(ChangeError::Refused(Refusal::NotFound(_))) => {}
                     Err(ChangeError::Refused(Refusal::PreconditionFailed(_))) => {
                         self.doubted.extend(command.cluster.as_name());

@@ -1,8 +1,8 @@
-//! What the gate does beside kcp.
+//! Keeps the gate in step with the migrations that kcp itself runs.
 //!
-//! The `follower` closes, reopens and fences clusters as kcp's LogicalClusterMigration objects say. `object` parses one,
-//! and `view` holds all that have been seen. The decision itself is in `migration::state::following`. `dump` makes kcp's
-//! copy wait for the drain, and `departures` notices a copy that did not wait. `relists` ends wildcard watches after a move.
+//! The `follower` closes, reopens and fences clusters as kcp's LogicalClusterMigration objects say. `object` parses one
+//! object, `view` holds them all, and `migration::state::following` decides. `dump` makes kcp's copy wait for the
+//! drain, `departures` notices a copy that did not wait, and `relists` ends wildcard watches after a move.
 
 mod departures;
 mod dump;

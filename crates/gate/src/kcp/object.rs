@@ -1,4 +1,4 @@
-//! A LogicalClusterMigration, read leniently: the API is alpha, and one odd object must not stop the rest.
+//! Parses a LogicalClusterMigration leniently: the API is alpha, and one odd object must not block the others.
 
 use jiff::Timestamp;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
@@ -13,7 +13,7 @@ pub(super) fn resource(identity_hash: Option<&str>) -> ApiResource {
     ApiResource::from_gvk_with_plural(&kind, &format!("logicalclustermigrations{identity}"))
 }
 
-/// Why `server` may answer a list with 404. kcp's own answer names no cause.
+/// The likely reason why `server` answers the list with 404. kcp's own answer names no cause.
 pub(super) fn why_not_found(server: &str, has_identity_hash: bool) -> &'static str {
     match (
         server.contains("/services/cache/"),

@@ -21,7 +21,7 @@ use crate::migration::{
     wildcards::{relist_for, relists},
 };
 
-/// The relists for moves whose record a later move has replaced, perhaps before this process saw them end.
+/// The relist times of moves whose record a later move has replaced, perhaps before this process saw them end.
 fn superseded_relists<'a>(view: &'a View, active: &'a ActiveState) -> impl Iterator<Item = Timestamp> + 'a {
     active.state.migrations.values().flat_map(move |record| {
         let latest = record
@@ -41,13 +41,12 @@ fn superseded_relists<'a>(view: &'a View, active: &'a ActiveState) -> impl Itera
     })
 }
 
-/// Carries out each relist when it is due.
 pub(super) async fn relist_when_due(
     coordinator: Arc<Coordinator>,
     view: Arc<Mutex<View>>,
     mut current: watch::Receiver<Option<Instant>>,
 ) {
-    // A record can be replaced before its relist is due, so those times are kept here.
+    // `due` outlives each pass, because a record can be replaced before its relist is due.
     let mut published = coordinator.progress.subscribe();
     let mut due = BTreeSet::new();
     loop {

@@ -14,7 +14,6 @@ use crate::migration::state::{FeedPosition, Migration, Observed};
 pub(super) struct View {
     /// The objects by cluster, and then by UID.
     by_cluster: HashMap<ClusterName, BTreeMap<String, Observed>>,
-    /// The cluster of each UID.
     cluster_by_uid: HashMap<String, ClusterName>,
     /// The feed's position: the objects are at least this new.
     pub(super) feed_position: Option<FeedPosition>,
@@ -41,8 +40,8 @@ impl View {
         self.by_cluster.get(cluster).into_iter().flat_map(BTreeMap::values)
     }
 
-    /// Whether `record` must be kept, because without it an object might be taken as newly completed a second time. A
-    /// feed that lags cannot rule that out.
+    /// Whether `record` must be kept, because without it a completed object might reopen and fence the cluster a second
+    /// time. A feed that lags cannot rule that out.
     pub(super) fn needs(&self, record: &Migration, fence: Duration, now: Timestamp) -> bool {
         self.feed_position.is_none_or(|feed_position| feed_position.may_be_behind(record))
             || self.of(&record.cluster).any(|object| object.progress.needs_fence(fence, now))

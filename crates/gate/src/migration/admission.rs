@@ -39,7 +39,7 @@ pub(crate) struct Admission {
 pub(crate) enum AdmissionOutcome {
     Admitted(Box<Admitted>),
     Answer(Decision, Response),
-    /// The request waits for at most `limit`. Its ticket is told to end when the cluster reopens.
+    /// The request waits for at most `limit`. Its ticket is woken when the cluster reopens.
     Hold {
         ticket: Ticket,
         limit: Duration,
@@ -53,19 +53,19 @@ pub(crate) struct Admitted {
     pub(crate) write: Option<AdmittedWrite>,
     /// Keeps a stream registered until the response or tunnel ends. A write that asks for an upgrade has both tickets.
     pub(crate) stream: Option<Arc<Ticket>>,
-    /// On a fenced cluster: remembers the versions in the response.
+    /// Set if the cluster is fenced. It remembers the resourceVersions in the response.
     pub(crate) request_fence: Option<RequestFence>,
-    /// Soon after a finish: a read must not come from a watch cache that is behind.
+    /// Set soon after a reopening, when a read must not be served from a watch cache that lags.
     pub(crate) needs_consistent_read: bool,
-    /// For how long the request is held if kcp refuses it because its cluster is moving.
+    /// How long to hold the request if kcp refuses it because its cluster is moving.
     pub(crate) hold_if_refused: Option<Duration>,
-    /// Whether it is a list soon after a reopening, which must wait for its turn.
+    /// Whether the request is a relist soon after a reopening, which must wait for its turn in `pace`.
     pub(crate) is_paced: bool,
     pub(crate) decision: Decision,
 }
 
 impl Admitted {
-    /// A request that is only forwarded.
+    /// A request that is forwarded without tracking, fence or pacing.
     fn to(route: Route) -> Self {
         Self {
             route,
@@ -89,14 +89,14 @@ pub(crate) struct Route {
     pub(crate) cluster: Option<ClusterName>,
     /// Whether the request is exempt from the timeout for the shard's answer.
     pub(crate) skips_answer_timeout: bool,
-    /// If `shards` are other gates, to which the request is sent on: kcp's name for this gate's shard.
+    /// Set if the request is sent on to another gate, one of `shards`: kcp's name for this gate's shard.
     pub(crate) sent_on_from: Option<ShardName>,
 }
 
 /// A request, and the state that it is judged against.
 #[derive(Clone, Copy)]
 pub(crate) struct AdmissionRequest<'a> {
-    /// If the request's workspace path was looked up, this holds the cluster's name instead.
+    /// If the request's workspace path was looked up, the cluster's name replaces the path here.
     pub(crate) scope: &'a Scope,
     pub(crate) info: &'a RequestInfo,
     pub(crate) requester: &'a Requester,
@@ -139,7 +139,7 @@ impl Admission {
                 Some(_) => self.admit_unless_fenced(&case, location, Decision::Bypassed).await,
                 None => self.admit_unless_fenced(&case, location, Decision::Forwarded).await,
             };
-            // Not judged again: the fence has already waited for the version, and no later state would accept it.
+            // A fenced request is not judged again: the fence has waited for its version, and no later state accepts it.
             let is_fenced = matches!(outcome, AdmissionOutcome::Answer(Decision::Fenced, _));
             // A change publishes its snapshot and then looks for tickets; a request takes its ticket and then
             // looks at the snapshot. One of the two always sees the other, so admitting a write and counting
@@ -153,7 +153,7 @@ impl Admission {
     }
 
     /// Lets a short read through while a cluster drains with a hold. An outstanding write may be waiting for that very
-    /// read, in an admission webhook or an aggregated API server, so holding it would hold the drain.
+    /// read, in an admission webhook or an aggregated API server, so holding the read would block the drain.
     fn admit_while_draining(
         &self,
         case: &AdmissionRequest<'_>,
@@ -169,9 +169,9 @@ impl Admission {
             && (is_read || info.is_review())
             && !info.is_long_running()
             && !headers::is_upgrade(case.headers)
-            // Once kcp has begun, it refuses reads itself, and ends the migration without waiting for any replica.
+            // Once kcp has begun, kcp itself refuses reads, and ends the migration without waiting for any replica.
             && closed.kcp.as_ref().is_none_or(|kcp| kcp.claims.is_empty())
-            // A finish would not wait for a replica that is out of touch.
+            // A finish does not wait for a replica that has lost contact with the store, so that one passes no reads.
             && self.coordinator.contact_period().is_some();
         passes.then(|| {
             let Location { shard, cluster, .. } = location;
@@ -187,11 +187,10 @@ impl Admission {
         })
     }
 
-    /// Holds or refuses a request to a closed cluster.
     fn hold_or_refuse(&self, case: &AdmissionRequest<'_>, closed: &Migration) -> AdmissionOutcome {
         let settings = &case.active.setup.settings;
         let limit = closed.hold_under(settings);
-        // A 410 would send the client back to the list that has just passed, and round again without a pause.
+        // Reads pass during a drain, so a 410 for the watch would send the client into a tight loop of lists and watches.
         let may_follow_a_list = closed.phase == Phase::Draining && case.info.verb == Verb::Watch;
         match closed::decide(case.info, settings.watch_expiry) {
             answer if !limit.is_zero() && (answer == ClosedAnswer::Refuse || may_follow_a_list) => {
@@ -227,7 +226,7 @@ impl Admission {
         if floor.is_some_and(|floor| floor.expires(info)) {
             return expire(case, &floor::expired());
         }
-        // Of several API servers, one may still lack part of the copy in its watch cache when another has all of it.
+        // With several API servers, one's watch cache may still lack part of the copy when another's has all of it.
         let may_lag = || {
             floor.is_some() || shards.get(location.shard.0).is_some_and(|shard| shard.has_several_endpoints())
         };
@@ -267,11 +266,11 @@ impl Admission {
         let is_recent =
             |at: Timestamp| Timestamp::now().duration_since(at).unsigned_abs() < pace::RELIST_PERIOD;
         let is_paced = pace::is_relist(info) && reopened_at.is_some_and(is_recent);
-        // A pod behind a proxy URL may be slow, and so may the dump of a cluster.
+        // A Pod behind a proxy URL may be slow to answer, and so may a bypassing request such as kcp's dump.
         let skips_answer_timeout =
             decision == Decision::Bypassed || (info.is_long_running() && info.verb != Verb::Watch);
         let Location { shard, cluster, .. } = location;
-        // What a Pod answers, or a tunnel has begun, says nothing about whether the request was processed.
+        // A response from a Pod or to an upgrade does not prove that the request was not processed, so it is not retried.
         let hold_if_refused = kcp.as_ref().map(|kcp| kcp.hold).filter(|hold| {
             !hold.is_zero() && cluster.is_some() && !info.is_proxied() && !headers::is_upgrade(request)
         });
@@ -289,8 +288,7 @@ impl Admission {
         }))
     }
 
-    /// Sends a request on to the gate of the shard that kcp has moved its cluster to. That gate fences it, and counts it
-    /// for a drain.
+    /// Sends a request on to the gate of the shard that kcp has moved its cluster to. That gate fences and drains it.
     fn send_on(
         &self,
         case: &AdmissionRequest<'_>,
@@ -300,7 +298,7 @@ impl Admission {
     ) -> AdmissionOutcome {
         let visited = [&kcp.shard, &kcp.gates[gate.0].name].map(ShardName::as_str);
         if headers::items(case.headers, &headers::SENT_ON_FROM).any(|shard| visited.contains(&shard)) {
-            // The gates disagree about where the cluster is, until the follower of one has caught up.
+            // A forwarding loop: the gates disagree about where the cluster is, until one's follower has caught up.
             let (decision, response) =
                 ClosedAnswer::Refuse.respond(case.headers, &case.active.setup.settings);
             return AdmissionOutcome::Answer(decision, response);
@@ -327,7 +325,7 @@ impl Admission {
         self.coordinator.traffic.register(case.scope.clone(), kind, case.active.state.revision, is_relisted)
     }
 
-    /// A ticket that is told to end at the cluster's next change.
+    /// A ticket for a held request, which is woken at the cluster's next change.
     pub(crate) fn hold_ticket(&self, cluster: ClusterName) -> Ticket {
         let revision = self.coordinator.revision();
         self.coordinator.traffic.register(Scope::Cluster(cluster.into()), RequestKind::Held, revision, false)
@@ -335,8 +333,8 @@ impl Admission {
 }
 
 impl ActiveState {
-    /// Looks up the cluster name of a workspace path that only a shard knows. A `needs_fresh` use, such as a watch, would
-    /// keep a stale name for its whole life, so it does not take a cached name.
+    /// Looks up the cluster name of a workspace path that only a shard knows. `needs_fresh` skips the cache, for a
+    /// caller such as a watch, which would keep a stale name for its whole life.
     pub(crate) async fn look_up(&self, path: &WorkspacePath, needs_fresh: bool) -> Option<WorkspacePath> {
         self.lookup_for(path)?.resolve(path, needs_fresh.then(Instant::now)).await.map(Into::into)
     }

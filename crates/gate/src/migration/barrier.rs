@@ -1,5 +1,5 @@
-//! A start is a barrier: a closed cluster is not ready to copy until every write admitted earlier, on any
-//! replica, has its answer.
+//! Starting a migration is a barrier: the cluster is ready to copy only once every earlier write, on any replica, has
+//! its answer. Ending a migration likewise waits for every replica.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -13,10 +13,10 @@ use super::{
     traffic::{EndReason, RequestKind, TrackedRequest},
 };
 
-/// How long a write's body may still take once the cluster has closed.
+/// How long a write may still take to upload its body after the cluster has closed.
 const UPLOAD_GRACE: Duration = Duration::from_secs(5);
 const STORE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// The pause for the watch of the replicas to catch up, after a list has contradicted it.
+/// How long to let the watch of the replicas catch up, after a list has failed or contradicted that watch.
 const ROSTER_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Moves a published `Draining` record to `Migrating` once all writes are done, unless the record changes first.
@@ -46,7 +46,7 @@ pub(super) async fn drain(
     while_current(coordinator, &draining, drain).await;
 }
 
-/// Executes a command of the gate's own, only if `record` is unchanged. It keeps trying while the store fails.
+/// Executes `action` for the gate itself, provided that `record` is unchanged. Retries while the store fails.
 pub(super) async fn execute_on(
     coordinator: &Arc<Coordinator>,
     record: &Migration,
@@ -83,8 +83,8 @@ async fn until_all_have(coordinator: &Coordinator, awaited: BarrierCondition<'_>
     }
 }
 
-/// Call it after `until_all_have`. By then the watch has shown this replica's own acknowledgement, and so every
-/// replica that joined or vanished before it.
+/// Waits until replicas whose registration has vanished have stopped taking writes. Call it after `until_all_have`: by
+/// then the watch has shown this replica's own acknowledgement, and so every replica that joined or vanished earlier.
 async fn until_vanished_have_stopped(coordinator: &Coordinator) {
     let Some(replicas) = coordinator.replicas.as_ref() else { return };
     while let left @ (1..) = replicas.until_vanished_stop().as_millis() as u64 {
@@ -124,7 +124,7 @@ pub async fn drained(
         }
         Ok::<_, Refusal>(())
     };
-    // A folder that refuses a change will go on doing so, as when its disk is full.
+    // Without replicas, report a failed save at once: its cause, such as a full disk, is unlikely to pass.
     let mut refusals = coordinator.store_refused.subscribe();
     let is_drained = || !coordinator.progress.borrow().draining.contains_key(&cluster);
     let not_stored = async {
@@ -138,7 +138,7 @@ pub async fn drained(
     };
     if let Ok(settled) = settled {
         settled?;
-        // kcp, and no finish, ends this migration.
+        // kcp may end this migration without a finish, so the wait that a finish would make happens here.
         if coordinator.snapshot().setup.kcp.is_some() {
             reads_stopped(coordinator, &current, limit).await?;
         }
@@ -160,7 +160,7 @@ pub async fn drained(
     Err(ChangeError::StillDraining { cluster, writes, limit })
 }
 
-/// Waits until no replica passes reads to the origin any more, as each does while it sees `Draining` and a hold.
+/// Waits until no replica forwards reads to the origin, which a replica does while it sees `Draining` with a hold.
 pub(crate) async fn reads_stopped(
     coordinator: &Coordinator,
     record: &Migration,
@@ -172,7 +172,7 @@ pub(crate) async fn reads_stopped(
     if !record.phase.is_closed() || !record.hold.map_or_else(any_holds, |hold| !hold.is_zero()) {
         return Ok(());
     }
-    // Refused here, because the drain might end before the finish is decided, which would then skip this wait.
+    // Refuse the finish now. Otherwise the drain might end first, and the finish would succeed without this wait.
     if record.phase == Phase::Draining {
         return Err(Refusal::still_draining(&record.cluster).into());
     }

@@ -10,7 +10,6 @@ use super::{
     state::{Action, Command, Migration, Refusal, Snapshot},
 };
 
-/// The result of applying some commands to a snapshot, before it is stored.
 pub(super) struct CommandBatch {
     /// The resulting snapshot, or `None` if no command changed anything.
     pub(super) after: Option<Snapshot>,
@@ -22,7 +21,7 @@ pub(super) struct CommandResult {
     /// The cluster's record after the command or, for `Action::Forget`, the record that was dropped.
     pub(super) record: Arc<Migration>,
     pub(super) is_change: bool,
-    /// Whether the command began the record's migration, and whether it ended it.
+    /// Whether the command started the record's migration and, in `ended`, whether it ended that migration.
     pub(super) began: bool,
     pub(super) ended: bool,
 }

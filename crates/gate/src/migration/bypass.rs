@@ -1,4 +1,4 @@
-//! Who may pass a closed gate: members of a bypass group, judged after impersonation.
+//! Decides who may reach a closed cluster: the members of a bypass group, judged after impersonation.
 //!
 //! Only a shard knows whom a token stands for, and who may impersonate whom. The gate asks it with a
 //! SelfSubjectReview that carries the caller's own credential, and so needs no privilege of its own.
@@ -27,10 +27,8 @@ const REVIEW_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_REVIEW_BYTES: usize = 2 << 20;
 /// How long a review's answer is cached. The shard still checks the credential on every forwarded request.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(10);
-/// How long a failed review is cached.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(1);
 
-/// Decides whether a caller is in a bypass group, and caches the shards' identity reviews.
 pub(crate) struct Bypass {
     groups: Vec<String>,
     shards: Shards,
@@ -100,7 +98,7 @@ async fn review(
         Request::new(Body::from(r#"{"apiVersion":"authentication.k8s.io/v1","kind":"SelfSubjectReview"}"#));
     *request.method_mut() = Method::POST;
     *request.uri_mut() = Uri::from_static(match shard.kind {
-        // Never the closed cluster, whose requests kcp cancels.
+        // Ask in `root`, because kcp cancels requests to a cluster that it is moving.
         ShardKind::Kcp => "/clusters/root/apis/authentication.k8s.io/v1/selfsubjectreviews",
         ShardKind::Kubernetes => "/apis/authentication.k8s.io/v1/selfsubjectreviews",
     });

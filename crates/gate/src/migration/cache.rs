@@ -17,7 +17,7 @@ const QUESTIONS_PER_SECOND: NonZeroU32 = NonZeroU32::new(200).unwrap();
 
 struct Entry<V> {
     answer: Option<V>,
-    /// The key has had an answer before. It is exempt from the rate limit, so that made-up keys cannot starve it.
+    /// Whether the key has ever had an answer. Such keys skip the rate limit, so that made-up keys cannot starve them.
     is_proven: bool,
     /// When the shard was asked, and when the result expires.
     validity: Option<(Instant, Instant)>,
@@ -37,8 +37,8 @@ impl<K: Clone + Eq + Hash, V: Clone> RateLimitedCache<K, V> {
         }
     }
 
-    /// The cached answer, or else that of `ask`, which also says how long to cache its answer or the lack of one. With
-    /// `since`, a cached answer counts only if it was asked for then or later.
+    /// Returns the cached answer, or else calls `ask`, which also says how long to cache its result. With `since`, a
+    /// cached answer counts only if it was asked for then or later. Returns `None` if the rate limit forbids asking.
     pub(super) async fn get<F: Future<Output = (Option<V>, Duration)>>(
         &self,
         key: &K,

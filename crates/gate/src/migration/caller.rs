@@ -1,4 +1,4 @@
-//! Who is calling, as far as the bypass and the fence care.
+//! The identity of a request's sender, for the bypass and the fence.
 
 use std::sync::Arc;
 
@@ -25,11 +25,11 @@ impl Caller {
     }
 }
 
-/// Where to learn who sent a request.
+/// The source of a request's identity.
 pub(crate) enum Requester {
     /// A program that embeds the migration layer has supplied the user.
     Named(Caller),
-    /// From the request's headers.
+    /// The request's credential headers identify the user.
     ByHeaders(AuthMethod),
 }
 

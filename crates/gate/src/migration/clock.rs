@@ -1,4 +1,4 @@
-//! Keeps a period that began at a time of the wall clock from being cut short when that clock jumps forward.
+//! Keeps a forward jump of the wall clock from cutting short a period, such as a fence, that began at a stored time.
 
 use std::{
     sync::{LazyLock, RwLock},
@@ -7,14 +7,14 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
-/// A smaller difference between the two clocks is no jump, or not yet.
+/// The wall clock counts as having jumped once it has drifted this far from the monotonic clock.
 const MIN_JUMP: SignedDuration = SignedDuration::from_secs(1);
 const MAX_JUMPS: usize = 64;
 
 static JUMPS: LazyLock<RwLock<Jumps>> =
     LazyLock::new(|| RwLock::new(Jumps { set: (Timestamp::now(), Instant::now()), forward: Vec::new() }));
 
-/// Looks for a jump. One is noticed only if this has been called before it.
+/// Records any jump since the last call. The first call only sets the baseline, so make it at start-up.
 pub(crate) fn check() {
     let is_steady =
         JUMPS.read().is_ok_and(|jumps| jumps.drift(Timestamp::now(), Instant::now()).abs() < MIN_JUMP);
@@ -23,7 +23,7 @@ pub(crate) fn check() {
     }
 }
 
-/// When, by the wall clock as it now runs, `length` will really have passed since `began`.
+/// The wall-clock time at which `length` will really have passed since `began`, allowing for forward jumps.
 pub(crate) fn end_of(began: Timestamp, length: std::time::Duration) -> Timestamp {
     check();
     let skipped = JUMPS.read().map(|jumps| jumps.skipped_since(began)).unwrap_or_default();
@@ -31,9 +31,9 @@ pub(crate) fn end_of(began: Timestamp, length: std::time::Duration) -> Timestamp
 }
 
 struct Jumps {
-    /// Both clocks, as of the last jump.
+    /// The wall clock and the monotonic clock, as of the last jump or the first check.
     set: (Timestamp, Instant),
-    /// For each jump, oldest first: what the clock would have shown when it was noticed, and how far it went.
+    /// For each forward jump, oldest first: what the clock would have shown without it when it was noticed, and its size.
     forward: Vec<(Timestamp, SignedDuration)>,
 }
 
@@ -50,13 +50,13 @@ impl Jumps {
         self.set = (wall, steady);
         if drift.is_positive() {
             if self.forward.len() == MAX_JUMPS {
-                // The two oldest count as one, which can only make a period longer.
+                // Merge the two oldest jumps, which can only make a period longer.
                 let (_, size) = self.forward.remove(0);
                 self.forward[0].1 += size;
             }
             self.forward.push((wall.checked_sub(drift).unwrap_or(wall), drift));
         } else if let Some((_, size)) = self.forward.last_mut() {
-            // The clock has been put back.
+            // A backward jump undoes the last forward jump, up to that jump's size.
             *size = (*size + drift).max(SignedDuration::ZERO);
         }
     }

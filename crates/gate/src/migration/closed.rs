@@ -17,8 +17,8 @@ pub(crate) enum ClosedAnswer {
     Refuse,
 }
 
-/// Chooses between 410 and 503. A request that resumes from no version never gets 410: client-go would repeat it
-/// without a pause.
+/// Chooses between 410 and 503. A request without a version to resume from never gets 410, because client-go would
+/// retry it without a pause.
 pub(crate) fn decide(info: &RequestInfo, watch_expiry: WatchExpiry) -> ClosedAnswer {
     match (info.resumes(), info.verb, watch_expiry) {
         (false, ..) => ClosedAnswer::Refuse,

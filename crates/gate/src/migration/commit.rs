@@ -35,20 +35,19 @@ pub(crate) type CommandOutcome = Result<Arc<Migration>, ChangeError>;
 /// Who gave a command, for the log and the history.
 #[derive(Clone)]
 pub struct Actor {
-    /// What the caller's credential proves, unlike the command's owner.
+    /// The identity that the caller's credential proves. The command's owner, in contrast, is only a claim.
     pub(crate) identity: String,
     /// The caller's address.
     pub(crate) from: String,
 }
 
-/// A part of the gate itself, such as `the follower`.
+/// An actor that is a part of the gate itself, such as `the follower`.
 impl From<&str> for Actor {
     fn from(part: &str) -> Self {
         Self { identity: part.into(), from: part.into() }
     }
 }
 
-/// A queued command, and the channel for its result.
 struct Job {
     command: Command,
     actor: Actor,
@@ -68,7 +67,7 @@ impl Default for CommandQueue {
     }
 }
 
-/// A command that has its place in the queue.
+/// A queued command's pending result.
 pub(super) struct Queued(oneshot::Receiver<CommandOutcome>);
 
 impl Queued {
@@ -127,7 +126,7 @@ impl Committer {
                 coordinator.replicas.as_ref().map(|replicas| replicas.size_budget(&before.state));
             let batch = CommandBatch::decide(&before, commands, size_budget, Timestamp::now());
             let is_settled = match &batch.after {
-                // Nothing to store. A refusal or no-op is valid only if the state was read after the command came.
+                // Nothing to store. A refusal or no-op is valid only if the store was read after the command arrived.
                 None => self.refreshed >= taken,
                 Some(after) => match self.store.save(&before.state, &after.state, &batch.changed()).await {
                     Ok(()) => true,

@@ -26,9 +26,8 @@ use super::{
     write::UnknownWriteLog,
 };
 
-/// Is told of each change of the state, and decides nothing. The history is the one observer.
+/// Is told of each change of the state, and cannot affect it. `activity::history` is the only observer.
 pub(crate) trait Observer: Send + Sync {
-    /// Notes the state with which the coordinator starts.
     fn note_start(&self, state: &State);
 
     /// Notes a published record. If the record has just closed its cluster, `ended` are the streams that were open.
@@ -41,13 +40,13 @@ pub(crate) trait Observer: Send + Sync {
 /// How far this process has applied the state, and so what it can acknowledge to the other replicas.
 #[derive(Default)]
 pub(crate) struct AppliedState {
-    /// The active revision. The streams that it affects have been told to end.
+    /// The active revision. The streams that this revision affects have been told to end.
     pub(crate) revision: u64,
     /// The fingerprint of the active config's topology.
     pub(crate) topology: String,
     /// Whether the active config has a `migration.hold`.
     pub(crate) holds_by_default: bool,
-    /// Clusters with earlier writes outstanding, and the revision that waits for them.
+    /// The clusters that still have earlier writes outstanding, each with the revision of its `Draining` record.
     pub(crate) draining: BTreeMap<ClusterName, u64>,
 }
 
@@ -60,13 +59,13 @@ pub struct Coordinator {
     /// `None` unless the state is shared.
     pub(crate) replicas: Option<Arc<dyn Replicas>>,
     pub(super) observer: Option<Arc<dyn Observer>>,
-    /// Changes with each new snapshot.
+    /// Notifies its subscribers of each new state and each reload.
     pub(crate) progress: watch::Sender<AppliedState>,
     /// Signalled when a finish or abort with `force` reopens a cluster, so that the follower checks kcp again.
     pub(crate) forced: watch::Sender<()>,
     pub(crate) traffic: Traffic,
     pub(super) unanswered: Mutex<UnknownWriteLog>,
-    /// The cause, each time that the store has refused a change.
+    /// Tells `barrier::drained` the cause whenever a save has definitely failed.
     pub(super) store_refused: watch::Sender<String>,
     /// Cancelled when the gate has stopped, or this replica has left. No drain goes on after that.
     pub(crate) stopped: CancellationToken,
@@ -117,7 +116,7 @@ impl Coordinator {
             info!(cluster = %migration.cluster, owner = migration.owner.as_str(), "cluster is still closed");
             deadline::watch(&this, migration);
             if migration.phase == Phase::Draining {
-                // The writes that an earlier process was waiting for can no longer be acknowledged.
+                // A previous process admitted the outstanding writes, and their answers can no longer reach any client.
                 tokio::spawn(barrier::drain(this.clone(), migration.clone(), Vec::new()));
             }
         }
@@ -151,8 +150,8 @@ impl Coordinator {
         if committer.refreshed > asked { Ok(()) } else { committer.refresh(self).await }
     }
 
-    /// Gives up the state folder, once the change under way has been stored. Later commands fail. Background tasks
-    /// may hold on to the coordinator for a while, so dropping it would not free the folder in time.
+    /// Unlocks the state folder, once the change under way has been stored. Later commands fail. Background tasks may
+    /// hold the coordinator for a while, so dropping it would not unlock the folder in time.
     pub(crate) async fn close_folder(&self) {
         if self.replicas.is_none() {
             self.stopped.cancel();
@@ -186,7 +185,7 @@ impl Coordinator {
         self.replicas.as_ref().map_or(Some(0), |replicas| replicas.contact_period())
     }
 
-    /// The cluster's unanswered writes that this process knows of.
+    /// The cluster's writes that ended without an answer in this process, and may still commit.
     pub(crate) fn unknown_writes(&self, cluster: &ClusterName) -> UnknownWrites {
         let vanished_stop = self.replicas.as_ref().map(|replicas| replicas.until_vanished_stop());
         lock(&self.unanswered).of_cluster(&self.snapshot(), cluster, vanished_stop)

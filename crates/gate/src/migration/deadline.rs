@@ -13,8 +13,8 @@ use super::{
 
 /// Starts a task that aborts `record` at its deadline, if it has one, unless the record changes first.
 ///
-/// Every replica does this. The abort is stored like any other change, so a replica that cannot reach the store
-/// stays closed, and none reopens a cluster that another has finished.
+/// Every replica runs this task. The abort is stored like any other change, so a replica that cannot reach the store
+/// keeps the cluster closed, and no replica aborts a migration that another has finished.
 pub(super) fn watch(coordinator: &Arc<Coordinator>, record: &Arc<Migration>) {
     let Some(aborts_at) = record.aborts_at() else { return };
     let coordinator = coordinator.clone();

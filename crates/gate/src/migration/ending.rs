@@ -6,13 +6,12 @@ use tokio::time::{interval, sleep};
 
 use super::traffic::{EndReason, RequestKind, TrackedRequest, Traffic};
 
-/// How long a watch has to reach the end of its event before it is cut.
+/// How long a stream has to finish its current event before it is cut off.
 const END_GRACE: Duration = Duration::from_secs(1);
 /// Ending thousands of idle watches at once would hold up every other cluster's requests, so they are woken in steps,
 /// within 0.6 s. A watch that waits for its step forwards no further event.
 const WAKE_STEP: Duration = Duration::from_millis(4);
 const MAX_WAKE_STEPS: usize = 150;
-/// The fewest streams that one step wakes.
 const MIN_WOKEN: usize = 64;
 /// The pause between the groups of watches that a shutdown ends.
 const SPREAD_STEP: Duration = Duration::from_millis(20);

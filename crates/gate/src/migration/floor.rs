@@ -9,7 +9,7 @@ use wire::{Continuation, RequestInfo, ResourceVersion, Status, query};
 use super::state::Floor;
 
 impl Floor {
-    /// Whether the request's resource has its versions from the cluster's own storage.
+    /// Whether the floor applies to the request's resource. Aggregated APIs have resourceVersions of their own.
     pub(super) fn covers(&self, info: &RequestInfo) -> bool {
         !info.resource.is_empty() && !self.exempt_groups.iter().any(|group| *group == info.group)
     }
@@ -30,10 +30,10 @@ pub(super) fn expired() -> Status {
     Status::new(StatusCode::GONE, message)
 }
 
-/// Turns a read at `resourceVersion=0` into a consistent read. `None` for any other target.
+/// Turns a read at `resourceVersion=0` into a consistent read. `None` for any other URI.
 ///
-/// A shard answers a read at 0 from its watch cache. That cache may not have taken in the whole copy yet, and the cache
-/// of a quiet resource keeps a version below the floor, which the client's next watch would have expired.
+/// A shard answers a read at 0 from its watch cache, which may not hold the whole copy yet. Also, the cache of a quiet
+/// resource keeps a version below the floor, so the gate would expire the client's next watch.
 pub(crate) fn as_consistent_read(uri: &Uri) -> Option<Uri> {
     let raw = uri.query().filter(|raw| query::value(raw, "resourceVersion").as_deref() == Some("0"))?;
     // A watch with `sendInitialEvents` must keep its `resourceVersionMatch`. Any other read must lose it.

@@ -1,5 +1,4 @@
-//! Ways in which a closed cluster's data might still be reachable. The gate cannot rule them out, so a
-//! start warns of them.
+//! Ways in which a closed cluster's data might still be reachable. Starting a migration warns of them.
 
 use std::{
     collections::BTreeSet,
@@ -44,7 +43,6 @@ impl Default for CoverageGaps {
 }
 
 impl CoverageGaps {
-    /// Notes a request that is forwarded although the gate cannot name its cluster.
     pub(super) fn note(&self, scope: &Scope, info: &RequestInfo) {
         let is_fresh =
             |path| self.unknown_paths.get(path).is_some_and(|seen| seen.elapsed() < UNKNOWN_PATH_MEMORY / 60);

@@ -43,7 +43,7 @@ impl KcpSetup {
         self.gates.iter().position(|gate| gate.name == *shard).map(ShardId)
     }
 
-    /// Holding is pointless unless the cluster comes to this shard, or to one to whose gate requests can be sent on.
+    /// The hold for a move to `destination`. Zero unless this gate can serve held requests afterwards, or send them on.
     pub(crate) fn hold_for(&self, destination: &ShardName) -> Duration {
         if *destination == self.shard || self.gate_of(destination).is_some() {
             self.hold
@@ -55,7 +55,7 @@ impl KcpSetup {
     /// The gate to send the cluster's requests on to, if the cluster has just left this shard.
     pub(crate) fn next_gate(&self, record: &Migration, now: Timestamp) -> Option<ShardId> {
         let kcp = record.kcp.as_ref().filter(|kcp| kcp.origin.as_ref() == Some(&self.shard))?;
-        // A record that was never closed is of a move that ended some time before the follower saw it.
+        // Equal times mean that the follower saw the move only after its end, so the front-proxy has had time to switch.
         let ended =
             record.ended_at.filter(|at| record.phase == Phase::Completed && *at != record.started_at)?;
         self.gate_of(kcp.destination.as_ref()?)

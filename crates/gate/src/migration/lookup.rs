@@ -24,19 +24,17 @@ const MAX_PATHS: usize = 20_000;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// Short, because a workspace that is deleted and recreated has a new cluster under the old path.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(5);
-/// How long it is cached that no shard resolved a path.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(1);
 
-/// Resolves workspace paths by asking the shards, and caches the answers.
 pub(crate) struct Lookup {
-    /// In the order of the shards.
+    /// The shards to ask, in the config's order.
     remotes: Vec<Remote>,
     clusters: RateLimitedCache<WorkspacePath, ClusterName>,
     log_throttle: LogThrottle,
 }
 
 impl Lookup {
-    /// `None` without any shard to ask.
+    /// `None` if no shard has a `lookupKubeconfig`.
     pub(crate) fn new(kubeconfigs: Vec<KubeconfigSource>) -> Option<Arc<Self>> {
         let remotes = Vec::from_iter(
             kubeconfigs.into_iter().map(|source| Remote::new(Some(source)).without_cluster_prefix()),
@@ -72,7 +70,7 @@ impl Lookup {
     }
 }
 
-/// Every cluster holds one LogicalCluster, and kcp marks each object with its cluster's name.
+/// Reads the path's LogicalCluster. Every cluster has one, and kcp annotates each object with its cluster's name.
 async fn ask(remote: &Remote, path: &WorkspacePath) -> anyhow::Result<Option<ClusterName>> {
     let target = format!("/clusters/{path}/apis/core.kcp.io/v1alpha1/logicalclusters/cluster");
     let response = remote.send(http::Request::get(target).body(Body::empty())?).await?;

@@ -1,10 +1,10 @@
 //! Closing, reopening and moving clusters. This module decides; `layers::migration` carries the decisions out.
 //!
-//! The `coordinator` holds the `state`. `commit` stores each change in the `store`, `publish` makes the change active, and
+//! The `coordinator` holds the `state`. `commit` stores each change in the `store`, `publish` makes it active, and
 //! `barrier` makes a start wait for the writes in `traffic`. For each request, `admission` applies `lookup`, `closed`,
-//! `bypass`, and `fence` or `floor`. `pace` spreads the load of a reopening, and `write` decides what a write's answer means.
+//! `bypass`, and `fence` or `floor`. `pace` spreads the load of a reopening, and `write` tracks unanswered writes.
 //!
-//! Two traits connect the modules above this one: [`Replicas`] and [`Observer`].
+//! This module reaches `crate::replicas` only through [`Replicas`], and the history only through [`Observer`].
 
 mod admission;
 pub mod barrier;

@@ -20,10 +20,10 @@ use wire::{RequestInfo, Verb};
 pub(super) const RELIST_PERIOD: Duration = Duration::from_secs(60);
 /// A turn ends after this long even if its request has not, so that slow requests and slow readers hold up nobody.
 const MAX_TURN: Duration = Duration::from_secs(2);
-/// A request goes without a turn after this long.
+/// A request that has waited this long is forwarded without a turn.
 const MAX_WAIT: Duration = Duration::from_secs(30);
-/// Released requests wake in no order. If they cannot all go at once, the first turn waits until the queue has
-/// stopped growing for this long, so that the order is right.
+/// Held requests wake in random order. If they cannot all go at once, the first turn waits until the queue has stopped
+/// growing for this long, so that they go in order of arrival.
 const GATHER_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_GATHER_INTERVALS: usize = 20;
 
@@ -33,11 +33,10 @@ pub(crate) struct Pacer {
     relists: Arc<Queue>,
 }
 
-/// What the pacer needs to know of a request.
 pub(crate) struct Arrival<'a> {
     pub(crate) info: &'a RequestInfo,
     pub(crate) at: Instant,
-    /// How many held requests there are, if this is one.
+    /// The number of requests being held, or 0 if this request was not held.
     pub(crate) held_count: usize,
 }
 
@@ -57,7 +56,7 @@ impl Pacer {
     /// Waits for the request's turn. `None` after `MAX_WAIT`.
     pub(crate) async fn turn(&self, Arrival { info, at, held_count }: Arrival<'_>) -> Option<Turn> {
         let queue = if is_relist(info) { &self.relists } else { &self.held };
-        // A late renewal deposes a leader, and a list that has begun has already cost the shard its earlier pages.
+        // A late Lease renewal deposes a leader, and a paged list has already cost the shard its earlier pages.
         let is_lease = info.group == "coordination.k8s.io" && info.resource == "leases";
         let is_urgent = is_lease || info.continue_token.is_some();
         let (sender, receiver) = oneshot::channel();
@@ -74,7 +73,6 @@ impl Pacer {
         timeout(MAX_WAIT, receiver).await.ok()?.ok()
     }
 
-    /// How many requests wait for a turn.
     pub(crate) fn waiting(&self) -> usize {
         [&self.held, &self.relists].iter().map(|queue| lock(&queue.state).waiting.len()).sum()
     }
@@ -85,7 +83,7 @@ pub(super) fn is_relist(info: &RequestInfo) -> bool {
     info.verb == Verb::List || (info.verb == Verb::Watch && info.begins_with_state)
 }
 
-/// A request's turn. The next request goes when it is dropped.
+/// A request's permit to be at the shard. Dropping it lets the next request go.
 pub(crate) struct Turn(oneshot::Sender<Overloaded>);
 
 struct Overloaded;
@@ -97,7 +95,7 @@ impl Turn {
     }
 }
 
-/// The smallest goes first.
+/// A request's position in the queue: urgent requests first, then by time of arrival.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
     is_ordinary: bool,
@@ -131,7 +129,7 @@ impl Queue {
         }
         while let Some(waiter) = self.next() {
             let (sender, ended) = oneshot::channel();
-            // If the request has left, the turn is dropped here, and so has ended at once.
+            // If the request has been cancelled, the send drops the turn, which ends it at once.
             let _ = waiter.send(Turn(sender));
             if let Ok(Ok(Overloaded)) = timeout(MAX_TURN, ended).await {
                 let mut state = lock(&self.state);
@@ -140,7 +138,7 @@ impl Queue {
         }
     }
 
-    /// `None` if the calling worker is no longer needed.
+    /// The next waiting request. `None` tells the calling worker to exit: the queue is empty, or has too many workers.
     fn next(&self) -> Option<oneshot::Sender<Turn>> {
         let mut state = lock(&self.state);
         let next = if state.workers > state.concurrency { None } else { state.waiting.pop_first() };

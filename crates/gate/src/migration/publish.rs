@@ -1,5 +1,5 @@
-//! Makes a stored state or a reloaded config active: swaps the snapshot, ends the streams of the clusters that changed, and finds the writes
-//! that a drain must wait for. A replica may have missed any number of states between the old and new snapshot.
+//! Makes a stored state or a reloaded config active: swaps the snapshot, ends the changed clusters' streams, and finds
+//! the writes that a drain must wait for. A replica may have missed any number of states between two snapshots.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -16,7 +16,7 @@ use super::{
     traffic::{EndReason, RequestKind},
 };
 
-/// Returns how many streams it ended, for each cluster that changed.
+/// Makes `after` the active snapshot. Returns the number of streams ended for each cluster that changed.
 pub(super) fn publish(coordinator: &Arc<Coordinator>, after: Snapshot) -> HashMap<ClusterName, usize> {
     let before = coordinator.snapshot();
     let after = Arc::new(ActiveState { snapshot: after, setup: before.setup.clone(), ..*before });
@@ -74,8 +74,7 @@ pub(super) fn publish(coordinator: &Arc<Coordinator>, after: Snapshot) -> HashMa
     ended
 }
 
-/// Applies a reloaded config. Changes nothing if the state does not fit `topology`, or a closed cluster would
-/// become reachable.
+/// Applies a reloaded config, unless the state does not fit `topology` or a closed cluster would become reachable.
 pub(crate) async fn reconfigure(
     coordinator: &Coordinator,
     topology: Topology,
@@ -133,7 +132,7 @@ fn stays_closed(old: &Migration, new: &Migration) -> bool {
     old.phase.is_closed() && new.phase.is_closed() && old.started_at == new.started_at
 }
 
-/// `order` is the command's owner and who gave it, or `None` for a change by another replica.
+/// `order` is the command's owner and actor, or `None` for a change that another replica made.
 pub(super) fn log_change(
     migration: &Migration,
     order: Option<(&Owner, &Actor)>,

@@ -1,4 +1,4 @@
-//! What a migration needs of the other processes that act as the same gate.
+//! What this module needs from the other processes that act as the same gate. `crate::replicas` implements it.
 
 use std::time::Duration;
 
@@ -25,10 +25,10 @@ pub(crate) trait Replicas: Send + Sync {
     /// The stored state, if another replica has changed it since `known`.
     fn refresh<'a>(&'a self, known: &'a State) -> BoxFuture<'a, anyhow::Result<Option<State>>>;
 
-    /// How much one save may add to `state`.
+    /// The limits on how much one save may add to `state`.
     fn size_budget(&self, state: &State) -> Box<dyn SizeBudget>;
 
-    /// Waits until every replica seems to meet `awaited`, and returns whether a consistent read of the store agrees.
+    /// Waits until the watch shows that every replica meets `awaited`, and returns whether a consistent list agrees.
     /// `committed` returns a revision that is known to be stored, and is no earlier than the awaited one.
     fn wait_until_all_meet<'a>(
         &'a self,
@@ -42,10 +42,10 @@ pub(crate) trait Replicas: Send + Sync {
     /// Whether any replica's config has a `migration.hold`.
     fn any_holds_by_default(&self) -> bool;
 
-    /// `None` while this replica is out of touch with the store. The number changes each time that contact is regained.
+    /// `None` while this replica is out of touch with the store. Otherwise a number that changes after each such gap.
     fn contact_period(&self) -> Option<u64>;
 
-    /// How long a replica whose registration has vanished may still take writes.
+    /// How much longer a replica whose registration has vanished may take writes.
     fn until_vanished_stop(&self) -> Duration;
 
     /// Asks the other replicas whether one of them has returned a resourceVersion to a client.

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::{KcpSetup, Lookup, bypass::Bypass, fence::Fence, pace::Pacer, state::Snapshot};
 use crate::upstream::Shards;
 
-/// What admission needs that is built from the config.
+/// The parts of admission that are built from the config.
 pub(crate) struct Setup {
     pub(crate) settings: MigrationSettings,
     /// In the order of the topology, so a `ShardId` is an index.
@@ -49,11 +49,11 @@ impl Setup {
     }
 }
 
-/// All that a request is judged and routed by, as of one moment.
+/// Everything that admits and routes a request. A change or a reload replaces it as a whole.
 pub struct ActiveState {
     pub(crate) snapshot: Snapshot,
     pub(crate) setup: Arc<Setup>,
-    /// When wildcard watches last had to list again.
+    /// When wildcard watches were last forced to relist. See `wildcards`.
     pub(crate) wildcards_relisted: Option<Timestamp>,
 }
 

@@ -67,17 +67,17 @@ pub(crate) struct TrackedRequest {
     pub(crate) kind: RequestKind,
     /// The revision of the state that admitted the request.
     pub(crate) admitted_at: u64,
-    /// Whether it is a wildcard watch that must list again after kcp has moved a cluster.
+    /// Whether the request is a wildcard list or watch that is ended after kcp has moved a cluster. See `wildcards`.
     pub(crate) is_relisted: bool,
-    /// For a write: set if its body has broken off, so that it cannot commit.
+    /// Set if a write's request body has broken off, in which case the write cannot commit.
     pub(crate) is_incomplete: AtomicBool,
-    /// For a watch that the shard has accepted: who is watching what, as the table of clients describes it.
+    /// For a watch that the shard has accepted: its `activity::clients::Watch`, a type that this module may not import.
     pub(crate) watcher: OnceLock<Box<dyn Any + Send + Sync>>,
     ending: OnceLock<EndReason>,
     waker: AtomicWaker,
     /// For a write: cancelled when its `Ticket` is dropped.
     finished: Option<CancellationToken>,
-    /// The shard's response body. It lives here so that it can be dropped even while a stuck client polls nothing.
+    /// The shard's response body. It is kept here so that `cut` can drop it even if a stuck client never reads.
     pub(crate) source: Mutex<Option<Body>>,
 }
 
@@ -155,7 +155,7 @@ impl Traffic {
         Ticket { entry, partition, key }
     }
 
-    /// Every entry registered before this call, and still there, that `wanted` accepts.
+    /// The entries that `wanted` accepts. None that was registered before this call, and still is, can be missed.
     pub(crate) fn find(&self, wanted: impl Fn(&TrackedRequest) -> bool) -> Vec<Arc<TrackedRequest>> {
         let mut found = Vec::new();
         for partition in &self.partitions {
@@ -189,7 +189,7 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         lock(&self.partition).remove(self.key);
-        // A search may still hold an `Arc` of the entry, and the shard's stream must not stay open for that.
+        // A search may still hold an `Arc` of the entry, which must not keep the shard's stream open.
         self.entry.cut();
         self.entry.finished.iter().for_each(CancellationToken::cancel);
     }

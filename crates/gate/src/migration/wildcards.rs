@@ -1,4 +1,4 @@
-//! Decides when wildcard lists and watches must start afresh, after kcp has moved a cluster from or to this shard.
+//! Decides when wildcard watchers must relist, after kcp has moved a cluster from or to this shard.
 //!
 //! kcp removes a cluster with range deletes, whose events share one resourceVersion. A wildcard watcher then misses
 //! most of them, and keeps those objects for ever. So the gate ends such watches, and fences their versions.
@@ -9,14 +9,14 @@ use wire::{RequestInfo, Scope, ShardName, Verb};
 
 use super::{ActiveState, Setup, clock, state::State};
 
-/// A relist happens at a multiple of this many seconds of the clock. So all the moves that end in between share it, and
-/// replicas agree on it without storing anything.
+/// Relists happen at multiples of this many seconds of Unix time. So moves that end close together share one relist,
+/// and replicas agree on its time without storing anything.
 const INTERVAL_SECONDS: i64 = 10;
-/// Keeps the fence's key for a relist apart from its keys for clusters, which are revisions of the state.
+/// A bit that keeps the fence's key for a relist apart from its keys for clusters, which are revisions of the state.
 const FENCE_KEY: u64 = 1 << 62;
 
-/// Whether a relist applies to this request. It spares the two resources by which the front-proxy routes, because the
-/// front-proxy would back off for up to a minute, and meanwhile send requests to the shard that a cluster has left.
+/// Whether a relist applies to this request. The two resources by which kcp's front-proxy routes are exempt, because it
+/// would back off for up to a minute, and meanwhile send requests to the shard that a cluster has left.
 pub(crate) fn is_relisted(scope: &Scope, info: &RequestInfo) -> bool {
     *scope == Scope::Wildcard
         && matches!(info.verb, Verb::List | Verb::Watch)
@@ -26,7 +26,7 @@ pub(crate) fn is_relisted(scope: &Scope, info: &RequestInfo) -> bool {
         )
 }
 
-/// The time of the relist for a move that ended `at`, if that move was from or to this shard. An unknown origin may be.
+/// The relist time for a move that ended `at`, if it was to or from this shard. An unknown origin may be this shard.
 pub(crate) fn relist_for(
     setup: &Setup,
     origin: Option<&ShardName>,
@@ -40,7 +40,7 @@ pub(crate) fn relist_for(
         .filter(|_| is_ours)
 }
 
-/// The times of the relists that the ended migrations call for. Some may lie ahead.
+/// The relist times of the ended migrations. Some may be in the future.
 pub(crate) fn relists<'a>(state: &'a State, setup: &'a Setup) -> impl Iterator<Item = Timestamp> + 'a {
     state.migrations.values().filter_map(|record| {
         let kcp = record.kcp.as_ref()?;
@@ -48,13 +48,13 @@ pub(crate) fn relists<'a>(state: &'a State, setup: &'a Setup) -> impl Iterator<I
     })
 }
 
-/// The latest relist that was due before the gate started. A watcher may have slept through it.
+/// The latest relist that is already due. A starting gate fences it, because a watcher may have slept through it.
 pub(crate) fn last_relist(state: &State, setup: &Setup) -> Option<Timestamp> {
     relists(state, setup).filter(|at| *at <= Timestamp::now()).max()
 }
 
 impl ActiveState {
-    /// The key under which the fence remembers the versions of wildcard requests, while it lasts.
+    /// The fence's key for the versions of wildcard requests. `None` unless a relist was recent enough to be fenced.
     pub(crate) fn wildcard_fence(&self, now: Timestamp) -> Option<u64> {
         self.setup.kcp.as_ref().filter(|kcp| kcp.wildcards == Wildcards::Relist)?;
         let at = self.wildcards_relisted?;

@@ -1,7 +1,7 @@
 //! The end of a write: whether its answer may reach the client, and whether it might yet commit.
 //!
-//! A drain waits for answers. A write that has ended without one, by a timeout or a broken connection, is no longer
-//! waited for, and can still commit after the cluster has been copied.
+//! A drain waits only for answers. A write that has ended without one, by a timeout or a broken connection, no longer
+//! blocks the drain, yet can still commit after the cluster has been copied.
 
 use std::{
     collections::VecDeque,
@@ -18,7 +18,7 @@ use wire::{ClusterName, Scope, Status, status_response};
 use super::{Coordinator, state::Snapshot, traffic::Ticket};
 use crate::respond::Decision;
 
-/// An API server gives up a request after this long.
+/// An API server's default request timeout, after which an unanswered write can no longer commit.
 const COMMIT_PERIOD: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED: usize = 65_536;
 
@@ -27,7 +27,7 @@ pub(crate) struct AdmittedWrite {
     pub(crate) ticket: Ticket,
     /// Weak, so that a write which hangs does not keep the state folder locked.
     coordinator: Weak<Coordinator>,
-    /// See [`Coordinator::contact_period`].
+    /// The [`Coordinator::contact_period`] in which the write was admitted.
     period: u64,
 }
 
@@ -36,7 +36,7 @@ impl AdmittedWrite {
         Self { ticket, coordinator: Arc::downgrade(coordinator), period }
     }
 
-    /// Returns what the client is told. A drain then no longer waits for the write.
+    /// Returns the response for the client, and releases the write from any drain.
     pub(crate) fn conclude(self, response: Response) -> Response {
         let has_lost_touch = self
             .coordinator
@@ -48,7 +48,7 @@ impl AdmittedWrite {
             return Decision::Failed
                 .mark(status_response(&Status::new(StatusCode::GATEWAY_TIMEOUT, message)));
         }
-        // The shard's own timeout, or that of a balancer before it, says no more than the gate's.
+        // After a 502 or 504 the write may still commit, whether the gate, a load balancer or the shard sent it.
         let is_unanswered =
             matches!(response.status(), StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT);
         if is_unanswered && response.extensions().get() != Some(&Decision::Injected) {
@@ -57,7 +57,7 @@ impl AdmittedWrite {
         response
     }
 
-    /// Ends a write that has no answer. It is noted before its ticket goes, so that whoever sees the drain end sees it.
+    /// Ends a write that has no answer. It is logged before its ticket drops, so the log is complete when a drain ends.
     pub(crate) fn give_up(self) {
         if let Some(coordinator) =
             self.coordinator.upgrade().filter(|_| !self.ticket.entry.is_incomplete.load(Relaxed))
@@ -71,7 +71,7 @@ impl AdmittedWrite {
 #[derive(Default)]
 pub(super) struct UnknownWriteLog {
     recent: VecDeque<(Instant, Scope)>,
-    /// When the latest write ended for which there was no room. It counts for every cluster.
+    /// When the newest write that was evicted from `recent` ended. Its cluster is lost, so it counts for every cluster.
     overflowed: Option<Instant>,
 }
 
@@ -84,7 +84,7 @@ impl UnknownWriteLog {
         self.recent.push_back((Instant::now(), scope));
     }
 
-    /// `vanished_stop` is how long a replica that has vanished may still take writes.
+    /// `vanished_stop` is how much longer a replica whose registration has vanished may take writes.
     pub(super) fn of_cluster(
         &mut self,
         snapshot: &Snapshot,

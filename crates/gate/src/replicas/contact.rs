@@ -1,7 +1,7 @@
-//! `state.kubernetes.outOfTouchTimeout`, from both sides.
+//! Enforces `state.kubernetes.outOfTouchTimeout` on this replica, and waits it out for replicas that have vanished.
 //!
-//! A replica takes writes only until that long after it last found itself registered. So whoever sees a replica vanish,
-//! and then waits that long, knows that it has stopped. Each side reads only its own monotonic clock.
+//! A replica takes writes only for that long after it last confirmed its registration. So whoever sees a registration
+//! vanish, and then waits that long, knows that its replica has stopped. Each side reads only its own monotonic clock.
 
 use std::{sync::Mutex, time::Duration};
 
@@ -14,10 +14,10 @@ use super::roster::Member;
 const CLOCK_MARGIN: f64 = 1.05;
 
 pub(crate) struct Contact {
-    /// `None` if this replica goes on serving however long it is out of touch.
+    /// `None` if this replica keeps taking writes however long it cannot reach the store.
     pub(crate) timeout: Option<Duration>,
     own: Mutex<Option<Period>>,
-    /// When every replica that has vanished has stopped.
+    /// The time by which every replica that has vanished will have stopped taking writes.
     vanished_stop: Mutex<Instant>,
 }
 
@@ -33,7 +33,7 @@ impl Contact {
         Self { timeout, own: Mutex::default(), vanished_stop: Instant::now().into() }
     }
 
-    /// The number of the present period. `None` while this replica is out of touch.
+    /// The number of the current `Period`. `None` while this replica is out of touch.
     pub(crate) fn contact_period(&self) -> Option<u64> {
         if self.timeout.is_none() {
             return Some(0);
@@ -63,7 +63,7 @@ impl Contact {
         }
     }
 
-    /// Notes that a replica with the settings of `like` may have vanished, because the watch has had a gap.
+    /// Notes that a replica with the timeout of `like` may have vanished just now, as during a gap in the watch.
     pub(super) fn note_unseen(&self, like: &Member) {
         if let Some(timeout) = like.registration.out_of_touch_timeout {
             let mut stop = lock(&self.vanished_stop);

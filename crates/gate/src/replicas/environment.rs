@@ -10,7 +10,7 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// The configured name, else the Pod's, else the host's with the admin port, so that replicas on one host differ.
+/// The configured name, else the Pod's name, else the hostname and the admin port, so that replicas on one host differ.
 pub(super) fn replica_name(settings: &ReplicaSettings, admin: SocketAddr) -> anyhow::Result<String> {
     let name = settings.replica.clone().or_else(|| variable("SHARDGATE_POD_NAME")).unwrap_or_else(|| {
         format!("{}-{}", rustix::system::uname().nodename().to_string_lossy().to_lowercase(), admin.port())

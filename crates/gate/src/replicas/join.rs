@@ -1,4 +1,4 @@
-//! A replica registers, then reads the state, then serves. In that order it cannot slip past a barrier.
+//! Joins the replicas: registers, then reads the state, then serves. In that order a replica cannot slip past a barrier.
 
 use std::{sync::Arc, time::Duration};
 
@@ -34,7 +34,7 @@ use crate::{
 const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-/// `observe` makes the observer of the state, which may store objects of its own beside the state's.
+/// `observe` builds the coordinator's observer. It gets the GateState client, so that the history can be stored there.
 pub(crate) async fn join<O: Observer + 'static>(
     settings: ReplicaSettings,
     topology: Topology,
@@ -91,7 +91,7 @@ pub(crate) async fn join<O: Observer + 'static>(
             let coordinator =
                 Coordinator::start(topology.clone(), setup.clone(), opened, Some(observer.clone()))?;
             if membership.roster.contact.timeout.is_some() {
-                // If this fails, the background task takes over, and writes wait for that.
+                // If this fails, the replica refuses writes until the `contact` task succeeds.
                 let _ = membership.get_in_touch(&coordinator).await;
             }
             anyhow::Ok((coordinator, others))

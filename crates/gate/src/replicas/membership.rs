@@ -137,7 +137,7 @@ impl Membership {
             None => {
                 warn!(replica = self.name, "this replica was removed while it ran; registering again");
                 let this = self.clone();
-                // On its own task, which `leave` waits for and does not abort.
+                // A separate task, so that `leave` waits for this write instead of cancelling it midway.
                 let registered = tokio::spawn(async move {
                     let _registering = this.registering.lock().await;
                     anyhow::ensure!(!this.roster.left.is_cancelled(), "the replica has left");
@@ -169,7 +169,8 @@ impl Membership {
         }
     }
 
-    /// Returns when it began. The state is read too, because a barrier may have passed while the registration was gone.
+    /// Confirms this replica's registration, and returns when the check began. Also refreshes the state, because a
+    /// barrier may have passed while the registration was gone.
     pub(super) async fn get_in_touch(&self, coordinator: &Arc<Coordinator>) -> anyhow::Result<Instant> {
         let asked = Instant::now();
         let stored = self.roster.get(&self.name).await?.filter(|stored| self.is_mine(stored));

@@ -1,9 +1,9 @@
-//! One of several processes that act as one gate, with a Kubernetes API server as their only store.
+//! Lets several processes act as one gate, with a Kubernetes API server as their only store.
 //!
-//! A replica that is silent may still be forwarding, so none is assumed dead unless it has promised to stop by itself.
-//! `join` registers this replica and reads the state from the `store`. `tasks` keeps the state current, and `membership`
-//! acknowledges each change and deregisters. The `roster` knows what the other replicas have acknowledged, `contact` for
-//! how long one that is cut off may still write, and `peers` calls their admin APIs.
+//! A silent replica may still be forwarding, so none is presumed dead unless it has an `outOfTouchTimeout`. `join`
+//! registers this replica and reads the state from the `store`. `tasks` keeps the state current, and `membership`
+//! acknowledges each change and deregisters. `roster` tracks what each replica has acknowledged, `contact` how long a
+//! cut-off replica may still write, and `peers` calls their admin APIs. `others` offers all this to `migration`.
 
 mod contact;
 mod environment;
@@ -48,8 +48,8 @@ pub(crate) struct Joined {
 }
 
 impl Joined {
-    /// Starts the background tasks. They cut `shutdown` short if another process takes this replica's name.
-    /// An ended migration's record is kept while `is_needed` says so.
+    /// Starts the background tasks. They stop the gate through `shutdown` if another process takes this replica's name.
+    /// An ended migration's record is kept while `is_needed` returns true.
     pub(crate) fn run(
         self,
         is_needed: impl Fn(&Migration) -> bool + Send + Sync + 'static,

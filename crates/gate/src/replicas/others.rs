@@ -1,4 +1,4 @@
-//! The other replicas and the shared store, in the form that `migration` asks for.
+//! Implements `migration::Replicas` with the shared store, the roster and the calls to peers.
 
 use std::{sync::Arc, time::Duration};
 

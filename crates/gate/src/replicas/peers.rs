@@ -1,4 +1,4 @@
-//! Calls to the other replicas' admin APIs. No prompt answer counts as a negative answer.
+//! Calls to the other replicas' admin APIs. Every call has a short timeout, so that a dead replica delays little.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,9 +25,9 @@ use crate::migration::SeenGaps;
 
 const MAX_PEERS: usize = 256;
 const MAX_CALLS_PER_PEER: usize = 64;
-/// For a question that a client's request may be waiting for.
+/// Limits for a small call, which a client's request may be waiting for.
 const QUESTION: AnswerLimits = AnswerLimits { timeout: Duration::from_secs(1), max_bytes: 64 << 10 };
-/// For a table that an operator has asked for.
+/// Limits for fetching a replica's clients or history for an operator.
 const TABLE: AnswerLimits = AnswerLimits { timeout: Duration::from_secs(3), max_bytes: 32 << 20 };
 
 /// Who answers at an address, and what it has seen that a start should warn of.
@@ -38,7 +38,7 @@ pub(crate) struct Presence {
     pub(crate) gaps: SeenGaps,
 }
 
-/// Whether a probe's result gives reason to think that the replica runs, perhaps with other credentials.
+/// Whether a probe suggests that the replica is running. A refused token or a TLS failure counts as a sign of life.
 pub(crate) fn shows_life(probe: &Result<Presence, CallError>) -> bool {
     !matches!(probe, Err(CallError::Unreachable(_)))
 }
@@ -48,13 +48,12 @@ struct PeerConnection {
     calls: Semaphore,
 }
 
-/// The client for the other replicas' admin APIs.
 pub(crate) struct Peers {
     roster: Arc<Roster>,
     own_name: String,
     token: Swap<Token>,
     trust: Swap<PeerTrust>,
-    /// By address.
+    /// Keyed by the replica's advertised URL.
     connections: Cache<String, Arc<PeerConnection>>,
     log_throttle: LogThrottle,
 }

@@ -33,7 +33,7 @@ pub(crate) struct Registration {
     pub(crate) topology: String,
     pub(crate) started_at: Timestamp,
     /// The UID and, in `serving`, the revision of the state that the replica serves, even if the store has lost that
-    /// state. A joining replica checks the store against both.
+    /// state. A joining replica checks the store against both, to detect a rollback.
     pub(crate) state_uid: Option<String>,
     pub(crate) serving: u64,
     /// Equal to `serving`, or 0 while the replica cannot confirm that its revision is one of the store's.
@@ -45,7 +45,7 @@ pub(crate) struct Registration {
     /// The replica takes no writes once it has been out of touch with the store for this long.
     #[serde(skip_serializing_if = "Option::is_none", with = "wire::duration::optional")]
     pub(crate) out_of_touch_timeout: Option<Duration>,
-    /// Set just before a replica with that timeout deletes its own registration, so that nobody waits for it.
+    /// Set just before a replica with `out_of_touch_timeout` deregisters itself, so that nobody waits out that timeout.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_left: bool,
 }
@@ -63,7 +63,7 @@ pub(crate) struct Member {
 }
 
 impl From<Object> for Member {
-    /// A spec that is damaged or has a later format counts as having acknowledged nothing, and so holds migrations up.
+    /// A spec that is damaged or has an unknown format counts as having acknowledged nothing, and so blocks migrations.
     fn from(Object { metadata, spec, .. }: Object) -> Self {
         let object = metadata.name.as_deref().unwrap_or_default();
         let name = object.split_once('.').map_or(object, |(_gate, replica)| replica).into();
@@ -80,7 +80,6 @@ impl Member {
     }
 }
 
-/// The registered replicas of this gate.
 pub(crate) struct Roster {
     pub(crate) objects: Objects,
     /// The replicas by name, as the watch last showed them, so possibly stale.
@@ -115,7 +114,7 @@ impl Roster {
         Ok(self.objects.get(&self.object_name(replica)).await?.map(Into::into))
     }
 
-    /// After a list. Before it, any replica may have come and vanished unseen.
+    /// Replaces `seen` with a list's result. Any replica may have joined and vanished before the list, unseen.
     pub(crate) fn replace_seen(&self, members: impl IntoIterator<Item = Member>) {
         let members = BTreeMap::from_iter(members.into_iter().map(|member| (member.name.clone(), member)));
         self.seen
@@ -145,7 +144,7 @@ impl Roster {
         self.seen.borrow().values().cloned().collect()
     }
 
-    /// The names of the replicas whose config has another fingerprint than `topology`.
+    /// The names of the replicas whose topology fingerprint differs from `topology`.
     pub(crate) fn with_other_topology(&self, topology: &str) -> Vec<String> {
         let seen = self.seen.borrow();
         seen.values()

@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-/// An average: each pause is random, so that replicas seldom do the same work.
+/// The average pause between tidying passes. Each pause is random, so that replicas seldom do the same work.
 const TIDY_INTERVAL: Duration = Duration::from_secs(3);
 const MAX_FORGOTTEN_AT_ONCE: usize = 1024;
 

@@ -1,7 +1,7 @@
-//! Who uses each cluster. This table is what one process has seen; `summary` merges those of all replicas, and says
-//! what a move will do to each client.
+//! The table of the clients that this process has seen on each cluster. `summary` merges the tables of all replicas,
+//! and says what a move will do to each client.
 //!
-//! A client is listed once a shard has accepted a request of it, so a made-up token names nobody.
+//! A client is listed only once a shard has accepted one of its requests, so a made-up token lists nobody.
 
 mod name;
 pub(crate) mod summary;
@@ -44,12 +44,12 @@ use crate::{
     upstream::{AuthMethod, CredentialHeaders},
 };
 
-/// Over all clusters. A client with an open watch is listed even after the table has dropped it.
+/// The limit for all clusters together. A client with an open watch is listed even after the table has evicted it.
 const MAX_CLIENTS: usize = 20_000;
 /// How many clients of one cluster a process lists.
 const MAX_LISTED: usize = 2000;
 const MAX_LEASES: usize = 8;
-/// For how long a client without a watch is listed after its last request, and a Lease after its last renewal.
+/// How long a client without a watch is listed after its last request, and a Lease after its last renewal.
 const CLIENT_MEMORY_SECONDS: i64 = 3600;
 const LEASE_MEMORY_SECONDS: i64 = 60;
 
@@ -57,11 +57,10 @@ const LEASE_MEMORY_SECONDS: i64 = 60;
 static IDENTIFYING: [HeaderName; 6] =
     [AUTHORIZATION, USER_AGENT, SEC_WEBSOCKET_PROTOCOL, REMOTE_USER, REMOTE_CREDENTIAL_ID, IMPERSONATE_USER];
 
-/// The clients that this process has seen.
 pub(crate) struct Clients {
-    /// The admin token. It keys the hashes that are shown, because all replicas have it.
+    /// The admin token. It is the key of the credential hashes that operators see, because all replicas share it.
     key: Swap<Token>,
-    /// Finds a client at each request, for which a cryptographic hash of its token would be too slow.
+    /// Hashes each request to find its client. A cryptographic hash of the token would be too slow for that.
     hasher: foldhash::quality::RandomState,
     seen: Cache<u64, Arc<Client>>,
 }
@@ -77,11 +76,11 @@ pub(crate) struct Client {
     last_seen: AtomicI64,
     writes: AtomicU64,
     has_watched: AtomicBool,
-    /// Each Lease that it has renewed and when, the latest last.
+    /// The Leases that the client has renewed, each with the Unix time of its last renewal, oldest first.
     leases: Mutex<Vec<(String, i64)>>,
 }
 
-/// Whose an open watch is, and what it watches.
+/// The client and the resource of an open watch.
 pub(crate) struct Watch {
     pub(super) client: Arc<Client>,
     pub(super) resource: CompactString,
@@ -112,7 +111,7 @@ impl Clients {
         Self { key, hasher: Default::default(), seen: Cache::new(MAX_CLIENTS) }
     }
 
-    /// The client that sent `request` from the address `peer`.
+    /// Finds or adds the client that sent `request`. `peer` is its address, unless there is an `X-Forwarded-For`.
     pub(crate) fn find(
         &self,
         scope: &Scope,
@@ -145,12 +144,12 @@ impl Clients {
                 has_watched: AtomicBool::new(false),
                 leases: Mutex::default(),
             });
-            // Another request of the same client may have been quicker.
+            // A concurrent request of the same client may have inserted it first.
             self.seen.get_or_insert_with(&hash, || Ok::<_, ()>(client.clone())).unwrap_or(client)
         })
     }
 
-    /// The clients of one cluster. If there are too many, those that only read are left out first.
+    /// The clients of one cluster. Beyond `MAX_LISTED`, those without a Lease or an open watch are left out first.
     pub(crate) fn of_cluster(&self, coordinator: &Coordinator, cluster: &ClusterName) -> Sightings {
         let snapshot = coordinator.snapshot();
         let now = Timestamp::now().as_second();
@@ -224,7 +223,7 @@ impl ClientRequest {
     pub(crate) fn answered(self, response: &Response) {
         let Self { client, purpose } = self;
         let code = response.status();
-        // An answer that already has a decision is the gate's own, or a fault's.
+        // A response that already has a `Decision` comes from the gate or an injected fault, not from the shard.
         if code == StatusCode::UNAUTHORIZED
             || code.is_server_error()
             || response.extensions().get::<Decision>().is_some()

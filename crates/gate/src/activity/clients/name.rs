@@ -1,4 +1,4 @@
-//! Names the client of a request.
+//! Derives a client's user, credential hash and User-Agent from a request's headers.
 
 use api::ClientName;
 use http::{HeaderMap, HeaderValue, header::USER_AGENT};
@@ -14,7 +14,7 @@ use crate::upstream::AuthMethod;
 /// The most characters that are kept of a name or a User-Agent.
 pub(super) const MAX_TEXT: usize = 200;
 
-/// `request` must have passed the identity layer. The name is true once a shard has accepted the request.
+/// `request` must have passed the identity layer. The name is only a claim until a shard has accepted the request.
 pub(super) fn client_name(auth: AuthMethod, request: &HeaderMap, key: &Token) -> ClientName {
     let text = |value: &HeaderValue| printable(value.as_bytes(), MAX_TEXT);
     let (user, credential) = match auth {
@@ -28,7 +28,7 @@ pub(super) fn client_name(auth: AuthMethod, request: &HeaderMap, key: &Token) ->
             let token =
                 headers::authorization(request).map(|value| value.as_bytes().to_vec()).unwrap_or_default();
             match TokenSubject::claimed_in(&token) {
-                // The user of any other issuer's token depends on the API server's flags.
+                // Only a service account's token names its user. For other tokens, that depends on API server flags.
                 Some(TokenSubject { issuer, name, pod }) => (
                     name.starts_with("system:serviceaccount:").then(|| printable(name.as_bytes(), MAX_TEXT)),
                     [issuer, name, pod].join("\n").into_bytes(),

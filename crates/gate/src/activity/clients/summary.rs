@@ -46,7 +46,7 @@ pub(crate) fn summarize(replicas: &[Sightings], watch_expiry: WatchExpiry) -> Ve
     let mut processes = BTreeMap::<_, BTreeSet<_>>::new();
     for seen in replicas.iter().flat_map(|replica| &replica.items) {
         by_name.entry(&seen.name).or_default().push(seen);
-        // One process can have many User-Agents, as the controller manager has, but they begin alike.
+        // One process can have many User-Agents, as kube-controller-manager has, but they share the product name.
         if seen.open_watches > 0 {
             processes.entry(&seen.fingerprint).or_default().insert((seen.name.product(), seen.address));
         }
@@ -154,7 +154,7 @@ mod tests {
             (vec![watcher("t", "a/1 x/informers", 1), watcher("t", "a/1 x/metadata", 1)], Status, vec![]),
             (vec![watcher("t", "a/1", 1), watcher("u", "a/1", 2), reader("kubectl/1")], Status, vec![]),
         ] {
-            // Each on a replica of its own.
+            // Each sighting comes from a different replica.
             let replicas =
                 Vec::from_iter(items.into_iter().map(|item| Sightings { items: vec![item], omitted: 0 }));
             let warnings = Vec::from_iter(

@@ -15,9 +15,9 @@ use super::entry::{Entry, fit_watchers, merged};
 use crate::replicas::store::Objects;
 
 const FORMAT: u64 = 1;
-/// Not the label of the gate's other objects, which every start lists.
+/// Differs from the label of the gate's other objects, so that lists of the state do not fetch the history.
 const LABEL: &str = "shardgate.io/history-of";
-/// How often a save is tried while other replicas keep saving first.
+/// How many times a save is tried while it conflicts with other replicas' saves.
 const MAX_ATTEMPTS: usize = 8;
 
 #[derive(Serialize, Deserialize)]
@@ -36,7 +36,7 @@ impl Archive {
         Ok(self.read().await?.0)
     }
 
-    /// Merges `own` into what is stored. A history that cannot be read is never replaced.
+    /// Merges this process's entries into the stored history. A history that cannot be read is never overwritten.
     pub(super) async fn add(&self, own: Vec<Entry>) -> anyhow::Result<()> {
         for _ in 0..MAX_ATTEMPTS {
             let (earlier, metadata) = self.read().await?;

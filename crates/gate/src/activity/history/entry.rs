@@ -1,7 +1,7 @@
-//! What is kept of one migration. The serde forms here are a stored format.
+//! The history's entry for one migration. The serde forms here are a stored format.
 //!
-//! Each replica knows a part: who gave it an order, what it refused, and who watched through it. Merging gives the same
-//! result in any order and however often it is repeated, so replicas can save and compare their parts at any time.
+//! Each replica knows a part: the commands that it took, the requests that it refused and the watches that it served.
+//! Merging is commutative and idempotent, so replicas can save and compare their parts at any time.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +14,7 @@ use wire::{ClusterName, ShardName};
 use crate::migration::state::Migration;
 
 pub(super) const MAX_ENTRIES: usize = 500;
-/// The entries without their watchers, and the watchers. Together they stay well below etcd's limit for an object.
+/// Size limits for all entries without their watchers, and for all watchers. The sum is well below etcd's object limit.
 const MAX_ENTRY_BYTES: usize = 512 << 10;
 const MAX_WATCHER_BYTES: usize = 256 << 10;
 
@@ -23,7 +23,7 @@ const MAX_WATCHER_BYTES: usize = 256 << 10;
 pub(crate) struct Entry {
     pub(crate) cluster: ClusterName,
     pub(crate) started_at: Timestamp,
-    /// Of the record that the fields up to `ended_at` come from.
+    /// The revision of the migration record from which `phase` to `ended_at` were copied.
     pub(super) revision: u64,
     pub(crate) phase: Phase,
     pub(crate) owner: Owner,
@@ -34,7 +34,7 @@ pub(crate) struct Entry {
     pub(crate) started_by: Option<String>,
     pub(crate) ended_by: Option<String>,
     pub(crate) forced: bool,
-    /// By the random name of the process that counted them.
+    /// Counts of requests, keyed by the random name of the process that counted them.
     pub(super) requests: BTreeMap<String, Requests>,
     #[serde(serialize_with = "as_pairs", deserialize_with = "from_pairs")]
     pub(crate) watchers: BTreeMap<ClientName, Watcher>,
@@ -45,7 +45,7 @@ pub(crate) struct Entry {
     pub(crate) next_started_at: Option<Timestamp>,
 }
 
-/// JSON allows only text as a key.
+/// Writes the map as a list of pairs, because a JSON key must be a string.
 fn as_pairs<S: Serializer>(
     watchers: &BTreeMap<ClientName, Watcher>,
     serializer: S,
@@ -59,9 +59,9 @@ fn from_pairs<'de, D: Deserializer<'de>>(pairs: D) -> Result<BTreeMap<ClientName
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Watcher {
-    /// The resources that it was watching when the cluster closed.
+    /// The resources that the client was watching when the cluster closed.
     pub(crate) before: BTreeSet<CompactString>,
-    /// How many milliseconds after the reopening it first watched each resource.
+    /// For each resource, the milliseconds from the reopening to the client's first watch of it.
     pub(crate) after: BTreeMap<CompactString, u64>,
 }
 
@@ -132,14 +132,14 @@ impl Entry {
         self.watchers.iter().map(|(name, watcher)| name_bytes(name) + watcher.resource_bytes()).sum()
     }
 
-    /// About the size of its JSON without the watchers.
+    /// Estimates the size of the entry's JSON, without the watchers.
     fn own_bytes(&self) -> usize {
         let texts = [self.started_by.as_deref(), self.ended_by.as_deref(), Some(self.owner.as_str())];
         600 + texts.into_iter().flatten().map(|text| 2 * text.len()).sum::<usize>() + 80 * self.requests.len()
     }
 }
 
-/// About the size in JSON of a watcher without its resources, and below of one resource.
+/// Estimates the size of a watcher's JSON, without its resources.
 pub(super) fn name_bytes(name: &ClientName) -> usize {
     100 + name.text_bytes()
 }
@@ -154,7 +154,7 @@ impl Watcher {
     }
 }
 
-/// One entry for each migration, the latest first, and no more than the history keeps.
+/// Merges the parts into one entry for each migration, latest first, up to the history's limits.
 pub(crate) fn merged(parts: impl IntoIterator<Item = Entry>) -> Vec<Entry> {
     let mut all = BTreeMap::<_, Entry>::new();
     for part in parts {
@@ -178,13 +178,13 @@ pub(crate) fn merged(parts: impl IntoIterator<Item = Entry>) -> Vec<Entry> {
         .collect()
 }
 
-/// Drops the watchers for which the stored history has no room. Those that were watching at the close come before those that
-/// have only arrived since, and then the first entries come first.
+/// Drops the watchers that do not fit the stored history. Clients that were watching when the cluster closed get room
+/// before clients that arrived later. Within each group, the first of `entries` gets room first.
 pub(super) fn fit_watchers(entries: &mut [Entry]) {
     let mut used = 0;
     for is_from_before in [true, false] {
         for Entry { watchers, lacks_watchers, owner, .. } in entries.iter_mut() {
-            // At the destination of a move by kcp, the arrivals are the watchers that have come back.
+            // At the destination of a move by kcp, later arrivals are the returning watchers, so reports list them too.
             let are_reported = is_from_before || *owner == Owner::kcp();
             watchers.retain(|name, watcher| {
                 if watcher.before.is_empty() == is_from_before {

@@ -1,8 +1,7 @@
-//! What each migration did, and who ordered it.
+//! What each migration did, and who started and ended it.
 //!
-//! A process notes its own part in memory, and a background task merges that into the `archive`. No request and no change
-//! of the state waits for the history. A reader merges the archive with every replica's memory, and so gets the same
-//! answer from each.
+//! Each process notes its own part in memory, and a background task merges that into the `archive`, so no request or
+//! state change waits for the history. Reading merges the archive with every replica's memory, so all answer alike.
 
 mod archive;
 mod entry;
@@ -36,32 +35,32 @@ use crate::{
     respond::Decision,
 };
 
-/// No more watchers are noted once those in memory take this much, over all migrations.
+/// Once the watchers of all migrations take this much memory, no new watchers are noted.
 const MAX_WATCHER_BYTES: usize = 4 << 20;
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
-/// On a shared store, counts and watchers alone are saved less often, since etcd keeps each version for minutes.
+/// A shared store gets mere changes of counts or watchers less often, because etcd keeps each version for minutes.
 const SHARED_DETAIL_INTERVAL: Duration = Duration::from_secs(15);
 const SAVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct History {
     archive: Archive,
-    /// This process's name among those that count requests.
+    /// This process's random key in `Entry::requests`.
     process: String,
     recent: Mutex<Recent>,
     save_now: Notify,
-    /// The version of `recent` that was last saved, or why it could not be.
+    /// The version of `recent` that the last save tried to store, and the outcome.
     saved: watch::Sender<(u64, Result<(), String>)>,
 }
 
-/// The migrations that are under way, in their aftermath or not saved yet.
+/// The migrations that are under way, ended within `AFTERMATH`, or are not saved yet.
 #[derive(Default)]
 struct Recent {
-    /// By cluster and start.
+    /// Keyed by cluster and start time.
     entries: BTreeMap<(ClusterName, Timestamp), Entry>,
     watcher_bytes: usize,
-    /// Grows with each change.
+    /// Grows with each change, to show what is still unsaved.
     version: u64,
-    /// The version of the last change of a phase.
+    /// The `version` of the last `add`. Such a change is saved without waiting for `SHARED_DETAIL_INTERVAL`.
     phase_version: u64,
 }
 
@@ -93,8 +92,8 @@ impl History {
         recent.version += 1;
     }
 
-    /// Notes a watch that a shard has accepted, for each migration of its cluster that had ended by revision `admitted_at`.
-    /// Every watcher is noted, since only another replica may know it from before.
+    /// Notes an accepted watch under each recent migration of its cluster that had ended by revision `admitted_at`.
+    /// Unknown clients are noted too, because they may have watched through another replica before the migration.
     pub(super) fn note_return(&self, cluster: ClusterName, admitted_at: u64, watch: &Watch, now: Timestamp) {
         let recent = &mut *lock(&self.recent);
         let all = recent.entries.range((cluster.clone(), Timestamp::MIN)..=(cluster, Timestamp::MAX));
@@ -106,7 +105,7 @@ impl History {
         }
     }
 
-    /// What this process has in memory: of one cluster with its watchers, or of all clusters without.
+    /// This process's entries: those of one cluster with their watchers, or those of all clusters without watchers.
     pub(crate) fn in_memory(&self, cluster: Option<&ClusterName>) -> Vec<Entry> {
         let entries = &lock(&self.recent).entries;
         let wanted = entries.values().filter(|entry| cluster.is_none_or(|cluster| entry.cluster == *cluster));
@@ -117,7 +116,7 @@ impl History {
         self.archive.load().await
     }
 
-    /// Waits a short while until all that has been noted is stored. The error is a warning for the operator.
+    /// Waits up to `SAVE_TIMEOUT` until everything noted so far is stored. The error is a warning for the operator.
     pub(crate) async fn save(&self) -> Result<(), String> {
         let wanted = lock(&self.recent).version;
         let mut saved = self.saved.subscribe();
@@ -129,7 +128,7 @@ impl History {
         outcome.map_err(|cause| format!("the history is not saved yet: {cause}"))
     }
 
-    /// The background task. It never returns.
+    /// The background task that saves the history. It never returns.
     pub(crate) async fn keep_saved(self: Arc<Self>) {
         let log_throttle = LogThrottle::default();
         let mut stored_version = 0;
@@ -163,7 +162,7 @@ impl History {
 }
 
 impl Observer for History {
-    /// The state's own records fill in what the archive lacks, as after a crash.
+    /// Adds the state's records, which the archive may lack after a crash.
     fn note_start(&self, state: &State) {
         let mut latest = Vec::from_iter(state.migrations.values());
         latest.sort_unstable_by_key(|record| std::cmp::Reverse(record.started_at));
@@ -196,7 +195,7 @@ fn key_of(record: &Migration) -> (ClusterName, Timestamp) {
     (record.cluster.clone(), record.started_at)
 }
 
-/// Whether a migration's aftermath is over.
+/// Whether the migration ended more than `AFTERMATH` ago.
 fn is_past(ended_at: Option<Timestamp>, now: Timestamp) -> bool {
     ended_at.is_some_and(|ended_at| now.duration_since(ended_at) > AFTERMATH)
 }
@@ -217,7 +216,7 @@ impl Recent {
         self.phase_version = self.version;
     }
 
-    /// Notes a watch that was open at the close, or else one that began `after_ms` after the reopening.
+    /// Notes a watch that began `after_ms` after the reopening or, with `None`, one that was open at the close.
     fn note_watch(
         &mut self,
         key: &(ClusterName, Timestamp),
@@ -232,7 +231,7 @@ impl Recent {
         {
             return;
         }
-        // A watch that is awaited always has room, or a crowd of newcomers would make it seem to be missing.
+        // A returning watcher is noted even over the limit, or a flood of new clients would make it seem missing.
         if self.watcher_bytes > MAX_WATCHER_BYTES && !is_from_before {
             self.version += u64::from(!std::mem::replace(&mut entry.lacks_watchers, true));
             return;

@@ -18,8 +18,8 @@ use wire::{
 use super::{RequestFence, VersionSource};
 
 impl RequestFence {
-    /// Makes a request ask for a response that `read` understands. Only a watch loses its gzip, because the gate must be
-    /// able to end it between two events.
+    /// Changes a request's headers to ask for an encoding that `read` understands. Only a watch loses gzip, because the
+    /// gate must be able to end a watch between two events.
     pub(crate) fn ask_for_readable(&self, request: &mut HeaderMap) {
         let accepts_gzip = headers::items(request, &ACCEPT_ENCODING).any(|coding| coding == "gzip");
         headers::ask_for_readable(request);
@@ -89,7 +89,7 @@ impl BodyObserver for VersionReader {
             }
             Reader::Single(scanner) => {
                 scanner.feed(chunk);
-                // Prefer the name in the URL, since a Table has none. A create has its name only in the response.
+                // Prefer the name in the URL, since a Table has no name. For a create, only the response has the name.
                 let name = Some(&self.request_fence.name)
                     .filter(|name| !name.is_empty())
                     .or(scanner.found.name.as_ref());

@@ -13,10 +13,10 @@ use transport::sync::lock;
 
 /// Separate locks, so that threads seldom contend. With 14, the default budget divides into whole hash tables.
 const PARTITIONS: usize = 14;
-/// A hash, and the table's control byte.
+/// An 8-byte hash, and the hash table's control byte.
 const BYTES_PER_BUCKET: usize = 9;
 
-/// Where a version was read.
+/// The kind of response that a version was read from.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum VersionSource {
     List,
@@ -33,7 +33,7 @@ struct GenerationalSet {
 
 impl GenerationalSet {
     fn within(bytes: usize) -> Mutex<Self> {
-        // A table has a power of two of buckets, and grows when seven eighths are used.
+        // A `HashSet` has a power of two of buckets, and grows when seven eighths are used.
         let buckets = 1usize << (bytes / 2 / BYTES_PER_BUCKET).max(8).ilog2();
         Mutex::new(Self { capacity: buckets / 8 * 7, young: HashSet::new(), old: HashSet::new() })
     }
@@ -50,12 +50,12 @@ impl GenerationalSet {
 /// The remembered versions, as 64-bit hashes under a secret key, so that a caller cannot craft a collision.
 pub(super) struct VersionMemory {
     hasher: RandomState,
-    /// By partition, then by source.
+    /// Indexed by partition, then by `VersionSource`.
     sets: [[Mutex<GenerationalSet>; 3]; PARTITIONS],
 }
 
 impl VersionMemory {
-    /// A memory of at most `bytes`, which are allocated only as it fills.
+    /// Uses at most `bytes`, and allocates only as it fills.
     pub(super) fn within(bytes: usize) -> Self {
         let partition = || [2, 4, 4].map(|share| GenerationalSet::within(bytes / PARTITIONS / share));
         Self { hasher: RandomState::new(), sets: std::array::from_fn(|_| partition()) }
@@ -76,7 +76,7 @@ impl VersionMemory {
         &self.sets[(hash % PARTITIONS as u64) as usize][source as usize]
     }
 
-    /// What the tables have allocated.
+    /// The bytes that the hash tables have allocated.
     pub(super) fn bytes(&self) -> usize {
         let slots = self.sets.iter().flatten().map(lock).map(|set| set.young.capacity() + set.old.capacity());
         slots.sum::<usize>() * 8 / 7 * BYTES_PER_BUCKET

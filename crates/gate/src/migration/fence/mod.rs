@@ -85,7 +85,7 @@ pub(super) fn expired() -> Status {
     Status::new(StatusCode::GONE, message)
 }
 
-/// The key under which versions are remembered. It has no namespace or selector, because a resource has one history.
+/// The key under which versions are remembered. Namespaces and selectors are left out: they share a resource's versions.
 #[derive(Clone, Default, Hash, Serialize, Deserialize)]
 struct VersionOwner {
     reopening: u64,
@@ -121,7 +121,7 @@ impl RequestFence {
         true
     }
 
-    /// Whether another replica has returned `version` or, for a watch, any replica has after `REWATCH_GRACE`.
+    /// Whether another replica has returned `version`. A watch is checked again, here too, after `REWATCH_GRACE`.
     async fn is_known_elsewhere_or_soon(
         &self,
         version: &ResourceVersion,
@@ -151,8 +151,8 @@ impl RequestFence {
         self.memory.handed(&self.account, version.as_str(), None) == Handed::ForAll
     }
 
-    /// Remembers a watch's last version. If the watch was admitted on one object's version, this too is valid only for
-    /// that object.
+    /// Remembers a watch's last version. If the watch resumed from a version that was valid for only one object, so is
+    /// its last version.
     fn remember_watch(&self, last: &ResourceVersion) {
         match &self.resumes_from {
             Some(from) if !self.name.is_empty() && !self.was_returned_for_all(from) => {
@@ -162,9 +162,9 @@ impl RequestFence {
         }
     }
 
-    /// Remembers a version as valid for the whole resource. Only a list's version and a watch's last version are: if
-    /// every event or write counted, a busy process would soon unlock the old version of a sleeping process that shares
-    /// its credential.
+    /// Remembers a version as valid for the whole resource. Only a list's version and a watch's last version qualify:
+    /// if every event or write counted, a busy process would soon validate the old version of a sleeping process that
+    /// shares its credential.
     fn remember(&self, source: VersionSource, version: &ResourceVersion) {
         self.memory.insert(source, (&self.account, version.as_str()));
     }

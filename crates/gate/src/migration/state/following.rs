@@ -29,21 +29,21 @@ pub(crate) enum KcpProgress {
     UnderWay,
     /// With the time of completion, if the object gives one.
     Completed(Option<Timestamp>),
-    /// `Failed` after `Aborting`, in which both shards have deleted the cluster's data. With the time, as above.
+    /// `Failed` after `Aborting`, in which both shards have deleted the cluster's data. With the time, if known.
     Aborted(Option<Timestamp>),
     /// `Failed` before anything was changed.
     Failed,
 }
 
-/// The follower's part of a record. It is stored, and a state file that contains it has format 2.
+/// The part of a migration's record that tracks kcp's objects. It is a stored format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Following {
     /// By UID: the objects that keep the cluster closed.
     pub(crate) claims: BTreeMap<String, ObjectClaim>,
-    /// The UIDs of completed or aborted objects that still existed at the last change. Each may reopen the cluster only once.
+    /// The UIDs of the completed or aborted objects that existed at the last change. Each reopens the cluster only once.
     pub(crate) finished: Vec<String>,
-    /// kcp's own names for the two shards of this migration's move. A move that has failed has no origin.
+    /// kcp's names for the two shards of the move. A move that has failed has no origin.
     pub(crate) origin: Option<ShardName>,
     pub(crate) destination: Option<ShardName>,
     /// The resourceVersion that the feed had reached on the replica that made the last change. `None` without replicas.
@@ -77,8 +77,8 @@ pub struct ObservedCluster {
 pub(crate) struct FeedPosition {
     /// The feed's resourceVersion, if that is a number.
     pub(crate) version: Option<u64>,
-    /// A revision of the state that was made before the feed was last known to be current. Comparing revisions needs no
-    /// resourceVersion, so it also works when kcp's counter starts again.
+    /// A revision of the state that was stored before the feed was last known to be current. Comparing revisions needs
+    /// no resourceVersion, so it also works after kcp's resourceVersions have been reset.
     pub(crate) later_than: u64,
 }
 
@@ -138,7 +138,7 @@ impl Following {
                     if !is_recent && !is_latest {
                         continue;
                     }
-                    // kcp has moved the cluster since the deleted objects claimed it, so its data is whole somewhere.
+                    // kcp has moved the cluster since the deleted objects claimed it, so one shard has all of its data.
                     next.claims.retain(|_, claim| !(claim.is_deleted && is_latest));
                     next.finished.push(object.uid.clone());
                     let is_aborted = matches!(object.progress, KcpProgress::Aborted(_));
@@ -184,7 +184,7 @@ pub(super) fn follow(
             Some(match (closed.owner == Owner::kcp(), is_claimed, ending) {
                 // An operator's migration ends only by that operator's call.
                 (false, ..) => record,
-                // `shardgate move` closes a cluster as the owner `kcp`, with a deadline that holds until kcp takes over.
+                // `shardgate move` closes a cluster as owner `kcp`, with a deadline that applies until kcp takes over.
                 (true, true, _) => Migration { deadline: None, ..record },
                 (true, false, None) if closed.deadline.is_some() => record,
                 (true, false, ending) => end(record, ending),
@@ -226,7 +226,7 @@ mod tests {
     use crate::migration::state::{Action, Command, Precondition, Snapshot, StartOptions, State};
 
     /// Each step is an operator's call, or the current objects, such as `a:moving b:failed`. The result has the phase
-    /// after each, `=` for no change and `409` for a refusal. A replica adds its `FeedPosition`: `@7,0`.
+    /// after each, `=` for no change and `409` for a refusal. A suffix such as `@7,0` is a replica's `FeedPosition`.
     fn play(steps: &[&str]) -> String {
         let topology = Arc::new(crate::migration::state::example_topology(ShardKind::Kcp));
         let now = Timestamp::now();
@@ -277,7 +277,7 @@ mod tests {
             };
             match Snapshot::new(topology.clone(), state.clone()).unwrap().apply(&command, now) {
                 Ok(record) if record.revision > state.revision => {
-                    // Through the stored form, as across a restart.
+                    // A round trip through JSON, as in a restart.
                     state.revision = record.revision;
                     state.migrations.insert(record.cluster.clone(), record.clone().into());
                     state = serde_json::from_value(serde_json::to_value(&state).unwrap()).unwrap();
@@ -323,7 +323,7 @@ mod tests {
                 "Draining Migrating Migrating 409 Migrating Completed =",
             ),
             (&["a:done", "start", "drained", "finish", "a:done"], "Completed Draining Migrating Completed ="),
-            // With replicas: a feed that lags, versions that are not numbers, and a counter that starts again.
+            // With replicas: a feed that lags, versions that are not numbers, and versions that are reset.
             (&["a:moving@7,0", "@6,0", "a:done@8,0", "a:moving@7,0"], "Draining behind Completed behind"),
             (&["a:moving@x,0", "a:done@y,0", "a:done@y,1"], "Draining behind Completed"),
             (&["a:moving@7,0", "a:done@2,1", "a:moving@3,1"], "Draining Completed Draining"),

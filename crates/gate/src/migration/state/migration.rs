@@ -28,11 +28,11 @@ pub struct Migration {
     pub(crate) phase: Phase,
     pub(crate) owner: Owner,
     pub(crate) origin: ShardName,
-    /// `None` reopens in place.
+    /// `None` reopens the cluster on its origin.
     pub(crate) destination: Option<ShardName>,
     /// Workspace paths of the cluster, in addition to those in the config.
     pub(crate) paths: Vec<WorkspacePath>,
-    /// `None` means the config's value, here and for `fence`.
+    /// `None`, here and in `fence`, means the config's value.
     #[serde(with = "wire::duration::optional")]
     pub(crate) hold: Option<Duration>,
     #[serde(with = "wire::duration::optional")]
@@ -41,7 +41,7 @@ pub struct Migration {
     pub(crate) revision: u64,
     pub(crate) started_at: Timestamp,
     pub(crate) ended_at: Option<Timestamp>,
-    /// Whether an earlier migration changed the cluster's shard. Never set in a state folder, which deletes no record.
+    /// Whether an earlier migration changed the cluster's shard. Set only in a shared store, which deletes records.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_moved: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -49,7 +49,7 @@ pub struct Migration {
     /// How long after `started_at` the migration aborts itself. Only a closed cluster's record has it.
     #[serde(default, skip_serializing_if = "Option::is_none", with = "wire::duration::optional")]
     pub(crate) deadline: Option<Duration>,
-    /// Takes the place of the fence. It stays from one migration to the next, until a finish replaces or drops it.
+    /// Replaces the fence. A floor carries over to the next migration, until a finish replaces or drops it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) floor: Option<Floor>,
     /// How the config let requests name the cluster when it closed. Only a closed cluster's record has it.
@@ -63,7 +63,7 @@ impl Migration {
         self.destination.as_ref().filter(|_| self.phase == Phase::Completed).unwrap_or(&self.origin)
     }
 
-    /// The origin and the destination as an operator knows them, which in a move by kcp are kcp's shards.
+    /// The origin and destination to show to an operator. For a move by kcp, these are kcp's names for the shards.
     pub(crate) fn shards(&self) -> (ShardName, Option<ShardName>) {
         let kcp = self.kcp.as_ref().filter(|_| self.owner == Owner::kcp());
         (
@@ -72,7 +72,7 @@ impl Migration {
         )
     }
 
-    /// Whether this is a new migration, and not a later record of `earlier`.
+    /// Whether this record belongs to a different migration than `earlier` does.
     pub(crate) fn is_other_than(&self, earlier: Option<&Self>) -> bool {
         earlier.is_none_or(|earlier| earlier.started_at != self.started_at)
     }
@@ -126,7 +126,6 @@ pub(crate) struct State {
 }
 
 impl State {
-    /// The records of the clusters that are closed.
     pub(crate) fn closed(&self) -> impl Iterator<Item = &Arc<Migration>> + Clone {
         self.migrations.values().filter(|record| record.phase.is_closed())
     }

@@ -9,7 +9,7 @@ use std::{collections::HashMap, sync::Arc};
 use compact_str::CompactString;
 use wire::{ClusterName, WorkspacePath};
 
-/// After so many keys have changed the index is built anew, because each new snapshot copies the changed keys.
+/// The index is rebuilt after this many keys have changed, because each new snapshot copies the changed keys.
 const MAX_CHANGED: usize = 4096;
 
 /// A declaration that a path names a cluster.
@@ -19,9 +19,9 @@ pub(super) type Claim<'a> = (&'a WorkspacePath, &'a ClusterName);
 #[derive(Clone, Debug, Default)]
 pub(super) struct PathIndex {
     built: Arc<HashMap<CompactString, Node>>,
-    /// What has changed since. It takes the place of the same key in `built`.
+    /// The nodes that have changed since the last rebuild. Each overrides the same key in `built`.
     changed: HashMap<CompactString, Node>,
-    /// Declarations that form a cycle never settle.
+    /// Whether the declarations form a cycle. Such an index never settles, so every change rebuilds it.
     has_cycle: bool,
 }
 
@@ -31,11 +31,11 @@ struct Node {
     claims: usize,
     /// Whether the claims name different clusters.
     is_contested: bool,
-    /// Whether a longer path leads through this one, so that its key depends on `cluster`.
+    /// Whether a longer path leads through this node, so that the longer path's key depends on `cluster`.
     has_children: bool,
 }
 
-/// The change affects other paths, so the index must be built anew.
+/// The change cannot be made in place, so the index must be rebuilt.
 pub(super) struct NeedsRebuild;
 
 impl PathIndex {
@@ -89,7 +89,7 @@ impl PathIndex {
         Ok(())
     }
 
-    /// For a claim that stays, but now has another rank among the claims.
+    /// Handles a claim whose priority has changed, which matters only if several clusters claim the path.
     pub(super) fn rerank(&mut self, path: &WorkspacePath) -> Result<(), NeedsRebuild> {
         if self.change(self.key(path, |_| ()))?.is_contested { Err(NeedsRebuild) } else { Ok(()) }
     }

@@ -1,5 +1,5 @@
-//! The ways in which the config lets requests name a closed cluster. A config that lacks one of them would let those
-//! requests past, so a reload and a restart both refuse that config.
+//! The ways in which the config lets requests name a closed cluster. A config that drops one of them would let such
+//! requests reach the cluster, so both a reload and a restart refuse that config.
 
 use std::collections::BTreeMap;
 
@@ -50,8 +50,8 @@ impl Reach {
     }
 }
 
-/// The reach of clusters that were closed in a format whose records had no `reach`. It is only read, and an entry counts
-/// only until its migration ends.
+/// The contents of `reach.json` or the annotation `shardgate.io/reach`, which held the reach before records had that
+/// field. The gate reads it but never writes it, and an entry counts only until its migration ends.
 #[derive(Deserialize)]
 pub(crate) struct ReachFile {
     version: u32,
@@ -61,7 +61,7 @@ pub(crate) struct ReachFile {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ReachEntry {
-    /// Tells which of the cluster's migrations the entry is about.
+    /// Identifies the migration that the entry belongs to.
     started_at: Timestamp,
     #[serde(flatten)]
     reach: Reach,

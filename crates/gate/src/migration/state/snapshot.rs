@@ -1,4 +1,4 @@
-//! One moment's answer to "which shard, and is the cluster open?". Requests read it without a lock.
+//! Which shard serves each cluster, and whether the cluster is open. Requests read a snapshot without a lock.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -48,7 +48,7 @@ pub struct Snapshot {
     pub(crate) state: State,
     /// The config's routes. Snapshots share them, so that a change does not cost a copy.
     declared: Arc<HashMap<ClusterName, ShardId>>,
-    /// The routes that migrations have set, which come first.
+    /// The routes that migrations have set, which override `declared`.
     routes: HashMap<ClusterName, (ShardId, Arc<Migration>)>,
     paths: PathIndex,
 }
@@ -125,13 +125,13 @@ impl Snapshot {
         old.iter().flat_map(|old| &old.paths).try_for_each(|path| self.paths.remove(path))
     }
 
-    /// If paths can be looked up, the shard's answer is more reliable than an ended migration's.
+    /// Whether to index the record's paths. If paths can be looked up, a shard's answer beats an ended migration's.
     fn counts_paths_of(&self, migration: &Migration) -> bool {
         !migration.paths.is_empty() && (migration.phase.is_closed() || !self.topology.has_lookup)
     }
 
-    /// Whether routes, paths and the floor would stay the same without this ended migration's record. Never true for a cluster
-    /// that has ever moved, so that going back to an earlier config cannot send the cluster to the shard that it left.
+    /// Whether routes, paths and the floor would stay the same without this ended migration's record. Never true for a
+    /// cluster that has ever moved, so that a rollback of the config cannot send the cluster to the shard that it left.
     pub(crate) fn routes_alike_without(&self, ended: &Migration) -> bool {
         let declared = self.topology.clusters.get(&ended.cluster);
         let configured = declared.map(|cluster| cluster.shard).or(self.topology.catch_all());
@@ -205,7 +205,6 @@ impl Snapshot {
         self.cluster_of(scope).map_or(self.may_be_any_cluster(scope), |reached| reached == *cluster)
     }
 
-    /// The shard that serves a cluster now.
     pub(crate) fn route(&self, cluster: &ClusterName) -> Option<ShardId> {
         let moved = self.routes.get(cluster).map(|(shard, _)| shard);
         moved.or_else(|| self.declared.get(cluster)).copied().or(self.topology.catch_all())

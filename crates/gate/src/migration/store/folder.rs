@@ -19,7 +19,7 @@ use transport::{
 
 use crate::migration::state::{ReachFile, State};
 
-/// Each format has added optional fields to a record: 2 `kcp`, 3 `floor` and `deadline`, and 4 `reach`.
+/// Formats 2 to 4 added optional fields to a record: 2 `kcp`, 3 `floor` and `deadline`, and 4 `reach`.
 const LATEST_FORMAT: u32 = 4;
 
 /// The contents of `state.json`.
@@ -32,7 +32,7 @@ struct Envelope<'a> {
     state: &'a RawValue,
 }
 
-/// A state folder that this process has to itself until the value is dropped.
+/// A state folder, locked against other processes until the value is dropped.
 pub(crate) struct Folder {
     dir: PathBuf,
     lock: File,

@@ -17,7 +17,7 @@ pub(crate) enum Store {
     Shared(Arc<dyn Replicas>),
     /// Nothing is stored. Only a program that embeds the migration layer can choose this.
     Memory,
-    /// The gate has stopped, and has given up its folder.
+    /// The gate has stopped, and has unlocked its folder.
     Closed,
 }
 

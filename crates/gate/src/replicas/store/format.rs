@@ -1,8 +1,7 @@
 //! The state as GateState objects. The serde forms here are a stored format.
 //!
-//! Every change is a compare-and-swap of one object, the head, so changes have one order on all replicas. The
-//! head holds only recent changes, which keeps it small. The older records lie in pages, by a hash of the
-//! cluster's name.
+//! Every change is a compare-and-swap of one object, the head, so all replicas see changes in one order. The head holds
+//! only recent changes, to stay small. Older records are spread over page objects by a hash of the cluster's name.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -16,7 +15,7 @@ use crate::migration::{
     state::{Migration, Refusal, State},
 };
 
-/// Each format has added optional fields to a record: 2 `floor` and `deadline`, and 3 `reach`.
+/// Formats 2 and 3 added optional fields to a record: 2 `floor` and `deadline`, and 3 `reach`.
 const LATEST_FORMAT: u64 = 3;
 pub(super) const PAGES: usize = 32;
 /// etcd limits an object to 1.5 MiB. The head can reach its own limit plus one batch plus one record.
@@ -91,7 +90,7 @@ impl Default for Head {
 }
 
 impl Head {
-    /// Orders the versions of the head: it grows with every write, including a fold.
+    /// A key that orders the versions of the head. It grows with every change and every fold.
     pub(super) fn position(&self) -> (u64, u64) {
         (self.revision, self.folded.revision)
     }
@@ -155,8 +154,8 @@ fn may_follow(now: Option<&Arc<Migration>>, earlier: &Arc<Migration>, known: &St
     })
 }
 
-/// An upper bound on the size of the record's JSON. It does not grow from phase to phase, so that a migration that fitted when
-/// it started can also end. Only a finish with a new floor can make it grow.
+/// An upper bound on the size of the record's JSON. The bound does not grow from phase to phase, so a migration that
+/// fitted when it started can also end, unless its finish adds a floor.
 fn max_json_bytes(record: &Migration) -> usize {
     let shards = [Some(&record.origin), record.destination.as_ref()];
     let names = shards.into_iter().flatten().map(|shard| shard.as_str().len()).sum::<usize>();
@@ -179,7 +178,7 @@ fn max_json_bytes(record: &Migration) -> usize {
         + deadline
 }
 
-/// Keeps a batch of changes from making an object too large to store.
+/// Refuses a record that would overfill its page, and ends a batch before it overfills the head.
 pub(crate) struct PageBudget {
     pages: [usize; PAGES],
     batch: usize,

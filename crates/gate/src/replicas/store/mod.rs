@@ -27,7 +27,6 @@ const TIDY_CHANGES: usize = 64;
 const REACH_ANNOTATION: &str = "shardgate.io/reach";
 const RUNBOOK: &str = "see \"A lost or restored store\" in docs/reference/replicas.md";
 
-/// One replica's handle on the shared state.
 pub(crate) struct SharedStore {
     objects: Objects,
     /// The head as it was last read or written.
@@ -167,7 +166,7 @@ impl SharedStore {
         (is_due && is_current).then(|| Fold::new(&self.objects, &self.head, known))
     }
 
-    /// Records a written fold in the head, now or with the next change. Returns the fold that the head now records.
+    /// Records a written fold in the head or, after a conflict, with the next change. Returns the head's current fold.
     pub(crate) async fn end_fold(&mut self, known: &State, folded: Folded) -> anyhow::Result<Folded> {
         self.folded = folded;
         match self.save(known, known, &[]).await {

@@ -18,12 +18,12 @@ use transport::kube_client::{ApiClient, ApiError};
 
 use crate::feed::Feed;
 
-/// A link to the chart's file, so that the packaged crate has it too.
+/// `crds.yaml` is a symlink to the Helm chart's file, so that the packaged crate contains it too.
 const DEFINITIONS: &str = include_str!("crds.yaml");
 /// Keeps the replicas of different gates in one namespace apart.
 const GATE_LABEL: &str = "shardgate.io/gate";
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-/// For a list, which may hold the whole state.
+/// Longer than `CALL_TIMEOUT`, because a list may hold the whole state.
 const LIST_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) type Object = kube::api::Object<Value, NotUsed>;
@@ -32,7 +32,7 @@ fn store_client(client: kube::Client) -> ApiClient {
     ApiClient::new(client, "the store", CALL_TIMEOUT)
 }
 
-/// One gate's objects of one kind.
+/// A client for one gate's objects of one kind.
 #[derive(Clone)]
 pub(crate) struct Objects {
     client: ApiClient,
@@ -99,7 +99,7 @@ impl Objects {
         Ok(written?.metadata)
     }
 
-    /// Deletes the object if it is still at the version in `metadata`, or at any if that has none.
+    /// Deletes the object if it is still at the resourceVersion in `metadata`, or unconditionally if there is none.
     pub(crate) async fn delete(&self, metadata: &ObjectMeta) -> Result<(), ApiError> {
         let unchanged = Preconditions { resource_version: metadata.resource_version.clone(), uid: None };
         let name = metadata.name.as_deref().unwrap_or_default();

@@ -48,7 +48,7 @@ pub(super) async fn load(objects: &Objects) -> anyhow::Result<Option<(ObjectMeta
     Ok(Some((stored.metadata.clone(), head, state)))
 }
 
-/// The work of bringing the pages up to one state.
+/// A pending write of the head's changes into the pages.
 pub(crate) struct Fold {
     objects: Objects,
     before: Folded,

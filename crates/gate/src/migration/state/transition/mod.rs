@@ -14,7 +14,6 @@ use wire::{ClusterName, ShardName, WorkspacePath};
 
 use super::{Floor, Following, Migration, ObservedCluster, Reach, Snapshot, following};
 
-/// How many workspace paths one cluster's record may hold.
 const MAX_PATHS: usize = 64;
 
 /// A request to change one cluster's migration.
@@ -32,7 +31,7 @@ impl Command {
         Self { cluster: cluster.into(), owner: Owner::default(), precondition: Precondition::None, action }
     }
 
-    /// A command of the gate's own, which takes effect only if `record` is still the cluster's record.
+    /// A command from the gate itself, which takes effect only if `record` is still the cluster's record.
     pub(crate) fn if_unchanged(record: &Migration, action: Action) -> Self {
         let precondition = Precondition::ETags(vec![record.etag()]);
         Self { cluster: record.cluster.clone().into(), owner: record.owner.clone(), precondition, action }
@@ -58,7 +57,7 @@ pub enum Action {
     },
 }
 
-/// What a start asks for.
+/// The options of a start. `None` for `hold` or `fence` means the config's value.
 #[derive(Clone, Debug, Default)]
 pub struct StartOptions {
     pub destination: Option<ShardName>,
@@ -86,7 +85,7 @@ pub enum Refusal {
     Invalid(String),
     #[error("{0}")]
     NotFound(String),
-    /// The command does not fit the migration as it stands.
+    /// The command conflicts with the migration's current phase, owner or paths.
     #[error("{0}")]
     Conflict(String),
     #[error("{0}")]
@@ -111,7 +110,7 @@ impl Snapshot {
         self.state.migrations.get(&cluster).ok_or_else(none)
     }
 
-    /// The cluster's record after `command`. It keeps its revision if the command was a repetition.
+    /// The cluster's record after `command`. The record keeps its revision if the command changes nothing.
     pub(crate) fn apply(&self, command: &Command, now: Timestamp) -> Result<Migration, Refusal> {
         let current = self.migration(&command.cluster).map(Arc::as_ref);
         let known = current.as_ref().ok().copied();
@@ -261,7 +260,7 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Whether nothing but an ended migration says that `path` is this cluster's.
+    /// Whether another cluster may take `path`, because only an ended migration says that the path names `cluster`.
     fn can_give_up(&self, cluster: &ClusterName, path: &WorkspacePath) -> bool {
         self.state.migrations.get(cluster).is_some_and(|m| !m.phase.is_closed() && m.paths.contains(path))
             && !self.topology.clusters.get(cluster).is_some_and(|declared| declared.paths.contains(path))
@@ -289,7 +288,7 @@ fn released(current: &Migration, owner: &Owner, force: bool) -> Result<Migration
     if !current.phase.is_closed() {
         return Ok(current.clone());
     }
-    // A move that kcp has not completed has no origin to send requests on from.
+    // Clear the origin of a move that kcp has not completed, so that no request is sent on to the destination's gate.
     let kcp = current.kcp.clone().map(|kcp| {
         let origin = kcp.origin.filter(|_| kcp.claims.is_empty());
         Following { claims: Default::default(), seen: None, origin, ..kcp }
@@ -315,7 +314,7 @@ fn finish(current: Migration, floor: Option<Floor>, now: Timestamp) -> Result<Mi
             )))
         }
         Phase::Migrating => Ok(current.completed(floor, now)),
-        // A repetition may correct the floor, such as for an aggregated API that was installed later.
+        // A repeated finish may correct the floor, for example to exempt an aggregated API that was installed later.
         Phase::Completed => Ok(Migration { floor: floor.or(current.floor), ..current }),
         Phase::Aborted => Err(already_ended(&current)),
     }

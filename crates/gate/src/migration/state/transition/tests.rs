@@ -121,7 +121,7 @@ fn commands_follow_the_state_machine() {
         ("start team; abort team if=*", "Aborted on a at 2"),
         ("start team; abort team; start team; drained team if=\"1\"", "PreconditionFailed"),
         ("start team if=*", "PreconditionFailed"),
-        // Nonsense.
+        // Invalid commands, and paths that belong to another cluster.
         ("finish team", "NotFound"),
         ("start team to=c", "Invalid"),
         ("start root:unknown", "Invalid"),
