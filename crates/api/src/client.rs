@@ -23,7 +23,6 @@ use crate::{
     ReplicaStatus, StartRequest, UnknownWrites,
 };
 
-/// Why a call to the admin API failed.
 #[derive(Debug, thiserror::Error)]
 pub enum CallError {
     /// The gate answered with an error `Status`.
@@ -32,16 +31,16 @@ pub enum CallError {
     /// Nothing answered. A retry may succeed if the gate is only restarting.
     #[error("{0}")]
     Unreachable(String),
-    /// Something listens, but TLS failed, it refused the credential, or it is no admin API.
+    /// The client cannot be used as configured: TLS failed, the credential was refused, or the server is no admin API.
     #[error("{0}")]
     Misconfigured(String),
 }
 
-/// What error messages tell the user to check, in the terms of the flags or keys that set the client up.
+/// Hints for error messages, which name the flags or config keys that set up the client.
 pub struct Advice {
-    /// Such as `check --admin`.
+    /// What to check if the address seems wrong, such as `check --admin`.
     pub address: &'static str,
-    /// Follows "does not accept". Such as `the token in FILE; check --token-file`.
+    /// Follows "does not accept" after a 401, such as `the token in FILE; check --token-file`.
     pub credential: String,
 }
 
@@ -279,7 +278,7 @@ impl Client {
         let problem = format!("the admin API at {} {error}", self.pool.origin());
         let address = self.advice.address;
         let (SendError::NotSent(cause) | SendError::Unanswered(cause)) = &error;
-        // rustls reports a failed handshake in this way.
+        // A failed rustls handshake arrives as an `InvalidData` I/O error.
         let is_tls =
             cause.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::InvalidData);
         match error {

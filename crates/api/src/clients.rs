@@ -1,4 +1,4 @@
-//! The JSON of a cluster's clients. A client's name holds no credential, and outlasts the renewal of one.
+//! The JSON of a cluster's clients. A client's name contains no credential, and survives the renewal of a token.
 
 use std::{fmt, net::IpAddr};
 
@@ -9,13 +9,13 @@ use wire::ClusterName;
 
 const MAX_PROGRAM: usize = 70;
 
-/// A caller and its program. Its text is printable. It is part of the history's stored format.
+/// A caller and its program. All strings are printable. Also part of the history's stored format.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ClientName {
     /// Null unless a certificate, a front proxy or a service account's token names the user.
     pub user: Option<String>,
-    /// A keyed hash of the credential. It is the same on every replica, and after a JSON Web Token's renewal.
+    /// A keyed hash of the credential, which is the same on every replica and after a JSON Web Token's renewal.
     pub credential: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub impersonates: Option<String>,
@@ -35,7 +35,7 @@ impl ClientName {
         self.user_agent.split(' ').next().unwrap_or_default()
     }
 
-    /// The User-Agent, short enough for a table. Of client-go's, the platform and the commit are left out.
+    /// The User-Agent, shortened for a table. A client-go User-Agent loses its platform and commit.
     pub fn program(&self) -> String {
         match self.user_agent.split_once(") kubernetes/") {
             _ if self.user_agent.is_empty() => "no User-Agent".into(),
@@ -68,27 +68,27 @@ impl fmt::Display for ClientName {
 pub struct ClientSummary {
     #[serde(flatten)]
     pub name: ClientName,
-    /// Some of its addresses: the first of `X-Forwarded-For`, or else the connection's.
+    /// Some of the client's addresses: the first of `X-Forwarded-For`, or else the connection's.
     #[schema(value_type = Vec<String>)]
     pub addresses: Vec<IpAddr>,
-    /// When a shard last answered it.
+    /// When a shard last answered the client.
     #[schema(value_type = String, format = DateTime)]
     pub last_seen: Timestamp,
     pub open_watches: usize,
-    /// Successful writes, since the gate first saw it.
+    /// Successful writes since the gate first saw the client.
     pub writes: u64,
-    /// The Leases that it has renewed in the last minute, as `namespace/name`.
+    /// The Leases that the client has renewed in the last minute, as `namespace/name`.
     pub leases: Vec<String>,
-    /// What a move will or may do to it.
+    /// What a move will or may do to the client.
     pub warnings: Vec<String>,
 }
 
-/// Who has used a cluster in the last hour, or is watching it.
+/// The clients that have used a cluster in the last hour, or are watching it.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct ClientList {
     #[schema(value_type = String)]
     pub cluster: ClusterName,
     pub items: Vec<ClientSummary>,
-    /// Why it may be incomplete.
+    /// Why the list may be incomplete.
     pub warnings: Vec<String>,
 }

@@ -1,4 +1,4 @@
-//! The gate's admin API as its callers see it: the JSON, and the one client. Fields may be added, and none may change.
+//! The gate's admin API as its callers see it: the JSON types and the client. Fields may be added, but never changed.
 
 mod client;
 mod clients;

@@ -34,7 +34,7 @@ impl fmt::Display for Phase {
     }
 }
 
-/// Who holds a migration. Chosen by the caller: it keeps colleagues and programs apart, and is no credential.
+/// Who holds a migration. The caller chooses the name to keep colleagues and programs apart, so it is no credential.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Owner(String);
@@ -118,7 +118,7 @@ pub struct MigrationStatus {
     pub paths: Vec<WorkspacePath>,
     /// How long requests wait while the cluster is closed.
     pub hold: String,
-    /// How long the fence stands after it reopens.
+    /// How long the fence stands after the cluster reopens.
     pub fence: String,
     /// The ETag, without its quotes.
     pub revision: u64,
@@ -145,7 +145,7 @@ pub struct MigrationStatus {
     pub held_requests: usize,
     /// Watches that are open on the cluster now.
     pub open_watches: usize,
-    /// Other streams that are open on it now, such as tunnels and logs.
+    /// Other streams that are open on the cluster now, such as tunnels and logs.
     pub open_streams: usize,
     /// The LogicalClusterMigrations that keep the cluster closed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -153,7 +153,7 @@ pub struct MigrationStatus {
     /// After a start: how many writes have ended without an answer in the last 60 s, and might still commit.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub unknown_writes: usize,
-    /// After a start or finish: what the operator should know. On a read: that it may be out of date.
+    /// After a start or finish: what the operator should know. On a read: a warning if the data may be out of date.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
 }
@@ -165,7 +165,7 @@ fn is_zero(count: &usize) -> bool {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct MigrationList {
     pub items: Vec<MigrationStatus>,
-    /// That it may be out of date, on a replica that cannot read the store.
+    /// A warning if the list may be out of date, because the replica cannot read the store.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
 }
@@ -174,16 +174,16 @@ pub struct MigrationList {
 #[derive(Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct UnknownWrites {
-    /// How many have timed out or lost their connection in the last 60 s.
+    /// The writes that have timed out or lost their connection in the last 60 s.
     pub count: usize,
-    /// Until none can commit any more, and every replica that has vanished has stopped taking writes.
+    /// Seconds until none of the writes can commit, and every replica that has vanished has stopped taking writes.
     pub seconds_left: f64,
     /// Replicas that did not answer, and whose writes are therefore not counted.
     pub silent_replicas: usize,
 }
 
 impl UnknownWrites {
-    /// The writes of two replicas together.
+    /// Adds another replica's writes. Keeps only the `silent_replicas` of `self`.
     pub fn and(self, other: Self) -> Self {
         Self {
             count: self.count.saturating_add(other.count),

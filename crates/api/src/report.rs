@@ -1,4 +1,4 @@
-//! The JSON of the history and of a migration's report, and the words for both in a terminal and on the page.
+//! The JSON of the history and of a migration's report, and their wording in the terminal and on the page.
 
 use std::collections::BTreeMap;
 
@@ -9,17 +9,17 @@ use wire::{ClusterName, ShardName, duration::format_ms, text::printable};
 
 use crate::{ClientName, Phase};
 
-/// For this long after a reopening, returning watchers and expired requests are put down to the migration.
+/// For this long after a reopening, returning watchers and expired requests are counted for the migration.
 pub const AFTERMATH: SignedDuration = SignedDuration::from_mins(10);
 
 /// What a migration has done to requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Requests {
-    /// Those that had to wait for the cluster to reopen.
+    /// Requests that had to wait for the cluster to reopen.
     pub held: u64,
-    /// Those that got 503, at once or after waiting in vain.
+    /// Requests that got 503, at once or after being held.
     pub refused: u64,
-    /// Those that got 410 from the closed cluster, or from the floor or the fence soon after.
+    /// Requests that got 410 from the closed cluster, or from the floor or the fence soon after the reopening.
     pub expired: u64,
 }
 
@@ -40,7 +40,7 @@ pub struct HistoryItem {
     #[schema(value_type = String)]
     pub cluster: ClusterName,
     pub phase: Phase,
-    /// What the caller called itself.
+    /// The owner that the caller gave, which is not authenticated.
     pub owner: String,
     #[schema(value_type = String)]
     pub origin: ShardName,
@@ -51,14 +51,15 @@ pub struct HistoryItem {
     pub started_at: Timestamp,
     #[schema(value_type = Option<String>, format = DateTime)]
     pub ended_at: Option<Timestamp>,
-    /// The authenticated identity that began it, such as `user:ann`, `admin-token` or `the follower`. Null if unknown.
+    /// The authenticated identity that started the migration, such as `user:ann`, `admin-token` or `the follower`. Null
+    /// if unknown.
     pub started_by: Option<String>,
-    /// The same for its end, which may also be `its deadline`.
+    /// The identity that ended the migration, or `its deadline`.
     pub ended_by: Option<String>,
-    /// Whether it was ended with `force`.
+    /// Whether the migration was ended with `force`.
     pub forced: bool,
-    /// Whether the history lacks the migration's end, as after a crash. `phase` is then the last one known, and the times
-    /// run until the cluster's next migration.
+    /// Whether the history lacks the migration's end, as after a crash. `phase` is then the last one known, and the
+    /// times run until the cluster's next migration.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_end_unknown: bool,
     /// How long the cluster was closed, or has been so far.
@@ -73,7 +74,7 @@ pub struct HistoryItem {
 pub struct HistoryList {
     /// The latest first.
     pub items: Vec<HistoryItem>,
-    /// Why it may be incomplete.
+    /// Why the list may be incomplete.
     pub warnings: Vec<String>,
 }
 
@@ -83,14 +84,14 @@ pub struct HistoryList {
 pub struct MigrationReport {
     #[serde(flatten)]
     pub migration: HistoryItem,
-    /// The clients that were watching when the cluster closed, the slowest first. On the gate to which kcp has moved the
-    /// cluster, also those that have arrived.
+    /// The clients that were watching when the cluster closed, slowest to return first. On the gate to which kcp has
+    /// moved the cluster, also the watchers that have arrived there.
     pub watchers: Vec<WatcherReport>,
-    /// Set if kcp has moved the cluster away, and this gate could not ask who is back: the shard at whose gate they return.
+    /// The shard at whose gate the watchers return. Set if kcp has moved the cluster and that gate could not be asked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
     pub watchers_return_at: Option<ShardName>,
-    /// Why it may be incomplete.
+    /// Why the report may be incomplete.
     pub warnings: Vec<String>,
 }
 
@@ -99,13 +100,13 @@ pub struct MigrationReport {
 pub struct WatcherReport {
     #[serde(flatten)]
     pub name: ClientName,
-    /// What it was watching.
+    /// The resources that the client was watching.
     pub resources: Vec<String>,
-    /// Those that it has not watched since the reopening.
+    /// The resources that the client has not watched since the reopening.
     pub missing: Vec<String>,
-    /// For each resource that it has watched since the reopening, how soon it did.
+    /// For each resource that the client has watched again, the time from the reopening until it did.
     pub watched_after_ms: BTreeMap<String, u64>,
-    /// From the reopening until it had watched each resource again. Null while any is missing.
+    /// The time from the reopening until the client had watched every resource again. Null while any is missing.
     pub back_after_ms: Option<u64>,
 }
 
@@ -142,10 +143,11 @@ impl MigrationReport {
         self.watchers.sort_by_key(|watcher| std::cmp::Reverse(watcher.back_after_ms.unwrap_or(u64::MAX)));
     }
 
-    /// Takes in the watchers of the destination's gate.
+    /// Merges in the watchers that the destination's gate has seen return.
     ///
-    /// Each gate keys its hashes of credentials with its own admin token. So a client is also known by its user and
-    /// program alone, unless those would fit several clients at either gate, such as the Pods of one service account.
+    /// Each gate hashes credentials with its own admin token, so the hashes may differ. A client is therefore matched
+    /// by user and program alone, unless several clients at either gate share both, as the Pods of a service account
+    /// do.
     pub fn add_arrivals(&mut self, arrivals: &[WatcherReport]) {
         let without_hash = |name: &ClientName| ClientName { credential: String::new(), ..name.clone() };
         let count_namesakes = |watchers: &[WatcherReport]| {
@@ -174,7 +176,6 @@ impl MigrationReport {
         self.sort_slowest_first();
     }
 
-    /// A watcher's outcome in words.
     pub fn outcome_of(&self, watcher: &WatcherReport) -> String {
         let is_over =
             self.migration.ended_at.is_some_and(|ended| Timestamp::now().duration_since(ended) > AFTERMATH);
@@ -192,7 +193,7 @@ impl MigrationReport {
 }
 
 impl WatcherReport {
-    /// Notes resources that it has watched since the reopening. Of two times for one resource, the earlier counts.
+    /// Records resources that the client has watched since the reopening, keeping the earliest time for each.
     pub fn note_watches(&mut self, watches: impl IntoIterator<Item = (String, u64)>) {
         for (resource, ms) in watches {
             self.watched_after_ms.entry(resource).and_modify(|known| *known = ms.min(*known)).or_insert(ms);

@@ -31,7 +31,7 @@ pub struct GateStatus {
     /// The gates under `kcp.gates`, each by the name of its shard.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gates: Vec<ShardStatus>,
-    /// Why files on disk are not in force.
+    /// Why changed files could not be reloaded.
     pub reload_problems: Vec<String>,
 }
 
@@ -40,18 +40,18 @@ pub struct GateStatus {
 #[serde(rename_all = "camelCase")]
 pub struct StoreStatus {
     pub replica: String,
-    /// Of the state that it serves.
+    /// The revision of the state that this replica serves.
     pub revision: u64,
-    /// That state is at most this old. In good health it swings between 0 and 5.
+    /// The most that the replica's state lags the store. A healthy replica swings between 0 and 5.
     pub behind_seconds: f64,
     pub tasks: Vec<TaskStatus>,
 }
 
-/// Something that a replica does in the background.
+/// A background task of a replica.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct TaskStatus {
     pub name: String,
-    /// Why its last attempt failed, if it has not recovered since.
+    /// Why the task's last attempt failed, if it has not recovered since.
     pub problem: Option<String>,
     /// Attempts that have failed since the gate started.
     pub failures: u64,
@@ -62,28 +62,27 @@ pub struct TaskStatus {
 #[serde(rename_all = "camelCase")]
 pub struct ReplicaStatus {
     pub name: String,
-    /// Whether it is the one that was asked.
+    /// Whether this is the replica that answered the call.
     pub is_self: bool,
-    /// Where the others call it.
+    /// The address at which the other replicas call this one.
     pub advertise: String,
     pub version: String,
     #[schema(value_type = String, format = DateTime)]
     pub started_at: Timestamp,
-    /// The revision that it has last said it serves.
+    /// The latest revision that the replica has reported serving.
     pub acknowledged: u64,
-    /// Closed clusters that still have earlier writes on it.
+    /// Closed clusters for which the replica still has outstanding writes.
     #[schema(value_type = Vec<String>)]
     pub draining: Vec<ClusterName>,
-    /// Whether it answers at all. One that does not may still be forwarding.
+    /// Whether the replica answers at all. An unreachable replica may still be forwarding requests.
     pub reachable: bool,
-    /// Why a probe of its advertised address, made for this request, failed.
+    /// Why the probe of the advertised address, made for this request, failed.
     pub problem: Option<String>,
-    /// Whether its config has the same shard names and clusters as that of the one that was asked.
+    /// Whether the replica's config has the same shard names and clusters as that of the answering replica.
     pub routes_alike: bool,
 }
 
 impl ReplicaStatus {
-    /// What is wrong with it, if anything.
     pub fn trouble(&self) -> Option<&str> {
         self.problem
             .as_deref()
@@ -99,17 +98,17 @@ pub struct ReplicaList {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct FollowerStatus {
-    /// Whether it has listed kcp's migrations since the gate started.
+    /// Whether the follower has listed kcp's migrations since the gate started.
     pub synced: bool,
-    /// It is at most this far behind. In good health that swings between 0 and 5.
+    /// The most that the follower lags kcp. A healthy follower swings between 0 and 5.
     pub behind_seconds: f64,
-    /// Why its last attempt failed, if it has not caught up since.
+    /// Why the follower's last attempt failed, if it has not caught up since.
     pub problem: Option<String>,
     /// Attempts that have failed since the gate started.
     pub failures: u64,
-    /// LogicalClusterMigrations that it knows.
+    /// The number of LogicalClusterMigrations that the follower knows.
     pub objects: usize,
-    /// Clusters that stay closed because their LogicalClusterMigration was deleted on the way.
+    /// Clusters that stay closed because their LogicalClusterMigration was deleted during the move.
     #[schema(value_type = Vec<String>)]
     pub abandoned_clusters: Vec<ClusterName>,
     /// The config's `kcp.shard`.
@@ -118,7 +117,7 @@ pub struct FollowerStatus {
     #[serde(with = "wire::duration")]
     #[schema(value_type = String, example = "8s")]
     pub hold: Duration,
-    /// What a move has shown to be wrong with the setup.
+    /// Problems with the setup that a move has revealed.
     pub warnings: Vec<String>,
 }
 
@@ -127,13 +126,13 @@ pub struct ShardStatus {
     #[schema(value_type = String)]
     pub name: ShardName,
     pub kind: ShardKind,
-    /// The first of its URLs.
+    /// The first of the shard's URLs.
     pub url: String,
-    /// Whether any of its endpoints answered a probe made for this request.
+    /// Whether any endpoint answered a probe made for this request.
     pub healthy: bool,
     /// What is wrong with an unhealthy shard.
     pub problem: Option<String>,
-    /// Open connections to it.
+    /// Open connections to the shard.
     pub connections: usize,
     /// The clusters that a plain API server serves now. Empty for a kcp shard.
     #[schema(value_type = Vec<String>)]
@@ -145,9 +144,9 @@ pub struct ShardStatus {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct EndpointStatus {
     pub url: String,
-    /// The IP address, if the URL's name has several.
+    /// The IP address, if the URL's host name has several.
     pub address: Option<String>,
-    /// Whether it answered a probe made for this request.
+    /// Whether the endpoint answered a probe made for this request.
     pub healthy: bool,
     pub problem: Option<String>,
     pub connections: usize,

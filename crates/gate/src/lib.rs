@@ -1,4 +1,4 @@
-//! The gate: a reverse proxy that can close a cluster, and its admin API. It knows nothing of the mover or of rehearsals.
+//! The gate: a reverse proxy that can close a cluster, and its admin API.
 //!
 //! Programs use it through the crate `shardgate`. ARCHITECTURE.md says which module does what.
 

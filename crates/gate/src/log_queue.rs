@@ -1,4 +1,4 @@
-//! Writes the log on a thread of its own, so that a reader who has stopped holds up no request.
+//! Writes the log on a separate thread, so that a stalled reader of the log blocks no request.
 
 use std::{
     io::{self, Write},
@@ -16,12 +16,12 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 static QUEUED_BYTES: AtomicUsize = AtomicUsize::new(0);
 static LOST_LINES: AtomicU64 = AtomicU64::new(0);
 
-/// The lines that did not fit into the queue, or could not be written.
+/// The number of lines that did not fit into the queue, or could not be written.
 pub(crate) fn lost_lines() -> u64 {
     LOST_LINES.load(Relaxed)
 }
 
-/// Waits a moment for the queue to empty, as before an exit.
+/// Waits up to `FLUSH_TIMEOUT` for the queue to empty. Call before the process exits.
 pub fn flush() {
     let began = Instant::now();
     while QUEUED_BYTES.load(Relaxed) > 0 && began.elapsed() < FLUSH_TIMEOUT {
@@ -29,7 +29,7 @@ pub fn flush() {
     }
 }
 
-/// Each write is one line, and never blocks.
+/// A log writer that never blocks. Each write must be one line, which is dropped if the queue is full.
 pub struct LogQueue(mpsc::Sender<Vec<u8>>);
 
 impl LogQueue {

@@ -21,11 +21,11 @@ use wire::{Status, text::printable};
 
 use crate::{layers::identity::verified_user, migration::Actor, server::ClientConnection};
 
-/// How many refusals in a row are logged, before only one in ten seconds is.
+/// How many refusals in a row are logged before the log is throttled to one every ten seconds.
 const LOGGED_REFUSALS: NonZeroU32 = NonZeroU32::new(20).unwrap();
 const MAX_LOGGED_TEXT: usize = 200;
 
-/// What the admin API accepts. A reload replaces each part.
+/// The credentials that the admin API accepts. A reload can replace each of them.
 #[derive(Clone)]
 pub(crate) struct Credentials {
     pub(crate) token: Swap<Token>,
@@ -47,11 +47,11 @@ struct Caller {
 }
 
 impl Credentials {
-    /// The caller by its strongest credential, and by its certificate if both are as strong. The error says why there is none.
+    /// Identifies the caller by the credential with the higher role, or by the certificate if the roles are equal.
     fn authenticate(&self, request: &Request) -> Result<Caller, String> {
         let offered = request.headers().get(header::AUTHORIZATION);
         let by_token = offered.and_then(|offered| {
-            // The read token comes first, so that it never gains power by being made the admin token too.
+            // Check the read token first, so that it stays read-only even if the admin token is set to the same value.
             if (**self.read_token.peek()).as_ref().is_some_and(|token| token.is_in(offered)) {
                 return Some(Caller { identity: "read-token".into(), role: Role::Viewer });
             }
@@ -68,13 +68,13 @@ impl Credentials {
         }
     }
 
-    /// The chain is verified for each call, so that a removed CA or name also holds for open connections.
+    /// Verifies the chain on every call, so that removing a CA or a name also affects open connections.
     fn by_certificate(&self, request: &Request) -> Option<Result<Caller, String>> {
         let trust = self.certificates.get();
         let connection = request.extensions().get::<Arc<ClientConnection>>()?;
         let verified = verified_user(trust.authorities.as_ref()?, connection.certificates.split_first()?);
         Some(verified.map(|(user, groups)| {
-            // A browser presents its certificate also for another site's page, and marks such a request with `Origin`.
+            // A browser also presents its certificate for cross-site requests, which carry `Origin`.
             let is_browser = request.headers().contains_key(header::ORIGIN);
             let role = match (trust.operators.include(&user, &groups), trust.viewers.include(&user, &groups))
             {
@@ -87,7 +87,6 @@ impl Credentials {
     }
 }
 
-/// The state of [`authorize`].
 pub(super) struct Access {
     credentials: Credentials,
     log_throttle: LogThrottle,
@@ -105,7 +104,7 @@ impl Access {
     }
 }
 
-/// Guards everything under `/v1` by its method, so that a new route cannot be left open by mistake. It leaves an
+/// Authorizes every path under `/v1` by HTTP method, so that a new route cannot be left open by mistake. Leaves an
 /// [`Actor`] in the request's extensions.
 pub(super) async fn authorize(
     State(access): State<Arc<Access>>,
@@ -125,7 +124,7 @@ pub(super) async fn authorize(
     let (identity, code, reason) = match access.credentials.authenticate(&request) {
         Ok(Caller { identity, role }) if role >= needed => {
             request.extensions_mut().insert(Actor { identity: identity.clone(), from: from.clone() });
-            // Before the call, whose change may outlast a caller that hangs up.
+            // Log before the call, because the change may go ahead even if the caller hangs up.
             if !method.is_safe() && !is_between_replicas {
                 info!(identity, from, method = shown_method, path, "admin call");
             }

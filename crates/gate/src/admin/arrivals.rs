@@ -1,5 +1,4 @@
-//! Completes the report of a cluster that kcp has moved away. Its watchers return at the destination's gate, so this
-//! gate asks that one.
+//! Completes the report of a cluster that kcp has moved away, by asking the destination's gate which watchers are back.
 
 use anyhow::{anyhow, bail, ensure};
 use api::{AFTERMATH, Advice, Client, HistoryItem, MigrationReport, Phase};
@@ -14,7 +13,7 @@ const MAX_WARNING: usize = 500;
 /// By how much the clocks of two gates may differ.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(5);
 
-/// Adds the watchers' returns at `gate`, the gate of `shard`, or else a warning that says why they are missing.
+/// Adds the watchers that have returned at `gate`, the gate of `shard`, or a warning if that gate cannot be asked.
 pub(super) async fn add(report: &mut MigrationReport, shard: &ShardName, gate: &GateAdmin) {
     // Each of the two calls may wait `READ_TIMEOUT` for that gate's store.
     let limit = 3 * READ_TIMEOUT;
@@ -30,7 +29,7 @@ pub(super) async fn add(report: &mut MigrationReport, shard: &ShardName, gate: &
     report.warnings.extend(shown.map(|problem| format!("the gate of shard {shard}: {problem}")));
 }
 
-/// That gate's report of the same move.
+/// Fetches the other gate's report of the same move.
 async fn report_at(gate: &GateAdmin, ours: &HistoryItem) -> anyhow::Result<MigrationReport> {
     let (connector, token) = gate.read_files()?;
     let advice = Advice {
@@ -49,8 +48,8 @@ async fn report_at(gate: &GateAdmin, ours: &HistoryItem) -> anyhow::Result<Migra
     Ok(report)
 }
 
-/// Finds our move in another gate's history. Each gate has its own times for it, but both hear of its end at about the
-/// same moment.
+/// Finds our move in another gate's history. The gates' timestamps differ, but both see the move end at about the same
+/// time.
 fn same_move<'a>(
     ours: &HistoryItem,
     theirs: &'a [HistoryItem],

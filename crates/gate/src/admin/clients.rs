@@ -15,7 +15,7 @@ use crate::{
     migration::state::Refusal,
 };
 
-/// List who has used a cluster lately, and what a move will do to each.
+/// List a cluster's recent clients, and what a move will do to each.
 #[utoipa::path(get, path = "/v1/clusters/{cluster}/clients", operation_id = "listClients", security(("token" = [])),
     params(("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve")),
     responses(
@@ -25,14 +25,14 @@ use crate::{
 )]
 pub(super) async fn list(State(admin): AdminState, target: Target) -> Result<Json<ClientList>, Status> {
     let cluster = target.name(&admin)?;
-    // Otherwise a mistyped name would seem to be a cluster that nobody uses.
+    // Without this check, a mistyped name would look like a cluster that nobody uses.
     if let Err(not_served) = admin.coordinator.snapshot().locate(&Scope::Cluster(cluster.clone().into())) {
         return Err(Refusal::NotFound(not_served.to_string()).into());
     }
     Ok(Json(on_all_replicas(&admin, cluster).await))
 }
 
-/// Between replicas: the same, as this replica alone has seen it.
+/// Between replicas: list the clients of a cluster that this replica has seen.
 #[utoipa::path(post, path = "/v1/peer/clients", operation_id = "askPeerAboutClients", security(("token" = [])),
     request_body = ClusterQuestion,
     responses(

@@ -1,5 +1,4 @@
-//! What a start or a finish can say about the shard that a cluster is going to. These are only warnings, because the
-//! operator may know better.
+//! Checks a migration's destination at a start or a finish. Problems are only warnings: the operator may know better.
 
 use wire::{ShardKind, ShardName};
 
@@ -8,7 +7,7 @@ use crate::{
     upstream::Shard,
 };
 
-/// Warns if the migration's destination is unhealthy, or if its counter is known to be behind the origin's.
+/// Warns if the destination is unhealthy, or if its resourceVersion is known to be behind the origin's.
 pub(super) async fn warnings(active: &ActiveState, migration: &Migration) -> Vec<String> {
     let shard = |name: &ShardName| active.setup.shards.iter().find(|shard| shard.name == *name);
     let destination = migration.destination.as_ref().filter(|name| **name != migration.origin);
@@ -22,9 +21,9 @@ pub(super) async fn warnings(active: &ActiveState, migration: &Migration) -> Vec
     unhealthy.into_iter().chain(behind).collect()
 }
 
-/// The gate has no credential of its own, so it learns a counter only from a shard that tells an anonymous caller.
+/// The gate has no credential of its own, so it can compare resourceVersions only if both shards allow anonymous lists.
 async fn compare_counters(origin: &Shard, destination: &Shard, migration: &Migration) -> Option<String> {
-    // A finish with a floor vouches for the counters, and the origin's goes on rising after it.
+    // A finish with a floor vouches for the destination's version, and the origin's keeps rising afterwards.
     if destination.kind != ShardKind::Kubernetes
         || (migration.floor.is_some() && !migration.phase.is_closed())
     {
@@ -41,7 +40,7 @@ async fn compare_counters(origin: &Shard, destination: &Shard, migration: &Migra
     })
 }
 
-/// Warns of a finish that takes a cluster with a floor to another shard without one.
+/// Warns if a cluster that had a floor is moved to another shard by a finish without a floor.
 pub(super) fn dropped_floor(before: &Migration, after: &Migration) -> Option<String> {
     let floor = before.floor.as_ref().filter(|_| after.floor.is_none() && *after.route() != after.origin)?;
     Some(format!(

@@ -50,7 +50,7 @@ pub(super) async fn get(Enabled(faults): Enabled, Name(name): Name) -> Result<Js
 
 /// Add a fault.
 ///
-/// It replaces one of the same name, with fresh counts and time, and is then the youngest.
+/// Replaces a fault of the same name. The new fault has fresh counts and a fresh lifetime, and is the youngest.
 #[utoipa::path(put, path = "/v1/faults/{name}", operation_id = "addFault", security(("token" = [])),
     params(("name" = String, Path)),
     request_body(content = Spec),

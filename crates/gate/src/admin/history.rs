@@ -41,7 +41,7 @@ pub(super) async fn list(State(admin): AdminState) -> Json<HistoryList> {
     Json(items(&admin, None).await)
 }
 
-/// The same, for one cluster.
+/// List the latest migrations of one cluster.
 #[utoipa::path(get, path = "/v1/clusters/{cluster}/history", operation_id = "listClusterHistory", security(("token" = [])),
     params(("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve")),
     responses(
@@ -77,7 +77,7 @@ pub(super) async fn report(
     Ok(Json(report_of(&admin, &target.name(&admin)?, earlier).await?))
 }
 
-/// Between replicas: the part of the history that this one has in memory.
+/// Between replicas: the history entries that this replica has in memory.
 #[utoipa::path(post, path = "/v1/peer/history", operation_id = "askPeerAboutHistory", security(("token" = [])),
     request_body = ClusterQuestion,
     responses(
@@ -121,7 +121,7 @@ pub(super) async fn report_of(
     Ok(report)
 }
 
-/// Merges what is stored with what each replica has in memory. It also returns why the result may be incomplete.
+/// Merges the stored history with each replica's entries in memory. Also returns warnings about missing parts.
 async fn entries(admin: &Admin, cluster: Option<&ClusterName>) -> (Vec<Entry>, Vec<String>) {
     let history = &admin.activity.history;
     let (mut warnings, stored, (of_peers, silent)) = tokio::join!(
@@ -138,7 +138,7 @@ async fn entries(admin: &Admin, cluster: Option<&ClusterName>) -> (Vec<Entry>, V
             Vec::new()
         });
     warnings.extend(silent);
-    // A cluster's record outlasts its entry in the history.
+    // Add the cluster's latest migration from the state, because the history may have dropped its entry.
     let record = cluster
         .and_then(|cluster| Some(Entry::of(admin.coordinator.snapshot().state.migrations.get(cluster)?)));
     let parts = stored

@@ -1,4 +1,4 @@
-//! Reading what a caller of the admin API sends.
+//! Reads and validates the parameters and bodies of admin calls.
 
 use std::{error::Error, time::Duration};
 

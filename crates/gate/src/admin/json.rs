@@ -42,16 +42,16 @@ pub(super) struct FinishParameters {
 #[serde(rename_all = "camelCase")]
 #[schema(as = Fault)]
 pub struct FaultStatus {
-    /// The key of its action.
+    /// The action's key in the spec, such as `respond`.
     pub(crate) action: String,
     pub state: FaultState,
-    /// Requests, watches or events that fitted it, and that no older fault took.
+    /// Requests, watches or events that matched the fault, and that no older fault took.
     pub matched: u64,
-    /// How often it has acted.
+    /// How often the fault has acted.
     pub injected: u64,
     #[schema(value_type = String, format = DateTime)]
     pub(crate) added_at: Timestamp,
-    /// Until it ends by itself, rounded up.
+    /// Seconds until the fault ends by itself, rounded up.
     pub seconds_left: u64,
     #[serde(flatten)]
     pub spec: Spec,
@@ -71,7 +71,7 @@ pub(super) struct RemoveParameters {
     pub(super) force: Option<String>,
 }
 
-/// What one replica asks another about.
+/// The cluster that one replica asks another about.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 pub(super) struct ClusterQuestion {
     #[schema(value_type = Option<String>)]

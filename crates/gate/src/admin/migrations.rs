@@ -190,8 +190,8 @@ pub(super) async fn abort(
     Ok(respond(&admin, &ended, Vec::from_iter(unsaved)))
 }
 
-/// Waits for the history to hold who gave the order, and returns a warning if it does not. A migration with a deadline is
-/// in a hurry, so its history is left to the background task.
+/// Waits until the history has stored who made the call, and returns a warning if that fails. A migration with a
+/// deadline has no time to spare, so its history is left to the background task.
 async fn save_history(admin: &Admin, closed: Option<&Arc<Migration>>) -> Option<String> {
     match closed.and_then(|closed| closed.deadline) {
         Some(_) => None,

@@ -53,13 +53,12 @@ use crate::{
     server::{ConnectionLimiter, LimitCounters, Workers},
 };
 
-/// How long a read waits for the store, before it answers from what this replica knows.
+/// How long a read waits for the store before answering from this replica's last known state.
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Why changed files could not be reloaded, by group of files. Reloads fill it in, and `/v1/status` shows it.
+/// Why changed files could not be reloaded, by group of files. Shown by `/v1/status`.
 pub(crate) type ReloadProblems = Arc<Mutex<BTreeMap<String, String>>>;
 
-/// What the handlers work with.
 pub(crate) struct Admin {
     pub(crate) credentials: Credentials,
     pub(crate) coordinator: Arc<Coordinator>,
@@ -86,7 +85,7 @@ impl Admin {
         lock(&self.reload_problems).values().cloned().collect()
     }
 
-    /// Asks every other replica for one of its tables. Returns those, and warnings about the replicas that gave none.
+    /// Posts the question to `path` on every other replica. Returns the answers, and a warning for each missing one.
     async fn ask_peers<T: DeserializeOwned>(
         &self,
         path: &str,
@@ -141,7 +140,7 @@ fn routes() -> OpenApiRouter<Arc<Admin>> {
         .routes(routes!(operations::openapi))
 }
 
-/// The OpenAPI document. It is generated from the same table as the router, so the two cannot differ.
+/// The OpenAPI document, generated from the same `routes` as the router so that the two cannot differ.
 fn document() -> OpenApi {
     let mut document = routes().into_openapi();
     document.info = InfoBuilder::new()

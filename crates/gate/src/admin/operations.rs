@@ -85,7 +85,7 @@ pub(super) async fn livez() -> &'static str {
 
 /// Whether the gate takes requests.
 ///
-/// Shards do not count: a gate that left its Service for one bad shard would take the others with it.
+/// Shard health does not count: a gate that left its Service over one bad shard would cut off the healthy shards too.
 #[utoipa::path(get, path = "/readyz", responses(
     (status = 200, description = "It does", body = String),
     (status = 503, description = "It is shutting down", body = Status),

@@ -41,7 +41,7 @@ pub(super) async fn list(State(admin): AdminState) -> Json<ReplicaList> {
 
 /// Remove a replica that is gone for good, so that migrations stop waiting for it.
 ///
-/// One that is only frozen or cut off can lose writes afterwards.
+/// Removing a replica that is only frozen or cut off can lose writes afterwards.
 #[utoipa::path(delete, path = "/v1/replicas/{name}", operation_id = "removeReplica", security(("token" = [])),
     params(("name" = String, Path, description = "The replica's name"), RemoveParameters),
     responses(
@@ -77,7 +77,7 @@ pub(super) async fn remove(
         );
         return Err(Status::new(StatusCode::CONFLICT, message));
     }
-    // A registration that has changed since it was read is a sign of life, which only `force` overrules.
+    // Unless forced, delete only if the registration is unchanged, because a change shows that the replica is alive.
     if force {
         member.metadata.resource_version = None;
     }
@@ -86,7 +86,7 @@ pub(super) async fn remove(
     Ok(Json(described))
 }
 
-/// Between replicas: who answers here.
+/// Between replicas: which process answers at this address.
 #[utoipa::path(get, path = "/v1/peer", operation_id = "getPeer", security(("token" = [])), responses(
     (status = 200, description = "This replica", body = Presence),
     (status = "4XX", description = "A bad token (401), or a gate with a state folder (404)", body = Status),
@@ -96,7 +96,7 @@ pub(super) async fn presence(State(admin): AdminState) -> Result<Json<Presence>,
     Ok(Json(Presence { instance, gaps: admin.admission.gaps.seen(&admin.coordinator.snapshot()) }))
 }
 
-/// Between replicas: whether this one has handed out a resourceVersion.
+/// Between replicas: whether this replica has handed a resourceVersion to a client.
 #[utoipa::path(post, path = "/v1/peer/handed", operation_id = "askPeer", security(("token" = [])),
     request_body = Question,
     responses(
@@ -108,7 +108,7 @@ pub(super) async fn handed(State(admin): AdminState, body: Body) -> Result<Json<
     Ok(Json(admin.setup().fence.answer(&read_json(body).await?)))
 }
 
-/// Between replicas: whether the dump of one of kcp's migrations may have passed through this one.
+/// Between replicas: whether the dump of one of kcp's migrations may have passed through this replica.
 #[utoipa::path(post, path = "/v1/peer/dumped", operation_id = "askPeerAboutDump", security(("token" = [])),
     request_body = DumpQuestion,
     responses(
@@ -125,7 +125,7 @@ fn no_replicas_error() -> Status {
     Status::new(StatusCode::NOT_FOUND, "this gate has a state folder, and so no replicas")
 }
 
-/// Probes and describes every replica. If the store cannot be listed, it takes the replicas that the watch last showed.
+/// Probes and describes every replica. If the store cannot be listed, uses the replicas that the watch last showed.
 pub(super) async fn describe_all(admin: &Admin) -> Vec<ReplicaStatus> {
     let Some(replica) = &admin.replica else { return Vec::new() };
     let listed = tokio::time::timeout(super::READ_TIMEOUT, replica.roster().list()).await;
@@ -161,7 +161,7 @@ pub(super) async fn probe_peers(admin: &Admin) -> (Vec<SeenGaps>, Vec<String>) {
 
 async fn describe(replica: &Replica, member: &Member, topology: &str) -> ReplicaStatus {
     let registration = member.registration.clone();
-    // This replica probes itself too, since the others make the same call.
+    // Probe this replica too, to show whether the others can reach its advertised address.
     let probe = replica.peers.presence(member).await;
     let is_self = registration.instance == replica.instance();
     ReplicaStatus {

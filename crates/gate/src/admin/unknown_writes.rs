@@ -1,4 +1,4 @@
-//! A cluster's writes whose fate is unknown, over all replicas.
+//! A cluster's writes whose outcome is unknown, over all replicas.
 
 use api::UnknownWrites;
 use axum::{Json, body::Body, extract::State};
@@ -26,7 +26,7 @@ pub(super) async fn get(State(admin): AdminState, target: Target) -> Result<Json
     Ok(Json(on_all_replicas(&admin, &target.name(&admin)?).await))
 }
 
-/// Between replicas: the same, for this replica alone.
+/// Between replicas: count the unknown writes of this replica alone.
 #[utoipa::path(post, path = "/v1/peer/unknown-writes", operation_id = "askPeerAboutWrites", security(("token" = [])),
     request_body = ClusterQuestion,
     responses(

@@ -27,9 +27,9 @@ use crate::{layers::extra::ExtraLayers, migration::store::Folder, server::Worker
 
 pub struct Options {
     pub source: KubeconfigSource,
-    /// The credential of `source`, if it has been loaded already. Loading it again might ask for another login.
+    /// The credential of `source`, if already loaded. Loading it again might prompt for another login.
     pub credential: Option<KubeconfigCredential>,
-    /// If set, `credential` calls kcp's root, and the written kubeconfig has this workspace's path.
+    /// If set, `credential` points at kcp's base URL, and the written kubeconfig points at this workspace.
     pub workspace: Option<WorkspacePath>,
     pub listen: SocketAddr,
     pub admin: SocketAddr,
@@ -37,7 +37,7 @@ pub struct Options {
     pub workers: Workers,
 }
 
-/// Starts the gate, and returns it with the path of the kubeconfig that leads through it. `extra_layers` gets the gate's URL.
+/// Starts the gate, and returns it with the path of the kubeconfig that it wrote. `extra_layers` gets the gate's URL.
 pub async fn start(
     options: Options,
     extra_layers: impl FnOnce(&str) -> ExtraLayers,
@@ -108,12 +108,12 @@ pub async fn start(
     Ok((gate, written))
 }
 
-/// The name by which such a gate knows the kubeconfig's cluster.
+/// The name under which the gate serves the kubeconfig's cluster.
 pub fn cluster_name(workspace: Option<&WorkspacePath>) -> ClusterName {
     workspace.and_then(WorkspacePath::as_name).unwrap_or(ClusterName::DEFAULT)
 }
 
-/// The CA's PEM and a fresh serving certificate. The CA is kept, so that running clients outlive a restart.
+/// Returns the CA's PEM and a new serving certificate. The CA is reused, so clients still trust a restarted gate.
 fn certificates(dir: &Path, listen: SocketAddr) -> anyhow::Result<(String, KeyPair)> {
     if !dir.join("gate-ca.crt").exists() {
         Issued::authority("shardgate")?.write(dir, "gate-ca")?;

@@ -36,8 +36,7 @@ use crate::{
     upstream::{Shard, Shards},
 };
 
-/// A gate that is serving. Dropping it stops the listeners without waiting for requests, and leaves a replica
-/// registered.
+/// A running gate. Dropping it stops the listeners without waiting for requests, or deregistering a replica.
 pub struct Gate {
     pub url: String,
     pub admin_url: String,
@@ -99,7 +98,7 @@ impl Gate {
         }
     }
 
-    /// Starts a gate of one process.
+    /// Starts a gate without replicas, which keeps its state in `folder`.
     fn start_in(
         mut config: Config,
         folder: Folder,
@@ -231,7 +230,7 @@ impl Gate {
         gate
     }
 
-    /// Completes if the gate has stopped by itself, because another process has taken its name as a replica.
+    /// Completes if the gate has stopped by itself, because another process has registered under its replica name.
     pub async fn displaced(&self) {
         self.shutdown.cut.cancelled().await;
     }

@@ -37,9 +37,8 @@ pub(crate) struct Reloadable {
     pub(crate) coordinator: Arc<Coordinator>,
 }
 
-/// The config that is in force.
 struct ActiveConfig {
-    /// Its `hashes` are those of the last attempt to load each group, whether or not that succeeded.
+    /// `config_file.hashes` are from the last attempt to load each group of files, even a failed attempt.
     config_file: ConfigFile,
     listeners: Listeners,
 }
@@ -68,7 +67,7 @@ impl Reloader {
         }
     }
 
-    /// Reloads each group that has changed and is the same as in `before`. Returns the hashes for the next call.
+    /// Reloads each changed group whose hash is still the same as in `before`. Returns the hashes for the next call.
     fn check_files(&self, before: &HashMap<FileGroup, ContentHash>) -> HashMap<FileGroup, ContentHash> {
         let accepted = &mut *self.accepted.blocking_lock();
         let now: HashMap<_, _> =

@@ -30,8 +30,8 @@ use crate::{
     respond::{Handler, panic_response},
 };
 
-/// A sensitive header is hidden from `Debug`, and stays out of HPACK's tables, which callers share on a connection to a
-/// shard. `Audit-ID` is marked only for the tables' sake, as in `MakeAuditId`.
+/// A sensitive header is hidden from `Debug`, and stays out of the HPACK tables that callers share on a connection to a
+/// shard. `Audit-ID` is no secret, and is marked only to keep it out of those tables.
 const SENSITIVE_IN_REQUESTS: [HeaderName; 3] = [AUTHORIZATION, COOKIE, SEC_WEBSOCKET_PROTOCOL];
 const SENSITIVE_IN_RESPONSES: [HeaderName; 2] = [SET_COOKIE, AUDIT_ID];
 
@@ -95,7 +95,7 @@ mod tests {
 
     const PODS: &str = "http://gate/clusters/team/api/v1/pods";
 
-    /// With every optional layer.
+    /// The parts of a stack that has every optional layer.
     fn parts() -> StackParts {
         let setup = Arc::new(Setup::new(MigrationSettings::default(), [].into(), None));
         let topology = crate::migration::state::example_topology(ShardKind::Kcp);

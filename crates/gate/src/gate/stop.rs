@@ -11,7 +11,7 @@ use crate::migration::ending;
 
 /// At most this much of `shutdown.timeout` is reserved for closing the last connections and deregistering a replica.
 const RESERVE: Duration = Duration::from_secs(2);
-/// How often the remaining streams are ended. Once is not enough: a closing connection may admit a few more requests.
+/// How often the remaining streams are ended. A closing connection may still admit requests, so once is not enough.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Gate {
@@ -43,8 +43,8 @@ impl Gate {
             waited = timeout_at(deadline + reserve / 8, self.shutdown.connections.wait()) => waited.is_ok(),
             never = end_streams => never,
         };
-        // Cut connections before leaving: no barrier waits for a replica that has left, so it must not acknowledge a
-        // write after that.
+        // Cut connections before deregistering. No barrier waits for a replica that has left, so such a replica must
+        // not acknowledge any write.
         self.shutdown.cut.cancel();
         let closed = timeout_at(began + limit, self.shutdown.connections.wait()).await;
         let leave = async {

@@ -1,13 +1,11 @@
-//! The request id. It is Kubernetes' `Audit-ID`, which the shard adopts, so one id joins the gate's log to the
-//! shard's audit log.
+//! The request id: Kubernetes' `Audit-ID`. The shard adopts it, so it links the gate's log to the shard's audit log.
 
 use http::{HeaderValue, Request};
 use tower_http::request_id::{MakeRequestId, RequestId};
 use tracing::{Span, debug_span};
 use wire::headers::AUDIT_ID;
 
-/// Makes a random UUID. It replaces tower-http's `MakeRequestUuid`, which asks the operating system for random bytes on
-/// every request.
+/// Makes a random UUID without a system call, which tower-http's `MakeRequestUuid` needs for every request.
 #[derive(Clone, Copy)]
 pub(crate) struct MakeAuditId;
 
@@ -16,7 +14,7 @@ impl MakeRequestId for MakeAuditId {
         let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_be_bytes()).into_uuid();
         let mut id =
             HeaderValue::from_str(id.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer())).ok()?;
-        // It is no secret, but it never repeats, so in an HPACK table it would only evict useful entries.
+        // The id is no secret, but it never repeats, so in an HPACK table it would only evict useful entries.
         id.set_sensitive(true);
         Some(id.into())
     }
@@ -26,7 +24,7 @@ pub(super) fn of<B>(request: &Request<B>) -> &str {
     request.headers().get(AUDIT_ID).and_then(|id| id.to_str().ok()).unwrap_or_default()
 }
 
-/// The span of one request. At the debug level it adds the id to whatever is logged while the request is handled.
+/// The span of one request. At the debug level, it adds the id to everything logged for that request.
 pub(super) fn span<B>(request: &Request<B>) -> Span {
     debug_span!("request", audit_id = of(request))
 }

@@ -1,4 +1,4 @@
-//! Reads a write's body whole, for the layers that look at the object in it: faults and the recorder.
+//! Buffers a write's body, for layers that inspect the object in it.
 
 use std::time::Duration;
 
@@ -13,7 +13,6 @@ use wire::{Status, event::ObjectMeta, status_response, watch::Encoding};
 
 use crate::respond::Decision;
 
-/// The body of a write, which the gate has read whole.
 pub struct BufferedObject {
     pub bytes: Bytes,
     /// `None` unless the body is an object in JSON or protobuf.

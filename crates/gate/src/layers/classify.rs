@@ -51,7 +51,7 @@ impl<S: Handler<Body = Body>> Service<Request> for Classify<S> {
     }
 
     fn call(&mut self, mut request: Request) -> Self::Future {
-        // This comes first, so that `Connection` cannot later strip a header on which a decision was based.
+        // Do this first, so that `Connection` cannot later strip a header on which a decision was based.
         headers::remove_hop_by_hop(request.headers_mut());
         match classify(&mut request, self.coordinator.routes_by_token()) {
             Ok(classified) => Either::Right(ClassifyFuture {
@@ -63,7 +63,7 @@ impl<S: Handler<Body = Body>> Service<Request> for Classify<S> {
     }
 }
 
-/// Removes the hop-by-hop headers and parses the request. The result is also put in the request's extensions.
+/// Parses the request, and also puts the result in the request's extensions.
 pub(super) fn classify<B>(
     request: &mut http::Request<B>,
     routes_by_token: bool,

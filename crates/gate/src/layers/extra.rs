@@ -1,4 +1,4 @@
-//! The places at which whoever starts a gate may add a layer of its own to the stack.
+//! The three places in the stack where the code that starts a gate can add its own layers.
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -8,7 +8,7 @@ use transport::http::{Body, Request, Response};
 
 use crate::respond::Handler;
 
-/// A gate that serves from a config has none of these.
+/// A gate that is started from a `Config` has no extra layers.
 #[derive(Default)]
 pub struct ExtraLayers {
     /// Sees every classified request, also one that a migration holds or refuses.

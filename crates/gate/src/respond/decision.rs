@@ -17,7 +17,7 @@ pub enum Decision {
     Fenced,
     /// 503 from a closed cluster.
     Refused,
-    /// A bad path, an unknown cluster or a bad credential.
+    /// A bad request, an unknown cluster, a bad credential, or a limit of the gate.
     Rejected,
     /// The shard did not answer.
     Failed,

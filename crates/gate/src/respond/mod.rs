@@ -1,4 +1,4 @@
-//! What every layer of the stack uses to answer a request: the bounds of a service, and the gate's own responses.
+//! What every layer uses to answer a request: the trait bounds of a service, and the gate's own responses.
 
 mod decision;
 mod own;
@@ -14,7 +14,7 @@ use transport::http::{BoxError, Request, Response};
 
 pub(crate) type Answer = Result<Response, Infallible>;
 
-/// Short for the bounds on a service of the gate. It has no errors, because a refusal is a response.
+/// The trait bounds on a service of the gate. The service has no errors, because a refusal is a response.
 pub trait Handler:
     Service<Request, Response = http::Response<Self::Body>, Error = Infallible, Future: Send>
     + Clone

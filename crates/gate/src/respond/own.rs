@@ -1,4 +1,4 @@
-//! The gate's own answers. This is the one place where a `Status` becomes a response.
+//! Responses that the gate makes itself, without asking a shard.
 
 use std::any::Any;
 
@@ -24,7 +24,7 @@ pub(crate) fn event_response(encoding: Encoding, status: &Status) -> Response {
 }
 
 /// A response extension that makes `server` break the stream instead of sending the response: at once, or when the
-/// token is cancelled. The layers in between are done with the request, so a drain does not wait for it.
+/// token is cancelled. The other layers count the request as answered, so a drain does not wait for it.
 #[derive(Clone)]
 pub struct NoResponse(pub Option<CancellationToken>);
 
@@ -37,12 +37,12 @@ impl NoResponse {
     }
 }
 
-/// The status code that the client gets, or 0 for none.
+/// The status code that the client gets, or 0 for a [`NoResponse`].
 pub fn code_of<B>(response: &http::Response<B>) -> u16 {
     if response.extensions().get::<NoResponse>().is_some() { 0 } else { response.status().as_u16() }
 }
 
-/// What `answer` sends on a connection once it has switched protocols.
+/// The WebSocket messages that `answer` sends once the connection has switched protocols.
 #[derive(Clone)]
 struct FinalMessages(Bytes);
 
@@ -102,8 +102,8 @@ pub fn reject_skipped_layer(request: Request) -> Response {
     reject(request, StatusCode::INTERNAL_SERVER_ERROR, "the request skipped a layer of the gate")
 }
 
-/// The answer to a request whose handling has panicked. It has no `Retry-After`, because the request may have had
-/// its effect, and it leaves out the panic's message, which the panic hook has already printed.
+/// The response to a request whose handler has panicked. There is no `Retry-After`, because the request may have taken
+/// effect. The panic hook has already printed the panic's message.
 pub(crate) fn panic_response(_panic: Box<dyn Any + Send>) -> Response {
     tracing::error!("a request's handler panicked");
     let message = "the gate failed while it handled the request, which may or may not have been processed";

@@ -17,8 +17,8 @@ use transport::sync::lock;
 
 use super::{Limit, Shutdown, limiter::TrackedConnection, socket::CloseProbe};
 
-/// A connection that cancels this many requests within `CANCELLATION_WINDOW` is closed. It is several times the limit
-/// on open streams, so that a client may cancel all its requests at once.
+/// A connection that cancels this many requests within `CANCELLATION_WINDOW` is closed. The number is several times
+/// `MAX_STREAMS`, so that a client may cancel all its requests at once.
 const MAX_CANCELLATIONS: u32 = 3000;
 const CANCELLATION_WINDOW: Duration = Duration::from_secs(10);
 

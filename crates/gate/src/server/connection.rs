@@ -31,7 +31,7 @@ use crate::respond::Handler;
 const MAX_STREAMS: u32 = 1000;
 /// The HTTP/2 flow-control window of each request body, in bytes.
 pub(super) const STREAM_WINDOW: u32 = 64 << 10;
-/// How much of one response h2 takes before it has sent it. It is one write of `coalesce`.
+/// How much of one response h2 may buffer unsent: the size of one write of `coalesce`.
 const SEND_BUFFER_BYTES: usize = 64 << 10;
 /// How long a connection that is cut stays open, so that its GOAWAY can be sent.
 const CUT_GRACE: Duration = Duration::from_millis(100);
@@ -84,7 +84,7 @@ async fn serve_tcp(accepted: Accepted, handler: impl Handler, shutdown: &Shutdow
     let Some(tls) = tls else { return Box::pin(serve_http(Either::Right(stream), client, handler)).await };
     let handshake = timeout(client.tracked.limiter.limits.handshake_timeout, tls.accept(stream));
     let mut stream = Box::pin(handshake).await?.inspect_err(|error| {
-        // Port probes just hang up, and are not logged. Invalid TLS is, because somebody will be looking for the cause.
+        // Port probes just hang up, and are not logged. Invalid TLS is logged, to help debug the client.
         if error.kind() == io::ErrorKind::InvalidData && log_throttle.is_due() {
             info!(peer = %address, %error, "TLS handshake failed");
         }
@@ -162,7 +162,7 @@ fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
         .initial_stream_window_size(STREAM_WINDOW)
         // Covers every stream's window at once, so that unread request bodies cannot block other streams.
         .initial_connection_window_size(2 * MAX_STREAMS * STREAM_WINDOW)
-        // A controller that stops cancels all its requests at once, which is no attack.
+        // Cancelling all requests at once is no attack: a controller does so when it stops.
         .max_pending_accept_reset_streams(MAX_STREAMS as usize);
     builder
 }

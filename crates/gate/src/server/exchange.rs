@@ -36,7 +36,7 @@ use crate::respond::{Decision, Handler, NoResponse, answer};
 /// The memory that a header takes in a `HeaderMap`, on top of its name and value.
 const BYTES_PER_HEADER: usize = 100;
 
-/// The response of the handler, or a refusal from this file.
+/// The handler's response, or a refusal because of a limit.
 type Outgoing<H> = http::Response<BusyBody<Either<<H as Handler>::Body, Body>>>;
 
 pub(super) fn begin<H: Handler>(
@@ -77,7 +77,7 @@ pub(super) fn begin<H: Handler>(
     };
     let mut pending = PendingAnswer { client: client.clone(), is_answered: false };
     async move {
-        // The response lives only in this block. Otherwise this future, and so each open watch, would have room for it.
+        // Scope the response to this block, or this future would reserve space for it as long as a watch is open.
         let until = {
             let Ok(mut response) = answered.await;
             pending.end(&mut response, is_http1);
@@ -96,7 +96,7 @@ pub(super) fn begin<H: Handler>(
     }
 }
 
-/// Undoes the substitution of characters by `wire::target`. `None` if the target was not changed.
+/// Undoes the character substitution of `wire::framing::target`. `None` if there is none, or it cannot be undone.
 fn restore_target(uri: &Uri) -> Option<Uri> {
     let target = target::restore(uri.path_and_query()?.as_str().as_bytes())?;
     let mut parts = uri.clone().into_parts();
@@ -119,7 +119,7 @@ fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
             "the request's path and query are over 64 KiB; shorten the selector, or split the request";
         return Some(Status::new(StatusCode::URI_TOO_LONG, message));
     }
-    // A target that `restore_target` has left as it was.
+    // A substituted target that `restore_target` could not restore.
     if target.starts_with('?') {
         let message = "the request target is not a path, or has raw characters that must be percent-encoded";
         return Some(Status::new(StatusCode::BAD_REQUEST, message));
@@ -144,12 +144,12 @@ fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
             };
             request.extensions_mut().insert(Arc::new(permit));
         }
-        // An HTTP/2 client sends its first window unasked, so it can be slowed down only by telling it to come back.
+        // An HTTP/2 client sends its first flow-control window unasked, so only a 503 can slow it down.
         let length = request.body().size_hint().upper().unwrap_or(u64::MAX);
         if length > FREE_BODY_BYTES as u64 {
             let limiter = &client.tracked.limiter;
             let window = length.min(STREAM_WINDOW.into()) as usize;
-            // Half as much again is on its way to the shard.
+            // Allow another half window for the bytes on their way to the shard.
             let bytes = window + window / 2;
             let Some(reservation) = limiter.budget.reserve(bytes, BudgetUse::Upload) else {
                 limiter.limits_reached.note(Limit::BufferMemory);
@@ -162,7 +162,7 @@ fn refusal(request: &mut Request, client: &ClientConnection) -> Option<Status> {
     None
 }
 
-/// Notices a request that its client cancels before the answer.
+/// Counts a cancellation if it is dropped before the request has been answered.
 struct PendingAnswer {
     client: Arc<ClientConnection>,
     is_answered: bool,
@@ -198,7 +198,7 @@ pub(super) struct BusyBody<B> {
     busy: BusyGuard,
     /// The request's number for an HTTP/1.1 request body, and otherwise 0. See `TrackedConnection::upload`.
     upload: u64,
-    /// For a response that may be long.
+    /// Set for a response that is marked `LongResponse`.
     meter: Option<Arc<Meter>>,
 }
 

@@ -30,7 +30,6 @@ const NAMES: [(&str, &str); 7] = [
     ),
 ];
 
-/// How often each `Limit` has been reached.
 #[derive(Default)]
 pub struct LimitCounters([(AtomicU64, LogThrottle); NAMES.len()]);
 

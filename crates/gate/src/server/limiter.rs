@@ -56,7 +56,7 @@ pub(super) struct TrackedConnection {
     idle_since: AtomicU64,
     /// Bytes of header memory charged for the largest headers so far, because their buffers stay allocated.
     charged_bytes: AtomicUsize,
-    /// Set while headers that raised `charged_bytes` are arriving. The connection may then be evicted even if it is busy.
+    /// Set while headers that raised `charged_bytes` are arriving. Even a busy connection may then be evicted.
     pub(super) is_reading_large_headers: AtomicBool,
     /// On HTTP/1.1: the number of the last request if its body has not been seen to end, and otherwise 0.
     pub(super) upload: AtomicU64,

@@ -1,9 +1,8 @@
 //! Listeners: TCP, TLS, HTTP/1.1 and HTTP/2, their limits, and stopping.
 //!
-//! `limiter` decides which connections there is room for, and `connection` serves one. `socket` wraps its TCP stream,
-//! and `stream` bounds the time and memory of its request headers, which `wire` measures before hyper parses them.
-//! `exchange` hands each request to the stack, and `client` is what the layers see of the connection. `budget`,
-//! `unread` and `intake` bound the memory of bodies. `workers` are the threads that connections run on.
+//! `limiter` decides which connections there is room for, and `connection` serves one. `socket` wraps the TCP stream,
+//! and `stream` bounds the time and memory of request headers. `exchange` hands each request to the stack, and `client`
+//! is what the layers see of the connection. `unread` keeps responses within `transport::budget`.
 
 mod client;
 mod connection;
@@ -65,7 +64,7 @@ impl Default for Shutdown {
 pub struct Listener {
     socket: TcpListener,
     pub(crate) address: SocketAddr,
-    /// A reload replaces the certificates in here.
+    /// A reload swaps in new certificates.
     pub(crate) tls: Option<Swap<ServerTls>>,
     pub(crate) workers: Workers,
 }
@@ -83,7 +82,6 @@ impl Listener {
         Ok(Self { address: socket.local_addr()?, socket, tls, workers: Workers::default() })
     }
 
-    /// Serves its connections on these workers.
     pub(crate) fn on(self, workers: Workers) -> Self {
         Self { workers, ..self }
     }
@@ -104,7 +102,7 @@ impl Listener {
         let failures = LogThrottle::default();
         let log_throttle = Arc::<LogThrottle>::default();
         let take = async |(stream, address): (TcpStream, SocketAddr)| {
-            // The socket leaves this runtime, to be polled by its worker's.
+            // Deregister the socket from this runtime, because the worker's runtime will poll it.
             if let (Some(slot), Ok(stream)) = (limiter.admit(&shutdown).await, stream.into_std()) {
                 let tls = self.tls.as_ref().map(Swap::get);
                 let log_throttle = log_throttle.clone();

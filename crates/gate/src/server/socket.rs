@@ -1,7 +1,6 @@
 //! A client's TCP connection, which can be asked whether the client has closed it.
 //!
-//! hyper notices a close only after it has consumed everything that came before. A held HTTP/1.1 request
-//! needs to know sooner.
+//! hyper notices a close only after reading all earlier bytes. A held HTTP/1.1 request needs to know sooner.
 
 use std::{
     io::{self, IoSlice},

@@ -28,10 +28,9 @@ pub(super) struct ClientStream<S> {
     scanner: WireScanner,
     /// Bytes that have been scanned, and that hyper reads next.
     unread: Bytes,
-    /// Received, but not to be scanned before hyper has parsed all that came earlier.
+    /// Bytes that have been received, but must not be scanned until hyper has parsed all earlier ones.
     unscanned: Bytes,
-    /// The header timeout, with the number of the header block that it is for. Set only once a read has to wait for the
-    /// rest of a block.
+    /// The number of a header block, and its timeout. Set only once a read has to wait for the rest of the block.
     deadline: Option<(u64, Pin<Box<Sleep>>)>,
     linger: Option<Pin<Box<Sleep>>>,
 }
@@ -140,8 +139,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for ClientStream<S> {
         Pin::new(&mut self.stream).poll_flush(cx)
     }
 
-    /// Closing a socket on which bytes still arrive resets it, and the client may then never read a last GOAWAY or
-    /// refusal. So this waits a moment for the client's close, unless it is a tunnel's half-close.
+    /// Waits a moment for the client to close too, except on a tunnel's half-close. Closing a socket on which bytes
+    /// still arrive resets it, and the client might then never read a last GOAWAY or refusal.
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         if this.linger.is_none() {

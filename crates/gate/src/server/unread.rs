@@ -1,7 +1,7 @@
-//! Measures the memory of responses that wait for their readers, and cuts the longest-stalled to keep within the budget.
+//! Measures the memory of responses that clients have not read, and cuts the longest-stalled to stay within budget.
 //!
-//! A response waits in two places: in what has arrived from the shard, and in what hyper has taken and not yet sent. A
-//! response is listed for the sweep when it hands hyper a chunk, so an idle watch costs nothing.
+//! A response is buffered in two places: the read-ahead from the shard, and the chunks that hyper has not yet sent. The
+//! periodic sweep measures a response only after it has handed hyper a chunk, so an idle watch costs nothing.
 
 use std::{
     sync::{
@@ -21,9 +21,9 @@ use transport::{
 use super::{ConnectionLimiter, Limit, limiter::TrackedConnection};
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
-/// A reader is stalled once it has taken nothing for this long.
+/// A client counts as stalled once it has read nothing for this long.
 const STALL: Duration = Duration::from_millis(100);
-/// By how much the responses of readers that are not stalled may exceed their room.
+/// How far unread responses may exceed the budget before even clients that are not stalled are cut.
 const SLACK_BYTES: usize = 32 << 20;
 
 /// Counts the bytes of one response that hyper holds.
@@ -32,7 +32,7 @@ pub(super) struct Meter {
     connection: Arc<TrackedConnection>,
     is_http1: bool,
     handed: AtomicUsize,
-    /// The part of `handed` that hyper has dropped.
+    /// The bytes of `handed` that hyper has sent or discarded.
     sent: AtomicUsize,
     is_listed: AtomicBool,
 }
@@ -53,7 +53,7 @@ impl Meter {
         })
     }
 
-    /// The same bytes, which count until they are dropped.
+    /// Wraps a chunk so that it counts as unsent until hyper drops it.
     pub(super) fn count(self: &Arc<Self>, bytes: Bytes) -> Bytes {
         self.handed.fetch_add(bytes.len(), SeqCst);
         if !self.is_listed.load(SeqCst) && !self.is_listed.swap(true, SeqCst) {
@@ -90,18 +90,18 @@ impl Drop for Counted {
     }
 }
 
-/// The responses that have been listed since the last sweep. `None` while no task sweeps.
+/// The responses that the next sweep adds to its list. `None` while no sweep task runs.
 #[derive(Default)]
 pub(super) struct UnreadResponses(Mutex<Option<Vec<Listed>>>);
 
 struct Listed {
     meter: Weak<Meter>,
-    /// `Meter::sent` at the last sweep, and since when it has been the same.
+    /// `Meter::sent` at the last sweep. `since` is when that count last changed.
     sent: usize,
     since: Instant,
 }
 
-/// What a sweep has found of one response.
+/// The unread bytes of one response, as a sweep has measured them.
 struct Backlog {
     meter: Arc<Meter>,
     since: Instant,
@@ -110,10 +110,10 @@ struct Backlog {
 }
 
 impl Listed {
-    /// `None` if nothing waits for the reader, which takes the response off the list.
+    /// `None` takes the response off the list: it has no unread bytes, or `Meter::count` has listed it again.
     fn measure(&mut self, now: Instant) -> Option<Backlog> {
         let meter = self.meter.upgrade()?;
-        // Cleared first, so that a chunk which is handed over meanwhile is either seen here or lists the response anew.
+        // Clear the flag first, so that a concurrent chunk is either seen here or lists the response again.
         meter.is_listed.store(false, SeqCst);
         let read_ahead = meter.source.upgrade().and_then(|source| source.measure());
         let sent = meter.sent.load(SeqCst);
@@ -151,7 +151,7 @@ async fn sweep_while_any(limiter: Arc<ConnectionLimiter>) {
     }
 }
 
-/// Cuts stalled readers until the rest fit the budget. Returns the bytes of that rest.
+/// Cuts stalled responses until the others fit the budget. Returns the unread bytes that remain.
 fn fit(mut backlogs: Vec<Backlog>, now: Instant, limiter: &ConnectionLimiter) -> usize {
     let room = limiter.budget.room_for_unread();
     let mut total: usize =
@@ -160,10 +160,10 @@ fn fit(mut backlogs: Vec<Backlog>, now: Instant, limiter: &ConnectionLimiter) ->
         return total;
     }
     backlogs.sort_by_key(|backlog| backlog.since);
-    // What hyper holds is freed only with the connection, whose other streams may be well. So that comes second.
+    // Only closing a connection frees hyper's chunks, and that harms its other streams. So discard read-ahead first.
     let mut unsent: usize = backlogs.iter().map(|backlog| backlog.unsent).sum();
     for Backlog { meter, read_ahead, unsent: own, since } in backlogs {
-        // A reader that may only be slow is spared, unless responses arrive so fast that there is no time to find out.
+        // Spare a client that may only be slow, unless even the slack is used up.
         if total <= if now - since >= STALL { room } else { room + SLACK_BYTES } {
             break;
         }

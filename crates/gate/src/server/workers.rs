@@ -1,6 +1,6 @@
-//! Threads that each run a runtime of their own, and keep the clients' connections that they are given.
+//! Worker threads, each with its own runtime and its share of the client connections.
 //!
-//! A request thus stays on one thread. On one runtime for all, threads would wake each other for every few requests.
+//! A request stays on one thread. On a shared runtime, threads would wake each other every few requests.
 
 use std::{io, sync::Arc};
 
@@ -15,10 +15,9 @@ const DESCRIPTORS_PER_RUNTIME: usize = 4;
 #[derive(Clone, Default)]
 pub struct Workers(Arc<[Arc<Handle>]>);
 
-/// Completes the settings of a runtime that serves requests.
 pub fn build_runtime(builder: &mut Builder) -> io::Result<tokio::runtime::Runtime> {
-    // Tasks that overflow a worker's queue run first. Otherwise a connection to a shard would read on and on, while the
-    // streams that it has woken wait, and their bytes pile up where no budget sees them.
+    // Run tasks that overflow a worker's queue first. Otherwise a shard's connection would keep reading while the
+    // streams that it has woken wait, and their bytes would pile up outside every budget.
     builder.global_queue_interval(1).enable_all().build()
 }
 
@@ -38,7 +37,7 @@ impl Workers {
         (0..count).map(start_one).collect::<io::Result<_>>().map(Self)
     }
 
-    /// Runs a connection on the worker that has the fewest. Each holds a reference to its worker, by which they are counted.
+    /// Runs a connection on the worker with the fewest connections, as counted by the references to its `Arc`.
     pub(super) fn spawn(&self, connection: impl Future<Output = ()> + Send + 'static) {
         let Some(worker) = self.0.iter().min_by_key(|worker| Arc::strong_count(worker)) else {
             return drop(tokio::spawn(connection));

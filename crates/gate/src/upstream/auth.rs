@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, header::AUTHORIZATION};
 use transport::secret::sha256;
 use wire::headers::{self, REMOTE_GROUP};
 
-/// How a request is authenticated. It is kept in the request's extensions, and decides which connections may carry it.
+/// How a request is authenticated. The identity layer leaves this in the request's extensions.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum AuthMethod {
     Anonymous,

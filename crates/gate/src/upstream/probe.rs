@@ -8,7 +8,6 @@ use transport::{
     pool::SendError,
 };
 
-/// Why a probe has failed.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Problem {
     #[error("does not answer within {0:?}")]
@@ -21,7 +20,7 @@ pub(crate) enum Problem {
     Failed(#[from] SendError),
 }
 
-/// Returns the status of the answer. A server that refuses the probe passes, because it is at least up.
+/// Returns the status code of `/readyz`. Only a 5xx is an error: a server that answers 401 or 403 is at least up.
 pub(super) async fn ask<F: Future<Output = Result<Response, SendError>>>(
     send: impl FnOnce(Request) -> F,
     limit: Duration,

@@ -77,7 +77,7 @@ impl Shard {
         }
     }
 
-    /// Whether both are over the same etcd, as far as the config tells: they have an API server in common.
+    /// Whether both shards use the same etcd, as far as the config shows: they have an API server in common.
     pub(crate) fn has_data_of(&self, other: &Self) -> bool {
         self.kind == other.kind && self.origins.iter().any(|origin| other.origins.contains(origin))
     }
@@ -111,13 +111,12 @@ impl Shard {
         })
     }
 
-    /// Sends a request of the gate's own, without the limits of `relay`.
+    /// Sends one of the gate's own requests, without the limits of `relay`.
     pub(crate) async fn send(&self, mut request: Request, auth: AuthMethod) -> Result<Response, SendError> {
         let how = Delivery { auth, class: ConnectionClass::Shared, load: Load::Short, is_repeatable: true };
         self.log_failure(self.forward(&mut request, how).await)
     }
 
-    /// Logs a failure, throttled, and returns `result` unchanged.
     fn log_failure(&self, result: Result<Response, SendError>) -> Result<Response, SendError> {
         if let Some(error) = result.as_ref().err().filter(|_| self.log_throttle.is_due()) {
             warn!(shard = %self.name, %error, "requests to a shard fail");
@@ -126,7 +125,7 @@ impl Shard {
     }
 
     async fn forward(&self, request: &mut Request, mut how: Delivery) -> Result<Response, SendError> {
-        // An API server shuts an HTTP/2 connection after each anonymous request, whoever else is using it.
+        // An API server closes an HTTP/2 connection after each anonymous request, even if others are using it.
         if how.auth == AuthMethod::Anonymous || headers::is_upgrade(request.headers()) {
             how.class = ConnectionClass::Exclusive;
         }
@@ -149,7 +148,7 @@ impl Shard {
         matches!(&self.access, Access::Relay(endpoints, _) if endpoints.count() > 1)
     }
 
-    /// Each endpoint as it was last seen. The server of a kubeconfig counts as healthy.
+    /// Each endpoint's last known state, without probing. The server of a kubeconfig counts as healthy.
     pub(crate) fn endpoints(&self) -> Vec<EndpointReport> {
         match &self.access {
             Access::Relay(endpoints, _) => endpoints.reports(),
@@ -170,7 +169,7 @@ impl Shard {
         tokio::time::timeout(PROBE_TIMEOUT, ask).await.ok()?
     }
 
-    /// Asks `/readyz`, and passes if any endpoint is ready. The error says what is wrong.
+    /// Succeeds if any endpoint passes a probe of `/readyz`.
     pub(crate) async fn probe(&self) -> Result<(), String> {
         let outcome = match &self.access {
             Access::Relay(endpoints, _) => endpoints.probe_any(PROBE_TIMEOUT).await,

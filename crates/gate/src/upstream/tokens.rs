@@ -1,7 +1,7 @@
 //! Keeps tokens that a shard refuses off the connections that other callers share.
 //!
-//! An API server shuts an HTTP/2 connection after each 401 on it. So one client with an expired token would make the
-//! gate open a connection for each of its requests, and leave other callers' watches scattered over the shut ones.
+//! An API server closes an HTTP/2 connection after each 401. So one client with an expired token would make the gate
+//! reconnect for each of its requests, and leave other callers' watches scattered over the closing connections.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -13,11 +13,11 @@ use http::{HeaderMap, StatusCode, header::AUTHORIZATION};
 use quick_cache::sync::Cache;
 use transport::pool::ConnectionClass;
 
-/// For this long after a 401, tokens are told apart. At other times none is hashed.
+/// How long after a 401 the gate tracks which tokens the shard accepts. At other times, no token is hashed.
 const CAUTION: Duration = Duration::from_secs(60);
 const MAX_TOKENS: usize = 10_000;
 
-/// What a shard has lately made of each token. It only chooses connections: every request is still sent.
+/// Which tokens a shard has recently accepted or refused. Used only to choose connections, never to reject a request.
 pub(super) struct TokenHistory {
     started: Instant,
     /// In seconds since `started`, and 0 while the shard has refused no token lately.
@@ -44,7 +44,7 @@ impl TokenHistory {
         self.hasher.hash_one(request.get(AUTHORIZATION))
     }
 
-    /// The connections for a request that would otherwise take those of `usual`.
+    /// The connection class for the request's token. `usual` is the class for a token that the shard accepts.
     pub(super) fn class_for(&self, request: &HeaderMap, usual: ConnectionClass) -> ConnectionClass {
         if !self.is_cautious() || usual == ConnectionClass::Exclusive {
             return usual;

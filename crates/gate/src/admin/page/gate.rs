@@ -11,7 +11,7 @@ use crate::{
     layers::fault::{self, Faults},
 };
 
-/// For `/ui`. Its markup may change.
+/// The part of `/ui` about shards, replicas, the follower and faults. The markup may change.
 #[utoipa::path(get, path = "/v1/ui/gate", operation_id = "getPageOnGate", security(("token" = [])), responses(
     (status = 200, description = "A part of the page", body = String, content_type = "text/html"),
     (status = 401, description = "The token is missing or wrong", body = Status),

@@ -26,15 +26,15 @@ use crate::{
 #[serde(default)]
 #[into_params(parameter_in = Query)]
 pub(in crate::admin) struct Choice {
-    /// Shows only the clusters whose names contain this.
+    /// Shows only the clusters whose names contain this string.
     find: String,
     /// The cluster to show in detail. Default: the one that `find` names, or else the one that last began to migrate.
     cluster: String,
-    /// Which of its migrations, counted back from the latest.
+    /// Which of the cluster's migrations to show, counted back from the latest.
     earlier: usize,
 }
 
-/// For `/ui`. Its markup may change.
+/// The part of `/ui` about migrations and clients. The markup may change.
 #[utoipa::path(get, path = "/v1/ui/migrations", operation_id = "getPageOnMigrations", security(("token" = [])),
     params(Choice),
     responses(
@@ -64,7 +64,7 @@ pub(in crate::admin) async fn section(
     let fenced = latest_first(records.filter(|record| fenced_until(record).is_some()));
     let latest =
         closed.first().map(|record| &record.cluster).or(history.items.first().map(|item| &item.cluster));
-    // On kcp any word names a cluster, so a part of a name that has matches is not taken for one.
+    // On kcp any word resolves to a cluster, so a search term that matches other names must not count as one.
     let is_known = |name: &&ClusterName| {
         latest.is_none()
             || snapshot.topology.clusters.contains_key(*name)
@@ -112,7 +112,7 @@ pub(in crate::admin) async fn section(
     }))
 }
 
-/// Only as many as a table shows are in order.
+/// Puts the `MAX_ROWS` latest migrations first, in order. The others stay unsorted, because no table shows them.
 fn latest_first<'a>(records: impl Iterator<Item = &'a Arc<Migration>>) -> Vec<&'a Arc<Migration>> {
     let mut records = Vec::from_iter(records);
     let age = |record: &&Arc<Migration>| Reverse((record.started_at, record.revision));

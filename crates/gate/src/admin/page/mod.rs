@@ -1,7 +1,7 @@
 //! `/ui`: a read-only page for people.
 //!
-//! The document holds no data. Its script fetches the sections `gate` and `migrations` with the viewer's credential, as
-//! HTML that is escaped here, and has a bounded size however many clusters there are.
+//! The document holds no data. Its script fetches the sections `gate` and `migrations` with the viewer's credential.
+//! Each section is HTML that the gate has escaped, and its size is bounded however many clusters there are.
 
 pub(super) mod gate;
 pub(super) mod migrations;
@@ -17,10 +17,9 @@ use transport::secret::sha256;
 
 const SCRIPT: &str = include_str!("page.js");
 const STYLE: &str = include_str!("page.css");
-/// The most rows that a table shows.
 const MAX_ROWS: usize = 50;
 
-/// A read-only page for people. It asks for a credential itself.
+/// A read-only page for people. The page itself prompts for a credential.
 #[utoipa::path(get, path = "/ui", operation_id = "getPage", responses(
     (status = 200, description = "It holds no data", body = String, content_type = "text/html"),
 ))]
@@ -55,7 +54,7 @@ pub(super) async fn document() -> Response {
     })
 }
 
-/// The policy lets the browser run only the page's own script and style, and call only the gate.
+/// Adds a Content-Security-Policy that allows only the page's own script and style, and calls only to the gate.
 fn respond(markup: Markup) -> Response {
     let [script, style] = [SCRIPT, STYLE].map(|text| BASE64_STANDARD.encode(sha256(text.as_bytes())));
     let policy = format!(
@@ -71,7 +70,7 @@ fn respond(markup: Markup) -> Response {
     (headers, Html(markup.into_string())).into_response()
 }
 
-/// A table of the first rows. On a narrow screen each row becomes a card, whose cells carry their column's name.
+/// A table of the first `MAX_ROWS` rows. `data-column` labels each cell on a narrow screen, where rows become cards.
 fn table<const N: usize>(columns: [&str; N], rows: impl ExactSizeIterator<Item = [Markup; N]>) -> Markup {
     let count = rows.len();
     html! {

@@ -6,7 +6,7 @@ use wire::duration::format_ms;
 
 use super::MAX_ROWS;
 
-/// A bar, from and to so many milliseconds after the close. One without an end runs off the chart.
+/// One bar. `from` and `to` are milliseconds after the cluster closed, and a bar without `to` runs off the chart.
 struct Lane {
     name: String,
     class: &'static str,

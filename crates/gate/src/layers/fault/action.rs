@@ -73,7 +73,7 @@ impl From<Code> for u16 {
 #[serde(deny_unknown_fields)]
 pub struct NoOptions {}
 
-/// Answer in the gate, as an API server words that code.
+/// Answer in the gate, with the message that an API server gives for the code.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -92,7 +92,7 @@ pub struct Respond {
 }
 
 impl Respond {
-    /// With the words that an API server has for `code`.
+    /// A response with an API server's usual reason and message for `code`.
     pub fn plain(code: StatusCode, format: Format) -> Self {
         Self {
             code: Code(code),
@@ -128,7 +128,7 @@ pub struct Delay {
     #[serde(with = "wire::duration")]
     #[schema(value_type = String, example = "2s")]
     pub duration: Duration,
-    /// Up to this much more, at random.
+    /// A random extra delay of up to this long.
     #[serde(default, with = "wire::duration::optional")]
     #[schema(value_type = Option<String>)]
     pub jitter: Option<Duration>,
@@ -167,7 +167,7 @@ pub struct Truncate {
     pub after_bytes: u64,
 }
 
-/// Give a list at version `0` the shard's state of some time ago.
+/// Answer a list at resourceVersion `0` with the shard's state as of `age` ago.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StaleList {
@@ -186,7 +186,7 @@ pub struct EndWatch {
     #[serde(with = "wire::duration::optional")]
     #[schema(value_type = Option<String>)]
     pub after: Option<Duration>,
-    /// With `after`, whichever comes first.
+    /// End after this many events. With `after`, whichever comes first.
     pub after_events: Option<u64>,
     /// With `expire`: leave the stream open after the `ERROR` event.
     pub linger: bool,
@@ -238,5 +238,4 @@ pub struct DelayEvents {
     pub status_only: bool,
 }
 
-/// How many times a fault may act.
 pub type Count = NonZeroU64;

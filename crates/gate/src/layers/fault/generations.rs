@@ -53,8 +53,7 @@ impl Generations {
         }
     }
 
-    /// Whether a change left the object's generation as it was, or `false` if that is unknown. Call this before `note`
-    /// for the same event.
+    /// Whether a change kept the object's generation, or `false` if unknown. Call before `note` for the same event.
     pub(super) async fn is_unchanged(&self, object: &ObjectMeta) -> bool {
         if object.name.is_empty() {
             return false;

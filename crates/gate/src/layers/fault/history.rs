@@ -28,8 +28,7 @@ const RESOLUTION: Duration = Duration::from_millis(100);
 /// At `RESOLUTION`, this many samples cover more than the five minutes after which a shard compacts its history.
 const MAX_SAMPLES: usize = 4096;
 
-/// A timeline for each shard and resource. The key has no cluster, because a shard's clusters share its version
-/// counter.
+/// A timeline for each shard and resource. A shard's clusters share one version counter, so the key has no cluster.
 pub(super) struct VersionHistory(Cache<(usize, CompactString), VersionTimeline>);
 
 impl Default for VersionHistory {
@@ -74,8 +73,7 @@ impl VersionHistory {
 pub(super) struct VersionTimeline(Arc<Mutex<VecDeque<VersionSample>>>);
 
 struct VersionSample {
-    /// Until this time, a newer version overwrites the sample, so that a busy resource does not push out its older
-    /// samples.
+    /// Until this time, a newer version overwrites the sample, so that a busy resource keeps its older samples.
     open_until: Instant,
     at: Instant,
     version: u64,

@@ -41,7 +41,6 @@ const FAULT_HEADER: HeaderName = HeaderName::from_static("shardgate-fault");
 #[derive(Clone)]
 struct Untouched;
 
-/// Carries out the faults that have been added.
 #[derive(Clone)]
 pub(crate) struct InjectLayer {
     pub(crate) faults: Arc<Faults>,
@@ -55,7 +54,6 @@ impl<S> Layer<S> for InjectLayer {
     }
 }
 
-/// The service of [`InjectLayer`].
 #[derive(Clone)]
 pub(crate) struct Inject<S> {
     inner: S,
@@ -77,7 +75,6 @@ impl<S: Handler<Body = Body>> Service<Request> for Inject<S> {
     }
 }
 
-/// What the layer knows about the request that it is handling.
 struct FaultContext {
     subject: Subject,
     shard: ShardId,
@@ -146,8 +143,7 @@ impl<S: Handler<Body = Body>> Inject<S> {
                 return respond::respond(request, action, subject);
             }
             RequestAction::Hang => {
-                // Without `Expect`, `answer` reads the body. A client's close is noticed only once the body has been
-                // read.
+                // `answer` drains the body only without `Expect`, and until then a client's close goes unnoticed.
                 request.headers_mut().remove(EXPECT);
                 NoResponse(Some(claim.fire(subject).ended.clone())).into_response()
             }
@@ -198,8 +194,7 @@ impl<S: Handler<Body = Body>> Inject<S> {
         let postponed = parts.extensions.get().and_then(Postponement::begin);
         let due = Instant::now() + action.duration + action.jitter.unwrap_or_default().mul_f64(claim.share);
         let fault = claim.fire(&context.subject);
-        // Read the body before the delay, so that the write is complete even if its client leaves or its cluster
-        // closes.
+        // Read the body first, so that the write is complete even if its client leaves or its cluster closes.
         if !body.is_end_stream() && !context.subject.info.is_long_running() {
             match buffer_object(&parts, body).await {
                 Ok(object) => body = object.bytes.into(),
@@ -249,8 +244,7 @@ impl<S: Handler<Body = Body>> Inject<S> {
         context: &FaultContext,
     ) -> Response {
         let (parts, body) = request.into_parts();
-        // A fresh clone releases what `poll_ready` reserved. Otherwise the call below might wait for a permit that this
-        // request holds.
+        // A new clone releases what `poll_ready` reserved, or the call below might wait for this request's own permit.
         self.inner = self.inner.clone();
         if let Some(version) = self.history.of(context.shard, &context.subject.info).version(action.age)
             && let Some(response) = stale_list(self.inner.clone(), &parts, version).await
@@ -313,7 +307,7 @@ fn is_for(fault: &Fault, subject: &Subject) -> bool {
     applies && fault.matcher.fits(subject)
 }
 
-/// Whether the fault's match or its answer depends on the body of this write: on a create's name, or on a lock's mark.
+/// Whether matching or answering this write needs its body: for a create's name, or to recognize a leader's lock.
 fn needs_body(fault: &Fault, subject: &Subject) -> bool {
     let info = &subject.info;
     let matcher = &fault.matcher;

@@ -8,7 +8,7 @@ use super::{Invalid, Subject, spec::given};
 
 const ANY: &str = "*";
 
-/// A request fits if it fits every key that is given, and a key if it fits any item.
+/// A request matches if it matches every key that is given. A list matches if any of its items does.
 #[serde_with::apply(Option => #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
@@ -25,13 +25,14 @@ pub struct Match {
     pub names: Option<Vec<String>>,
     /// Prefixes of the path, with or without its `/clusters/<name>`.
     pub paths: Option<Vec<String>>,
-    /// Prefixes.
+    /// Prefixes of the User-Agent.
     pub user_agents: Option<Vec<String>>,
-    /// Whether it asks for a later page of a list.
+    /// Whether the request asks for a later page of a list.
     pub continued: Option<bool>,
-    /// Whether it is a list or watch with a continue token, or a resourceVersion other than `0`.
+    /// Whether the request is a list or watch with a continue token, or a resourceVersion other than `0`.
     pub resumes: Option<bool>,
-    /// Whether it is about a lock of a leader election: a Lease, or a write of a ConfigMap or Endpoints that names a leader.
+    /// Whether the request is for a leader election lock: a Lease, or a write of a ConfigMap or Endpoints that names a
+    /// leader.
     pub locks: Option<bool>,
     #[schema(no_recursion)]
     pub except: Option<Box<Match>>,

@@ -1,4 +1,4 @@
-//! Injected failures. Unless faults are enabled, nothing of this module is in the stack.
+//! Fault injection. Unless faults are enabled, `InjectLayer` is not in the stack.
 //!
 //! `spec`, `matcher` and `action` define a fault as a user writes it, `describe` summarizes it, and `registry` holds
 //! the faults that have been added. `subject` is the request that a fault is matched against.

@@ -46,8 +46,7 @@ impl PastLister {
         self
     }
 
-    /// The list as it was at `version`. `None` unless the shard answers 200, for example after it has compacted that
-    /// version.
+    /// The list as it was at `version`. `None` unless the shard answers 200, which it does not after a compaction.
     pub(super) async fn list(&self, version: u64, more_query: &str) -> Option<Response> {
         let mut request = Request::from_parts(self.parts.clone(), Body::empty());
         let path = self.parts.uri.path();
@@ -58,13 +57,13 @@ impl PastLister {
     }
 }
 
-/// The action `staleList`: answers a list at resourceVersion 0 with the state at `version`, if the shard still has that.
+/// The action `staleList`: answers a list at resourceVersion 0 with the state at `version`, unless that is compacted.
 pub async fn stale_list(inner: impl Handler<Body = Body>, list: &Parts, version: u64) -> Option<Response> {
     // The client's own limit is dropped, because an API server ignores a limit at version 0.
     let rest = query::without(
         list.uri.query().unwrap_or_default(),
         &["resourceVersion", "resourceVersionMatch", "limit"],
     );
-    // Before 1.19 there is no `resourceVersionMatch`, and it is a limit that makes a version exact.
+    // Kubernetes before 1.19 has no `resourceVersionMatch`. There, setting a limit makes the version exact.
     PastLister::new(inner, list).list(version, &format!("limit={}&{rest}", i32::MAX)).await
 }

@@ -27,7 +27,7 @@ use super::{Invalid, Match, Spec, Subject, action::FaultAction};
 use crate::migration::state::Snapshot;
 
 const MAX_FAULTS: usize = 1000;
-/// The most kinds of request that `countEach` tells apart. Further kinds pass.
+/// The most kinds of request that `countEach` tracks. The fault does not act on further kinds.
 const MAX_REQUEST_KINDS: usize = 1000;
 /// How long a fault whose time has run out can still be read, for its counts.
 const KEPT_FOR: Duration = Duration::from_secs(10 * 60);
@@ -35,7 +35,6 @@ const KEPT_FOR: Duration = Duration::from_secs(10 * 60);
 /// The faults that have been added, oldest first.
 pub(super) type List = Arc<[Arc<Fault>]>;
 
-/// Why a fault was not added.
 #[derive(Debug, thiserror::Error)]
 pub enum FaultRefusal {
     #[error(transparent)]
@@ -47,9 +46,9 @@ pub enum FaultRefusal {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub enum FaultState {
     Active,
-    /// It has acted `count` times. What it began, such as a stall, lasts until it has ended.
+    /// The fault has acted `count` times. Its ongoing effects, such as a stall, last until it ends.
     Spent,
-    /// Its time has run out, or it has been removed.
+    /// The fault's time has run out, or it has been removed.
     Ended,
 }
 
@@ -87,7 +86,7 @@ struct FaultCounts {
 }
 
 impl Fault {
-    /// How often it has matched, and how often it has acted.
+    /// Returns `(matched, injected)`.
     pub fn counts(&self) -> (u64, u64) {
         let counts = lock(&self.counts);
         (counts.matched, counts.injected)
@@ -110,7 +109,7 @@ impl Fault {
         self.claim_or_defer().filter(|claim| claim.is_reserved)
     }
 
-    /// Like `try_claim`, and also within `countEach`.
+    /// Like `try_claim`, but also enforces `countEach`.
     pub(super) fn try_claim_for(self: &Arc<Self>, subject: &Subject) -> Option<BudgetClaim> {
         let mut claim = self.try_claim()?;
         if let Some(most) = self.spec.count_each {
@@ -127,8 +126,8 @@ impl Fault {
         Some(claim)
     }
 
-    /// Like `try_claim`, but also returns a claim when the budget is used up. That claim can call `try_reserve` later, in case
-    /// another claim has returned its unit.
+    /// Like `try_claim`, but returns an unreserved claim if the budget is used up. Such a claim can call `try_reserve`
+    /// later, in case another claim has returned its unit.
     pub(super) fn claim_or_defer(self: &Arc<Self>) -> Option<BudgetClaim> {
         if self.ended.is_cancelled() {
             return None;
@@ -161,7 +160,7 @@ pub(super) struct BudgetClaim {
     /// A seeded random number from 0 to 1: the fraction of the jitter that a delay adds.
     pub(super) share: f64,
     is_reserved: bool,
-    /// Set if it also holds a unit of `countEach`.
+    /// Set if the claim also holds a unit of `countEach`.
     kind: Option<RequestKind>,
     has_fired: bool,
 }

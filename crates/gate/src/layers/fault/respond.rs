@@ -1,4 +1,4 @@
-//! The actions `respond` and `loseResponse`: answers that take the place of the shard's. An extra layer can take them too.
+//! The actions `respond` and `loseResponse`, which replace the shard's response. Extra layers can use them too.
 
 use http::{HeaderMap, HeaderValue, StatusCode};
 use transport::http::{Request, Response};

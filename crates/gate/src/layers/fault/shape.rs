@@ -1,4 +1,4 @@
-//! Slows or cuts a body, whatever is in it.
+//! The actions `throttle` and `truncate`, which slow or cut a body without parsing it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -33,7 +33,6 @@ pub(super) fn throttle(body: Body, action: &Throttle, fault: Arc<Fault>) -> Body
 struct Throttled {
     source: BodyDataStream,
     rate: u32,
-    /// The part of the last chunk that has not been sent yet.
     rest: Bytes,
     due: Instant,
     fault: Arc<Fault>,

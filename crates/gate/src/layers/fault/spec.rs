@@ -42,7 +42,7 @@ pub struct Spec {
     /// The chance of acting on each match. Default: 1.
     #[schema(minimum = 0, maximum = 1)]
     pub probability: Option<f64>,
-    /// Makes the choices of `probability` and `jitter` repeat. Default: a random one, which is shown.
+    /// Makes the choices of `probability` and `jitter` repeatable. Default: a random seed, which is shown.
     pub seed: Option<u64>,
     /// Let this many matches pass first.
     pub skip: Option<u64>,
@@ -66,7 +66,6 @@ pub(super) fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(value: D) ->
     Option::deserialize(value)?.map(Some).ok_or_else(blank)
 }
 
-/// Why a fault cannot work.
 #[derive(Debug, thiserror::Error)]
 #[error("{key}{}{cause}", if key.is_empty() { "" } else { ": " })]
 pub struct Invalid {
@@ -84,7 +83,7 @@ impl Invalid {
         if holds { Ok(()) } else { Err(Self::new(key, cause)) }
     }
 
-    /// The one kind of step that is given, among all `kinds` with their keys.
+    /// Returns the only one of `kinds` that is given, each with its key. It is an error if none or several are given.
     pub fn unless_one<T, const N: usize>(kinds: [(&str, Option<Result<T, Self>>); N]) -> Result<T, Self> {
         let keys = kinds.each_ref().map(|(key, _)| *key).join(", ");
         let mut given = kinds.into_iter().filter_map(|(key, step)| Some((key, step?)));

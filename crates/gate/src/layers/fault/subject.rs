@@ -1,4 +1,4 @@
-//! What a fault knows of a request.
+//! The attributes of a request that faults are matched against.
 
 use std::sync::Arc;
 
@@ -17,14 +17,13 @@ pub struct InjectionListener(pub Arc<OnInjection>);
 /// Takes the fault's name and the key of its action.
 type OnInjection = dyn Fn(&FaultName, &'static str) + Send + Sync;
 
-/// The attributes of a request that faults are matched against.
 #[derive(Clone)]
 pub struct Subject {
     /// For a create, `read_body` fills in the name from the body.
     pub info: RequestInfo,
     /// The `generateName` in the body of a create, once `read_body` has read it.
     pub(super) generate_name: String,
-    /// Whether it is about a lock of a leader election. For a ConfigMap or Endpoints, only `read_body` can tell.
+    /// Whether the request is for a leader election lock. For a ConfigMap or Endpoints, only `read_body` can tell.
     pub is_lock: bool,
     pub scope: Scope,
     /// The name of the cluster that `scope` refers to, if the gate knows it.
@@ -67,7 +66,7 @@ impl Subject {
         }
     }
 
-    /// Tells the request's listener, if it has one, that the action with this key has been taken.
+    /// Reports an injection to the request's `InjectionListener`, if it has one.
     pub fn note_injection(&self, fault: &FaultName, action: &'static str) {
         self.listener.iter().for_each(|listener| listener.0(fault, action));
     }

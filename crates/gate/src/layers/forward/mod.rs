@@ -47,8 +47,7 @@ impl Service<Request> for Forward {
     }
 }
 
-/// The request is passed by reference, here and in the callees, because otherwise each future would reserve space for
-/// it.
+/// Takes the request by reference, as the callees do, so that no future reserves space for a copy.
 async fn forward(request: &mut Request) -> Response {
     let extensions = request.extensions_mut();
     let (Some(route), Some(auth), Some(classified)) = (
@@ -103,7 +102,7 @@ async fn forward(request: &mut Request) -> Response {
             _ if verb == Verb::List || tunnel.is_some() => Load::Heavy,
             _ => Load::Short,
         },
-        // A GET that opens a tunnel, or that is proxied to a Pod, may have acted.
+        // A GET that opens a tunnel, or that is proxied to a Pod, may have side effects.
         is_repeatable: !route.skips_answer_timeout && (tunnel.is_none() || verb == Verb::Watch),
     };
     let mut response = match shard.relay(request, how, route.skips_answer_timeout).await {
@@ -126,7 +125,7 @@ async fn forward(request: &mut Request) -> Response {
             &shard.origins[0].base_path,
         );
     }
-    // Reset the HTTP version, because the client's connection may use another than the shard's.
+    // Reset the HTTP version, because the client's connection may use a different one from the shard's.
     *response.version_mut() = http::Version::default();
     response
 }

@@ -1,5 +1,4 @@
-//! What a client certificate proves. The chain is verified once for each connection, and its expiry for
-//! each request.
+//! The identity in a client certificate. The chain is verified once per connection, and the expiry on every request.
 
 use config::ClientTrust;
 use http::{HeaderMap, HeaderValue};
@@ -37,7 +36,7 @@ impl CheckedCertificate {
     }
 }
 
-/// The user and the groups that a client certificate from `authorities` proves now, or why it proves nothing.
+/// The user and groups of a client certificate that `authorities` have issued, or why the certificate is rejected.
 pub(crate) fn verified_user(
     authorities: &Authorities,
     (leaf, intermediates): (&CertificateDer<'_>, &[CertificateDer<'_>]),
@@ -50,8 +49,7 @@ pub(crate) fn verified_user(
     Ok((texts(REMOTE_USER).collect(), texts(REMOTE_GROUP).collect()))
 }
 
-/// Verifies the client's certificate, and caches the result on the connection. `None` if the client sent no
-/// certificate.
+/// Verifies the client's certificate, and caches the result on the connection. `None` if there is no certificate.
 pub(super) fn verify_once<'a>(
     trust: &ClientTrust,
     client: &'a ClientConnection,
@@ -124,8 +122,7 @@ fn text<'a>(attribute: &'a AttributeTypeAndValue<'_>) -> Result<&'a str, String>
     attribute.as_str().map_err(|_| "its subject is not UTF-8".into())
 }
 
-/// Refuses text with surrounding whitespace: HTTP trims a header's value, which would turn the user `admin ` into
-/// `admin`.
+/// Refuses surrounding whitespace: HTTP trims a header's value, which would turn the user `admin ` into `admin`.
 fn header_value(text: &str) -> Result<HeaderValue, String> {
     let value = HeaderValue::from_bytes(text.as_bytes()).ok().filter(|_| text.trim_ascii() == text);
     value.ok_or_else(|| format!("its subject holds {text:?}, which a header cannot carry unchanged"))

@@ -45,7 +45,6 @@ impl<S> Layer<S> for IdentityLayer {
     }
 }
 
-/// The service of [`IdentityLayer`].
 #[derive(Clone)]
 pub(crate) struct Identity<S> {
     inner: S,

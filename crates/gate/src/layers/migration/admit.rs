@@ -1,4 +1,4 @@
-//! Takes a request up to the point where it is forwarded or answered: through admission, the hold and the wait for a turn.
+//! Takes a request through admission, the hold and pacing, until it can be forwarded or answered.
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,8 +32,8 @@ impl LayerState {
         let Self { admission, hold_queue, .. } = self;
         let classified = match request.extensions().get::<Arc<Classified>>() {
             Some(classified) => classified.clone(),
-            // A program that embeds this layer has no classify layer above it. Its hop-by-hop headers stay, or a client
-            // could name a header of the program's own authentication in `Connection`, and have it removed here.
+            // A program that embeds this layer has no `ClassifyLayer`. Keep the hop-by-hop headers, or a client could
+            // use `Connection` to strip a header that the program's own authentication has set.
             None => {
                 if headers::requested_upgrade(request.headers()).is_none() {
                     request.headers_mut().remove(UPGRADE);
@@ -54,8 +54,8 @@ impl LayerState {
             self.count(scope, decision);
             Err((decision, response).into())
         };
-        // A request that has waited is admitted, routed and fenced anew, like one that has just arrived. It has no ticket
-        // meanwhile, so no drain waits for it.
+        // After a wait, a request is admitted, routed and fenced again, like a new one. It has no admission while it
+        // waits, so no drain waits for it.
         loop {
             if let Some(slot) = slot {
                 let arrival = Arrival { info, at: slot.entered, held_count: hold_queue.len() };
@@ -94,7 +94,7 @@ impl LayerState {
             if !Box::pin(held.wait(ticket, request)).await {
                 return refuse(request, &held.scope);
             }
-            // This is a watch that was held during a drain, and its version is the origin's.
+            // A held request that resumes is a watch from the drain, and its resourceVersion is the origin's.
             if info.resumes() {
                 self.count(&held.scope, Decision::Expired);
                 return Err(
@@ -104,8 +104,8 @@ impl LayerState {
         }
     }
 
-    /// Judges a request once. An admitted request is counted for its client, and an answered one for its cluster's migration.
-    /// `peer` is the IP address of the request's connection.
+    /// Runs admission once. Counts an admitted request in the table of clients, and a refusal in the history of the
+    /// cluster's migration. `peer` is the IP address of the request's connection.
     async fn admit(
         &self,
         Classified { address, info }: &Classified,
@@ -167,7 +167,7 @@ impl LayerState {
         slot.as_mut()
     }
 
-    /// Waits for a request's turn at its shard. `None` if it goes without one.
+    /// Waits until the shard's pacer lets the request through. `None` if there is no pacer, or the wait times out.
     async fn turn(&self, classified: &Classified, arrival: Arrival<'_>) -> Option<Turn> {
         let (setup, shard) = {
             let active = self.admission.coordinator.snapshot();

@@ -81,15 +81,14 @@ impl Postponement {
 
 type Answered<E> = BoxFuture<'static, Result<Response, E>>;
 
-/// Runs a write to completion, even if its client leaves. A cancelled write could still commit, and the gate would never
-/// learn when.
+/// Runs a write to completion even if its client leaves, because a cancelled write could still commit unnoticed.
 pub(super) async fn run_to_completion<E: Send + 'static>(
     answered: Answered<E>,
     (write, postponement): (AdmittedWrite, Postponement),
 ) -> Result<Response, E> {
     let mut running = RunningWrite(Some((answered, write, postponement)));
     poll_fn(move |cx| {
-        // Taken out for the poll, so that a write which panics is dropped, and not polled again as an orphan.
+        // Take the write out while polling, so that after a panic it is dropped instead of resumed as an orphan.
         let (mut answered, write, postponement) =
             running.0.take().expect("a future is not polled after its end");
         let Poll::Ready(result) = answered.as_mut().poll(cx) else {
@@ -101,7 +100,7 @@ pub(super) async fn run_to_completion<E: Send + 'static>(
     .await
 }
 
-/// A write that has no answer yet. If it is dropped, it goes on in a task of its own.
+/// A write that has no response yet. If dropped, the write continues as an orphan in its own task.
 struct RunningWrite<E: Send + 'static>(Option<(Answered<E>, AdmittedWrite, Postponement)>);
 
 impl<E: Send + 'static> Drop for RunningWrite<E> {

@@ -1,4 +1,4 @@
-//! The public way to make and control a migration layer. `shardgate::embed` has the example.
+//! The public API for creating and controlling a migration layer. `shardgate::embed` has an example.
 
 #![warn(missing_docs)]
 
@@ -19,9 +19,9 @@ use crate::migration::{
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// A folder in which closed clusters and fences survive a restart. One layer at a time can use it. It is free
-    /// again a moment after that layer, its services and its handles have been dropped. The default, `None`, keeps the
-    /// state in memory.
+    /// A folder in which closed clusters and fences survive a restart. One layer at a time can use the folder, which is
+    /// released a moment after that layer, its services and its handles have been dropped. The default, `None`, keeps
+    /// the state in memory.
     pub state_dir: Option<PathBuf>,
     /// A [`Caller`] in one of these groups passes a closed cluster. The default is kcp's
     /// `system:kcp:external-logical-cluster-admin`.
@@ -47,7 +47,7 @@ impl Default for Options {
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A name or an option is not valid, or the call does not fit the migration as it stands.
+    /// A name or an option is not valid, or the migration's current phase does not allow the call.
     #[error("{0}")]
     Refused(String),
     /// Writes are still outstanding. The cluster stays closed, and must not be copied yet. Start again, or abort.
@@ -58,7 +58,7 @@ pub enum Error {
     Storage(String),
 }
 
-/// This is no `From`, because that would show a private type in the public documentation.
+/// Not a `From` impl, because that would show a private type in the public documentation.
 fn public_error(error: ChangeError) -> Error {
     match error {
         ChangeError::Refused(_) => Error::Refused(error.to_string()),
@@ -68,7 +68,7 @@ fn public_error(error: ChangeError) -> Error {
 }
 
 impl MigrationGateLayer {
-    /// Makes a layer, and the handle that starts and ends its migrations. It needs a Tokio runtime with timers.
+    /// Creates a layer, and the handle that starts and ends its migrations. Needs a Tokio runtime with timers.
     ///
     /// # Errors
     ///
@@ -110,8 +110,8 @@ pub struct MigrationHandle {
 }
 
 impl MigrationHandle {
-    /// Closes a cluster and ends its watches. It returns once the inner service has answered every write that was
-    /// admitted earlier, so a copy that begins then has them all.
+    /// Closes a cluster and ends its watches. Returns once the inner service has answered every write that was admitted
+    /// earlier, so a copy that begins afterwards includes all of those writes.
     ///
     /// # Errors
     ///
@@ -134,8 +134,8 @@ impl MigrationHandle {
         self.execute(cluster, Action::Finish { force: false, floor: None }).await.map(drop)
     }
 
-    /// Reopens a cluster that has not moved, even if it is still draining. It too releases held requests and raises the
-    /// fence.
+    /// Reopens a cluster that has not moved, even if it is still draining. Like [`finish`](Self::finish), this releases
+    /// held requests and raises the fence.
     ///
     /// # Errors
     ///

@@ -1,4 +1,4 @@
-//! Hold: a request that would get 503 waits for its cluster to reopen, its body unread.
+//! The hold: a request that would get 503 waits, with its body unread, for its cluster to reopen.
 
 use std::{
     sync::{
@@ -21,7 +21,7 @@ use crate::{
 };
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
-/// After the body has been read, the time allowed for a client's close that was queued behind it to be noticed.
+/// How long to wait after reading a body, so that a client's close that was queued behind the body is noticed.
 const CLOSE_DELAY: Duration = Duration::from_millis(10);
 /// How often to check whether a held request's client has left. Without the check, clients that time out and retry
 /// would fill the hold queue with abandoned requests.
@@ -127,8 +127,8 @@ impl HoldSlot<'_> {
     }
 }
 
-/// hyper drops an HTTP/2 request's future when its client leaves. On HTTP/1.1 it cannot see the close until the body has
-/// been read, so the socket is asked.
+/// The connection to check for a close, on HTTP/1.1 only. There, hyper cannot see a close until the body has been read.
+/// On HTTP/2, hyper drops the request's future when its client leaves.
 fn http1_client<B>(request: &http::Request<B>) -> Option<Arc<ClientConnection>> {
     request.extensions().get().filter(|_| request.version() < Version::HTTP_2).cloned()
 }

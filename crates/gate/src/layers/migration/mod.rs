@@ -1,7 +1,7 @@
 //! The migration layer: it answers, holds or forwards each request, as `migration::Admission` decides.
 //!
-//! `admit` finds out what happens to a request. `hold` keeps a request waiting, and `pass` forwards one, with `drain` for a write, `stream` for a watch, and
-//! `turn` for a paced request. `refusal` holds a request that kcp has refused. `embed` is the public way to make and control this layer.
+//! `admit` runs admission, and `hold` keeps a request waiting. `pass` forwards a request, with `drain` for a write,
+//! `stream` for a watch, and `turn` for a paced request. `refusal` holds a request that kcp has refused.
 
 mod admit;
 mod drain;
@@ -48,7 +48,7 @@ struct LayerState {
     /// `None` if the layer is embedded.
     activity: Option<Arc<Activity>>,
     hold_queue: HoldQueue,
-    /// If the layer is embedded: stops its drains when it is dropped, so that they let go of the state folder.
+    /// If the layer is embedded: stops the drain tasks when the layer is dropped, so that they release the state folder.
     _stop_drains: Option<DropGuard>,
 }
 
@@ -112,8 +112,8 @@ where
     fn call(&mut self, mut request: http::Request<B>) -> Self::Future {
         let Self { mut inner, layer } = take_ready(self);
         Box::pin(async move {
-            // A held request gives up what `poll_ready` has reserved. Otherwise held requests could take every permit
-            // of a limit beneath this layer, from other clusters and from the copy that they wait for.
+            // A waiting request gives up what `poll_ready` has reserved. Otherwise held requests could take every
+            // permit of a limit beneath this layer, and starve other clusters and the copy that they wait for.
             let mut has_waited = false;
             let give_up_readiness = || (inner, has_waited) = (inner.clone(), true);
             let pass = match layer.0.admit_or_hold(&mut request, &mut None, give_up_readiness).await {
@@ -133,8 +133,8 @@ where
     }
 }
 
-/// The inner service takes the request's own type of body. So the layer can put another body in its place only if
-/// that type is axum's `Body`, which can hold any other.
+/// The request's body if its type is axum's `Body`, which can wrap any other body. A body of another type cannot be
+/// replaced, because the inner service expects that same type.
 fn replaceable_body<B: 'static>(request: &mut http::Request<B>) -> Option<&mut Body> {
     (request.body_mut() as &mut dyn Any).downcast_mut()
 }

@@ -1,8 +1,8 @@
 //! Drives the real coordinator, store and layer through random interleavings of requests, commands and
 //! crashes, and after each step compares them with a model small enough to check by eye.
 //!
-//! The clock is paused, so a short sleep ends only when every task has done all it can. That makes
-//! "has not happened" as checkable as "has".
+//! The clock is paused, so a short sleep ends only when every task is idle. The test can therefore also check that
+//! something has not happened.
 
 use std::{
     collections::HashSet,

@@ -9,7 +9,7 @@ use crate::migration::pace::Turn;
 /// The annotation on the bookmark that follows a watch's initial events, in JSON and in protobuf alike.
 const INITIAL_EVENTS_END: &[u8] = b"k8s.io/initial-events-end";
 
-/// How far a response has come when its turn ends.
+/// The point in a response at which the request's turn ends.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum TurnEnd {
     Headers,
@@ -47,7 +47,7 @@ struct Keeper {
 }
 
 impl BodyObserver for Keeper {
-    /// If the annotation is split between two chunks, the turn runs out by itself.
+    /// If the annotation is split between two chunks, the turn ends at the pacer's timeout instead.
     fn on_data(&mut self, chunk: &[u8]) {
         self.turn.take_if(|_| {
             self.end == TurnEnd::InitialEvents && memchr::memmem::find(chunk, INITIAL_EVENTS_END).is_some()

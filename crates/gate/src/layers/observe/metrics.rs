@@ -17,7 +17,7 @@ type Label = [(&'static str, &'static str); 1];
 /// A number for each value of a label.
 type Counts = Vec<(String, usize)>;
 
-/// What is read from the gate at each scrape.
+/// The values that are read from the gate at each scrape.
 pub(crate) struct Gauges {
     pub(crate) open_watches: usize,
     pub(crate) open_streams: usize,
@@ -42,7 +42,6 @@ pub(crate) struct Gauges {
     pub(crate) replica: Option<ReplicaGauges>,
 }
 
-/// The metrics of a gate that runs as one of several replicas.
 pub(crate) struct ReplicaGauges {
     pub(crate) registered: usize,
     pub(crate) behind: usize,
@@ -51,7 +50,6 @@ pub(crate) struct ReplicaGauges {
     pub(crate) store_failures: u64,
 }
 
-/// The metrics of the follower of kcp's LogicalClusterMigration objects.
 pub(crate) struct FollowerGauges {
     pub(crate) synced: bool,
     pub(crate) behind_seconds: f64,

@@ -23,7 +23,7 @@ use wire::Classified;
 use super::audit_id;
 use crate::respond::{Decision, Handler, code_of};
 
-/// Counts and times each request up to the headers of its response, and logs it at the debug level, in a span of its own.
+/// Counts and times each request up to its response's headers, and logs it at the debug level in its own span.
 #[derive(Clone)]
 pub(crate) struct ObserveLayer {
     pub(crate) metrics: Arc<Metrics>,
@@ -37,7 +37,6 @@ impl<S> Layer<S> for ObserveLayer {
     }
 }
 
-/// The service of [`ObserveLayer`].
 #[derive(Clone)]
 pub(crate) struct Observe<S> {
     inner: S,

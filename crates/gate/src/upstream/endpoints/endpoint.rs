@@ -21,7 +21,7 @@ use wire::ShardName;
 
 use super::super::{AuthMethod, probe};
 
-/// The weight of an endpoint that takes its full part of the requests.
+/// The weight of an endpoint that takes its full share of the requests.
 pub(super) const FULL_WEIGHT: u8 = 10;
 
 /// One URL of a shard, or one address of a URL whose name has several.
@@ -30,7 +30,7 @@ pub(crate) struct Endpoint {
     pub(super) address: Option<SocketAddr>,
     /// Presents no certificate.
     plain: Arc<Pool>,
-    /// Presents `proxyClient`, which makes the shard believe `X-Remote-*`.
+    /// Presents `proxyClient`, which makes the shard trust the `X-Remote-*` headers.
     asserting: Option<Arc<Pool>>,
     /// 0 while the endpoint is unhealthy. Each good probe adds one, up to `FULL_WEIGHT`.
     pub(super) weight: AtomicU8,
@@ -65,7 +65,7 @@ impl Endpoint {
         }
     }
 
-    /// The connections that may carry a request which is authenticated in this way.
+    /// The connection pool that may carry a request with this kind of authentication.
     pub(super) fn pool_for(&self, auth: AuthMethod) -> Option<&Arc<Pool>> {
         match auth {
             AuthMethod::Anonymous | AuthMethod::Token => Some(&self.plain),
@@ -85,7 +85,7 @@ impl Endpoint {
         }
     }
 
-    /// Asks for something that a running server answers without its etcd, so that it has a reason to be heard.
+    /// Requests `/version`, which needs no etcd, so that a server whose `/readyz` hangs can still show that it is alive.
     pub(super) async fn ask_for_version(&self) {
         let mut request = Request::default();
         *request.uri_mut() = Uri::from_static("/version");

@@ -25,7 +25,7 @@ use wire::ShardName;
 
 use super::{AuthMethod, probe::Problem};
 
-/// The most addresses of one name that are used.
+/// The most IP addresses that are used for one host name.
 const MAX_ADDRESSES: usize = 16;
 
 /// How a request is sent.
@@ -38,7 +38,7 @@ pub(crate) struct Delivery {
     pub(crate) is_repeatable: bool,
 }
 
-/// In the extensions of a response from a shard that has other endpoints, on which a watch can resume.
+/// Marks a watch's response if its shard has other endpoints, on which the watch can resume.
 #[derive(Clone, Copy)]
 pub(crate) struct HasOtherEndpoints;
 
@@ -56,7 +56,7 @@ pub(crate) struct EndpointReport {
 pub(super) struct Endpoints {
     shard: ShardName,
     origins: Vec<Origin>,
-    /// In the order of `origins`. It is locked while `all` changes, so that no endpoint misses a new certificate.
+    /// In the order of `origins`. Locked while `all` changes, so that no endpoint misses a new certificate.
     servers: Mutex<Vec<ServerConfig>>,
     ping_interval: Duration,
     /// At least one for each of `origins`, in that order.
@@ -96,11 +96,11 @@ impl Endpoints {
         *servers = fresh;
     }
 
-    /// Gives `origin` an endpoint for each of its addresses. One that is dropped finishes its open requests.
+    /// Gives `origin` an endpoint for each of its addresses. A removed endpoint finishes its open requests.
     fn set_addresses(&self, origin: &Origin, mut addresses: Vec<SocketAddr>) {
         addresses.sort_unstable();
         addresses.dedup();
-        // With a single address the name is looked up for each connection, which follows a change at once.
+        // With a single address, each connection resolves the name itself, so a DNS change applies at once.
         let addresses = match addresses.len() {
             0 | 1 => vec![None],
             _ => addresses.into_iter().take(MAX_ADDRESSES).map(Some).collect(),
@@ -114,7 +114,7 @@ impl Endpoints {
         for address in addresses.into_iter().filter(|address| !kept.contains(address)) {
             let endpoint = Endpoint::new(server, address, self.ping_interval);
             if !kept.is_empty() {
-                // It joins servers that are at work, so it is eased in like one that returns.
+                // Ramp up an endpoint that joins existing ones, like an endpoint that has recovered.
                 endpoint.weight.store(0, Relaxed);
             }
             all.push(endpoint.into());
@@ -123,7 +123,7 @@ impl Endpoints {
         self.all.set(all);
     }
 
-    /// Sends a request to one endpoint, and on to others for as long as that cannot apply it twice.
+    /// Sends a request to one endpoint. After a failure it tries others, as long as the request cannot apply twice.
     pub(super) async fn send(&self, request: &mut Request, how: Delivery) -> Result<Response, SendError> {
         let all = self.all.get();
         let replay = Replay::of(request);
@@ -141,7 +141,7 @@ impl Endpoints {
                             response.extensions_mut().insert(HasOtherEndpoints);
                         }
                     } else if !endpoint.is_healthy() {
-                        // An only endpoint is not probed, so its answers are all that is known of it.
+                        // A sole endpoint is not monitored, so only a response can mark it healthy again.
                         endpoint.weight.store(FULL_WEIGHT, Relaxed);
                     }
                     return Ok(response);
@@ -152,7 +152,7 @@ impl Endpoints {
             let is_unsent = matches!(error, SendError::NotSent(_));
             match (error.shows_server_down(), all.len()) {
                 (false, _) => {}
-                // The shard logs the failure of its only endpoint.
+                // No warning here, because `Shard` logs the failure of its sole endpoint.
                 (true, 1) => endpoint.weight.store(0, Relaxed),
                 (true, _) => endpoint.set_unhealthy(&self.shard, &error),
             }
@@ -166,13 +166,13 @@ impl Endpoints {
         }
     }
 
-    /// Passes as soon as one endpoint does.
+    /// Probes all endpoints, and succeeds as soon as one is ready.
     pub(super) async fn probe_any(&self, limit: Duration) -> Result<(), Problem> {
         let all = self.all.get();
         select_ok(all.iter().map(|endpoint| Box::pin(endpoint.probe(limit)))).await.map(drop)
     }
 
-    /// Probes every endpoint now. Several are held to the monitor's timeout, so that the result agrees with their use.
+    /// Probes every endpoint now. With several, the monitor's timeout applies, so that the result agrees with routing.
     pub(super) async fn probe_each(&self, limit: Duration) -> Vec<EndpointReport> {
         let all = self.all.get();
         let limit = if all.len() > 1 { monitor::PROBE_TIMEOUT } else { limit };
@@ -186,7 +186,7 @@ impl Endpoints {
         reports.collect()
     }
 
-    /// Every endpoint as it was last seen.
+    /// Reports every endpoint's last known state, without probing.
     pub(super) fn reports(&self) -> Vec<EndpointReport> {
         let all = self.all.peek();
         all.iter().filter(|endpoint| is_shown(endpoint, &all)).map(|endpoint| report(endpoint)).collect()
@@ -204,8 +204,8 @@ fn report(endpoint: &Endpoint) -> EndpointReport {
     }
 }
 
-/// If a name has only ever answered on one IP version, its other addresses are left out. `::1` for a `localhost` that
-/// listens on IPv4 is no server that is down.
+/// Hides the addresses of an IP version on which a host name has never answered, if it has answered on the other. For
+/// example, `::1` is not a failed server if `localhost` listens only on IPv4.
 fn is_shown(endpoint: &Endpoint, all: &[Arc<Endpoint>]) -> bool {
     let version = |endpoint: &Endpoint| endpoint.address.map(|address| address.is_ipv4());
     let mut answering = all

@@ -1,4 +1,4 @@
-//! The background task of a shard's endpoints: it looks up their names, and probes them if there are several.
+//! The background task that resolves the host names of a shard's endpoints, and probes them if there are several.
 
 use std::{
     sync::{Weak, atomic::Ordering::Relaxed},
@@ -17,7 +17,7 @@ use crate::upstream::probe::Problem;
 
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(10);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// A round of probes takes at most this long. So a server that freezes is out of use after at most twice this time.
+/// A round of probes takes at most this long, so a frozen server is taken out of use within twice this time.
 pub(super) const PROBE_TIMEOUT: Duration = Duration::from_millis(1400);
 
 /// Runs until the shard is dropped.
@@ -75,11 +75,11 @@ async fn probe(endpoints: &Endpoints) {
         {
             info!(%shard, %endpoint, "an API server is healthy");
         }
-        // A server that is only busy has sent something else meanwhile.
+        // A server counts as frozen only if it has sent nothing at all. A busy one still sends other responses.
         (outcome.is_ok(), matches!(outcome, Err(Problem::Silent(_))) && !take_has_heard(endpoint))
     });
     let (healthy, frozen): (Vec<_>, Vec<_>) = join_all(probes).await.into_iter().unzip();
-    // Giving up on a frozen server's requests helps only if their clients have somewhere else to go.
+    // Cut a frozen server's connections only if their clients can retry on a healthy one.
     if healthy.contains(&true) {
         let frozen = all.iter().zip(frozen).filter(|(_, is_frozen)| *is_frozen);
         frozen.flat_map(|(endpoint, _)| endpoint.pools()).for_each(|pool| pool.cut());

@@ -1,7 +1,7 @@
 //! Chooses the endpoint for a request.
 //!
-//! Requests take turns. Messages on one connection share reads and writes of its socket, and those are most of what a
-//! small message costs. So under load, neighbouring requests take a turn together.
+//! Endpoints take turns. Socket reads and writes are most of what a small message costs, and messages on one connection
+//! share them. So under load, requests that arrive together go to the same endpoint.
 
 use std::{
     sync::{
@@ -15,14 +15,14 @@ use transport::sync::lock;
 
 use super::endpoint::Endpoint;
 
-/// The short requests of this many milliseconds share a turn.
+/// Short requests within a time slice of this length go to the same endpoint.
 const SLICE_MILLIS: u128 = 20;
-/// A turn takes one more watch for every this many that were opened lately, which bounds how uneven the spread gets.
+/// A turn takes one extra watch for every this many recent watches, which bounds how uneven the spread gets.
 const RECENT_WATCHES_PER_EXTRA: u32 = 8;
 const MAX_WATCHES_PER_TURN: u32 = 512;
 const RECENT: Duration = Duration::from_secs(60);
 
-/// What a request is, as far as spreading goes.
+/// The kind of load that a request puts on an endpoint.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Load {
     Short,
@@ -37,13 +37,13 @@ pub(super) struct Spread {
     watches: Mutex<WatchTurns>,
 }
 
-/// Watches that open together tend to get their events together, as the informers of one rollout do.
+/// Groups watches that open together, because they tend to get events together, as the informers of one rollout do.
 #[derive(Default)]
 struct WatchTurns {
     turn: u32,
     /// How many more watches this turn takes.
     room: u32,
-    /// How many watches have been opened since `counted_from`, which is a time since `Spread::started`.
+    /// The number of watches opened since `counted_from`, which is measured from `Spread::started`.
     recent: u32,
     counted_from: Duration,
 }
@@ -76,7 +76,7 @@ impl Spread {
         let left = || (0..all.len()).filter(|index| !failed.contains(index));
         let is_any_healthy = left().any(|index| all[index].is_healthy());
         let weight = |index: usize| if is_any_healthy { all[index].weight.load(Relaxed).into() } else { 1 };
-        // Multiples of the golden ratio, less their whole part, cover the range from 0 to 1 evenly from the first few on.
+        // The fractional parts of the golden ratio's multiples cover 0 to 1 evenly, even over a few turns.
         let fraction = u64::from(self.turn(load).wrapping_mul(0x9E37_79B9));
         let point = (fraction * left().map(weight).sum::<u64>()) >> 32;
         let mut sum = 0;

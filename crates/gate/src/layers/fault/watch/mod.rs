@@ -164,8 +164,7 @@ impl Watch {
     /// Waits until anything that `step` looks at may have changed. It reads from the shard only if `reads` is set.
     async fn wait(&mut self, reads: bool) {
         let delay = self.queue.front().and_then(|queued| queued.delay.as_ref());
-        // Wake when the fault that blocks the queue ends. Also wake when a delayed event is due, unless the watch is
-        // stalled.
+        // Wake when the fault that blocks the queue ends or, unless the watch is stalled, when a delayed event is due.
         let (obstacle, due) = match self.stalls.first() {
             Some(stall) => (Some(stall), None),
             None => (delay.map(|(_, fault)| fault), delay.map(|(due, _)| *due)),
@@ -243,8 +242,7 @@ impl Watch {
     async fn enqueue(&mut self, Piece { bytes, event }: Piece) {
         let is_change = event.as_ref().is_some_and(|event| event.kind.is_change());
         let version = event.as_ref().and_then(|event| event.object.version());
-        // A watch's initial ADDED events carry each object's last version, not the shard's current version, so they
-        // stay out of the timeline.
+        // Keep initial ADDED events out of the timeline: they carry each object's version, not the shard's latest.
         let is_news = event.as_ref().is_some_and(|event| {
             event.kind != EventType::Added || !self.context.subject.info.begins_with_state
         });
@@ -261,8 +259,7 @@ impl Watch {
             self.context.generations.note(&event);
         }
         if copies > 0 && (queued.delay.is_some() || !self.queue.is_empty()) {
-            // Copy the bytes: a slice would keep the splitter's whole buffer alive, and `queued_bytes` would not count
-            // that.
+            // Copy, because a slice would keep the splitter's whole buffer alive, uncounted by `queued_bytes`.
             queued.bytes = Bytes::copy_from_slice(&queued.bytes);
         }
         self.queued_bytes += copies * (queued.bytes.len() + OVERHEAD);
