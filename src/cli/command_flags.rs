@@ -83,7 +83,7 @@ impl CommandFlags {
         Path::new(&self.command[0]).file_name().unwrap_or_default().display().to_string()
     }
 
-    /// Reads the files and checks the clusters. It adds to `title`, the program's name, where and when that is tested.
+    /// Reads the files and checks the clusters. Appends the place and time of the test to `title`, the program's name.
     pub(super) async fn prepare(
         &self,
         setting: &Setting,
@@ -135,7 +135,7 @@ impl CommandFlags {
         Ok((context, console))
     }
 
-    /// Checks that the names differ, and that COMMAND uses no other.
+    /// Returns the clusters' names, after checking that they are unique and cover each `{kubeconfig:NAME}` in COMMAND.
     fn cluster_names<'a>(&self, setting: &'a Setting) -> anyhow::Result<Vec<&'a str>> {
         let mut names = vec![FIRST_CLUSTER];
         for (name, _) in &setting.cluster {
@@ -160,8 +160,8 @@ pub(super) fn create(path: &Path) -> anyhow::Result<(File, &Path)> {
     Ok((File::create(path).with_context(|| format!("cannot write {}", path.display()))?, path))
 }
 
-/// A token that SIGINT, SIGTERM, SIGHUP or SIGQUIT cancels. Each program that a run starts has its own process group, so a
-/// terminal's signals reach only this process, which must then stop them.
+/// A token that SIGINT, SIGTERM, SIGHUP or SIGQUIT cancels. Each program that a run starts has its own process group,
+/// so a terminal's signals reach only this process, which must then stop those programs.
 pub(super) fn interruption() -> io::Result<CancellationToken> {
     let token = CancellationToken::new();
     let stop = stop_signal()?;

@@ -42,7 +42,7 @@ pub(super) struct GateFlags {
 }
 
 impl GateFlags {
-    /// Whether a flag names a gate.
+    /// Whether `--config` or `--admin` was given.
     pub(super) fn is_named(&self) -> bool {
         self.config.is_some() || self.admin.is_some()
     }
@@ -63,7 +63,7 @@ impl GateFlags {
                 certificate: variable("SHARDGATE_CA_FILE").map(PathBuf::from),
             },
         };
-        // A config names no operator's certificate, so the environment's holds beside `--config` too.
+        // A config names no client certificate, so the environment's certificate applies even with `--config`.
         let from_environment = || match ["SHARDGATE_CERT_FILE", "SHARDGATE_KEY_FILE"].map(variable) {
             _ if self.token_file.is_some() => Ok(None),
             [Some(cert_file), Some(key_file)] => Ok(Some((cert_file.into(), key_file.into()))),

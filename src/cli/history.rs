@@ -1,4 +1,4 @@
-//! The history of migrations and the report of one, for people.
+//! Formats the history of migrations, and the report of one migration, as text.
 
 use api::{HistoryItem, HistoryList, MigrationReport};
 use wire::{WorkspacePath, duration::format_ms};
@@ -15,7 +15,7 @@ pub(super) fn describe_history(list: &HistoryList, cluster: Option<&WorkspacePat
     }
 }
 
-/// It lists the `max_watchers` slowest watchers.
+/// The report lists only the `max_watchers` slowest watchers.
 pub(super) fn describe_report(report: &MigrationReport, max_watchers: usize) -> String {
     let MigrationReport { migration, watchers, .. } = report;
     let [cluster, started, phase, shards, pause, owner, started_by, ended_by] = migration.cells();

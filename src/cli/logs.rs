@@ -24,9 +24,9 @@ pub(crate) enum Format {
 
 /// Sends logs to standard error.
 pub(crate) fn init(format: Format, level: LevelFilter) {
-    // Only the crates named `shardgate…` log, because the verbose logs of HTTP libraries contain headers, and so credentials.
+    // Only the `shardgate*` crates log, because the verbose logs of HTTP libraries contain headers, and so credentials.
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
-    // A file has no reader to wait for, and without a queue it has every line even after a crash.
+    // A regular file cannot block on a slow reader, and without the queue a crash loses no line.
     let writer = match fstat(io::stderr()).map(|stat| FileType::from_raw_mode(stat.st_mode)) {
         Ok(FileType::RegularFile) => BoxMakeWriter::new(io::stderr),
         _ => BoxMakeWriter::new(Arc::new(LogQueue::start(io::stderr()))),

@@ -134,12 +134,10 @@ fn exit_code(verdict: anyhow::Result<Verdict>) -> ExitCode {
     ExitCode::from(verdict as u8)
 }
 
-/// A runtime on the calling thread.
 fn runtime() -> std::io::Result<Runtime> {
     build_runtime(&mut Builder::new_current_thread())
 }
 
-/// A runtime whose threads share its tasks.
 fn threaded_runtime(threads: usize) -> std::io::Result<Runtime> {
     build_runtime(Builder::new_multi_thread().worker_threads(threads))
 }

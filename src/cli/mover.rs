@@ -118,7 +118,7 @@ pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
     };
     let shown =
         remote.output.show(&report, |report| describe(report) + &describe_aftermath(report.report.as_ref()));
-    // This comes before an error of the output, because a closed pipe counts as success.
+    // Check this before returning `shown`, whose error for a closed pipe would count as success.
     ensure!(
         report.late_writes.is_empty(),
         "the cluster has moved, but something writes to shard \"{}\" past the gate, and shard \"{}\" lacks its changes to \

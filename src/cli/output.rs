@@ -63,7 +63,7 @@ pub(super) fn table<const N: usize>(
     table.trim_fmt()
 }
 
-/// What a command is waiting for: a spinner on a terminal, and elsewhere a line whenever it changes.
+/// Shows what a command is waiting for: a spinner on a terminal, and otherwise a line for each new message.
 pub(super) struct Progress(ProgressBar);
 
 impl Progress {

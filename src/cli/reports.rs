@@ -23,11 +23,11 @@ pub(super) struct Reports {
     report: Option<PathBuf>,
 }
 
-/// The JSON, JUnit and HTML files, as far as they were asked for.
+/// The JSON, JUnit and HTML files, each only if its flag was given.
 pub(super) struct ReportFiles<'a>([Option<(File, &'a Path)>; 3]);
 
 impl Reports {
-    /// Call it first, so that a bad path fails before the run, and an earlier run's report is not mistaken for this run's.
+    /// Call before the run, so that a bad path fails early, and an old report is not mistaken for this run's.
     pub(super) fn create(&self) -> anyhow::Result<ReportFiles<'_>> {
         let [json, junit, html] =
             [&self.json, &self.junit, &self.report].map(|path| path.as_deref().map(create).transpose());

@@ -26,7 +26,7 @@ impl Without {
         self.without.is_empty()
     }
 
-    /// Also says what was found.
+    /// Finds the sandbox's programs, and prints their version to standard error.
     pub(super) async fn find_programs(&self) -> anyhow::Result<Arc<Programs>> {
         let programs = Programs::find(self.without.clone()).await?;
         output::note(format_args!("sandbox: {}", programs.describe()));

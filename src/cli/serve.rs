@@ -47,9 +47,8 @@ pub(super) struct Args {
 pub(super) fn run(args: Args) -> anyhow::Result<()> {
     logs::init(args.log_format, args.log_level);
     descriptors::raise_limit();
-    // SIGHUP is caught before the config is read, which takes a while. With
-    // --kubeconfig it is not: there is nothing to reload, and a gate that uses the user's credential should end with its
-    // terminal.
+    // Catch SIGHUP before reading the config, which takes a while. Not with --kubeconfig: there is nothing to reload,
+    // and a gate that uses the user's credential should end with its terminal.
     let runtime = runtime()?;
     let hangup = runtime
         .block_on(async { args.config.is_some().then(|| signal(SignalKind::hangup())).transpose() })?;
@@ -58,7 +57,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         .as_ref()
         .and_then(|config| config.workers)
         .unwrap_or_else(|| available_parallelism().map_or(1, usize::from));
-    // One worker is this thread. Several leave it the listeners, the admin API and the state.
+    // With one worker, this thread does everything. With more, it keeps the listeners, the admin API and the state.
     let workers = if count > 1 {
         Workers::start(count).context("cannot start the workers; set fewer in `workers`")?
     } else {
@@ -92,7 +91,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
                     workers,
                     workspace: None,
                 };
-                // A credential plugin may wait for a login.
+                // Startup must be interruptible, because a credential plugin may wait for a login.
                 let Some(started) =
                     stop.run_until_cancelled(kubeconfig::start(options, |_| Default::default())).await
                 else {

@@ -17,7 +17,7 @@ pub(super) struct Args {
 pub(super) async fn run(Args { check, remote }: &Args) -> anyhow::Result<()> {
     let status = remote.client()?.status().await?;
     let shown = remote.output.show(&status, describe);
-    // This comes before an error of the output, because a closed pipe counts as success.
+    // Check this before returning `shown`, whose error for a closed pipe would count as success.
     let unhealthy = unhealthy_parts(&status);
     anyhow::ensure!(!check || unhealthy.is_empty(), "unhealthy: {}", unhealthy.join("; "));
     shown

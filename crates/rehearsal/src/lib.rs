@@ -1,10 +1,10 @@
 //! `shardgate test`: runs a client behind a private gate, plays a scenario, and judges what the gate saw.
 //!
-//! `scenario` and `workload` load the user's files, and `player` runs them on a `stage`: a `cluster`, which may be a
-//! `sandbox`. `layers::record` records the requests, and `judge` turns them into findings. With a workload, `oracle` also
-//! compares the cluster's state with that of runs without faults. `report` renders the `Outcome` with its `timeline`.
+//! `scenario` and `workload` load the user's files, and `player` runs them on a `stage`: one `cluster` or more, of
+//! which the first may be a `sandbox`. `layers::record` records the requests, and `judge` turns them into findings.
+//! With a workload, `oracle` also compares the state with runs without faults. `report` renders the `Outcome`.
 //!
-//! `shardgate explore` needs no scenario: `explore` derives each `plan` from runs without faults, and has it played.
+//! `shardgate explore` needs no scenario: `explore` derives each `plan` from runs without faults, and `player` runs it.
 //!
 //! COMMAND, in these modules, is the client under test.
 
@@ -37,23 +37,23 @@ pub use stage::FIRST_CLUSTER;
 use tokio_util::sync::CancellationToken;
 pub use workload::Workload;
 
-/// What all the runs of one command share.
+/// The settings that all the runs of one command share.
 #[derive(Clone)]
 pub struct RunContext {
     pub first: FirstCluster,
     /// The clusters from `--cluster`.
     pub others: Vec<Arc<Cluster>>,
     pub command: Vec<OsString>,
-    /// Whether COMMAND is meant to end, and is started anew for each phase.
+    /// `--once`: COMMAND is meant to exit, and is restarted for each phase of a scenario.
     pub is_once: bool,
-    /// How long COMMAND may take to lead and watch.
+    /// How long COMMAND may take to win its leader election and open a watch.
     pub start_within: Duration,
     pub workload: Option<Arc<Workload>>,
     pub observer: Arc<dyn RunObserver>,
     pub interrupted: CancellationToken,
 }
 
-/// The cluster that COMMAND's `KUBECONFIG` leads to.
+/// The cluster that COMMAND's `KUBECONFIG` points to, through the gate.
 #[derive(Clone)]
 pub enum FirstCluster {
     Existing(Arc<Cluster>),
@@ -62,7 +62,7 @@ pub enum FirstCluster {
 }
 
 impl RunContext {
-    /// As users write them, in the order of the clusters.
+    /// The clusters' names as users write them, in the order of `Stage::clusters`.
     fn cluster_names(&self) -> Vec<&str> {
         [FIRST_CLUSTER].into_iter().chain(self.others.iter().map(|cluster| cluster.name.as_str())).collect()
     }
@@ -81,7 +81,7 @@ pub trait RunObserver: Send + Sync {
     fn status(&self, line: String);
     /// Passes on a line of output from a program that the run has started.
     fn output(&self, bytes: &[u8]);
-    /// Whether that output goes to a file, and not to the terminal.
+    /// Whether `output` writes to a file instead of the terminal.
     fn has_log(&self) -> bool;
     /// Passes on each request of the named run once, in batches.
     fn requests(&self, run: &str, exchanges: &[Exchange]);

@@ -40,7 +40,7 @@ pub struct Outcome {
     pub(crate) description: String,
     pub(crate) duration: Duration,
     pub(crate) requests: u64,
-    /// Why the run has no verdict on the client.
+    /// Why the run could not judge the client.
     pub(crate) error: Option<String>,
     /// Reasons to trust the verdict less, such as steps that never ran.
     pub(crate) warnings: Vec<String>,

@@ -31,10 +31,9 @@ const MAX_LINE_BYTES: u64 = 64 << 10;
 const CLUSTER_ENV_VARS: [&str; 3] =
     ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "KUBERNETES_MASTER"];
 
-/// Takes each line of a program's output.
+/// Receives each line of a program's output.
 pub(super) type Output = Arc<dyn Fn(&[u8]) + Send + Sync>;
 
-/// A child process and its process group, with the tasks that relay its output.
 pub(super) struct ProcessGroup {
     leader: Child,
     /// `None` once the group has been killed, because the system may then reuse the id.
@@ -76,7 +75,7 @@ impl ProcessGroup {
         self.leader.wait().await.context("cannot wait for a program")
     }
 
-    /// Waits until the output has been passed on, which ends soon after the program.
+    /// Waits up to `OUTPUT_GRACE` for the rest of the output to be relayed.
     pub(super) async fn flush(&self) {
         let _ = timeout(OUTPUT_GRACE, self.relays.wait()).await;
     }
@@ -112,7 +111,7 @@ impl ProcessGroup {
 impl Drop for ProcessGroup {
     fn drop(&mut self) {
         self.kill();
-        // A program that is still dying could write into a folder that is removed next. Tokio reaps it later.
+        // Wait for the exit: a dying program could write into a folder that is removed next. Tokio reaps it later.
         if let Some(leader) = pid_of(&self.leader) {
             let _ = self.leader.start_kill();
             let _ = waitid(WaitId::Pid(leader), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);

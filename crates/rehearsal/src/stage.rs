@@ -1,4 +1,4 @@
-//! What one run takes place on: its clusters, brought into the state in which COMMAND starts.
+//! The clusters of one run, brought into the state in which COMMAND starts.
 
 use std::{
     cell::RefCell,
@@ -24,12 +24,12 @@ use crate::{
     workload::{Action, Progress, WorkStep},
 };
 
-/// What the first cluster is called in files and flags.
+/// The first cluster's name in files and flags.
 pub const FIRST_CLUSTER: &str = "default";
-/// How far apart the resourceVersions of reference runs begin, in sandboxes.
+/// The offset between the first resourceVersions of reference runs. `Sandbox::skip_versions` says why.
 const VERSIONS_APART: usize = 100;
 const RUN_TIMEOUT: Duration = Duration::from_secs(10 * 60);
-/// How long a step without faults may wait for what it acts on, or for what it has deleted to go.
+/// How long a step without faults may wait for its object to exist, or for a deleted object to disappear.
 pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(20);
 pub(super) const STEP_PAUSE: Duration = Duration::from_millis(250);
 
@@ -39,15 +39,14 @@ pub(super) struct Stage<'a> {
     pub(super) clusters: Vec<Arc<Cluster>>,
     /// What the workload and COMMAND have written to.
     pub(super) scope: RefCell<Footprint>,
-    /// For each cluster, a `KUBECONFIG` value that leads past the gate.
+    /// For each cluster, a `KUBECONFIG` value that bypasses the gate.
     direct_kubeconfigs: Vec<OsString>,
     sandbox: Option<Mutex<Sandbox>>,
     dir: ScratchDir,
 }
 
 impl<'a> Stage<'a> {
-    /// Starts the sandbox if there is to be one, and plays the workload's `reset` and `setup`. `reference` is the number of a
-    /// reference run.
+    /// Starts a sandbox if needed, and plays the workload's `reset` and `setup`. `reference` numbers a reference run.
     pub(super) async fn set_up(context: &'a RunContext, reference: Option<usize>) -> anyhow::Result<Self> {
         let (first, sandbox) = match &context.first {
             FirstCluster::Existing(cluster) => (cluster.clone(), None),
@@ -83,7 +82,7 @@ impl<'a> Stage<'a> {
         Ok(stage)
     }
 
-    /// Plays a step to its end. In a reset, it is no error that its object does not exist.
+    /// Plays a step of `reset` or `setup`, and waits for a deletion to finish. In `reset`, a missing object is fine.
     async fn prepare(&self, step: &WorkStep, is_reset: bool) -> anyhow::Result<()> {
         let is_program = matches!(step.action, Action::Run(_));
         if is_program {
@@ -105,7 +104,7 @@ impl<'a> Stage<'a> {
             if is_program || Instant::now() >= deadline {
                 bail!(obstacle);
             }
-            // What is missing may be a controller's to make or to remove.
+            // The step may be waiting for a built-in controller to create or delete something.
             self.update_controllers().await?;
             sleep(STEP_PAUSE).await;
         }
@@ -139,7 +138,7 @@ impl<'a> Stage<'a> {
         self.scope.borrow_mut().add(object);
     }
 
-    /// Runs the program of a step, with a `KUBECONFIG` that leads directly to the cluster at this position.
+    /// Runs a step's program, with a `KUBECONFIG` that bypasses the gate of the cluster with this index.
     pub(super) async fn run(&self, command: &[String], cluster: usize) -> anyhow::Result<ExitStatus> {
         let is_one_file = std::env::split_paths(&self.direct_kubeconfigs[0]).count() == 1;
         let names_first =
@@ -162,7 +161,7 @@ impl<'a> Stage<'a> {
         timeout(RUN_TIMEOUT, self.run(command, cluster)).await.map_err(endless)?
     }
 
-    /// Puts each cluster's kubeconfig in place of `{kubeconfig:NAME}`, and the first in place of `{kubeconfig}`.
+    /// Replaces `{kubeconfig:NAME}` with that cluster's entry in `files`, and `{kubeconfig}` with the first entry.
     pub(super) fn with_kubeconfigs(
         &self,
         command: &[impl AsRef<OsStr>],

@@ -1,4 +1,4 @@
-//! What happened when, and how a run of any length stays within a fixed amount of memory.
+//! The data for the report's chart, and the sampling that bounds the memory of a long run.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -36,7 +36,6 @@ pub(super) struct Band {
     pub(super) to: Option<Duration>,
 }
 
-/// The data for the report's chart.
 #[derive(Default)]
 pub(super) struct Timeline {
     pub(super) bands: Vec<Band>,

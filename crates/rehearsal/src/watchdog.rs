@@ -1,4 +1,4 @@
-//! Cleans up after a run that is killed with SIGKILL, and so cannot do it itself.
+//! Kills child processes and removes folders if this process dies without cleaning up, as after SIGKILL.
 
 use std::{
     ffi::OsStr,
@@ -23,7 +23,7 @@ impl Watchdog {
     fn start(command: &str, argument: &OsStr) -> anyhow::Result<Self> {
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", &format!("read -r _; {command}"), "shardgate-watchdog"]).arg(argument);
-        // In a group of its own, it outlives a signal to ours.
+        // Its own process group lets the shell survive a signal to this process's group.
         shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
         shell.spawn().map(Self).context("cannot start /bin/sh")
     }
@@ -46,7 +46,7 @@ impl ScratchDir {
         let mut builder = tempfile::Builder::new();
         builder.prefix(prefix).permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
         let dir = builder.tempdir().context("cannot make a temporary folder")?;
-        // Twice, because programs may still write there while their own watchdogs kill them.
+        // Remove twice, because programs may still write there while their own watchdogs kill them.
         let remove = r#"command -p rm -rf -- "$1"; command -p sleep 1; command -p rm -rf -- "$1""#;
         Ok(Self { _watchdog: Watchdog::start(remove, dir.path().as_os_str())?, dir })
     }

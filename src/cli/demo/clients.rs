@@ -21,7 +21,7 @@ use super::Narrator;
 pub(super) fn configmaps(gate_url: &str, who: &str) -> anyhow::Result<Api<ConfigMap>> {
     let mut config = kube::Config::new(gate_url.parse()?);
     config.default_retry = false;
-    // The demo shards take any token. With these two headers, `shardgate clients` and the page tell the clients apart.
+    // The demo shards accept any token. The token and User-Agent let the gate's list of clients tell them apart.
     config.auth_info.token = Some(who.into());
     config.headers.push((axum::http::header::USER_AGENT, format!("demo-{who}").try_into()?));
     // The gate is plain HTTP here; this keeps kube from needing the system's CAs.

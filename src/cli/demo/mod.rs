@@ -24,10 +24,10 @@ use transport::files;
 
 use crate::{Config, Gate};
 
-/// The origin shard's first resourceVersion. It is far above the destination's, so that the move must raise that.
+/// The origin's first resourceVersion. It is far above the destination's, so the move must raise the destination.
 const ORIGIN_COUNTER: u64 = 9000;
 const DESTINATION_COUNTER: u64 = 100;
-/// Where the move raises the destination to: above anything that the origin reaches in the demo.
+/// The resourceVersion that the destination is raised to: above any that the origin reaches in the demo.
 const FLOOR: u64 = 10_000;
 /// How long the cluster stays closed, as if the copy took time.
 const WINDOW: Duration = Duration::from_millis(1500);
@@ -35,7 +35,6 @@ const STORY_TIMEOUT: Duration = Duration::from_secs(60);
 
 type Print = fn(&str) -> anyhow::Result<()>;
 
-/// Prints the demo's headings and its timestamped lines.
 #[derive(Clone, Copy)]
 struct Narrator {
     began: Instant,

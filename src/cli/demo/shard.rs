@@ -1,5 +1,5 @@
-//! A demo shard: ConfigMaps of one namespace, in memory, with just enough of the API for kube-rs and
-//! `kubectl get`. It is no API server, and no test of the gate's Kubernetes behaviour rests on it.
+//! A demo shard: the ConfigMaps of one namespace, in memory, with just enough of the API for kube-rs and `kubectl get`.
+//! The gate's Kubernetes behaviour is not tested against it.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -121,8 +121,7 @@ async fn list_or_watch(
         let list = json!({"apiVersion": "v1", "kind": "ConfigMapList", "metadata": metadata, "items": Vec::from_iter(items)});
         return Json(list).into_response();
     }
-    // Like a real API server, the shard accepts a future resourceVersion, and sends no event until its counter passes
-    // that version.
+    // Like a real API server, accept a future resourceVersion, and send no event until the counter passes it.
     let (initial, from) =
         match query.get("resourceVersion").and_then(|text| text.parse().ok()).filter(|&n| n > 0) {
             Some(version) => (Vec::new(), version),

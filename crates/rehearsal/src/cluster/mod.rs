@@ -35,13 +35,13 @@ pub struct Cluster {
     pub(crate) name: String,
     pub context: String,
     pub(super) source: KubeconfigSource,
-    /// It calls the server without the path of `workspace`.
+    /// Calls the server's root: `api` adds the path of `workspace`.
     pub(super) credential: KubeconfigCredential,
-    /// The kcp workspace that the kubeconfig's server ends in.
+    /// The kcp workspace at the end of the kubeconfig's server URL, if there is one.
     pub(super) workspace: Option<WorkspacePath>,
     pub(super) namespace: String,
     api: ApiClient,
-    /// As of the last `discover`.
+    /// The result of the last `discover`.
     resources: Swap<Vec<Arc<Resource>>>,
 }
 
@@ -143,7 +143,7 @@ impl Cluster {
         Ok(self.api.get(path).await?)
     }
 
-    /// The object at `path`, if there is one.
+    /// `None` for a 404.
     pub(super) async fn object(&self, path: &str) -> anyhow::Result<Option<Value>> {
         Ok(self.api.find(path).await?)
     }
@@ -177,7 +177,7 @@ fn prefix_of(workspace: Option<&WorkspacePath>) -> String {
     workspace.map(|path| format!("/clusters/{path}")).unwrap_or_default()
 }
 
-/// Drops the server's message from a refusal, if that may quote the object which was sent.
+/// Drops the server's message from an API error other than 403 or 404, because it may quote the object that was sent.
 pub(super) fn without_object(mut error: anyhow::Error) -> anyhow::Error {
     if let Some(refusal) = error.downcast_mut::<ApiError>()
         && !matches!(refusal.code, None | Some(403 | 404))

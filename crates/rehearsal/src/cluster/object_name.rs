@@ -1,4 +1,4 @@
-//! An object, as users name one in a flag or a file.
+//! The name of an object, as users write it in a flag or a file.
 
 use std::{fmt, str::FromStr};
 

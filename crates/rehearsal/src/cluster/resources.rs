@@ -22,8 +22,8 @@ pub(crate) struct Resource {
 }
 
 impl Cluster {
-    /// Asks for every resource. The core group comes first, and within a group the preferred version. A group that does not
-    /// answer, such as a broken aggregated API, is left out.
+    /// Lists the served resources: the core group first, and each group's preferred version first. A group whose
+    /// discovery fails, such as a broken aggregated API, is left out.
     pub(crate) async fn discover(&self) -> anyhow::Result<Arc<Vec<Arc<Resource>>>> {
         let groups = self.get::<APIGroupList>("/apis").await?.groups;
         let versions = groups.into_iter().flat_map(|mut group| {
@@ -38,7 +38,7 @@ impl Cluster {
         Ok(self.resources.get())
     }
 
-    /// What `discover` last returned.
+    /// The result of the last `discover`.
     pub(crate) fn discovered(&self) -> Arc<Vec<Arc<Resource>>> {
         self.resources.get()
     }
@@ -64,7 +64,7 @@ impl Cluster {
         }
     }
 
-    /// The namespace of an object of `resource`: the given one, or the context's. Empty if the resource has none.
+    /// The given namespace, or else the context's. Empty for a cluster-scoped resource.
     pub(crate) fn namespace_of<'a>(&'a self, resource: &Resource, given: Option<&'a str>) -> &'a str {
         if resource.is_namespaced {
             given.filter(|given| !given.is_empty()).unwrap_or(&self.namespace)

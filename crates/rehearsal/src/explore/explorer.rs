@@ -1,4 +1,4 @@
-//! Runs plan after plan, and runs a plan again to confirm what it shows.
+//! Runs the plans, and repeats a plan that finds something, to confirm the finding.
 
 use std::{cell::RefCell, path::PathBuf, time::Duration};
 
@@ -11,25 +11,25 @@ use crate::{
     player::{Ending, Learnt, Trial, try_plan},
 };
 
-/// A plan's first run waits only this long for the reference's state. The run that confirms a finding waits the full time.
+/// How long a plan's first run waits for the reference's state. A confirming run waits the full `--recover-within`.
 const FIRST_PATIENCE: Duration = Duration::from_secs(10);
-/// An exploration ends once this many runs in a row have failed for reasons of their own, such as a full disk.
+/// An exploration ends after this many errors in a row that are not findings, such as a full disk.
 const MAX_FAILURES: usize = 3;
 
 pub(super) struct Explorer<'a> {
-    /// For the runs.
+    /// Unless plans are replayed, this context's observer is `Hushed`. `observer` is the user's.
     pub(super) context: &'a RunContext,
     pub(super) observer: &'a dyn RunObserver,
     pub(super) options: &'a Options,
     pub(super) workload: &'a Workload,
     pub(super) learnt: &'a Learnt,
     pub(super) state: &'a RefCell<State>,
-    /// No plan starts after it.
+    /// The end of `--budget`, after which no plan starts.
     pub(super) deadline: Option<Instant>,
 }
 
 impl Explorer<'_> {
-    /// One job: takes plan after plan.
+    /// One of the `--jobs`: runs plans until none is left to start.
     pub(super) async fn work(&self) -> anyhow::Result<()> {
         while let Some((index, plan)) = self.next_plan() {
             self.observer.status(format!("{}; running {}", self.progress(), plan.name()));
@@ -112,7 +112,7 @@ impl Explorer<'_> {
         Ok((trial, symptoms))
     }
 
-    /// Runs a plan, and runs it again if it shows something new.
+    /// Runs a plan, and repeats it if its symptoms match no confirmed cause.
     async fn examine(&self, plan: &Plan) -> anyhow::Result<PlanResult> {
         let patience = self.options.recover_within;
         let first_patience = patience.min(FIRST_PATIENCE);
@@ -133,7 +133,7 @@ impl Explorer<'_> {
                 )));
             }
         };
-        // The second run may outlast what the first showed, and then show something else. That needs a third.
+        // The second run waits longer, so it may get past the first symptoms and show others, which need a third.
         for _ in 0..2 {
             if let Some(known) = self
                 .known_cause(&symptoms)
@@ -147,7 +147,7 @@ impl Explorer<'_> {
                     return self.add_cause(plan, again, shown, true);
                 }
                 (Ending::Played, Some(shown)) => (trial, symptoms) = (again, shown),
-                // It was only slow.
+                // The first run failed only because it did not wait long enough.
                 (Ending::Played, None) if again.longest_wait > first_patience => {
                     return Ok(PlanResult::Passed);
                 }
@@ -161,7 +161,7 @@ impl Explorer<'_> {
         self.state.borrow().found.causes.iter().position(|cause| cause.symptoms.are_like(symptoms))
     }
 
-    /// A confirmed cause takes the place of the same one that was unsteady.
+    /// Records a cause unless it is known. A confirmed cause replaces an unsteady one with the same symptoms.
     fn add_cause(
         &self,
         plan: &Plan,
@@ -190,7 +190,7 @@ impl Explorer<'_> {
         Ok(PlanResult::Found(known.unwrap_or(causes.len() - 1)))
     }
 
-    /// Writes the plan's file, unless the plan is from one.
+    /// Writes the plan to a file and returns the path. A replayed plan keeps the file that it came from.
     fn file_of(&self, plan: &Plan) -> anyhow::Result<PathBuf> {
         if let Some((_, file)) = self.options.replay.iter().find(|(replayed, _)| replayed == plan) {
             return Ok(file.clone());
@@ -199,7 +199,7 @@ impl Explorer<'_> {
         let text = plan.to_yaml(self.workload)?;
         let file = dir.join(format!("{}.yaml", plan.name()));
         let written = std::fs::create_dir_all(dir).and_then(|()| std::fs::write(&file, &text));
-        // The finding must not be lost with its file.
+        // If the file cannot be written, print the plan, so that the finding can still be replayed.
         if let Err(error) = written {
             self.observer
                 .say(&format!("warning: cannot write {}: {error}. The plan is:\n{text}", file.display()));

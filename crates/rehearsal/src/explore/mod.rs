@@ -32,7 +32,7 @@ pub struct Options {
     pub kinds: Vec<PlanKind>,
     pub budget: Duration,
     pub jobs: NonZeroUsize,
-    /// Which share of the plans, from 1, and of how many.
+    /// `--part I/N`: run only share I, counted from 1, of N shares of the plans.
     pub part: (u64, u64),
     pub seed: u64,
     pub recover_within: Duration,
@@ -42,7 +42,7 @@ pub struct Options {
     pub replay: Vec<(Plan, PathBuf)>,
 }
 
-/// An interruption ends it early, with what has been found by then.
+/// Runs an exploration. If interrupted, it returns the findings so far.
 pub async fn explore(context: &RunContext, options: &Options) -> Exploration {
     let began = Instant::now();
     let state = RefCell::new(State::default());
@@ -61,7 +61,7 @@ pub async fn explore(context: &RunContext, options: &Options) -> Exploration {
     Exploration { error, duration: began.elapsed(), workload: context.workload.clone(), ..found }
 }
 
-/// Why a pass would mislead.
+/// The error for an exploration that found nothing, but ran no plan or skipped one from `--replay`.
 fn untested(found: &Exploration, options: &Options) -> Option<String> {
     let is_run = |tried: &&Tried| matches!(tried.result, PlanResult::Passed | PlanResult::Found(_));
     let missed = found.plans.iter().find(|tried| !is_run(tried))?;
@@ -83,7 +83,7 @@ struct State {
     found: Exploration,
     /// The position of the next plan to start.
     next: usize,
-    /// The differences that runs have shown before anything was done to them.
+    /// Symptoms that runs showed before their plan acted. A cause that has only such symptoms is unsteady.
     noise: BTreeSet<Symptom>,
     failures_in_a_row: usize,
 }
@@ -130,7 +130,7 @@ async fn run(
     try_join_all((0..options.jobs.get()).map(|_| explorer.work())).await.map(drop)
 }
 
-/// Also returns warnings about what was left out.
+/// Derives the plans, and filters them by `--kinds` and `--part`. Also returns warnings about missing plans.
 fn choose_plans(learnt: &Learnt, options: &Options) -> anyhow::Result<(Vec<Plan>, Vec<String>)> {
     let [first, second] = &learnt.histories;
     ensure!(

@@ -1,4 +1,4 @@
-//! What an exploration has found.
+//! The results of an exploration.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -11,7 +11,7 @@ use crate::{
 
 const MAX_WARNINGS: usize = 50;
 
-/// Everything that the reports show.
+/// The input of every report of `shardgate explore`.
 #[derive(Default)]
 pub struct Exploration {
     pub(crate) plans: Vec<Tried>,
@@ -24,7 +24,7 @@ pub struct Exploration {
     pub(crate) duration: Duration,
 }
 
-/// A plan, and what came of it.
+/// A plan and its result.
 pub(crate) struct Tried {
     pub(crate) plan: Plan,
     pub(crate) description: String,
@@ -34,23 +34,23 @@ pub(crate) struct Tried {
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum PlanResult {
-    /// The budget ended first.
+    /// The exploration ended before this plan's turn.
     NotStarted,
     NotRun(String),
     Passed,
-    /// With the position of its cause.
+    /// Holds an index into `Exploration::causes`.
     Found(usize),
 }
 
-/// What one or more plans found.
+/// One bug in the controller, which one or more plans exposed.
 pub(crate) struct Cause {
-    /// The plan that showed it best, and its file.
+    /// The first plan that confirmed the cause or, if none did, that showed it. `file` holds this plan.
     pub(crate) plan: Plan,
     pub(crate) file: PathBuf,
-    /// The finding that is nearest to the cause, with the differences of all.
+    /// The finding nearest to the root cause, with the differences of the run's other decisive findings too.
     pub(crate) finding: Finding,
     pub(crate) story: Story,
-    /// Otherwise it is unsteady, and fails nothing.
+    /// Whether a second run showed the same symptoms. If not, the cause is "unsteady" and does not fail the command.
     pub(crate) is_confirmed: bool,
     pub(crate) trial: Trial,
     pub(super) symptoms: Symptoms,
@@ -77,7 +77,7 @@ impl Exploration {
         self.causes.iter().enumerate().filter(|(_, cause)| !cause.is_confirmed)
     }
 
-    /// The other plans that showed the cause at this position.
+    /// The other plans that showed the cause with this index.
     pub(crate) fn also_found_by(&self, cause: usize) -> impl Iterator<Item = &Tried> {
         let is_other = move |tried: &&Tried| {
             tried.result == PlanResult::Found(cause) && tried.plan != self.causes[cause].plan

@@ -1,4 +1,4 @@
-//! Tells in a few sentences what happened in a run that found something.
+//! Explains in a few sentences what happened in a run that has a finding.
 
 use std::collections::HashMap;
 
@@ -28,7 +28,7 @@ pub(crate) struct Story {
 
 /// How the writes of a run differ from the reference's, in the steps from the plan's moment on.
 pub(crate) struct Unusual<'a> {
-    /// Writes of the run, beyond the number that either reference made.
+    /// The run's writes in excess of how often either reference run made the same write.
     pub(crate) extra: Vec<&'a TranscriptEntry>,
     /// For each kind of write that both references made more often than the run, the first that the run lacks.
     pub(crate) omitted: Vec<&'a TranscriptEntry>,
@@ -82,7 +82,6 @@ impl Story {
         }
     }
 
-    /// Each part with its heading.
     pub(crate) fn parts(&self) -> [(&'static str, &str); 5] {
         [
             ("Moment", &self.moment),

@@ -1,4 +1,4 @@
-//! Tells whether two runs went wrong in the same way. One mistake often shows in several objects, and under many plans.
+//! Decides whether two runs went wrong in the same way. One bug often shows in several objects and under many plans.
 
 use std::collections::BTreeSet;
 
@@ -13,26 +13,26 @@ use crate::{
 /// The most differences that the finding of a cause keeps.
 const MAX_DIFFERENCES: usize = 20;
 
-/// One way in which a run went wrong, without names and values.
+/// One way in which a run went wrong, without object names and values, so that runs can be compared.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Symptom {
     is_needless_change: bool,
     resource: String,
-    /// The path of a field without its list positions, or `missing` or `extra` for a whole object.
+    /// A field's path without list indexes, `missing` or `extra` for a whole object, or else the finding's kind.
     part: String,
 }
 
 pub(super) struct Symptoms {
-    /// A write that went wrong and a view that misled are different causes, even if they do the same harm.
+    /// Whether the plan disturbed a write, not a read. The two expose different bugs, even with equal symptoms.
     is_from_write: bool,
     all: BTreeSet<Symptom>,
-    /// The one nearest to the cause.
+    /// The symptom nearest to the root cause.
     main: Symptom,
-    /// The positions of the run's decisive findings, from the nearest to the cause on.
+    /// The indexes of the run's decisive findings, nearest to the root cause first.
     order: Vec<usize>,
 }
 
-/// The findings that decide a plan. Those about how a client talks are left to `shardgate test`.
+/// Whether a finding fails a plan. Findings about request patterns, such as hot loops, are left to `shardgate test`.
 fn is_decisive(finding: &Finding) -> bool {
     matches!(finding.kind, Kind::EndStateDiffers | Kind::NeedlessChange | Kind::NeverRecovered)
 }
@@ -58,7 +58,7 @@ impl Symptom {
 }
 
 impl Symptoms {
-    /// `None` if the run went well.
+    /// `None` if the run has no decisive finding.
     pub(super) fn of(plan: &Plan, trial: &Trial, learnt: &Learnt) -> Option<Self> {
         let findings = trial.outcome.findings.iter().enumerate().filter(|(_, finding)| is_decisive(finding));
         let mut all = Vec::from_iter(findings.flat_map(|(index, finding)| {
@@ -66,7 +66,8 @@ impl Symptoms {
                 finding.differences.iter().map(Some).chain(finding.differences.is_empty().then_some(None));
             differences.map(move |difference| (Symptom::of(finding, difference), index))
         }));
-        // A status mostly reports on something else, and other controllers spread a mistake beyond what COMMAND wrote.
+        // Rank last the symptoms in a status, which mostly reflects another field, and those in resources where
+        // COMMAND's writes were as usual, since other controllers spread a mistake.
         let unusual = Unusual::of(trial, learnt);
         let distance = |symptom: &Symptom| {
             let mut writes = unusual.extra.iter().chain(&unusual.omitted);
@@ -109,7 +110,7 @@ impl Symptoms {
         self.order.iter().map(|index| &trial.outcome.findings[*index]).collect()
     }
 
-    /// The first of them, with the differences of all.
+    /// The first decisive finding, with the differences of the others added.
     pub(super) fn finding(&self, trial: &Trial) -> Finding {
         let findings = self.findings(trial);
         let differences = findings.iter().flat_map(|finding| &finding.differences);

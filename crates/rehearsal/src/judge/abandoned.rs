@@ -8,13 +8,13 @@ use wire::Verb;
 use super::{Finding, Kind, group, unbroken};
 use crate::layers::record::Exchange;
 
-/// For each object that still lacks a refused write, the attempts that were refused.
+/// The refused attempts for each object whose write the client has not yet repeated.
 pub(crate) fn refused_writes(exchanges: &[Exchange]) -> Vec<Vec<&Exchange>> {
     let collections = group(unbroken(exchanges), |e| e.is_work().then_some(e.target.collection()));
     collections.into_iter().flat_map(|writes| outstanding(&writes)).collect()
 }
 
-/// `writes` are those to one resource in one namespace. Creates with a generated name all have the empty name.
+/// `writes` all go to one resource in one namespace. Creates with a `generateName` share the empty name.
 fn outstanding<'a>(writes: &[&'a Exchange]) -> Vec<Vec<&'a Exchange>> {
     let mut refused: BTreeMap<&str, Vec<&Exchange>> = BTreeMap::new();
     let content =
@@ -24,7 +24,7 @@ fn outstanding<'a>(writes: &[&'a Exchange]) -> Vec<Vec<&'a Exchange>> {
             refused.entry(&write.target.name).or_default().push(write);
         } else if has_reached_the_server(write) {
             refused.remove(write.target.name.as_str());
-            // A client that makes up random names repeats a create under another.
+            // A client that generates random names itself repeats a create under a new name.
             let is_repeated = |first: &Exchange| content(first).is_some() && content(first) == content(write);
             refused.retain(|_, attempts| write.verb != Verb::DeleteCollection && !is_repeated(attempts[0]));
         }
@@ -32,7 +32,7 @@ fn outstanding<'a>(writes: &[&'a Exchange]) -> Vec<Vec<&'a Exchange>> {
     refused.into_values().collect()
 }
 
-/// A client may believe an answer that is final, such as "already exists", "not found" or "invalid".
+/// Whether the gate refused a write with a retryable error. "Already exists", "not found" and "invalid" are final.
 fn must_be_repeated(write: &Exchange) -> bool {
     let is_passing = match write.code() {
         Some(409) => write.verb != Verb::Create,
@@ -45,7 +45,7 @@ fn is_answered_by_the_gate(write: &Exchange) -> bool {
     matches!(write.decision, Decision::Injected | Decision::Refused) && write.lost.is_none()
 }
 
-/// Even a refusal counts, since the client has tried again, and now knows better.
+/// A 4xx from the server counts too: the client has retried, and has got the real answer.
 fn has_reached_the_server(write: &Exchange) -> bool {
     !is_answered_by_the_gate(write) && write.lost.or(write.code()).is_some_and(|code| code < 500)
 }

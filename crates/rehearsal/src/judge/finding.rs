@@ -102,7 +102,7 @@ impl Kind {
     }
 }
 
-/// Advice for a failed `check`, from what had happened to the client by then.
+/// Advice for a failed `check`, chosen by which requests the faults had acted on and whether COMMAND had exited.
 pub(crate) fn advice_for_check(exchanges: &[Exchange], has_ended: bool) -> &'static str {
     let was_disturbed =
         |is_meant: fn(&Exchange) -> bool| exchanges.iter().any(|e| e.is_disturbed() && is_meant(e));

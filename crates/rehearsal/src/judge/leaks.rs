@@ -16,7 +16,7 @@ const MAX_INFORMERS: usize = 8;
 /// This many open watches beyond the number of informers, or still open after an `ERROR` event, are a leak.
 const SURPLUS: usize = 3;
 
-/// `stream` is the lists and watches of one target. `is_whole` says that none has been dropped to save memory.
+/// `stream` is the lists and watches of one target. `is_whole` says that no exchange was dropped to save memory.
 pub(super) fn leaked_watch(stream: &[&Exchange], is_whole: bool, now: Duration) -> Option<Finding> {
     let watches: Vec<_> =
         stream.iter().copied().filter(|e| e.verb == Verb::Watch && e.is_accepted()).collect();

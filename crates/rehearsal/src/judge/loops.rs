@@ -16,8 +16,8 @@ const HOT_ATTEMPTS: usize = 100;
 const GROWTH: f64 = 1.5;
 /// A watch that ends sooner than this is what client-go calls a "very short watch".
 const SHORT_WATCH: Duration = Duration::from_secs(1);
-/// The number of early retries in a row that make a finding. One may be a caller that starts over, and two may be other
-/// callers that send the same request.
+/// How many early retries in a row make a finding. Fewer may be a caller that starts over, or other callers that send
+/// the same request.
 const EARLY_RETURNS: usize = 3;
 
 /// Whether an attempt failed, or was a short watch with no new event. A successful list never counts, because polling

@@ -20,7 +20,6 @@ pub(crate) use recovery::{never_recovered, unrecovered};
 
 use crate::layers::record::Exchange;
 
-/// The whole input of `judge`.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Recording<'a> {
     /// The exchanges in the order in which they began, numbered from 1.
@@ -55,8 +54,8 @@ pub(crate) fn judge(recording: Recording<'_>) -> Findings {
     findings
 }
 
-/// A long run keeps only a sample of its older exchanges. Rules about sequences use only this, the latest stretch with no
-/// gap in its ids.
+/// The latest stretch of exchanges with no gap in its ids. Rules about sequences use only that stretch, because a long
+/// run keeps only a sample of its older exchanges.
 fn unbroken(exchanges: &[Exchange]) -> &[Exchange] {
     exchanges.chunk_by(|a, b| a.id + 1 == b.id).next_back().unwrap_or_default()
 }
@@ -73,8 +72,8 @@ fn group<'a, K: Ord>(
     groups.into_values().collect()
 }
 
-/// The evidence for a failure that the player has observed: among the requests that `concern` it, the last three each of
-/// disturbed requests, lists and watches, and all requests.
+/// The evidence for a failure that the player observed. Of the requests that `concern` selects: the last three that
+/// were disturbed, the last three lists or watches, and the last three of any kind.
 pub(crate) fn leading_up(exchanges: &[Exchange], concern: impl Fn(&Exchange) -> bool) -> Vec<&Exchange> {
     let kinds: [fn(&Exchange) -> bool; 3] = [Exchange::is_disturbed, Exchange::is_list_or_watch, |_| true];
     let last = |is_of_kind: fn(&Exchange) -> bool| {

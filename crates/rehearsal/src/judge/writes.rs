@@ -1,4 +1,4 @@
-//! Writes that are repeated unsafely.
+//! Unsafe retries of writes: `duplicate-create` and `blind-write`.
 
 use std::collections::HashMap;
 

@@ -15,7 +15,7 @@ use tokio_util::{
 use transport::http::{Body, Request, Response};
 use wire::Classified;
 
-/// The resources whose status has such URLs. kcp serves them only as JSON, in which a response or an event is one line.
+/// The resources whose status has such URLs. kcp serves them only as JSON, one line per response or event.
 const RESOURCES: [&str; 4] = [
     "apiexportendpointslices.apis.kcp.io",
     "apiexports.apis.kcp.io",
@@ -24,7 +24,7 @@ const RESOURCES: [&str; 4] = [
 ];
 const MAX_LINE_BYTES: usize = 32 << 20;
 
-/// Replaces the server's URL by the gate's. Neither has a path.
+/// Replaces the URL `server` with `gate` in responses. Neither URL has a path.
 pub(super) struct KcpUrlsLayer {
     pub(super) server: String,
     pub(super) gate: String,

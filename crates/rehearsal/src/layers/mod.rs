@@ -13,7 +13,7 @@ use record::{Log, RecordLayer};
 
 use crate::Cluster;
 
-/// The layers of the gate at `gate_url`, which stands before `cluster`. Only `explore` has an `interceptor`.
+/// The extra layers for the gate at `gate_url`, in front of `cluster`. Only `explore` passes an `interceptor`.
 pub(super) fn for_gate(
     gate_url: &str,
     cluster: &Cluster,

@@ -1,4 +1,4 @@
-//! How often each object was deleted and made anew: `needless-change`.
+//! Counts how often each object was deleted and recreated: `needless-change`.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -9,18 +9,18 @@ use super::{Footprint, Key, normalize};
 /// The most UIDs of deleted objects that are remembered.
 const MAX_GONE: usize = 100_000;
 
-/// The lives of every object that a run has seen.
+/// The deletions and recreations of every object that a run has seen.
 #[derive(Clone, Default)]
 pub(crate) struct Changes {
     objects: BTreeMap<Key, Lives>,
     gone: HashSet<String>,
-    /// While this is set, the lives that begin do not count.
+    /// While set, new objects count neither as recreated nor, later, as deleted.
     pub(super) excuses_new_objects: bool,
 }
 
 #[derive(Clone, Default)]
 struct Lives {
-    /// The UID of the object that has the name now, and whether its life counts.
+    /// The UID of the object that has the name now, and whether its deletion will count.
     current: Option<(String, bool)>,
     deleted: u32,
     made_anew: u32,
@@ -36,12 +36,12 @@ impl Changes {
         let uid = metadata["uid"].as_str().unwrap_or_default();
         match self.objects.get(key).and_then(|lives| lives.current.as_ref()) {
             Some((known, _)) if known == uid => return,
-            // Only a list shows one object in place of another.
+            // A new UID without a delete event: the mirror has relisted, and missed the deletion.
             Some(_) => self.saw_deletion(key),
             None => {}
         }
-        // A sound controller whose cache is behind can make a child for an owner that is gone. It is garbage at once,
-        // and so are its own children.
+        // A correct controller with a stale cache can create a child for a deleted owner. That child is garbage at
+        // once, and so are its own children.
         let is_gone = |owner: &Value| owner["uid"].as_str().is_some_and(|uid| self.gone.contains(uid));
         let is_garbage = metadata["ownerReferences"]
             .as_array()
@@ -70,13 +70,13 @@ impl Changes {
     }
 }
 
-/// The objects that `run` deleted or made anew more often than either reference did, each with a sentence that says so.
+/// The objects that `run` deleted or recreated more often than either reference run did, each with a message.
 pub(crate) fn needless(
     [first, second]: [&Changes; 2],
     run: &Changes,
     scope: &Footprint,
 ) -> Vec<(Key, String)> {
-    // Where each reference has names that the other lacks, the controller makes up random names itself.
+    // Where each reference run has names that the other lacks, the controller generates random names itself.
     let only_in = |one: &Changes, other: &Changes| -> BTreeSet<Key> {
         let keys = one
             .objects
@@ -88,7 +88,7 @@ pub(crate) fn needless(
     let found = run.objects.iter().filter_map(|(key, lives)| {
         let usual = [first, second].map(|reference| reference.objects.get(key));
         let is_random = usual.iter().all(Option::is_none) && randomly_named.contains(&key.collection());
-        // Endpoints name no owner, but come and go with their Service.
+        // Endpoints have no owner reference, but are created and deleted with their Service.
         let follows_service = key.resource == "endpoints"
             && run.objects.contains_key(&Key { resource: "services".into(), ..key.clone() });
         if lives.has_generated_name

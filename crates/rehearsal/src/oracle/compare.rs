@@ -8,18 +8,18 @@ use serde_json::Value;
 use super::{ClusterState, Footprint, Key, SecretValues, normalize};
 use crate::layers::record::clipped;
 
-/// An item of a list is compared with at most this many others to find its counterpart, unless one is equal to it.
+/// The most candidates that a list item is diffed against to find its counterpart. An equal item is always found.
 const MAX_CANDIDATES: usize = 64;
 const HIDDEN: &str = "(a Secret's value)";
 
-/// One way in which a state is not the reference's.
+/// One difference between a run's state and the reference's.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub(crate) struct Difference {
     #[serde(serialize_with = "as_text")]
     pub(crate) object: Key,
     /// A JSON pointer. Empty if the whole object is missing or extra.
     pub(crate) path: String,
-    /// JSON, cut short. `None` if there is no such object or field.
+    /// Truncated JSON. `None` if there is no such object or field.
     pub(crate) expected: Option<String>,
     pub(crate) found: Option<String>,
 }
@@ -29,7 +29,7 @@ fn as_text<S: serde::Serializer>(key: &Key, serializer: S) -> Result<S::Ok, S::E
 }
 
 impl Difference {
-    /// For an object that goes on changing, at `path` if that is known.
+    /// The difference for an object that keeps changing. `path` is the changing field, if known.
     pub(crate) fn restless(object: Key, path: Option<String>) -> Self {
         let expected = Some("at rest".into());
         let found = Some("still changing".into());
@@ -57,11 +57,10 @@ impl std::fmt::Display for Difference {
     }
 }
 
-/// The result of `compare`.
 #[derive(Default)]
 pub(crate) struct Comparison {
     pub(crate) differences: Vec<Difference>,
-    /// The objects of which the two references have different numbers, and which were therefore not compared.
+    /// The groups of objects that were not compared, because the two reference runs have different numbers of them.
     pub(crate) unsteady: Vec<Key>,
 }
 
@@ -120,8 +119,8 @@ pub(super) fn first_difference(old: &Value, new: &Value) -> Option<String> {
     mismatches.first().map(|mismatch| clipped(&mismatch.path).into())
 }
 
-/// The objects of the three states that belong together. If a name is in only one reference, the controller makes up names
-/// for that resource. All of its objects without a steady name then form one group.
+/// Groups the objects of the three states for comparison, by name. A name that only one reference run has shows that
+/// the resource gets random names, so all its objects that are not in both reference runs form one group.
 fn groups(states: &[normalize::State; 3]) -> BTreeMap<Key, [Vec<&Value>; 3]> {
     let is_steady = |key: &Key| states[0].contains_key(key) && states[1].contains_key(key);
     let unsteady = states[..2].iter().flat_map(|state| state.keys()).filter(|key| !is_steady(key));
@@ -157,7 +156,7 @@ impl<'a> Mismatch<'a> {
     }
 }
 
-/// An absent field is `Null`.
+/// Adds to `out` each field in which `found` differs from the references. An absent field is `Null`.
 fn walk<'a>([first, second]: Expected<'a>, found: &'a Value, path: &str, out: &mut Vec<Mismatch<'a>>) {
     match (first, second, found) {
         _ if found == first || found == second => {}
@@ -179,14 +178,14 @@ fn walk<'a>([first, second]: Expected<'a>, found: &'a Value, path: &str, out: &m
                 }
             }
         }
-        // A value that differs between the references may be anything, but if both have it, it must be there.
+        // A field that differs between the references may have any value, but must exist if both have it.
         _ if first != second && (!found.is_null() || first.is_null() || second.is_null()) => {}
         _ => out.push(Mismatch { path: path.into(), expected: Some(first), found: Some(found) }),
     }
 }
 
-/// Matches the items of three lists, whatever their order, since a controller may build a list from a map. The two
-/// references have the same length.
+/// Pairs the items of three lists in any order, since a controller may build a list from a map. `first` and `second`
+/// have the same length.
 fn pair_up<'a>(
     first: &[&'a Value],
     second: &[&'a Value],
@@ -197,7 +196,7 @@ fn pair_up<'a>(
     closest(both.collect(), found)
 }
 
-/// Gives each expected item the found item that differs least from it. Those that fit exactly choose first.
+/// Pairs each expected item with the found item that differs least from it. Exact matches are paired first.
 fn closest<'a>(
     expected: Vec<Expected<'a>>,
     found: &[&'a Value],

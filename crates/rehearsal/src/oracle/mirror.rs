@@ -36,7 +36,7 @@ pub(crate) struct Mirror {
     clusters: Vec<Arc<Cluster>>,
     ignore: Arc<[Ignored]>,
     copy: Arc<Mutex<Copy>>,
-    /// By resource, and for a user who may not list it everywhere also by namespace.
+    /// One watch for each resource, and for each namespace too if the user may not list the resource cluster-wide.
     watches: Mutex<HashMap<Key, AbortOnDropHandle<()>>>,
 }
 
@@ -46,13 +46,13 @@ struct Copy {
     bytes: usize,
     is_full: bool,
     changed_at: HashMap<Key, Instant>,
-    /// The object that was modified last, as it was before.
+    /// The most recently modified object, with its JSON from before the change.
     last_modified: Option<(Key, Arc<str>)>,
     changes: Changes,
     secrets: SecretValues,
     /// The ConfigMaps and Endpoints that are locks, and therefore not among `objects`.
     locks: HashSet<Key>,
-    /// How each watch is doing, once its first list has ended.
+    /// Each watch's state. A watch has no entry until its first list has ended.
     watches: HashMap<Key, WatchState>,
 }
 
@@ -73,7 +73,7 @@ impl Mirror {
         }
     }
 
-    /// Begins to watch the resources that are new, and returns when all have been listed.
+    /// Starts a watch for each newly served resource, and returns once every watch has listed.
     pub(crate) async fn update(&self, scope: &Footprint) -> anyhow::Result<()> {
         for cluster in &self.clusters {
             let served = cluster.discover().await?;
@@ -99,7 +99,7 @@ impl Mirror {
         Ok(())
     }
 
-    /// Secrets are watched even if they are ignored, to know their values.
+    /// Secrets are watched even if they are ignored, so that reports can hide their values.
     fn is_wanted(&self, resource: &Resource) -> bool {
         resource.can_be_watched
             && !is_events(&resource.name)
@@ -161,7 +161,7 @@ impl Mirror {
         lock(&self.copy).secrets.clone()
     }
 
-    /// Takes over the values from another run, whose states are shown beside this one's.
+    /// Adds another run's Secret values, because reports show that run's state beside this run's.
     pub(crate) fn include_secrets(&self, other: &SecretValues) {
         lock(&self.copy).secrets.include(other);
     }
@@ -179,7 +179,7 @@ impl Mirror {
             .collect()
     }
 
-    /// A sound controller with an old view may make what is no longer wanted, and delete it when it has caught up.
+    /// While set, new objects are no `needless-change`: with a stale cache, a correct controller may create one too.
     pub(crate) fn excuse_new_objects(&self, is_excused: bool) {
         lock(&self.copy).changes.excuses_new_objects = is_excused;
     }
@@ -202,7 +202,7 @@ impl Mirror {
         first_difference(&old.parse().ok()?, &copy.objects.get(object)?.parse().ok()?)
     }
 
-    /// Those of `written` that the kubeconfig's user may not watch, and that are therefore not compared.
+    /// The resources in `written` that the kubeconfig's user may not watch, and that are therefore not compared.
     pub(crate) fn unseen<'a>(&self, written: impl Iterator<Item = &'a Key>) -> BTreeSet<Key> {
         let copy = lock(&self.copy);
         let state = |key: &Key| copy.watches.get(key).copied();

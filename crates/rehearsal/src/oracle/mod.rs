@@ -1,7 +1,7 @@
 //! Decides whether a controller did its job, by comparing a run with two runs that had no faults.
 //!
-//! `mirror` keeps a copy of the clusters. The rest is pure: `normalize` removes what is mere history, `compare` masks what
-//! differs between the two reference runs and reports the other differences, and `changes` counts deletions.
+//! `mirror` keeps a copy of the clusters. The rest is pure: `normalize` removes incidental fields, `compare` reports
+//! differences where the two reference runs agree, `changes` counts deletions, and `secrets` finds values to hide.
 
 mod changes;
 mod compare;
@@ -31,7 +31,7 @@ use crate::{
     layers::record::{Target, clipped, slashed},
 };
 
-/// The most namespaces and objects that a scope names.
+/// The most entries in a `Footprint`.
 const MAX_SCOPE: usize = 10_000;
 
 /// Names an object in one of a run's clusters.
@@ -79,8 +79,8 @@ impl fmt::Display for Key {
     }
 }
 
-/// The objects that count: those in a namespace that was written to, and those without a namespace that were written
-/// themselves. So the rest of a shared cluster can change freely.
+/// The objects that are compared: all in a namespace that was written to, and the cluster-scoped objects that were
+/// written. The rest of a shared cluster can then change freely.
 #[derive(Clone, Default)]
 pub(crate) struct Footprint(BTreeSet<Key>);
 
@@ -95,7 +95,7 @@ impl Footprint {
         Self(clusters.iter().map(key).collect())
     }
 
-    /// `object` has no name if the server was to generate one.
+    /// A cluster-scoped `object` without a name, as from a `generateName`, adds its whole resource.
     pub(super) fn add(&mut self, object: Key) {
         if self.0.len() < MAX_SCOPE {
             self.0.insert(Self::entry_for(&object));
@@ -128,7 +128,7 @@ impl Footprint {
 /// Every object at one moment, as JSON.
 pub(crate) type ClusterState = BTreeMap<Key, Arc<str>>;
 
-/// Whether `difference` is a claim that a skipped state would have left behind, as a StatefulSet's Pods do.
+/// Whether `difference` is a missing PVC that nothing uses, such as a StatefulSet leaves behind after a scale-down.
 pub(super) fn is_missing_leftover(difference: &Difference, expected: &ClusterState) -> bool {
     let Difference { object, path, found, .. } = difference;
     let usage = format!(r#""claimName":"{}""#, object.name);
@@ -141,7 +141,7 @@ pub(super) fn is_missing_leftover(difference: &Difference, expected: &ClusterSta
 
 /// What one run without faults did.
 pub(crate) struct Trace {
-    /// The states that other runs must reach too, in their order.
+    /// The states that a run with faults must also reach, in order.
     pub(super) states: Vec<ClusterState>,
     pub(super) changes: Changes,
     pub(super) has_written: bool,
@@ -151,7 +151,7 @@ pub(crate) struct Trace {
 }
 
 impl Trace {
-    /// Whether both runs ended each stage with the same numbers of objects, and reacted alike.
+    /// Whether both runs have the same numbers of objects in each state, and both or neither reacted to the last step.
     pub(super) fn agrees_with(&self, other: &Self) -> bool {
         let mut scope = self.scope.clone();
         scope.include(&other.scope);

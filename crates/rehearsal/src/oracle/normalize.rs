@@ -1,4 +1,4 @@
-//! Removes from objects what says nothing about a controller's work: what the user ignores, and mere history.
+//! Removes what says nothing about a controller's work: fields that the user ignores, and traces of an object's past.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -10,13 +10,13 @@ use serde_json::Value;
 
 use super::{ClusterState, Footprint, Key};
 
-/// The characters of the five that the API server appends to a `generateName`.
+/// The alphabet of the five characters that the API server appends to a `generateName`.
 const RANDOM_LETTERS: &str = "bcdfghjklmnpqrstvwxz2456789";
-/// A time this near to the present was read from a clock. Any other was given by somebody, and is compared.
+/// A timestamp this near to the present is taken for a clock reading, and is masked. Any other is compared.
 const CLOCK_RANGE: SignedDuration = SignedDuration::from_hours(24);
 /// Stands for an address or a port that the API server has picked.
 const ALLOCATED: &str = "<allocated>";
-/// Annotations and labels that record how an object came to be as it is.
+/// Annotations and labels that record an object's past, not its state.
 const HISTORY_KEYS: [&str; 4] = [
     "deployment.kubernetes.io/desired-replicas",
     "deployment.kubernetes.io/max-replicas",
@@ -55,14 +55,14 @@ impl Ignored {
     }
 }
 
-/// The object as the mirror keeps it. A write that changes nothing in this form does not unsettle the cluster.
+/// The object as the mirror stores it. A write that leaves this form unchanged does not restart the wait to settle.
 pub(super) fn stored(resource: &str, mut object: DynamicObject, ignore: &[Ignored]) -> Value {
-    // A node port that no writer owns was picked by the API server.
+    // A node port that no field manager owns was allocated by the API server.
     let mut owned =
         object.metadata.managed_fields.iter().flatten().filter_map(|entry| entry.fields_v1.as_ref());
     let has_picked_ports =
         resource == "services" && !owned.any(|fields| fields.0.to_string().contains("f:nodePort"));
-    // Lists leave out the type of their items, and events do not.
+    // List items lack `apiVersion` and `kind`, whereas objects in watch events have them.
     object.types = None;
     object.metadata.managed_fields = None;
     object.metadata.resource_version = None;
@@ -100,7 +100,7 @@ fn remove(value: &mut Value, path: &[String]) {
     }
 }
 
-/// The objects in a scope, ready to compare. Those with generated names are together under `prefix*`.
+/// The objects in a `Footprint`, ready to compare. Objects with generated names share the key `prefix*`.
 pub(super) type State = BTreeMap<Key, Vec<Value>>;
 
 pub(super) fn state(snapshot: &ClusterState, scope: &Footprint) -> State {
@@ -119,7 +119,7 @@ pub(super) fn state(snapshot: &ClusterState, scope: &Footprint) -> State {
         if let Some(metadata) = object["metadata"].as_object_mut() {
             metadata.retain(|field, _| !["creationTimestamp", "selfLink", "uid"].contains(&field.as_str()));
         }
-        // The keys of a ConfigMap or a Secret are its author's own, and mean nothing to Kubernetes.
+        // The keys under `data` are the user's own, so keep even one named `generation`, which `clean` would drop.
         let data = object.get_mut("data").filter(|data| data.is_object()).map(Value::take);
         cleaner.clean(&mut object);
         for (key, mut value) in data.into_iter().filter_map(|data| data.as_object().cloned()).flatten() {
@@ -131,7 +131,7 @@ pub(super) fn state(snapshot: &ClusterState, scope: &Footprint) -> State {
     state
 }
 
-/// The `generateName`, if the name was made from it. A StatefulSet's Pods have one too, but names of their own.
+/// The `generateName`, if the name was generated from it. A StatefulSet's Pods have the field, but fixed names.
 pub(super) fn name_prefix(metadata: &Value) -> Option<&str> {
     let prefix = metadata["generateName"].as_str()?;
     let name = metadata["name"].as_str()?;
@@ -140,7 +140,7 @@ pub(super) fn name_prefix(metadata: &Value) -> Option<&str> {
     (is_from_prefix && suffix.chars().all(|letter| RANDOM_LETTERS.contains(letter))).then_some(prefix)
 }
 
-/// Whether objects of this resource are kept as earlier revisions of another, and pruned as such.
+/// Whether objects of this resource are revisions of another object, whose controller prunes them.
 pub(super) fn is_revision(resource: &str) -> bool {
     matches!(resource, "controllerrevisions.apps" | "replicasets.apps")
 }
@@ -152,7 +152,7 @@ fn is_history(resource: &str, object: &Value) -> bool {
 }
 
 struct Cleaner {
-    /// Those of the objects that exist. A reference to any other UID stays as it is, and so shows as a difference.
+    /// The UIDs of existing objects, which are masked. A dangling UID is kept, and so shows as a difference.
     uids: HashSet<String>,
     now: Timestamp,
 }
@@ -202,7 +202,7 @@ fn is_headless(address: &Value) -> bool {
     address == "None" || address[0] == "None"
 }
 
-/// Elsewhere an empty map can mean something, as `emptyDir: {}` does.
+/// Whether the field is an empty map that equals an absent one. Elsewhere, as in `emptyDir: {}`, the two differ.
 fn is_blank_map(key: &str, field: &Value) -> bool {
     matches!(key, "annotations" | "labels" | "data" | "status" | "uncountedTerminatedPods")
         && field.as_object().is_some_and(|fields| fields.is_empty())

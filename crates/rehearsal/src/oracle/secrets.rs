@@ -5,19 +5,18 @@ use std::collections::HashSet;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
 
-/// A shorter value would be found in other text by chance.
+/// A shorter value would match unrelated strings by chance.
 const MIN_LEN: usize = 6;
-/// Of a longer value only the beginning is kept, which any whole copy has too.
+/// Only this much of a value is kept, since any full copy contains the prefix too.
 const MAX_LEN: usize = 64;
-/// With more values than this, every text counts as secret.
+/// With more values than this, every string counts as secret.
 const MAX_VALUES: usize = 200_000;
 
-/// Each value encoded and not, as it would stand in JSON text.
+/// Each value in base64 and decoded, escaped as in a JSON string.
 #[derive(Clone, Default)]
 pub(crate) struct SecretValues(HashSet<String>);
 
 impl SecretValues {
-    /// `secret` is an object with `data` and `type`.
     pub(super) fn add(&mut self, secret: &Value) {
         let is_public =
             |key: &str| key == "namespace" && secret["type"] == "kubernetes.io/service-account-token";

@@ -13,7 +13,7 @@ fn scope() -> Footprint {
     Footprint([Key { namespace: "n".into(), ..Key::default() }].into())
 }
 
-/// From YAML such as `a: {data: {x: 1}}, secrets/b: {}`, in which `NOW` is a time that differs in each call.
+/// Builds a state from YAML such as `a: {data: {x: 1}}, secrets/b: {}`. `NOW` stands for the current time.
 fn snapshot(yaml: &str) -> ClusterState {
     let yaml = yaml.replace("NOW", &format!("'{}'", jiff::Timestamp::now()));
     let objects: BTreeMap<String, Value> = serde_saphyr::from_str(&format!("{{{yaml}}}")).unwrap();
@@ -150,7 +150,7 @@ fn only_what_was_written_to_is_in_scope() {
     assert_eq!(objects.map(|object| scope.contains(&object)), [true, true, true, false, false]);
 }
 
-/// `+a` makes `a`, `+a<b` makes it for the last `b` that was made, `+a*` makes it with a generated name, and `-a` deletes it.
+/// `+a` creates `a`, `+a<b` with the latest `b` as its owner, and `+a*` with a generated name. `-a` deletes it.
 fn changes(script: &str) -> Changes {
     let mut changes = Changes::default();
     let mut uids = BTreeMap::new();

@@ -16,9 +16,9 @@ use crate::{
     oracle::{ClusterState, Key},
 };
 
-/// Writes this close together are taken for parts of one piece of work.
+/// Writes this close together count as parts of one reconcile.
 const CLOSE: Duration = Duration::from_secs(1);
-/// Of the writes in one step that differ only in their number, this many and the last get plans.
+/// Of a step's writes that differ only in `nth`, the first this many and the last get plans.
 const MAX_REPEATS: usize = 2;
 
 /// How likely a plan is to find something.
@@ -39,7 +39,7 @@ impl Priority {
     }
 }
 
-/// The objects that were written under the same name in both reference runs. Any other name is random.
+/// The objects that have the same name in both reference transcripts. Any other name counts as random.
 pub(crate) struct SteadyNames(HashSet<Key>);
 
 impl SteadyNames {
@@ -50,7 +50,7 @@ impl SteadyNames {
         Self(&first & &second)
     }
 
-    /// Names the first write of this kind. `None` if `entry` is no write.
+    /// The `WriteId` that fits `entry`, with `nth` set to 1. `None` unless `entry` is a write that changed its object.
     pub(crate) fn id_of(&self, entry: &TranscriptEntry) -> Option<WriteId> {
         let Target { resource, subresource, namespace, name, .. } = &entry.object;
         Some(WriteId {
@@ -68,10 +68,10 @@ impl SteadyNames {
 struct Write<'a> {
     id: WriteId,
     entry: &'a TranscriptEntry,
-    /// The writes to other objects just before and after it.
+    /// The nearest earlier and later writes to other objects, within `CLOSE`.
     previous: Option<&'a TranscriptEntry>,
     next: Option<&'a TranscriptEntry>,
-    /// The last news before it in its step.
+    /// The last event for another writer's change that came before this write, in the same step.
     prompt: Option<&'a TranscriptEntry>,
 }
 
@@ -172,7 +172,7 @@ impl<'a> Deriver<'a> {
         entries.iter().any(|entry| entry.is_deletion() || entry.change == Change::Event(EventType::Deleted))
     }
 
-    /// A crash leaves the next write undone, a lost answer invites a repeat, and a failure leaves this write undone.
+    /// Adds the `crash`, `lost-answer` and `failed-write` plans for one write.
     fn at_write(&mut self, Write { id, entry, previous, next, .. }: &Write<'_>) {
         let plan = |kind| Plan { write: Some(id.clone()), ..Plan::new(kind, entry.step) };
         let is_own_work = id.subresource.is_empty();
@@ -208,8 +208,8 @@ impl<'a> Deriver<'a> {
         }
     }
 
-    /// An old view makes the controller repeat a write. That matters once the write has been undone, unless it has a
-    /// precondition, which the server would refuse.
+    /// Adds `stale` plans that go back to just before a write, so that the controller repeats it. A repeat does harm
+    /// only once the write has been undone, and only without a precondition, which would make the server refuse it.
     fn stale_before(&mut self, Write { id, entry, prompt, .. }: &Write<'_>) {
         let Change::Write { has_precondition: false, .. } = entry.change else { return };
         let step = entry.step;
@@ -234,7 +234,7 @@ impl<'a> Deriver<'a> {
         }
     }
 
-    /// The controller sees one resource as it was before the next step, and the others as they are after it.
+    /// Adds `stale` plans that show the state at the end of `step` to a controller restarted after the next step.
     fn stale_after(&mut self, step: usize) {
         let until = step + 1;
         if !self.has_writes(until) {
@@ -249,7 +249,8 @@ impl<'a> Deriver<'a> {
         }
     }
 
-    /// The controller does not see its own write. That matters most if it does see the next, which is to another resource.
+    /// Adds `lag` plans that delay the event of the controller's own write, which matters most if its next write is to
+    /// another resource.
     fn lag_behind(&mut self, Write { id, entry, next, .. }: &Write<'_>) {
         let step = entry.step;
         let resource = id.resource.as_str();
@@ -266,7 +267,7 @@ impl<'a> Deriver<'a> {
         let priority =
             Priority::of(makes_random_name || entry.is_deletion(), precedes_other && id.verb != Verb::Create);
         self.add(priority, plan.clone());
-        // Only the events of another resource can make it act meanwhile.
+        // A lag that lasts through the next step tests something only if another resource triggers that step.
         if step < self.last_step()
             && self.trigger(step + 1).is_some_and(|next| next != resource)
             && self.has_writes(step + 1)
@@ -288,7 +289,7 @@ impl<'a> Deriver<'a> {
             let has_deletion = self.has_deletion(step) || self.has_deletion(until);
             let plan = |kind| Plan { until: is_longer.then_some(until), ..Plan::new(kind, step) };
             self.add(Priority::of(is_longer || has_deletion, true), plan(PlanKind::Missed));
-            // If the late resource is the one through which the last step is seen, the controller merely starts late.
+            // Delaying the resource that triggers step `until` would only make the controller start late.
             for resource in
                 resources.iter().filter(|resource| self.trigger(until) != Some(resource)).collect::<Vec<_>>()
             {

@@ -53,7 +53,7 @@ impl PlanKind {
     pub const ALL: [Self; 6] =
         [Self::Crash, Self::LostAnswer, Self::FailedWrite, Self::Stale, Self::Lag, Self::Missed];
 
-    /// How such a disturbance comes about in a real cluster.
+    /// How this kind of disturbance happens in a real cluster.
     pub(super) fn in_production(self) -> &'static str {
         match self {
             Self::Crash => {
@@ -86,9 +86,9 @@ impl PlanKind {
 pub struct Plan {
     version: u32,
     pub(crate) kind: PlanKind,
-    /// The step in which the moment falls.
+    /// The workload step in which the plan's moment falls: the point at which it acts.
     pub(crate) step: usize,
-    /// The write that marks the moment. Without one, `lag` and `missed` begin with the step, and `stale` shows its end.
+    /// The write that marks the moment. Without one, `lag` and `missed` begin with `step`, and `stale` shows its end.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) write: Option<WriteId>,
     /// The step after which `lag` and `missed` end, or `stale` restarts COMMAND.
@@ -176,7 +176,7 @@ impl Plan {
         self.code.unwrap_or(500)
     }
 
-    /// The same for one plan and seed on every machine that has the same build.
+    /// A hash that is the same on every machine with the same build, as `--part` needs.
     pub(super) fn digest(&self, seed: u64) -> u64 {
         let mut hasher = DefaultHasher::new();
         (seed, self).hash(&mut hasher);

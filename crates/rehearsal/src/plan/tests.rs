@@ -9,8 +9,8 @@ use crate::{
     oracle::{ClusterState, Key},
 };
 
-/// A line for each step from step 0 on, with entries such as `ADDED owners/w` and `create pods/a`. An update has a precondition.
-/// The states hold what has been created and not deleted. A name such as `v7` is also the version.
+/// Parses a line for each step from 0 on, with entries such as `ADDED owners/w` and `create pods/a`. An update has a
+/// precondition. A name such as `v7` also sets the version. The states hold what was created and not deleted.
 fn transcript(steps: &str, listed_at_any_version: &[&str]) -> (Transcript, Vec<ClusterState>) {
     let mut transcript = Transcript::default();
     let mut state = ClusterState::new();

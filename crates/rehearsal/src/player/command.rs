@@ -1,4 +1,4 @@
-//! Runs COMMAND: restarts it after a failure if the scenario says so, and with `--once` starts it anew for each phase.
+//! Runs COMMAND, and restarts it after a failure if the scenario says so, or for each phase with `--once`.
 
 use std::{cell::Cell, ffi::OsString, path::PathBuf, time::Duration};
 
@@ -17,12 +17,12 @@ const MAX_RESTART_DELAY: Duration = Duration::from_secs(10);
 pub(super) struct Supervisor<'a> {
     stage: &'a Stage<'a>,
     journal: &'a Journal,
-    /// For each cluster, the kubeconfig that leads through its gate.
+    /// For each cluster, the kubeconfig that points to its gate.
     kubeconfigs: Vec<PathBuf>,
     phase: watch::Sender<u64>,
-    /// The phase in which the last life began, if that life has ended and is not due for a restart.
+    /// The phase in which COMMAND last started, if it has exited and is not due for a restart.
     ended: Cell<Option<u64>>,
-    /// The band of the present life on the timeline.
+    /// The timeline band of the current COMMAND process.
     band: Cell<usize>,
 }
 
@@ -38,7 +38,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// With `--once`, COMMAND now starts again, as soon as it is not running.
+    /// With `--once`, makes COMMAND start again as soon as it is not running.
     pub(super) fn begin_phase(&self) {
         if self.stage.context.is_once {
             self.phase.send_modify(|phase| *phase += 1);
@@ -50,7 +50,7 @@ impl<'a> Supervisor<'a> {
         self.ended.get() == Some(*self.phase.borrow())
     }
 
-    /// Returns only if the scenario must end. The caller must stop `group`.
+    /// Runs and restarts COMMAND. Returns only if the scenario must end, and the caller must then stop `group`.
     pub(super) async fn run(&self, restart: Restart, group: &mut Option<ProcessGroup>) -> Halt {
         let mut delay = FIRST_RESTART_DELAY;
         loop {
@@ -88,7 +88,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// Sends SIGKILL. Call it when the future of `run` has been dropped, and then call `run` again.
+    /// Sends SIGKILL to COMMAND. Drop the future of `run` first, and call `run` again to restart it.
     pub(super) fn kill(&self, group: &mut Option<ProcessGroup>) {
         *group = None;
         self.journal.end(self.band.get(), ", and is killed");

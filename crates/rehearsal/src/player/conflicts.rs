@@ -1,7 +1,7 @@
-//! Makes a fault's 409 as true as a real one.
+//! Follows an injected 409 with the watch event that a real conflict would bring.
 //!
-//! A real conflict means that somebody else has written the object, so an event is on its way, and a sound controller may
-//! wait for it. If a client does not repeat a write that a fault refused with 409, this gives it that event.
+//! A real conflict means that another client has written the object, so a correct controller may wait for that event
+//! instead of retrying. If a write that a fault refused with 409 is not retried, this module causes an event.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -14,7 +14,7 @@ use crate::{judge::refused_writes, layers::record::Target};
 
 /// How long a client has to repeat the write by itself.
 const GRACE: Duration = Duration::from_secs(1);
-/// The most objects that are touched at one look.
+/// The most objects that are touched in one pass.
 const MAX_OBJECTS: usize = 50;
 const MANAGER: &str = "shardgate-conflict";
 
@@ -39,7 +39,7 @@ impl Run<'_> {
         }
     }
 
-    /// Adds an entry to the object's managed fields, and removes it. Unlike an annotation, no controller copies that.
+    /// Causes events by adding and removing a `managedFields` entry, which no controller copies, unlike an annotation.
     async fn touch(&self, object: &Target) -> Option<()> {
         let cluster = self.stage.clusters.iter().find(|cluster| cluster.name == object.cluster)?;
         let resource = cluster.resource(&object.resource).await.ok()??;

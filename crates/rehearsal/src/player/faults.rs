@@ -35,7 +35,8 @@ impl<'a> ArmedFaults<'a> {
         Self { run, all: Vec::new() }
     }
 
-    /// `match.clusters` picks among the run's clusters by name. Other names are workspaces, for the first gate to match.
+    /// Adds a fault. If `match.clusters` names only the run's clusters, their gates get it. Otherwise the names are kcp
+    /// workspaces, which the first gate matches.
     pub(super) fn arm(&mut self, step: usize, name: &FaultName, spec: &Spec) -> anyhow::Result<()> {
         self.clear(std::slice::from_ref(name));
         let known = self.run.stage.context.cluster_names();

@@ -1,4 +1,4 @@
-//! What a run records besides the requests: timeline bands, the lives of COMMAND, and the findings so far.
+//! What a run records besides the requests: timeline bands, COMMAND's starts and crashes, and the findings so far.
 
 use std::{
     cell::{RefCell, RefMut},
@@ -19,7 +19,7 @@ use crate::{
 /// The state of a running scenario. Only the futures of one task share it, so a `RefCell` is enough.
 pub(super) struct Journal {
     pub(super) log: Arc<Log>,
-    /// The run's name in the log of requests.
+    /// The run's name in the `--requests` file.
     run: String,
     observer: Arc<dyn RunObserver>,
     lives: RefCell<Lives>,
@@ -75,7 +75,7 @@ impl Journal {
         self.end_within(band, Duration::MAX, more_detail);
     }
 
-    /// Gives a band a length, for something that itself takes no time.
+    /// Ends a band no sooner than `length` after it began, so that a brief action is still visible.
     pub(super) fn end_after(&self, band: usize, length: Duration) {
         if let Some(band) = self.notes.borrow_mut().timeline.bands.get_mut(band) {
             band.to = Some(self.log.now().max(band.from + length));
@@ -98,7 +98,7 @@ impl Journal {
             .with_exchanges(|all| use_them(&all[all.partition_point(|exchange| exchange.began < since)..]))
     }
 
-    /// A finding for this moment. Its evidence is the last requests for `resource`, or for any if there are none.
+    /// Builds a finding at the current time. Its evidence is the last requests for `resource`, or else for any.
     pub(super) fn finding(&self, kind: Kind, resource: &str, message: String) -> Finding {
         let found = self.log.with_exchanges(|exchanges| {
             let is_any =
@@ -114,7 +114,7 @@ impl Journal {
         self.notes.borrow_mut().findings.extend(findings);
     }
 
-    /// The lists and watches of lives that have not ended for good.
+    /// Calls `use_it` with the requests since COMMAND last exited for good or was killed.
     fn with_recording<T>(&self, use_it: impl FnOnce(Recording<'_>) -> T) -> T {
         let lives = self.lives.borrow();
         self.requests_since(lives.last_end, |exchanges| {
@@ -132,8 +132,8 @@ impl Journal {
         resources
     }
 
-    /// Reports what has not recovered within `limit`, and returns whether there is any. This is judged at once, because the
-    /// client may recover later.
+    /// Reports what has not recovered within `limit`, and returns whether there was anything. The rule cannot wait for
+    /// the final `judge`, because the client may have recovered by then.
     pub(super) fn judge_recovery(&self, limit: Duration) -> bool {
         let mut found = self.with_recording(|all| Vec::from_iter(never_recovered(all, limit)));
         let now = self.log.now();

@@ -1,4 +1,4 @@
-//! The lives of COMMAND in one run, and whether it has stopped crashing.
+//! Tracks COMMAND's lives, each from a start to an exit, to tell a restart from a crash loop.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use std::time::Duration;
 pub(super) const MAX_CRASHES: usize = 1000;
 /// After a crash, COMMAND must live at least this long to count as running.
 const MIN_UPTIME: Duration = Duration::from_secs(3);
-/// A life that a fault cut short says little about the next, which therefore need not outlast more of it than this.
+/// A life that crashed under a fault counts as at most this long, since it says little about the next life.
 const MAX_PROVOKED_LIFE: Duration = Duration::from_secs(40);
 
 #[derive(Default)]
@@ -42,7 +42,7 @@ impl Lives {
         })
     }
 
-    /// For when the time to recover, which began at `since`, is over. A life that is only too young to be stable passes.
+    /// Call when the recovery time, which began at `since`, is over. One recent restart under a fault is no loop.
     pub(super) fn is_in_a_crash_loop(&self, since: Duration, now: Duration) -> bool {
         let is_suspect = self.last_crashed.is_some_and(|(_, was_provoked)| !was_provoked)
             || self.crashes.iter().filter(|at| **at >= since).count() > 1

@@ -1,5 +1,5 @@
-//! Plays scenarios. Each gets a stage, fresh gates and a fresh COMMAND; then come its steps, the wait for recovery, the rest
-//! of the workload, and the verdict. `trial` plays a plan of `shardgate explore` with the same parts.
+//! Plays scenarios. Each gets a stage, new gates and a new COMMAND process, and then runs its steps, the wait for
+//! recovery and the rest of the workload. `trial` plays a plan of `shardgate explore` with the same parts.
 
 mod command;
 mod conflicts;
@@ -67,12 +67,11 @@ impl Halt {
     }
 }
 
-/// What a run is for.
 #[derive(Clone, Copy)]
 enum Purpose<'a> {
-    /// Learning what the workload leads to without faults. The runs for that count from 1.
+    /// A run without faults, numbered from 1, that records the states which the workload leads to.
     Reference(usize),
-    /// With a reference if there is a workload.
+    /// A run with faults. It has a reference to compare with if there is a workload.
     Test(Option<&'a Reference>),
 }
 
@@ -192,10 +191,10 @@ async fn play(
     Ok((outcome, trace))
 }
 
-/// Drops the findings that the state has disproved, and sets the error of a run whose verdict would mislead.
+/// Drops the findings that the cluster's state disproves, and sets `error` if the verdict would mislead.
 async fn conclude(outcome: &mut Outcome, stage: &Stage<'_>, untested: Option<String>) {
     if stage.context.workload.is_some() {
-        // A controller may want several objects alike, so only a surplus shows that one was made by mistake.
+        // A controller may create identical objects on purpose, so only an extra object proves a `duplicate-create`.
         let differences =
             Vec::from_iter(outcome.findings.iter().flat_map(|finding| finding.differences.clone()));
         let has_surplus = |resource: &str| {
@@ -222,7 +221,7 @@ async fn conclude(outcome: &mut Outcome, stage: &Stage<'_>, untested: Option<Str
     outcome.warnings.extend(is_absent.then(|| absence.into()));
 }
 
-/// Returns a gate for each cluster, and the kubeconfig that leads through it.
+/// Starts a gate for each cluster. Also returns the kubeconfigs that point to the gates.
 async fn start_gates(
     stage: &Stage<'_>,
     log: &Arc<Log>,
@@ -247,7 +246,7 @@ async fn start_gates(
 async fn tick(journal: &Journal, worker: Option<&Worker<'_>>) -> Infallible {
     loop {
         sleep(TICK).await;
-        // First, because the journal drops old requests.
+        // Observe first, because `journal.tick` drops old requests.
         worker.inspect(|worker| worker.settling.observe());
         journal.tick();
     }

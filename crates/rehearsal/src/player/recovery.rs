@@ -13,7 +13,7 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(200);
-/// Each look at refused writes asks the cluster about this many at most, and the looks are this far apart.
+/// The most refused writes that one poll checks against the cluster.
 const MAX_REFUSED_WRITES: usize = 50;
 const REFUSED_WRITES_POLL: Duration = Duration::from_millis(500);
 
@@ -37,8 +37,8 @@ impl Run<'_> {
         }
     }
 
-    /// Waits until every refused write has been made good and, with `--once`, COMMAND has ended. Reports what is missing at
-    /// the `deadline`.
+    /// Waits until the client has repeated every refused write and, with `--once`, has exited. At the `deadline`,
+    /// reports the writes that are left.
     pub(super) async fn until_work_is_done(&self, deadline: Instant) {
         loop {
             let has_ended = self.command.has_ended();
@@ -76,7 +76,7 @@ impl Run<'_> {
         abandoned
     }
 
-    /// Whether somebody else has since written or deleted the object of a refused write. `None` if that is unknown.
+    /// Whether another client has since written or deleted the object of a refused write. `None` if that is unknown.
     async fn is_moot(&self, refused: &Exchange) -> Option<bool> {
         let target =
             Some(&refused.target).filter(|target| !target.name.is_empty() && target.workspace.is_empty())?;

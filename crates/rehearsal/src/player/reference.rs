@@ -4,10 +4,10 @@ use anyhow::{Context, anyhow};
 
 use crate::{Outcome, RunContext, judge::Kind, oracle::Trace};
 
-/// `run` plays the run with that number. It returns its trace unless it ended early, and whatever else the caller needs.
+/// `run` plays one numbered run, and returns its outcome, its trace unless it ended early, and the caller's own data.
 ///
-/// What differs between the two is never compared. So if one of them did less than the other, as a first run does while
-/// something is still being set up, a third takes its place.
+/// Whatever differs between the two runs is never compared. So if one did less than the other, as a first run does
+/// while something is still being set up, a third run replaces it.
 pub(super) async fn learn<T>(
     context: &RunContext,
     is_parallel: bool,

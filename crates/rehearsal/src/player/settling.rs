@@ -1,4 +1,4 @@
-//! Tells when COMMAND is at work and the clusters have come to rest.
+//! Detects when COMMAND is leading and watching, and when the clusters have stopped changing.
 
 use std::{
     cell::{Cell, RefCell},
@@ -17,11 +17,11 @@ use crate::{
 };
 
 pub(super) const POLL: Duration = Duration::from_millis(100);
-/// A client that has not watched after this long is taken to poll instead.
+/// A client that has opened no watch after this long is assumed to poll.
 const TIME_TO_WATCH: Duration = Duration::from_secs(5);
-/// A client that has read a lock this recently, and has never written one, is waiting to lead.
+/// A client that has read a lock this recently, and has not written one, is waiting to become the leader.
 const CANDIDACY: Duration = Duration::from_secs(15);
-/// The most resources that are told apart in COMMAND's requests.
+/// The most resources that `Seen` tracks.
 const MAX_RESOURCES: usize = 2000;
 
 pub(super) struct Settling<'a> {
@@ -29,7 +29,7 @@ pub(super) struct Settling<'a> {
     pub(super) mirror: Mirror,
     /// The workload's `settle`.
     pub(super) quiet_time: Duration,
-    /// The last step, or the last sign that COMMAND is still starting.
+    /// The time of the last step, or of the last sign that COMMAND is still starting.
     stirred_at: Cell<Instant>,
     seen: RefCell<Seen>,
 }
@@ -39,9 +39,9 @@ pub(super) struct Settling<'a> {
 struct Seen {
     last_id: u64,
     last_write: Option<Duration>,
-    /// The resources that it has written to, each with a namespace.
+    /// The resources that COMMAND has written to, each with a namespace.
     written: BTreeSet<Key>,
-    /// The start of its present life, and the resources that it has asked for since.
+    /// When the current COMMAND process started, and the resources that it has requested.
     life: (Option<Duration>, HashSet<Key>),
 }
 
@@ -50,12 +50,12 @@ impl<'a> Settling<'a> {
         Self { run, mirror, quiet_time, stirred_at: Instant::now().into(), seen: RefCell::default() }
     }
 
-    /// Makes the quiet time begin again.
+    /// Restarts the wait for `quiet_time`.
     pub(super) fn stir(&self) {
         self.stirred_at.set(Instant::now());
     }
 
-    /// Takes in the requests that have come since the last call.
+    /// Updates `seen` and the stage's scope from the requests since the last call.
     pub(super) fn observe(&self) {
         let seen = &mut *self.seen.borrow_mut();
         let life = self.run.journal.lives().running_since;
@@ -92,7 +92,7 @@ impl<'a> Settling<'a> {
         self.mirror.unseen(self.seen.borrow().written.iter())
     }
 
-    /// What COMMAND has yet to do before it is at work.
+    /// What COMMAND has yet to do before it is ready, such as "to lead". `None` if it is ready or has exited.
     fn lacks(&self) -> Option<&'static str> {
         let journal = self.run.journal;
         if self.run.command.has_ended() {
@@ -112,7 +112,7 @@ impl<'a> Settling<'a> {
         self.run.journal.log.with_exchanges(|all| all.iter().rev().any(is_hindrance))
     }
 
-    /// Waits until COMMAND leads and watches. Under faults, it gives up as soon as they hinder that.
+    /// Waits until COMMAND leads and watches. With `is_under_faults`, returns as soon as a fault prevents that.
     pub(super) async fn until_at_work(&self, is_under_faults: bool) -> anyhow::Result<()> {
         let limit = self.run.stage.context.start_within;
         let deadline = Instant::now() + limit;
@@ -182,7 +182,7 @@ impl<'a> Settling<'a> {
         Ok(())
     }
 
-    /// Takes in resources that have been added, as by a controller that installs its own CRDs.
+    /// Makes the mirror watch newly served resources, such as CRDs that the controller installs itself.
     pub(super) async fn catch_up(&self) -> anyhow::Result<()> {
         self.observe();
         let scope = self.run.stage.scope.borrow().clone();
@@ -190,7 +190,7 @@ impl<'a> Settling<'a> {
     }
 }
 
-/// `life` is the requests since COMMAND last started.
+/// `life` holds the requests since COMMAND last started.
 fn lacks(life: &[Exchange], now: Duration, is_lock: impl Fn(&Exchange) -> bool) -> Option<&'static str> {
     let Some(first) = life.first() else { return Some("to make a request") };
     let won = life.iter().find(|e| e.verb.has_object() && e.is_lock && e.is_accepted());

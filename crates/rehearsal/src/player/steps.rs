@@ -1,4 +1,4 @@
-//! Carries out a scenario's steps.
+//! Runs a scenario's steps.
 
 use std::{sync::atomic::Ordering, time::Duration};
 
@@ -77,7 +77,7 @@ impl<'a> StepRunner<'a> {
             if !matches!(step, Step::Migrate(_)) {
                 self.begin_work_if_due();
             }
-            // The workload must be played under the faults, and in the same order as in the reference runs.
+            // Before such a step, let the workload finish: it must run under the faults, in the reference runs' order.
             if step.changes_objects() || matches!(step, Step::Clear(_) | Step::Check(_)) {
                 self.until_work_has_paused().await;
             }
@@ -103,7 +103,7 @@ impl<'a> StepRunner<'a> {
         self.wait(FINAL_RETRY_WAIT, || false).await;
         let deadline = Instant::now() + self.scenario.recover_within;
         self.recover(self.scenario.recover_within).await?;
-        // A workload's later steps can make a refused write needless, so there the state decides.
+        // A workload's later steps can make a refused write needless, so with one, the state comparison decides.
         if self.worker.is_none() {
             run.until_work_is_done(deadline).await;
         }
@@ -182,7 +182,7 @@ impl<'a> StepRunner<'a> {
         Ok(())
     }
 
-    /// Whether no more requests can come in this phase. With `--once`, each step of the workload brings more.
+    /// Whether COMMAND can send no more requests in this phase. With `--once`, each workload step restarts it.
     fn is_over(&self) -> bool {
         self.run.command.has_ended()
             && !(self.run.stage.context.is_once && self.worker.is_some_and(Worker::is_busy))

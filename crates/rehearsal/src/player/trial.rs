@@ -31,19 +31,19 @@ use crate::{
     workload::Action,
 };
 
-/// Events are held for at most this many times the workload's `settle` in one step, since the cluster may never settle then.
+/// In one step, events are held for at most this many times `settle`, since the cluster may not settle without them.
 const MAX_HOLD: u32 = 5;
-/// Whatever its `settle`, a reference run bears a controller that pauses this long in the middle of its work.
+/// A reference run waits this long for further changes, whatever `settle` is, in case the controller only paused.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const NEVER_CAME: &str = "its moment never came";
-/// At the end of a run, a COMMAND that has failed must have been up again for this long.
+/// At the end of a run, a COMMAND that has crashed must have been up again for this long.
 const MIN_UPTIME: Duration = Duration::from_secs(5);
 
-/// What two runs without faults have shown. Their traces have the state after each step, from step 0 on.
+/// The results of the two runs without faults. Their traces have the state after each step, from step 0 on.
 pub(crate) struct Learnt {
     pub(crate) reference: Reference,
     pub(crate) histories: [Transcript; 2],
-    /// The first run's, for the report.
+    /// The first run's outcome, for the report.
     pub(crate) outcome: Outcome,
 }
 
@@ -62,7 +62,7 @@ pub(crate) struct Trial {
 pub(crate) enum Ending {
     /// The plan was carried out. The outcome has the findings, if there are any.
     Played,
-    /// The state differed from the reference's before anything had been done to COMMAND. The findings say how.
+    /// The state differed from the reference's before the plan acted. The findings say how.
     Diverged,
     /// The plan could not be carried out, for this reason.
     NotRun(String),
@@ -77,7 +77,7 @@ pub(crate) async fn learn_for_plans(context: &RunContext, is_parallel: bool) -> 
     Ok(Learnt { reference: [first.1, second.1], histories: [first.2, second.2], outcome: first.0 })
 }
 
-/// `patience` is how long the state may take to become the reference's.
+/// Runs one plan. `patience` is how long the cluster may take to reach the reference's state.
 pub(crate) async fn try_plan(
     context: &RunContext,
     plan: &Plan,
@@ -161,7 +161,7 @@ struct Player<'a> {
     run: &'a Run<'a>,
     workload: &'a Workload,
     worker: &'a Worker<'a>,
-    /// Its `reached` stands for the plan's moment, also if that is not a write.
+    /// `interceptor.reached` signals the plan's moment, even if that is not a write.
     interceptor: &'a Arc<Interceptor>,
     faults: RefCell<ArmedFaults<'a>>,
     moment: Cell<(Duration, usize)>,
@@ -179,7 +179,7 @@ impl Player<'_> {
                 return Err(anyhow!(obstacle).into());
             }
             self.worker.settle().await?;
-            // A reference that stops half way would spoil every plan, and there are only two to wait for.
+            // Wait beyond `settle`: a state recorded too early would spoil every plan, and reference runs are few.
             let has_paused = || settling.last_change().is_none_or(|(_, at)| at.elapsed() >= LONGEST_PAUSE);
             let deadline = Instant::now() + 4 * LONGEST_PAUSE;
             while !has_paused() && Instant::now() < deadline {
@@ -193,7 +193,7 @@ impl Player<'_> {
         Ok(self.worker.trace_of(states, Duration::ZERO))
     }
 
-    /// Runs COMMAND, and does what the plan does at its moment. It returns only if the run must end.
+    /// Runs COMMAND and, at the plan's moment, holds its events or kills it. Returns only if the run must end.
     async fn supervise(&self, plan: Option<&Plan>, group: &mut Option<ProcessGroup>) -> Halt {
         let Run { command, journal, stage, .. } = self.run;
         let Some(plan) = plan else { return command.run(Restart::Never, group).await };
@@ -240,7 +240,7 @@ impl Player<'_> {
         if self.has_begun() { Ending::Played } else { Ending::Diverged }
     }
 
-    /// For a plan whose moment is no write.
+    /// Signals the moment of a plan that has no breakpoint, and waits until `supervise` has acted on it.
     async fn begin(&self) {
         self.interceptor.reached.cancel();
         self.interceptor.resumed.cancelled().await;
@@ -294,8 +294,8 @@ impl Player<'_> {
         Ok(Ending::Played)
     }
 
-    /// Returns what kept the step from being played. A program does not say that it depends on COMMAND: it may wait for it,
-    /// or write to an object that only waits for COMMAND to let it go.
+    /// Plays a step while events are held, and returns the obstacle if it cannot. A `run` step may depend on COMMAND
+    /// unannounced: its program may wait for COMMAND, or write to an object that only awaits COMMAND's finalizer.
     async fn play_while_held(&self, task: Task<'_>, step: usize) -> Result<Option<String>, Halt> {
         let settling = &self.worker.settling;
         let title = self.workload.step_title(step);
@@ -315,7 +315,7 @@ impl Player<'_> {
         })
     }
 
-    /// Also lets COMMAND act. The error is the reason why the plan cannot be run.
+    /// Restarts COMMAND with stale lists, and lets it act. The error says why the plan cannot be run.
     async fn restart_onto_old_state(&self, plan: &Plan) -> Result<(), &'static str> {
         let version = self.old_version(plan).ok_or(NEVER_CAME)?;
         self.interceptor.state().old_state = Some(OldState { version, resource: plan.resource.clone() });
@@ -347,7 +347,7 @@ impl Player<'_> {
         let _ = timeout(MAX_HOLD * settling.quiet_time, settling.until_quiet()).await;
     }
 
-    /// Lets the held events go or, for `missed`, ends the watches so that they never come.
+    /// Releases the held events or, for `missed`, expires the watches so that the events are lost.
     async fn end_hold(&self, plan: &Plan) -> anyhow::Result<()> {
         let log = &self.run.journal.log;
         let is_open = |e: &&Exchange| e.verb == Verb::Watch && e.end.is_none();
@@ -366,7 +366,7 @@ impl Player<'_> {
         Ok(())
     }
 
-    /// Waits for the reference's state after `step`. Returns false, with findings, if it does not come or came needlessly.
+    /// Waits for the reference's state after `step`. Reports any differences or needless changes, and then returns false.
     async fn compare(&self, task: Task<'_>, step: usize) -> anyhow::Result<bool> {
         let worker = self.worker;
         let began = Instant::now();
@@ -386,7 +386,7 @@ impl Player<'_> {
                 self.interceptor.reached.run_until_cancelled(worker.converge(expected, None, limit)).await;
             differences = rest.transpose()?.unwrap_or_default();
         }
-        // The moment may have come just now, and COMMAND has yet to show what it makes of it.
+        // If the moment came during this wait, give COMMAND the full quiet time to react, and compare again.
         if differences.is_empty() && self.has_begun() && !had_begun {
             let wait =
                 worker.settling.quiet_time.saturating_sub(self.run.journal.log.now() - self.moment.get().0);
@@ -401,7 +401,7 @@ impl Player<'_> {
         Ok(!worker.report_needless_changes(task.reference.each_ref()) && differences.is_empty())
     }
 
-    /// A crash loop that begins in the last step leaves the state as it should be.
+    /// Reports a crash loop that begins in the last step, which the state comparison cannot see.
     async fn check_that_it_stays_up(&self, patience: Duration) {
         let journal = self.run.journal;
         let deadline = Instant::now() + patience + MIN_UPTIME;

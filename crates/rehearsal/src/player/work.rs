@@ -1,4 +1,4 @@
-//! Plays a workload's steps. In a reference run it records the states that they lead to, and in any other it compares them.
+//! Plays a workload's steps. A reference run records the resulting states, and other runs are compared with those.
 
 use std::{cell::Cell, convert::Infallible, time::Duration};
 
@@ -25,7 +25,7 @@ use crate::{
     workload::{Action, Progress},
 };
 
-/// The pause before a program is run again, if it has failed only in a run with faults.
+/// The pause before a failed `run` step is retried. Only a run with faults retries it.
 const PROGRAM_PAUSE: Duration = Duration::from_secs(1);
 /// The most differences that one finding keeps.
 const MAX_DIFFERENCES: usize = 20;
@@ -38,10 +38,10 @@ pub(super) struct Worker<'a> {
     pub(super) settling: Settling<'a>,
     /// The index of the next step.
     next: Cell<usize>,
-    /// Whether the steps are being played beside the scenario, which `begun` sets off.
+    /// Whether `play_when_begun` is playing steps concurrently with the scenario. `begun` wakes it.
     is_busy: Cell<bool>,
     begun: Notify,
-    /// Whether COMMAND has been kept from seeing some state, so that what that state leaves behind may be missing.
+    /// Whether a plan hid an intermediate state from COMMAND, so that the PVCs left from that state may be missing.
     pub(super) has_skipped_a_state: Cell<bool>,
 }
 
@@ -80,7 +80,7 @@ impl<'a> Worker<'a> {
         self.is_busy.get()
     }
 
-    /// Plays all steps but the last, once `begin` has been called. It returns only if that fails.
+    /// Plays all steps but the last, once `begin` has been called. Returns only on failure.
     pub(super) async fn play_when_begun(&self) -> Result<Infallible, Halt> {
         self.begun.notified().await;
         self.play_steps(usize::MAX).await?;
@@ -88,8 +88,8 @@ impl<'a> Worker<'a> {
         std::future::pending().await
     }
 
-    /// Plays up to `count` steps, but not the last, and lets the cluster settle. A step that faults make impossible is left,
-    /// with those after it, until the client has recovered.
+    /// Plays up to `count` steps, but never the last, and lets the cluster settle. If faults block a step, that step
+    /// and the later ones are put off until the client has recovered.
     pub(super) async fn play_steps(&self, count: usize) -> Result<(), Halt> {
         let end = self.next.get().saturating_add(count).min(self.workload.steps.len() - 1);
         while self.next.get() < end {
@@ -107,7 +107,7 @@ impl<'a> Worker<'a> {
         Ok(self.settle().await?)
     }
 
-    /// Only in a reference run is it an error that the cluster does not settle.
+    /// Waits until COMMAND is ready and the cluster is quiet. A timeout is an error only in a reference run.
     pub(super) async fn settle(&self) -> anyhow::Result<()> {
         let is_reference = self.reference.is_none();
         let at_work = self.settling.until_at_work(!is_reference).await;
@@ -126,13 +126,13 @@ impl<'a> Worker<'a> {
         self.run.stage.update_controllers().await
     }
 
-    /// Says that the cluster has just been changed on purpose.
+    /// Call after a deliberate change to the cluster: restarts the quiet time and, with `--once`, COMMAND.
     pub(super) fn note_step(&self) {
         self.settling.stir();
         self.run.command.begin_phase();
     }
 
-    /// Returns what kept the next step from being played within `patience`, if anything did.
+    /// Plays the next step, retrying for `patience`. Returns the obstacle if the step could not be played.
     pub(super) async fn play_next(&self, patience: Duration) -> Result<Option<String>, Halt> {
         let index = self.next.get();
         let journal = self.run.journal;
@@ -160,7 +160,7 @@ impl<'a> Worker<'a> {
         Ok(obstacle)
     }
 
-    /// Ends a reference run.
+    /// Plays the rest of a reference run, and records the states before and after the last step.
     pub(super) async fn trace(&self) -> Result<Trace, Halt> {
         self.play_steps(usize::MAX).await?;
         let mirror = &self.settling.mirror;
@@ -184,7 +184,7 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Ends a run whose client has recovered: plays the steps that are left, and compares the states with the reference's.
+    /// Once the client has recovered, plays the remaining steps, and compares the states with the reference's.
     pub(super) async fn judge(&self, [first, second]: &Reference, limit: Duration) -> Result<(), Halt> {
         let journal = self.run.journal;
         let last = self.workload.steps.len() - 1;
@@ -232,7 +232,7 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Returns whether there are any.
+    /// Returns whether there was any needless change.
     pub(super) fn report_needless_changes(&self, reference: [&Trace; 2]) -> bool {
         let changes = self.settling.mirror.changes();
         let journal = self.run.journal;
@@ -243,7 +243,7 @@ impl<'a> Worker<'a> {
         !found.is_empty()
     }
 
-    /// The step could be played in the reference runs, so if it cannot now, the state is not theirs.
+    /// Plays the next step. A blocked step is an `end-state-differs`, because the reference runs could play it.
     pub(super) async fn play_or_report(&self, patience: Duration) -> Result<(), Halt> {
         let Some(obstacle) = self.play_next(patience).await? else { return Ok(()) };
         let journal = self.run.journal;
@@ -252,8 +252,8 @@ impl<'a> Worker<'a> {
         Err(Halt::Incident)
     }
 
-    /// Waits until the cluster has settled in the reference's state, and COMMAND has written since `reaction` if that is given.
-    /// Returns the differences that are left after `limit`.
+    /// Waits until the cluster has settled in the reference's state and, if `reaction` is given, COMMAND has written
+    /// since that time. Returns the differences that remain after `limit`.
     pub(super) async fn converge(
         &self,
         expected: [&ClusterState; 2],
@@ -268,7 +268,7 @@ impl<'a> Worker<'a> {
         let deadline = Instant::now() + limit + settling.quiet_time;
         let mut compared_at = None;
         loop {
-            // A comparison is dear, so it is made once for each state in which the cluster comes to rest.
+            // Comparing is expensive, so do it only once each time that the cluster settles.
             let state = Some(settling.last_change());
             let is_late = Instant::now() >= deadline;
             let has_reacted = reaction.is_none_or(|since| settling.has_written_since(since));
@@ -285,7 +285,7 @@ impl<'a> Worker<'a> {
                 if is_right {
                     differences.extend(settling.restlessness());
                 }
-                // A state that has become right only just in time must still be able to come to rest.
+                // If the state became right just before the deadline, allow extra time for it to settle.
                 let may_yet_rest = is_right && Instant::now() < deadline + 2 * settling.quiet_time;
                 if differences.is_empty() || (is_late && !may_yet_rest) {
                     for group in unsteady {

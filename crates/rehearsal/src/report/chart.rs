@@ -13,13 +13,13 @@ use crate::{
 };
 
 const MAX_LANES: usize = 300;
-/// With more lanes than this, those without a finding are folded away in groups.
+/// With more lanes than this, only those with findings or writes stay open. The others are folded into groups.
 const MAX_OPEN_LANES: usize = 12;
-/// More watches than this at once share the last row.
+/// Concurrent watches beyond this many share the last row.
 const MAX_ROWS: usize = 16;
 const ZOOMS: [u32; 4] = [1, 4, 16, 64];
 const OUTSIDE: &str = "discovery, other paths";
-/// The space makes it the first group.
+/// The leading space sorts this group first.
 const MORE_WITH_FINDINGS: &str = " more with findings";
 const OVERFLOW: &str = "other resources";
 
@@ -44,10 +44,8 @@ fn colour(code: u16) -> &'static str {
     }
 }
 
-/// The exchanges of each resource.
 type Lanes<'a> = BTreeMap<&'a str, Vec<&'a Exchange>>;
 
-/// Draws the timeline of one scenario.
 struct Chart<'a> {
     /// The HTML id of the scenario's section, which prefixes every anchor.
     id: &'a str,
@@ -150,7 +148,7 @@ impl<'a> Chart<'a> {
         lanes
     }
 
-    /// The lanes to show, which are those with findings and then those with writes, and the others by API group.
+    /// Returns the open lanes, with findings first and writes next, and the folded lanes by API group.
     fn arrange(&self, lanes: &Lanes<'a>) -> (Vec<&'a str>, BTreeMap<&'a str, Vec<&'a str>>) {
         let first_finding =
             |name: &str| self.outcome.findings.iter().position(|finding| finding.resource == name);

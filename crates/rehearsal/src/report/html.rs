@@ -1,4 +1,4 @@
-//! The HTML report: one file, with no script and nothing to fetch. maud escapes every text.
+//! The HTML report: one file, with no script and nothing to fetch. maud escapes every string.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 

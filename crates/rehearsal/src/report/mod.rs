@@ -1,5 +1,5 @@
-//! Outcomes as text, JSON, JUnit and HTML. None of them can hold a credential or a request's body, because the recording
-//! has none. With a workload they hold the fields in which a state differs, but no Secret's values.
+//! Outcomes as text, JSON, JUnit and HTML. No report can hold a credential or a request's body, because the recording
+//! has none. With a workload, reports show the fields in which a state differs, but no Secret's values.
 
 mod chart;
 pub mod exploration;
@@ -18,7 +18,7 @@ use crate::{
     layers::record::{End, Exchange, slashed},
 };
 
-/// Findings of one kind beyond this many are summed up.
+/// Findings of one kind beyond this many are summarized in one line.
 const SHOWN_OF_A_KIND: usize = 3;
 
 /// Seconds, truncated to the millisecond.
@@ -26,7 +26,7 @@ fn seconds(time: Duration) -> f64 {
     time.as_millis() as f64 / 1000.0
 }
 
-/// The findings of each kind together with their numbers, in the order of each kind's first.
+/// Numbers the findings from 1, and groups them by kind, in order of first occurrence.
 fn by_kind(findings: &[Finding]) -> Vec<Vec<(usize, &Finding)>> {
     let mut kinds: Vec<Vec<(usize, &Finding)>> = Vec::new();
     for (number, finding) in (1..).zip(findings) {
@@ -103,7 +103,6 @@ fn answer(exchange: &Exchange) -> String {
     }
 }
 
-/// One line of evidence.
 fn line(exchange: &Exchange) -> String {
     format!("{:>8.3}s  {}: {}", seconds(exchange.began), request(exchange), answer(exchange))
 }

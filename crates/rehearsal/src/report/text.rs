@@ -28,7 +28,7 @@ pub fn render(outcomes: &[Outcome]) -> String {
             let (shown, rest) = same.split_at(same.len().min(SHOWN_OF_A_KIND));
             for (_, finding) in shown {
                 let _ = writeln!(text, "  {}", headline(outcome, finding));
-                // The headline has the first.
+                // The headline already has the first difference.
                 for difference in finding.differences.iter().take(MAX_DIFFERENCES).skip(1) {
                     let _ = writeln!(text, "    {difference}");
                 }

@@ -44,7 +44,7 @@ impl Daemon {
         Ok(Self { name, group: ProcessGroup::start(command, environment, &output)?, last_lines })
     }
 
-    /// Waits until `is_ready`, unless the program ends or takes too long.
+    /// Polls `is_ready` until it is true. Fails if the program exits or `START_TIMEOUT` passes.
     pub(super) async fn until(&mut self, is_ready: impl AsyncFn() -> bool) -> anyhow::Result<()> {
         let ready = async {
             while !is_ready().await {
@@ -66,7 +66,7 @@ impl Daemon {
     }
 
     fn explain(&self, what: &str) -> anyhow::Error {
-        // The cause is at the end of a line, after the time and the place in the source.
+        // Keep each line's end: the cause comes after the timestamp and the source location.
         let tail = |line: &String| clipped(&line[line.ceil_char_boundary(line.len().saturating_sub(200))..]);
         let lines: String =
             lock(&self.last_lines).iter().map(|line| format!("\n    {}", tail(line))).collect();

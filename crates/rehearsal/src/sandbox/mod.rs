@@ -79,8 +79,8 @@ impl Sandbox {
         })
     }
 
-    /// Starts the controller manager, and starts it anew if resources have been added since. By itself its garbage
-    /// collector would notice them only after up to 30 s, so the same steps would give different states.
+    /// Starts the controller manager, or restarts it if new resources are served. Its garbage collector would take up
+    /// to 30 s to discover them, so the same steps could give different states.
     pub async fn update_controllers(&mut self) -> anyhow::Result<()> {
         let Some(command) = self.programs.controller_manager(self.dir.path()) else { return Ok(()) };
         let served =
@@ -94,7 +94,7 @@ impl Sandbox {
         if !self.programs.collects_garbage() {
             return Ok(());
         }
-        // The garbage collector needs the most time to start. It is at work once it has deleted this orphan.
+        // The garbage collector is the slowest controller to start. It is ready once it has deleted this orphan.
         let owner = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "nobody", "uid": uuid::Uuid::nil().to_string()});
         let collection = "/api/v1/namespaces/default/configmaps";
         let orphan = json!({"metadata": {"name": "shardgate-orphan", "ownerReferences": [owner]}});
@@ -103,8 +103,8 @@ impl Sandbox {
         daemon.until(async || matches!(self.cluster.object(&path).await, Ok(None))).await
     }
 
-    /// Uses up resourceVersions. Sandboxes are so alike that two runs can give an object the same version, and a copy of it, as
-    /// in an annotation, would then look like something that every run must reproduce.
+    /// Uses up `count` resourceVersions. Otherwise two reference runs could give an object the same version, and a copy
+    /// of that version, as in an annotation, would look like a value that every run must reproduce.
     pub(super) async fn skip_versions(&self, count: usize) -> anyhow::Result<()> {
         for left in (0..count).rev() {
             let patch = json!({"metadata": {"annotations": {"shardgate.dev/skip": (left > 0).then(|| left.to_string())}}});
@@ -131,7 +131,7 @@ fn free_ports() -> std::io::Result<[u16; 2]> {
     Ok([first.local_addr()?.port(), second.local_addr()?.port()])
 }
 
-/// The kubeconfig names the files of an administrator's certificate, so that it holds no secret itself.
+/// Writes the certificates, and a kubeconfig that refers to the admin's key file and so holds no secret itself.
 fn write_credentials(dir: &Path, port: u16) -> anyhow::Result<()> {
     let authority = Issued::authority("shardgate sandbox")?;
     files::replace(&dir.join("ca.crt"), authority.certificate.as_bytes())?;

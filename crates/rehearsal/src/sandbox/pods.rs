@@ -1,4 +1,4 @@
-//! The stand-in's one node, and the life of a Pod on it.
+//! The stand-in's single node, and the Pod lifecycle on it.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -30,7 +30,7 @@ pub(super) fn node() -> Value {
     })
 }
 
-/// Takes a Pod one step on: to the node, to Ready, to Succeeded if it is a Job's, and away once it is deleted.
+/// Makes a Pod's next change: binds it, marks it Ready, marks a Job's Pod Succeeded, or completes its deletion.
 pub(super) async fn advance(cluster: &Cluster, pod: &Pod, claims: &Store<PersistentVolumeClaim>) {
     let (Some(spec), Some(status), Some(namespace)) = (&pod.spec, &pod.status, pod.namespace()) else {
         return;

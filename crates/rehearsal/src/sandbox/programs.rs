@@ -1,4 +1,4 @@
-//! Finds the programs of a sandbox, and gives each its flags.
+//! Finds the programs of a sandbox, and builds their command lines.
 
 use std::{
     ffi::OsString,
@@ -18,7 +18,7 @@ const LAST_MINOR_WITH_INSECURE_PORT: u32 = 21;
 const REPLACED_CONTROLLERS: [&str; 3] =
     ["nodelifecycle", "persistentvolume-binder", "persistentvolume-expander"];
 
-/// What every sandbox of a run is made of.
+/// The programs that every sandbox runs.
 pub struct Programs {
     etcd: PathBuf,
     api_server: Program,
@@ -67,7 +67,7 @@ impl Programs {
         self.runs(&["garbagecollector", "garbage-collector-controller"])
     }
 
-    /// Whether the controller with these names, old and new, is running.
+    /// Whether a controller runs. `names` holds its old and its new name.
     fn runs(&self, names: &[&str]) -> bool {
         self.controller_manager.is_some() && !self.without.iter().any(|name| names.contains(&name.as_str()))
     }
@@ -81,8 +81,8 @@ impl Programs {
     }
 
     pub(super) fn api_server(&self, dir: &Path, port: u16, etcd_port: u16) -> Vec<OsString> {
-        // A Pod needs no service account here, and a claim gets no finalizer that nobody would remove. The node has no
-        // ExternalDNS address, so a call to its kubelet, as for exec, fails at once and stays on this machine.
+        // Pods need no service account here, and a PVC gets no finalizer that no controller would remove. The node has
+        // no ExternalDNS address, so a call to its kubelet, as for exec, fails at once and stays on this machine.
         let protects_claims = self.runs(&["pvc-protection", "persistentvolumeclaim-protection-controller"]);
         let protection = if protects_claims { "" } else { ",StorageObjectInUseProtection" };
         let insecure = self.api_server.unless_removed("--insecure-port=0");
@@ -141,7 +141,7 @@ impl Program {
     }
 }
 
-/// From a text such as `Kubernetes v1.34.3`.
+/// Parses a string such as `Kubernetes v1.34.3`.
 fn minor_version(printed: &str) -> Option<u32> {
     printed.split_once("v1.")?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
@@ -153,7 +153,7 @@ fn locate(name: &str) -> Option<PathBuf> {
     dirs.map(|dir| dir.join(name)).find(|path| path.is_file())
 }
 
-/// `files` are flags whose values are in `dir`, which may have spaces in its path.
+/// `files` pairs a flag with a file in `dir`. They are kept apart from `flags`, because `dir` may contain spaces.
 fn command_line(program: &Path, flags: &str, dir: &Path, files: &[(&str, &str)]) -> Vec<OsString> {
     let files = files.iter().flat_map(|(flag, name)| [format!("--{flag}").into(), dir.join(name).into()]);
     [program.into()].into_iter().chain(flags.split_whitespace().map(Into::into)).chain(files).collect()

@@ -1,7 +1,7 @@
 //! Stands in for a scheduler, a kubelet and a storage driver. It runs no container and stores no data.
 //!
-//! It looks at every Pod, claim and volume ten times a second, and makes the one change that each needs next. A change that
-//! fails is simply made again at the next look.
+//! It polls its caches of Pods, PVCs and PVs ten times a second, and makes the change that each needs next. A failed
+//! change is retried at the next poll.
 
 use std::{fmt::Debug, future::ready, sync::Arc, time::Duration};
 

@@ -1,4 +1,4 @@
-//! The stand-in's storage: every claim gets a volume, which grows with it and goes with it.
+//! The stand-in's storage: every claim gets a volume, which is resized and deleted with the claim.
 
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{
@@ -43,7 +43,7 @@ pub(super) async fn advance_claim(cluster: &Cluster, claim: &PersistentVolumeCla
                 "storageClassName": spec.storage_class_name,
             },
         });
-        // An earlier attempt may have made it. If it is missing, the next call fails.
+        // Ignore the error: an earlier attempt may have created the volume, and if not, the next call fails.
         let _ = cluster.create(VOLUMES, &volume).await;
     }
     let volume = format!("{VOLUMES}/{volume_name}");

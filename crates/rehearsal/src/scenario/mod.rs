@@ -42,13 +42,12 @@ pub struct ScenarioOverrides {
     pub resources: Option<Vec<String>>,
     pub object: Option<ObjectName>,
     pub status: Option<serde_json::Map<String, serde_json::Value>>,
-    /// In place of the `within` of every step that a scenario needs in order to apply: `require` and `fired`.
+    /// Overrides the `within` of each `require` step, and of each `fired` step that is not optional.
     pub require_within: Option<Duration>,
     pub recover_within: Option<Duration>,
     pub has_workload: bool,
 }
 
-/// A validated scenario, with the overrides applied.
 pub struct Scenario {
     pub(crate) name: String,
     pub(crate) description: String,
@@ -106,12 +105,12 @@ impl Step {
         }
     }
 
-    /// Whether it adds or ends faults. A run of such steps begins a phase of the scenario.
+    /// Whether the step adds or ends faults. A sequence of such steps begins a new phase of the scenario.
     pub(super) fn changes_faults(&self) -> bool {
         matches!(self, Self::Fault { .. } | Self::Clear(_))
     }
 
-    /// Whether it changes objects by itself, so that a reference run must do the same.
+    /// Whether the step itself changes objects, so that a reference run must play it too.
     pub(super) fn changes_objects(&self) -> bool {
         matches!(self, Self::Run(_) | Self::SetStatus(_))
     }
@@ -124,7 +123,6 @@ pub fn builtin(name: &str) -> anyhow::Result<&'static str> {
     })
 }
 
-/// The `description` of a built-in scenario.
 pub fn description(name: &str) -> anyhow::Result<String> {
     Ok(Document::of_text(name, builtin(name)?).parse::<File>()?.description)
 }
@@ -159,8 +157,8 @@ impl Scenario {
         })
     }
 
-    /// The step with which the workload begins, unless the scenario places it with `work`: the first migration, or the
-    /// step after the first faults. It is the number of steps if nothing follows those faults.
+    /// The index of the step at which the workload begins: the first migration, or the step after the first faults,
+    /// which may be one past the end. `None` if the scenario places the workload with `work`.
     pub(super) fn work_begins_at(&self) -> Option<usize> {
         let is_fault = |step: &Step| matches!(step, Step::Fault { .. });
         let first = self.steps.iter().position(|step| is_fault(step) || matches!(step, Step::Migrate(_)));
@@ -249,7 +247,7 @@ fn narrow(matcher: &mut Match, overrides: &ScenarioOverrides) {
     }
 }
 
-/// A relative path to a program is tried beside the scenario first.
+/// Resolves a program's relative path against `dir`, the scenario's or workload's folder, if the file is there.
 pub(super) fn locate(mut command: Vec<String>, dir: Option<&Path>) -> Result<Vec<String>, Invalid> {
     let program = command.first_mut().ok_or_else(|| Invalid::new("", "give a program and its arguments"))?;
     let beside: Option<PathBuf> =

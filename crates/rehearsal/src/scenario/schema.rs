@@ -32,7 +32,7 @@ fn seconds<const N: u64>() -> Duration {
     Duration::from_secs(N)
 }
 
-/// Whether COMMAND is started again after it fails.
+/// When COMMAND is restarted after it exits.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum Restart {
@@ -135,7 +135,7 @@ pub(crate) struct Fired {
     pub(crate) fault: Option<FaultName>,
     #[serde(default = "seconds::<30>", with = "wire::duration")]
     pub(crate) within: Duration,
-    /// After the first time, also waits until none of the faults has acted for this long.
+    /// After a fault first acts, also waits until none of the faults has acted for this long.
     #[serde(default, with = "wire::duration::optional")]
     pub(crate) quiet: Option<Duration>,
     /// From the step's `optional`: the scenario goes on if no fault acts.

@@ -1,4 +1,4 @@
-//! The objects of an `apply` step: written in place, or in a file or a folder, as for `kubectl apply -f`.
+//! The objects of an `apply` step: inline, or in a file or a folder, as for `kubectl apply -f`.
 
 use std::path::Path;
 
@@ -12,7 +12,7 @@ use crate::layers::record::clipped;
 /// Large CRDs have far more YAML nodes than the parser allows by default.
 const MAX_NODES: usize = 4_000_000;
 
-/// Of a folder, it reads the YAML and JSON files in the order of their names, without subfolders.
+/// Reads a file, or a folder's YAML and JSON files in the order of their names, without subfolders.
 pub(super) fn read(path: &Path) -> anyhow::Result<Vec<Value>> {
     let mut sources = vec![path.to_owned()];
     if path.is_dir() {
@@ -26,7 +26,7 @@ pub(super) fn read(path: &Path) -> anyhow::Result<Vec<Value>> {
     Ok(objects)
 }
 
-/// Hidden files are an editor's or the system's, and a kustomization is no object.
+/// Skips hidden files, such as an editor's, and kustomization files, which are not API objects.
 fn is_manifest(file: &Path) -> bool {
     let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     [".yaml", ".yml", ".json"].iter().any(|ending| name.ends_with(ending))
@@ -39,7 +39,7 @@ fn read_file(file: &Path) -> anyhow::Result<Vec<Value>> {
     let options = serde_saphyr::options! { budget: budget };
     let documents: Vec<Value> =
         serde_saphyr::from_str_multiple_with_options(&files::read_text(file)?, options).map_err(|error| {
-            // Without the parser's snippet, which could show a Secret.
+            // Leave out the parser's snippet, which could show a Secret.
             let line = error.location().map_or(1, |location| location.line());
             anyhow!(
                 "{}:{line}: {}",
@@ -63,7 +63,7 @@ pub(super) fn objects_in(mut document: Value) -> anyhow::Result<Vec<Value>> {
         let text = document.pointer(&format!("/{}", key.replace('.', "/"))).and_then(Value::as_str);
         ensure!(text.is_some_and(|text| !text.is_empty()), "an object has no {key} that is a text");
     }
-    // A file from `kubectl get -o yaml` has these, and an apply that names them would be refused.
+    // A file from `kubectl get -o yaml` has these fields, and the server would refuse an apply with them.
     if let Some(metadata) = document["metadata"].as_object_mut() {
         metadata.retain(|key, _| {
             !["uid", "resourceVersion", "managedFields", "creationTimestamp"].contains(&key.as_str())

@@ -30,7 +30,7 @@ pub struct Workload {
 }
 
 pub(super) struct WorkStep {
-    /// The position of its cluster among those of the run.
+    /// An index into `Stage::clusters`.
     pub(super) cluster: usize,
     pub(super) action: Action,
 }
@@ -76,7 +76,7 @@ struct RawStep {
 }
 
 impl Workload {
-    /// `clusters` are the names of the run's clusters. `needs_reset` says that one of them outlives a run.
+    /// `clusters` names the run's clusters. `needs_reset` says that the first is no sandbox, and so outlives a run.
     pub fn load(path: &Path, clusters: &[&str], needs_reset: bool) -> anyhow::Result<Self> {
         let document = Document::read(path)?;
         let file: File = document.parse_version_1()?;

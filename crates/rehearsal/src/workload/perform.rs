@@ -1,4 +1,4 @@
-//! Carries out one step of a workload, directly at its cluster.
+//! Performs one step of a workload, bypassing the gate.
 
 use std::time::Duration;
 
@@ -16,17 +16,16 @@ const APPLY_PATCH: &str = "application/apply-patch+yaml";
 const CRD_TIMEOUT: Duration = Duration::from_secs(30);
 const CRD_POLL: Duration = Duration::from_millis(50);
 
-/// How far a step has come.
 pub(crate) enum Progress {
     Done,
-    /// What the step acts on does not exist, and why. A controller may yet make it.
+    /// The step's object or resource does not exist, with a message. A controller may yet create it.
     Absent(String),
-    /// The step cannot be done now, and why. It may be tried again.
+    /// The step cannot be done now, for this reason, but may be retried.
     Blocked(String),
 }
 
 impl WorkStep {
-    /// Notes each object that it changes in the stage's scope.
+    /// Tries the step once, and adds each object that it addresses to the stage's scope.
     pub(crate) async fn perform(&self, stage: &Stage<'_>) -> anyhow::Result<Progress> {
         let cluster = &*stage.clusters[self.cluster];
         let progress = match &self.action {
@@ -35,7 +34,7 @@ impl WorkStep {
                 let Some((path, is_secret)) = locate(stage, cluster, object).await? else {
                     return Ok(unserved(object));
                 };
-                // On a resource with a status subresource, a patch of the object would ignore the status without a word.
+                // With a status subresource, a patch of the object itself would silently ignore `status`.
                 let mut merge = merge.clone();
                 let mut patches = Vec::new();
                 if cluster.resource(&object.resource).await?.is_some_and(|resource| resource.has_status) {
@@ -58,7 +57,7 @@ impl WorkStep {
                 let Some((path, _)) = locate(stage, cluster, object).await? else {
                     return Ok(unserved(object));
                 };
-                // As kubectl does. Some resources would orphan their dependents by default.
+                // Background deletion, as in kubectl. Some resources would orphan their dependents by default.
                 cluster
                     .delete(&path, &json!({"propagationPolicy": "Background"}))
                     .await
@@ -88,7 +87,7 @@ impl WorkStep {
     }
 }
 
-/// Whether a refusal may end by itself: a conflict, an overload, a webhook that is down, or a namespace that is going.
+/// Whether an error is transient: a conflict, an overload, a webhook that is down, or a terminating namespace.
 fn is_passing(refusal: &ApiError) -> bool {
     matches!(refusal.code, Some(500..))
         && refusal.cause.as_ref().is_none_or(|cause| !cause.contains("typed patch"))
@@ -143,7 +142,7 @@ async fn apply_all(stage: &Stage<'_>, cluster: &Cluster, objects: &[Value]) -> a
         };
         let path = cluster.path_of(&resource, text("/metadata/namespace"), name);
         stage.note_write(Key::of(cluster, &resource, text("/metadata/namespace"), name));
-        // An apply would change the dying object, which then goes.
+        // An apply would succeed on a terminating object, and be lost when the object disappears.
         let existing = cluster.object(&path).await?;
         if let Some(dying) = existing.filter(|existing| existing["metadata"]["deletionTimestamp"].is_string())
         {

@@ -10,7 +10,8 @@ use http::{
 use transport::http::{Body, MAX_BODY_BYTES, Request, read_body};
 use wire::Verb;
 
-/// True when in doubt. Many controllers repeat their writes in every reconcile, and to fail a repeat would test nothing.
+/// Whether the write would change anything; true when in doubt. Many controllers repeat their writes in every
+/// reconcile, and failing such a no-op would test nothing.
 pub(super) async fn would_change(next: &Next, verb: Verb, write: &Parts, body: &Bytes) -> bool {
     let send = async |parts: Parts, body: Body| {
         let response = next.clone().run(Request::from_parts(parts, body)).await;
@@ -30,7 +31,7 @@ pub(super) async fn would_change(next: &Next, verb: Verb, write: &Parts, body: &
             .ok()?;
         send(dry, body.clone().into()).await
     };
-    // A deletion takes its options from its body if it has one, so `dryRun` in its query would not stop it.
+    // A delete with a body ignores `dryRun` in its query, so only check whether the object exists.
     let answer = match verb {
         Verb::Delete => present().await,
         Verb::Create | Verb::Update | Verb::Patch => dry_run().await,

@@ -1,4 +1,4 @@
-//! Keeps the history, acts at the breakpoint, and answers lists from an old state.
+//! Writes the transcript, acts at the breakpoint, answers lists from an old state, and expires watches.
 
 use std::sync::Arc;
 
@@ -28,10 +28,10 @@ use wire::{
 use super::{BreakAction, Change, Interceptor, dry_run::would_change};
 use crate::layers::record::{Exchange, Log, Target, clipped};
 
-/// It must be beneath the record layer, whose description of each request it reads.
+/// Must be beneath `RecordLayer`, because it reads the `Exchange` that that layer puts in the request's extensions.
 pub(crate) struct InterceptLayer {
     pub(crate) interceptor: Arc<Interceptor>,
-    /// For its clock.
+    /// Used only as the clock, so that the transcript's times match the recording's.
     pub(crate) log: Arc<Log>,
 }
 
@@ -110,7 +110,7 @@ impl InterceptLayer {
         }
         let written = written.unwrap_or_default();
         let version = written.version().and_then(|version| version.number());
-        // A write that changes nothing returns the version that the object had. Some deletions do that too.
+        // A no-op write returns the object's old resourceVersion. So do some deletions, which are not no-ops.
         if !verb.is_deletion() && version.is_some_and(|version| version <= seen) {
             return response;
         }
@@ -175,7 +175,7 @@ impl InterceptLayer {
         state.transcript.push(self.log.now(), object, change, version);
     }
 
-    /// Whether a watch resumes from a version that has expired. A list, streamed or not, gives its informer a new version.
+    /// Whether a watch resumes from an expired resourceVersion. A list, streamed or not, ends the expiry.
     fn is_expired(&self, Exchange { verb, target, .. }: &Exchange, info: &RequestInfo) -> bool {
         let (informers, newest) = &mut self.interceptor.state().expired;
         if *verb == Verb::List || info.begins_with_state {
@@ -190,7 +190,7 @@ impl InterceptLayer {
         informers.contains(target) && version.is_some_and(|version| version <= *newest)
     }
 
-    /// Takes the breakpoint if it is due.
+    /// If the breakpoint is due at this write, removes it, signals `reached`, and returns its action.
     fn reach(
         &self,
         verb: Verb,
@@ -211,12 +211,12 @@ impl InterceptLayer {
     }
 }
 
-/// Tells the recording that the plan has acted on a request, as the fault with this action would have.
+/// Marks the request in the recording as disturbed by a fault named `plan`, with this action.
 fn mark(subject: &Subject, action: &'static str) {
     subject.note_injection(&"plan".parse().expect("it is a valid name"), action);
 }
 
-/// Notes the version of a list.
+/// Notes a list's resourceVersion in the transcript.
 struct ListReader {
     interceptor: Arc<Interceptor>,
     scanner: Scanner,
@@ -232,7 +232,7 @@ impl BodyObserver for ListReader {
     fn on_end(&mut self, _is_complete: bool) {}
 }
 
-/// Notes the events of a watch as the client receives them.
+/// Adds a watch's events to the transcript as the client receives them.
 struct EventReader {
     layer: Arc<InterceptLayer>,
     collection: Target,

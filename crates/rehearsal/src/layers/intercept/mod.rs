@@ -1,6 +1,6 @@
-//! The layer with which `shardgate explore` follows a controller and stops it at one write. Only its gates have it.
+//! The layer with which `shardgate explore` records a controller's events and writes, and disturbs one write.
 //!
-//! `transcript` is what the controller saw and did, in order. `layer` keeps it, acts at a `Breakpoint`, and serves old lists.
+//! `transcript` is that record. `layer` writes it, acts at a `Breakpoint`, and serves stale lists.
 
 mod dry_run;
 mod layer;
@@ -17,7 +17,7 @@ use wire::Verb;
 
 use super::record::Target;
 
-/// One write, and what happens to it.
+/// The write that a plan disturbs, and how.
 pub(crate) struct Breakpoint {
     /// The workload's step in which the write comes.
     pub(crate) step: usize,
@@ -27,7 +27,7 @@ pub(crate) struct Breakpoint {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum BreakAction {
-    /// The write gets this answer, and does not reach the server.
+    /// The write gets this status code, and does not reach the server.
     Refuse(StatusCode),
     /// The write goes to the server once `resumed` is cancelled.
     Pause,
@@ -37,7 +37,7 @@ pub(crate) enum BreakAction {
     Withhold,
 }
 
-/// An earlier state for the lists that accept a state of any age.
+/// The earlier resourceVersion from which lists at resourceVersion 0 are answered.
 #[derive(Clone)]
 pub(crate) struct OldState {
     pub(crate) version: u64,
@@ -45,7 +45,7 @@ pub(crate) struct OldState {
     pub(crate) resource: Option<String>,
 }
 
-/// What the layer shares with the player of one run.
+/// The state that the layer shares with the player of one run.
 #[derive(Default)]
 pub(crate) struct Interceptor {
     state: Mutex<State>,
@@ -57,22 +57,22 @@ pub(crate) struct Interceptor {
 #[derive(Default)]
 pub(crate) struct State {
     pub(crate) transcript: Transcript,
-    /// It acts once.
+    /// Removed once reached, so that it acts only once.
     breakpoint: Option<Breakpoint>,
     pub(crate) old_state: Option<OldState>,
-    /// Whether the server could give the old state to every list that asked for it. `None` if none has asked.
+    /// Whether the server could serve `old_state` to every list that it applied to. `None` if there was no such list.
     pub(crate) has_served_old_state: Option<bool>,
-    /// The informers that must list again, and the newest version from which they cannot resume.
+    /// The informers that must relist, and the newest resourceVersion that has expired for them.
     expired: (Vec<Target>, u64),
 }
 
 impl State {
-    /// From now on, these informers get 410 if they resume from a version that they have.
+    /// Until they relist, these informers get 410 if they resume from any resourceVersion seen so far.
     pub(crate) fn expire(&mut self, informers: Vec<Target>) {
         self.expired = (informers, self.transcript.version);
     }
 
-    /// Whether the breakpoint is for this write, and acts at this point: before the server has the write, or after.
+    /// Whether the breakpoint acts on this write now: before it is forwarded or, with `has_committed`, after.
     fn is_due(&self, verb: Verb, object: &Target, has_committed: bool) -> bool {
         self.breakpoint.as_ref().is_some_and(|point| {
             has_committed == matches!(point.action, BreakAction::LoseAnswer | BreakAction::Withhold)

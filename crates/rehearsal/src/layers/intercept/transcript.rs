@@ -14,7 +14,7 @@ use crate::layers::record::{Target, clipped, slashed};
 
 /// The most events, and the most writes, that one run keeps.
 const MAX_ENTRIES: usize = 20_000;
-/// The most locks, and the most resources, that are remembered.
+/// The most entries in `locks`, and in `listed_at_any_version`.
 const MAX_NAMES: usize = 2000;
 
 #[derive(Clone, Default)]
@@ -24,13 +24,13 @@ pub(crate) struct Transcript {
     counts: [usize; 2],
     /// The newest resourceVersion that has passed the gate.
     pub(super) version: u64,
-    /// The versions that the writes among `entries` made.
+    /// The resourceVersions that the controller's writes in `entries` produced.
     own_versions: HashSet<u64>,
     /// What `version` was at the end of each step that is over. Step 0 is the controller's start.
     versions_after: Vec<u64>,
-    /// The locks of leader elections that the controller has written.
+    /// The leader election locks that the controller has written.
     pub(crate) locks: BTreeSet<Target>,
-    /// The resources that it has listed at resourceVersion 0, which a server may answer with an old state.
+    /// The resources that the controller has listed at resourceVersion 0, which permits a stale answer.
     pub(crate) listed_at_any_version: BTreeSet<CompactString>,
 }
 
@@ -61,7 +61,7 @@ pub(crate) enum Change {
     },
 }
 
-/// Names one write in a way that holds from run to run: the `nth` in its step that fits the other fields and changes something.
+/// Identifies a write across runs: the `nth` in its step that fits the other fields and changes something.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct WriteId {
@@ -74,7 +74,7 @@ pub(crate) struct WriteId {
     /// `None` fits every name, for objects whose names differ from run to run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) name: Option<String>,
-    /// From 1.
+    /// Counts from 1.
     pub(crate) nth: usize,
 }
 
@@ -98,7 +98,7 @@ impl fmt::Display for WriteId {
 }
 
 impl TranscriptEntry {
-    /// `None` unless it is a write that changed its object.
+    /// `None` unless the entry is a write that changed its object.
     pub(crate) fn verb(&self) -> Option<Verb> {
         if let Change::Write { verb, .. } = self.change { Some(verb) } else { None }
     }
@@ -148,7 +148,7 @@ impl Transcript {
         &self.entries[start(step)..start(step + 1)]
     }
 
-    /// Whether `entry` is an event of somebody else's change, and not the echo of a write in this history.
+    /// Whether `entry` is an event for another writer's change, not the echo of a write in this transcript.
     pub(crate) fn is_news(&self, entry: &TranscriptEntry) -> bool {
         entry.is_event() && entry.version.is_none_or(|version| !self.own_versions.contains(&version))
     }

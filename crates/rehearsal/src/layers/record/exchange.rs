@@ -8,7 +8,7 @@ use wire::{FaultName, Verb, is_events};
 
 const MAX_TEXT_BYTES: usize = 200;
 
-/// Shortens text from a client, and replaces the characters that are unsafe on a terminal.
+/// Truncates an untrusted string, and replaces the characters that are unsafe on a terminal.
 pub(crate) fn clipped(text: &str) -> CompactString {
     let end = text.floor_char_boundary(MAX_TEXT_BYTES);
     let is_unsafe = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
@@ -24,7 +24,7 @@ pub(crate) fn slashed<const N: usize>(parts: [&str; N]) -> String {
 /// What a request is about, and who sends it. All the lists and watches of one informer have the same target.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Target {
-    /// The name of a further cluster. Empty for the first.
+    /// The name from `--cluster`. Empty for the first cluster.
     pub(crate) cluster: CompactString,
     /// On kcp, the workspace in the path, or `*`. Empty if it is the kubeconfig's own.
     pub(crate) workspace: CompactString,
@@ -39,13 +39,13 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    /// What the objects of one resource in one namespace have in common.
+    /// A key shared by the objects of one resource in one namespace.
     pub(crate) fn collection(&self) -> [&str; 4] {
         [&self.cluster, &self.workspace, &self.resource, &self.namespace].map(CompactString::as_str)
     }
 }
 
-/// What a create, update or patch sends.
+/// A summary of the body and query of a create, update or patch.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Write {
     /// Whether the body has a resourceVersion or a JSON patch `test`. `None` if the gate cannot read the body.
@@ -64,7 +64,6 @@ pub(crate) struct Mark {
     pub(crate) action: &'static str,
 }
 
-/// How an exchange ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum End {
     /// The server or the gate finished the response.
@@ -75,7 +74,6 @@ pub(crate) enum End {
     Left,
 }
 
-/// One recorded request and its response.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Exchange {
     /// A sequence number from 1, in the order of `began`.
@@ -89,9 +87,9 @@ pub struct Exchange {
     /// Whether this is a watch that begins with the whole state, and so also counts as a list.
     pub(crate) is_streaming_list: bool,
     pub(crate) write: Option<Write>,
-    /// Whether it is known to be about a lock of a leader election.
+    /// Whether the request is known to be for a leader election lock.
     pub(crate) is_lock: bool,
-    /// Whether it is a write that stores nothing: a dry run, a review, or a call to a Pod.
+    /// Whether the request stores nothing even as a write: a dry run, a review, a token request, or an exec.
     pub(crate) stores_nothing: bool,
 
     pub(crate) began: Duration,
@@ -103,7 +101,7 @@ pub struct Exchange {
 
     pub(crate) decision: Decision,
     pub(crate) marks: Vec<Mark>,
-    /// The shard's code, if a fault kept it from the client.
+    /// The shard's status code, if a fault replaced or withheld the response.
     pub(crate) lost: Option<u16>,
     pub(crate) retry_after: Option<Duration>,
     /// Whether a 504 says that the version is too large.
@@ -146,7 +144,7 @@ impl Exchange {
             || matches!(self.decision, Decision::Expired | Decision::Fenced | Decision::Refused)
     }
 
-    /// Whether it would change an object that is part of a controller's work. Events and locks are not.
+    /// Whether the request is a write that is part of a controller's work, unlike a write to an Event or a lock.
     pub(crate) fn is_work(&self) -> bool {
         let resource = &self.target.resource;
         self.verb.is_write()

@@ -32,7 +32,7 @@ use super::{
 /// The most faults recorded for one request.
 const MAX_MARKS: usize = 8;
 
-/// Writes each request and its answer into a log. It leaves the request's `Exchange`, as it begins, in the extensions.
+/// Records each request and its response in `log`, and puts the request's initial `Exchange` in its extensions.
 pub(crate) struct RecordLayer {
     pub(crate) log: Arc<Log>,
     /// Goes into each `Target`, since the gates of several clusters share the log.
@@ -144,8 +144,8 @@ fn follow(response: Response, entry: Arc<OpenExchange>, is_watch: bool) -> Respo
         exchange.retry_after = seconds.map(|seconds| Duration::from_secs(seconds.into()));
         known.get::<Failure>().into_iter().for_each(|failure| fail(exchange, failure, now));
     });
-    // Two empty bodies do not end the exchange: a tunnel's filter has its own reference to the entry, and a withheld
-    // response lasts until its body is dropped.
+    // An empty body ends the exchange, except for a tunnel, which its filter ends, and a withheld response, which lasts
+    // until its body is dropped.
     let goes_on = code == 0 || (code == 101 && known.get::<Failure>().is_none());
     if response.body().is_end_stream() && !goes_on {
         entry.end(End::Complete);
@@ -173,7 +173,7 @@ impl BodyObserver for ResponseRecorder {
     }
 
     fn on_data(&mut self, chunk: &[u8]) {
-        // A Status arrives in one chunk, and contains this text in both JSON and protobuf.
+        // A Status arrives in one chunk, and contains this string in both JSON and protobuf.
         if self.is_timeout && memchr::memmem::find(chunk, TOO_LARGE.as_bytes()).is_some() {
             self.entry.update(|exchange, _| exchange.is_too_large = true);
         }

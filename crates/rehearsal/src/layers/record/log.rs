@@ -14,10 +14,10 @@ use wire::Verb;
 
 use super::{End, Exchange};
 
-/// The most requests open at once. It bounds the memory that a client which leaks requests can cost the gate.
+/// The most requests open at once, to bound the gate's memory when a client leaks requests.
 pub(super) const MAX_OPEN: usize = 2000;
 
-/// The recording of one scenario. The record layer writes it, and the rehearsal reads it.
+/// The recording of one run. The record layer writes it, and the player reads it.
 pub(crate) struct Log {
     began: Instant,
     /// The matches of the scenario's `expect` and `require` steps. `has_seen` takes an index into this list.
@@ -94,7 +94,7 @@ impl Log {
     }
 }
 
-/// An exchange that is under way. If it is dropped before it has ended, the client has left.
+/// An exchange that is under way. Dropping it before `end` records that the client left, except during a migration.
 pub(super) struct OpenExchange {
     log: Arc<Log>,
     pub(super) id: u64,

@@ -30,8 +30,7 @@ pub(super) fn summarize(parts: &Parts, object: &BufferedObject) -> Write {
         }
         None => (ObjectMeta::default(), None, object.bytes.to_vec()),
     };
-    // Only a longer name is removed from the fingerprint, because a short name could occur anywhere in the body by
-    // chance.
+    // A name under five bytes stays in the fingerprint, because it could occur anywhere in the body by chance.
     let name = Some(metadata.name.as_str()).filter(|name| name.len() >= 5);
     Write {
         has_precondition,

@@ -1,4 +1,4 @@
-//! The HTML report of an exploration. Each finding has its story, and its run beside the reference.
+//! The HTML report of an exploration. Each finding has its story, and its transcript beside the reference's.
 
 use maud::{Markup, html};
 
@@ -73,7 +73,7 @@ fn section(found: &Exploration, position: usize, learnt: &Learnt, workload: &Wor
     }
 }
 
-/// The events and writes of one step. With `cause`, they are those of its run, and show where its moment fell.
+/// The events and writes of one step. `cause` is given for the disturbed run, to show where its moment fell.
 fn lines(transcript: &Transcript, step: usize, marked: &[&TranscriptEntry], cause: Option<&Cause>) -> Markup {
     let entries = transcript.in_step(step);
     let moment = cause.filter(|cause| cause.trial.moment_step == step).map(|cause| cause.trial.moment);

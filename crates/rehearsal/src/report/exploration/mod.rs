@@ -15,14 +15,14 @@ use crate::{
 
 const MAX_DIFFERENCES: usize = 5;
 
-/// How the plans of one kind went.
+/// The counts of results for one kind of plan.
 struct Tally {
     kind: PlanKind,
     planned: usize,
     run: usize,
-    /// Those whose moment never came, or that could not be carried out.
+    /// Plans whose moment never came, or that could not be carried out.
     not_run: usize,
-    /// Those with a confirmed finding.
+    /// Plans with a confirmed finding.
     failed: usize,
 }
 
