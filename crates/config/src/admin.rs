@@ -1,4 +1,4 @@
-//! The keys of the `admin` section that let somebody in without the admin token.
+//! The keys of the `admin` section that grant access without the admin token.
 
 use transport::{http::tls::Authorities, secret::Token};
 
@@ -19,7 +19,7 @@ pub struct Names(Vec<String>);
 impl Names {
     pub fn include(&self, user: &str, groups: &[String]) -> bool {
         let is_group = |name: &str| groups.iter().any(|group| group == name);
-        // No name in an accepted certificate has white space around it.
+        // Trimming is safe, because no name in an accepted certificate has white space around it.
         self.0.iter().map(|name| name.trim()).any(|name| match name.split_once(':') {
             Some(("user" | "User", name)) => name.trim() == user,
             Some(("group" | "Group", name)) => is_group(name.trim()),
@@ -55,7 +55,7 @@ pub(super) fn certificates(root: &Key<'_>, admin: &schema::Admin) -> anyhow::Res
     Ok(AdminCertificates { authorities: Some(key.read(file, Authorities::read)?), operators, viewers })
 }
 
-/// `admin_token` is `None` if the gate is still to generate it.
+/// Reads `admin.readTokenFile`, which must differ from `admin_token`. That is `None` if it is yet to be generated.
 pub(super) fn read_token(
     root: &Key<'_>,
     admin: &schema::Admin,

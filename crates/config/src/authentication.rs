@@ -6,7 +6,7 @@ use transport::{http::tls::Authorities, secret::Token};
 
 use crate::{resolve::Key, schema};
 
-/// How callers prove themselves to the gate.
+/// How callers authenticate to the gate.
 pub enum Authentication {
     /// With their own token or certificate, as they would to an API server.
     Relay(ClientTrust),
@@ -14,7 +14,7 @@ pub enum Authentication {
     GateToken(Token),
 }
 
-/// Verifies the client certificates of users and of a front proxy.
+/// The CAs for the client certificates of users and of a front proxy.
 #[derive(Default)]
 pub struct ClientTrust {
     pub users: Option<Authorities>,

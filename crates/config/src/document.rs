@@ -30,7 +30,7 @@ impl Document {
         Ok(Self { path: path.into(), text })
     }
 
-    /// A document that is built into the binary. `name` stands for its path in errors.
+    /// A document that is built into the binary. Errors show `name` instead of a path.
     pub fn of_text(name: &str, text: &str) -> Self {
         Self { path: name.into(), text: text.into() }
     }
@@ -83,7 +83,7 @@ impl Document {
                 }
                 other => other,
             };
-            // The parser blames the parent for a value that parses as YAML but is not valid here.
+            // For a value that is valid YAML but not valid for its key, the parser reports the parent's line.
             let parsed_to = error.location().map_or(1, |location| location.line() as usize);
             self.error_on(parsed_to.max(self.line_of(&key)), &key, cause)
         })
@@ -103,9 +103,9 @@ impl Document {
     fn line_of(&self, key: &str) -> usize {
         /// A map or list that the parser is inside.
         enum Open {
-            /// With the key whose value comes next.
+            /// A map, with the key whose value comes next.
             Map(Option<String>),
-            /// With the index of the next item.
+            /// A list, with the index of the next item.
             List(usize),
         }
         let mut open: Vec<(String, Open)> = Vec::new();

@@ -49,7 +49,7 @@ pub struct Listeners {
     pub admin: ListenerTls,
 }
 
-/// What a listener's TLS is made of.
+/// A listener's key pair and client CAs.
 #[derive(Clone, Default)]
 pub struct ListenerTls {
     pub pair: Option<KeyPair>,
@@ -90,7 +90,6 @@ impl ConfigFile {
             .insert(FileGroup::AdminToken, ContentHash::of(&[self.document.path_to(&self.token_file())]));
     }
 
-    /// Each `FileGroup` with its files.
     pub fn parts(&self) -> impl Iterator<Item = (FileGroup, Vec<PathBuf>)> {
         let schema::File { listen, admin, authentication, shards, state, kcp, .. } = &self.file;
         let front_proxy =
@@ -181,7 +180,7 @@ impl ConfigFile {
         Ok(Some((index, shard)))
     }
 
-    /// The index in `earlier` of the shard at `index` here, if its entry is unchanged.
+    /// Finds this config's shard `index` in `earlier`, and returns its index there if its entry is unchanged.
     pub fn same_shard(&self, index: usize, earlier: &Self) -> Option<usize> {
         earlier.file.shards.iter().position(|entry| *entry == self.file.shards[index])
     }

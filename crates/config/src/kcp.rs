@@ -24,7 +24,7 @@ pub struct KcpSettings {
     pub shard: ShardName,
     pub hold: Duration,
     pub wildcards: Wildcards,
-    /// The gates of the other shards. Each is reached as a shard is, and has its shard's name.
+    /// The other shards' gates, each configured like a shard and named after its shard.
     pub gates: Vec<ShardConfig>,
     pub gate_admins: BTreeMap<ShardName, GateAdmin>,
 }
@@ -38,7 +38,7 @@ pub struct GateAdmin {
 }
 
 impl GateAdmin {
-    /// Only reports call this API, so its files are read for each report, and need no reload.
+    /// Reads the token and the CA. Only reports call this API, so the files are read each time and need no reload.
     pub fn read_files(&self) -> anyhow::Result<(Connector, Token)> {
         let tls = || tls::client_config(self.ca_file.as_deref().map(Authorities::read).transpose()?, None);
         Ok((Connector::new(self.origin.clone(), None, tls)?, Token::read(&self.token_file)?))
@@ -101,7 +101,7 @@ fn gate_admins(
     Ok(admins)
 }
 
-/// Leaves out the entry of the gate's own shard, so that all gates can have the same list.
+/// Resolves `kcp.gates`, without the gate's own shard, so that all gates can share one list.
 pub(super) fn gates(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Vec<ShardConfig>> {
     let (Some(kcp), [own]) = (&file.kcp, file.shards.as_slice()) else { return Ok(Vec::new()) };
     let mut gates = Vec::new();

@@ -1,4 +1,4 @@
-//! Files in, checked data out. Nothing here opens a connection or starts a task: `gate` builds those from a [`Config`].
+//! Turns config files into a checked [`Config`]. Nothing here opens a connection or starts a task.
 //!
 //! `schema` is the file's shape, `document` parses it and finds the line of an error, and `resolve` checks it and reads
 //! the files that it names. `file` keeps the parsed file for reloads.
@@ -59,16 +59,15 @@ pub struct Config {
     pub read_token: Option<Token>,
     pub admin_certificates: AdminCertificates,
     pub authentication: Authentication,
-    /// In the order of `topology`.
+    /// In the same order as `topology.shards`.
     pub shards: Vec<ShardConfig>,
     pub topology: Topology,
     pub migration: MigrationSettings,
-    /// Whether faults are enabled.
     pub faults: bool,
     /// The kubeconfigs of the shards that are asked to resolve workspace paths.
     pub lookups: Vec<KubeconfigSource>,
     pub kcp: Option<KcpSettings>,
-    /// `None` for a gate of one process.
+    /// `None` unless the gate runs as replicas.
     pub replica: Option<ReplicaSettings>,
     /// The state folder. Replicas do not use it.
     pub state_dir: PathBuf,
@@ -85,7 +84,6 @@ impl Config {
     }
 }
 
-/// Where and how to listen.
 #[derive(Clone)]
 pub struct ListenerConfig {
     pub address: SocketAddr,
@@ -112,7 +110,7 @@ impl ShardConfig {
 pub struct ServerConfig {
     /// Presents no certificate.
     pub plain: Connector,
-    /// Presents `proxyClient`, which makes the shard believe `X-Remote-*`.
+    /// Presents `proxyClient`, so that the shard trusts the `X-Remote-*` headers.
     pub asserting: Option<Connector>,
 }
 
@@ -128,7 +126,7 @@ pub struct AdminAccess {
 }
 
 impl AdminAccess {
-    /// Opens no file but the config, so that it works without the right to read the gate's keys.
+    /// Opens no file but the config, so that a user who may not read the gate's keys can still run commands.
     pub fn from_config(path: &Path) -> anyhow::Result<Self> {
         let document = Document::read(path)?;
         let schema::File { admin, state, .. } = document.parse_version_1()?;

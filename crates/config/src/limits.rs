@@ -80,8 +80,8 @@ impl Default for ShutdownSettings {
 }
 
 impl ShutdownSettings {
-    /// How long the gate still accepts connections after it has become unready. The default is zero except for a
-    /// replica, because only then can a load balancer turn to another process.
+    /// How long the gate still accepts connections after it has become unready. The default is zero unless the gate is
+    /// a replica, because a load balancer otherwise has no other process to turn to.
     pub fn delay(&self, is_replica: bool) -> Duration {
         self.delay.unwrap_or(if is_replica { self.timeout / 5 } else { Duration::ZERO })
     }

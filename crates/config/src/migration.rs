@@ -4,7 +4,7 @@ use std::{num::NonZeroU16, time::Duration};
 
 use serde::Deserialize;
 
-/// The user group that kcp acts in when it copies a cluster.
+/// The group of the user as which kcp copies a cluster.
 pub const KCP_BYPASS_GROUP: &str = "system:kcp:external-logical-cluster-admin";
 
 /// How a closed cluster tells a watch that its resourceVersion has expired.
@@ -30,7 +30,7 @@ pub struct MigrationSettings {
     #[serde(with = "wire::duration")]
     pub hold: Duration,
     pub max_held: u32,
-    /// 0 turns pacing off.
+    /// How many paced requests go to the shard at a time after a cluster reopens. 0 turns pacing off.
     pub release_concurrency: u16,
     #[serde(with = "wire::duration")]
     pub fence: Duration,

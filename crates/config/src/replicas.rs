@@ -27,7 +27,7 @@ pub struct ReplicaSettings {
     pub trust: PeerTrust,
     /// The minimum time for which an ended migration stays readable.
     pub keep_ended: Duration,
-    /// After this long without the store, the replica takes no writes. `None` means that it always does.
+    /// After this long without contact with the store, the replica refuses writes. `None` means no limit.
     pub out_of_touch_timeout: Option<Duration>,
 }
 

@@ -10,7 +10,7 @@ use crate::{ServerConfig, ShardConfig, resolve::Key, schema, storage};
 
 const MAX_URLS: usize = 16;
 
-/// `asserts` says whether the gate accepts identities that only `proxyClient` can pass on.
+/// `asserts` is true if the gate accepts client certificates, whose identities only `proxyClient` can pass on.
 pub(super) fn resolve(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> anyhow::Result<ShardConfig> {
     storage::check(key, entry)?;
     let origins = origins(key, entry)?;

@@ -21,12 +21,12 @@ use crate::{
 /// How to reach the etcd behind a shard.
 pub struct EtcdAccess {
     pub endpoints: Vec<Connector>,
-    /// Begins and ends with a slash.
+    /// The API server's `--etcd-prefix`, normalized to begin and end with a slash.
     pub prefix: String,
 }
 
-/// A gate's config, as the mover reads it. It opens only the files of the shards that it is asked about, so it works
-/// without the right to read the gate's own keys.
+/// A gate's config, as the mover reads it. Only the files of the shards in question are opened, so the mover needs no
+/// access to the gate's own private keys.
 pub struct StorageConfig {
     document: Document,
     file: schema::File,

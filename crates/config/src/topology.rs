@@ -49,7 +49,7 @@ impl Topology {
         &self.shards[id.0].0
     }
 
-    /// A short hash that is equal for two configs that route alike.
+    /// A short hash that is equal for two configs with the same routing.
     pub fn fingerprint(&self) -> String {
         let shards: BTreeMap<_, _> = self.shards.iter().cloned().collect();
         let clusters = self.clusters.iter().map(|(name, c)| (name, self.shard_name(c.shard), &c.paths));
@@ -58,7 +58,6 @@ impl Topology {
         hex(&sha256(&serde_json::to_vec(&all).unwrap_or_default())[..8])
     }
 
-    /// The shards' names, separated by commas, for messages.
     pub fn shard_names(&self) -> String {
         self.shards.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")
     }

@@ -1,4 +1,4 @@
-//! What the mover asks a shard's API server, with the shard's `lookupKubeconfig`. It only reads.
+//! The mover's read-only calls to a shard's API server, made with the shard's `lookupKubeconfig`.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use transport::{
 };
 use wire::ShardName;
 
-/// An API server gives up a request after 60 s.
+/// Above the API server's own request timeout of 60 s.
 const CALL_TIMEOUT: Duration = Duration::from_secs(70);
 /// How many resources are listed at once. A consistent list mostly waits for etcd's next progress notification.
 pub(super) const LISTS_AT_ONCE: usize = 16;
@@ -55,7 +55,7 @@ impl ApiServer {
         Ok(Self { shard: shard.clone(), kubeconfig, client })
     }
 
-    /// The same user, at another URL.
+    /// A client with the same credential, for another URL.
     pub(super) fn at(&self, url: &str) -> Self {
         let kube = kube_client::client(Remote::new(Some(self.kubeconfig.clone())).at(url));
         Self { client: ApiClient { kube, ..self.client.clone() }, ..self.clone() }
@@ -65,12 +65,12 @@ impl ApiServer {
         self.client.get(path).await
     }
 
-    /// `None` if the server has no such thing.
+    /// `None` for a 404.
     pub(super) async fn find(&self, path: &str) -> Result<Option<Value>, ApiError> {
         self.client.find(path).await
     }
 
-    /// The groups that another server serves. Their objects are not in this shard's etcd.
+    /// The API groups of aggregated API servers, whose objects are not in this shard's etcd.
     pub(super) async fn aggregated_groups(&self) -> Result<Vec<String>, ApiError> {
         let list = self.get("/apis/apiregistration.k8s.io/v1/apiservices").await?;
         let specs = list["items"].as_array().into_iter().flatten().map(|item| &item["spec"]);
@@ -79,7 +79,7 @@ impl ApiServer {
         Ok(Vec::from_iter(groups.map(String::from).collect::<std::collections::BTreeSet<_>>()))
     }
 
-    /// Every resource that it keeps in etcd, each in one version.
+    /// Every resource that the server stores in etcd, each in one version.
     pub(super) async fn stored_resources(&self) -> Result<Vec<ApiResource>, ApiError> {
         let aggregated = self.aggregated_groups().await?;
         let discovery = Discovery::new(self.client.kube.clone())

@@ -1,4 +1,4 @@
-//! The checks of both shards before a move. They change no key.
+//! The preflight checks of both shards before a move. They change no key.
 
 use anyhow::{Context, bail, ensure};
 use futures_util::{StreamExt, stream};
@@ -15,32 +15,31 @@ use crate::{
     storage::Storage,
 };
 
-/// A cautious guess at the objects that are copied and verified in a second, and at the seconds of everything else.
+/// Cautious estimates for the margin: objects copied and verified per second, and seconds for all other steps.
 const OBJECTS_PER_SECOND: f64 = 1000.0;
 const OTHER_SECONDS: f64 = 30.0;
-/// The room that a revision takes in etcd, beside its key and value.
+/// The space that a revision takes in etcd, in addition to its key and value.
 const BYTES_PER_REVISION: u64 = 100;
 /// etcd's database may leave up to a page unused after each value.
 const PAGE_BYTES: u64 = 4096;
-/// How many of the destination's objects a refusal names.
+/// How many of the destination's existing objects an error lists.
 const EXAMPLES: usize = 3;
 
-/// What the checks have learned.
 pub(super) struct CheckedMove {
     /// The UID of the cluster's namespace `kube-system`.
     pub(super) cluster_uid: String,
     pub(super) size: Size,
     /// How many revisions the origin may still add before the close.
     pub(super) margin: i64,
-    /// Where the floor would be if the move began now, and how far the destination is below that.
+    /// The floor if the move began now. `gap` is how many revisions the destination is below it.
     pub(super) floor: i64,
     pub(super) gap: i64,
     /// The URLs at which the gate reaches the destination.
     pub(super) destination_urls: Vec<String>,
 }
 
-/// Refuses the move with all the causes that it finds. It adds to `warnings`, also if it refuses. `urls` are those at which
-/// the gate reaches the two shards.
+/// Fails with every problem that it finds, and adds to `warnings` even then. `urls` has the gate's URLs for the origin
+/// and for the destination.
 pub(super) async fn check(
     request: &MoveRequest,
     origin: &MoveEnd,
@@ -162,7 +161,7 @@ async fn uid_if_backed_by(storage: &Storage, api: &ApiServer) -> anyhow::Result<
             stored.value.starts_with(b"k8s:enc:") || memmem::find(&stored.value, uid.as_bytes()).is_some();
         has_uid && revision(namespace) == Some(stored.mod_revision)
     });
-    // An etcd that was restored from this one's snapshot has the same object, but has since come to another revision.
+    // An etcd restored from this one's snapshot has the same object, but its current revision will have diverged.
     let is_that_revision = revision(&list).is_some_and(|listed: i64| (before..=after).contains(&listed));
     Ok((is_that_object && is_that_revision).then(|| uid.into()))
 }
@@ -183,7 +182,7 @@ async fn kept_elsewhere(MoveEnd { storage, api }: &MoveEnd) -> anyhow::Result<Op
                 elsewhere.push(name_of(resource))
             }
             Err(error) if matches!(error.code, None | Some(401 | 403)) => bail!(error),
-            // The verification lists every resource again, once the destination holds the copy.
+            // Other errors can wait: `verify` lists every resource again, once the destination holds the copy.
             _ => {}
         }
     }
@@ -207,8 +206,8 @@ async fn version(shard: &MoveEnd) -> anyhow::Result<u32> {
     minor.ok_or_else(|| anyhow::anyhow!("shard \"{}\" gives no version at /version", shard.storage.shard))
 }
 
-/// Before Kubernetes 1.33 a server does not publish its range, so only the first address, that of the Service
-/// `kubernetes`, can be compared.
+/// Reports differing service CIDRs. Before Kubernetes 1.33 a server does not publish its range, so only the first
+/// address, that of the Service `kubernetes`, can be compared.
 async fn other_service_range(origin: &MoveEnd, destination: &MoveEnd) -> anyhow::Result<Option<String>> {
     for (path, field) in [
         ("/apis/networking.k8s.io/v1/servicecidrs/kubernetes", "cidrs"),
@@ -231,7 +230,7 @@ async fn other_service_range(origin: &MoveEnd, destination: &MoveEnd) -> anyhow:
     Ok(None)
 }
 
-/// Only a warning, because a server does not publish the further issuers that it accepts.
+/// Warns if the destination may refuse service-account tokens. Not an error, since extra issuers are not published.
 async fn refused_tokens(origin: &MoveEnd, destination: &MoveEnd) -> Option<String> {
     let published = async |shard: &MoveEnd| {
         let issuer = shard.api.get("/.well-known/openid-configuration").await.ok()?["issuer"].take();

@@ -1,4 +1,4 @@
-//! The cluster's clients: who a move will hurt, and afterwards whether they have come back. Neither can fail a move.
+//! Warns which clients a move will hurt, and reports afterwards whether they reconnected. Neither can fail the move.
 
 use std::time::Duration;
 
@@ -47,7 +47,7 @@ async fn warnings(gate: &Client, cluster: &ClusterName) -> Vec<String> {
     warnings
 }
 
-/// The gate's report of the move that has just ended, once its watchers are back or have had their time.
+/// The gate's report of the move that has just ended, once its watchers are back or `WATCHER_WAIT` has passed.
 pub(super) async fn report(
     gate: &Client,
     cluster: &ClusterName,

@@ -19,17 +19,17 @@ pub(super) struct Change {
 }
 
 pub(super) enum ChangeKind {
-    /// `lease` is the origin's.
+    /// `lease` is the ID of a lease in the origin's etcd, or 0.
     Put { value: Bytes, lease: i64 },
     /// `is_maintained` says whether the destination's API server may have made the key by itself.
     Delete { is_maintained: bool },
-    /// One of the destination's own keys is at or below the floor. A client that watched from that object's version would
-    /// be expired for ever, so the key gets a new revision.
+    /// Gives a new revision to one of the destination's own keys (`keys::is_own`) that is at or below the floor.
+    /// Otherwise a watch from that object's version would always get a 410.
     Touch { revision: i64 },
 }
 
 impl Change {
-    /// A copy of the bytes, so that one small change does not keep a whole page of keys in memory.
+    /// Copies the bytes, so that one small change does not keep a whole page of keys in memory.
     pub(super) fn put(key: &[u8], stored: &KeyValue) -> Self {
         let kind = ChangeKind::Put { value: Bytes::copy_from_slice(&stored.value), lease: stored.lease };
         Self { key: Bytes::copy_from_slice(key), kind }
@@ -54,9 +54,8 @@ impl Size {
     }
 }
 
-/// Compares the origin at `revision` with the destination as it is, and hands the changes to `consume` in batches, in
-/// the order in which to make them. `consume` also gets the size of the origin's objects so far, which is returned at
-/// the end.
+/// Compares the origin at `revision` with the current destination, and passes the changes to `consume` in ordered
+/// batches, with the size of the origin's objects so far. Returns the total size.
 pub(super) async fn compare(
     (origin, revision): (&Storage, i64),
     (destination, floor): (&Storage, i64),

@@ -18,12 +18,12 @@ pub(super) struct ChangeCopier<'a> {
     watch: Watch,
     /// The origin's revision after the drain. No later change is copied.
     closed_at: Option<i64>,
-    /// Keys that have changed after `closed_at`, and so past the gate.
+    /// Keys that changed after `closed_at`, and so were written without going through the gate.
     pub(super) late_writes: Vec<String>,
 }
 
 impl<'a> ChangeCopier<'a> {
-    /// The destination holds what the origin held at `revision`.
+    /// Starts to watch the origin after `revision`, up to which the destination must already hold the copy.
     pub(super) async fn after(origin: &'a Storage, revision: i64) -> anyhow::Result<Self> {
         Ok(Self {
             origin,
@@ -44,7 +44,7 @@ impl<'a> ChangeCopier<'a> {
         self.advance_to(revision, writer).await
     }
 
-    /// Call this once the cluster has drained. It applies the last changes.
+    /// Applies the last changes, and treats any later one as a late write. Call it once the cluster has drained.
     pub(super) async fn close(&mut self, writer: &mut Writer<'_>) -> anyhow::Result<()> {
         let revision = *self.closed_at.insert(self.origin.etcd.revision().await?);
         self.advance_to(revision, writer).await
@@ -52,7 +52,7 @@ impl<'a> ChangeCopier<'a> {
 
     async fn advance_to(&mut self, revision: i64, writer: &mut Writer<'_>) -> anyhow::Result<()> {
         while self.position() < revision {
-            // Only a key's last change in a batch is made.
+            // Only a key's last change in a batch is applied.
             let mut batch = BTreeMap::new();
             let mut bytes = 0;
             while self.position() < revision && batch.len() < BATCH_KEYS && bytes < BATCH_BYTES {

@@ -11,11 +11,11 @@ use wire::{ClusterName, ShardName};
 
 use crate::MoveRequest;
 
-/// Each run has an owner of its own, so that one that wakes up cannot end a later run's migration.
+/// Each run appends a random suffix, so that a run that resumes after a freeze cannot end a later run's migration.
 const OWNER_PREFIX: &str = "shardgate move ";
 /// Requests are held for this much longer than the pause may last, so that an abort releases them and none gets a 503.
 const HOLD_MARGIN: Duration = Duration::from_secs(5);
-/// How long a gate that does not answer is asked how the migration has ended. It may be restarting.
+/// How long to keep asking an unresponsive gate how the migration ended, since the gate may be restarting.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 const SETTLE_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -25,7 +25,7 @@ pub(super) struct GateCalls<'a> {
     owner: String,
 }
 
-/// Where the cluster is.
+/// Where the gate routes the cluster.
 pub(super) enum Whereabouts {
     /// On the destination, with its floor.
     Arrived(Option<u64>),
@@ -89,7 +89,7 @@ impl<'a> GateCalls<'a> {
         Ok(Whereabouts::On(origin.clone()))
     }
 
-    /// Checks that the gate can reach both shards, and that its replicas answer. Returns the URLs of each shard that answer.
+    /// Checks that the gate can reach both shards, and that its replicas answer. Returns each shard's healthy URLs.
     pub(super) async fn check(&self, origin: &ShardName) -> anyhow::Result<[Vec<String>; 2]> {
         let status = self.client.status().await?;
         let url_of = |name: &ShardName| {
@@ -128,13 +128,13 @@ impl<'a> GateCalls<'a> {
             return Ok(());
         };
         match self.abort(left.owner).await {
-            // It has finished after all, which the next look at the routes shows.
+            // The earlier run has finished after all, which the caller's next `locate` shows.
             Err(CallError::Refused(status)) if status.code == 409 => Ok(()),
             result => Ok(result.map(drop)?),
         }
     }
 
-    /// The condition under which `close` acts on the cluster only as it is now: open, and on `origin`.
+    /// Checks that the cluster is open and on `origin`. Returns a precondition that fails `close` if that changes.
     pub(super) async fn expect_open_on(&self, origin: &ShardName) -> anyhow::Result<Expected> {
         let Some(record) = self.record().await? else { return Ok(Expected::NoMigration) };
         ensure!(
@@ -169,8 +169,8 @@ impl<'a> GateCalls<'a> {
         Ok(self.client.finish(&closed.cluster.clone().into(), &options, floor).await?)
     }
 
-    /// After a failure around the close: makes sure that this run's migration has ended, and returns it if it has
-    /// completed. A finish whose answer was lost may have.
+    /// Ends this run's migration after a failure during or after the close. Returns the migration if it has completed,
+    /// as it may have if the answer to the finish was lost.
     pub(super) async fn settle(&self) -> anyhow::Result<Option<MigrationStatus>> {
         let deadline = Instant::now() + SETTLE_TIMEOUT;
         let settled = async {

@@ -14,9 +14,9 @@ const OWN_KEYS: [&str; 3] = [
     "configmaps/kube-system/extension-apiserver-authentication",
 ];
 
-/// Resources that the API server checks against others, and repairs. They are copied after those others:
+/// Resources that the API server reconciles against other resources, and that are therefore copied after those:
 ///
-/// - It finishes deleting a CustomResourceDefinition that has no objects.
+/// - The server finishes deleting a CustomResourceDefinition that has no objects.
 /// - It deletes the APIService of a group that has no CustomResourceDefinition.
 /// - It marks a FlowSchema whose priority level is missing.
 /// - It deletes an IPAddress that is a minute old and has no Service, and frees such node ports in `ranges`.
@@ -41,7 +41,7 @@ const DEFAULT_KEYS: [&str; 9] = [
     "priorityclasses/system-node-critical",
     "configmaps/kube-system/kube-apiserver-legacy-service-account-token-tracking",
 ];
-/// Resources whose default objects are known by a label or annotation, because their names change with each release.
+/// Resources whose default objects are recognized by a label or annotation, because their names vary by release.
 const DEFAULT_MARKS: [(&str, &str); 7] = [
     ("clusterroles/", "rbac-defaults"),
     ("clusterrolebindings/", "rbac-defaults"),
@@ -86,8 +86,7 @@ pub(super) fn is_maintained(key: &[u8], value: &[u8]) -> bool {
     has_any(&COPIED_LAST, key) || has_any(&ALSO_MAINTAINED, key) || is_default(key, value)
 }
 
-/// Whether a server that nobody has used could hold this object. An encrypted value hides its labels, and then counts as
-/// somebody's data.
+/// Whether a new, unused server could hold this object. Encryption hides labels, so an encrypted value has no marks.
 pub(super) fn is_default(key: &[u8], value: &[u8]) -> bool {
     let is_marked = |(prefix, mark): &(&str, &str)| {
         key.starts_with(prefix.as_bytes()) && memmem::find(value, mark.as_bytes()).is_some()

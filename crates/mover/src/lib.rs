@@ -1,10 +1,10 @@
 //! `shardgate move` and `shardgate raise`: copy a plain API server's keys to another's etcd, so that no version goes back.
 //!
-//! The mover is a process of its own. It reads and writes both etcds, and drives the gate through the admin API. `check`
+//! The mover is a separate process that reads and writes both etcds, and drives the gate through the admin API. `check`
 //! changes nothing. `steps` then does the move, with `raise`, `compare`, `writer`, `follow` and `verify`. `keys` knows
 //! what an API server's keys mean. On kcp, the module `kcp` does the move instead.
 //!
-//! It can be stopped anywhere, because:
+//! The mover can be stopped anywhere, because:
 //! - It changes none of the origin's objects, and the gate routes to the origin until one stored change, the finish.
 //! - It closes the cluster with a deadline, so the gate reopens the cluster if the mover dies.
 //! - Each write is conditional on its lock, and the finish on the revision of its own close.
@@ -42,7 +42,6 @@ use wire::{ClusterName, ShardName};
 /// How many keys a report lists of each kind.
 const MAX_LISTED_KEYS: usize = 100;
 
-/// What the operator has asked for.
 pub struct MoveRequest {
     pub cluster: ClusterName,
     pub destination: ShardName,
@@ -51,11 +50,11 @@ pub struct MoveRequest {
     pub max_pause: Duration,
 }
 
-/// Progress, for people.
+/// A progress message for the operator.
 pub enum Notice {
     /// A step begins.
     Step(String),
-    /// How far a step has come. There can be many of these.
+    /// Progress within a step, which may be reported many times.
     Count(String),
     Warning(String),
 }
@@ -93,7 +92,7 @@ pub struct MoveReport {
     pub late_writes: Vec<String>,
     /// What the move will or may do to the cluster's clients.
     pub(crate) client_warnings: Vec<String>,
-    /// After a move: what the gate has seen of it.
+    /// The gate's report, after a completed move.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub report: Option<MigrationReport>,
     pub(crate) warnings: Vec<String>,
@@ -147,7 +146,7 @@ pub async fn run(
     let arrived = |floor| MoveReport::new(MoveOutcome::AlreadyThere, request, &request.destination, floor);
     let from = match unless_stopped(stop, gate.locate(&mut warnings)).await? {
         Whereabouts::Arrived(floor) => {
-            // The move is complete whether or not this works.
+            // Best effort: the move is complete even if the note stays.
             let _ = unless_stopped(stop, remove_note(request, config, floor)).await;
             return Ok(arrived(floor));
         }
@@ -186,7 +185,7 @@ pub async fn run(
         }
     };
     let moved = async {
-        // Another run may have had the locks since the checks.
+        // Locate the cluster again, because another run may have held the locks since the checks.
         let again = async {
             gate.abort_earlier_run().await?;
             gate.locate(&mut Vec::new()).await
@@ -219,7 +218,7 @@ pub async fn run(
     Ok(moved)
 }
 
-/// Removes the note of a run that was killed just after its finish. It would let a later move do without `--overwrite`.
+/// Removes the `Unfinished` note of a run killed just after its finish, which would let a later move skip `--overwrite`.
 async fn remove_note(
     request: &MoveRequest,
     config: &StorageConfig,

@@ -1,5 +1,4 @@
-//! Raises an etcd's revision, and puts a shard's keys again. Both are steps of a move, and `shardgate raise` does them
-//! alone.
+//! Raises an etcd's revision, and gives a shard's keys new revisions, for a move or for `shardgate raise`.
 
 use std::time::Duration;
 
@@ -18,13 +17,13 @@ use crate::{
     storage::{Storage, WRITES_AT_ONCE},
 };
 
-/// The fewest revisions by which a shard is raised above another, for the writes that are still to come there.
+/// The fewest revisions by which a shard is raised above another, to allow for further writes to the other shard.
 pub(super) const MIN_MARGIN: i64 = 1000;
 const MAX_RAISE_TIME: Duration = Duration::from_secs(600);
-/// The revisions a second that a check counts on. A raise goes by its own rate once it has run for `MEASURING_TIME`.
+/// The assumed revisions per second. A raise switches to its measured rate after `MEASURING_TIME`.
 pub(super) const USUAL_RATE: f64 = 8000.0;
 const MEASURING_TIME: Duration = Duration::from_secs(10);
-/// How many revisions are added between two looks at the progress.
+/// How many revisions are added between two progress checks.
 const STEP: i64 = 4096;
 
 /// Refuses a gap that would take too long at `rate`, and says how to close it offline.
@@ -36,14 +35,14 @@ pub(super) fn ensure_in_reach(storage: &Storage, gap: i64, rate: f64) -> anyhow:
          start them on the new folder",
         storage.shard,
         duration::format(MAX_RAISE_TIME),
-        // With room for what the origin writes meanwhile.
+        // The extra million allows for the origin's writes in the meantime.
         gap.saturating_add(1_000_000),
     );
     Ok(())
 }
 
-/// Raises the revision to at least `target`, and returns it. Every transaction that writes adds one revision, however
-/// many keys it has, so there is no faster way while etcd runs.
+/// Raises the revision to at least `target`, and returns the new revision. A transaction adds one revision however many
+/// keys it writes, so there is no faster way while etcd runs.
 pub(super) async fn raise_to(
     storage: &Storage,
     lock: &Lock,
@@ -59,7 +58,7 @@ pub(super) async fn raise_to(
         let measured = (elapsed > MEASURING_TIME).then(|| (revision - first) as f64 / elapsed.as_secs_f64());
         ensure_in_reach(storage, gap, measured.unwrap_or(USUAL_RATE))?;
         notify(Notice::Count(format!("raising shard {}: revision {revision} of {target}", storage.shard)));
-        // The key goes away with the lock.
+        // The key has the lock's lease, so etcd deletes it with the lock.
         let put = || Write::Put { key: storage.own_key("raise"), value: Bytes::new(), lease: lock.lease() };
         write_all(lock, (0..gap.min(STEP)).map(|_| put())).await?;
         revision = storage.etcd.revision().await?;

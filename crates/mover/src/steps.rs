@@ -21,12 +21,12 @@ use crate::{
     writer::Writer,
 };
 
-/// How often the copy may begin again, because the margin ran out or the origin was compacted.
+/// How many times the copy may restart, because the margin ran out or the origin was compacted.
 const MAX_ROUNDS: usize = 6;
-/// The cluster is closed once catching up takes less than this, or after so many tries.
+/// The cluster is closed once catching up takes less than `CAUGHT_UP`, or after `MAX_CATCH_UPS` tries.
 const CAUGHT_UP: Duration = Duration::from_millis(25);
 const MAX_CATCH_UPS: usize = 20;
-/// The gate refuses a finish after its deadline, so the answer gets this much longer than the pause.
+/// Extra time to wait for the answer to a finish. This is safe, because the gate refuses a finish after the deadline.
 const FINISH_GRACE: Duration = Duration::from_secs(5);
 /// How long the origin is watched for writes after the finish.
 const AFTERMATH: Duration = Duration::from_secs(3);
@@ -53,7 +53,7 @@ struct Ready<'a> {
 }
 
 impl<'a> Move<'a> {
-    /// An error means that the cluster has not moved, unless it says otherwise.
+    /// Runs the move. An error means that the cluster has not moved, unless its message says otherwise.
     pub(super) async fn run(&self, report: &mut MoveReport, stop: &CancellationToken) -> anyhow::Result<()> {
         let origin = &self.origin.storage;
         let destination = &self.destination.storage;
@@ -102,11 +102,11 @@ impl<'a> Move<'a> {
         Ok(())
     }
 
-    /// Everything that is done while the cluster is open.
+    /// Raises, copies and verifies, while the cluster is still open.
     async fn prepare(&self, writer: &mut Writer<'a>, report: &mut MoveReport) -> anyhow::Result<Ready<'a>> {
         let origin = &self.origin.storage;
         let destination = &self.destination.storage;
-        // From now on the origin holds the cluster's only data, whatever an earlier move onto it has noted.
+        // The origin holds live data, so clear any note by which an earlier move onto it marked that data as a copy.
         origin.set_unfinished(self.origin_lock, None).await?;
         let cluster = &self.request.cluster;
         let cluster_uid = &self.checked.cluster_uid;
@@ -181,14 +181,14 @@ impl<'a> Move<'a> {
         let mut copier = ChangeCopier::after(origin, revision).await?;
         let mut catch_up = async |writer: &mut Writer<'a>| {
             copier.catch_up(writer).await?;
-            // What is left must cover the writes up to the close, and the reads that are still in flight then.
+            // The remaining margin must cover the writes up to the close, and the reads that are still in flight then.
             ensure!(copier.position() + margin / 4 <= floor, MarginUsedUp);
             Ok(copier.position())
         };
         catch_up(writer).await?;
         (self.notify)(Notice::Step(format!("verifying that shard {} serves the copy", destination.shard)));
         verify::every_resource_lists(&self.origin.api, &self.destination.api, &mut report.warnings).await?;
-        // Each of several servers has encryption keys and watch caches of its own.
+        // Check each endpoint, because every API server has its own encryption keys and watch caches.
         for url in self.checked.destination_urls.iter().filter(|_| self.checked.destination_urls.len() > 1) {
             verify::every_resource_lists(
                 &self.origin.api,
@@ -214,7 +214,7 @@ impl<'a> Move<'a> {
         Ok(copier)
     }
 
-    /// Closes the cluster, applies the last changes and finishes. It sets `closed_at` before it asks for the close.
+    /// Closes the cluster, applies the last changes and finishes. Sets `closed_at` before asking for the close.
     async fn switch(
         &self,
         Ready { copier, floor }: &mut Ready<'a>,
@@ -241,7 +241,7 @@ impl<'a> Move<'a> {
                 copier.close(writer),
                 unknown_writes::ensure_none(self.gate.client, &closed.cluster)
             )?;
-            // The locks come last: a run that takes them later finds this migration closed, and aborts it.
+            // Confirm the locks after the close: a run that takes them later finds this migration closed, and aborts it.
             tokio::try_join!(copier.catch_up(writer), self.confirm_locks())?;
             ensure!(
                 copier.late_writes.is_empty(),
@@ -257,7 +257,7 @@ impl<'a> Move<'a> {
             || anyhow!("the pause would have lasted over --max-pause, {}", duration::format(max_pause));
         let closed = match timeout(max_pause, closed).await {
             Ok(Ok(closed)) => closed,
-            // Whatever failed this late, the gate's deadline is the likely cause.
+            // A failure after `max_pause` is most likely caused by the gate's deadline, so it counts as a timeout.
             Ok(Err(error)) if began.elapsed() < max_pause => return Err(error),
             _ => return Err(too_long()),
         };

@@ -12,24 +12,24 @@ use crate::{
     keys,
 };
 
-/// How many writes are in flight at once. etcd then commits many with one flush of its log.
+/// How many writes are in flight at once, so that etcd can commit many with one fsync.
 pub(super) const WRITES_AT_ONCE: usize = 128;
 
 pub(super) struct Storage {
     pub(super) shard: ShardName,
     pub(super) etcd: Etcd,
-    /// Begins and ends with a slash.
+    /// The API server's `--etcd-prefix`, normalized to begin and end with a slash.
     pub(super) prefix: String,
 }
 
-/// The note that a move leaves on its destination until it has finished, so that a second run can go on with the copy.
-/// Its JSON is a stored format.
+/// The note that a move keeps in the destination's etcd until the finish, so that a second run can resume the copy. Its
+/// JSON is a stored format.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Unfinished {
     pub(super) version: u32,
     pub(super) cluster: ClusterName,
-    /// The UID of the namespace `kube-system`, which tells apart two gates' clusters of one name.
+    /// The UID of the namespace `kube-system`, which tells apart clusters of the same name behind different gates.
     pub(super) cluster_uid: String,
     pub(super) floor: i64,
 }
@@ -56,7 +56,7 @@ impl Storage {
         [self.prefix.as_bytes(), key].concat().into()
     }
 
-    /// A key without the prefix. `None` if it is not this shard's.
+    /// Strips the shard's prefix from a key. `None` if the key is not under that prefix.
     pub(super) fn relative<'a>(&self, key: &'a [u8]) -> Option<&'a [u8]> {
         key.strip_prefix(self.prefix.as_bytes())
     }
@@ -75,7 +75,7 @@ impl Storage {
         Scan::new(&self.etcd, self.absolute(keys.start.as_bytes())..end, revision)
     }
 
-    /// A key of the mover's. It has no leading slash, so it is under no API server's prefix.
+    /// A key for the mover's own use. Without a leading slash, it is under no API server's prefix.
     pub(super) fn own_key(&self, name: &str) -> Bytes {
         format!("shardgate/{name}{}", self.prefix).into()
     }
@@ -84,7 +84,7 @@ impl Storage {
         Lock::acquire(&self.etcd, self.own_key("lock"), purpose).await
     }
 
-    /// A note that this release cannot read counts as none, so the move then needs `--overwrite`.
+    /// Reads the note. One that is malformed or of another version counts as none, so the move needs `--overwrite`.
     pub(super) async fn unfinished(&self) -> anyhow::Result<Option<Unfinished>> {
         let stored = self.etcd.get(self.own_key("move")).await?;
         let note = stored.and_then(|stored| serde_json::from_slice::<Unfinished>(&stored.value).ok());

@@ -1,4 +1,4 @@
-//! Keeps a move clear of writes whose fate is unknown, which could commit on the origin after the copy.
+//! Guards a move against writes that ended without an answer, and could still commit on the origin after the copy.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::{Notice, Notify};
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_WAIT: Duration = Duration::from_secs(300);
 
-/// Returns once no such write can commit any more. It calls `meanwhile` about twice a second.
+/// Waits until no unanswered write can still commit, and calls `meanwhile` about twice a second.
 pub(super) async fn wait_out(
     gate: &Client,
     cluster: &ClusterName,
@@ -47,7 +47,7 @@ pub(super) async fn wait_out(
     }
 }
 
-/// Call it once the cluster has drained.
+/// Fails if an unanswered write may still commit. Call it once the cluster has drained.
 pub(super) async fn ensure_none(gate: &Client, cluster: &ClusterName) -> anyhow::Result<()> {
     let UnknownWrites { count, silent_replicas, .. } = gate.unknown_writes(cluster).await?;
     ensure!(

@@ -1,4 +1,4 @@
-//! Shows, while the cluster is still open, that the destination holds the copy and can serve it.
+//! Verifies, while the cluster is still open, that the destination holds the copy and can serve it.
 
 use std::time::Duration;
 
@@ -26,8 +26,8 @@ pub(super) struct Verified {
     pub(super) changed_by_destination: Vec<String>,
 }
 
-/// Compares every key and value with the origin's at `revision`. What the destination's API server has changed is put
-/// right once more and listed. Any other difference is an error.
+/// Compares every key and value with the origin's at the given revision. Keys that the destination's own API server has
+/// changed are copied again and reported. Any other difference is an error.
 pub(super) async fn keys_are_equal(
     origin: (&Storage, i64),
     (destination, floor): (&Storage, i64),
@@ -37,7 +37,7 @@ pub(super) async fn keys_are_equal(
     let size = compare(origin, (destination, floor), async |changes: Vec<Change>, _| {
         for Change { key, kind } in &changes {
             let is_maintained = match kind {
-                // A key with a lease may expire here a moment before the origin's revision shows it.
+                // A leased key may expire on the destination just before it does on the origin.
                 ChangeKind::Touch { .. } | ChangeKind::Put { lease: 1.., .. } => continue,
                 ChangeKind::Put { value, .. } => keys::is_maintained(key, value),
                 ChangeKind::Delete { is_maintained } => *is_maintained,
@@ -58,8 +58,8 @@ pub(super) async fn keys_are_equal(
     Ok(Verified { size: size.await?, changed_by_destination })
 }
 
-/// Lists every resource through one API server of the destination. That shows that it can decrypt and decode the copy.
-/// It also brings each of its watch caches above the floor. It warns of a resource that the origin cannot list either.
+/// Lists every resource through one API server of the destination, which proves that the server can decrypt and decode
+/// the copy, and brings its watch caches above the floor. Only warns about a resource that the origin cannot list either.
 pub(super) async fn every_resource_lists(
     origin: &ApiServer,
     destination: &ApiServer,

@@ -12,7 +12,7 @@ use crate::{
     storage::{Storage, WRITES_AT_ONCE},
 };
 
-/// An API server puts up to a minute's Events under one lease, so there are far fewer than this.
+/// The size of the lease cache. An API server puts up to a minute's Events under one lease, so real counts are lower.
 const MAX_LEASES: usize = 10_000;
 
 pub(super) struct Writer<'a> {
@@ -28,7 +28,7 @@ impl<'a> Writer<'a> {
         Self { origin, destination, lock, leases: Cache::new(MAX_LEASES) }
     }
 
-    /// Returns when etcd has acknowledged all of `changes`. No key may be in it twice, because they are made at once.
+    /// Returns once etcd has acknowledged all of `changes`. They are sent concurrently, so no key may occur twice.
     pub(super) async fn apply(&mut self, changes: Vec<Change>) -> anyhow::Result<()> {
         let mut stages = BTreeMap::<_, Vec<_>>::new();
         for change in changes {
@@ -59,7 +59,7 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// A lease on the destination with the time that the origin's has left. `None` if that has expired.
+    /// A lease on the destination with the remaining TTL of the origin's lease `theirs`. `None` if that has expired.
     async fn lease_for(&mut self, theirs: i64) -> anyhow::Result<Option<i64>> {
         if theirs == 0 {
             return Ok(Some(0));
@@ -68,7 +68,7 @@ impl<'a> Writer<'a> {
             return Ok(*ours);
         }
         let ours = match self.origin.etcd.time_to_live(theirs).await? {
-            // etcd rounds the time down.
+            // etcd rounds the TTL down.
             Some(seconds) => Some(self.destination.etcd.grant(seconds + 1).await?),
             None => None,
         };

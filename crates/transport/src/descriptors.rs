@@ -1,13 +1,12 @@
-//! Divides the process's file descriptors, so that no kind of connection can take those that the admin API and
-//! the state need.
+//! Rations the process's file descriptors, so that connections cannot starve the admin API or the state store.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// A quarter of the limit is kept back, up to this.
+/// The reserve is a quarter of the open-file limit, but at most this many descriptors.
 const MAX_RESERVE: usize = 4096;
-/// The most that [`for_refusals`] gives.
+/// The upper bound of [`for_refusals`].
 pub const MAX_REFUSALS: usize = MAX_RESERVE / 16;
 
 static USED: AtomicUsize = AtomicUsize::new(0);
@@ -69,7 +68,7 @@ pub fn for_refusals() -> usize {
     (budget_and_reserve().1 * MAX_REFUSALS / MAX_RESERVE).max(1)
 }
 
-/// Raises the soft limit on open files to the hard limit, as Go does. The usual 1,024 is meant for users of `select`.
+/// Raises the soft limit on open files to the hard limit, as Go does. The usual 1,024 only protects `select` callers.
 pub fn raise_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

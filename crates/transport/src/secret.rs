@@ -1,4 +1,4 @@
-//! Bearer tokens that the gate itself checks.
+//! Bearer tokens, `Authorization` values and hashes.
 
 use std::{fmt::Write, path::Path};
 
@@ -8,7 +8,7 @@ use http::HeaderValue;
 
 use crate::files;
 
-/// An `Authorization` value.
+/// Builds an `Authorization` value, marked as sensitive so that it is not logged.
 pub fn authorization(scheme: &str, secret: &str) -> anyhow::Result<HeaderValue> {
     let mut value = HeaderValue::try_from(format!("{scheme} {secret}")).map_err(|_| {
         anyhow!("the token has a line break or another control character; put it on one line")
@@ -59,7 +59,7 @@ impl Token {
         &self.0
     }
 
-    /// Twelve hex digits that stand for `message`. Without this token, nobody can test a guess of the message.
+    /// Twelve hex digits of an HMAC of `message`. Without this token, nobody can test a guess of the message.
     pub fn short_hash(&self, message: &[u8]) -> String {
         hex(&hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, self.0.as_bytes()), message).as_ref()[..6])
     }

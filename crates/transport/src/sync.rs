@@ -7,8 +7,8 @@ use std::sync::{
 
 use arc_swap::{ArcSwap, Guard};
 
-/// Locks a mutex, ignoring poison. Every mutex in the crate guards data that is consistent between statements, so one
-/// panic is no reason to fail every later request.
+/// Locks a mutex, ignoring poison. Callers keep their data consistent between statements, so one panic is no reason to
+/// fail every later request.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -20,7 +20,7 @@ pub fn thread_number() -> usize {
     NUMBER.with(|number| *number)
 }
 
-/// A value that a reload replaces while others read it. Clones share it.
+/// A value that can be replaced while other threads read it. Clones share the value.
 pub struct Swap<T>(Arc<ArcSwap<T>>);
 
 impl<T> Clone for Swap<T> {

@@ -16,7 +16,7 @@ impl Default for LogThrottle {
 }
 
 impl LogThrottle {
-    /// After a quiet time, it allows `lines` at once.
+    /// Allows a burst of `lines` after a quiet period.
     pub fn with_burst(lines: NonZeroU32) -> Self {
         Self(RateLimiter::direct(
             Quota::with_period(INTERVAL).expect("the interval is not zero").allow_burst(lines),

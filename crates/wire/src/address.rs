@@ -56,7 +56,7 @@ pub enum BadAddress {
 }
 
 impl Address {
-    /// Reads a request as a shard would. `read_claim` says whether that shard routes by token, as kcp does.
+    /// Classifies a request as a shard would. `read_claim`: whether the shard routes by the token's claim, as kcp does.
     pub fn parse(
         method: &Method,
         uri: &Uri,
@@ -133,8 +133,8 @@ fn raw_len(raw: &str, decoded_len: usize) -> usize {
     (0..decoded_len).fold(0, |at, _| at + if raw.as_bytes().get(at) == Some(&b'%') { 3 } else { 1 })
 }
 
-/// Whether the path is safe from cleaning, which shards do at several points and which can change the cluster. The tail
-/// of a proxy URL belongs to the service behind it, so it may hold anything but a `..` that climbs out of it.
+/// Whether `path.Clean`, which shards apply at several points and which can change the cluster, leaves the path alone.
+/// The tail of a proxy URL belongs to the service behind it, so it may hold anything but a `..` that climbs out of it.
 fn is_unambiguous(path: &str, proxied_segments: usize) -> bool {
     let trimmed = path.trim_end_matches('/');
     if path.len() - trimmed.len() > 1 && proxied_segments == 0 {
@@ -150,8 +150,7 @@ fn is_unambiguous(path: &str, proxied_segments: usize) -> bool {
     climbs == 0 && from_the_end.filter(|segment| matches!(*segment, b"" | b"." | b"..")).count() == 1
 }
 
-/// Whether a path with empty or `.` segments may pass, as `/api/v1/namespaces//pods` must. `rest` is its end, after the
-/// cluster.
+/// Whether a path with empty or `.` segments may pass, like `/api/v1/namespaces//pods`. `rest` follows the cluster.
 ///
 /// Those segments must come after `/api` or `/apis`, where removing them cannot change the cluster. Removing them must
 /// also leave the request the same, unless only the namespace is empty. The example is then either a list of Pods, or a get

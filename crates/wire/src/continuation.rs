@@ -29,7 +29,7 @@ impl Continuation {
         }
     }
 
-    /// A token for the same position in the list, but in the latest state.
+    /// Rewrites a continue token to keep its position in the list, but to read the latest state.
     pub(super) fn at_latest(token: &str) -> Option<String> {
         #[derive(Deserialize, Serialize)]
         struct Token {

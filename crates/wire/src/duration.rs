@@ -20,7 +20,7 @@ pub fn parse(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// Splits the text after each unit. There is always at least one part.
+/// Splits `1h 30m` after each unit. Yields at least one part, so that an empty string fails to parse.
 fn terms(text: &str) -> impl Iterator<Item = &str> {
     let mut rest = Some(text);
     std::iter::from_fn(move || {
@@ -44,12 +44,12 @@ pub fn format(duration: Duration) -> String {
     humantime::format_duration(duration).to_string()
 }
 
-/// The milliseconds from one time to another. It is 0 if the clock has gone back.
+/// The milliseconds between two timestamps, or 0 if the clock went backwards.
 pub fn ms_between(from: Timestamp, to: Timestamp) -> u64 {
     to.duration_since(from).as_millis().try_into().unwrap_or(0)
 }
 
-/// A measured time, as exact as a reader needs it: `12 ms`, `1.5 s`, `3m 20s`.
+/// Formats a measured time for people, rounded: `12 ms`, `1.5 s`, `3m 20s`.
 pub fn format_ms(ms: u64) -> String {
     match ms {
         ..1000 => format!("{ms} ms"),

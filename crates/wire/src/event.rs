@@ -28,7 +28,6 @@ impl EventType {
         }
     }
 
-    /// Whether the event reports a change to an object.
     pub fn is_change(self) -> bool {
         matches!(self, Self::Added | Self::Modified | Self::Deleted)
     }
@@ -102,7 +101,6 @@ impl Failure {
     }
 }
 
-/// One watch event.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {
     pub kind: EventType,

@@ -1,4 +1,4 @@
-//! The API server's own words for its failures, on which clients match.
+//! The API server's exact `Status` messages for its failures, because clients match on them.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ pub const TOO_LARGE: &str = "Too large resource version";
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 impl Status {
-    /// What an API server says when this request fails with `code`.
+    /// The `Status` that an API server returns when `request` fails with `code`.
     pub fn of_server(code: StatusCode, request: &RequestInfo) -> Self {
         let resource = request.qualified_resource();
         let name = &request.name;
@@ -62,7 +62,7 @@ impl Status {
         }
     }
 
-    /// Every name that the server generated from `prefix` was taken.
+    /// The 409 for a create with `generateName: <prefix>`, when every generated name was taken.
     pub fn no_unique_name(create: &RequestInfo, prefix: &str) -> Self {
         let named = RequestInfo { name: format!("{prefix}x7k2p").into(), ..create.clone() };
         let mut status = Self::of_server(StatusCode::CONFLICT, &named).retry_after(RETRY_AFTER);
@@ -70,14 +70,14 @@ impl Status {
         status
     }
 
-    /// A watch has fallen behind the server's history.
+    /// The 410 for a watch whose resourceVersion has been compacted away.
     pub fn too_old(version: Option<&ResourceVersion>) -> Self {
         let version = version.and_then(ResourceVersion::number).unwrap_or(0);
         let oldest = version.saturating_add(1);
         Self::new(StatusCode::GONE, format!("too old resource version: {version} ({oldest})"))
     }
 
-    /// The server gave up waiting for its own work, which may yet commit.
+    /// The 504 for a request that timed out in the server. A write may still commit afterwards.
     pub fn timeout() -> Self {
         let message = "Timeout: request did not complete within the allotted timeout";
         Self { details: Some(Details::default()), ..Self::new(StatusCode::GATEWAY_TIMEOUT, message) }

@@ -1,6 +1,6 @@
 //! A compressed watch as an API server sends it: a gzip member for each flush, which holds whole events.
 //!
-//! The gate decompresses none of it. If it is ever wrong about where a member ends, the client gets an error from gzip.
+//! The gate does not decompress the stream. If it misjudges where a member ends, the client gets a gzip error.
 
 use std::io::Write;
 
@@ -10,7 +10,7 @@ use http::{HeaderMap, header::CONTENT_ENCODING};
 
 use crate::{Status, watch::Encoding};
 
-/// How a member begins that has no name and no time.
+/// The start of a gzip header that has no file name and no modification time.
 const MEMBER_START: [u8; 8] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0];
 
 pub struct GzipWatch {

@@ -12,7 +12,7 @@ use http::{
 use crate::token::BASE64_URL;
 
 pub const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
-/// The shards whose gates have sent a request on, so that it never goes round in a loop.
+/// Lists the shards whose gates have forwarded a request to another gate, to prevent loops.
 pub const SENT_ON_FROM: HeaderName = HeaderName::from_static("shardgate-sent-on-from");
 pub const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 pub const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
@@ -73,8 +73,7 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     }
 }
 
-/// The protocol that a request properly asks to switch to. Never h2c, whose tunnel would carry requests that the gate
-/// does not see.
+/// The protocol of a valid upgrade request. Never h2c, whose tunnel would carry requests that the gate does not see.
 pub fn requested_upgrade(headers: &HeaderMap) -> Option<&HeaderValue> {
     let has = |name, token: &str| items(headers, name).any(|item| item.eq_ignore_ascii_case(token));
     headers.get(UPGRADE).filter(|_| has(&CONNECTION, "upgrade") && !has(&UPGRADE, "h2c"))

@@ -1,5 +1,5 @@
-//! The members of a JSON object, read as leniently as Go reads members that its struct has no field for. A number out
-//! of range, half a surrogate pair or deep nesting in one member must not hide another member.
+//! Reads a JSON object's members as leniently as Go skips unknown fields. A number out of range, half a surrogate pair
+//! or deep nesting in one member must not hide another member.
 
 use std::fmt;
 

@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 /// Bounds what a caller can make the gate keep for each open stream.
 const MAX_PATH_BYTES: usize = 1024;
 
-/// A name that breaks its grammar.
 #[derive(Debug, thiserror::Error)]
 #[error("{given:?} is not a valid {what}: {rule}")]
 pub struct InvalidName {
@@ -161,7 +160,7 @@ fn home_cluster(user: &str) -> String {
 
 /// A resourceVersion that names one point in one shard's history: neither empty nor `0`.
 ///
-/// It is opaque. Versions of two shards have no order, so the type has none.
+/// Versions are opaque, and those of two shards cannot be compared, so the type is not `Ord`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ResourceVersion(CompactString);
 

@@ -65,7 +65,7 @@ pub fn token_claim(bytes: &[u8]) {
         compact
     };
     both_forms(bytes);
-    // Go reads any JSON that has this grammar.
+    // Go accepts any syntactically valid JSON in a claim that it ignores.
     if let Ok(other) = serde_json::from_slice::<Box<serde_json::value::RawValue>>(bytes) {
         let claims = format!(r#"{{"other":{other},"kubernetes.io":{{"pod":{other},"clusterName":"team"}}}}"#);
         assert_eq!(both_forms(claims.as_bytes()).as_deref(), Some("team"));

@@ -120,7 +120,7 @@ pub(super) fn split_event(event: Bytes) -> Option<(String, Bytes)> {
     Some((event.event_type, event.object?.raw))
 }
 
-/// What is inside an envelope.
+/// The raw object inside a `runtime.Unknown` envelope.
 pub(super) fn unwrap(object: &Bytes) -> Option<Bytes> {
     object.starts_with(MAGIC).then(|| Envelope::decode(object.slice(MAGIC.len()..)).ok())?.map(|e| e.raw)
 }
@@ -129,14 +129,13 @@ pub(super) fn metadata(object: &Bytes) -> Option<ObjectMeta> {
     Object::decode(unwrap(object)?).ok()?.metadata
 }
 
-/// The code and message of a `Status`.
 pub(super) fn read_status(object: &Bytes) -> Option<(u16, String)> {
     let status = StatusMessage::decode(unwrap(object)?).ok()?;
     Some((status.code.try_into().ok()?, status.message))
 }
 
 /// The bytes by which to compare two creates: `generateName`, labels, owner references and everything after the
-/// metadata, but not the name or annotations. It relies on Go writing the metadata first.
+/// metadata, but not the name or annotations. Relies on Go serializing the metadata first.
 pub fn comparable_content(object: &Bytes) -> Option<Vec<u8>> {
     #[derive(Message)]
     struct Substance {

@@ -70,18 +70,16 @@ pub fn value<'a>(raw: &'a str, key: &str) -> Option<Cow<'a, str>> {
     pairs(raw).filter(|(name, _)| name == key).find_map(|(_, value)| unescape_component(value))
 }
 
-/// Whether a boolean parameter is true.
 pub fn is_set(raw: &str, key: &str) -> bool {
     value(raw, key).as_deref().is_some_and(is_true)
 }
 
-/// The query without the parameters `unwanted`.
 pub fn without(raw: &str, unwanted: &[&str]) -> String {
     let is_wanted = |pair: &&str| pairs(pair).all(|(key, _)| !unwanted.contains(&&*key));
     raw.split('&').filter(is_wanted).collect::<Vec<_>>().join("&")
 }
 
-/// Everything is true but `0` and `false`, which Go compares under Unicode folding (`ſ` is an `s`).
+/// Parses a boolean as the API server does: true unless `0` or `false`, under Unicode case folding (`ſ` is an `s`).
 fn is_true(value: &str) -> bool {
     let folded = value.chars().map(|c| if c == 'ſ' { 's' } else { c.to_ascii_lowercase() });
     value != "0" && !folded.eq("false".chars())

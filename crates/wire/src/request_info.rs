@@ -67,7 +67,7 @@ impl Verb {
         matches!(self, Self::Get | Self::List | Self::Watch)
     }
 
-    /// Whether it sends an object or a patch.
+    /// Whether the request's body is an object or a patch.
     pub fn has_object(self) -> bool {
         matches!(self, Self::Create | Self::Update | Self::Patch)
     }
@@ -76,7 +76,6 @@ impl Verb {
         matches!(self, Self::Delete | Self::DeleteCollection)
     }
 
-    /// Whether it changes objects.
     pub fn is_write(self) -> bool {
         self.has_object() || self.is_deletion()
     }
@@ -110,13 +109,13 @@ pub struct RequestInfo {
     pub subresource: CompactString,
     pub namespace: CompactString,
     pub name: CompactString,
-    /// Where a list or watch resumes.
+    /// The resourceVersion from which a list or watch resumes.
     pub resource_version: Option<ResourceVersion>,
     /// Whether a list or watch says `resourceVersion=0`, and so accepts a state of any age.
     pub accepts_any_version: bool,
-    /// Whether a watch first sends every object that exists, and so is a list too.
+    /// Whether a watch begins with an `ADDED` event for every existing object, and so is a list too.
     pub begins_with_state: bool,
-    /// Where a later page of a list resumes.
+    /// The `continue` parameter of a paged list.
     pub continue_token: Option<Box<str>>,
     /// How many trailing segments of the path belong to a proxied service instead of the API.
     pub(super) proxied_segments: usize,
@@ -186,7 +185,7 @@ impl RequestInfo {
         }
     }
 
-    /// Whether the request depends on the history of the shard that answered an earlier one.
+    /// Whether the request has a resourceVersion or a continue token, which is valid only on the shard that issued it.
     pub fn resumes(&self) -> bool {
         self.resource_version.is_some() || self.continue_token.is_some()
     }
@@ -199,12 +198,12 @@ impl RequestInfo {
         }
     }
 
-    /// Whether the request goes on to a Pod, Service or Node, whose own query it carries.
+    /// Whether the API server proxies the request to a Pod, Service or Node, so that the query is not the API's.
     pub fn is_proxied(&self) -> bool {
         self.verb == Verb::Proxy || self.subresource == "proxy"
     }
 
-    /// Whether it asks who a caller is, or what a caller may do. Such a request is a POST, but stores nothing.
+    /// Whether the request is a TokenReview, a SubjectAccessReview or the like: a POST that stores nothing.
     pub fn is_review(&self) -> bool {
         self.verb == Verb::Create
             && self.subresource.is_empty()

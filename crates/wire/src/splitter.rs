@@ -1,4 +1,4 @@
-//! Cuts a watch into whole events, wherever its chunks end. It holds one unfinished event at most.
+//! Cuts a watch into whole events, wherever its chunks end, buffering at most one unfinished event.
 
 use std::io::Cursor;
 
@@ -113,7 +113,7 @@ impl Splitter {
     }
 }
 
-/// Advances `seen` over whole frames. If that completes a piece, the result is that piece's `event`.
+/// Advances `seen` over whole frames. Returns `Some` once a piece is complete, with that piece's `event` inside.
 fn read_frames(
     buffer: &[u8],
     seen: &mut usize,

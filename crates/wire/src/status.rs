@@ -1,4 +1,4 @@
-//! The `Status` object, which is how the API server words every failure.
+//! The `Status` object, in which the API server reports every failure.
 
 use std::time::Duration;
 
@@ -94,7 +94,7 @@ impl Status {
         }
     }
 
-    /// Invites a retry. client-go understands only whole seconds, so the wait is rounded up.
+    /// Sets `retryAfterSeconds`, rounded up, because client-go understands only whole seconds.
     pub fn retry_after(mut self, wait: Duration) -> Self {
         let seconds = wait.as_secs().saturating_add(u64::from(wait.subsec_nanos() > 0));
         self.details.get_or_insert_default().retry_after_seconds = Some(seconds.max(1));
@@ -105,7 +105,6 @@ impl Status {
         self.details.as_ref()?.retry_after_seconds
     }
 
-    /// Encodes the `Status` as the body of a response.
     pub fn encode(&self, encoding: Encoding) -> Vec<u8> {
         match encoding {
             Encoding::Json => self.to_json(),

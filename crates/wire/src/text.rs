@@ -1,6 +1,6 @@
-//! Text that somebody else has chosen, made fit for a terminal, a log and a page.
+//! Makes untrusted text safe to show in a terminal, a log or a page.
 
-/// At most `limit` characters of `bytes`, with control characters and changes of direction spelled out as escapes.
+/// At most `limit` characters of `bytes`, with control characters and bidirectional overrides escaped.
 pub fn printable(bytes: &[u8], limit: usize) -> String {
     let text = String::from_utf8_lossy(bytes);
     let escaped = text.chars().flat_map(|c| {

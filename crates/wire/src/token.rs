@@ -1,7 +1,7 @@
 //! The claims of a JSON Web Token, read without verifying it: its cluster, and its subject.
 //!
-//! kcp reads the cluster's claim without verifying the token, to route in-cluster clients that send no `/clusters/` prefix. The
-//! gate must find the claim wherever kcp does, so this module errs on the side of finding a claim.
+//! kcp reads the cluster claim without verifying the token, to route in-cluster clients that send no `/clusters/`
+//! prefix. The gate must find the claim wherever kcp does, so this module errs on the side of finding one.
 
 use base64::{
     Engine, alphabet,
@@ -40,7 +40,7 @@ pub struct TokenSubject {
 }
 
 impl TokenSubject {
-    /// Anybody can write such a token, so this is true only of one that a server has accepted.
+    /// Reads the claims without checking the signature. Trust them only once a server has accepted the token.
     pub fn claimed_in(authorization: &[u8]) -> Option<Self> {
         let payload = payload(authorization)?;
         let claims = Members::of(&payload)?;

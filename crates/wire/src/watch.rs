@@ -58,7 +58,7 @@ impl Encoding {
         })
     }
 
-    /// One whole frame that reports `status`.
+    /// An `ERROR` event that carries `status`, framed for an HTTP watch.
     pub fn error_event(self, status: &Status) -> Bytes {
         match self {
             Self::Json => [br#"{"type":"ERROR","object":"#, status.to_json().as_slice(), b"}\n"].concat(),

@@ -42,7 +42,7 @@ pub fn accept(request: &HeaderMap) -> Option<HeaderMap> {
     Some(response)
 }
 
-/// All that a server sends on a watch that fails.
+/// The frames that end a failed watch: an `ERROR` event, then a close frame.
 pub fn error_and_close(encoding: Encoding, status: &Status) -> Bytes {
     [error_event(encoding, status), close()].concat().into()
 }

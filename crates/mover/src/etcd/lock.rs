@@ -1,4 +1,4 @@
-//! A lock in etcd, and the only way to write there.
+//! A lock in etcd, through which the mover makes all its writes.
 //!
 //! The lock is a key with a lease. Each write is a transaction that checks that key first, so a holder that was frozen
 //! or cut off, and has lost the lock, can change nothing.
@@ -36,8 +36,7 @@ pub(crate) enum Write {
     Delete {
         key: Bytes,
     },
-    /// Gives a key a new revision, with the same value and lease. It does nothing if the key has changed since
-    /// `revision`.
+    /// Gives a key a new revision, with the same value and lease, unless the key has changed since `revision`.
     Touch {
         key: Bytes,
         revision: i64,
@@ -70,7 +69,7 @@ pub(crate) struct Lock {
 }
 
 impl Lock {
-    /// `purpose` is shown to whoever else wants the lock.
+    /// Takes the lock. `purpose` appears in the error of any other command that finds the lock taken.
     pub(crate) async fn acquire(etcd: &Etcd, key: Bytes, purpose: &str) -> anyhow::Result<Self> {
         let lease = etcd.grant(LEASE_SECONDS).await?;
         let _renewal = AbortOnDropHandle::new(tokio::spawn(renew(etcd.clone(), lease)));
@@ -93,7 +92,7 @@ impl Lock {
         }
     }
 
-    /// The lease that ends with the lock.
+    /// The lock's lease. A key that is attached to it is deleted when the lock is released or lost.
     pub(crate) fn lease(&self) -> i64 {
         self.lease
     }
@@ -123,13 +122,13 @@ impl Lock {
         Ok(self.etcd.call::<TxnResponse>("/etcdserverpb.KV/Txn", request).await?.succeeded)
     }
 
-    /// If etcd does not answer, the lock is left to expire.
+    /// Revokes the lock's lease. If etcd does not answer, the lease is left to expire.
     pub(crate) async fn release(self) {
         let _ = timeout(RELEASE_TIMEOUT, self.etcd.revoke(self.lease)).await;
     }
 }
 
-/// A failure needs no handling here: the lease then expires, and the next write fails.
+/// Keeps the lock's lease alive. Failures are ignored: the lease then expires, and the next write fails.
 async fn renew(etcd: Etcd, id: i64) {
     loop {
         sleep(RENEW_INTERVAL).await;

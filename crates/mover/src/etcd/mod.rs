@@ -1,7 +1,7 @@
-//! A client of etcd, for the mover: tonic's gRPC over the gate's own TLS.
+//! The mover's etcd client: tonic's gRPC over `transport`'s connections.
 //!
-//! It never repeats a call. A repeated put could overtake a later one, so a failure ends the caller's work, and `lock`
-//! keeps whatever is still in flight from landing.
+//! Calls are never retried, because the first attempt at a put could land after a later write. So a failure ends the
+//! caller's work, and once the `Lock` is released, writes that are still in flight have no effect.
 
 mod lock;
 mod proto;
@@ -38,12 +38,10 @@ const STREAM_WINDOW: u32 = 2 << 20;
 
 type Channel = BoxCloneSyncService<http::Request<tonic::body::Body>, http::Response<Incoming>, hyper::Error>;
 
-/// etcd no longer has the revision that a read or watch needs.
 #[derive(Debug, thiserror::Error)]
 #[error("etcd has compacted away a revision that was still needed")]
 pub(crate) struct Compacted;
 
-/// A put named a lease that has expired.
 #[derive(Debug, thiserror::Error)]
 #[error("a lease has expired")]
 pub(crate) struct LeaseExpired;
@@ -57,7 +55,7 @@ struct TooLarge;
 pub(crate) struct Etcd {
     grpc: Grpc<Channel>,
     connector: Arc<Connector>,
-    /// How errors refer to it.
+    /// What error messages call this etcd.
     name: Arc<str>,
 }
 
@@ -99,7 +97,7 @@ impl Etcd {
         self.call("/etcdserverpb.KV/Range", request).await
     }
 
-    /// Makes a lease, and returns its id.
+    /// Grants a lease, and returns its id.
     pub(crate) async fn grant(&self, seconds: i64) -> anyhow::Result<i64> {
         // A random id, because two etcds that started together with the same settings choose the same ids.
         let request = LeaseGrantRequest { seconds, id: fastrand::i64(1..) };
@@ -117,7 +115,7 @@ impl Etcd {
         self.call("/etcdserverpb.Lease/LeaseRevoke", LeaseRequest { id }).await
     }
 
-    /// Whether both are the same etcd cluster. It changes no key and no revision.
+    /// Whether `other` is the same etcd cluster, tested with a lease so that no key or revision changes.
     ///
     /// Cluster ids cannot tell, because all etcds with the default peer URL have the same one.
     pub(crate) async fn is_same_as(&self, other: &Self) -> anyhow::Result<bool> {
@@ -126,7 +124,7 @@ impl Etcd {
         self.revoke(lease).await.map(|()| is_known)
     }
 
-    /// How many more bytes it can store. `None` if it does not say what its quota is.
+    /// How many more bytes etcd can store. `None` if its quota is unknown.
     pub(crate) async fn free_bytes(&self) -> anyhow::Result<Option<u64>> {
         let status: StatusResponse = self.call("/etcdserverpb.Maintenance/Status", ()).await?;
         if status.alarms.iter().any(|alarm| alarm.contains("NOSPACE")) {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{Etcd, KeyValue, TooLarge, proto::RangeRequest};
 
-/// etcd limits a page by its number of keys only. So that number follows the sizes seen so far, and aims at this.
+/// The target size of a page. etcd limits a page only by key count, so the count adapts to the sizes seen so far.
 const PAGE_BYTES: usize = 4 << 20;
 const FIRST_PAGE_KEYS: usize = 64;
 const MAX_PAGE_KEYS: usize = 2048;
@@ -21,7 +21,7 @@ pub(crate) struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    /// Without a `revision`, each page is as of the moment when it is read.
+    /// Without a `revision`, each page is read at the latest revision.
     pub(crate) fn new(etcd: &'a Etcd, keys: Range<Bytes>, revision: Option<i64>) -> Self {
         let revision = revision.unwrap_or(0);
         Self { etcd, rest: Some(keys), revision, page_keys: FIRST_PAGE_KEYS, page: VecDeque::new() }

@@ -1,7 +1,7 @@
 //! Follows every change in an etcd.
 //!
-//! It watches all keys, and not one prefix. Each revision then has an event, so the events alone show how far the watch
-//! has come. The progress notifications that would tell otherwise can overtake events in older releases of etcd.
+//! The watch covers all keys, not one prefix. Each revision then has an event, so the events alone show how far the
+//! watch has come. Progress notifications are not used, because in older releases of etcd they can overtake events.
 
 use anyhow::{Context, ensure};
 use tonic::Streaming;
@@ -37,7 +37,7 @@ impl Watch {
         self.position
     }
 
-    /// The next events, which may be none. Call it only if etcd is known to be past `position`, since silence is an error.
+    /// The next events, possibly none. Call only when etcd is known to be past `position`, or the wait times out.
     pub(crate) async fn next(&mut self) -> anyhow::Result<Vec<Event>> {
         let response = self.etcd.answer(self.responses.message()).await?;
         let response = response.with_context(|| format!("{} has ended the watch", self.etcd.name))?;
@@ -49,7 +49,7 @@ impl Watch {
             response.cancel_reason
         );
         for event in &response.events {
-            // Some releases silently drop a delete at the very revision of a compaction.
+            // A gap in the revisions: some etcd releases silently drop a delete at the very revision of a compaction.
             ensure!(event.kv.mod_revision <= self.last_seen + 1, Compacted);
             self.last_seen = event.kv.mod_revision;
         }

@@ -75,13 +75,13 @@ impl Kcp {
         Ok(Self { kubeconfig: kubeconfig.clone(), client, home })
     }
 
-    /// The same user, at a shard's own URL.
+    /// A client with the same credential, for a shard's own URL.
     pub(super) fn at(&self, url: &str) -> Self {
         let client = connect(Remote::new(Some(self.kubeconfig.clone())).at(url));
         Self { kubeconfig: self.kubeconfig.clone(), client, home: self.home.clone() }
     }
 
-    /// A path is resolved in its parent, which works also while the workspace itself is closed.
+    /// Resolves a workspace to its cluster by asking its parent, which works even while the workspace is closed.
     pub(super) async fn cluster_of(&self, workspace: &WorkspacePath) -> anyhow::Result<ClusterName> {
         let workspace = workspace.with_home_resolved();
         let Some((parent, name)) =
@@ -104,7 +104,7 @@ impl Kcp {
             .parse()?)
     }
 
-    /// The shard that the cluster's LogicalCluster names. The shard itself writes that, shortly after a move.
+    /// The shard in the LogicalCluster's `core.kcp.io/shard` annotation, which kcp updates shortly after a move.
     pub(super) async fn shard_of(&self, cluster: &ClusterName) -> anyhow::Result<String> {
         let missing = || format!("kcp has no cluster \"{cluster}\" that this user may read");
         let object: Option<Value> = self

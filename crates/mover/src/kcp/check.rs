@@ -1,6 +1,6 @@
 //! The checks before kcp is told to move a cluster. They change nothing.
 //!
-//! kcp itself checks none of this. It closes the cluster first, and then waits for ever for a shard that does not exist.
+//! kcp itself checks none of this: it closes the cluster first, and would wait for ever for a nonexistent shard.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use crate::{
     storage::Storage,
 };
 
-/// For how long a LogicalCluster may still name the shard that its latest migration has taken it from.
+/// How long after a migration a LogicalCluster may still name its old shard.
 const SETTLING_TIME: Duration = Duration::from_secs(20);
 const SETTLING_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -33,14 +33,14 @@ pub(super) enum Found {
 
 pub(super) struct CheckedKcpMove {
     pub(super) origin: String,
-    /// The destination's etcd, if the config names it, and how far it is below the origin's revision with a margin.
+    /// The destination's etcd, if the config names it. `gap` is how many revisions it must be raised.
     pub(super) storage: Option<Storage>,
     pub(super) gap: i64,
     /// How long the origin's gate holds requests.
     pub(super) hold: Option<Duration>,
 }
 
-/// It adds to `warnings`, also if it refuses.
+/// Finds the cluster, and checks that it can move. Adds to `warnings` even if a check fails.
 pub(super) async fn check(
     request: &KcpMoveRequest,
     kcp: &Kcp,
@@ -125,7 +125,7 @@ pub(super) fn behind(shard: &ShardName, theirs: i64, origins: i64) -> String {
     )
 }
 
-/// A wrong origin is dangerous: asked to move a cluster to the shard that has it, kcp deletes the cluster's data.
+/// Finds the cluster's shard, waiting out a stale answer: told to move a cluster onto its own shard, kcp deletes it.
 async fn origin_of(
     kcp: &Kcp,
     cluster: &ClusterName,
@@ -147,7 +147,7 @@ async fn origin_of(
     }
 }
 
-/// Returns how long the gate can usefully hold requests.
+/// Checks that the gate is the origin's and follows kcp. Returns how long it can usefully hold requests.
 fn check_gate(
     status: Option<&GateStatus>,
     origin: &str,
@@ -178,8 +178,8 @@ fn check_gate(
     Ok(Some(hold.unwrap_or_default()))
 }
 
-/// kcp keeps no condition that says whether a shard runs, so the shard is probed: by the origin's gate if that knows the
-/// way, and otherwise from here.
+/// Probes the shard, since kcp has no condition for a running shard: through the origin's gate if `kcp.gates` lists the
+/// shard, and otherwise directly.
 async fn check_ready(
     name: &ShardName,
     shard: &Value,

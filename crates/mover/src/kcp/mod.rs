@@ -28,15 +28,14 @@ use crate::{
 
 /// The gate reopens the cluster if kcp has not begun this long after the close, as when the mover has been killed.
 const DEADLINE: Duration = Duration::from_secs(20);
-/// How often the destination is raised, while the origin's revision outruns it.
+/// How many times the destination is raised, if the origin's revision keeps overtaking it.
 const MAX_RAISES: usize = 6;
 
-/// What the operator has asked for.
 pub struct KcpMoveRequest {
     pub workspace: WorkspacePath,
     pub destination: ShardName,
     pub dry_run: bool,
-    /// For kcp's front-proxy.
+    /// The kubeconfig for kcp's front-proxy.
     pub kubeconfig: KubeconfigSource,
     /// The admin API of the origin's gate, and its config.
     pub gate: Option<Client>,
@@ -60,14 +59,14 @@ pub struct KcpMoveReport {
     pub pause_ms: u64,
     /// What the move will or may do to the cluster's clients.
     pub(crate) client_warnings: Vec<String>,
-    /// After a move: what the origin's gate has seen of it.
+    /// The report of the origin's gate, after a completed move.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub report: Option<MigrationReport>,
     pub(crate) warnings: Vec<String>,
 }
 
-/// Moves a workspace, or follows the move that an earlier run has begun. Once kcp has been told, `stop` only ends the
-/// following.
+/// Moves a workspace, or follows the move that an earlier run began. Once the LogicalClusterMigration exists, `stop`
+/// ends only the waiting, and kcp goes on.
 pub async fn run(
     request: &KcpMoveRequest,
     notify: Notify<'_>,
@@ -183,7 +182,7 @@ async fn raise(
     Ok(origin)
 }
 
-/// Closes and drains the origin's gate, because kcp cancels the writes that are under way, and then tells kcp.
+/// Drains the origin's gate, because kcp cancels in-flight writes, and then creates the LogicalClusterMigration.
 async fn begin(
     request: &KcpMoveRequest,
     kcp: &Kcp,
@@ -199,7 +198,7 @@ async fn begin(
         Err(CallError::Refused(status)) if status.code == 404 => Expected::NoMigration,
         latest => Expected::Revision(ensure_open(latest?)?.revision),
     };
-    // As the owner `kcp`, so that the follower reopens the cluster, whatever becomes of this process.
+    // Start as the owner `kcp`, so that the gate's kcp follower reopens the cluster even if this process dies.
     let start = StartRequest {
         owner: Some(Owner::kcp()),
         hold: checked.hold,
@@ -215,7 +214,7 @@ async fn begin(
     };
     let created = created.await;
     if created.is_err() {
-        // If this fails, the deadline reopens the cluster. If the object was created after all, it closes it again.
+        // If the abort fails, the deadline reopens the cluster. If kcp has the object after all, the follower closes it.
         let options = EndOptions { owner: Some(closed.owner), force: false, if_match: Some(closed.revision) };
         let _ = gate.abort(&path, &options).await;
     }

@@ -10,7 +10,7 @@ use super::calls::{Kcp, KcpMigration};
 use crate::{Notice, Notify};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// After so long without progress the mover warns. It goes on waiting, because a restart of a shard may free the move.
+/// After this long without progress the mover warns, but keeps waiting, because restarting a shard may unblock kcp.
 const STUCK_AFTER: Duration = Duration::from_secs(15);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(300);
 

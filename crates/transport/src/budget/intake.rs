@@ -1,17 +1,17 @@
-//! Keeps the connections to shards from reading far ahead of the sweep in `unread`, which may run late under load.
+//! Limits reading from shards between two memory sweeps (the gate's `server::unread`), which may run late under load.
 
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
 use tokio::sync::Notify;
 
-/// This much may be read between two sweeps even if there is no room, so that other responses go on.
+/// The least that may be read between two sweeps, so that responses keep flowing even when the budget is full.
 const MIN_ALLOWANCE: usize = 8 << 20;
 const UNLIMITED: isize = isize::MAX;
 
 /// How many more bytes may be read from shards before the next sweep.
 pub struct Intake {
     allowance: AtomicIsize,
-    /// Asks for a sweep before its time.
+    /// Notified when the allowance runs out, to trigger an early sweep.
     pub used_up: Notify,
 }
 
@@ -20,7 +20,7 @@ impl Intake {
         Self { allowance: UNLIMITED.into(), used_up: Notify::new() }
     }
 
-    /// `None` lifts the limit, because nothing waits for a reader.
+    /// Sets the allowance until the next sweep. `None` lifts the limit, for when no response is waiting for its client.
     pub fn allow(&self, bytes: Option<usize>) {
         self.allowance.store(bytes.map_or(UNLIMITED, |bytes| bytes.max(MIN_ALLOWANCE) as isize), Relaxed);
     }

@@ -1,7 +1,7 @@
 //! `limits.bufferMemoryMiB`: one budget for the request and response bodies that the gate has in memory.
 //!
-//! Each use has its own point at which it gives way, so that what costs least is given up first. `unread` cuts stalled
-//! readers to make room for all of them.
+//! Each `BudgetUse` has its own ceiling, so that the use that is cheapest to refuse is refused first. The gate's
+//! `server::unread` disconnects stalled clients to make room.
 
 mod intake;
 
@@ -22,38 +22,37 @@ use tokio::time::{Instant, sleep};
 
 use crate::http::{Body, BodyObserver, BoxError, MAX_BODY_BYTES, discard, read_body};
 
-/// A body that declares at most this length is never charged, so that a Lease update does not depend on what others upload.
+/// A body that declares at most this length is never charged, so that others' uploads cannot block a Lease update.
 pub const FREE_BODY_BYTES: usize = 16 << 10;
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_WAIT: Duration = Duration::from_secs(30);
 
-/// What memory is reserved for.
 #[derive(Clone, Copy)]
 pub enum BudgetUse {
     /// A copy of a request's body, for sending it again.
     Replay,
-    /// The part of a request's body that an HTTP/2 client may send without being asked.
+    /// The part of a request's body that an HTTP/2 client may send within its initial flow-control window.
     Upload,
-    /// An `Upload` whose request is held. This takes no further memory. It keeps room for uploads to open clusters.
+    /// An `Upload` whose request is held. Takes no further memory, but a lower ceiling leaves room for open clusters.
     HeldUpload,
-    /// A request's body that the gate reads whole. It has a counter of its own, because it waits while it is an `Upload`.
+    /// A body that the gate reads whole. Counted separately, because it waits for room while it is charged as `Upload`.
     WholeBody,
 }
 
-/// The part of a response that has arrived from the shard, and that the response's body has not yet yielded.
+/// The bytes of a response that have arrived from the shard, and that the client has not yet read.
 pub trait ReadAhead: Send + Sync {
-    /// Its size in bytes. `None` if the body is waiting for the shard, or has been discarded.
+    /// The number of buffered bytes. `None` if the body is waiting for the shard, or has been discarded.
     fn measure(&self) -> Option<usize>;
 
-    /// Drops it, and gives up the rest of the response. The body then fails.
+    /// Drops the buffered bytes and abandons the response, whose body then fails.
     fn discard(&self);
 }
 
-/// In the extensions of a response that may be long.
+/// A response extension through which the memory sweep measures, and can discard, a response that may be long.
 #[derive(Clone)]
 pub struct LongResponse(pub Weak<dyn ReadAhead>);
 
-/// In the extensions of a request for which so many bytes are reserved as an `Upload`.
+/// A request extension: the number of bytes reserved for the request as an `Upload`.
 #[derive(Clone, Copy)]
 pub struct UploadBytes(pub usize);
 
@@ -67,7 +66,7 @@ pub struct Budget {
     in_transit: AtomicUsize,
     held: AtomicUsize,
     whole: AtomicUsize,
-    /// The bytes of responses that wait for their readers, as of the last sweep.
+    /// The bytes of responses that their clients have not read, as of the last sweep.
     pub unread: AtomicUsize,
     pub intake: Intake,
 }
@@ -87,7 +86,7 @@ impl Budget {
         })
     }
 
-    /// The budget of the listener that a request came to. All requests that came to none share one of the default size.
+    /// The budget of the listener that accepted a request. Other requests share one budget of the default size.
     pub fn of(request: &Extensions) -> &Arc<Self> {
         static DEFAULT: LazyLock<Arc<Budget>> = LazyLock::new(|| Budget::new(Budget::DEFAULT_MIB));
         Self::of_listener(request).unwrap_or_else(|| &DEFAULT)
@@ -97,7 +96,7 @@ impl Budget {
         request.get()
     }
 
-    /// The counter for a purpose, and how high a reservation for that purpose may take it.
+    /// The counter that `purpose` is charged to, and the ceiling for that purpose.
     fn share(&self, purpose: BudgetUse) -> (&AtomicUsize, usize) {
         let sixteenth = self.limit / 16;
         match purpose {
@@ -128,7 +127,7 @@ impl Budget {
         Some(Reservation { budget: self.clone(), purpose, bytes })
     }
 
-    /// Waits for room, and then reads a whole body. It is charged until the last clone of the bytes is dropped.
+    /// Waits for room, then reads a whole body, which stays charged until the last clone of the bytes is dropped.
     pub async fn read_body(self: &Arc<Self>, body: Body) -> Result<Bytes, BoxError> {
         let size = body.size_hint().upper().unwrap_or(u64::MAX).min(MAX_BODY_BYTES as u64) as usize;
         if size <= FREE_BODY_BYTES {
@@ -151,7 +150,7 @@ impl Budget {
     }
 }
 
-/// A part of the budget, which returns to it when this is dropped.
+/// Bytes reserved in the budget, and released on drop.
 pub struct Reservation {
     budget: Arc<Budget>,
     purpose: BudgetUse,
@@ -172,7 +171,7 @@ impl Drop for Reservation {
     }
 }
 
-/// As the observer of a body, a reservation lasts until that body has been read.
+/// Releases the reservation once the observed body has been read.
 impl BodyObserver for Reservation {
     fn on_data(&mut self, _: &[u8]) {}
 

@@ -1,7 +1,7 @@
 //! The credential of a kubeconfig, for the gate's own calls and for the requests that `serve --kubeconfig` forwards.
 //!
-//! `source` reads it, and `plugin` and `oidc` obtain those that expire. kube's own client is not used for this, because it
-//! neither caches a plugin's answer as kubectl does, nor saves a refresh token that has been replaced.
+//! `source` reads the credential, and `plugin` and `oidc` obtain the kinds that expire. kube's own authentication is
+//! not used, because it neither caches a plugin's answer as kubectl does, nor saves a rotated refresh token.
 
 mod oidc;
 mod plugin;
@@ -36,7 +36,7 @@ use crate::{
     sync::Swap,
 };
 
-/// A credential that keeps failing, or being refused, must not run its plugin for every request.
+/// Keeps a credential that fails, or is refused, from running its plugin for every request.
 const MIN_RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// How often, at most, a request checks whether the credential's files have changed.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -54,11 +54,11 @@ struct Renewer {
 }
 
 struct Renewals {
-    /// The profile as it was last put in force. The session's may have newer OIDC tokens, which could not be saved.
+    /// The profile as last loaded from disk. The session's profile may have newer OIDC tokens that could not be saved.
     read: Profile,
-    /// The hash of its files at the last attempt to load them.
+    /// The hash of the profile's files at the last attempt to load them.
     hash: ContentHash,
-    /// Why that attempt failed, and when. It is repeated, because the cause may lie outside those files.
+    /// Why the last reload failed, and when. It is retried even if no file changes, since the cause may lie elsewhere.
     reload_problem: Option<(String, Instant)>,
     compared: Instant,
     /// When a 401 last caused a renewal.
@@ -67,7 +67,7 @@ struct Renewals {
     failure: Option<(String, Instant)>,
 }
 
-/// What a login has given.
+/// The result of a login.
 #[derive(Default)]
 struct Grant {
     authorization: Option<HeaderValue>,
@@ -75,7 +75,7 @@ struct Grant {
     expires: Option<Timestamp>,
 }
 
-/// One version of the credential, with its connections, because a client certificate is tied to them.
+/// One version of the credential, with its pool, because a client certificate is bound to its connections.
 struct Session {
     profile: Profile,
     grant: Grant,
@@ -118,7 +118,7 @@ impl KubeconfigCredential {
             self.0.renewals.try_lock().is_ok_and(|renewals| renewals.compared.elapsed() >= CHECK_INTERVAL);
         let mut session = self.0.session.get();
         if is_check_due || session.has_expired() {
-            // On a task of its own, so that a caller who gives up does not end a login that others wait for.
+            // Spawned, so that a cancelled caller does not abort a login that other requests wait for.
             let renewed = tokio::spawn(self.0.clone().bring_up_to_date()).await;
             session = renewed
                 .unwrap_or_else(|panic| Err(panic.into()))
@@ -145,7 +145,7 @@ impl Renewer {
         if renewals.compared.elapsed() >= CHECK_INTERVAL {
             self.reload_if_changed(renewals).await?;
         }
-        // A credential that came while this call waited is used even if it has expired, or each waiter would get its own.
+        // Use a session that was renewed during this wait even if it has expired, or every waiter would log in again.
         if seen.has_expired() && Arc::ptr_eq(&seen, &self.session.peek()) {
             self.renew(renewals).await?;
         }
@@ -217,7 +217,7 @@ async fn hash_of(files: &[PathBuf]) -> anyhow::Result<ContentHash> {
 }
 
 impl Session {
-    /// Logs in. The connections of `earlier` are kept if they would be made in the same way.
+    /// Logs in. Reuses the pool of `earlier` if the TLS settings, the proxy and the client certificate are unchanged.
     async fn open(mut profile: Profile, earlier: Option<&Self>) -> anyhow::Result<Self> {
         let given = profile
             .tls

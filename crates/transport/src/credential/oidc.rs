@@ -31,12 +31,12 @@ use crate::{
     secret,
 };
 
-/// A token counts as expired this many seconds early, so that it does not expire on its way.
+/// A token counts as expired this many seconds early, so that it does not expire in flight.
 const EXPIRY_MARGIN: i64 = 10;
 const TIMEOUT: Duration = Duration::from_secs(30);
 const NOT_IN_FORMS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-/// New tokens go into `oidc`, and into its kubeconfig.
+/// Returns the id token, refreshed if it has expired. New tokens are stored in `oidc` and in its kubeconfig.
 pub(super) async fn id_token(oidc: &mut Oidc, proxy: &Proxy) -> anyhow::Result<Grant> {
     if let Some(token) = oidc.settings.get("id-token") {
         let grant = grant(token)?;
@@ -103,7 +103,7 @@ async fn refresh(Oidc { settings, .. }: &Oidc, proxy: &Proxy) -> anyhow::Result<
     let url = document["token_endpoint"]
         .as_str()
         .with_context(|| format!("the issuer answers {code} and names no token_endpoint"))?;
-    // Issuers differ in where they want the client's name and secret. Like Go, this tries the header and then the form.
+    // Issuers differ in where they want the client ID and secret. Like Go, try the header first, then the form.
     let basic = BASE64_STANDARD.encode(format!("{id}:{}", secret.as_deref().unwrap_or_default()));
     let mut answer =
         issuer.call(url, post(form.clone(), Some(secret::authorization("Basic", &basic)?))).await?;
@@ -134,7 +134,7 @@ struct Issuer<'a> {
 }
 
 impl Issuer<'_> {
-    /// The value is null if the answer is not JSON.
+    /// Returns the status and the JSON body, which is null if the body is not JSON.
     async fn call(&self, url: &str, mut request: Request) -> anyhow::Result<(StatusCode, Value)> {
         let uri: Uri = url.parse().context("the issuer's URL is not valid")?;
         let origin =
@@ -150,8 +150,8 @@ impl Issuer<'_> {
     }
 }
 
-/// Replaces each key's old value by its new one, under kubectl's own lock, and leaves the rest of the text as it is. Many
-/// issuers accept a refresh token only once, so without this the kubeconfig would stop working.
+/// Replaces each key's old value in the kubeconfig, under kubectl's own lock file, and changes no other byte. Many
+/// issuers accept a refresh token only once, so the kubeconfig would otherwise stop working.
 fn save(path: &Path, changes: &[(&str, String, String)]) -> anyhow::Result<()> {
     let mut lock = path.as_os_str().to_owned();
     lock.push(".lock");
@@ -177,7 +177,7 @@ fn save(path: &Path, changes: &[(&str, String, String)]) -> anyhow::Result<()> {
             ensure!(replaced > 0, "{} no longer has the old {key}", path.display());
             text = parts.join(key);
         }
-        // In place, as kubectl does, so that the file keeps its owner, and may be a mount of its own.
+        // Write in place, as kubectl does, so that the file keeps its owner and can be a bind mount.
         let mut file = fs::File::options().write(true).open(path)?;
         file.write_all(text.as_bytes())?;
         Ok(file.set_len(text.len() as u64)?)

@@ -53,7 +53,7 @@ async fn output(plugin: &Plugin) -> anyhow::Result<Vec<u8>> {
     if let Some(cluster) = &plugin.cluster {
         info["spec"]["cluster"] = cluster.clone();
     }
-    // The gate's own PATH finds the command, even if the plugin is given another.
+    // Look the command up in this process's PATH, even if the plugin's `env` sets another.
     let folders = std::env::var_os("PATH").unwrap_or_default();
     let found = std::env::split_paths(&folders)
         .map(|folder| folder.join(&plugin.command))
@@ -63,7 +63,7 @@ async fn output(plugin: &Plugin) -> anyhow::Result<Vec<u8>> {
         .args(&plugin.arguments)
         .envs(plugin.environment.iter().cloned())
         .env("KUBERNETES_EXEC_INFO", info.to_string());
-    // Standard error stays the gate's own, since that is where a plugin asks for a login.
+    // Standard error is inherited, since that is where a plugin prompts for a login.
     command.stdin(if is_interactive { Stdio::inherit() } else { Stdio::null() }).stdout(Stdio::piped());
     let mut child = command.kill_on_drop(true).spawn().map_err(|error| match error.kind() {
         ErrorKind::NotFound => {

@@ -1,4 +1,4 @@
-//! Where a credential is read from, and read again: a kubeconfig, or the Pod's service account.
+//! Where a credential is loaded and reloaded from: a kubeconfig, or the Pod's service account.
 
 use anyhow::{Context, ensure};
 use tokio::task::spawn_blocking;
@@ -47,7 +47,7 @@ impl CredentialSource {
         self.log_in(profile).await
     }
 
-    /// Like `load`. If the server's URL ends in a kcp workspace, that is returned apart, and the credential calls the rest.
+    /// Like `load`, but strips a `/clusters/<x>` suffix from the server's URL, and returns that workspace separately.
     pub async fn load_apart_from_workspace(
         mut self,
     ) -> anyhow::Result<(KubeconfigCredential, Option<WorkspacePath>)> {

@@ -12,12 +12,11 @@ use http_body_util::{BodyExt, Limited};
 
 use super::{Body, BoxError};
 
-/// The most of a request's body that the gate reads itself. It is above the API server's own limit of 3 MiB.
+/// The largest request body that the gate itself reads, above the API server's own limit of 3 MiB.
 pub const MAX_BODY_BYTES: usize = 4 << 20;
 /// How long the gate keeps reading, only to discard, from a client that it has already answered.
 pub const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Reads a whole body of at most `limit` bytes.
 pub async fn read_body(body: Body, limit: usize) -> Result<Bytes, BoxError> {
     Ok(Limited::new(body, limit).collect().await?.to_bytes())
 }
@@ -50,7 +49,7 @@ pub trait BodyObserver: Send + Unpin + 'static {
     fn on_end(&mut self, is_complete: bool);
 }
 
-/// The same body, shown to `observer` as it is read.
+/// Wraps `body`, so that `observer` sees each chunk as it is read.
 pub fn observe_body(body: Body, observer: impl BodyObserver) -> Body {
     Body::new(ObservedBody { body, observer })
 }
@@ -75,7 +74,7 @@ impl<O: BodyObserver> http_body::Body for ObservedBody<O> {
         match &frame {
             Some(Err(_)) => self.observer.on_end(false),
             Some(Ok(_)) if !self.body.is_end_stream() => {}
-            // hyper does not poll a body again once it says that it has ended.
+            // hyper does not poll a body again once `is_end_stream` is true.
             _ => self.observer.on_end(true),
         }
         Poll::Ready(frame)

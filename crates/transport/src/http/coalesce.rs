@@ -34,7 +34,7 @@ pub struct Flusher<S>(Weak<Mutex<Shared<S>>>);
 struct Shared<S> {
     stream: S,
     is_coalescing: bool,
-    /// Unallocated between batches: its memory goes to `SPARE`.
+    /// Holds no memory between batches, because the allocation moves to `SPARE`.
     buffer: Vec<u8>,
     sent: usize,
 }
@@ -66,8 +66,8 @@ impl<S: AsyncWrite + Unpin> Flusher<S> {
         self.0.upgrade().inspect(|shared| lock(shared).is_coalescing = true);
     }
 
-    /// Polls `connection`, and sends what it has written after each poll. When the connection ends, it shuts the stream
-    /// down, which sends the rest.
+    /// Polls `connection`, and sends the buffer after each poll. The last bytes are sent when the connection itself
+    /// shuts the stream down.
     pub fn drive<T, E: Into<BoxError>>(
         &self,
         mut connection: impl Future<Output = Result<T, E>> + Unpin,

@@ -30,9 +30,9 @@ use super::{
 };
 
 /// The size of a read buffer below rustls, which reads only 4 KiB at a time. Only connections that offer HTTP/2 get the
-/// buffer, because there may be many of the others.
+/// buffer, because HTTP/1.1 connections can be numerous.
 const READ_AHEAD: usize = 64 << 10;
-/// How long one address of a name has to answer before the next is tried as well.
+/// How long to wait on one of a host's addresses before also trying the next.
 const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(500);
 
 /// A server's URL.
@@ -40,7 +40,7 @@ const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(500);
 pub struct Origin {
     pub(crate) scheme: Scheme,
     pub(crate) authority: Authority,
-    /// Goes before every path. Empty, or starts with a slash and does not end with one.
+    /// The prefix of every request's path. Empty, or starts with a slash and does not end with one.
     pub base_path: String,
 }
 
@@ -74,7 +74,7 @@ impl Origin {
         self.authority.port_u16().unwrap_or(if self.is_tls() { 443 } else { 80 })
     }
 
-    /// Also accepts plain HTTP to another host, for a caller that sends no credential there.
+    /// Like `from_str`, but also accepts plain HTTP beyond loopback, for a caller that sends no credential there.
     pub(crate) fn parse_any(url: &str) -> anyhow::Result<Self> {
         const EXAMPLE: &str = "write it as https://host:6443";
         let uri: Uri = url.parse().with_context(|| format!("not a URL; {EXAMPLE}"))?;
@@ -120,7 +120,7 @@ pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Duplex for T {}
 
 pub(crate) type AnyStream = Box<dyn Duplex>;
-/// Direct TLS, which is the usual case, has a type of its own so that it needs no dynamic calls.
+/// A connection. Direct TLS, the usual case, is not boxed, to avoid dynamic dispatch.
 pub(crate) type Stream = Either<TlsStream<BufReader<TcpStream>>, AnyStream>;
 
 #[derive(Clone)]
@@ -131,7 +131,7 @@ struct Tls {
 }
 
 impl Tls {
-    /// Also returns whether the stream speaks HTTP/2.
+    /// Performs the handshake. Returns the stream, and whether ALPN chose HTTP/2.
     async fn start<S: Duplex>(
         &self,
         stream: S,
@@ -144,7 +144,7 @@ impl Tls {
     }
 }
 
-/// All that it takes to connect to one server. It holds no connection itself.
+/// The settings for connecting to one server. Holds no connection itself.
 #[derive(Clone)]
 pub struct Connector {
     pub origin: Origin,
@@ -178,7 +178,7 @@ impl Connector {
         Ok(Self { origin, address: None, tls: Some(tls), proxy: None })
     }
 
-    /// Connects through `proxy`, if that applies to the origin. As in Go, `tls` serves for an https proxy too.
+    /// Connects through `proxy`, if that applies to the origin. As in Go, an https proxy gets the same `tls` settings.
     pub(crate) fn through(
         self,
         proxy: &Proxy,
@@ -209,7 +209,7 @@ impl Connector {
         Ok((Either::Right(Box::new(stream)), is_http2))
     }
 
-    /// Of a name's addresses, the first to finish its handshake is used.
+    /// Races the host's addresses, and uses the first connection to finish its handshake.
     async fn connect_directly(&self, offer_http2: bool) -> Result<(Stream, bool), BoxError> {
         let mut untried = match self.address {
             Some(address) => vec![address].into_iter(),

@@ -1,4 +1,4 @@
-//! HTTP as every part of the gate uses it: requests and bodies, TLS and connecting.
+//! HTTP types and plumbing: requests and bodies, connecting, proxies and TLS.
 
 mod body;
 pub mod coalesce;

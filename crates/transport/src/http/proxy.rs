@@ -1,4 +1,4 @@
-//! The proxy between the gate and a kubeconfig's server: which one, as Go chooses it, and a tunnel through it.
+//! Chooses the proxy for a kubeconfig's server as Go does, and tunnels through it.
 
 use std::future::ready;
 
@@ -19,7 +19,7 @@ use super::{
     connect::{AnyStream, Origin},
 };
 
-/// It has no `Debug`, because a URL may hold a password.
+/// Which proxy to use. Not `Debug`, because a proxy's URL may hold a password.
 #[derive(Clone, PartialEq)]
 pub(crate) enum Proxy {
     None,
@@ -58,20 +58,20 @@ impl Proxy {
     }
 }
 
-/// The variable in capitals, or else in small letters.
+/// The first non-empty value of an environment variable, trying its upper-case name and then its lower-case name.
 fn variable(name: &str) -> Option<String> {
     [name, &name.to_lowercase()]
         .into_iter()
         .find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
 }
 
-/// `NO_PROXY`, if the environment names a proxy.
+/// The value of `NO_PROXY`, possibly empty, if `HTTPS_PROXY` or `ALL_PROXY` is set.
 pub fn exceptions_in_environment() -> Option<String> {
     let has_proxy = ["HTTPS_PROXY", "ALL_PROXY"].into_iter().any(|name| variable(name).is_some());
     has_proxy.then(|| variable("NO_PROXY").unwrap_or_default())
 }
 
-/// hyper-util matches as curl does. Go also knows `host:port` and `*.domain`, and takes `.domain` for subdomains only.
+/// Whether `NO_PROXY` covers `origin`. Adds Go's `host:port`, `*.domain` and subdomain-only `.domain` to curl's rules.
 fn is_excepted(origin: &Origin, no_proxy: &str) -> bool {
     let no_proxy = no_proxy.to_lowercase();
     let port = format!(":{}", origin.port());
@@ -88,7 +88,7 @@ fn is_excepted(origin: &Origin, no_proxy: &str) -> bool {
 /// A proxy, and the credential for it.
 #[derive(Clone)]
 pub(crate) struct Hop {
-    /// Where to connect. It is https only if the proxy itself speaks TLS.
+    /// The proxy's address. The scheme is https only if the proxy itself speaks TLS.
     pub(super) origin: Origin,
     is_socks: bool,
     parsed: Intercept,

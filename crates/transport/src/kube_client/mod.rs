@@ -1,4 +1,4 @@
-//! Calls to an API server, each with a timeout and with one kind of error.
+//! The client for shardgate's own calls to an API server. Every call has a timeout, and fails with an `ApiError`.
 
 mod remote;
 
@@ -17,7 +17,6 @@ const MAX_ANSWER_BYTES: usize = 64 << 20;
 /// How many characters of a server's message are kept.
 const MAX_CAUSE: usize = 300;
 
-/// A failed call to an API server.
 #[derive(Debug, thiserror::Error)]
 pub struct ApiError {
     /// Which server failed to do what.
@@ -46,7 +45,7 @@ impl ApiError {
         self.code == Some(404)
     }
 
-    /// Whether a write's precondition did not hold.
+    /// Whether a write lost a race: the object has changed or already exists (409), or is gone (404).
     pub fn is_conflict(&self) -> bool {
         matches!(self.code, Some(404 | 409))
     }
@@ -65,7 +64,7 @@ pub struct ApiClient {
     /// What error messages call the server, such as `the store`.
     pub name: String,
     pub timeout: Duration,
-    /// The end of an error message, by the error's HTTP status.
+    /// Maps an error's HTTP status to a suggested fix, which is appended to the message.
     pub advice: fn(Option<u16>) -> &'static str,
 }
 
@@ -142,7 +141,7 @@ impl ApiClient {
     }
 }
 
-/// Such as `/api/v1/pods` for a GET, and `POST /api/v1/pods` for any other method.
+/// Names a request in errors: `/api/v1/pods` for a GET, and `POST /api/v1/pods` for a POST.
 fn name_of(request: &http::request::Builder) -> String {
     let path = request.uri_ref().map_or("a malformed path", http::Uri::path);
     match request.method_ref().filter(|method| **method != Method::GET) {
@@ -151,14 +150,14 @@ fn name_of(request: &http::request::Builder) -> String {
     }
 }
 
-/// kube's client, over the gate's own connections.
+/// A kube client that sends through `remote`, and so uses this crate's pools and credentials.
 pub fn client(remote: Remote) -> kube::Client {
     let remote = Arc::new(remote);
     let transport = tower::service_fn(move |request: http::Request<kube::client::Body>| {
         let remote = remote.clone();
         async move {
             let response = remote.send(request.map(Body::new)).await.map_err(|error| format!("{error:#}"))?;
-            // Replace a body error's text, because kube mistakes some texts for a clean end of the stream.
+            // Replace a body error's message, because kube mistakes some messages for a clean end of the stream.
             Ok::<_, BoxError>(
                 response.map(|body| body.map_err(|_| std::io::Error::other("the stream broke"))),
             )

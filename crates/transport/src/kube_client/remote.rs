@@ -1,4 +1,4 @@
-//! An API server that the gate calls for its own purposes, with the credential of a kubeconfig or of its Pod.
+//! An API server that shardgate calls for its own purposes, with the credential of a kubeconfig or of its Pod.
 
 use anyhow::anyhow;
 use http::header::USER_AGENT;
@@ -15,7 +15,7 @@ use crate::{
 pub struct Remote {
     provider: CredentialSource,
     credential: OnceCell<KubeconfigCredential>,
-    /// Goes before the path of every call.
+    /// The prefix of every request's path.
     prefix: String,
 }
 
@@ -29,7 +29,7 @@ impl Remote {
         }
     }
 
-    /// With a credential that has been loaded already, and below `prefix` on its server.
+    /// Uses an already loaded credential, and prepends `prefix` to every path.
     pub fn loaded(credential: KubeconfigCredential, prefix: String) -> Self {
         Self { credential: credential.into(), prefix, ..Self::new(None) }
     }

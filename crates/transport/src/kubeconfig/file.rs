@@ -1,7 +1,7 @@
 //! Parses kubeconfigs into kube's types, and finds one context's entries in them.
 //!
-//! kube's own reader is not used. It takes an empty value for a given one, and refuses entries that lack a field, where
-//! Go takes both for unset.
+//! kube's own reader is not used, because it treats an empty value as set, and refuses entries that lack a field.
+//! client-go treats both as unset.
 
 use std::path::{Path, PathBuf};
 
@@ -15,23 +15,23 @@ use crate::files;
 /// A kubeconfig, and its absolute path.
 pub(super) struct File(PathBuf, Kubeconfig);
 
-/// One context. Paths in an entry are relative to the file that the entry is from.
+/// One context's entries. Paths in an entry are relative to the file that the entry is from.
 pub(super) struct Chosen {
     pub(super) context: String,
     pub(super) namespace: Option<String>,
     pub(super) cluster: Cluster,
     pub(super) cluster_file: PathBuf,
-    /// The error is the name of a user that no file has. Over plain HTTP that does no harm.
+    /// The user and its file, or else the name of a user that no file defines, which is harmless over plain HTTP.
     pub(super) user: Result<(AuthInfo, PathBuf), String>,
 }
 
 pub(super) fn read(path: &Path) -> anyhow::Result<File> {
     let bytes = files::read(path).context("it cannot be read")?;
-    // As in Go, the last of two equal keys counts, and only the first document.
+    // As in Go, the last of duplicate keys wins, and only the first YAML document is read.
     let options =
         serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins, strict_booleans: true };
     let first = serde_saphyr::read_with_options(&mut bytes.as_slice(), options).next();
-    // The parser's messages quote the file, credentials and all.
+    // Report only the line, because the parser's messages quote the file, credentials included.
     let mut tree = first.unwrap_or(Ok(Value::Object(Default::default()))).map_err(|error| {
         anyhow!("it is not a valid kubeconfig; see line {}", error.location().map_or(1, |at| at.line()))
     })?;
@@ -85,7 +85,7 @@ fn fill_in_names(tree: &mut Value) {
     }
 }
 
-/// The first file that has an entry, or sets the current context, wins.
+/// Finds a context's entries. As in kubectl, the first file that has an entry, or sets the current context, wins.
 pub(super) fn choose(files: &[File], context: Option<&str>) -> anyhow::Result<Chosen> {
     let current = || files.iter().find_map(|File(_, file)| file.current_context.as_deref());
     let name = context.filter(|name| !name.is_empty()).or_else(current).unwrap_or_default();

@@ -15,20 +15,20 @@ pub(crate) use profile::{Login, Oidc, Plugin, Profile, TlsFiles, decode_base64};
 pub struct KubeconfigSource {
     pub files: Vec<PathBuf>,
     pub context: Option<String>,
-    /// Whether the proxy variables and a Pod's own namespace count, as they do for kubectl.
+    /// Whether to honour the proxy variables and fall back to the Pod's namespace, as kubectl does.
     pub reads_environment: bool,
 }
 
 impl KubeconfigSource {
-    /// Uses the current context of `file`, whatever the environment says. The file is read now, so that a bad kubeconfig
-    /// is reported at start-up. The files that it names may come later.
+    /// Uses the current context of `file`, and ignores the environment. Parses the file now, so that a bad kubeconfig
+    /// is reported at start-up. The files that the kubeconfig names need not exist yet.
     pub fn checked(file: &Path) -> anyhow::Result<Self> {
         let source = Self { files: vec![file.into()], context: None, reads_environment: false };
         source.choose()?;
         Ok(source)
     }
 
-    /// For a command that a person runs.
+    /// Sets `reads_environment`, so that a command behaves like kubectl in the same shell.
     pub fn with_environment(self) -> Self {
         Self { reads_environment: true, ..self }
     }
@@ -38,7 +38,7 @@ impl KubeconfigSource {
         Ok(self.choose()?.cluster.server.unwrap_or_default())
     }
 
-    /// How an error about these files begins.
+    /// The prefix of error messages about these kubeconfigs.
     pub(crate) fn error_context(&self) -> String {
         unusable(&self.files)
     }

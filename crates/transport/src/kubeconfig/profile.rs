@@ -25,7 +25,7 @@ const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount
 const PLUGIN_EXTENSION: &str = "client.authentication.k8s.io/exec";
 const NOT_IN_HEADER_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
-/// A context, with the contents of the files that it names. It has no `Debug`, because it holds credentials.
+/// A context, with the contents of the files that it names. Not `Debug`, because it holds credentials.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Profile {
     pub(crate) context: String,
@@ -37,13 +37,13 @@ pub(crate) struct Profile {
     pub(crate) tls: TlsFiles,
     pub(crate) login: Login,
     pub(crate) impersonation: HeaderMap,
-    /// What its author may not expect.
+    /// Warnings about settings that may not do what the kubeconfig's author expects.
     pub(crate) warnings: Vec<&'static str>,
-    /// Every file that it was read from.
+    /// Every file that the profile was read from, to detect changes.
     pub(crate) files: Vec<PathBuf>,
 }
 
-/// Certificates and keys are PEM.
+/// A context's TLS settings, with certificates and keys in PEM.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct TlsFiles {
     pub(crate) authorities: Option<Vec<u8>>,
@@ -158,7 +158,7 @@ impl Profile {
         )
     }
 
-    /// A path in the kubeconfig `within`. It is noted among the profile's files.
+    /// Resolves a path from the kubeconfig `within`, and adds it to `files`.
     fn path(&mut self, within: &Path, path: &str) -> PathBuf {
         self.files.push(beside(within, path));
         beside(within, path)
@@ -204,7 +204,7 @@ impl Profile {
         Ok(TlsFiles { authorities, is_insecure, server_name: cluster.tls_server_name.clone(), identity })
     }
 
-    /// A token or a password comes before an `auth-provider`. A plugin runs only if there is no other credential.
+    /// A token or a password takes precedence over an `auth-provider`. A plugin is used only without other credentials.
     fn read_login(&mut self, cluster: &Cluster, user: AuthInfo, file: &Path) -> anyhow::Result<Login> {
         ensure!(
             user.exec.is_none() || user.auth_provider.is_none(),
@@ -212,7 +212,7 @@ impl Profile {
         );
         let inline = user.token.as_ref().map(|token| token.expose_secret().to_owned());
         let token = match user.token_file.as_ref().map(|path| self.path(file, path)) {
-            // The file wins, unless it is missing or empty.
+            // As in client-go, `tokenFile` wins over `token`, unless the file is missing or empty.
             Some(path)
                 if inline.is_none()
                     || files::read(&path).is_ok_and(|bytes| !bytes.trim_ascii().is_empty()) =>
@@ -271,7 +271,7 @@ impl Profile {
     }
 }
 
-/// Like Go, it lets a leading `..` undo a part of the kubeconfig's path, even if that part is a symbolic link.
+/// Resolves `path` against the kubeconfig's folder. As in Go, a leading `..` is resolved without following symlinks.
 fn beside(kubeconfig: &Path, path: &str) -> PathBuf {
     let mut folder = files::parent(kubeconfig);
     let mut path = Path::new(path);
@@ -282,12 +282,12 @@ fn beside(kubeconfig: &Path, path: &str) -> PathBuf {
     folder.join(path)
 }
 
-/// Like Go, it allows line breaks. The decoder's own error would quote a byte of what may be a key.
+/// Decodes base64, allowing line breaks as Go does. Drops the decoder's error, which could quote a byte of a key.
 pub(crate) fn decode_base64(text: &str) -> Option<Vec<u8>> {
     BASE64_STANDARD.decode(text.split_ascii_whitespace().collect::<String>()).ok()
 }
 
-/// Without a scheme a server speaks plain HTTP, even if the cluster has a CA. A query is ignored.
+/// Parses `server`. A URL without a scheme means plain HTTP, even if the cluster has a CA. A query is ignored.
 fn server(url: &str) -> anyhow::Result<Origin> {
     let url = url.split(['?', '#']).next().unwrap_or_default();
     Origin::parse_any(&if url.contains("://") { url.into() } else { format!("http://{url}") })

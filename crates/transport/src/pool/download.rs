@@ -1,4 +1,4 @@
-//! The body of a server's response, and the part of it that has arrived before its reader has asked.
+//! Response bodies, with accounting for the bytes that have arrived but have not been read.
 
 use std::{
     collections::VecDeque,
@@ -25,16 +25,15 @@ use crate::{
 };
 
 const PREFETCH_TIMEOUT: Duration = Duration::from_secs(1);
-/// A smaller chunk of a long response is copied. Otherwise each unread event would keep a whole read buffer alive.
+/// Smaller chunks of a long response are copied, or each unread event would keep a whole read buffer alive.
 const SMALL_CHUNK_BYTES: usize = 8 << 10;
 
-/// Whether the response has a `Content-Length` below 10,000.
 pub(super) fn is_small(response: &HeaderMap) -> bool {
     let length = response.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
     length.is_some_and(|length| length < 10_000)
 }
 
-/// A long response gets a [`LongResponse`] extension, by which the memory that it takes is kept within the budget.
+/// Boxes the body. A long response also gets a [`LongResponse`] extension, which keeps its memory within the budget.
 pub(super) fn into_response(response: http::Response<impl Source>) -> Response {
     if response.body().is_end_stream() || is_small(response.headers()) {
         return response.map(Body::new);
@@ -53,7 +52,7 @@ pub(super) trait Source:
     fn unread_bytes(&mut self) -> usize;
 }
 
-/// hyper does not tell, so this is the most that its buffer holds.
+/// hyper does not report its buffered bytes, so assume the most that its buffer can hold.
 impl Source for Incoming {
     fn unread_bytes(&mut self) -> usize {
         2 * MAX_HTTP1_READ
@@ -61,7 +60,7 @@ impl Source for Incoming {
 }
 
 struct Progress<B> {
-    /// `None` once it has been discarded.
+    /// `None` once the body has been discarded.
     body: Option<B>,
     is_awaited: bool,
 }
@@ -76,7 +75,7 @@ impl<B: Source> ReadAhead for SharedProgress<B> {
 
     fn discard(&self) {
         let Progress { body, is_awaited } = &mut *lock(&self.0);
-        // A reader that has caught up meanwhile is spared, and nothing would wake it.
+        // Spare a reader that has caught up meanwhile, because nothing would wake it.
         body.take_if(|_| !*is_awaited);
     }
 }
@@ -113,10 +112,10 @@ fn copy_if_small(chunk: Bytes) -> Bytes {
     if chunk.len() < SMALL_CHUNK_BYTES { Bytes::copy_from_slice(&chunk) } else { chunk }
 }
 
-/// A response's body on HTTP/2, which keeps its stream counted.
+/// A response's body on HTTP/2. Holds the stream's permit until it is dropped.
 pub(super) struct Download {
     stream: RecvStream,
-    /// Chunks that have been taken from `stream`. They still count against its window.
+    /// Chunks that `unread_bytes` has taken from `stream`. They still count against its flow-control window.
     #[expect(clippy::box_collection, reason = "every watch has the field, and few need the queue")]
     gathered: Option<Box<VecDeque<Bytes>>>,
     _permit: Option<StreamPermit>,
@@ -139,7 +138,7 @@ impl Download {
 }
 
 impl Source for Download {
-    /// It also moves small chunks out of the connection's read buffers, so that they take no more than their size.
+    /// Also copies small chunks out of the connection's read buffers, so that they do not keep those buffers alive.
     fn unread_bytes(&mut self) -> usize {
         // h2 reports the end of the stream, or its error, again at the next poll.
         while let Poll::Ready(Some(Ok(chunk))) =

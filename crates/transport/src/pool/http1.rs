@@ -63,7 +63,7 @@ impl Connection {
     }
 }
 
-/// Connections that wait for a request, the newest last.
+/// Idle connections, the newest last.
 #[derive(Default)]
 pub(super) struct Idle(Mutex<Vec<(Connection, Instant)>>);
 

@@ -41,20 +41,20 @@ use crate::{
 const MAX_STREAMS: usize = 1000;
 /// With this many streams a connection counts as busy, and other threads open their own.
 const BUSY_STREAMS: usize = 8;
-/// Bounds what the gate buffers for a client that has stopped reading. It is two whole list frames, so that none is cut short.
+/// Bounds what is buffered for a client that has stopped reading. Two whole list frames, so that no frame is split.
 const STREAM_WINDOW: u32 = 2 * LARGE_FRAME_BYTES;
-/// Bounds what h2 takes of an upload while the server reads its connection slowly.
+/// Bounds how much of an upload h2 buffers while the server reads slowly.
 const SEND_BUFFER_BYTES: usize = 32 << 10;
 /// HTTP/2's default frame size. h2's buffer grows to one frame, and each unread watch event keeps its buffer alive.
 pub(super) const SMALL_FRAME_BYTES: u32 = 16 << 10;
 /// The frame size for lists. With large frames, a Go server fills its TLS records and packets. The gate passes such a
 /// frame on as eight small ones, which with their headers fill exactly two writes of `coalesce`.
 pub(super) const LARGE_FRAME_BYTES: u32 = 8 * (SMALL_FRAME_BYTES - FRAME_HEADER_BYTES as u32);
-/// More than all streams can fill, so that stalled readers never hold up the rest. It also sets h2's
-/// allowance for small unread frames, which watches are full of.
+/// Larger than all stream windows together, so that stalled readers never block other streams. h2 also derives from
+/// this its allowance for small unread frames, which watches are full of.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
-/// An unanswered stream is not reset before this age, even if its client has left. If many streams are reset before the
-/// server has handled them, it closes the connection, which fails every request that shares it.
+/// An unanswered stream is not reset before this age, even if its client has left. A server closes a connection on
+/// which many streams are reset before it has handled them, and that fails every request on the connection.
 const MIN_STREAM_LIFE: Duration = Duration::from_millis(500);
 /// Replaces `MIN_STREAM_LIFE` once `EARLY_RESETS` is used up, because a flooded server lags.
 const MIN_STREAM_LIFE_IN_A_FLOOD: Duration = Duration::from_secs(10);
@@ -63,7 +63,7 @@ const EARLY_RESETS: Quota = Quota::per_second(NonZeroU32::MIN).allow_burst(NonZe
 
 struct Connection {
     sender: SendRequest<Bytes>,
-    /// The thread that has opened it. On a worker, that is also where its task runs.
+    /// The thread that opened the connection. If that is a worker, the connection's task runs there too.
     thread: usize,
     streams: AtomicUsize,
     /// The server's limit on streams, as last seen.
@@ -115,8 +115,8 @@ impl Connections {
         find(true).or_else(|| find(false))
     }
 
-    /// The permit to open an extra connection. There is only one, or a server with slow handshakes would get many more
-    /// connections than there are workers.
+    /// The permit to open an extra connection. With more than one, slow handshakes would lead to many more connections
+    /// than there are workers.
     pub(super) fn try_growth_permit(&self) -> Option<OwnedSemaphorePermit> {
         self.growing.clone().try_acquire_owned().ok()
     }

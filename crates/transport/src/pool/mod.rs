@@ -42,7 +42,7 @@ use crate::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// After this many attempts, a request gets an exclusive connection, which no other request can cause to be closed.
+/// After this many attempts, a request gets an HTTP/1.1 connection, which no other request's failure can close.
 const SHARED_ATTEMPTS: u32 = 2;
 const MAX_ATTEMPTS: u32 = 5;
 /// The pause between the extra connections that `Pool::grow` opens.
@@ -55,7 +55,7 @@ pub enum ConnectionClass {
     Shared,
     /// Like `Shared`, but on separate connections with large frames, so that a long list delays no watch event.
     Lists,
-    /// Like `Shared`, but on separate connections, for a token that the server may refuse.
+    /// Like `Shared`, but on separate connections, for a token not yet accepted: a 401 closes the whole connection.
     Unproven,
     /// HTTP/1.1: the connection carries nothing else meanwhile.
     Exclusive,
@@ -66,7 +66,7 @@ pub enum SendError {
     /// The server has certainly not processed the request.
     #[error("cannot be reached: {}", causes(.0))]
     NotSent(BoxError),
-    /// The server may have processed it.
+    /// The server may have processed the request.
     #[error("did not answer, and may or may not have processed the request: {}", causes(.0))]
     Unanswered(BoxError),
 }
@@ -76,7 +76,7 @@ pub enum SendError {
 struct NoDescriptors;
 
 impl SendError {
-    /// Whether no connection could be made, for a reason that lies with the server.
+    /// Whether the server is unreachable. A refused stream, or the gate's own lack of descriptors, does not count.
     pub fn shows_server_down(&self) -> bool {
         let Self::NotSent(cause) = self else { return false };
         !cause.is::<NoDescriptors>() && !cause.downcast_ref().is_some_and(h2::Error::is_remote)
@@ -140,10 +140,10 @@ pub struct Pool {
     unproven: http2::Connections,
     /// Held while a shared connection is being opened, so that a burst of requests opens only one.
     opening: Mutex<()>,
-    /// Whether the last offer of HTTP/2 was declined.
+    /// Whether the server declined HTTP/2 in the last handshake, or speaks plain HTTP.
     is_http1_only: AtomicBool,
     open: Arc<AtomicUsize>,
-    /// Breaks every connection that exists or is being opened. `cut` cancels it, and puts a new one in its place.
+    /// Cancelling this token breaks every open or opening connection. [`Self::cut`] cancels and replaces it.
     cut: Swap<CancellationToken>,
     reading: Arc<Reading>,
 }
@@ -345,7 +345,7 @@ impl Pool {
         self.connect(class, thread_number()).await
     }
 
-    /// `thread` is the one that will prefer the connection.
+    /// Opens a connection. If it is HTTP/2, requests on `thread` will prefer it.
     async fn connect(&self, class: ConnectionClass, thread: usize) -> Result<Slot, BoxError> {
         // Read in the opposite order of `renew`'s writes, so that a connection made with the old connector never joins
         // the new idle list.

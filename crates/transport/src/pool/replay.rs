@@ -1,7 +1,7 @@
 //! A request body that can be sent again after a shard has refused the request without processing it.
 //!
-//! An API server shuts an HTTP/2 connection whenever one request on it fails to authenticate. Requests of
-//! other callers that were already on the wire must not fail for that.
+//! An API server shuts an HTTP/2 connection whenever one request on it fails to authenticate. Other callers' requests
+//! that were already in flight on that connection must not fail as a result.
 
 use std::{
     pin::Pin,
@@ -37,7 +37,7 @@ struct ReplayBuffer {
 }
 
 impl ReplayBuffer {
-    /// `None` if there is no room for the chunk.
+    /// Saves a chunk for a retry. `None` if the size limit or the budget leaves no room.
     fn keep(&mut self, chunk: &Bytes) -> Option<()> {
         self.kept_bytes += chunk.len();
         let kept = self.kept.as_mut().filter(|_| self.kept_bytes <= MAX_KEPT_BYTES)?;
@@ -50,7 +50,7 @@ impl ReplayBuffer {
     }
 }
 
-/// Discards any unread rest of the body, which is left if the shard was not reached or has answered early.
+/// Drains the rest of the body, which is left unread if the shard was not reached or answered early.
 impl Drop for ReplayBuffer {
     fn drop(&mut self) {
         discard(std::mem::take(&mut self.source));

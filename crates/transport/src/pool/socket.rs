@@ -1,4 +1,4 @@
-//! The stream of a pool's connection, which the pool can break, also after it has become a tunnel.
+//! A pooled connection's byte stream, which the pool can break even after it has become a tunnel.
 
 use std::{
     io::{self, IoSlice},
@@ -21,7 +21,7 @@ use super::CountGuard;
 use crate::{budget::Budget, descriptors::Descriptor, http::connect::Stream};
 
 pub(super) const CUT: &str = "it has stopped answering, so the gate closed its connections";
-/// hyper's HTTP/1.1 buffer grows with each read that fills it, up to the megabyte that headers may take.
+/// Caps each HTTP/1.1 read, because hyper's buffer grows with each read that fills it, up to `MAX_HEADER_BYTES`.
 pub(super) const MAX_HTTP1_READ: usize = 60 << 10;
 
 const INTAKE_PAUSE: Duration = Duration::from_millis(1);
@@ -31,7 +31,7 @@ const INTAKE_PAUSE: Duration = Duration::from_millis(1);
 pub(super) struct Reading {
     /// Set whenever bytes arrive.
     pub(super) has_heard: AtomicBool,
-    /// The budget of the clients that the pool serves, from the first of their requests on.
+    /// The budget of the listener whose requests the pool serves. Set by the first such request.
     pub(super) budget: OnceLock<Arc<Budget>>,
 }
 
@@ -41,7 +41,7 @@ pub(super) struct Socket {
     cut: Pin<Box<WaitForCancellationFutureOwned>>,
     reading: Arc<Reading>,
     pause: Option<Pin<Box<Sleep>>>,
-    /// Owned here, because a connection that the server is shutting outlives its place in the pool.
+    /// Owned by the socket, because a connection that the server is shutting down outlives its place in the pool.
     _counted: (CountGuard, Descriptor),
 }
 
@@ -66,7 +66,7 @@ impl Socket {
         Self { max_read: MAX_HTTP1_READ as u64, ..self }
     }
 
-    /// Runs `operation`. If that would wait, and the connection has been cut, it fails instead.
+    /// Polls `operation`, but fails instead of waiting once the connection has been cut.
     fn poll<T>(
         &mut self,
         cx: &mut Context<'_>,
@@ -98,7 +98,7 @@ impl AsyncRead for Socket {
         let before = buffer.filled().len();
         ready!(self.poll(cx, |stream, cx| Pin::new(&mut stream.take(most)).poll_read(cx, buffer)))?;
         let Reading { has_heard, budget } = &*self.reading;
-        // Checked first, so that threads do not pass the flag's cache line to and fro.
+        // Load before storing, so that threads do not contend for the flag's cache line.
         if !has_heard.load(Relaxed) {
             has_heard.store(true, Relaxed);
         }

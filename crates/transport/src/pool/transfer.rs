@@ -47,7 +47,7 @@ pub(super) fn exchange(
             return Box::pin(send_body(body, stream, response)).await;
         }
         let response = response.await.map_err(classify_error)?;
-        // Go often sends headers and body apart. Forwarded apart, they would cost two writes, and the client two reads.
+        // Go often sends headers and body separately. Waiting for both saves the gate a write, and the client a read.
         if is_read && download::is_small(response.headers()) {
             let (head, body) = response.into_parts();
             let body = body.prefetched().await.map_err(|error| SendError::Unanswered(error.into()))?;

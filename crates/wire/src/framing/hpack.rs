@@ -1,16 +1,16 @@
-//! Finds and replaces the target in an HTTP/2 header block. It keeps no HPACK table, and leaves each entry of hyper's
-//! table the size that the client expects.
+//! Finds and replaces `:path` in an HTTP/2 header block. This module keeps no HPACK dynamic table, so it must leave
+//! each entry in hyper's table at the size that the client expects.
 
 use httlib_huffman::DecoderSpeed;
 
 use super::target;
 
-/// `None` if the block is to stay as it is, also because it is malformed or the target is not whole in it.
+/// The header block with `:path` escaped. `None` if it needs no change, is malformed, or holds only part of `:path`.
 pub(super) fn escape_target(fields: &[u8]) -> Option<Vec<u8>> {
     let mut block = Block(fields);
     let is_indexed = block.seek_target()?;
     let before = &fields[..fields.len() - block.0.len()];
-    // A Huffman code has at least five bits.
+    // A Huffman code has at least five bits, so a shorter string cannot decode to more than `MAX_BYTES`.
     let may_be_too_long = |(_, bytes): &(bool, &[u8])| bytes.len() > target::MAX_BYTES * 5 / 8;
     let raw = decode(block.string().filter(|string| may_be_too_long(string) || may_need_escaping(string))?)?;
     let new = match if is_indexed { target::substitute(&raw) } else { target::escape(&raw) } {
@@ -20,17 +20,17 @@ pub(super) fn escape_target(fields: &[u8]) -> Option<Vec<u8>> {
     Some([before, &plain_string_prefix(new.len()), &new, block.0].concat())
 }
 
-/// Whether the target begins in these fields, and ends beyond them.
+/// Whether the value of `:path` begins in `fields`, and continues in a later frame.
 pub(super) fn has_part_of_target(fields: &[u8]) -> bool {
     let mut block = Block(fields);
     block.seek_target().is_some() && block.string().is_none()
 }
 
-/// The rest of a block of header fields, as RFC 7541 lays them out.
+/// The unread part of an HPACK header block (RFC 7541).
 struct Block<'a>(&'a [u8]);
 
 impl<'a> Block<'a> {
-    /// Stops before the value of a literal `:path`, and says whether that goes into the table.
+    /// Advances to the value of a literal `:path`. Returns whether the field is added to the dynamic table.
     fn seek_target(&mut self) -> Option<bool> {
         loop {
             let (bits, is_literal) = match self.0.first()? {
@@ -76,8 +76,8 @@ impl<'a> Block<'a> {
     }
 }
 
-/// Spares most targets their decoding. The Huffman code of each character in question begins with one of two
-/// patterns of ten bits.
+/// A quick test that avoids Huffman-decoding most targets. The code of each character that needs escaping begins with
+/// one of two ten-bit patterns.
 fn may_need_escaping(&(is_coded, bytes): &(bool, &[u8])) -> bool {
     let mut window = 0u32;
     !is_coded
@@ -101,7 +101,7 @@ fn decode((is_coded, bytes): (bool, &[u8])) -> Option<Vec<u8>> {
     Some(text)
 }
 
-/// The length of a string literal that is not Huffman-coded. What exceeds seven bits is a varint, as in protobuf.
+/// Encodes the length of a string literal that is not Huffman-coded: seven bits, then a varint as in protobuf.
 pub(super) fn plain_string_prefix(len: usize) -> Vec<u8> {
     let Some(rest) = len.checked_sub(127) else { return vec![len as u8] };
     let mut prefix = vec![127];

@@ -1,6 +1,6 @@
 //! Finds the request lines of an HTTP/1.1 connection, and escapes their targets.
 //!
-//! Escaping anything else would be dangerous: a body that grew would have its end read as another request. So this
+//! Escaping anything else would be dangerous: a body that grew would have its end read as another request. So the scanner
 //! stops after each request's headers, and lets hyper say how long the body is. When in doubt, it changes nothing.
 
 use std::borrow::Cow;
@@ -14,9 +14,9 @@ enum Position {
     BeforeRequest,
     RequestLine,
     Headers,
-    /// Until hyper has parsed the headers.
+    /// Waiting for hyper to parse the headers and report the body's length.
     AfterHeaders,
-    /// With the bytes that are left.
+    /// In a body, with this many bytes left.
     Body(u64),
     /// In a chunked body or a tunnel, or in a request that is pipelined behind one that might be either.
     Unknown,
@@ -38,15 +38,15 @@ impl RequestLines {
             (Position::AfterHeaders, ..) | (_, 1.., _) => Position::Unknown,
             (position, ..) => position,
         };
-        // Between requests, hyper asks for more only if it has no whole header block. After an empty line it has no
-        // part of one either, so the next byte begins a request.
+        // Between requests, hyper reads more only if it has no complete header block buffered. After an empty line it
+        // has no partial one either, so the next byte begins a request.
         let is_between_requests = !hyper.is_busy && !hyper.is_uploading;
         if self.position == Position::Unknown && is_between_requests && self.is_after_empty_line() {
             self.position = Position::BeforeRequest;
         }
     }
 
-    /// Only the response tells whether a tunnel follows. If none does, the end of the body is as good as an empty line.
+    /// Treats a body's end like an empty line. After an upgrade request, only the response tells if a tunnel follows.
     fn end_body(&mut self) -> Position {
         self.last_bytes = *b"\n\r\n";
         if self.hyper.may_become_tunnel { Position::Unknown } else { Position::BeforeRequest }
@@ -56,7 +56,7 @@ impl RequestLines {
         matches!(&self.last_bytes, [_, b'\n', b'\n'] | b"\n\r\n")
     }
 
-    /// Returns the bytes for hyper, and whatever follows the end of a request's headers.
+    /// Returns the bytes to pass to hyper, and the rest of `chunk` after a request's headers, which must wait.
     pub(super) fn feed<'a>(&mut self, chunk: &'a [u8]) -> (Cow<'a, [u8]>, &'a [u8]) {
         let mut at = 0;
         let mut request_line = 0..0;
@@ -86,7 +86,7 @@ impl RequestLines {
             at += piece.len();
         }
         let (onward, rest) = chunk.split_at(at);
-        // The whole line, because no method and no version that a shard serves holds such a character.
+        // Escaping the whole line is safe, because no valid method or HTTP version contains an escaped character.
         let Some(escaped) = target::escape(&onward[request_line.clone()]) else {
             return (onward.into(), rest);
         };

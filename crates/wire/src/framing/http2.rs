@@ -7,7 +7,7 @@ use super::{HeaderSizes, hpack};
 
 pub(super) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 pub const FRAME_HEADER_BYTES: usize = 9;
-/// The default, which the gate does not raise.
+/// HTTP/2's default `SETTINGS_MAX_FRAME_SIZE`, which the gate's listener does not raise.
 pub(super) const MAX_FRAME_BYTES: usize = 16 << 10;
 pub(super) const HEADERS: u8 = 0x1;
 pub(super) const CONTINUATION: u8 = 0x9;
@@ -16,18 +16,18 @@ pub(super) const PADDED: u8 = 0x8;
 pub(super) const PRIORITY: u8 = 0x20;
 pub(super) const PRIORITY_BYTES: usize = 5;
 
-/// The most of a header block that is kept back. hyper refuses a larger one.
+/// The limit on buffering one header block. hyper refuses a larger block anyway.
 const MAX_GATHERED_BYTES: usize = 1 << 20;
 
 pub(super) struct Frames {
     rest: FrameRest,
-    /// A block that is kept back until the rest of its target has come.
+    /// A header block that is buffered until the rest of its `:path` arrives.
     gathered: Option<HeaderBlock>,
-    /// A frame's header, or a HEADERS frame, of which only a part has come.
+    /// The received part of an incomplete frame header, or of a frame that may need rewriting.
     held: Vec<u8>,
 }
 
-/// What is left of a frame that needs no further look.
+/// The remainder of the current frame, which passes through uninspected.
 struct FrameRest {
     bytes: usize,
     is_in_block: bool,
@@ -35,7 +35,7 @@ struct FrameRest {
 }
 
 impl FrameRest {
-    /// Returns how many of the bytes that have come are this frame's.
+    /// Consumes up to `available` bytes, and returns how many belonged to this frame.
     fn advance(&mut self, available: usize, sizes: &mut HeaderSizes) -> usize {
         let passed = self.bytes.min(available);
         self.bytes -= passed;
@@ -56,7 +56,7 @@ impl Frames {
         Self { rest, gathered: None, held: Vec::new() }
     }
 
-    /// Returns what may go on to hyper. If that is borrowed, it is the start of `chunk`.
+    /// Returns the bytes to pass to hyper. A borrowed result is a prefix of `chunk`.
     pub(super) fn feed<'a>(&mut self, chunk: &'a [u8], sizes: &mut HeaderSizes) -> Cow<'a, [u8]> {
         sizes.pending -= self.held_header_bytes();
         let onward = match std::mem::take(&mut self.held) {
@@ -72,7 +72,7 @@ impl Frames {
     }
 
     fn walk<'a>(&mut self, bytes: &'a [u8], sizes: &mut HeaderSizes) -> Cow<'a, [u8]> {
-        // `rewritten` stands for the bytes before `unchanged`.
+        // `rewritten` replaces `bytes[..unchanged]`.
         let mut rewritten = Vec::new();
         let mut unchanged = 0;
         let mut at = 0;
@@ -86,7 +86,7 @@ impl Frames {
             let expected = if self.gathered.is_some() { CONTINUATION } else { HEADERS };
             let is_wanted = kind == expected && len <= FRAME_HEADER_BYTES + MAX_FRAME_BYTES;
             if is_wanted || self.gathered.is_some() {
-                // A frame that cannot continue the gathered block is not waited for. It ends the block, and then the connection.
+                // A frame that cannot continue the buffered block is a protocol error, so skip waiting for its payload.
                 let end = at + if is_wanted { len } else { FRAME_HEADER_BYTES };
                 let Some(frame) = bytes.get(at..end) else { break };
                 if let Some(frames) = self.replace(frame, end - at == len) {
@@ -107,7 +107,7 @@ impl Frames {
         rewritten.into()
     }
 
-    /// The bytes that take the place of a frame. `None` if it is to stay as it is.
+    /// The bytes to send instead of `frame`, or `None` to send the frame unchanged.
     fn replace(&mut self, frame: &[u8], is_whole: bool) -> Option<Vec<u8>> {
         let (&[_, _, _, kind, flags, stream @ ..], payload) =
             frame.split_first_chunk::<FRAME_HEADER_BYTES>()?;
@@ -157,7 +157,7 @@ struct HeaderBlock {
     stream: [u8; 4],
     priority: Vec<u8>,
     fields: Vec<u8>,
-    /// The bytes of the frames that it came in.
+    /// The total size of the frames that carried the block.
     received: usize,
 }
 

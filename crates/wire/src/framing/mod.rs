@@ -1,7 +1,7 @@
-//! Follows what a client sends, before hyper parses it, for two things that hyper cannot do: to measure request headers
-//! that have not ended yet, and to accept the raw characters in a target that Go accepts (`target`).
+//! Scans a client's bytes before hyper parses them, for two things that hyper cannot do: measure request headers that
+//! are still incomplete, and accept the unescaped characters in a request target that Go accepts (`target`).
 //!
-//! It runs before authentication, so `fuzz/` has a target for each protocol.
+//! The scanner runs before authentication, so `fuzz/` has a target for each protocol.
 
 mod hpack;
 mod http1;
@@ -18,9 +18,9 @@ use http2::{Frames, PREFACE};
 /// The sizes of one connection's header blocks, in either protocol. HTTP/2's preface counts as a block.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct HeaderSizes {
-    /// The bytes so far of the block that has not ended.
+    /// The bytes received so far of the current, incomplete block.
     pub pending: usize,
-    /// The bytes of the largest block so far. The buffer that grew for it stays allocated.
+    /// The size of the largest block so far, which matters because hyper's buffer does not shrink.
     pub largest: usize,
     /// How many blocks have ended.
     pub ended: u64,
@@ -33,7 +33,7 @@ impl HeaderSizes {
     }
 }
 
-/// What hyper has made of an HTTP/1.1 connection's bytes so far.
+/// How far hyper has got in parsing an HTTP/1.1 connection.
 #[derive(Clone, Copy, Default)]
 pub struct Http1Progress {
     pub requests_begun: u64,
@@ -43,12 +43,12 @@ pub struct Http1Progress {
     pub may_become_tunnel: bool,
     /// Whether a request, its response or a tunnel is open.
     pub is_busy: bool,
-    /// Whether the last request's body has not been read to its end. That can outlast the response.
+    /// Whether the last request's body is still being read, which can go on after the response.
     pub is_uploading: bool,
 }
 
 pub struct WireScanner {
-    /// What is yet to come of HTTP/2's preface. `None` once the connection has turned out to be HTTP/1.1.
+    /// The part of HTTP/2's preface that has not arrived. `None` once the connection turns out to be HTTP/1.1.
     preface: Option<&'static [u8]>,
     pub sizes: HeaderSizes,
     http1: RequestLines,
@@ -71,7 +71,7 @@ impl WireScanner {
         self.preface.is_none()
     }
 
-    /// Call this each time that hyper asks for more bytes.
+    /// Updates the scanner with hyper's progress. Call it each time that hyper reads.
     pub fn catch_up(&mut self, hyper: Http1Progress) {
         if self.is_http1() {
             if hyper.is_busy || hyper.requests_begun != self.sizes.ended {
@@ -82,8 +82,8 @@ impl WireScanner {
         }
     }
 
-    /// Returns the bytes for hyper, and the end of `chunk` that must wait until hyper asks again. If the first are
-    /// borrowed, they are the start of `chunk`.
+    /// Returns the bytes to pass to hyper, and the tail of `chunk` that must wait until hyper reads again. If the
+    /// former are borrowed, they are a prefix of `chunk`.
     pub fn feed<'a>(&mut self, chunk: &'a [u8]) -> (Cow<'a, [u8]>, &'a [u8]) {
         let withheld = self.withheld_preface();
         self.preface = self.preface.and_then(|rest| rest.strip_prefix(&chunk[..chunk.len().min(rest.len())]));
@@ -98,7 +98,7 @@ impl WireScanner {
         }
     }
 
-    /// The start of the preface, until all of it has come. hyper would take a part for bad HTTP/1.1, and answer 400.
+    /// The incomplete preface so far, held back because hyper would take it for bad HTTP/1.1 and answer 400.
     fn withheld_preface(&self) -> &'static [u8] {
         self.preface
             .filter(|rest| !rest.is_empty())
@@ -107,7 +107,7 @@ impl WireScanner {
 
     fn feed_http1<'a>(&mut self, chunk: &'a [u8]) -> (Cow<'a, [u8]>, &'a [u8]) {
         let (onward, rest) = self.http1.feed(chunk);
-        // What comes while a request is open is taken for its body.
+        // Bytes that arrive while a request is open count as its body, not as headers.
         if !self.http1.hyper.is_busy {
             self.sizes.grow(chunk.len() - rest.len());
         }

@@ -1,6 +1,5 @@
-//! What must hold of the scanner for any bytes: to an independent parser, a connection means the same with and without
-//! it, except for the escaping of targets. The targets in `fuzz/` search for a counterexample, and the tests here try
-//! seeded mutations of their seeds.
+//! The scanner's properties for any input: an independent parser sees the same requests with and without the scanner,
+//! except for escaped targets. `fuzz/` searches for a counterexample, and the tests here try mutations of its seeds.
 
 use std::fmt;
 
@@ -36,7 +35,7 @@ impl fmt::Display for Http1Request {
     }
 }
 
-/// Reads as hyper does: it asks `read` for more only when it needs more, and says what it has parsed so far.
+/// A model of hyper: calls `read` only when it needs more bytes, and passes it the progress so far.
 struct Http1Parser<R> {
     read: R,
     buffer: Vec<u8>,
@@ -50,7 +49,7 @@ impl<R: FnMut(Http1Progress) -> Option<Vec<u8>>> Http1Parser<R> {
         std::iter::from_fn(|| parser.request()).collect()
     }
 
-    /// Takes what `parse` finds at the start of the buffer, and reads until it finds something.
+    /// Reads until `parse` succeeds at the start of the buffer, and consumes the parsed bytes.
     fn take<T, E>(&mut self, parse: impl Fn(&[u8]) -> Result<httparse::Status<(usize, T)>, E>) -> Option<T> {
         loop {
             if let Complete((len, found)) = parse(&self.buffer).ok()? {
@@ -145,7 +144,7 @@ pub fn http1_requests(sent: &[u8]) {
     }
 }
 
-/// What goes on to hyper of a connection that sends the preface and then `frames`.
+/// The frames that hyper receives when a client sends the preface and then `frames`.
 pub(super) fn frames_through_scanner(frames: &[u8], chunk_len: usize) -> (Vec<u8>, HeaderSizes) {
     let mut scanner = WireScanner::default();
     let sent = [PREFACE, frames].concat();
@@ -156,7 +155,7 @@ pub(super) fn frames_through_scanner(frames: &[u8], chunk_len: usize) -> (Vec<u8
 #[derive(Debug, PartialEq)]
 enum Http2Item {
     Frame(Vec<u8>),
-    /// With the size of each entry in HPACK's table after the block.
+    /// `table` has the size of each entry in HPACK's dynamic table after the block.
     Headers {
         stream: Vec<u8>,
         flags: u8,
@@ -215,13 +214,13 @@ fn http2_items(mut bytes: &[u8]) -> (Vec<Http2Item>, Vec<Vec<u8>>) {
     (std::iter::from_fn(|| take_item(&mut bytes, &mut decoder, &mut targets)).collect(), targets)
 }
 
-/// What the `http` crate makes of a target.
+/// The target as the `http` crate parses it.
 fn parsed(target: &[u8]) -> Option<Vec<u8>> {
     Some(PathAndQuery::try_from(target).ok()?.as_str().into())
 }
 
-/// Every frame, every header and the size of every entry in HPACK's table stay the same, wherever chunks end. A target
-/// that changes is in the end the escaped one, or is marked for a 400 or a 414.
+/// Every frame, every header and the size of every entry in HPACK's table stay the same, wherever chunks end. A changed
+/// target either restores to the escaped original, or is the marker for a 400 or a 414.
 pub fn http2_frames(frames: &[u8]) {
     let (onward, sizes) = frames_through_scanner(frames, usize::MAX);
     let (actual, actual_targets) = http2_items(&onward);

@@ -1,24 +1,24 @@
-//! A raw `"`, `<`, `>` or backtick in a request's target.
+//! Handles an unescaped `"`, `<`, `>` or backtick in a request's target.
 //!
 //! Go accepts them, and `curl '…?labelSelector=cores>4'` sends them, but the `http` crate refuses the request. So the
 //! gate percent-encodes them before hyper parses the target. To a shard both spellings mean the same.
 
 use percent_encoding::percent_encode_byte;
 
-/// Each refused character, and one that the `http` crate accepts in a query. It accepts the backtick there too.
+/// Pairs of a refused character and a stand-in that the `http` crate accepts in a query. The backtick needs none there.
 const SUBSTITUTES: [(u8, u8); 3] = [(b'"', b'\\'), (b'<', b'^'), (b'>', b'|')];
 
 /// The longest target that the `http` crate takes.
 pub(crate) const MAX_BYTES: usize = u16::MAX as usize - 1;
-/// Stands for a longer one, so that the gate answers 414. h2 would reset the stream, and Go would then dial again for
-/// ever. Like the target that it replaces, it is too large for HPACK's table.
+/// Replaces an overlong target, so that the gate answers 414. Otherwise h2 would reset the stream, and a Go client
+/// would redial for ever. Like the target that it replaces, this marker is too large for HPACK's table.
 pub static TOO_LONG: [u8; MAX_BYTES] = [b'?'; MAX_BYTES];
 
 fn is_refused(byte: &u8) -> bool {
     matches!(byte, b'"' | b'<' | b'>' | b'`')
 }
 
-/// `None` if the target needs no change.
+/// Percent-encodes the refused characters. `None` if the target has none.
 pub(super) fn escape(target: &[u8]) -> Option<Vec<u8>> {
     let spell = |byte| match is_refused(byte) {
         true => percent_encode_byte(*byte).as_bytes(),
@@ -29,8 +29,8 @@ pub(super) fn escape(target: &[u8]) -> Option<Vec<u8>> {
     Some(target.iter().flat_map(spell).copied().collect())
 }
 
-/// Like [`escape`], but the length stays, and [`restore`] finishes the job after parsing. The leading `/` becomes a `?`,
-/// which marks the result.
+/// Like [`escape`], but keeps the length: swaps in [`SUBSTITUTES`], which [`restore`] escapes after parsing. The
+/// leading `/` becomes a `?`, to mark the target as substituted.
 ///
 /// This is for a target that the client puts into HPACK's table. A longer entry would push others out of the gate's
 /// copy of the table early, and the client's next reference to one of those would fail the whole connection.

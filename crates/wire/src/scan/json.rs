@@ -82,8 +82,8 @@ impl Scanner {
         }
     }
 
-    /// The fast way to skip what is off the path: 64 bytes at once, using masks with a bit for each byte. It stops
-    /// where it is back on the path, and returns how many bytes it has used. `None` leaves the next byte to the caller.
+    /// Skips values off the path to the metadata, 64 bytes at a time, using masks with a bit for each byte. Stops on
+    /// returning to the path, and returns the bytes consumed. `None` means that the caller must read the next byte.
     fn pass_over(&mut self, block: &[u8; 64]) -> Option<usize> {
         if self.is_on_path() || self.position == Position::AfterBackslash || block[63] == b'\\' {
             return None;
@@ -123,7 +123,7 @@ impl Scanner {
                 self.depth += 1;
             }
             b'{' | b'[' => self.depth += 1,
-            // A key occurs once, so there is nothing to find after an object on the path.
+            // Keys are unique, so once an object on the path closes, no metadata can follow.
             b'}' | b']' if self.is_on_path() => self.position = Position::Done,
             b'}' | b']' => self.depth -= 1,
             b',' if self.is_on_path() => self.member = Member::Unknown,

@@ -25,7 +25,7 @@ pub enum Shape {
     Event,
 }
 
-/// What has been read so far.
+/// The metadata fields found so far.
 #[derive(Debug, Default, PartialEq)]
 pub struct Metadata {
     pub name: Option<CompactString>,

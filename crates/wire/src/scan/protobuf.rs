@@ -11,7 +11,7 @@ struct Step {
 /// The size of `k8s\0` before an envelope, and of the length before an event.
 const PREFIX: u64 = 4;
 
-/// The event's object, its raw bytes, the envelope's content, and its metadata.
+/// The fields that lead from a WatchEvent to the metadata: `object`, its `raw`, the envelope's `raw`, and `metadata`.
 const PATH: [Step; 4] = [
     Step { field: 2, prefix: 0 },
     Step { field: 1, prefix: PREFIX },
@@ -36,7 +36,7 @@ enum Position {
 }
 
 pub(super) struct Scanner {
-    /// The steps that are still to take.
+    /// The remaining steps to the metadata.
     path: &'static [Step],
     name_field: Option<u64>,
     version_field: u64,

@@ -1,7 +1,7 @@
 //! Verifies a peer's certificate chain as Go does, which also accepts a peer whose own certificate says `CA:TRUE`.
 //!
-//! webpki refuses such a certificate before it checks anything else. So it is given a copy in which that flag is false,
-//! and checks the copy in every way, except that the issuer's signature is checked against the original.
+//! webpki refuses such a certificate before it checks anything else. So webpki gets a copy with that flag cleared, and
+//! runs every check on the copy, except that the issuer's signature is verified against the original.
 
 use rustls::{
     Error,
@@ -17,7 +17,7 @@ use x509_parser::{oid_registry::OID_X509_EXT_BASIC_CONSTRAINTS, parse_x509_certi
 
 use super::{Authorities, provider};
 
-/// The start of a basic constraints extension's fields, in DER, if its first is `CA:TRUE`.
+/// The DER of `BOOLEAN TRUE`, which begins the basic constraints of a `CA:TRUE` certificate.
 const IS_CA: [u8; 3] = [0x01, 0x01, 0xff];
 
 impl Authorities {
@@ -59,7 +59,7 @@ impl Authorities {
     }
 }
 
-/// Calls `verify` with a certificate that does not say `CA:TRUE`, and with the algorithms for it.
+/// Calls `verify` with `leaf`, its `CA:TRUE` cleared, and with algorithms that still accept the issuer's signature.
 fn as_end_entity<T>(
     leaf: &CertificateDer<'_>,
     verify: impl FnOnce(&CertificateDer<'_>, &[&dyn SignatureVerificationAlgorithm]) -> T,
@@ -74,7 +74,7 @@ fn as_end_entity<T>(
     verify(&copy.as_slice().into(), &Vec::from_iter(algorithms.iter().map(|algorithm| algorithm as _)))
 }
 
-/// Where the signed part of a certificate is, and within the certificate the byte that says `CA:TRUE`.
+/// The range of a certificate's signed part, and the offset of its `CA:TRUE` byte, both within `der`.
 fn find_ca_flag(der: &[u8]) -> Option<(std::ops::Range<usize>, usize)> {
     let (_, parsed) = parse_x509_certificate(der).ok()?;
     let constraints = parsed.get_extension_unique(&OID_X509_EXT_BASIC_CONSTRAINTS).ok()??.value;
@@ -85,7 +85,7 @@ fn find_ca_flag(der: &[u8]) -> Option<(std::ops::Range<usize>, usize)> {
     Some((start..start + signed.len(), der.element_offset(flag)?))
 }
 
-/// Checks a signature on the `changed` bytes against the `original` ones.
+/// A signature algorithm that verifies `original` whenever it is asked to verify `changed`.
 #[derive(Debug)]
 struct OnOriginal<'a> {
     inner: &'a dyn SignatureVerificationAlgorithm,

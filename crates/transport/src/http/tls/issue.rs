@@ -1,4 +1,4 @@
-//! Makes certificates, for trials and for the gate's own loopback listener.
+//! Issues certificates, for `shardgate certs`, the sandbox, and the listener of `serve --kubeconfig`.
 
 use std::{
     path::Path,

@@ -1,4 +1,4 @@
-//! TLS settings for both sides, from PEM files.
+//! TLS settings for clients and listeners, from PEM files.
 
 mod chain;
 #[cfg(feature = "issue")]
@@ -42,7 +42,7 @@ impl KeyPair {
         Self::new(chain, files::read_text(key_file)?.as_bytes(), &key_file.display().to_string())
     }
 
-    /// `key_name` says in an error where the key is from.
+    /// `key_name` names the key's source in error messages.
     pub(crate) fn from_pem(certificates: &[u8], key: &[u8], key_name: &str) -> anyhow::Result<Self> {
         Self::new(CertificateDer::pem_slice_iter(certificates).flatten().collect(), key, key_name)
     }
@@ -57,7 +57,7 @@ impl KeyPair {
         let key = provider().key_provider.load_private_key(key).map_err(|error| {
             anyhow!("cannot use {key_name} with the certificate: {error}; use RSA of at least 2,048 bits, ECDSA or Ed25519")
         })?;
-        // rustls would compare the keys too, but cannot parse X.509 version 1.
+        // rustls could check that the key matches the certificate, but cannot parse X.509 version 1.
         let leaf = chain.first().and_then(|leaf| parse_x509_certificate(leaf).ok());
         let (_, leaf) = leaf.with_context(|| format!("there is no PEM certificate for {key_name}"))?;
         ensure!(
@@ -67,7 +67,6 @@ impl KeyPair {
         Ok(Self(Arc::new(CertifiedKey::new(chain, key))))
     }
 
-    /// When the certificate expires.
     pub(crate) fn not_after(&self) -> Option<jiff::Timestamp> {
         let (_, leaf) = parse_x509_certificate(self.0.cert.first()?).ok()?;
         jiff::Timestamp::from_second(leaf.validity().not_after.timestamp()).ok()
@@ -85,7 +84,7 @@ impl PartialEq for KeyPair {
 pub struct Authorities {
     certificates: Vec<CertificateDer<'static>>,
     roots: Arc<RootCertStore>,
-    /// Whether a server whose own certificate is among these may have any name.
+    /// Whether to skip the host name check for a server whose own certificate is in `certificates`.
     pins_any_name: bool,
 }
 
@@ -101,7 +100,7 @@ impl Authorities {
         Ok(Self { certificates, roots: Arc::new(roots), pins_any_name: true })
     }
 
-    /// As in Go, whatever is not a usable certificate is skipped.
+    /// Parses a CA bundle. As in Go, entries that are not usable certificates are skipped.
     pub(crate) fn from_pem(pem: &[u8]) -> anyhow::Result<Self> {
         let certificates = Vec::from_iter(CertificateDer::pem_slice_iter(pem).flatten());
         let mut roots = RootCertStore::empty();

@@ -14,7 +14,7 @@ use x509_parser::{parse_x509_certificate, public_key::PublicKey, x509::X509Versi
 
 use super::{Authorities, provider};
 
-/// The handshake's proof that the peer holds its certificate's key, which neither verifier relaxes.
+/// Implements the check that the peer holds its certificate's private key, which neither verifier relaxes.
 macro_rules! verify_signatures {
     () => {
         fn verify_tls12_signature(
@@ -46,7 +46,7 @@ macro_rules! verify_signatures {
     };
 }
 
-/// Lets any client certificate through the handshake. The identity layer verifies its chain afterwards.
+/// Lets any client certificate through the handshake. The gate verifies the chain later, with `verify_client`.
 #[derive(Debug)]
 pub(super) struct AnyClient {
     hints: Vec<DistinguishedName>,
