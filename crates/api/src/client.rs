@@ -114,11 +114,18 @@ pub struct Client {
     /// `None` if the client has only a certificate.
     token: Option<Swap<Token>>,
     advice: Advice,
+    read_limits: AnswerLimits,
 }
 
 impl Client {
     pub fn new(connector: Connector, token: Option<Swap<Token>>, advice: Advice) -> Self {
-        Self { pool: Arc::new(Pool::new(connector)), class: ConnectionClass::Exclusive, token, advice }
+        let pool = Arc::new(Pool::new(connector));
+        Self { pool, class: ConnectionClass::Exclusive, token, advice, read_limits: READ }
+    }
+
+    /// Refuses a read whose answer has more than `max_bytes`.
+    pub fn reading_at_most(self, max_bytes: usize) -> Self {
+        Self { read_limits: AnswerLimits { max_bytes, ..READ }, ..self }
     }
 
     /// Lets calls share an HTTP/2 connection, for a caller that makes many at once.
@@ -202,7 +209,7 @@ impl Client {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, target: &str) -> Result<T, CallError> {
-        self.call(Method::GET, target, Expected::Anything, Bytes::new(), READ).await
+        self.call(Method::GET, target, Expected::Anything, Bytes::new(), self.read_limits).await
     }
 
     pub async fn put<T: DeserializeOwned>(&self, target: &str, body: Bytes) -> Result<T, CallError> {

@@ -4,11 +4,12 @@ use anyhow::{anyhow, bail, ensure};
 use api::{AFTERMATH, Advice, Client, HistoryItem, MigrationReport, Phase};
 use config::GateAdmin;
 use jiff::{SignedDuration, Timestamp};
-use tokio::time::timeout;
+use tokio::{task::spawn_blocking, time::timeout};
 use wire::{ShardName, text::printable};
 
 use super::READ_TIMEOUT;
 
+const MAX_ANSWER_BYTES: usize = 32 << 20;
 const MAX_WARNING: usize = 500;
 /// By how much the clocks of two gates may differ.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(5);
@@ -31,12 +32,13 @@ pub(super) async fn add(report: &mut MigrationReport, shard: &ShardName, gate: &
 
 /// Fetches the other gate's report of the same move.
 async fn report_at(gate: &GateAdmin, ours: &HistoryItem) -> anyhow::Result<MigrationReport> {
-    let (connector, token) = gate.read_files()?;
+    let gate = gate.clone();
+    let (connector, token) = spawn_blocking(move || gate.read_files()).await??;
     let advice = Advice {
         address: "check its `admin` under kcp.gates",
         credential: "the token; check its `admin.tokenFile` under kcp.gates".into(),
     };
-    let client = Client::new(connector, Some(token.into()), advice);
+    let client = Client::new(connector, Some(token.into()), advice).reading_at_most(MAX_ANSWER_BYTES);
     let cluster = ours.cluster.clone().into();
     let history = client.history(Some(&cluster)).await?;
     let Some((earlier, item)) = same_move(ours, &history.items, Timestamp::now()) else {

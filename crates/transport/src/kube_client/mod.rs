@@ -103,8 +103,10 @@ impl ApiClient {
         if code.is_success() {
             return Ok(body);
         }
-        let message = Failure::read(Encoding::Json, &body).map(|failure| failure.message);
-        Err(self.error(&what, Some(code.as_u16()), message.as_deref()))
+        // A proxy, and a failing `/readyz`, answer with plain text.
+        let message = Failure::read(Encoding::Json, &body)
+            .map_or_else(|| String::from_utf8_lossy(&body).into(), |failure| failure.message);
+        Err(self.error(&what, Some(code.as_u16()), Some(message.trim()).filter(|text| !text.is_empty())))
     }
 
     /// Like `send`, and parses the answer as JSON.
