@@ -53,11 +53,11 @@ impl ProcessGroup {
         command.args(arguments).envs(environment.iter().cloned()).process_group(0);
         CLUSTER_ENV_VARS.iter().for_each(|name| _ = command.env_remove(name));
         // Go never sends loopback through a proxy, but other clients do, and the gate is on loopback.
-        if let Some(exceptions) = proxy::exceptions_in_environment() {
-            command.envs(
-                ["NO_PROXY", "no_proxy"].map(|name| (name, format!("127.0.0.1,localhost,{exceptions}"))),
-            );
-        }
+        let no_proxy = match proxy::variable("NO_PROXY").unwrap_or_default() {
+            all if all == "*" => all,
+            others => format!("127.0.0.1,localhost,{others}").trim_end_matches(',').into(),
+        };
+        command.env("NO_PROXY", &no_proxy).env("no_proxy", &no_proxy);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut leader =
             command.spawn().with_context(|| format!("cannot start {}", program.as_ref().display()))?;

@@ -177,12 +177,17 @@ fn prefix_of(workspace: Option<&WorkspacePath>) -> String {
     workspace.map(|path| format!("/clusters/{path}")).unwrap_or_default()
 }
 
+/// Part of the message with which a server rejects a malformed apply. Its status is 500, but a retry would not help.
+pub(super) const MALFORMED: &str = "typed patch";
+
 /// Drops the server's message from an API error other than 403 or 404, because it may quote the object that was sent.
 pub(super) fn without_object(mut error: anyhow::Error) -> anyhow::Error {
     if let Some(refusal) = error.downcast_mut::<ApiError>()
         && !matches!(refusal.code, None | Some(403 | 404))
     {
-        refusal.cause = None;
+        let is_malformed = refusal.cause.as_ref().is_some_and(|cause| cause.contains(MALFORMED));
+        refusal.cause =
+            is_malformed.then(|| format!("{MALFORMED}: a field is unknown or has the wrong type"));
     }
     error
 }

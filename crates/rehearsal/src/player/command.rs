@@ -1,6 +1,6 @@
 //! Runs COMMAND, and restarts it after a failure if the scenario says so, or for each phase with `--once`.
 
-use std::{cell::Cell, ffi::OsString, path::PathBuf, time::Duration};
+use std::{cell::Cell, path::PathBuf, time::Duration};
 
 use tokio::{sync::watch, time::sleep};
 
@@ -102,26 +102,13 @@ impl<'a> Supervisor<'a> {
         let journal = self.journal;
         let command = self.stage.with_kubeconfigs(&context.command, &self.kubeconfigs);
         journal.lives().running_since = Some(journal.log.now());
-        let started = group.insert(ProcessGroup::start(&command, &self.environment(), &context.output())?);
+        let environment = [("KUBECONFIG", self.kubeconfigs[0].clone().into())];
+        let started = group.insert(ProcessGroup::start(&command, &environment, &context.output())?);
         self.band.set(journal.begin(BandKind::Process, "COMMAND".into(), "COMMAND runs".into()));
         let status = started.exit().await?;
         journal.end(self.band.get(), &format!(", and ends with {status}"));
         journal.say(&format!("COMMAND ended with {status}"));
         Ok(status)
-    }
-
-    fn environment(&self) -> Vec<(&'static str, OsString)> {
-        // Exempt the gate's address from any HTTP proxy: unlike Go, Python uses the proxy for loopback too.
-        let unproxied = ["NO_PROXY", "no_proxy"].map(|name| {
-            let others = [name, "NO_PROXY", "no_proxy"].into_iter().find_map(|name| std::env::var(name).ok());
-            let list = match others.as_deref() {
-                None | Some("") => "127.0.0.1".into(),
-                Some("*") => "*".into(),
-                Some(others) => format!("{others},127.0.0.1"),
-            };
-            (name, list.into())
-        });
-        [("KUBECONFIG", self.kubeconfigs[0].clone().into())].into_iter().chain(unproxied).collect()
     }
 }
 

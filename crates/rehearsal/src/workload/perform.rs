@@ -9,7 +9,12 @@ use tokio::time::{Instant, sleep};
 use transport::kube_client::ApiError;
 
 use super::{Action, Patch, WorkStep, manifests};
-use crate::{Cluster, ObjectName, cluster::without_object, oracle::Key, stage::Stage};
+use crate::{
+    Cluster, ObjectName,
+    cluster::{MALFORMED, without_object},
+    oracle::Key,
+    stage::Stage,
+};
 
 const APPLY_PATCH: &str = "application/apply-patch+yaml";
 /// How long a new CRD may take to be served.
@@ -90,7 +95,7 @@ impl WorkStep {
 /// Whether an error is transient: a conflict, an overload, a webhook that is down, or a terminating namespace.
 fn is_passing(refusal: &ApiError) -> bool {
     matches!(refusal.code, Some(500..))
-        && refusal.cause.as_ref().is_none_or(|cause| !cause.contains("typed patch"))
+        && refusal.cause.as_ref().is_none_or(|cause| !cause.contains(MALFORMED))
         || matches!(refusal.code, Some(409 | 429))
         || refusal.code.is_some() && refusal.cause.as_ref().is_some_and(|cause| cause.contains("terminat"))
 }

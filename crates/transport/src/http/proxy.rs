@@ -59,16 +59,10 @@ impl Proxy {
 }
 
 /// The first non-empty value of an environment variable, trying its upper-case name and then its lower-case name.
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     [name, &name.to_lowercase()]
         .into_iter()
         .find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
-}
-
-/// The value of `NO_PROXY`, possibly empty, if `HTTPS_PROXY` or `ALL_PROXY` is set.
-pub fn exceptions_in_environment() -> Option<String> {
-    let has_proxy = ["HTTPS_PROXY", "ALL_PROXY"].into_iter().any(|name| variable(name).is_some());
-    has_proxy.then(|| variable("NO_PROXY").unwrap_or_default())
 }
 
 /// Whether `NO_PROXY` covers `origin`. Adds Go's `host:port`, `*.domain` and subdomain-only `.domain` to curl's rules.

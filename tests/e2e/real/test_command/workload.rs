@@ -48,7 +48,8 @@ async fn settling_waits_for_the_leader_of_a_configmap_lock_and_no_report_shows_a
     );
     let mut command = bench.command("--workload w.yaml", &scenario, &script);
     let output = command.output().await.unwrap();
-    let (result, printed) = (bench.result(), String::from_utf8(output.stdout).unwrap());
+    let result = bench.result();
+    let printed = String::from_utf8(output.stdout).unwrap();
     let kinds = Vec::from_iter(result["findings"].as_array().unwrap().iter().map(|finding| &finding["kind"]));
     assert_eq!(kinds, ["abandoned-write", "end-state-differs"], "{printed}");
     let hidden = "(a Secret's value)";
@@ -76,7 +77,8 @@ async fn a_controller_that_never_settles_is_told_so_unless_the_change_is_ignored
         curl -s --unix-socket api -X PATCH -H 'Content-Type: application/merge-patch+json' -o /dev/null \
           -d "{{\"data\": {{\"beat\": \"$(date +%N)\"}}}}" http://localhost/api/v1/namespaces/$NAMESPACE/configmaps/w; done"#
     );
-    let (flags, script) = ("--workload w.yaml --require-within 10s", format!("rm -f api; {script}"));
+    let flags = "--workload w.yaml --require-within 10s";
+    let script = format!("rm -f api; {script}");
     assert_eq!(bench.verdict_with(flags, "steps: [sleep: 1ms]", &script).await, "2");
     let error = bench.result()["scenarios"][0]["error"].to_string();
     assert!(error.contains("never settles") && error.contains("configmaps/bench-restless/w"), "{error}");
@@ -104,6 +106,11 @@ async fn a_run_without_faults_that_fails_is_no_finding() {
         printed.contains("step 1 of setup (apply Secret s)") && !printed.contains("hunter22"),
         "{printed}"
     );
+    // The server answers this one with a 500, which no retry would mend.
+    let malformed = "{apiVersion: v1, kind: Secret, metadata: {name: s}, stringData: [hunter22]}";
+    std::fs::write(bench.files.path("objects.yaml"), malformed).unwrap();
+    let printed = run(&mut bench.command("--workload w.yaml", "steps: [sleep: 1ms]", "true")).await.stdout;
+    assert!(printed.contains("has the wrong type") && !printed.contains("hunter22"), "{printed}");
 }
 
 #[tokio::test]
