@@ -8,6 +8,7 @@ use transport::{
     http::{connect::Origin, tls::Authorities},
     kubeconfig::KubeconfigSource,
 };
+use wire::is_dns_label;
 
 use crate::{resolve::Key, schema};
 
@@ -38,20 +39,15 @@ pub struct PeerTrust {
     pub server_name: Option<String>,
 }
 
-fn is_label(text: &str) -> bool {
-    let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-    (1..=63).contains(&text.len()) && is_plain && !text.starts_with('-') && !text.ends_with('-')
-}
-
 /// Checks a gate's name or a namespace. Both must be DNS labels.
 pub(crate) fn check_gate_name(name: &str) -> anyhow::Result<()> {
-    ensure!(is_label(name), "{name:?} is not up to 63 lower-case letters, digits and inner hyphens");
+    ensure!(is_dns_label(name), "{name:?} is not up to 63 lower-case letters, digits and inner hyphens");
     Ok(())
 }
 
 pub fn check_replica_name(name: &str) -> anyhow::Result<()> {
     ensure!(
-        name.len() <= 189 && name.split('.').all(is_label),
+        name.len() <= 189 && name.split('.').all(is_dns_label),
         "{name:.200?} is not a replica's name; use lower-case letters, digits, and inner hyphens and dots"
     );
     Ok(())

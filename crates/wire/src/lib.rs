@@ -29,7 +29,7 @@ pub mod websocket;
 pub use address::{Address, BadAddress, Classified, Scope};
 pub use continuation::Continuation;
 pub use failure::TOO_LARGE;
-pub use names::{ClusterName, FaultName, ResourceVersion, ShardName, WorkspacePath};
+pub use names::{ClusterName, FaultName, ResourceVersion, ShardName, WorkspacePath, is_dns_label};
 pub use protobuf::comparable_content;
 pub use request_info::{RequestInfo, Verb, is_events};
 pub use response::{failure_response, status_response};

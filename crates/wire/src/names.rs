@@ -95,7 +95,7 @@ name!(
     is_plain_name
 );
 
-fn is_segment(text: &str) -> bool {
+pub fn is_dns_label(text: &str) -> bool {
     (1..=63).contains(&text.len())
         && !text.starts_with('-')
         && !text.ends_with('-')
@@ -103,12 +103,12 @@ fn is_segment(text: &str) -> bool {
 }
 
 fn is_workspace_path(text: &str) -> bool {
-    text.len() <= MAX_PATH_BYTES && text.split(':').all(is_segment)
+    text.len() <= MAX_PATH_BYTES && text.split(':').all(is_dns_label)
 }
 
 /// kcp's shard-local `system:…` clusters are names despite their colons.
 fn is_cluster_name(text: &str) -> bool {
-    is_segment(text) || (text.starts_with("system:") && is_workspace_path(text))
+    is_dns_label(text) || (text.starts_with("system:") && is_workspace_path(text))
 }
 
 fn is_plain_name(text: &str) -> bool {

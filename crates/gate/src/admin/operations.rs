@@ -12,7 +12,7 @@ use wire::{ClusterName, ShardKind, Status};
 
 use super::{Admin, AdminState, replicas};
 use crate::{
-    layers::observe::{FollowerGauges, Gauges, ReplicaGauges},
+    layers::observe::{Gauges, ReplicaGauges},
     migration::BarrierCondition,
     upstream::EndpointReport,
 };
@@ -124,12 +124,7 @@ pub(super) async fn metrics(State(admin): AdminState) -> impl IntoResponse {
         reload_problems: admin.reload_problems().len(),
         tasks: admin.workers.tasks(),
         limits_reached: admin.limits_reached.counts(),
-        follower: follower(&admin).map(|status| FollowerGauges {
-            synced: status.synced,
-            behind_seconds: status.behind_seconds,
-            failures: status.failures,
-            abandoned_clusters: status.abandoned_clusters.len(),
-        }),
+        follower: follower(&admin),
         replica: admin.replica.as_ref().zip(store(&admin)).map(|(replica, store)| ReplicaGauges {
             registered: replica.roster().members().len(),
             behind: replica

@@ -152,22 +152,18 @@ impl Pool {
     pub const DEFAULT_PING_INTERVAL: Duration = Duration::from_secs(30);
 
     pub fn new(connector: Connector) -> Self {
-        let is_http1_only = AtomicBool::new(!connector.origin.is_tls());
-        let origin = connector.origin.clone();
-        let ping_interval = Self::DEFAULT_PING_INTERVAL;
-        let idle = http1::Idle::default().into();
         Self {
-            origin,
+            is_http1_only: AtomicBool::new(!connector.origin.is_tls()),
+            origin: connector.origin.clone(),
             connector: connector.into(),
-            ping_interval,
-            idle,
+            ping_interval: Self::DEFAULT_PING_INTERVAL,
+            idle: http1::Idle::default().into(),
             shared: http2::Connections::new(http2::SMALL_FRAME_BYTES),
             lists: http2::Connections::new(http2::LARGE_FRAME_BYTES),
             unproven: http2::Connections::new(http2::SMALL_FRAME_BYTES),
             cut: CancellationToken::new().into(),
             reading: Arc::default(),
             opening: Mutex::default(),
-            is_http1_only,
             open: Arc::default(),
         }
     }

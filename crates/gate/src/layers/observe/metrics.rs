@@ -1,5 +1,6 @@
 //! Prometheus metrics. No label takes a value that a caller chooses.
 
+use api::FollowerStatus;
 use prometheus_client::{
     encoding::text,
     metrics::{
@@ -38,7 +39,7 @@ pub(crate) struct Gauges {
     pub(crate) faults: Option<(Family<Label, Counter>, Counts)>,
     /// Each shard's name and endpoints.
     pub(crate) shards: Vec<(String, Vec<EndpointReport>)>,
-    pub(crate) follower: Option<FollowerGauges>,
+    pub(crate) follower: Option<FollowerStatus>,
     pub(crate) replica: Option<ReplicaGauges>,
 }
 
@@ -48,13 +49,6 @@ pub(crate) struct ReplicaGauges {
     pub(crate) with_other_topology: usize,
     pub(crate) store_behind_seconds: f64,
     pub(crate) store_failures: u64,
-}
-
-pub(crate) struct FollowerGauges {
-    pub(crate) synced: bool,
-    pub(crate) behind_seconds: f64,
-    pub(crate) failures: u64,
-    pub(crate) abandoned_clusters: usize,
 }
 
 impl Metrics {
@@ -107,7 +101,7 @@ impl Metrics {
                 gauges_by("action", active),
             );
         }
-        gauges.follower.into_iter().for_each(|follower| follower.register(&mut registry));
+        gauges.follower.iter().for_each(|status| register_follower(status, &mut registry));
         gauges.replica.into_iter().for_each(|replica| replica.register(&mut registry));
         let mut page = String::new();
         text::encode(&mut page, &registry).expect("writing to a String cannot fail");
@@ -139,25 +133,23 @@ fn register_shards(registry: &mut Registry, shards: Vec<(String, Vec<EndpointRep
     );
 }
 
-impl FollowerGauges {
-    fn register(self, registry: &mut Registry) {
-        let help = "Whether the follower has listed since the start";
-        registry.register("follower_synced", help, gauge(self.synced.into()));
-        let help = "The most that the follower lags its server";
-        registry.register_with_unit(
-            "follower_behind",
-            help,
-            Unit::Seconds,
-            ConstGauge::new(self.behind_seconds),
-        );
-        registry.register(
-            "follower_failures",
-            "Failed attempts to follow kcp",
-            ConstCounter::new(self.failures),
-        );
-        let help = "Clusters whose LogicalClusterMigration was deleted on the way";
-        registry.register("abandoned_clusters", help, gauge(self.abandoned_clusters));
-    }
+fn register_follower(status: &FollowerStatus, registry: &mut Registry) {
+    let help = "Whether the follower has listed since the start";
+    registry.register("follower_synced", help, gauge(status.synced.into()));
+    let help = "The most that the follower lags its server";
+    registry.register_with_unit(
+        "follower_behind",
+        help,
+        Unit::Seconds,
+        ConstGauge::new(status.behind_seconds),
+    );
+    registry.register(
+        "follower_failures",
+        "Failed attempts to follow kcp",
+        ConstCounter::new(status.failures),
+    );
+    let help = "Clusters whose LogicalClusterMigration was deleted on the way";
+    registry.register("abandoned_clusters", help, gauge(status.abandoned_clusters.len()));
 }
 
 impl ReplicaGauges {

@@ -13,7 +13,7 @@ use std::{
 
 pub(crate) use counters::Metrics;
 use http::{Method, Uri};
-pub(crate) use metrics::{FollowerGauges, Gauges, ReplicaGauges};
+pub(crate) use metrics::{Gauges, ReplicaGauges};
 use pin_project_lite::pin_project;
 use tower::{Layer, Service};
 use tracing::{Instrument, Level, debug, instrument::Instrumented};

@@ -194,22 +194,10 @@ pub(super) fn follow(
         None if !is_claimed && ending.is_none() => None,
         None => {
             let record = Migration {
-                cluster: cluster.clone(),
-                phase: Phase::Draining,
-                owner: Owner::kcp(),
-                origin: shard.clone(),
-                destination: None,
                 paths: current.map(|earlier| earlier.paths.clone()).unwrap_or_default(),
                 hold: Some(seen.hold),
-                fence: None,
-                revision: 0,
-                started_at: now,
-                ended_at: None,
-                has_moved: false,
                 kcp: Some(after),
-                deadline: None,
-                floor: current.and_then(|earlier| earlier.floor.clone()),
-                reach: None,
+                ..Migration::draining(cluster.clone(), Owner::kcp(), shard.clone(), current, now)
             };
             Some(if is_claimed { record } else { end(record, ending) })
         }

@@ -58,6 +58,34 @@ pub struct Migration {
 }
 
 impl Migration {
+    /// A migration in place that starts `now`, with the config's settings. It keeps the floor of the `earlier` one.
+    pub(super) fn draining(
+        cluster: ClusterName,
+        owner: Owner,
+        origin: ShardName,
+        earlier: Option<&Self>,
+        now: Timestamp,
+    ) -> Self {
+        Self {
+            cluster,
+            phase: Phase::Draining,
+            owner,
+            origin,
+            destination: None,
+            paths: Vec::new(),
+            hold: None,
+            fence: None,
+            revision: 0,
+            started_at: now,
+            ended_at: None,
+            has_moved: false,
+            kcp: None,
+            deadline: None,
+            floor: earlier.and_then(|earlier| earlier.floor.clone()),
+            reach: None,
+        }
+    }
+
     /// The shard that serves the cluster now.
     pub(crate) fn route(&self) -> &ShardName {
         self.destination.as_ref().filter(|_| self.phase == Phase::Completed).unwrap_or(&self.origin)

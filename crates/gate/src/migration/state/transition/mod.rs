@@ -196,29 +196,17 @@ impl Snapshot {
                 "cluster \"{cluster}\" belongs to its shard and cannot move"
             )));
         }
-        let origin = self.origin_of(&cluster)?;
+        let origin = self.topology.shard_name(self.origin_of(&cluster)?).clone();
         Ok(Migration {
             paths: current.map(|earlier| self.paths_kept(earlier)).unwrap_or_default(),
-            cluster,
-            phase: Phase::Draining,
-            owner: command.owner.clone(),
-            origin: self.topology.shard_name(origin).clone(),
             destination: destination.cloned(),
-            hold: None,
-            fence: None,
-            revision: 0,
-            started_at: now,
-            ended_at: None,
-            has_moved: false,
             // Keep the list of kcp objects that have finished, so that none reopens the cluster a second time.
             kcp: current.and_then(|earlier| earlier.kcp.clone()).map(|kcp| Following {
                 origin: None,
                 destination: None,
                 ..kcp
             }),
-            deadline: None,
-            floor: current.and_then(|earlier| earlier.floor.clone()),
-            reach: None,
+            ..Migration::draining(cluster, command.owner.clone(), origin, current, now)
         })
     }
 
