@@ -31,6 +31,7 @@ use anyhow::{anyhow, ensure};
 use api::{Client, MigrationReport};
 use api_server::ApiServer;
 use config::StorageConfig;
+use futures_util::future::LocalBoxFuture;
 use gate::{GateCalls, Whereabouts};
 pub use raise::{Raised, raise};
 use serde::Serialize;
@@ -134,88 +135,98 @@ impl MoveEnd {
 }
 
 /// Moves a cluster. If `stop` is cancelled before the finish, it leaves the cluster open on its origin.
-pub async fn run(
-    request: &MoveRequest,
-    config: &StorageConfig,
-    client: &Client,
-    notify: Notify<'_>,
-    stop: &CancellationToken,
-) -> anyhow::Result<MoveReport> {
-    let gate = GateCalls::new(client, request);
-    let mut warnings = Vec::new();
-    let arrived = |floor| MoveReport::new(MoveOutcome::AlreadyThere, request, &request.destination, floor);
-    let from = match unless_stopped(stop, gate.locate(&mut warnings)).await? {
-        Whereabouts::Arrived(floor) => {
-            // Best effort: the move is complete even if the note stays.
-            let _ = unless_stopped(stop, remove_note(request, config, floor)).await;
-            return Ok(arrived(floor));
-        }
-        Whereabouts::On(shard) => shard,
-    };
-    notify(Notice::Step(format!("checking shards {from} and {}", request.destination)));
-    let checks = async {
-        let destination = MoveEnd::open(config, &request.destination).await?;
-        let origin = MoveEnd::open(config, &from).await?;
-        let urls = gate.check(&from).await?;
-        let checked = check::check(request, &origin, &destination, urls, &mut warnings).await?;
-        Ok((origin, destination, checked))
-    };
-    let checked = unless_stopped(stop, checks).await;
-    warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
-    let (origin, destination, checked) = checked?;
-    let mut report = MoveReport {
-        objects: checked.size.objects,
-        bytes: checked.size.bytes,
-        gap: checked.gap,
-        client_warnings: clients::warn(client, &request.cluster, notify, stop).await,
-        ..MoveReport::new(MoveOutcome::Planned, request, &from, Some(checked.floor.unsigned_abs()))
-    };
-    if request.dry_run {
-        return Ok(MoveReport { exempt_groups: origin.api.aggregated_groups().await?, warnings, ..report });
-    }
-
-    // The origin's lock keeps out another move of this cluster, and the destination's another move onto that shard.
-    let purpose = format!("shardgate move {} --to {}", request.cluster, request.destination);
-    let origin_lock = unless_stopped(stop, origin.storage.lock(&purpose)).await?;
-    let destination_lock = match unless_stopped(stop, destination.storage.lock(&purpose)).await {
-        Ok(lock) => lock,
-        Err(error) => {
-            origin_lock.release().await;
-            return Err(error);
-        }
-    };
-    let moved = async {
-        // Locate the cluster again, because another run may have held the locks since the checks.
-        let again = async {
-            gate.abort_earlier_run().await?;
-            gate.locate(&mut Vec::new()).await
-        };
-        match unless_stopped(stop, again).await? {
-            Whereabouts::Arrived(floor) => return Ok(arrived(floor)),
-            Whereabouts::On(now) => {
-                ensure!(now == from, "the cluster has moved to shard \"{now}\" meanwhile")
+pub fn run<'a>(
+    request: &'a MoveRequest,
+    config: &'a StorageConfig,
+    client: &'a Client,
+    notify: Notify<'a>,
+    stop: &'a CancellationToken,
+) -> LocalBoxFuture<'a, anyhow::Result<MoveReport>> {
+    Box::pin(async move {
+        let gate = GateCalls::new(client, request);
+        let mut warnings = Vec::new();
+        let arrived =
+            |floor| MoveReport::new(MoveOutcome::AlreadyThere, request, &request.destination, floor);
+        let from = match unless_stopped(stop, gate.locate(&mut warnings)).await? {
+            Whereabouts::Arrived(floor) => {
+                // Best effort: the move is complete even if the note stays.
+                let _ = unless_stopped(stop, remove_note(request, config, floor)).await;
+                return Ok(arrived(floor));
             }
+            Whereabouts::On(shard) => shard,
+        };
+        notify(Notice::Step(format!("checking shards {from} and {}", request.destination)));
+        let checks = async {
+            let destination = MoveEnd::open(config, &request.destination).await?;
+            let origin = MoveEnd::open(config, &from).await?;
+            let urls = gate.check(&from).await?;
+            let checked = check::check(request, &origin, &destination, urls, &mut warnings).await?;
+            Ok((origin, destination, checked))
+        };
+        let checked = unless_stopped(stop, checks).await;
+        warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
+        let (origin, destination, checked) = checked?;
+        let mut report = MoveReport {
+            objects: checked.size.objects,
+            bytes: checked.size.bytes,
+            gap: checked.gap,
+            client_warnings: clients::warn(client, &request.cluster, notify, stop).await,
+            ..MoveReport::new(MoveOutcome::Planned, request, &from, Some(checked.floor.unsigned_abs()))
+        };
+        if request.dry_run {
+            return Ok(MoveReport {
+                exempt_groups: origin.api.aggregated_groups().await?,
+                warnings,
+                ..report
+            });
         }
-        let checked = &checked;
-        let gate = &gate;
-        let origin = &origin;
-        let destination = &destination;
-        let origin_lock = &origin_lock;
-        let destination_lock = &destination_lock;
-        Move { request, checked, gate, origin, destination, origin_lock, destination_lock, notify }
+
+        // The origin's lock keeps out another move of this cluster, and the destination's another move onto that shard.
+        let purpose = format!("shardgate move {} --to {}", request.cluster, request.destination);
+        let origin_lock = unless_stopped(stop, origin.storage.lock(&purpose)).await?;
+        let destination_lock = match unless_stopped(stop, destination.storage.lock(&purpose)).await {
+            Ok(lock) => lock,
+            Err(error) => {
+                origin_lock.release().await;
+                return Err(error);
+            }
+        };
+        let moved = async {
+            // Locate the cluster again, because another run may have held the locks since the checks.
+            let again = async {
+                gate.abort_earlier_run().await?;
+                gate.locate(&mut Vec::new()).await
+            };
+            match unless_stopped(stop, again).await? {
+                Whereabouts::Arrived(floor) => return Ok(arrived(floor)),
+                Whereabouts::On(now) => {
+                    ensure!(now == from, "the cluster has moved to shard \"{now}\" meanwhile")
+                }
+            }
+            Move {
+                request,
+                checked: &checked,
+                gate: &gate,
+                origin: &origin,
+                destination: &destination,
+                origin_lock: &origin_lock,
+                destination_lock: &destination_lock,
+                notify,
+            }
             .run(&mut report, stop)
             .await?;
-        report.warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
-        warnings.append(&mut report.warnings);
-        Ok(MoveReport { outcome: MoveOutcome::Moved, warnings, ..report })
-    };
-    let moved = moved.await;
-    tokio::join!(origin_lock.release(), destination_lock.release());
-    let mut moved = moved?;
-    if moved.outcome == MoveOutcome::Moved {
-        moved.report = clients::report(client, &request.cluster, notify, stop).await;
-    }
-    Ok(moved)
+            report.warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
+            warnings.append(&mut report.warnings);
+            Ok(MoveReport { outcome: MoveOutcome::Moved, warnings, ..report })
+        };
+        let moved = moved.await;
+        tokio::join!(origin_lock.release(), destination_lock.release());
+        let mut moved = moved?;
+        if moved.outcome == MoveOutcome::Moved {
+            moved.report = clients::report(client, &request.cluster, notify, stop).await;
+        }
+        Ok(moved)
+    })
 }
 
 /// Removes the `Unfinished` note of a run killed just after its finish, which would let a later move skip `--overwrite`.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{anyhow, ensure};
 use bytes::Bytes;
 use config::StorageConfig;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, future::LocalBoxFuture, stream};
 use serde::Serialize;
 use tokio::time::Instant;
 use wire::{ShardName, duration};
@@ -105,36 +105,39 @@ pub struct Raised {
 }
 
 /// `shardgate raise`. `above` is a shard's name or, if no shard has that name, a revision.
-pub async fn raise(
-    config: &StorageConfig,
-    shard: &ShardName,
-    above: Option<&str>,
+pub fn raise<'a>(
+    config: &'a StorageConfig,
+    shard: &'a ShardName,
+    above: Option<&'a str>,
     rewrites: bool,
-    notify: Notify<'_>,
-) -> anyhow::Result<Raised> {
-    let storage = Storage::open(config, shard).await?;
-    let target = match above {
-        Some(above) => target_above(config, &storage, above).await?,
-        None => 0,
-    };
-    ensure_in_reach(&storage, target - storage.etcd.revision().await?, USUAL_RATE)?;
-    if rewrites {
-        let is_there = storage.scan(&Default::default(), None).next().await?.is_some();
-        ensure!(
-            is_there,
-            "the etcd of shard \"{shard}\" has no key under {}; check `etcd.prefix`",
-            storage.prefix
-        );
-    }
-    let lock = storage.lock(&format!("shardgate raise {shard}")).await?;
-    let raised = async {
-        let floor = raise_to(&storage, &lock, target, notify).await?;
-        let rewritten = if rewrites { Some(rewrite(&storage, &lock, floor, notify).await?) } else { None };
-        Ok(Raised { shard: shard.clone(), floor, rewritten })
-    };
-    let raised = raised.await;
-    lock.release().await;
-    raised
+    notify: Notify<'a>,
+) -> LocalBoxFuture<'a, anyhow::Result<Raised>> {
+    Box::pin(async move {
+        let storage = Storage::open(config, shard).await?;
+        let target = match above {
+            Some(above) => target_above(config, &storage, above).await?,
+            None => 0,
+        };
+        ensure_in_reach(&storage, target - storage.etcd.revision().await?, USUAL_RATE)?;
+        if rewrites {
+            let is_there = storage.scan(&Default::default(), None).next().await?.is_some();
+            ensure!(
+                is_there,
+                "the etcd of shard \"{shard}\" has no key under {}; check `etcd.prefix`",
+                storage.prefix
+            );
+        }
+        let lock = storage.lock(&format!("shardgate raise {shard}")).await?;
+        let raised = async {
+            let floor = raise_to(&storage, &lock, target, notify).await?;
+            let rewritten =
+                if rewrites { Some(rewrite(&storage, &lock, floor, notify).await?) } else { None };
+            Ok(Raised { shard: shard.clone(), floor, rewritten })
+        };
+        let raised = raised.await;
+        lock.release().await;
+        raised
+    })
 }
 
 async fn target_above(config: &StorageConfig, storage: &Storage, above: &str) -> anyhow::Result<i64> {

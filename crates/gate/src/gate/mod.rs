@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use config::{ADMIN_TOKEN_FILE, Config, ShutdownSettings};
+use futures_util::future::BoxFuture;
 use reload::{Reloadable, Reloader};
 use stack::{StackParts, stack};
 use tokio_util::sync::CancellationToken;
@@ -55,47 +56,49 @@ pub struct Gate {
 
 impl Gate {
     /// Opens the state folder, or joins the other replicas unless `stop` is cancelled first, and starts serving.
-    pub async fn start(
+    pub fn start(
         mut config: Config,
         workers: Workers,
         stop: &CancellationToken,
-    ) -> anyhow::Result<Self> {
-        let shards = std::mem::take(&mut config.shards).into_iter();
-        let shards = shards.map(|shard| Arc::new(Shard::new(shard, config.limits))).collect();
-        let Some(settings) = config.replica.take() else {
-            let folder = Folder::open(&config.state_dir)?;
-            return Self::start_in(config, folder, shards, workers, |_| ExtraLayers::default());
-        };
-        let token = Swap::from(config.admin_token.clone().context("replicas need admin.tokenFile")?);
-        let setup = setup(&config, shards);
-        let admin = Listener::bind(config.admin.clone())?;
-        let history = |states: Objects| Arc::new(History::new(Archive::Shared(states.into())));
-        let (joined, history) = Box::pin(replicas::join(
-            settings,
-            config.topology.clone(),
-            setup,
-            &admin,
-            token.clone(),
-            history,
-            stop,
-        ))
-        .await?;
-        // Bind the client port only after joining, because a load balancer treats an open port as ready to serve.
-        match Listener::bind(config.listen.clone()) {
-            Ok(clients) => Ok(Self::serve(
-                config,
-                [clients.on(workers), admin],
-                token,
-                joined.coordinator.clone(),
+    ) -> BoxFuture<'_, anyhow::Result<Self>> {
+        Box::pin(async move {
+            let shards = std::mem::take(&mut config.shards).into_iter();
+            let shards = shards.map(|shard| Arc::new(Shard::new(shard, config.limits))).collect();
+            let Some(settings) = config.replica.take() else {
+                let folder = Folder::open(&config.state_dir)?;
+                return Self::start_in(config, folder, shards, workers, |_| ExtraLayers::default());
+            };
+            let token = Swap::from(config.admin_token.clone().context("replicas need admin.tokenFile")?);
+            let setup = setup(&config, shards);
+            let admin = Listener::bind(config.admin.clone())?;
+            let history = |states: Objects| Arc::new(History::new(Archive::Shared(states.into())));
+            let (joined, history) = replicas::join(
+                settings,
+                config.topology.clone(),
+                setup,
+                &admin,
+                token.clone(),
                 history,
-                Some(joined),
-                ExtraLayers::default(),
-            )),
-            Err(error) => {
-                joined.leave().await;
-                Err(error)
+                stop,
+            )
+            .await?;
+            // Bind the client port only after joining, because a load balancer treats an open port as ready to serve.
+            match Listener::bind(config.listen.clone()) {
+                Ok(clients) => Ok(Self::serve(
+                    config,
+                    [clients.on(workers), admin],
+                    token,
+                    joined.coordinator.clone(),
+                    history,
+                    Some(joined),
+                    ExtraLayers::default(),
+                )),
+                Err(error) => {
+                    joined.leave().await;
+                    Err(error)
+                }
             }
-        }
+        })
     }
 
     /// Starts a gate without replicas, which keeps its state in `folder`.

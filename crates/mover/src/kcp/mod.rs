@@ -14,6 +14,7 @@ use api::{CallError, Client, EndOptions, Expected, MigrationReport, MigrationSta
 use calls::Kcp;
 use check::{CheckedKcpMove, Found};
 use config::StorageConfig;
+use futures_util::future::LocalBoxFuture;
 use serde::Serialize;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -67,95 +68,100 @@ pub struct KcpMoveReport {
 
 /// Moves a workspace, or follows the move that an earlier run began. Once the LogicalClusterMigration exists, `stop`
 /// ends only the waiting, and kcp goes on.
-pub async fn run(
-    request: &KcpMoveRequest,
-    notify: Notify<'_>,
-    stop: &CancellationToken,
-) -> anyhow::Result<KcpMoveReport> {
-    let kcp = Kcp::open(&request.kubeconfig)?;
-    let mut warnings = Vec::new();
-    notify(Notice::Step(format!(
-        "checking workspace {} and shard {}",
-        request.workspace, request.destination
-    )));
-    let checked = unless_stopped(stop, check::check(request, &kcp, &mut warnings)).await;
-    warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
-    let (cluster, found) = checked?;
-    let mut report = KcpMoveReport {
-        outcome: MoveOutcome::Planned,
-        cluster: cluster.clone(),
-        origin: String::new(),
-        destination: request.destination.clone(),
-        migration: None,
-        objects: 0,
-        gap: 0,
-        pause_ms: 0,
-        client_warnings: Vec::new(),
-        report: None,
-        warnings,
-    };
-    if let (Found::Ready(_), Some(gate)) = (&found, &request.gate) {
-        report.client_warnings = clients::warn(gate, &cluster, notify, stop).await;
-    }
-    let (migration, closed_at, origin_revision) = match found {
-        Found::Arrived => {
-            return Ok(KcpMoveReport {
-                outcome: MoveOutcome::AlreadyThere,
-                origin: request.destination.to_string(),
-                ..report
-            });
+pub fn run<'a>(
+    request: &'a KcpMoveRequest,
+    notify: Notify<'a>,
+    stop: &'a CancellationToken,
+) -> LocalBoxFuture<'a, anyhow::Result<KcpMoveReport>> {
+    Box::pin(async move {
+        let kcp = Kcp::open(&request.kubeconfig)?;
+        let mut warnings = Vec::new();
+        notify(Notice::Step(format!(
+            "checking workspace {} and shard {}",
+            request.workspace, request.destination
+        )));
+        let checked = unless_stopped(stop, check::check(request, &kcp, &mut warnings)).await;
+        warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
+        let (cluster, found) = checked?;
+        let mut report = KcpMoveReport {
+            outcome: MoveOutcome::Planned,
+            cluster: cluster.clone(),
+            origin: String::new(),
+            destination: request.destination.clone(),
+            migration: None,
+            objects: 0,
+            gap: 0,
+            pause_ms: 0,
+            client_warnings: Vec::new(),
+            report: None,
+            warnings,
+        };
+        if let (Found::Ready(_), Some(gate)) = (&found, &request.gate) {
+            report.client_warnings = clients::warn(gate, &cluster, notify, stop).await;
         }
-        Found::UnderWay(migration) if request.dry_run => {
-            return Ok(KcpMoveReport {
-                origin: migration.status.origin_shard,
-                migration: migration.metadata.name,
-                ..report
-            });
-        }
-        Found::Ready(checked) if request.dry_run => {
-            return Ok(KcpMoveReport { origin: checked.origin, gap: checked.gap, ..report });
-        }
-        Found::UnderWay(migration) => {
-            let began =
-                migration.metadata.creation_timestamp.as_ref().and_then(|at| {
+        let (migration, closed_at, origin_revision) = match found {
+            Found::Arrived => {
+                return Ok(KcpMoveReport {
+                    outcome: MoveOutcome::AlreadyThere,
+                    origin: request.destination.to_string(),
+                    ..report
+                });
+            }
+            Found::UnderWay(migration) if request.dry_run => {
+                return Ok(KcpMoveReport {
+                    origin: migration.status.origin_shard,
+                    migration: migration.metadata.name,
+                    ..report
+                });
+            }
+            Found::Ready(checked) if request.dry_run => {
+                return Ok(KcpMoveReport { origin: checked.origin, gap: checked.gap, ..report });
+            }
+            Found::UnderWay(migration) => {
+                let began = migration.metadata.creation_timestamp.as_ref().and_then(|at| {
                     Instant::now().checked_sub(std::time::SystemTime::from(at.0).elapsed().ok()?)
                 });
-            (*migration, began.unwrap_or_else(Instant::now), None)
-        }
-        Found::Ready(checked) => {
-            report.gap = checked.gap;
-            if let Some(gate) = &request.gate {
-                unless_stopped(stop, unknown_writes::wait_out(gate, &cluster, notify, async || Ok(())))
-                    .await?;
+                (*migration, began.unwrap_or_else(Instant::now), None)
             }
-            let origin_revision = unless_stopped(stop, raise(&kcp, &cluster, &checked, notify)).await?;
-            let closed_at = Instant::now();
-            (begin(request, &kcp, &cluster, &checked, notify, stop).await?, closed_at, Some(origin_revision))
+            Found::Ready(checked) => {
+                report.gap = checked.gap;
+                if let Some(gate) = &request.gate {
+                    unless_stopped(stop, unknown_writes::wait_out(gate, &cluster, notify, async || Ok(())))
+                        .await?;
+                }
+                let origin_revision = unless_stopped(stop, raise(&kcp, &cluster, &checked, notify)).await?;
+                let closed_at = Instant::now();
+                (
+                    begin(request, &kcp, &cluster, &checked, notify, stop).await?,
+                    closed_at,
+                    Some(origin_revision),
+                )
+            }
+        };
+        let followed = stop.run_until_cancelled(progress::follow(&kcp, migration, notify)).await;
+        let completed = followed
+            .context("interrupted. kcp goes on with the move; run the command again to follow it")??;
+        report.pause_ms = closed_at.elapsed().as_millis() as u64;
+        if let (Some(before), Some(Ok(after))) =
+            (origin_revision, stop.run_until_cancelled(kcp.revision(&cluster)).await)
+            && after < before
+        {
+            let warning = check::behind(&request.destination, after, before);
+            notify(Notice::Warning(warning.clone()));
+            report.warnings.push(warning);
         }
-    };
-    let followed = stop.run_until_cancelled(progress::follow(&kcp, migration, notify)).await;
-    let completed =
-        followed.context("interrupted. kcp goes on with the move; run the command again to follow it")??;
-    report.pause_ms = closed_at.elapsed().as_millis() as u64;
-    if let (Some(before), Some(Ok(after))) =
-        (origin_revision, stop.run_until_cancelled(kcp.revision(&cluster)).await)
-        && after < before
-    {
-        let warning = check::behind(&request.destination, after, before);
-        notify(Notice::Warning(warning.clone()));
-        report.warnings.push(warning);
-    }
-    if let Some(gate) = &request.gate {
-        report.report = clients::report(gate, &cluster, notify, stop).await;
-    }
-    let migration = completed.metadata.name;
-    let status = completed.status;
-    Ok(KcpMoveReport {
-        outcome: MoveOutcome::Moved,
-        origin: status.origin_shard,
-        migration,
-        objects: status.entries_copied,
-        ..report
+        if let Some(gate) = &request.gate {
+            report.report = clients::report(gate, &cluster, notify, stop).await;
+        }
+        let migration = completed.metadata.name;
+        let status = completed.status;
+        Ok(KcpMoveReport {
+            outcome: MoveOutcome::Moved,
+            origin: status.origin_shard,
+            migration,
+            objects: status.entries_copied,
+            ..report
+        })
     })
 }
 

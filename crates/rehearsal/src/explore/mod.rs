@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use explorer::Explorer;
-use futures_util::future::try_join_all;
+use futures_util::future::{LocalBoxFuture, try_join_all};
 pub use results::Exploration;
 pub(crate) use results::{Cause, PlanResult, Tried};
 pub(crate) use story::{Story, Unusual};
@@ -43,22 +43,24 @@ pub struct Options {
 }
 
 /// Runs an exploration. If interrupted, it returns the findings so far.
-pub async fn explore(context: &RunContext, options: &Options) -> Exploration {
-    let began = Instant::now();
-    let state = RefCell::new(State::default());
-    let ending = context.interrupted.run_until_cancelled(run(context, options, &state, began)).await;
-    let State { mut found, noise, .. } = state.into_inner();
-    for cause in
-        found.causes.iter_mut().filter(|cause| cause.is_confirmed && cause.symptoms.are_all_in(&noise))
-    {
-        cause.is_confirmed = false;
-    }
-    if found.causes.len() >= MAX_CAUSES {
-        found.warn(&[format!("no plan was started after the first {MAX_CAUSES} causes")]);
-    }
-    let error = ending.context("interrupted").and_then(|ending| ending).err();
-    let error = error.map(|error| format!("{error:#}")).or_else(|| untested(&found, options));
-    Exploration { error, duration: began.elapsed(), workload: context.workload.clone(), ..found }
+pub fn explore<'a>(context: &'a RunContext, options: &'a Options) -> LocalBoxFuture<'a, Exploration> {
+    Box::pin(async move {
+        let began = Instant::now();
+        let state = RefCell::new(State::default());
+        let ending = context.interrupted.run_until_cancelled(run(context, options, &state, began)).await;
+        let State { mut found, noise, .. } = state.into_inner();
+        for cause in
+            found.causes.iter_mut().filter(|cause| cause.is_confirmed && cause.symptoms.are_all_in(&noise))
+        {
+            cause.is_confirmed = false;
+        }
+        if found.causes.len() >= MAX_CAUSES {
+            found.warn(&[format!("no plan was started after the first {MAX_CAUSES} causes")]);
+        }
+        let error = ending.context("interrupted").and_then(|ending| ending).err();
+        let error = error.map(|error| format!("{error:#}")).or_else(|| untested(&found, options));
+        Exploration { error, duration: began.elapsed(), workload: context.workload.clone(), ..found }
+    })
 }
 
 /// The error for an exploration that found nothing, but ran no plan or skipped one from `--replay`.
@@ -132,7 +134,7 @@ async fn run(
 
 /// Derives the plans, and filters them by `--kinds` and `--part`. Also returns warnings about missing plans.
 fn choose_plans(learnt: &Learnt, options: &Options) -> anyhow::Result<(Vec<Plan>, Vec<String>)> {
-    let [first, second] = &learnt.histories;
+    let [first, second] = &learnt.transcripts;
     ensure!(
         first.entries.iter().any(|entry| entry.verb().is_some()),
         "COMMAND changed nothing in the runs without faults, so there is nothing to explore. Does it read KUBECONFIG, and \

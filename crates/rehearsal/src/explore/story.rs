@@ -36,7 +36,7 @@ pub(crate) struct Unusual<'a> {
 
 impl<'a> Unusual<'a> {
     pub(crate) fn of(trial: &'a Trial, learnt: &'a Learnt) -> Self {
-        let [first, second] = &learnt.histories;
+        let [first, second] = &learnt.transcripts;
         let run = &trial.transcript;
         let names = SteadyNames::of([first, second]);
         let from = trial.moment_step;
@@ -147,7 +147,7 @@ fn saw(plan: &Plan, trial: &Trial, learnt: &Learnt) -> String {
             )
         }
         PlanKind::Missed => {
-            let reference = &learnt.histories[0];
+            let reference = &learnt.transcripts[0];
             let lost = (plan.step..=plan.until())
                 .filter_map(|step| reference.in_step(step).iter().find(|entry| reference.is_news(entry)));
             format!("It saw only a list of the later state, and never {}.", events(&mut { lost }))

@@ -43,8 +43,8 @@ impl Priority {
 pub(crate) struct SteadyNames(HashSet<Key>);
 
 impl SteadyNames {
-    pub(crate) fn of(histories: [&Transcript; 2]) -> Self {
-        let [first, second] = histories.map(|transcript| {
+    pub(crate) fn of(transcripts: [&Transcript; 2]) -> Self {
+        let [first, second] = transcripts.map(|transcript| {
             HashSet::from_iter(transcript.entries.iter().map(|entry| Key::of_target(&entry.object)))
         });
         Self(&first & &second)
@@ -76,7 +76,7 @@ struct Write<'a> {
 }
 
 struct Deriver<'a> {
-    histories: [&'a Transcript; 2],
+    transcripts: [&'a Transcript; 2],
     /// The first reference's state at the end of each step.
     states: &'a [ClusterState],
     names: SteadyNames,
@@ -84,8 +84,9 @@ struct Deriver<'a> {
 }
 
 /// `seed` orders the plans of one priority and kind. Within a priority, the kinds take turns.
-pub(crate) fn derive(histories: [&Transcript; 2], states: &[ClusterState], seed: u64) -> Vec<Plan> {
-    let mut deriver = Deriver { histories, states, names: SteadyNames::of(histories), plans: HashMap::new() };
+pub(crate) fn derive(transcripts: [&Transcript; 2], states: &[ClusterState], seed: u64) -> Vec<Plan> {
+    let mut deriver =
+        Deriver { transcripts, states, names: SteadyNames::of(transcripts), plans: HashMap::new() };
     for step in 0..states.len() {
         for write in deriver.writes(step) {
             deriver.at_write(&write);
@@ -119,7 +120,7 @@ impl<'a> Deriver<'a> {
     }
 
     fn writes(&self, step: usize) -> Vec<Write<'a>> {
-        let [first, second] = self.histories;
+        let [first, second] = self.transcripts;
         let mut numbers = HashMap::new();
         let entries = first.in_step(step);
         let found = entries.iter().enumerate().filter_map(|(index, entry)| {
@@ -148,7 +149,7 @@ impl<'a> Deriver<'a> {
     }
 
     fn events(&self, step: usize) -> impl Iterator<Item = &'a TranscriptEntry> + use<'a> {
-        self.histories[0].in_step(step).iter().filter(|entry| entry.is_event())
+        self.transcripts[0].in_step(step).iter().filter(|entry| entry.is_event())
     }
 
     fn resources_with_events(&self, step: usize) -> BTreeSet<&'a str> {
@@ -158,17 +159,17 @@ impl<'a> Deriver<'a> {
     /// The resource through which the controller first learnt of a step.
     fn trigger(&self, step: usize) -> Option<&'a str> {
         self.events(step)
-            .find(|event| self.histories[0].is_news(event))
+            .find(|event| self.transcripts[0].is_news(event))
             .filter(|_| step > 0)
             .map(|event| event.object.resource.as_str())
     }
 
     fn has_writes(&self, step: usize) -> bool {
-        self.histories[0].in_step(step).iter().any(|entry| entry.verb().is_some())
+        self.transcripts[0].in_step(step).iter().any(|entry| entry.verb().is_some())
     }
 
     fn has_deletion(&self, step: usize) -> bool {
-        let entries = self.histories[0].in_step(step);
+        let entries = self.transcripts[0].in_step(step);
         entries.iter().any(|entry| entry.is_deletion() || entry.change == Change::Event(EventType::Deleted))
     }
 
@@ -201,7 +202,7 @@ impl<'a> Deriver<'a> {
 
     /// Only a list at resourceVersion 0 can be stale. `resource` is `None` for all.
     fn add_stale(&mut self, priority: Priority, plan: &Plan, resource: Option<&str>) {
-        let listed = &self.histories[0].listed_at_any_version;
+        let listed = &self.transcripts[0].listed_at_any_version;
         if resource.map_or(!listed.is_empty(), |resource| listed.contains(resource)) {
             let resource = resource.filter(|_| listed.len() > 1).map(String::from);
             self.add(priority, Plan { resource, ..plan.clone() });

@@ -18,6 +18,7 @@ use std::{convert::Infallible, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Du
 
 use anyhow::{Context, anyhow};
 use command::Supervisor;
+use futures_util::future::LocalBoxFuture;
 use gate::{Gate, kubeconfig};
 use journal::Journal;
 use steps::StepRunner;
@@ -75,31 +76,35 @@ enum Purpose<'a> {
     Test(Option<&'a Reference>),
 }
 
-pub async fn play_all(context: &RunContext, scenarios: &[Scenario]) -> Vec<Outcome> {
-    let mut outcomes = Vec::new();
-    let mut shared = None;
-    if context.workload.as_ref().is_some_and(|workload| workload.steps.len() == 1) {
-        context
-            .observer
-            .say("warning: a workload's last step is played after the faults, and this one has no other");
-    }
-    for scenario in scenarios {
-        let played = async {
-            anyhow::ensure!(!context.interrupted.is_cancelled(), "interrupted");
-            let mut own = None;
-            let slot = if scenario.steps.iter().any(Step::changes_objects) { &mut own } else { &mut shared };
-            if context.workload.is_some() && slot.is_none() {
-                *slot = Some(learn(context, scenario).await.map_err(|error| format!("{error:#}")));
-            }
-            let reference =
-                slot.as_ref().map(Result::as_ref).transpose().map_err(|error| anyhow!("{error}"))?;
-            let heading = format!("scenario {}: {}", scenario.name, scenario.description);
-            context.observer.say(heading.trim_end_matches([':', ' ']));
-            Ok(Box::pin(play(context, scenario, Purpose::Test(reference))).await?.0)
-        };
-        outcomes.push(played.await.unwrap_or_else(|error| Outcome::unplayed(scenario.name.clone(), &error)));
-    }
-    outcomes
+pub fn play_all<'a>(context: &'a RunContext, scenarios: &'a [Scenario]) -> LocalBoxFuture<'a, Vec<Outcome>> {
+    Box::pin(async move {
+        let mut outcomes = Vec::new();
+        let mut shared = None;
+        if context.workload.as_ref().is_some_and(|workload| workload.steps.len() == 1) {
+            context
+                .observer
+                .say("warning: a workload's last step is played after the faults, and this one has no other");
+        }
+        for scenario in scenarios {
+            let played = async {
+                anyhow::ensure!(!context.interrupted.is_cancelled(), "interrupted");
+                let mut own = None;
+                let slot =
+                    if scenario.steps.iter().any(Step::changes_objects) { &mut own } else { &mut shared };
+                if context.workload.is_some() && slot.is_none() {
+                    *slot = Some(learn(context, scenario).await.map_err(|error| format!("{error:#}")));
+                }
+                let reference =
+                    slot.as_ref().map(Result::as_ref).transpose().map_err(|error| anyhow!("{error}"))?;
+                let heading = format!("scenario {}: {}", scenario.name, scenario.description);
+                context.observer.say(heading.trim_end_matches([':', ' ']));
+                Ok(Box::pin(play(context, scenario, Purpose::Test(reference))).await?.0)
+            };
+            outcomes
+                .push(played.await.unwrap_or_else(|error| Outcome::unplayed(scenario.name.clone(), &error)));
+        }
+        outcomes
+    })
 }
 
 async fn learn(context: &RunContext, scenario: &Scenario) -> anyhow::Result<Reference> {

@@ -42,7 +42,7 @@ const MIN_UPTIME: Duration = Duration::from_secs(5);
 /// The results of the two runs without faults. Their traces have the state after each step, from step 0 on.
 pub(crate) struct Learnt {
     pub(crate) reference: Reference,
-    pub(crate) histories: [Transcript; 2],
+    pub(crate) transcripts: [Transcript; 2],
     /// The first run's outcome, for the report.
     pub(crate) outcome: Outcome,
 }
@@ -74,7 +74,7 @@ pub(crate) async fn learn_for_plans(context: &RunContext, is_parallel: bool) -> 
         Ok((trial.outcome, trace, trial.transcript))
     };
     let [first, second] = reference::learn(context, is_parallel, run).await?;
-    Ok(Learnt { reference: [first.1, second.1], histories: [first.2, second.2], outcome: first.0 })
+    Ok(Learnt { reference: [first.1, second.1], transcripts: [first.2, second.2], outcome: first.0 })
 }
 
 /// Runs one plan. `patience` is how long the cluster may take to reach the reference's state.

@@ -4,7 +4,6 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
     Api,
     api::{
@@ -110,14 +109,12 @@ impl Objects {
 
 /// Creates whichever of shardgate's CustomResourceDefinitions are missing.
 pub(crate) async fn install_definitions(client: kube::Client) -> anyhow::Result<()> {
-    let api = Api::<CustomResourceDefinition>::all(client.clone());
     let client = store_client(client);
     for text in DEFINITIONS.split("\n---\n") {
-        let definition: CustomResourceDefinition = serde_saphyr::from_str(text)?;
-        match client
-            .call("a new CustomResourceDefinition", api.create(&PostParams::default(), &definition))
-            .await
-        {
+        let definition = serde_json::to_vec(&serde_saphyr::from_str::<Value>(text)?)?;
+        let create = http::Request::post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions")
+            .header(http::header::CONTENT_TYPE, "application/json");
+        match client.send(create, definition).await {
             Err(error) if error.code != Some(409) => {
                 return Err(error).context(
                     "shardgate's CustomResourceDefinitions are missing, and the gate cannot make them; install \

@@ -61,7 +61,7 @@ fn section(found: &Exploration, position: usize, learnt: &Learnt, workload: &Wor
                 details.turn open[step >= cause.plan.step] {
                     summary { (workload.step_title(step)) }
                     div.beside {
-                        (lines(&learnt.histories[0], step, &unusual.omitted, None))
+                        (lines(&learnt.transcripts[0], step, &unusual.omitted, None))
                         (lines(&trial.transcript, step, &unusual.extra, Some(cause)))
                     }
                 }
