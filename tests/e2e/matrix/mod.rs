@@ -11,15 +11,17 @@ mod replicas;
 mod streaming;
 mod warnings;
 
-use std::fmt::Write;
+use std::{cell::RefCell, collections::BTreeMap, fmt::Write, slice::Iter};
 
-use cell::{Counter, Outcome, Row, Window};
+use cell::{Counter, Outcome, Results, Row, Window};
 use client::Library;
+use futures_util::future::join_all;
 
 use crate::support::kube::ApiServer;
 
 /// The seconds that a client may take to catch up, on top of its library's own retry delay.
 const ALLOWANCE: f64 = 2.0;
+const MAX_LIBRARIES_IN_TWO_LANES: usize = 6;
 
 fn rows() -> Vec<Row> {
     let windows = [Window::Short, Window::Long, Window::Paused].into_iter();
@@ -61,18 +63,37 @@ fn is_in_time(outcome: Outcome, library: &Library, row: Row) -> bool {
     }
 }
 
+/// Plays waiting rows until none is left. A row sets the servers' etcd revisions, so each lane has servers of its own.
+async fn play_lane(
+    waiting: &RefCell<Iter<'_, (usize, Row)>>,
+    libraries: &[Library],
+) -> Vec<(usize, Results)> {
+    let (origin, destination) = tokio::join!(ApiServer::start(), ApiServer::start());
+    let mut played = Vec::new();
+    for &(id, row) in std::iter::from_fn(|| waiting.borrow_mut().next()) {
+        played.push((id, cell::play(id, row, libraries, [&origin, &destination]).await));
+        println!("played: {}", label(row));
+    }
+    played
+}
+
 #[tokio::test]
 #[ignore = "needs real API servers and client libraries; run scripts/matrix"]
 async fn with_the_fence_every_client_catches_up() {
     let libraries = Library::chosen();
-    // This test sets the servers' etcd revisions, so it cannot use the shared servers.
-    let (origin, destination) = tokio::join!(ApiServer::start(), ApiServer::start());
+    let rows = Vec::from_iter(rows().into_iter().enumerate());
+    // A row mostly waits. Two can be played at once, unless so many clients start together that they delay the others.
+    let lanes = if libraries.len() <= MAX_LIBRARIES_IN_TWO_LANES { 2 } else { 1 };
+    let waiting = RefCell::new(rows.iter());
+    let played = join_all((0..lanes).map(|_| Box::pin(play_lane(&waiting, &libraries)))).await;
+    let mut played = BTreeMap::from_iter(played.into_iter().flatten());
     let names: Vec<_> = libraries.iter().map(|library| library.name).collect();
     let header =
         format!("| Window, destination | {} |\n|---{}|\n", names.join(" | "), "|---".repeat(names.len()));
-    let (mut tables, mut faults) = ([header.clone(), header], Vec::new());
-    for (id, row) in rows().into_iter().enumerate() {
-        let results = cell::play(id, row, &libraries, [&origin, &destination]).await;
+    let mut tables = [header.clone(), header];
+    let mut faults = Vec::new();
+    for (id, row) in rows {
+        let results = played.remove(&id).unwrap();
         for (side, table) in tables.iter_mut().enumerate() {
             let cells: Vec<_> = results.outcomes.iter().map(|outcomes| cell(outcomes[side])).collect();
             writeln!(table, "| {} | {} |", label(row), cells.join(" | ")).unwrap();
@@ -90,7 +111,6 @@ async fn with_the_fence_every_client_catches_up() {
             }
         }
         faults.extend(results.faults.iter().map(|fault| format!("{}: {fault}", label(row))));
-        println!("played: {}", label(row));
     }
     let mut versions: Vec<_> =
         libraries.iter().map(|l| std::fs::read_to_string(l.file(".version")).unwrap()).collect();

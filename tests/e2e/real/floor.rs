@@ -1,7 +1,5 @@
 //! The floor, against a real API server.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -20,13 +18,15 @@ async fn finish_at(gate: &Gate, floor: u64) -> Value {
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn the_floor_expires_what_is_at_or_below_it_for_good_and_passes_the_rest_unread() {
     let site = Site::with(json!({"fence": "0s"})).await;
-    let (alice, path) = (&site.alice, &site.configmaps);
+    let alice = &site.alice;
+    let path = &site.configmaps;
     for name in ["first", "second"] {
         let large = json!({"metadata": {"name": name}, "data": {"large": "x".repeat(100_000)}});
         alice.send("POST", path, large).await.ok();
     }
     let page = alice.get(&format!("{path}?limit=1")).await.ok();
-    let (old, floor) = (version(&page).to_owned(), site.a.etcd.tick().await);
+    let old = version(&page).to_owned();
+    let floor = site.a.etcd.tick().await;
     assert_eq!(finish_at(&site.gate, floor).await["floor"], floor);
     // The gate has never returned this version.
     let new = version(&site.a.root.send("POST", path, named("third")).await.ok()).to_owned();
@@ -61,11 +61,16 @@ async fn the_floor_expires_what_is_at_or_below_it_for_good_and_passes_the_rest_u
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn a_client_that_always_lists_a_quiet_resource_at_zero_does_not_loop() {
     let site = Site::new().await;
-    let (root, floor) = (site.gate.client.token("root-token"), site.a.etcd.tick().await);
+    let root = site.gate.client.token("root-token");
     let path = format!("/api/v1/namespaces/{}/podtemplates", site.namespace);
-    site.a.etcd.tick().await;
-    let cached: u64 = version(&root.get(&format!("{path}?resourceVersion=0")).await.ok()).parse().unwrap();
-    assert!(cached <= floor, "the cache is not behind, so this test shows nothing");
+    let mut floor = 0;
+    // Otherwise this test would show nothing.
+    until("the cache to be behind", async || {
+        floor = site.a.etcd.tick().await;
+        site.a.etcd.tick().await;
+        version(&root.get(&format!("{path}?resourceVersion=0")).await.ok()).parse::<u64>().unwrap() <= floor
+    })
+    .await;
     finish_at(&site.gate, floor).await;
 
     let listed = root.get(&format!("{path}?resourceVersion=0&resourceVersionMatch=NotOlderThan")).await.ok();
@@ -81,19 +86,29 @@ async fn a_client_that_always_lists_a_quiet_resource_at_zero_does_not_loop() {
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn a_deadline_aborts_by_itself_also_across_a_restart_and_releases_held_writes() {
     let site = Site::new().await;
-    let started = site.gate.run("migration start team --to b --deadline 2s --hold 50s -o json").await.ok();
-    assert_contains(&started, "abortsAt");
-    site.alice.send("POST", &site.configmaps, named("held")).await.ok();
+    let start = async |deadline| {
+        site.gate
+            .run(&format!("migration start team --to b --deadline {deadline} --hold 1h -o json"))
+            .await
+            .ok()
+    };
+    assert_contains(&start("1h").await, "abortsAt");
+    let shorten = async {
+        until("the write to be held", async || site.gate.metric("shardgate_held_requests").await == 1.0)
+            .await;
+        // A repeated start changes the deadline, which counts from the first start.
+        start("1ms").await;
+    };
+    tokio::join!(site.alice.send("POST", &site.configmaps, named("held")), shorten).0.ok();
     site.a.root.get(&format!("{}/held", site.configmaps)).await.ok();
     assert_contains(&site.gate.run("migration finish team").await.error(), "already Aborted");
     assert_eq!(site.gate.logged("migration changed").last().unwrap()["from"], "its deadline");
 
     let mut gate = site.gate;
-    gate.try_close("team", json!({"deadline": "2s"})).await.ok();
-    gate.try_close("other", json!({"deadline": "1h"})).await.ok();
+    gate.try_close("team", json!({"deadline": "1h"})).await.ok();
+    gate.try_close("other", json!({"deadline": "3h"})).await.ok();
     gate.kill().await;
-    tokio::time::sleep(Duration::from_secs(2)).await;
-    let gate = Gate::serve(gate.dir, "--config gate.json".into()).await;
+    let (gate, _clock) = Gate::serve_with_clock(gate.dir, "+2h").await;
     until("the abort", async || gate.admin.get("/v1/migrations/team").await.ok()["phase"] == "Aborted").await;
     assert_eq!(gate.finish("other").await["abortsAt"], Value::Null);
 }

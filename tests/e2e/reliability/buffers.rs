@@ -30,7 +30,8 @@ async fn callers(client: &Client, count: usize) -> Vec<Client> {
 
 /// Like Go's client, it sends no more of the body once the answer has come.
 async fn write(client: &Client, body: &Bytes) -> Reply {
-    let (answered, body) = (CancellationToken::new(), body.clone());
+    let answered = CancellationToken::new();
+    let body = body.clone();
     let chunks =
         (0..body.len()).step_by(50_000).map(move |at| Ok::<_, Infallible>(body.slice(at..at + 50_000)));
     let body = Body::from_stream(stream::iter(chunks).take_until(answered.clone().cancelled_owned()));
@@ -51,7 +52,9 @@ async fn answer_slowly(mut call: Call, delay: Duration) {
 
 /// Sends `count` writes of 1 MB at once, to a shard that answers after 4 s. Returns how many were told to come back.
 async fn large_writes(count: usize) -> usize {
-    let (body, told_to_wait, arrived) = (Bytes::from(vec![b'x'; 1_000_000]), Cell::new(0), Cell::new(0));
+    let body = Bytes::from(vec![b'x'; 1_000_000]);
+    let told_to_wait = Cell::new(0);
+    let arrived = Cell::new(0);
     withstands(&format!("{count} large writes"), None, async |gate, mock, _| {
         let callers = callers(&gate.client, count).await;
         let writes = join_all((0..count).map(async |index| {
@@ -82,18 +85,31 @@ async fn floods_of_600_large_writes() {
     assert_eq!(large_writes(600).await, 0);
 }
 
-mod benchmark {
+/// The floods at ten times their size, which move gigabytes.
+mod soak {
+    use super::*;
+
     #[tokio::test]
-    #[ignore = "moves 3 GB, which is too slow beside other tests"]
+    #[ignore = "run scripts/soak"]
+    async fn floods_of_5000_unread_watches() {
+        withstands("5000 unread watches", None, async |gate, mock, _| {
+            stalled_watches(gate, mock, &gate.client, 5000, || ()).await
+        })
+        .await;
+    }
+
+    #[tokio::test]
+    #[ignore = "run scripts/soak"]
     async fn floods_of_6000_large_writes() {
-        assert!(super::large_writes(6000).await < 5400);
+        assert!(large_writes(6000).await < 5400);
     }
 }
 
 #[tokio::test]
 async fn floods_of_6000_large_writes_that_the_shard_does_not_read() {
     const COUNT: usize = 6000;
-    let (body, told_to_wait) = (Bytes::from(vec![b'x'; 1_000_000]), Cell::new(0));
+    let body = Bytes::from(vec![b'x'; 1_000_000]);
+    let told_to_wait = Cell::new(0);
     withstands("6000 unread writes", None, async |gate, mock, rounds| {
         let callers = callers(&gate.client, COUNT).await;
         let writes = join_all((0..COUNT).map(async |index| {
@@ -174,15 +190,6 @@ async fn floods_of_500_unread_watches() {
 
 #[tokio::test]
 #[ignore = "moves 2 GB; run scripts/test"]
-async fn floods_of_5000_unread_watches() {
-    withstands("5000 unread watches", None, async |gate, mock, _| {
-        stalled_watches(gate, mock, &gate.client, 5000, || ()).await
-    })
-    .await;
-}
-
-#[tokio::test]
-#[ignore = "moves 2 GB; run scripts/test"]
 async fn floods_of_5000_watches_of_frozen_clients() {
     withstands("5000 watches of frozen clients", None, async |gate, mock, _| {
         let link = Link::to(&gate.client.url).await;
@@ -196,7 +203,8 @@ async fn the_longest_stalled_reader_is_cut_first_and_its_connection_goes_on() {
     let (mock, gate, client) = gate_with("limits", json!({"bufferMemoryMiB": 1})).await;
     let client = client.sharing().await;
     let (mut read, feed) = mock.open(&client, WATCH, JSON).await;
-    let (manual, mut unread) = (client.header("manual", "1"), Vec::new());
+    let manual = client.header("manual", "1");
+    let mut unread = Vec::new();
     while gate.metric(r#"limit="stalledReader""#).await == 0.0 {
         assert!(unread.len() < 8);
         unread.push(
@@ -220,13 +228,15 @@ async fn the_longest_stalled_reader_is_cut_first_and_its_connection_goes_on() {
 async fn a_full_budget_turns_away_large_uploads_and_not_small_ones() {
     let (mock, gate, client) = gate_with("limits", json!({"bufferMemoryMiB": 1})).await;
     gate.try_close("team", json!({"hold": "50s"})).await.ok();
-    let (client, large) = (client.sharing().await, Bytes::from(vec![b'x'; 200_000]));
+    let client = client.sharing().await;
+    let large = Bytes::from(vec![b'x'; 200_000]);
     let manual = client.header("manual", "1");
     let (held, ()) = tokio::join!(join_all((0..7).map(|_| write(&manual, &large))), async {
         until("the writes to be held", async || gate.metric("held_requests").await == 7.0).await;
         // Held bodies have used up their part, and leave room for one upload to an open cluster.
         assert_contains(&write(&manual, &large).await.failure(503), "being migrated");
-        let ((feed, body), other) = (Feed::new(), "/clusters/other/api/v1/pods");
+        let (feed, body) = Feed::new();
+        let other = "/clusters/other/api/v1/pods";
         until("its memory to be free", async || {
             gate.metric("buffer_memory_bytes").await == 7.0 * 96.0 * 1024.0
         })
@@ -255,7 +265,8 @@ async fn a_body_that_a_fault_reads_whole_passes_a_budget_that_is_smaller_than_it
     (config["limits"], config["faults"]) = (json!({"bufferMemoryMiB": 1}), json!({"enabled": true}));
     let gate = Gate::start(&config).await;
     gate.fault("delay: {duration: 10ms}").await;
-    let (client, body) = (gate.client.token("t").header("manual", "1"), Bytes::from(vec![b'x'; 2_000_000]));
+    let client = gate.client.token("t").header("manual", "1");
+    let body = Bytes::from(vec![b'x'; 2_000_000]);
     let shard = join_all((0..3).map(async |_| answer_slowly(mock.next_call().await, Duration::ZERO).await));
     let (replies, _) = tokio::join!(join_all((0..3).map(|_| write(&client, &body))), shard);
     replies.iter().for_each(|reply| assert_eq!(reply.ok(), body.len()));

@@ -14,7 +14,6 @@ use crate::support::{
     assert_contains,
     gate::{Gate, config, folder_with, shardgate},
     http::Client,
-    kube::tool,
     mock::Mock,
     process::{Background, signal},
     soon, until,
@@ -32,7 +31,8 @@ async fn a_log_that_nobody_reads_holds_up_nothing_and_its_lost_lines_are_counted
     let serving: serde_json::Value = serde_json::from_str(&log.next_line().await.unwrap().unwrap()).unwrap();
     let [client, admin] = ["url", "admin"].map(|key| Client::new(serving[key].as_str().unwrap()));
 
-    let (client, target) = (client.token("t").sharing().await, format!("{PODS}/{}", "x".repeat(10_000)));
+    let client = client.token("t").sharing().await;
+    let target = format!("{PODS}/{}", "x".repeat(10_000));
     until("lines to be lost", async || {
         for _ in 0..100 {
             client.get(&target).await.ok();
@@ -86,15 +86,7 @@ async fn a_disk_that_is_full_when_a_drain_ends_is_named_in_the_answer() {
 async fn a_fence_keeps_its_full_time_when_the_clock_jumps_past_its_end() {
     let mock = Mock::start("a").await;
     let dir = folder_with(&config("kcp", &[&mock.url]));
-    let offset = dir.path().join("offset");
-    std::fs::write(&offset, "+0").unwrap();
-    let variables = [
-        ("LD_PRELOAD", tool("faketime").parent().unwrap().join("../lib/faketime/libfaketimeMT.so.1")),
-        ("FAKETIME_TIMESTAMP_FILE", offset.clone()),
-        ("FAKETIME_CACHE_DURATION", "1".into()),
-        ("DONT_FAKE_MONOTONIC", "1".into()),
-    ];
-    let gate = Gate::serve_with(dir, "--config gate.json".into(), &variables).await;
+    let (gate, offset) = Gate::serve_with_clock(dir, "+0").await;
     gate.reopen("team").await;
     std::fs::write(gate.path("later"), "+2h").unwrap();
     std::fs::rename(gate.path("later"), &offset).unwrap();
@@ -117,7 +109,8 @@ async fn a_restart_with_a_config_that_would_open_a_closed_cluster_is_refused() {
     let mut gate = Gate::start(&good).await;
     gate.close("team").await;
     gate.kill().await;
-    let (mut without_path, mut other_default) = (good.clone(), good.clone());
+    let mut without_path = good.clone();
+    let mut other_default = good.clone();
     without_path["clusters"][0]["paths"] = json!([]);
     other_default["defaultCluster"] = "other".into();
     for (config, cause) in [(&other_default, "defaultCluster"), (&without_path, "its path \"root:org:team\"")]

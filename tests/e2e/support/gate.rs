@@ -82,6 +82,22 @@ impl Gate {
         Self::serve_with(dir, arguments, &[]).await
     }
 
+    /// A gate whose wall clock is ahead by `offset`, such as `+2h`. It reads the offset again from the returned file.
+    pub(crate) async fn serve_with_clock(dir: TempDir, offset: &str) -> (Self, PathBuf) {
+        let file = dir.path().join("offset");
+        std::fs::write(&file, offset).unwrap();
+        let variables = [
+            (
+                "LD_PRELOAD",
+                super::kube::tool("faketime").parent().unwrap().join("../lib/faketime/libfaketimeMT.so.1"),
+            ),
+            ("FAKETIME_TIMESTAMP_FILE", file.clone()),
+            ("FAKETIME_CACHE_DURATION", "1".into()),
+            ("DONT_FAKE_MONOTONIC", "1".into()),
+        ];
+        (Self::serve_with(dir, "--config gate.json".into(), &variables).await, file)
+    }
+
     pub(crate) async fn serve_with(dir: TempDir, arguments: String, variables: &[(&str, PathBuf)]) -> Self {
         let mut command =
             shardgate(dir.path(), &format!("serve --log-format json --log-level debug {arguments}"));

@@ -26,6 +26,7 @@ use crate::support::{
     mock::Mock,
     pki::{SERVERS, USERS, subject},
     process::{Background, run},
+    until,
 };
 
 /// A plugin that counts its runs, and prints what the test has last given it.
@@ -59,18 +60,20 @@ fn in_seconds(seconds: i64) -> Timestamp {
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn a_plugin_whose_token_is_short_lived_runs_once() {
     let server = ApiServer::shared(0).await;
-    let plugin = Plugin::new(json!({"token": "bob-token", "expirationTimestamp": in_seconds(50)}));
+    let token = || json!({"token": "bob-token", "expirationTimestamp": in_seconds(50)});
+    let plugin = Plugin::new(token());
     let direct = Kubectl::as_user(&server.url, plugin.user(), "default");
     let (gate, through) = serve(&direct).await;
     join_all((0..3).map(|_| through.whoami(""))).await;
     direct.run("config set-context other --namespace x").await.ok();
-    crate::support::until("the reload", async || {
+    until("the reload", async || {
         assert_eq!(through.whoami("").await["username"], "bob");
         !gate.logged("reloaded").is_empty()
     })
     .await;
     assert_eq!(plugin.runs(), 1);
 
+    plugin.give(token());
     std::fs::write(gate.path("idle.yaml"), "version: 1\nsteps: [{sleep: 1ms}]").unwrap();
     let arguments = format!("test --scenario idle.yaml --kubeconfig {} -- true", direct.kubeconfig.display());
     run(&mut shardgate(gate.dir.path(), &arguments)).await;
@@ -87,10 +90,11 @@ async fn a_plugin_runs_again_when_its_certificate_expires() {
         let leaf = USERS.sign(params);
         json!({"clientCertificateData": leaf.certificate, "clientKeyData": leaf.key})
     };
-    let plugin = Plugin::new(status("first", in_seconds(3)));
+    let expires = in_seconds(2);
+    let plugin = Plugin::new(status("first", expires));
     let (_gate, through) = serve(&Kubectl::as_user(&server.url, plugin.user(), "default")).await;
     plugin.give(status("second", in_seconds(3600)));
-    tokio::time::sleep(Duration::from_secs(4)).await;
+    until("the first certificate to expire", async || Timestamp::now() > expires).await;
     for user in join_all((0..3).map(|_| through.whoami(""))).await {
         assert_eq!(user["username"], "second");
     }
@@ -148,7 +152,8 @@ impl Issuer {
     }
 
     fn answer(&self, path: &str, form: HashMap<&str, &str>) -> (u16, Value) {
-        let (url, refreshes) = (&self.url, &mut *self.refreshes.lock().unwrap());
+        let url = &self.url;
+        let refreshes = &mut *self.refreshes.lock().unwrap();
         let [x, y] =
             [1, 33].map(|at| BASE64_URL_SAFE_NO_PAD.encode(&self.key.public_key().as_ref()[at..at + 32]));
         match path {
@@ -191,7 +196,8 @@ impl Issuer {
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn an_expired_id_token_is_refreshed_and_kubectl_can_go_on_with_the_same_file() {
-    let (issuer, ca) = (Issuer::start().await, tempfile::NamedTempFile::new().unwrap());
+    let issuer = Issuer::start().await;
+    let ca = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&ca, SERVERS.pem()).unwrap();
     let flags = format!(
         "--oidc-issuer-url={} --oidc-client-id=kube --oidc-ca-file={} --oidc-signing-algs=ES256 --oidc-username-prefix=oidc:",
@@ -200,8 +206,7 @@ async fn an_expired_id_token_is_refreshed_and_kubectl_can_go_on_with_the_same_fi
     );
     let server = ApiServer::start_with(Etcd::start().await, &flags).await;
     let reader = crate::support::http::Client::new(&server.url).token(&issuer.id_token(3600));
-    crate::support::until("the server to know the issuer", async || reader.get("/api").await.code == 200)
-        .await;
+    until("the server to know the issuer", async || reader.get("/api").await.code == 200).await;
     let config = json!({
         "idp-issuer-url": issuer.url, "idp-certificate-authority-data": base64(&SERVERS.pem()), "client-id": "kube",
         "client-secret": "s&", "id-token": issuer.id_token(-60), "refresh-token": "refresh-0",
@@ -215,8 +220,11 @@ async fn an_expired_id_token_is_refreshed_and_kubectl_can_go_on_with_the_same_fi
     direct.run("config set-context other").await.ok();
 
     let (gate, through) = serve(&direct).await;
-    tokio::time::sleep(Duration::from_secs(3)).await;
-    assert_eq!(through.whoami("").await["username"], "oidc:olive");
+    until("the second refresh", async || {
+        assert_eq!(through.whoami("").await["username"], "oidc:olive");
+        *issuer.refreshes.lock().unwrap() > 1
+    })
+    .await;
     assert_eq!(direct.whoami("").await, through.whoami("").await);
     assert_eq!(*issuer.refreshes.lock().unwrap(), 2);
     assert_contains(&direct.kubeconfig_text(), "refresh-token: refresh-2");

@@ -161,7 +161,8 @@ async fn table_of_explored_twins() {
         let dir = TempDir::new().unwrap();
         let kinds = kind.map(|kind| format!("--kinds {kind}")).unwrap_or_default();
         let report = explore(dir.path(), &format!("--jobs 4 --budget 30m {kinds}"), controller, false).await;
-        let (kinds, results) = (each(&report, "plans", "kind"), each(&report, "plans", "result"));
+        let kinds = each(&report, "plans", "kind");
+        let results = each(&report, "plans", "result");
         let failed = BTreeSet::from_iter(
             kinds.iter().zip(&results).filter(|(_, result)| **result == "failed").map(|(kind, _)| *kind),
         );

@@ -48,7 +48,8 @@ async fn verdicts(mut command: Command, dir: &Path) -> (Value, Vec<String>) {
 /// As an ordinary user, on a server that other tests use meanwhile.
 async fn copy(client: &str, twin: &str, scenario: &str, has_workload: bool) -> (Value, String) {
     let (launcher_name, controller) = client.split_once(' ').unwrap();
-    let (server, namespace) = (ApiServer::shared(0).await, format!("{controller}-{twin}-{has_workload}"));
+    let server = ApiServer::shared(0).await;
+    let namespace = format!("{controller}-{twin}-{has_workload}");
     server.create_namespace(&namespace).await;
     let files = Kubectl::new(&Client::new(&server.url).token("alice-token"), &namespace);
     std::fs::write(files.path("short-outage"), SHORT_OUTAGE).unwrap();

@@ -74,8 +74,8 @@ async fn rehearse(client: &str, scenario: &str) -> String {
 
 async fn run_one(client: &str, scenario: &str) -> String {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
-    let (server, namespace) =
-        (ApiServer::shared(0).await, format!("rehearsal-{}", COUNT.fetch_add(1, Ordering::Relaxed)));
+    let server = ApiServer::shared(0).await;
+    let namespace = format!("rehearsal-{}", COUNT.fetch_add(1, Ordering::Relaxed));
     tokio::join!(server.create_namespace(&namespace), server.install_widgets());
     server.create_widget(&namespace, "w").await;
     for name in ["a", "b", "c"] {
@@ -94,7 +94,8 @@ async fn run_one(client: &str, scenario: &str) -> String {
     };
     let flags =
         r#"test --object widgets/w --status {"phase":"Ready"} --json result.json --log log --scenario"#;
-    let (mut command, mut client_words) = (shardgate(&files.path(""), flags), client.split(' '));
+    let mut command = shardgate(&files.path(""), flags);
+    let mut client_words = client.split(' ');
     command.arg(source).arg("--").arg(launcher(client_words.next().unwrap())).args(client_words);
     command.env("KUBECONFIG", &files.kubeconfig).env("NAMESPACE", &namespace);
     let output = command
