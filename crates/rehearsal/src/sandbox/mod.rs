@@ -15,6 +15,7 @@ use std::{
 };
 
 use daemon::Daemon;
+use futures_util::future::LocalBoxFuture;
 use gate::kubeconfig;
 pub use programs::Programs;
 use serde_json::{Value, json};
@@ -40,14 +41,16 @@ pub struct Sandbox {
 
 impl Sandbox {
     /// Returns once the API server is ready. `update_controllers` starts the controller manager.
-    pub async fn start(programs: &Arc<Programs>) -> anyhow::Result<Self> {
-        for _ in 1..PORT_ATTEMPTS {
-            match Self::start_once(programs).await {
-                Err(error) if format!("{error:#}").contains("address already in use") => {}
-                outcome => return outcome,
+    pub fn start(programs: &Arc<Programs>) -> LocalBoxFuture<'_, anyhow::Result<Self>> {
+        Box::pin(async move {
+            for _ in 1..PORT_ATTEMPTS {
+                match Self::start_once(programs).await {
+                    Err(error) if format!("{error:#}").contains("address already in use") => {}
+                    outcome => return outcome,
+                }
             }
-        }
-        Self::start_once(programs).await
+            Self::start_once(programs).await
+        })
     }
 
     async fn start_once(programs: &Arc<Programs>) -> anyhow::Result<Self> {

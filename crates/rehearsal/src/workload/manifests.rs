@@ -61,10 +61,7 @@ pub(super) fn objects_in(mut document: Value) -> anyhow::Result<Vec<Value>> {
     }
     for key in ["apiVersion", "kind", "metadata.name"] {
         let text = document.pointer(&format!("/{}", key.replace('.', "/"))).and_then(Value::as_str);
-        ensure!(
-            text.is_some_and(|text| !text.is_empty()),
-            "an object's {key} is missing, or is not a string"
-        );
+        ensure!(text.is_some_and(|text| !text.is_empty()), "an object has no {key}, or it is not a string");
     }
     // A file from `kubectl get -o yaml` has these fields, and the server would refuse an apply with them.
     if let Some(metadata) = document["metadata"].as_object_mut() {
