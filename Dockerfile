@@ -1,4 +1,4 @@
-# `--build-arg BUILD=guided` gives a binary that takes less CPU, for about twice the build time.
+# `--build-arg BUILD=guided` gives a binary that takes less CPU, and several times as long to build.
 ARG BUILD=plain
 
 FROM rust:1.95-bookworm AS source
