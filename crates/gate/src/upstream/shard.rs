@@ -65,6 +65,7 @@ impl Shard {
     }
 
     /// The cluster of a kubeconfig, as the plain API server `default`.
+    #[cfg_attr(not(feature = "kubeconfig"), expect(dead_code))]
     pub(crate) fn with_credential(credential: KubeconfigCredential) -> Self {
         Self {
             name: "default".parse().expect("it is a valid name"),
