@@ -54,6 +54,11 @@ pub fn create_private_dir(dir: &Path) -> anyhow::Result<()> {
     if dir.is_dir() { Ok(()) } else { create().with_context(|| format!("cannot create {}", dir.display())) }
 }
 
+/// The error of a [`replace`] that has put the new file in place, but cannot promise that it survives a crash.
+#[derive(Debug, thiserror::Error)]
+#[error("{} was replaced, but its folder cannot be synced", .0.display())]
+pub struct NotSynced(PathBuf);
+
 /// Atomically replaces a file with one that only its owner can read. After a crash the file holds the old bytes or the
 /// new, and always the new once this has returned.
 pub fn replace(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
@@ -64,10 +69,10 @@ pub fn replace(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
         let mut file = tempfile::Builder::new().prefix(&name).rand_bytes(0).tempfile_in(parent(path))?;
         file.write_all(contents)?;
         file.as_file().sync_all()?;
-        file.persist(path)?;
-        File::open(parent(path))?.sync_all()
+        Ok(file.persist(path).map(drop)?)
     };
-    write().with_context(|| format!("cannot write {}", path.display()))
+    write().with_context(|| format!("cannot write {}", path.display()))?;
+    File::open(parent(path)).and_then(|folder| folder.sync_all()).context(NotSynced(path.into()))
 }
 
 /// The folder that holds `path`, or `.` for a bare file name.

@@ -5,6 +5,7 @@ mod folder;
 use std::sync::Arc;
 
 pub(crate) use folder::Folder;
+use transport::files::NotSynced;
 use wire::ClusterName;
 
 use super::{
@@ -65,7 +66,12 @@ impl Store {
                 let folder = folder.clone();
                 let after = after.clone();
                 let saved = tokio::task::spawn_blocking(move || folder.save(&after)).await;
-                saved.unwrap_or_else(|panic| Err(panic.into())).map_err(SaveError::Failed)
+                saved.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| {
+                    match error.is::<NotSynced>() {
+                        true => SaveError::Unconfirmed(error),
+                        false => SaveError::Failed(error),
+                    }
+                })
             }
             Self::Shared(shared) => shared.save(before, after, changed).await,
             Self::Memory => Ok(()),
