@@ -56,6 +56,7 @@ async fn authenticate(mut request: Request) -> Request {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let mut options = Options::default();
+    options.in_memory = true;
     options.bypass_groups = vec!["movers".into()];
     options.hold = Duration::from_secs(1);
     let (layer, migrations) = MigrationGateLayer::new(options).await?;

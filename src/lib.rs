@@ -33,6 +33,7 @@ use std::path::Path;
 ///
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// let mut options = Options::default();
+/// options.in_memory = true; // or `state_dir`, to survive a restart
 /// options.bypass_groups = vec!["movers".into()];
 /// let (layer, migrations) = MigrationGateLayer::new(options).await?;
 /// let service = ServiceBuilder::new().layer(layer).service_fn(async |_: Request<String>| {

@@ -74,6 +74,7 @@ kcp: {}
 #  shard: alpha # kcp's name for the shard; default: its name under `shards`
 #  hold: 20s
 #  wildcards: relist
+#  shardsWithoutGate: [] # kcp's copy waits for the gate of every other destination
 #  gates:
 #    - shard: beta
 #      url: https://beta-shardgate.kcp.svc
@@ -90,7 +91,7 @@ state:
   #  peerCA: {configMap: admin-ca} # default: trust exactly the admin certificate
   #  peerServerName: admin.example.com # default with peerCA: FULLNAME-admin.NAMESPACE.svc
   #  keepEnded: 1m
-  #  outOfTouchTimeout: 15s # a replica takes no writes after this long without the store; at least 1s; default: unset
+  #  outOfTouchTimeout: 15s # a replica stops serving after this long without the store; at least 1s, or off
 
 log:
   format: json # or text

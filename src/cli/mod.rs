@@ -17,6 +17,7 @@ mod replica;
 mod reports;
 mod sandbox;
 mod scenario;
+mod sealed;
 mod serve;
 mod status;
 mod test;
@@ -50,6 +51,10 @@ enum Command {
     Clients(clients::Args),
     /// Move a live cluster to another API server or kcp shard, with its data
     Move(mover::MoveArgs),
+    /// Take a cluster back to the sealed copy that a move left, when its destination is lost
+    Unseal(sealed::UnsealArgs),
+    /// Delete the sealed copy that a move left
+    Retire(sealed::RetireArgs),
     /// Raise the revision of a shard's etcd, for a copy by hand or after a restore
     Raise(mover::RaiseArgs),
     /// Close and reopen clusters by hand, and see what migrations did
@@ -81,7 +86,7 @@ enum Command {
 }
 
 /// Runs the command in the process's arguments. The exit status is 0 for success, 1 for failure and 2 for bad usage.
-/// `test` and `explore` exit with 1 for findings, and with 2 if they could not run.
+/// `test` and `explore` exit with 1 for findings, and with 2 if they could not run. `move` exits with 3 for late writes.
 pub fn main() -> ExitCode {
     match run(Command::parse()) {
         Ok(code) => code,
@@ -103,7 +108,9 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Serve(args) => serve::run(args),
         Command::Migration(command) => runtime()?.block_on(migration::run(command)),
         Command::Clients(args) => runtime()?.block_on(clients::run(&args)),
-        Command::Move(args) => runtime()?.block_on(mover::run_move(args)),
+        Command::Move(args) => return runtime()?.block_on(mover::run_move(args)),
+        Command::Unseal(args) => return runtime()?.block_on(sealed::unseal(args)),
+        Command::Retire(args) => return runtime()?.block_on(sealed::retire(args)),
         Command::Raise(args) => runtime()?.block_on(mover::run_raise(args)),
         Command::Fault(command) => runtime()?.block_on(fault::run(command)),
         Command::Replica(command) => runtime()?.block_on(replica::run(command)),

@@ -1,12 +1,17 @@
 //! `shardgate move` and `shardgate raise`.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use api::MigrationReport;
 use config::StorageConfig;
 use indicatif::HumanBytes;
-use mover::{MoveOutcome, MoveReport, MoveRequest, Notice, Raised, kcp};
+use mover::{Failed, MoveOutcome, MoveReport, MoveRequest, Notice, Raised, kcp};
+use serde_json::json;
 use tokio_util::sync::CancellationToken;
 use transport::kubeconfig::KubeconfigSource;
 use wire::{ShardName, WorkspacePath, duration};
@@ -20,6 +25,8 @@ use super::{
 
 /// How many watchers the report at the end of a move lists.
 const MAX_WATCHERS: usize = 20;
+/// The exit status of a move after which the origin has writes that the destination lacks.
+const LATE_WRITES: u8 = 3;
 const CONFIG_HELP: &str = "The gate's config, with `etcd` and `lookupKubeconfig` for both shards. On kcp: the config of the origin's gate";
 
 #[derive(clap::Args)]
@@ -31,14 +38,20 @@ pub(super) struct MoveArgs {
     #[arg(long, visible_alias = "destination", value_name = "SHARD")]
     to: ShardName,
     /// Have kcp do the move, through the front-proxy that this kubeconfig names
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["overwrite", "max_pause"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["overwrite", "max_pause", "allow_direct_clients"])]
     kubeconfig: Option<PathBuf>,
+    /// On kcp: state that the destination can decrypt all that the origin has encrypted
+    #[arg(long, requires = "kubeconfig")]
+    destination_can_decrypt: bool,
     /// Check both shards and print the plan, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Replace or delete the objects that the destination holds, such as an old copy
+    /// Replace or delete the objects that the destination holds
     #[arg(long)]
     overwrite: bool,
+    /// Move even if some clients reach the origin past the gate. Their writes then fail
+    #[arg(long)]
+    allow_direct_clients: bool,
     /// Abort if the cluster would be closed for longer than this
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_pause)]
     max_pause: Duration,
@@ -70,7 +83,7 @@ fn parse_pause(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "give a time above zero".into())
 }
 
-fn show(progress: &Progress, notice: Notice) {
+pub(super) fn show(progress: &Progress, notice: Notice) {
     match notice {
         Notice::Step(step) => progress.update(step),
         Notice::Count(count) => progress.show(count),
@@ -78,8 +91,11 @@ fn show(progress: &Progress, notice: Notice) {
     }
 }
 
-pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
-    let MoveArgs { cluster, to, kubeconfig, dry_run, overwrite, max_pause, remote } = args;
+/// Runs one of the mover's commands, which Ctrl-C stops. With `-o json`, an error is printed as JSON too.
+pub(super) async fn run_reported(
+    format: Format,
+    command: impl AsyncFnOnce(&CancellationToken) -> anyhow::Result<ExitCode>,
+) -> anyhow::Result<ExitCode> {
     let stop = CancellationToken::new();
     let signal = stop_signal()?;
     let guard = stop.clone().drop_guard();
@@ -87,47 +103,87 @@ pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<()> {
         signal.await;
         drop(guard);
     });
-    if let Some(kubeconfig) = kubeconfig {
-        let request = kcp::KcpMoveRequest {
-            workspace: cluster,
-            destination: to,
-            dry_run,
-            kubeconfig: KubeconfigSource::checked(&kubeconfig)?.with_environment(),
-            gate: remote.is_named().then(|| remote.client()).transpose()?,
-            config: remote.config.as_deref().map(StorageConfig::load).transpose()?,
-        };
-        let report = {
-            let progress = Progress::new();
-            kcp::run(&request, &|notice| show(&progress, notice), &stop).await?
-        };
-        return remote
-            .output
-            .show(&report, |report| describe_on_kcp(report) + &describe_aftermath(report.report.as_ref()));
-    }
+    command(&stop).await.inspect_err(|error| report_error(format, error))
+}
 
+fn report_error(format: Format, error: &anyhow::Error) {
+    if matches!(format, Format::Json) && !error.is::<output::StdoutClosed>() {
+        let outcome = if error.is::<Failed>() { "Failed" } else { "Refused" };
+        // The error is on standard error in any case.
+        let _ = output::print(&format!("{:#}", json!({"outcome": outcome, "cause": format!("{error:#}")})));
+    }
+}
+
+pub(super) async fn run_move(args: MoveArgs) -> anyhow::Result<ExitCode> {
+    run_reported(args.remote.output, async |stop| match &args.kubeconfig {
+        Some(kubeconfig) => move_on_kcp(&args, kubeconfig, stop).await.map(|()| ExitCode::SUCCESS),
+        None => move_plain(&args, stop).await,
+    })
+    .await
+}
+
+async fn move_on_kcp(args: &MoveArgs, kubeconfig: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
+    let remote = &args.remote;
+    let request = kcp::KcpMoveRequest {
+        workspace: args.cluster.clone(),
+        destination: args.to.clone(),
+        dry_run: args.dry_run,
+        destination_can_decrypt: args.destination_can_decrypt,
+        kubeconfig: KubeconfigSource::checked(kubeconfig)?.with_environment(),
+        gate: remote.is_named().then(|| remote.client()).transpose()?,
+        config: remote.config.as_deref().map(StorageConfig::load).transpose()?,
+    };
+    let report = {
+        let progress = Progress::new();
+        kcp::run(&request, &|notice| show(&progress, notice), stop).await?
+    };
+    remote
+        .output
+        .show(&report, |report| describe_on_kcp(report) + &describe_aftermath(report.report.as_ref()))
+}
+
+async fn move_plain(args: &MoveArgs, stop: &CancellationToken) -> anyhow::Result<ExitCode> {
+    let MoveArgs { ref cluster, ref remote, dry_run, overwrite, allow_direct_clients, max_pause, .. } = *args;
     let config = StorageConfig::load(remote.config.as_deref().context("give --config")?)?;
     let mut declared = config.topology.clusters.iter();
     let by_path =
-        declared.find(|(_, declared)| declared.paths.contains(&cluster)).map(|(name, _)| name.clone());
+        declared.find(|(_, declared)| declared.paths.contains(cluster)).map(|(name, _)| name.clone());
     let name = by_path.or_else(|| cluster.as_name());
     let cluster = name.with_context(|| format!("no cluster in the config has the path \"{cluster}\""))?;
-    let request = MoveRequest { cluster, destination: to, dry_run, overwrite, max_pause };
+    let request = MoveRequest {
+        cluster,
+        destination: args.to.clone(),
+        dry_run,
+        overwrite,
+        allow_direct_clients,
+        max_pause,
+    };
     let report = {
         let progress = Progress::new();
-        mover::run(&request, &config, &remote.client()?, &|notice| show(&progress, notice), &stop).await?
+        mover::run(&request, &config, &remote.client()?, &|notice| show(&progress, notice), stop).await?
     };
-    let shown =
-        remote.output.show(&report, |report| describe(report) + &describe_aftermath(report.report.as_ref()));
+    let shown = remote.output.show(&report, |report| {
+        describe(report) + &describe_aftermath(report.report.as_ref()) + &describe_config(report)
+    });
     // Check this before returning `shown`, whose error for a closed pipe would count as success.
-    ensure!(
-        report.late_writes.is_empty(),
-        "the cluster has moved, but something writes to shard \"{}\" past the gate, and shard \"{}\" lacks its changes to \
-         {}; send it through the gate, and make those changes again",
-        report.origin,
+    let Some(origin) = &report.late_writes_on else { return shown.map(|()| ExitCode::SUCCESS) };
+    output::note(format_args!(
+        "error: the cluster has moved, but shard \"{origin}\" took writes past the gate that shard \"{}\" lacks, to {}. Make \
+         those changes again if they matter; `shardgate retire {origin}` ends this error",
         report.destination,
         report.late_writes.join(", ")
-    );
-    shown
+    ));
+    Ok(ExitCode::from(LATE_WRITES))
+}
+
+fn describe_config(report: &MoveReport) -> String {
+    let MoveReport { cluster, destination, .. } = report;
+    match report.is_config_out_of_date {
+        true => format!(
+            "\n\nNow set `shard: {destination}` for cluster {cluster} under `clusters` in the gate's config, and reload it."
+        ),
+        false => String::new(),
+    }
 }
 
 fn describe_aftermath(report: Option<&MigrationReport>) -> String {
@@ -151,11 +207,11 @@ fn describe(report: &MoveReport) -> String {
             "Cluster {cluster} can move from shard {origin} to shard {destination}. Nothing was changed. A move would:\n  \
              1. Raise shard {destination} by {gap} revisions, to a floor of about {floor}.\n  \
              2. Copy and verify {objects} objects, {bytes}, and remove any others from shard {destination}.\n  \
-             3. Hold the cluster's requests, copy the last changes, and reopen it on shard {destination}.{exempt}"
+             3. Hold the cluster's requests, seal shard {origin}, copy the last changes, and reopen it on shard {destination}.{exempt}"
         ),
         MoveOutcome::Moved => format!(
             "Moved cluster {cluster} from shard {origin} to shard {destination}: {objects} objects, {bytes}, with a pause \
-             of {pause_ms} ms. Its floor is {floor}. Shard {origin} keeps its old copy.{exempt}{}",
+             of {pause_ms} ms. Its floor is {floor}. Shard {origin} is sealed, and keeps its old copy until `shardgate retire {origin}`.{exempt}{}",
             listed(
                 "Keys that the destination's API server changed during the copy",
                 &report.changed_by_destination
@@ -183,11 +239,12 @@ fn describe_on_kcp(report: &kcp::KcpMoveReport) -> String {
 
 pub(super) async fn run_raise(args: RaiseArgs) -> anyhow::Result<()> {
     let RaiseArgs { shard, above, rewrite, config, output } = args;
-    let config = StorageConfig::load(&config)?;
-    let raised = {
+    let raised = async {
+        let config = StorageConfig::load(&config)?;
         let progress = Progress::new();
-        mover::raise(&config, &shard, above.as_deref(), rewrite, &|notice| show(&progress, notice)).await?
+        mover::raise(&config, &shard, above.as_deref(), rewrite, &|notice| show(&progress, notice)).await
     };
+    let raised = raised.await.inspect_err(|error| report_error(output, error))?;
     output.show(&raised, |Raised { shard, floor, rewritten }| match rewritten {
         Some(keys) => format!("Shard {shard} has had {keys} keys put again, above revision {floor}. Finish with --floor {floor}."),
         None => format!("Shard {shard} is at revision {floor}. After a copy to it, finish with --floor {floor}."),

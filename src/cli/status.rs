@@ -1,13 +1,13 @@
 //! `shardgate status`: prints the state of a running gate.
 
-use api::{EndpointStatus, FollowerStatus, GateStatus, StoreStatus};
+use api::{EndpointStatus, FollowerStatus, GateStatus, RouteProblemKind, StoreStatus};
 use wire::ClusterName;
 
 use super::{gate_flags::GateFlags, output, replica};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Exit with 1 if anything is unhealthy: an API server, a replica, the store, the follower or a reload
+    /// Exit with 1 if anything is unhealthy: an API server, a cluster's place, a replica, the store, the follower or a reload
     #[arg(long)]
     check: bool,
     #[command(flatten)]
@@ -34,7 +34,9 @@ fn unhealthy_parts(status: &GateStatus) -> Vec<String> {
     let follower = status.follower.iter().filter(|follower| {
         !follower.synced || follower.problem.is_some() || !follower.abandoned_clusters.is_empty()
     });
+    let routes = status.routes.iter().filter(|problem| problem.kind != RouteProblemKind::ConfigOutOfDate);
     endpoints
+        .chain(routes.map(|problem| problem.message.clone()))
         .chain(silent.map(|replica| format!("replica \"{}\"", replica.name)))
         .chain(tasks.map(|task| format!("the store's task {}", task.name)))
         .chain(follower.map(|_| "the follower".into()))
@@ -56,7 +58,11 @@ fn describe(status: &GateStatus) -> String {
                     kind.clone(),
                     place_of(endpoint),
                     endpoint.connections.to_string(),
-                    endpoint.problem.as_deref().unwrap_or("ok").into(),
+                    endpoint
+                        .problem
+                        .as_deref()
+                        .unwrap_or(if shard.seal.is_some() { "sealed" } else { "ok" })
+                        .into(),
                 ]
             })
         });
@@ -68,9 +74,15 @@ fn describe(status: &GateStatus) -> String {
         [] => String::new(),
         some => format!("\n\n{}", replica::table(some)),
     };
+    let seals = status.shards.iter().filter_map(|shard| Some((&shard.name, shard.seal.as_ref()?)));
+    let seals =
+        String::from_iter(seals.map(|(name, seal)| format!("\nSealed:          shard \"{name}\" {seal}")));
+    let routes = String::from_iter(
+        status.routes.iter().map(|problem| format!("\nTo mend:         {}", problem.message)),
+    );
     format!(
         "{}{replicas}\n\nClosed clusters: {}\nFenced clusters: {}\nHeld requests:   {}\n\
-         Open watches:    {}\nOther streams:   {}\nFaults:          {}\nVersion:         {}{}{}{}",
+         Open watches:    {}\nOther streams:   {}\nFaults:          {}\nVersion:         {}{}{}{}{seals}{routes}",
         output::table(["SHARD", "KIND", "URL", "CONNECTIONS", "HEALTH"], rows),
         names(&status.closed_clusters),
         names(&status.fenced_clusters),

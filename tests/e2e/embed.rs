@@ -41,6 +41,7 @@ fn inner<B: Send + 'static>() -> (Inner<B>, mpsc::Receiver<Call<B>>) {
 
 async fn layer(hold: Duration) -> (MigrationGateLayer, MigrationHandle) {
     let mut options = Options::default();
+    options.in_memory = true;
     (options.bypass_groups, options.hold) = (vec!["movers".into()], hold);
     MigrationGateLayer::new(options).await.unwrap()
 }
@@ -141,7 +142,7 @@ async fn a_request_that_waits_at_a_limit_above_is_judged_when_its_turn_comes() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_drain_waits_for_a_write_whose_client_has_left_and_not_for_one_that_has_failed() {
+async fn a_start_waits_for_a_write_whose_client_has_left_and_tells_of_one_that_has_failed() {
     let ((layer, migrations), (inner, mut calls)) = (layer(Duration::ZERO).await, inner::<String>());
     let service = layer.layer(inner);
     let failing = send(&service, request("ann", "POST", PODS)).await;
@@ -152,7 +153,25 @@ async fn a_drain_waits_for_a_write_whose_client_has_left_and_not_for_one_that_ha
     assert_contains(&message, "with 1 writes outstanding");
     assert!(matches!(migrations.finish("team").await, Err(Error::Refused(_))));
     answer(&mut calls, "").await;
+    let Err(Error::StillDraining(message)) = migrations.start("team").await else {
+        panic!("it is forgotten")
+    };
+    assert_contains(&message, "may still commit: 1");
+    tokio::time::sleep(Duration::from_secs(30)).await;
     migrations.start("team").await.unwrap();
+}
+
+#[tokio::test]
+async fn an_embedder_must_choose_between_a_folder_and_memory() {
+    let mut both = Options::default();
+    both.in_memory = true;
+    both.state_dir = Some("unused".into());
+    for options in [Options::default(), both] {
+        assert_contains(
+            &MigrationGateLayer::new(options).await.unwrap_err().to_string(),
+            "set either state_dir",
+        );
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -273,6 +292,7 @@ async fn a_state_folder_keeps_a_cluster_closed_and_serves_one_layer_at_a_time() 
 async fn bad_input_is_refused_with_its_cause() {
     let (_, migrations) = layer(Duration::ZERO).await;
     let mut options = Options::default();
+    options.in_memory = true;
     options.hold = Duration::MAX;
     for (result, cause) in [
         (migrations.start("root:team").await, "root:team"),

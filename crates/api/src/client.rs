@@ -91,6 +91,9 @@ pub struct FloorOptions {
         arg(long = "exempt-group", value_name = "GROUP", value_delimiter = ',', requires = "floor")
     )]
     pub exempt_groups: Vec<String>,
+    /// Raise the fence too, because the floor is only an estimate
+    #[cfg_attr(feature = "clap", arg(long, requires = "floor"))]
+    pub keep_fence: bool,
 }
 
 /// What a cluster's latest migration must be for a call to take effect.
@@ -147,13 +150,15 @@ impl Client {
         &self,
         cluster: &WorkspacePath,
         options: &EndOptions,
-        FloorOptions { floor, exempt_groups }: &FloorOptions,
+        FloorOptions { floor, exempt_groups, keep_fence }: &FloorOptions,
     ) -> Result<MigrationStatus, CallError> {
         let mut target = format!("/v1/migrations/{cluster}/finish?{}", options.query());
         if let Some(floor) = floor {
             let groups = exempt_groups.join(",");
-            target +=
-                &format!("&floor={floor}&exemptGroups={}", utf8_percent_encode(&groups, NON_ALPHANUMERIC));
+            target += &format!(
+                "&floor={floor}&keepFence={keep_fence}&exemptGroups={}",
+                utf8_percent_encode(&groups, NON_ALPHANUMERIC)
+            );
         }
         self.call(Method::POST, &target, options.if_match.into(), Bytes::new(), CHANGE).await
     }

@@ -1,6 +1,6 @@
 //! The JSON of a cluster's clients. A client's name contains no credential, and survives the renewal of a token.
 
-use std::{fmt, net::IpAddr};
+use std::{collections::BTreeSet, fmt, net::IpAddr};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -85,10 +85,15 @@ pub struct ClientSummary {
 
 /// The clients that have used a cluster in the last hour, or are watching it.
 #[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct ClientList {
     #[schema(value_type = String)]
     pub cluster: ClusterName,
     pub items: Vec<ClientSummary>,
+    /// Every Lease that was renewed through the gate in the last minute, as `namespace/name`.
+    pub leases: BTreeSet<String>,
+    /// Whether any client's token is bound to a Pod.
+    pub has_pods: bool,
     /// Why the list may be incomplete.
     pub warnings: Vec<String>,
 }

@@ -11,6 +11,6 @@ pub use clients::{ClientList, ClientName, ClientSummary};
 pub use migrations::{MigrationList, MigrationStatus, Owner, Phase, StartRequest, UnknownWrites};
 pub use report::{AFTERMATH, HistoryItem, HistoryList, MigrationReport, Requests, WatcherReport, listed};
 pub use status::{
-    EndpointStatus, FollowerStatus, GateStatus, ReplicaList, ReplicaStatus, ShardStatus, StoreStatus,
-    TaskStatus,
+    EndpointStatus, FollowerStatus, GateStatus, ReplicaList, ReplicaStatus, RouteProblem, RouteProblemKind,
+    ShardStatus, StateObject, StoreStatus, TaskStatus,
 };

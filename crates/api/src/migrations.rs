@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use wire::{ClusterName, ShardName, WorkspacePath};
 
+const MOVER_PREFIX: &str = "shardgate move ";
+
 /// Where a migration stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub enum Phase {
@@ -43,6 +45,16 @@ impl Owner {
     /// The owner of the migrations that the kcp follower starts.
     pub fn kcp() -> Self {
         Self("kcp".into())
+    }
+
+    /// The owner for one run of the mover. `run` is random, so that a run that resumes after a freeze cannot end a later
+    /// run's migration.
+    pub fn mover(run: u32) -> Self {
+        Self(format!("{MOVER_PREFIX}{run:08x}"))
+    }
+
+    pub fn is_a_movers(&self) -> bool {
+        self.0.starts_with(MOVER_PREFIX)
     }
 
     pub fn as_str(&self) -> &str {
@@ -158,6 +170,12 @@ pub struct MigrationStatus {
     pub warnings: Vec<String>,
 }
 
+impl MigrationStatus {
+    pub fn is_a_movers(&self) -> bool {
+        self.owner.starts_with(MOVER_PREFIX)
+    }
+}
+
 fn is_zero(count: &usize) -> bool {
     *count == 0
 }
@@ -176,7 +194,7 @@ pub struct MigrationList {
 pub struct UnknownWrites {
     /// The writes that have timed out or lost their connection in the last 60 s.
     pub count: usize,
-    /// Seconds until none of the writes can commit, and every replica that has vanished has stopped taking writes.
+    /// Seconds until none of the writes can commit, and every replica that has vanished has stopped serving.
     pub seconds_left: f64,
     /// Replicas that did not answer, and whose writes are therefore not counted.
     pub silent_replicas: usize,

@@ -1,18 +1,23 @@
 //! The JSON of `/v1/status` and `/v1/replicas`.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use wire::{ClusterName, ShardKind, ShardName};
+use wire::{ClusterName, ShardKind, ShardName, seal::Seal};
 
 /// The gate and its shards.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct GateStatus {
     pub version: String,
+    /// The address of the client listener.
+    #[schema(value_type = String)]
+    pub listen: SocketAddr,
     pub shards: Vec<ShardStatus>,
+    /// What is wrong with the places of clusters.
+    pub routes: Vec<RouteProblem>,
     #[schema(value_type = Vec<String>)]
     pub closed_clusters: Vec<ClusterName>,
     #[schema(value_type = Vec<String>)]
@@ -35,11 +40,42 @@ pub struct GateStatus {
     pub reload_problems: Vec<String>,
 }
 
+/// Something that an operator should mend about where a cluster is.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct RouteProblem {
+    #[schema(value_type = String)]
+    pub cluster: ClusterName,
+    pub kind: RouteProblemKind,
+    /// The cause and the mend.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+pub enum RouteProblemKind {
+    /// The cluster's shard is sealed, so its requests get 503.
+    Sealed,
+    /// The revision of the cluster's shard is below the floor, so every watch is expired.
+    BelowFloor,
+    /// A move has finished, and its origin has no permanent seal.
+    OriginNotSealed,
+    /// `clusters[].shard` names a shard that the cluster has left.
+    ConfigOutOfDate,
+}
+
+/// The GateState that holds the replicas' state.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct StateObject {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+}
+
 /// This replica, and the store that it shares with the others.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct StoreStatus {
     pub replica: String,
+    pub object: StateObject,
     /// The revision of the state that this replica serves.
     pub revision: u64,
     /// The most that the replica's state lags the store. A healthy replica swings between 0 and 5.
@@ -132,6 +168,9 @@ pub struct ShardStatus {
     pub healthy: bool,
     /// What is wrong with an unhealthy shard.
     pub problem: Option<String>,
+    /// The shard's permanent seal, if the gate has seen one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seal: Option<Seal>,
     /// Open connections to the shard.
     pub connections: usize,
     /// The clusters that a plain API server serves now. Empty for a kcp shard.

@@ -26,6 +26,7 @@ pub struct KcpSettings {
     pub wildcards: Wildcards,
     /// The other shards' gates, each configured like a shard and named after its shard.
     pub gates: Vec<ShardConfig>,
+    pub shards_without_gate: Vec<ShardName>,
     pub gate_admins: BTreeMap<ShardName, GateAdmin>,
 }
 
@@ -67,6 +68,12 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Opt
         .ensure(is_hash, "give status.identityHash of root's APIExport migration.kcp.io")?;
     let kubeconfig = key.child("kubeconfig").read(kubeconfig, KubeconfigSource::checked)?;
     let shard = kcp.shard.as_ref().unwrap_or(&file.shards[0].name);
+    for (index, name) in kcp.shards_without_gate.iter().enumerate() {
+        let has_gate = kcp.gates.iter().any(|gate| gate.shard == *name);
+        key.child("shardsWithoutGate")
+            .item(index)
+            .ensure(!has_gate, "this shard has a gate under kcp.gates")?;
+    }
     Ok(Some(KcpSettings {
         server: kubeconfig.server().unwrap_or_default(),
         kubeconfig,
@@ -75,6 +82,7 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Opt
         hold: kcp.hold.unwrap_or_default(),
         wildcards: kcp.wildcards.unwrap_or_default(),
         gates: gates(root, file)?,
+        shards_without_gate: kcp.shards_without_gate.clone(),
         gate_admins: gate_admins(&key.child("gates"), &kcp.gates, shard)?,
     }))
 }

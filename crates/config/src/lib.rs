@@ -97,6 +97,8 @@ pub struct ShardConfig {
     pub kind: ShardKind,
     /// One for each URL, and at least one. All have the same base path.
     pub servers: Vec<ServerConfig>,
+    /// A plain API server's `lookupKubeconfig`, which need not exist on the gate's host.
+    pub kubeconfig: Option<KubeconfigSource>,
 }
 
 impl ShardConfig {

@@ -14,6 +14,8 @@ use crate::{resolve::Key, schema};
 
 /// Long enough for a caller to repeat a `finish` whose answer it has lost.
 const DEFAULT_KEEP_ENDED: Duration = Duration::from_secs(60);
+/// Outlasts a leader election in the store's etcd, and is well below the default `migration.drainTimeout`.
+const DEFAULT_OUT_OF_TOUCH: Duration = Duration::from_secs(15);
 
 /// The checked `state.kubernetes` section.
 pub struct ReplicaSettings {
@@ -28,7 +30,7 @@ pub struct ReplicaSettings {
     pub trust: PeerTrust,
     /// The minimum time for which an ended migration stays readable.
     pub keep_ended: Duration,
-    /// After this long without contact with the store, the replica refuses writes. `None` means no limit.
+    /// After this long without contact with the store, the replica refuses every request. `None` means no limit.
     pub out_of_touch_timeout: Option<Duration>,
 }
 
@@ -61,9 +63,11 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Opt
         file.admin.token_file.is_some(),
         "replicas share one admin token; name it in admin.tokenFile",
     )?;
+    let out_of_touch_timeout =
+        section.out_of_touch_timeout.map_or(Some(DEFAULT_OUT_OF_TOUCH), |given| given.0);
     key.child("outOfTouchTimeout").ensure(
-        section.out_of_touch_timeout.is_none_or(|timeout| timeout.as_secs() > 0),
-        "give at least 1s, or leave it out",
+        out_of_touch_timeout.is_none_or(|timeout| timeout.as_secs() > 0),
+        "give at least 1s, or `off`",
     )?;
     let checked = |name, value: &Option<String>, check: fn(&str) -> anyhow::Result<()>| {
         value.as_deref().map_or(Ok(()), check).map_err(|cause| key.child(name).error(cause))?;
@@ -86,7 +90,7 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Opt
         advertise: advertise.transpose().map_err(|cause| key.child("advertise").error(cause))?,
         trust: trust(root, file, section)?,
         keep_ended: section.keep_ended.unwrap_or(DEFAULT_KEEP_ENDED),
-        out_of_touch_timeout: section.out_of_touch_timeout,
+        out_of_touch_timeout,
     }))
 }
 

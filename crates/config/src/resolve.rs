@@ -169,7 +169,7 @@ fn serving_pair(
 fn lookups(root: &Key<'_>, file: &schema::File) -> anyhow::Result<Vec<KubeconfigSource>> {
     let mut sources = Vec::new();
     for (index, shard) in file.shards.iter().enumerate() {
-        // A plain API server has no workspace paths to look up. Only `move` reads its `lookupKubeconfig`.
+        // A plain API server has no workspace paths to look up.
         let Some(kubeconfig) = shard.lookup_kubeconfig.as_ref().filter(|_| shard.kind == ShardKind::Kcp)
         else {
             continue;

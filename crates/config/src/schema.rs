@@ -54,6 +54,8 @@ pub(super) struct Kcp {
     pub(super) wildcards: Option<Wildcards>,
     #[serde(default, deserialize_with = "or_default")]
     pub(super) gates: Vec<KcpGate>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub(super) shards_without_gate: Vec<ShardName>,
 }
 
 #[derive(Deserialize)]
@@ -220,6 +222,22 @@ pub(super) struct Kubernetes {
     pub(super) peer_server_name: Option<String>,
     #[serde(with = "wire::duration::optional")]
     pub(super) keep_ended: Option<Duration>,
-    #[serde(with = "wire::duration::optional")]
-    pub(super) out_of_touch_timeout: Option<Duration>,
+    pub(super) out_of_touch_timeout: Option<TimeOrOff>,
+}
+
+/// A duration, or `None` for `off`.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct TimeOrOff(pub(super) Option<Duration>);
+
+impl<'de> Deserialize<'de> for TimeOrOff {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match serde_json::Value::deserialize(deserializer)? {
+            // YAML 1.1, and so Helm, reads a bare `off` as false.
+            serde_json::Value::Bool(false) => Ok(Self(None)),
+            serde_json::Value::String(text) if text == "off" => Ok(Self(None)),
+            other => wire::duration::parse(other.as_str().unwrap_or(&other.to_string()))
+                .map(|time| Self(Some(time)))
+                .map_err(|cause| serde::de::Error::custom(format!("{cause}, or `off`"))),
+        }
+    }
 }

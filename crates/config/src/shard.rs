@@ -1,8 +1,11 @@
 //! An entry of the config's `shards`: its URLs, and the certificates for connecting to them.
 
-use transport::http::{
-    connect::{Connector, Origin},
-    tls::{self, Authorities, KeyPair},
+use transport::{
+    http::{
+        connect::{Connector, Origin},
+        tls::{self, Authorities, KeyPair},
+    },
+    kubeconfig::KubeconfigSource,
 };
 use wire::ShardKind;
 
@@ -34,7 +37,9 @@ pub(super) fn resolve(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> an
         Ok(ServerConfig { plain: connector(None)?, asserting })
     };
     let servers = origins.into_iter().map(server).collect::<anyhow::Result<_>>()?;
-    Ok(ShardConfig { name: entry.name.clone(), kind: entry.kind, servers })
+    let kubeconfig = entry.lookup_kubeconfig.as_ref().filter(|_| entry.kind == ShardKind::Kubernetes);
+    let kubeconfig = kubeconfig.map(|file| KubeconfigSource::file(&key.path_to(file)));
+    Ok(ShardConfig { name: entry.name.clone(), kind: entry.kind, servers, kubeconfig })
 }
 
 fn origins(key: &Key<'_>, entry: &schema::Shard) -> anyhow::Result<Vec<Origin>> {

@@ -1,4 +1,4 @@
-//! The keys of the config that only `move` and `raise` use. A serving gate checks their form, and opens none of their
+//! The keys of the config that the mover's commands use. A serving gate checks their form, and needs none of their
 //! files.
 
 use std::path::Path;

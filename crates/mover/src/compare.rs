@@ -2,11 +2,13 @@
 //!
 //! One comparison serves the first copy, a resumed copy, the recovery from a compaction, and the verification.
 
-use std::cmp::Ordering;
-
 use bytes::Bytes;
 
-use crate::{etcd::KeyValue, keys, storage::Storage};
+use crate::{
+    etcd::{KeyValue, Scan},
+    keys,
+    storage::Storage,
+};
 
 /// The bounds of a batch of changes, and so of the mover's memory.
 pub(super) const BATCH_KEYS: usize = 2048;
@@ -54,6 +56,47 @@ impl Size {
     }
 }
 
+/// Walks the keys of two shards side by side, in `keys::copy_order`.
+pub(super) struct Pairs<'a> {
+    origin: &'a Storage,
+    destination: &'a Storage,
+    /// The remaining ranges, last first, each with its scan of the origin and of the destination.
+    scans: Vec<(Scan<'a>, Scan<'a>)>,
+}
+
+/// A key without its prefix, and what each shard has under it.
+pub(super) struct Pair {
+    pub(super) key: Bytes,
+    pub(super) on_origin: Option<KeyValue>,
+    pub(super) on_destination: Option<KeyValue>,
+}
+
+impl<'a> Pairs<'a> {
+    /// The origin is read at `revision` if there is one. The destination is read as it is now.
+    pub(super) fn new(origin: &'a Storage, revision: Option<i64>, destination: &'a Storage) -> Self {
+        let ranges = keys::copy_order().into_iter().rev();
+        let scans =
+            ranges.map(|range| (origin.scan(&range, revision), destination.scan(&range, None))).collect();
+        Self { origin, destination, scans }
+    }
+
+    pub(super) async fn next(&mut self) -> anyhow::Result<Option<Pair>> {
+        while let Some((theirs, ours)) = self.scans.last_mut() {
+            let (left, right) = tokio::try_join!(theirs.peek(), ours.peek())?;
+            let left = left.map(|stored| stored.key.slice(self.origin.prefix.len()..));
+            let right = right.map(|stored| stored.key.slice(self.destination.prefix.len()..));
+            let Some(key) = left.iter().chain(&right).min().cloned() else {
+                self.scans.pop();
+                continue;
+            };
+            let on_origin = if left.as_ref() == Some(&key) { theirs.next().await? } else { None };
+            let on_destination = if right.as_ref() == Some(&key) { ours.next().await? } else { None };
+            return Ok(Some(Pair { key, on_origin, on_destination }));
+        }
+        Ok(None)
+    }
+}
+
 /// Compares the origin at `revision` with the current destination, and passes the changes to `consume` in ordered
 /// batches, with the size of the origin's objects so far. Returns the total size.
 pub(super) async fn compare(
@@ -64,45 +107,25 @@ pub(super) async fn compare(
     let mut size = Size::default();
     let mut batch = Vec::new();
     let mut batch_bytes = 0;
-    for range in keys::copy_order() {
-        let mut theirs = origin.scan(&range, Some(revision));
-        let mut ours = destination.scan(&range, None);
-        let mut wanted = theirs.next().await?;
-        let mut found = ours.next().await?;
-        loop {
-            let wanted_key = wanted.as_ref().and_then(|stored| origin.relative(&stored.key));
-            let found_key = found.as_ref().and_then(|stored| destination.relative(&stored.key));
-            let (key, order) = match (wanted_key, found_key) {
-                (None, None) => break,
-                (Some(key), None) => (key, Ordering::Less),
-                (None, Some(key)) => (key, Ordering::Greater),
-                (Some(left), Some(right)) => (left.min(right), left.cmp(right)),
-            };
-            let pair = (wanted.as_ref().filter(|_| order.is_le()), found.as_ref().filter(|_| order.is_ge()));
-            if let Some(stored) = pair.0.filter(|_| !keys::is_own(key)) {
-                size.add(stored.key.len() + stored.value.len());
-            }
-            if let Some(change) = change_of(key, pair, floor) {
-                batch_bytes += change.bytes();
-                batch.push(change);
-            }
-            if batch.len() >= BATCH_KEYS || batch_bytes >= BATCH_BYTES {
-                consume(std::mem::take(&mut batch), size).await?;
-                batch_bytes = 0;
-            }
-            if order.is_le() {
-                wanted = theirs.next().await?;
-            }
-            if order.is_ge() {
-                found = ours.next().await?;
-            }
+    let mut pairs = Pairs::new(origin, Some(revision), destination);
+    while let Some(Pair { key, on_origin, on_destination }) = pairs.next().await? {
+        if let Some(stored) = on_origin.as_ref().filter(|_| !keys::is_own(&key)) {
+            size.add(stored.key.len() + stored.value.len());
+        }
+        if let Some(change) = change_of(&key, (on_origin.as_ref(), on_destination.as_ref()), floor) {
+            batch_bytes += change.bytes();
+            batch.push(change);
+        }
+        if batch.len() >= BATCH_KEYS || batch_bytes >= BATCH_BYTES {
+            consume(std::mem::take(&mut batch), size).await?;
+            batch_bytes = 0;
         }
     }
     consume(batch, size).await.map(|()| size)
 }
 
 /// `wanted` is the key on the origin, and `found` on the destination.
-fn change_of(
+pub(super) fn change_of(
     key: &[u8],
     (wanted, found): (Option<&KeyValue>, Option<&KeyValue>),
     floor: i64,
@@ -131,7 +154,7 @@ mod tests {
     #[test]
     fn a_key_is_left_alone_only_if_it_is_equal_and_above_the_floor() {
         let stored = |value: &'static str, mod_revision, lease| {
-            Some(KeyValue { key: Bytes::new(), value: value.into(), mod_revision, lease })
+            Some(KeyValue { value: value.into(), mod_revision, lease, ..KeyValue::default() })
         };
         for (key, wanted, found, expected) in [
             ("pods/a", stored("x", 5, 0), stored("x", 101, 0), "none"),

@@ -4,131 +4,148 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use api::{
-    CallError, Client, EndOptions, Expected, FloorOptions, MigrationStatus, Owner, Phase, StartRequest,
+    CallError, Client, EndOptions, Expected, FloorOptions, GateStatus, MigrationStatus, Owner, Phase,
+    ShardStatus, StartRequest,
 };
 use tokio::time::{Instant, sleep, timeout};
 use wire::{ClusterName, ShardName};
 
-use crate::MoveRequest;
-
-/// Each run appends a random suffix, so that a run that resumes after a freeze cannot end a later run's migration.
-const OWNER_PREFIX: &str = "shardgate move ";
 /// Requests are held for this much longer than the pause may last, so that an abort releases them and none gets a 503.
 const HOLD_MARGIN: Duration = Duration::from_secs(5);
 /// How long to keep asking an unresponsive gate how the migration ended, since the gate may be restarting.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 const SETTLE_INTERVAL: Duration = Duration::from_millis(100);
+/// How long to wait for an abort before reading the record. The answer waits for every replica, and the record does not.
+const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
+/// Above the time for which the gate waits for its store and for another replica.
+const QUESTION_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub(super) struct GateCalls<'a> {
-    pub(super) client: &'a Client,
-    request: &'a MoveRequest,
-    owner: String,
+/// The running gate's shards, routes and migrations. The mover's copy of the config may be out of date.
+pub(super) struct Survey {
+    pub(super) status: GateStatus,
+    records: BTreeMap<ClusterName, MigrationStatus>,
 }
 
-/// Where the gate routes the cluster.
-pub(super) enum Whereabouts {
-    /// On the destination, with its floor.
-    Arrived(Option<u64>),
-    On(ShardName),
-}
-
-impl<'a> GateCalls<'a> {
-    pub(super) fn new(client: &'a Client, request: &'a MoveRequest) -> Self {
-        Self { client, request, owner: format!("{OWNER_PREFIX}{:08x}", fastrand::u32(..)) }
-    }
-
-    /// Finds the cluster, and refuses a move that does not fit the gate's routes. It adds to `warnings`.
-    ///
-    /// The routes are the running gate's, because the mover's copy of the config may be out of date.
-    pub(super) async fn locate(&self, warnings: &mut Vec<String>) -> anyhow::Result<Whereabouts> {
-        let MoveRequest { cluster, destination, .. } = self.request;
-        let status = self.client.status().await?;
-        let migrations = self.client.migrations().await?;
+impl Survey {
+    pub(super) async fn take(client: &Client) -> anyhow::Result<Self> {
+        let status = client.status().await?;
+        let migrations = client.migrations().await?;
         ensure!(
             migrations.warnings.is_empty(),
             "the gate may be out of date: {}",
             migrations.warnings.join("; ")
         );
-        let record_of =
-            |cluster: &ClusterName| migrations.items.iter().find(|record| record.cluster == *cluster);
-        let routes =
-            status.shards.iter().flat_map(|shard| shard.clusters.iter().map(|name| (name, &shard.name)));
-        let routes = BTreeMap::from_iter(routes);
-        let origin = *routes.get(cluster).with_context(|| {
+        let records = migrations.items.into_iter().map(|record| (record.cluster.clone(), record)).collect();
+        Ok(Self { status, records })
+    }
+
+    pub(super) fn record(&self, cluster: &ClusterName) -> Option<&MigrationStatus> {
+        self.records.get(cluster)
+    }
+
+    /// The latest migrations that have taken a cluster from `shard`.
+    pub(super) fn moves_from(&self, shard: &ShardName) -> impl Iterator<Item = &MigrationStatus> {
+        self.records.values().filter(move |record| record.origin == *shard && record.route != *shard)
+    }
+
+    pub(super) fn shard(&self, name: &ShardName) -> anyhow::Result<&ShardStatus> {
+        let shard = self.status.shards.iter().find(|shard| shard.name == *name);
+        shard.with_context(|| format!("the gate has no shard \"{name}\"; reload its config with SIGHUP"))
+    }
+
+    /// The shard that serves the cluster.
+    pub(super) fn route(&self, cluster: &ClusterName) -> anyhow::Result<&ShardName> {
+        let declared = self.status.shards.iter().find(|shard| shard.clusters.contains(cluster)).with_context(|| {
             format!(
                 "the gate has no cluster \"{cluster}\" on a shard of `kind: kubernetes`; declare it under `clusters`, and \
                  reload the gate's config with SIGHUP. On kcp, give --kubeconfig"
             )
         })?;
-        if origin == destination {
-            return Ok(Whereabouts::Arrived(record_of(cluster).and_then(|record| record.floor)));
-        }
-        if let Some(held) =
-            record_of(cluster).filter(|record| record.phase.is_closed() && !is_a_movers(record))
-        {
-            bail!(
+        // The records were read last.
+        Ok(self.record(cluster).map_or(&declared.name, |record| &record.route))
+    }
+
+    /// A cluster other than `except` that the shard serves, or is about to.
+    pub(super) fn other_cluster_on(&self, shard: &ShardName, except: &ClusterName) -> Option<&ClusterName> {
+        let served = self.shard(shard).into_iter().flat_map(|shard| &shard.clusters);
+        let incoming =
+            self.records.values().filter(|r| r.phase.is_closed() && r.destination.as_ref() == Some(shard));
+        served.chain(incoming.map(|record| &record.cluster)).find(|other| *other != except)
+    }
+
+    /// Fails if anyone but a mover has closed the cluster.
+    pub(super) fn ensure_not_held(&self, cluster: &ClusterName) -> anyhow::Result<()> {
+        match self.record(cluster).filter(|record| record.phase.is_closed() && !record.is_a_movers()) {
+            Some(held) => bail!(
                 "cluster \"{cluster}\" is being migrated by owner {:?}; finish or abort that first",
                 held.owner
-            );
+            ),
+            None => Ok(()),
         }
-        for (other, route) in routes.into_iter().filter(|(other, _)| *other != cluster) {
-            let incoming = record_of(other)
-                .filter(|record| record.phase.is_closed())
-                .and_then(|r| r.destination.as_ref());
-            ensure!(
-                route != destination && incoming != Some(destination),
+    }
+
+    /// Refuses a move that does not fit the gate's routes, or that a replica would hold up.
+    pub(super) fn ensure_movable(
+        &self,
+        cluster: &ClusterName,
+        [origin, destination]: [&ShardName; 2],
+    ) -> anyhow::Result<()> {
+        self.ensure_not_held(cluster)?;
+        if let Some(other) = self.other_cluster_on(destination, cluster) {
+            bail!(
                 "shard \"{destination}\" serves cluster \"{other}\", whose objects the move would replace; choose another \
                  shard, or move that cluster off it first"
             );
-            if route == origin {
-                warnings.push(format!(
-                    "shard \"{origin}\" also serves its data as cluster \"{other}\", which stays open and does not move"
-                ));
-            }
         }
-        Ok(Whereabouts::On(origin.clone()))
-    }
-
-    /// Checks that the gate can reach both shards, and that its replicas answer. Returns each shard's healthy URLs.
-    pub(super) async fn check(&self, origin: &ShardName) -> anyhow::Result<[Vec<String>; 2]> {
-        let status = self.client.status().await?;
-        let url_of = |name: &ShardName| {
-            let shard = status.shards.iter().find(|shard| shard.name == *name);
-            let shard = shard.with_context(|| {
-                format!("the gate has no shard \"{name}\"; reload its config with SIGHUP")
-            })?;
-            if let Some(problem) = &shard.problem {
-                bail!(
-                    "shard \"{name}\" is down: at {}, it {problem}; start it, or check its `url`",
-                    shard.url
-                );
-            }
-            let healthy = shard.endpoints.iter().filter(|endpoint| endpoint.healthy);
-            let mut urls = Vec::from_iter(healthy.map(|endpoint| endpoint.url.clone()));
-            urls.dedup();
-            Ok(urls)
-        };
-        let urls = [url_of(origin)?, url_of(&self.request.destination)?];
-        let silent =
-            Vec::from_iter(status.replicas.iter().filter(|replica| !replica.reachable).map(|r| &*r.name));
+        if let Some(other) = self.other_cluster_on(origin, cluster) {
+            bail!(
+                "shard \"{origin}\" also serves its data as cluster \"{other}\", which the move would seal out; remove that \
+                 cluster from the config, or make its name one of the `paths` of \"{cluster}\""
+            );
+        }
+        let silent = Vec::from_iter(
+            self.status.replicas.iter().filter(|replica| !replica.reachable).map(|r| &*r.name),
+        );
         ensure!(
             silent.is_empty(),
             "the close would wait for replicas that do not answer ({}); restart them, or use `shardgate replica remove`",
             silent.join(", ")
         );
-        Ok(urls)
+        Ok(())
+    }
+}
+
+/// One run's migration of one cluster.
+pub(super) struct GateCalls<'a> {
+    pub(super) client: &'a Client,
+    cluster: &'a ClusterName,
+    owner: Owner,
+}
+
+/// How a run's migration has ended, after a failure during or after the close.
+pub(super) enum Settled {
+    Finished(Box<MigrationStatus>),
+    /// The cluster is open on its origin.
+    Aborted,
+    /// Why the gate could not say.
+    Unknown(String),
+}
+
+impl<'a> GateCalls<'a> {
+    pub(super) fn new(client: &'a Client, cluster: &'a ClusterName) -> Self {
+        Self { client, cluster, owner: Owner::mover(fastrand::u32(..)) }
     }
 
     /// Aborts a migration that an earlier run has left closed. Call it under the locks and before the first write, so that
     /// such a run cannot finish onto a destination that this one is changing.
     pub(super) async fn abort_earlier_run(&self) -> anyhow::Result<()> {
         let Some(left) =
-            self.record().await?.filter(|record| record.phase.is_closed() && is_a_movers(record))
+            self.record().await?.filter(|record| record.phase.is_closed() && record.is_a_movers())
         else {
             return Ok(());
         };
         match self.abort(left.owner).await {
-            // The earlier run has finished after all, which the caller's next `locate` shows.
+            // The earlier run has finished after all, which the caller's next survey shows.
             Err(CallError::Refused(status)) if status.code == 409 => Ok(()),
             result => Ok(result.map(drop)?),
         }
@@ -146,17 +163,21 @@ impl<'a> GateCalls<'a> {
         Ok(Expected::Revision(record.revision))
     }
 
-    /// Closes the cluster, and returns once it has drained.
-    pub(super) async fn close(&self, expected: Expected) -> anyhow::Result<MigrationStatus> {
-        let MoveRequest { cluster, destination, max_pause, .. } = self.request;
+    /// Closes the cluster for at most `max_pause`, and returns once it has drained.
+    pub(super) async fn close(
+        &self,
+        destination: &ShardName,
+        max_pause: Duration,
+        expected: Expected,
+    ) -> Result<MigrationStatus, CallError> {
         let start = StartRequest {
-            owner: Some(Owner::try_from(self.owner.clone()).map_err(anyhow::Error::msg)?),
+            owner: Some(self.owner.clone()),
             destination: Some(destination.clone()),
-            hold: Some((*max_pause + HOLD_MARGIN).min(wire::duration::MAX)),
-            deadline: Some(*max_pause),
+            hold: Some((max_pause + HOLD_MARGIN).min(wire::duration::MAX)),
+            deadline: Some(max_pause),
             ..StartRequest::default()
         };
-        Ok(self.client.start(&cluster.clone().into(), &start, expected).await?)
+        self.client.start(&self.cluster.clone().into(), &start, expected).await
     }
 
     pub(super) async fn finish(
@@ -164,48 +185,68 @@ impl<'a> GateCalls<'a> {
         closed: &MigrationStatus,
         floor: &FloorOptions,
     ) -> anyhow::Result<MigrationStatus> {
-        let options =
-            EndOptions { owner: Some(self.owner.clone()), force: false, if_match: Some(closed.revision) };
+        let options = EndOptions {
+            owner: Some(self.owner.as_str().into()),
+            force: false,
+            if_match: Some(closed.revision),
+        };
         Ok(self.client.finish(&closed.cluster.clone().into(), &options, floor).await?)
     }
 
-    /// Ends this run's migration after a failure during or after the close. Returns the migration if it has completed,
-    /// as it may have if the answer to the finish was lost.
-    pub(super) async fn settle(&self) -> anyhow::Result<Option<MigrationStatus>> {
+    /// Ends this run's migration after a failure. It may have completed, if the answer to the finish was lost.
+    pub(super) async fn settle(&self) -> Settled {
         let deadline = Instant::now() + SETTLE_TIMEOUT;
-        let settled = async {
-            loop {
-                let ended = match self.abort(self.owner.clone()).await {
-                    Err(CallError::Refused(status)) if [404, 409].contains(&status.code) => {
-                        self.record().await
-                    }
-                    aborted => aborted.map(Some),
-                };
-                match ended {
-                    Ok(record) => {
-                        return Ok(record.filter(|r| r.owner == self.owner && r.phase == Phase::Completed));
-                    }
-                    Err(error) if Instant::now() + 2 * SETTLE_INTERVAL > deadline => return Err(error.into()),
-                    Err(_) => sleep(SETTLE_INTERVAL).await,
+        loop {
+            let aborted = timeout(ABORT_TIMEOUT, self.abort(self.owner.as_str().into())).await;
+            let is_not_ours =
+                matches!(&aborted, Ok(Err(CallError::Refused(status))) if [404, 409].contains(&status.code));
+            let record = timeout(QUESTION_TIMEOUT, self.record()).await;
+            let problem = match (aborted, record) {
+                (Ok(Ok(_)), _) => return Settled::Aborted,
+                (_, Ok(Ok(Some(record))))
+                    if record.owner == self.owner.as_str() && !record.phase.is_closed() =>
+                {
+                    return if record.phase == Phase::Completed {
+                        Settled::Finished(record.into())
+                    } else {
+                        Settled::Aborted
+                    };
                 }
+                (_, Ok(Ok(Some(record)))) if !record.warnings.is_empty() => record.warnings.join("; "),
+                (_, Ok(Ok(_))) if is_not_ours => return Settled::Aborted,
+                (Ok(Err(error)), _) | (_, Ok(Err(error))) => error.to_string(),
+                (_, Ok(Ok(_))) => "the gate has not stored the abort, so its store may be stalled".into(),
+                (_, Err(_)) => "the gate does not answer".into(),
+            };
+            if Instant::now() > deadline {
+                return Settled::Unknown(problem);
             }
+            sleep(SETTLE_INTERVAL).await;
+        }
+    }
+
+    /// Names the replicas that do not answer, or have not acknowledged the latest change. Empty if there are none.
+    pub(super) async fn late_replicas(&self) -> Vec<String> {
+        let Ok(Ok(replicas)) = timeout(QUESTION_TIMEOUT, self.client.replicas()).await else {
+            return Vec::new();
         };
-        timeout(SETTLE_TIMEOUT, settled).await.context("the gate does not answer")?
+        let latest = replicas.items.iter().map(|replica| replica.acknowledged).max();
+        let late = replicas
+            .items
+            .into_iter()
+            .filter(|replica| !replica.reachable || Some(replica.acknowledged) < latest);
+        late.map(|replica| replica.name).collect()
     }
 
     async fn abort(&self, owner: String) -> Result<MigrationStatus, CallError> {
         let options = EndOptions { owner: Some(owner), ..EndOptions::default() };
-        self.client.abort(&self.request.cluster.clone().into(), &options).await
+        self.client.abort(&self.cluster.clone().into(), &options).await
     }
 
     async fn record(&self) -> Result<Option<MigrationStatus>, CallError> {
-        match self.client.migration(&self.request.cluster.clone().into()).await {
+        match self.client.migration(&self.cluster.clone().into()).await {
             Err(CallError::Refused(status)) if status.code == 404 => Ok(None),
             result => result.map(Some),
         }
     }
-}
-
-fn is_a_movers(record: &MigrationStatus) -> bool {
-    record.owner.starts_with(OWNER_PREFIX)
 }

@@ -3,6 +3,9 @@
 use std::ops::Range;
 
 use memchr::memmem;
+use wire::seal;
+
+use crate::etcd::KeyValue;
 
 /// Keys that describe a server, and not the cluster that it serves. They are neither copied nor removed.
 const OWN_PREFIXES: [&str; 3] = ["masterleases/", "peerserverleases/", "storageversions/"];
@@ -28,6 +31,45 @@ const DEFINITIONS: &str = "apiextensions.k8s.io/";
 
 /// Further resources that controllers inside the API server write.
 const ALSO_MAINTAINED: [&str; 3] = ["events/", "prioritylevelconfigurations/", "servicecidrs/"];
+
+/// The start of the name of each object by which the mover tests what a server enforces.
+pub(super) const PROBE_PREFIX: &str = "shardgate-probe-";
+
+/// The kinds of objects that decide which requests an API server admits. The server reads each from a cache.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Rules {
+    Rbac,
+    MutatingWebhooks,
+    ValidatingWebhooks,
+    MutatingPolicies,
+    ValidatingPolicies,
+}
+
+impl Rules {
+    pub(super) const ALL: [Self; 5] = [
+        Self::Rbac,
+        Self::MutatingWebhooks,
+        Self::ValidatingWebhooks,
+        Self::MutatingPolicies,
+        Self::ValidatingPolicies,
+    ];
+
+    /// The resources, each of which is also the first part of its objects' keys. A binding follows what it binds.
+    pub(super) fn resources(self) -> &'static [&'static str] {
+        match self {
+            Self::Rbac => &["clusterroles", "clusterrolebindings", "roles", "rolebindings"],
+            Self::MutatingWebhooks => &["mutatingwebhookconfigurations"],
+            Self::ValidatingWebhooks => &["validatingwebhookconfigurations"],
+            Self::MutatingPolicies => &["mutatingadmissionpolicies", "mutatingadmissionpolicybindings"],
+            Self::ValidatingPolicies => &["validatingadmissionpolicies", "validatingadmissionpolicybindings"],
+        }
+    }
+
+    pub(super) fn of(key: &[u8]) -> Option<Self> {
+        let resource = key.split(|byte| *byte == b'/').next()?;
+        Self::ALL.into_iter().find(|rules| is_any(rules.resources(), resource))
+    }
+}
 
 /// Objects that a new server makes for itself.
 const DEFAULT_KEYS: [&str; 9] = [
@@ -65,7 +107,49 @@ pub(super) fn is_own(key: &[u8]) -> bool {
         |rest: &[u8]| rest.len() == 26 && rest.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'2'..=b'7'));
     has_any(&OWN_PREFIXES, key)
         || is_any(&OWN_KEYS, key)
+        || is_shardgates(key)
         || IDENTITY_LEASES.iter().any(|prefix| key.strip_prefix(prefix.as_bytes()).is_some_and(is_hash))
+}
+
+/// Whether an API server itself renews the Lease `namespace/name`: its identity, or that of coordinated leader election.
+pub(super) fn is_servers_lease(name: &str) -> bool {
+    name == "kube-system/leader-election-controller" || is_own(format!("leases/{name}").as_bytes())
+}
+
+/// Whether the key is a part of a seal or of a probe.
+fn is_shardgates(key: &[u8]) -> bool {
+    let name = key.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+    (name == seal::NAME.as_bytes() || name.starts_with(PROBE_PREFIX.as_bytes())) && Rules::of(key).is_some()
+}
+
+/// If the key is a CustomResourceDefinition that is being deleted, its value without the mark of that deletion.
+/// Only a value in plain JSON can be recognized.
+pub(super) fn definition_before_deletion(key: &[u8], value: &[u8]) -> Option<Vec<u8>> {
+    if !key.starts_with(DEFINITIONS.as_bytes()) {
+        return None;
+    }
+    let mut definition: serde_json::Value = serde_json::from_slice(value).ok()?;
+    definition.get_mut("metadata")?.as_object_mut()?.remove("deletionTimestamp")?;
+    serde_json::to_vec(&definition).ok()
+}
+
+/// The prefix that the keys of a resource's objects have if it is a custom resource, and if it is built in.
+pub(super) fn prefixes_of(group: &str, plural: &str) -> [String; 2] {
+    let built_in = match plural {
+        "nodes" => "minions",
+        "services" => "services/specs",
+        "endpoints" => "services/endpoints",
+        "replicationcontrollers" => "controllers",
+        "ingresses" => "ingress",
+        other => other,
+    };
+    [format!("{group}/{plural}/"), format!("{built_in}/")]
+}
+
+/// Whether a sealed API server goes on changing this key by itself, so that no client has lost a write there.
+pub(super) fn is_busywork(key: &[u8], stored: &KeyValue) -> bool {
+    let is_status = key.starts_with(b"apiregistration.k8s.io/") && stored.version > 1;
+    is_status || is_default(key, &stored.value) && !key.starts_with(b"namespaces/")
 }
 
 pub(super) fn is_event(key: &[u8]) -> bool {
@@ -99,10 +183,15 @@ pub(super) fn is_default(key: &[u8], value: &[u8]) -> bool {
 
 /// Ranges that hold every key once, in the order in which to copy them. An empty end stands for the end of all keys.
 pub(super) fn copy_order() -> Vec<Range<String>> {
-    let last = COPIED_LAST.map(|prefix| prefix.to_owned()..after_all_under(prefix));
+    let last = COPIED_LAST.map(under);
     let starts = std::iter::once(String::new()).chain(last.iter().map(|range| range.end.clone()));
     let ends = last.iter().map(|range| range.start.clone()).chain([String::new()]);
     starts.zip(ends).map(|(start, end)| start..end).chain(last.clone()).collect()
+}
+
+/// The keys that begin with `prefix`, which ends in a slash.
+pub(super) fn under(prefix: &str) -> Range<String> {
+    prefix.to_owned()..after_all_under(prefix)
 }
 
 /// The first key after those that begin with `prefix`, which ends in a slash. The character after a slash is `0`.
@@ -155,6 +244,7 @@ mod tests {
         ] {
             assert!(!is_maintained(key.as_bytes(), b"k8s:enc:aescbc"), "{key}");
         }
+        assert!(is_own(b"clusterroles/shardgate-seal") && !is_own(b"configmaps/default/shardgate-seal"));
         assert!(is_own(b"leases/kube-system/apiserver-eqt674mfxb4j56mrjjkoe7b7ii"));
         assert!(is_default(b"clusterroles/view", b"..kubernetes.io/bootstrapping..rbac-defaults.."));
     }

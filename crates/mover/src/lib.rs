@@ -1,42 +1,51 @@
-//! `shardgate move` and `shardgate raise`: copy a plain API server's keys to another's etcd, so that no version goes back.
+//! `shardgate move`, `raise`, `unseal` and `retire`: copy a plain API server's keys to another's etcd, so that no version
+//! goes back, and look after the copy that stays behind.
 //!
 //! The mover is a separate process that reads and writes both etcds, and drives the gate through the admin API. `check`
-//! changes nothing. `steps` then does the move, with `raise`, `compare`, `writer`, `follow` and `verify`. `keys` knows
-//! what an API server's keys mean. On kcp, the module `kcp` does the move instead.
+//! changes nothing. `steps` copies, with `raise`, `compare`, `writer` and `follow`, and makes sure of the destination, with
+//! `verify`, `drift` and `enforcement`. `switch` closes the cluster, sets the `seal` and finishes. `left_behind` and
+//! `sealed` deal with the origin afterwards. `keys` knows what an API server's keys mean. On kcp, the module `kcp` does the
+//! move instead.
 //!
 //! The mover can be stopped anywhere, because:
 //! - It changes none of the origin's objects, and the gate routes to the origin until one stored change, the finish.
-//! - It closes the cluster with a deadline, so the gate reopens the cluster if the mover dies.
+//! - It closes the cluster with a deadline, and seals the origin on a lease, so both end if the mover dies.
 //! - Each write is conditional on its lock, and the finish on the revision of its own close.
+//! - Before the finish it notes the permanent seal on the destination, for the next run to set.
 
 mod api_server;
 mod check;
 mod clients;
 mod compare;
+mod drift;
+mod end;
+mod enforcement;
 mod etcd;
 mod follow;
 mod gate;
 pub mod kcp;
 mod keys;
+mod left_behind;
 mod raise;
+mod room;
+mod run;
+mod seal;
+pub mod sealed;
 mod steps;
 mod storage;
+mod storage_migration;
+mod switch;
 mod unknown_writes;
 mod verify;
 mod writer;
 
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
-use api::{Client, MigrationReport};
-use api_server::ApiServer;
-use config::StorageConfig;
-use futures_util::future::LocalBoxFuture;
-use gate::{GateCalls, Whereabouts};
+use anyhow::anyhow;
+use api::MigrationReport;
 pub use raise::{Raised, raise};
+pub use run::run;
 use serde::Serialize;
-use steps::Move;
-use storage::Storage;
 use tokio_util::sync::CancellationToken;
 use wire::{ClusterName, ShardName};
 
@@ -48,8 +57,14 @@ pub struct MoveRequest {
     pub destination: ShardName,
     pub dry_run: bool,
     pub overwrite: bool,
+    pub allow_direct_clients: bool,
     pub max_pause: Duration,
 }
+
+/// The error of a command that had begun to change something. After any other error, nothing has changed.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Failed(pub anyhow::Error);
 
 /// A progress message for the operator.
 pub enum Notice {
@@ -89,8 +104,13 @@ pub struct MoveReport {
     pub exempt_groups: Vec<String>,
     /// Keys that the destination's API server changed during the copy.
     pub changed_by_destination: Vec<String>,
-    /// Keys that were written on the origin after the finish, and that the destination therefore lacks.
+    /// Keys that were written on the origin after the copy, and that the destination therefore lacks.
     pub late_writes: Vec<String>,
+    /// The shard on which `late_writes` were found.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub late_writes_on: Option<ShardName>,
+    /// Whether the gate's `clusters[].shard` still names another shard than the destination.
+    pub is_config_out_of_date: bool,
     /// What the move will or may do to the cluster's clients.
     pub(crate) client_warnings: Vec<String>,
     /// The gate's report, after a completed move.
@@ -115,6 +135,8 @@ impl MoveReport {
             exempt_groups: Vec::new(),
             changed_by_destination: Vec::new(),
             late_writes: Vec::new(),
+            late_writes_on: None,
+            is_config_out_of_date: false,
             client_warnings: Vec::new(),
             report: None,
             warnings: Vec::new(),
@@ -122,132 +144,11 @@ impl MoveReport {
     }
 }
 
-/// The origin or the destination.
-struct MoveEnd {
-    storage: Storage,
-    api: ApiServer,
-}
-
-impl MoveEnd {
-    async fn open(config: &StorageConfig, name: &ShardName) -> anyhow::Result<Self> {
-        Ok(Self { api: ApiServer::open(config, name)?, storage: Storage::open(config, name).await? })
-    }
-}
-
-/// Moves a cluster. If `stop` is cancelled before the finish, it leaves the cluster open on its origin.
-pub fn run<'a>(
-    request: &'a MoveRequest,
-    config: &'a StorageConfig,
-    client: &'a Client,
-    notify: Notify<'a>,
-    stop: &'a CancellationToken,
-) -> LocalBoxFuture<'a, anyhow::Result<MoveReport>> {
-    Box::pin(async move {
-        let gate = GateCalls::new(client, request);
-        let mut warnings = Vec::new();
-        let arrived =
-            |floor| MoveReport::new(MoveOutcome::AlreadyThere, request, &request.destination, floor);
-        let from = match unless_stopped(stop, gate.locate(&mut warnings)).await? {
-            Whereabouts::Arrived(floor) => {
-                // Best effort: the move is complete even if the note stays.
-                let _ = unless_stopped(stop, remove_note(request, config, floor)).await;
-                return Ok(arrived(floor));
-            }
-            Whereabouts::On(shard) => shard,
-        };
-        notify(Notice::Step(format!("checking shards {from} and {}", request.destination)));
-        let checks = async {
-            let destination = MoveEnd::open(config, &request.destination).await?;
-            let origin = MoveEnd::open(config, &from).await?;
-            let urls = gate.check(&from).await?;
-            let checked = check::check(request, &origin, &destination, urls, &mut warnings).await?;
-            Ok((origin, destination, checked))
-        };
-        let checked = unless_stopped(stop, checks).await;
-        warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
-        let (origin, destination, checked) = checked?;
-        let mut report = MoveReport {
-            objects: checked.size.objects,
-            bytes: checked.size.bytes,
-            gap: checked.gap,
-            client_warnings: clients::warn(client, &request.cluster, notify, stop).await,
-            ..MoveReport::new(MoveOutcome::Planned, request, &from, Some(checked.floor.unsigned_abs()))
-        };
-        if request.dry_run {
-            return Ok(MoveReport {
-                exempt_groups: origin.api.aggregated_groups().await?,
-                warnings,
-                ..report
-            });
-        }
-
-        // The origin's lock keeps out another move of this cluster, and the destination's another move onto that shard.
-        let purpose = format!("shardgate move {} --to {}", request.cluster, request.destination);
-        let origin_lock = unless_stopped(stop, origin.storage.lock(&purpose)).await?;
-        let destination_lock = match unless_stopped(stop, destination.storage.lock(&purpose)).await {
-            Ok(lock) => lock,
-            Err(error) => {
-                origin_lock.release().await;
-                return Err(error);
-            }
-        };
-        let moved = async {
-            // Locate the cluster again, because another run may have held the locks since the checks.
-            let again = async {
-                gate.abort_earlier_run().await?;
-                gate.locate(&mut Vec::new()).await
-            };
-            match unless_stopped(stop, again).await? {
-                Whereabouts::Arrived(floor) => return Ok(arrived(floor)),
-                Whereabouts::On(now) => {
-                    ensure!(now == from, "the cluster has moved to shard \"{now}\" meanwhile")
-                }
-            }
-            Move {
-                request,
-                checked: &checked,
-                gate: &gate,
-                origin: &origin,
-                destination: &destination,
-                origin_lock: &origin_lock,
-                destination_lock: &destination_lock,
-                notify,
-            }
-            .run(&mut report, stop)
-            .await?;
-            report.warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
-            warnings.append(&mut report.warnings);
-            Ok(MoveReport { outcome: MoveOutcome::Moved, warnings, ..report })
-        };
-        let moved = moved.await;
-        tokio::join!(origin_lock.release(), destination_lock.release());
-        let mut moved = moved?;
-        if moved.outcome == MoveOutcome::Moved {
-            moved.report = clients::report(client, &request.cluster, notify, stop).await;
-        }
-        Ok(moved)
-    })
-}
-
-/// Removes the `Unfinished` note of a run killed just after its finish, which would let a later move skip `--overwrite`.
-async fn remove_note(
-    request: &MoveRequest,
-    config: &StorageConfig,
-    floor: Option<u64>,
-) -> anyhow::Result<()> {
-    let storage = Storage::open(config, &request.destination).await?;
-    let is_left = storage.unfinished().await?.is_some_and(|note| Some(note.floor.unsigned_abs()) == floor);
-    if is_left && !request.dry_run {
-        let lock = storage.lock("shardgate move, tidying up").await?;
-        storage.set_unfinished(&lock, None).await?;
-        lock.release().await;
-    }
-    Ok(())
-}
-
 async fn unless_stopped<T>(
     stop: &CancellationToken,
     work: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
-    stop.run_until_cancelled(Box::pin(work)).await.unwrap_or_else(|| Err(anyhow!("the move was interrupted")))
+    stop.run_until_cancelled(Box::pin(work))
+        .await
+        .unwrap_or_else(|| Err(anyhow!("the command was interrupted")))
 }

@@ -2,19 +2,23 @@
 
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{anyhow, bail, ensure};
 use bytes::Bytes;
 use config::StorageConfig;
-use futures_util::{StreamExt, TryStreamExt, future::LocalBoxFuture, stream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, future::LocalBoxFuture, stream};
 use serde::Serialize;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 use wire::{ShardName, duration};
 
 use crate::{
-    Notice, Notify,
-    compare::BATCH_KEYS,
+    Failed, Notice, Notify,
+    compare::{BATCH_KEYS, Size},
     etcd::{Lock, Write},
+    room,
+    seal::StoredSeal,
     storage::{Storage, WRITES_AT_ONCE},
+    storage_migration,
 };
 
 /// The fewest revisions by which a shard is raised above another, to allow for further writes to the other shard.
@@ -59,15 +63,40 @@ pub(super) async fn raise_to(
         ensure_in_reach(storage, gap, measured.unwrap_or(USUAL_RATE))?;
         notify(Notice::Count(format!("raising shard {}: revision {revision} of {target}", storage.shard)));
         // The key has the lock's lease, so etcd deletes it with the lock.
-        let put = || Write::Put { key: storage.own_key("raise"), value: Bytes::new(), lease: lock.lease() };
+        let put = || Write::Put { key: storage.own_key("raise"), value: Bytes::new(), lease: lock.lease.id };
         write_all(lock, (0..gap.min(STEP)).map(|_| put())).await?;
         revision = storage.etcd.revision().await?;
     }
     Ok(revision)
 }
 
+/// Refuses a rewrite, after a raise by `gap`, that would fill the etcd or mislead a StorageVersionMigration.
+pub(super) async fn check_rewrite(storage: &Storage, gap: i64, notify: Notify<'_>) -> anyhow::Result<()> {
+    let mut size = Size::default();
+    let mut scan = storage.scan(&Default::default(), None);
+    while let Some(stored) = scan.next().await? {
+        size.add(stored.key.len() + stored.value.len());
+    }
+    ensure!(
+        size.objects > 0,
+        "the etcd of shard \"{}\" has no key under {}; check `etcd.prefix`",
+        storage.shard,
+        storage.prefix
+    );
+    storage_migration::ensure_none(storage).await?;
+    let mut warnings = Vec::new();
+    let problem = room::problem(storage, size, gap, &mut warnings).await?;
+    warnings.into_iter().for_each(|warning| notify(Notice::Warning(warning)));
+    problem.map_or(Ok(()), |problem| Err(anyhow!(problem)))
+}
+
 /// Gives each key at or below `floor` a new revision, and returns their number.
-async fn rewrite(storage: &Storage, lock: &Lock, floor: i64, notify: Notify<'_>) -> anyhow::Result<usize> {
+pub(super) async fn rewrite(
+    storage: &Storage,
+    lock: &Lock,
+    floor: i64,
+    notify: Notify<'_>,
+) -> anyhow::Result<usize> {
     let mut scan = storage.scan(&Default::default(), None);
     let mut batch = Vec::new();
     let mut count = 0;
@@ -90,8 +119,11 @@ async fn rewrite(storage: &Storage, lock: &Lock, floor: i64, notify: Notify<'_>)
     }
 }
 
-async fn write_all(lock: &Lock, writes: impl IntoIterator<Item = Write>) -> anyhow::Result<()> {
-    stream::iter(writes).map(Ok).try_for_each_concurrent(WRITES_AT_ONCE, |write| lock.write(write)).await
+pub(super) async fn write_all(lock: &Lock, writes: impl IntoIterator<Item = Write>) -> anyhow::Result<()> {
+    stream::iter(writes)
+        .map(Ok)
+        .try_for_each_concurrent(WRITES_AT_ONCE, |write| lock.write(write).map_ok(drop))
+        .await
 }
 
 /// The result of `shardgate raise`.
@@ -118,25 +150,24 @@ pub fn raise<'a>(
             Some(above) => target_above(config, &storage, above).await?,
             None => 0,
         };
-        ensure_in_reach(&storage, target - storage.etcd.revision().await?, USUAL_RATE)?;
-        if rewrites {
-            let is_there = storage.scan(&Default::default(), None).next().await?.is_some();
-            ensure!(
-                is_there,
-                "the etcd of shard \"{shard}\" has no key under {}; check `etcd.prefix`",
-                storage.prefix
-            );
-        }
-        let lock = storage.lock(&format!("shardgate raise {shard}")).await?;
-        let raised = async {
-            let floor = raise_to(&storage, &lock, target, notify).await?;
-            let rewritten =
-                if rewrites { Some(rewrite(&storage, &lock, floor, notify).await?) } else { None };
+        let gap = (target - storage.etcd.revision().await?).max(0);
+        ensure_in_reach(&storage, gap, USUAL_RATE)?;
+        let work = async |lock: &Lock| {
+            if rewrites {
+                if let Some(seal) = StoredSeal::read(&storage).await?.permanent() {
+                    bail!("shard \"{shard}\" {seal}; `shardgate unseal {shard}` raises and rewrites it");
+                }
+                check_rewrite(&storage, gap, notify).await?;
+            }
+            let floor = raise_to(&storage, lock, target, notify).await.map_err(Failed)?;
+            let rewritten = if rewrites {
+                Some(rewrite(&storage, lock, floor, notify).await.map_err(Failed)?)
+            } else {
+                None
+            };
             Ok(Raised { shard: shard.clone(), floor, rewritten })
         };
-        let raised = raised.await;
-        lock.release().await;
-        raised
+        storage.locked(&format!("shardgate raise {shard}"), &CancellationToken::new(), work).await
     })
 }
 

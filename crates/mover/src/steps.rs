@@ -1,22 +1,24 @@
-//! The steps of a move that change something: raise, copy, verify, close and finish. Both shards are locked.
+//! The steps of a move while the cluster is still open: raise, copy and verify. Both shards are locked.
 
 use std::time::Duration;
 
-use anyhow::{anyhow, bail, ensure};
-use api::{FloorOptions, MigrationStatus};
-use tokio::time::{Instant, sleep, timeout};
-use tokio_util::sync::CancellationToken;
-use wire::duration;
+use anyhow::{bail, ensure};
+use tokio::time::Instant;
+use wire::seal::{Seal, SealState};
 
 use crate::{
-    MoveEnd, MoveReport, MoveRequest, Notice, Notify,
+    MoveReport, MoveRequest, Notice, Notify,
     check::CheckedMove,
     compare::{Size, compare},
+    drift::DriftGuard,
+    end::MoveEnd,
+    enforcement,
     etcd::{Compacted, Lock},
     follow::ChangeCopier,
     gate::GateCalls,
     raise::raise_to,
-    storage::Unfinished,
+    seal::{self, StoredSeal},
+    storage::{Closed, Unfinished},
     unknown_writes, verify,
     writer::Writer,
 };
@@ -26,14 +28,10 @@ const MAX_ROUNDS: usize = 6;
 /// The cluster is closed once catching up takes less than `CAUGHT_UP`, or after `MAX_CATCH_UPS` tries.
 const CAUGHT_UP: Duration = Duration::from_millis(25);
 const MAX_CATCH_UPS: usize = 20;
-/// Extra time to wait for the answer to a finish. This is safe, because the gate refuses a finish after the deadline.
-const FINISH_GRACE: Duration = Duration::from_secs(5);
-/// How long the origin is watched for writes after the finish.
-const AFTERMATH: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 #[error("the origin's revision has come too close to the floor")]
-struct MarginUsedUp;
+pub(super) struct MarginUsedUp;
 
 pub(super) struct Move<'a> {
     pub(super) request: &'a MoveRequest,
@@ -47,70 +45,30 @@ pub(super) struct Move<'a> {
 }
 
 /// A destination that holds a verified copy, and is only a moment behind the origin.
-struct Ready<'a> {
-    copier: ChangeCopier<'a>,
-    floor: i64,
+pub(super) struct Ready<'a> {
+    pub(super) copier: ChangeCopier<'a>,
+    pub(super) drift: DriftGuard<'a>,
+    pub(super) floor: i64,
+    /// How fast the origin's revision has risen during the copy.
+    pub(super) revisions_per_second: u32,
 }
 
 impl<'a> Move<'a> {
-    /// Runs the move. An error means that the cluster has not moved, unless its message says otherwise.
-    pub(super) async fn run(&self, report: &mut MoveReport, stop: &CancellationToken) -> anyhow::Result<()> {
-        let origin = &self.origin.storage;
-        let destination = &self.destination.storage;
-        let mut writer = Writer::new(origin, destination, self.destination_lock);
-        let stays = |error: anyhow::Error| {
-            anyhow!(
-                "{error:#}. The cluster goes on at shard \"{}\"; run the command again to move it",
-                origin.shard
-            )
-        };
-        let mut ready =
-            super::unless_stopped(stop, self.prepare(&mut writer, report)).await.map_err(stays)?;
-
-        let mut closed_at = None;
-        let switched =
-            super::unless_stopped(stop, self.switch(&mut ready, &mut writer, &mut closed_at)).await;
-        let finished = match switched {
-            Ok(finished) => finished,
-            Err(error) if closed_at.is_none() => return Err(stays(error)),
-            Err(error) => match self.gate.settle().await {
-                Ok(Some(finished)) => {
-                    report.warnings.push(format!("the finish was stored, but not confirmed: {error:#}"));
-                    finished
-                }
-                Ok(None) => return Err(stays(error)),
-                Err(silence) => bail!(
-                    "{error:#}. The move has either finished, or is aborted by its deadline, but the gate could not be \
-                     asked which: {silence:#}. Run the command again"
-                ),
-            },
-        };
-        report.pause_ms = closed_at.map_or(0, |closed_at| closed_at.elapsed().as_millis() as u64);
-        report.floor = finished.floor;
-        report.exempt_groups = finished.exempt_groups;
-
-        (self.notify)(Notice::Step(format!("finished; watching shard {} for late writes", origin.shard)));
-        let aftermath = async {
-            let _ = destination.set_unfinished(self.destination_lock, None).await;
-            sleep(AFTERMATH).await;
-            ready.copier.catch_up(&mut writer).await
-        };
-        if let Err(error) = super::unless_stopped(stop, aftermath).await {
-            report.warnings.push(format!("the origin could not be watched for late writes: {error:#}"));
-        }
-        report.late_writes = ready.copier.late_writes;
-        Ok(())
-    }
-
-    /// Raises, copies and verifies, while the cluster is still open.
-    async fn prepare(&self, writer: &mut Writer<'a>, report: &mut MoveReport) -> anyhow::Result<Ready<'a>> {
+    /// Raises, copies and verifies.
+    pub(super) async fn prepare(
+        &self,
+        writer: &mut Writer<'a>,
+        report: &mut MoveReport,
+    ) -> anyhow::Result<Ready<'a>> {
         let origin = &self.origin.storage;
         let destination = &self.destination.storage;
         // The origin holds live data, so clear any note by which an earlier move onto it marked that data as a copy.
         origin.set_unfinished(self.origin_lock, None).await?;
-        let cluster = &self.request.cluster;
-        let cluster_uid = &self.checked.cluster_uid;
-        let unfinished = destination.unfinished().await?.filter(|note| note.is_of(cluster, cluster_uid));
+        self.tidy_seals().await?;
+        writer.changed_rules = enforcement::rules_in_use(origin).await?;
+        let unfinished = destination.unfinished().await?;
+        let unfinished =
+            unfinished.filter(|note| note.is_of(&self.request.cluster, &self.origin.cluster_uid));
         let mut floor = unfinished.map_or(0, |note| note.floor);
         let mut margin = self.checked.margin;
         for _ in 0..MAX_ROUNDS {
@@ -121,13 +79,10 @@ impl<'a> Move<'a> {
                     destination.shard
                 )));
                 floor = self.raise(margin).await?;
-                let cluster = cluster.clone();
-                let cluster_uid = cluster_uid.clone();
-                let note = Unfinished { version: Unfinished::VERSION, cluster, cluster_uid, floor };
-                destination.set_unfinished(self.destination_lock, Some(&note)).await?;
             }
+            self.set_note(floor, None).await?;
             match self.copy_and_verify(floor, margin, writer, report).await {
-                Ok(copier) => return Ok(Ready { copier, floor }),
+                Ok(ready) => return Ok(ready),
                 Err(error) if error.is::<MarginUsedUp>() => {
                     (self.notify)(Notice::Step("the margin has run out, so every key is put again".into()));
                     margin *= 4;
@@ -141,6 +96,29 @@ impl<'a> Move<'a> {
             }
         }
         bail!("in {MAX_ROUNDS} rounds, the copy could not keep up with the origin's writes and compactions")
+    }
+
+    /// Lifts the seal that a dead mover has left on the origin, and marks a sealed copy on the destination as incomplete.
+    async fn tidy_seals(&self) -> anyhow::Result<()> {
+        let mut on_origin = StoredSeal::read(&self.origin.storage).await?;
+        if on_origin.seal.as_ref().is_some_and(|seal| !seal.is_permanent()) {
+            on_origin.lift(self.origin_lock).await?;
+            seal::confirm(self.origin, false).await?;
+        }
+        let mut on_destination = StoredSeal::read(&self.destination.storage).await?;
+        if let Some(seal) = on_destination.seal.clone() {
+            on_destination
+                .put(self.destination_lock, Seal { state: SealState::Incomplete, ..seal }, 0)
+                .await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn set_note(&self, floor: i64, closed: Option<Closed>) -> anyhow::Result<()> {
+        let cluster = self.request.cluster.clone();
+        let cluster_uid = self.origin.cluster_uid.clone();
+        let note = Unfinished { version: Unfinished::VERSION, cluster, cluster_uid, floor, closed };
+        self.destination.storage.set_unfinished(self.destination_lock, Some(&note)).await
     }
 
     /// Raises the destination until it is about `margin` above the origin, which goes on rising. Returns the floor.
@@ -162,9 +140,10 @@ impl<'a> Move<'a> {
         margin: i64,
         writer: &mut Writer<'a>,
         report: &mut MoveReport,
-    ) -> anyhow::Result<ChangeCopier<'a>> {
+    ) -> anyhow::Result<Ready<'a>> {
         let origin = &self.origin.storage;
         let destination = &self.destination.storage;
+        writer.log = None;
         let expected = self.checked.size.objects;
         (self.notify)(Notice::Step(format!("copying {expected} objects to shard {}", destination.shard)));
         let began = Instant::now();
@@ -179,93 +158,65 @@ impl<'a> Move<'a> {
         report.copy_ms += began.elapsed().as_millis() as u64;
 
         let mut copier = ChangeCopier::after(origin, revision).await?;
-        let mut catch_up = async |writer: &mut Writer<'a>| {
-            copier.catch_up(writer).await?;
-            // The remaining margin must cover the writes up to the close, and the reads that are still in flight then.
+        // The remaining margin must cover the writes up to the close, and the reads that are still in flight then.
+        let ensure_margin = |copier: &ChangeCopier<'_>| {
             ensure!(copier.position() + margin / 4 <= floor, MarginUsedUp);
-            Ok(copier.position())
+            Ok(())
         };
-        catch_up(writer).await?;
+        copier.catch_up(writer).await?;
+        ensure_margin(&copier)?;
         (self.notify)(Notice::Step(format!("verifying that shard {} serves the copy", destination.shard)));
-        verify::every_resource_lists(&self.origin.api, &self.destination.api, &mut report.warnings).await?;
-        // Check each endpoint, because every API server has its own encryption keys and watch caches.
-        for url in self.checked.destination_urls.iter().filter(|_| self.checked.destination_urls.len() > 1) {
-            verify::every_resource_lists(
-                &self.origin.api,
-                &self.destination.api.at(url),
-                &mut report.warnings,
-            )
-            .await?;
+        self.confirm_rules(writer).await?;
+        // Check each server, because each has its own encryption keys and watch caches.
+        for server in &self.destination.servers {
+            verify::every_resource_lists(self.origin, server, &mut report.warnings).await?;
         }
-        let revision = catch_up(writer).await?;
-        let verified = verify::keys_are_equal((origin, revision), (destination, floor), writer).await?;
-        report.objects = verified.size.objects;
-        report.bytes = verified.size.bytes;
-        report.changed_by_destination = verified.changed_by_destination;
-        let keep_up = async || catch_up(writer).await.map(drop);
-        unknown_writes::wait_out(self.gate.client, &self.request.cluster, self.notify, keep_up).await?;
+        copier.catch_up(writer).await?;
+        ensure_margin(&copier)?;
+        let (drift, size) =
+            DriftGuard::verify((origin, copier.position()), (destination, floor), writer).await?;
+        report.objects = size.objects;
+        report.bytes = size.bytes;
+        let revisions_per_second =
+            ((copier.position() - revision) as f64 / began.elapsed().as_secs_f64()).ceil() as u32;
+        let mut ready = Ready { copier, drift, floor, revisions_per_second };
+        let mut keep_up = async || {
+            ready.copier.catch_up(writer).await?;
+            self.bring_into_force(&mut ready, writer).await?;
+            ensure_margin(&ready.copier)
+        };
+        unknown_writes::wait_out(self.gate.client, &self.request.cluster, self.notify, &mut keep_up).await?;
         for _ in 0..MAX_CATCH_UPS {
             let began = Instant::now();
-            catch_up(writer).await?;
+            keep_up().await?;
             if began.elapsed() < CAUGHT_UP {
                 break;
             }
         }
-        Ok(copier)
+        Ok(ready)
     }
 
-    /// Closes the cluster, applies the last changes and finishes. Sets `closed_at` before asking for the close.
-    async fn switch(
+    /// Puts right what others have changed on the destination, and waits until it enforces the rules that it has got.
+    pub(super) async fn bring_into_force(
         &self,
-        Ready { copier, floor }: &mut Ready<'a>,
+        ready: &mut Ready<'a>,
         writer: &mut Writer<'a>,
-        closed_at: &mut Option<Instant>,
-    ) -> anyhow::Result<MigrationStatus> {
-        let origin = &self.origin.storage.shard;
-        (self.notify)(Notice::Step(format!("closing cluster {}", self.request.cluster)));
-        let exempt_groups = self.origin.api.aggregated_groups().await?;
-        let expected = self.gate.expect_open_on(origin).await?;
-        copier.catch_up(writer).await?;
-        self.confirm_locks().await?;
-
-        let began = *closed_at.insert(Instant::now());
-        let closed = async {
-            let closed = self.gate.close(expected).await?;
-            ensure!(
-                closed.origin == *origin,
-                "the gate has cluster \"{}\" on shard \"{}\", and the config on \"{origin}\"; use the gate's own config",
-                closed.cluster,
-                closed.origin
-            );
-            tokio::try_join!(
-                copier.close(writer),
-                unknown_writes::ensure_none(self.gate.client, &closed.cluster)
-            )?;
-            // Confirm the locks after the close: a run that takes them later finds this migration closed, and aborts it.
-            tokio::try_join!(copier.catch_up(writer), self.confirm_locks())?;
-            ensure!(
-                copier.late_writes.is_empty(),
-                "something writes to shard \"{origin}\" past the gate, and changed {} after the close; send it through the \
-                 gate, or stop it",
-                copier.late_writes.join(", ")
-            );
-            ensure!(copier.position() <= *floor, MarginUsedUp);
-            Ok(closed)
-        };
-        let max_pause = self.request.max_pause;
-        let too_long =
-            || anyhow!("the pause would have lasted over --max-pause, {}", duration::format(max_pause));
-        let closed = match timeout(max_pause, closed).await {
-            Ok(Ok(closed)) => closed,
-            // A failure after `max_pause` is most likely caused by the gate's deadline, so it counts as a timeout.
-            Ok(Err(error)) if began.elapsed() < max_pause => return Err(error),
-            _ => return Err(too_long()),
-        };
-        let floor = FloorOptions { floor: Some(floor.unsigned_abs()), exempt_groups };
-        timeout(max_pause + FINISH_GRACE, self.gate.finish(&closed, &floor)).await.map_err(|_| too_long())?
+    ) -> anyhow::Result<()> {
+        for _ in 0..MAX_ROUNDS {
+            ready.drift.put_right(ready.copier.position(), writer).await?;
+            if writer.changed_rules.is_empty() {
+                return Ok(());
+            }
+            self.confirm_rules(writer).await?;
+        }
+        bail!(
+            "something keeps changing roles or admission rules on shard \"{}\"; stop it",
+            self.destination.storage.shard
+        )
     }
 
-    async fn confirm_locks(&self) -> anyhow::Result<()> {
-        tokio::try_join!(self.origin_lock.confirm(), self.destination_lock.confirm()).map(drop)
+    async fn confirm_rules(&self, writer: &mut Writer<'a>) -> anyhow::Result<()> {
+        let changed = std::mem::take(&mut writer.changed_rules);
+        enforcement::confirm(changed, self.origin, self.destination, self.destination_lock).await
     }
 }

@@ -5,11 +5,12 @@ use std::ops::Range;
 use bytes::Bytes;
 use config::{EtcdAccess, StorageConfig};
 use serde::{Deserialize, Serialize};
-use wire::{ClusterName, ShardName};
+use tokio_util::sync::CancellationToken;
+use wire::{ClusterName, ShardName, seal::Seal};
 
 use crate::{
     etcd::{Etcd, Lock, Scan, Write},
-    keys,
+    keys, unless_stopped,
 };
 
 /// How many writes are in flight at once, so that etcd can commit many with one fsync.
@@ -22,8 +23,8 @@ pub(super) struct Storage {
     pub(super) prefix: String,
 }
 
-/// The note that a move keeps in the destination's etcd until the finish, so that a second run can resume the copy. Its
-/// JSON is a stored format.
+/// The note that a move keeps in the destination's etcd until the origin is sealed for good, so that a second run can
+/// resume the copy, or set that seal. Its JSON is a stored format.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Unfinished {
@@ -32,10 +33,20 @@ pub(super) struct Unfinished {
     /// The UID of the namespace `kube-system`, which tells apart clusters of the same name behind different gates.
     pub(super) cluster_uid: String,
     pub(super) floor: i64,
+    /// Set just before the finish. Added in version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) closed: Option<Closed>,
+}
+
+/// The seal that is due on the origin if the move has finished.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Closed {
+    pub(super) origin: ShardName,
+    pub(super) seal: Seal,
 }
 
 impl Unfinished {
-    pub(super) const VERSION: u32 = 1;
+    pub(super) const VERSION: u32 = 2;
 
     pub(super) fn is_of(&self, cluster: &ClusterName, cluster_uid: &str) -> bool {
         self.cluster == *cluster && self.cluster_uid == cluster_uid
@@ -75,20 +86,33 @@ impl Storage {
         Scan::new(&self.etcd, self.absolute(keys.start.as_bytes())..end, revision)
     }
 
+    pub(super) async fn has_keys_under(&self, prefix: &str) -> anyhow::Result<bool> {
+        Ok(self.scan(&keys::under(prefix), None).next().await?.is_some())
+    }
+
     /// A key for the mover's own use. Without a leading slash, it is under no API server's prefix.
     pub(super) fn own_key(&self, name: &str) -> Bytes {
         format!("shardgate/{name}{}", self.prefix).into()
     }
 
-    pub(super) async fn lock(&self, purpose: &str) -> anyhow::Result<Lock> {
-        Lock::acquire(&self.etcd, self.own_key("lock"), purpose).await
+    /// Runs `work` under the shard's lock.
+    pub(super) async fn locked<T>(
+        &self,
+        purpose: &str,
+        stop: &CancellationToken,
+        work: impl AsyncFnOnce(&Lock) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let lock = unless_stopped(stop, Lock::acquire(&self.etcd, self.own_key("lock"), purpose)).await?;
+        let result = Box::pin(work(&lock)).await;
+        lock.release().await;
+        result
     }
 
     /// Reads the note. One that is malformed or of another version counts as none, so the move needs `--overwrite`.
     pub(super) async fn unfinished(&self) -> anyhow::Result<Option<Unfinished>> {
         let stored = self.etcd.get(self.own_key("move")).await?;
         let note = stored.and_then(|stored| serde_json::from_slice::<Unfinished>(&stored.value).ok());
-        Ok(note.filter(|note| note.version == Unfinished::VERSION))
+        Ok(note.filter(|note| (1..=Unfinished::VERSION).contains(&note.version)))
     }
 
     pub(super) async fn set_unfinished(&self, lock: &Lock, note: Option<&Unfinished>) -> anyhow::Result<()> {
@@ -97,6 +121,6 @@ impl Storage {
             Some(note) => Write::Put { key, value: serde_json::to_vec(note)?.into(), lease: 0 },
             None => Write::Delete { key },
         };
-        lock.write(write).await
+        lock.write(write).await.map(drop)
     }
 }

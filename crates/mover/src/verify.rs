@@ -1,67 +1,27 @@
-//! Verifies, while the cluster is still open, that the destination holds the copy and can serve it.
+//! Verifies that a shard can decrypt and decode a copy, by reading all of it through the API.
 
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::bail;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use kube::discovery::ApiResource;
 use tokio::time::{Instant, sleep};
 use transport::kube_client::ApiError;
 
 use crate::{
-    MAX_LISTED_KEYS,
     api_server::{ApiServer, LISTS_AT_ONCE, name_of},
-    compare::{Change, ChangeKind, Size, compare},
+    end::MoveEnd,
     keys,
-    storage::Storage,
-    writer::Writer,
 };
 
 /// How long the destination may take to serve the custom resources that were just copied.
 const SERVING_TIMEOUT: Duration = Duration::from_secs(20);
 const SERVING_INTERVAL: Duration = Duration::from_millis(250);
 
-/// The origin's objects, and the keys among them that the destination's API server has changed.
-pub(super) struct Verified {
-    pub(super) size: Size,
-    pub(super) changed_by_destination: Vec<String>,
-}
-
-/// Compares every key and value with the origin's at the given revision. Keys that the destination's own API server has
-/// changed are copied again and reported. Any other difference is an error.
-pub(super) async fn keys_are_equal(
-    origin: (&Storage, i64),
-    (destination, floor): (&Storage, i64),
-    writer: &mut Writer<'_>,
-) -> anyhow::Result<Verified> {
-    let mut changed_by_destination = Vec::new();
-    let size = compare(origin, (destination, floor), async |changes: Vec<Change>, _| {
-        for Change { key, kind } in &changes {
-            let is_maintained = match kind {
-                // A leased key may expire on the destination just before it does on the origin.
-                ChangeKind::Touch { .. } | ChangeKind::Put { lease: 1.., .. } => continue,
-                ChangeKind::Put { value, .. } => keys::is_maintained(key, value),
-                ChangeKind::Delete { is_maintained } => *is_maintained,
-            };
-            ensure!(
-                is_maintained,
-                "the key {} has changed on shard \"{}\" since it was copied; stop whatever writes to that shard, such \
-                 as a controller manager that is connected to it",
-                destination.show(key),
-                destination.shard
-            );
-            if changed_by_destination.len() < MAX_LISTED_KEYS && !keys::is_event(key) {
-                changed_by_destination.push(destination.show(key));
-            }
-        }
-        writer.apply(changes).await
-    });
-    Ok(Verified { size: size.await?, changed_by_destination })
-}
-
 /// Lists every resource through one API server of the destination, which proves that the server can decrypt and decode
-/// the copy, and brings its watch caches above the floor. Only warns about a resource that the origin cannot list either.
+/// the copy, and brings its watch caches above the floor. Only warns about an object that the origin cannot read either.
 pub(super) async fn every_resource_lists(
-    origin: &ApiServer,
+    origin: &MoveEnd,
     destination: &ApiServer,
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<()> {
@@ -76,7 +36,7 @@ pub(super) async fn every_resource_lists(
                 destination.shard,
                 unserved.join(", ")
             ),
-            Err(error) if error.code == Some(500) && !error.to_string().contains("conversion webhook") => {
+            Err(error) if error.code == Some(500) && !needs_webhook(&error) => {
                 bail!(
                     "{error}. If the origin encrypts that resource, the destination needs the same keys in its \
                  --encryption-provider-config, and the same etcd prefix"
@@ -92,16 +52,16 @@ pub(super) async fn every_resource_lists(
 
 /// Returns the resources that have objects on the origin, and that the destination does not serve.
 async fn list_every_resource(
-    origin: &ApiServer,
+    origin: &MoveEnd,
     destination: &ApiServer,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<String>, ApiError> {
-    let (wanted, served) = tokio::try_join!(origin.stored_resources(), destination.stored_resources())?;
+    let (wanted, served) = tokio::try_join!(origin.api.stored_resources(), destination.stored_resources())?;
     let mut unserved = Vec::new();
     for resource in
         wanted.iter().filter(|wanted| !served.iter().any(|served| name_of(served) == name_of(wanted)))
     {
-        if !origin.peek(resource).await?.is_empty() {
+        if !origin.api.peek(resource).await?.is_empty() {
             unserved.push(name_of(resource));
         }
     }
@@ -109,8 +69,9 @@ async fn list_every_resource(
         return Ok(unserved);
     }
     let list = async |resource| match destination.list_all(resource).await {
-        Err(error) if error.code == Some(500) => match origin.list_all(resource).await {
+        Err(error) if error.code == Some(500) => match origin.api.list_all(resource).await {
             Err(too) if too.code == Some(500) => {
+                each_object_reads(origin, destination, resource, error).await?;
                 Ok(Some(format!("{} can be listed on neither shard: {too}", name_of(resource))))
             }
             _ => Err(error),
@@ -122,4 +83,52 @@ async fn list_every_resource(
     warnings
         .extend(Vec::from_iter(broken.into_iter().flatten().filter(|warning| !warnings.contains(warning))));
     Ok(unserved)
+}
+
+/// For a resource that neither shard can list: fails if the destination cannot read an object that the origin can.
+/// `list_error` is returned if the objects' keys cannot be found.
+async fn each_object_reads(
+    origin: &MoveEnd,
+    destination: &ApiServer,
+    resource: &ApiResource,
+    list_error: ApiError,
+) -> Result<(), ApiError> {
+    let Some(names) = names_of(origin, resource).await.ok().filter(|names| !names.is_empty()) else {
+        return Err(list_error);
+    };
+    // Without its conversion webhook no object can be read, and each attempt may last until a timeout.
+    let most = if needs_webhook(&list_error) { LISTS_AT_ONCE } else { usize::MAX };
+    let read = async |name| match destination.read(resource, name).await {
+        Err(ours) if ours.code == Some(500) => match origin.api.read(resource, name).await {
+            Err(theirs) if theirs.is_not_found() || needs_webhook(&theirs) == needs_webhook(&ours) => Ok(()),
+            _ => Err(ours),
+        },
+        Err(error) if error.is_not_found() => Ok(()),
+        read => read,
+    };
+    stream::iter(names.iter().take(most))
+        .map(Ok)
+        .try_for_each_concurrent(LISTS_AT_ONCE, |name| read(name))
+        .await
+}
+
+/// The names of a resource's objects, each as `namespace/name` if it has a namespace.
+async fn names_of(shard: &MoveEnd, resource: &ApiResource) -> anyhow::Result<Vec<String>> {
+    let mut names = Vec::new();
+    for prefix in keys::prefixes_of(&resource.group, &resource.plural) {
+        let mut scan = shard.storage.scan(&keys::under(&prefix), None);
+        while let Some(stored) = scan.next().await? {
+            names.push(
+                String::from_utf8_lossy(&stored.key[shard.storage.prefix.len() + prefix.len()..]).into(),
+            );
+        }
+        if !names.is_empty() {
+            break;
+        }
+    }
+    Ok(names)
+}
+
+fn needs_webhook(error: &ApiError) -> bool {
+    error.cause.as_deref().is_some_and(|cause| cause.contains("conversion webhook"))
 }

@@ -1,14 +1,15 @@
 //! Makes changes on the destination, under its lock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use quick_cache::unsync::Cache;
 
 use crate::{
     compare::{Change, ChangeKind},
     etcd::{LeaseExpired, Lock, Write},
-    keys,
+    keys::{self, Rules},
     storage::{Storage, WRITES_AT_ONCE},
 };
 
@@ -21,17 +22,56 @@ pub(super) struct Writer<'a> {
     lock: &'a Lock,
     /// The destination's lease for each of the origin's. `None` for a lease that has expired.
     leases: Cache<i64, Option<i64>>,
+    /// The true values of the CustomResourceDefinitions that are being deleted. Until the close the destination gets them
+    /// unmarked, or its own finalizer could delete the objects of a definition that the origin has installed again.
+    withheld: BTreeMap<Bytes, Bytes>,
+    /// The kinds of rules that have been written, and that the destination may not enforce yet.
+    pub(super) changed_rules: BTreeSet<Rules>,
+    /// If set, gets the revision and the whole key of each write.
+    pub(super) log: Option<HashSet<(i64, Bytes)>>,
 }
 
 impl<'a> Writer<'a> {
     pub(super) fn new(origin: &'a Storage, destination: &'a Storage, lock: &'a Lock) -> Self {
-        Self { origin, destination, lock, leases: Cache::new(MAX_LEASES) }
+        Self {
+            origin,
+            destination,
+            lock,
+            leases: Cache::new(MAX_LEASES),
+            withheld: BTreeMap::new(),
+            changed_rules: BTreeSet::new(),
+            log: None,
+        }
     }
 
     /// Returns once etcd has acknowledged all of `changes`. They are sent concurrently, so no key may occur twice.
-    pub(super) async fn apply(&mut self, changes: Vec<Change>) -> anyhow::Result<()> {
+    pub(super) async fn apply(&mut self, mut changes: Vec<Change>) -> anyhow::Result<()> {
+        for Change { key, kind } in &mut changes {
+            self.withheld.remove(key);
+            if let ChangeKind::Put { value, .. } = kind
+                && let Some(unmarked) = keys::definition_before_deletion(key, value)
+            {
+                self.withheld.insert(key.clone(), std::mem::replace(value, unmarked.into()));
+            }
+        }
+        self.apply_as_they_are(changes).await
+    }
+
+    pub(super) fn is_withheld(&self, key: &[u8]) -> bool {
+        self.withheld.contains_key(key)
+    }
+
+    /// Writes the true values of the definitions that are being deleted. Call it in the close.
+    pub(super) async fn release_withheld(&mut self) -> anyhow::Result<()> {
+        let withheld = std::mem::take(&mut self.withheld).into_iter();
+        let changes = withheld.map(|(key, value)| Change { key, kind: ChangeKind::Put { value, lease: 0 } });
+        self.apply_as_they_are(changes.collect()).await
+    }
+
+    async fn apply_as_they_are(&mut self, changes: Vec<Change>) -> anyhow::Result<()> {
         let mut stages = BTreeMap::<_, Vec<_>>::new();
         for change in changes {
+            self.changed_rules.extend(Rules::of(&change.key).filter(|_| !keys::is_own(&change.key)));
             stages.entry(keys::stage(&change.key)).or_default().push(change);
         }
         for changes in stages.into_values() {
@@ -39,10 +79,11 @@ impl<'a> Writer<'a> {
             for change in changes {
                 writes.push(self.write_for(change).await?);
             }
-            stream::iter(writes)
-                .map(Ok)
-                .try_for_each_concurrent(WRITES_AT_ONCE, |write| self.send(write))
-                .await?;
+            let sent = stream::iter(writes).map(|write| self.send(write)).buffer_unordered(WRITES_AT_ONCE);
+            let sent: Vec<_> = sent.try_collect().await?;
+            if let Some(log) = &mut self.log {
+                log.extend(sent);
+            }
         }
         Ok(())
     }
@@ -76,13 +117,16 @@ impl<'a> Writer<'a> {
         Ok(ours)
     }
 
-    async fn send(&self, write: Write) -> anyhow::Result<()> {
-        let (Write::Put { key, .. } | Write::Delete { key } | Write::Touch { key, .. }) = &write;
-        let key = key.clone();
-        match self.lock.write(write).await {
+    /// Returns the write's revision and key.
+    async fn send(&self, write: Write) -> anyhow::Result<(i64, Bytes)> {
+        let key = write.key().clone();
+        let revision = match self.lock.write(write).await {
             // The key has expired on the origin too.
-            Err(error) if error.is::<LeaseExpired>() => self.lock.write(Write::Delete { key }).await,
-            result => result,
-        }
+            Err(error) if error.is::<LeaseExpired>() => {
+                self.lock.write(Write::Delete { key: key.clone() }).await?
+            }
+            result => result?,
+        };
+        Ok((revision, key))
     }
 }

@@ -5,7 +5,7 @@ use http::{HeaderMap, Method, Uri, header::AUTHORIZATION};
 use crate::{RequestInfo, Verb, WorkspacePath, names::InvalidName, query::unescape, token::claimed_cluster};
 
 /// The clusters that a request reaches.
-#[derive(Clone, Debug, PartialEq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
     /// The request names no cluster.
     Unnamed,

@@ -18,6 +18,7 @@ pub mod query;
 mod request_info;
 mod response;
 pub mod scan;
+pub mod seal;
 mod shard_kind;
 pub mod splitter;
 mod status;

@@ -36,7 +36,7 @@ state:
   kubernetes:
     kubeconfig: {secret: shardgate-store}
     namespace: gates
-    outOfTouchTimeout: 15s
+    outOfTouchTimeout: off
 
 service:
   type: LoadBalancer

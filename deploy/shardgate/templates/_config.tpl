@@ -52,7 +52,7 @@ the helpers below, which also add its volume, so the two cannot disagree.
   {{- $shards = append $shards $shard -}}
 {{- end -}}
 
-{{- $kcp := pick $values.kcp "identityHash" "shard" "hold" "wildcards" -}}
+{{- $kcp := pick $values.kcp "identityHash" "shard" "hold" "wildcards" "shardsWithoutGate" -}}
 {{- range $index, $given := $values.kcp.gates -}}
   {{- $gate := pick $given "shard" "url" "serverName" -}}
   {{- with $given.ca -}}

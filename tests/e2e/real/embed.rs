@@ -43,6 +43,7 @@ async fn a_stock_watcher_follows_a_move_and_an_old_version_is_fenced() {
         }
     });
     let mut options = Options::default();
+    options.in_memory = true;
     options.hold = Duration::from_secs(50);
     let (layer, migrations) = MigrationGateLayer::new(options).await.unwrap();
     let service = ServiceBuilder::new()

@@ -34,7 +34,7 @@ async fn shards_clusters_and_settings_change_under_open_streams_and_a_closed_clu
     });
     gate.close("other").await;
     let (mut untouched, feed) = a.open(&client, WATCH, JSON).await;
-    let (rerouted, _feed) = a.open(&client, "/clusters/third/api/v1/pods?watch=1", JSON).await;
+    let (in_use, _feed) = a.open(&client, "/clusters/third/api/v1/pods?watch=1", JSON).await;
     let (by_path, _feed) = a.open(&client, "/clusters/root:late/api/v1/pods?watch=1", JSON).await;
     let port = client.get(PODS).await.ok()["link"]["port"].take();
 
@@ -42,17 +42,18 @@ async fn shards_clusters_and_settings_change_under_open_streams_and_a_closed_clu
     next["clusters"] =
         json!([{"name": "other", "shard": "a", "paths": ["root:late"]}, {"name": "third", "shard": "b"}]);
     next["migration"] = json!({"retryAfter": "7s", "bypassGroups": ["movers"]});
+    assert_contains(
+        &reload(&gate, &next).await.unwrap(),
+        "moves cluster \"third\" from shard \"a\" to \"b\"",
+    );
+    drop(in_use);
+    until("its watch to end", async || gate.metric("shardgate_open_watches").await == 2.0).await;
     assert_eq!(reload(&gate, &next).await, None);
 
     assert_eq!(client.get("/clusters/third/api").await.ok()["shard"], "b");
     assert_eq!(client.get("/clusters/root:late/api").await.headers["retry-after"], "7");
     gate.client.certificate(USERS.client("m", &["movers"])).get("/clusters/other/api").await.ok();
-    rerouted.assert_expires().await;
     by_path.assert_expires().await;
-    assert_eq!(
-        gate.logged("the config has moved a cluster, with no drain and no fence")[0]["cluster"],
-        "third"
-    );
     feed.send("{}\n").await;
     assert_eq!(untouched.event().await, Ok(json!({})));
     // The reload has kept the connection to the shard, and the versions that the fence remembers.
@@ -69,6 +70,7 @@ async fn a_config_that_cannot_be_used_changes_nothing() {
     let (a, b) = (Mock::start("a").await, Mock::start("b").await);
     let mut good = config("kcp", &[&a.url, &b.url]);
     good["clusters"][1]["paths"] = json!(["root:other"]);
+    good["clusters"].as_array_mut().unwrap().push(json!({"name": "idle", "shard": "a"}));
     let gate = Gate::start(&good).await;
     gate.close_for("team", "b").await;
     gate.finish("team").await;
@@ -83,6 +85,7 @@ async fn a_config_that_cannot_be_used_changes_nothing() {
         ("shards: [".into(), "gate.json:"),
         (with("/shards", json!([good["shards"][0]])), "cluster team needs shard b"),
         (with("/clusters/1/paths", json!([])), "could let requests past"),
+        (with("/clusters/2/shard", json!("b")), "without a migration"),
         (with("/shards/1/caFile", json!("absent")), "shards[1].caFile"),
         (with("/listen/address", json!("127.0.0.1:1")), "listen.address: this change needs a restart"),
     ] {

@@ -18,7 +18,7 @@ use super::{
 #[derive(Clone)]
 pub(crate) struct Etcd {
     pub(crate) client: Client,
-    _daemon: Arc<Daemon>,
+    pub(crate) daemon: Arc<Daemon>,
 }
 
 impl Etcd {
@@ -58,7 +58,7 @@ impl Etcd {
             flags.replace("DIR", dir.to_str().unwrap())
         );
         let client = Client::new(url).certificate(USERS.client("etcd-client", &[]));
-        let etcd = Self { _daemon: Daemon::start(&tool("etcd"), &arguments, &dir).into(), client };
+        let etcd = Self { daemon: Daemon::start(&tool("etcd"), &arguments, &dir).into(), client };
         until("etcd to listen", async || etcd.client.connect().await.is_ok()).await;
         etcd
     }
@@ -90,6 +90,16 @@ impl Etcd {
     pub(crate) async fn put(&self, key: &str) -> u64 {
         let put = self.call("put", json!({"key": BASE64_STANDARD.encode(key)})).await;
         put["header"]["revision"].as_str().unwrap().parse().unwrap()
+    }
+
+    pub(crate) async fn set(&self, key: &str, value: &str) {
+        self.call("put", json!({"key": BASE64_STANDARD.encode(key), "value": BASE64_STANDARD.encode(value)}))
+            .await;
+    }
+
+    /// The same etcd, reached at `url`.
+    pub(crate) fn at(&self, url: &str) -> Self {
+        Self { client: self.client.at(url), ..self.clone() }
     }
 
     /// Copies raw values one key at a time, as kcp does. Each gets a new version here.

@@ -34,12 +34,13 @@ pub(crate) fn path_with_tools() -> String {
 
 /// Its users' tokens are `<name>-token`:
 /// `root` is in `system:masters`; `alice`, `bob` and `client0` to `client9` are in `devs`, who may do anything to ConfigMaps;
-/// `migrator` is in the bypass group, which may too; `actor` may impersonate; `auditee` is audited.
+/// `migrator` is in the bypass group, which may too; `actor` may impersonate; `auditee` is audited;
+/// `mover` has a role only after `grant_to_mover`.
 pub(crate) struct ApiServer {
     pub(crate) url: String,
     pub(crate) root: Client,
     dir: PathBuf,
-    _daemon: Daemon,
+    pub(crate) daemon: Daemon,
     pub(crate) etcd: Etcd,
 }
 
@@ -61,7 +62,7 @@ impl ApiServer {
         let dir = TempDir::new().unwrap().keep();
         pki::write_all(&dir);
         let users = [("root", "system:masters"), ("alice", "devs"), ("bob", "devs"), ("migrator", BYPASS)];
-        let users = users.into_iter().chain([("actor", "actors"), ("auditee", "none")]);
+        let users = users.into_iter().chain([("actor", "actors"), ("auditee", "none"), ("mover", "movers")]);
         let clients: Vec<_> = (0..10).map(|number| format!("client{number}")).collect();
         let users = users.chain(clients.iter().map(|name| (name.as_str(), "devs")));
         let tokens: String =
@@ -94,7 +95,7 @@ impl ApiServer {
         let api_server = Daemon::start(&tool("kube-apiserver"), &arguments, &dir);
         let url = format!("https://127.0.0.1:{}", by_name["--secure-port"]);
         let root = Client::new(&url).token("root-token");
-        let server = Self { url, root, dir, _daemon: api_server, etcd };
+        let server = Self { url, root, dir, daemon: api_server, etcd };
         until("kube-apiserver to be ready", async || {
             let log = std::fs::read_to_string(server.dir.join("log")).unwrap_or_default();
             assert!(!log.contains("command failed") && !log.starts_with("Error"), "{log}");
@@ -102,6 +103,21 @@ impl ApiServer {
         })
         .await;
         server
+    }
+
+    /// A server that encrypts Secrets with a key made of the letter `key`.
+    pub(crate) async fn start_encrypting(key: char) -> Self {
+        Self::start_encrypting_on(Etcd::start().await, key).await
+    }
+
+    pub(crate) async fn start_encrypting_on(etcd: Etcd, key: char) -> Self {
+        let provider =
+            json!({"aesgcm": {"keys": [{"name": "k", "secret": key.to_string().repeat(42) + "A="}]}});
+        let resources = json!([{"resources": ["secrets"], "providers": [provider]}]);
+        let config = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": resources});
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, config.to_string()).unwrap();
+        Self::start_with(etcd, &format!("--encryption-provider-config={}", file.path().display())).await
     }
 
     /// Another API server on the same etcd.
@@ -114,7 +130,7 @@ impl ApiServer {
     }
 
     pub(crate) fn signal(&self, name: &str) {
-        signal(std::fs::read_to_string(self.dir.join("pid")).unwrap().trim().parse().unwrap(), name);
+        signal(self.daemon.pid(), name);
     }
 
     /// Stops the API server, and leaves its etcd running.
@@ -130,6 +146,19 @@ impl ApiServer {
         let actor = Client::new(&self.url).token("actor-token");
         let acting = actor.header("impersonate-user", "x").header("impersonate-group", "devs");
         until("RBAC to take effect", async || acting.get("/api/v1/configmaps").await.code == 200).await;
+    }
+
+    /// Binds the role that the manual asks for. Returns its user.
+    pub(crate) async fn grant_to_mover(&self) -> Client {
+        self.grant(
+            "mover",
+            json!({"apiGroups": ["*"], "resources": ["*"], "verbs": ["get", "list"]}),
+            &["movers"],
+        )
+        .await;
+        let mover = Client::new(&self.url).token("mover-token");
+        until("RBAC to take effect", async || mover.get("/api/v1/namespaces").await.code == 200).await;
+        mover
     }
 
     pub(crate) async fn grant(&self, name: &str, rule: Value, groups: &[&str]) {

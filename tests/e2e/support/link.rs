@@ -1,6 +1,7 @@
 //! A TCP relay that a test can cut.
 
 use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     sync::watch,
 };
@@ -52,5 +53,58 @@ async fn relay(mut near: TcpStream, far: String, mut state: watch::Receiver<Line
             changed = state.changed() => changed.map_err(std::io::Error::other)?,
             copied = &mut copy, if line == Line::Open => return copied.map(drop),
         }
+    }
+}
+
+/// A relay for plain HTTP that stops at a request which contains `part`, and keeps that connection silent from then on.
+pub(crate) struct Trap {
+    pub(crate) url: String,
+    is_sprung: watch::Receiver<bool>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Trap {
+    /// With `delivers`, the server gets that request, and only its answer is lost.
+    pub(crate) async fn set(url: &str, part: &'static str, delivers: bool) -> Self {
+        let far = url.trim_start_matches("http://").to_owned();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let (spring, is_sprung) = watch::channel(false);
+        let relay = async move |mut near: TcpStream| -> std::io::Result<()> {
+            let mut far = TcpStream::connect(&far).await?;
+            let (mut request, mut answer) = ([0; 4096], [0; 4096]);
+            loop {
+                tokio::select! {
+                    read = near.read(&mut request) => {
+                        let request = &request[..read?];
+                        let is_caught = String::from_utf8_lossy(request).contains(part);
+                        if delivers || !is_caught {
+                            far.write_all(request).await?;
+                        }
+                        if is_caught {
+                            spring.send_replace(true);
+                            return near.read(&mut answer).await.map(drop);
+                        } else if request.is_empty() {
+                            return Ok(());
+                        }
+                    }
+                    read = far.read(&mut answer) => match read? {
+                        0 => return Ok(()),
+                        count => near.write_all(&answer[..count]).await?,
+                    },
+                }
+            }
+        };
+        let task = tokio::spawn(async move {
+            while let Ok((near, _)) = listener.accept().await {
+                let relay = relay.clone();
+                tokio::spawn(async move { relay(near).await });
+            }
+        });
+        Self { url, is_sprung, _task: AbortOnDropHandle::new(task) }
+    }
+
+    pub(crate) async fn sprung(&mut self) {
+        super::soon("the request", self.is_sprung.wait_for(|is_sprung| *is_sprung)).await.unwrap();
     }
 }

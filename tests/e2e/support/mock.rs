@@ -1,7 +1,7 @@
 //! A shard that does what a test tells it to.
 //!
 //! It echoes each request as JSON. A request with the header `Manual`, or under `/manual`, is handed to the test instead.
-//! It answers a read of a LogicalCluster, and an impersonator's identity review, as kcp would.
+//! It answers a read of a LogicalCluster, and an impersonator's identity review, as kcp would, and has no seal.
 
 use std::{
     collections::HashMap,
@@ -230,6 +230,9 @@ impl Shared {
             let (reply, replied) = oneshot::channel();
             let _ = self.calls.send(Call { request, reply }).await;
             return Ok(replied.await.unwrap_or_default());
+        }
+        if request.uri().path().ends_with("/shardgate-seal") {
+            return Ok(Response::builder().status(403).body(Body::empty()).unwrap());
         }
         if let Some(response) = self.as_kcp(&request) {
             return Ok(response);

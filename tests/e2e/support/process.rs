@@ -2,6 +2,7 @@
 
 use std::{
     fs::File,
+    io::Write,
     net::TcpListener,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -89,21 +90,36 @@ pub(crate) fn signal(pid: u32, name: &str) {
 
 /// A server that several tests share. Statics are never dropped, so a shell kills it and removes its
 /// folder when a pipe from this process closes. The folder's file `pid` has the server's id.
-pub(crate) struct Daemon(Child);
+pub(crate) struct Daemon {
+    shell: Child,
+    dir: PathBuf,
+}
 
 impl Daemon {
     pub(crate) fn start(program: &Path, arguments: &str, dir: &Path) -> Self {
-        let script = r#"dir=$1; shift; "$@" >"$dir/log" 2>&1 & echo $! >"$dir/pid"; read -r _; kill -9 $!; wait; rm -rf "$dir""#;
+        let script = r#"dir=$1; shift; again=1
+            while [ -n "$again" ]; do "$@" >"$dir/log" 2>&1 & echo $! >"$dir/pid"; read -r again; kill -9 $!; wait; done
+            rm -rf "$dir""#;
         let mut shell = Command::new("sh");
         shell.args(["-c", script, "sh"]).arg(dir).arg(program).args(arguments.split_whitespace());
-        Self(shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+        let shell = shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        Self { shell, dir: dir.into() }
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        std::fs::read_to_string(self.dir.join("pid")).unwrap().trim().parse().unwrap()
+    }
+
+    /// Kills the server, and starts it again on the same folder.
+    pub(crate) fn restart(&self) {
+        writeln!(self.shell.stdin.as_ref().unwrap(), "again").unwrap();
     }
 }
 
 impl Drop for Daemon {
     fn drop(&mut self) {
         // `wait` first closes the shell's standard input, which makes the shell kill the server.
-        self.0.wait().unwrap();
+        self.shell.wait().unwrap();
     }
 }
 

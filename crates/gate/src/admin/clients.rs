@@ -58,5 +58,11 @@ pub(super) async fn on_all_replicas(admin: &Admin, cluster: ClusterName) -> Clie
         (omitted > 0)
             .then(|| format!("the cluster has too many clients to list, so up to {omitted} are left out")),
     );
-    ClientList { cluster, items: summarize(&seen, admin.setup().settings.watch_expiry), warnings }
+    ClientList {
+        cluster,
+        items: summarize(&seen, admin.setup().settings.watch_expiry),
+        leases: seen.iter().flat_map(|seen| seen.leases.clone()).collect(),
+        has_pods: seen.iter().any(|seen| seen.has_pods),
+        warnings,
+    }
 }

@@ -4,24 +4,36 @@ use wire::{ShardKind, ShardName};
 
 use crate::{
     migration::{ActiveState, state::Migration},
-    upstream::Shard,
+    upstream::{SealAnswer, Shard},
 };
 
-/// Warns if the destination is unhealthy, or if its resourceVersion is known to be behind the origin's.
+/// Warns if the destination is unhealthy or sealed, or if its resourceVersion is known to be behind the origin's.
 pub(super) async fn warnings(active: &ActiveState, migration: &Migration) -> Vec<String> {
     let shard = |name: &ShardName| active.setup.shards.iter().find(|shard| shard.name == *name);
     let destination = migration.destination.as_ref().filter(|name| **name != migration.origin);
     let (Some(origin), Some(destination)) = (shard(&migration.origin), destination.and_then(shard)) else {
         return Vec::new();
     };
-    let (health, behind) =
-        tokio::join!(destination.probe(), compare_counters(origin, destination, migration));
+    // The mover has no time to spare, and has made these checks.
+    if migration.owner.is_a_movers() {
+        return Vec::new();
+    }
+    let (health, behind, seal) = tokio::join!(
+        destination.probe(),
+        compare_counters(origin, destination, migration),
+        destination.seal_now()
+    );
+    let sealed = match seal {
+        SealAnswer::Sealed(seal) => {
+            Some(format!("the destination, shard \"{}\", {seal}. No gate serves it", destination.name))
+        }
+        _ => None,
+    };
     let unhealthy =
         health.err().map(|problem| format!("the destination, shard \"{}\", {problem}", destination.name));
-    unhealthy.into_iter().chain(behind).collect()
+    unhealthy.into_iter().chain(behind).chain(sealed).collect()
 }
 
-/// The gate has no credential of its own, so it can compare resourceVersions only if both shards allow anonymous lists.
 async fn compare_counters(origin: &Shard, destination: &Shard, migration: &Migration) -> Option<String> {
     // A finish with a floor vouches for the destination's version, and the origin's keeps rising afterwards.
     if destination.kind != ShardKind::Kubernetes
@@ -29,8 +41,8 @@ async fn compare_counters(origin: &Shard, destination: &Shard, migration: &Migra
     {
         return None;
     }
-    let theirs = destination.counter().await?;
-    let ours = origin.counter().await?;
+    let theirs = destination.revision().await?;
+    let ours = origin.revision().await?;
     (theirs < ours).then(|| {
         format!(
             "the destination, shard \"{}\", is at resourceVersion {theirs}, behind the origin's {ours}. Controllers that \

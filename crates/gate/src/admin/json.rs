@@ -35,6 +35,9 @@ pub(super) struct FinishParameters {
     pub(super) floor: Option<String>,
     /// API groups to which the floor does not apply, separated by commas.
     pub(super) exempt_groups: Option<String>,
+    /// `true` raises the fence beside the floor, for a floor that is only an estimate.
+    #[param(value_type = Option<bool>)]
+    pub(super) keep_fence: Option<String>,
 }
 
 /// A fault as it was added, and what it has done.

@@ -139,8 +139,9 @@ pub(super) async fn finish(
     query: Result<Query<FinishParameters>, QueryRejection>,
     body: Body,
 ) -> Result<Response, Status> {
-    let FinishParameters { owner, force, floor, exempt_groups } = read_query(query, body).await?;
+    let FinishParameters { owner, force, floor, exempt_groups, keep_fence } = read_query(query, body).await?;
     let force = read_flag("force", force).map_err(bad_request)?;
+    let keeps_fence = read_flag("keepFence", keep_fence).map_err(bad_request)?;
     let floor = read_floor(floor, exempt_groups).map_err(bad_request)?;
     admin.coordinator.refresh().await.map_err(|cause| ChangeError::Unavailable(format!("{cause:#}")))?;
     let before = admin.coordinator.snapshot();
@@ -148,7 +149,7 @@ pub(super) async fn finish(
     if let Some(closed) = earlier {
         barrier::reads_stopped(&admin.coordinator, closed, before.setup.settings.drain_timeout).await?;
     }
-    let ended = target.execute(&admin, owner, Action::Finish { force, floor }).await?;
+    let ended = target.execute(&admin, owner, Action::Finish { force, floor, keeps_fence }).await?;
     let reopened = barrier::reopened(&admin.coordinator, &ended, admin.setup().settings.drain_timeout);
     let (reopened, mut warnings, unsaved) =
         tokio::join!(reopened, destination::warnings(&before, &ended), save_history(&admin, earlier));

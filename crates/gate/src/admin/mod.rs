@@ -12,12 +12,14 @@ pub mod json;
 mod migrations;
 mod operations;
 mod page;
+mod places;
 mod replicas;
 mod report;
 mod unknown_writes;
 
 use std::{
     collections::BTreeMap,
+    net::SocketAddr,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -71,6 +73,8 @@ pub(crate) struct Admin {
     /// The connection limiter of the client listener.
     pub(crate) limiter: Arc<ConnectionLimiter>,
     pub(crate) limits_reached: Arc<LimitCounters>,
+    /// The address of the client listener.
+    pub(crate) listen: SocketAddr,
     pub(crate) workers: Workers,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) stopping: CancellationToken,

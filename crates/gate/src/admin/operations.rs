@@ -1,5 +1,7 @@
 //! Status, probes, metrics and the OpenAPI document.
 
+use std::sync::Arc;
+
 use api::{EndpointStatus, FollowerStatus, GateStatus, Phase, ShardStatus, StoreStatus, TaskStatus};
 use axum::{
     Json,
@@ -8,13 +10,13 @@ use axum::{
     response::IntoResponse,
 };
 use futures_util::future::join_all;
-use wire::{ClusterName, ShardKind, Status};
+use wire::{ClusterName, ShardKind, Status, seal::Seal};
 
-use super::{Admin, AdminState, replicas};
+use super::{Admin, AdminState, places, replicas};
 use crate::{
     layers::observe::{Gauges, ReplicaGauges},
     migration::BarrierCondition,
-    upstream::EndpointReport,
+    upstream::{EndpointReport, SealAnswer},
 };
 
 /// Probe every shard, and say what is closed.
@@ -26,8 +28,18 @@ pub(super) async fn status(State(admin): AdminState) -> Json<GateStatus> {
     let setup = admin.setup();
     let all = setup.shards.iter().chain(setup.kcp.iter().flat_map(|kcp| kcp.gates.iter()));
     let probes = join_all(all.clone().map(|shard| shard.probe_each()));
-    let (probes, replicas, _) = tokio::join!(probes, replicas::describe_all(&admin), admin.catch_up());
-    let snapshot = admin.coordinator.snapshot();
+    let places = async {
+        let seals = join_all(setup.shards.iter().map(|shard| shard.seal_now()));
+        let (seals, _) = tokio::join!(seals, admin.catch_up());
+        let snapshot = admin.coordinator.snapshot();
+        // After a reload meanwhile, `seals` would not line up with the shards.
+        let is_same_config = Arc::ptr_eq(&snapshot.setup, &setup);
+        let routes = if is_same_config { places::problems(&snapshot, &seals).await } else { Vec::new() };
+        (snapshot, seals, routes)
+    };
+    let (probes, replicas, (snapshot, seals, routes)) =
+        tokio::join!(probes, replicas::describe_all(&admin), places);
+    let mut seals = seals.into_iter();
     let open = admin.coordinator.traffic.live_totals();
     let mut shards = all.zip(probes).map(|(shard, endpoints)| {
         let id = snapshot.topology.shard_id(&shard.name).filter(|_| shard.kind == ShardKind::Kubernetes);
@@ -40,6 +52,10 @@ pub(super) async fn status(State(admin): AdminState) -> Json<GateStatus> {
             url: shard.origins[0].to_string(),
             healthy,
             problem: endpoints.iter().find_map(|endpoint| endpoint.problem.clone()).filter(|_| !healthy),
+            seal: match seals.next() {
+                Some(SealAnswer::Sealed(seal)) => Some(Seal::clone(&seal)),
+                _ => None,
+            },
             connections: endpoints.iter().map(|endpoint| endpoint.connections).sum(),
             clusters: clusters.cloned().collect(),
             endpoints: endpoints.into_iter().map(describe_endpoint).collect(),
@@ -48,6 +64,8 @@ pub(super) async fn status(State(admin): AdminState) -> Json<GateStatus> {
     let closed = snapshot.state.closed();
     Json(GateStatus {
         version: env!("CARGO_PKG_VERSION").into(),
+        listen: admin.listen,
+        routes,
         shards: shards.by_ref().take(setup.shards.len()).collect(),
         gates: shards.collect(),
         fenced_clusters: fenced_clusters(&admin),
@@ -88,13 +106,15 @@ pub(super) async fn livez() -> &'static str {
 /// Shard health does not count: a gate that left its Service over one bad shard would cut off the healthy shards too.
 #[utoipa::path(get, path = "/readyz", responses(
     (status = 200, description = "It does", body = String),
-    (status = 503, description = "It is shutting down", body = Status),
+    (status = 503, description = "It is shutting down, or is a replica that is out of touch with its store", body = Status),
 ))]
 pub(super) async fn readyz(State(admin): AdminState) -> Result<&'static str, Status> {
-    match admin.stopping.is_cancelled() {
-        true => Err(Status::new(StatusCode::SERVICE_UNAVAILABLE, "the gate is shutting down")),
-        false => Ok("ok"),
-    }
+    let problem = match (admin.stopping.is_cancelled(), admin.coordinator.contact_period()) {
+        (true, _) => "the gate is shutting down",
+        (false, None) => "this replica is out of touch with its store",
+        (false, Some(_)) => return Ok("ok"),
+    };
+    Err(Status::new(StatusCode::SERVICE_UNAVAILABLE, problem))
 }
 
 /// The same as `/livez`.
@@ -184,6 +204,7 @@ fn store(admin: &Admin) -> Option<StoreStatus> {
     });
     Some(StoreStatus {
         replica: replica.name().into(),
+        object: replica.state_object(),
         revision: admin.coordinator.revision(),
         behind_seconds: seconds(replica.tasks[0].1.behind()),
         tasks: tasks.collect(),

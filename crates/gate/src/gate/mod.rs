@@ -29,6 +29,7 @@ use crate::{
     },
     migration::{
         Admission, Coordinator, KcpSetup, Lookup, Setup,
+        sealed::end_streams_on_sealed_shards,
         state::Migration,
         store::{Folder, OpenedStore},
     },
@@ -164,6 +165,8 @@ impl Gate {
         tokio::spawn(
             admin_shutdown.requested.clone().run_until_cancelled_owned(history.clone().keep_saved()),
         );
+        let sealed = end_streams_on_sealed_shards(coordinator.clone());
+        tokio::spawn(admin_shutdown.requested.clone().run_until_cancelled_owned(sealed));
         let credentials = Credentials {
             token,
             read_token: config.read_token.into(),
@@ -217,6 +220,7 @@ impl Gate {
                 .unwrap_or_default(),
             limiter: clients.clone(),
             limits_reached,
+            listen: listener.address,
             workers: listener.workers.clone(),
             stopping: gate.shutdown.unready.clone(),
         };

@@ -16,7 +16,7 @@ use transport::{
 };
 use wire::{ClusterName, RequestInfo, ShardName, Status, Verb, duration, status_response};
 
-use super::Follower;
+use super::{Follower, shards::GateFinder};
 use crate::{
     migration::{
         ActiveState, Coordinator, KcpSetup, Requester,
@@ -137,7 +137,8 @@ impl DumpBarrier {
             );
             return Err(Status::new(StatusCode::CONFLICT, message).into());
         }
-        until_destination_has_closed(setup, kcp, cluster, caller, deadline).await.map_err(not_yet)?;
+        let gates = (setup, &*active.setup.shards[0], &follower.gates);
+        until_destination_has_closed(gates, kcp, cluster, caller, deadline).await.map_err(not_yet)?;
         follower.departures.note_dump(kcp, &setup.shard);
         Ok(())
     }
@@ -199,31 +200,41 @@ fn is_ready(
         (MoveSide::Destination, uids) => destination == Some(own) && uids.is_none_or(is_claimed_by),
         (MoveSide::Origin, Some([])) => record.is_none_or(|record| record.phase != Phase::Draining),
         (MoveSide::Origin, Some(uids)) => is_claimed_by(uids),
-        // An operator's migration is enough, unless it has a deadline, or a destination's gate may have to be asked.
-        (MoveSide::Origin, None) if claimed.is_none() => {
-            gates.is_empty() && drained.is_some_and(|record| record.deadline.is_none())
-        }
         // A follower that lags may still keep the cluster closed for an earlier object: one that brought the cluster here,
         // or that named a shard which does not exist.
-        (MoveSide::Origin, None) => {
-            destination.is_some_and(|to| to != own && (gates.is_empty() || gates.contains(&to)))
-        }
+        (MoveSide::Origin, None) => destination.is_some_and(|to| to != own && gates.contains(&to)),
     }
 }
 
 /// Needed because kcp's front-proxy switches to the destination during the copy, which would overwrite writes there.
 async fn until_destination_has_closed(
-    setup: &KcpSetup,
+    (setup, own, finder): (&KcpSetup, &Shard, &GateFinder),
     kcp: &Following,
     cluster: &ClusterName,
     caller: (&Requester, &HeaderMap),
     deadline: Instant,
 ) -> Result<(), String> {
-    let Some(destination) = &kcp.destination else { return Ok(()) };
-    let Some(gate) = setup.gate_of(destination).map(|id| &setup.gates[id.0]) else { return Ok(()) };
+    let has_other_gate =
+        |shard: &&ShardName| **shard != setup.shard && !setup.shards_without_gate.contains(shard);
+    let Some(destination) = kcp.destination.as_ref().filter(has_other_gate) else { return Ok(()) };
+    let ask_once = async || {
+        if let Some(id) = setup.gate_of(destination) {
+            return ask(&setup.gates[id.0], cluster, caller).await;
+        }
+        let answer = match finder.find(destination, own).await {
+            Ok(gate) => ask(&gate, cluster, caller)
+                .await
+                .map_err(|problem| format!("at {} {problem}", gate.origins[0])),
+            Err(error) => Err(format!("cannot be found: {error:#}")),
+        };
+        answer.map_err(|problem| {
+            finder.forget();
+            format!("{problem}. Name it under kcp.gates or, if that shard has no gate, the shard under kcp.shardsWithoutGate")
+        })
+    };
     let mut problem = "has not closed it".to_owned();
     let asking = async {
-        while let Err(latest) = ask(gate, cluster, caller).await {
+        while let Err(latest) = ask_once().await {
             problem = latest;
             sleep(QUESTION_INTERVAL).await;
         }
@@ -287,7 +298,9 @@ mod tests {
             (Origin, "Migrating a", None, false, false),
             (Origin, "Migrating a", Some("y"), false, false),
             (Origin, "Draining ", Some(""), false, false),
-            (Origin, "Migrating ", None, false, true),
+            (Origin, "Migrating ", None, false, false),
+            (Origin, "Migrating ", Some(""), false, true),
+            (Origin, "Migrating b", None, false, false),
             (Origin, "Migrating ", None, true, false),
             (Origin, "Migrating deadline", None, false, false),
             (Origin, "Migrating deadline", Some("x"), false, false),

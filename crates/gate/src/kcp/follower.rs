@@ -29,7 +29,7 @@ use transport::{
 };
 use wire::ClusterName;
 
-use super::{departures::Departures, object, relists, view::View};
+use super::{departures::Departures, object, relists, shards::GateFinder, view::View};
 use crate::{
     feed::{Event, Feed, FeedItem, Health, MAX_OBJECTS, MAX_PENDING_ITEMS},
     migration::{
@@ -51,6 +51,7 @@ pub(crate) struct Follower {
     pub(crate) departures: Arc<Departures>,
     /// The view and the state reflect every change that kcp's server had before this moment.
     pub(super) current_as_of: watch::Sender<Option<Instant>>,
+    pub(super) gates: GateFinder,
     list_again: Arc<Notify>,
     view: Arc<Mutex<View>>,
     reads_one_shard: bool,
@@ -67,6 +68,7 @@ impl Follower {
         let reads_cache = settings.server.contains("/services/cache/");
         let advice = object::why_not_found(&settings.server, has_hash);
         let resource = object::resource(settings.identity_hash.as_deref());
+        let gates = GateFinder::new(settings.kubeconfig.clone(), &settings.server);
         let api = Api::all_with(kube_client::client(Remote::new(Some(settings.kubeconfig))), &resource);
         let view = Arc::<Mutex<View>>::default();
         let list_again = Arc::<Notify>::default();
@@ -110,6 +112,7 @@ impl Follower {
             health,
             departures,
             current_as_of,
+            gates,
             list_again,
             view,
             reads_one_shard: has_hash && !reads_cache,

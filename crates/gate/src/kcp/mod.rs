@@ -9,6 +9,7 @@ mod dump;
 mod follower;
 mod object;
 mod relists;
+mod shards;
 mod view;
 
 pub(crate) use dump::{DumpBarrier, MoveSide};

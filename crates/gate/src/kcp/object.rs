@@ -53,6 +53,7 @@ pub(super) fn read(object: &DynamicObject) -> Option<(ClusterName, Observed)> {
         "Failed" if conditions().any(|c| c["type"] == "Aborted" && c["status"] == "True") => {
             KcpProgress::Aborted(ended)
         }
+        "Cancelled" => KcpProgress::Aborted(ended),
         "Failed" => KcpProgress::Failed,
         "Completed" => KcpProgress::Completed(ended),
         _ => KcpProgress::UnderWay,

@@ -1,4 +1,5 @@
-//! Judges one request against one snapshot: whether its cluster is closed, and then the hold, the floor and the fence.
+//! Judges one request against one snapshot: whether its cluster is closed, and then the hold, the floor, the fence and
+//! the seal.
 
 use std::{
     sync::Arc,
@@ -15,19 +16,19 @@ use wire::{
 };
 
 use super::{
-    ActiveState, AdmittedWrite, Coordinator, KcpSetup, Lookup, Requester, Setup,
+    Acknowledgement, ActiveState, AdmittedWrite, Coordinator, KcpSetup, Lookup, Requester, Setup,
     closed::{self, ClosedAnswer},
     fence::{self, RequestFence},
     floor,
     gaps::CoverageGaps,
-    pace,
+    pace, sealed,
     state::{Location, Migration},
     traffic::{RequestKind, Ticket},
     wildcards,
 };
 use crate::{
     respond::{Decision, in_stream_response},
-    upstream::Shards,
+    upstream::{Asker, CredentialHeaders, Shards},
 };
 
 /// Decides whether each request is forwarded, held or answered by the gate itself.
@@ -51,13 +52,15 @@ pub(crate) struct Admitted {
     pub(crate) route: Route,
     /// Keeps a write counted for a drain until the shard answers.
     pub(crate) write: Option<AdmittedWrite>,
+    /// Set for every write, also one that bypasses the gate.
+    pub(crate) acknowledgement: Option<Acknowledgement>,
     /// Keeps a stream registered until the response or tunnel ends. A write that asks for an upgrade has both tickets.
     pub(crate) stream: Option<Arc<Ticket>>,
     /// Set if the cluster is fenced. It remembers the resourceVersions in the response.
     pub(crate) request_fence: Option<RequestFence>,
     /// Set soon after a reopening, when a read must not be served from a watch cache that lags.
     pub(crate) needs_consistent_read: bool,
-    /// How long to hold the request if kcp refuses it because its cluster is moving.
+    /// How long to hold the request if kcp or a seal refuses it because its cluster is moving.
     pub(crate) hold_if_refused: Option<Duration>,
     /// Whether the request is a relist soon after a reopening, which must wait for its turn in `pace`.
     pub(crate) is_paced: bool,
@@ -70,6 +73,7 @@ impl Admitted {
         Self {
             route,
             write: None,
+            acknowledgement: None,
             stream: None,
             request_fence: None,
             needs_consistent_read: false,
@@ -128,17 +132,25 @@ impl Admission {
                 }
                 self.gaps.note(scope, info);
             }
+            let Some(period) = self.coordinator.contact_period() else {
+                return refuse_out_of_touch(active.setup.settings.retry_after);
+            };
             let case = AdmissionRequest { active, ..*request };
-            let outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
+            let mut outcome = match location.migration.filter(|migration| migration.phase.is_closed()) {
                 Some(closed)
                     if !Box::pin(active.setup.bypass.allows(requester, headers, location.shard)).await =>
                 {
                     self.admit_while_draining(&case, &location, closed)
                         .unwrap_or_else(|| self.hold_or_refuse(&case, closed))
                 }
-                Some(_) => self.admit_unless_fenced(&case, location, Decision::Bypassed).await,
-                None => self.admit_unless_fenced(&case, location, Decision::Forwarded).await,
+                Some(_) => self.admit_unless_fenced(&case, &location, Decision::Bypassed, period).await,
+                None => self.admit_unless_fenced(&case, &location, Decision::Forwarded, period).await,
             };
+            if matches!(outcome, AdmissionOutcome::Admitted(_))
+                && let Some((decision, response)) = sealed::refusal(active, &location, headers).await
+            {
+                outcome = AdmissionOutcome::Answer(decision, response);
+            }
             // A fenced request is not judged again: the fence has waited for its version, and no later state accepts it.
             let is_fenced = matches!(outcome, AdmissionOutcome::Answer(Decision::Fenced, _));
             // A change publishes its snapshot and then looks for tickets; a request takes its ticket and then
@@ -170,9 +182,7 @@ impl Admission {
             && !info.is_long_running()
             && !headers::is_upgrade(case.headers)
             // Once kcp has begun, kcp itself refuses reads, and ends the migration without waiting for any replica.
-            && closed.kcp.as_ref().is_none_or(|kcp| kcp.claims.is_empty())
-            // A finish does not wait for a replica that has lost contact with the store, so that one passes no reads.
-            && self.coordinator.contact_period().is_some();
+            && closed.kcp.as_ref().is_none_or(|kcp| kcp.claims.is_empty());
         passes.then(|| {
             let Location { shard, cluster, .. } = location;
             let route = Route {
@@ -204,11 +214,13 @@ impl Admission {
     }
 
     /// Admits a request to an open or bypassed cluster, unless the floor or the fence refuses its version.
+    /// `period` is the current [`Coordinator::contact_period`].
     async fn admit_unless_fenced(
         &self,
         case: &AdmissionRequest<'_>,
-        location: Location<'_>,
+        location: &Location<'_>,
         decision: Decision,
+        period: u64,
     ) -> AdmissionOutcome {
         let info = case.info;
         let request = case.headers;
@@ -216,7 +228,7 @@ impl Admission {
         if let Some((kcp, record)) = kcp.as_ref().zip(location.migration)
             && let Some(gate) = kcp.next_gate(record, Timestamp::now())
         {
-            return self.send_on(case, location.cluster, kcp, gate);
+            return self.send_on(case, location.cluster.clone(), kcp, gate);
         }
         let fenced = location
             .migration
@@ -224,6 +236,12 @@ impl Admission {
         let floor = location.migration.and_then(|migration| migration.floor.as_ref());
         let floor = floor.filter(|floor| floor.covers(info));
         if floor.is_some_and(|floor| floor.expires(info)) {
+            if let (Some(shard), Requester::ByHeaders(auth)) = (shards.get(location.shard.0), case.requester)
+                && let Some(list) = floor::shortest_list(info)
+            {
+                let asker = || Asker { auth: *auth, headers: CredentialHeaders::of(request).into_headers() };
+                shard.sample_revision(list, asker);
+            }
             return expire(case, &floor::expired());
         }
         // With several API servers, one's watch cache may still lack part of the copy when another's has all of it.
@@ -234,7 +252,10 @@ impl Admission {
             fenced.is_some() && info.verb.is_read() && !info.is_proxied() && may_lag();
         let reopening = match wildcards::is_relisted(case.scope, info) {
             true => case.active.wildcard_fence(Timestamp::now()),
-            false => fenced.filter(|migration| migration.floor.is_none()).map(|migration| migration.revision),
+            false => location
+                .migration
+                .filter(|migration| migration.checks_each_version(settings, Timestamp::now()))
+                .map(|migration| migration.revision),
         };
         let request_fence = reopening.and_then(|reopening| {
             fence.request_fence(reopening, info, || case.requester.fingerprint(request))
@@ -247,18 +268,11 @@ impl Admission {
         {
             return expire(case, &fence::expired());
         }
+        let is_write = !case.method.is_safe() && !info.is_long_running() && !info.is_review();
+        let acknowledgement = is_write.then(|| Acknowledgement::new(&self.coordinator, case, period));
         // A drain does not wait for writes that bypass the gate.
-        let is_write = !case.method.is_safe()
-            && !info.is_long_running()
-            && !info.is_review()
-            && decision != Decision::Bypassed;
-        let write = match is_write.then(|| self.coordinator.contact_period()) {
-            None => None,
-            Some(Some(period)) => {
-                Some(AdmittedWrite::new(self.register(case, RequestKind::Write), &self.coordinator, period))
-            }
-            Some(None) => return refuse_out_of_touch(settings.retry_after),
-        };
+        let write = (is_write && decision != Decision::Bypassed)
+            .then(|| AdmittedWrite::new(self.register(case, RequestKind::Write), &self.coordinator));
         let reopened_at = match wildcards::is_relisted(case.scope, info) {
             true => case.active.wildcards_relisted,
             false => location.migration.and_then(|migration| migration.ended_at),
@@ -269,15 +283,22 @@ impl Admission {
         // A Pod behind a proxy URL may be slow to answer, and so may a bypassing request such as kcp's dump.
         let skips_answer_timeout =
             decision == Decision::Bypassed || (info.is_long_running() && info.verb != Verb::Watch);
-        let Location { shard, cluster, .. } = location;
+        let Location { shard, cluster, migration } = location;
+        let seal_hold = || sealed::hold_after_abort(migration.filter(|_| is_write)?, Timestamp::now());
         // A response from a Pod or to an upgrade does not prove that the request was not processed, so it is not retried.
-        let hold_if_refused = kcp.as_ref().map(|kcp| kcp.hold).filter(|hold| {
+        let hold_if_refused = kcp.as_ref().map(|kcp| kcp.hold).or_else(seal_hold).filter(|hold| {
             !hold.is_zero() && cluster.is_some() && !info.is_proxied() && !headers::is_upgrade(request)
         });
-        let route =
-            Route { shards: shards.clone(), shard, cluster, skips_answer_timeout, sent_on_from: None };
+        let route = Route {
+            shards: shards.clone(),
+            shard: *shard,
+            cluster: cluster.clone(),
+            skips_answer_timeout,
+            sent_on_from: None,
+        };
         AdmissionOutcome::Admitted(Box::new(Admitted {
             write,
+            acknowledgement,
             stream: self.register_stream(case),
             request_fence,
             needs_consistent_read,
@@ -355,8 +376,7 @@ fn expire(case: &AdmissionRequest<'_>, status: &Status) -> AdmissionOutcome {
 }
 
 fn refuse_out_of_touch(retry_after: Duration) -> AdmissionOutcome {
-    let message =
-        "this replica of the gate is out of touch with its store, so it takes no writes; try again shortly";
+    let message = "this replica of the gate is out of touch with its store, so it cannot know where the cluster is; try again shortly";
     let status = Status::new(StatusCode::SERVICE_UNAVAILABLE, message).retry_after(retry_after);
     AdmissionOutcome::Answer(Decision::Refused, status_response(&status))
 }

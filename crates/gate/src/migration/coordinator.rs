@@ -181,7 +181,7 @@ impl Coordinator {
     }
 
     /// See [`Replicas::contact_period`]. A gate without replicas is always in touch.
-    pub(super) fn contact_period(&self) -> Option<u64> {
+    pub(crate) fn contact_period(&self) -> Option<u64> {
         self.replicas.as_ref().map_or(Some(0), |replicas| replicas.contact_period())
     }
 

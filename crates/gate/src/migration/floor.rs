@@ -4,7 +4,7 @@
 //! version of the destination is above it. So one comparison does the fence's job, with nothing to remember.
 
 use http::{StatusCode, Uri};
-use wire::{Continuation, RequestInfo, ResourceVersion, Status, query};
+use wire::{Continuation, RequestInfo, ResourceVersion, Status, is_dns_label, query};
 
 use super::state::Floor;
 
@@ -28,6 +28,15 @@ pub(super) fn expired() -> Status {
     let message =
         "the logical cluster has been migrated, and this resourceVersion is from before; list again";
     Status::new(StatusCode::GONE, message)
+}
+
+/// A list of one object, which the caller of a list or watch of a core resource may make too.
+pub(super) fn shortest_list(info: &RequestInfo) -> Option<Uri> {
+    let RequestInfo { group, namespace, resource, .. } = info;
+    let is_plain =
+        group.is_empty() && is_dns_label(resource) && (namespace.is_empty() || is_dns_label(namespace));
+    let namespace = if namespace.is_empty() { String::new() } else { format!("namespaces/{namespace}/") };
+    format!("/api/v1/{namespace}{resource}?limit=1").parse().ok().filter(|_| is_plain)
 }
 
 /// Turns a read at `resourceVersion=0` into a consistent read. `None` for any other URI.

@@ -22,8 +22,9 @@ pub(crate) struct KcpSetup {
     pub(crate) shard: ShardName,
     pub(crate) hold: Duration,
     pub(crate) wildcards: Wildcards,
-    /// The gates of the other shards.
+    /// The gates of the other shards, as far as the config lists them.
     pub(crate) gates: Shards,
+    pub(crate) shards_without_gate: Vec<ShardName>,
     pub(crate) gate_admins: BTreeMap<ShardName, GateAdmin>,
 }
 
@@ -35,6 +36,7 @@ impl KcpSetup {
             hold: settings.hold,
             wildcards: settings.wildcards,
             gates,
+            shards_without_gate: settings.shards_without_gate.clone(),
             gate_admins: settings.gate_admins.clone(),
         }
     }

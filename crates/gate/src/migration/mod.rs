@@ -2,7 +2,7 @@
 //!
 //! The `coordinator` holds the `state`. `commit` stores each change in the `store`, `publish` makes it active, and
 //! `barrier` makes a start wait for the writes in `traffic`. For each request, `admission` applies `lookup`, `closed`,
-//! `bypass`, and `fence` or `floor`. `pace` spreads the load of a reopening, and `write` tracks unanswered writes.
+//! `bypass`, `fence` or `floor`, and `sealed`. `pace` spreads the load of a reopening, and `write` tracks unanswered writes.
 //!
 //! This module reaches `crate::replicas` only through [`Replicas`], and the history only through [`Observer`].
 
@@ -27,6 +27,7 @@ mod lookup;
 pub(crate) mod pace;
 pub(crate) mod publish;
 mod replicas;
+pub(crate) mod sealed;
 mod setup;
 pub mod state;
 pub(crate) mod store;
@@ -46,4 +47,4 @@ pub(crate) use kcp_setup::KcpSetup;
 pub(crate) use lookup::Lookup;
 pub(crate) use replicas::{BarrierCondition, Replicas, SizeBudget};
 pub(crate) use setup::{ActiveState, Setup};
-pub(crate) use write::AdmittedWrite;
+pub(crate) use write::{Acknowledgement, AdmittedWrite};

@@ -3,6 +3,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use anyhow::ensure;
 use api::{Owner, Phase};
 use config::Topology;
 use jiff::Timestamp;
@@ -13,7 +14,7 @@ use super::{
     ActiveState, Actor, Coordinator, Setup, barrier, deadline,
     ending::end,
     state::{Migration, Reach, Snapshot},
-    traffic::{EndReason, RequestKind},
+    traffic::{EndReason, RequestKind, Traffic},
 };
 
 /// Makes `after` the active snapshot. Returns the number of streams ended for each cluster that changed.
@@ -74,7 +75,8 @@ pub(super) fn publish(coordinator: &Arc<Coordinator>, after: Snapshot) -> HashMa
     ended
 }
 
-/// Applies a reloaded config, unless the state does not fit `topology` or a closed cluster would become reachable.
+/// Applies a reloaded config, unless the state does not fit `topology`, a closed cluster would become reachable, or a
+/// cluster would change its shard.
 pub(crate) async fn reconfigure(
     coordinator: &Coordinator,
     topology: Topology,
@@ -90,6 +92,7 @@ pub(crate) async fn reconfigure(
         }
     }
     let after = Arc::new(ActiveState { snapshot, setup: Arc::new(setup.after(&before.setup)), ..*before });
+    ensure_none_moves(&before, &after, &coordinator.traffic)?;
     coordinator.active.store(after.clone());
     // A stream that now maps to another shard or migration cannot continue from its version, so it is ended.
     let stays =
@@ -103,17 +106,32 @@ pub(crate) async fn reconfigure(
     let moved = coordinator.traffic.find(|entry| entry.kind != RequestKind::Write).into_iter();
     let moved = moved.filter(|entry| !stays(&entry.scope));
     end(moved.collect(), EndReason::Changed);
-    for cluster in after.topology.clusters.keys() {
-        let [from, to] =
-            [&before, &after].map(|at| at.route(cluster).map(|id| at.topology.shard_name(id).as_str()));
-        if from.is_some() && from != to {
-            tracing::warn!(%cluster, from, to, "the config has moved a cluster, with no drain and no fence");
-        }
-    }
     coordinator.progress.send_modify(|progress| {
         progress.topology = fingerprint;
         progress.holds_by_default = !after.setup.settings.hold.is_zero();
     });
+    Ok(())
+}
+
+/// Refuses a config that moves a serving cluster with no drain and no fence: one that is declared, or that has a request
+/// open. A sealed shard serves none.
+fn ensure_none_moves(before: &ActiveState, after: &ActiveState, traffic: &Traffic) -> anyhow::Result<()> {
+    let declared = before.topology.clusters.keys().map(|name| Scope::Cluster(name.clone().into()));
+    let in_use = traffic.find(|entry| entry.is_live() && entry.scope != Scope::Wildcard);
+    for scope in declared.chain(in_use.iter().map(|entry| entry.scope.clone())) {
+        let (Ok(from), Ok(to)) = (before.locate(&scope), after.locate(&scope)) else { continue };
+        // A path or `defaultCluster` that comes to name another cluster moves no data.
+        let is_same_cluster = from.cluster.is_none() || from.cluster == to.cluster;
+        let is_sealed = before.setup.shards[from.shard.0].known_seal().is_some();
+        let name = before.topology.shard_name(from.shard);
+        ensure!(
+            !is_same_cluster || is_sealed || !before.is_other_shard(from.shard, after, to.shard),
+            "the config moves cluster \"{}\" from shard \"{name}\" to \"{}\" without a migration, which can lose writes; leave it on \
+             \"{name}\", and use `shardgate move` or `shardgate migration start`",
+            scope.as_str(),
+            after.topology.shard_name(to.shard)
+        );
+    }
     Ok(())
 }
 

@@ -45,7 +45,7 @@ pub(crate) trait Replicas: Send + Sync {
     /// `None` while this replica is out of touch with the store. Otherwise a number that changes after each such gap.
     fn contact_period(&self) -> Option<u64>;
 
-    /// How much longer a replica whose registration has vanished may take writes.
+    /// How much longer a replica whose registration has vanished may serve.
     fn until_vanished_stop(&self) -> Duration;
 
     /// Asks the other replicas whether one of them has returned a resourceVersion to a client.

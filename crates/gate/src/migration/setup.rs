@@ -2,7 +2,7 @@
 
 use std::{ops::Deref, sync::Arc};
 
-use config::MigrationSettings;
+use config::{MigrationSettings, ShardId};
 use jiff::Timestamp;
 
 use super::{KcpSetup, Lookup, bypass::Bypass, fence::Fence, pace::Pacer, state::Snapshot};
@@ -55,6 +55,14 @@ pub struct ActiveState {
     pub(crate) setup: Arc<Setup>,
     /// When wildcard watches were last forced to relist. See `wildcards`.
     pub(crate) wildcards_relisted: Option<Timestamp>,
+}
+
+impl ActiveState {
+    /// Whether `theirs`, a shard of the `other` state, has neither the name nor an API server of this state's `ours`.
+    pub(super) fn is_other_shard(&self, ours: ShardId, other: &Self, theirs: ShardId) -> bool {
+        self.topology.shard_name(ours) != other.topology.shard_name(theirs)
+            && !self.setup.shards[ours.0].has_data_of(&other.setup.shards[theirs.0])
+    }
 }
 
 impl Deref for ActiveState {

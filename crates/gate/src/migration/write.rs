@@ -15,46 +15,80 @@ use tokio::time::Instant;
 use transport::{http::Response, sync::lock};
 use wire::{ClusterName, Scope, Status, status_response};
 
-use super::{Coordinator, state::Snapshot, traffic::Ticket};
+use super::{ActiveState, AdmissionRequest, Coordinator, state::Snapshot, traffic::Ticket};
 use crate::respond::Decision;
 
 /// An API server's default request timeout, after which an unanswered write can no longer commit.
 const COMMIT_PERIOD: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED: usize = 65_536;
 
-/// A write that is on its way to a shard.
-pub(crate) struct AdmittedWrite {
-    pub(crate) ticket: Ticket,
+/// What must still hold when a shard has accepted a write, for its client to be told so.
+pub(crate) struct Acknowledgement {
     /// Weak, so that a write which hangs does not keep the state folder locked.
     coordinator: Weak<Coordinator>,
-    /// The [`Coordinator::contact_period`] in which the write was admitted.
+    scope: Scope,
+    /// The state that admitted the write, and the [`Coordinator::contact_period`] at that time.
+    admitted_by: Arc<ActiveState>,
     period: u64,
 }
 
-impl AdmittedWrite {
-    pub(crate) fn new(ticket: Ticket, coordinator: &Arc<Coordinator>, period: u64) -> Self {
-        Self { ticket, coordinator: Arc::downgrade(coordinator), period }
+impl Acknowledgement {
+    pub(super) fn new(coordinator: &Arc<Coordinator>, request: &AdmissionRequest<'_>, period: u64) -> Self {
+        Self {
+            coordinator: Arc::downgrade(coordinator),
+            scope: request.scope.clone(),
+            admitted_by: request.active.clone(),
+            period,
+        }
     }
 
-    /// Returns the response for the client, and releases the write from any drain.
-    pub(crate) fn conclude(self, response: Response) -> Response {
-        let has_lost_touch = self
-            .coordinator
-            .upgrade()
-            .is_some_and(|coordinator| coordinator.contact_period() != Some(self.period));
-        if has_lost_touch && response.status().is_success() {
-            let message = "this replica of the gate has been out of touch with its store, and the cluster may have moved \
-                           meanwhile, so the write may or may not last";
-            return Decision::Failed
-                .mark(status_response(&Status::new(StatusCode::GATEWAY_TIMEOUT, message)));
+    /// Returns the response for the client: the shard's, or 504 if the cluster may have left that shard.
+    pub(crate) fn confirm(self, response: Response) -> Response {
+        let Some(coordinator) = self.coordinator.upgrade().filter(|_| response.status().is_success()) else {
+            return response;
+        };
+        let cause = if coordinator.contact_period() != Some(self.period) {
+            "this replica of the gate has been out of touch with its store, and the cluster may have moved meanwhile"
+        } else if !coordinator.is_active(&self.admitted_by) && self.has_moved(&coordinator.snapshot()) {
+            "the cluster has moved to another shard since the write was sent"
+        } else {
+            return response;
+        };
+        let message = format!("{cause}, so the write may or may not last");
+        Decision::Failed.mark(status_response(&Status::new(StatusCode::GATEWAY_TIMEOUT, message)))
+    }
+
+    fn has_moved(&self, now: &ActiveState) -> bool {
+        let before = &*self.admitted_by;
+        match (before.locate(&self.scope), now.locate(&self.scope)) {
+            (Ok(from), Ok(to)) => before.is_other_shard(from.shard, now, to.shard),
+            _ => false,
         }
+    }
+}
+
+/// A write that a drain waits for.
+pub(crate) struct AdmittedWrite {
+    pub(crate) ticket: Ticket,
+    /// Weak, as in [`Acknowledgement`].
+    coordinator: Weak<Coordinator>,
+}
+
+impl AdmittedWrite {
+    pub(crate) fn new(ticket: Ticket, coordinator: &Arc<Coordinator>) -> Self {
+        Self { ticket, coordinator: Arc::downgrade(coordinator) }
+    }
+
+    /// Releases the write from any drain. An error is that of a service beneath an embedded layer, such as a timeout.
+    pub(crate) fn conclude<E>(self, result: &Result<Response, E>) {
         // After a 502 or 504 the write may still commit, whether the gate, a load balancer or the shard sent it.
-        let is_unanswered =
-            matches!(response.status(), StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT);
-        if is_unanswered && response.extensions().get() != Some(&Decision::Injected) {
+        let is_unanswered = |response: &Response| {
+            matches!(response.status(), StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT)
+                && response.extensions().get() != Some(&Decision::Injected)
+        };
+        if result.as_ref().map_or(true, is_unanswered) {
             self.give_up();
         }
-        response
     }
 
     /// Ends a write that has no answer. It is logged before its ticket drops, so the log is complete when a drain ends.

@@ -21,19 +21,24 @@ pub(super) fn replica_name(settings: &ReplicaSettings, admin: SocketAddr) -> any
 
 pub(super) fn advertised(
     settings: &ReplicaSettings,
-    mut admin: SocketAddr,
+    admin: SocketAddr,
     is_tls: bool,
 ) -> anyhow::Result<String> {
-    if let Some(origin) = &settings.advertise {
-        return Ok(origin.to_string());
+    match &settings.advertise {
+        Some(origin) => Ok(origin.to_string()),
+        None => Ok(format!("{}://{}", if is_tls { "https" } else { "http" }, own_address(admin)?)),
     }
+}
+
+/// The admin listener's address, with the Pod's IP address in place of a wildcard.
+pub(super) fn own_address(mut admin: SocketAddr) -> anyhow::Result<SocketAddr> {
     if admin.ip().is_unspecified() {
         let ip = variable("SHARDGATE_POD_IP").with_context(|| {
             format!("other replicas cannot call {admin}; set state.kubernetes.advertise, or SHARDGATE_POD_IP")
         })?;
         admin.set_ip(ip.parse::<IpAddr>().context("SHARDGATE_POD_IP is not an IP address")?);
     }
-    Ok(format!("{}://{admin}", if is_tls { "https" } else { "http" }))
+    Ok(admin)
 }
 
 /// This Pod as the registration's owner, so that Kubernetes deletes the registration with the Pod.

@@ -1,6 +1,6 @@
 //! Joins the replicas: registers, then reads the state, then serves. In that order a replica cannot slip past a barrier.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use config::{ReplicaSettings, Topology};
@@ -17,7 +17,7 @@ use transport::{
 
 use super::{
     Joined, Membership, Others,
-    environment::{advertised, pod, replica_name},
+    environment::{advertised, own_address, pod, replica_name},
     peers::{Peers, shows_life},
     roster::{Registration, Roster},
     store::{Objects, SharedStore, install_definitions},
@@ -65,7 +65,7 @@ pub(crate) async fn join<O: Observer + 'static>(
     let client = kube_client::client(remote);
     let [states, replicas] =
         ["GateState", "GateReplica"].map(|kind| Objects::new(client.clone(), &namespace, &gate, kind));
-    let roster = Arc::new(Roster::new(replicas, registration.out_of_touch_timeout));
+    let roster = Arc::new(Roster::new(replicas, states.clone(), registration.out_of_touch_timeout));
     let peers = Arc::new(Peers::new(roster.clone(), name.clone(), token, trust));
     let observer = observe(states.clone());
     let membership = Arc::new(Membership::new(name, registration, pod(), roster, states));
@@ -77,8 +77,8 @@ pub(crate) async fn join<O: Observer + 'static>(
         let attempt = async {
             prepare(&client, &membership).await?;
             may_have_registered = true;
-            register(&membership, &peers).await?;
-            membership.roster.replace_seen(membership.roster.list().await?);
+            register(&membership, &peers, admin.address).await?;
+            membership.roster.replace_seen(membership.roster.list().await?).await?;
             let (shared, state) = SharedStore::open(membership.states.clone()).await?;
             membership.state_uid.get_or_init(|| shared.uid().unwrap_or_default());
             let reach_file = shared.reach_file()?;
@@ -90,9 +90,9 @@ pub(crate) async fn join<O: Observer + 'static>(
             let opened = OpenedStore { store: Store::Shared(others.clone()), state, reach_file };
             let coordinator =
                 Coordinator::start(topology.clone(), setup.clone(), opened, Some(observer.clone()))?;
-            if membership.roster.contact.timeout.is_some() {
-                // If this fails, the replica refuses writes until the `contact` task succeeds.
-                let _ = membership.get_in_touch(&coordinator).await;
+            if let Some(timeout) = membership.roster.contact.timeout {
+                // If this fails, the replica refuses requests until the `contact` task succeeds.
+                let _ = membership.get_in_touch(&coordinator, timeout).await;
             }
             anyhow::Ok((coordinator, others))
         };
@@ -145,15 +145,19 @@ async fn prepare(client: &kube::Client, membership: &Membership) -> anyhow::Resu
 }
 
 /// Registers this replica. An earlier process with the same name is assumed to have ended, unless it still answers.
-async fn register(membership: &Membership, peers: &Peers) -> anyhow::Result<()> {
-    let earlier = membership.roster.get(&membership.name).await?;
-    if let Some(earlier) = &earlier {
+async fn register(membership: &Membership, peers: &Peers, admin: SocketAddr) -> anyhow::Result<()> {
+    let mut earlier = membership.roster.get(&membership.name).await?;
+    if let Some(earlier) = &mut earlier {
         let address = &earlier.registration.advertise;
         ensure!(
             *address == membership.registration.advertise || !shows_life(&peers.presence(earlier).await),
             "a replica named \"{}\" is running at {address}; give each its own state.kubernetes.replica",
             membership.name
         );
+        // This process listens on the earlier one's IP address and port, so that one has ended.
+        if own_address(admin).is_ok_and(|own| address.ends_with(&format!("//{own}"))) {
+            *earlier = membership.mark_as_left(earlier.clone()).await?;
+        }
     }
     Ok(membership.register(earlier).await.map(drop)?)
 }

@@ -17,6 +17,7 @@ use tracing::{error, warn};
 use transport::kube_client::ApiError;
 
 use super::{
+    members::Entry,
     roster::{Member, Registration, Roster},
     store::Objects,
 };
@@ -164,17 +165,28 @@ impl Membership {
         health: Arc<Health>,
     ) -> anyhow::Result<Infallible> {
         loop {
-            health.confirm(self.get_in_touch(&coordinator).await?, true);
+            health.confirm(self.get_in_touch(&coordinator, timeout).await?, true);
             sleep(timeout / 5).await;
         }
     }
 
     /// Confirms this replica's registration, and returns when the check began. Also refreshes the state, because a
     /// barrier may have passed while the registration was gone.
-    pub(super) async fn get_in_touch(&self, coordinator: &Arc<Coordinator>) -> anyhow::Result<Instant> {
+    pub(super) async fn get_in_touch(
+        &self,
+        coordinator: &Arc<Coordinator>,
+        timeout: Duration,
+    ) -> anyhow::Result<Instant> {
         let asked = Instant::now();
         let stored = self.roster.get(&self.name).await?.filter(|stored| self.is_mine(stored));
         let stored = stored.context("this replica is not registered")?;
+        if !self.roster.contact.has_served_as(&stored) {
+            let entry = Entry { replica: self.name.clone(), out_of_touch_timeout: timeout };
+            self.roster
+                .member_list
+                .change(|members| drop(members.insert(stored.id(), entry.clone())))
+                .await?;
+        }
         coordinator.refresh().await?;
         self.roster.contact.renew(&stored, asked);
         Ok(asked)
@@ -190,19 +202,22 @@ impl Membership {
                 sleep(LEAVE_RETRY_INTERVAL).await;
             }
         });
-        left.await
-            .map_err(|_| problem.map_or_else(|| anyhow::anyhow!("the store did not answer"), Into::into))
+        left.await.map_err(|_| problem.unwrap_or_else(|| anyhow::anyhow!("the store did not answer")))
     }
 
-    async fn delete(&self) -> Result<(), ApiError> {
-        let Some(mut stored) = self.roster.get(&self.name).await?.filter(|stored| self.is_mine(stored))
-        else {
+    async fn delete(&self) -> anyhow::Result<()> {
+        let Some(stored) = self.roster.get(&self.name).await?.filter(|stored| self.is_mine(stored)) else {
             return Ok(());
         };
-        if self.roster.contact.timeout.is_some() {
-            stored =
-                self.write(&stored.metadata, Registration { has_left: true, ..stored.registration }).await?;
+        Ok(self.roster.objects.delete(&self.mark_as_left(stored).await?.metadata).await?)
+    }
+
+    /// Stores that a member's process has stopped serving, so that nobody waits out its `outOfTouchTimeout`.
+    pub(super) async fn mark_as_left(&self, member: Member) -> anyhow::Result<Member> {
+        if member.registration.out_of_touch_timeout.is_none() {
+            return Ok(member);
         }
-        self.roster.objects.delete(&stored.metadata).await
+        self.roster.member_list.change(|members| drop(members.remove(&member.id()))).await?;
+        Ok(self.write(&member.metadata, Registration { has_left: true, ..member.registration }).await?)
     }
 }

@@ -1,13 +1,14 @@
 //! Lets several processes act as one gate, with a Kubernetes API server as their only store.
 //!
-//! A silent replica may still be forwarding, so none is presumed dead unless it has an `outOfTouchTimeout`. `join`
+//! A silent replica may still be forwarding, so none is presumed dead before its `outOfTouchTimeout`. `join`
 //! registers this replica and reads the state from the `store`. `tasks` keeps the state current, and `membership`
-//! acknowledges each change and deregisters. `roster` tracks what each replica has acknowledged, `contact` how long a
-//! cut-off replica may still write, and `peers` calls their admin APIs. `others` offers all this to `migration`.
+//! acknowledges each change and deregisters. `roster` tracks what each replica has acknowledged, `contact` and `members` how
+//! long a cut-off replica may still serve, and `peers` calls their admin APIs. `others` offers all this to `migration`.
 
 mod contact;
 mod environment;
 mod join;
+mod members;
 mod membership;
 mod others;
 pub(crate) mod peers;
@@ -17,6 +18,7 @@ mod tasks;
 
 use std::sync::Arc;
 
+use api::StateObject;
 pub(crate) use join::join;
 use membership::Membership;
 use others::Others;
@@ -76,6 +78,8 @@ impl Joined {
         let contact = membership.roster.contact.timeout.map(|timeout| {
             let member = membership.clone();
             let coordinator = coordinator.clone();
+            let ending = tasks::end_streams_when_out_of_touch(membership.roster.clone(), coordinator.clone());
+            tokio::spawn(stop().run_until_cancelled_owned(ending));
             Health::supervise("cannot keep in touch with the store", stop(), move |health| {
                 member.clone().keep_in_touch(coordinator.clone(), timeout, health)
             })
@@ -102,6 +106,15 @@ impl Replica {
 
     pub(crate) fn roster(&self) -> &Roster {
         &self.membership.roster
+    }
+
+    pub(crate) fn state_object(&self) -> StateObject {
+        let states = &self.membership.states;
+        StateObject {
+            namespace: states.namespace.clone(),
+            name: states.gate.clone(),
+            uid: self.membership.state_uid.get().cloned().unwrap_or_default(),
+        }
     }
 
     pub(crate) fn instance(&self) -> &str {

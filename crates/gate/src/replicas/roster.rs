@@ -15,6 +15,7 @@ use wire::ClusterName;
 
 use super::{
     contact::Contact,
+    members::MemberList,
     store::{Object, Objects},
 };
 use crate::migration::BarrierCondition;
@@ -42,7 +43,7 @@ pub(crate) struct Registration {
     pub(crate) draining: BTreeSet<ClusterName>,
     /// Whether the replica's config has a `migration.hold`.
     pub(crate) holds_by_default: bool,
-    /// The replica takes no writes once it has been out of touch with the store for this long.
+    /// The replica stops serving once it has been out of touch with the store for this long.
     #[serde(skip_serializing_if = "Option::is_none", with = "wire::duration::optional")]
     pub(crate) out_of_touch_timeout: Option<Duration>,
     /// Set just before a replica with `out_of_touch_timeout` deregisters itself, so that nobody waits out that timeout.
@@ -74,6 +75,11 @@ impl From<Object> for Member {
 }
 
 impl Member {
+    /// Tells this process under this registration from any other. Once no registration has it, none will again.
+    pub(super) fn id(&self) -> String {
+        format!("{}.{}", self.metadata.uid.as_deref().unwrap_or_default(), self.registration.instance)
+    }
+
     fn meets(&self, awaited: BarrierCondition<'_>) -> bool {
         let Registration { acknowledged, draining, .. } = &self.registration;
         *acknowledged >= awaited.revision && awaited.drained.is_none_or(|cluster| !draining.contains(cluster))
@@ -89,12 +95,14 @@ pub(crate) struct Roster {
     /// Cancelled when this replica leaves, or another process takes its name.
     pub(crate) left: CancellationToken,
     pub(crate) contact: Contact,
+    pub(super) member_list: MemberList,
 }
 
 impl Roster {
-    pub(crate) fn new(objects: Objects, out_of_touch_timeout: Option<Duration>) -> Self {
+    pub(crate) fn new(objects: Objects, states: Objects, out_of_touch_timeout: Option<Duration>) -> Self {
         Self {
             contact: Contact::new(out_of_touch_timeout),
+            member_list: MemberList { states },
             objects,
             seen: watch::Sender::default(),
             listed: Mutex::default(),
@@ -114,15 +122,26 @@ impl Roster {
         Ok(self.objects.get(&self.object_name(replica)).await?.map(Into::into))
     }
 
-    /// Replaces `seen` with a list's result. Any replica may have joined and vanished before the list, unseen.
-    pub(crate) fn replace_seen(&self, members: impl IntoIterator<Item = Member>) {
-        let members = BTreeMap::from_iter(members.into_iter().map(|member| (member.name.clone(), member)));
-        self.seen
-            .borrow()
-            .values()
-            .chain(members.values())
-            .for_each(|member| self.contact.note_unseen(member));
-        self.seen.send_replace(members);
+    /// Replaces `seen` with a list's result, and notes who has vanished before that list.
+    pub(crate) async fn replace_seen(&self, listed: Vec<Member>) -> anyhow::Result<()> {
+        let mut missing = self.member_list.get().await?;
+        missing.retain(|id, _| listed.iter().all(|member| member.id() != *id));
+        if !missing.is_empty() {
+            // A replica may have joined since `listed`.
+            self.list().await?.iter().for_each(|member| drop(missing.remove(&member.id())));
+        }
+        missing.into_iter().for_each(|(id, entry)| self.contact.note_missing(id, entry.out_of_touch_timeout));
+        self.seen.send_replace(listed.into_iter().map(|member| (member.name.clone(), member)).collect());
+        Ok(())
+    }
+
+    /// Removes the replicas that have been waited out from the list of members.
+    pub(super) async fn forget_stopped(&self) -> anyhow::Result<()> {
+        let stopped = self.contact.take_stopped();
+        if stopped.is_empty() {
+            return Ok(());
+        }
+        self.member_list.change(|members| members.retain(|id, _| !stopped.contains(id))).await
     }
 
     pub(crate) fn see_changed(&self, member: Member) {

@@ -3,19 +3,22 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::error;
 
 use super::{Others, roster::Roster, store::Objects};
 use crate::{
     feed::{Event, Health},
     migration::{
-        ChangeError, Coordinator,
+        ChangeError, Coordinator, ending,
         state::{Action, Command, Migration},
     },
 };
 
 /// The average pause between tidying passes. Each pause is random, so that replicas seldom do the same work.
 const TIDY_INTERVAL: Duration = Duration::from_secs(3);
+/// How often a replica that is out of touch looks whether it is back. It is below the shortest `outOfTouchTimeout`.
+const OUT_OF_TOUCH_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_FORGOTTEN_AT_ONCE: usize = 1024;
 
 pub(super) async fn mirror_state(
@@ -51,7 +54,7 @@ pub(super) async fn mirror_roster(roster: Arc<Roster>, health: Arc<Health>) -> a
     feed.run(|mut feed| async move {
         while let Some(items) = feed.recv().await {
             match items.event {
-                Event::Listed(all) => roster.replace_seen(all.into_iter().map(Into::into)),
+                Event::Listed(all) => roster.replace_seen(all.into_iter().map(Into::into).collect()).await?,
                 Event::Changed(object) => roster.see_changed(object.into()),
                 Event::Deleted(object) => roster.see_deleted(&object.into()),
                 Event::Current { as_of, by_watch } => health.confirm(as_of, by_watch),
@@ -62,7 +65,24 @@ pub(super) async fn mirror_roster(roster: Arc<Roster>, health: Arc<Health>) -> a
     .await
 }
 
-/// Deletes the records of ended migrations that no longer affect anything, and folds the store's head.
+/// Ends every watch and tunnel when this replica loses touch, so that none goes silent on a shard that its cluster has
+/// left. Their clients resume at another replica.
+pub(super) async fn end_streams_when_out_of_touch(roster: Arc<Roster>, coordinator: Arc<Coordinator>) {
+    let mut period = roster.contact.contact_period();
+    loop {
+        let soon = Instant::now() + OUT_OF_TOUCH_INTERVAL;
+        sleep_until(roster.contact.period_end().filter(|_| period.is_some()).unwrap_or(soon)).await;
+        let now = roster.contact.contact_period();
+        if period.is_some() && now != period {
+            error!("this replica is out of touch with its store, and serves no request until it is back");
+            ending::end_all(&coordinator.traffic);
+        }
+        period = now;
+    }
+}
+
+/// Deletes the records of ended migrations that no longer affect anything, and the members that have stopped, and folds
+/// the store's head.
 pub(super) struct Tidier {
     pub(super) coordinator: Arc<Coordinator>,
     pub(super) others: Arc<Others>,
@@ -81,6 +101,7 @@ impl Tidier {
                 }
             }
             self.fold().await?;
+            self.others.roster.forget_stopped().await?;
             health.confirm(Instant::now(), true);
         }
     }

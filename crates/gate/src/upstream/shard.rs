@@ -11,7 +11,8 @@ use tokio::time::sleep;
 use tracing::warn;
 use transport::{
     credential::KubeconfigCredential,
-    http::{Body, MAX_BODY_BYTES, Request, Response, connect::Origin, discard, read_body},
+    http::{Request, Response, connect::Origin, discard},
+    kube_client::Remote,
     pool::{ConnectionClass, CountGuard, SendError},
     throttle::LogThrottle,
 };
@@ -20,11 +21,13 @@ use wire::{ShardKind, ShardName, headers};
 use super::{
     AuthMethod, Delivery, EndpointReport, Load,
     endpoints::Endpoints,
-    probe::{self, Problem},
+    probe::{self, Asker, Problem},
+    revision::RevisionSample,
+    seal::SealLookout,
     tokens::TokenHistory,
 };
 
-const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+pub(super) const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The API servers over one etcd that the gate forwards to.
 pub(crate) struct Shard {
@@ -33,6 +36,10 @@ pub(crate) struct Shard {
     /// One for each URL, and at least one. All have the same base path.
     pub(crate) origins: Vec<Origin>,
     access: Access,
+    /// A plain API server's `lookupKubeconfig`.
+    kubeconfig: Option<Remote>,
+    pub(super) seal: SealLookout,
+    pub(super) sample: RevisionSample,
     limits: Limits,
     /// The number of requests that the shard has not begun to answer.
     pending: Arc<AtomicUsize>,
@@ -57,8 +64,11 @@ impl Shard {
             name: config.name.clone(),
             kind: config.kind,
             origins: config.origins(),
+            kubeconfig: config.kubeconfig.clone().map(|source| Remote::new(Some(source))),
             access: Access::Relay(Endpoints::start(config, limits.ping_interval), TokenHistory::new().into()),
             limits,
+            seal: SealLookout::default(),
+            sample: RevisionSample::default(),
             pending: Arc::default(),
             log_throttle: LogThrottle::default(),
         }
@@ -72,7 +82,10 @@ impl Shard {
             kind: ShardKind::Kubernetes,
             origins: vec![credential.origin()],
             access: Access::Kubeconfig(credential.into()),
+            kubeconfig: None,
             limits: Limits::default(),
+            seal: SealLookout::default(),
+            sample: RevisionSample::default(),
             pending: Arc::default(),
             log_throttle: LogThrottle::default(),
         }
@@ -157,17 +170,28 @@ impl Shard {
         }
     }
 
-    /// The resourceVersion that a plain API server has reached, if it lets an anonymous caller list namespaces.
-    pub(crate) async fn counter(&self) -> Option<u64> {
-        let mut request = Request::new(Body::empty());
-        *request.uri_mut() = Uri::from_static("/api/v1/namespaces?limit=1");
-        let ask = async {
-            let response = self.send(request, AuthMethod::Anonymous).await.ok()?;
-            let list = read_body(response.into_body(), MAX_BODY_BYTES).await.ok()?;
-            let list: serde_json::Value = serde_json::from_slice(&list).ok()?;
-            list["metadata"]["resourceVersion"].as_str()?.parse().ok()
-        };
-        tokio::time::timeout(PROBE_TIMEOUT, ask).await.ok()?
+    /// The credentials that the gate has without a client, in the order in which to try them.
+    pub(super) fn own_askers(&self) -> Vec<Asker> {
+        match &self.access {
+            Access::Relay(endpoints, _) => {
+                let own = endpoints.has_proxy_client().then(Asker::own_user);
+                own.into_iter().chain([Asker::by(AuthMethod::Anonymous)]).collect()
+            }
+            Access::Kubeconfig(_) => vec![Asker::by(AuthMethod::Kubeconfig)],
+        }
+    }
+
+    /// A GET with the `lookupKubeconfig`. `None` if that fails, as it does if the file is not on this host.
+    pub(super) async fn ask_with_kubeconfig(&self, target: Uri) -> Option<Response> {
+        let request = Asker::by(AuthMethod::Kubeconfig).get(target);
+        tokio::time::timeout(PROBE_TIMEOUT, self.kubeconfig.as_ref()?.send(request)).await.ok()?.ok()
+    }
+
+    /// The gate at `origin`, as a shard that is trusted like this one, and gets this one's `proxyClient`.
+    pub(crate) fn other_gate(&self, name: ShardName, origin: &Origin) -> anyhow::Result<Self> {
+        let Access::Relay(endpoints, _) = &self.access else { anyhow::bail!("this gate has no shards") };
+        let servers = vec![endpoints.settings_for(origin)?];
+        Ok(Self::new(ShardConfig { name, kind: ShardKind::Kcp, servers, kubeconfig: None }, self.limits))
     }
 
     /// Succeeds if any endpoint passes a probe of `/readyz`.
@@ -175,7 +199,13 @@ impl Shard {
         let outcome = match &self.access {
             Access::Relay(endpoints, _) => endpoints.probe_any(PROBE_TIMEOUT).await,
             Access::Kubeconfig(_) => {
-                match probe::ask(|request| self.send(request, AuthMethod::Kubeconfig), PROBE_TIMEOUT).await {
+                match probe::ask(
+                    &Asker::by(AuthMethod::Kubeconfig),
+                    |request| self.send(request, AuthMethod::Kubeconfig),
+                    PROBE_TIMEOUT,
+                )
+                .await
+                {
                     Ok(StatusCode::UNAUTHORIZED) => Err(Problem::Refused),
                     outcome => outcome.map(drop),
                 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, anyhow};
 use bytes::Bytes;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -61,23 +61,51 @@ impl From<Write> for RequestOp {
     }
 }
 
-pub(crate) struct Lock {
+impl Write {
+    pub(crate) fn key(&self) -> &Bytes {
+        let (Self::Put { key, .. } | Self::Delete { key } | Self::Touch { key, .. }) = self;
+        key
+    }
+}
+
+/// A lease that is renewed until this value is dropped.
+pub(crate) struct Lease {
     etcd: Etcd,
-    key: Bytes,
-    lease: i64,
+    pub(crate) id: i64,
     _renewal: AbortOnDropHandle<()>,
+}
+
+impl Lease {
+    pub(crate) async fn grant(etcd: &Etcd, seconds: i64) -> anyhow::Result<Self> {
+        let id = etcd.grant(seconds).await?;
+        Ok(Self {
+            etcd: etcd.clone(),
+            id,
+            _renewal: AbortOnDropHandle::new(tokio::spawn(renew(etcd.clone(), id))),
+        })
+    }
+
+    /// Deletes the keys that are still attached to the lease. If etcd does not answer, the lease is left to expire.
+    pub(crate) async fn revoke(self) {
+        let _ = timeout(RELEASE_TIMEOUT, self.etcd.revoke(self.id)).await;
+    }
+}
+
+pub(crate) struct Lock {
+    key: Bytes,
+    /// A key that is attached to this lease is deleted when the lock is released or lost.
+    pub(crate) lease: Lease,
 }
 
 impl Lock {
     /// Takes the lock. `purpose` appears in the error of any other command that finds the lock taken.
     pub(crate) async fn acquire(etcd: &Etcd, key: Bytes, purpose: &str) -> anyhow::Result<Self> {
-        let lease = etcd.grant(LEASE_SECONDS).await?;
-        let _renewal = AbortOnDropHandle::new(tokio::spawn(renew(etcd.clone(), lease)));
-        let lock = Self { etcd: etcd.clone(), key: key.clone(), lease, _renewal };
+        let lock = Self { key: key.clone(), lease: Lease::grant(etcd, LEASE_SECONDS).await? };
         let deadline = Instant::now() + ACQUIRE_TIMEOUT;
         loop {
-            let take = Write::Put { key: key.clone(), value: purpose.to_owned().into(), lease };
-            if lock.transact(Compare::revision_is(key.clone(), 0), Some(take)).await? {
+            let take =
+                Write::Put { key: key.clone(), value: purpose.to_owned().into(), lease: lock.lease.id };
+            if lock.transact(vec![Compare::revision_is(key.clone(), 0)], vec![take]).await?.is_some() {
                 return Ok(lock);
             }
             if Instant::now() > deadline {
@@ -92,43 +120,55 @@ impl Lock {
         }
     }
 
-    /// The lock's lease. A key that is attached to it is deleted when the lock is released or lost.
-    pub(crate) fn lease(&self) -> i64 {
-        self.lease
-    }
-
-    pub(crate) async fn write(&self, write: Write) -> anyhow::Result<()> {
-        self.while_held(Some(write)).await
+    /// Returns etcd's revision after the write.
+    pub(crate) async fn write(&self, write: Write) -> anyhow::Result<i64> {
+        self.transact(vec![self.is_held()], vec![write]).await?.with_context(|| self.lost())
     }
 
     /// Fails if the lock has been lost.
     pub(crate) async fn confirm(&self) -> anyhow::Result<()> {
-        self.while_held(None).await
+        self.transact(vec![self.is_held()], Vec::new()).await?.map(drop).with_context(|| self.lost())
     }
 
-    async fn while_held(&self, write: Option<Write>) -> anyhow::Result<()> {
-        let is_held = self.transact(Compare::lease_is(self.key.clone(), self.lease), write).await?;
-        ensure!(
-            is_held,
-            "this command has lost its lock on {}, because it was frozen or cut off for {LEASE_SECONDS}s",
-            self.etcd.name
-        );
-        Ok(())
+    /// Makes all `writes` in one revision, and returns that, provided that `key` is still at `revision`, or 0 if absent.
+    pub(crate) async fn swap(
+        &self,
+        key: Bytes,
+        revision: i64,
+        writes: Vec<Write>,
+    ) -> anyhow::Result<Option<i64>> {
+        let swapped =
+            self.transact(vec![self.is_held(), Compare::revision_is(key, revision)], writes).await?;
+        if swapped.is_none() {
+            self.confirm().await?;
+        }
+        Ok(swapped)
     }
 
-    /// Returns whether the condition held.
-    async fn transact(&self, condition: Compare, write: Option<Write>) -> anyhow::Result<bool> {
-        let request = TxnRequest { compare: vec![condition], success: Vec::from_iter(write.map(Into::into)) };
-        Ok(self.etcd.call::<TxnResponse>("/etcdserverpb.KV/Txn", request).await?.succeeded)
+    fn is_held(&self) -> Compare {
+        Compare::lease_is(self.key.clone(), self.lease.id)
     }
 
-    /// Revokes the lock's lease. If etcd does not answer, the lease is left to expire.
+    fn lost(&self) -> String {
+        let etcd = &self.lease.etcd.name;
+        format!(
+            "this command has lost its lock on {etcd}, because it was frozen or cut off for {LEASE_SECONDS}s"
+        )
+    }
+
+    /// Returns etcd's revision if all conditions held.
+    async fn transact(&self, compare: Vec<Compare>, writes: Vec<Write>) -> anyhow::Result<Option<i64>> {
+        let request = TxnRequest { compare, success: writes.into_iter().map(Into::into).collect() };
+        let response: TxnResponse = self.lease.etcd.call("/etcdserverpb.KV/Txn", request).await?;
+        Ok(response.succeeded.then_some(response.header.revision))
+    }
+
     pub(crate) async fn release(self) {
-        let _ = timeout(RELEASE_TIMEOUT, self.etcd.revoke(self.lease)).await;
+        self.lease.revoke().await;
     }
 }
 
-/// Keeps the lock's lease alive. Failures are ignored: the lease then expires, and the next write fails.
+/// Keeps a lease alive. Failures are ignored: the lease then expires, and the next write fails.
 async fn renew(etcd: Etcd, id: i64) {
     loop {
         sleep(RENEW_INTERVAL).await;

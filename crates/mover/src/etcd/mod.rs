@@ -15,7 +15,7 @@ use bytes::Bytes;
 use http::uri::PathAndQuery;
 use hyper::{body::Incoming, client::conn::http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-pub(crate) use lock::{Lock, Write};
+pub(crate) use lock::{Lease, Lock, Write};
 pub(crate) use proto::{Event, KeyValue};
 use proto::{LeaseGrantRequest, LeaseRequest, LeaseResponse, RangeRequest, RangeResponse, StatusResponse};
 pub(crate) use scan::Scan;
@@ -90,7 +90,12 @@ impl Etcd {
     }
 
     pub(crate) async fn get(&self, key: Bytes) -> anyhow::Result<Option<KeyValue>> {
-        Ok(self.range(RangeRequest { key, ..RangeRequest::default() }).await?.kvs.pop())
+        self.get_at(key, 0).await
+    }
+
+    /// The key as it was at `revision`. 0 is the latest.
+    pub(crate) async fn get_at(&self, key: Bytes, revision: i64) -> anyhow::Result<Option<KeyValue>> {
+        Ok(self.range(RangeRequest { key, revision, ..RangeRequest::default() }).await?.kvs.pop())
     }
 
     async fn range(&self, request: RangeRequest) -> anyhow::Result<RangeResponse> {

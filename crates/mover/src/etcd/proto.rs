@@ -10,9 +10,14 @@ use prost::Message;
 pub(crate) struct KeyValue {
     #[prost(bytes = "bytes", tag = "1")]
     pub(crate) key: Bytes,
+    #[prost(int64, tag = "2")]
+    pub(crate) create_revision: i64,
     /// The revision of the key's last change. An API server shows it as the object's resourceVersion.
     #[prost(int64, tag = "3")]
     pub(crate) mod_revision: i64,
+    /// How many times the key has been put since it was created.
+    #[prost(int64, tag = "4")]
+    pub(crate) version: i64,
     #[prost(bytes = "bytes", tag = "5")]
     pub(crate) value: Bytes,
     /// 0 if the key does not expire.
@@ -113,6 +118,8 @@ pub(super) struct TxnRequest {
 
 #[derive(Message)]
 pub(super) struct TxnResponse {
+    #[prost(message, required, tag = "1")]
+    pub(super) header: Header,
     #[prost(bool, tag = "2")]
     pub(super) succeeded: bool,
 }

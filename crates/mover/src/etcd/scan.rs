@@ -1,4 +1,4 @@
-//! Reads a range of keys in order, in pages of bounded size.
+//! Reads a range of keys in order, in pages that cost etcd little memory and time.
 
 use std::{collections::VecDeque, ops::Range};
 
@@ -6,15 +6,19 @@ use bytes::Bytes;
 
 use super::{Etcd, KeyValue, TooLarge, proto::RangeRequest};
 
-/// The target size of a page. etcd limits a page only by key count, so the count adapts to the sizes seen so far.
+/// etcd builds a whole answer in memory, and limits it only by its number of keys. Any key may be followed by values of
+/// over 1 MiB, so the sizes seen so far allow no larger page.
+const MAX_PAGE_KEYS: usize = 64;
+/// The target size of a page, by the sizes on the page before.
 const PAGE_BYTES: usize = 4 << 20;
-const FIRST_PAGE_KEYS: usize = 64;
-const MAX_PAGE_KEYS: usize = 2048;
 
 pub(crate) struct Scan<'a> {
     etcd: &'a Etcd,
-    /// The keys that have not been fetched. `None` after the last page.
-    rest: Option<Range<Bytes>>,
+    /// The keys that have not been fetched.
+    rest: Range<Bytes>,
+    /// Where the next request ends. For each page etcd counts all keys in the range, so a range of the whole rest would
+    /// take quadratic time.
+    window_end: Bytes,
     revision: i64,
     page_keys: usize,
     page: VecDeque<KeyValue>,
@@ -24,22 +28,32 @@ impl<'a> Scan<'a> {
     /// Without a `revision`, each page is read at the latest revision.
     pub(crate) fn new(etcd: &'a Etcd, keys: Range<Bytes>, revision: Option<i64>) -> Self {
         let revision = revision.unwrap_or(0);
-        Self { etcd, rest: Some(keys), revision, page_keys: FIRST_PAGE_KEYS, page: VecDeque::new() }
+        Self {
+            etcd,
+            window_end: keys.end.clone(),
+            rest: keys,
+            revision,
+            page_keys: MAX_PAGE_KEYS,
+            page: VecDeque::new(),
+        }
     }
 
     pub(crate) async fn next(&mut self) -> anyhow::Result<Option<KeyValue>> {
-        while self.page.is_empty()
-            && let Some(rest) = self.rest.clone()
-        {
-            self.fetch(rest).await?;
-        }
+        self.peek().await?;
         Ok(self.page.pop_front())
     }
 
-    async fn fetch(&mut self, Range { start, end }: Range<Bytes>) -> anyhow::Result<()> {
+    pub(crate) async fn peek(&mut self) -> anyhow::Result<Option<&KeyValue>> {
+        while self.page.is_empty() && !self.rest.is_empty() {
+            self.fetch().await?;
+        }
+        Ok(self.page.front())
+    }
+
+    async fn fetch(&mut self) -> anyhow::Result<()> {
         let request = RangeRequest {
-            key: start,
-            range_end: end.clone(),
+            key: self.rest.start.clone(),
+            range_end: self.window_end.clone(),
             limit: self.page_keys as i64,
             revision: self.revision,
         };
@@ -51,12 +65,27 @@ impl<'a> Scan<'a> {
             result => result?,
         };
         let bytes: usize = page.kvs.iter().map(|kv| kv.key.len() + kv.value.len()).sum();
-        let fitting = PAGE_BYTES * page.kvs.len() / bytes.max(1);
-        self.page_keys = fitting.clamp(1, MAX_PAGE_KEYS.min(4 * self.page_keys));
-        // The smallest key after the last one.
-        self.rest =
-            page.kvs.last().filter(|_| page.more).map(|last| [&last.key[..], b"\0"].concat().into()..end);
+        if let Some(fitting) = (PAGE_BYTES * page.kvs.len()).checked_div(bytes) {
+            self.page_keys = fitting.clamp(1, MAX_PAGE_KEYS);
+        }
+        match page.kvs.first().zip(page.kvs.last()).filter(|_| page.more) {
+            Some((first, last)) => {
+                // The smallest key after the last one.
+                self.rest.start = [&last.key[..], b"\0"].concat().into();
+                let end = window_after(&first.key, &last.key).filter(|end| *end < self.rest.end);
+                self.window_end = end.unwrap_or_else(|| self.rest.end.clone());
+            }
+            None => self.rest.start = std::mem::replace(&mut self.window_end, self.rest.end.clone()),
+        }
         self.page = page.kvs.into();
         Ok(())
     }
+}
+
+/// The end of a range that probably holds some dozens of pages like the one from `first` to `last`: the keys that share
+/// one byte less than those two do.
+fn window_after(first: &[u8], last: &[u8]) -> Option<Bytes> {
+    let shared = first.iter().zip(last).take_while(|(ours, theirs)| ours == theirs).count();
+    let (byte, prefix) = last[..shared.checked_sub(1)?].split_last()?;
+    Some([prefix, &[byte.checked_add(1)?]].concat().into())
 }

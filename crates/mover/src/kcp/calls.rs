@@ -46,6 +46,11 @@ impl KcpMigration {
     pub(super) fn name(&self) -> &str {
         self.metadata.name.as_deref().unwrap_or_default()
     }
+
+    /// Whether it has ended with the cluster on its origin.
+    pub(super) fn has_failed(&self) -> bool {
+        matches!(self.status.phase.as_str(), "Failed" | "Cancelled")
+    }
 }
 
 #[derive(Deserialize)]
@@ -77,7 +82,7 @@ impl Kcp {
 
     /// A client with the same credential, for a shard's own URL.
     pub(super) fn at(&self, url: &str) -> Self {
-        let client = connect(Remote::new(Some(self.kubeconfig.clone())).at(url));
+        let client = connect(Remote::new(Some(self.kubeconfig.clone())).at(url, None));
         Self { kubeconfig: self.kubeconfig.clone(), client, home: self.home.clone() }
     }
 
@@ -137,6 +142,11 @@ impl Kcp {
 
     pub(super) async fn ready(&self) -> anyhow::Result<()> {
         Ok(self.client.send(http::Request::get("/readyz"), Vec::new()).await.map(drop)?)
+    }
+
+    pub(super) async fn metrics(&self) -> anyhow::Result<String> {
+        Ok(String::from_utf8_lossy(&self.client.send(http::Request::get("/metrics"), Vec::new()).await?)
+            .into())
     }
 
     /// The cluster's migrations in the home workspace, oldest first.

@@ -13,6 +13,7 @@ use wire::{ClusterName, ShardName};
 use super::{
     KcpMoveRequest,
     calls::{Kcp, KcpMigration},
+    encryption,
 };
 use crate::{
     raise::{MIN_MARGIN, USUAL_RATE, ensure_in_reach},
@@ -64,7 +65,7 @@ pub(super) async fn check(
          as root"
     );
     let mut earlier = kcp.migrations_of(&cluster).await?;
-    earlier.retain(|migration| migration.status.phase != "Failed");
+    earlier.retain(|migration| !migration.has_failed());
     if let Some(under_way) = earlier.iter().find(|migration| migration.status.phase != "Completed") {
         ensure!(
             under_way.spec.destination_shard == destination.as_str(),
@@ -97,6 +98,11 @@ pub(super) async fn check(
     let hold = check_gate(status.as_ref(), &origin, destination, warnings)?;
     let direct = kcp.at(shard["spec"]["baseURL"].as_str().unwrap_or_default());
     check_ready(destination, shard, &direct, status.as_ref()).await?;
+    if !request.destination_can_decrypt {
+        let own = shards.iter().find(|shard| shard["metadata"]["name"] == origin);
+        let own = kcp.at(own.and_then(|shard| shard["spec"]["baseURL"].as_str()).unwrap_or_default());
+        encryption::ensure_decryptable(request, &origin, [&own, &direct]).await?;
+    }
 
     let revision = kcp.revision(&cluster).await?;
     let mut storage = None;

@@ -1,10 +1,12 @@
 //! `shardgate move` on kcp, which copies the cluster itself.
 //!
-//! The mover does what kcp leaves out: `check` refuses a migration that could never end, the destination's revision is
-//! raised, and the origin's gate is drained first. Then it creates the LogicalClusterMigration, and `progress` follows it.
+//! The mover does what kcp leaves out: `check` refuses a migration that could never end, or whose `encryption` would
+//! lose data. The destination's revision is raised, and the origin's gate is drained first.
+//! Then it creates the LogicalClusterMigration, and `progress` follows it.
 
 mod calls;
 mod check;
+mod encryption;
 mod progress;
 
 use std::time::Duration;
@@ -22,7 +24,7 @@ use transport::kubeconfig::KubeconfigSource;
 use wire::{ClusterName, ShardName, WorkspacePath};
 
 use crate::{
-    MoveOutcome, Notice, Notify, clients,
+    Failed, MoveOutcome, Notice, Notify, clients,
     raise::{MIN_MARGIN, raise_to},
     unknown_writes, unless_stopped,
 };
@@ -36,6 +38,8 @@ pub struct KcpMoveRequest {
     pub workspace: WorkspacePath,
     pub destination: ShardName,
     pub dry_run: bool,
+    /// The operator's word that the destination can decrypt what the origin has encrypted.
+    pub destination_can_decrypt: bool,
     /// The kubeconfig for kcp's front-proxy.
     pub kubeconfig: KubeconfigSource,
     /// The admin API of the origin's gate, and its config.
@@ -101,6 +105,7 @@ pub fn run<'a>(
         }
         let (migration, closed_at, origin_revision) = match found {
             Found::Arrived => {
+                read_back(request, &mut report, notify, stop).await?;
                 return Ok(KcpMoveReport {
                     outcome: MoveOutcome::AlreadyThere,
                     origin: request.destination.to_string(),
@@ -129,10 +134,11 @@ pub fn run<'a>(
                     unless_stopped(stop, unknown_writes::wait_out(gate, &cluster, notify, async || Ok(())))
                         .await?;
                 }
-                let origin_revision = unless_stopped(stop, raise(&kcp, &cluster, &checked, notify)).await?;
+                let origin_revision =
+                    unless_stopped(stop, raise(&kcp, &cluster, &checked, notify)).await.map_err(Failed)?;
                 let closed_at = Instant::now();
                 (
-                    begin(request, &kcp, &cluster, &checked, notify, stop).await?,
+                    begin(request, &kcp, &cluster, &checked, notify, stop).await.map_err(Failed)?,
                     closed_at,
                     Some(origin_revision),
                 )
@@ -140,7 +146,9 @@ pub fn run<'a>(
         };
         let followed = stop.run_until_cancelled(progress::follow(&kcp, migration, notify)).await;
         let completed = followed
-            .context("interrupted. kcp goes on with the move; run the command again to follow it")??;
+            .context("interrupted. kcp goes on with the move; run the command again to follow it")
+            .flatten()
+            .map_err(Failed)?;
         report.pause_ms = closed_at.elapsed().as_millis() as u64;
         if let (Some(before), Some(Ok(after))) =
             (origin_revision, stop.run_until_cancelled(kcp.revision(&cluster)).await)
@@ -150,6 +158,7 @@ pub fn run<'a>(
             notify(Notice::Warning(warning.clone()));
             report.warnings.push(warning);
         }
+        read_back(request, &mut report, notify, stop).await?;
         if let Some(gate) = &request.gate {
             report.report = clients::report(gate, &cluster, notify, stop).await;
         }
@@ -163,6 +172,25 @@ pub fn run<'a>(
             ..report
         })
     })
+}
+
+async fn read_back(
+    request: &KcpMoveRequest,
+    report: &mut KcpMoveReport,
+    notify: Notify<'_>,
+    stop: &CancellationToken,
+) -> Result<(), Failed> {
+    notify(Notice::Step(format!(
+        "reading cluster {} back from shard {}",
+        report.cluster, request.destination
+    )));
+    if let Some(warning) =
+        unless_stopped(stop, encryption::read_back(request, &report.cluster)).await.map_err(Failed)?
+    {
+        notify(Notice::Warning(warning.clone()));
+        report.warnings.push(warning);
+    }
+    Ok(())
 }
 
 /// Raises the destination above the origin, if its etcd is known. Returns the origin's revision.
@@ -179,10 +207,9 @@ async fn raise(
             break;
         }
         notify(Notice::Step(format!("raising shard {} above revision {origin}", storage.shard)));
-        let lock = storage.lock(&format!("shardgate move {cluster} --to {}", storage.shard)).await?;
-        let raised = raise_to(storage, &lock, origin + MIN_MARGIN, notify).await;
-        lock.release().await;
-        raised?;
+        let purpose = format!("shardgate move {cluster} --to {}", storage.shard);
+        let work = async |lock: &_| raise_to(storage, lock, origin + MIN_MARGIN, notify).await;
+        storage.locked(&purpose, &CancellationToken::new(), work).await?;
         origin = kcp.revision(cluster).await?;
     }
     Ok(origin)

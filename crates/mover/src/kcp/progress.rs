@@ -42,11 +42,14 @@ pub(super) async fn follow(
                 }
                 migration = next;
             }
+            Ok(None) if migration.status.phase == "CancellationFinalize" => {
+                migration.status.phase = "Cancelled".into()
+            }
             // A shard that is starting answers 404 too, so this is no reason to give up at once.
             Ok(None) => {
                 unreadable = Some(format!(
-                    "LogicalClusterMigration {name:?} is not there. If it was deleted on the way, the cluster stays closed until it \
-                 is created again, with the same name and spec"
+                    "LogicalClusterMigration {name:?} is not there. If it was deleted on the way, and kcp has not cancelled it, \
+                     the cluster stays closed until it is created again, with the same name and spec"
                 ))
             }
             Err(error) => unreadable = Some(format!("the migration cannot be read: {error:#}")),
@@ -54,6 +57,9 @@ pub(super) async fn follow(
         match migration.status.phase.as_str() {
             "Completed" => return Ok(migration),
             "Failed" => bail!("kcp has failed LogicalClusterMigration {name:?}{}", complaints(&migration)),
+            "Cancelled" => {
+                bail!("LogicalClusterMigration {name:?} was cancelled, and the cluster stays on its origin")
+            }
             _ => {}
         }
         let stuck = |time| unreadable.clone().unwrap_or_else(|| why_stuck(&migration, time));

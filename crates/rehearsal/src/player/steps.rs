@@ -284,7 +284,7 @@ impl<'a> StepRunner<'a> {
         command.begin_phase();
         self.begin_work_if_due();
         self.wait(*window, || false).await;
-        change(Action::Finish { force: false, floor: None }).await?;
+        change(Action::Finish { force: false, floor: None, keeps_fence: false }).await?;
         journal.log.is_migrating.store(false, Ordering::Relaxed);
         journal.end(band, "");
         Ok(())

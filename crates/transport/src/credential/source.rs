@@ -1,5 +1,7 @@
 //! Where a credential is loaded and reloaded from: a kubeconfig, or the Pod's service account.
 
+use std::net::{IpAddr, SocketAddr};
+
 use anyhow::{Context, ensure};
 use tokio::task::spawn_blocking;
 use wire::WorkspacePath;
@@ -22,7 +24,8 @@ pub struct CredentialSource {
 enum Server {
     AsGiven,
     WithoutClusterPrefix,
-    Other(String),
+    /// Another URL, and perhaps the one address of its host to connect to.
+    Other(String, Option<IpAddr>),
 }
 
 impl CredentialSource {
@@ -36,8 +39,8 @@ impl CredentialSource {
     }
 
     /// Calls `url` instead of the kubeconfig's server, with the same CA and user.
-    pub(crate) fn at(self, url: &str) -> Self {
-        Self { server: Server::Other(url.into()), ..self }
+    pub(crate) fn at(self, url: &str, address: Option<IpAddr>) -> Self {
+        Self { server: Server::Other(url.into(), address), ..self }
     }
 
     /// Reads the credential, and runs its plugin if it has one.
@@ -87,8 +90,13 @@ impl CredentialSource {
                 let path = &mut profile.server.base_path;
                 path.truncate(path.find("/clusters/").unwrap_or(path.len()));
             }
-            Server::Other(url) => {
+            Server::Other(url, address) => {
                 profile.server = url.parse()?;
+                if let Some(address) = address {
+                    profile.tls.server_name.get_or_insert_with(|| profile.server.host().into());
+                    profile.server.authority =
+                        SocketAddr::new(*address, profile.server.port()).to_string().parse()?;
+                }
                 let is_private = profile.server.is_tls() || !matches!(profile.proxy, Proxy::At(_));
                 ensure!(
                     is_private,

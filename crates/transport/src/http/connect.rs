@@ -55,7 +55,11 @@ impl Origin {
 
     /// Whether the host is a name, and not an IP address.
     pub fn is_named(&self) -> bool {
-        self.host().parse::<IpAddr>().is_err()
+        self.ip().is_none()
+    }
+
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.host().parse().ok()
     }
 
     pub async fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
@@ -66,11 +70,11 @@ impl Origin {
         self.host() == "localhost" || self.host().parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
     }
 
-    pub(super) fn host(&self) -> &str {
+    pub(crate) fn host(&self) -> &str {
         self.authority.host().trim_matches(['[', ']'])
     }
 
-    pub(super) fn port(&self) -> u16 {
+    pub fn port(&self) -> u16 {
         self.authority.port_u16().unwrap_or(if self.is_tls() { 443 } else { 80 })
     }
 
@@ -187,6 +191,16 @@ impl Connector {
         let Some(hop) = proxy.hop_to(&self.origin)? else { return Ok(self) };
         let to_proxy = Self::new(hop.origin.clone(), None, tls)?;
         Ok(Self { proxy: Some(Arc::new((hop, to_proxy))), ..self })
+    }
+
+    /// A connector for another server, with the same CA and certificate.
+    pub fn to(&self, origin: Origin) -> anyhow::Result<Self> {
+        let config = || {
+            Ok(ClientConfig::clone(
+                self.tls.as_ref().context("there is no CA to verify it with")?.http1.config(),
+            ))
+        };
+        Self::new(origin, None, config)
     }
 
     pub fn at(&self, address: Option<SocketAddr>) -> Self {

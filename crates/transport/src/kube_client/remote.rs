@@ -1,5 +1,7 @@
 //! An API server that shardgate calls for its own purposes, with the credential of a kubeconfig or of its Pod.
 
+use std::net::IpAddr;
+
 use anyhow::anyhow;
 use http::header::USER_AGENT;
 use tokio::sync::OnceCell;
@@ -39,9 +41,9 @@ impl Remote {
         Self { provider: self.provider.without_cluster_prefix(), ..self }
     }
 
-    /// Calls `url` instead of the kubeconfig's server, with the same CA and user.
-    pub fn at(self, url: &str) -> Self {
-        Self { provider: self.provider.at(url), ..self }
+    /// Calls `url` instead of the kubeconfig's server, with the same CA and user. `address` picks one of its host's.
+    pub fn at(self, url: &str, address: Option<IpAddr>) -> Self {
+        Self { provider: self.provider.at(url, address), ..self }
     }
 
     async fn credential(&self) -> anyhow::Result<&KubeconfigCredential> {

@@ -20,10 +20,15 @@ pub struct KubeconfigSource {
 }
 
 impl KubeconfigSource {
-    /// Uses the current context of `file`, and ignores the environment. Parses the file now, so that a bad kubeconfig
-    /// is reported at start-up. The files that the kubeconfig names need not exist yet.
+    /// Uses the current context of `file`, and ignores the environment.
+    pub fn file(file: &Path) -> Self {
+        Self { files: vec![file.into()], context: None, reads_environment: false }
+    }
+
+    /// Like `file`, and parses the file now, so that a bad kubeconfig is reported at start-up. The files that the
+    /// kubeconfig names need not exist yet.
     pub fn checked(file: &Path) -> anyhow::Result<Self> {
-        let source = Self { files: vec![file.into()], context: None, reads_environment: false };
+        let source = Self::file(file);
         source.choose()?;
         Ok(source)
     }

@@ -101,7 +101,8 @@ async fn a_cluster_that_leaves_without_a_dump_through_any_replica_is_reported() 
     let site = Following::new("unseen").await;
     let files = Kubectl::new(&site.kcp, "");
     let mut config = config("kcp", &[&site.mock.url]);
-    config["kcp"] = json!({"kubeconfig": files.kubeconfig, "shard": "departing"});
+    config["kcp"] =
+        json!({"kubeconfig": files.kubeconfig, "shard": "departing", "shardsWithoutGate": ["beta"]});
     let [first, second] = Fleet::new(config).await.start().await;
     let warnings = async |gate: &Gate| gate.admin.get("/v1/status").await.ok()["follower"]["warnings"].take();
     for replica in [&first, &second] {

@@ -32,6 +32,7 @@ pub(super) async fn both(cluster: &'static str, server: &ApiServer) -> ([Followi
             config["authentication"]["requestHeader"]["allowedNames"] = json!(["front-proxy", "shardgate"]);
             config["clusters"] = json!([{"name": cluster, "paths": [format!("root:{cluster}")]}]);
             config["kcp"]["shard"] = ["alpha", "beta"][index].into();
+            config["kcp"]["shardsWithoutGate"] = json!([]);
             config["kcp"]["hold"] = "1m".into();
             config["kcp"]["gates"] = json!([entry("alpha", ports[0]), entry("beta", ports[1])]);
         };
@@ -57,6 +58,35 @@ fn refuse(call: Call) {
     let response =
         Response::builder().status(503).header("retry-after", "1").header("content-type", "text/plain");
     call.reply.send(response.body("logical cluster is being migrated\n".into()).unwrap()).unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_dump_waits_for_a_gate_that_only_the_shard_object_names() {
+    let server = ApiServer::shared(0).await;
+    let ([_, beta], [_, beta_link]) = both("found", server).await;
+    let without_gates = |config: &mut Value| {
+        config["kcp"]["shard"] = "alpha".into();
+        config["kcp"]["shardsWithoutGate"] = json!([]);
+        config["migration"]["drainTimeout"] = "2s".into();
+    };
+    let alpha = Following::with("found", server, &server.root, without_gates).await;
+    beta_link.set(Line::Stalled);
+    alpha.create("a").await;
+    alpha.set_phase("a", "Migrating").await;
+    let refusal = async || alpha.dump().await.unwrap().failure(503);
+    until("the search", async || refusal().await.contains("the gate of shard \"beta\" cannot be found"))
+        .await;
+
+    server.install("core.kcp.io", "v1alpha1", "Shard", "Cluster").await;
+    let spec = json!({"baseURL": beta.gate.client.url});
+    let shard = json!({"apiVersion": "core.kcp.io/v1alpha1", "kind": "Shard", "metadata": {"name": "beta"}, "spec": spec});
+    server.root.send("POST", "/apis/core.kcp.io/v1alpha1/shards", shard).await.ok();
+    assert_contains(&refusal().await, "the gate of shard \"beta\" has not closed it");
+    assert_eq!(alpha.at_shard(DUMPS), 0);
+    beta_link.set(Line::Open);
+    until("the dump", async || alpha.dump().await.unwrap().code == 200).await;
+    assert_eq!(beta.record().await["phase"], "Migrating");
 }
 
 #[tokio::test]

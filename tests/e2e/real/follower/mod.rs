@@ -52,7 +52,7 @@ impl Following {
         let (mock, files) = (Mock::start("a").await, Kubectl::new(access, ""));
         server.install("migration.kcp.io", "v1alpha1", "LogicalClusterMigration", "Cluster").await;
         let mut config = config("kcp", &[&mock.url]);
-        config["kcp"] = json!({"kubeconfig": files.kubeconfig});
+        config["kcp"] = json!({"kubeconfig": files.kubeconfig, "shardsWithoutGate": ["beta"]});
         config["migration"] = json!({"hold": "1h"});
         adjust(&mut config);
         Self { gate: Gate::start(&config).await, mock, kcp: server.root.clone(), cluster, _files: files }
@@ -175,6 +175,21 @@ async fn phases_close_reopen_and_fence_a_cluster() {
     site.set_phase("a", "Completed").await;
     site.until_it_is(FENCED).await;
     assert_eq!(site.record().await["phase"], "Completed");
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_migration_that_kcp_cancels_and_removes_is_an_abort() {
+    let site = Following::new("cancelled").await;
+    site.create("a").await;
+    for phase in ["Migrating", "CancellationCleanup", "CancellationFinalize"] {
+        site.set_phase("a", phase).await;
+        site.until_it_is(CLOSED).await;
+    }
+    site.set_phase("a", "Cancelled").await;
+    site.delete("a").await;
+    site.until_current().await;
+    assert_eq!((site.codes().await, &site.record().await["phase"]), (FENCED, &json!("Aborted")));
 }
 
 #[tokio::test]

@@ -11,7 +11,7 @@ use crate::support::{
     assert_contains,
     etcd::Etcd,
     gate::{Gate, config},
-    kube::{ApiServer, Kubectl},
+    kube::{ApiServer, Kubectl, named},
     mock::JSON,
     process::{Background, free_port},
     until,
@@ -21,7 +21,7 @@ use crate::support::{
 async fn front_proxy(server: &ApiServer, beta_url: &str) -> Gate {
     let down = format!("https://127.0.0.1:{}", free_port());
     for (group, kind, name, annotations, spec) in [
-        ("core.kcp.io", "Shard", "alpha", json!({}), json!({})),
+        ("core.kcp.io", "Shard", "alpha", json!({}), json!({"baseURL": server.url})),
         ("core.kcp.io", "Shard", "beta", json!({}), json!({"baseURL": beta_url})),
         ("core.kcp.io", "Shard", "down", json!({}), json!({"baseURL": down})),
         ("core.kcp.io", "LogicalCluster", "cluster", json!({"core.kcp.io/shard": "alpha"}), json!({})),
@@ -145,4 +145,36 @@ async fn a_move_checks_raises_and_drains_before_it_tells_kcp() {
     let moved = json!({"metadata": {"annotations": {"core.kcp.io/shard": "beta"}}});
     server.root.merge_patch("/apis/core.kcp.io/v1alpha1/logicalclusters/cluster", moved).await;
     assert_contains(&alpha.gate.run(&for_real).await.ok(), "AlreadyThere");
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_move_needs_the_same_encryption_or_the_operators_word_and_reads_the_workspace_back() {
+    let (origin, other) = tokio::join!(ApiServer::start_encrypting('A'), ApiServer::start_encrypting('B'));
+    let proxy = front_proxy(&origin, &other.url).await;
+    origin.install("migration.kcp.io", "v1alpha1", "LogicalClusterMigration", "Cluster").await;
+    let files = Kubectl::new(&proxy.client.token("root-token"), "");
+    let arguments = |more: &str| {
+        format!("move root:team --to beta {more} -o json --kubeconfig {}", files.kubeconfig.display())
+    };
+    let refused = proxy.run(&arguments("")).await;
+    assert_contains(&refused.stdout, "Refused");
+    assert_contains(&refused.error(), "has another --encryption-provider-config");
+    assert_eq!(origin.root.get(OBJECTS).await.ok()["items"], json!([]));
+
+    // The operator's word is wrong: the workspace ends up with a Secret under the other key.
+    let mut mover = Background::start(
+        &mut proxy.command(&arguments("--destination-can-decrypt")),
+        proxy.path("mover.log"),
+    );
+    mover.line_with("following").await;
+    other.root.send("POST", "/api/v1/namespaces/default/secrets", named("locked")).await.ok();
+    origin.etcd.copy_from(&other.etcd, "/registry/secrets/").await;
+    let name = origin.root.get(OBJECTS).await.ok()["items"][0]["metadata"]["name"].take();
+    let status = format!("{OBJECTS}/{}/status", name.as_str().unwrap());
+    origin.root.merge_patch(&status, json!({"status": {"phase": "Completed", "originShard": "alpha"}})).await;
+    assert_eq!(mover.exit_code().await, Some(1), "{}", mover.output());
+    for part in ["\"outcome\": \"Failed\"", "has moved, but its secrets cannot be read"] {
+        assert_contains(&mover.output(), part);
+    }
 }

@@ -127,13 +127,6 @@ async fn servers_that_do_not_fit_are_refused_with_every_cause() {
     let (dir, for_events) = (TempDir::new().unwrap(), Etcd::start().await);
     SERVERS.server().write(dir.path(), "other");
     let other = dir.path().join("other").display().to_string();
-    let encryption = dir.path().join("encryption.json");
-    let provider = json!({"aesgcm": {"keys": [{"name": "k", "secret": "A".repeat(43) + "="}]}});
-    let resources = json!([{"resources": ["secrets"], "providers": [provider]}]);
-    let file = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": resources});
-    std::fs::write(&encryption, file.to_string()).unwrap();
-
-    let encrypting = format!("--encryption-provider-config={}", encryption.display());
     let unfit = format!(
         "--emulated-version=1.33 --service-cluster-ip-range=10.0.0.0/25 --etcd-servers-overrides=/events#{} \
          --service-account-key-file={other}.crt --service-account-signing-key-file={other}.key",
@@ -142,8 +135,11 @@ async fn servers_that_do_not_fit_are_refused_with_every_cause() {
     let start = async |etcd_flags, flags: &str| {
         ApiServer::start_with(Etcd::start_with(etcd_flags).await, flags).await
     };
-    let (a, b, c) =
-        tokio::join!(start("", &encrypting), start("--quota-backend-bytes=4000000", &unfit), start("", ""));
+    let (a, b, c) = tokio::join!(
+        ApiServer::start_encrypting('A'),
+        start("--quota-backend-bytes=4000000", &unfit),
+        start("", "")
+    );
     a.etcd.load_configmaps("default", 30, 100_000).await;
     a.root.send("POST", "/api/v1/namespaces/default/secrets", named("locked")).await.ok();
     let gate = Gate::start(&config_for(&[&a, &b, &c])).await;

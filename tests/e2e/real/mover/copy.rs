@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{CONFIGMAPS, Mover, Pair, Writers, number, report, write_kubeconfig};
 use crate::support::{assert_contains, fleet::Fleet, kube::named, link::Line, until};
@@ -90,7 +90,7 @@ async fn a_copy_survives_a_compaction_and_a_used_up_margin_and_keeps_leases() {
 
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
-async fn a_write_past_the_gate_aborts_the_move_or_is_reported() {
+async fn a_write_past_the_gate_is_copied_from_the_origin_and_not_left_on_the_destination() {
     let mut pair = Pair::start().await;
     let links = pair.links().await;
     let (gate, a, b) = (&pair.gate, &pair.a, &pair.b);
@@ -109,45 +109,29 @@ async fn a_write_past_the_gate_aborts_the_move_or_is_reported() {
         "/registry/configmaps/default/stray has changed on shard \"b\"",
     );
 
-    // On the origin, while the mover applies the last changes.
+    // On the destination, in the close.
     let slow = pair.slow_write("last").await;
     let mover = Mover::start(gate, "--to b --max-pause 30s");
     pair.until_it_is("Draining on a").await;
-    links.etcd_b.set(Line::Stalled);
+    b.root.send("DELETE", &stray, "").await.ok();
     slow.complete().await;
-    pair.until_it_is("Migrating on a").await;
-    for count in 0..10 {
-        a.root.merge_patch(&stray, json!({"data": {"on": format!("a {count}")}})).await;
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-    links.etcd_b.set(Line::Open);
-    assert_contains(&mover.end().await.error(), "changed /registry/configmaps/default/stray after the close");
+    assert_contains(
+        &mover.end().await.error(),
+        "/registry/configmaps/default/stray has changed on shard \"b\"",
+    );
     assert_eq!(pair.whereabouts().await, "Aborted on a");
 
-    // On the origin, after the finish. What the destination's API server may change is only listed.
-    let mut mover = Mover::start(gate, "--to b --max-pause 30s");
-    mover.until_step("copying").await;
-    links.api_b.set(Line::Stalled);
-    mover.until_step("verifying").await;
-    b.root
-        .merge_patch(&format!("{AGGREGATED}/v1.apps"), json!({"metadata": {"annotations": {"a": "b"}}}))
-        .await;
-    links.api_b.set(Line::Open);
-    mover.until_step("finished").await;
-    mover.0.signal("STOP");
-    let event = json!({"metadata": {"name": "noted"}, "involvedObject": {"namespace": "default"}});
-    a.root.send("POST", "/api/v1/namespaces/default/events", event).await.ok();
-    a.root.send("DELETE", &stray, "").await.ok();
-    mover.0.signal("CONT");
-    let ended = mover.end().await;
-    let moved: Value = serde_json::from_str(&ended.stdout).unwrap();
-    assert_contains(
-        &ended.error(),
-        "the cluster has moved, but something writes to shard \"a\" past the gate",
-    );
-    assert_eq!(moved["lateWrites"], json!(["/registry/configmaps/default/stray"]));
-    assert_contains(&moved["changedByDestination"].to_string(), "apiservices/v1.apps");
-    assert_eq!(pair.alice.get(&stray).await.ok()["data"]["on"], "a 9");
+    // A write on the origin before the seal is copied. What the destination's API server may change is put right.
+    let slow = pair.slow_write("very-last").await;
+    let mover = Mover::start(gate, "--to b --max-pause 30s");
+    pair.until_it_is("Draining on a").await;
+    a.root.merge_patch(&stray, json!({"data": {"on": "a"}})).await;
+    let service = format!("{AGGREGATED}/v1.apps");
+    b.root.merge_patch(&service, json!({"metadata": {"annotations": {"a": "b"}}})).await;
+    slow.complete().await;
+    assert_contains(&report(mover.end().await)["changedByDestination"].to_string(), "apiservices/v1.apps");
+    assert!(b.root.get(&service).await.ok()["metadata"]["annotations"].is_null());
+    assert_eq!(pair.alice.get(&stray).await.ok()["data"]["on"], "a");
 }
 
 #[tokio::test]

@@ -163,7 +163,7 @@ async fn a_replica_never_mixes_two_histories() {
         .await;
         until("its return", async || fleet.stored("gatereplicas").await.len() == 2).await;
         assert_eq!(new.admin.get("/v1/replicas").await.ok()["items"][1]["acknowledged"], 0);
-        assert_eq!(old.client.get("/clusters/team/api").await.ok()["shard"], "b");
+        assert_contains(&old.client.get("/clusters/team/api").await.failure(503), "out of touch");
     });
     join_all(runs.map(Box::pin)).await;
 }

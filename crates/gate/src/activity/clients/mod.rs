@@ -23,7 +23,7 @@ use http::{
     header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL, USER_AGENT},
 };
 use jiff::Timestamp;
-use name::{MAX_TEXT, client_name};
+use name::{MAX_TEXT, client_name, is_pod};
 use quick_cache::sync::Cache;
 use summary::{Sighting, Sightings};
 use transport::{
@@ -48,7 +48,11 @@ use crate::{
 const MAX_CLIENTS: usize = 20_000;
 /// How many clients of one cluster a process lists.
 const MAX_LISTED: usize = 2000;
+/// How many Leases are listed for one client, and remembered for all clusters together.
 const MAX_LEASES: usize = 8;
+const MAX_RENEWALS: usize = 100_000;
+/// The length of the longest `namespace/name`.
+const MAX_LEASE_NAME: usize = 63 + 1 + 253;
 /// How long a client without a watch is listed after its last request, and a Lease after its last renewal.
 const CLIENT_MEMORY_SECONDS: i64 = 3600;
 const LEASE_MEMORY_SECONDS: i64 = 60;
@@ -63,6 +67,8 @@ pub(crate) struct Clients {
     /// Hashes each request to find its client. A cryptographic hash of the token would be too slow for that.
     hasher: foldhash::quality::RandomState,
     seen: Cache<u64, Arc<Client>>,
+    /// The Unix time at which each Lease was last renewed through this process, by whichever client.
+    renewals: Cache<(Scope, String), i64>,
 }
 
 /// One program with one credential at one address, in one cluster.
@@ -72,6 +78,8 @@ pub(crate) struct Client {
     /// A keyed hash of exactly the headers by which the fence tells callers apart.
     fingerprint: String,
     address: Option<IpAddr>,
+    /// Whether the client's token is bound to a Pod.
+    is_pod: bool,
     /// In Unix seconds, and 0 until a shard has accepted a request.
     last_seen: AtomicI64,
     writes: AtomicU64,
@@ -102,13 +110,18 @@ pub(crate) struct ClientRequest {
 enum Purpose {
     Read,
     Write,
-    Renewal { lease: String },
+    Renewal { lease: String, activity: Arc<Activity> },
     Watch { resource: CompactString, request: Arc<TrackedRequest>, activity: Arc<Activity> },
 }
 
 impl Clients {
     pub(crate) fn new(key: Swap<Token>) -> Self {
-        Self { key, hasher: Default::default(), seen: Cache::new(MAX_CLIENTS) }
+        Self {
+            key,
+            hasher: Default::default(),
+            seen: Cache::new(MAX_CLIENTS),
+            renewals: Cache::new(MAX_RENEWALS),
+        }
     }
 
     /// Finds or adds the client that sent `request`. `peer` is its address, unless there is an `X-Forwarded-For`.
@@ -139,6 +152,7 @@ impl Clients {
                 name: client_name(auth, request, &key),
                 fingerprint: key.short_hash(&CredentialHeaders::of(request).fingerprint()),
                 address: address.and_then(|hops| hops.to_str().ok()?.split(',').next()?.trim().parse().ok()),
+                is_pod: auth == AuthMethod::Token && is_pod(request),
                 last_seen: AtomicI64::new(0),
                 writes: AtomicU64::new(0),
                 has_watched: AtomicBool::new(false),
@@ -166,13 +180,18 @@ impl Clients {
                 watches.entry(Arc::as_ptr(client)).or_insert_with(|| (client.clone(), 0)).1 += 1;
             }
         }
+        let has_pods = watches.values().any(|(client, _)| client.is_pod);
+        let renewals = self.renewals.iter().filter(|((scope, _), renewed)| {
+            now - renewed < LEASE_MEMORY_SECONDS && snapshot.cluster_of(scope).as_ref() == Some(cluster)
+        });
+        let leases = renewals.map(|((_, lease), _)| lease).collect();
         let mut items =
             Vec::from_iter(watches.into_values().map(|(client, open)| client.sighting(open, now)));
         items.sort_by_key(|item| {
             std::cmp::Reverse((!item.leases.is_empty(), item.open_watches > 0, item.last_seen))
         });
         let omitted = items.drain(MAX_LISTED.min(items.len())..).count();
-        Sightings { items, omitted }
+        Sightings { items, omitted, leases, has_pods }
     }
 }
 
@@ -211,7 +230,8 @@ impl ClientRequest {
                 if info.resource == "leases" && info.group == "coordination.k8s.io" =>
             {
                 Purpose::Renewal {
-                    lease: printable(format!("{}/{}", info.namespace, info.name).as_bytes(), MAX_TEXT),
+                    lease: printable(format!("{}/{}", info.namespace, info.name).as_bytes(), MAX_LEASE_NAME),
+                    activity: activity.clone(),
                 }
             }
             (verb, _) if verb.is_write() && !info.is_review() && !info.is_long_running() => Purpose::Write,
@@ -236,7 +256,8 @@ impl ClientRequest {
             _ if !code.is_success() && code != StatusCode::SWITCHING_PROTOCOLS => {}
             Purpose::Read => {}
             Purpose::Write => drop(client.writes.fetch_add(1, Relaxed)),
-            Purpose::Renewal { lease } => {
+            Purpose::Renewal { lease, activity } => {
+                activity.clients.renewals.insert((client.scope.clone(), lease.clone()), now.as_second());
                 client.writes.fetch_add(1, Relaxed);
                 let mut leases = lock(&client.leases);
                 leases.retain(|(other, _)| *other != lease);

@@ -44,3 +44,9 @@ pub(super) fn client_name(auth: AuthMethod, request: &HeaderMap, key: &Token) ->
         user_agent: request.get(USER_AGENT).map(text).unwrap_or_default(),
     }
 }
+
+pub(super) fn is_pod(request: &HeaderMap) -> bool {
+    let subject =
+        headers::authorization(request).and_then(|token| TokenSubject::claimed_in(token.as_bytes()));
+    subject.is_some_and(|subject| !subject.pod.is_empty())
+}

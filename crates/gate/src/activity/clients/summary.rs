@@ -19,9 +19,12 @@ const NODE_LEASES: &str = "kube-node-lease/";
 
 /// Between replicas: the clients of one cluster, as one replica has seen them.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, rename_all = "camelCase")]
 pub(crate) struct Sightings {
     pub(super) items: Vec<Sighting>,
     pub(crate) omitted: usize,
+    pub(crate) leases: Vec<String>,
+    pub(crate) has_pods: bool,
 }
 
 /// A client, with one token or certificate and at one address.
@@ -155,8 +158,9 @@ mod tests {
             (vec![watcher("t", "a/1", 1), watcher("u", "a/1", 2), reader("kubectl/1")], Status, vec![]),
         ] {
             // Each sighting comes from a different replica.
-            let replicas =
-                Vec::from_iter(items.into_iter().map(|item| Sightings { items: vec![item], omitted: 0 }));
+            let replicas = Vec::from_iter(
+                items.into_iter().map(|item| Sightings { items: vec![item], ..Sightings::default() }),
+            );
             let warnings = Vec::from_iter(
                 summarize(&replicas, watch_expiry).into_iter().flat_map(|client| client.warnings),
             );

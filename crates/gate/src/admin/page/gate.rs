@@ -19,7 +19,7 @@ use crate::{
 pub(in crate::admin) async fn section(State(admin): AdminState) -> Response {
     let Json(status) = operations::status(State(admin.clone())).await;
     respond(html! {
-        section #shards { h2 { "Shards" } (shards(&status)) (warnings(&status.reload_problems)) }
+        section #shards { h2 { "Shards" } (shards(&status)) (warnings(&Vec::from_iter(status.routes.iter().map(|problem| problem.message.clone())))) (warnings(&status.reload_problems)) }
         @if !status.replicas.is_empty() { section #replicas { h2 { "Replicas" } (replicas(&status)) } }
         @if let Some(status) = &status.follower { section #follower { h2 { "Follower of kcp" } (follower(status)) } }
         @if let Some(registry) = &admin.faults { section #faults { h2 { "Active faults" } (faults(registry)) } }
@@ -41,7 +41,8 @@ fn shards(status: &GateStatus) -> Markup {
     endpoints.sort_by_key(|(.., endpoint)| endpoint.healthy);
     let rows = endpoints.into_iter().map(|(shard, kind, endpoint)| {
         let place = html! { (endpoint.url) @if let Some(address) = &endpoint.address { " (" (address) ")" } };
-        let clusters = text(listed(&shard.clusters));
+        let clusters =
+            html! { (listed(&shard.clusters)) @if let Some(seal) = &shard.seal { " (it " (seal) ")" } };
         [
             text(&shard.name),
             text(kind),

@@ -95,7 +95,8 @@ pub(super) async fn run_to_completion<E: Send + 'static>(
             running.0 = Some((answered, write, postponement));
             return Poll::Pending;
         };
-        Poll::Ready(result.map(|response| write.conclude(response)))
+        write.conclude(&result);
+        Poll::Ready(result)
     })
     .await
 }
@@ -116,7 +117,7 @@ impl<E: Send + 'static> Drop for RunningWrite<E> {
             };
             tokio::select! {
                 biased;
-                result = answered => drop(result.map(|response| write.conclude(response))),
+                result = answered => write.conclude(&result),
                 () = abandoned => write.give_up(),
             }
         };
@@ -160,10 +161,7 @@ mod tests {
         assert!(
             timeout(
                 Duration::from_secs(1),
-                run_to_completion(
-                    Box::pin(write),
-                    (AdmittedWrite::new(ticket, &coordinator, 0), postponement)
-                )
+                run_to_completion(Box::pin(write), (AdmittedWrite::new(ticket, &coordinator), postponement))
             )
             .await
             .is_err()

@@ -4,6 +4,7 @@
 
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
+use api::UnknownWrites;
 use config::{MigrationSettings, Topology};
 use wire::{ClusterName, ShardKind, duration};
 
@@ -15,14 +16,15 @@ use crate::migration::{
     store::{Folder, OpenedStore},
 };
 
-/// The settings of a migration layer. Begin with `Options::default()`, and change its fields.
+/// The settings of a migration layer. Begin with `Options::default()`, and set `state_dir` or `in_memory`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
     /// A folder in which closed clusters and fences survive a restart. One layer at a time can use the folder, which is
-    /// released a moment after that layer, its services and its handles have been dropped. The default, `None`, keeps
-    /// the state in memory.
+    /// released a moment after that layer, its services and its handles have been dropped.
     pub state_dir: Option<PathBuf>,
+    /// Stores nothing, so that a restart opens every cluster and takes down every fence.
+    pub in_memory: bool,
     /// A [`Caller`] in one of these groups passes a closed cluster. The default is kcp's
     /// `system:kcp:external-logical-cluster-admin`.
     pub bypass_groups: Vec<String>,
@@ -39,7 +41,7 @@ impl Default for Options {
     fn default() -> Self {
         let MigrationSettings { bypass_groups, hold, fence, drain_timeout, .. } =
             MigrationSettings::default();
-        Self { state_dir: None, bypass_groups, hold, fence, drain_timeout }
+        Self { state_dir: None, in_memory: false, bypass_groups, hold, fence, drain_timeout }
     }
 }
 
@@ -50,7 +52,7 @@ pub enum Error {
     /// A name or an option is not valid, or the migration's current phase does not allow the call.
     #[error("{0}")]
     Refused(String),
-    /// Writes are still outstanding. The cluster stays closed, and must not be copied yet. Start again, or abort.
+    /// Writes may still commit. The cluster stays closed, and must not be copied yet. Start again, or abort.
     #[error("{0}")]
     StillDraining(String),
     /// The state folder cannot be read or written, or is in use.
@@ -72,9 +74,15 @@ impl MigrationGateLayer {
     ///
     /// # Errors
     ///
-    /// If a duration is longer than a year, or the state folder is damaged or in use.
+    /// Unless exactly one of `state_dir` and `in_memory` is set. If a duration is longer than a year, or the state
+    /// folder is damaged or in use.
     pub async fn new(options: Options) -> Result<(Self, MigrationHandle), Error> {
-        let Options { state_dir, bypass_groups, hold, fence, drain_timeout } = options;
+        let Options { state_dir, in_memory, bypass_groups, hold, fence, drain_timeout } = options;
+        if state_dir.is_some() == in_memory {
+            let advice =
+                "set either state_dir, so that a closed cluster stays closed across a restart, or in_memory";
+            return Err(Error::Refused(advice.into()));
+        }
         for (name, value) in [("hold", hold), ("fence", fence), ("drain_timeout", drain_timeout)] {
             if value > duration::MAX {
                 return Err(Error::Refused(format!("{name} is longer than a year")));
@@ -115,14 +123,20 @@ impl MigrationHandle {
     ///
     /// # Errors
     ///
-    /// [`Error::StillDraining`] after [`Options::drain_timeout`]. Otherwise, if the name is not valid, the change cannot
-    /// be stored, or the migration is aborted meanwhile.
+    /// [`Error::StillDraining`] after [`Options::drain_timeout`], and for a minute after the inner service has failed a
+    /// write, or answered one with 502 or 504. Otherwise, if the name is not valid, the change cannot be stored, or the
+    /// migration is aborted meanwhile.
     pub async fn start(&self, cluster: &str) -> Result<(), Error> {
         let started = self.execute(cluster, Action::Start(StartOptions::default())).await?;
-        barrier::drained(self.coordinator(), &started, self.drain_timeout)
-            .await
-            .map(drop)
-            .map_err(public_error)
+        barrier::drained(self.coordinator(), &started, self.drain_timeout).await.map_err(public_error)?;
+        match self.coordinator().unknown_writes(&started.cluster) {
+            UnknownWrites { count: 0, .. } => Ok(()),
+            UnknownWrites { count, seconds_left, .. } => Err(Error::StillDraining(format!(
+                "cluster \"{cluster}\" has writes that ended without an answer, and may still commit: {count}. It stays \
+                 closed; do not copy it yet. Repeat the start in {:.0}s, or abort",
+                seconds_left.ceil()
+            ))),
+        }
     }
 
     /// Reopens a cluster after its move, releases its held requests, and raises its fence.
@@ -131,7 +145,9 @@ impl MigrationHandle {
     ///
     /// If the migration has not been started, is still draining or was aborted, or the change cannot be stored.
     pub async fn finish(&self, cluster: &str) -> Result<(), Error> {
-        self.execute(cluster, Action::Finish { force: false, floor: None }).await.map(drop)
+        self.execute(cluster, Action::Finish { force: false, floor: None, keeps_fence: false })
+            .await
+            .map(drop)
     }
 
     /// Reopens a cluster that has not moved, even if it is still draining. Like [`finish`](Self::finish), this releases

@@ -306,7 +306,7 @@ impl System {
                 destination: ["a", "b"][*destination].parse().ok(),
                 ..StartOptions::default()
             }),
-            Step::Finish => Action::Finish { force: false, floor: None },
+            Step::Finish => Action::Finish { force: false, floor: None, keeps_fence: false },
             _ => Action::Abort { force: false },
         };
         let cluster = "team".parse().unwrap();

@@ -41,7 +41,16 @@ where
     F: Future<Output = Result<Response, E>> + Send + 'static,
     E: Send + 'static,
 {
-    let Admitted { route, write, stream, mut request_fence, needs_consistent_read, decision, .. } = *admitted;
+    let Admitted {
+        route,
+        write,
+        acknowledgement,
+        stream,
+        mut request_fence,
+        needs_consistent_read,
+        decision,
+        ..
+    } = *admitted;
     let turn = turn.map(|turn| (TurnEnd::of(request.uri(), stream.is_some()), turn));
     if needs_consistent_read && let Some(uri) = floor::as_consistent_read(request.uri()) {
         *request.uri_mut() = uri;
@@ -83,6 +92,9 @@ where
         None => Either::Right(answered),
     };
     answered.map_ok(move |mut response| {
+        if let Some(acknowledgement) = acknowledgement {
+            response = acknowledgement.confirm(response);
+        }
         client_request.into_iter().for_each(|request| request.answered(&response));
         if let Some((end, turn)) = turn {
             response = turn::keep_until(end, turn, response);

@@ -1,6 +1,7 @@
-//! Holds a request that kcp has refused because it closed the cluster before the gate did.
+//! Holds a request that the shard has refused because of a move: kcp has closed the cluster before the gate did, or an
+//! aborted move's seal is still there.
 //!
-//! kcp's filter answers before the shard processes a request, so that request can safely be sent again.
+//! Both refuse before the shard has changed anything, so that request can safely be sent again.
 
 use std::{any::Any, mem::take, time::Duration};
 
@@ -24,11 +25,14 @@ use super::{
 use crate::respond::{Decision, answer};
 
 /// The whole body of kcp's 503.
-const REFUSAL: &[u8] = b"logical cluster is being migrated\n";
-/// If the gate's state has not changed after this long, kcp is asked again.
-const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const KCP_REFUSAL: &[u8] = b"logical cluster is being migrated\n";
+/// A seal's 500 is shorter than this.
+const MAX_SEAL_REFUSAL_BYTES: usize = 2048;
+/// If the gate's state has not changed, the shard is asked again after a pause that doubles up to the longest.
+const FIRST_PAUSE: Duration = Duration::from_millis(25);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// Forwards an admitted request, and holds it for up to `limit` if kcp refuses it. `inner` is ready.
+/// Forwards an admitted request, and holds it for up to `limit` if the shard refuses it. `inner` is ready.
 pub(super) async fn forward_or_hold<S, B, R>(
     layer: &LayerState,
     mut inner: S,
@@ -41,6 +45,7 @@ where
     R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     let mut slot = None;
+    let mut pause = FIRST_PAUSE;
     loop {
         let budget = Budget::of(request.extensions()).clone();
         let replay = replaceable_body(&mut request).map(|body| {
@@ -65,12 +70,13 @@ where
         };
         request = http::Request::from_parts(head, *body);
         if !held.buffer_body(&mut request).await
-            || timeout(RETRY_INTERVAL, held.wait(layer.admission.hold_ticket(cluster), &mut request)).await
+            || timeout(pause, held.wait(layer.admission.hold_ticket(cluster), &mut request)).await
                 == Ok(false)
         {
             layer.count(&held.scope, Decision::Refused);
             return Ok(response);
         }
+        pause = LONGEST_PAUSE.min(2 * pause);
         pass = match layer.admit_or_hold(&mut request, &mut slot, || ()).await {
             Ok(pass) => pass,
             Err(refusal) => return Ok(answer(request, refusal.0, refusal.1)),
@@ -79,13 +85,17 @@ where
     }
 }
 
-/// Whether kcp's own filter refused the request. Reads the body and puts it back.
+/// Whether kcp's own filter or a seal refused the request. Reads the body and puts it back.
 async fn is_refusal(response: &mut Response) -> bool {
     let length = response.headers().get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
-    if response.status() != StatusCode::SERVICE_UNAVAILABLE || length != Some(REFUSAL.len()) {
-        return false;
-    }
-    let body = read_body(take(response.body_mut()), REFUSAL.len()).await.unwrap_or_default();
+    let is_it: fn(&[u8]) -> bool = match (response.status(), length) {
+        (StatusCode::SERVICE_UNAVAILABLE, Some(length)) if length == KCP_REFUSAL.len() => {
+            |body| body == KCP_REFUSAL
+        }
+        (StatusCode::INTERNAL_SERVER_ERROR, Some(..=MAX_SEAL_REFUSAL_BYTES)) => wire::seal::is_refusal,
+        _ => return false,
+    };
+    let body = read_body(take(response.body_mut()), MAX_SEAL_REFUSAL_BYTES).await.unwrap_or_default();
     *response.body_mut() = body.clone().into();
-    body == REFUSAL
+    is_it(&body)
 }

@@ -29,7 +29,7 @@ pub(crate) enum KcpProgress {
     UnderWay,
     /// With the time of completion, if the object gives one.
     Completed(Option<Timestamp>),
-    /// `Failed` after `Aborting`, in which both shards have deleted the cluster's data. With the time, if known.
+    /// `Cancelled`, or `Failed` after `Aborting`. A shard may have deleted its copy of the data. With the time, if known.
     Aborted(Option<Timestamp>),
     /// `Failed` before anything was changed.
     Failed,
@@ -241,7 +241,7 @@ mod tests {
                     ..StartOptions::default()
                 }),
                 "drained" => Action::Drained,
-                "finish" => Action::Finish { force: false, floor: None },
+                "finish" => Action::Finish { force: false, floor: None, keeps_fence: false },
                 "force" => Action::Abort { force: true },
                 objects => {
                     let (objects, feed_position) = objects.split_once('@').unwrap_or((objects, ""));

@@ -20,6 +20,16 @@ pub struct Floor {
     pub(crate) exempt_groups: Vec<String>,
 }
 
+/// The fence of a finish that had no floor, or could not vouch for its floor. Later floors do not replace it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct KeptFence {
+    pub(crate) since: Timestamp,
+    /// `None` means the config's value.
+    #[serde(with = "wire::duration::optional")]
+    pub(crate) length: Option<Duration>,
+}
+
 /// A cluster's latest migration. It stays after it ends, because it holds the route and the fence.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -52,13 +62,16 @@ pub struct Migration {
     /// Replaces the fence. A floor carries over to the next migration, until a finish replaces or drops it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) floor: Option<Floor>,
+    /// Set if clients may hold versions above the floor that the cluster never had on its present shard.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) kept_fence: Option<KeptFence>,
     /// How the config let requests name the cluster when it closed. Only a closed cluster's record has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) reach: Option<Reach>,
 }
 
 impl Migration {
-    /// A migration in place that starts `now`, with the config's settings. It keeps the floor of the `earlier` one.
+    /// A migration in place that starts `now`, with the config's settings. It keeps the `earlier` floor and fence.
     pub(super) fn draining(
         cluster: ClusterName,
         owner: Owner,
@@ -82,7 +95,17 @@ impl Migration {
             kcp: None,
             deadline: None,
             floor: earlier.and_then(|earlier| earlier.floor.clone()),
+            kept_fence: earlier.and_then(Self::fence_to_keep),
             reach: None,
+        }
+    }
+
+    fn fence_to_keep(&self) -> Option<KeptFence> {
+        match self.ended_at {
+            Some(since) if self.phase == Phase::Completed && self.floor.is_none() => {
+                Some(KeptFence { since, length: self.fence })
+            }
+            _ => self.kept_fence,
         }
     }
 
@@ -126,13 +149,29 @@ impl Migration {
         Some(clock::end_of(self.ended_at?, length)).filter(|until| now < *until)
     }
 
+    /// Whether a client may resume only from a version that it has received since the reopening.
+    pub(crate) fn checks_each_version(&self, settings: &MigrationSettings, now: Timestamp) -> bool {
+        let stands = |kept: KeptFence| now < clock::end_of(kept.since, kept.length.unwrap_or(settings.fence));
+        self.fenced_until(settings, now).is_some()
+            && (self.floor.is_none() || self.kept_fence.is_some_and(stands))
+    }
+
     pub(crate) fn aborts_at(&self) -> Option<Timestamp> {
         self.started_at.checked_add(self.deadline?).ok()
     }
 
     /// The record after a finish. Without a `floor`, the cluster gets the fence.
     pub(super) fn completed(self, floor: Option<Floor>, now: Timestamp) -> Self {
-        Self { phase: Phase::Completed, ended_at: Some(now), deadline: None, reach: None, floor, ..self }
+        let kept_fence = self.kept_fence.filter(|_| floor.is_some());
+        Self {
+            phase: Phase::Completed,
+            ended_at: Some(now),
+            deadline: None,
+            reach: None,
+            floor,
+            kept_fence,
+            ..self
+        }
     }
 
     pub(super) fn aborted(self, now: Timestamp) -> Self {

@@ -10,7 +10,7 @@ mod snapshot;
 mod transition;
 
 pub(crate) use following::{FeedPosition, Following, KcpProgress, Observed, ObservedCluster};
-pub(crate) use migration::{Floor, Migration, State};
+pub(crate) use migration::{Floor, KeptFence, Migration, State};
 pub(crate) use reach::{Reach, ReachFile};
 pub(crate) use snapshot::{Location, Snapshot};
 pub use transition::{Action, Command, StartOptions};

@@ -19,7 +19,7 @@ use transport::{
 
 use crate::migration::state::{ReachFile, State};
 
-/// Formats 2 to 4 added optional fields to a record: 2 `kcp`, 3 `floor` and `deadline`, and 4 `reach`.
+/// Formats 2 to 4 added optional fields to a record: 2 `kcp`, 3 `floor` and `deadline`, and 4 `reach` and `keptFence`.
 const LATEST_FORMAT: u32 = 4;
 
 /// The contents of `state.json`.

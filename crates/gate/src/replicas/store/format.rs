@@ -15,7 +15,7 @@ use crate::migration::{
     state::{Migration, Refusal, State},
 };
 
-/// Formats 2 and 3 added optional fields to a record: 2 `floor` and `deadline`, and 3 `reach`.
+/// Formats 2 and 3 added optional fields to a record: 2 `floor` and `deadline`, and 3 `reach` and `keptFence`.
 const LATEST_FORMAT: u64 = 3;
 pub(super) const PAGES: usize = 32;
 /// etcd limits an object to 1.5 MiB. The head can reach its own limit plus one batch plus one record.
@@ -176,6 +176,7 @@ fn max_json_bytes(record: &Migration) -> usize {
         + kcp
         + floor
         + deadline
+        + record.kept_fence.map_or(0, |_| 130)
 }
 
 /// Refuses a record that would overfill its page, and ends a batch before it overfills the head.
@@ -224,7 +225,7 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
-    use crate::migration::state::{Floor, Following, Reach};
+    use crate::migration::state::{Floor, Following, KeptFence, Reach};
 
     fn record(cluster: &str, paths: usize) -> Migration {
         Migration {
@@ -243,6 +244,7 @@ mod tests {
             kcp: None,
             deadline: None,
             floor: None,
+            kept_fence: None,
             reach: None,
         }
     }
@@ -261,7 +263,9 @@ mod tests {
             seen: Some(u64::MAX),
         };
         let floor = Some(Floor { revision: u64::MAX, exempt_groups: vec!["g".repeat(253); 3] });
-        let floored = Migration { floor, deadline: Some(Duration::from_nanos(u64::MAX)), ..record("c", 0) };
+        let deadline = Some(Duration::from_nanos(u64::MAX));
+        let kept_fence = Some(KeptFence { since: Timestamp::MAX, length: deadline });
+        let floored = Migration { floor, deadline, kept_fence, ..record("c", 0) };
         let reach = Some(Reach { paths: record("c", 9).paths, by_lookup: false, is_default: false });
         let followed = Migration { kcp: Some(kcp), ..record("c", 0) };
         for record in

@@ -37,6 +37,7 @@ pub(crate) struct Objects {
     client: ApiClient,
     api: Api<Object>,
     resource: ApiResource,
+    pub(crate) namespace: String,
     pub(crate) gate: String,
 }
 
@@ -47,6 +48,7 @@ impl Objects {
             api: Api::namespaced_with(client.clone(), namespace, &resource),
             client: store_client(client),
             resource,
+            namespace: namespace.into(),
             gate: gate.into(),
         }
     }

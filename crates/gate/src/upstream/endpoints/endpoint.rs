@@ -11,7 +11,7 @@ use std::{
 };
 
 use config::ServerConfig;
-use http::Uri;
+use http::{StatusCode, Uri};
 use tracing::warn;
 use transport::{
     http::{Request, connect::Origin},
@@ -19,7 +19,13 @@ use transport::{
 };
 use wire::ShardName;
 
-use super::super::{AuthMethod, probe};
+use super::{
+    super::{
+        AuthMethod,
+        probe::{self, Asker, Problem},
+    },
+    lent::LentToken,
+};
 
 /// The weight of an endpoint that takes its full share of the requests.
 pub(super) const FULL_WEIGHT: u8 = 10;
@@ -35,6 +41,8 @@ pub(crate) struct Endpoint {
     /// 0 while the endpoint is unhealthy. Each good probe adds one, up to `FULL_WEIGHT`.
     pub(super) weight: AtomicU8,
     pub(super) has_passed_a_probe: AtomicBool,
+    /// Whether the last probe with a client's token failed. Probes without one cannot take that back.
+    is_unready_for_token: AtomicBool,
     pub(super) requests: AtomicU64,
 }
 
@@ -47,6 +55,7 @@ impl Endpoint {
             asserting: server.asserting.as_ref().map(|connector| pool(connector.at(address))),
             weight: FULL_WEIGHT.into(),
             has_passed_a_probe: false.into(),
+            is_unready_for_token: false.into(),
             requests: 0.into(),
         }
     }
@@ -92,11 +101,27 @@ impl Endpoint {
         let _ = self.plain.send(&mut request, ConnectionClass::Exclusive).await;
     }
 
-    pub(super) async fn probe(&self, limit: Duration) -> Result<(), probe::Problem> {
-        let send = async |mut request| self.plain.send(&mut request, ConnectionClass::Exclusive).await;
-        probe::ask(send, limit).await?;
-        self.has_passed_a_probe.store(true, Relaxed);
-        Ok(())
+    /// Asks `/readyz` anonymously and, if that is refused, as the gate's own user or with a `lent` token. A server that
+    /// refuses them all is taken to be as ready as it last said that it was.
+    pub(super) async fn probe(&self, limit: Duration, lent: &LentToken) -> Result<(), Problem> {
+        let own = [Asker::by(AuthMethod::Anonymous), Asker::own_user()];
+        for asker in own.into_iter().chain(std::iter::once_with(|| lent.borrow()).flatten()) {
+            let Some(pool) = self.pool_for(asker.auth) else { continue };
+            let send = async |mut request| pool.send(&mut request, ConnectionClass::Exclusive).await;
+            match probe::ask(&asker, send, limit).await {
+                Ok(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
+                    self.has_passed_a_probe.store(true, Relaxed)
+                }
+                outcome => {
+                    self.is_unready_for_token
+                        .store(asker.auth == AuthMethod::Token && outcome.is_err(), Relaxed);
+                    outcome?;
+                    self.has_passed_a_probe.store(true, Relaxed);
+                    return Ok(());
+                }
+            }
+        }
+        if self.is_unready_for_token.load(Relaxed) { Err(Problem::WasUnready) } else { Ok(()) }
     }
 }
 

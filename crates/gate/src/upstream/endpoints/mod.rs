@@ -1,6 +1,7 @@
 //! The API servers of one shard: which of them gets a request, and which gets it next if that one fails.
 
 mod endpoint;
+mod lent;
 mod monitor;
 mod spread;
 
@@ -14,6 +15,7 @@ use config::{ServerConfig, ShardConfig};
 use endpoint::{Endpoint, FULL_WEIGHT};
 use futures_util::future::{join_all, select_ok};
 use http::Method;
+use lent::LentToken;
 pub(crate) use spread::Load;
 use spread::Spread;
 use transport::{
@@ -62,6 +64,7 @@ pub(super) struct Endpoints {
     /// At least one for each of `origins`, in that order.
     all: Swap<Vec<Arc<Endpoint>>>,
     spread: Spread,
+    lent: LentToken,
 }
 
 impl Endpoints {
@@ -74,6 +77,7 @@ impl Endpoints {
             servers: config.servers.into(),
             ping_interval,
             spread: Spread::new(),
+            lent: LentToken::default(),
         });
         if this.origins.len() > 1 || this.origins[0].is_named() {
             tokio::spawn(monitor::run(Arc::downgrade(&this)));
@@ -83,6 +87,17 @@ impl Endpoints {
 
     pub(super) fn count(&self) -> usize {
         self.all.peek().len()
+    }
+
+    pub(super) fn has_proxy_client(&self) -> bool {
+        self.all.peek()[0].pool_for(AuthMethod::Asserted).is_some()
+    }
+
+    /// How to connect to `origin`, another server, with this shard's CA and `proxyClient`.
+    pub(super) fn settings_for(&self, origin: &Origin) -> anyhow::Result<ServerConfig> {
+        let own = lock(&self.servers)[0].clone();
+        let asserting = own.asserting.map(|connector| connector.to(origin.clone())).transpose()?;
+        Ok(ServerConfig { plain: own.plain.to(origin.clone())?, asserting })
     }
 
     pub(super) fn renew(&self, mut fresh: Vec<ServerConfig>, is_new_identity: bool) {
@@ -137,6 +152,9 @@ impl Endpoints {
             let error = match pool.send_with(request, &replay, how.class).await {
                 Ok(mut response) => {
                     if all.len() > 1 {
+                        if how.auth == AuthMethod::Token && response.status().is_success() {
+                            self.lent.offer(request.headers());
+                        }
                         if how.load == Load::Watch {
                             response.extensions_mut().insert(HasOtherEndpoints);
                         }
@@ -169,14 +187,14 @@ impl Endpoints {
     /// Probes all endpoints, and succeeds as soon as one is ready.
     pub(super) async fn probe_any(&self, limit: Duration) -> Result<(), Problem> {
         let all = self.all.get();
-        select_ok(all.iter().map(|endpoint| Box::pin(endpoint.probe(limit)))).await.map(drop)
+        select_ok(all.iter().map(|endpoint| Box::pin(endpoint.probe(limit, &self.lent)))).await.map(drop)
     }
 
     /// Probes every endpoint now. With several, the monitor's timeout applies, so that the result agrees with routing.
     pub(super) async fn probe_each(&self, limit: Duration) -> Vec<EndpointReport> {
         let all = self.all.get();
         let limit = if all.len() > 1 { monitor::PROBE_TIMEOUT } else { limit };
-        let outcomes = join_all(all.iter().map(|endpoint| endpoint.probe(limit))).await;
+        let outcomes = join_all(all.iter().map(|endpoint| endpoint.probe(limit, &self.lent))).await;
         let shown = all.iter().zip(outcomes).filter(|(endpoint, _)| is_shown(endpoint, &all));
         let reports = shown.map(|(endpoint, outcome)| EndpointReport {
             is_healthy: outcome.is_ok(),

@@ -65,7 +65,7 @@ async fn probe(endpoints: &Endpoints) {
             std::future::pending().await
         };
         let outcome = tokio::select! {
-            outcome = endpoint.probe(PROBE_TIMEOUT) => outcome,
+            outcome = endpoint.probe(PROBE_TIMEOUT, &endpoints.lent) => outcome,
             never = second_question => never,
         };
         if let Err(problem) = &outcome {

@@ -12,7 +12,7 @@ use config::ShardId;
 use jiff::Timestamp;
 use wire::{ClusterName, ShardName, WorkspacePath};
 
-use super::{Floor, Following, Migration, ObservedCluster, Reach, Snapshot, following};
+use super::{Floor, Following, KeptFence, Migration, ObservedCluster, Reach, Snapshot, following};
 
 const MAX_PATHS: usize = 64;
 
@@ -51,6 +51,8 @@ pub enum Action {
     Finish {
         force: bool,
         floor: Option<Floor>,
+        /// Raises the fence as well as the floor.
+        keeps_fence: bool,
     },
     Abort {
         force: bool,
@@ -151,8 +153,12 @@ impl Snapshot {
                 }
             }
             Action::Forget => current?.clone(),
-            Action::Finish { force, floor } => {
-                finish(released(current?, &command.owner, *force)?, floor.clone(), now)?
+            Action::Finish { force, floor, keeps_fence } => {
+                let mut record = released(current?, &command.owner, *force)?;
+                if *keeps_fence && record.phase.is_closed() {
+                    record.kept_fence = Some(KeptFence { since: now, length: record.fence });
+                }
+                finish(record, floor.clone(), now)?
             }
             Action::Abort { force } => abort(released(current?, &command.owner, *force)?, now)?,
         };

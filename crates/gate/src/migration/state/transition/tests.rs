@@ -24,6 +24,7 @@ fn command(line: &str) -> Command {
             }),
             "drained" => Action::Drained,
             "finish" => Action::Finish {
+                keeps_fence: false,
                 force,
                 floor: option("floor")
                     .map(|revision| Floor { revision: revision.parse().unwrap(), exempt_groups: Vec::new() }),

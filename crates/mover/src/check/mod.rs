@@ -1,0 +1,115 @@
+//! The checks of both shards before a move. They change no key. Except in a dry run, they are made under the locks.
+
+mod data;
+mod direct;
+mod fit;
+
+use anyhow::bail;
+use api::Client;
+pub(crate) use data::movers_role;
+use tokio::time::Instant;
+
+use crate::{
+    MoveRequest, Notify,
+    compare::{Change, ChangeKind, Size, compare},
+    end::{MoveEnd, is_stopped},
+    gate::Survey,
+    raise::{MIN_MARGIN, USUAL_RATE, ensure_in_reach},
+    room,
+    seal::{self, StoredSeal},
+    storage_migration,
+};
+
+/// Cautious estimates for the margin: objects copied and verified per second, and seconds for all other steps.
+const OBJECTS_PER_SECOND: f64 = 1000.0;
+const OTHER_SECONDS: f64 = 30.0;
+
+pub(super) struct CheckedMove {
+    pub(super) size: Size,
+    /// How many revisions the origin may still add before the close.
+    pub(super) margin: i64,
+    /// The floor if the move began now. `gap` is how many revisions the destination is below it.
+    pub(super) floor: i64,
+    pub(super) gap: i64,
+}
+
+/// Fails with every problem that it finds, and adds to `warnings` even then.
+pub(super) async fn check(
+    request: &MoveRequest,
+    [origin, destination]: [&MoveEnd; 2],
+    (gate, survey): (&Client, &Survey),
+    notify: Notify<'_>,
+    warnings: &mut Vec<String>,
+) -> anyhow::Result<CheckedMove> {
+    let from = &origin.storage;
+    let to = &destination.storage;
+    let began = Instant::now();
+    let first_revision = from.etcd.revision().await?;
+    let (origin_seal, destination_seal) = tokio::try_join!(StoredSeal::read(from), StoredSeal::read(to))?;
+    let floor = survey.record(&request.cluster).and_then(|record| record.floor);
+    data::ensure_current(request, from, floor, [origin_seal.permanent(), destination_seal.permanent()])
+        .await?;
+    let leases = direct::Leases::list(&origin.api).await?;
+
+    let mut problems = fit::problems(origin, destination, warnings).await?;
+    for shard in [origin, destination] {
+        problems.extend(
+            shard.on_each_server(seal::ensure_confirmable).await.err().map(|error| error.to_string()),
+        );
+        if let Some(store) = &survey.status.store {
+            problems.extend(data::stores_gate(shard, &store.object).await?);
+        }
+    }
+    let origin_status = survey.shard(&from.shard)?;
+    for endpoint in origin_status.endpoints.iter().filter(|endpoint| !endpoint.healthy) {
+        if !is_stopped(endpoint).await {
+            problems.push(format!(
+                "the API server at {} is unhealthy, so the seal cannot be confirmed there, and it may yet take writes; stop it",
+                endpoint.url
+            ));
+        }
+    }
+    problems.extend(storage_migration::ensure_none(from).await.err().map(|error| error.to_string()));
+    if !request.overwrite {
+        problems.extend(data::in_the_way(request, origin, destination, destination_seal.permanent()).await?);
+    }
+
+    let unfinished = to.unfinished().await?.filter(|note| note.is_of(&request.cluster, &origin.cluster_uid));
+    let mut to_put = Size::default();
+    let kept_floor = unfinished.map(|note| note.floor).filter(|floor| *floor > first_revision);
+    let size = compare(
+        (from, first_revision),
+        (to, kept_floor.unwrap_or(i64::MAX)),
+        async |changes: Vec<Change>, _| {
+            let puts = changes.iter().filter(|change| matches!(change.kind, ChangeKind::Put { .. }));
+            puts.for_each(|put| to_put.add(put.bytes()));
+            Ok(())
+        },
+    );
+    let size = size.await?;
+
+    let (revision, destination_revision) = tokio::try_join!(from.etcd.revision(), to.etcd.revision())?;
+    let rate = (revision - first_revision) as f64 / began.elapsed().as_secs_f64().max(1.0);
+    let margin = MIN_MARGIN + (rate * (OTHER_SECONDS + size.objects as f64 / OBJECTS_PER_SECOND)) as i64;
+    let gap = (revision + margin - destination_revision).max(0);
+    match ensure_in_reach(to, gap, USUAL_RATE) {
+        Ok(()) => problems.extend(room::problem(to, to_put, gap, warnings).await?),
+        Err(problem) => problems.push(problem.to_string()),
+    }
+
+    if !request.allow_direct_clients {
+        let clients = gate.clients(&request.cluster.clone().into()).await?;
+        let pods = direct::pods(&origin.api, (&survey.status, origin_status), &clients).await?;
+        let leases = direct::leases(leases, &origin.api, gate, &request.cluster, notify).await?;
+        problems.extend(pods.into_iter().chain(leases).map(|problem| {
+            format!("{problem}. After a move their writes would fail; send them through the gate, or use --allow-direct-clients")
+        }));
+    }
+    match problems.as_slice() {
+        [] => Ok(CheckedMove { size, margin, floor: destination_revision + gap, gap }),
+        [problem] => bail!("{problem}"),
+        _ => {
+            bail!("the cluster cannot be moved, for {} reasons:\n- {}", problems.len(), problems.join("\n- "))
+        }
+    }
+}
