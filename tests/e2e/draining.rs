@@ -8,6 +8,7 @@ use crate::support::{
     gate::{Gate, config},
     link::{Line, Link},
     mock::{Feed, Mock},
+    pki::{BYPASS, USERS},
     until,
 };
 
@@ -123,4 +124,22 @@ async fn a_start_warns_of_writes_that_have_ended_without_an_answer() {
     );
     assert_eq!(gate.close("team").await["unknownWrites"], 2);
     assert_eq!(gate.admin.get("/v1/clusters/other/unknown-writes").await.ok(), none);
+}
+
+#[tokio::test]
+async fn a_write_whose_cluster_has_moved_meanwhile_is_not_acknowledged() {
+    let (a, b) = (Mock::start("a").await, Mock::start("b").await);
+    let gate = Gate::start(&config("kcp", &[&a.url, &b.url])).await;
+    // No drain waits for a write that bypasses the gate.
+    let bypassing = gate.client.certificate(USERS.client("copier", &[BYPASS])).header("manual", "1");
+    for (ending, expected) in [("DELETE team", 201), ("POST team/finish", 504)] {
+        gate.close_for("team", "b").await;
+        let (reply, ()) = tokio::join!(bypassing.send("POST", PODS, "{}"), async {
+            let write = a.next_call().await;
+            let (method, tail) = ending.split_once(' ').unwrap();
+            gate.patiently(method, tail, json!({})).await;
+            write.answer(201, "{}");
+        });
+        assert_eq!(reply.code, expected, "{ending}");
+    }
 }

@@ -82,3 +82,25 @@ async fn the_fence_outlives_a_crash_and_comes_down_in_time() {
     until("the fence to come down", async || may_resume(&gate.client, 5).await).await;
     assert_eq!(gate.metric("shardgate_fenced_clusters").await, 0.0);
 }
+
+#[tokio::test]
+async fn a_later_floor_does_not_end_the_fence_of_a_move_without_one() {
+    let (mock, gate, client) = Mock::behind_gate().await;
+    let finish_with_floor = async |cluster: &str| {
+        gate.close(cluster).await;
+        gate.admin.send("POST", &format!("/v1/migrations/{cluster}/finish?floor=1200"), "").await.ok();
+    };
+    gate.reopen("team").await;
+    for cluster in ["team", "team", "other"] {
+        finish_with_floor(cluster).await;
+    }
+    let gate = gate.crash_and_restart().await;
+    let client = client.at(&gate.client.url);
+    assert!(!may_resume(&client, 6000).await);
+    client.get("/clusters/other/api/v1/pods?resourceVersion=6000").await.ok();
+    let manual = client.header("manual", "1");
+    tokio::join!(manual.get(PODS), async {
+        mock.next_call().await.answer(200, r#"{"metadata":{"resourceVersion":"1300"}}"#)
+    });
+    assert!(may_resume(&client, 1300).await);
+}

@@ -8,9 +8,11 @@ use tokio::time::sleep;
 
 use crate::support::{
     assert_contains,
+    etcd::Etcd,
     gate::{Gate, config_with_urls},
     http::{Client, End},
     kube::{ApiServer, Site, named, version},
+    link::{Line, Link},
     until,
     writers::Writers,
 };
@@ -139,5 +141,35 @@ async fn an_expired_token_does_not_disturb_the_connections_of_others() {
     alice.send("POST", &site.configmaps, named("seen")).await.ok();
     for watch in &mut watches {
         assert_eq!(watch.event().await.unwrap()["type"], "ADDED");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_server_that_refuses_strangers_is_taken_out_of_use_when_it_loses_etcd() {
+    let etcd = Etcd::start().await;
+    let link = Link::to(&etcd.client.url).await;
+    let start = async |etcd| ApiServer::start_with(etcd, "--anonymous-auth=false").await;
+    let sound = start(etcd.clone()).await;
+    let cut_off = start(etcd.at(&link.url)).await;
+    let with_certificate = config_with_urls("kubernetes", &[&sound.url, &cut_off.url]);
+    let mut with_tokens_only = with_certificate.clone();
+    with_tokens_only["authentication"] = json!(null);
+    with_tokens_only["shards"][0]["proxyClient"] = json!(null);
+    let gates = [Gate::start(&with_certificate).await, Gate::start(&with_tokens_only).await];
+    for (line, health) in [(Line::Stalled, 0.0), (Line::Open, 1.0)] {
+        link.set(line);
+        for gate in &gates {
+            let root = gate.client.token("root-token");
+            until("the gate to notice", async || {
+                root.get("/version").await.ok();
+                metric_of(gate, "healthy", &cut_off).await == health
+            })
+            .await;
+            assert_eq!(metric_of(gate, "healthy", &sound).await, 1.0);
+            for _ in 0..10 {
+                root.get(&format!("{CONFIGMAPS}/absent")).await.failure(404);
+            }
+        }
     }
 }

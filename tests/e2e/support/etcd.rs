@@ -97,6 +97,10 @@ impl Etcd {
             .await;
     }
 
+    pub(crate) async fn delete(&self, key: &str) {
+        self.call("deleterange", json!({"key": BASE64_STANDARD.encode(key)})).await;
+    }
+
     /// The same etcd, reached at `url`.
     pub(crate) fn at(&self, url: &str) -> Self {
         Self { client: self.client.at(url), ..self.clone() }
@@ -142,6 +146,12 @@ impl Etcd {
 
     /// Stores ConfigMaps of about `bytes` each, far faster than an API server would.
     pub(crate) async fn load_configmaps(&self, namespace: &str, count: usize, bytes: usize) {
+        self.load(&format!("/registry/configmaps/{namespace}"), count, bytes).await;
+    }
+
+    /// Like `load_configmaps`, under any `folder` whose last part is the namespace.
+    pub(crate) async fn load(&self, folder: &str, count: usize, bytes: usize) {
+        let namespace = folder.rsplit('/').next().unwrap();
         // Pieces whose lengths are multiples of three can be encoded apart, so the large one is encoded only once.
         let tail = BASE64_STANDARD.encode(format!(r#""data":{{"k":"{}"}}}}"#, "x".repeat(bytes)));
         let put = |number: usize| {
@@ -149,8 +159,7 @@ impl Etcd {
                 json!({"name": format!("c{number}"), "namespace": namespace, "uid": format!("{number:036}")});
             let mut head = format!(r#"{{"apiVersion":"v1","kind":"ConfigMap","metadata":{metadata},"#);
             head.push_str(&" ".repeat(head.len().next_multiple_of(3) - head.len()));
-            let [key, head] = [format!("/registry/configmaps/{namespace}/c{number}"), head]
-                .map(|text| BASE64_STANDARD.encode(text));
+            let [key, head] = [format!("{folder}/c{number}"), head].map(|text| BASE64_STANDARD.encode(text));
             format!(r#"{{"request_put":{{"key":"{key}","value":"{head}{tail}"}}}}"#)
         };
         // etcd takes 128 operations and 1.5 MiB in one transaction.

@@ -29,13 +29,13 @@ impl std::ops::Deref for Replica {
     }
 }
 
-impl Replica {
-    /// Starts a replica whose process has ended, under the same name and addresses.
-    pub(crate) async fn start_again(&mut self) {
-        let dir = std::mem::replace(&mut self.gate.dir, TempDir::new().unwrap());
-        self.gate = Gate::serve(dir, "--config gate.json".into()).await;
+impl std::ops::DerefMut for Replica {
+    fn deref_mut(&mut self) -> &mut Gate {
+        &mut self.gate
     }
+}
 
+impl Replica {
     pub(crate) async fn stop(&mut self) {
         self.gate.process.signal("TERM");
         assert_eq!(self.gate.process.exit_code().await, Some(0), "{}", self.gate.process.output());
@@ -55,16 +55,21 @@ impl Replica {
 }
 
 /// What the replicas have in common.
-pub(crate) struct Fleet {
+pub(crate) struct Fleet<'a> {
     pub(crate) config: Value,
-    pub(crate) store: &'static ApiServer,
+    pub(crate) store: &'a ApiServer,
     pub(crate) namespace: String,
 }
 
-impl Fleet {
-    pub(crate) async fn new(mut config: Value) -> Self {
+impl Fleet<'static> {
+    pub(crate) async fn new(config: Value) -> Self {
+        Self::on(ApiServer::shared(0).await, config).await
+    }
+}
+
+impl<'a> Fleet<'a> {
+    pub(crate) async fn on(store: &'a ApiServer, mut config: Value) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
-        let store = ApiServer::shared(0).await;
         let namespace = format!("store-{}", COUNT.fetch_add(1, Ordering::Relaxed));
         store.create_namespace(&namespace).await;
         config["admin"] =

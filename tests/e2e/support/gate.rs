@@ -115,6 +115,12 @@ impl Gate {
         self.process.child.kill().await.unwrap();
     }
 
+    /// Starts a gate whose process has ended, on the same folder.
+    pub(crate) async fn start_again(&mut self) {
+        let dir = std::mem::replace(&mut self.dir, TempDir::new().unwrap());
+        *self = Self::serve(dir, self.arguments.clone()).await;
+    }
+
     pub(crate) async fn crash_and_restart(mut self) -> Self {
         self.kill().await;
         Self::serve(self.dir, self.arguments).await

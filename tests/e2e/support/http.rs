@@ -97,7 +97,7 @@ impl Client {
         self.try_sharing().await.unwrap()
     }
 
-    async fn try_sharing(&self) -> Result<Self, BoxError> {
+    pub(crate) async fn try_sharing(&self) -> Result<Self, BoxError> {
         let mut builder = conn::http2::Builder::new(TokioExecutor::new());
         builder
             .initial_stream_window_size(64 << 10)

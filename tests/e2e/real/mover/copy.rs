@@ -1,11 +1,11 @@
 //! What a move copies, and what it does about the changes that both servers see meanwhile.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use super::{CONFIGMAPS, Mover, Pair, Writers, number, report, write_kubeconfig};
-use crate::support::{assert_contains, fleet::Fleet, kube::named, link::Line, until};
+use super::{CONFIGMAPS, Mover, Pair, number, report};
+use crate::support::{assert_contains, kube::named, link::Line};
 
 const OWN_CONFIGMAP: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
 const AGGREGATED: &str = "/apis/apiregistration.k8s.io/v1/apiservices";
@@ -132,24 +132,4 @@ async fn a_write_past_the_gate_is_copied_from_the_origin_and_not_left_on_the_des
     assert_contains(&report(mover.end().await)["changedByDestination"].to_string(), "apiservices/v1.apps");
     assert!(b.root.get(&service).await.ok()["metadata"]["annotations"].is_null());
     assert_eq!(pair.alice.get(&stray).await.ok()["data"]["on"], "a");
-}
-
-#[tokio::test]
-#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
-async fn a_move_works_with_replicas() {
-    let Pair { a, b, config, .. } = Pair::start().await;
-    let [first, second] = Fleet::new(config).await.start().await;
-    write_kubeconfig(first.dir.path(), 0, &a.root);
-    write_kubeconfig(first.dir.path(), 1, &b.root);
-    let (writers, alice) = (Writers::default(), second.client.token("alice-token"));
-    let old = format!("{CONFIGMAPS}?resourceVersion={}", number(&alice.get(CONFIGMAPS).await.ok()));
-    let moved = Mover::run(&first, "--to b --max-pause 30s");
-    let moved = report(writers.around(&alice, (4, Duration::from_millis(100)), moved).await);
-    writers.assert_none_failed();
-    writers.assert_none_lost(&b.root).await;
-    alice.get(&old).await.failure(410);
-    until("the other replica's floor", async || {
-        second.admin.get("/v1/migrations/team").await.ok()["floor"] == moved["floor"]
-    })
-    .await;
 }

@@ -4,10 +4,17 @@ mod benchmark;
 mod checks;
 mod controllers;
 mod copy;
+mod disturbed;
+mod formats;
 mod interruptions;
+mod readiness;
+mod replicas;
 mod restore;
+mod seal;
 mod soak;
+mod stranded;
 mod unknown_writes;
+mod way_back;
 
 use std::{path::Path, time::Duration};
 
@@ -19,7 +26,7 @@ use crate::support::{
     gate::{Gate, config},
     http::{Client, Reply},
     kube::{ApiServer, Kubectl, named},
-    link::Link,
+    link::{Link, Trap},
     mock::Feed,
     process::{Background, Finished, free_port},
     until, within,
@@ -98,6 +105,14 @@ impl Pair {
         Links { etcd_a, etcd_b, api_b }
     }
 
+    /// Starts a mover, and returns when it has sent its finish, which never gets an answer.
+    async fn mover_at_its_finish(&self, arguments: &str, is_delivered: bool) -> (Mover, Trap) {
+        let mut trap = Trap::set(&self.gate.admin.url, "/finish", is_delivered).await;
+        let mover = Mover::start(&self.gate, &format!("{arguments} --admin {}", trap.url));
+        trap.sprung().await;
+        (mover, trap)
+    }
+
     /// The phase of the cluster's migration, and its shard.
     async fn whereabouts(&self) -> String {
         let record = self.gate.admin.get("/v1/migrations/team").await.json();
@@ -114,16 +129,18 @@ impl Pair {
 
     /// Begins to create a ConfigMap, and keeps its body back. A drain waits up to 5 s for that.
     async fn slow_write(&self, name: &str) -> SlowWrite {
-        let ((feed, body), alice) = (Feed::new(), self.alice.clone());
+        self.slow_create(self.alice.clone(), CONFIGMAPS.into(), named(name)).await
+    }
+
+    async fn slow_create(&self, client: Client, path: String, object: Value) -> SlowWrite {
+        let (feed, body) = Feed::new();
         let reply =
-            tokio::spawn(
-                async move { Reply::read(alice.begin("POST", CONFIGMAPS, body).await.unwrap()).await },
-            );
+            tokio::spawn(async move { Reply::read(client.begin("POST", &path, body).await.unwrap()).await });
         until("the write to be counted", async || {
             self.gate.metric("shardgate_outstanding_writes").await == 1.0
         })
         .await;
-        SlowWrite { feed, reply, body: named(name).to_string() }
+        SlowWrite { feed, reply, body: object.to_string() }
     }
 }
 
@@ -170,6 +187,32 @@ impl Mover {
 
 fn report(finished: Finished) -> Value {
     serde_json::from_str(&finished.ok()).unwrap()
+}
+
+/// The cause of a command that has exited with 1, given that its JSON has this `outcome`.
+#[track_caller]
+fn cause(finished: Finished, outcome: &str) -> String {
+    let json: Value = serde_json::from_str(&finished.stdout).unwrap_or_else(|_| panic!("{finished:#?}"));
+    assert_eq!((finished.code, &json["outcome"]), (Some(1), &json!(outcome)), "{finished:#?}");
+    json["cause"].as_str().unwrap().into()
+}
+
+/// Kills the gate, and starts it again without its state folder.
+async fn lose_state(gate: &mut Gate) {
+    gate.kill().await;
+    std::fs::remove_dir_all(gate.path("state")).unwrap();
+    gate.start_again().await;
+}
+
+/// Runs the commands that `status` gives for a gate that routes a cluster to a sealed shard.
+async fn mend_as_status_says(gate: &Gate) {
+    let problem = gate.run("status --check").await.error();
+    let commands =
+        Vec::from_iter(problem.split('`').filter_map(|part| part.strip_prefix("shardgate migration ")));
+    assert_eq!(commands.len(), 2, "{problem}");
+    for command in commands {
+        gate.run(&format!("migration {command}")).await.ok();
+    }
 }
 
 fn number(object: &Value) -> u64 {

@@ -10,7 +10,7 @@ fn objects(fixture: &str) -> Vec<Value> {
 }
 
 /// Replaces the fleet's state with `objects`.
-async fn store(fleet: &Fleet, objects: &[Value]) {
+async fn store(fleet: &Fleet<'_>, objects: &[Value]) {
     // A replica that starts creates the CustomResourceDefinitions.
     fleet.add("first").await.stop().await;
     let states = fleet.path("gatestates");

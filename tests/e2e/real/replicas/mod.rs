@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use crate::support::{fleet::Fleet, gate::config, mock::Mock};
 
 /// Replicas in front of the mock shards `a` and `b`, with this `migration` section.
-async fn fleet(migration: Value) -> (Fleet, [Mock; 2]) {
+async fn fleet(migration: Value) -> (Fleet<'static>, [Mock; 2]) {
     let mocks = [Mock::start("a").await, Mock::start("b").await];
     let mut config = config("kcp", &[&mocks[0].url, &mocks[1].url]);
     config["migration"] = migration;
