@@ -24,7 +24,7 @@ shards:
     proxyClient: &proxyClient
       certFile: ../certs/proxy-client.crt
       keyFile: ../certs/proxy-client.key
-    # Only `move` and `raise` open the files below. A serving gate does not need them.
+    # The files below are for `move`, `unseal`, `retire` and `raise`. A serving gate does not need them.
     lookupKubeconfig: a.kubeconfig # for this server directly, as a user who may get and list everything
     etcd:
       endpoints: ["https://localhost:2379"]
@@ -46,7 +46,7 @@ shards:
 # Clients reach a cluster at https://<gate>/clusters/<name>, and the default one at https://<gate>.
 clusters:
   - name: team
-    shard: a # applies until a migration moves the cluster
+    shard: a # a migration overrides this; update it after a move
 defaultCluster: team
 
 migration:

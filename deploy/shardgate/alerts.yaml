@@ -53,7 +53,7 @@
   labels: {severity: critical}
   annotations:
     summary: A replica has lost the store
-    description: "{{ $labels.instance }} serves a state that may be {{ $value | humanizeDuration }} old."
+    description: "{{ $labels.instance }} last heard from it {{ $value | humanizeDuration }} ago, and stops serving at outOfTouchTimeout."
 
 - alert: ShardgateStoreFailing
   expr: rate(shardgate_store_failures_total{SELECTOR}[5m]) > 0

@@ -21,7 +21,9 @@ async fn every_documented_route_exists_and_only_v1_needs_the_token() {
         for (method, operation) in methods.as_object().unwrap() {
             let (method, target) = (
                 method.to_uppercase(),
-                path.replace("{cluster}", &format!("c{operations}")).replace("{name}", "f"),
+                path.replace("{cluster}", &format!("c{operations}"))
+                    .replace("{name}", "f")
+                    .replace("{shard}", "b"),
             );
             let is_guarded = path.starts_with("/v1/");
             assert_eq!(operation.get("security").is_some(), is_guarded, "{method} {path}");
@@ -44,12 +46,13 @@ async fn every_documented_route_exists_and_only_v1_needs_the_token() {
             let reply = gate.admin.send(&method, &target, body).await;
             match path.as_str() {
                 "/v1/peer" | "/v1/replicas/{name}" => assert_contains(&reply.failure(404), "no replicas"),
+                "/v1/gates/{shard}" => assert_contains(&reply.failure(404), "does not follow kcp"),
                 _ => assert_eq!(reply.code, 200, "{method} {path}"),
             }
             operations += 1;
         }
     }
-    assert_eq!(operations, 32);
+    assert_eq!(operations, 33);
     let documented = document["components"]["schemas"]["Migration"]["properties"].as_object().unwrap();
     for field in gate.close("team").await.as_object().unwrap().keys() {
         assert!(documented.contains_key(field), "{field}");

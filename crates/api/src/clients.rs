@@ -92,8 +92,8 @@ pub struct ClientList {
     pub items: Vec<ClientSummary>,
     /// Every Lease that was renewed through the gate in the last minute, as `namespace/name`.
     pub leases: BTreeSet<String>,
-    /// Whether any client's token is bound to a Pod.
-    pub has_pods: bool,
+    /// The hosts by which clients whose tokens are bound to a Pod have called the gate.
+    pub pod_hosts: BTreeSet<String>,
     /// Why the list may be incomplete.
     pub warnings: Vec<String>,
 }

@@ -53,8 +53,8 @@ impl Owner {
         Self(format!("{MOVER_PREFIX}{run:08x}"))
     }
 
-    pub fn is_a_movers(&self) -> bool {
-        self.0.starts_with(MOVER_PREFIX)
+    pub fn is_a_movers(name: &str) -> bool {
+        name.starts_with(MOVER_PREFIX)
     }
 
     pub fn as_str(&self) -> &str {
@@ -172,7 +172,7 @@ pub struct MigrationStatus {
 
 impl MigrationStatus {
     pub fn is_a_movers(&self) -> bool {
-        self.owner.starts_with(MOVER_PREFIX)
+        Owner::is_a_movers(&self.owner)
     }
 }
 

@@ -180,7 +180,7 @@ pub struct ShardStatus {
 }
 
 /// One API server of a shard.
-#[derive(Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 pub struct EndpointStatus {
     pub url: String,
     /// The IP address, if the URL's host name has several.

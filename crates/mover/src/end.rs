@@ -22,6 +22,7 @@ pub(super) struct MoveEnd {
     pub(super) api: ApiServer,
     /// Each API server that the gate has for the shard, and finds healthy. Also `api`, if that has another URL.
     pub(super) servers: Vec<ApiServer>,
+    pub(super) unhealthy: Vec<EndpointStatus>,
     /// The UID of the shard's namespace `kube-system`.
     pub(super) cluster_uid: String,
 }
@@ -72,7 +73,8 @@ impl MoveEnd {
         if status.endpoints.iter().all(|endpoint| endpoint.url != own_url.trim_end_matches('/')) {
             servers.push(api.clone());
         }
-        Ok(Self { storage, api, servers, cluster_uid })
+        let unhealthy = status.endpoints.iter().filter(|endpoint| !endpoint.healthy).cloned().collect();
+        Ok(Self { storage, api, servers, unhealthy, cluster_uid })
     }
 
     /// Runs `check` against all API servers at once.

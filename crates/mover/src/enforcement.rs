@@ -14,7 +14,7 @@ use crate::{
     end::MoveEnd,
     etcd::{Lock, Write},
     keys::{PROBE_PREFIX, Rules},
-    seal::{NEEDS_IDENTITY, failing_webhook, object, probe_rule, role_and_binding, until},
+    seal::{WHY_UNREAD, failing_webhook, object, probe_rule, role_and_binding, until},
     storage::Storage,
 };
 
@@ -77,19 +77,26 @@ async fn run(probe: &Probe, destination: &MoveEnd, lock: &Lock) -> anyhow::Resul
 
 /// `None` if the server enforces the probe. Otherwise, what it does instead.
 async fn lack(probe: &Probe, server: &ApiServer) -> anyhow::Result<Option<String>> {
-    let unread = || Some(format!("it has not read a test rule. {NEEDS_IDENTITY}"));
+    let unread = || Some(format!("it has not read a test rule. {WHY_UNREAD}"));
     if probe.rules == Rules::Rbac {
-        let path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
-        let rules = server.review(path, json!({"namespace": "default"})).await?["status"]["resourceRules"]
-            .to_string();
-        // Every user has the second rule by RBAC, so a server that does not show it authorizes in another way.
-        let is_enforced =
-            rules.matches(&probe.name).count() == 2 || !rules.contains("selfsubjectrulesreviews");
+        let rules = own_rules(server).await?;
+        let is_enforced = rules.matches(&probe.name).count() == 2 || !uses_rbac(&rules);
         return Ok(if is_enforced { None } else { unread() });
     }
     let Some(refusal) = server.probe_admission(&probe.name).await? else { return Ok(unread()) };
     let cause = refusal.cause.as_deref().unwrap_or_default();
     Ok((!cause.contains(&probe.name) || !cause.contains(probe.refusal)).then(|| refusal.to_string()))
+}
+
+/// The rules that apply to the mover's user in the namespace `default`, as JSON.
+pub(super) async fn own_rules(server: &ApiServer) -> anyhow::Result<String> {
+    let path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
+    Ok(server.review(path, json!({"namespace": "default"})).await?["status"]["resourceRules"].to_string())
+}
+
+/// RBAC gives every user a rule for that very review.
+pub(super) fn uses_rbac(own_rules: &str) -> bool {
+    own_rules.contains("selfsubjectrulesreviews")
 }
 
 async fn probes_of(rules: Rules, origin: &ApiServer) -> anyhow::Result<Vec<Probe>> {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Context, bail, ensure};
 use api::{
     CallError, Client, EndOptions, Expected, FloorOptions, GateStatus, MigrationStatus, Owner, Phase,
-    ShardStatus, StartRequest,
+    RouteProblemKind, ShardStatus, StartRequest,
 };
 use tokio::time::{Instant, sleep, timeout};
 use wire::{ClusterName, ShardName};
@@ -46,6 +46,15 @@ impl Survey {
     /// The latest migrations that have taken a cluster from `shard`.
     pub(super) fn moves_from(&self, shard: &ShardName) -> impl Iterator<Item = &MigrationStatus> {
         self.records.values().filter(move |record| record.origin == *shard && record.route != *shard)
+    }
+
+    /// The cluster's floor, or 0.
+    pub(super) fn floor(&self, cluster: &ClusterName) -> i64 {
+        self.record(cluster).and_then(|record| record.floor).map_or(0, u64::cast_signed)
+    }
+
+    pub(super) fn has_problem(&self, cluster: &ClusterName, kind: RouteProblemKind) -> bool {
+        self.status.routes.iter().any(|problem| problem.cluster == *cluster && problem.kind == kind)
     }
 
     pub(super) fn shard(&self, name: &ShardName) -> anyhow::Result<&ShardStatus> {
@@ -119,12 +128,12 @@ impl Survey {
 pub(super) struct GateCalls<'a> {
     pub(super) client: &'a Client,
     cluster: &'a ClusterName,
-    owner: Owner,
+    pub(super) owner: Owner,
 }
 
 /// How a run's migration has ended, after a failure during or after the close.
 pub(super) enum Settled {
-    Finished(Box<MigrationStatus>),
+    Finished,
     /// The cluster is open on its origin.
     Aborted,
     /// Why the gate could not say.
@@ -193,30 +202,41 @@ impl<'a> GateCalls<'a> {
         Ok(self.client.finish(&closed.cluster.clone().into(), &options, floor).await?)
     }
 
-    /// Ends this run's migration after a failure. It may have completed, if the answer to the finish was lost.
-    pub(super) async fn settle(&self) -> Settled {
+    /// Ends this run's migration after a failure. `finishing` is its closed record, if the finish has been sent.
+    pub(super) async fn settle(&self, finishing: Option<&MigrationStatus>) -> Settled {
         let deadline = Instant::now() + SETTLE_TIMEOUT;
         loop {
-            let aborted = timeout(ABORT_TIMEOUT, self.abort(self.owner.as_str().into())).await;
+            let aborted = match timeout(ABORT_TIMEOUT, self.abort(self.owner.as_str().into())).await {
+                Ok(Ok(_)) => return Settled::Aborted,
+                Ok(Err(error)) => Some(error),
+                Err(_) => None,
+            };
             let is_not_ours =
-                matches!(&aborted, Ok(Err(CallError::Refused(status))) if [404, 409].contains(&status.code));
-            let record = timeout(QUESTION_TIMEOUT, self.record()).await;
-            let problem = match (aborted, record) {
-                (Ok(Ok(_)), _) => return Settled::Aborted,
-                (_, Ok(Ok(Some(record))))
-                    if record.owner == self.owner.as_str() && !record.phase.is_closed() =>
+                matches!(&aborted, Some(CallError::Refused(status)) if [404, 409].contains(&status.code));
+            let problem = match timeout(QUESTION_TIMEOUT, self.record()).await {
+                Err(_) => "the gate does not answer".into(),
+                Ok(Err(error)) => error.to_string(),
+                Ok(Ok(Some(record)))
+                    if record.owner == self.owner.as_str() && record.phase == Phase::Aborted =>
                 {
-                    return if record.phase == Phase::Completed {
-                        Settled::Finished(record.into())
-                    } else {
-                        Settled::Aborted
-                    };
+                    return Settled::Aborted;
                 }
-                (_, Ok(Ok(Some(record)))) if !record.warnings.is_empty() => record.warnings.join("; "),
-                (_, Ok(Ok(_))) if is_not_ours => return Settled::Aborted,
-                (Ok(Err(error)), _) | (_, Ok(Err(error))) => error.to_string(),
-                (_, Ok(Ok(_))) => "the gate has not stored the abort, so its store may be stalled".into(),
-                (_, Err(_)) => "the gate does not answer".into(),
+                Ok(Ok(Some(record)))
+                    if finishing.is_some_and(|closed| closed.destination.as_ref() == Some(&record.route)) =>
+                {
+                    return Settled::Finished;
+                }
+                Ok(Ok(Some(record))) if !record.warnings.is_empty() => record.warnings.join("; "),
+                // Another migration has replaced this one, or the close never arrived.
+                Ok(Ok(record)) if is_not_ours => match finishing {
+                    Some(closed) if record.is_none_or(|record| record.revision <= closed.revision) => {
+                        return Settled::Unknown("the gate has lost its state".into());
+                    }
+                    _ => return Settled::Aborted,
+                },
+                Ok(Ok(_)) => {
+                    aborted.map_or("its store has not taken the abort".into(), |error| error.to_string())
+                }
             };
             if Instant::now() > deadline {
                 return Settled::Unknown(problem);

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use memchr::memmem;
-use wire::seal;
 
 use crate::etcd::KeyValue;
 
@@ -11,7 +10,9 @@ use crate::etcd::KeyValue;
 const OWN_PREFIXES: [&str; 3] = ["masterleases/", "peerserverleases/", "storageversions/"];
 /// A server's identity Lease has one of these prefixes, and then a hash of 26 characters in base 32.
 const IDENTITY_LEASES: [&str; 2] = ["leases/kube-system/apiserver-", "leases/kube-system/kube-apiserver-"];
-const OWN_KEYS: [&str; 3] = [
+const OWN_KEYS: [&str; 4] = [
+    // Coordinated leader election.
+    "leases/kube-system/leader-election-controller",
     "services/endpoints/default/kubernetes",
     "endpointslices/default/kubernetes",
     "configmaps/kube-system/extension-apiserver-authentication",
@@ -32,6 +33,12 @@ const DEFINITIONS: &str = "apiextensions.k8s.io/";
 /// Further resources that controllers inside the API server write.
 const ALSO_MAINTAINED: [&str; 3] = ["events/", "prioritylevelconfigurations/", "servicecidrs/"];
 
+/// The seal, and then the role and binding that let anyone read it.
+pub(super) const SEAL_KEYS: [&str; 3] = [
+    "validatingwebhookconfigurations/shardgate-seal",
+    "clusterroles/shardgate-seal",
+    "clusterrolebindings/shardgate-seal",
+];
 /// The start of the name of each object by which the mover tests what a server enforces.
 pub(super) const PROBE_PREFIX: &str = "shardgate-probe-";
 
@@ -111,15 +118,13 @@ pub(super) fn is_own(key: &[u8]) -> bool {
         || IDENTITY_LEASES.iter().any(|prefix| key.strip_prefix(prefix.as_bytes()).is_some_and(is_hash))
 }
 
-/// Whether an API server itself renews the Lease `namespace/name`: its identity, or that of coordinated leader election.
-pub(super) fn is_servers_lease(name: &str) -> bool {
-    name == "kube-system/leader-election-controller" || is_own(format!("leases/{name}").as_bytes())
-}
-
 /// Whether the key is a part of a seal or of a probe.
 fn is_shardgates(key: &[u8]) -> bool {
-    let name = key.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
-    (name == seal::NAME.as_bytes() || name.starts_with(PROBE_PREFIX.as_bytes())) && Rules::of(key).is_some()
+    let is_probe = || {
+        let rest = key.splitn(2, |byte| *byte == b'/').nth(1).unwrap_or_default();
+        rest.strip_prefix(b"default/").unwrap_or(rest).starts_with(PROBE_PREFIX.as_bytes())
+    };
+    is_any(&SEAL_KEYS, key) || (Rules::of(key).is_some() && is_probe())
 }
 
 /// If the key is a CustomResourceDefinition that is being deleted, its value without the mark of that deletion.
@@ -244,7 +249,7 @@ mod tests {
         ] {
             assert!(!is_maintained(key.as_bytes(), b"k8s:enc:aescbc"), "{key}");
         }
-        assert!(is_own(b"clusterroles/shardgate-seal") && !is_own(b"configmaps/default/shardgate-seal"));
+        assert!(is_own(b"clusterroles/shardgate-seal") && !is_own(b"roles/default/shardgate-seal"));
         assert!(is_own(b"leases/kube-system/apiserver-eqt674mfxb4j56mrjjkoe7b7ii"));
         assert!(is_default(b"clusterroles/view", b"..kubernetes.io/bootstrapping..rbac-defaults.."));
     }

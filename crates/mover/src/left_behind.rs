@@ -1,6 +1,6 @@
 //! The shard that a cluster has left: its permanent seal, and the writes that it took after the copy.
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use api::{Client, MigrationStatus, Phase, RouteProblemKind};
 use config::StorageConfig;
 use tokio_util::sync::CancellationToken;
@@ -11,6 +11,7 @@ use wire::{
 
 use crate::{
     MoveRequest,
+    check::stores_gate,
     compare::{Pair, Pairs},
     end::MoveEnd,
     etcd::Lock,
@@ -120,14 +121,8 @@ impl LastMove<'_> {
 
     /// Whether the last move has removed its note, which it does after sealing its origin. False if in doubt.
     pub(super) async fn is_known_complete(&self) -> bool {
-        let is_listed = |kind| {
-            self.survey
-                .status
-                .routes
-                .iter()
-                .any(|problem| problem.cluster == self.request.cluster && problem.kind == kind)
-        };
-        !is_listed(RouteProblemKind::OriginNotSealed) && matches!(self.due_seal().await, Ok(None))
+        !self.survey.has_problem(&self.request.cluster, RouteProblemKind::OriginNotSealed)
+            && matches!(self.due_seal().await, Ok(None))
     }
 
     /// Seals `origin` for good, unless that has been done or this is a dry run. Returns its late writes.
@@ -154,7 +149,7 @@ impl LastMove<'_> {
         let purpose = format!("shardgate move {cluster} --to {}", self.present);
         let left = MoveEnd::open(self.config, self.survey.shard(origin)?).await?;
         let here = MoveEnd::open(self.config, self.survey.shard(self.present)?).await?;
-        let work = async |left_lock: &Lock, present_lock: &Lock| {
+        let work = async |[left_lock, present_lock]: [&Lock; 2]| {
             let record = self.client.migration(&cluster.clone().into()).await?;
             ensure!(
                 record.route == *self.present && !record.phase.is_closed(),
@@ -166,6 +161,9 @@ impl LastMove<'_> {
                     left.cluster_uid == here.cluster_uid,
                     "it holds another cluster now; remove it from this gate's config"
                 );
+                if let Some(problem) = stores_gate(&left, &self.survey.status).await? {
+                    bail!(problem);
+                }
                 let seal = self
                     .due_seal()
                     .await?
@@ -180,11 +178,6 @@ impl LastMove<'_> {
             }
             present.set_unfinished(present_lock, None).await
         };
-        let locked = left.storage.locked(&purpose, self.stop, async |left_lock| {
-            present
-                .locked(&purpose, self.stop, async |present_lock| work(left_lock, present_lock).await)
-                .await
-        });
-        locked.await
+        left.storage.locked_with(present, &purpose, self.stop, work).await
     }
 }

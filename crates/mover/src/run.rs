@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use api::{Client, RouteProblemKind};
 use config::StorageConfig;
 use futures_util::future::LocalBoxFuture;
@@ -78,7 +78,7 @@ impl Run<'_> {
         let ends = unless_stopped(stop, self.open(&survey, from)).await?;
         let [origin, destination] = ends.each_ref();
         let mut report = MoveReport::new(MoveOutcome::Planned, request, from, None);
-        self.complete_before_moving(&last_move, &mut report).await;
+        self.complete_before_moving(&last_move, &mut report).await?;
         if request.dry_run {
             self.check([origin, destination], &survey, &mut report).await?;
             report.exempt_groups = origin.api.aggregated_groups().await?;
@@ -86,13 +86,8 @@ impl Run<'_> {
         }
         // The origin's lock keeps out another move of this cluster, and the destination's another move onto that shard.
         let purpose = format!("shardgate move {} --to {}", request.cluster, request.destination);
-        let locked = origin.storage.locked(&purpose, stop, async |origin_lock| {
-            let work = async |lock: &Lock| {
-                self.move_locked([origin, destination], [origin_lock, lock], report).await
-            };
-            destination.storage.locked(&purpose, stop, work).await
-        });
-        locked.await
+        let work = async |locks: [&Lock; 2]| self.move_locked([origin, destination], locks, report).await;
+        origin.storage.locked_with(&destination.storage, &purpose, stop, work).await
     }
 
     async fn open(&self, survey: &Survey, from: &ShardName) -> anyhow::Result<[MoveEnd; 2]> {
@@ -125,37 +120,51 @@ impl Run<'_> {
         }
         let floor = survey.record(cluster).and_then(|record| record.floor);
         let mut report = MoveReport::new(MoveOutcome::AlreadyThere, self.request, destination, floor);
-        let Some(origin) = last_move.origin().await else { return Ok(report) };
-        match last_move.complete(&origin).await {
-            Ok(late) => report.note_late_writes(&origin, late),
-            Err(error) if survey.shard(&origin)?.seal.is_none() && !last_move.is_known_complete().await => {
-                let cause = format!("the cluster has moved, but shard \"{origin}\" is not sealed for good");
-                return Err(Failed(error.context(cause)).into());
-            }
-            Err(error) => self.warn(
-                &mut report,
-                format!("shard \"{origin}\" could not be checked for late writes: {error:#}"),
-            ),
+        if let Some(origin) = last_move.origin().await {
+            let late = self.complete(last_move, &origin, &mut report).await?;
+            report.note_late_writes(&origin, late);
         }
         Ok(report)
     }
 
     /// Seals the last move's origin if that is still due, since this move replaces the record of that. Also names the late
     /// writes there, which a move back destroys.
-    async fn complete_before_moving(&self, last_move: &LastMove<'_>, report: &mut MoveReport) {
-        let Some(origin) = last_move.origin().await else { return };
-        let is_sealed = last_move.survey.shard(&origin).is_ok_and(|shard| shard.seal.is_some());
-        if is_sealed && origin != self.request.destination {
-            return;
+    async fn complete_before_moving(
+        &self,
+        last_move: &LastMove<'_>,
+        report: &mut MoveReport,
+    ) -> anyhow::Result<()> {
+        let Some(origin) = last_move.origin().await else { return Ok(()) };
+        if last_move.survey.shard(&origin)?.seal.is_some() && origin != self.request.destination {
+            return Ok(());
         }
-        match last_move.complete(&origin).await {
-            Ok(late) if late.is_empty() => {}
-            Ok(late) => self.warn(report, format!(
-                "shard \"{origin}\" took writes past the gate after the last move's copy, which the cluster lacks: {}",
-                late.join(", ")
-            )),
-            Err(error) => self.warn(report, format!("the last move, from shard \"{origin}\", could not be completed: {error:#}")),
+        let late = self.complete(last_move, &origin, report).await?.join(", ");
+        if !late.is_empty() {
+            self.warn(report, format!("shard \"{origin}\" took writes past the gate after the last move's copy, which the cluster lacks: {late}"));
         }
+        Ok(())
+    }
+
+    /// Returns the late writes on the last move's `origin`. That shard may be gone only if it was sealed.
+    async fn complete(
+        &self,
+        last_move: &LastMove<'_>,
+        origin: &ShardName,
+        report: &mut MoveReport,
+    ) -> anyhow::Result<Vec<String>> {
+        let error = match last_move.complete(origin).await {
+            Ok(late) => return Ok(late),
+            Err(error) => error,
+        };
+        if last_move.survey.shard(origin)?.seal.is_none() && !last_move.is_known_complete().await {
+            let cause = anyhow!(
+                "the cluster has left shard \"{origin}\", which cannot be sealed for good: {error:#}. If that shard is gone, remove it \
+                 from the gate's config"
+            );
+            return Err(Failed(cause).into());
+        }
+        self.warn(report, format!("shard \"{origin}\" could not be checked for late writes: {error:#}"));
+        Ok(Vec::new())
     }
 
     async fn check(
@@ -218,12 +227,10 @@ impl Run<'_> {
             sleep(AFTERMATH).await;
             late_writes(&origin.storage, &seal, &destination.storage).await
         };
-        match unless_stopped(stop, late).await {
-            Ok(late) => report.note_late_writes(from, late),
-            Err(error) => self.warn(&mut report, format!(
-                "shard \"{from}\" could not be checked for late writes, so run the command again: {error:#}"
-            )),
-        }
+        let late = unless_stopped(stop, late).await.map_err(|error| {
+            Failed(anyhow!("the cluster has moved, but shard \"{from}\" could not be checked for late writes: {error:#}. Run the command again"))
+        })?;
+        report.note_late_writes(from, late);
         Ok(Some(report))
     }
 

@@ -19,14 +19,10 @@ use crate::{
     api_server::ApiServer,
     end::MoveEnd,
     etcd::{Lock, Write},
+    keys::SEAL_KEYS,
     storage::Storage,
 };
 
-const KEYS: [&str; 3] = [
-    "validatingwebhookconfigurations/shardgate-seal",
-    "clusterroles/shardgate-seal",
-    "clusterrolebindings/shardgate-seal",
-];
 /// Spares the API server's own controllers, without which it would not be ready, and reviews, which store nothing. Of
 /// the requests to a proxy, only the probe is refused.
 const CONDITION: &str = "request.userInfo.username != 'system:apiserver' && \
@@ -36,7 +32,8 @@ const CONFIRM_TIMEOUT: Duration = Duration::from_secs(20);
 /// A change is in force within milliseconds. The pause between two probes grows up to the longest.
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
-pub(super) const NEEDS_IDENTITY: &str = "If it encrypts webhook configurations or roles, add `identity: {}` as their last provider, so that it reads plain ones";
+pub(super) const WHY_UNREAD: &str = "It needs the admission plugins for webhooks and policies, and the origin's feature gates. If it \
+                                     encrypts webhook configurations or roles, add `identity: {}` as their last provider";
 
 /// A shard's seal, or its absence, as it was last read or written.
 pub(super) struct StoredSeal<'a> {
@@ -48,13 +45,16 @@ pub(super) struct StoredSeal<'a> {
 
 impl<'a> StoredSeal<'a> {
     pub(super) async fn read(storage: &'a Storage) -> anyhow::Result<Self> {
-        let Some(stored) = storage.etcd.get(storage.absolute(KEYS[0].as_bytes())).await? else {
+        let Some(stored) = storage.etcd.get(storage.absolute(SEAL_KEYS[0].as_bytes())).await? else {
             return Ok(Self { storage, seal: None, revision: 0 });
         };
         let shard = &storage.shard;
         let seal = Seal::read(&stored.value).map_err(|problem| anyhow!("shard \"{shard}\" {problem}"))?;
         let seal = seal.with_context(|| {
-            format!("shard \"{shard}\" has a ValidatingWebhookConfiguration {NAME} that is not as a move has left it")
+            format!(
+                "the ValidatingWebhookConfiguration {NAME} on shard \"{shard}\" is not as a move has left it. If the cluster \
+                 has left that shard, delete the object and run that move again"
+            )
         })?;
         Ok(Self { storage, seal: Some(seal), revision: stored.mod_revision })
     }
@@ -69,7 +69,7 @@ impl<'a> StoredSeal<'a> {
         let objects = [webhook(&seal)?]
             .into_iter()
             .chain(seal.is_permanent().then(readable_by_anyone).into_iter().flatten());
-        let writes = KEYS.iter().zip(objects).map(|(key, object)| Write::Put {
+        let writes = SEAL_KEYS.iter().zip(objects).map(|(key, object)| Write::Put {
             key: self.storage.absolute(key.as_bytes()),
             value: object.to_string().into(),
             lease,
@@ -80,7 +80,7 @@ impl<'a> StoredSeal<'a> {
     }
 
     pub(super) async fn lift(&mut self, lock: &Lock) -> anyhow::Result<()> {
-        let writes = KEYS.map(|key| Write::Delete { key: self.storage.absolute(key.as_bytes()) });
+        let writes = SEAL_KEYS.map(|key| Write::Delete { key: self.storage.absolute(key.as_bytes()) });
         self.swap(lock, writes.into()).await?;
         self.revision = 0;
         self.seal = None;
@@ -93,7 +93,8 @@ impl<'a> StoredSeal<'a> {
     }
 
     async fn swap(&self, lock: &Lock, writes: Vec<Write>) -> anyhow::Result<i64> {
-        let swapped = lock.swap(self.storage.absolute(KEYS[0].as_bytes()), self.revision, writes).await?;
+        let swapped =
+            lock.swap(self.storage.absolute(SEAL_KEYS[0].as_bytes()), self.revision, writes).await?;
         swapped.with_context(|| {
             format!("something else has changed or deleted the seal of shard \"{}\"", self.storage.shard)
         })
@@ -108,7 +109,7 @@ pub(super) async fn confirm(shard: &MoveEnd, is_sealed: bool) -> anyhow::Result<
             Ok(match refusal {
                 Some(refusal) if !is_by_seal(&refusal) => Some(refusal.to_string()),
                 _ if refusal.is_some() == is_sealed => None,
-                _ if is_sealed => Some(format!("it still takes writes. {NEEDS_IDENTITY}")),
+                _ if is_sealed => Some(format!("it still takes writes. {WHY_UNREAD}")),
                 _ => Some("it still refuses writes".into()),
             })
         })
@@ -151,7 +152,8 @@ pub(super) async fn until(
 
 fn webhook(seal: &Seal) -> anyhow::Result<Value> {
     let writes = json!({"operations": ["CREATE", "UPDATE", "DELETE"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*/*"]});
-    // A refused client sees the Service's name and path in its error.
+    // A refused client sees the Service's name and path in its error. The API would not accept that path, so nobody edits
+    // the seal by accident.
     let service = (&*format!("now-on-shard-{}", seal.destination), &*format!("/since/{:.0}", seal.since));
     let hook = failing_webhook(WEBHOOK, service, json!([writes, probe_rule()]), CONDITION);
     let mut object = object(

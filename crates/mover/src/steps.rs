@@ -49,6 +49,8 @@ pub(super) struct Ready<'a> {
     pub(super) copier: ChangeCopier<'a>,
     pub(super) drift: DriftGuard<'a>,
     pub(super) floor: i64,
+    /// The seal that marks the destination's copy as incomplete, if it was a sealed copy.
+    pub(super) destination_seal: Option<Seal>,
     /// How fast the origin's revision has risen during the copy.
     pub(super) revisions_per_second: u32,
 }
@@ -64,12 +66,12 @@ impl<'a> Move<'a> {
         let destination = &self.destination.storage;
         // The origin holds live data, so clear any note by which an earlier move onto it marked that data as a copy.
         origin.set_unfinished(self.origin_lock, None).await?;
-        self.tidy_seals().await?;
         writer.changed_rules = enforcement::rules_in_use(origin).await?;
         let unfinished = destination.unfinished().await?;
         let unfinished =
             unfinished.filter(|note| note.is_of(&self.request.cluster, &self.origin.cluster_uid));
-        let mut floor = unfinished.map_or(0, |note| note.floor);
+        let mut floor = unfinished.as_ref().map_or(0, |note| note.floor);
+        let destination_seal = self.tidy_seals(unfinished.and_then(|note| note.own_seal)).await?;
         let mut margin = self.checked.margin;
         for _ in 0..MAX_ROUNDS {
             let revision = origin.etcd.revision().await?;
@@ -80,9 +82,9 @@ impl<'a> Move<'a> {
                 )));
                 floor = self.raise(margin).await?;
             }
-            self.set_note(floor, None).await?;
+            self.set_note(floor, &destination_seal, None).await?;
             match self.copy_and_verify(floor, margin, writer, report).await {
-                Ok(ready) => return Ok(ready),
+                Ok(ready) => return Ok(Ready { destination_seal, ..ready }),
                 Err(error) if error.is::<MarginUsedUp>() => {
                     (self.notify)(Notice::Step("the margin has run out, so every key is put again".into()));
                     margin *= 4;
@@ -99,25 +101,38 @@ impl<'a> Move<'a> {
     }
 
     /// Lifts the seal that a dead mover has left on the origin, and marks a sealed copy on the destination as incomplete.
-    async fn tidy_seals(&self) -> anyhow::Result<()> {
+    /// `noted` is the destination's seal by its note, which that mover may have lifted. Returns the destination's seal.
+    async fn tidy_seals(&self, noted: Option<Seal>) -> anyhow::Result<Option<Seal>> {
         let mut on_origin = StoredSeal::read(&self.origin.storage).await?;
         if on_origin.seal.as_ref().is_some_and(|seal| !seal.is_permanent()) {
             on_origin.lift(self.origin_lock).await?;
             seal::confirm(self.origin, false).await?;
         }
         let mut on_destination = StoredSeal::read(&self.destination.storage).await?;
-        if let Some(seal) = on_destination.seal.clone() {
+        if let Some(seal) = on_destination.seal.clone().or(noted) {
             on_destination
                 .put(self.destination_lock, Seal { state: SealState::Incomplete, ..seal }, 0)
                 .await?;
         }
-        Ok(())
+        Ok(on_destination.seal)
     }
 
-    pub(super) async fn set_note(&self, floor: i64, closed: Option<Closed>) -> anyhow::Result<()> {
+    pub(super) async fn set_note(
+        &self,
+        floor: i64,
+        own_seal: &Option<Seal>,
+        closed: Option<Closed>,
+    ) -> anyhow::Result<()> {
         let cluster = self.request.cluster.clone();
         let cluster_uid = self.origin.cluster_uid.clone();
-        let note = Unfinished { version: Unfinished::VERSION, cluster, cluster_uid, floor, closed };
+        let note = Unfinished {
+            version: Unfinished::VERSION,
+            cluster,
+            cluster_uid,
+            floor,
+            own_seal: own_seal.clone(),
+            closed,
+        };
         self.destination.storage.set_unfinished(self.destination_lock, Some(&note)).await
     }
 
@@ -179,7 +194,7 @@ impl<'a> Move<'a> {
         report.bytes = size.bytes;
         let revisions_per_second =
             ((copier.position() - revision) as f64 / began.elapsed().as_secs_f64()).ceil() as u32;
-        let mut ready = Ready { copier, drift, floor, revisions_per_second };
+        let mut ready = Ready { copier, drift, floor, destination_seal: None, revisions_per_second };
         let mut keep_up = async || {
             ready.copier.catch_up(writer).await?;
             self.bring_into_force(&mut ready, writer).await?;

@@ -33,7 +33,10 @@ pub(super) struct Unfinished {
     /// The UID of the namespace `kube-system`, which tells apart clusters of the same name behind different gates.
     pub(super) cluster_uid: String,
     pub(super) floor: i64,
-    /// Set just before the finish. Added in version 2.
+    /// The destination's own seal, which is lifted just before the finish. Added in version 2, like `closed`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) own_seal: Option<Seal>,
+    /// Set just before the finish.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) closed: Option<Closed>,
 }
@@ -42,6 +45,8 @@ pub(super) struct Unfinished {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Closed {
     pub(super) origin: ShardName,
+    /// The owner of that move's migration.
+    pub(super) owner: String,
     pub(super) seal: Seal,
 }
 
@@ -106,6 +111,20 @@ impl Storage {
         let result = Box::pin(work(&lock)).await;
         lock.release().await;
         result
+    }
+
+    /// Runs `work` under the locks of this shard and then of `other`.
+    pub(super) async fn locked_with<T>(
+        &self,
+        other: &Self,
+        purpose: &str,
+        stop: &CancellationToken,
+        work: impl AsyncFnOnce([&Lock; 2]) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let inner = async |first: &Lock| {
+            other.locked(purpose, stop, async |second| work([first, second]).await).await
+        };
+        self.locked(purpose, stop, inner).await
     }
 
     /// Reads the note. One that is malformed or of another version counts as none, so the move needs `--overwrite`.

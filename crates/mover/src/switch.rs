@@ -40,10 +40,8 @@ struct Attempt {
     doing: &'static str,
     /// The lease of the origin's temporary seal.
     lease: Option<Lease>,
-    /// The destination's seal, from just before it is lifted.
-    lifted: Option<Seal>,
-    /// The origin's permanent seal, from just before the finish is asked for.
-    due: Option<Seal>,
+    /// The closed record, and the origin's permanent seal, from just before the finish is asked for.
+    finishing: Option<(MigrationStatus, Seal)>,
 }
 
 impl<'a> Move<'a> {
@@ -61,21 +59,20 @@ impl<'a> Move<'a> {
             .map_err(|error| self.stays(&error))?;
 
         let mut attempt = Attempt::default();
-        let finished = match unless_stopped(stop, self.switch(&mut ready, &mut writer, &mut attempt)).await {
-            Ok(finished) => finished,
+        match unless_stopped(stop, self.switch(&mut ready, &mut writer, &mut attempt)).await {
+            Ok(()) => {}
             Err(error) if attempt.closed_at.is_none() => return Err(self.stays(&error)),
             Err(error) => {
-                let finished = self.recover(&error, ready.floor, &mut attempt).await?;
+                self.recover(&error, &ready, &mut attempt).await?;
                 report.warnings.push(format!("the finish was stored, but not confirmed: {error:#}"));
-                finished
             }
-        };
+        }
+        let (_, seal) = attempt.finishing.context("the gate has finished a move that was not ready")?;
         report.pause_ms = attempt.closed_at.map_or(0, |closed_at| closed_at.elapsed().as_millis() as u64);
-        report.floor = finished.floor;
-        report.exempt_groups = finished.exempt_groups;
+        report.floor = Some(seal.floor.unsigned_abs());
+        report.exempt_groups = seal.exempt_groups.clone();
         report.changed_by_destination = Vec::from_iter(ready.drift.changed_by_destination);
 
-        let seal = attempt.due.context("the gate has finished a move that was not ready")?;
         (self.notify)(Notice::Step(format!("finished; sealing shard {} for good", origin.shard)));
         let sealed = async { StoredSeal::read(origin).await?.put(self.origin_lock, seal.clone(), 0).await };
         sealed.await.map_err(|error| {
@@ -102,7 +99,7 @@ impl<'a> Move<'a> {
         ready: &mut Ready<'a>,
         writer: &mut Writer<'a>,
         attempt: &mut Attempt,
-    ) -> anyhow::Result<MigrationStatus> {
+    ) -> anyhow::Result<()> {
         let origin = &self.origin.storage.shard;
         let max_pause = self.request.max_pause;
         (self.notify)(Notice::Step(format!("closing cluster {}", self.request.cluster)));
@@ -150,9 +147,9 @@ impl<'a> Move<'a> {
             exempt_groups: seal.exempt_groups.clone(),
             keep_fence: false,
         };
-        attempt.due = Some(seal);
-        let finished = timeout(max_pause + FINISH_GRACE, self.gate.finish(&closed, &floor)).await;
-        finished.map_err(|_| too_long("waiting for the gate to finish"))?
+        let (closed, _) = attempt.finishing.insert((closed, seal));
+        let finished = timeout(max_pause + FINISH_GRACE, self.gate.finish(closed, &floor)).await;
+        finished.map_err(|_| too_long("waiting for the gate to finish"))?.map(drop)
     }
 
     /// The work between the drain and the finish. Returns the seal that is due on the origin after the finish.
@@ -187,9 +184,8 @@ impl<'a> Move<'a> {
 
         attempt.doing = "copying the last changes";
         ready.copier.catch_up(writer).await?;
-        if let Some(incomplete) = on_destination.seal.clone() {
+        if on_destination.seal.is_some() {
             attempt.doing = "lifting the destination's seal";
-            attempt.lifted = Some(incomplete);
             on_destination.lift(self.destination_lock).await?;
             seal::confirm(self.destination, false).await?;
         }
@@ -200,9 +196,14 @@ impl<'a> Move<'a> {
             self.bring_into_force(ready, writer).await?;
             seal.copied_revision = ready.copier.position();
             seal.destination_revision = ready.drift.position();
+            let closed = Closed {
+                origin: origin.shard.clone(),
+                owner: self.gate.owner.as_str().into(),
+                seal: seal.clone(),
+            };
             // These writes confirm the locks after the close. A run that takes them later aborts this migration.
             tokio::try_join!(
-                self.set_note(ready.floor, Some(Closed { origin: origin.shard.clone(), seal: seal.clone() })),
+                self.set_note(ready.floor, &ready.destination_seal, Some(closed)),
                 on_origin.ensure_unchanged(self.origin_lock),
                 storage_migration::ensure_none(origin),
                 self.destination.ensure_ready(),
@@ -217,28 +218,29 @@ impl<'a> Move<'a> {
         Ok(seal)
     }
 
-    /// Ends the migration after `error`. Returns it if it has finished after all. Otherwise the error says whether the
+    /// Ends the migration after `error`. Succeeds if it has finished after all. Otherwise the error says whether the
     /// cluster is closed.
     async fn recover(
         &self,
         error: &anyhow::Error,
-        floor: i64,
+        ready: &Ready<'a>,
         attempt: &mut Attempt,
-    ) -> anyhow::Result<MigrationStatus> {
+    ) -> anyhow::Result<()> {
         // The seals must stay as they are for as long as the finish may have been stored.
-        let may_have_finished = attempt.due.is_some();
+        let finishing = attempt.finishing.as_ref().map(|(closed, _)| closed);
+        let may_have_finished = finishing.is_some();
         let undo_at_once = async {
             if !may_have_finished {
-                self.undo(floor, attempt).await;
+                self.undo(ready, &mut attempt.lease).await;
             }
         };
-        let (settled, ()) = tokio::join!(self.gate.settle(), undo_at_once);
+        let (settled, ()) = tokio::join!(self.gate.settle(finishing), undo_at_once);
         let origin = &self.origin.storage.shard;
         match settled {
-            Settled::Finished(finished) => Ok(*finished),
+            Settled::Finished => Ok(()),
             Settled::Aborted => {
                 if may_have_finished {
-                    self.undo(floor, attempt).await;
+                    self.undo(ready, &mut attempt.lease).await;
                 }
                 match self.gate.late_replicas().await.as_slice() {
                     [] => Err(self.stays(error)),
@@ -260,21 +262,21 @@ impl<'a> Move<'a> {
     }
 
     /// Lifts the origin's seal, and seals the destination again. What fails is left to the lease, or to the next run.
-    async fn undo(&self, floor: i64, attempt: &mut Attempt) {
+    async fn undo(&self, ready: &Ready<'a>, lease: &mut Option<Lease>) {
         let lift = async {
-            if let Some(lease) = attempt.lease.take() {
+            if let Some(lease) = lease.take() {
                 lease.revoke().await;
                 let _ = seal::confirm(self.origin, false).await;
             }
         };
         let seal_again = async {
-            if let Some(seal) = attempt.lifted.take() {
+            if let Some(seal) = ready.destination_seal.clone() {
                 StoredSeal::read(&self.destination.storage)
                     .await?
                     .put(self.destination_lock, seal, 0)
                     .await?;
             }
-            self.set_note(floor, None).await
+            self.set_note(ready.floor, &ready.destination_seal, None).await
         };
         let _ = timeout(UNDO_TIMEOUT, async { tokio::join!(lift, seal_again) }).await;
     }

@@ -75,6 +75,11 @@ impl Seal {
         self.state != SealState::Temporary
     }
 
+    /// A destination below this revision lacks a part of the copy, as after a restore.
+    pub fn least_whole_revision(&self) -> i64 {
+        self.floor.max(self.destination_revision)
+    }
+
     /// What to do about a gate that routes `cluster` to `shard`, which has this seal.
     pub fn mend(&self, cluster: &ClusterName, shard: &ShardName) -> String {
         let Self { destination, floor, .. } = self;

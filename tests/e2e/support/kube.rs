@@ -107,17 +107,13 @@ impl ApiServer {
 
     /// A server that encrypts Secrets with a key made of the letter `key`.
     pub(crate) async fn start_encrypting(key: char) -> Self {
-        Self::start_encrypting_on(Etcd::start().await, key).await
-    }
-
-    pub(crate) async fn start_encrypting_on(etcd: Etcd, key: char) -> Self {
-        let provider =
-            json!({"aesgcm": {"keys": [{"name": "k", "secret": key.to_string().repeat(42) + "A="}]}});
-        let resources = json!([{"resources": ["secrets"], "providers": [provider]}]);
-        let config = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": resources});
         let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, config.to_string()).unwrap();
-        Self::start_with(etcd, &format!("--encryption-provider-config={}", file.path().display())).await
+        std::fs::write(&file, encryption_config(key)).unwrap();
+        Self::start_with(
+            Etcd::start().await,
+            &format!("--encryption-provider-config={}", file.path().display()),
+        )
+        .await
     }
 
     /// Another API server on the same etcd.
@@ -209,6 +205,12 @@ impl ApiServer {
         let log = std::fs::read_to_string(self.dir.join("audit.log")).unwrap();
         log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
     }
+}
+
+pub(crate) fn encryption_config(key: char) -> String {
+    let provider = json!({"aesgcm": {"keys": [{"name": "k", "secret": key.to_string().repeat(42) + "A="}]}});
+    let resources = json!([{"resources": ["secrets"], "providers": [provider]}]);
+    json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": resources}).to_string()
 }
 
 pub(crate) fn named(name: &str) -> Value {

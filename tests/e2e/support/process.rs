@@ -6,6 +6,10 @@ use std::{
     net::TcpListener,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
 use super::soon;
@@ -123,8 +127,13 @@ impl Drop for Daemon {
     }
 }
 
-/// A port below the range that the system gives to outgoing connections, which could otherwise take it first.
+/// A port below the range that the system gives to outgoing connections, which could otherwise take it first. Ports are
+/// taken in turn, so that two tests never get one that neither has bound yet.
 pub(crate) fn free_port() -> u16 {
-    let mut candidates = std::iter::repeat_with(|| fastrand::u16(12_000..32_000)).take(1000);
-    candidates.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| fastrand::u32(..20_000).into());
+    let next = || 12_000 + (NEXT.fetch_add(1, Ordering::Relaxed) % 20_000) as u16;
+    std::iter::repeat_with(next)
+        .take(1000)
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
 }

@@ -62,7 +62,7 @@ pub(super) async fn on_all_replicas(admin: &Admin, cluster: ClusterName) -> Clie
         cluster,
         items: summarize(&seen, admin.setup().settings.watch_expiry),
         leases: seen.iter().flat_map(|seen| seen.leases.clone()).collect(),
-        has_pods: seen.iter().any(|seen| seen.has_pods),
+        pod_hosts: seen.iter().flat_map(|seen| seen.pod_hosts.clone()).collect(),
         warnings,
     }
 }

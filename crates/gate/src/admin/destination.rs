@@ -1,5 +1,6 @@
 //! Checks a migration's destination at a start or a finish. Problems are only warnings: the operator may know better.
 
+use api::Owner;
 use wire::{ShardKind, ShardName};
 
 use crate::{
@@ -15,7 +16,7 @@ pub(super) async fn warnings(active: &ActiveState, migration: &Migration) -> Vec
         return Vec::new();
     };
     // The mover has no time to spare, and has made these checks.
-    if migration.owner.is_a_movers() {
+    if Owner::is_a_movers(migration.owner.as_str()) {
         return Vec::new();
     }
     let (health, behind, seal) = tokio::join!(

@@ -6,6 +6,7 @@ mod arrivals;
 mod clients;
 mod destination;
 mod faults;
+mod gates;
 mod history;
 mod input;
 pub mod json;
@@ -131,6 +132,7 @@ fn routes() -> OpenApiRouter<Arc<Admin>> {
         .routes(routes!(unknown_writes::own))
         .routes(routes!(faults::list, faults::clear))
         .routes(routes!(faults::get, faults::add, faults::remove))
+        .routes(routes!(gates::find))
         .routes(routes!(replicas::list))
         .routes(routes!(replicas::remove))
         .routes(routes!(replicas::presence))

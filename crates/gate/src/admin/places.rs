@@ -1,6 +1,6 @@
 //! Finds what is wrong with the places of clusters, for `/v1/status`.
 
-use api::{Phase, RouteProblem, RouteProblemKind};
+use api::{Owner, Phase, RouteProblem, RouteProblemKind};
 use futures_util::future::join_all;
 use wire::{ClusterName, ShardKind};
 
@@ -31,18 +31,20 @@ async fn of_cluster(active: &ActiveState, seals: &[SealAnswer], cluster: &Cluste
     }
     if let Some(floor) =
         record.and_then(|record| record.floor.as_ref()).filter(|_| shard.kind == ShardKind::Kubernetes)
-        && let Some(revision) = shard.revision().await.filter(|revision| *revision < floor.revision)
+        && let Some(revision) = shard.revision().await.or_else(|| shard.sampled_revision(floor.revision))
+        && let least = least_whole_revision(floor.revision, cluster, seals)
+        && revision < least
     {
         add(
             RouteProblemKind::BelowFloor,
             format!(
-                "shard \"{name}\" is at revision {revision}, below the floor {} of cluster \"{cluster}\", so it has lost data. If it was \
-             restored, use `shardgate raise --rewrite` as the manual says; `shardgate unseal` goes back to an earlier shard's copy",
-                floor.revision
+                "shard \"{name}\" is at revision {revision}, below the floor {least} of cluster \"{cluster}\", so it has lost data. If it was \
+             restored, use `shardgate raise --rewrite` as the manual says; `shardgate unseal` goes back to an earlier shard's copy"
             ),
         );
     }
-    let moved = record.filter(|record| record.phase == Phase::Completed && record.owner.is_a_movers());
+    let moved =
+        record.filter(|record| record.phase == Phase::Completed && Owner::is_a_movers(record.owner.as_str()));
     if let Some(origin) = moved.and_then(|record| active.topology.shard_id(&record.origin))
         && matches!(seals[origin.0], SealAnswer::Open)
         && active.topology.clusters.keys().all(|other| active.route(other) != Some(origin))
@@ -64,4 +66,15 @@ async fn of_cluster(active: &ActiveState, seals: &[SealAnswer], cluster: &Cluste
         );
     }
     problems
+}
+
+/// The floor, or the revision at which the copy was whole if the origin's seal shows that.
+fn least_whole_revision(floor: u64, cluster: &ClusterName, seals: &[SealAnswer]) -> u64 {
+    let of_this_move = seals.iter().find_map(|answer| match answer {
+        SealAnswer::Sealed(seal) if seal.cluster == *cluster && seal.floor.unsigned_abs() == floor => {
+            Some(seal)
+        }
+        _ => None,
+    });
+    of_this_move.map_or(floor, |seal| seal.least_whole_revision().unsigned_abs())
 }

@@ -16,7 +16,10 @@ use transport::{
 };
 use wire::{ClusterName, RequestInfo, ShardName, Status, Verb, duration, status_response};
 
-use super::{Follower, shards::GateFinder};
+use super::{
+    Follower,
+    shards::{ADVICE, GateFinder},
+};
 use crate::{
     migration::{
         ActiveState, Coordinator, KcpSetup, Requester,
@@ -28,7 +31,9 @@ use crate::{
 };
 
 /// Relative to a cluster's URL. A gate that follows kcp answers this path itself, with 204 once the cluster is closed.
-const QUESTION_PATH: &str = "apis/shardgate.io/v1/closed";
+pub(super) const QUESTION_PATH: &str = "apis/shardgate.io/v1/closed";
+pub(super) const ONLY_BYPASS: &str =
+    "only a member of migration.bypassGroups may copy a cluster, and only by the cluster's name";
 const QUESTION_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Which end of a move this gate is, judging by the request.
@@ -78,9 +83,10 @@ impl DumpBarrier {
             if is_closed && side == MoveSide::Origin {
                 return Some(ClosedAnswer::Refuse.respond(headers, &active.setup.settings));
             }
-            let message =
-                "only a member of migration.bypassGroups may copy a cluster, and only by the cluster's name";
-            return Some((Decision::Rejected, status_response(&Status::new(StatusCode::FORBIDDEN, message))));
+            return Some((
+                Decision::Rejected,
+                status_response(&Status::new(StatusCode::FORBIDDEN, ONLY_BYPASS)),
+            ));
         };
         match (self.until_ready(side, active, cluster, (requester, headers)).await, side) {
             (Ok(()), MoveSide::Origin) => None,
@@ -229,7 +235,7 @@ async fn until_destination_has_closed(
         };
         answer.map_err(|problem| {
             finder.forget();
-            format!("{problem}. Name it under kcp.gates or, if that shard has no gate, the shard under kcp.shardsWithoutGate")
+            format!("{problem}. {ADVICE}")
         })
     };
     let mut problem = "has not closed it".to_owned();

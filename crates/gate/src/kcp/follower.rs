@@ -51,7 +51,7 @@ pub(crate) struct Follower {
     pub(crate) departures: Arc<Departures>,
     /// The view and the state reflect every change that kcp's server had before this moment.
     pub(super) current_as_of: watch::Sender<Option<Instant>>,
-    pub(super) gates: GateFinder,
+    pub(crate) gates: GateFinder,
     list_again: Arc<Notify>,
     view: Arc<Mutex<View>>,
     reads_one_shard: bool,

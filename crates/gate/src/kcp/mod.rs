@@ -9,7 +9,7 @@ mod dump;
 mod follower;
 mod object;
 mod relists;
-mod shards;
+pub(crate) mod shards;
 mod view;
 
 pub(crate) use dump::{DumpBarrier, MoveSide};

@@ -5,22 +5,26 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
+use anyhow::{Context, anyhow, ensure};
 use serde_json::Value;
+use tokio::time::timeout;
 use transport::{
-    http::connect::Origin,
+    http::{MAX_BODY_BYTES, Request, connect::Origin, read_body},
     kube_client::{self, ApiClient, Remote},
     kubeconfig::KubeconfigSource,
     sync::lock,
 };
 use wire::ShardName;
 
-use crate::upstream::Shard;
+use super::dump::{ONLY_BYPASS, QUESTION_PATH};
+use crate::upstream::{AuthMethod, Shard};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const ADVICE: &str =
+    "Name it under kcp.gates or, if that shard has no gate, the shard under kcp.shardsWithoutGate";
 const SHARDS: &str = "apis/core.kcp.io/v1alpha1/shards";
 
-pub(super) struct GateFinder {
+pub(crate) struct GateFinder {
     client: ApiClient,
     /// The path at which the client lists Shards.
     path: String,
@@ -51,10 +55,27 @@ impl GateFinder {
             .find(|shard| shard["metadata"]["name"] == name.as_str());
         let url = shard.and_then(|shard| shard["spec"]["baseURL"].as_str());
         let origin: Origin = url.context("kcp has no such Shard, or none with a baseURL")?.parse()?;
+        ensure!(origin.is_tls() || !own.origins[0].is_tls(), "its baseURL is plain HTTP");
         let last = lock(&self.last).clone().filter(|last| last.name == *name && last.origins[0] == origin);
         let gate = last.map_or_else(|| own.other_gate(name.clone(), &origin).map(Arc::new), Ok)?;
         *lock(&self.last) = Some(gate.clone());
         Ok(gate)
+    }
+
+    /// Checks that a gate which follows kcp answers at the Shard's `baseURL`, and returns that URL.
+    pub(crate) async fn check(&self, name: &ShardName, own: &Shard) -> anyhow::Result<String> {
+        self.forget();
+        let gate = self.find(name, own).await?;
+        let url = gate.origins[0].to_string();
+        let mut request = Request::default();
+        *request.uri_mut() = format!("/clusters/*/{QUESTION_PATH}").parse()?;
+        let answer = async {
+            read_body(gate.send(request, AuthMethod::Anonymous).await?.into_body(), MAX_BODY_BYTES).await
+        };
+        let answer = timeout(CALL_TIMEOUT, answer).await.unwrap_or_else(|late| Err(late.into()));
+        let answer = answer.map_err(|error| anyhow!("{url} {error}"))?;
+        ensure!(String::from_utf8_lossy(&answer).contains(ONLY_BYPASS), "{url} is no gate that follows kcp");
+        Ok(url)
     }
 
     /// Drops the last gate, whose certificates may have been renewed since it was found.

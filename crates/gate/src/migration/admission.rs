@@ -147,9 +147,9 @@ impl Admission {
                 None => self.admit_unless_fenced(&case, &location, Decision::Forwarded, period).await,
             };
             if matches!(outcome, AdmissionOutcome::Admitted(_))
-                && let Some((decision, response)) = sealed::refusal(active, &location, headers).await
+                && let Some(response) = sealed::refusal(active, &location, headers).await
             {
-                outcome = AdmissionOutcome::Answer(decision, response);
+                outcome = AdmissionOutcome::Answer(Decision::Failed, response);
             }
             // A fenced request is not judged again: the fence has waited for its version, and no later state accepts it.
             let is_fenced = matches!(outcome, AdmissionOutcome::Answer(Decision::Fenced, _));
@@ -235,12 +235,12 @@ impl Admission {
             .filter(|migration| migration.fenced_until(settings, Timestamp::now()).is_some());
         let floor = location.migration.and_then(|migration| migration.floor.as_ref());
         let floor = floor.filter(|floor| floor.covers(info));
-        if floor.is_some_and(|floor| floor.expires(info)) {
+        if let Some(floor) = floor.filter(|floor| floor.expires(info)) {
             if let (Some(shard), Requester::ByHeaders(auth)) = (shards.get(location.shard.0), case.requester)
                 && let Some(list) = floor::shortest_list(info)
             {
                 let asker = || Asker { auth: *auth, headers: CredentialHeaders::of(request).into_headers() };
-                shard.sample_revision(list, asker);
+                shard.sample_revision(floor.revision, list, asker);
             }
             return expire(case, &floor::expired());
         }

@@ -15,7 +15,7 @@ use super::{
     state::{Location, Migration},
     traffic::{EndReason, RequestKind},
 };
-use crate::{respond::Decision, upstream::Unservable};
+use crate::upstream::Unservable;
 
 /// How often the gate looks at a shard that has open streams, and perhaps no requests.
 const STREAM_CHECK_INTERVAL: Duration = Duration::from_secs(3);
@@ -27,18 +27,20 @@ pub(super) async fn refusal(
     active: &ActiveState,
     location: &Location<'_>,
     request: &HeaderMap,
-) -> Option<(Decision, Response)> {
+) -> Option<Response> {
+    let unservable = check(active, location, request).await?;
+    let name = active.topology.shard_name(location.shard);
+    let message = match unservable {
+        Unservable::Sealed(seal) => format!("shard \"{name}\" {seal}; see `shardgate status` at this gate"),
+        Unservable::Unknown(problem) => format!("shard \"{name}\" {problem}"),
+    };
+    Some(status_response(&Status::new(StatusCode::SERVICE_UNAVAILABLE, message)))
+}
+
+async fn check(active: &ActiveState, location: &Location<'_>, request: &HeaderMap) -> Option<Unservable> {
     // A program that embeds the layer has no shards.
     let shard = active.setup.shards.get(location.shard.0)?;
-    let name = &shard.name;
-    let revision = location.migration.map_or(0, |record| record.revision);
-    let (decision, message) = match shard.check_seal(revision, request).await.err()? {
-        Unservable::Sealed(seal) => {
-            (Decision::Refused, format!("shard \"{name}\" {seal}; see `shardgate status` at this gate"))
-        }
-        Unservable::Unknown(problem) => (Decision::Failed, format!("shard \"{name}\" {problem}")),
-    };
-    Some((decision, status_response(&Status::new(StatusCode::SERVICE_UNAVAILABLE, message))))
+    shard.check_seal(location.migration.map_or(0, |record| record.revision), request).await.err()
 }
 
 /// How long to hold a write that a temporary seal refuses. That seal outlasts an abort until its mover has lifted it, or
@@ -65,7 +67,7 @@ pub(crate) async fn end_streams_on_sealed_shards(coordinator: Arc<Coordinator>) 
         }
         let checks = by_scope.into_iter().map(async |(scope, streams)| {
             let Ok(location) = active.locate(&scope) else { return };
-            if let Some((Decision::Refused, _)) = refusal(&active, &location, &HeaderMap::new()).await {
+            if let Some(Unservable::Sealed(_)) = check(&active, &location, &HeaderMap::new()).await {
                 end(streams, EndReason::Changed);
             }
         });

@@ -19,7 +19,7 @@ pub enum Decision {
     Refused,
     /// A bad request, an unknown cluster, a bad credential, or a limit of the gate.
     Rejected,
-    /// The shard did not answer.
+    /// The shard did not answer, or is sealed.
     Failed,
     /// A fault answered, or withheld the answer.
     Injected,

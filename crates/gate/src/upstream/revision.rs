@@ -25,12 +25,20 @@ const SAMPLE_LIFETIME: Duration = Duration::from_secs(60);
 /// The revision as it was last read with a client's credential.
 #[derive(Default)]
 pub(super) struct RevisionSample {
-    latest: Mutex<Option<(u64, Instant)>>,
+    latest: Mutex<Option<Sample>>,
     throttle: LogThrottle,
 }
 
+#[derive(Clone, Copy)]
+struct Sample {
+    revision: u64,
+    /// The floor that had expired the client. A sample says nothing about a later floor.
+    floor: u64,
+    taken: Instant,
+}
+
 impl Shard {
-    /// Lists namespaces with the `lookupKubeconfig`, or else anonymously. Failing both, it gives a recent sample.
+    /// Lists namespaces with the `lookupKubeconfig`, or else anonymously.
     pub(crate) async fn revision(&self) -> Option<u64> {
         let ask = async {
             if let Some(response) = self.ask_with_kubeconfig(Uri::from_static(NAMESPACES)).await
@@ -41,14 +49,18 @@ impl Shard {
             let request = Asker::by(AuthMethod::Anonymous).get(Uri::from_static(NAMESPACES));
             revision_of(self.send(request, AuthMethod::Anonymous).await.ok()?).await
         };
-        let asked = timeout(PROBE_TIMEOUT, ask).await.ok().flatten();
-        let sample = lock(&self.sample.latest).filter(|(_, at)| at.elapsed() < SAMPLE_LIFETIME);
-        asked.or(sample.map(|(revision, _)| revision))
+        timeout(PROBE_TIMEOUT, ask).await.ok().flatten()
+    }
+
+    /// The revision that was recently sampled under this `floor`.
+    pub(crate) fn sampled_revision(&self, floor: u64) -> Option<u64> {
+        let sample = (*lock(&self.sample.latest))?;
+        (sample.floor == floor && sample.taken.elapsed() < SAMPLE_LIFETIME).then_some(sample.revision)
     }
 
     /// Now and then, samples the revision with a `list` that the `client` may make. It is called when a floor expires a
     /// client, which happens without end on a shard that has been restored to below that floor.
-    pub(crate) fn sample_revision(self: &Arc<Self>, list: Uri, client: impl FnOnce() -> Asker) {
+    pub(crate) fn sample_revision(self: &Arc<Self>, floor: u64, list: Uri, client: impl FnOnce() -> Asker) {
         if self.kind == ShardKind::Kcp || !self.sample.throttle.is_due() {
             return;
         }
@@ -58,7 +70,7 @@ impl Shard {
             let mut request = asker.get(list);
             request.headers_mut().insert(ACCEPT, ONLY_METADATA);
             let revision = revision_of(shard.send(request, asker.auth).await.ok()?).await?;
-            lock(&shard.sample.latest).replace((revision, Instant::now()))
+            lock(&shard.sample.latest).replace(Sample { revision, floor, taken: Instant::now() })
         }));
     }
 }

@@ -16,7 +16,7 @@ use http::{HeaderMap, StatusCode, Uri};
 use tokio::{sync::Mutex, time::timeout};
 use tracing::info;
 use transport::{
-    http::{Response, read_body},
+    http::{Response, discard, read_body},
     sync::Swap,
 };
 use wire::{
@@ -185,9 +185,22 @@ impl Shard {
         self.seal.last.set(Some(Sighting { seal, began, ended: Instant::now(), revision }));
     }
 
+    async fn refuses_everything(&self, asker: &Asker) -> bool {
+        let Ok(response) = self.send(asker.get(Uri::from_static("/version")), asker.auth).await else {
+            return false;
+        };
+        let is_refused = response.status() == StatusCode::FORBIDDEN;
+        discard(response.into_body());
+        is_refused
+    }
+
     async fn ask_for_seal(&self, lent: Option<Asker>) -> SealAnswer {
         let ask = async {
             for asker in self.own_askers().into_iter().chain(lent) {
+                // A server that is starting refuses everything with 403, until it has read its roles.
+                if self.known_seal().is_some() && self.refuses_everything(&asker).await {
+                    continue;
+                }
                 let answer = match self.send(asker.get(Uri::from_static(seal::TARGET)), asker.auth).await {
                     Ok(response) => read(response).await,
                     Err(error) => SealAnswer::Failed(error.to_string()),

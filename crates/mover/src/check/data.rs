@@ -3,22 +3,31 @@
 use std::collections::BTreeSet;
 
 use anyhow::{bail, ensure};
-use api::StateObject;
+use api::{GateStatus, StateObject, listed};
 use bytes::Bytes;
 use serde_json::json;
 use wire::seal::{Seal, SealState};
 
-use crate::{MoveRequest, api_server::ApiServer, end::MoveEnd, etcd::KeyValue, keys, storage::Storage};
+use crate::{
+    MoveRequest,
+    api_server::ApiServer,
+    end::MoveEnd,
+    etcd::KeyValue,
+    gate::Survey,
+    keys,
+    left_behind::late_writes,
+    storage::{Closed, Storage},
+};
 
 /// How many of the destination's existing objects an error lists.
 const EXAMPLES: usize = 3;
 
-/// Refuses an origin that is an old copy of the cluster, or has lost data. No flag overrides that. `floor` is the gate's,
-/// and `seals` are the origin's and the destination's.
+/// Refuses an origin that is an old or partial copy of the cluster, or has lost data. No flag overrides that. The seals
+/// are the origin's and the destination's.
 pub(super) async fn ensure_current(
     request: &MoveRequest,
+    survey: &Survey,
     origin: &Storage,
-    floor: Option<u64>,
     [on_origin, on_destination]: [Option<&Seal>; 2],
 ) -> anyhow::Result<()> {
     let shard = &origin.shard;
@@ -29,9 +38,20 @@ pub(super) async fn ensure_current(
             seal.mend(cluster, shard)
         );
     }
+    if let Some(note) = origin.unfinished().await?.filter(|_| survey.record(cluster).is_none())
+        && let Some(seal) = note.own_seal
+    {
+        bail!(
+            "a move back onto shard \"{shard}\" was stopped in its close, and the gate has lost its record of that. If the cluster \
+             was last served by this shard, run `shardgate migration start {cluster}` and `shardgate migration finish {cluster} \
+             --floor {}`. Otherwise set `shard: {}` for it, and restart the gate",
+            note.floor,
+            seal.destination
+        );
+    }
     // The destination's seal knows the floor even if the gate has lost its state.
-    let sealed_floor = on_destination.filter(|seal| seal.cluster == *cluster && seal.destination == *shard);
-    let floor = floor.map(u64::cast_signed).max(sealed_floor.map(|seal| seal.floor)).unwrap_or(0);
+    let sealed = on_destination.filter(|seal| seal.cluster == *cluster && seal.destination == *shard);
+    let floor = survey.floor(cluster).max(sealed.map_or(0, Seal::least_whole_revision));
     let revision = origin.etcd.revision().await?;
     ensure!(
         revision >= floor,
@@ -44,8 +64,10 @@ pub(super) async fn ensure_current(
 }
 
 /// Reports a shard that stores the state of the gate's replicas.
-pub(super) async fn stores_gate(shard: &MoveEnd, state: &StateObject) -> anyhow::Result<Option<String>> {
-    let StateObject { namespace, name, uid } = state;
+pub(crate) async fn stores_gate(shard: &MoveEnd, gate: &GateStatus) -> anyhow::Result<Option<String>> {
+    let Some(StateObject { namespace, name, uid }) = gate.store.as_ref().map(|store| &store.object) else {
+        return Ok(None);
+    };
     let found = shard
         .api
         .find(&format!("/apis/shardgate.io/v1alpha1/namespaces/{namespace}/gatestates/{name}"))
@@ -62,6 +84,7 @@ pub(super) async fn stores_gate(shard: &MoveEnd, state: &StateObject) -> anyhow:
 /// Reports what a move without `--overwrite` must not destroy. `seal` is the destination's permanent one.
 pub(super) async fn in_the_way(
     request: &MoveRequest,
+    survey: &Survey,
     origin: &MoveEnd,
     destination: &MoveEnd,
     seal: Option<&Seal>,
@@ -79,17 +102,24 @@ pub(super) async fn in_the_way(
     if let Some(note) =
         storage.unfinished().await?.filter(|note| note.is_of(&request.cluster, &origin.cluster_uid))
     {
-        let Some(closed) = note.closed else { return Ok(None) };
+        let is_aborted = |closed: &Closed| {
+            survey.record(&request.cluster).is_some_and(|record| record.owner == closed.owner)
+        };
+        let Some(Closed { seal, .. }) = note.closed.filter(|closed| !is_aborted(closed)) else {
+            return Ok(None);
+        };
         // The gate may have finished that move, and then have lost its state.
-        let since = closed.seal.destination_revision;
-        let newer = examples(storage, |key, stored| {
-            stored.mod_revision > since && !keys::is_maintained(key, &stored.value)
-        });
-        return Ok(newer.await?.map(|newer| {
+        let reversed = Seal {
+            copied_revision: seal.destination_revision,
+            destination_revision: seal.copied_revision,
+            ..seal.clone()
+        };
+        let newer = late_writes(storage, &reversed, &origin.storage).await?;
+        return Ok((!newer.is_empty()).then(|| {
             format!(
-                "shard \"{shard}\" has changes from after an earlier move's close, such as {newer}, so that move may have \
-                 finished. {}",
-                closed.seal.mend(&request.cluster, &origin.storage.shard)
+                "shard \"{shard}\" has changes from after an earlier move's close, to {}, so that move may have finished. {}",
+                listed(&newer),
+                seal.mend(&request.cluster, &origin.storage.shard)
             )
         }));
     }
@@ -128,10 +158,14 @@ pub(crate) async fn movers_role(server: &ApiServer) -> anyhow::Result<BTreeSet<B
     let user = match server.review("/apis/authentication.k8s.io/v1/selfsubjectreviews", json!({})).await {
         // Before Kubernetes 1.28, a user cannot ask who it is.
         Err(error) if error.is_not_found() => return Ok(BTreeSet::new()),
-        review => review?["status"]["userInfo"].take(),
+        review => review?["status"]["userInfo"].clone(),
     };
     let is_mover = |subject: &serde_json::Value| match subject["kind"].as_str() {
         Some("User") => subject["name"] == user["username"],
+        Some("ServiceAccount") => {
+            let part = |name| subject[name].as_str().unwrap_or_default();
+            user["username"] == format!("system:serviceaccount:{}:{}", part("namespace"), part("name"))
+        }
         Some("Group") => {
             subject["name"] != "system:authenticated"
                 && user["groups"].as_array().is_some_and(|groups| groups.contains(&subject["name"]))

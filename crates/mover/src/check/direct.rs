@@ -39,7 +39,7 @@ impl Leases {
         let listed = origin.each_item("/apis/coordination.k8s.io/v1/leases", |lease| {
             let name = name_of(lease);
             let renewed = lease["spec"]["renewTime"].as_str().and_then(|at| at.parse::<Timestamp>().ok());
-            if let Some(renewed) = renewed.filter(|_| !keys::is_servers_lease(&name)) {
+            if let Some(renewed) = renewed.filter(|_| !keys::is_own(format!("leases/{name}").as_bytes())) {
                 let age = Timestamp::now().duration_since(renewed).max(SignedDuration::ZERO).unsigned_abs();
                 let duration = lease["spec"]["leaseDurationSeconds"]
                     .as_u64()
@@ -112,9 +112,14 @@ pub(super) async fn pods(
     for endpoint in &shard.endpoints {
         servers.extend(addresses_of(endpoint).await.unwrap_or_default());
     }
+    // Some Pods, such as kube-proxy's, have the gate's own address.
+    let service = origin.find("/api/v1/namespaces/default/services/kubernetes").await?.unwrap_or_default();
+    let has_pods = clients
+        .pod_hosts
+        .iter()
+        .any(|host| service["spec"]["clusterIP"] == *host || host.starts_with("kubernetes.default"));
     let replicas = gate.replicas.iter().filter_map(|replica| replica.advertise.parse::<Origin>().ok()?.ip());
-    let places =
-        Places { listen: gate.listen, replicas: replicas.collect(), servers, has_pods: clients.has_pods };
+    let places = Places { listen: gate.listen, replicas: replicas.collect(), servers, has_pods };
     let mut past = targets(&endpoints);
     past.retain(|target| !places.leads_to_gate(*target));
     if past.is_empty() {
@@ -144,7 +149,7 @@ struct Places {
     listen: SocketAddr,
     replicas: Vec<IpAddr>,
     servers: Vec<SocketAddr>,
-    /// Whether the gate has served a Pod.
+    /// Whether a Pod has reached the gate through the Service.
     has_pods: bool,
 }
 

@@ -1,17 +1,20 @@
 //! Whether the destination's API server is set up like the origin's.
 
 use anyhow::bail;
+use api::ClientList;
 use futures_util::{StreamExt, stream};
 
 use crate::{
     api_server::{LISTS_AT_ONCE, name_of},
     end::MoveEnd,
+    enforcement::{own_rules, uses_rbac},
 };
 
 /// Returns what rules the move out, and adds lesser differences to `warnings`.
 pub(super) async fn problems(
     origin: &MoveEnd,
     destination: &MoveEnd,
+    clients: &ClientList,
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<Vec<String>> {
     let to = &destination.storage;
@@ -33,7 +36,15 @@ pub(super) async fn problems(
         _ => {}
     }
     problems.extend(other_service_range(origin, destination).await?);
-    warnings.extend(refused_tokens(origin, destination).await);
+    problems.extend(weaker_authorization(origin, destination).await?);
+    let has_service_accounts = clients.items.iter().any(|client| {
+        client.name.user.as_ref().is_some_and(|user| user.starts_with("system:serviceaccount:"))
+    });
+    match refused_tokens(origin, destination).await {
+        Some(Tokens::Refused(problem)) if has_service_accounts => problems.push(problem),
+        Some(Tokens::Refused(warning) | Tokens::InDoubt(warning)) => warnings.push(warning),
+        None => {}
+    }
     Ok(problems)
 }
 
@@ -101,30 +112,50 @@ async fn other_service_range(origin: &MoveEnd, destination: &MoveEnd) -> anyhow:
     Ok(None)
 }
 
-/// Warns if the destination may refuse service-account tokens. Not an error, since extra issuers are not published.
-async fn refused_tokens(origin: &MoveEnd, destination: &MoveEnd) -> Option<String> {
+/// Reports a destination that would not enforce the cluster's RBAC.
+async fn weaker_authorization(origin: &MoveEnd, destination: &MoveEnd) -> anyhow::Result<Option<String>> {
+    let (ours, theirs) = tokio::try_join!(own_rules(&origin.api), own_rules(&destination.api))?;
+    Ok((uses_rbac(&ours) && !uses_rbac(&theirs)).then(|| {
+        format!(
+            "shard \"{}\" would not enforce the cluster's RBAC; give its API servers the origin's --authorization-mode",
+            destination.storage.shard
+        )
+    }))
+}
+
+/// What the destination will do with the origin's service-account tokens.
+enum Tokens {
+    Refused(String),
+    /// Further issuers are not published, so another issuer proves nothing.
+    InDoubt(String),
+}
+
+async fn refused_tokens(origin: &MoveEnd, destination: &MoveEnd) -> Option<Tokens> {
     let published = async |shard: &MoveEnd| {
         let issuer = shard.api.get("/.well-known/openid-configuration").await.ok()?["issuer"].take();
         let keys = shard.api.get("/openid/v1/jwks").await.ok()?;
         Some((issuer, Vec::from_iter(keys["keys"].as_array()?.iter().map(|key| key["kid"].clone()))))
     };
-    let cause = match tokio::join!(published(origin), published(destination)) {
-        (Some((_, ours)), Some((_, theirs))) if ours.iter().any(|key| !theirs.contains(key)) => {
-            "it lacks a signing key"
-        }
-        (Some((ours, _)), Some((theirs, _))) if ours != theirs => "it has another issuer",
-        (Some(_), Some(_)) => return None,
-        _ => {
-            return Some(
-                "the shards' service-account keys could not be compared; let each lookupKubeconfig get \
+    let (kind, cause): (fn(String) -> Tokens, _) =
+        match tokio::join!(published(origin), published(destination)) {
+            (Some((_, ours)), Some((_, theirs))) if ours.iter().any(|key| !theirs.contains(key)) => {
+                (Tokens::Refused, "it lacks a signing key")
+            }
+            (Some((ours, _)), Some((theirs, _))) if ours != theirs => {
+                (Tokens::InDoubt, "it has another issuer")
+            }
+            (Some(_), Some(_)) => return None,
+            _ => {
+                return Some(Tokens::InDoubt(
+                    "the shards' service-account keys could not be compared; let each lookupKubeconfig get \
                  /.well-known/openid-configuration and /openid/v1/jwks"
-                    .into(),
-            );
-        }
-    };
-    Some(format!(
+                        .into(),
+                ));
+            }
+        };
+    Some(kind(format!(
         "shard \"{}\" may refuse the origin's service-account tokens, because {cause}; give it the origin's \
          --service-account-key-file and --service-account-issuer",
         destination.storage.shard
-    ))
+    )))
 }

@@ -6,7 +6,7 @@ mod fit;
 
 use anyhow::bail;
 use api::Client;
-pub(crate) use data::movers_role;
+pub(crate) use data::{movers_role, stores_gate};
 use tokio::time::Instant;
 
 use crate::{
@@ -46,32 +46,31 @@ pub(super) async fn check(
     let began = Instant::now();
     let first_revision = from.etcd.revision().await?;
     let (origin_seal, destination_seal) = tokio::try_join!(StoredSeal::read(from), StoredSeal::read(to))?;
-    let floor = survey.record(&request.cluster).and_then(|record| record.floor);
-    data::ensure_current(request, from, floor, [origin_seal.permanent(), destination_seal.permanent()])
+    data::ensure_current(request, survey, from, [origin_seal.permanent(), destination_seal.permanent()])
         .await?;
     let leases = direct::Leases::list(&origin.api).await?;
 
-    let mut problems = fit::problems(origin, destination, warnings).await?;
+    let clients = gate.clients(&request.cluster.clone().into()).await?;
+    let mut problems = fit::problems(origin, destination, &clients, warnings).await?;
     for shard in [origin, destination] {
         problems.extend(
             shard.on_each_server(seal::ensure_confirmable).await.err().map(|error| error.to_string()),
         );
-        if let Some(store) = &survey.status.store {
-            problems.extend(data::stores_gate(shard, &store.object).await?);
-        }
-    }
-    let origin_status = survey.shard(&from.shard)?;
-    for endpoint in origin_status.endpoints.iter().filter(|endpoint| !endpoint.healthy) {
-        if !is_stopped(endpoint).await {
-            problems.push(format!(
-                "the API server at {} is unhealthy, so the seal cannot be confirmed there, and it may yet take writes; stop it",
-                endpoint.url
-            ));
+        problems.extend(stores_gate(shard, &survey.status).await?);
+        for endpoint in &shard.unhealthy {
+            if !is_stopped(endpoint).await {
+                problems.push(format!(
+                    "the API server at {} is unhealthy, so the mover cannot confirm what it enforces; wait for it, or stop it",
+                    endpoint.url
+                ));
+            }
         }
     }
     problems.extend(storage_migration::ensure_none(from).await.err().map(|error| error.to_string()));
     if !request.overwrite {
-        problems.extend(data::in_the_way(request, origin, destination, destination_seal.permanent()).await?);
+        problems.extend(
+            data::in_the_way(request, survey, origin, destination, destination_seal.permanent()).await?,
+        );
     }
 
     let unfinished = to.unfinished().await?.filter(|note| note.is_of(&request.cluster, &origin.cluster_uid));
@@ -98,8 +97,7 @@ pub(super) async fn check(
     }
 
     if !request.allow_direct_clients {
-        let clients = gate.clients(&request.cluster.clone().into()).await?;
-        let pods = direct::pods(&origin.api, (&survey.status, origin_status), &clients).await?;
+        let pods = direct::pods(&origin.api, (&survey.status, survey.shard(&from.shard)?), &clients).await?;
         let leases = direct::leases(leases, &origin.api, gate, &request.cluster, notify).await?;
         problems.extend(pods.into_iter().chain(leases).map(|problem| {
             format!("{problem}. After a move their writes would fail; send them through the gate, or use --allow-direct-clients")

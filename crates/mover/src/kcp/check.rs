@@ -98,6 +98,9 @@ pub(super) async fn check(
     let hold = check_gate(status.as_ref(), &origin, destination, warnings)?;
     let direct = kcp.at(shard["spec"]["baseURL"].as_str().unwrap_or_default());
     check_ready(destination, shard, &direct, status.as_ref()).await?;
+    if let Some(gate) = &request.gate {
+        gate.get::<Option<String>>(&format!("/v1/gates/{destination}")).await?;
+    }
     if !request.destination_can_decrypt {
         let own = shards.iter().find(|shard| shard["metadata"]["name"] == origin);
         let own = kcp.at(own.and_then(|shard| shard["spec"]["baseURL"].as_str()).unwrap_or_default());

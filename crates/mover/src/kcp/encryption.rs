@@ -19,6 +19,8 @@ const KEY_METRICS: [(&str, &str); 2] = [
     ("apiserver_encryption_config_controller_last_config_info{", ",hash=\""),
     ("apiserver_envelope_encryption_key_id_hash_status_last_timestamp_seconds{", ",key_id_hash=\""),
 ];
+/// How the metrics show the providers whose values can be decrypted only under the same etcd key.
+const KEY_BOUND_PROVIDERS: [&str; 2] = ["k8s:enc:aesgcm:", "k8s:enc:kms:"];
 const CATCH_UP_TIME: Duration = Duration::from_secs(5);
 const ADVICE: &str = "If the destination has all of the origin's encryption keys and the same etcd prefix, or nothing is \
                       encrypted, say so with --destination-can-decrypt";
@@ -30,30 +32,31 @@ pub(super) async fn ensure_decryptable(
     shards: [&Kcp; 2],
 ) -> anyhow::Result<()> {
     let destination = &request.destination;
-    let keys_of = async |shard: &Kcp, name: &str| {
+    let metrics_of = async |shard: &Kcp, name: &str| {
         let metrics = shard.metrics().await;
-        metrics.map(|metrics| key_hashes(&metrics)).map_err(|error| {
+        metrics.map_err(|error| {
             anyhow!("the encryption of shard {name:?} cannot be compared: {error:#}. Let this user get its /metrics. {ADVICE}")
         })
     };
-    let ours = keys_of(shards[0], origin).await?;
+    let metrics = metrics_of(shards[0], origin).await?;
+    let ours = key_hashes(&metrics);
     if ours.is_empty() {
         return Ok(());
     }
-    let theirs = keys_of(shards[1], destination.as_str()).await?;
+    let theirs = key_hashes(&metrics_of(shards[1], destination.as_str()).await?);
     ensure!(
         ours.is_subset(&theirs),
         "shard {origin:?} encrypts objects, and shard \"{destination}\" has another --encryption-provider-config or none. kcp would \
          delete the only copy that can be read. {ADVICE}"
     );
-    // Some providers bind a value to its whole key.
     let prefix = |shard: &ShardName| Some(request.config.as_ref()?.kcp_etcd(shard).ok()??.prefix);
-    if let (Some(ours), Some(theirs)) = (prefix(&origin.parse()?), prefix(destination)) {
-        ensure!(
-            ours == theirs,
-            "shard {origin:?} encrypts objects under {ours}, and shard \"{destination}\" has the prefix {theirs}. {ADVICE}"
-        );
-    }
+    let own_prefix = prefix(&origin.parse()?);
+    ensure!(
+        !KEY_BOUND_PROVIDERS.iter().any(|provider| metrics.contains(provider))
+            || (own_prefix.is_some() && own_prefix == prefix(destination)),
+        "shard {origin:?} binds encrypted objects to their etcd keys, and kcp.gates[].etcd does not show the same prefix for it and \
+         for shard \"{destination}\". {ADVICE}"
+    );
     Ok(())
 }
 

@@ -22,19 +22,14 @@ enum Successor {
 
 /// The shard that has the cluster which left `shard`. That is the seal's destination, unless the cluster has moved on.
 fn successor_of<'a>(survey: &'a Survey, shard: &ShardName, seal: &'a Seal) -> &'a ShardName {
-    if let Some(route) = survey.route(&seal.cluster).ok().filter(|route| *route != shard) {
-        return route;
-    }
-    // The gate has lost its state, so follow the seals.
+    let first = survey.route(&seal.cluster).ok().filter(|route| *route != shard).unwrap_or(&seal.destination);
+    // The gate's route is out of date if it has lost its state, so follow the seals from there.
     let next = |name: &&ShardName| {
         let onward =
             survey.shard(name).ok()?.seal.as_ref().filter(|onward| onward.cluster_uid == seal.cluster_uid)?;
         Some(&onward.destination).filter(|next| *next != shard)
     };
-    std::iter::successors(Some(&seal.destination), next)
-        .take(survey.status.shards.len())
-        .last()
-        .unwrap_or(&seal.destination)
+    std::iter::successors(Some(first), next).take(survey.status.shards.len()).last().unwrap_or(first)
 }
 
 async fn examine(config: &StorageConfig, survey: &Survey, name: &ShardName, seal: &Seal) -> Successor {
@@ -43,18 +38,18 @@ async fn examine(config: &StorageConfig, survey: &Survey, name: &ShardName, seal
     if let Some(problem) = &status.problem {
         return lost(problem);
     }
-    let mut problems = survey.status.routes.iter().filter(|problem| problem.cluster == seal.cluster);
-    if problems.any(|problem| problem.kind == RouteProblemKind::BelowFloor) {
+    if survey.has_problem(&seal.cluster, RouteProblemKind::BelowFloor) {
         return lost(&"is below the cluster's floor");
     }
     let examined = async {
         let end = MoveEnd::open(config, status).await?;
-        let floor = survey.record(&seal.cluster).and_then(|record| record.floor).map_or(0, u64::cast_signed);
         Ok(if let Some(onward) = StoredSeal::read(&end.storage).await?.permanent() {
             lost(onward)
         } else if end.cluster_uid != seal.cluster_uid {
             lost(&"holds another cluster")
-        } else if end.storage.etcd.revision().await? < floor.max(seal.floor) {
+        } else if end.storage.etcd.revision().await?
+            < survey.floor(&seal.cluster).max(seal.least_whole_revision())
+        {
             lost(&"is below the cluster's floor")
         } else {
             Successor::Serves(end.into())

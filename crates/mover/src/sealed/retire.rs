@@ -67,10 +67,8 @@ pub fn retire<'a>(
             let deleted = delete(&copy, seal, lock, notify).await.map_err(Failed)?;
             Ok(Retired { shard: shard.clone(), cluster, destination, deleted, late_writes })
         };
-        let locked = copy.storage.locked(&purpose, stop, async |lock| {
-            successor.storage.locked(&purpose, stop, async |_| unless_stopped(stop, work(lock)).await).await
-        });
-        locked.await
+        let work = async |[lock, _]: [&Lock; 2]| unless_stopped(stop, work(lock)).await;
+        copy.storage.locked_with(&successor.storage, &purpose, stop, work).await
     })
 }
 

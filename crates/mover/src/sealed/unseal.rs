@@ -138,14 +138,12 @@ impl Unsealing<'_> {
             "shard \"{left}\" is serving, and the copy on shard \"{shard}\" is {old}. To keep the changes since then, use \
              `shardgate move {cluster} --to {shard}`. To lose them, use --force"
         );
-        let known_floor = survey.record(cluster).and_then(|record| record.floor).map_or(0, u64::cast_signed);
+        let reached = survey.floor(cluster).max(seal.least_whole_revision());
         let rate = LEAST_REVISIONS_PER_SECOND.max(2 * i64::from(seal.revisions_per_second));
         let target = match (self.request.above, &successor) {
             (_, Successor::Serves(end)) => end.storage.etcd.revision().await? + MIN_MARGIN + 60 * rate,
-            (Some(above), _) => above.max(known_floor).max(seal.floor).saturating_add(1),
-            (None, _) => {
-                known_floor.max(seal.floor).max(seal.destination_revision) + LOST_MARGIN + age * rate
-            }
+            (Some(above), _) => above.max(reached).saturating_add(1),
+            (None, _) => reached + LOST_MARGIN + age * rate,
         };
         let gap = (target - storage.etcd.revision().await?).max(0);
         ensure_in_reach(storage, gap, USUAL_RATE)
@@ -166,12 +164,14 @@ impl Unsealing<'_> {
                 destination_revision: 0,
                 ..seal.clone()
             };
-            let closed = Some(Closed { origin: left.clone(), seal: due.clone() });
+            let closed =
+                Some(Closed { origin: left.clone(), owner: gate.owner.as_str().into(), seal: due.clone() });
             let note = Unfinished {
                 version: Unfinished::VERSION,
                 cluster: cluster.clone(),
                 cluster_uid: seal.cluster_uid.clone(),
                 floor,
+                own_seal: None,
                 closed,
             };
             (self.notify)(Notice::Step(format!("routing cluster {cluster} to shard {shard}")));
@@ -179,6 +179,7 @@ impl Unsealing<'_> {
             let closed = self.close(&gate, route).await?;
             // The fence catches a client whose version is above an estimate that was too low.
             let options = FloorOptions { floor: Some(floor.unsigned_abs()), exempt_groups, keep_fence: true };
+            lock.confirm().await?;
             gate.finish(&closed, &options).await?;
             // Last, so that a run which is stopped before this can be repeated.
             storage.set_unfinished(lock, Some(&note)).await?;
@@ -216,6 +217,12 @@ impl Unsealing<'_> {
             (None, Some(_)) if self.copy.storage.unfinished().await?.is_some() => {
                 bail!("a move onto shard \"{shard}\" has begun to overwrite its copy, which is incomplete")
             }
+            (None, Some(seal)) if self.created().await? > seal.since => {
+                bail!(
+                    "shard \"{shard}\" has been set up anew since cluster \"{}\" left it, and has no copy",
+                    seal.cluster
+                )
+            }
             (None, seal) => {
                 seal.or(stored.seal.clone()).with_context(|| format!("shard \"{shard}\" is not sealed"))?
             }
@@ -230,6 +237,12 @@ impl Unsealing<'_> {
             );
         }
         Ok(seal)
+    }
+
+    /// When the cluster on the shard was created.
+    async fn created(&self) -> anyhow::Result<Timestamp> {
+        let namespace = self.copy.api.get("/api/v1/namespaces/kube-system").await?;
+        Ok(namespace["metadata"]["creationTimestamp"].as_str().unwrap_or_default().parse()?)
     }
 
     /// Closes the cluster, and goes on waiting while writes hang on the lost shard.

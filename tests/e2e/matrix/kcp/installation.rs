@@ -144,10 +144,11 @@ impl Kcp {
         self.programs.insert(format!("{name}-{port}"), process);
     }
 
-    pub(super) async fn restart_root_shard(&mut self) {
-        let port = self.ports["6444"].clone();
-        self.programs.get_mut(&format!("root-{port}")).unwrap().child.kill().await.unwrap();
-        self.launch("kcp", "root", "", port).await;
+    /// Restarts `SHARDS[index]`, which has one process, with `more` flags.
+    pub(super) async fn restart_shard(&mut self, index: usize, more: &str) {
+        let port = self.ports[["6444", "6445"][index]].clone();
+        self.programs.get_mut(&format!("{}-{port}", SHARDS[index])).unwrap().child.kill().await.unwrap();
+        self.launch("kcp", SHARDS[index], more, port).await;
     }
 
     async fn launch_balanced(&mut self, shard: &str, port: &str, processes: usize) {

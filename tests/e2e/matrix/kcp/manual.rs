@@ -12,7 +12,7 @@ use super::{
 use crate::support::{
     assert_contains, columns,
     gate::Gate,
-    kube::named,
+    kube::{encryption_config, named},
     link::Line,
     process::{Background, free_port},
     until, within,
@@ -134,7 +134,7 @@ async fn a_workspace_moves_under_writers_and_informers_and_gets_stuck_on_its_way
         Background::start(&mut kcp.mover(1, "root:team --to root"), kcp.gates[1].path("mover.log"));
     mover.line_with("has left shard \"root\" before").await;
     mover.line_with("restart the processes of shard \"root\"").await;
-    kcp.restart_root_shard().await;
+    kcp.restart_shard(0, "").await;
     assert_eq!(mover.exit_code().await, Some(0), "{}", mover.output());
     within(START_UP, "the workspace", async || alice.get(configmaps).await.code == 200).await;
     writers.assert_none_lost(&alice).await;
@@ -196,13 +196,41 @@ async fn a_migration_that_went_wrong_is_recovered_and_each_form_of_the_followers
         })
         .await;
         assert_contains(&gate.run("status").await.ok(), expected);
+        if expected == "with 2 objects" {
+            assert_eq!(gate.admin.get("/v1/gates/beta").await.ok(), kcp.url("8445"), "{server}");
+        }
     }
 }
 
-/// A further gate of the shard `root`, with another follower.
+#[tokio::test]
+#[ignore = "needs kcp's programs; set KCP_BIN_DIR and run scripts/matrix go"]
+async fn a_workspace_with_an_encrypted_secret_moves_only_to_a_shard_with_the_same_key() {
+    let mut kcp = Kcp::start(true, 1).await;
+    let encrypt = async |kcp: &mut Kcp, index: usize, key: char| {
+        kcp.write(&format!("{key}.json"), &encryption_config(key));
+        kcp.restart_shard(index, &format!("--encryption-provider-config={key}.json")).await;
+    };
+    encrypt(&mut kcp, 0, 'A').await;
+    kcp.apply("binding.yaml", &[]).await;
+    let secrets =
+        format!("/clusters/{}/api/v1/namespaces/default/secrets", kcp.workspace("team", "root").await);
+    kcp.create(&secrets, named("locked")).await;
+    for key in ['B', 'A'] {
+        let refusal = kcp.run_mover(0, "root:team --to beta").await.error();
+        assert_contains(&refusal, "has another --encryption-provider-config or none");
+        encrypt(&mut kcp, 1, key).await;
+    }
+    let moved = kcp.run_mover(0, "root:team --to beta").await;
+    assert!(moved.stderr.contains("reading cluster") && !moved.stderr.contains("read back"), "{moved:#?}");
+    moved.ok();
+    kcp.admin.get(&format!("{secrets}/locked")).await.ok();
+}
+
+/// A further gate of the shard `root`, with another follower, and without `beta` under `kcp.gates`.
 async fn follow(kcp: &Kcp, server: &str, identity_hash: Option<&str>) -> Gate {
     let ports = ["8444", "9444"].map(|port| kcp.url(port).rsplit(':').next().unwrap().to_owned());
     let mut changes = HashMap::from([0, 1].map(|index| (&*ports[index], free_port().to_string())));
+    changes.insert(" beta", " gamma".into());
     changes.insert(
         " follower.kubeconfig",
         " other.kubeconfig".to_owned()

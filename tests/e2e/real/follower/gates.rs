@@ -83,6 +83,8 @@ async fn a_dump_waits_for_a_gate_that_only_the_shard_object_names() {
     let shard = json!({"apiVersion": "core.kcp.io/v1alpha1", "kind": "Shard", "metadata": {"name": "beta"}, "spec": spec});
     server.root.send("POST", "/apis/core.kcp.io/v1alpha1/shards", shard).await.ok();
     assert_contains(&refusal().await, "the gate of shard \"beta\" has not closed it");
+    assert_eq!(alpha.gate.admin.get("/v1/gates/beta").await.ok(), beta.gate.client.url);
+    assert_contains(&alpha.gate.admin.get("/v1/gates/gamma").await.failure(503), "kcp.shardsWithoutGate");
     assert_eq!(alpha.at_shard(DUMPS), 0);
     beta_link.set(Line::Open);
     until("the dump", async || alpha.dump().await.unwrap().code == 200).await;

@@ -128,7 +128,7 @@ async fn servers_that_do_not_fit_are_refused_with_every_cause() {
     SERVERS.server().write(dir.path(), "other");
     let other = dir.path().join("other").display().to_string();
     let unfit = format!(
-        "--emulated-version=1.33 --service-cluster-ip-range=10.0.0.0/25 --etcd-servers-overrides=/events#{} \
+        "--authorization-mode=AlwaysAllow --emulated-version=1.33 --service-cluster-ip-range=10.0.0.0/25 --etcd-servers-overrides=/events#{} \
          --service-account-key-file={other}.crt --service-account-signing-key-file={other}.key",
         for_events.client.url
     );
@@ -153,11 +153,21 @@ async fn servers_that_do_not_fit_are_refused_with_every_cause() {
         "shard \"b\" runs Kubernetes 1.33",
         "the service CIDR of shard \"b\" differs",
         "--quota-backend-bytes",
+        "would not enforce the cluster's RBAC",
         "warning: shard \"b\" may refuse the origin's service-account tokens, because it lacks a signing key",
     ] {
         assert_contains(&error, cause);
     }
     assert!(b.etcd.keys("/registry/configmaps/default/").await.is_empty());
+    // Once a service account uses the cluster, the missing key is one more cause.
+    let accounts = "/api/v1/namespaces/default/serviceaccounts";
+    a.root.send("POST", accounts, named("robot")).await.ok();
+    let token = a.root.send("POST", &format!("{accounts}/robot/token"), json!({"spec": {}})).await.ok();
+    gate.client.token(token["status"]["token"].as_str().unwrap()).get("/api").await.ok();
+    assert_contains(
+        &Mover::run(&gate, "--to b --overwrite").await.error(),
+        "\n- shard \"b\" may refuse the origin's",
+    );
 
     // Only the copy can show that a key is missing.
     let error = Mover::run(&gate, "--to c").await.error();

@@ -155,8 +155,9 @@ async fn a_dead_movers_seal_lapses_unnoticed_and_a_repeat_sets_the_permanent_one
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn a_gate_that_loses_its_state_before_the_permanent_seal_does_not_copy_over_newer_data() {
     let mut pair = Pair::start().await;
-    let (mut mover, _trap) = pair.mover_at_its_finish("--to b --max-pause 3s", true).await;
     pair.alice.send("POST", CONFIGMAPS, named("newer")).await.ok();
+    let (mut mover, _trap) = pair.mover_at_its_finish("--to b --max-pause 3s", true).await;
+    pair.alice.send("DELETE", &format!("{CONFIGMAPS}/newer"), "").await.ok();
     mover.0.child.kill().await.unwrap();
     lose_state(&mut pair.gate).await;
     assert_contains(

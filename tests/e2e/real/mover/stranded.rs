@@ -149,7 +149,11 @@ async fn a_dry_run_over_small_objects_and_then_large_ones_spares_the_origins_mem
         etcd.client.try_send("GET", "/health", "").await.is_some() && etcd.daemon.pid() != pid
     })
     .await;
-    until("the origin", async || pair.gate.run("status --check").await.code == Some(0)).await;
+    until("the origin", async || {
+        pair.a.root.get("/api/v1/namespaces").await.code == 200
+            && pair.gate.run("status --check").await.code == Some(0)
+    })
+    .await;
     let before = heap_mib();
     let mut peak = before;
     let mut mover = Mover::start(&pair.gate, "--to b --dry-run");

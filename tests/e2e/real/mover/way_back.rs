@@ -84,6 +84,18 @@ async fn a_half_overwritten_copy_stays_sealed_and_a_retired_one_is_gone() {
     pair.a.root.send("POST", CONFIGMAPS, named("after-the-abort")).await.failure(500);
     assert_contains(&cause(run(gate, "unseal a --force").await, "Refused"), "its copy is incomplete");
 
+    // A mover that is killed at that point leaves the copy without a seal, which the next run sets again.
+    let (mut mover, _trap) = pair.mover_at_its_finish("--to a --max-pause 3s", false).await;
+    mover.0.child.kill().await.unwrap();
+    let mut mover = Mover::start(gate, "--to a");
+    mover.until_step("verifying").await;
+    mover.0.signal("INT");
+    cause(mover.end().await, "Failed");
+    // An edit through the API would store the seal in an encoding that the mover does not read.
+    let seal = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/shardgate-seal";
+    let editor = pair.a.root.header("content-type", "application/merge-patch+json");
+    editor.send("PATCH", seal, json!({"metadata": {"labels": {"seen": "yes"}}})).await.failure(422);
+
     assert!(report(run(gate, "retire a").await)["deleted"].as_u64() > Some(2));
     assert!(pair.a.etcd.keys("/registry/configmaps/default/").await.is_empty());
     assert_contains(&gate.run("status --check").await.ok(), "its copy is deleted");

@@ -19,11 +19,11 @@ use std::{
 use api::ClientName;
 use compact_str::CompactString;
 use http::{
-    HeaderMap, HeaderName, HeaderValue, StatusCode,
+    HeaderMap, HeaderName, HeaderValue, StatusCode, Uri,
     header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL, USER_AGENT},
 };
 use jiff::Timestamp;
-use name::{MAX_TEXT, client_name, is_pod};
+use name::{MAX_TEXT, client_name, pod_host};
 use quick_cache::sync::Cache;
 use summary::{Sighting, Sightings};
 use transport::{
@@ -78,8 +78,8 @@ pub(crate) struct Client {
     /// A keyed hash of exactly the headers by which the fence tells callers apart.
     fingerprint: String,
     address: Option<IpAddr>,
-    /// Whether the client's token is bound to a Pod.
-    is_pod: bool,
+    /// If the client's token is bound to a Pod: the host that its first request named.
+    pod_host: Option<String>,
     /// In Unix seconds, and 0 until a shard has accepted a request.
     last_seen: AtomicI64,
     writes: AtomicU64,
@@ -129,7 +129,7 @@ impl Clients {
         &self,
         scope: &Scope,
         auth: AuthMethod,
-        request: &HeaderMap,
+        (uri, request): (&Uri, &HeaderMap),
         peer: Option<&HeaderValue>,
     ) -> Arc<Client> {
         // One pass costs less than a lookup of each header.
@@ -152,7 +152,7 @@ impl Clients {
                 name: client_name(auth, request, &key),
                 fingerprint: key.short_hash(&CredentialHeaders::of(request).fingerprint()),
                 address: address.and_then(|hops| hops.to_str().ok()?.split(',').next()?.trim().parse().ok()),
-                is_pod: auth == AuthMethod::Token && is_pod(request),
+                pod_host: pod_host(uri, request),
                 last_seen: AtomicI64::new(0),
                 writes: AtomicU64::new(0),
                 has_watched: AtomicBool::new(false),
@@ -180,7 +180,7 @@ impl Clients {
                 watches.entry(Arc::as_ptr(client)).or_insert_with(|| (client.clone(), 0)).1 += 1;
             }
         }
-        let has_pods = watches.values().any(|(client, _)| client.is_pod);
+        let pod_hosts = watches.values().filter_map(|(client, _)| client.pod_host.clone()).collect();
         let renewals = self.renewals.iter().filter(|((scope, _), renewed)| {
             now - renewed < LEASE_MEMORY_SECONDS && snapshot.cluster_of(scope).as_ref() == Some(cluster)
         });
@@ -191,7 +191,7 @@ impl Clients {
             std::cmp::Reverse((!item.leases.is_empty(), item.open_watches > 0, item.last_seen))
         });
         let omitted = items.drain(MAX_LISTED.min(items.len())..).count();
-        Sightings { items, omitted, leases, has_pods }
+        Sightings { items, omitted, leases, pod_hosts }
     }
 }
 
@@ -288,7 +288,7 @@ mod tests {
         let clients = Clients::new(Token::read_or_generate(&dir.path().join("token")).unwrap().into());
         let find = |program: usize| {
             let headers = HeaderMap::from_iter([(USER_AGENT, program.into())]);
-            clients.find(&Scope::Unnamed, AuthMethod::Anonymous, &headers, None)
+            clients.find(&Scope::Unnamed, AuthMethod::Anonymous, (&Uri::default(), &headers), None)
         };
         let regular = find(0);
         for stranger in 1..2 * MAX_CLIENTS {

@@ -1,7 +1,10 @@
 //! Derives a client's user, credential hash and User-Agent from a request's headers.
 
 use api::ClientName;
-use http::{HeaderMap, HeaderValue, header::USER_AGENT};
+use http::{
+    HeaderMap, HeaderValue, Uri,
+    header::{HOST, USER_AGENT},
+};
 use transport::secret::Token;
 use wire::{
     TokenSubject,
@@ -45,8 +48,10 @@ pub(super) fn client_name(auth: AuthMethod, request: &HeaderMap, key: &Token) ->
     }
 }
 
-pub(super) fn is_pod(request: &HeaderMap) -> bool {
-    let subject =
-        headers::authorization(request).and_then(|token| TokenSubject::claimed_in(token.as_bytes()));
-    subject.is_some_and(|subject| !subject.pod.is_empty())
+/// The host that a request names, without its port, if its token is bound to a Pod.
+pub(super) fn pod_host(uri: &Uri, request: &HeaderMap) -> Option<String> {
+    let token = headers::authorization(request)?;
+    TokenSubject::claimed_in(token.as_bytes()).filter(|subject| !subject.pod.is_empty())?;
+    let authority = uri.authority().cloned().or_else(|| request.get(HOST)?.as_bytes().try_into().ok())?;
+    Some(printable(authority.host().trim_matches(['[', ']']).as_bytes(), MAX_TEXT))
 }

@@ -24,7 +24,7 @@ pub(crate) struct Sightings {
     pub(super) items: Vec<Sighting>,
     pub(crate) omitted: usize,
     pub(crate) leases: Vec<String>,
-    pub(crate) has_pods: bool,
+    pub(crate) pod_hosts: BTreeSet<String>,
 }
 
 /// A client, with one token or certificate and at one address.

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode, header::UPGRADE};
+use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode, Uri, header::UPGRADE};
 use tokio::time::Instant;
 use transport::http::Response;
 use wire::{Classified, Scope, Status, headers, status_response};
@@ -66,8 +66,9 @@ impl LayerState {
                 }
             }
             let peer = request.extensions().get::<Arc<ClientConnection>>().map(|client| &client.ip);
-            let (outcome, client_request) =
-                self.admit(&classified, &requester, request.method(), request.headers(), peer).await;
+            let (outcome, client_request) = self
+                .admit(&classified, &requester, request.method(), (request.uri(), request.headers()), peer)
+                .await;
             let (ticket, limit) = match outcome {
                 AdmissionOutcome::Answer(decision, response) => return Err((decision, response).into()),
                 AdmissionOutcome::Admitted(admitted) if admitted.is_paced && !has_waited_for_turn => {
@@ -111,7 +112,7 @@ impl LayerState {
         Classified { address, info }: &Classified,
         requester: &Requester,
         method: &Method,
-        headers: &HeaderMap,
+        (uri, headers): (&Uri, &HeaderMap),
         peer: Option<&HeaderValue>,
     ) -> (AdmissionOutcome, Option<ClientRequest>) {
         let mut active = self.admission.coordinator.snapshot();
@@ -138,7 +139,7 @@ impl LayerState {
             (AdmissionOutcome::Admitted(admitted), Some(activity), Requester::ByHeaders(auth))
                 if *scope != Scope::Wildcard =>
             {
-                let client = activity.clients.find(scope, *auth, headers, peer);
+                let client = activity.clients.find(scope, *auth, (uri, headers), peer);
                 let stream = admitted.stream.as_ref().map(|ticket| &ticket.entry);
                 client_request = Some(ClientRequest::new(client, info, stream, activity));
             }
