@@ -22,6 +22,17 @@ fn policy(name: &str, mut spec: Value) -> Value {
     json!({"metadata": {"name": name}, "spec": spec})
 }
 
+/// Refuses the ConfigMap `name`, because its Service does not exist.
+fn unreachable_webhook(name: &str) -> Value {
+    let hook = json!({
+        "name": format!("{name}.example.com"), "sideEffects": "None", "admissionReviewVersions": ["v1"],
+        "clientConfig": {"service": {"namespace": "default", "name": "absent"}},
+        "rules": [{"apiGroups": [""], "apiVersions": ["*"], "operations": ["CREATE"], "resources": ["configmaps"]}],
+        "matchConditions": [{"name": "named", "expression": format!("request.name == '{name}'")}],
+    });
+    json!({"metadata": {"name": name}, "webhooks": [hook]})
+}
+
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn policies_hold_from_the_first_request_also_one_that_is_bound_in_the_drain() {
@@ -41,6 +52,8 @@ async fn policies_hold_from_the_first_request_also_one_that_is_bound_in_the_drai
     for (resource, object) in [
         ("v1/validatingadmissionpolicies", policy("denied", with_parameters)),
         ("v1/validatingadmissionpolicybindings", with_reference),
+        ("v1/mutatingwebhookconfigurations", unreachable_webhook("mutated")),
+        ("v1/validatingwebhookconfigurations", unreachable_webhook("validated")),
         ("v1/validatingadmissionpolicies", policy("last", json!({"validations": deny}))),
         (
             "v1beta1/mutatingadmissionpolicies",
@@ -73,9 +86,15 @@ async fn policies_hold_from_the_first_request_also_one_that_is_bound_in_the_drai
             slow.complete().await;
         });
     assert_eq!((denied.code, last.code, &changed.ok()["data"]["by"]), (422, 422, &json!("policy")));
+    for name in ["mutated", "validated"] {
+        assert_contains(&create(name).await.failure(500), &format!("{name}.example.com"));
+    }
     assert_eq!(report(mover.end().await)["outcome"], "Moved");
     pair.b.root.get(&format!("{CONFIGMAPS}/changed")).await.ok();
     assert_eq!(pair.b.etcd.keys("/registry/validatingadmissionpolicies/").await.len(), 2);
+    // The probes work beside a seal too.
+    report(Mover::run(&pair.gate, "--to a --max-pause 30s").await);
+    assert_eq!(create("last").await.code, 422);
 }
 
 #[tokio::test]
