@@ -1,6 +1,6 @@
 //! `shardgate clients`: lists who uses a cluster, and what a move will do to each.
 
-use api::{ClientList, listed};
+use api::{ClientList, MoveKind, listed};
 use jiff::Timestamp;
 use wire::{WorkspacePath, duration};
 
@@ -10,12 +10,19 @@ use super::{gate_flags::GateFlags, output};
 pub(super) struct Args {
     /// The cluster's name, or a workspace path that the gate can resolve
     cluster: WorkspacePath,
+    /// The kind of move to warn of [default: carry on a plain API server, other on kcp]
+    #[arg(long = "move", value_name = "KIND", value_enum)]
+    kind: Option<MoveKind>,
     #[command(flatten)]
     remote: GateFlags,
 }
 
-pub(super) async fn run(Args { cluster, remote }: &Args) -> anyhow::Result<()> {
-    let list = remote.client()?.clients(cluster).await?;
+pub(super) async fn run(Args { cluster, kind, remote }: &Args) -> anyhow::Result<()> {
+    let gate = remote.client()?;
+    let list = match kind {
+        Some(kind) => gate.clients_in_a_move(cluster, *kind, None).await?,
+        None => gate.clients(cluster).await?,
+    };
     output::warn(&list.warnings);
     remote.output.show(&list, describe)
 }

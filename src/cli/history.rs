@@ -25,6 +25,13 @@ pub(super) fn describe_report(report: &MigrationReport, max_watchers: usize) -> 
     );
     let requests = migration.requests;
     let back = watchers.iter().filter(|watcher| watcher.back_after_ms.is_some()).count();
+    let carried = match requests.carried {
+        0 => String::new(),
+        watches => {
+            let whole = watchers.iter().filter(|watcher| watcher.is_carried()).count();
+            format!(", {whole} of them without listing again ({watches} watches carried)")
+        }
+    };
     let ended =
         migration.ended_at.map(|ended| format!("\nEnded:     {ended:.0} by {ended_by}")).unwrap_or_default();
     let so_far = if migration.phase.is_closed() && !migration.is_end_unknown { " so far" } else { "" };
@@ -34,7 +41,7 @@ pub(super) fn describe_report(report: &MigrationReport, max_watchers: usize) -> 
          Started:   {started} by {started_by}{ended}\n\
          Pause:     {pause}{so_far}{}\n\
          Requests:  {} held, {} refused, {} expired\n\
-         Watchers:  {back} of {} back",
+         Watchers:  {back} of {} back{carried}",
         if phases.is_empty() { String::new() } else { format!(" ({})", phases.join(", ")) },
         requests.held,
         requests.refused,

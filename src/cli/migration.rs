@@ -124,14 +124,22 @@ pub(super) async fn run(command: Command) -> anyhow::Result<()> {
             remote,
         }) => {
             let client = remote.client()?;
-            let request = StartRequest { owner, destination, paths: Some(paths), hold, fence, deadline };
+            let request = StartRequest {
+                owner,
+                destination,
+                paths: Some(paths),
+                hold,
+                fence,
+                deadline,
+                keep_watches: false,
+            };
             tokio::select! {
                 started = client.start(&cluster, &request, if_match.into()) => (started?, remote),
                 never = report_drain(&client, &cluster) => match never {},
             }
         }
         Command::Finish { end: End { cluster, options, remote }, floor } => {
-            (remote.client()?.finish(&cluster, &options, &floor).await?, remote)
+            (remote.client()?.finish(&cluster, &options, &floor, &Default::default()).await?, remote)
         }
         Command::Abort(End { cluster, options, remote }) => {
             (remote.client()?.abort(&cluster, &options).await?, remote)

@@ -38,7 +38,7 @@ pub(super) struct MoveArgs {
     #[arg(long, visible_alias = "destination", value_name = "SHARD")]
     to: ShardName,
     /// Have kcp do the move, through the front-proxy that this kubeconfig names
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["overwrite", "max_pause", "allow_direct_clients"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["overwrite", "max_pause", "allow_direct_clients", "relist"])]
     kubeconfig: Option<PathBuf>,
     /// On kcp: state that the destination can decrypt all that the origin has encrypted
     #[arg(long, requires = "kubeconfig")]
@@ -52,6 +52,9 @@ pub(super) struct MoveArgs {
     /// Move even if some clients reach the origin past the gate. Their writes then fail
     #[arg(long)]
     allow_direct_clients: bool,
+    /// End every watch, so that each client lists again, instead of putting each key a second time
+    #[arg(long)]
+    relist: bool,
     /// Abort if the cluster would be closed for longer than this
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_pause)]
     max_pause: Duration,
@@ -143,7 +146,9 @@ async fn move_on_kcp(args: &MoveArgs, kubeconfig: &Path, stop: &CancellationToke
 }
 
 async fn move_plain(args: &MoveArgs, stop: &CancellationToken) -> anyhow::Result<ExitCode> {
-    let MoveArgs { ref cluster, ref remote, dry_run, overwrite, allow_direct_clients, max_pause, .. } = *args;
+    let MoveArgs {
+        ref cluster, ref remote, dry_run, overwrite, allow_direct_clients, relist, max_pause, ..
+    } = *args;
     let config = StorageConfig::load(remote.config.as_deref().context("give --config")?)?;
     let mut declared = config.topology.clusters.iter();
     let by_path =
@@ -156,6 +161,7 @@ async fn move_plain(args: &MoveArgs, stop: &CancellationToken) -> anyhow::Result
         dry_run,
         overwrite,
         allow_direct_clients,
+        relist,
         max_pause,
     };
     let report = {
@@ -207,7 +213,13 @@ fn describe(report: &MoveReport) -> String {
             "Cluster {cluster} can move from shard {origin} to shard {destination}. Nothing was changed. A move would:\n  \
              1. Raise shard {destination} by {gap} revisions, to a floor of about {floor}.\n  \
              2. Copy and verify {objects} objects, {bytes}, and remove any others from shard {destination}.\n  \
-             3. Hold the cluster's requests, seal shard {origin}, copy the last changes, and reopen it on shard {destination}.{exempt}"
+             3. Hold the cluster's requests, seal shard {origin}, copy the last changes, and reopen it on shard {destination}.\n  \
+             4. {}{exempt}",
+            match report.carries_watches {
+                true =>
+                    "Carry the open watches over, and put every key again, so that their clients learn the new versions.",
+                false => "End every watch, so that each client lists again.",
+            }
         ),
         MoveOutcome::Moved => format!(
             "Moved cluster {cluster} from shard {origin} to shard {destination}: {objects} objects, {bytes}, with a pause \

@@ -39,7 +39,10 @@ async fn every_documented_route_exists_and_only_v1_needs_the_token() {
             }
             gate.fault("hang: {}").await;
             let body = match path.as_str() {
-                "/v1/peer/unknown-writes" | "/v1/peer/clients" => r#"{"cluster": "team"}"#,
+                "/v1/peer/unknown-writes" | "/v1/peer/clients" | "/v1/peer/watches/confirm" => {
+                    r#"{"cluster": "team", "revision": 1}"#
+                }
+                "/v1/clusters/{cluster}/watches/confirm" => r#"{"revision": 1}"#,
                 path if path.contains("{name}") => r#"{"hang": {}}"#,
                 _ => "",
             };
@@ -47,12 +50,15 @@ async fn every_documented_route_exists_and_only_v1_needs_the_token() {
             match path.as_str() {
                 "/v1/peer" | "/v1/replicas/{name}" => assert_contains(&reply.failure(404), "no replicas"),
                 "/v1/gates/{shard}" => assert_contains(&reply.failure(404), "does not follow kcp"),
+                "/v1/migrations/{cluster}/rewrite" => {
+                    assert_contains(&reply.failure(409), "awaits no rewrite")
+                }
                 _ => assert_eq!(reply.code, 200, "{method} {path}"),
             }
             operations += 1;
         }
     }
-    assert_eq!(operations, 33);
+    assert_eq!(operations, 36);
     let documented = document["components"]["schemas"]["Migration"]["properties"].as_object().unwrap();
     for field in gate.close("team").await.as_object().unwrap().keys() {
         assert!(documented.contains_key(field), "{field}");

@@ -5,6 +5,7 @@
 
 mod admin;
 mod architecture;
+mod carry;
 mod cli;
 mod config;
 mod controllers;

@@ -19,8 +19,9 @@ use transport::{
 use wire::{ClusterName, Status, WorkspacePath};
 
 use crate::{
-    ClientList, GateStatus, HistoryList, MigrationList, MigrationReport, MigrationStatus, ReplicaList,
-    ReplicaStatus, StartRequest, UnknownWrites,
+    ClientList, ConfirmRequest, ConfirmedWatches, FinishRequest, GateStatus, HistoryList, MigrationList,
+    MigrationReport, MigrationStatus, MoveKind, ReplicaList, ReplicaStatus, RewriteRequest, StartRequest,
+    UnknownWrites,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -151,6 +152,7 @@ impl Client {
         cluster: &WorkspacePath,
         options: &EndOptions,
         FloorOptions { floor, exempt_groups, keep_fence }: &FloorOptions,
+        request: &FinishRequest,
     ) -> Result<MigrationStatus, CallError> {
         let mut target = format!("/v1/migrations/{cluster}/finish?{}", options.query());
         if let Some(floor) = floor {
@@ -160,7 +162,27 @@ impl Client {
                 utf8_percent_encode(&groups, NON_ALPHANUMERIC)
             );
         }
-        self.call(Method::POST, &target, options.if_match.into(), Bytes::new(), CHANGE).await
+        self.call(Method::POST, &target, options.if_match.into(), json!(request).to_string().into(), CHANGE)
+            .await
+    }
+
+    pub async fn report_rewrite(
+        &self,
+        cluster: &WorkspacePath,
+        request: &RewriteRequest,
+    ) -> Result<MigrationStatus, CallError> {
+        let target = format!("/v1/migrations/{cluster}/rewrite");
+        self.call(Method::POST, &target, Expected::Anything, json!(request).to_string().into(), CHANGE).await
+    }
+
+    pub async fn confirm_watches(
+        &self,
+        cluster: &ClusterName,
+        revision: u64,
+    ) -> Result<ConfirmedWatches, CallError> {
+        let target = format!("/v1/clusters/{cluster}/watches/confirm");
+        let body = json!(ConfirmRequest { revision }).to_string().into();
+        self.call(Method::POST, &target, Expected::Anything, body, READ).await
     }
 
     pub async fn abort(
@@ -182,6 +204,18 @@ impl Client {
 
     pub async fn clients(&self, cluster: &WorkspacePath) -> Result<ClientList, CallError> {
         self.get(&format!("/v1/clusters/{cluster}/clients")).await
+    }
+
+    /// The clients, with the warnings for this `kind` of move, if it pauses the cluster for at most `max_pause`.
+    pub async fn clients_in_a_move(
+        &self,
+        cluster: &WorkspacePath,
+        kind: MoveKind,
+        max_pause: Option<Duration>,
+    ) -> Result<ClientList, CallError> {
+        let kind = format!("{kind:?}").to_lowercase();
+        let pause = max_pause.map(|pause| format!("&maxPause={}ms", pause.as_millis())).unwrap_or_default();
+        self.get(&format!("/v1/clusters/{cluster}/clients?move={kind}{pause}")).await
     }
 
     pub async fn report(

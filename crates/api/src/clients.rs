@@ -1,6 +1,6 @@
 //! The JSON of a cluster's clients. A client's name contains no credential, and survives the renewal of a token.
 
-use std::{collections::BTreeSet, fmt, net::IpAddr};
+use std::{collections::BTreeSet, fmt, net::IpAddr, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -8,6 +8,8 @@ use utoipa::ToSchema;
 use wire::ClusterName;
 
 const MAX_PROGRAM: usize = 70;
+/// The default of `shardgate move --max-pause`.
+pub const DEFAULT_MAX_PAUSE: Duration = Duration::from_secs(5);
 
 /// A caller and its program. All strings are printable. Also part of the history's stored format.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -60,6 +62,19 @@ impl fmt::Display for ClientName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", self.caller(), self.program())
     }
+}
+
+/// The kind of move of which a list of clients warns.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+pub enum MoveKind {
+    /// `shardgate move` between plain API servers, which carries watches
+    Carry,
+    /// `shardgate move --relist`
+    Relist,
+    /// A migration by hand or by kcp, which may have a long pause and no floor
+    Other,
 }
 
 /// A client of a cluster, over all replicas.

@@ -5,12 +5,14 @@ mod clients;
 mod migrations;
 mod report;
 mod status;
+mod watches;
 
 pub use client::{Advice, AnswerLimits, CallError, Client, EndOptions, Expected, FloorOptions};
-pub use clients::{ClientList, ClientName, ClientSummary};
+pub use clients::{ClientList, ClientName, ClientSummary, DEFAULT_MAX_PAUSE, MoveKind};
 pub use migrations::{MigrationList, MigrationStatus, Owner, Phase, StartRequest, UnknownWrites};
 pub use report::{AFTERMATH, HistoryItem, HistoryList, MigrationReport, Requests, WatcherReport, listed};
 pub use status::{
     EndpointStatus, FollowerStatus, GateStatus, ReplicaList, ReplicaStatus, RouteProblem, RouteProblemKind,
     ShardStatus, StateObject, StoreStatus, TaskStatus,
 };
+pub use watches::{ConfirmRequest, ConfirmedWatches, FinishRequest, Handover, RewriteRequest, RewriteState};

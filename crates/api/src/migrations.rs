@@ -107,6 +107,9 @@ pub struct StartRequest {
     #[serde(with = "wire::duration::optional", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>, example = "5s")]
     pub deadline: Option<Duration>,
+    /// Leaves watches open, for a finish with a `handover` or for an abort. The origin's data must not be replaced.
+    #[serde(rename = "keepWatches", skip_serializing_if = "std::ops::Not::not")]
+    pub keep_watches: bool,
 }
 
 /// A cluster's latest migration.
@@ -145,6 +148,10 @@ pub struct MigrationStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>, format = DateTime)]
     pub aborts_at: Option<Timestamp>,
+    /// While a mover puts every key again: when all clients must list again, unless the mover reports first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub relists_at: Option<Timestamp>,
     /// Lists and watches from this resourceVersion or below are expired.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub floor: Option<u64>,

@@ -21,6 +21,9 @@ pub struct Requests {
     pub refused: u64,
     /// Requests that got 410 from the closed cluster, or from the floor or the fence soon after the reopening.
     pub expired: u64,
+    /// Watches that were open at the close, and went on after the reopening.
+    #[serde(default)]
+    pub carried: u64,
 }
 
 impl Requests {
@@ -29,6 +32,7 @@ impl Requests {
             held: combine(self.held, other.held),
             refused: combine(self.refused, other.refused),
             expired: combine(self.expired, other.expired),
+            carried: combine(self.carried, other.carried),
         }
     }
 }
@@ -102,6 +106,8 @@ pub struct WatcherReport {
     pub name: ClientName,
     /// The resources that the client was watching.
     pub resources: Vec<String>,
+    /// The resources whose watch went on without an end.
+    pub carried: Vec<String>,
     /// The resources that the client has not watched since the reopening.
     pub missing: Vec<String>,
     /// For each resource that the client has watched again, the time from the reopening until it did.
@@ -180,7 +186,7 @@ impl MigrationReport {
         let is_over =
             self.migration.ended_at.is_some_and(|ended| Timestamp::now().duration_since(ended) > AFTERMATH);
         let not_back = match (watcher.back_after_ms, &self.watchers_return_at) {
-            (Some(ms), _) => return format!("back after {}", format_ms(ms)),
+            (Some(ms), _) => return watcher.way_back(ms),
             (None, Some(shard)) => return format!("not back here; see the gate of shard {shard}"),
             (None, None) if is_over => format!("not back within {AFTERMATH:#}"),
             (None, None) => "not yet back".into(),
@@ -193,6 +199,20 @@ impl MigrationReport {
 }
 
 impl WatcherReport {
+    pub fn is_carried(&self) -> bool {
+        self.carried.len() == self.resources.len()
+    }
+
+    fn way_back(&self, ms: u64) -> String {
+        let relisted =
+            Vec::from_iter(self.resources.iter().filter(|resource| !self.carried.contains(resource)));
+        match (relisted.is_empty(), self.carried.is_empty()) {
+            (true, _) => format!("carried, within {}", format_ms(ms)),
+            (false, true) => format!("back after {}", format_ms(ms)),
+            (false, false) => format!("back after {}; all carried but {}", format_ms(ms), listed(&relisted)),
+        }
+    }
+
     /// Records resources that the client has watched since the reopening, keeping the earliest time for each.
     pub fn note_watches(&mut self, watches: impl IntoIterator<Item = (String, u64)>) {
         for (resource, ms) in watches {

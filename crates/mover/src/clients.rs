@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use api::{Client, MigrationReport};
+use api::{Client, MigrationReport, MoveKind};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -15,20 +15,25 @@ const MAX_WARNINGS: usize = 20;
 const WATCHER_WAIT: Duration = Duration::from_secs(6);
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Shows and returns the gate's warnings about the cluster's clients.
+/// Shows and returns the gate's warnings about the cluster's clients, for a kind of move with its longest pause.
 pub(super) async fn warn(
     gate: &Client,
     cluster: &ClusterName,
+    planned: (MoveKind, Option<Duration>),
     notify: Notify<'_>,
     stop: &CancellationToken,
 ) -> Vec<String> {
-    let warnings = stop.run_until_cancelled(warnings(gate, cluster)).await.unwrap_or_default();
+    let warnings = stop.run_until_cancelled(warnings(gate, cluster, planned)).await.unwrap_or_default();
     warnings.iter().for_each(|warning| notify(Notice::Warning(warning.clone())));
     warnings
 }
 
-async fn warnings(gate: &Client, cluster: &ClusterName) -> Vec<String> {
-    let list = match gate.clients(&cluster.clone().into()).await {
+async fn warnings(
+    gate: &Client,
+    cluster: &ClusterName,
+    (kind, max_pause): (MoveKind, Option<Duration>),
+) -> Vec<String> {
+    let list = match gate.clients_in_a_move(&cluster.clone().into(), kind, max_pause).await {
         Ok(list) => list,
         Err(error) => {
             return vec![format!("the gate cannot say which clients the move will hurt: {error:#}")];

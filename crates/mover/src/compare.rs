@@ -7,6 +7,7 @@ use bytes::Bytes;
 use crate::{
     etcd::{KeyValue, Scan},
     keys,
+    rewrite::Urgency,
     storage::Storage,
 };
 
@@ -98,10 +99,11 @@ impl<'a> Pairs<'a> {
 }
 
 /// Compares the origin at `revision` with the current destination, and passes the changes to `consume` in ordered
-/// batches, with the size of the origin's objects so far. Returns the total size.
+/// batches, with the size of the origin's objects so far. Returns the total size. `urgency` learns of each object.
 pub(super) async fn compare(
     (origin, revision): (&Storage, i64),
     (destination, floor): (&Storage, i64),
+    mut urgency: Option<&mut Urgency>,
     mut consume: impl AsyncFnMut(Vec<Change>, Size) -> anyhow::Result<()>,
 ) -> anyhow::Result<Size> {
     let mut size = Size::default();
@@ -111,6 +113,7 @@ pub(super) async fn compare(
     while let Some(Pair { key, on_origin, on_destination }) = pairs.next().await? {
         if let Some(stored) = on_origin.as_ref().filter(|_| !keys::is_own(&key)) {
             size.add(stored.key.len() + stored.value.len());
+            urgency.iter_mut().for_each(|urgency| urgency.note(&key, stored.mod_revision));
         }
         if let Some(change) = change_of(&key, (on_origin.as_ref(), on_destination.as_ref()), floor) {
             batch_bytes += change.bytes();

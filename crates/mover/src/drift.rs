@@ -37,7 +37,7 @@ impl<'a> DriftGuard<'a> {
         let watch = Watch::after(&destination.etcd, destination.etcd.revision().await?).await?;
         writer.log = Some(HashSet::new());
         let mut this = Self { origin, destination, floor, watch, changed_by_destination: BTreeSet::new() };
-        let size = compare((origin, revision), (destination, floor), async |changes, _| {
+        let size = compare((origin, revision), (destination, floor), None, async |changes, _| {
             this.mend(changes, writer).await
         });
         let size = size.await?;

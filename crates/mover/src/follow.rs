@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use crate::{
+    changes::ChangeLog,
     compare::{BATCH_BYTES, BATCH_KEYS, Change, ChangeKind},
     etcd::{Event, Watch},
     keys,
+    rewrite::Urgency,
     storage::Storage,
     writer::Writer,
 };
@@ -15,12 +17,19 @@ use crate::{
 pub(super) struct ChangeCopier<'a> {
     origin: &'a Storage,
     watch: Watch,
+    pub(super) log: ChangeLog,
+    pub(super) urgency: Urgency,
 }
 
 impl<'a> ChangeCopier<'a> {
     /// Starts to watch the origin after `revision`, up to which the destination must already hold the copy.
-    pub(super) async fn after(origin: &'a Storage, revision: i64) -> anyhow::Result<Self> {
-        Ok(Self { origin, watch: Watch::after(&origin.etcd, revision).await? })
+    pub(super) async fn after(
+        origin: &'a Storage,
+        revision: i64,
+        log: ChangeLog,
+        urgency: Urgency,
+    ) -> anyhow::Result<Self> {
+        Ok(Self { origin, watch: Watch::after(&origin.etcd, revision).await?, log, urgency })
     }
 
     /// The revision of the origin that the destination holds.
@@ -38,6 +47,12 @@ impl<'a> ChangeCopier<'a> {
             let mut bytes = 0;
             while self.position() < revision && batch.len() < BATCH_KEYS && bytes < BATCH_BYTES {
                 let events = self.watch.next().await?;
+                for Event { is_delete, kv } in &events {
+                    if let Some(key) = self.origin.relative(&kv.key) {
+                        self.log.note(key, kv.mod_revision, *is_delete);
+                        self.urgency.note(key, kv.mod_revision);
+                    }
+                }
                 for change in events.iter().filter_map(|event| self.change_of(event)) {
                     bytes += change.bytes();
                     batch.insert(change.key.clone(), change);

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use api::{
-    CallError, Client, EndOptions, Expected, FloorOptions, GateStatus, MigrationStatus, Owner, Phase,
-    RouteProblemKind, ShardStatus, StartRequest,
+    CallError, Client, EndOptions, Expected, FinishRequest, FloorOptions, GateStatus, Handover,
+    MigrationStatus, Owner, Phase, RewriteRequest, RewriteState, RouteProblemKind, ShardStatus, StartRequest,
 };
 use tokio::time::{Instant, sleep, timeout};
 use wire::{ClusterName, ShardName};
@@ -177,6 +177,7 @@ impl<'a> GateCalls<'a> {
         &self,
         destination: &ShardName,
         max_pause: Duration,
+        keep_watches: bool,
         expected: Expected,
     ) -> Result<MigrationStatus, CallError> {
         let start = StartRequest {
@@ -184,6 +185,7 @@ impl<'a> GateCalls<'a> {
             destination: Some(destination.clone()),
             hold: Some((max_pause + HOLD_MARGIN).min(wire::duration::MAX)),
             deadline: Some(max_pause),
+            keep_watches,
             ..StartRequest::default()
         };
         self.client.start(&self.cluster.clone().into(), &start, expected).await
@@ -193,13 +195,36 @@ impl<'a> GateCalls<'a> {
         &self,
         closed: &MigrationStatus,
         floor: &FloorOptions,
+        handover: Option<Handover>,
     ) -> anyhow::Result<MigrationStatus> {
         let options = EndOptions {
             owner: Some(self.owner.as_str().into()),
             force: false,
             if_match: Some(closed.revision),
         };
-        Ok(self.client.finish(&closed.cluster.clone().into(), &options, floor).await?)
+        Ok(self
+            .client
+            .finish(&closed.cluster.clone().into(), &options, floor, &FinishRequest { handover })
+            .await?)
+    }
+
+    pub(super) async fn report_rewrite(&self, state: RewriteState) -> Result<MigrationStatus, CallError> {
+        let request = RewriteRequest { owner: Some(self.owner.clone()), state };
+        self.client.report_rewrite(&self.cluster.clone().into(), &request).await
+    }
+
+    /// Reports the end of the rewrite, and repeats that while the gate or its store is away.
+    pub(super) async fn report_last(&self, state: RewriteState) -> anyhow::Result<()> {
+        let report = async {
+            loop {
+                match self.report_rewrite(state).await {
+                    Ok(_) => return Ok(()),
+                    Err(CallError::Refused(status)) if status.code < 500 => bail!(CallError::Refused(status)),
+                    Err(_) => sleep(SETTLE_INTERVAL).await,
+                }
+            }
+        };
+        timeout(SETTLE_TIMEOUT, report).await.ok().context("the gate does not take the report")?
     }
 
     /// Ends this run's migration after a failure. `finishing` is its closed record, if the finish has been sent.

@@ -138,17 +138,57 @@ pub(super) fn definition_before_deletion(key: &[u8], value: &[u8]) -> Option<Vec
     serde_json::to_vec(&definition).ok()
 }
 
+/// The built-in resources whose keys do not begin with their plural.
+const OTHERWISE_NAMED: [(&str, &str); 5] = [
+    ("nodes", "minions"),
+    ("services", "services/specs"),
+    ("endpoints", "services/endpoints"),
+    ("replicationcontrollers", "controllers"),
+    ("ingresses", "ingress"),
+];
+/// Keys that no API serves.
+const NOT_OBJECTS: [&str; 3] = ["masterleases/", "peerserverleases/", "ranges/"];
+
 /// The prefix that the keys of a resource's objects have if it is a custom resource, and if it is built in.
 pub(super) fn prefixes_of(group: &str, plural: &str) -> [String; 2] {
-    let built_in = match plural {
-        "nodes" => "minions",
-        "services" => "services/specs",
-        "endpoints" => "services/endpoints",
-        "replicationcontrollers" => "controllers",
-        "ingresses" => "ingress",
-        other => other,
-    };
+    let built_in =
+        OTHERWISE_NAMED.iter().find(|(name, _)| *name == plural).map_or(plural, |(_, prefix)| prefix);
     [format!("{group}/{plural}/"), format!("{built_in}/")]
+}
+
+/// Where an object's key puts it.
+#[derive(Debug, PartialEq)]
+pub(super) struct Place<'a> {
+    /// What all keys of the resource begin with, up to a slash.
+    pub(super) prefix: &'a str,
+    /// The resource's plural. Without a group in the key, that is only the usual naming.
+    pub(super) resource: &'a str,
+    pub(super) has_group: bool,
+    /// Empty if the object has none.
+    pub(super) namespace: &'a str,
+}
+
+impl<'a> Place<'a> {
+    /// `None` if the key is not an object's.
+    pub(super) fn of(key: &'a [u8]) -> Option<Self> {
+        let key = std::str::from_utf8(key).ok().filter(|_| !has_any(&NOT_OBJECTS, key))?;
+        let (first, mut rest) = key.split_once('/')?;
+        let has_group = first.contains('.');
+        let mut resource = first;
+        if has_group || first == "services" {
+            (resource, rest) = rest.split_once('/')?;
+        }
+        let prefix = &key[..key.len() - rest.len()];
+        let renamed = OTHERWISE_NAMED.iter().find(|(_, stored)| prefix.strip_suffix('/') == Some(stored));
+        let namespace = rest.split_once('/').map_or("", |(namespace, _)| namespace);
+        Some(Self { prefix, resource: renamed.map_or(resource, |(plural, _)| plural), has_group, namespace })
+    }
+}
+
+/// Ranges that hold each of a server's own objects, and few other keys.
+pub(super) fn ranges_with_own_objects() -> impl Iterator<Item = Range<String>> {
+    let prefixes = IDENTITY_LEASES.into_iter().chain(OWN_KEYS).chain(SEAL_KEYS).chain(["storageversions/"]);
+    prefixes.map(|prefix| prefix.to_owned()..format!("{prefix}\x7f"))
 }
 
 /// Whether a sealed API server goes on changing this key by itself, so that no client has lost a write there.
@@ -189,9 +229,14 @@ pub(super) fn is_default(key: &[u8], value: &[u8]) -> bool {
 /// Ranges that hold every key once, in the order in which to copy them. An empty end stands for the end of all keys.
 pub(super) fn copy_order() -> Vec<Range<String>> {
     let last = COPIED_LAST.map(under);
-    let starts = std::iter::once(String::new()).chain(last.iter().map(|range| range.end.clone()));
-    let ends = last.iter().map(|range| range.start.clone()).chain([String::new()]);
-    starts.zip(ends).map(|(start, end)| start..end).chain(last.clone()).collect()
+    gaps_around(&last).chain(last.clone()).collect()
+}
+
+/// The ranges that hold every key outside `ranges`, which are in key order and do not overlap.
+pub(super) fn gaps_around(ranges: &[Range<String>]) -> impl Iterator<Item = Range<String>> {
+    let starts = std::iter::once(String::new()).chain(ranges.iter().map(|range| range.end.clone()));
+    let ends = ranges.iter().map(|range| range.start.clone()).chain([String::new()]);
+    starts.zip(ends).map(|(start, end)| start..end)
 }
 
 /// The keys that begin with `prefix`, which ends in a slash.
@@ -234,6 +279,27 @@ mod tests {
                 place(first) < place(then) && stage(first.as_bytes()) < stage(then.as_bytes()),
                 "{first}"
             );
+        }
+    }
+
+    #[test]
+    fn a_key_names_its_resource_and_namespace() {
+        for (key, expected) in [
+            ("pods/team/web", Some("pods/ pods team")),
+            ("minions/n1", Some("minions/ nodes ")),
+            ("services/specs/team/web", Some("services/specs/ services team")),
+            ("services/endpoints/team/web", Some("services/endpoints/ endpoints team")),
+            ("example.com/ingress/team/web", Some("example.com/ingress/ ingress team")),
+            (
+                "apiregistration.k8s.io/apiservices/v1.apps",
+                Some("apiregistration.k8s.io/apiservices/ apiservices "),
+            ),
+            ("ranges/servicenodeports", None),
+            ("health", None),
+        ] {
+            let place =
+                Place::of(key.as_bytes()).map(|at| format!("{} {} {}", at.prefix, at.resource, at.namespace));
+            assert_eq!(place.as_deref(), expected, "{key}");
         }
     }
 

@@ -3,8 +3,9 @@
 //!
 //! The mover is a separate process that reads and writes both etcds, and drives the gate through the admin API. `check`
 //! changes nothing. `steps` copies, with `raise`, `compare`, `writer` and `follow`, and makes sure of the destination, with
-//! `verify`, `drift` and `enforcement`. `switch` closes the cluster, sets the `seal` and finishes. `left_behind` and
-//! `sealed` deal with the origin afterwards. `keys` knows what an API server's keys mean. On kcp, the module `kcp` does the
+//! `verify`, `drift` and `enforcement`. `switch` closes the cluster, sets the `seal` and finishes. `carry` lets watches go
+//! on, with `changes` and `rewrite`. `left_behind` and `sealed` deal with the origin afterwards.
+//! `keys` knows what an API server's keys mean. On kcp, the module `kcp` does the
 //! move instead.
 //!
 //! The mover can be stopped anywhere, because:
@@ -12,8 +13,11 @@
 //! - It closes the cluster with a deadline, and seals the origin on a lease, so both end if the mover dies.
 //! - Each write is conditional on its lock, and the finish on the revision of its own close.
 //! - Before the finish it notes the permanent seal on the destination, for the next run to set.
+//! - After the finish it reports to the gate until every key is put again. If it stops, the gate has clients list again.
 
 mod api_server;
+mod carry;
+mod changes;
 mod check;
 mod clients;
 mod compare;
@@ -27,6 +31,7 @@ pub mod kcp;
 mod keys;
 mod left_behind;
 mod raise;
+mod rewrite;
 mod room;
 mod run;
 mod seal;
@@ -58,6 +63,8 @@ pub struct MoveRequest {
     pub dry_run: bool,
     pub overwrite: bool,
     pub allow_direct_clients: bool,
+    /// Ends every watch, instead of carrying it.
+    pub relist: bool,
     pub max_pause: Duration,
 }
 
@@ -100,6 +107,11 @@ pub struct MoveReport {
     pub(crate) copy_ms: u64,
     /// From before the call that closed the cluster until the gate had confirmed the finish.
     pub pause_ms: u64,
+    /// Whether open watches go on. If not, each client lists again.
+    pub carries_watches: bool,
+    /// How many keys were put again for the carried watches, and how long that took.
+    pub(crate) rewritten: usize,
+    pub(crate) rewrite_ms: u64,
     pub floor: Option<u64>,
     pub exempt_groups: Vec<String>,
     /// Keys that the destination's API server changed during the copy.
@@ -131,6 +143,9 @@ impl MoveReport {
             gap: 0,
             copy_ms: 0,
             pause_ms: 0,
+            carries_watches: false,
+            rewritten: 0,
+            rewrite_ms: 0,
             floor,
             exempt_groups: Vec::new(),
             changed_by_destination: Vec::new(),

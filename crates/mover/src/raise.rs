@@ -1,4 +1,4 @@
-//! Raises an etcd's revision, and gives a shard's keys new revisions, for a move or for `shardgate raise`.
+//! Raises an etcd's revision, for a move or for `shardgate raise`.
 
 use std::time::Duration;
 
@@ -13,12 +13,10 @@ use wire::{ShardName, duration};
 
 use crate::{
     Failed, Notice, Notify,
-    compare::{BATCH_KEYS, Size},
     etcd::{Lock, Write},
-    room,
+    rewrite::{check_rewrite, rewrite},
     seal::StoredSeal,
     storage::{Storage, WRITES_AT_ONCE},
-    storage_migration,
 };
 
 /// The fewest revisions by which a shard is raised above another, to allow for further writes to the other shard.
@@ -68,55 +66,6 @@ pub(super) async fn raise_to(
         revision = storage.etcd.revision().await?;
     }
     Ok(revision)
-}
-
-/// Refuses a rewrite, after a raise by `gap`, that would fill the etcd or mislead a StorageVersionMigration.
-pub(super) async fn check_rewrite(storage: &Storage, gap: i64, notify: Notify<'_>) -> anyhow::Result<()> {
-    let mut size = Size::default();
-    let mut scan = storage.scan(&Default::default(), None);
-    while let Some(stored) = scan.next().await? {
-        size.add(stored.key.len() + stored.value.len());
-    }
-    ensure!(
-        size.objects > 0,
-        "the etcd of shard \"{}\" has no key under {}; check `etcd.prefix`",
-        storage.shard,
-        storage.prefix
-    );
-    storage_migration::ensure_none(storage).await?;
-    let mut warnings = Vec::new();
-    let problem = room::problem(storage, size, gap, &mut warnings).await?;
-    warnings.into_iter().for_each(|warning| notify(Notice::Warning(warning)));
-    problem.map_or(Ok(()), |problem| Err(anyhow!(problem)))
-}
-
-/// Gives each key at or below `floor` a new revision, and returns their number.
-pub(super) async fn rewrite(
-    storage: &Storage,
-    lock: &Lock,
-    floor: i64,
-    notify: Notify<'_>,
-) -> anyhow::Result<usize> {
-    let mut scan = storage.scan(&Default::default(), None);
-    let mut batch = Vec::new();
-    let mut count = 0;
-    loop {
-        let next = scan.next().await?;
-        if let Some(stored) = next.as_ref().filter(|stored| stored.mod_revision <= floor) {
-            batch.push(Write::Touch {
-                key: Bytes::copy_from_slice(&stored.key),
-                revision: stored.mod_revision,
-            });
-        }
-        if next.is_none() || batch.len() == BATCH_KEYS {
-            count += batch.len();
-            write_all(lock, std::mem::take(&mut batch)).await?;
-            notify(Notice::Count(format!("rewriting shard {}: {count} keys", storage.shard)));
-        }
-        if next.is_none() {
-            return Ok(count);
-        }
-    }
 }
 
 pub(super) async fn write_all(lock: &Lock, writes: impl IntoIterator<Item = Write>) -> anyhow::Result<()> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use api::{Client, RouteProblemKind};
+use api::{Client, MoveKind, RouteProblemKind};
 use config::StorageConfig;
 use futures_util::future::LocalBoxFuture;
 use tokio::time::sleep;
@@ -182,8 +182,11 @@ impl Run<'_> {
         report.bytes = checked.size.bytes;
         report.gap = checked.gap;
         report.floor = Some(checked.floor.unsigned_abs());
+        report.carries_watches = checked.carries;
+        let planned =
+            (if checked.carries { MoveKind::Carry } else { MoveKind::Relist }, Some(self.request.max_pause));
         report.client_warnings =
-            clients::warn(self.client, &self.request.cluster, self.notify, self.stop).await;
+            clients::warn(self.client, &self.request.cluster, planned, self.notify, self.stop).await;
         Ok(checked)
     }
 
@@ -224,7 +227,7 @@ impl Run<'_> {
 
         notify(Notice::Step(format!("watching shard {from} for late writes")));
         let late = async {
-            sleep(AFTERMATH).await;
+            sleep(AFTERMATH.saturating_sub(Duration::from_millis(report.rewrite_ms))).await;
             late_writes(&origin.storage, &seal, &destination.storage).await
         };
         let late = unless_stopped(stop, late).await.map_err(|error| {

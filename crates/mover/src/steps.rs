@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
+use futures_util::{FutureExt, TryFutureExt};
 use tokio::time::Instant;
 use wire::seal::{Seal, SealState};
 
 use crate::{
-    MoveReport, MoveRequest, Notice, Notify,
+    MoveReport, MoveRequest, Notice, Notify, carry,
+    changes::ChangeLog,
     check::CheckedMove,
     compare::{Size, compare},
     drift::DriftGuard,
@@ -17,6 +19,7 @@ use crate::{
     follow::ChangeCopier,
     gate::GateCalls,
     raise::raise_to,
+    rewrite::Urgency,
     seal::{self, StoredSeal},
     storage::{Closed, Unfinished},
     unknown_writes, verify,
@@ -163,16 +166,23 @@ impl<'a> Move<'a> {
         (self.notify)(Notice::Step(format!("copying {expected} objects to shard {}", destination.shard)));
         let began = Instant::now();
         let revision = origin.etcd.revision().await?;
-        let copy =
-            compare((origin, revision), (destination, floor), async |changes, Size { objects, .. }| {
+        let mut urgency = Urgency::default();
+        let copy = compare(
+            (origin, revision),
+            (destination, floor),
+            Some(&mut urgency),
+            async |changes, Size { objects, .. }| {
                 writer.apply(changes).await?;
                 (self.notify)(Notice::Count(format!("copying: {objects} of {expected} objects")));
                 Ok(())
-            });
-        copy.await?;
-        report.copy_ms += began.elapsed().as_millis() as u64;
+            },
+        );
+        let copy = copy.map_ok(|_| began.elapsed());
+        let (copy_time, ()) = tokio::try_join!(copy, self.confirm_watches(revision).map(Ok))?;
+        report.copy_ms += copy_time.as_millis() as u64;
 
-        let mut copier = ChangeCopier::after(origin, revision).await?;
+        let log = ChangeLog::after(revision, carry::plurals(&self.checked.resources));
+        let mut copier = ChangeCopier::after(origin, revision, log, urgency).await?;
         // The remaining margin must cover the writes up to the close, and the reads that are still in flight then.
         let ensure_margin = |copier: &ChangeCopier<'_>| {
             ensure!(copier.position() + margin / 4 <= floor, MarginUsedUp);

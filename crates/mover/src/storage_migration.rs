@@ -9,7 +9,8 @@ use memchr::memmem;
 use crate::{keys, storage::Storage};
 
 /// The resource of Kubernetes itself, and that of kube-storage-version-migrator.
-const PREFIXES: [&str; 2] = ["storageversionmigrations/", "migration.k8s.io/storageversionmigrations/"];
+pub(super) const PREFIXES: [&str; 2] =
+    ["storageversionmigrations/", "migration.k8s.io/storageversionmigrations/"];
 
 /// Reads etcd, because `raise --rewrite` runs while the API servers are stopped.
 pub(super) async fn ensure_none(storage: &Storage) -> anyhow::Result<()> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use api::{FloorOptions, MigrationStatus};
+use api::{FloorOptions, Handover, MigrationStatus};
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
@@ -42,6 +42,8 @@ struct Attempt {
     lease: Option<Lease>,
     /// The closed record, and the origin's permanent seal, from just before the finish is asked for.
     finishing: Option<(MigrationStatus, Seal)>,
+    /// Set with `finishing`, if the move carries watches.
+    handover: Option<Handover>,
 }
 
 impl<'a> Move<'a> {
@@ -74,16 +76,38 @@ impl<'a> Move<'a> {
         report.changed_by_destination = Vec::from_iter(ready.drift.changed_by_destination);
 
         (self.notify)(Notice::Step(format!("finished; sealing shard {} for good", origin.shard)));
-        let sealed = async { StoredSeal::read(origin).await?.put(self.origin_lock, seal.clone(), 0).await };
-        sealed.await.map_err(|error| {
+        let sealed = async {
+            StoredSeal::read(origin).await?.put(self.origin_lock, seal.clone(), 0).await?;
+            // If this fails, the next run removes the note.
+            let _ = destination.set_unfinished(self.destination_lock, None).await;
+            anyhow::Ok(())
+        };
+        let updated = async {
+            let began = Instant::now();
+            let updated = self.update_caches(attempt.handover.as_ref()?, &ready.copier.urgency, stop).await;
+            Some(updated.map(|keys| (keys, began.elapsed())))
+        };
+        let (sealed, updated) = tokio::join!(sealed, updated);
+        match updated {
+            Some(Ok((keys, time))) => {
+                report.rewritten = keys;
+                report.rewrite_ms = time.as_millis() as u64;
+            }
+            Some(Err(error)) => {
+                report.carries_watches = false;
+                report.warnings.push(format!(
+                    "every client lists again, because the keys could not all be put again: {error:#}"
+                ));
+            }
+            None => {}
+        }
+        sealed.map_err(|error| {
             anyhow!(
                 "the cluster has moved to shard \"{}\", but shard \"{}\" is not sealed for good: {error:#}. Run the command again",
                 destination.shard,
                 origin.shard
             )
         })?;
-        // If this fails, the next run removes the note.
-        let _ = destination.set_unfinished(self.destination_lock, None).await;
         Ok(seal)
     }
 
@@ -117,7 +141,8 @@ impl<'a> Move<'a> {
         let began = *attempt.closed_at.insert(Instant::now());
         let closed = timeout(max_pause, async {
             attempt.doing = "waiting for the gate to close the cluster and drain it";
-            let closed = self.gate.close(&self.request.destination, max_pause, expected).await?;
+            let closed =
+                self.gate.close(&self.request.destination, max_pause, self.checked.carries, expected).await?;
             ensure!(
                 closed.origin == *origin,
                 "the gate has cluster \"{}\" on shard \"{}\", and the config on \"{origin}\"; use the gate's own config",
@@ -147,8 +172,13 @@ impl<'a> Move<'a> {
             exempt_groups: seal.exempt_groups.clone(),
             keep_fence: false,
         };
+        // The destination's later changes reach the watches as events.
+        let handover = ready.copier.log.handover(ready.copier.position(), ready.drift.position());
+        attempt.handover = self.checked.carries.then_some(handover);
         let (closed, _) = attempt.finishing.insert((closed, seal));
-        let finished = timeout(max_pause + FINISH_GRACE, self.gate.finish(closed, &floor)).await;
+        let finished =
+            timeout(max_pause + FINISH_GRACE, self.gate.finish(closed, &floor, attempt.handover.clone()))
+                .await;
         finished.map_err(|_| too_long("waiting for the gate to finish"))?.map(drop)
     }
 

@@ -18,6 +18,9 @@ pub enum EventType {
 }
 
 impl EventType {
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Added, Self::Modified, Self::Deleted, Self::Bookmark, Self::Error];
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Added => "ADDED",

@@ -68,9 +68,6 @@ impl Watcher {
                 Err(watcher::Error::WatchError(status)) => {
                     Some(format!("its watch got an ERROR event, {} {}", status.code, status.reason))
                 }
-                Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) => {
-                    Some(format!("its list got {} {}, so it backs off", status.code, status.reason))
-                }
                 Err(other) => Some(other.to_string()),
             };
             line.inspect(|line| narrator.say(who, line));
@@ -98,25 +95,11 @@ impl Watcher {
     }
 }
 
-/// Creates a ConfigMap. After each 503, it waits for the `Retry-After` and tries again.
 pub(super) async fn write(api: &Api<ConfigMap>, name: &str, narrator: &Narrator) -> kube::Result<()> {
     let metadata = ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() };
-    let object = ConfigMap { metadata, ..ConfigMap::default() };
-    loop {
-        match api.create(&PostParams::default(), &object).await {
-            Ok(created) => {
-                narrator.say("writer", format!("created {}", describe(&created)));
-                return Ok(());
-            }
-            Err(kube::Error::Api(status)) if status.code == 503 => {
-                let seconds = status.details.map_or(1, |details| details.retry_after_seconds);
-                narrator
-                    .say("writer", format!("{name} got 503 {}, with Retry-After: {seconds}", status.reason));
-                tokio::time::sleep(Duration::from_secs(seconds.into())).await;
-            }
-            Err(error) => return Err(error),
-        }
-    }
+    let created = api.create(&PostParams::default(), &ConfigMap { metadata, ..ConfigMap::default() }).await?;
+    narrator.say("writer", format!("created {}", describe(&created)));
+    Ok(())
 }
 
 fn describe(object: &ConfigMap) -> String {

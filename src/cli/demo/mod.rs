@@ -11,7 +11,10 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use api::{Client, EndOptions, Expected, FloorOptions, StartRequest};
+use api::{
+    Client, EndOptions, Expected, FinishRequest, FloorOptions, Handover, RewriteRequest, RewriteState,
+    StartRequest,
+};
 use clients::Watcher;
 use config::{AdminAccess, ListenerConfig};
 use gate::{
@@ -133,27 +136,48 @@ async fn story(
         "operator",
         format!("raised b from resourceVersion {DESTINATION_COUNTER} to {FLOOR}, above a's {}", a.counter()),
     );
-    let request = StartRequest { destination: Some("b".parse()?), ..StartRequest::default() };
+    let request = StartRequest {
+        destination: Some("b".parse()?),
+        hold: Some(2 * WINDOW),
+        keep_watches: true,
+        ..StartRequest::default()
+    };
     let started = admin.start(&team, &request, Expected::Anything).await?;
-    narrator.say("operator", format!("migration start team --destination b: {}", started.phase));
+    narrator.say("operator", format!("closed the cluster: {}", started.phase));
     let copy_and_finish = async {
         tokio::time::sleep(WINDOW).await;
         b.copy_from(a);
         narrator.say("operator", format!("copied {} ConfigMaps from a to b", b.names().len()));
         let floor = FloorOptions { floor: Some(FLOOR), ..FloorOptions::default() };
-        let finished = admin.finish(&team, &EndOptions::default(), &floor).await?;
+        let handover = Handover {
+            origin_revision: a.counter(),
+            destination_revision: b.counter(),
+            changes_after: a.counter(),
+            changes: [].into(),
+        };
+        let copied = handover.destination_revision;
+        let request = FinishRequest { handover: Some(handover) };
+        let finished = admin.finish(&team, &EndOptions::default(), &floor, &request).await?;
+        narrator.say("operator", format!("reopened it: {}, on shard {}", finished.phase, finished.route));
         narrator.say(
             "operator",
-            format!("migration finish team --floor {FLOOR}: {}, on shard {}", finished.phase, finished.route),
+            "puts each copied ConfigMap again, so that watchers learn its new resourceVersion",
         );
+        b.rewrite(copied);
+        admin.report_rewrite(&team, &RewriteRequest { owner: None, state: RewriteState::Done }).await?;
         anyhow::Ok(())
     };
+    narrator.say("writer", "creates cherry, which the gate holds until the cluster is open again");
     tokio::try_join!(copy_and_finish, async { Ok(write("cherry").await?) })?;
     watcher.until_it_has(&b.names()).await;
 
-    narrator.heading("3. Work goes on at shard b, and versions have only risen.")?;
+    narrator.heading(
+        "3. Work goes on at shard b. The watcher's watch has never ended, and versions have only risen.",
+    )?;
     write("damson").await?;
     watcher.until_it_has(&b.names()).await;
+    let carried = admin.report(&team, 0).await?.migration.requests.carried;
+    ensure!(carried == 1, "the gate has carried {carried} watches, and not the watcher's alone");
 
     narrator.heading(
         "4. The sleeper missed it all. Shard b knows nothing of what happened after the sleeper's resourceVersion on\n   \

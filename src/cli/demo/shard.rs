@@ -80,6 +80,21 @@ impl DemoShard {
         self.change(|storage| objects.into_iter().for_each(|(name, object)| drop(storage.put(name, object))));
     }
 
+    /// Gives a new version to each object that has not changed after `revision`, as the mover does.
+    pub(super) fn rewrite(&self, revision: u64) {
+        let is_old = |object: &Value| {
+            object["metadata"]["resourceVersion"].as_str().and_then(|version| version.parse().ok())
+                <= Some(revision)
+        };
+        self.change(|storage| {
+            for (name, mut object) in storage.objects.clone().into_iter().filter(|(_, object)| is_old(object))
+            {
+                storage.record("MODIFIED", &mut object);
+                storage.objects.insert(name, object);
+            }
+        });
+    }
+
     fn change<T>(&self, change: impl FnOnce(&mut Storage) -> T) -> Option<T> {
         let mut result = None;
         self.0.send_modify(|storage| result = Some(change(storage)));

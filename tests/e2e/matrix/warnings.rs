@@ -34,7 +34,7 @@ async fn reconnect_while_closed(library: Library, watch_expiry: &str) -> String 
     until("its event", async || client.cache()["seen"].is_string()).await;
     // client-go treats a watch that ends within a second as a failure, and controller-runtime renews every two.
     sleep(Duration::from_millis(2500)).await;
-    let listed = gate.admin.get("/v1/clusters/team/clients").await.ok()["items"].take();
+    let listed = gate.admin.get("/v1/clusters/team/clients?move=other").await.ok()["items"].take();
     let is_warned = |words| listed.to_string().contains(words);
     assert_eq!(is_warned("it leads by Lease"), library.name == "controller-runtime", "{listed}");
     assert_eq!(is_warned("keeps objects"), library.keeps_deleted, "{listed}");

@@ -267,6 +267,11 @@ impl Stream {
         Ok(self.buffer.split_to(count).freeze())
     }
 
+    /// Drops the next chunk, whenever that comes, and returns its size. `None` at the end.
+    pub(crate) async fn skip(&mut self) -> Option<usize> {
+        Some(self.body.frame().await?.ok()?.into_data().map_or(0, |chunk| chunk.len()))
+    }
+
     /// The next event of a JSON watch.
     pub(crate) async fn event(&mut self) -> Result<Value, End> {
         loop {

@@ -1,6 +1,8 @@
 //! The parts of the admin API that only the gate defines: query parameters, faults, and questions between replicas.
 
-use api::Owner;
+use std::time::Duration;
+
+use api::{MoveKind, Owner};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -38,6 +40,20 @@ pub(super) struct FinishParameters {
     /// `true` raises the fence beside the floor, for a floor that is only an estimate.
     #[param(value_type = Option<bool>)]
     pub(super) keep_fence: Option<String>,
+}
+
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct ClientParameters {
+    /// The kind of move to warn of. Default: `carry` on a plain API server, and `other` on kcp.
+    #[serde(rename = "move")]
+    #[param(inline)]
+    pub(super) kind: Option<MoveKind>,
+    /// The longest pause of that move. Default: 5s, or no bound for `other`.
+    #[serde(with = "wire::duration::optional")]
+    #[param(value_type = Option<String>)]
+    pub(super) max_pause: Option<Duration>,
 }
 
 /// A fault as it was added, and what it has done.
@@ -85,6 +101,14 @@ impl ClusterQuestion {
     pub(super) fn about(cluster: Option<&ClusterName>) -> bytes::Bytes {
         serde_json::json!(Self { cluster: cluster.cloned() }).to_string().into()
     }
+}
+
+/// The cluster whose watches one replica asks another to confirm, and the revision.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub(super) struct ConfirmQuestion {
+    #[schema(value_type = Option<String>)]
+    pub(super) cluster: Option<ClusterName>,
+    pub(super) revision: u64,
 }
 
 /// Names a LogicalClusterMigration.

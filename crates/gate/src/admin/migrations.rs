@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use api::{MigrationList, MigrationStatus, Owner, StartRequest};
+use api::{FinishRequest, MigrationList, MigrationStatus, Owner, StartRequest};
 use axum::{
     Json,
     body::Body,
@@ -15,6 +15,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use jiff::Timestamp;
+use serde::de::DeserializeOwned;
 use wire::{ClusterName, Status, WorkspacePath, duration, headers};
 
 use super::{
@@ -25,7 +26,7 @@ use super::{
 };
 use crate::migration::{
     Actor, ChangeError, barrier,
-    state::{Action, Command, Migration, Precondition, Refusal, StartOptions},
+    state::{Action, Command, FinishOptions, Migration, Precondition, Refusal, StartOptions},
     traffic::LiveCounts,
 };
 
@@ -89,14 +90,22 @@ pub(super) async fn start(
     if parts.uri.query().is_some_and(|query| !query.is_empty()) {
         return Err(bad_request("a start takes no query; put owner and destination in the JSON body"));
     }
-    let StartRequest { owner, destination, paths, hold, fence, deadline } = read_json(body).await?;
+    let StartRequest { owner, destination, paths, hold, fence, deadline, keep_watches } =
+        read_json(body).await?;
     if deadline.is_some_and(|deadline| deadline.is_zero()) {
         return Err(Status::new(
             StatusCode::UNPROCESSABLE_ENTITY,
             "deadline: give a time above zero, or leave it out",
         ));
     }
-    let options = StartOptions { destination, paths: paths.unwrap_or_default(), hold, fence, deadline };
+    let options = StartOptions {
+        destination,
+        paths: paths.unwrap_or_default(),
+        hold,
+        fence,
+        deadline,
+        keeps_watches: keep_watches,
+    };
     let started = target.execute(&admin, owner, Action::Start(options)).await?;
     let drained = barrier::drained(&admin.coordinator, &started, admin.setup().settings.drain_timeout);
     let active = admin.coordinator.snapshot();
@@ -123,12 +132,13 @@ pub(super) async fn start(
         ("If-Match" = Option<String>, Header, description = "Only if the migration has this ETag"),
         FinishParameters,
     ),
+    request_body(content = Option<FinishRequest>),
     responses(
         (status = 200, description = "The cluster is open", body = MigrationStatus, headers(("ETag" = String))),
         (status = 504, description = "A replica has not acknowledged the change or, with a hold, the end of the drain", body = Status),
         (status = 409, description = "The migration is another owner's, in another phase or past its deadline", body = Status),
         (status = 412, description = "If-Match does not match", body = Status),
-        (status = "4XX", description = "A bad token (401), request (400) or cluster (404)", body = Status),
+        (status = "4XX", description = "A bad token (401), request (400, 413, 422) or cluster (404)", body = Status),
         (status = 500, description = "The change could not be stored", body = Status),
         (status = 503, description = "The replicas' store did not answer; repeat the call", body = Status),
     )
@@ -139,7 +149,8 @@ pub(super) async fn finish(
     query: Result<Query<FinishParameters>, QueryRejection>,
     body: Body,
 ) -> Result<Response, Status> {
-    let FinishParameters { owner, force, floor, exempt_groups, keep_fence } = read_query(query, body).await?;
+    let FinishParameters { owner, force, floor, exempt_groups, keep_fence } = read_query(query)?;
+    let FinishRequest { handover } = read_body_beside_query(body, &["handover"]).await?;
     let force = read_flag("force", force).map_err(bad_request)?;
     let keeps_fence = read_flag("keepFence", keep_fence).map_err(bad_request)?;
     let floor = read_floor(floor, exempt_groups).map_err(bad_request)?;
@@ -149,7 +160,9 @@ pub(super) async fn finish(
     if let Some(closed) = earlier {
         barrier::reads_stopped(&admin.coordinator, closed, before.setup.settings.drain_timeout).await?;
     }
-    let ended = target.execute(&admin, owner, Action::Finish { force, floor, keeps_fence }).await?;
+    let ended = target
+        .execute(&admin, owner, Action::Finish(FinishOptions { force, floor, keeps_fence, handover }))
+        .await?;
     let reopened = barrier::reopened(&admin.coordinator, &ended, admin.setup().settings.drain_timeout);
     let (reopened, mut warnings, unsaved) =
         tokio::join!(reopened, destination::warnings(&before, &ended), save_history(&admin, earlier));
@@ -182,7 +195,8 @@ pub(super) async fn abort(
     query: Result<Query<EndParameters>, QueryRejection>,
     body: Body,
 ) -> Result<Response, Status> {
-    let EndParameters { owner, force } = read_query(query, body).await?;
+    let EndParameters { owner, force } = read_query(query)?;
+    read_body_beside_query::<serde_json::Value>(body, &[]).await?;
     let force = read_flag("force", force).map_err(bad_request)?;
     let ended = target.execute(&admin, owner, Action::Abort { force }).await?;
     let reopened = barrier::reopened(&admin.coordinator, &ended, admin.setup().settings.drain_timeout);
@@ -200,13 +214,20 @@ async fn save_history(admin: &Admin, closed: Option<&Arc<Migration>>) -> Option<
     }
 }
 
-/// The parameters of a call that takes no body.
-async fn read_query<T>(query: Result<Query<T>, QueryRejection>, body: Body) -> Result<T, Status> {
-    let Query(parameters) = query.map_err(|error| bad_request(error.body_text()))?;
-    if !read_json::<serde_json::Map<_, _>>(body).await?.is_empty() {
-        return Err(bad_request("this call takes no body; put owner and force in the query"));
+fn read_query<T>(query: Result<Query<T>, QueryRejection>) -> Result<T, Status> {
+    query.map(|Query(parameters)| parameters).map_err(|error| bad_request(error.body_text()))
+}
+
+/// The body of a call that has its other parameters in the query.
+async fn read_body_beside_query<T: DeserializeOwned>(body: Body, fields: &[&str]) -> Result<T, Status> {
+    let body: serde_json::Map<_, _> = read_json(body).await?;
+    if let Some(other) = body.keys().find(|key| !fields.contains(&key.as_str())) {
+        return Err(bad_request(format!(
+            "this call takes no {other:?} in a body; put owner and force in the query"
+        )));
     }
-    Ok(parameters)
+    serde_path_to_error::deserialize(body)
+        .map_err(|error| Status::new(StatusCode::UNPROCESSABLE_ENTITY, error))
 }
 
 /// Extracts what every call about one cluster carries: the cluster, `If-Match`, and the caller.
@@ -248,7 +269,7 @@ impl Target {
         admin.coordinator.snapshot().resolve(path).ok_or_else(unknown)
     }
 
-    async fn execute(
+    pub(super) async fn execute(
         self,
         admin: &Admin,
         owner: Option<Owner>,
@@ -290,7 +311,7 @@ impl From<Refusal> for Status {
     }
 }
 
-fn respond(admin: &Admin, record: &Migration, warnings: Vec<String>) -> Response {
+pub(super) fn respond(admin: &Admin, record: &Migration, warnings: Vec<String>) -> Response {
     let view = MigrationStatus { warnings, ..view(admin, record, &admin.coordinator.live_counts()) };
     ([(ETAG, record.etag())], Json(view)).into_response()
 }
@@ -315,6 +336,7 @@ fn view(admin: &Admin, record: &Migration, counts: &HashMap<ClusterName, LiveCou
         fence: duration::format(record.fence_under(settings)),
         fenced_until: record.fenced_until(settings, Timestamp::now()),
         aborts_at: record.aborts_at(),
+        relists_at: record.relists_at(),
         floor: record.floor.as_ref().map(|floor| floor.revision),
         exempt_groups: record.floor.iter().flat_map(|floor| floor.exempt_groups.clone()).collect(),
         outstanding_writes: counts.writes,

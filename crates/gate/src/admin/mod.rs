@@ -17,6 +17,7 @@ mod places;
 mod replicas;
 mod report;
 mod unknown_writes;
+mod watches;
 
 use std::{
     collections::BTreeMap,
@@ -119,6 +120,9 @@ fn routes() -> OpenApiRouter<Arc<Admin>> {
         .routes(routes!(migrations::list))
         .routes(routes!(migrations::get, migrations::start, migrations::abort))
         .routes(routes!(migrations::finish))
+        .routes(routes!(watches::confirm))
+        .routes(routes!(watches::confirm_own))
+        .routes(routes!(watches::report_rewrite))
         .routes(routes!(clients::list))
         .routes(routes!(clients::own))
         .routes(routes!(history::list))

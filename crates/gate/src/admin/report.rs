@@ -57,10 +57,11 @@ pub(super) fn migration_report(
     report
 }
 
-fn watcher_report(name: ClientName, Watcher { before, after }: Watcher) -> WatcherReport {
+fn watcher_report(name: ClientName, Watcher { before, after, carried }: Watcher) -> WatcherReport {
     let resources = if before.is_empty() { after.keys().cloned().collect() } else { before };
     let mut report = WatcherReport {
         name,
+        carried: carried.intersection(&resources).map(ToString::to_string).collect(),
         resources: resources.into_iter().map(Into::into).collect(),
         missing: Vec::new(),
         watched_after_ms: Default::default(),

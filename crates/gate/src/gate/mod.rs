@@ -29,6 +29,7 @@ use crate::{
     },
     migration::{
         Admission, Coordinator, KcpSetup, Lookup, Setup,
+        carry::keep_idle_watches_provable,
         sealed::end_streams_on_sealed_shards,
         state::Migration,
         store::{Folder, OpenedStore},
@@ -167,6 +168,8 @@ impl Gate {
         );
         let sealed = end_streams_on_sealed_shards(coordinator.clone());
         tokio::spawn(admin_shutdown.requested.clone().run_until_cancelled_owned(sealed));
+        let idle = keep_idle_watches_provable(coordinator.clone());
+        tokio::spawn(admin_shutdown.requested.clone().run_until_cancelled_owned(idle));
         let credentials = Credentials {
             token,
             read_token: config.read_token.into(),

@@ -202,8 +202,11 @@ impl Admission {
         let limit = closed.hold_under(settings);
         // Reads pass during a drain, so a 410 for the watch would send the client into a tight loop of lists and watches.
         let may_follow_a_list = closed.phase == Phase::Draining && case.info.verb == Verb::Watch;
-        match closed::decide(case.info, settings.watch_expiry) {
-            answer if !limit.is_zero() && (answer == ClosedAnswer::Refuse || may_follow_a_list) => {
+        let may_go_on = closed.keeps_watches() && case.info.verb == Verb::Watch;
+        match closed::decide(case.info, closed.watch_expiry_under(settings)) {
+            answer
+                if !limit.is_zero() && (answer == ClosedAnswer::Refuse || may_follow_a_list || may_go_on) =>
+            {
                 AdmissionOutcome::Hold { ticket: self.register(case, RequestKind::Held), limit }
             }
             answer => {

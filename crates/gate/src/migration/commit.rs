@@ -20,7 +20,7 @@ use super::{
     ChangeError, Coordinator,
     batch::{CommandBatch, CommandResult},
     publish::{log_change, publish},
-    state::{Action, Command, Migration, State},
+    state::{Action, Command, FinishOptions, Migration, State},
     store::{SaveError, Store},
 };
 
@@ -188,8 +188,10 @@ fn conclude(
                 info!(cluster = %record.cluster, "ended migration forgotten");
             }
             (action, Ok(CommandResult { record, is_change: true, began, ended })) => {
-                let forced =
-                    matches!(action, Action::Finish { force: true, .. } | Action::Abort { force: true });
+                let forced = matches!(
+                    action,
+                    Action::Finish(FinishOptions { force: true, .. }) | Action::Abort { force: true }
+                );
                 coordinator.forced.send_if_modified(|()| forced);
                 let streams = streams_ended.remove(&record.cluster).unwrap_or_default();
                 log_change(record, Some((&command.owner, &actor)), forced, streams);

@@ -30,8 +30,11 @@ use super::{
 pub(crate) trait Observer: Send + Sync {
     fn note_start(&self, state: &State);
 
-    /// Notes a published record. If the record has just closed its cluster, `ended` are the streams that were open.
-    fn note_change(&self, record: &Migration, ended: &[&TrackedRequest]);
+    /// Notes a published record. If the record has just closed its cluster, `open` are the streams that were open.
+    fn note_change(&self, record: &Migration, open: &[&TrackedRequest]);
+
+    /// Notes that a watch which was open at the close goes on, now that `record` has reopened its cluster.
+    fn note_carried(&self, record: &Migration, watch: &TrackedRequest);
 
     /// Notes who gave the command that began the migration, ended it, or both.
     fn note_order(&self, record: &Migration, started_by: Option<&str>, ended_by: Option<&str>, forced: bool);
@@ -112,9 +115,9 @@ impl Coordinator {
                 info!(cluster = %name, shard, configured, "a migration's stored route overrides the config");
             }
         }
+        snapshot.state.migrations.values().for_each(|migration| deadline::watch(&this, migration));
         for migration in snapshot.state.closed() {
             info!(cluster = %migration.cluster, owner = migration.owner.as_str(), "cluster is still closed");
-            deadline::watch(&this, migration);
             if migration.phase == Phase::Draining {
                 // A previous process admitted the outstanding writes, and their answers can no longer reach any client.
                 tokio::spawn(barrier::drain(this.clone(), migration.clone(), Vec::new()));

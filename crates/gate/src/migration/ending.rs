@@ -30,16 +30,20 @@ pub(super) fn end(mut entries: Vec<Arc<TrackedRequest>>, ending: EndReason) -> u
     if count > 0 {
         tokio::spawn(async move {
             let grace = sleep(END_GRACE);
-            let mut tick = interval(WAKE_STEP);
-            for some in entries.chunks(count.div_ceil(MAX_WAKE_STEPS).max(MIN_WOKEN)) {
-                some.iter().for_each(|stream| stream.wake());
-                tick.tick().await;
-            }
+            wake_in_steps(&entries).await;
             grace.await;
             entries.iter().for_each(|stream| stream.cut());
         });
     }
     count
+}
+
+pub(super) async fn wake_in_steps(streams: &[Arc<TrackedRequest>]) {
+    let mut tick = interval(WAKE_STEP);
+    for some in streams.chunks(streams.len().div_ceil(MAX_WAKE_STEPS).max(MIN_WOKEN)) {
+        some.iter().for_each(|stream| stream.wake());
+        tick.tick().await;
+    }
 }
 
 /// For a shutdown: ends the open watches gradually over `spread`, so that their clients do not all reconnect at

@@ -3,6 +3,7 @@
 //! The `coordinator` holds the `state`. `commit` stores each change in the `store`, `publish` makes it active, and
 //! `barrier` makes a start wait for the writes in `traffic`. For each request, `admission` applies `lookup`, `closed`,
 //! `bypass`, `fence` or `floor`, and `sealed`. `pace` spreads the load of a reopening, and `write` tracks unanswered writes.
+//! `carry` lets open watches go on across a move.
 //!
 //! This module reaches `crate::replicas` only through [`Replicas`], and the history only through [`Observer`].
 
@@ -12,6 +13,7 @@ mod batch;
 mod bypass;
 mod cache;
 mod caller;
+pub(crate) mod carry;
 mod clock;
 pub(crate) mod closed;
 mod commit;

@@ -43,14 +43,9 @@ pub(crate) struct Arrival<'a> {
 impl Pacer {
     /// `None` if `concurrency` is 0.
     pub(super) fn new(concurrency: u16) -> Option<Self> {
-        let queue = |most: usize| {
-            Arc::new(Queue {
-                most,
-                state: Mutex::new(QueueState { concurrency: most, ..QueueState::default() }),
-            })
-        };
         let concurrency = usize::from(concurrency);
-        (concurrency > 0).then(|| Self { held: queue(concurrency), relists: queue(concurrency.div_ceil(4)) })
+        (concurrency > 0)
+            .then(|| Self { held: Queue::new(concurrency), relists: Queue::new(concurrency.div_ceil(4)) })
     }
 
     /// Waits for the request's turn. `None` after `MAX_WAIT`.
@@ -59,18 +54,7 @@ impl Pacer {
         // A late Lease renewal deposes a leader, and a paged list has already cost the shard its earlier pages.
         let is_lease = info.group == "coordination.k8s.io" && info.resource == "leases";
         let is_urgent = is_lease || info.continue_token.is_some();
-        let (sender, receiver) = oneshot::channel();
-        {
-            let mut state = lock(&queue.state);
-            state.joined += 1;
-            let place = Place { is_ordinary: !is_urgent, at, number: state.joined };
-            state.waiting.insert(place, sender);
-            if state.workers < state.concurrency {
-                state.workers += 1;
-                tokio::spawn(queue.clone().work(held_count > queue.most));
-            }
-        }
-        timeout(MAX_WAIT, receiver).await.ok()?.ok()
+        queue.turn(u8::from(!is_urgent), at, held_count > queue.most).await
     }
 
     pub(crate) fn waiting(&self) -> usize {
@@ -95,15 +79,15 @@ impl Turn {
     }
 }
 
-/// A request's position in the queue: urgent requests first, then by time of arrival.
+/// A request's position in the queue: by rank, lowest first, and then by time of arrival.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
-    is_ordinary: bool,
+    rank: u8,
     at: Instant,
     number: u64,
 }
 
-struct Queue {
+pub(crate) struct Queue {
     /// The configured concurrency.
     most: usize,
     state: Mutex<QueueState>,
@@ -118,6 +102,26 @@ struct QueueState {
 }
 
 impl Queue {
+    pub(super) fn new(most: usize) -> Arc<Self> {
+        Arc::new(Self { most, state: Mutex::new(QueueState { concurrency: most, ..QueueState::default() }) })
+    }
+
+    /// Waits for a turn. `None` after `MAX_WAIT`. See `GATHER_INTERVAL` for `must_gather`.
+    pub(super) async fn turn(self: &Arc<Self>, rank: u8, at: Instant, must_gather: bool) -> Option<Turn> {
+        let (sender, receiver) = oneshot::channel();
+        {
+            let mut state = lock(&self.state);
+            state.joined += 1;
+            let place = Place { rank, at, number: state.joined };
+            state.waiting.insert(place, sender);
+            if state.workers < state.concurrency {
+                state.workers += 1;
+                tokio::spawn(self.clone().work(must_gather));
+            }
+        }
+        timeout(MAX_WAIT, receiver).await.ok()?.ok()
+    }
+
     /// Hands out one turn at a time, until no request waits.
     async fn work(self: Arc<Self>, must_gather: bool) {
         for _ in (0..MAX_GATHER_INTERVALS).take_while(|_| must_gather) {

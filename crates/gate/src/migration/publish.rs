@@ -11,7 +11,7 @@ use tracing::info;
 use wire::{ClusterName, Scope};
 
 use super::{
-    ActiveState, Actor, Coordinator, Setup, barrier, deadline,
+    ActiveState, Actor, Coordinator, Setup, barrier, carry, deadline,
     ending::end,
     state::{Migration, Reach, Snapshot},
     traffic::{EndReason, RequestKind, Traffic},
@@ -53,6 +53,9 @@ pub(super) fn publish(coordinator: &Arc<Coordinator>, after: Snapshot) -> HashMa
         // A change that leaves the cluster closed does not end the streams that bypassed the gate.
         if old.get(&cluster).zip(new.get(&cluster)).is_some_and(|(old, new)| stays_closed(old, new)) {
             others.retain(|entry| before.cluster_of(&entry.scope).as_ref() != Some(&cluster));
+        }
+        if let Some(record) = new.get(&cluster) {
+            carry::spare(coordinator, [&before, &after], record, &mut others);
         }
         if let Some(draining) = new.get(&cluster).filter(|record| record.phase == Phase::Draining) {
             drains.push((draining.clone(), writes));

@@ -19,6 +19,8 @@ use transport::{
 };
 use wire::Scope;
 
+use super::carry::OpenWatch;
+
 const PARTITIONS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,6 +75,8 @@ pub(crate) struct TrackedRequest {
     pub(crate) is_incomplete: AtomicBool,
     /// For a watch that the shard has accepted: its `activity::clients::Watch`, a type that this module may not import.
     pub(crate) watcher: OnceLock<Box<dyn Any + Send + Sync>>,
+    /// Set for a watch that a move may carry to another shard.
+    pub(crate) carriable: OnceLock<Arc<OpenWatch>>,
     ending: OnceLock<EndReason>,
     waker: AtomicWaker,
     /// For a write: cancelled when its `Ticket` is dropped.
@@ -145,6 +149,7 @@ impl Traffic {
             is_relisted,
             is_incomplete: AtomicBool::new(false),
             watcher: OnceLock::new(),
+            carriable: OnceLock::new(),
             ending: OnceLock::new(),
             waker: AtomicWaker::new(),
             finished: (kind == RequestKind::Write).then(CancellationToken::new),

@@ -29,6 +29,8 @@ const MAX_CALLS_PER_PEER: usize = 64;
 const QUESTION: AnswerLimits = AnswerLimits { timeout: Duration::from_secs(1), max_bytes: 64 << 10 };
 /// Limits for fetching a replica's clients or history for an operator.
 const TABLE: AnswerLimits = AnswerLimits { timeout: Duration::from_secs(3), max_bytes: 32 << 20 };
+/// Limits for a call that has a replica ask its shards.
+const WORK: AnswerLimits = AnswerLimits { timeout: Duration::from_secs(12), ..QUESTION };
 
 /// Who answers at an address, and what it has seen that a start should warn of.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -126,6 +128,15 @@ impl Peers {
             }
         }
         (tables, warnings)
+    }
+
+    /// Posts `body` to every other replica, and returns the answers that come within the limits of `WORK`.
+    pub(crate) async fn have_each_work<T: DeserializeOwned>(&self, path: &str, body: Bytes) -> Vec<T> {
+        let others = self.others();
+        let calls = others
+            .iter()
+            .map(|member| self.call(&member.registration.advertise, Method::POST, path, body.clone(), WORK));
+        join_all(calls).await.into_iter().flatten().collect()
     }
 
     async fn call<T: DeserializeOwned>(

@@ -5,7 +5,7 @@ use transport::secret::sha256;
 use wire::headers::{self, REMOTE_GROUP};
 
 /// How a request is authenticated. The identity layer leaves this in the request's extensions.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub(crate) enum AuthMethod {
     Anonymous,
     /// By the request's own `Authorization` header, which the gate has not checked.

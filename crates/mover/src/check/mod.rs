@@ -7,6 +7,7 @@ mod fit;
 use anyhow::bail;
 use api::Client;
 pub(crate) use data::{movers_role, stores_gate};
+use kube::discovery::ApiResource;
 use tokio::time::Instant;
 
 use crate::{
@@ -31,6 +32,9 @@ pub(super) struct CheckedMove {
     /// The floor if the move began now. `gap` is how many revisions the destination is below it.
     pub(super) floor: i64,
     pub(super) gap: i64,
+    /// Whether watches go on, which takes a second put of every key.
+    pub(super) carries: bool,
+    pub(super) resources: Vec<ApiResource>,
 }
 
 /// Fails with every problem that it finds, and adds to `warnings` even then.
@@ -79,6 +83,7 @@ pub(super) async fn check(
     let size = compare(
         (from, first_revision),
         (to, kept_floor.unwrap_or(i64::MAX)),
+        None,
         async |changes: Vec<Change>, _| {
             let puts = changes.iter().filter(|change| matches!(change.kind, ChangeKind::Put { .. }));
             puts.for_each(|put| to_put.add(put.bytes()));
@@ -95,6 +100,17 @@ pub(super) async fn check(
         Ok(()) => problems.extend(room::problem(to, to_put, gap, warnings).await?),
         Err(problem) => problems.push(problem.to_string()),
     }
+    let mut carries = !request.relist;
+    let twice = Size { objects: to_put.objects + size.objects, bytes: to_put.bytes + size.bytes };
+    if carries
+        && problems.is_empty()
+        && let Some(problem) = room::problem(to, twice, gap, &mut Vec::new()).await?
+    {
+        warnings.push(format!(
+            "every client will list again, because watches go on only if each key is put twice: {problem}"
+        ));
+        carries = false;
+    }
 
     if !request.allow_direct_clients {
         let pods = direct::pods(&origin.api, (&survey.status, survey.shard(&from.shard)?), &clients).await?;
@@ -104,7 +120,10 @@ pub(super) async fn check(
         }));
     }
     match problems.as_slice() {
-        [] => Ok(CheckedMove { size, margin, floor: destination_revision + gap, gap }),
+        [] => {
+            let resources = origin.api.stored_resources().await?;
+            Ok(CheckedMove { size, margin, floor: destination_revision + gap, gap, carries, resources })
+        }
         [problem] => bail!("{problem}"),
         _ => {
             bail!("the cluster cannot be moved, for {} reasons:\n- {}", problems.len(), problems.join("\n- "))

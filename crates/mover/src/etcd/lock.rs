@@ -3,7 +3,7 @@
 //! The lock is a key with a lease. Each write is a transaction that checks that key first, so a holder that was frozen
 //! or cut off, and has lost the lock, can change nothing.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use anyhow::{Context, anyhow};
 use bytes::Bytes;
@@ -36,7 +36,7 @@ pub(crate) enum Write {
     Delete {
         key: Bytes,
     },
-    /// Gives a key a new revision, with the same value and lease, unless the key has changed since `revision`.
+    /// Gives a key a new revision, with the same value and lease, unless the key is gone or has changed after `revision`.
     Touch {
         key: Bytes,
         revision: i64,
@@ -52,7 +52,7 @@ impl From<Write> for RequestOp {
             }
             Write::Delete { key } => Self { delete: Some(DeleteRequest { key }), ..Self::default() },
             Write::Touch { key, revision } => {
-                let compare = vec![Compare::revision_is(key.clone(), revision)];
+                let compare = Compare::unchanged_after(key.clone(), revision);
                 let same =
                     PutRequest { key, ignore_value: true, ignore_lease: true, ..PutRequest::default() };
                 Self { txn: Some(TxnRequest { compare, success: vec![put(same)] }), ..Self::default() }
@@ -137,12 +137,30 @@ impl Lock {
         revision: i64,
         writes: Vec<Write>,
     ) -> anyhow::Result<Option<i64>> {
-        let swapped =
-            self.transact(vec![self.is_held(), Compare::revision_is(key, revision)], writes).await?;
-        if swapped.is_none() {
+        self.write_if([Compare::revision_is(key, revision)], writes).await
+    }
+
+    /// Makes `write`, and returns `true`, unless any of `ranges` has a key that was created after `revision`.
+    pub(crate) async fn write_unless_created(
+        &self,
+        write: Write,
+        ranges: &[Range<Bytes>],
+        revision: i64,
+    ) -> anyhow::Result<bool> {
+        let conditions = ranges.iter().map(|keys| Compare::none_created_after(keys.clone(), revision));
+        Ok(self.write_if(conditions, vec![write]).await?.is_some())
+    }
+
+    async fn write_if(
+        &self,
+        conditions: impl IntoIterator<Item = Compare>,
+        writes: Vec<Write>,
+    ) -> anyhow::Result<Option<i64>> {
+        let written = self.transact([self.is_held()].into_iter().chain(conditions).collect(), writes).await?;
+        if written.is_none() {
             self.confirm().await?;
         }
-        Ok(swapped)
+        Ok(written)
     }
 
     fn is_held(&self) -> Compare {

@@ -3,6 +3,8 @@
 //! They are written out because the generated clients need `protoc` to build. A field of a `oneof` is an optional field
 //! here, which is the same on the wire.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use prost::Message;
 
@@ -84,27 +86,53 @@ pub(super) struct RequestOp {
     pub(super) txn: Option<TxnRequest>,
 }
 
-/// A test for equality. `target` says which of the two optional fields is set.
+/// A test of a key, or of each key in a range. `target` says which of the optional fields is set.
 #[derive(Message)]
 pub(super) struct Compare {
+    /// 0 is equal, 1 greater and 2 less.
+    #[prost(int32, tag = "1")]
+    result: i32,
     #[prost(int32, tag = "2")]
     target: i32,
     #[prost(bytes = "bytes", tag = "3")]
     key: Bytes,
+    #[prost(int64, optional, tag = "5")]
+    create_revision: Option<i64>,
     #[prost(int64, optional, tag = "6")]
     mod_revision: Option<i64>,
     #[prost(int64, optional, tag = "8")]
     lease: Option<i64>,
+    #[prost(bytes = "bytes", tag = "64")]
+    range_end: Bytes,
 }
 
 impl Compare {
     /// A key that does not exist has the revision 0.
     pub(super) fn revision_is(key: Bytes, revision: i64) -> Self {
-        Self { target: 2, key, mod_revision: Some(revision), lease: None }
+        Self { target: 2, key, mod_revision: Some(revision), ..Self::default() }
+    }
+
+    /// The key exists, and has not changed after `revision`.
+    pub(super) fn unchanged_after(key: Bytes, revision: i64) -> Vec<Self> {
+        vec![
+            Self { result: 1, ..Self::revision_is(key.clone(), 0) },
+            Self { result: 2, ..Self::revision_is(key, revision + 1) },
+        ]
+    }
+
+    pub(super) fn none_created_after(keys: Range<Bytes>, revision: i64) -> Self {
+        Self {
+            result: 2,
+            target: 1,
+            key: keys.start,
+            range_end: keys.end,
+            create_revision: Some(revision + 1),
+            ..Self::default()
+        }
     }
 
     pub(super) fn lease_is(key: Bytes, lease: i64) -> Self {
-        Self { target: 4, key, mod_revision: None, lease: Some(lease) }
+        Self { target: 4, key, lease: Some(lease), ..Self::default() }
     }
 }
 

@@ -101,7 +101,8 @@ pub fn run<'a>(
             warnings,
         };
         if let (Found::Ready(_), Some(gate)) = (&found, &request.gate) {
-            report.client_warnings = clients::warn(gate, &cluster, notify, stop).await;
+            report.client_warnings =
+                clients::warn(gate, &cluster, (api::MoveKind::Other, None), notify, stop).await;
         }
         let (migration, closed_at, origin_revision) = match found {
             Found::Arrived => {

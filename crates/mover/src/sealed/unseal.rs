@@ -22,7 +22,8 @@ use crate::{
     etcd::Lock,
     gate::{GateCalls, Survey},
     left_behind::seal_of,
-    raise::{MIN_MARGIN, USUAL_RATE, check_rewrite, ensure_in_reach, raise_to, rewrite},
+    raise::{MIN_MARGIN, USUAL_RATE, ensure_in_reach, raise_to},
+    rewrite::{check_rewrite, rewrite},
     seal::{self, StoredSeal},
     storage::{Closed, Unfinished},
     unless_stopped,
@@ -180,7 +181,7 @@ impl Unsealing<'_> {
             // The fence catches a client whose version is above an estimate that was too low.
             let options = FloorOptions { floor: Some(floor.unsigned_abs()), exempt_groups, keep_fence: true };
             lock.confirm().await?;
-            gate.finish(&closed, &options).await?;
+            gate.finish(&closed, &options, None).await?;
             // Last, so that a run which is stopped before this can be repeated.
             storage.set_unfinished(lock, Some(&note)).await?;
             StoredSeal::read(storage).await?.lift(lock).await?;
@@ -250,7 +251,7 @@ impl Unsealing<'_> {
         let began = Instant::now();
         let mut expected = gate.expect_open_on(route).await?;
         loop {
-            match gate.close(&self.request.shard, MAX_PAUSE, expected).await {
+            match gate.close(&self.request.shard, MAX_PAUSE, false, expected).await {
                 Err(CallError::Refused(status)) if status.code == 504 && began.elapsed() < MAX_PAUSE => {
                     expected = Expected::Anything
                 }

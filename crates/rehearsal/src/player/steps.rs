@@ -7,7 +7,7 @@ use gate::{
     kubeconfig,
     migration::{
         barrier,
-        state::{Action, Command, StartOptions},
+        state::{Action, Command, FinishOptions, StartOptions},
     },
 };
 use tokio::time::{Instant, sleep, timeout};
@@ -284,7 +284,7 @@ impl<'a> StepRunner<'a> {
         command.begin_phase();
         self.begin_work_if_due();
         self.wait(*window, || false).await;
-        change(Action::Finish { force: false, floor: None, keeps_fence: false }).await?;
+        change(Action::Finish(FinishOptions::default())).await?;
         journal.log.is_migrating.store(false, Ordering::Relaxed);
         journal.end(band, "");
         Ok(())

@@ -5,13 +5,12 @@
 
 mod json;
 mod protobuf;
+mod watch;
 
 use compact_str::CompactString;
+pub use watch::{SeenEvent, WatchScanner};
 
-use crate::{
-    ResourceVersion,
-    watch::{Encoding, Framer},
-};
+use crate::{ResourceVersion, watch::Encoding};
 
 /// Longer than any name or version.
 pub(super) const MAX_TEXT_BYTES: usize = 512;
@@ -61,33 +60,6 @@ impl Scanner {
     }
 }
 
-/// Finds the versions of the events in an HTTP watch stream.
-pub struct WatchScanner {
-    framer: Framer,
-    event: Scanner,
-}
-
-impl WatchScanner {
-    pub fn new(encoding: Encoding) -> Self {
-        Self { framer: Framer::new(encoding), event: Scanner::new(encoding, Shape::Event) }
-    }
-
-    /// The version of the last event that ends in this chunk, ignoring events without a version.
-    pub fn feed(&mut self, mut chunk: &[u8]) -> Option<ResourceVersion> {
-        let mut last = None;
-        while !chunk.is_empty() {
-            let (piece, rest) = chunk.split_at(self.framer.advance(chunk));
-            self.event.feed(piece);
-            if self.framer.is_between_events() {
-                let next = Scanner::new(self.framer.encoding(), Shape::Event);
-                last = std::mem::replace(&mut self.event, next).found.version.or(last);
-            }
-            chunk = rest;
-        }
-        last
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -95,6 +67,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::event::EventType;
 
     fn scan(encoding: Encoding, shape: Shape, body: &[u8], chunk_len: usize) -> Metadata {
         let mut scanner = Scanner::new(encoding, shape);
@@ -149,7 +122,7 @@ mod tests {
         if encoding == Encoding::Json {
             let object =
                 json!({"data": String::from_utf8_lossy(filler), "metadata": {"resourceVersion": version}});
-            return format!("{}\n", json!({"type": "ADDED", "object": object})).into();
+            return format!("{{\"type\":\"ADDED\",\"object\":{object}}}\n").into();
         }
         let object =
             enveloped(&version.map(|version| field(6, version.as_bytes())).unwrap_or_default(), filler);
@@ -191,6 +164,37 @@ mod tests {
             let mut scanner = WatchScanner::new(encoding);
             let last = stream.chunks(chunk_len).filter_map(|chunk| scanner.feed(chunk)).last();
             prop_assert_eq!(last, versions.iter().flatten().last().and_then(|v| ResourceVersion::specific(v)));
+        }
+
+        #[test]
+        fn a_compressed_watch_has_the_same_events_and_pauses_only_between_members(
+            encoding in prop::sample::select(vec![Encoding::Json, Encoding::Protobuf]),
+            members in prop::collection::vec(prop::collection::vec("[1-9]{1,3}", 1..4), 1..4),
+            filler_len in prop_oneof![0..100usize, 20_000..20_100usize],
+            chunk_len in 1..600usize,
+        ) {
+            let mut stream = Vec::new();
+            let mut ends = Vec::new();
+            for versions in &members {
+                let events = versions.iter().flat_map(|v| event(encoding, Some(v), &vec![b'x'; filler_len]));
+                stream.extend(crate::gzip::member(&Vec::from_iter(events)));
+                ends.push(stream.len());
+            }
+            let mut scanner = WatchScanner::gzip(encoding);
+            let mut seen = Vec::new();
+            let mut pauses = Vec::new();
+            let mut read = 0;
+            for mut chunk in stream.chunks(chunk_len) {
+                while !chunk.is_empty() {
+                    let used = scanner.advance(chunk, &mut |event| seen.push((event.kind, event.version)));
+                    chunk = &chunk[used..];
+                    read += used;
+                    pauses.extend(scanner.is_between_events().then_some(read));
+                }
+            }
+            let expected = members.iter().flatten().map(|v| (Some(EventType::Added), ResourceVersion::specific(v)));
+            prop_assert_eq!(seen, Vec::from_iter(expected));
+            prop_assert_eq!(pauses, ends);
         }
 
         #[test]

@@ -207,7 +207,10 @@ async fn a_migration_that_went_wrong_is_recovered_and_each_form_of_the_followers
 async fn a_workspace_with_an_encrypted_secret_moves_only_to_a_shard_with_the_same_key() {
     let mut kcp = Kcp::start(true, 1).await;
     let encrypt = async |kcp: &mut Kcp, index: usize, key: char| {
-        kcp.write(&format!("{key}.json"), &encryption_config(key));
+        // kcp has already stored Secrets of its own, in plain text.
+        let mut config: serde_json::Value = serde_json::from_str(&encryption_config(key)).unwrap();
+        config["resources"][0]["providers"].as_array_mut().unwrap().push(json!({"identity": {}}));
+        kcp.write(&format!("{key}.json"), &config.to_string());
         kcp.restart_shard(index, &format!("--encryption-provider-config={key}.json")).await;
     };
     encrypt(&mut kcp, 0, 'A').await;

@@ -1,4 +1,4 @@
-//! The real controller manager and scheduler carry on across a move to a server that is behind, and back.
+//! The real controller manager and scheduler carry on across a move to a server that is behind, back, and there again.
 
 use std::{
     collections::BTreeMap,
@@ -8,6 +8,7 @@ use std::{
 use serde_json::{Value, json};
 
 use super::{CONFIGMAPS, MOVE_PATIENCE, Mover, Pair, Writers, number, report};
+use crate::matrix::client::launcher;
 use crate::support::{
     assert_contains,
     etcd::Etcd,
@@ -20,7 +21,7 @@ use crate::support::{
 };
 
 const DEFAULT: &str = "/api/v1/namespaces/default";
-const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
+pub(super) const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
 /// The API server deletes an IPAddress of this age that it finds without its Service.
 const REPAIR_AGE: Duration = Duration::from_secs(61);
@@ -33,6 +34,28 @@ pub(super) fn component(gate: &Gate, name: &str, flags: &str) -> Background {
     let mut command = tokio::process::Command::new(tool(name));
     command.current_dir(gate.dir.path()).arg("--kubeconfig").arg(kubeconfig).arg("--secure-port=0");
     Background::start(command.args(flags.split_whitespace()), gate.path(&format!("{name}.log")))
+}
+
+/// The controller manager and the scheduler.
+pub(super) fn control_plane(gate: &Gate) -> [Background; 2] {
+    let as_controllers = "--use-service-account-credentials --service-account-private-key-file=service-account.key \
+                          --controllers=*,-node-lifecycle-controller";
+    // A test machine can stall for longer than the default 10 s, move or no move.
+    let patient = "--leader-elect-lease-duration=60s --leader-elect-renew-deadline=40s";
+    [
+        component(gate, "kube-controller-manager", &format!("{as_controllers} {patient}")),
+        component(gate, "kube-scheduler", patient),
+    ]
+}
+
+/// `kubectl get -w`, and a loop over `Watch().stream()` in Python. Each prints the names of ConfigMaps, and never retries.
+fn plain_watchers(files: &Kubectl) -> [Background; 2] {
+    let mut python = tokio::process::Command::new(launcher("watch-loop"));
+    python.env("KUBECONFIG", &files.kubeconfig).env("NAMESPACE", "default");
+    [
+        Background::start(&mut files.command("get configmaps -w"), files.path("kubectl.log")),
+        Background::start(&mut python, files.path("python.log")),
+    ]
 }
 
 fn storage(name: &str, size: &str) -> Value {
@@ -70,7 +93,7 @@ async fn scale_and_schedule(root: &Client, replicas: usize) {
     .await;
 }
 
-async fn create_workload(root: &Client) {
+pub(super) async fn create_workload(root: &Client) {
     let room = json!({"cpu": "8", "memory": "8Gi", "pods": "100"});
     let node = json!({"metadata": {"name": "node"}, "status": {"capacity": room, "allocatable": room}});
     root.send("POST", "/api/v1/nodes", node).await.ok();
@@ -87,8 +110,6 @@ async fn create_workload(root: &Client) {
         root.send("POST", CONFIGMAPS, json!({"metadata": metadata})).await.ok();
     }
     scale_and_schedule(root, 2).await;
-    create_volume(root, "for-b").await;
-    create_volume(root, "for-a").await;
 }
 
 /// The resourceVersion of each object that a move must keep, by its name and UID.
@@ -131,8 +152,8 @@ fn assert_names_the_control_plane(warnings: &Value, report: &Value) {
 }
 
 #[tokio::test]
-#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
-async fn the_control_plane_carries_on_across_a_move_to_a_server_that_is_behind_and_back() {
+#[ignore = "needs kube-apiserver, etcd, kubectl and the Python client; run scripts/test"]
+async fn the_control_plane_and_its_watches_carry_on_across_three_moves() {
     let on_tls = async { ApiServer::start_with(Etcd::start_on_mutual_tls().await, "").await };
     let (a, b) = tokio::join!(ApiServer::start(), on_tls);
     let pair = Pair::of(a, b).await;
@@ -141,23 +162,26 @@ async fn the_control_plane_carries_on_across_a_move_to_a_server_that_is_behind_a
     let service = root.send("POST", &format!("{DEFAULT}/services"), service).await.ok();
     let service_made = Instant::now();
     gate.run("raise a --above 4000 --config gate.json").await.ok();
-    let as_controllers = "--use-service-account-credentials --service-account-private-key-file=service-account.key \
-                          --controllers=*,-node-lifecycle-controller";
-    // A test machine can stall for longer than the default 10 s, move or no move.
-    let patient = "--leader-elect-lease-duration=60s --leader-elect-renew-deadline=40s";
-    let mut programs = [
-        component(gate, "kube-controller-manager", &format!("{as_controllers} {patient}")),
-        component(gate, "kube-scheduler", patient),
-    ];
+    let mut programs = control_plane(gate);
     create_workload(&root).await;
+    let moves = [("b", &pair.b, 4), ("a", &pair.a, 5), ("b", &pair.b, 6)];
+    for (.., replicas) in moves {
+        create_volume(&root, &format!("for-{replicas}")).await;
+    }
+    let files = Kubectl::new(&pair.alice, "default");
+    let mut watchers = plain_watchers(&files);
+    for watcher in &mut watchers {
+        watcher.line_with("owner").await;
+    }
     tokio::time::sleep_until((service_made + REPAIR_AGE).into()).await;
     assert!(number(&pair.b.root.get(CONFIGMAPS).await.ok()) < 4000, "the destination is not behind");
 
     let (writers, first_leaders) = (Writers::default(), leaders(&root).await);
-    for (to, server, flags, replicas) in [("b", &pair.b, "", 4), ("a", &pair.a, "--overwrite", 6)] {
+    for (to, server, replicas) in moves {
         let (before, stale) =
             (inventory(&root).await, pair.alice.get(&format!("{CONFIGMAPS}/owner")).await.ok());
-        let arguments = format!("--to {to} {flags} --max-pause 30s");
+        let open = gate.metric("shardgate_open_watches").await;
+        let arguments = format!("--to {to} --max-pause 30s");
         let moved =
             writers.around(&pair.alice, (4, Duration::from_millis(200)), Mover::run(gate, &arguments)).await;
         let moved = report(moved);
@@ -170,7 +194,7 @@ async fn the_control_plane_carries_on_across_a_move_to_a_server_that_is_behind_a
         let conflict = pair.alice.send("PUT", &format!("{CONFIGMAPS}/owner"), stale).await;
         assert_contains(&conflict.failure(409), "the object has been modified");
 
-        claim_volume(&root, &format!("for-{to}")).await;
+        claim_volume(&root, &format!("for-{replicas}")).await;
         scale_and_schedule(&root, replicas).await;
         // The garbage collector has caught up once it acts on a new deletion.
         let owner = root.send("POST", CONFIGMAPS, named("doomed")).await.ok();
@@ -188,9 +212,17 @@ async fn the_control_plane_carries_on_across_a_move_to_a_server_that_is_behind_a
 
         within(MOVE_PATIENCE, "the report to show every watcher back", async || {
             let text = gate.run("migration report team").await.ok();
-            text.contains("back after") && !text.contains("not yet")
+            text.contains("carried, within") && !text.contains("not yet")
         })
         .await;
+        let carried =
+            gate.admin.get("/v1/clusters/team/report").await.ok()["requests"]["carried"].as_f64().unwrap();
+        println!("to {to}: {carried} of {open} watches went on");
+        assert!(open > 100.0 && carried >= 0.95 * open, "{}", gate.run("migration report team").await.ok());
+        root.send("POST", CONFIGMAPS, named(&format!("after-{replicas}"))).await.ok();
+        for watcher in &mut watchers {
+            watcher.line_with(&format!("after-{replicas}")).await;
+        }
         let (after, floor) = (inventory(&server.root).await, moved["floor"].as_u64().unwrap());
         for (object, version) in before {
             assert!(
@@ -216,7 +248,7 @@ async fn the_control_plane_carries_on_across_a_move_to_a_server_that_is_behind_a
             first_leaders.clone().map(|(holder, _)| holder)
         );
     }
-    for program in &mut programs {
+    for program in programs.iter_mut().chain(&mut watchers) {
         assert!(program.child.try_wait().unwrap().is_none(), "{}", program.output());
     }
 }

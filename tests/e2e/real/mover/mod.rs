@@ -1,6 +1,7 @@
 //! `shardgate move` and `raise`. A move takes a whole server, so each test has servers of its own.
 
 mod benchmark;
+mod carry;
 mod checks;
 mod controllers;
 mod copy;

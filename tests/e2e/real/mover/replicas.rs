@@ -14,7 +14,7 @@ use crate::support::{
     until,
 };
 
-async fn two_replicas(fleet: &Fleet<'_>, servers: [&ApiServer; 2]) -> [Replica; 2] {
+pub(super) async fn two_replicas(fleet: &Fleet<'_>, servers: [&ApiServer; 2]) -> [Replica; 2] {
     let replicas: [Replica; 2] = fleet.start().await;
     for (index, server) in servers.iter().enumerate() {
         write_kubeconfig(replicas[0].dir.path(), index, &server.root);

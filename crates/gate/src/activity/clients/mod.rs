@@ -172,12 +172,17 @@ impl Clients {
         let recent = recent.filter(|client| {
             now - client.last_seen.load(Relaxed) < CLIENT_MEMORY_SECONDS && uses_cluster(client)
         });
-        let mut watches: HashMap<_, _> = recent.map(|client| (Arc::as_ptr(&client), (client, 0))).collect();
+        let mut watches: HashMap<_, _> =
+            recent.map(|client| (Arc::as_ptr(&client), (client, OpenWatches::default()))).collect();
         for request in coordinator.traffic.find(TrackedRequest::is_live) {
             if let Some(Watch { client, .. }) =
                 Watch::of(&request).filter(|watch| uses_cluster(&watch.client))
             {
-                watches.entry(Arc::as_ptr(client)).or_insert_with(|| (client.clone(), 0)).1 += 1;
+                let (_, open) = watches
+                    .entry(Arc::as_ptr(client))
+                    .or_insert_with(|| (client.clone(), OpenWatches::default()));
+                open.all += 1;
+                open.uncarriable += usize::from(request.carriable.get().is_none_or(|watch| watch.is_lost()));
             }
         }
         let pod_hosts = watches.values().filter_map(|(client, _)| client.pod_host.clone()).collect();
@@ -195,8 +200,14 @@ impl Clients {
     }
 }
 
+#[derive(Default)]
+struct OpenWatches {
+    all: usize,
+    uncarriable: usize,
+}
+
 impl Client {
-    fn sighting(&self, open_watches: usize, now: i64) -> Sighting {
+    fn sighting(&self, open: OpenWatches, now: i64) -> Sighting {
         let leases = lock(&self.leases);
         let leases = leases.iter().filter(|(_, renewed)| now - renewed < LEASE_MEMORY_SECONDS);
         Sighting {
@@ -204,7 +215,8 @@ impl Client {
             fingerprint: self.fingerprint.clone(),
             address: self.address,
             last_seen: Timestamp::from_second(self.last_seen.load(Relaxed)).unwrap_or_default(),
-            open_watches,
+            open_watches: open.all,
+            uncarriable_watches: open.uncarriable,
             has_watched: self.has_watched.load(Relaxed),
             writes: self.writes.load(Relaxed),
             leases: leases.map(|(lease, _)| lease.clone()).collect(),

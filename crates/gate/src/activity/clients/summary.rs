@@ -5,9 +5,10 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    time::Duration,
 };
 
-use api::{ClientName, ClientSummary};
+use api::{ClientName, ClientSummary, MoveKind};
 use config::WatchExpiry;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,8 @@ use utoipa::ToSchema;
 const MAX_ADDRESSES: usize = 8;
 /// Where kubelets renew their nodes' Leases, which elect no leader.
 const NODE_LEASES: &str = "kube-node-lease/";
+/// A leader gives up after 10 s without a renewal, and tries every 2 s.
+const RISKY_PAUSE: Duration = Duration::from_secs(8);
 
 /// Between replicas: the clients of one cluster, as one replica has seen them.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
@@ -38,13 +41,24 @@ pub(crate) struct Sighting {
     #[schema(value_type = String, format = DateTime)]
     pub(super) last_seen: Timestamp,
     pub(super) open_watches: usize,
+    #[serde(default)]
+    pub(super) uncarriable_watches: usize,
     pub(super) has_watched: bool,
     pub(super) writes: u64,
     pub(super) leases: Vec<String>,
 }
 
+/// The move of which to warn.
+#[derive(Clone, Copy)]
+pub(crate) struct PlannedMove {
+    pub(crate) kind: MoveKind,
+    /// `None` if the pause has no bound.
+    pub(crate) max_pause: Option<Duration>,
+    pub(crate) watch_expiry: WatchExpiry,
+}
+
 /// Clients with warnings come first.
-pub(crate) fn summarize(replicas: &[Sightings], watch_expiry: WatchExpiry) -> Vec<ClientSummary> {
+pub(crate) fn summarize(replicas: &[Sightings], planned: PlannedMove) -> Vec<ClientSummary> {
     let mut by_name = BTreeMap::<_, Vec<_>>::new();
     let mut processes = BTreeMap::<_, BTreeSet<_>>::new();
     for seen in replicas.iter().flat_map(|replica| &replica.items) {
@@ -59,10 +73,23 @@ pub(crate) fn summarize(replicas: &[Sightings], watch_expiry: WatchExpiry) -> Ve
         let watching = all.iter().filter(|seen| seen.open_watches > 0);
         let sharers = watching.map(|seen| processes[&seen.fingerprint].len()).max().unwrap_or(0);
         let mut warnings = Vec::new();
-        if all.iter().any(|seen| seen.has_watched) {
-            warnings.extend(about_library(&name.user_agent, watch_expiry));
+        let uncarriable = all.iter().map(|seen| seen.uncarriable_watches).sum();
+        match planned.kind {
+            MoveKind::Carry if uncarriable > 0 => {
+                warnings.push(about_uncarriable(uncarriable));
+                warnings.extend(about_library(&name.user_agent, WatchExpiry::Event));
+            }
+            MoveKind::Relist | MoveKind::Other if all.iter().any(|seen| seen.has_watched) => {
+                warnings.extend(about_library(&name.user_agent, planned.watch_expiry));
+            }
+            _ => {}
         }
-        warnings.extend(about_leases(&leases).into_iter().chain(about_sharing(sharers)));
+        if planned.max_pause.is_none_or(|pause| pause >= RISKY_PAUSE) {
+            warnings.extend(about_leases(&leases));
+        }
+        if planned.kind == MoveKind::Other {
+            warnings.extend(about_sharing(sharers));
+        }
         let addresses = BTreeSet::from_iter(all.iter().filter_map(|seen| seen.address));
         ClientSummary {
             name: name.clone(),
@@ -77,6 +104,12 @@ pub(crate) fn summarize(replicas: &[Sightings], watch_expiry: WatchExpiry) -> Ve
     let mut summaries = Vec::from_iter(summaries);
     summaries.sort_by_key(|client| (client.warnings.is_empty(), client.open_watches == 0));
     summaries
+}
+
+fn about_uncarriable(watches: usize) -> String {
+    format!(
+        "{watches} of its watches will be expired, because only those in JSON or protobuf, and not over WebSocket, go on"
+    )
 }
 
 fn about_library(user_agent: &str, watch_expiry: WatchExpiry) -> Vec<String> {
@@ -133,6 +166,7 @@ mod tests {
             address: Some([10, 0, 0, host].into()),
             last_seen: Timestamp::UNIX_EPOCH,
             open_watches: 1,
+            uncarriable_watches: 0,
             has_watched: true,
             writes: 0,
             leases: Vec::new(),
@@ -141,29 +175,40 @@ mod tests {
 
     #[test]
     fn each_warning_needs_its_cause() {
-        use WatchExpiry::{Event, Status};
+        let other = PlannedMove { kind: MoveKind::Other, max_pause: None, watch_expiry: WatchExpiry::Status };
+        let by_event = PlannedMove { watch_expiry: WatchExpiry::Event, ..other };
+        let carry = PlannedMove { kind: MoveKind::Carry, max_pause: Some(Duration::from_secs(5)), ..other };
+        let relist = PlannedMove { kind: MoveKind::Relist, ..carry };
+        let patient = PlannedMove { max_pause: Some(RISKY_PAUSE), ..carry };
         let reader =
             |user_agent| Sighting { open_watches: 0, has_watched: false, ..watcher("t", user_agent, 1) };
         let renews = |lease: &str| Sighting { leases: vec![lease.into()], ..reader("manager/v1") };
-        for (items, watch_expiry, expected) in [
-            (vec![watcher("t", "kopf/1", 1)], Status, vec!["kopf exits", "kopf keeps"]),
-            (vec![watcher("t", "kopf/1", 1)], Event, vec!["kopf keeps"]),
-            (vec![reader("kopf/1")], Status, vec![]),
-            (vec![watcher("t", "kopfish/1", 1)], Status, vec![]),
-            (vec![renews("team/lock")], Status, vec!["it leads"]),
-            (vec![renews("kube-node-lease/n1")], Status, vec![]),
-            (vec![watcher("t", "a/1", 1), watcher("t", "a/1", 2)], Status, vec!["2 watching"]),
-            (vec![watcher("t", "a/1", 1), watcher("t", "b/1", 1)], Status, vec!["2 watching", "2 watching"]),
-            (vec![watcher("t", "a/1 x/informers", 1), watcher("t", "a/1 x/metadata", 1)], Status, vec![]),
-            (vec![watcher("t", "a/1", 1), watcher("u", "a/1", 2), reader("kubectl/1")], Status, vec![]),
+        let kopf = || watcher("t", "kopf/1", 1);
+        let sharers = || vec![watcher("t", "a/1", 1), watcher("t", "a/1", 2)];
+        for (items, planned, expected) in [
+            (vec![kopf()], other, vec!["kopf exits", "kopf keeps"]),
+            (vec![kopf()], relist, vec!["kopf exits", "kopf keeps"]),
+            (vec![kopf()], by_event, vec!["kopf keeps"]),
+            (vec![kopf()], carry, vec![]),
+            (vec![Sighting { uncarriable_watches: 1, ..kopf() }], carry, vec!["1 of", "kopf keeps"]),
+            (vec![reader("kopf/1")], other, vec![]),
+            (vec![watcher("t", "kopfish/1", 1)], other, vec![]),
+            (vec![renews("team/lock")], other, vec!["it leads"]),
+            (vec![renews("team/lock")], carry, vec![]),
+            (vec![renews("team/lock")], patient, vec!["it leads"]),
+            (vec![renews("kube-node-lease/n1")], other, vec![]),
+            (sharers(), other, vec!["2 watching"]),
+            (sharers(), relist, vec![]),
+            (vec![watcher("t", "a/1", 1), watcher("t", "b/1", 1)], other, vec!["2 watching", "2 watching"]),
+            (vec![watcher("t", "a/1 x/informers", 1), watcher("t", "a/1 x/metadata", 1)], other, vec![]),
+            (vec![watcher("t", "a/1", 1), watcher("u", "a/1", 2), reader("kubectl/1")], other, vec![]),
         ] {
             // Each sighting comes from a different replica.
             let replicas = Vec::from_iter(
                 items.into_iter().map(|item| Sightings { items: vec![item], ..Sightings::default() }),
             );
-            let warnings = Vec::from_iter(
-                summarize(&replicas, watch_expiry).into_iter().flat_map(|client| client.warnings),
-            );
+            let warnings =
+                Vec::from_iter(summarize(&replicas, planned).into_iter().flat_map(|client| client.warnings));
             assert_eq!(
                 Vec::from_iter(warnings.iter().map(|w| w.split(' ').take(2).collect::<Vec<_>>().join(" "))),
                 expected

@@ -14,7 +14,7 @@ use transport::files;
 use super::entry::{Entry, fit_watchers, merged};
 use crate::replicas::store::Objects;
 
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
 /// Differs from the label of the gate's other objects, so that lists of the state do not fetch the history.
 const LABEL: &str = "shardgate.io/history-of";
 /// How many times a save is tried while it conflicts with other replicas' saves.
@@ -94,6 +94,6 @@ impl Archive {
 
 fn decode(stored: Value) -> anyhow::Result<Vec<Entry>> {
     let format = stored["format"].as_u64().context("it is damaged: it has no format")?;
-    ensure!(format == FORMAT, "it has format {format}, and this release reads only {FORMAT}");
+    ensure!((1..=FORMAT).contains(&format), "it has format {format}, and this release reads up to {FORMAT}");
     Ok(serde_json::from_value::<Stored>(stored).context("it is damaged")?.entries)
 }

@@ -63,6 +63,9 @@ pub(crate) struct Watcher {
     pub(crate) before: BTreeSet<CompactString>,
     /// For each resource, the milliseconds from the reopening to the client's first watch of it.
     pub(crate) after: BTreeMap<CompactString, u64>,
+    /// The resources whose watch went on. Added in format 2, like `Requests::carried`.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) carried: BTreeSet<CompactString>,
 }
 
 impl Entry {
@@ -119,9 +122,10 @@ impl Entry {
             let known = self.requests.entry(process).or_default();
             *known = known.combined(counted, u64::max);
         }
-        for (name, Watcher { before, after }) in other.watchers {
+        for (name, Watcher { before, after, carried }) in other.watchers {
             let known = self.watchers.entry(name).or_default();
             known.before.extend(before);
+            known.carried.extend(carried);
             for (resource, ms) in after {
                 known.after.entry(resource).and_modify(|known| *known = ms.min(*known)).or_insert(ms);
             }
@@ -135,13 +139,14 @@ impl Entry {
     /// Estimates the size of the entry's JSON, without the watchers.
     fn own_bytes(&self) -> usize {
         let texts = [self.started_by.as_deref(), self.ended_by.as_deref(), Some(self.owner.as_str())];
-        600 + texts.into_iter().flatten().map(|text| 2 * text.len()).sum::<usize>() + 80 * self.requests.len()
+        600 + texts.into_iter().flatten().map(|text| 2 * text.len()).sum::<usize>()
+            + 100 * self.requests.len()
     }
 }
 
 /// Estimates the size of a watcher's JSON, without its resources.
 pub(super) fn name_bytes(name: &ClientName) -> usize {
-    100 + name.text_bytes()
+    115 + name.text_bytes()
 }
 
 pub(super) fn resource_bytes(resource: &str) -> usize {
@@ -150,7 +155,12 @@ pub(super) fn resource_bytes(resource: &str) -> usize {
 
 impl Watcher {
     fn resource_bytes(&self) -> usize {
-        self.before.iter().chain(self.after.keys()).map(|resource| resource_bytes(resource)).sum()
+        self.before
+            .iter()
+            .chain(self.after.keys())
+            .chain(&self.carried)
+            .map(|resource| resource_bytes(resource))
+            .sum()
     }
 }
 

@@ -82,7 +82,7 @@ impl History {
         }
         let recent = &mut *lock(&self.recent);
         let Some(entry) = recent.entries.get_mut(&key_of(record)) else { return };
-        let Requests { held, refused, expired } = entry.requests.entry(self.process.clone()).or_default();
+        let Requests { held, refused, expired, .. } = entry.requests.entry(self.process.clone()).or_default();
         match decision {
             Decision::Held => *held += 1,
             Decision::Refused => *refused += 1,
@@ -170,16 +170,34 @@ impl Observer for History {
         latest.into_iter().take(MAX_ENTRIES).for_each(|record| recent.add(Entry::of(record)));
     }
 
-    fn note_change(&self, record: &Migration, ended: &[&TrackedRequest]) {
+    fn note_change(&self, record: &Migration, open: &[&TrackedRequest]) {
         let mut entry = Entry::of(record);
         entry.drained_at = (record.phase == Phase::Migrating).then(Timestamp::now);
         let recent = &mut *lock(&self.recent);
         recent.add(entry);
         let key = key_of(record);
-        ended
-            .iter()
+        open.iter()
             .filter_map(|request| Watch::of(request))
             .for_each(|watch| recent.note_watch(&key, watch, None));
+    }
+
+    fn note_carried(&self, record: &Migration, request: &TrackedRequest) {
+        let Some((watch, ended_at)) = Watch::of(request).zip(record.ended_at) else { return };
+        let key = key_of(record);
+        let recent = &mut *lock(&self.recent);
+        // The shard may have accepted the watch only after the close.
+        recent.note_watch(&key, watch, None);
+        recent.note_watch(&key, watch, Some(ms_between(ended_at, Timestamp::now())));
+        let Some(entry) = recent.entries.get_mut(&key) else { return };
+        entry.requests.entry(self.process.clone()).or_default().carried += 1;
+        if entry
+            .watchers
+            .get_mut(&watch.client.name)
+            .is_some_and(|watcher| watcher.carried.insert(watch.resource.clone()))
+        {
+            recent.watcher_bytes += resource_bytes(&watch.resource);
+        }
+        recent.version += 1;
     }
 
     fn note_order(&self, record: &Migration, started_by: Option<&str>, ended_by: Option<&str>, forced: bool) {

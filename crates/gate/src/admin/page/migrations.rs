@@ -150,7 +150,7 @@ fn history_table(HistoryList { items, warnings: problems }: &HistoryList) -> Mar
 async fn detail(admin: &Admin, cluster: ClusterName, earlier: usize) -> Markup {
     let (report, clients) = tokio::join!(
         history::report_of(admin, &cluster, earlier),
-        clients::on_all_replicas(admin, cluster.clone())
+        clients::on_all_replicas(admin, cluster.clone(), Default::default())
     );
     html! {
         section #report {
@@ -169,7 +169,12 @@ fn migration(report: &MigrationReport) -> Markup {
     let cells = report.migration.cells();
     let facts =
         HistoryItem::COLUMNS.into_iter().zip(cells).filter(|(name, _)| !["Cluster", "Phase"].contains(name));
-    let counts = [("Held", requests.held), ("Refused", requests.refused), ("Expired", requests.expired)];
+    let counts = [
+        ("Held", requests.held),
+        ("Refused", requests.refused),
+        ("Expired", requests.expired),
+        ("Watches carried", requests.carried),
+    ];
     html! {
         dl .facts {
             @for (name, value) in facts.chain(counts.map(|(name, count)| (name, count.to_string()))) { div { dt { (name) } dd { (value) } } }

@@ -1,6 +1,6 @@
 //! The bottom of the stack: sends a request to the shard that was chosen for it, and relays the answer.
 
-mod prefix;
+pub(super) mod prefix;
 mod tunnel;
 
 use std::{
@@ -132,7 +132,7 @@ async fn forward(request: &mut Request) -> Response {
 
 /// Appends the client's address to `X-Forwarded-For`, for the shard's audit log. Earlier values are merged into one
 /// header, because the shard reads only the first.
-fn add_forwarded_for(request: &mut HeaderMap, ip: HeaderValue) {
+pub(super) fn add_forwarded_for(request: &mut HeaderMap, ip: HeaderValue) {
     let earlier: String =
         headers::items(request, &headers::FORWARDED_FOR).flat_map(|hop| [hop, ", "]).collect();
     if earlier.is_empty() {

@@ -5,7 +5,7 @@ use wire::{ClusterName, ShardKind};
 
 /// Adds or strips the prefix as this kind of shard needs, or returns `None` if `target` needs no change. `prefix_len`
 /// is the length of the target's prefix, and `implied` is the cluster of a target that has none.
-pub(super) fn adapt(
+pub(crate) fn adapt(
     target: &str,
     prefix_len: usize,
     kind: ShardKind,

@@ -49,6 +49,12 @@ pub(crate) fn verified_user(
     Ok((texts(REMOTE_USER).collect(), texts(REMOTE_GROUP).collect()))
 }
 
+/// When the identity ends that the connection's certificate has proved. `None` if it has proved none.
+pub(crate) fn certificate_expiry(client: &ClientConnection) -> Option<jiff::Timestamp> {
+    let CheckedCertificate(identity) = client.identity.get()?.downcast_ref()?;
+    jiff::Timestamp::from_second(identity.as_ref().ok()?.not_after).ok()
+}
+
 /// Verifies the client's certificate, and caches the result on the connection. `None` if there is no certificate.
 pub(super) fn verify_once<'a>(
     trust: &ClientTrust,

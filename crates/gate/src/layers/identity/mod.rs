@@ -12,6 +12,7 @@ use std::{
     task::{Context, Poll},
 };
 
+pub(super) use certificate::certificate_expiry;
 pub(crate) use certificate::verified_user;
 use certificate::{CertificateIdentity, CheckedCertificate};
 use config::Authentication;

@@ -48,9 +48,11 @@ impl LayerState {
         let mut turn = None;
         let mut has_waited_for_turn = false;
         let refuse = |request: &http::Request<B>, scope: &Scope| {
-            let settings = &admission.coordinator.snapshot().setup.settings;
-            let (decision, response) =
-                closed::decide(info, settings.watch_expiry).respond(request.headers(), settings);
+            let active = admission.coordinator.snapshot();
+            let settings = &active.setup.settings;
+            let record = active.locate(scope).ok().and_then(|location| location.migration);
+            let expiry = record.map_or(settings.watch_expiry, |record| record.watch_expiry_under(settings));
+            let (decision, response) = closed::decide(info, expiry).respond(request.headers(), settings);
             self.count(scope, decision);
             Err((decision, response).into())
         };
@@ -95,8 +97,15 @@ impl LayerState {
             if !Box::pin(held.wait(ticket, request)).await {
                 return refuse(request, &held.scope);
             }
-            // A held request that resumes is a watch from the drain, and its resourceVersion is the origin's.
-            if info.resumes() {
+            // A held request that resumes is a watch, and its resourceVersion is the origin's. That is still valid if the
+            // cluster is closed or open there with its watches kept.
+            let is_valid = || {
+                let active = admission.coordinator.snapshot();
+                active
+                    .locate(&held.scope)
+                    .is_ok_and(|location| location.migration.is_some_and(|record| record.keeps_watches()))
+            };
+            if info.resumes() && !is_valid() {
                 self.count(&held.scope, Decision::Expired);
                 return Err(
                     (Decision::Expired, in_stream_response(request.headers(), &closed::expired())).into()

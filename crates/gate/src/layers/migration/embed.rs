@@ -12,7 +12,7 @@ pub use super::{MigrationGate, MigrationGateLayer, ResponseBody, TunnelGuard};
 pub use crate::migration::Caller;
 use crate::migration::{
     Admission, ChangeError, Coordinator, Setup, barrier,
-    state::{Action, Command, Migration, StartOptions},
+    state::{Action, Command, FinishOptions, Migration, StartOptions},
     store::{Folder, OpenedStore},
 };
 
@@ -145,9 +145,7 @@ impl MigrationHandle {
     ///
     /// If the migration has not been started, is still draining or was aborted, or the change cannot be stored.
     pub async fn finish(&self, cluster: &str) -> Result<(), Error> {
-        self.execute(cluster, Action::Finish { force: false, floor: None, keeps_fence: false })
-            .await
-            .map(drop)
+        self.execute(cluster, Action::Finish(FinishOptions::default())).await.map(drop)
     }
 
     /// Reopens a cluster that has not moved, even if it is still draining. Like [`finish`](Self::finish), this releases

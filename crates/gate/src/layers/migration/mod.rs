@@ -1,9 +1,10 @@
 //! The migration layer: it answers, holds or forwards each request, as `migration::Admission` decides.
 //!
 //! `admit` runs admission, and `hold` keeps a request waiting. `pass` forwards a request, with `drain` for a write,
-//! `stream` for a watch, and `turn` for a paced request. `refusal` holds a request that the shard has refused.
+//! `stream` and `carried` for a watch, and `turn` for a paced request. `refusal` holds a request that the shard has refused.
 
 mod admit;
+mod carried;
 mod drain;
 pub mod embed;
 mod hold;

@@ -30,7 +30,7 @@ use super::MigrationGateLayer;
 use crate::{
     migration::{
         Admission, Coordinator, Route, Setup, barrier,
-        state::{Action, Command, Precondition, StartOptions},
+        state::{Action, Command, FinishOptions, Precondition, StartOptions},
         store::{Folder, OpenedStore},
     },
     upstream::AuthMethod,
@@ -306,7 +306,7 @@ impl System {
                 destination: ["a", "b"][*destination].parse().ok(),
                 ..StartOptions::default()
             }),
-            Step::Finish => Action::Finish { force: false, floor: None, keeps_fence: false },
+            Step::Finish => Action::Finish(FinishOptions::default()),
             _ => Action::Abort { force: false },
         };
         let cluster = "team".parse().unwrap();

@@ -8,7 +8,7 @@ use transport::http::Response;
 use wire::{Status, headers, status_response, watch::Encoding};
 
 use super::{
-    Postponement, TunnelGuard, drain, replaceable_body, stream,
+    Postponement, TunnelGuard, carried, drain, replaceable_body, stream,
     turn::{self, TurnEnd},
 };
 use crate::{
@@ -71,6 +71,8 @@ where
     if let Some(request_fence) = request_fence.take_if(|_| is_upgrade && is_watch) {
         Filters::add(&mut request, |messages| request_fence.read_websocket(messages));
     }
+    let watch = stream.as_ref().filter(|_| watch_encoding.is_some());
+    let carry = watch.and_then(|ticket| carried::register(&request, &route, &ticket.entry));
     request.extensions_mut().insert(route);
     let write = write.map(|write| (write, Postponement::default()));
     if let Some((write, postponement)) = &write {
@@ -79,9 +81,14 @@ where
             *body = drain::abortable_upload(std::mem::take(body), &write.ticket);
         }
     }
-    let answered = call(request).map_ok(|response| match request_fence {
-        Some(request_fence) => request_fence.read(response),
-        None => response,
+    let answered = call(request).map_ok(|mut response| {
+        if let Some(carry) = carry {
+            response = carry(response);
+        }
+        match request_fence {
+            Some(request_fence) => request_fence.read(response),
+            None => response,
+        }
     });
     let answered = match write {
         Some(write) => Either::Left(drain::run_to_completion(Box::pin(answered), write)),

@@ -241,7 +241,7 @@ mod tests {
                     ..StartOptions::default()
                 }),
                 "drained" => Action::Drained,
-                "finish" => Action::Finish { force: false, floor: None, keeps_fence: false },
+                "finish" => Action::Finish(Default::default()),
                 "force" => Action::Abort { force: true },
                 objects => {
                     let (objects, feed_position) = objects.split_once('@').unwrap_or((objects, ""));

@@ -3,18 +3,18 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use api::{Owner, Phase};
-use config::MigrationSettings;
+use config::{MigrationSettings, WatchExpiry};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use wire::{ClusterName, ShardName, WorkspacePath};
 
-use super::{Following, Reach};
+use super::{Carry, Following, Reach};
 use crate::migration::clock;
 
 /// A resourceVersion that separates a cluster's old versions, at or below it, from those that are valid now.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Floor {
+pub(crate) struct Floor {
     pub(crate) revision: u64,
     /// The groups of aggregated APIs, which have versions of their own.
     pub(crate) exempt_groups: Vec<String>,
@@ -68,6 +68,9 @@ pub struct Migration {
     /// How the config let requests name the cluster when it closed. Only a closed cluster's record has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) reach: Option<Reach>,
+    /// `None` if the migration ends every watch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) carry: Option<Carry>,
 }
 
 impl Migration {
@@ -95,8 +98,10 @@ impl Migration {
             kcp: None,
             deadline: None,
             floor: earlier.and_then(|earlier| earlier.floor.clone()),
-            kept_fence: earlier.and_then(Self::fence_to_keep),
+            kept_fence: earlier
+                .and_then(|earlier| earlier.fence_for_unfinished_rewrite(now).or(earlier.fence_to_keep())),
             reach: None,
+            carry: None,
         }
     }
 
@@ -138,6 +143,11 @@ impl Migration {
         self.hold.unwrap_or(settings.hold)
     }
 
+    /// How a watch that is opened while the cluster is closed gets its 410.
+    pub(crate) fn watch_expiry_under(&self, settings: &MigrationSettings) -> WatchExpiry {
+        if self.keeps_watches() { WatchExpiry::Event } else { settings.watch_expiry }
+    }
+
     /// How long the fence stands after the cluster reopens.
     pub(crate) fn fence_under(&self, settings: &MigrationSettings) -> Duration {
         self.fence.unwrap_or(settings.fence)
@@ -152,8 +162,9 @@ impl Migration {
     /// Whether a client may resume only from a version that it has received since the reopening.
     pub(crate) fn checks_each_version(&self, settings: &MigrationSettings, now: Timestamp) -> bool {
         let stands = |kept: KeptFence| now < clock::end_of(kept.since, kept.length.unwrap_or(settings.fence));
-        self.fenced_until(settings, now).is_some()
-            && (self.floor.is_none() || self.kept_fence.is_some_and(stands))
+        // An abort that has kept the watches has also left every version valid.
+        let may_be_foreign = self.floor.is_none() && !self.keeps_watches();
+        self.fenced_until(settings, now).is_some() && (may_be_foreign || self.kept_fence.is_some_and(stands))
     }
 
     pub(crate) fn aborts_at(&self) -> Option<Timestamp> {
@@ -170,6 +181,7 @@ impl Migration {
             reach: None,
             floor,
             kept_fence,
+            carry: None,
             ..self
         }
     }

@@ -1,6 +1,7 @@
 //! What the gate knows about clusters: the config's topology, the migrations, and the snapshot of both
 //! that requests read. Plain data and pure functions.
 
+mod carry;
 mod following;
 mod migration;
 mod paths;
@@ -9,11 +10,12 @@ mod snapshot;
 
 mod transition;
 
+pub(crate) use carry::Carry;
 pub(crate) use following::{FeedPosition, Following, KcpProgress, Observed, ObservedCluster};
 pub(crate) use migration::{Floor, KeptFence, Migration, State};
 pub(crate) use reach::{Reach, ReachFile};
 pub(crate) use snapshot::{Location, Snapshot};
-pub use transition::{Action, Command, StartOptions};
+pub use transition::{Action, Command, FinishOptions, StartOptions};
 pub(crate) use transition::{Precondition, Refusal};
 
 /// Shards `a` and `b`, and on `a` the cluster `team`, also known as `root:org:team`.

@@ -12,10 +12,10 @@ use wire::{ClusterName, WorkspacePath};
 
 use crate::migration::{
     SizeBudget,
-    state::{Migration, Refusal, State},
+    state::{Carry, Migration, Refusal, State},
 };
 
-/// Formats 2 and 3 added optional fields to a record: 2 `floor` and `deadline`, and 3 `reach` and `keptFence`.
+/// Formats 2 and 3 added optional fields to a record: 2 `floor` and `deadline`, and 3 `reach`, `keptFence` and `carry`.
 const LATEST_FORMAT: u64 = 3;
 pub(super) const PAGES: usize = 32;
 /// etcd limits an object to 1.5 MiB. The head can reach its own limit plus one batch plus one record.
@@ -155,7 +155,7 @@ fn may_follow(now: Option<&Arc<Migration>>, earlier: &Arc<Migration>, known: &St
 }
 
 /// An upper bound on the size of the record's JSON. The bound does not grow from phase to phase, so a migration that
-/// fitted when it started can also end, unless its finish adds a floor.
+/// fitted when it started can also end, unless its finish adds a floor or a handover.
 fn max_json_bytes(record: &Migration) -> usize {
     let shards = [Some(&record.origin), record.destination.as_ref()];
     let names = shards.into_iter().flatten().map(|shard| shard.as_str().len()).sum::<usize>();
@@ -169,6 +169,13 @@ fn max_json_bytes(record: &Migration) -> usize {
         .as_ref()
         .map_or(0, |floor| 70 + floor.exempt_groups.iter().map(|group| group.len() + 3).sum::<usize>());
     let deadline = record.deadline.map_or(0, |_| 80);
+    let carry = match &record.carry {
+        Some(Carry::Rewriting { handover, .. }) => {
+            250 + handover.changes.keys().map(|scope| scope.len() + 24).sum::<usize>()
+        }
+        Some(_) => 20,
+        None => 0,
+    };
     380 + record.cluster.as_str().len()
         + 2 * record.owner.as_str().len()
         + names
@@ -176,6 +183,7 @@ fn max_json_bytes(record: &Migration) -> usize {
         + kcp
         + floor
         + deadline
+        + carry
         + record.kept_fence.map_or(0, |_| 130)
 }
 
@@ -221,7 +229,7 @@ impl SizeBudget for PageBudget {
 mod tests {
     use std::time::Duration;
 
-    use api::Phase;
+    use api::{Handover, Phase};
     use jiff::Timestamp;
 
     use super::*;
@@ -246,6 +254,7 @@ mod tests {
             floor: None,
             kept_fence: None,
             reach: None,
+            carry: None,
         }
     }
 
@@ -268,9 +277,23 @@ mod tests {
         let floored = Migration { floor, deadline, kept_fence, ..record("c", 0) };
         let reach = Some(Reach { paths: record("c", 9).paths, by_lookup: false, is_default: false });
         let followed = Migration { kcp: Some(kcp), ..record("c", 0) };
-        for record in
-            [record("c", 0), record("c", 64), followed, floored, Migration { reach, ..record("c", 0) }]
-        {
+        let changes = (0..9).map(|n| (format!("{n:127}"), u64::MAX)).collect();
+        let handover = Handover {
+            origin_revision: u64::MAX,
+            destination_revision: u64::MAX,
+            changes_after: u64::MAX,
+            changes,
+        };
+        let carry = Some(Carry::Rewriting { handover: handover.into(), relists_at: Timestamp::MAX });
+        let carried = Migration { carry, ..record("c", 0) };
+        for record in [
+            record("c", 0),
+            record("c", 64),
+            carried,
+            followed,
+            floored,
+            Migration { reach, ..record("c", 0) },
+        ] {
             assert!(max_json_bytes(&record) >= serde_json::to_vec(&record).unwrap().len(), "{record:?}");
         }
     }

@@ -7,12 +7,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use api::{Owner, Phase};
+use api::{Handover, Owner, Phase, RewriteState};
 use config::ShardId;
 use jiff::Timestamp;
 use wire::{ClusterName, ShardName, WorkspacePath};
 
-use super::{Floor, Following, KeptFence, Migration, ObservedCluster, Reach, Snapshot, following};
+use super::{Carry, Floor, Following, KeptFence, Migration, ObservedCluster, Reach, Snapshot, following};
 
 const MAX_PATHS: usize = 64;
 
@@ -47,16 +47,26 @@ pub enum Action {
     Follow(ObservedCluster),
     /// Sent by the gate itself, to delete the record of an ended migration that no longer affects anything.
     Forget,
+    Finish(FinishOptions),
     /// `force` ends another owner's migration.
-    Finish {
-        force: bool,
-        floor: Option<Floor>,
-        /// Raises the fence as well as the floor.
-        keeps_fence: bool,
-    },
     Abort {
         force: bool,
     },
+    /// A mover's report of the rewrite that follows a handover. `fence` is the config's.
+    Rewrite {
+        state: RewriteState,
+        fence: Duration,
+    },
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct FinishOptions {
+    /// Ends another owner's migration.
+    pub(crate) force: bool,
+    pub(crate) floor: Option<Floor>,
+    /// Raises the fence as well as the floor.
+    pub(crate) keeps_fence: bool,
+    pub(crate) handover: Option<Handover>,
 }
 
 /// The options of a start. `None` for `hold` or `fence` means the config's value.
@@ -67,6 +77,7 @@ pub struct StartOptions {
     pub hold: Option<Duration>,
     pub fence: Option<Duration>,
     pub deadline: Option<Duration>,
+    pub keeps_watches: bool,
 }
 
 /// What `If-Match` or `If-None-Match` asks for.
@@ -121,6 +132,9 @@ impl Snapshot {
             Action::Start(options) => {
                 let mut next = self.start(command, known, options.destination.as_ref(), now)?;
                 self.add_paths(&mut next, &options.paths)?;
+                if options.keeps_watches && next.is_other_than(known) {
+                    next.carry = Some(Carry::Kept);
+                }
                 Migration {
                     hold: options.hold.or(next.hold),
                     fence: options.fence.or(next.fence),
@@ -153,12 +167,19 @@ impl Snapshot {
                 }
             }
             Action::Forget => current?.clone(),
-            Action::Finish { force, floor, keeps_fence } => {
+            Action::Finish(FinishOptions { force, floor, keeps_fence, handover }) => {
                 let mut record = released(current?, &command.owner, *force)?;
                 if *keeps_fence && record.phase.is_closed() {
                     record.kept_fence = Some(KeptFence { since: now, length: record.fence });
                 }
-                finish(record, floor.clone(), now)?
+                let handover = handover.as_ref().filter(|_| record.phase == Phase::Migrating);
+                let carry =
+                    handover.map(|handover| record.carry_by(handover, floor.as_ref(), now)).transpose()?;
+                let finished = finish(record, floor.clone(), now)?;
+                Migration { carry: carry.or(finished.carry), ..finished }
+            }
+            Action::Rewrite { state, fence } => {
+                released(current?, &command.owner, false)?.rewritten(*state, *fence, now)?
             }
             Action::Abort { force } => abort(released(current?, &command.owner, *force)?, now)?,
         };

@@ -21,13 +21,27 @@ fn command(line: &str) -> Command {
                 hold: option("hold").map(|hold| wire::duration::parse(hold).unwrap()),
                 fence: None,
                 deadline: option("deadline").map(|time| wire::duration::parse(time).unwrap()),
+                keeps_watches: words.contains(&"keep"),
             }),
             "drained" => Action::Drained,
-            "finish" => Action::Finish {
+            "finish" => Action::Finish(FinishOptions {
                 keeps_fence: false,
                 force,
                 floor: option("floor")
                     .map(|revision| Floor { revision: revision.parse().unwrap(), exempt_groups: Vec::new() }),
+                handover: option("handover").map(|revisions| {
+                    let (origin, destination) = revisions.split_once('-').unwrap();
+                    Handover {
+                        origin_revision: origin.parse().unwrap(),
+                        destination_revision: destination.parse().unwrap(),
+                        changes_after: 1,
+                        changes: [].into(),
+                    }
+                }),
+            }),
+            "rewrite" => Action::Rewrite {
+                state: serde_json::from_value(words[2].into()).unwrap(),
+                fence: Duration::ZERO,
             },
             _ => Action::Abort { force },
         },
@@ -122,6 +136,25 @@ fn commands_follow_the_state_machine() {
         ("start team; abort team if=*", "Aborted on a at 2"),
         ("start team; abort team; start team; drained team if=\"1\"", "PreconditionFailed"),
         ("start team if=*", "PreconditionFailed"),
+        // A handover, and the rewrite after it.
+        (
+            "start team to=b keep; drained team; finish team floor=7 handover=7-8; rewrite team Done",
+            "Completed on b at 4",
+        ),
+        (
+            "start team to=b keep; drained team; finish team floor=7 handover=7-8; rewrite team Done owner=x",
+            "Conflict",
+        ),
+        (
+            "start team to=b keep; drained team; finish team floor=7 handover=7-8; rewrite team Failed; rewrite team Done",
+            "Conflict",
+        ),
+        ("start team to=b keep; drained team; finish team floor=7; rewrite team Running", "Conflict"),
+        ("start team to=b keep; drained team; finish team floor=7 handover=8-9", "Invalid"),
+        ("start team to=b keep; drained team; finish team floor=7 handover=6-7", "Invalid"),
+        ("start team to=b keep; drained team; finish team handover=6-8", "Invalid"),
+        ("start team keep; drained team; finish team floor=7 handover=6-8", "Invalid"),
+        ("start team to=b; start team to=b keep; drained team; finish team floor=7 handover=6-8", "Invalid"),
         // Invalid commands, and paths that belong to another cluster.
         ("finish team", "NotFound"),
         ("start team to=c", "Invalid"),
@@ -133,6 +166,24 @@ fn commands_follow_the_state_machine() {
     ] {
         let (_, outcome) = play(script);
         assert!(outcome.starts_with(expected), "{script}: {outcome}");
+    }
+}
+
+#[test]
+fn clients_that_may_hold_the_origins_versions_are_fenced() {
+    let carried = "start team to=b keep; drained team; finish team floor=7 handover=6-8";
+    for (script, is_fenced) in [
+        (carried.to_owned(), false),
+        (format!("{carried}; rewrite team Done; start team keep; abort team"), false),
+        (format!("{carried}; rewrite team Failed"), true),
+        (format!("{carried}; start team keep; abort team"), true),
+        ("start team keep; abort team".into(), false),
+        ("start team; abort team".into(), true),
+    ] {
+        let (snapshot, _) = play(&script);
+        let record = snapshot.state.migrations.values().next().unwrap();
+        let now = Timestamp::from_second(60).unwrap();
+        assert_eq!(record.checks_each_version(&Default::default(), now), is_fenced, "{script}");
     }
 }
 
