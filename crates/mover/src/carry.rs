@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Notice,
     api_server::LISTS_AT_ONCE,
+    changes::ChangeLog,
     end::MoveEnd,
     etcd::Write,
     keys::{self, SEAL_KEYS},
@@ -27,9 +28,9 @@ const REFRESH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Brings the shard's watch caches to its present revision, so that they can send bookmarks. A consistent list does that.
 /// If it fails, watches of resources that do not change are expired sooner or later.
-async fn refresh_caches(shard: &MoveEnd, resources: &[ApiResource]) {
+async fn refresh_caches(shard: &MoveEnd, resources: impl Iterator<Item = &ApiResource> + Clone) {
     let lists =
-        shard.servers.iter().flat_map(|server| resources.iter().map(move |resource| server.peek(resource)));
+        shard.servers.iter().flat_map(|server| resources.clone().map(move |resource| server.peek(resource)));
     let _ = timeout(REFRESH_TIMEOUT, stream::iter(lists).buffer_unordered(4 * LISTS_AT_ONCE).count()).await;
 }
 
@@ -42,8 +43,18 @@ impl Move<'_> {
     /// gets its proof after the finish.
     pub(super) async fn confirm_watches(&self, revision: i64) {
         if self.checked.carries {
-            refresh_caches(self.origin, &self.checked.resources).await;
+            refresh_caches(self.origin, self.checked.resources.iter()).await;
             let _ = self.gate.client.confirm_watches(&self.request.cluster, revision.unsigned_abs()).await;
+        }
+    }
+
+    /// Lets the origin give the proofs that the gate needs after the finish. A server sends a bookmark only if its cache is
+    /// past the resource's last change. Call it after the permanent seal, which is a later revision.
+    pub(super) async fn enable_proofs(&self, log: &ChangeLog) {
+        if self.checked.carries {
+            let changed =
+                self.checked.resources.iter().filter(|resource| log.may_have_changed(&resource.plural));
+            refresh_caches(self.origin, changed).await;
         }
     }
 
@@ -96,7 +107,7 @@ impl Move<'_> {
         let state = if rewritten.is_ok() { RewriteState::Done } else { RewriteState::Failed };
         let reported = self.gate.report_last(state).await;
         let count = rewritten.and_then(|count| reported.map(|()| count))?;
-        stop.run_until_cancelled(refresh_caches(self.destination, &self.checked.resources)).await;
+        stop.run_until_cancelled(refresh_caches(self.destination, self.checked.resources.iter())).await;
         Ok(count)
     }
 

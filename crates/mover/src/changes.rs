@@ -10,6 +10,7 @@ use crate::keys::{self, Place};
 pub(super) struct ChangeLog {
     /// The plurals of the origin's resources.
     served: BTreeSet<String>,
+    began: u64,
     /// `last` has every change after this revision.
     after: u64,
     last: BTreeMap<String, u64>,
@@ -17,7 +18,8 @@ pub(super) struct ChangeLog {
 
 impl ChangeLog {
     pub(super) fn after(revision: i64, served: BTreeSet<String>) -> Self {
-        Self { served, after: revision.unsigned_abs(), last: BTreeMap::new() }
+        let began = revision.unsigned_abs();
+        Self { served, began, after: began, last: BTreeMap::new() }
     }
 
     /// `key` is without the shard's prefix.
@@ -40,10 +42,13 @@ impl ChangeLog {
         *last = revision.max(*last);
     }
 
+    pub(super) fn may_have_changed(&self, resource: &str) -> bool {
+        self.after > self.began || self.last.keys().any(|scope| scope.split('/').next() == Some(resource))
+    }
+
     pub(super) fn handover(&self, origin_revision: i64, destination_revision: i64) -> Handover {
-        let origin_revision = origin_revision.unsigned_abs();
         Handover {
-            origin_revision,
+            origin_revision: origin_revision.unsigned_abs(),
             destination_revision: destination_revision.unsigned_abs(),
             changes_after: self.after,
             changes: self.last.clone(),

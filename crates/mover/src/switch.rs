@@ -80,6 +80,7 @@ impl<'a> Move<'a> {
             StoredSeal::read(origin).await?.put(self.origin_lock, seal.clone(), 0).await?;
             // If this fails, the next run removes the note.
             let _ = destination.set_unfinished(self.destination_lock, None).await;
+            stop.run_until_cancelled(self.enable_proofs(&ready.copier.log)).await;
             anyhow::Ok(())
         };
         let updated = async {

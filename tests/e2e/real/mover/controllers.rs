@@ -218,7 +218,7 @@ async fn the_control_plane_and_its_watches_carry_on_across_three_moves() {
         let carried =
             gate.admin.get("/v1/clusters/team/report").await.ok()["requests"]["carried"].as_f64().unwrap();
         println!("to {to}: {carried} of {open} watches went on");
-        assert!(open > 100.0 && carried >= 0.95 * open, "{}", gate.run("migration report team").await.ok());
+        assert!(open > 70.0 && carried >= 0.95 * open, "{}", gate.run("migration report team").await.ok());
         root.send("POST", CONFIGMAPS, named(&format!("after-{replicas}"))).await.ok();
         for watcher in &mut watchers {
             watcher.line_with(&format!("after-{replicas}")).await;

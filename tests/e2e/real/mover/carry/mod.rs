@@ -9,7 +9,10 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::number;
-use crate::support::http::{Client, Stream};
+use crate::support::{
+    http::{Client, Stream},
+    until,
+};
 
 /// A JSON watch, and the cache that a client would build from it.
 struct Informer {
@@ -37,11 +40,22 @@ async fn list(client: &Client, target: &str) -> (BTreeMap<String, u64>, u64) {
     )
 }
 
+/// A server answers 429 until its cache of a custom resource is ready.
+async fn open(client: &Client, target: &str) -> Stream {
+    let mut opened = Err(None);
+    until(target, async || {
+        opened = client.try_open(target).await;
+        !matches!(opened, Err(Some(429)))
+    })
+    .await;
+    opened.unwrap()
+}
+
 impl Informer {
     /// Lists `target`, which has a query, and watches from there with `more` parameters.
     async fn start(client: &Client, target: &str, more: &str) -> Self {
         let (cache, version) = list(client, target).await;
-        let stream = client.open(&format!("{target}&watch=1&resourceVersion={version}{more}")).await;
+        let stream = open(client, &format!("{target}&watch=1&resourceVersion={version}{more}")).await;
         Self { target: target.into(), stream, cache, version, is_ordered: true }
     }
 
