@@ -97,15 +97,19 @@ async fn the_demo_needs_nothing_and_leaves_nothing() {
     let dir = TempDir::new().unwrap();
     let story = run(shardgate(dir.path(), "demo --exit").env_clear().env("TMPDIR", dir.path())).await.ok();
     for part in [
-        "watcher   its watch got an ERROR event, 410",
+        "watcher   saw banana at resourceVersion 1000",
         "sleeper   its watch got an ERROR event, 410",
-        "got 503",
         "created banana at resourceVersion 9002",
-        "created cherry at resourceVersion 10003",
+        "created cherry at resourceVersion 1000",
         "No write was lost",
     ] {
         assert_contains(&story, part);
     }
+    assert_eq!(
+        story.matches("watcher   listed").count() + story.matches("watcher   its watch").count(),
+        1,
+        "{story}"
+    );
     assert_eq!(dir.path().read_dir().unwrap().count(), 0);
 }
 
@@ -119,7 +123,7 @@ async fn the_lines_that_the_demo_prints_work() {
     let between = |before, after| output.split_once(before).unwrap().1.split_once(after).unwrap().0;
     let token = std::fs::read_to_string(between("`cat '", "'`")).unwrap();
     let page = Client::new(between("See the move at ", "/ui")).token(token.trim());
-    assert_contains(&String::from_utf8_lossy(&page.get("/v1/ui/migrations").await.body), "back after");
+    assert_contains(&String::from_utf8_lossy(&page.get("/v1/ui/migrations").await.body), "carried, within");
 
     let lines = output
         .lines()

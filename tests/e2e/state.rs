@@ -149,7 +149,7 @@ async fn a_state_folder_of_format_3_opens() {
 
 #[tokio::test]
 async fn a_state_folder_of_format_4_opens_unless_the_config_lacks_a_closed_clusters_path() {
-    let mut config = config("kcp", &["https://127.0.0.1:1"]);
+    let mut config = config("kcp", &["https://127.0.0.1:1"; 2]);
     let mut gate = Gate::start(&config).await;
     gate.kill().await;
     std::fs::write(gate.path("state/state.json"), include_str!("../fixtures/state-v4/state.json")).unwrap();
@@ -158,6 +158,14 @@ async fn a_state_folder_of_format_4_opens_unless_the_config_lacks_a_closed_clust
     std::fs::write(gate.path("gate.json"), config.to_string()).unwrap();
     let gate = Gate::serve(gate.dir, "--config gate.json".into()).await;
     assert_contains(&gate.client.get("/clusters/root:configured/api").await.failure(503), "being migrated");
+    // The mover of `rewriting` has long been silent, so that cluster is fenced too.
+    until("the relist", async || {
+        gate.admin.get("/v1/migrations/rewriting").await.ok()["relistsAt"].is_null()
+    })
+    .await;
+    for (cluster, code) in [("rewriting", 410), ("carried", 503), ("kept", 503)] {
+        gate.client.get(&format!("/clusters/{cluster}/api/v1/pods?resourceVersion=151")).await.failure(code);
+    }
 }
 
 /// `state-v3` and `shared-v2` hold the same records. The deadline of `overdue` has long passed.

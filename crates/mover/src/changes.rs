@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use api::Handover;
 use wire::is_dns_label;
 
-use crate::keys::{self, Place};
+use crate::keys::Place;
 
 pub(super) struct ChangeLog {
     /// The plurals of the origin's resources.
@@ -23,10 +23,9 @@ impl ChangeLog {
     }
 
     /// `key` is without the shard's prefix.
-    pub(super) fn note(&mut self, key: &[u8], revision: i64, is_delete: bool) {
+    pub(super) fn note(&mut self, key: &[u8], revision: i64) {
         let Some(Place { resource, has_group, namespace, .. }) = Place::of(key) else { return };
-        // Events that expire together share a revision, so a watch at that revision may have had only some of them.
-        let revision = revision.unsigned_abs() + u64::from(is_delete && keys::is_event(key));
+        let revision = revision.unsigned_abs();
         let is_known = is_dns_label(resource) && (has_group || self.served.contains(resource));
         // When there is no more room, entries become coarser: first a whole resource, and then all resources.
         let has_room = |scope: &str, most| self.last.len() < most || self.last.contains_key(scope);
@@ -63,19 +62,19 @@ mod tests {
     #[test]
     fn no_change_is_forgotten_when_the_log_is_full_or_a_key_is_strange() {
         let mut log = ChangeLog::after(10, ["pods".into(), "nodes".into()].into());
-        log.note(b"pods/a/web", 11, false);
-        log.note(b"minions/n1", 12, true);
-        log.note(b"masterleases/127.0.0.1", 13, false);
+        log.note(b"pods/a/web", 11);
+        log.note(b"minions/n1", 12);
+        log.note(b"masterleases/127.0.0.1", 13);
         let handover = log.handover(13, 99);
         let last = [("pods", "a"), ("pods", "b"), ("nodes", "")]
             .map(|(resource, at)| handover.last_change(resource, at));
         assert_eq!(last, [11, 10, 12]);
 
-        log.note(b"oddlynamed/x", 14, false);
+        log.note(b"oddlynamed/x", 14);
         assert_eq!(log.handover(14, 99).last_change("secrets", ""), 14);
         for revision in 15..1000 {
             let resource = format!("r{}", revision / 3);
-            log.note(format!("example.com/{resource}/n{revision}/x").as_bytes(), revision, false);
+            log.note(format!("example.com/{resource}/n{revision}/x").as_bytes(), revision);
             let handover = log.handover(revision, 9999);
             assert_eq!(handover.last_change(&resource, &format!("n{revision}")), revision.unsigned_abs());
             assert!(handover.changes.len() <= Handover::MAX_CHANGES);

@@ -47,9 +47,9 @@ impl<'a> ChangeCopier<'a> {
             let mut bytes = 0;
             while self.position() < revision && batch.len() < BATCH_KEYS && bytes < BATCH_BYTES {
                 let events = self.watch.next().await?;
-                for Event { is_delete, kv } in &events {
-                    if let Some(key) = self.origin.relative(&kv.key) {
-                        self.log.note(key, kv.mod_revision, *is_delete);
+                for Event { kv, .. } in &events {
+                    if let Some(key) = self.origin.relative(&kv.key).filter(|key| !keys::is_event(key)) {
+                        self.log.note(key, kv.mod_revision);
                         self.urgency.note(key, kv.mod_revision);
                     }
                 }

@@ -185,9 +185,10 @@ impl<'a> Place<'a> {
     }
 }
 
-/// Ranges that hold each of a server's own objects, and few other keys.
+/// Ranges that hold each of a server's own objects, and few other keys. The seal is first, because an aggregated API
+/// server that has it in its cache refuses writes.
 pub(super) fn ranges_with_own_objects() -> impl Iterator<Item = Range<String>> {
-    let prefixes = IDENTITY_LEASES.into_iter().chain(OWN_KEYS).chain(SEAL_KEYS).chain(["storageversions/"]);
+    let prefixes = SEAL_KEYS.into_iter().chain(IDENTITY_LEASES).chain(OWN_KEYS).chain(["storageversions/"]);
     prefixes.map(|prefix| prefix.to_owned()..format!("{prefix}\x7f"))
 }
 

@@ -61,11 +61,12 @@ impl Urgency {
         }
     }
 
-    /// Ranges that hold every key once.
+    /// Ranges that hold every key once, except Events, whose watches are not carried.
     fn ranges(&self) -> Vec<Range<String>> {
-        let in_key_order = Vec::from_iter(self.sizes.keys().map(|prefix| keys::under(prefix)));
-        let mut by_size = in_key_order.clone();
+        let mut by_size = Vec::from_iter(self.sizes.keys().map(|prefix| keys::under(prefix)));
         by_size.sort_by_key(|range| self.sizes[&range.start]);
+        let mut in_key_order = [&by_size[..], &[keys::under("events/")]].concat();
+        in_key_order.sort_by(|a, b| a.start.cmp(&b.start));
         by_size.into_iter().chain(keys::gaps_around(&in_key_order)).collect()
     }
 }
@@ -221,8 +222,9 @@ mod tests {
             assert_eq!(ranges.iter().filter(holds).count(), 1, "{key}");
             ranges.iter().position(|range| holds(&range))
         };
+        assert!(!ranges.iter().any(|range| range.contains(&"events/a/b".to_owned())));
         assert!(place("secrets/z/z") < place("configmaps/a/1"));
-        for unseen in ["", "events/a/b", "example.com/gadgets/g", "services/endpoints/a/b", "~"] {
+        for unseen in ["", "example.com/gadgets/g", "services/endpoints/a/b", "~"] {
             assert!(place("configmaps/a/1") < place(unseen), "{unseen}");
         }
     }

@@ -63,7 +63,8 @@ async fn clients_are_named_as_the_server_knows_them_and_no_credential_shows() {
         expected
     );
     assert_eq!(columns(&clients(&gate, "other").await, &["userAgent"]), json!([["elsewhere/1"]]));
-    let table = gate.run("clients team").await.ok();
+    assert!(!gate.run("clients team").await.ok().contains('!'));
+    let table = gate.run("clients team --move other").await.ok();
     assert_contains(&table, &format!("\n  ! it leads by Lease {namespace}/lock"));
     assert_contains(&table, &format!("token {} as dan", listed[1]["credential"].as_str().unwrap()));
     for secret in tokens.iter().flat_map(|token| token.split('.')).chain(["actor-token"]) {

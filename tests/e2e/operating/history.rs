@@ -69,7 +69,7 @@ async fn a_report_counts_requests_and_says_which_watcher_is_back() {
         [watch(&prompt, "pods").await, watch(&partial, "pods").await, watch(&newcomer, "pods").await];
 
     let seen = report(&gate).await;
-    assert_eq!(seen["requests"], json!({"held": 1, "refused": 2, "expired": 3}));
+    assert_eq!(seen["requests"], json!({"held": 1, "refused": 2, "expired": 3, "carried": 0}));
     let [pause, draining, migrating] =
         ["pauseMs", "drainingMs", "migratingMs"].map(|key| seen[key].as_u64().unwrap());
     assert!(draining >= 300 && migrating > 0 && pause == draining + migrating, "{seen}");
@@ -150,7 +150,7 @@ async fn who_gave_an_answered_order_survives_a_crash() {
 #[tokio::test]
 async fn a_history_that_cannot_be_read_stops_nothing_and_is_left_as_it_is() {
     let (_mock, mut gate, _) = Mock::behind_gate().await;
-    for (content, cause) in [("{\"format\":1,\"entr", "it is damaged"), ("{\"format\":2}", "it has format 2")]
+    for (content, cause) in [("{\"format\":1,\"entr", "it is damaged"), ("{\"format\":3}", "it has format 3")]
     {
         gate.kill().await;
         std::fs::write(gate.path("state/history.json"), content).unwrap();
@@ -196,6 +196,18 @@ async fn a_history_of_format_1_opens_and_a_state_without_one_fills_it() {
         columns(&history["items"], &["owner", "startedBy"]),
         json!([["admin", "admin-token"], ["kcp", null]])
     );
+}
+
+#[tokio::test]
+async fn a_history_of_format_2_opens() {
+    let (_mock, mut gate, _) = Mock::behind_gate().await;
+    gate.kill().await;
+    std::fs::write(gate.path("state/history.json"), include_str!("../../fixtures/history-v2/history.json"))
+        .unwrap();
+    gate.start_again().await;
+    let report = gate.run("migration report team").await.ok();
+    assert_contains(&report, "(2 watches carried)");
+    assert_contains(&report, "carried, within 40 ms");
 }
 
 #[tokio::test]

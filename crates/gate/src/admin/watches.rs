@@ -82,7 +82,6 @@ pub(super) async fn report_rewrite(
     body: Body,
 ) -> Result<Response, Status> {
     let RewriteRequest { owner, state } = read_json(body).await?;
-    let record =
-        target.execute(&admin, owner, Action::Rewrite { state, fence: admin.setup().settings.fence }).await?;
+    let record = target.execute(&admin, owner, Action::Rewrite(state)).await?;
     Ok(respond(&admin, &record, Vec::new()))
 }

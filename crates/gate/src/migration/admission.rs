@@ -255,10 +255,9 @@ impl Admission {
             fenced.is_some() && info.verb.is_read() && !info.is_proxied() && may_lag();
         let reopening = match wildcards::is_relisted(case.scope, info) {
             true => case.active.wildcard_fence(Timestamp::now()),
-            false => location
-                .migration
-                .filter(|migration| migration.checks_each_version(settings, Timestamp::now()))
-                .map(|migration| migration.revision),
+            false => {
+                location.migration.and_then(|migration| migration.fenced_since(settings, Timestamp::now()))
+            }
         };
         let request_fence = reopening.and_then(|reopening| {
             fence.request_fence(reopening, info, || case.requester.fingerprint(request))

@@ -19,10 +19,7 @@ use super::{
 pub(super) fn watch(coordinator: &Arc<Coordinator>, record: &Arc<Migration>) {
     let (deadline, action) = match (record.aborts_at(), record.relists_at()) {
         (Some(deadline), _) => (deadline, Action::Abort { force: false }),
-        (_, Some(deadline)) => {
-            let fence = coordinator.snapshot().setup.settings.fence;
-            (deadline, Action::Rewrite { state: RewriteState::Failed, fence })
-        }
+        (_, Some(deadline)) => (deadline, Action::Rewrite(RewriteState::Failed)),
         _ => return,
     };
     let coordinator = coordinator.clone();

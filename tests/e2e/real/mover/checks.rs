@@ -89,7 +89,8 @@ async fn a_wrong_config_or_a_used_destination_is_refused_and_nothing_changes() {
     config["shards"][1]["etcd"]["endpoints"] = json!([closed_port, pair.b.etcd.client.url]);
     std::fs::write(gate.path("gate.json"), config.to_string()).unwrap();
     let _watch = pair.alice.header("user-agent", "kopf/1").open(&format!("{CONFIGMAPS}?watch=1")).await;
-    let planned = Mover::run(gate, "--to b --dry-run").await;
+    assert_eq!(report(Mover::run(gate, "--to b --dry-run").await)["clientWarnings"], json!([]));
+    let planned = Mover::run(gate, "--to b --dry-run --relist").await;
     assert_contains(&planned.stderr, "(kopf/1): kopf keeps objects");
     let plan = report(planned);
     assert!(plan["outcome"] == "Planned" && plan["objects"].as_u64() > Some(100), "{plan}");

@@ -107,9 +107,7 @@ pub(crate) fn summarize(replicas: &[Sightings], planned: PlannedMove) -> Vec<Cli
 }
 
 fn about_uncarriable(watches: usize) -> String {
-    format!(
-        "{watches} of its watches will be expired, because only those in JSON or protobuf, and not over WebSocket, go on"
-    )
+    format!("{watches} of its watches will be expired, as those of Events, over WebSocket or in CBOR are")
 }
 
 fn about_library(user_agent: &str, watch_expiry: WatchExpiry) -> Vec<String> {

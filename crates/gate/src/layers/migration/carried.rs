@@ -145,7 +145,11 @@ impl http_body::Body for Carried {
             }
             let Some(source) = &mut this.source else { return Poll::Ready(None) };
             if this.unread.is_empty() {
-                match ready!(Pin::new(source).poll_frame(cx)) {
+                let Poll::Ready(next) = Pin::new(source).poll_frame(cx) else {
+                    this.watch.note_waiting();
+                    return Poll::Pending;
+                };
+                match next {
                     Some(Ok(frame)) => this.unread = frame.into_data().unwrap_or_default(),
                     _ if is_leaving => return Poll::Ready(this.expire()),
                     _ if this.resume() => continue,

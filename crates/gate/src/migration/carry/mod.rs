@@ -68,7 +68,8 @@ pub(super) fn spare(
         return;
     }
     match &record.carry {
-        Some(Carry::Kept) => {
+        // A move there and back leaves the same route, but another floor.
+        Some(Carry::Kept) if record.floor.as_ref() == old.and_then(|old| old.floor.as_ref()) => {
             for kept in ending.extract_if(.., |entry| entry.kind == RequestKind::Watch && entry.is_live()) {
                 kept.carriable.get().inspect(|watch| watch.set_closed(record.phase.is_closed()));
                 if record.phase == Phase::Aborted {

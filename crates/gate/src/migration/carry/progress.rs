@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
-use wire::{RequestInfo, event::EventType, query, scan::SeenEvent};
+use wire::{RequestInfo, event::EventType, is_events, query, scan::SeenEvent};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Progress {
@@ -20,7 +20,7 @@ pub(super) enum Stage {
     Adding(Digest),
     /// The watch has had every event up to `position`.
     At { position: u64, ahead: Option<Span> },
-    /// The watch has failed, or has had an event that the gate cannot read.
+    /// The watch has failed, has had an event that the gate cannot read, or can never be proven.
     Lost,
 }
 
@@ -57,6 +57,8 @@ impl Progress {
     /// `query` is the request's.
     pub(super) fn of(info: &RequestInfo, query: &str) -> Self {
         let stage = match &info.resource_version {
+            // Events have no watch cache, and so no bookmarks. They also expire on each shard by themselves.
+            _ if is_events(&info.qualified_resource()) => Stage::Lost,
             Some(version) if !info.begins_with_state => version.number().map_or(Stage::Lost, Stage::at),
             _ if query::is_set(query, "sendInitialEvents") && query::is_set(query, "allowWatchBookmarks") => {
                 Stage::Listing

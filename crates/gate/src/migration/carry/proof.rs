@@ -24,7 +24,7 @@ use super::{
     OPENING_AT_ONCE, OpenWatch, Step, Switch,
     progress::{Digest, Progress, Span, Stage},
     request::Setback,
-    watch::RETRY_INTERVAL,
+    watch::{ANSWER_TIMEOUT, RETRY_INTERVAL},
 };
 use crate::{
     migration::{
@@ -36,8 +36,6 @@ use crate::{
 
 /// An API server sends a bookmark about 2 s before a watch's timeout, so this is the shortest watch that gets one.
 const SHORT_WATCH: &str = "allowWatchBookmarks=true&timeoutSeconds=3";
-/// A question that takes longer has reached a frozen server. The next may reach another.
-const QUESTION_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a shard may answer without a proof. A resource that has no watch cache never gives a bookmark.
 const MAX_INCONCLUSIVE: usize = 2;
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(10);
@@ -95,12 +93,16 @@ impl OpenWatch {
             _ if !needs_proof(progress) => {}
             Stage::At { position, .. } => {
                 let replayed =
-                    timeout(QUESTION_TIMEOUT, self.replay(&shard, [position, goal, copied], turn)).await;
+                    timeout(ANSWER_TIMEOUT, self.replay(&shard, [position, goal, copied], turn)).await;
                 let span = replayed.unwrap_or(Err(Setback::Passing))?;
                 update(&|progress| progress.learn(span));
             }
             _ => {
+                // An equal list does not show an object that has come and gone, so no event may be waiting for the client.
+                let ensure_waiting = || lock(&self.state).is_waiting.then_some(()).ok_or(Setback::Passing);
+                ensure_waiting()?;
                 let (listed, revision) = self.list(&shard).await?;
+                ensure_waiting()?;
                 update(&|progress| progress.compare(listed, revision));
             }
         }
@@ -158,7 +160,7 @@ impl OpenWatch {
                 let response = self.request.send(shard, (&dropped, &added), Some(METADATA_LIST)).await?;
                 read_body(response.into_body(), MAX_PAGE_BYTES).await.map_err(|_| Setback::Inconclusive)
             };
-            let page = timeout(QUESTION_TIMEOUT, read).await.unwrap_or(Err(Setback::Passing))?;
+            let page = timeout(ANSWER_TIMEOUT, read).await.unwrap_or(Err(Setback::Passing))?;
             let Page { metadata, items } = serde_json::from_slice(&page).map_err(|_| Setback::Final)?;
             let number = |version: &str| version.parse().map_err(|_| Setback::Final);
             for item in items.into_iter().flatten() {

@@ -18,6 +18,8 @@ use crate::{migration::traffic::TrackedRequest, upstream::Shard};
 
 /// The pause before a request is sent again to a shard that is busy or down.
 pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+/// A request that takes longer has reached a frozen server. The next may reach another.
+pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// A watch that its shard ends this long before its timeout has not timed out.
 const EARLY: Duration = Duration::from_secs(2);
 
@@ -35,6 +37,8 @@ pub(super) struct State {
     /// Set from the finish until the watch is open on the destination.
     is_between_shards: bool,
     is_closed: bool,
+    /// Whether the response has forwarded all that the gate has received, and waits for its shard.
+    pub(super) is_waiting: bool,
     /// How many of `idle`'s rounds have passed since the last event.
     pub(super) idle_rounds: u8,
 }
@@ -48,6 +52,7 @@ impl OpenWatch {
             leaving: None,
             is_between_shards: false,
             is_closed: false,
+            is_waiting: false,
             idle_rounds: 0,
         };
         Self { request, state: state.into() }
@@ -98,6 +103,7 @@ impl OpenWatch {
     /// it reads one event at a time, and holds back the origin's bookmarks, which may lie beyond the copy.
     pub(crate) fn read(&self, scanner: &mut WatchScanner, chunk: &[u8]) -> (usize, bool) {
         let state = &mut *lock(&self.state);
+        state.is_waiting = false;
         let is_moving = state.is_closed || state.is_between_shards;
         let mut is_wanted = !is_moving || !scanner.is_between_events();
         let mut used = 0;
@@ -110,6 +116,10 @@ impl OpenWatch {
             });
         }
         (used, is_wanted || !scanner.is_between_events())
+    }
+
+    pub(crate) fn note_waiting(&self) {
+        lock(&self.state).is_waiting = true;
     }
 
     /// What the watch must do next, between two events. `None` unless it is leaving its shard.
@@ -171,7 +181,8 @@ impl OpenWatch {
             .time_left()
             .map(|left| format!("&timeoutSeconds={}", left.as_secs().saturating_add(1)));
         let bounds = format!("resourceVersion={position}{}", timeout.unwrap_or_default());
-        let response = self.request.send(shard, (&[], &bounds), None).await?;
+        let sent = tokio::time::timeout(ANSWER_TIMEOUT, self.request.send(shard, (&[], &bounds), None));
+        let response = sent.await.unwrap_or(Err(Setback::Passing))?;
         let is_alike = Encoding::of_response(response.headers()) == Some(encoding);
         is_alike.then(|| response.into_body()).ok_or(Setback::Final)
     }

@@ -14,7 +14,7 @@ use crate::migration::clock;
 
 /// How long the gate waits for the mover's next report.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(12);
-/// The least time for which a forced relist fences the cluster. No API server remembers a version for so long.
+/// How long a forced relist fences the cluster. No API server remembers a version for so long.
 const RELIST_FENCE: Duration = Duration::from_secs(3600);
 /// The length of the longest `resource/namespace`.
 const MAX_SCOPE_BYTES: usize = 63 + 1 + 63;
@@ -82,13 +82,8 @@ impl Migration {
         Err(Refusal::Invalid(format!("a handover {problem}")))
     }
 
-    /// The record after the mover's report. `fence` is the config's.
-    pub(super) fn rewritten(
-        self,
-        state: RewriteState,
-        fence: Duration,
-        now: Timestamp,
-    ) -> Result<Self, Refusal> {
+    /// The record after the mover's report.
+    pub(super) fn rewritten(self, state: RewriteState, now: Timestamp) -> Result<Self, Refusal> {
         let carry = match (&self.carry, state) {
             (Some(Carry::Rewriting { handover, .. }), RewriteState::Running) => Carry::Rewriting {
                 handover: handover.clone(),
@@ -96,13 +91,7 @@ impl Migration {
             },
             (Some(Carry::Rewriting { .. } | Carry::Done), RewriteState::Done) => Carry::Done,
             (Some(Carry::Rewriting { .. }), RewriteState::Failed) => {
-                // The fence stands for a time after the reopening, which may be long ago by now.
-                let since_reopening =
-                    now.duration_since(self.ended_at.unwrap_or(now)).as_secs().unsigned_abs();
-                let length =
-                    self.fence.unwrap_or(fence).max(RELIST_FENCE + Duration::from_secs(since_reopening));
-                let kept_fence = Some(KeptFence { since: now, length: Some(length) });
-                return Ok(Self { carry: None, fence: Some(length), kept_fence, ..self });
+                return Ok(Self { carry: None, kept_fence: self.fence_for_unfinished_rewrite(now), ..self });
             }
             _ => {
                 return Err(Refusal::Conflict(format!(
@@ -114,8 +103,13 @@ impl Migration {
         Ok(Self { carry: Some(carry), ..self })
     }
 
-    /// The fence that a new migration inherits, if it replaces this record before the mover is done.
+    /// The fence that is due if the rewrite is given up now, or a new migration replaces it.
     pub(super) fn fence_for_unfinished_rewrite(&self, now: Timestamp) -> Option<KeptFence> {
-        self.relists_at().map(|_| KeptFence { since: now, length: self.fence })
+        self.relists_at().map(|_| KeptFence {
+            since: now,
+            length: Some(RELIST_FENCE),
+            revision: 0,
+            forced: true,
+        })
     }
 }

@@ -20,7 +20,8 @@ pub(crate) struct Floor {
     pub(crate) exempt_groups: Vec<String>,
 }
 
-/// The fence of a finish that had no floor, or could not vouch for its floor. Later floors do not replace it.
+/// The fence of a finish that had no floor or could not vouch for it, or of a rewrite that failed. Later floors do not
+/// replace it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct KeptFence {
@@ -28,6 +29,11 @@ pub(crate) struct KeptFence {
     /// `None` means the config's value.
     #[serde(with = "wire::duration::optional")]
     pub(crate) length: Option<Duration>,
+    /// The revision of the state that raised the fence. `Snapshot::apply` fills it in if it is 0.
+    pub(crate) revision: u64,
+    /// Set after a rewrite that failed. Such a fence stands even if a later migration asks for a shorter one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) forced: bool,
 }
 
 /// A cluster's latest migration. It stays after it ends, because it holds the route and the fence.
@@ -108,7 +114,7 @@ impl Migration {
     fn fence_to_keep(&self) -> Option<KeptFence> {
         match self.ended_at {
             Some(since) if self.phase == Phase::Completed && self.floor.is_none() => {
-                Some(KeptFence { since, length: self.fence })
+                Some(KeptFence { since, length: self.fence, revision: self.revision, forced: false })
             }
             _ => self.kept_fence,
         }
@@ -159,12 +165,16 @@ impl Migration {
         Some(clock::end_of(self.ended_at?, length)).filter(|until| now < *until)
     }
 
-    /// Whether a client may resume only from a version that it has received since the reopening.
-    pub(crate) fn checks_each_version(&self, settings: &MigrationSettings, now: Timestamp) -> bool {
-        let stands = |kept: KeptFence| now < clock::end_of(kept.since, kept.length.unwrap_or(settings.fence));
+    /// Set if a client may resume only from a version that it has received since this revision of the state.
+    pub(crate) fn fenced_since(&self, settings: &MigrationSettings, now: Timestamp) -> Option<u64> {
+        let is_fenced = self.fenced_until(settings, now).is_some();
         // An abort that has kept the watches has also left every version valid.
-        let may_be_foreign = self.floor.is_none() && !self.keeps_watches();
-        self.fenced_until(settings, now).is_some() && (may_be_foreign || self.kept_fence.is_some_and(stands))
+        if self.floor.is_none() && !self.keeps_watches() && is_fenced {
+            return Some(self.revision);
+        }
+        let stands =
+            |kept: &KeptFence| now < clock::end_of(kept.since, kept.length.unwrap_or(settings.fence));
+        self.kept_fence.filter(|kept| (is_fenced || kept.forced) && stands(kept)).map(|kept| kept.revision)
     }
 
     pub(crate) fn aborts_at(&self) -> Option<Timestamp> {

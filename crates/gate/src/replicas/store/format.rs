@@ -184,7 +184,7 @@ fn max_json_bytes(record: &Migration) -> usize {
         + floor
         + deadline
         + carry
-        + record.kept_fence.map_or(0, |_| 130)
+        + record.kept_fence.map_or(0, |_| 180)
 }
 
 /// Refuses a record that would overfill its page, and ends a batch before it overfills the head.
@@ -273,7 +273,8 @@ mod tests {
         };
         let floor = Some(Floor { revision: u64::MAX, exempt_groups: vec!["g".repeat(253); 3] });
         let deadline = Some(Duration::from_nanos(u64::MAX));
-        let kept_fence = Some(KeptFence { since: Timestamp::MAX, length: deadline });
+        let kept_fence =
+            Some(KeptFence { since: Timestamp::MAX, length: deadline, revision: u64::MAX, forced: true });
         let floored = Migration { floor, deadline, kept_fence, ..record("c", 0) };
         let reach = Some(Reach { paths: record("c", 9).paths, by_lookup: false, is_default: false });
         let followed = Migration { kcp: Some(kcp), ..record("c", 0) };

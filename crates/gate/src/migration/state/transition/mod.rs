@@ -52,11 +52,8 @@ pub enum Action {
     Abort {
         force: bool,
     },
-    /// A mover's report of the rewrite that follows a handover. `fence` is the config's.
-    Rewrite {
-        state: RewriteState,
-        fence: Duration,
-    },
+    /// A mover's report of the rewrite that follows a handover.
+    Rewrite(RewriteState),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -170,7 +167,8 @@ impl Snapshot {
             Action::Finish(FinishOptions { force, floor, keeps_fence, handover }) => {
                 let mut record = released(current?, &command.owner, *force)?;
                 if *keeps_fence && record.phase.is_closed() {
-                    record.kept_fence = Some(KeptFence { since: now, length: record.fence });
+                    record.kept_fence =
+                        Some(KeptFence { since: now, length: record.fence, revision: 0, forced: false });
                 }
                 let handover = handover.as_ref().filter(|_| record.phase == Phase::Migrating);
                 let carry =
@@ -178,13 +176,14 @@ impl Snapshot {
                 let finished = finish(record, floor.clone(), now)?;
                 Migration { carry: carry.or(finished.carry), ..finished }
             }
-            Action::Rewrite { state, fence } => {
-                released(current?, &command.owner, false)?.rewritten(*state, *fence, now)?
-            }
+            Action::Rewrite(state) => released(current?, &command.owner, false)?.rewritten(*state, now)?,
             Action::Abort { force } => abort(released(current?, &command.owner, *force)?, now)?,
         };
         if known != Some(&next) {
             next.revision = self.state.revision + 1;
+            if let Some(raised) = next.kept_fence.as_mut().filter(|kept| kept.revision == 0) {
+                raised.revision = next.revision;
+            }
             if next.phase == Phase::Draining {
                 next.reach = Reach::of(&next.cluster, &self.topology);
             }

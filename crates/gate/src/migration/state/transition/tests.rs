@@ -39,10 +39,7 @@ fn command(line: &str) -> Command {
                     }
                 }),
             }),
-            "rewrite" => Action::Rewrite {
-                state: serde_json::from_value(words[2].into()).unwrap(),
-                fence: Duration::ZERO,
-            },
+            "rewrite" => Action::Rewrite(serde_json::from_value(words[2].into()).unwrap()),
             _ => Action::Abort { force },
         },
     }
@@ -172,18 +169,20 @@ fn commands_follow_the_state_machine() {
 #[test]
 fn clients_that_may_hold_the_origins_versions_are_fenced() {
     let carried = "start team to=b keep; drained team; finish team floor=7 handover=6-8";
-    for (script, is_fenced) in [
-        (carried.to_owned(), false),
-        (format!("{carried}; rewrite team Done; start team keep; abort team"), false),
-        (format!("{carried}; rewrite team Failed"), true),
-        (format!("{carried}; start team keep; abort team"), true),
-        ("start team keep; abort team".into(), false),
-        ("start team; abort team".into(), true),
+    for (script, fenced_since) in [
+        (carried.to_owned(), None),
+        (format!("{carried}; rewrite team Done; start team keep; abort team"), None),
+        (format!("{carried}; rewrite team Failed"), Some(4)),
+        (format!("{carried}; rewrite team Failed; start team keep; abort team"), Some(4)),
+        (format!("{carried}; start team keep; abort team"), Some(4)),
+        (format!("start team; drained team; finish team; {carried}; rewrite team Running"), Some(3)),
+        ("start team keep; abort team".into(), None),
+        ("start team; abort team".into(), Some(2)),
     ] {
         let (snapshot, _) = play(&script);
         let record = snapshot.state.migrations.values().next().unwrap();
         let now = Timestamp::from_second(60).unwrap();
-        assert_eq!(record.checks_each_version(&Default::default(), now), is_fenced, "{script}");
+        assert_eq!(record.fenced_since(&Default::default(), now), fenced_since, "{script}");
     }
 }
 
