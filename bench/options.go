@@ -20,6 +20,7 @@ const usage = `Usage: scripts/bench [flags]
   --quick          Build the gate with Cargo's fast profile, which links sooner and may run slower
   --baseline PATH  Also measure this other gate binary, in the same rounds, and give the ratio to it in every row
   --endpoints N    Give the gate N URLs of the one origin, from 1 to 16; the baseline and peers keep one (default: 1)
+  --kind KIND      The kind of the gate's shard. With kubernetes, it follows each watch, to carry it across a move (default: kcp)
   --only A,B       Works: %s
                    (default: all but calls, which needs perf and the right to trace)
   --proxies A,B    Proxies: %s
@@ -33,6 +34,7 @@ type options struct {
 	baseline  string
 	quick     bool
 	endpoints int
+	kind      string
 	workers   int
 	works     []work
 	proxies   []string
@@ -54,6 +56,7 @@ func parseOptions(args []string) (opts options, err error) {
 	flags.StringVar(&opts.baseline, "baseline", "", "")
 	flags.BoolVar(&opts.quick, "quick", false, "")
 	flags.IntVar(&opts.endpoints, "endpoints", 1, "")
+	flags.StringVar(&opts.kind, "kind", "kcp", "")
 	flags.IntVar(&opts.workers, "workers", 1, "")
 	only := flags.String("only", strings.Join(usual, ","), "")
 	proxies := flags.String("proxies", strings.Join(proxyNames, ","), "")
@@ -70,6 +73,8 @@ func parseOptions(args []string) (opts options, err error) {
 		return opts, fmt.Errorf("%q is not a flag; see --help", flags.Arg(0))
 	case opts.endpoints < 1 || opts.endpoints > 16:
 		return opts, errors.New("--endpoints must be from 1 to 16")
+	case opts.kind != "kcp" && opts.kind != "kubernetes":
+		return opts, errors.New("--kind must be kcp or kubernetes")
 	case opts.workers < 1 || opts.workers > 2:
 		return opts, errors.New("--workers must be 1 or 2")
 	case opts.rounds < 1:

@@ -45,6 +45,7 @@ type server struct {
 type config struct {
 	Dir, Certs            string
 	Listen, Admin, Origin string
+	Kind, BasePath        string   // of the gate's shard
 	Endpoints             []string // if set, the gate gets these in place of Origin
 	Clusters              []string // declared in the gate's config; the gate serves undeclared clusters too
 	Workers               int
@@ -78,6 +79,10 @@ func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
 		Listen: addresses[0], Admin: addresses[1], Origin: r.origin.address,
 		Clusters: append([]string{cluster}, moreClusters...),
 		Workers:  r.workers, ForLists: r.forLists, Front: r.front, Anonymous: r.anonymous,
+	}
+	// The gate strips the cluster's prefix for a plain API server, and the origin expects it.
+	if c.Kind = r.kind; r.kind == "kubernetes" {
+		c.BasePath = "/clusters/" + cluster
 	}
 	// The baseline keeps `url`, because an older binary does not know `urls`.
 	if name == gate && r.endpoints > 1 {

@@ -17,14 +17,14 @@ authentication:
 {{end}}
 shards:
   - name: origin
-    kind: kcp
+    kind: {{.Kind}}
 {{- if .Endpoints}}
     urls:
 {{- range .Endpoints}}
-      - https://{{.}}
+      - https://{{.}}{{$.BasePath}}
 {{- end}}
 {{- else}}
-    url: https://{{.Origin}}
+    url: https://{{.Origin}}{{.BasePath}}
 {{- end}}
     caFile: {{.Certs}}/ca.crt
     serverName: localhost
