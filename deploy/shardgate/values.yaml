@@ -53,6 +53,12 @@ shards: [] # required
 #    lookupKubeconfig: {secret: alpha-lookup}
 
 clusters: [] # [{name: 2xj8f9k3, shard: alpha, paths: ["root:org:team"]}]
+#  - name: one # a tenant, on a plain API server
+#    shard: a
+#    hosts: [one.example.com]
+#    listen: {port: 6443} # also a port of the Service, for clients that send no host name of the tenant
+#    tlsSecret: one-tls
+#    clientCA: {secret: one-ca} # and `requestHeader`, as under `authentication`
 defaultCluster: ""
 
 migration: {} # bypassGroups, retryAfter, watchExpiry, drainTimeout, hold, maxHeld, releaseConcurrency, fence, fenceMemoryMiB

@@ -1,6 +1,6 @@
 //! The JSON of `/v1/status` and `/v1/replicas`.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,10 @@ pub struct GateStatus {
     /// The address of the client listener.
     #[schema(value_type = String)]
     pub listen: SocketAddr,
+    /// The clusters that have an address of their own.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub cluster_addresses: BTreeMap<ClusterName, SocketAddr>,
     pub shards: Vec<ShardStatus>,
     /// What is wrong with the places of clusters.
     pub routes: Vec<RouteProblem>,

@@ -7,16 +7,17 @@ use std::{
 
 use transport::{
     files::ContentHash,
-    http::tls::{Authorities, KeyPair, ServerTls},
+    http::tls::{Authorities, KeyPair, ServerIdentity, ServerTls},
     secret::Token,
 };
-use wire::ShardName;
+use wire::{ClusterName, ShardName};
 
 use crate::{
-    ADMIN_TOKEN_FILE, AdminCertificates, ClientTrust, Config, Document, PeerTrust, ShardConfig, admin,
-    authentication, kcp, replicas,
+    ADMIN_TOKEN_FILE, AdminCertificates, ClientTls, ClientTrust, Config, Document, PeerTrust, ShardConfig,
+    admin, authentication, kcp, replicas,
     resolve::{self, Key},
     schema,
+    tenant::{self, Tenant},
 };
 
 /// Files that are reloaded together. A bad file in one group does not block the other groups.
@@ -29,6 +30,8 @@ pub enum FileGroup {
     AdminToken,
     ReadToken,
     PeerCa,
+    /// A cluster's own certificate and CAs.
+    Cluster(ClusterName),
     ShardCa(ShardName),
     ProxyClient(ShardName),
     /// The CAs of `kcp.gates`, and the `proxyClient` that is presented to them.
@@ -45,21 +48,23 @@ pub struct ConfigFile {
 
 #[derive(Clone)]
 pub struct Listeners {
-    pub clients: ListenerTls,
-    pub admin: ListenerTls,
+    pub clients: ClientTls,
+    pub admin: AdminTls,
 }
 
-/// A listener's key pair and client CAs.
-#[derive(Clone, Default)]
-pub struct ListenerTls {
+#[derive(Clone)]
+pub struct AdminTls {
     pub pair: Option<KeyPair>,
     /// The CAs named in the handshake, by which clients choose their certificate.
-    pub client_authorities: Vec<Authorities>,
+    pub client_authorities: Option<Authorities>,
 }
 
-impl ListenerTls {
-    pub fn tls(&self) -> anyhow::Result<Option<ServerTls>> {
-        self.pair.clone().map(|pair| ServerTls::new(pair, &self.client_authorities)).transpose()
+impl AdminTls {
+    pub fn tls(&self) -> Option<ServerTls> {
+        Some(ServerTls::new(ServerIdentity::new(
+            self.pair.clone()?,
+            self.client_authorities.clone().map(|named| vec![named]),
+        )))
     }
 }
 
@@ -91,7 +96,7 @@ impl ConfigFile {
     }
 
     pub fn parts(&self) -> impl Iterator<Item = (FileGroup, Vec<PathBuf>)> {
-        let schema::File { listen, admin, authentication, shards, state, kcp, .. } = &self.file;
+        let schema::File { listen, admin, authentication, shards, clusters, state, kcp, .. } = &self.file;
         let front_proxy =
             authentication.request_header.as_ref().map(|section| section.client_ca_file.clone());
         let peers = state
@@ -124,8 +129,15 @@ impl ConfigFile {
                 Vec::from_iter(kcp.gates.iter().map(|gate| gate.ca_file.clone()).chain(pair)),
             )
         });
-        let all =
-            own.into_iter().chain(of_shards).map(|(part, files)| (part, files.to_vec())).chain(of_gates);
+        let of_clusters = clusters.iter().filter(|cluster| cluster.files().next().is_some()).map(|cluster| {
+            (FileGroup::Cluster(cluster.name.clone()), Vec::from_iter(cluster.files().cloned().map(Some)))
+        });
+        let all = own
+            .into_iter()
+            .chain(of_shards)
+            .map(|(part, files)| (part, files.to_vec()))
+            .chain(of_gates)
+            .chain(of_clusters);
         all.map(|(part, files)| {
             (part, files.iter().flatten().map(|file| self.document.path_to(file)).collect())
         })
@@ -147,8 +159,13 @@ impl ConfigFile {
         admin::read_token(&self.root(), &self.file.admin, Some(admin_token))
     }
 
-    pub fn trust(&self) -> anyhow::Result<(ClientTrust, Vec<Authorities>)> {
-        authentication::trust(&self.root().child("authentication"), &self.file.authentication)
+    pub fn trust(&self) -> anyhow::Result<ClientTrust> {
+        authentication::gate_wide(&self.root(), &self.file)
+    }
+
+    pub fn tenant(&self, name: &ClusterName) -> anyhow::Result<Option<Tenant>> {
+        let index = self.file.clusters.iter().position(|cluster| cluster.name == *name);
+        index.map(|index| tenant::read(&self.root(), &self.file, index)).transpose()
     }
 
     pub fn admin_token(&self) -> anyhow::Result<Token> {

@@ -1,7 +1,7 @@
 //! Turns config files into a checked [`Config`]. Nothing here opens a connection or starts a task.
 //!
 //! `schema` is the file's shape, `document` parses it and finds the line of an error, and `resolve` checks it and reads
-//! the files that it names. `file` keeps the parsed file for reloads.
+//! the files that it names, with `tenant` for a cluster's own hosts and certificates. `file` keeps the parsed file for reloads.
 
 mod admin;
 mod authentication;
@@ -15,6 +15,7 @@ mod resolve;
 mod schema;
 mod shard;
 mod storage;
+mod tenant;
 mod topology;
 
 use std::{
@@ -23,15 +24,15 @@ use std::{
 };
 
 pub use admin::AdminCertificates;
-pub use authentication::{Authentication, ClientTrust};
+pub use authentication::{Authentication, ClientTrust, Trust};
 pub use document::Document;
-pub(crate) use file::ListenerTls;
 pub use file::{ConfigFile, FileGroup, Listeners};
 pub use kcp::{GateAdmin, KcpSettings, Wildcards};
 pub use limits::{Limits, ShutdownSettings};
 pub use migration::{KCP_BYPASS_GROUP, MigrationSettings, WatchExpiry};
 pub use replicas::{PeerTrust, ReplicaSettings, check_replica_name};
 pub use storage::{EtcdAccess, StorageConfig};
+pub use tenant::ClientTls;
 pub use topology::{DeclaredCluster, ShardId, Topology};
 use transport::{
     http::{

@@ -15,19 +15,21 @@ use transport::{
 use wire::ShardKind;
 
 use crate::{
-    ADMIN_TOKEN_FILE, Authentication, Config, DeclaredCluster, Document, ListenerConfig, ListenerTls,
-    Listeners, ShardId, Topology, admin, authentication::trust, kcp, replicas, schema, shard,
+    ADMIN_TOKEN_FILE, Authentication, ClientTls, Config, DeclaredCluster, Document, ListenerConfig,
+    Listeners, ShardId, Topology, admin, authentication, file::AdminTls, kcp, replicas, schema, shard,
+    tenant,
 };
 
 pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Config, Listeners)> {
     let lookups = lookups(root, file)?;
     let kcp = kcp::resolve(root, file)?;
     let topology = Topology { has_lookup: !lookups.is_empty(), ..topology(root, file)? };
-    let (trust, client_authorities) = trust(&root.child("authentication"), &file.authentication)?;
-    let asserts = !client_authorities.is_empty();
+    tenant::check_isolation(root, file, &topology)?;
+    let trust = authentication::gate_wide(root, file)?;
+    let asserts = tenant::shards_with_certificates(file, &topology);
     let listen = &file.listen;
     let admin = &file.admin;
-    root.child("authentication").ensure(!asserts || listen.cert_file.is_some(), {
+    root.child("authentication").ensure(trust.authorities().is_none() || listen.cert_file.is_some(), {
         "client certificates need TLS; give `listen` a certFile and a keyFile"
     })?;
     root.child("admin.address")
@@ -49,11 +51,18 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Co
             "shutdown.timeout includes it, and must be at least twice as long"
         })?;
     let admin_certificates = admin::certificates(root, admin)?;
+    let tenants = file.clusters.iter().enumerate().filter(|(_, cluster)| cluster.is_tenant());
+    let tenants =
+        tenants.map(|(index, cluster)| Ok((cluster.name.clone(), tenant::read(root, file, index)?)));
     let listeners = Listeners {
-        clients: ListenerTls { pair: listen_pair(root, file)?, client_authorities },
-        admin: ListenerTls {
+        clients: ClientTls {
+            pair: listen_pair(root, file)?,
+            trust: trust.into(),
+            tenants: tenants.collect::<anyhow::Result<_>>()?,
+        },
+        admin: AdminTls {
             pair: admin_pair(root, file)?,
-            client_authorities: Vec::from_iter(admin_certificates.authorities.clone()),
+            client_authorities: admin_certificates.authorities.clone(),
         },
     };
     let admin_token = admin
@@ -69,14 +78,14 @@ pub(super) fn resolve(root: &Key<'_>, file: &schema::File) -> anyhow::Result<(Co
     let shards = file.shards.iter().enumerate();
     let config = Config {
         workers: file.workers.map(|workers| workers.get().into()),
-        listen: ListenerConfig { address: listen.address.0, tls: listeners.clients.tls()? },
-        admin: ListenerConfig { address: admin.address.0, tls: listeners.admin.tls()? },
+        listen: ListenerConfig { address: listen.address.0, tls: listeners.clients.tls() },
+        admin: ListenerConfig { address: admin.address.0, tls: listeners.admin.tls() },
         admin_token,
         read_token,
         admin_certificates,
-        authentication: Authentication::Relay(trust),
+        authentication: Authentication::Relay(listeners.clients.trust()),
         shards: shards
-            .map(|(i, entry)| shard::resolve(&root.child("shards").item(i), entry, asserts))
+            .map(|(i, entry)| shard::resolve(&root.child("shards").item(i), entry, asserts[i]))
             .collect::<Result<_, _>>()?,
         topology,
         replica: replicas::resolve(root, file)?,
@@ -154,13 +163,22 @@ fn serving_pair(
     address: SocketAddr,
     files: (&Option<PathBuf>, &Option<PathBuf>),
 ) -> anyhow::Result<Option<KeyPair>> {
+    let pair = optional_pair(key, files)?;
+    let fix = "add certFile and keyFile (`shardgate certs` makes some), or listen on 127.0.0.1";
+    key.child("address").ensure(
+        pair.is_some() || address.ip().is_loopback(),
+        format_args!("{address} is not loopback, so it needs TLS; {fix}"),
+    )?;
+    Ok(pair)
+}
+
+pub(super) fn optional_pair(
+    key: &Key<'_>,
+    files: (&Option<PathBuf>, &Option<PathBuf>),
+) -> anyhow::Result<Option<KeyPair>> {
     match files {
         (Some(cert_file), Some(key_file)) => key.key_pair(cert_file, key_file).map(Some),
-        (None, None) if address.ip().is_loopback() => Ok(None),
-        (None, None) => {
-            let fix = "add certFile and keyFile (`shardgate certs` makes some), or listen on 127.0.0.1";
-            Err(key.child("address").error(format!("{address} is not loopback, so it needs TLS; {fix}")))
-        }
+        (None, None) => Ok(None),
         (Some(_), None) => Err(key.child("certFile").error("a certFile needs a keyFile")),
         (None, Some(_)) => Err(key.child("keyFile").error("a keyFile needs a certFile")),
     }
@@ -195,7 +213,7 @@ pub(super) fn topology(root: &Key<'_>, file: &schema::File) -> anyhow::Result<To
     let known = Topology::new(shards.clone(), BTreeMap::new(), None);
     let mut clusters = BTreeMap::new();
     let mut owners = HashMap::new();
-    for (index, schema::Cluster { name, shard, paths }) in file.clusters.iter().enumerate() {
+    for (index, schema::Cluster { name, shard, paths, .. }) in file.clusters.iter().enumerate() {
         let key = root.child("clusters").item(index);
         let only_shard = (shards.len() == 1).then_some(ShardId(0));
         let shard = shard.as_ref().map_or(only_shard, |shard| known.shard_id(shard));
@@ -214,7 +232,8 @@ pub(super) fn topology(root: &Key<'_>, file: &schema::File) -> anyhow::Result<To
         let is_new = clusters.insert(name.clone(), DeclaredCluster { shard, paths: paths.clone() }).is_none();
         key.child("name").ensure(is_new, format_args!("two clusters are named \"{name}\""))?;
     }
-    let topology = Topology::new(shards, clusters, file.default_cluster.clone());
+    let mut topology = Topology::new(shards, clusters, file.default_cluster.clone());
+    tenant::add_places(root, file, &mut topology)?;
     if let Some(name) = &file.default_cluster {
         let key = root.child("defaultCluster");
         key.ensure(topology.shards.iter().any(|(_, kind)| *kind == ShardKind::Kubernetes), {

@@ -1,7 +1,7 @@
 //! The config file as it is written. `docs/reference/configuration.md` explains each key.
 
 use std::{
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     num::NonZeroU16,
     path::{Path, PathBuf},
     time::Duration,
@@ -176,12 +176,37 @@ pub(super) struct KeyPair {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Cluster {
     pub(super) name: ClusterName,
     pub(super) shard: Option<ShardName>,
     #[serde(default)]
     pub(super) paths: Vec<WorkspacePath>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub(super) hosts: Vec<Host>,
+    pub(super) listen: Option<Address>,
+    pub(super) cert_file: Option<PathBuf>,
+    pub(super) key_file: Option<PathBuf>,
+    #[serde(rename = "clientCAFile")]
+    pub(super) client_ca_file: Option<PathBuf>,
+    pub(super) request_header: Option<RequestHeader>,
+}
+
+/// A DNS name or an IP address, as `wire::host::normalized` spells it.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Host(pub(super) String);
+
+impl TryFrom<String> for Host {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let host = wire::host::normalized(&text);
+        let is_valid = host.parse::<IpAddr>().is_ok() || host.split('.').all(wire::is_dns_label);
+        is_valid.then(|| Self(host.into())).ok_or_else(|| {
+            format!("{text:?} is not a host; give a DNS name or an IP address, without a scheme, a port or a wildcard")
+        })
+    }
 }
 
 #[derive(Default, PartialEq, Deserialize)]

@@ -18,7 +18,7 @@ pub(super) fn resolve(key: &Key<'_>, entry: &schema::Shard, asserts: bool) -> an
     storage::check(key, entry)?;
     let origins = origins(key, entry)?;
     key.child("proxyClient").ensure(!asserts || entry.proxy_client.is_some(), {
-        "missing; with `authentication`, the gate needs a certificate from the shard's \
+        "missing; with a `clientCAFile`, the gate needs a certificate from the shard's \
          --requestheader-client-ca-file to say who is calling"
     })?;
     let trusted =

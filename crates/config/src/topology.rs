@@ -1,6 +1,6 @@
 //! The shards and clusters that the config declares.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::SocketAddr};
 
 use transport::secret::{hex, sha256};
 use wire::{ClusterName, ShardKind, ShardName, WorkspacePath};
@@ -24,6 +24,10 @@ pub struct Topology {
     pub default_cluster: Option<ClusterName>,
     /// Whether a shard is asked about the workspace paths that are not declared.
     pub has_lookup: bool,
+    /// The cluster of requests that name one of these hosts, and no cluster.
+    pub hosts: BTreeMap<String, ClusterName>,
+    /// The clusters that have an address of their own.
+    pub listeners: BTreeMap<ClusterName, SocketAddr>,
 }
 
 impl Topology {
@@ -38,7 +42,14 @@ impl Topology {
             clusters.insert(ClusterName::DEFAULT, DeclaredCluster { shard: ShardId(0), paths: Vec::new() });
         }
         let implied = (is_plain && clusters.contains_key("default")).then_some(ClusterName::DEFAULT);
-        Self { shards, clusters, default_cluster: default_cluster.or(implied), has_lookup: false }
+        Self {
+            shards,
+            clusters,
+            default_cluster: default_cluster.or(implied),
+            has_lookup: false,
+            hosts: BTreeMap::new(),
+            listeners: BTreeMap::new(),
+        }
     }
 
     pub fn shard_id(&self, name: &ShardName) -> Option<ShardId> {
@@ -55,7 +66,9 @@ impl Topology {
         let clusters = self.clusters.iter().map(|(name, c)| (name, self.shard_name(c.shard), &c.paths));
         let catch_all = self.catch_all().map(|id| self.shard_name(id));
         let all = (shards, catch_all, Vec::from_iter(clusters), &self.default_cluster, self.has_lookup);
-        hex(&sha256(&serde_json::to_vec(&all).unwrap_or_default())[..8])
+        let mut json = serde_json::to_vec(&all).unwrap_or_default();
+        json.extend(self.hosts.iter().flat_map(|(host, cluster)| format!("{host}={cluster},").into_bytes()));
+        hex(&sha256(&json)[..8])
     }
 
     pub fn shard_names(&self) -> String {

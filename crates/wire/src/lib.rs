@@ -8,6 +8,7 @@ mod failure;
 pub mod framing;
 pub mod gzip;
 pub mod headers;
+pub mod host;
 pub mod lock;
 mod members;
 mod names;

@@ -1,4 +1,4 @@
-# In front of two plain Kubernetes clusters, one of which has three API servers, with the replicas' state in a third.
+# In front of two tenants' plain API servers, of which the second has three, with the replicas' state in a third.
 image:
   repository: registry.example.com/shardgate
 
@@ -13,6 +13,7 @@ shards:
     kind: kubernetes
     url: https://a.example.com:6443
     ca: {configMap: shard-cas, key: a.crt}
+    proxyClient: {tlsSecret: a-front-proxy-client}
   - name: b
     kind: kubernetes
     urls:
@@ -20,10 +21,19 @@ shards:
       - https://b2.example.com:6443
       - https://b3.example.com:6443
     ca: {configMap: shard-cas, key: b.crt}
+    proxyClient: {tlsSecret: b-front-proxy-client}
 
 clusters:
   - name: team
     shard: a
+    clientCA: {secret: team-ca}
+  - name: guest
+    shard: b
+    hosts: [guest.example.com]
+    listen: {port: 6443}
+    tlsSecret: guest-tls
+    clientCA: {secret: guest-ca}
+    requestHeader: {clientCA: {secret: guest-front-proxy-ca}}
 defaultCluster: team
 
 migration:

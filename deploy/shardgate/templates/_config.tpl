@@ -25,14 +25,19 @@ the helpers below, which also add its volume, so the two cannot disagree.
   {{- if $names }}{{ $_ = set $admin $role $names }}{{ end -}}
 {{- end -}}
 
-{{- $authentication := dict -}}
-{{- with $values.authentication.clientCA -}}
-  {{- $_ = set $authentication "clientCAFile" (include "shardgate.ca" (list $volumes "client-ca" .)) -}}
-{{- end -}}
-{{- with $values.authentication.requestHeader -}}
-  {{- $header := pick . "allowedNames" -}}
-  {{- $_ = set $header "clientCAFile" (include "shardgate.ca" (list $volumes "request-header-ca" .clientCA)) -}}
-  {{- $_ = set $authentication "requestHeader" $header -}}
+{{- $authentication := include "shardgate.trust" (list $volumes "" $values.authentication) | fromJson -}}
+
+{{- $clusters := list -}}
+{{- range $index, $given := $values.clusters -}}
+  {{- $prefix := printf "cluster-%d-" $index -}}
+  {{- $cluster := merge (pick $given "name" "shard" "paths" "hosts") (include "shardgate.trust" (list $volumes $prefix $given) | fromJson) -}}
+  {{- with $given.tlsSecret -}}
+    {{- $cluster = merge $cluster (include "shardgate.keyPair" (list $volumes (print $prefix "tls") .) | fromJson) -}}
+  {{- end -}}
+  {{- with $given.listen -}}
+    {{- $_ = set $cluster "listen" (printf "%s:%d" $host (int .port)) -}}
+  {{- end -}}
+  {{- $clusters = append $clusters $cluster -}}
 {{- end -}}
 
 {{- $shards := list -}}
@@ -82,8 +87,9 @@ the helpers below, which also add its volume, so the two cannot disagree.
 {{- end -}}
 
 {{- $config := dict "version" 1 "listen" $listen "admin" $admin "shards" $shards "state" (dict "kubernetes" $store) -}}
-{{- $optional := pick $values "workers" "clusters" "defaultCluster" "migration" "limits" "shutdown" "faults" -}}
+{{- $optional := pick $values "workers" "defaultCluster" "migration" "limits" "shutdown" "faults" -}}
 {{- $_ = set $optional "authentication" $authentication -}}
+{{- $_ = set $optional "clusters" $clusters -}}
 {{- $_ = set $optional "kcp" $kcp -}}
 {{- range $key, $value := $optional -}}
   {{- if $value }}{{ $_ = set $config $key $value }}{{ end -}}
@@ -125,6 +131,22 @@ the helpers below, which also add its volume, so the two cannot disagree.
 {{- define "shardgate.kubeconfig" -}}
 {{- include "shardgate.mount" (append . list) -}}
 ../{{ index . 1 }}/{{ (last .).key | default "kubeconfig" }}
+{{- end -}}
+
+{{/* Takes (list VOLUMES PREFIX VALUES), and gives {clientCAFile, requestHeader} as JSON, as far as VALUES has them. */}}
+{{- define "shardgate.trust" -}}
+{{- $volumes := first . -}}
+{{- $prefix := index . 1 -}}
+{{- $trust := dict -}}
+{{- with (last .).clientCA -}}
+  {{- $_ := set $trust "clientCAFile" (include "shardgate.ca" (list $volumes (print $prefix "client-ca") .)) -}}
+{{- end -}}
+{{- with (last .).requestHeader -}}
+  {{- $header := pick . "allowedNames" -}}
+  {{- $_ := set $header "clientCAFile" (include "shardgate.ca" (list $volumes (print $prefix "request-header-ca") .clientCA)) -}}
+  {{- $_ = set $trust "requestHeader" $header -}}
+{{- end -}}
+{{- toJson $trust -}}
 {{- end -}}
 
 {{/* Takes (list VOLUMES NAME SECRET), and gives {certFile, keyFile} as JSON. */}}

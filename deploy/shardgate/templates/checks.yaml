@@ -67,6 +67,8 @@
 {{- end -}}
 
 {{- $clusters := list -}}
+{{- $plain := dict -}}
+{{- $ports := list (int $values.listen.port) (int $values.admin.port) (int $values.service.port) -}}
 {{- range $index, $cluster := $values.clusters -}}
   {{- if has .name $clusters -}}
     {{- $problems = append $problems (printf "clusters[%d].name: two clusters are named %q" $index .name) -}}
@@ -74,7 +76,24 @@
   {{- if and (or .shard (gt (len $shards) 1)) (not (has .shard $shards)) -}}
     {{- $problems = append $problems (printf "clusters[%d].shard: name one of %s" $index (join ", " $shards)) -}}
   {{- end -}}
+  {{- with .listen -}}
+    {{- if has (int .port) $ports -}}
+      {{- $problems = append $problems (printf "clusters[%d].listen.port: give this cluster a port of its own" $index) -}}
+    {{- end -}}
+    {{- $ports = append $ports (int .port) -}}
+  {{- end -}}
+  {{- range $at, $shard := $values.shards -}}
+    {{- if eq ($cluster.shard | default .name) .name -}}
+      {{- if eq (.kind | default "kcp") "kubernetes" }}{{ $_ := set $plain .name true }}{{ end -}}
+      {{- if and (or $cluster.clientCA $cluster.requestHeader) (not .proxyClient) -}}
+        {{- $problems = append $problems (printf "shards[%d].proxyClient: missing; with a cluster's own CA, the gate needs a certificate to say who is calling" $at) -}}
+      {{- end -}}
+    {{- end -}}
+  {{- end -}}
   {{- $clusters = append $clusters .name -}}
+{{- end -}}
+{{- if and $values.authentication (gt (len $plain) 1) -}}
+  {{- $problems = append $problems "authentication: with clusters on several shards, its certificates would count in all of them; give each cluster its own clientCA or requestHeader" -}}
 {{- end -}}
 {{- with $values.defaultCluster -}}
   {{- if not (has "kubernetes" $kinds) -}}

@@ -73,6 +73,12 @@ spec:
               containerPort: {{ .Values.listen.port }}
             - name: admin
               containerPort: {{ .Values.admin.port }}
+            {{- range .Values.clusters }}
+            {{- with .listen }}
+            - name: cluster-{{ .port | int }}
+              containerPort: {{ .port | int }}
+            {{- end }}
+            {{- end }}
           startupProbe: # 60 s, for a start-up that may take 30
             httpGet: {path: /livez, port: admin, scheme: HTTPS}
             periodSeconds: 2

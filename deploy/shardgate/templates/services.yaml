@@ -18,6 +18,12 @@ spec:
     - name: https
       port: {{ .Values.service.port }}
       targetPort: https
+    {{- range .Values.clusters }}
+    {{- with .listen }}
+    - name: cluster-{{ .port | int }}
+      port: {{ .port | int }}
+    {{- end }}
+    {{- end }}
 ---
 apiVersion: v1
 kind: Service

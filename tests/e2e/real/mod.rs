@@ -18,4 +18,5 @@ mod proxy;
 mod reopening;
 mod replicas;
 mod requests;
+mod tenants;
 mod test_command;

@@ -18,7 +18,7 @@ use tokio_util::either::Either;
 use tungstenite::handshake::derive_accept_key;
 
 use super::{
-    pki::{Leaf, SERVERS, provider},
+    pki::{Authority, Leaf, SERVERS, provider},
     soon,
 };
 
@@ -44,13 +44,22 @@ pub(crate) struct Client {
     pub(crate) certificate: Option<Leaf>,
     pub(crate) headers: HeaderMap,
     http2: bool,
+    /// The name to send in the handshake and to expect, with the CAs that the certificate must come from.
+    server: Option<(String, Arc<rustls::RootCertStore>)>,
     shared: Option<conn::http2::SendRequest<Body>>,
 }
 
 impl Client {
     pub(crate) fn new(url: &str) -> Self {
         let http2 = url.starts_with("https");
-        Self { url: url.into(), certificate: None, headers: HeaderMap::new(), http2, shared: None }
+        Self {
+            url: url.into(),
+            certificate: None,
+            headers: HeaderMap::new(),
+            http2,
+            server: None,
+            shared: None,
+        }
     }
 
     /// The same caller at another server.
@@ -77,6 +86,11 @@ impl Client {
 
     pub(crate) fn certificate(&self, leaf: Leaf) -> Self {
         Self { certificate: Some(leaf), ..self.clone() }
+    }
+
+    /// Connects as with a kubeconfig's `tls-server-name` and `certificate-authority`.
+    pub(crate) fn expecting(&self, name: &str, authority: &Authority) -> Self {
+        Self { server: Some((name.into(), authority.roots())), ..self.clone() }
     }
 
     pub(crate) fn http1(&self) -> Self {
@@ -115,18 +129,17 @@ impl Client {
         if scheme == "http" {
             return Ok(Either::Right(tcp));
         }
+        let (name, roots) = self.server.clone().unwrap_or_else(|| ("127.0.0.1".into(), SERVERS.roots()));
         let builder = rustls::ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .unwrap()
-            .with_root_certificates(SERVERS.roots());
+            .with_root_certificates(roots);
         let mut config = match self.certificate.as_ref().map(Leaf::der) {
             Some((chain, key)) => builder.with_client_auth_cert(chain, key).unwrap(),
             None => builder.with_no_client_auth(),
         };
         config.alpn_protocols = vec![if self.http2 { "h2" } else { "http/1.1" }.into()];
-        Ok(Either::Left(
-            TlsConnector::from(Arc::new(config)).connect("127.0.0.1".try_into().unwrap(), tcp).await?,
-        ))
+        Ok(Either::Left(TlsConnector::from(Arc::new(config)).connect(name.try_into().unwrap(), tcp).await?))
     }
 
     /// Returns when the response's headers have come.
@@ -140,12 +153,14 @@ impl Client {
         *request.headers_mut() = self.headers.clone();
         request.headers_mut().entry("content-type").or_insert("application/json".parse().unwrap());
         if self.http2 {
-            *request.uri_mut() = format!("{}{target}", self.url).parse().unwrap();
+            let host = request.headers_mut().remove("host");
+            let url = host.map_or(self.url.clone(), |host| format!("https://{}", host.to_str().unwrap()));
+            *request.uri_mut() = format!("{url}{target}").parse().unwrap();
             let client = if self.shared.is_some() { self.clone() } else { self.try_sharing().await? };
             return Ok(soon(target, client.shared.unwrap().send_request(request)).await?);
         }
         *request.uri_mut() = target.parse().unwrap();
-        request.headers_mut().insert("host", "localhost".parse().unwrap());
+        request.headers_mut().entry("host").or_insert("localhost".parse().unwrap());
         let (mut sender, connection) = conn::http1::Builder::new()
             .max_headers(2000)
             .handshake(TokioIo::new(self.connect().await?))

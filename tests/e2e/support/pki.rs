@@ -67,7 +67,11 @@ impl Authority {
     }
 
     pub(crate) fn server(&self) -> Leaf {
-        let mut params = CertificateParams::new(["127.0.0.1".into(), "localhost".into()]).unwrap();
+        self.server_for("localhost")
+    }
+
+    pub(crate) fn server_for(&self, host: &str) -> Leaf {
+        let mut params = CertificateParams::new(["127.0.0.1".into(), host.into()]).unwrap();
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         self.sign(params)
     }

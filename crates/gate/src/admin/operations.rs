@@ -65,6 +65,7 @@ pub(super) async fn status(State(admin): AdminState) -> Json<GateStatus> {
     Json(GateStatus {
         version: env!("CARGO_PKG_VERSION").into(),
         listen: admin.listen,
+        cluster_addresses: snapshot.topology.listeners.clone(),
         routes,
         shards: shards.by_ref().take(setup.shards.len()).collect(),
         gates: shards.collect(),

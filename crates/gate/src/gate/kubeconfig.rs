@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use transport::{
     credential::{CredentialSource, KubeconfigCredential},
     files,
-    http::tls::{self, KeyPair, ServerTls, issue::Issued},
+    http::tls::{self, KeyPair, ServerIdentity, ServerTls, issue::Issued},
     kubeconfig::KubeconfigSource,
     secret::Token,
 };
@@ -83,7 +83,10 @@ pub async fn start(
     let token = Token::read_or_generate(&token_file)?;
     let config = Config {
         workers: None,
-        listen: ListenerConfig { address: listen, tls: Some(ServerTls::new(pair, &[])?) },
+        listen: ListenerConfig {
+            address: listen,
+            tls: Some(ServerTls::new(ServerIdentity::new(pair, None))),
+        },
         admin: ListenerConfig { address: admin, tls: None },
         admin_token: None,
         read_token: None,

@@ -1,5 +1,6 @@
 //! A running gate: the stack and its two listeners.
 
+mod cluster_listeners;
 #[cfg(feature = "kubeconfig")]
 pub mod kubeconfig;
 mod reload;
@@ -9,6 +10,7 @@ mod stop;
 use std::sync::Arc;
 
 use anyhow::Context;
+use cluster_listeners::{Bound, ClusterListeners};
 use config::{ADMIN_TOKEN_FILE, Config, ShutdownSettings};
 use futures_util::future::BoxFuture;
 use reload::{Reloadable, Reloader};
@@ -85,10 +87,10 @@ impl Gate {
             )
             .await?;
             // Bind the client port only after joining, because a load balancer treats an open port as ready to serve.
-            match Listener::bind(config.listen.clone()) {
+            match bind_for_clients(&config, workers) {
                 Ok(clients) => Ok(Self::serve(
                     config,
-                    [clients.on(workers), admin],
+                    (clients, admin),
                     token,
                     joined.coordinator.clone(),
                     history,
@@ -127,15 +129,15 @@ impl Gate {
             store,
             Some(history.clone()),
         )?;
-        let listeners =
-            [Listener::bind(config.listen.clone())?.on(workers), Listener::bind(config.admin.clone())?];
-        let extra = extra_layers(&listeners[0].url());
+        let clients = bind_for_clients(&config, workers)?;
+        let extra = extra_layers(&clients.0.url());
+        let listeners = (clients, Listener::bind(config.admin.clone())?);
         Ok(Self::serve(config, listeners, token.into(), coordinator, history, None, extra))
     }
 
     fn serve(
         config: Config,
-        [listener, admin_listener]: [Listener; 2],
+        ((listener, of_clusters), admin_listener): ((Listener, Bound), Listener),
         token: Swap<Token>,
         coordinator: Arc<Coordinator>,
         history: Arc<History>,
@@ -176,9 +178,27 @@ impl Gate {
             certificates: config.admin_certificates.into(),
         };
         let authentication = Swap::from(config.authentication);
+        let metrics = Arc::<Metrics>::default();
+        let limits_reached = Arc::<LimitCounters>::default();
+        let [clients, operators] = [ListenerKind::Clients, ListenerKind::Operators]
+            .map(|kind| ConnectionLimiter::new(kind, config.limits, limits_reached.clone()));
+        let faults = config.faults.then(Faults::new);
+        let parts = StackParts {
+            metrics: metrics.clone(),
+            authentication: authentication.clone(),
+            extra,
+            coordinator: coordinator.clone(),
+            migration,
+            faults: faults.clone(),
+        };
+        let handler = stack(parts, Forward);
+        let cluster_listeners =
+            ClusterListeners::beside(&listener, handler.clone(), clients.clone(), shutdown.clone());
+        cluster_listeners.serve(of_clusters);
         let reloadable = Reloadable {
             listen: listener.tls.clone(),
             admin: admin_listener.tls.clone(),
+            cluster_listeners,
             credentials: credentials.clone(),
             authentication: authentication.clone(),
             peers,
@@ -195,7 +215,7 @@ impl Gate {
             admin_url: admin_listener.url(),
             coordinator,
             history,
-            faults: config.faults.then(Faults::new),
+            faults,
             replica,
             reloader,
             stopping: config.stopping,
@@ -203,17 +223,13 @@ impl Gate {
             admin_shutdown,
         };
 
-        let metrics = Arc::<Metrics>::default();
-        let limits_reached = Arc::<LimitCounters>::default();
-        let [clients, operators] = [ListenerKind::Clients, ListenerKind::Operators]
-            .map(|kind| ConnectionLimiter::new(kind, config.limits, limits_reached.clone()));
         let admin = Admin {
             admission,
             activity,
             credentials,
             coordinator: gate.coordinator.clone(),
             faults: gate.faults.clone(),
-            metrics: metrics.clone(),
+            metrics,
             follower,
             replica: gate.replica.clone(),
             reload_problems: gate
@@ -228,15 +244,7 @@ impl Gate {
             stopping: gate.shutdown.unready.clone(),
         };
         admin_listener.spawn(admin::service(admin), operators, &gate.admin_shutdown);
-        let parts = StackParts {
-            metrics,
-            authentication,
-            extra,
-            coordinator: gate.coordinator.clone(),
-            migration,
-            faults: gate.faults.clone(),
-        };
-        listener.spawn(stack(parts, Forward), clients, &gate.shutdown);
+        listener.spawn(handler, clients, &gate.shutdown);
         gate
     }
 
@@ -252,6 +260,13 @@ impl Gate {
             None => Ok(()),
         }
     }
+}
+
+fn bind_for_clients(config: &Config, workers: Workers) -> anyhow::Result<(Listener, Bound)> {
+    Ok((
+        Listener::bind(config.listen.clone())?.on(workers),
+        Bound::new(&config.topology.listeners, |_| false)?,
+    ))
 }
 
 fn setup(config: &Config, shards: Shards) -> Arc<Setup> {

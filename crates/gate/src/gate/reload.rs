@@ -4,10 +4,14 @@
 //! Changes are found by comparing contents, because modification times and notifications miss some ways of replacing a
 //! file, such as Kubernetes' swap of a symbolic link.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Context;
-use config::{Authentication, Config, ConfigFile, FileGroup, Listeners};
+use config::{Authentication, ClientTls, Config, ConfigFile, FileGroup, Listeners};
 use tokio::{task::spawn_blocking, time::sleep};
 use tracing::{error, info};
 use transport::{
@@ -16,6 +20,7 @@ use transport::{
     sync::{Swap, lock},
 };
 
+use super::cluster_listeners::ClusterListeners;
 use crate::{
     admin::{Credentials, ReloadProblems},
     migration::{Coordinator, KcpSetup, Lookup, Setup, publish},
@@ -26,11 +31,15 @@ use crate::{
 /// How often the files are hashed. A change is applied only once two checks in a row agree, so that neither a
 /// half-written file nor half of a new key pair is loaded.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// With the thousands of files of many tenants, the checks are so many times their own length apart, up to a limit.
+const IDLE_FACTOR: u32 = 50;
+const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Handles to the parts of a running gate that a reload replaces.
 pub(crate) struct Reloadable {
     pub(crate) listen: Option<Swap<ServerTls>>,
     pub(crate) admin: Option<Swap<ServerTls>>,
+    pub(crate) cluster_listeners: ClusterListeners,
     pub(crate) credentials: Credentials,
     pub(crate) authentication: Swap<Authentication>,
     pub(crate) peers: Option<Arc<Peers>>,
@@ -60,10 +69,13 @@ impl Reloader {
 
     pub(crate) async fn watch(self: Arc<Self>) {
         let mut seen = HashMap::new();
+        let mut took = Duration::ZERO;
         loop {
-            sleep(CHECK_INTERVAL).await;
+            sleep((took * IDLE_FACTOR).clamp(CHECK_INTERVAL, MAX_CHECK_INTERVAL)).await;
             let this = self.clone();
+            let began = Instant::now();
             seen = spawn_blocking(move || this.check_files(&seen)).await.unwrap_or_default();
+            took = began.elapsed();
         }
     }
 
@@ -97,23 +109,28 @@ impl Reloader {
         match part {
             FileGroup::Listen => {
                 listeners.clients.pair = config_file.listen_pair()?;
-                set(&self.reloadable.listen, listeners.clients.tls()?);
+                self.present(&listeners.clients);
             }
             FileGroup::Authentication => {
-                let (trust, authorities) = config_file.trust()?;
-                listeners.clients.client_authorities = authorities;
-                self.reloadable.authentication.set(Authentication::Relay(trust));
-                set(&self.reloadable.listen, listeners.clients.tls()?);
+                listeners.clients.trust = config_file.trust()?.into();
+                self.present(&listeners.clients);
+            }
+            FileGroup::Cluster(name) => {
+                listeners
+                    .clients
+                    .tenants
+                    .extend(config_file.tenant(name)?.map(|tenant| (name.clone(), tenant)));
+                self.present(&listeners.clients);
             }
             FileGroup::Admin => {
                 listeners.admin.pair = config_file.admin_pair()?;
-                set(&self.reloadable.admin, listeners.admin.tls()?);
+                set(&self.reloadable.admin, listeners.admin.tls());
             }
             FileGroup::AdminCa => {
                 let certificates = config_file.admin_certificates()?;
-                listeners.admin.client_authorities = Vec::from_iter(certificates.authorities.clone());
+                listeners.admin.client_authorities = certificates.authorities.clone();
                 credentials.certificates.set(certificates);
-                set(&self.reloadable.admin, listeners.admin.tls()?);
+                set(&self.reloadable.admin, listeners.admin.tls());
             }
             FileGroup::AdminToken => credentials.token.set(config_file.admin_token()?),
             FileGroup::ReadToken => {
@@ -141,6 +158,11 @@ impl Reloader {
             }
         }
         Ok(())
+    }
+
+    fn present(&self, clients: &ClientTls) {
+        self.reloadable.authentication.set(Authentication::Relay(clients.trust()));
+        set(&self.reloadable.listen, clients.tls());
     }
 
     fn report(&self, part: String, outcome: &anyhow::Result<()>) {
@@ -173,6 +195,7 @@ impl Reloader {
         let (mut config_file, listeners) = config.config_file.take().context("the config has no file")?;
         config_file.check_reloadable(&accepted.config_file)?;
         let token = config_file.admin_token()?;
+        let bound = self.reloadable.cluster_listeners.bind(&config.topology.listeners)?;
         let earlier = self.reloadable.coordinator.snapshot().setup.clone();
         let shards = config.shards.into_iter().enumerate().map(|(index, fresh)| {
             // A shard with an unchanged entry keeps its connections, and its old hashes, so that the next `check_files`
@@ -199,6 +222,7 @@ impl Reloader {
         self.reloadable.credentials.certificates.set(config.admin_certificates);
         self.reloadable.authentication.set(config.authentication);
         set(&self.reloadable.listen, config.listen.tls);
+        self.reloadable.cluster_listeners.serve(bound);
         set(&self.reloadable.admin, config.admin.tls);
         self.reloadable
             .peers

@@ -56,8 +56,8 @@ pub(super) fn stack(parts: StackParts, forward: impl Handler<Body = Body>) -> im
         .layer(PropagateRequestIdLayer::new(AUDIT_ID))
         .layer(ObserveLayer { metrics })
         .layer(CatchPanicLayer::custom(panic_response))
-        .layer(ClassifyLayer { coordinator })
-        .layer(IdentityLayer { authentication })
+        .layer(ClassifyLayer { coordinator: coordinator.clone() })
+        .layer(IdentityLayer { authentication, coordinator })
         .option_layer(extra.above_migration)
         .map_response(|response: http::Response<ResponseBody>| response.map(|body| body.0))
         .layer(migration)
@@ -72,7 +72,7 @@ mod tests {
     use std::{convert::Infallible, sync::Mutex, time::Duration};
 
     use bytes::Bytes;
-    use config::{ClientTrust, Limits, ListenerConfig, MigrationSettings};
+    use config::{Limits, ListenerConfig, MigrationSettings};
     use futures_util::{FutureExt, stream};
     use http_body_util::BodyExt;
     use hyper::client::conn::http2::{SendRequest, handshake};
@@ -103,7 +103,7 @@ mod tests {
         let passing = || Some(ExtraLayer::new((), |_, request, next| next.run(request)));
         StackParts {
             metrics: Arc::default(),
-            authentication: Authentication::Relay(ClientTrust::default()).into(),
+            authentication: Authentication::Relay(Default::default()).into(),
             extra: ExtraLayers {
                 above_migration: passing(),
                 above_faults: passing(),

@@ -170,8 +170,9 @@ impl Coordinator {
         std::ptr::eq(&**self.active.load(), snapshot)
     }
 
-    pub(crate) fn routes_by_token(&self) -> bool {
-        self.active.load().topology.routes_by_token()
+    /// Reads the active state at less cost than `snapshot`.
+    pub(crate) fn peek<T>(&self, read: impl FnOnce(&ActiveState) -> T) -> T {
+        read(&self.active.load())
     }
 
     pub(crate) fn revision(&self) -> u64 {

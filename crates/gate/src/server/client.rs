@@ -14,6 +14,7 @@ use http::HeaderValue;
 use rustls::pki_types::CertificateDer;
 use tokio_util::sync::CancellationToken;
 use transport::sync::lock;
+use wire::ClusterName;
 
 use super::{Limit, Shutdown, limiter::TrackedConnection, socket::CloseProbe};
 
@@ -28,6 +29,10 @@ pub(crate) struct ClientConnection {
     /// The client's IP address, formatted for `X-Forwarded-For`.
     pub(crate) ip: HeaderValue,
     pub(crate) socket: CloseProbe,
+    /// Set if the client has connected to that cluster's own address.
+    pub(crate) cluster: Option<Arc<ClusterName>>,
+    /// The name in the TLS handshake.
+    pub(crate) server_name: Option<Box<str>>,
     /// Leaf first, and not yet verified.
     pub(crate) certificates: Vec<CertificateDer<'static>>,
     /// The identity layer's cache of what it derives from `certificates`.
@@ -52,6 +57,8 @@ impl ClientConnection {
             address,
             ip: address.ip().to_canonical().to_string().try_into().expect("an address is ASCII"),
             socket,
+            cluster: None,
+            server_name: None,
             certificates: Vec::new(),
             identity: OnceLock::new(),
             tracked,

@@ -21,6 +21,7 @@ use transport::{
     http::{BoxError, MAX_HEADER_BYTES, MAX_HEADERS, coalesce, connect::set_socket_options, tls::ServerTls},
     throttle::LogThrottle,
 };
+use wire::ClusterName;
 
 use super::{
     ClientConnection, Shutdown, exchange, limiter::ConnectionSlot, socket::Socket, stream::ClientStream,
@@ -45,6 +46,7 @@ pub(super) struct Accepted {
     pub(super) stream: std::net::TcpStream,
     pub(super) address: SocketAddr,
     pub(super) tls: Option<Arc<ServerTls>>,
+    pub(super) cluster: Option<Arc<ClusterName>>,
     pub(super) slot: ConnectionSlot,
     pub(super) log_throttle: Arc<LogThrottle>,
 }
@@ -75,14 +77,16 @@ pub(super) async fn serve(accepted: Accepted, handler: impl Handler, shutdown: S
 }
 
 async fn serve_tcp(accepted: Accepted, handler: impl Handler, shutdown: &Shutdown) -> Result<(), BoxError> {
-    let Accepted { stream, address, tls, slot, log_throttle } = accepted;
+    let Accepted { stream, address, tls, cluster, slot, log_throttle } = accepted;
     let stream = TcpStream::from_std(stream)?;
     set_socket_options(&stream)?;
     let tracked = slot.tracked.clone();
     let (stream, probe) = Socket::new(stream, slot, tls.is_some());
     let mut client = ClientConnection::new(address, probe, tracked, shutdown);
+    client.cluster = cluster;
     let Some(tls) = tls else { return Box::pin(serve_http(Either::Right(stream), client, handler)).await };
-    let handshake = timeout(client.tracked.limiter.limits.handshake_timeout, tls.accept(stream));
+    let tenant = client.cluster.as_deref().map(ClusterName::as_str);
+    let handshake = timeout(client.tracked.limiter.limits.handshake_timeout, tls.accept(stream, tenant));
     let mut stream = Box::pin(handshake).await?.inspect_err(|error| {
         // Port probes just hang up, and are not logged. Invalid TLS is logged, to help debug the client.
         if error.kind() == io::ErrorKind::InvalidData && log_throttle.is_due() {
@@ -91,6 +95,8 @@ async fn serve_tcp(accepted: Accepted, handler: impl Handler, shutdown: &Shutdow
     })?;
     let (socket, session) = stream.get_mut();
     socket.end_handshake();
+    client.server_name = session.server_name().map(Into::into);
+    drop(tls);
     client.certificates = session.peer_certificates().unwrap_or_default().to_vec();
     Box::pin(serve_http(Either::Left(stream), client, handler)).await
 }

@@ -32,6 +32,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::warn;
 use transport::{http::tls::ServerTls, sync::Swap, throttle::LogThrottle};
+use wire::ClusterName;
 pub use workers::{Workers, build_runtime};
 
 use crate::respond::Handler;
@@ -60,6 +61,13 @@ impl Default for Shutdown {
     }
 }
 
+impl Shutdown {
+    /// For a listener that stops with the others, and whose port can also be closed alone.
+    pub(crate) fn child(&self) -> Self {
+        Self { requested: self.requested.child_token(), ..self.clone() }
+    }
+}
+
 /// A bound port. It accepts connections once `spawn` is called.
 pub struct Listener {
     socket: TcpListener,
@@ -67,6 +75,8 @@ pub struct Listener {
     /// A reload swaps in new certificates.
     pub(crate) tls: Option<Swap<ServerTls>>,
     pub(crate) workers: Workers,
+    /// Set if this is one cluster's own address.
+    pub(crate) cluster: Option<Swap<ClusterName>>,
 }
 
 impl Listener {
@@ -79,7 +89,7 @@ impl Listener {
             socket.listen(BACKLOG)
         };
         let socket = bind().with_context(|| format!("cannot listen on {address}; choose another address"))?;
-        Ok(Self { address: socket.local_addr()?, socket, tls, workers: Workers::default() })
+        Ok(Self { address: socket.local_addr()?, socket, tls, workers: Workers::default(), cluster: None })
     }
 
     pub(crate) fn on(self, workers: Workers) -> Self {
@@ -106,7 +116,8 @@ impl Listener {
             if let (Some(slot), Ok(stream)) = (limiter.admit(&shutdown).await, stream.into_std()) {
                 let tls = self.tls.as_ref().map(Swap::get);
                 let log_throttle = log_throttle.clone();
-                let accepted = Accepted { stream, address, tls, slot, log_throttle };
+                let cluster = self.cluster.as_ref().map(Swap::get);
+                let accepted = Accepted { stream, address, tls, cluster, slot, log_throttle };
                 self.workers.spawn(connection::serve(accepted, handler.clone(), shutdown.clone()));
             }
         };

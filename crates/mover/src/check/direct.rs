@@ -119,7 +119,12 @@ pub(super) async fn pods(
         .iter()
         .any(|host| service["spec"]["clusterIP"] == *host || host.starts_with("kubernetes.default"));
     let replicas = gate.replicas.iter().filter_map(|replica| replica.advertise.parse::<Origin>().ok()?.ip());
-    let places = Places { listen: gate.listen, replicas: replicas.collect(), servers, has_pods };
+    let places = Places {
+        listen: *gate.cluster_addresses.get(&clients.cluster).unwrap_or(&gate.listen),
+        replicas: replicas.collect(),
+        servers,
+        has_pods,
+    };
     let mut past = targets(&endpoints);
     past.retain(|target| !places.leads_to_gate(*target));
     if past.is_empty() {

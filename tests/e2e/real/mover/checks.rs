@@ -58,6 +58,7 @@ async fn a_wrong_config_or_a_used_destination_is_refused_and_nothing_changes() {
     // The routes are the running gate's, whatever the mover's file says.
     let (mut stale, mut crowded) = (pair.config.clone(), pair.config.clone());
     stale["clusters"][0]["shard"] = "b".into();
+    crowded["authentication"] = json!(null);
     crowded["clusters"] = json!([{"name": "team", "shard": "a"}, {"name": "other", "shard": "b"}]);
     std::fs::write(gate.path("stale.json"), stale.to_string()).unwrap();
     assert_contains(

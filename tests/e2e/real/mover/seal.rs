@@ -108,6 +108,7 @@ async fn a_gate_without_any_credential_sees_the_seal_with_its_first_callers_toke
     report(Mover::run(&pair.gate, "--to b --max-pause 30s").await);
 
     let mut bare = config("kubernetes", &[&pair.a.url, &pair.b.url]);
+    bare["authentication"] = json!(null);
     bare["clusters"] = json!([{"name": "team", "shard": "a"}, {"name": "other", "shard": "b"}]);
     bare["authentication"] = json!(null);
     bare["shards"][0]["proxyClient"] = json!(null);

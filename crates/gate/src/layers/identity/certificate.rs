@@ -1,11 +1,14 @@
 //! The identity in a client certificate. The chain is verified once per connection, and the expiry on every request.
 
+use std::sync::{Arc, Mutex, OnceLock};
+
 use config::ClientTrust;
 use http::{HeaderMap, HeaderValue};
 use rustls::pki_types::CertificateDer;
 use transport::{
     http::tls::Authorities,
     secret::{hex, sha256},
+    sync::lock,
 };
 use wire::headers::{REMOTE_CREDENTIAL_ID, REMOTE_GROUP, REMOTE_UID, REMOTE_USER};
 use x509_parser::{
@@ -26,7 +29,15 @@ pub(super) struct CertificateIdentity {
 /// The result of verifying a certificate: its identity, or why it was rejected.
 pub(super) struct CheckedCertificate(Result<CertificateIdentity, String>);
 
+/// In the extensions of a watch: when the identity ends that its certificate has proved.
+#[derive(Clone, Copy)]
+pub(crate) struct CertificateExpiry(pub(crate) jiff::Timestamp);
+
 impl CheckedCertificate {
+    pub(super) fn expiry(&self) -> Option<CertificateExpiry> {
+        jiff::Timestamp::from_second(self.0.as_ref().ok()?.not_after).ok().map(CertificateExpiry)
+    }
+
     /// The result as of now: a certificate that has expired since it was verified is rejected.
     pub(super) fn now(&self) -> Result<&CertificateIdentity, &str> {
         match &self.0 {
@@ -49,10 +60,16 @@ pub(crate) fn verified_user(
     Ok((texts(REMOTE_USER).collect(), texts(REMOTE_GROUP).collect()))
 }
 
-/// When the identity ends that the connection's certificate has proved. `None` if it has proved none.
-pub(crate) fn certificate_expiry(client: &ClientConnection) -> Option<jiff::Timestamp> {
-    let CheckedCertificate(identity) = client.identity.get()?.downcast_ref()?;
-    jiff::Timestamp::from_second(identity.as_ref().ok()?.not_after).ok()
+/// What a connection's certificate has proved.
+#[derive(Default)]
+struct Verified {
+    gate_wide: OnceLock<CheckedCertificate>,
+    /// For the CAs of the cluster that the last request has reached. A reload replaces them, and so the result.
+    for_tenant: Mutex<Option<(Arc<ClientTrust>, Arc<CheckedCertificate>)>>,
+}
+
+fn verified(client: &ClientConnection) -> Option<&Verified> {
+    client.identity.get_or_init(|| Box::<Verified>::default()).downcast_ref()
 }
 
 /// Verifies the client's certificate, and caches the result on the connection. `None` if there is no certificate.
@@ -61,10 +78,23 @@ pub(super) fn verify_once<'a>(
     client: &'a ClientConnection,
 ) -> Option<&'a CheckedCertificate> {
     let (leaf, intermediates) = client.certificates.split_first()?;
-    client
-        .identity
-        .get_or_init(|| Box::new(CheckedCertificate(verify_chain(trust, leaf, intermediates))))
-        .downcast_ref()
+    Some(
+        verified(client)?
+            .gate_wide
+            .get_or_init(|| CheckedCertificate(verify_chain(trust, leaf, intermediates))),
+    )
+}
+
+/// Like `verify_once`, with one cluster's own CAs.
+pub(super) fn verify_for_tenant(
+    trust: &Arc<ClientTrust>,
+    client: &ClientConnection,
+) -> Option<Arc<CheckedCertificate>> {
+    let (leaf, intermediates) = client.certificates.split_first()?;
+    let mut last = lock(&verified(client)?.for_tenant);
+    last.take_if(|(known, _)| !Arc::ptr_eq(known, trust));
+    let verify = || (trust.clone(), CheckedCertificate(verify_chain(trust, leaf, intermediates)).into());
+    Some(last.get_or_insert_with(verify).1.clone())
 }
 
 fn verify_chain(

@@ -1,7 +1,8 @@
 //! The layer that identifies the caller, and removes the identity headers that the caller may not set.
 //!
 //! The gate terminates TLS, so the shard cannot see a client's certificate. A verified certificate is forwarded as
-//! `X-Remote-*` headers. Tokens are forwarded unchanged, for the shard to verify.
+//! `X-Remote-*` headers. Tokens are forwarded unchanged, for the shard to verify. A cluster with CAs of its own accepts no
+//! others, so a certificate is verified for the cluster that each request reaches.
 
 mod certificate;
 
@@ -12,10 +13,10 @@ use std::{
     task::{Context, Poll},
 };
 
-pub(super) use certificate::certificate_expiry;
+pub(super) use certificate::CertificateExpiry;
 pub(crate) use certificate::verified_user;
 use certificate::{CertificateIdentity, CheckedCertificate};
-use config::Authentication;
+use config::{Authentication, ClientTrust, Trust};
 use futures_util::future::Either;
 use http::{HeaderMap, StatusCode};
 use tower::{Layer, Service};
@@ -24,9 +25,13 @@ use transport::{
     secret::Token,
     sync::Swap,
 };
-use wire::headers::{self, REMOTE_USER};
+use wire::{
+    Address, Classified, Scope, Verb,
+    headers::{self, REMOTE_USER},
+};
 
 use crate::{
+    migration::Coordinator,
     respond::{Answer, Handler, reject},
     server::ClientConnection,
     upstream::AuthMethod,
@@ -36,20 +41,21 @@ use crate::{
 #[derive(Clone)]
 pub(crate) struct IdentityLayer {
     pub(crate) authentication: Swap<Authentication>,
+    pub(crate) coordinator: Arc<Coordinator>,
 }
 
 impl<S> Layer<S> for IdentityLayer {
     type Service = Identity<S>;
 
     fn layer(&self, inner: S) -> Identity<S> {
-        Identity { inner, authentication: self.authentication.clone() }
+        Identity { inner, layer: self.clone().into() }
     }
 }
 
 #[derive(Clone)]
 pub(crate) struct Identity<S> {
     inner: S,
-    authentication: Swap<Authentication>,
+    layer: Arc<IdentityLayer>,
 }
 
 impl<S: Handler<Body = Body>> Service<Request> for Identity<S> {
@@ -62,13 +68,9 @@ impl<S: Handler<Body = Body>> Service<Request> for Identity<S> {
     }
 
     fn call(&mut self, mut request: Request) -> Self::Future {
-        let auth = match &**self.authentication.peek() {
+        let auth = match &**self.layer.authentication.peek() {
             Authentication::GateToken(token) => check_gate_token(token, request.headers_mut()),
-            Authentication::Relay(trust) => {
-                let client = request.extensions().get::<Arc<ClientConnection>>().cloned();
-                let checked = client.as_deref().and_then(|client| certificate::verify_once(trust, client));
-                relay(checked, request.headers_mut())
-            }
+            Authentication::Relay(trust) => self.layer.identify(trust, &mut request),
         };
         match auth {
             Ok(auth) => {
@@ -77,6 +79,44 @@ impl<S: Handler<Body = Body>> Service<Request> for Identity<S> {
             }
             Err(cause) => Either::Left(ready(Ok(reject(request, StatusCode::UNAUTHORIZED, cause)))),
         }
+    }
+}
+
+impl IdentityLayer {
+    fn identify(&self, trust: &Trust, request: &mut Request) -> Result<AuthMethod, String> {
+        let client = request
+            .extensions()
+            .get::<Arc<ClientConnection>>()
+            .filter(|client| !client.certificates.is_empty());
+        let Some(client) = client.cloned() else { return relay(None, request.headers_mut()) };
+        let of_tenant = self
+            .tenant_trust(trust, request)
+            .and_then(|trust| certificate::verify_for_tenant(trust, &client));
+        let checked = of_tenant.as_deref().or_else(|| certificate::verify_once(&trust.others, &client));
+        let is_watch = request
+            .extensions()
+            .get::<Arc<Classified>>()
+            .is_some_and(|classified| classified.info.verb == Verb::Watch);
+        if let Some(expiry) = checked.filter(|_| is_watch).and_then(CheckedCertificate::expiry) {
+            request.extensions_mut().insert(expiry);
+        }
+        relay(checked, request.headers_mut())
+    }
+
+    /// The CAs of the request's cluster, if that has its own. The request then keeps that cluster, even if its workspace
+    /// path or the default cluster is given to another while the request is held.
+    fn tenant_trust<'a>(&self, trust: &'a Trust, request: &mut Request) -> Option<&'a Arc<ClientTrust>> {
+        if trust.by_cluster.is_empty() {
+            return None;
+        }
+        let classified = request.extensions_mut().get_mut::<Arc<Classified>>()?;
+        let cluster = self.coordinator.peek(|active| active.cluster_of(&classified.address.scope))?;
+        let own = trust.by_cluster.get(&cluster)?;
+        if classified.address.scope.as_str() != cluster.as_str() {
+            let address = Address { scope: Scope::Cluster(cluster.into()), ..classified.address };
+            *classified = Arc::new(Classified { address, info: classified.info.clone() });
+        }
+        Some(own)
     }
 }
 

@@ -38,7 +38,7 @@ impl LayerState {
                 if headers::requested_upgrade(request.headers()).is_none() {
                     request.headers_mut().remove(UPGRADE);
                 }
-                classify(request, admission.coordinator.routes_by_token()).map_err(|error| {
+                classify(request, &admission.coordinator).map_err(|error| {
                     (Decision::Rejected, status_response(&Status::new(StatusCode::BAD_REQUEST, error)))
                 })?
             }

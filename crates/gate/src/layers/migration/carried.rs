@@ -23,7 +23,7 @@ use wire::{
 use crate::{
     layers::{
         forward::{add_forwarded_for, prefix},
-        identity::certificate_expiry,
+        identity::CertificateExpiry,
     },
     migration::{
         Route,
@@ -55,7 +55,7 @@ pub(super) fn register<B>(
     let adapted = prefix::adapt(target, address.prefix_len, shard.kind, None);
     let mut headers = request.headers().clone();
     add_forwarded_for(&mut headers, client.ip.clone());
-    let expires = certificate_expiry(client).filter(|_| auth == AuthMethod::Asserted);
+    let expires = extensions.get().filter(|_| auth == AuthMethod::Asserted).map(|CertificateExpiry(at)| *at);
     let request = WatchRequest::new(
         Credential::shared(auth, &headers, expires),
         adapted.as_deref().unwrap_or(target),

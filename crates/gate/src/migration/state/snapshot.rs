@@ -28,7 +28,9 @@ pub(crate) enum NotServed {
     Cluster(WorkspacePath),
     #[error("this gate does not serve requests across clusters, because its first shard is not kcp")]
     Wildcard,
-    #[error("the request names no cluster; put /clusters/<name> before the path, or set `defaultCluster`")]
+    #[error(
+        "the request names no cluster; put /clusters/<name> before the path, or set `defaultCluster` or `clusters[].hosts`"
+    )]
     Unnamed,
 }
 

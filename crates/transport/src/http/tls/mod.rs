@@ -16,7 +16,7 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     sign::{CertifiedKey, SingleCertAndKey},
 };
-pub use server::ServerTls;
+pub use server::{ServerIdentity, ServerTls};
 use x509_parser::parse_x509_certificate;
 
 use crate::files;
