@@ -23,12 +23,25 @@ from_debian() {
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${@:2}" >/dev/null
 }
 
+# kine has no package, so Go builds it, unoptimised. Its SQLite needs a C compiler.
+need_kine() {
+  local version=v0.17.6
+  local bin=${SHARDGATE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardgate}/kine-$version/bin
+  if [[ ! -x $bin/kine ]]; then
+    from_conda go go
+    GOBIN=$bin CGO_ENABLED=1 CC=cc CGO_CFLAGS='-O0 -DSQLITE_ENABLE_DBSTAT_VTAB=1' \
+      go install -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' "github.com/k3s-io/kine@$version"
+  fi
+  PATH=$bin:$PATH
+}
+
 # The programs that scripts/test runs, apart from compilers.
 need_test_tools() {
   from_debian curl curl
   KUBEBUILDER_ASSETS=$(scripts/kube-tools)
   export KUBEBUILDER_ASSETS
   from_conda helm kubernetes-helm
+  need_kine
   # The tests load the libraries of these two from beside their programs.
   install_from_conda nss_wrapper.pl nss_wrapper
   install_from_conda faketime libfaketime

@@ -111,7 +111,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Move(args) => return runtime()?.block_on(mover::run_move(args)),
         Command::Unseal(args) => return runtime()?.block_on(sealed::unseal(args)),
         Command::Retire(args) => return runtime()?.block_on(sealed::retire(args)),
-        Command::Raise(args) => runtime()?.block_on(mover::run_raise(args)),
+        Command::Raise(args) => return runtime()?.block_on(mover::run_raise(args)),
         Command::Fault(command) => runtime()?.block_on(fault::run(command)),
         Command::Replica(command) => runtime()?.block_on(replica::run(command)),
         Command::Status(args) => runtime()?.block_on(status::run(&args)),

@@ -1,6 +1,7 @@
 //! `shardgate move` and `shardgate raise`.
 
 use std::{
+    num::NonZeroU32,
     path::{Path, PathBuf},
     process::ExitCode,
     time::Duration,
@@ -10,7 +11,7 @@ use anyhow::Context;
 use api::MigrationReport;
 use config::StorageConfig;
 use indicatif::HumanBytes;
-use mover::{Failed, MoveOutcome, MoveReport, MoveRequest, Notice, Raised, kcp};
+use mover::{Failed, MoveOutcome, MoveReport, MoveRequest, Notice, RaiseRequest, Raised, kcp, time_to_raise};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 use transport::kubeconfig::KubeconfigSource;
@@ -72,6 +73,9 @@ pub(super) struct RaiseArgs {
     /// Then put every key again, so that each object's own resourceVersion rises too
     #[arg(long)]
     rewrite: bool,
+    /// Add at most this many revisions a second [default: as many as etcd takes without queueing]
+    #[arg(long, value_name = "PER_SECOND")]
+    rate: Option<NonZeroU32>,
     /// The gate's config, with `etcd` for each shard that is named
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
@@ -206,7 +210,18 @@ fn describe(report: &MoveReport) -> String {
         [] => String::new(),
         _ => format!("\n{title}:\n  {}", items.join("\n  ")),
     };
-    let exempt = listed("Aggregated APIs, to which the floor does not apply", &report.exempt_groups);
+    let exempt = listed("Aggregated APIs, to which the floor does not apply", &report.exempt_groups)
+        + &listed("Resources in an etcd of their own, which stay behind", &report.exempt_resources);
+    let way_back = match report.gap_back {
+        Some(gap) => format!(
+            "A move back would raise shard {origin} by about {gap} revisions, which takes about {}, and by one more for each later \
+             write to the etcd of shard {destination}.",
+            time_to_raise(gap)
+        ),
+        None => format!(
+            "No move leads back to kine. `shardgate unseal {origin}` would return to the copy, without later changes."
+        ),
+    };
     match report.outcome {
         MoveOutcome::AlreadyThere => format!("Cluster {cluster} is already on shard {destination}."),
         MoveOutcome::Planned => format!(
@@ -214,7 +229,7 @@ fn describe(report: &MoveReport) -> String {
              1. Raise shard {destination} by {gap} revisions, to a floor of about {floor}.\n  \
              2. Copy and verify {objects} objects, {bytes}, and remove any others from shard {destination}.\n  \
              3. Hold the cluster's requests, seal shard {origin}, copy the last changes, and reopen it on shard {destination}.\n  \
-             4. {}{exempt}",
+             4. {}\n{way_back}{exempt}",
             match report.carries_watches {
                 true =>
                     "Carry the open watches over, and put every key again, so that their clients learn the new versions.",
@@ -249,16 +264,32 @@ fn describe_on_kcp(report: &kcp::KcpMoveReport) -> String {
     }
 }
 
-pub(super) async fn run_raise(args: RaiseArgs) -> anyhow::Result<()> {
-    let RaiseArgs { shard, above, rewrite, config, output } = args;
-    let raised = async {
+pub(super) async fn run_raise(args: RaiseArgs) -> anyhow::Result<ExitCode> {
+    let RaiseArgs { shard, above, rewrite, rate, config, output } = args;
+    run_reported(output, async |stop| {
         let config = StorageConfig::load(&config)?;
-        let progress = Progress::new();
-        mover::raise(&config, &shard, above.as_deref(), rewrite, &|notice| show(&progress, notice)).await
-    };
-    let raised = raised.await.inspect_err(|error| report_error(output, error))?;
-    output.show(&raised, |Raised { shard, floor, rewritten }| match rewritten {
-        Some(keys) => format!("Shard {shard} has had {keys} keys put again, above revision {floor}. Finish with --floor {floor}."),
-        None => format!("Shard {shard} is at revision {floor}. After a copy to it, finish with --floor {floor}."),
+        let raised = {
+            let progress = Progress::new();
+            mover::raise(
+                &RaiseRequest { shard, above, rewrite, rate },
+                &config,
+                &|notice| show(&progress, notice),
+                stop,
+            )
+            .await?
+        };
+        output.show(&raised, describe_raised).map(|()| ExitCode::SUCCESS)
     })
+    .await
+}
+
+fn describe_raised(Raised { shard, floor, rewritten }: &Raised) -> String {
+    match rewritten {
+        Some(keys) => format!(
+            "Shard {shard} has had {keys} keys put again, above revision {floor}. Finish with --floor {floor}."
+        ),
+        None => {
+            format!("Shard {shard} is at revision {floor}. After a copy to it, finish with --floor {floor}.")
+        }
+    }
 }

@@ -92,6 +92,12 @@ pub struct FloorOptions {
         arg(long = "exempt-group", value_name = "GROUP", value_delimiter = ',', requires = "floor")
     )]
     pub exempt_groups: Vec<String>,
+    /// A resource in an etcd of its own, such as events or events.events.k8s.io, which gets the fence in place of the floor; may be repeated
+    #[cfg_attr(
+        feature = "clap",
+        arg(long = "exempt-resource", value_name = "RESOURCE", value_delimiter = ',', requires = "floor")
+    )]
+    pub exempt_resources: Vec<String>,
     /// Raise the fence too, because the floor is only an estimate
     #[cfg_attr(feature = "clap", arg(long, requires = "floor"))]
     pub keep_fence: bool,
@@ -151,16 +157,17 @@ impl Client {
         &self,
         cluster: &WorkspacePath,
         options: &EndOptions,
-        FloorOptions { floor, exempt_groups, keep_fence }: &FloorOptions,
+        FloorOptions { floor, exempt_groups, exempt_resources, keep_fence }: &FloorOptions,
         request: &FinishRequest,
     ) -> Result<MigrationStatus, CallError> {
         let mut target = format!("/v1/migrations/{cluster}/finish?{}", options.query());
         if let Some(floor) = floor {
-            let groups = exempt_groups.join(",");
-            target += &format!(
-                "&floor={floor}&keepFence={keep_fence}&exemptGroups={}",
-                utf8_percent_encode(&groups, NON_ALPHANUMERIC)
-            );
+            target += &format!("&floor={floor}&keepFence={keep_fence}");
+            for (name, list) in [("exemptGroups", exempt_groups), ("exemptResources", exempt_resources)] {
+                if !list.is_empty() {
+                    target += &format!("&{name}={}", utf8_percent_encode(&list.join(","), NON_ALPHANUMERIC));
+                }
+            }
         }
         self.call(Method::POST, &target, options.if_match.into(), json!(request).to_string().into(), CHANGE)
             .await

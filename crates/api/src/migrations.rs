@@ -158,6 +158,9 @@ pub struct MigrationStatus {
     /// API groups to which the floor does not apply.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exempt_groups: Vec<String>,
+    /// Resources to which the fence applies in place of the floor.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub exempt_resources: Vec<String>,
     /// Ordinary writes that the shard has not answered yet. A drain waits for them.
     pub outstanding_writes: usize,
     /// Requests that wait for the cluster to reopen.

@@ -1,7 +1,7 @@
 //! The keys of the config that the mover's commands use. A serving gate checks their form, and needs none of their
 //! files.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use transport::{
     http::{
@@ -91,9 +91,13 @@ fn access(key: &Key<'_>, etcd: &schema::Etcd) -> anyhow::Result<EtcdAccess> {
         etcd.ca_file.as_deref().map(|file| key.child("caFile").read(file, Authorities::read)).transpose()?;
     let files = etcd.cert_file.as_deref().zip(etcd.key_file.as_deref());
     let pair = files.map(|(cert_file, key_file)| key.key_pair(cert_file, key_file)).transpose()?;
-    let connector = |origin| {
+    let connector = |(origin, socket): (Origin, Option<PathBuf>)| {
         let tls = || tls::client_config(trusted.clone(), pair.clone());
-        Connector::new(origin, None, tls).map_err(|cause| key.error(cause))
+        let connector = Connector::new(origin, None, tls).map_err(|cause| key.error(cause))?;
+        anyhow::Ok(match socket {
+            Some(path) => connector.over_socket(path),
+            None => connector,
+        })
     };
     let endpoints = origins.into_iter().map(connector).collect::<Result<_, _>>()?;
     Ok(EtcdAccess { endpoints, prefix: normalized(etcd.prefix.as_deref().unwrap_or("/registry")) })
@@ -110,7 +114,11 @@ pub(super) fn check(key: &Key<'_>, shard: &schema::Shard) -> anyhow::Result<()> 
     endpoints(&key, etcd).map(drop)
 }
 
-pub(super) fn endpoints(key: &Key<'_>, etcd: &schema::Etcd) -> anyhow::Result<Vec<Origin>> {
+/// Each endpoint's URL, and its Unix socket if it has one. On a socket, the server's name is `localhost`.
+pub(super) fn endpoints(
+    key: &Key<'_>,
+    etcd: &schema::Etcd,
+) -> anyhow::Result<Vec<(Origin, Option<PathBuf>)>> {
     key.child("endpoints")
         .ensure(!etcd.endpoints.is_empty(), "give at least one URL, such as https://host:2379")?;
     key.ensure(
@@ -119,14 +127,19 @@ pub(super) fn endpoints(key: &Key<'_>, etcd: &schema::Etcd) -> anyhow::Result<Ve
     )?;
     let parse = |(index, url): (usize, &String)| {
         let key = key.child("endpoints").item(index);
+        let (url, socket) = match url.split_once("://") {
+            Some(("unix", path)) => ("http://localhost", Some(key.path_to(path.as_ref()))),
+            Some(("unixs", path)) => ("https://localhost", Some(key.path_to(path.as_ref()))),
+            _ => (url.as_str(), None),
+        };
         let origin: Origin = url
             .parse()
             .map_err(|cause: anyhow::Error| key.error(cause.to_string().replace(":6443", ":2379")))?;
         key.ensure(!origin.has_base_path(), "an endpoint has no path; the keys' prefix goes under `prefix`")?;
         key.ensure(origin.is_tls() || (etcd.ca_file.is_none() && etcd.cert_file.is_none()), {
-            "caFile and certFile need an https URL"
+            "caFile and certFile need an https or unixs URL"
         })?;
-        Ok(origin)
+        Ok((origin, socket))
     };
     etcd.endpoints.iter().enumerate().map(parse).collect()
 }

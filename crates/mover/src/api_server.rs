@@ -17,6 +17,8 @@ use transport::{
 };
 use wire::ShardName;
 
+use crate::metrics::Metrics;
+
 /// Above the API server's own request timeout of 60 s.
 const CALL_TIMEOUT: Duration = Duration::from_secs(70);
 /// How many resources are listed at once. A consistent list mostly waits for etcd's next progress notification.
@@ -80,6 +82,10 @@ impl ApiServer {
     pub(super) async fn review(&self, path: &str, spec: Value) -> Result<Value, ApiError> {
         let request = http::Request::post(path).header(CONTENT_TYPE, "application/json");
         self.client.request(request, serde_json::json!({"spec": spec}).to_string().into()).await
+    }
+
+    pub(super) async fn metrics(&self) -> Result<Metrics, ApiError> {
+        Ok(Metrics::new(&self.client.send(http::Request::get("/metrics"), Vec::new()).await?))
     }
 
     pub(super) async fn ready(&self) -> Result<(), ApiError> {

@@ -130,9 +130,9 @@ impl Move<'_> {
                     harmless["metadata"]["annotations"] = Value::Null;
                     value = harmless.to_string().into();
                 }
-                let put = Write::Put { key: key.clone(), value, lease: lock.lease.id };
-                if let Some(put_at) = lock.swap(key.clone(), 0, vec![put]).await? {
-                    lock.swap(key.clone(), put_at, vec![Write::Delete { key }]).await?;
+                let put = Write::Put { key: key.clone(), value: value.clone(), lease: lock.lease.id };
+                if lock.swap(key.clone(), None, vec![put]).await? {
+                    lock.swap(key.clone(), Some(&value), vec![Write::Delete { key }]).await?;
                 }
             }
         }

@@ -13,7 +13,13 @@ use crate::{
 
 /// The bounds of a batch of changes, and so of the mover's memory.
 pub(super) const BATCH_KEYS: usize = 2048;
-pub(super) const BATCH_BYTES: usize = 4 << 20;
+const BATCH_BYTES: usize = 4 << 20;
+
+/// Whether a batch is to be sent. Each batch waits for the one before, so those for a distant etcd are larger.
+pub(super) fn is_full(keys: usize, bytes: usize, destination: &Storage) -> bool {
+    let factor = destination.etcd.distance.div_ceil(8);
+    keys >= BATCH_KEYS * factor || bytes >= BATCH_BYTES * factor
+}
 
 /// A change that the destination needs. The key is without a prefix.
 pub(super) struct Change {
@@ -111,6 +117,9 @@ pub(super) async fn compare(
     let mut batch_bytes = 0;
     let mut pairs = Pairs::new(origin, Some(revision), destination);
     while let Some(Pair { key, on_origin, on_destination }) = pairs.next().await? {
+        if origin.leaves(&key) {
+            continue;
+        }
         if let Some(stored) = on_origin.as_ref().filter(|_| !keys::is_own(&key)) {
             size.add(stored.key.len() + stored.value.len());
             urgency.iter_mut().for_each(|urgency| urgency.note(&key, stored.mod_revision));
@@ -119,7 +128,7 @@ pub(super) async fn compare(
             batch_bytes += change.bytes();
             batch.push(change);
         }
-        if batch.len() >= BATCH_KEYS || batch_bytes >= BATCH_BYTES {
+        if is_full(batch.len(), batch_bytes, destination) {
             consume(std::mem::take(&mut batch), size).await?;
             batch_bytes = 0;
         }

@@ -7,21 +7,35 @@ use std::collections::{BTreeSet, HashSet};
 
 use anyhow::ensure;
 use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use wire::ShardName;
 
 use crate::{
     MAX_LISTED_KEYS,
     compare::{BATCH_KEYS, Change, ChangeKind, Size, change_of, compare},
-    etcd::Watch,
+    etcd::{Compacted, Watch},
     keys,
     storage::Storage,
     writer::Writer,
 };
 
+const READS_AT_ONCE: usize = 32;
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the key {key} has changed on shard \"{shard}\" since it was copied; stop whatever writes to that shard, such as a \
+     controller manager that is connected to it"
+)]
+struct Drifted {
+    key: String,
+    shard: ShardName,
+}
+
 pub(super) struct DriftGuard<'a> {
     origin: &'a Storage,
     destination: &'a Storage,
     floor: i64,
-    watch: Watch,
+    watch: Watch<'a>,
     /// The keys that the destination's API server has changed.
     pub(super) changed_by_destination: BTreeSet<String>,
 }
@@ -32,15 +46,21 @@ impl<'a> DriftGuard<'a> {
     pub(super) async fn verify(
         (origin, revision): (&'a Storage, i64),
         (destination, floor): (&'a Storage, i64),
-        writer: &mut Writer<'_>,
+        writer: &mut Writer<'a>,
     ) -> anyhow::Result<(Self, Size)> {
-        let watch = Watch::after(&destination.etcd, destination.etcd.revision().await?).await?;
+        let watch = Watch::after(writer.lock, destination.etcd.revision().await?).await?;
         writer.log = Some(HashSet::new());
         let mut this = Self { origin, destination, floor, watch, changed_by_destination: BTreeSet::new() };
         let size = compare((origin, revision), (destination, floor), None, async |changes, _| {
             this.mend(changes, writer).await
         });
-        let size = size.await?;
+        let size = match size.await {
+            // The backlog of kine's watch may have lacked that change.
+            Err(error) if origin.etcd.is_kine && error.is::<Drifted>() => {
+                return Err(error.context(Compacted));
+            }
+            size => size?,
+        };
         Ok((this, size))
     }
 
@@ -51,11 +71,11 @@ impl<'a> DriftGuard<'a> {
 
     /// Deals with what others have changed since the last call. The destination must hold the origin at `revision`.
     pub(super) async fn put_right(&mut self, revision: i64, writer: &mut Writer<'_>) -> anyhow::Result<()> {
-        let latest = self.destination.etcd.revision().await?;
+        self.watch.mark().await?;
         let own_writes = writer.log.replace(HashSet::new()).unwrap_or_default();
         let mut changed = BTreeSet::new();
-        while self.position() < latest {
-            for event in self.watch.next().await? {
+        while let Some(events) = self.watch.next().await? {
+            for event in events {
                 let key = self
                     .destination
                     .relative(&event.kv.key)
@@ -65,15 +85,15 @@ impl<'a> DriftGuard<'a> {
             }
             ensure!(changed.len() <= BATCH_KEYS, self.complaint(changed.first().unwrap_or(&Bytes::new())));
         }
-        for key in changed {
+        let changes = stream::iter(changed).map(async |key| {
             let (wanted, found) = tokio::try_join!(
                 self.origin.etcd.get_at(self.origin.absolute(&key), revision),
                 self.destination.etcd.get(self.destination.absolute(&key))
             )?;
-            let change = change_of(&key, (wanted.as_ref(), found.as_ref()), self.floor);
-            self.mend(Vec::from_iter(change), writer).await?;
-        }
-        Ok(())
+            anyhow::Ok(change_of(&key, (wanted.as_ref(), found.as_ref()), self.floor))
+        });
+        let changes: Vec<_> = changes.buffered(READS_AT_ONCE).try_collect().await?;
+        self.mend(changes.into_iter().flatten().collect(), writer).await
     }
 
     async fn mend(&mut self, changes: Vec<Change>, writer: &mut Writer<'_>) -> anyhow::Result<()> {
@@ -92,12 +112,7 @@ impl<'a> DriftGuard<'a> {
         writer.apply(changes).await
     }
 
-    fn complaint(&self, key: &[u8]) -> String {
-        format!(
-            "the key {} has changed on shard \"{}\" since it was copied; stop whatever writes to that shard, such as a \
-             controller manager that is connected to it",
-            self.destination.show(key),
-            self.destination.shard
-        )
+    fn complaint(&self, key: &[u8]) -> Drifted {
+        Drifted { key: self.destination.show(key), shard: self.destination.shard.clone() }
     }
 }

@@ -10,12 +10,14 @@ use crate::etcd::KeyValue;
 const OWN_PREFIXES: [&str; 3] = ["masterleases/", "peerserverleases/", "storageversions/"];
 /// A server's identity Lease has one of these prefixes, and then a hash of 26 characters in base 32.
 const IDENTITY_LEASES: [&str; 2] = ["leases/kube-system/apiserver-", "leases/kube-system/kube-apiserver-"];
-const OWN_KEYS: [&str; 4] = [
+const OWN_KEYS: [&str; 5] = [
     // Coordinated leader election.
     "leases/kube-system/leader-election-controller",
     "services/endpoints/default/kubernetes",
     "endpointslices/default/kubernetes",
     "configmaps/kube-system/extension-apiserver-authentication",
+    // kine's.
+    "health",
 ];
 
 /// Resources that the API server reconciles against other resources, and that are therefore copied after those:
@@ -194,7 +196,7 @@ pub(super) fn ranges_with_own_objects() -> impl Iterator<Item = Range<String>> {
 
 /// Whether a sealed API server goes on changing this key by itself, so that no client has lost a write there.
 pub(super) fn is_busywork(key: &[u8], stored: &KeyValue) -> bool {
-    let is_status = key.starts_with(b"apiregistration.k8s.io/") && stored.version > 1;
+    let is_status = key.starts_with(b"apiregistration.k8s.io/") && stored.was_updated();
     is_status || is_default(key, &stored.value) && !key.starts_with(b"namespaces/")
 }
 

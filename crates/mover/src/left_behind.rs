@@ -68,6 +68,7 @@ pub(super) fn seal_of(record: &MigrationStatus, cluster_uid: &str) -> Option<Sea
         since: record.ended_at?,
         floor,
         exempt_groups: record.exempt_groups.clone(),
+        exempt_resources: record.exempt_resources.clone(),
         copied_revision: floor,
         destination_revision: floor,
         revisions_per_second: 0,
@@ -173,7 +174,7 @@ impl LastMove<'_> {
                 if left.storage.unfinished().await?.is_some() {
                     seal.state = SealState::Incomplete;
                 }
-                stored.put(left_lock, seal, 0).await?;
+                stored.put(left_lock, seal).await?;
                 seal::confirm(&left, true).await?;
             }
             present.set_unfinished(present_lock, None).await

@@ -30,6 +30,7 @@ mod gate;
 pub mod kcp;
 mod keys;
 mod left_behind;
+mod metrics;
 mod raise;
 mod rewrite;
 mod room;
@@ -48,7 +49,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use api::MigrationReport;
-pub use raise::{Raised, raise};
+pub use raise::{RaiseRequest, Raised, raise, time_to_raise};
 pub use run::run;
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
@@ -104,6 +105,8 @@ pub struct MoveReport {
     pub bytes: u64,
     /// How many revisions the destination was below the floor.
     pub gap: i64,
+    /// By about how many revisions a move back would have to raise the origin. `None` if that is kine, which no move fills.
+    pub gap_back: Option<i64>,
     pub(crate) copy_ms: u64,
     /// From before the call that closed the cluster until the gate had confirmed the finish.
     pub pause_ms: u64,
@@ -114,6 +117,8 @@ pub struct MoveReport {
     pub(crate) rewrite_ms: u64,
     pub floor: Option<u64>,
     pub exempt_groups: Vec<String>,
+    /// The resources that stay behind in an etcd of their own.
+    pub exempt_resources: Vec<String>,
     /// Keys that the destination's API server changed during the copy.
     pub changed_by_destination: Vec<String>,
     /// Keys that were written on the origin after the copy, and that the destination therefore lacks.
@@ -141,6 +146,7 @@ impl MoveReport {
             objects: 0,
             bytes: 0,
             gap: 0,
+            gap_back: None,
             copy_ms: 0,
             pause_ms: 0,
             carries_watches: false,
@@ -148,6 +154,7 @@ impl MoveReport {
             rewrite_ms: 0,
             floor,
             exempt_groups: Vec::new(),
+            exempt_resources: Vec::new(),
             changed_by_destination: Vec::new(),
             late_writes: Vec::new(),
             late_writes_on: None,

@@ -3,6 +3,7 @@
 //! A move does that for the clients whose watches it has carried, and `raise --rewrite` and `unseal` after a restore.
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, BTreeSet},
     ops::Range,
     time::Duration,
@@ -10,16 +11,16 @@ use std::{
 
 use anyhow::{anyhow, ensure};
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, future::ready, stream};
 use tokio::time::{Instant, sleep_until};
 
 use crate::{
     Notice, Notify,
-    compare::{BATCH_KEYS, Size},
+    compare::Size,
     etcd::{Lock, Write},
     keys::{self, Place},
     room,
-    storage::{Storage, WRITES_AT_ONCE},
+    storage::Storage,
     storage_migration,
 };
 
@@ -30,7 +31,8 @@ const NODE_LEASES: &str = "leases/kube-node-lease/";
 /// The pace on a shard that is serving. etcd could take more, but the API servers and their watchers must keep up.
 const KEYS_PER_SECOND: f64 = 5000.0;
 const BYTES_PER_SECOND: f64 = (16 << 20) as f64;
-const PACED_BATCH_KEYS: usize = 32;
+/// How much lost time the pace makes up for, since a timer is coarser than the time between two keys.
+const BURST: Duration = Duration::from_millis(5);
 
 /// Which keys a client is likely to update soon: Leases, what was written last, and then resources from the smallest up.
 #[derive(Default)]
@@ -77,11 +79,7 @@ pub(super) struct Rewrite<'a> {
     /// A key that has changed after this revision is left alone.
     through: i64,
     on_progress: &'a dyn Fn(usize),
-    /// When the next batch may be sent. `None` if the rewrite is not paced.
-    due: Option<Instant>,
-    batch: Vec<Bytes>,
-    batch_bytes: usize,
-    count: usize,
+    count: Cell<usize>,
 }
 
 impl<'a> Rewrite<'a> {
@@ -92,78 +90,71 @@ impl<'a> Rewrite<'a> {
         through: i64,
         on_progress: &'a dyn Fn(usize),
     ) -> Self {
-        Self { storage, lock, through, on_progress, due: None, batch: Vec::new(), batch_bytes: 0, count: 0 }
+        Self { storage, lock, through, on_progress, count: Cell::new(0) }
     }
 
     /// For a shard that nobody uses. Returns the number of keys.
-    pub(super) async fn at_once(mut self) -> anyhow::Result<usize> {
-        self.put_range(&Range::default()).await?;
-        self.send().await.map(|()| self.count)
+    pub(super) async fn at_once(self) -> anyhow::Result<usize> {
+        self.put(self.keys_in(vec![Range::default()]), self.storage.etcd.writes_at_once()).await
     }
 
     /// For a shard that is serving. Returns the number of keys.
-    pub(super) async fn paced(mut self, urgency: &Urgency) -> anyhow::Result<usize> {
-        self.due = Some(Instant::now());
+    pub(super) async fn paced(self, urgency: &Urgency) -> anyhow::Result<usize> {
         // A kubelet does not take its Lease from a watch.
         let leases = keys::under("leases/");
         let node_leases = keys::under(NODE_LEASES);
-        self.put_range(&(leases.start..node_leases.start)).await?;
-        self.put_range(&(node_leases.end..leases.end)).await?;
-        for (_, key) in urgency.recent.iter().rev() {
-            self.put(self.storage.absolute(key), 0).await?;
-        }
-        self.send().await?;
-        for range in urgency.ranges() {
-            self.put_range(&range).await?;
-        }
-        self.send().await.map(|()| self.count)
-    }
-
-    async fn put_range(&mut self, keys: &Range<String>) -> anyhow::Result<()> {
-        let mut scan = self.storage.scan(keys, None);
-        while let Some(stored) = scan.next().await? {
-            match stored.mod_revision <= self.through {
-                true => self.put(Bytes::copy_from_slice(&stored.key), stored.value.len()).await?,
-                false => (self.on_progress)(self.count),
+        let leases = self.keys_in(vec![leases.start..node_leases.start, node_leases.end..leases.end]);
+        let recent = urgency.recent.iter().rev().map(|(_, key)| Ok((self.storage.absolute(key), 0)));
+        let due = Cell::new(Instant::now());
+        let keys = leases.chain(stream::iter(recent)).chain(self.keys_in(urgency.ranges()));
+        let keys = keys.and_then(async |(key, bytes)| {
+            if due.get() > Instant::now() {
+                sleep_until(due.get()).await;
             }
-        }
-        Ok(())
+            let seconds = KEYS_PER_SECOND.recip().max(bytes as f64 / BYTES_PER_SECOND);
+            due.set(due.get().max(Instant::now() - BURST) + Duration::from_secs_f64(seconds));
+            Ok((key, bytes))
+        });
+        self.put(keys, self.storage.etcd.writes_at_once().div_ceil(4)).await
     }
 
-    async fn put(&mut self, key: Bytes, bytes: usize) -> anyhow::Result<()> {
-        self.batch.push(key);
-        self.batch_bytes += bytes;
-        if self.batch.len() == if self.due.is_some() { PACED_BATCH_KEYS } else { BATCH_KEYS } {
-            self.send().await?;
-        }
-        Ok(())
+    /// The keys that still need a new revision, each with the size of its value.
+    fn keys_in(&self, ranges: Vec<Range<String>>) -> impl Stream<Item = anyhow::Result<(Bytes, usize)>> {
+        let scans = stream::iter(ranges).map(async |range| {
+            let mut scan = self.storage.scan(&range, None);
+            scan.peek().await?;
+            anyhow::Ok(scan.into_stream())
+        });
+        // Most ranges are small or empty, and should not cost a round trip each.
+        scans.buffered(self.storage.etcd.distance.min(8)).try_flatten().try_filter_map(|stored| {
+            // Steps of a hundred, so that no message is made for each key.
+            (self.on_progress)(self.count.get() / 100 * 100);
+            let is_old = stored.mod_revision <= self.through;
+            ready(Ok(is_old.then(|| (Bytes::copy_from_slice(&stored.key), stored.value.len()))))
+        })
     }
 
-    async fn send(&mut self) -> anyhow::Result<()> {
+    async fn put(
+        &self,
+        keys: impl Stream<Item = anyhow::Result<(Bytes, usize)>>,
+        at_once: usize,
+    ) -> anyhow::Result<usize> {
         let Self { storage, lock, through, .. } = *self;
-        if let Some(due) = &mut self.due {
-            sleep_until(*due).await;
-            let seconds =
-                (self.batch.len() as f64 / KEYS_PER_SECOND).max(self.batch_bytes as f64 / BYTES_PER_SECOND);
-            *due = Instant::now() + Duration::from_secs_f64(seconds);
-        }
-        self.count += self.batch.len();
-        self.batch_bytes = 0;
         let migrations = storage_migration::PREFIXES
             .map(keys::under)
             .map(|range| storage.absolute(range.start.as_bytes())..storage.absolute(range.end.as_bytes()));
-        let touch = async |key| {
+        let touch = async |(key, _)| {
             ensure!(
                 lock.write_unless_created(Write::Touch { key, revision: through }, &migrations, through)
                     .await?,
                 "a StorageVersionMigration has begun on shard \"{}\", and would skip objects that get a new version",
                 storage.shard
             );
+            self.count.set(self.count.get() + 1);
             Ok(())
         };
-        stream::iter(self.batch.drain(..)).map(Ok).try_for_each_concurrent(WRITES_AT_ONCE, touch).await?;
-        (self.on_progress)(self.count);
-        Ok(())
+        keys.try_for_each_concurrent(at_once, touch).await?;
+        Ok(self.count.get())
     }
 }
 
@@ -182,7 +173,7 @@ pub(super) async fn check_rewrite(storage: &Storage, gap: i64, notify: Notify<'_
     );
     storage_migration::ensure_none(storage).await?;
     let mut warnings = Vec::new();
-    let problem = room::problem(storage, size, gap, &mut warnings).await?;
+    let problem = room::problem(storage, size, gap, &mut warnings).await;
     warnings.into_iter().for_each(|warning| notify(Notice::Warning(warning)));
     problem.map_or(Ok(()), |problem| Err(anyhow!(problem)))
 }
@@ -194,7 +185,12 @@ pub(super) async fn rewrite(
     floor: i64,
     notify: Notify<'_>,
 ) -> anyhow::Result<usize> {
-    let show = |count| notify(Notice::Count(format!("rewriting shard {}: {count} keys", storage.shard)));
+    let shown = Cell::new(0);
+    let show = |count| {
+        if shown.replace(count) != count {
+            notify(Notice::Count(format!("rewriting shard {}: {count} keys", storage.shard)));
+        }
+    };
     Rewrite::new(storage, lock, floor, &show).at_once().await
 }
 

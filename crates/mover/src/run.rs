@@ -95,6 +95,12 @@ impl Run<'_> {
         let destination = MoveEnd::connect(self.config, to).await?;
         let origin = MoveEnd::connect(self.config, from).await?;
         ensure!(
+            !destination.1.etcd.is_kine,
+            "shard \"{to}\" is on kine, which cannot be a move's destination: it cannot make a write depend on a lock, so a mover \
+             that wakes from a freeze could overwrite live data. Move to a shard on etcd"
+        );
+        tokio::try_join!(origin.1.etcd.ensure_usable(), destination.1.etcd.ensure_usable())?;
+        ensure!(
             !origin.1.etcd.is_same_as(&destination.1.etcd).await?,
             "shards \"{from}\" and \"{to}\" {}; the destination needs an etcd of its own",
             match origin.1.prefix == destination.1.prefix {
@@ -181,6 +187,8 @@ impl Run<'_> {
         report.objects = checked.size.objects;
         report.bytes = checked.size.bytes;
         report.gap = checked.gap;
+        report.gap_back = checked.gap_back;
+        report.exempt_resources = checked.left_behind.clone();
         report.floor = Some(checked.floor.unsigned_abs());
         report.carries_watches = checked.carries;
         let planned =

@@ -8,7 +8,8 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
+use bytes::Bytes;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -18,7 +19,7 @@ use wire::seal::{ANNOTATION, NAME, Seal, WEBHOOK};
 use crate::{
     api_server::ApiServer,
     end::MoveEnd,
-    etcd::{Lock, Write},
+    etcd::{Lease, Lock, Write},
     keys::SEAL_KEYS,
     storage::Storage,
 };
@@ -39,14 +40,14 @@ pub(super) const WHY_UNREAD: &str = "It needs the admission plugins for webhooks
 pub(super) struct StoredSeal<'a> {
     storage: &'a Storage,
     pub(super) seal: Option<Seal>,
-    /// The revision of the seal's first key, or 0.
-    revision: i64,
+    /// The value of the seal's first key. It has a random UID, so no two puts have the same.
+    value: Option<Bytes>,
 }
 
 impl<'a> StoredSeal<'a> {
     pub(super) async fn read(storage: &'a Storage) -> anyhow::Result<Self> {
         let Some(stored) = storage.etcd.get(storage.absolute(SEAL_KEYS[0].as_bytes())).await? else {
-            return Ok(Self { storage, seal: None, revision: 0 });
+            return Ok(Self { storage, seal: None, value: None });
         };
         let shard = &storage.shard;
         let seal = Seal::read(&stored.value).map_err(|problem| anyhow!("shard \"{shard}\" {problem}"))?;
@@ -56,48 +57,69 @@ impl<'a> StoredSeal<'a> {
                  has left that shard, delete the object and run that move again"
             )
         })?;
-        Ok(Self { storage, seal: Some(seal), revision: stored.mod_revision })
+        Ok(Self { storage, seal: Some(seal), value: Some(stored.value) })
     }
 
     pub(super) fn permanent(&self) -> Option<&Seal> {
         self.seal.as_ref().filter(|seal| seal.is_permanent())
     }
 
-    /// Puts a seal that lasts as long as `lease`, or for good if that is 0. Only a permanent seal can be read by anyone,
-    /// as gates must.
-    pub(super) async fn put(&mut self, lock: &Lock, seal: Seal, lease: i64) -> anyhow::Result<()> {
-        let objects = [webhook(&seal)?]
+    /// Puts a permanent seal, which anyone can read, as gates must.
+    pub(super) async fn put(&mut self, lock: &Lock, seal: Seal) -> anyhow::Result<()> {
+        let values = [webhook(&seal)?]
             .into_iter()
-            .chain(seal.is_permanent().then(readable_by_anyone).into_iter().flatten());
-        let writes = SEAL_KEYS.iter().zip(objects).map(|(key, object)| Write::Put {
-            key: self.storage.absolute(key.as_bytes()),
-            value: object.to_string().into(),
-            lease,
-        });
-        self.revision = self.swap(lock, writes.collect()).await?;
-        self.seal = Some(seal);
-        Ok(())
+            .chain(readable_by_anyone())
+            .map(|object| Bytes::from(object.to_string()));
+        let writes =
+            self.keys().into_iter().zip(values).map(|(key, value)| Write::Put { key, value, lease: 0 });
+        self.change(lock, writes.collect(), Some(seal)).await
+    }
+
+    /// Puts a seal that lasts as long as `lease`.
+    pub(super) async fn put_temporary(
+        &mut self,
+        lock: &Lock,
+        seal: Seal,
+        lease: &Lease,
+    ) -> anyhow::Result<()> {
+        let [key, ..] = self.keys();
+        self.change(lock, vec![lease.put(key, webhook(&seal)?.to_string().into())], Some(seal)).await
     }
 
     pub(super) async fn lift(&mut self, lock: &Lock) -> anyhow::Result<()> {
-        let writes = SEAL_KEYS.map(|key| Write::Delete { key: self.storage.absolute(key.as_bytes()) });
-        self.swap(lock, writes.into()).await?;
-        self.revision = 0;
-        self.seal = None;
-        Ok(())
+        self.change(lock, self.keys().map(|key| Write::Delete { key }).into(), None).await
     }
 
     /// Fails if the seal has changed, or the lock is lost.
     pub(super) async fn ensure_unchanged(&self, lock: &Lock) -> anyhow::Result<()> {
-        self.swap(lock, Vec::new()).await.map(drop)
+        let [key, ..] = self.keys();
+        ensure!(lock.swap(key, self.value.as_ref(), Vec::new()).await?, self.changed());
+        Ok(())
     }
 
-    async fn swap(&self, lock: &Lock, writes: Vec<Write>) -> anyhow::Result<i64> {
-        let swapped =
-            lock.swap(self.storage.absolute(SEAL_KEYS[0].as_bytes()), self.revision, writes).await?;
-        swapped.with_context(|| {
-            format!("something else has changed or deleted the seal of shard \"{}\"", self.storage.shard)
-        })
+    /// The first of `writes` is that of the seal's first key.
+    async fn change(&mut self, lock: &Lock, writes: Vec<Write>, seal: Option<Seal>) -> anyhow::Result<()> {
+        let [key, ..] = self.keys();
+        let value = match writes.first() {
+            Some(Write::Put { value, .. }) => Some(value.clone()),
+            _ => None,
+        };
+        if !lock.swap(key.clone(), self.value.as_ref(), writes).await? {
+            // An attempt whose answer was lost may have made the change.
+            let stored = self.storage.etcd.get(key).await?;
+            ensure!(stored.map(|stored| stored.value) == value, self.changed());
+        }
+        self.value = value;
+        self.seal = seal;
+        Ok(())
+    }
+
+    fn keys(&self) -> [Bytes; 3] {
+        SEAL_KEYS.map(|key| self.storage.absolute(key.as_bytes()))
+    }
+
+    fn changed(&self) -> String {
+        format!("something else has changed or deleted the seal of shard \"{}\"", self.storage.shard)
     }
 }
 

@@ -5,7 +5,10 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use futures_util::{FutureExt, TryFutureExt};
 use tokio::time::Instant;
-use wire::seal::{Seal, SealState};
+use wire::{
+    duration,
+    seal::{Seal, SealState},
+};
 
 use crate::{
     MoveReport, MoveRequest, Notice, Notify, carry,
@@ -28,9 +31,9 @@ use crate::{
 
 /// How many times the copy may restart, because the margin ran out or the origin was compacted.
 const MAX_ROUNDS: usize = 6;
-/// The cluster is closed once catching up takes less than `CAUGHT_UP`, or after `MAX_CATCH_UPS` tries.
+/// The cluster is closed once catching up takes less than `CAUGHT_UP`, or has `MAX_SETBACKS` times not become a tenth quicker.
 const CAUGHT_UP: Duration = Duration::from_millis(25);
-const MAX_CATCH_UPS: usize = 20;
+const MAX_SETBACKS: usize = 3;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the origin's revision has come too close to the floor")]
@@ -76,7 +79,7 @@ impl<'a> Move<'a> {
         let mut floor = unfinished.as_ref().map_or(0, |note| note.floor);
         let destination_seal = self.tidy_seals(unfinished.and_then(|note| note.own_seal)).await?;
         let mut margin = self.checked.margin;
-        for _ in 0..MAX_ROUNDS {
+        for round in 1..=MAX_ROUNDS {
             let revision = origin.etcd.revision().await?;
             if revision + margin / 2 > floor {
                 (self.notify)(Notice::Step(format!(
@@ -92,15 +95,15 @@ impl<'a> Move<'a> {
                     (self.notify)(Notice::Step("the margin has run out, so every key is put again".into()));
                     margin *= 4;
                 }
-                Err(error) if error.is::<Compacted>() => {
+                Err(error) if error.is::<Compacted>() && round < MAX_ROUNDS => {
                     (self.notify)(Notice::Step(
-                        "the origin was compacted, so all keys are compared again".into(),
+                        "some changes were compacted or missed, so all keys are compared again".into(),
                     ));
                 }
                 Err(error) => return Err(error),
             }
         }
-        bail!("in {MAX_ROUNDS} rounds, the copy could not keep up with the origin's writes and compactions")
+        bail!("in {MAX_ROUNDS} rounds, the copy could not keep up with the origin's writes")
     }
 
     /// Lifts the seal that a dead mover has left on the origin, and marks a sealed copy on the destination as incomplete.
@@ -113,9 +116,7 @@ impl<'a> Move<'a> {
         }
         let mut on_destination = StoredSeal::read(&self.destination.storage).await?;
         if let Some(seal) = on_destination.seal.clone().or(noted) {
-            on_destination
-                .put(self.destination_lock, Seal { state: SealState::Incomplete, ..seal }, 0)
-                .await?;
+            on_destination.put(self.destination_lock, Seal { state: SealState::Incomplete, ..seal }).await?;
         }
         Ok(on_destination.seal)
     }
@@ -182,7 +183,8 @@ impl<'a> Move<'a> {
         report.copy_ms += copy_time.as_millis() as u64;
 
         let log = ChangeLog::after(revision, carry::plurals(&self.checked.resources));
-        let mut copier = ChangeCopier::after(origin, revision, log, urgency).await?;
+        let mut copier =
+            ChangeCopier::after((origin, self.origin_lock), (revision, began), log, urgency).await?;
         // The remaining margin must cover the writes up to the close, and the reads that are still in flight then.
         let ensure_margin = |copier: &ChangeCopier<'_>| {
             ensure!(copier.position() + margin / 4 <= floor, MarginUsedUp);
@@ -194,7 +196,8 @@ impl<'a> Move<'a> {
         self.confirm_rules(writer).await?;
         // Check each server, because each has its own encryption keys and watch caches.
         for server in &self.destination.servers {
-            verify::every_resource_lists(self.origin, server, &mut report.warnings).await?;
+            let catch_up = async || copier.catch_up(writer).await.map(drop);
+            verify::every_resource_lists(self.origin, server, catch_up, &mut report.warnings).await?;
         }
         copier.catch_up(writer).await?;
         ensure_margin(&copier)?;
@@ -211,13 +214,21 @@ impl<'a> Move<'a> {
             ensure_margin(&ready.copier)
         };
         unknown_writes::wait_out(self.gate.client, &self.request.cluster, self.notify, &mut keep_up).await?;
-        for _ in 0..MAX_CATCH_UPS {
+        let mut quickest = Duration::MAX;
+        let mut setbacks = 0;
+        while quickest >= CAUGHT_UP && setbacks < MAX_SETBACKS {
             let began = Instant::now();
             keep_up().await?;
-            if began.elapsed() < CAUGHT_UP {
-                break;
-            }
+            let took = began.elapsed();
+            setbacks += usize::from(took.mul_f64(1.1) > quickest);
+            quickest = quickest.min(took);
         }
+        ensure!(
+            quickest < self.request.max_pause.max(CAUGHT_UP),
+            "catching up with the origin takes {} at best, which is over --max-pause. The cluster's writes may come faster than \
+             the link carries them; move at a quieter time, or over a faster link",
+            duration::format_ms(quickest.as_millis() as u64)
+        );
         Ok(ready)
     }
 

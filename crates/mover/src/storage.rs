@@ -1,6 +1,6 @@
 //! One shard's part of its etcd, and the mover's own keys there.
 
-use std::ops::Range;
+use std::{cell::Cell, ops::Range};
 
 use bytes::Bytes;
 use config::{EtcdAccess, StorageConfig};
@@ -13,14 +13,15 @@ use crate::{
     keys, unless_stopped,
 };
 
-/// How many writes are in flight at once, so that etcd can commit many with one fsync.
-pub(super) const WRITES_AT_ONCE: usize = 128;
-
 pub(super) struct Storage {
     pub(super) shard: ShardName,
     pub(super) etcd: Etcd,
     /// The API server's `--etcd-prefix`, normalized to begin and end with a slash.
     pub(super) prefix: String,
+    /// Set on a move's origin if either shard keeps Events in another etcd.
+    pub(super) leaves_events: Cell<bool>,
+    /// The key outside the prefix under which an earlier release has left its note, if it has.
+    old_note: Option<Bytes>,
 }
 
 /// The note that a move keeps in the destination's etcd until the origin is sealed for good, so that a second run can
@@ -64,8 +65,16 @@ impl Storage {
     }
 
     pub(super) async fn connect(shard: &ShardName, access: EtcdAccess) -> anyhow::Result<Self> {
-        let etcd = Etcd::connect(format!("the etcd of shard \"{shard}\""), &access.endpoints).await?;
-        Ok(Self { shard: shard.clone(), etcd, prefix: access.prefix })
+        let EtcdAccess { endpoints, prefix } = access;
+        let etcd = Etcd::connect(format!("the etcd of shard \"{shard}\""), endpoints, prefix.clone()).await?;
+        let old_note =
+            etcd.get_if_permitted(format!("shardgate/move{prefix}").into()).await?.map(|stored| stored.key);
+        Ok(Self { shard: shard.clone(), etcd, prefix, leaves_events: Cell::new(false), old_note })
+    }
+
+    /// Whether a move from this shard leaves the key behind. `key` is without the prefix.
+    pub(super) fn leaves(&self, key: &[u8]) -> bool {
+        self.leaves_events.get() && keys::is_event(key)
     }
 
     pub(super) fn absolute(&self, key: &[u8]) -> Bytes {
@@ -95,11 +104,6 @@ impl Storage {
         Ok(self.scan(&keys::under(prefix), None).next().await?.is_some())
     }
 
-    /// A key for the mover's own use. Without a leading slash, it is under no API server's prefix.
-    pub(super) fn own_key(&self, name: &str) -> Bytes {
-        format!("shardgate/{name}{}", self.prefix).into()
-    }
-
     /// Runs `work` under the shard's lock.
     pub(super) async fn locked<T>(
         &self,
@@ -107,7 +111,7 @@ impl Storage {
         stop: &CancellationToken,
         work: impl AsyncFnOnce(&Lock) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let lock = unless_stopped(stop, Lock::acquire(&self.etcd, self.own_key("lock"), purpose)).await?;
+        let lock = unless_stopped(stop, Lock::acquire(&self.etcd, purpose)).await?;
         let result = Box::pin(work(&lock)).await;
         lock.release().await;
         result
@@ -129,17 +133,22 @@ impl Storage {
 
     /// Reads the note. One that is malformed or of another version counts as none, so the move needs `--overwrite`.
     pub(super) async fn unfinished(&self) -> anyhow::Result<Option<Unfinished>> {
-        let stored = self.etcd.get(self.own_key("move")).await?;
+        let stored = self.etcd.get(self.etcd.own_key("move")).await?;
+        let stored = match &self.old_note {
+            Some(key) if stored.is_none() => self.etcd.get(key.clone()).await?,
+            _ => stored,
+        };
         let note = stored.and_then(|stored| serde_json::from_slice::<Unfinished>(&stored.value).ok());
         Ok(note.filter(|note| (1..=Unfinished::VERSION).contains(&note.version)))
     }
 
     pub(super) async fn set_unfinished(&self, lock: &Lock, note: Option<&Unfinished>) -> anyhow::Result<()> {
-        let key = self.own_key("move");
+        let key = self.etcd.own_key("move");
         let write = match note {
             Some(note) => Write::Put { key, value: serde_json::to_vec(note)?.into(), lease: 0 },
             None => Write::Delete { key },
         };
-        lock.write(write).await.map(drop)
+        let old = self.old_note.clone().map(|key| Write::Delete { key });
+        lock.write_all([write].into_iter().chain(old).collect()).await.map(drop)
     }
 }

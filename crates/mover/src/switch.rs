@@ -77,7 +77,7 @@ impl<'a> Move<'a> {
 
         (self.notify)(Notice::Step(format!("finished; sealing shard {} for good", origin.shard)));
         let sealed = async {
-            StoredSeal::read(origin).await?.put(self.origin_lock, seal.clone(), 0).await?;
+            StoredSeal::read(origin).await?.put(self.origin_lock, seal.clone()).await?;
             // If this fails, the next run removes the note.
             let _ = destination.set_unfinished(self.destination_lock, None).await;
             stop.run_until_cancelled(self.enable_proofs(&ready.copier.log)).await;
@@ -114,7 +114,7 @@ impl<'a> Move<'a> {
 
     fn stays(&self, error: &anyhow::Error) -> anyhow::Error {
         anyhow!(
-            "{error:#}. The cluster goes on at shard \"{}\"; run the command again to move it",
+            "{error:#}. The cluster goes on at shard \"{}\", and a later move continues this copy",
             self.origin.storage.shard
         )
     }
@@ -171,6 +171,7 @@ impl<'a> Move<'a> {
         let floor = FloorOptions {
             floor: Some(seal.floor.unsigned_abs()),
             exempt_groups: seal.exempt_groups.clone(),
+            exempt_resources: seal.exempt_resources.clone(),
             keep_fence: false,
         };
         // The destination's later changes reach the watches as events.
@@ -202,6 +203,7 @@ impl<'a> Move<'a> {
             since: Timestamp::now(),
             floor: ready.floor,
             exempt_groups,
+            exempt_resources: self.checked.left_behind.clone(),
             copied_revision: 0,
             destination_revision: 0,
             revisions_per_second: ready.revisions_per_second,
@@ -209,17 +211,19 @@ impl<'a> Move<'a> {
         attempt.doing = "confirming the origin's seal";
         // The gate's deadline has begun by now, so this lease outlasts it even if it is never renewed.
         let seconds = self.request.max_pause.as_secs_f64().ceil() as i64 + LEASE_MARGIN_SECONDS;
-        let lease = attempt.lease.insert(Lease::grant(&origin.etcd, seconds).await?).id;
-        on_origin.put(self.origin_lock, seal.clone(), lease).await?;
+        let lease = attempt.lease.insert(Lease::grant(&origin.etcd, seconds).await?);
+        on_origin.put_temporary(self.origin_lock, seal.clone(), lease).await?;
         seal::confirm(self.origin, true).await?;
 
         attempt.doing = "copying the last changes";
-        ready.copier.catch_up(writer).await?;
-        if on_destination.seal.is_some() {
-            attempt.doing = "lifting the destination's seal";
-            on_destination.lift(self.destination_lock).await?;
-            seal::confirm(self.destination, false).await?;
-        }
+        let lift = async {
+            if on_destination.seal.is_some() {
+                on_destination.lift(self.destination_lock).await?;
+                seal::confirm(self.destination, false).await?;
+            }
+            Ok(())
+        };
+        tokio::try_join!(ready.copier.catch_up(writer), lift)?;
         seal.state = SealState::Moved;
         for round in 1..=MAX_LAST_ROUNDS {
             attempt.doing = "waiting for the destination to be ready";
@@ -302,10 +306,7 @@ impl<'a> Move<'a> {
         };
         let seal_again = async {
             if let Some(seal) = ready.destination_seal.clone() {
-                StoredSeal::read(&self.destination.storage)
-                    .await?
-                    .put(self.destination_lock, seal, 0)
-                    .await?;
+                StoredSeal::read(&self.destination.storage).await?.put(self.destination_lock, seal).await?;
             }
             self.set_note(ready.floor, &ready.destination_seal, None).await
         };

@@ -23,6 +23,7 @@ const SERVING_INTERVAL: Duration = Duration::from_millis(250);
 pub(super) async fn every_resource_lists(
     origin: &MoveEnd,
     destination: &ApiServer,
+    mut catch_up: impl AsyncFnMut() -> anyhow::Result<()>,
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<()> {
     let deadline = Instant::now() + SERVING_TIMEOUT;
@@ -47,6 +48,8 @@ pub(super) async fn every_resource_lists(
             }
             _ => sleep(SERVING_INTERVAL).await,
         }
+        // The origin may have got a definition since the last changes were copied.
+        catch_up().await?;
     }
 }
 

@@ -8,9 +8,9 @@ use quick_cache::unsync::Cache;
 
 use crate::{
     compare::{Change, ChangeKind},
-    etcd::{LeaseExpired, Lock, Write},
+    etcd::{LeaseExpired, Lock, RequestTooLarge, Write},
     keys::{self, Rules},
-    storage::{Storage, WRITES_AT_ONCE},
+    storage::Storage,
 };
 
 /// The size of the lease cache. An API server puts up to a minute's Events under one lease, so real counts are lower.
@@ -18,8 +18,8 @@ const MAX_LEASES: usize = 10_000;
 
 pub(super) struct Writer<'a> {
     origin: &'a Storage,
-    destination: &'a Storage,
-    lock: &'a Lock,
+    pub(super) destination: &'a Storage,
+    pub(super) lock: &'a Lock,
     /// The destination's lease for each of the origin's. `None` for a lease that has expired.
     leases: Cache<i64, Option<i64>>,
     /// The true values of the CustomResourceDefinitions that are being deleted. Until the close the destination gets them
@@ -69,17 +69,16 @@ impl<'a> Writer<'a> {
     }
 
     async fn apply_as_they_are(&mut self, changes: Vec<Change>) -> anyhow::Result<()> {
+        let leases = self.leases_for(&changes).await?;
         let mut stages = BTreeMap::<_, Vec<_>>::new();
         for change in changes {
             self.changed_rules.extend(Rules::of(&change.key).filter(|_| !keys::is_own(&change.key)));
             stages.entry(keys::stage(&change.key)).or_default().push(change);
         }
         for changes in stages.into_values() {
-            let mut writes = Vec::with_capacity(changes.len());
-            for change in changes {
-                writes.push(self.write_for(change).await?);
-            }
-            let sent = stream::iter(writes).map(|write| self.send(write)).buffer_unordered(WRITES_AT_ONCE);
+            let writes = changes.into_iter().map(|change| self.write_for(change, &leases));
+            let at_once = self.destination.etcd.writes_at_once();
+            let sent = stream::iter(writes).map(|write| self.send(write)).buffer_unordered(at_once);
             let sent: Vec<_> = sent.try_collect().await?;
             if let Some(log) = &mut self.log {
                 log.extend(sent);
@@ -88,33 +87,40 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    async fn write_for(&mut self, Change { key, kind }: Change) -> anyhow::Result<Write> {
+    fn write_for(&self, Change { key, kind }: Change, leases: &BTreeMap<i64, Option<i64>>) -> Write {
         let key = self.destination.absolute(&key);
-        Ok(match kind {
-            ChangeKind::Put { value, lease } => match self.lease_for(lease).await? {
+        match kind {
+            ChangeKind::Put { value, lease } => match leases.get(&lease).copied().unwrap_or(Some(0)) {
                 Some(lease) => Write::Put { key, value, lease },
                 None => Write::Delete { key },
             },
             ChangeKind::Delete { .. } => Write::Delete { key },
             ChangeKind::Touch { revision } => Write::Touch { key, revision },
-        })
+        }
     }
 
-    /// A lease on the destination with the remaining TTL of the origin's lease `theirs`. `None` if that has expired.
-    async fn lease_for(&mut self, theirs: i64) -> anyhow::Result<Option<i64>> {
-        if theirs == 0 {
-            return Ok(Some(0));
-        }
-        if let Some(ours) = self.leases.get(&theirs) {
-            return Ok(*ours);
-        }
-        let ours = match self.origin.etcd.time_to_live(theirs).await? {
-            // etcd rounds the TTL down.
-            Some(seconds) => Some(self.destination.etcd.grant(seconds + 1).await?),
-            None => None,
-        };
-        self.leases.insert(theirs, ours);
-        Ok(ours)
+    /// For each of the origin's leases in `changes`, one on the destination with its remaining TTL, or `None` if it has
+    /// expired.
+    async fn leases_for(&mut self, changes: &[Change]) -> anyhow::Result<BTreeMap<i64, Option<i64>>> {
+        let theirs = BTreeSet::from_iter(changes.iter().filter_map(|change| match change.kind {
+            ChangeKind::Put { lease, .. } if lease != 0 => Some(lease),
+            _ => None,
+        }));
+        let pairs = stream::iter(theirs).map(async |theirs| {
+            let ours = match self.leases.peek(&theirs) {
+                Some(ours) => *ours,
+                None => match self.origin.etcd.time_to_live(theirs).await? {
+                    // etcd rounds the TTL down.
+                    Some(seconds) => Some(self.destination.etcd.grant(seconds + 1).await?),
+                    None => None,
+                },
+            };
+            anyhow::Ok((theirs, ours))
+        });
+        let leases: BTreeMap<_, _> =
+            pairs.buffer_unordered(self.destination.etcd.writes_at_once()).try_collect().await?;
+        leases.iter().for_each(|(theirs, ours)| self.leases.insert(*theirs, *ours));
+        Ok(leases)
     }
 
     /// Returns the write's revision and key.
@@ -124,6 +130,12 @@ impl<'a> Writer<'a> {
             // The key has expired on the origin too.
             Err(error) if error.is::<LeaseExpired>() => {
                 self.lock.write(Write::Delete { key: key.clone() }).await?
+            }
+            Err(error) if error.is::<RequestTooLarge>() => {
+                return Err(error.context(format!(
+                    "cannot copy the key {}",
+                    String::from_utf8_lossy(&key).escape_debug()
+                )));
             }
             result => result?,
         };

@@ -40,6 +40,9 @@ pub struct Seal {
     pub floor: i64,
     /// The API groups to which that floor does not apply.
     pub exempt_groups: Vec<String>,
+    /// The resources to which it does not apply either, which stayed behind.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub exempt_resources: Vec<String>,
     /// The destination got every change up to this revision of the sealed shard.
     pub copied_revision: i64,
     /// The destination's revision when it had got the last of those changes.
@@ -83,9 +86,11 @@ impl Seal {
     /// What to do about a gate that routes `cluster` to `shard`, which has this seal.
     pub fn mend(&self, cluster: &ClusterName, shard: &ShardName) -> String {
         let Self { destination, floor, .. } = self;
-        let exempt = String::from_iter(
-            self.exempt_groups.iter().map(|group| format!(" --exempt-group {}", group.escape_debug())),
-        );
+        let groups =
+            self.exempt_groups.iter().map(|group| format!(" --exempt-group {}", group.escape_debug()));
+        let resources =
+            self.exempt_resources.iter().map(|name| format!(" --exempt-resource {}", name.escape_debug()));
+        let exempt = String::from_iter(groups.chain(resources));
         format!(
             "If the gate has lost its state, run `shardgate migration start {cluster} --destination {destination}` and \
              `shardgate migration finish {cluster} --floor {floor}{exempt}`. If shard \"{destination}\" is lost, see `shardgate unseal {shard}`"

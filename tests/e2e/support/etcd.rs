@@ -5,12 +5,13 @@ use std::{path::Path, sync::Arc};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::process::Command;
 
 use super::{
     http::Client,
     kube::tool,
-    pki::{self, USERS},
-    process::{Daemon, free_port},
+    pki::{self, SERVERS, USERS},
+    process::{Daemon, free_port, run},
     until,
 };
 
@@ -38,29 +39,96 @@ impl Etcd {
 
     /// It has no JSON gateway, so only an API server and the mover can use it.
     pub(crate) async fn start_on_mutual_tls() -> Self {
+        Self::start_on_mutual_tls_with("").await
+    }
+
+    pub(crate) async fn start_on_mutual_tls_with(more: &str) -> Self {
         let flags = "--data-dir=DIR/data --cert-file=DIR/server.crt --key-file=DIR/server.key --client-cert-auth \
                      --trusted-ca-file=DIR/client-ca.crt --enable-grpc-gateway=false";
-        Self::run(&format!("https://127.0.0.1:{}", free_port()), flags).await
+        Self::run(&format!("https://127.0.0.1:{}", free_port()), &format!("{flags} {more}")).await
     }
 
     pub(crate) async fn start_restored(url: &str, data: &Path) -> Self {
         Self::run(url, &format!("--data-dir={}", data.display())).await
     }
 
+    /// The members of one cluster. The first is its leader.
+    pub(crate) async fn start_three() -> [Self; 3] {
+        let peers = [0, 1, 2].map(|_| format!("http://127.0.0.1:{}", free_port()));
+        let all = format!("m0={},m1={},m2={}", peers[0], peers[1], peers[2]);
+        let start = async |index: usize| {
+            let peer = &peers[index];
+            let flags = format!(
+                "--data-dir=DIR/data --name=m{index} --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} --initial-cluster={all}"
+            );
+            Self::run(&format!("http://127.0.0.1:{}", free_port()), &flags).await
+        };
+        let mut members: [Self; 3] = tokio::join!(start(0), start(1), start(2)).into();
+        until("a leader", async || {
+            let status = members[0].client.send("POST", "/v3/maintenance/status", "{}").await.json();
+            members.rotate_left(1);
+            !status["leader"].is_null() && status["leader"] == status["header"]["member_id"]
+        })
+        .await;
+        members.rotate_right(1);
+        members
+    }
+
+    /// Starts etcd's grpc-proxy in front of this etcd.
+    pub(crate) async fn behind_proxy(&self) -> Self {
+        let address = format!("127.0.0.1:{}", free_port());
+        let arguments = format!(
+            "grpc-proxy start --endpoints={} --listen-addr={address} --advertise-client-url={address} --data-dir=DIR/data",
+            self.client.url
+        );
+        Self::serve("etcd", &format!("http://{address}"), &arguments).await
+    }
+
+    /// kine has no JSON gateway either. `DIR` stands for its own folder.
+    pub(crate) async fn start_kine(url: &str, database: &str) -> Self {
+        let address = url.trim_start_matches("http://");
+        Self::serve(
+            "kine",
+            url,
+            &format!("--listen-address={address} --endpoint={database} --metrics-bind-address=0"),
+        )
+        .await
+    }
+
     /// `DIR` in the flags stands for its own folder.
     async fn run(url: &str, flags: &str) -> Self {
-        let dir = TempDir::new().unwrap().keep();
-        pki::write_all(&dir);
         let arguments = format!(
             "--listen-client-urls={url} --advertise-client-urls={url} --listen-peer-urls=http://127.0.0.1:{} \
-             --unsafe-no-fsync {}",
+             --unsafe-no-fsync {flags}",
             free_port(),
-            flags.replace("DIR", dir.to_str().unwrap())
         );
-        let client = Client::new(url).certificate(USERS.client("etcd-client", &[]));
-        let etcd = Self { daemon: Daemon::start(&tool("etcd"), &arguments, &dir).into(), client };
-        until("etcd to listen", async || etcd.client.connect().await.is_ok()).await;
+        Self::serve("etcd", url, &arguments).await
+    }
+
+    async fn serve(program: &str, url: &str, arguments: &str) -> Self {
+        let dir = TempDir::new().unwrap().keep();
+        pki::write_all(&dir);
+        let [url, arguments] = [url, arguments].map(|text| text.replace("DIR", dir.to_str().unwrap()));
+        let client = Client::new(&url).certificate(USERS.client("etcd-client", &[]));
+        let etcd = Self { daemon: Daemon::start(&tool(program), &arguments, &dir).into(), client };
+        until("etcd to listen", async || match url.strip_prefix("unix://") {
+            Some(socket) => Path::new(socket).exists(),
+            None => etcd.client.connect().await.is_ok(),
+        })
+        .await;
         etcd
+    }
+
+    /// Runs etcdctl as the user `root` of an etcd on mutual TLS, and returns its output.
+    pub(crate) async fn ctl(&self, arguments: &str) -> String {
+        let dir = TempDir::new().unwrap();
+        USERS.client("root", &[]).write(dir.path(), "root");
+        std::fs::write(dir.path().join("ca.crt"), SERVERS.pem()).unwrap();
+        let arguments = format!(
+            "--endpoints={} --cacert=ca.crt --cert=root.crt --key=root.key {arguments}",
+            self.client.url
+        );
+        run(Command::new(tool("etcdctl")).current_dir(&dir).args(arguments.split_whitespace())).await.ok()
     }
 
     pub(crate) fn is_on_tls(&self) -> bool {
@@ -97,6 +165,13 @@ impl Etcd {
             .await;
     }
 
+    /// Whether etcd has taken a value of this size.
+    pub(crate) async fn try_put(&self, key: &str, bytes: usize) -> bool {
+        let put =
+            json!({"key": BASE64_STANDARD.encode(key), "value": BASE64_STANDARD.encode("x".repeat(bytes))});
+        self.client.send("POST", "/v3/kv/put", put).await.code == 200
+    }
+
     pub(crate) async fn delete(&self, key: &str) {
         self.call("deleterange", json!({"key": BASE64_STANDARD.encode(key)})).await;
     }
@@ -125,7 +200,7 @@ impl Etcd {
     /// The note of an unfinished move.
     pub(crate) async fn note(&self) -> Value {
         let range =
-            self.call("range", json!({"key": BASE64_STANDARD.encode("shardgate/move/registry/")})).await;
+            self.call("range", json!({"key": BASE64_STANDARD.encode("/registry/shardgate/move")})).await;
         serde_json::from_slice(&BASE64_STANDARD.decode(range["kvs"][0]["value"].as_str().unwrap()).unwrap())
             .unwrap()
     }

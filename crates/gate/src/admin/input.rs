@@ -12,7 +12,7 @@ use crate::migration::state::Floor;
 pub(super) const MAX_BODY_BYTES: usize = 128 << 10;
 pub(super) const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
-const MAX_EXEMPT_GROUPS: usize = 64;
+const MAX_EXEMPT: usize = 64;
 
 pub(super) fn bad_request(message: impl ToString) -> Status {
     Status::new(StatusCode::BAD_REQUEST, message)
@@ -35,28 +35,34 @@ pub(super) fn read_flag(name: &str, value: Option<String>) -> Result<bool, Strin
     }
 }
 
-pub(super) fn read_floor(floor: Option<String>, groups: Option<String>) -> Result<Option<Floor>, String> {
-    let groups =
-        groups.iter().flat_map(|groups| groups.split(',')).map(str::trim).filter(|group| !group.is_empty());
-    let exempt_groups = Vec::from_iter(groups.map(String::from).collect::<std::collections::BTreeSet<_>>());
-    let Some(floor) = floor else {
-        return if exempt_groups.is_empty() { Ok(None) } else { Err("exemptGroups needs a floor".into()) };
+pub(super) fn read_floor(
+    floor: Option<String>,
+    groups: Option<String>,
+    resources: Option<String>,
+) -> Result<Option<Floor>, String> {
+    let read = |name: &str, list: Option<String>, kind: &str| {
+        let items =
+            list.iter().flat_map(|list| list.split(',')).map(str::trim).filter(|item| !item.is_empty());
+        let items = Vec::from_iter(items.map(String::from).collect::<std::collections::BTreeSet<_>>());
+        let is_name = |item: &String| {
+            item.len() <= 253
+                && item.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
+        };
+        match items.iter().find(|item| !is_name(item)) {
+            _ if floor.is_none() && !items.is_empty() => Err(format!("{name} needs a floor")),
+            Some(bad) => Err(format!("{name} holds {kind}, not {bad:?}")),
+            None if items.len() > MAX_EXEMPT => Err(format!("a floor can have at most {MAX_EXEMPT} {name}")),
+            None => Ok(items),
+        }
     };
+    let exempt_groups = read("exemptGroups", groups, "API groups, such as metrics.k8s.io")?;
+    let exempt_resources = read("exemptResources", resources, "resources, such as events.events.k8s.io")?;
+    let Some(floor) = floor else { return Ok(None) };
     // An empty floor is an error, because it is what a script sends when its variable is not set.
     let revision = floor.parse::<i64>().ok().filter(|revision| *revision > 0);
     let revision =
         revision.ok_or_else(|| format!("floor is a revision, a whole number above zero, not {floor:?}"))?;
-    let is_group = |group: &String| {
-        group.len() <= 253
-            && group.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
-    };
-    if let Some(bad) = exempt_groups.iter().find(|group| !is_group(group)) {
-        return Err(format!("exemptGroups holds API groups, such as metrics.k8s.io, not {bad:?}"));
-    }
-    if exempt_groups.len() > MAX_EXEMPT_GROUPS {
-        return Err(format!("a floor can have at most {MAX_EXEMPT_GROUPS} exemptGroups"));
-    }
-    Ok(Some(Floor { revision: revision.unsigned_abs(), exempt_groups }))
+    Ok(Some(Floor { revision: revision.unsigned_abs(), exempt_groups, exempt_resources }))
 }
 
 /// Reads a JSON object whatever the Content-Type. An empty body is an empty object.

@@ -37,6 +37,8 @@ pub(super) struct FinishParameters {
     pub(super) floor: Option<String>,
     /// API groups to which the floor does not apply, separated by commas.
     pub(super) exempt_groups: Option<String>,
+    /// Resources, as `plural` or `plural.group`, that get the fence in place of the floor, separated by commas.
+    pub(super) exempt_resources: Option<String>,
     /// `true` raises the fence beside the floor, for a floor that is only an estimate.
     #[param(value_type = Option<bool>)]
     pub(super) keep_fence: Option<String>,

@@ -149,11 +149,12 @@ pub(super) async fn finish(
     query: Result<Query<FinishParameters>, QueryRejection>,
     body: Body,
 ) -> Result<Response, Status> {
-    let FinishParameters { owner, force, floor, exempt_groups, keep_fence } = read_query(query)?;
+    let FinishParameters { owner, force, floor, exempt_groups, exempt_resources, keep_fence } =
+        read_query(query).map_err(bad_request)?;
     let FinishRequest { handover } = read_body_beside_query(body, &["handover"]).await?;
     let force = read_flag("force", force).map_err(bad_request)?;
     let keeps_fence = read_flag("keepFence", keep_fence).map_err(bad_request)?;
-    let floor = read_floor(floor, exempt_groups).map_err(bad_request)?;
+    let floor = read_floor(floor, exempt_groups, exempt_resources).map_err(bad_request)?;
     admin.coordinator.refresh().await.map_err(|cause| ChangeError::Unavailable(format!("{cause:#}")))?;
     let before = admin.coordinator.snapshot();
     let earlier = before.migration(&target.cluster).ok();
@@ -195,7 +196,7 @@ pub(super) async fn abort(
     query: Result<Query<EndParameters>, QueryRejection>,
     body: Body,
 ) -> Result<Response, Status> {
-    let EndParameters { owner, force } = read_query(query)?;
+    let EndParameters { owner, force } = read_query(query).map_err(bad_request)?;
     read_body_beside_query::<serde_json::Value>(body, &[]).await?;
     let force = read_flag("force", force).map_err(bad_request)?;
     let ended = target.execute(&admin, owner, Action::Abort { force }).await?;
@@ -214,8 +215,8 @@ async fn save_history(admin: &Admin, closed: Option<&Arc<Migration>>) -> Option<
     }
 }
 
-fn read_query<T>(query: Result<Query<T>, QueryRejection>) -> Result<T, Status> {
-    query.map(|Query(parameters)| parameters).map_err(|error| bad_request(error.body_text()))
+fn read_query<T>(query: Result<Query<T>, QueryRejection>) -> Result<T, String> {
+    query.map(|Query(parameters)| parameters).map_err(|error| error.body_text())
 }
 
 /// The body of a call that has its other parameters in the query.
@@ -339,6 +340,7 @@ fn view(admin: &Admin, record: &Migration, counts: &HashMap<ClusterName, LiveCou
         relists_at: record.relists_at(),
         floor: record.floor.as_ref().map(|floor| floor.revision),
         exempt_groups: record.floor.iter().flat_map(|floor| floor.exempt_groups.clone()).collect(),
+        exempt_resources: record.floor.iter().flat_map(|floor| floor.exempt_resources.clone()).collect(),
         outstanding_writes: counts.writes,
         held_requests: counts.held,
         open_watches: counts.watches,

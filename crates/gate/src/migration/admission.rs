@@ -237,6 +237,7 @@ impl Admission {
             .migration
             .filter(|migration| migration.fenced_until(settings, Timestamp::now()).is_some());
         let floor = location.migration.and_then(|migration| migration.floor.as_ref());
+        let is_spared = floor.is_some_and(|floor| floor.spares_resource(info));
         let floor = floor.filter(|floor| floor.covers(info));
         if let Some(floor) = floor.filter(|floor| floor.expires(info)) {
             if let (Some(shard), Requester::ByHeaders(auth)) = (shards.get(location.shard.0), case.requester)
@@ -255,6 +256,9 @@ impl Admission {
             fenced.is_some() && info.verb.is_read() && !info.is_proxied() && may_lag();
         let reopening = match wildcards::is_relisted(case.scope, info) {
             true => case.active.wildcard_fence(Timestamp::now()),
+            false if is_spared => location
+                .migration
+                .and_then(|migration| migration.exempt_fenced_since(settings, Timestamp::now())),
             false => {
                 location.migration.and_then(|migration| migration.fenced_since(settings, Timestamp::now()))
             }

@@ -11,7 +11,15 @@ use super::state::Floor;
 impl Floor {
     /// Whether the floor applies to the request's resource. Aggregated APIs have resourceVersions of their own.
     pub(super) fn covers(&self, info: &RequestInfo) -> bool {
-        !info.resource.is_empty() && !self.exempt_groups.iter().any(|group| *group == info.group)
+        !info.resource.is_empty()
+            && !self.exempt_groups.iter().any(|group| *group == info.group)
+            && !self.spares_resource(info)
+    }
+
+    pub(super) fn spares_resource(&self, info: &RequestInfo) -> bool {
+        let is_requested =
+            |name: &String| name.split_once('.').unwrap_or((name, "")) == (&*info.resource, &*info.group);
+        self.exempt_resources.iter().any(is_requested)
     }
 
     /// Whether a list, watch or continue token resumes from a version at or below the floor.
@@ -65,7 +73,11 @@ mod tests {
 
     #[test]
     fn only_a_number_at_or_below_the_floor_expires() {
-        let floor = Floor { revision: 100, exempt_groups: vec!["metrics.k8s.io".into()] };
+        let floor = Floor {
+            revision: 100,
+            exempt_groups: vec!["metrics.k8s.io".into()],
+            exempt_resources: vec!["events".into()],
+        };
         let page = |version: i64| {
             format!(
                 "api/v1/pods?continue={}",

@@ -126,7 +126,7 @@ pub(super) async fn in_the_way(
     let movers = movers_role(&destination.api).await?;
     let used = examples(storage, |key, stored| {
         // A new server never changes this namespace, and every copy replaces it.
-        let is_moved_here = key == b"namespaces/kube-system" && stored.version > 1;
+        let is_moved_here = key == b"namespaces/kube-system" && stored.was_updated();
         is_moved_here || !(keys::is_default(key, &stored.value) || movers.contains(key))
     });
     Ok(used.await?.map(|used| {

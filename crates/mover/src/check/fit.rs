@@ -10,6 +10,9 @@ use crate::{
     enforcement::{own_rules, uses_rbac},
 };
 
+/// Both groups serve the same objects.
+const EVENTS: [&str; 2] = ["events", "events.events.k8s.io"];
+
 /// Returns what rules the move out, and adds lesser differences to `warnings`.
 pub(super) async fn problems(
     origin: &MoveEnd,
@@ -19,9 +22,6 @@ pub(super) async fn problems(
 ) -> anyhow::Result<Vec<String>> {
     let to = &destination.storage;
     let mut problems = Vec::new();
-    let (kept_by_origin, kept_by_destination) =
-        tokio::try_join!(kept_elsewhere(origin), kept_elsewhere(destination))?;
-    problems.extend(kept_by_origin.into_iter().chain(kept_by_destination));
     let versions = tokio::try_join!(version(origin), version(destination))?;
     match versions {
         (ours, theirs) if theirs < ours => problems.push(format!(
@@ -48,9 +48,31 @@ pub(super) async fn problems(
     Ok(problems)
 }
 
+/// The resources of Events if either shard keeps them in another etcd. Any other resource there is a problem.
+pub(super) async fn left_behind(
+    shards: [&MoveEnd; 2],
+    problems: &mut Vec<String>,
+) -> anyhow::Result<Vec<String>> {
+    let (ours, theirs) = tokio::try_join!(kept_elsewhere(shards[0]), kept_elsewhere(shards[1]))?;
+    let mut has_events_elsewhere = false;
+    for (shard, elsewhere) in shards.into_iter().zip([ours, theirs]) {
+        let (events, others): (Vec<_>, _) = elsewhere.into_iter().partition(|name| EVENTS.contains(&&**name));
+        has_events_elsewhere |= !events.is_empty();
+        if !others.is_empty() {
+            problems.push(format!(
+                "shard \"{}\" keeps {} in another etcd, which a move does not copy; leave only Events in its API servers' \
+                 --etcd-servers-overrides, or move the cluster by hand",
+                shard.storage.shard,
+                others.join(", ")
+            ));
+        }
+    }
+    Ok(if has_events_elsewhere { EVENTS.map(String::from).into() } else { Vec::new() })
+}
+
 /// Finds resources that `--etcd-servers-overrides` has put in another etcd. A consistent list has the revision of the
 /// etcd that it was read from, so this finds them even while they are empty.
-async fn kept_elsewhere(MoveEnd { storage, api, .. }: &MoveEnd) -> anyhow::Result<Option<String>> {
+async fn kept_elsewhere(MoveEnd { storage, api, .. }: &MoveEnd) -> anyhow::Result<Vec<String>> {
     let mut built_in = api.stored_resources().await?;
     built_in.retain(|resource| !resource.group.contains('.') || resource.group.ends_with(".k8s.io"));
     let before = storage.etcd.revision().await?;
@@ -69,14 +91,7 @@ async fn kept_elsewhere(MoveEnd { storage, api, .. }: &MoveEnd) -> anyhow::Resul
         }
     }
     elsewhere.sort();
-    Ok((!elsewhere.is_empty()).then(|| {
-        format!(
-            "shard \"{}\" keeps {} in another etcd, which a move does not copy; run its API servers without \
-             --etcd-servers-overrides, or move the cluster by hand",
-            storage.shard,
-            elsewhere.join(", ")
-        )
-    }))
+    Ok(elsewhere)
 }
 
 /// The minor version of Kubernetes that the server behaves as.

@@ -1,21 +1,24 @@
-//! The checks of both shards before a move. They change no key. Except in a dry run, they are made under the locks.
+//! The checks of both shards before a move. They leave no change. Except in a dry run, they are made under the locks.
 
 mod data;
 mod direct;
 mod fit;
+mod flags;
+mod trial;
 
 use anyhow::bail;
 use api::Client;
 pub(crate) use data::{movers_role, stores_gate};
 use kube::discovery::ApiResource;
 use tokio::time::Instant;
+use trial::Samples;
 
 use crate::{
     MoveRequest, Notify,
     compare::{Change, ChangeKind, Size, compare},
     end::{MoveEnd, is_stopped},
     gate::Survey,
-    raise::{MIN_MARGIN, USUAL_RATE, ensure_in_reach},
+    raise::{MIN_MARGIN, ensure_in_reach},
     room,
     seal::{self, StoredSeal},
     storage_migration,
@@ -32,6 +35,10 @@ pub(super) struct CheckedMove {
     /// The floor if the move began now. `gap` is how many revisions the destination is below it.
     pub(super) floor: i64,
     pub(super) gap: i64,
+    /// The gap of a move back right afterwards. `None` if the origin cannot be a destination.
+    pub(super) gap_back: Option<i64>,
+    /// The resources that are not copied, because they are in another etcd.
+    pub(super) left_behind: Vec<String>,
     /// Whether watches go on, which takes a second put of every key.
     pub(super) carries: bool,
     pub(super) resources: Vec<ApiResource>,
@@ -56,6 +63,17 @@ pub(super) async fn check(
 
     let clients = gate.clients(&request.cluster.clone().into()).await?;
     let mut problems = fit::problems(origin, destination, &clients, warnings).await?;
+    let left_behind = fit::left_behind([origin, destination], &mut problems).await?;
+    from.leaves_events.set(!left_behind.is_empty());
+    let metrics = tokio::try_join!(origin.api.metrics(), destination.api.metrics()).map(<[_; 2]>::from);
+    let metrics = metrics.inspect_err(|error| {
+        let cause = error.cause.as_deref().unwrap_or_default().escape_debug();
+        warnings.push(format!(
+            "the shards' flags could not all be compared ({cause}); let each lookupKubeconfig get /metrics"
+        ));
+    });
+    let metrics = metrics.ok();
+    problems.extend(flags::problems([origin, destination], metrics.as_ref(), warnings).await?);
     for shard in [origin, destination] {
         problems.extend(
             shard.on_each_server(seal::ensure_confirmable).await.err().map(|error| error.to_string()),
@@ -79,32 +97,38 @@ pub(super) async fn check(
 
     let unfinished = to.unfinished().await?.filter(|note| note.is_of(&request.cluster, &origin.cluster_uid));
     let mut to_put = Size::default();
+    let mut samples = Samples::default();
     let kept_floor = unfinished.map(|note| note.floor).filter(|floor| *floor > first_revision);
     let size = compare(
         (from, first_revision),
         (to, kept_floor.unwrap_or(i64::MAX)),
         None,
         async |changes: Vec<Change>, _| {
-            let puts = changes.iter().filter(|change| matches!(change.kind, ChangeKind::Put { .. }));
-            puts.for_each(|put| to_put.add(put.bytes()));
+            for change in &changes {
+                if let ChangeKind::Put { value, .. } = &change.kind {
+                    to_put.add(change.bytes());
+                    samples.note(&change.key, value);
+                }
+            }
             Ok(())
         },
     );
     let size = size.await?;
+    problems.extend(samples.too_large(origin, destination).await?);
 
     let (revision, destination_revision) = tokio::try_join!(from.etcd.revision(), to.etcd.revision())?;
     let rate = (revision - first_revision) as f64 / began.elapsed().as_secs_f64().max(1.0);
     let margin = MIN_MARGIN + (rate * (OTHER_SECONDS + size.objects as f64 / OBJECTS_PER_SECOND)) as i64;
     let gap = (revision + margin - destination_revision).max(0);
-    match ensure_in_reach(to, gap, USUAL_RATE) {
-        Ok(()) => problems.extend(room::problem(to, to_put, gap, warnings).await?),
+    match ensure_in_reach(to, gap, revision + margin) {
+        Ok(()) => problems.extend(room::problem(to, to_put, gap, warnings).await),
         Err(problem) => problems.push(problem.to_string()),
     }
     let mut carries = !request.relist;
     let twice = Size { objects: to_put.objects + size.objects, bytes: to_put.bytes + size.bytes };
     if carries
         && problems.is_empty()
-        && let Some(problem) = room::problem(to, twice, gap, &mut Vec::new()).await?
+        && let Some(problem) = room::problem(to, twice, gap, &mut Vec::new()).await
     {
         warnings.push(format!(
             "every client will list again, because watches go on only if each key is put twice: {problem}"
@@ -119,10 +143,19 @@ pub(super) async fn check(
             format!("{problem}. After a move their writes would fail; send them through the gate, or use --allow-direct-clients")
         }));
     }
+    let resources = origin.api.stored_resources().await?;
+    // This check writes, so it runs only on a destination that the move would overwrite.
+    if problems.is_empty() {
+        problems.extend(
+            samples.unreadable(destination, metrics.as_ref().map(|[_, theirs]| theirs), &resources).await?,
+        );
+    }
     match problems.as_slice() {
         [] => {
-            let resources = origin.api.stored_resources().await?;
-            Ok(CheckedMove { size, margin, floor: destination_revision + gap, gap, carries, resources })
+            let floor = destination_revision + gap;
+            let puts = size.objects.cast_signed() * if carries { 2 } else { 1 };
+            let gap_back = (!from.etcd.is_kine).then_some(floor + puts + margin - revision);
+            Ok(CheckedMove { size, margin, floor, gap, gap_back, left_behind, carries, resources })
         }
         [problem] => bail!("{problem}"),
         _ => {

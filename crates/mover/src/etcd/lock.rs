@@ -1,20 +1,26 @@
 //! A lock in etcd, through which the mover makes all its writes.
 //!
-//! The lock is a key with a lease. Each write is a transaction that checks that key first, so a holder that was frozen
-//! or cut off, and has lost the lock, can change nothing.
+//! The lock is a key with a lease. Each write is a transaction that checks that key's revision first, so a holder that was
+//! frozen or cut off, and has lost the lock, can change nothing. A write that gets no answer might land after a later
+//! one. So before it is repeated, the lock's key gets a new revision, and the first attempt can only fail.
+//!
+//! kine has no such transactions. There the lock is read before each write, which is a compare-and-swap of its own key.
 
-use std::{ops::Range, time::Duration};
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicI64, Ordering},
+    time::Duration,
+};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, bail};
 use bytes::Bytes;
-use tokio::time::{Instant, sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::time::{Instant, sleep};
 
 use super::{
-    Etcd,
-    proto::{
-        Compare, DeleteRequest, LeaseRequest, LeaseResponse, PutRequest, RequestOp, TxnRequest, TxnResponse,
-    },
+    Etcd, Lease, Write,
+    connection::with_failover,
+    errors::Unavailable,
+    proto::{Compare, TXN, TxnRequest, TxnResponse},
 };
 
 /// A holder that has died loses the lock after this long.
@@ -22,99 +28,48 @@ const LEASE_SECONDS: i64 = 5;
 /// How long to wait for a lock, in case its holder has died.
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(LEASE_SECONDS as u64 + 2);
 const ACQUIRE_INTERVAL: Duration = Duration::from_millis(200);
-const RENEW_INTERVAL: Duration = Duration::from_millis(500);
-const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// A change of one key, which gets a revision of its own.
-pub(crate) enum Write {
-    /// `lease` is 0 for a key that does not expire.
-    Put {
-        key: Bytes,
-        value: Bytes,
-        lease: i64,
-    },
-    Delete {
-        key: Bytes,
-    },
-    /// Gives a key a new revision, with the same value and lease, unless the key is gone or has changed after `revision`.
-    Touch {
-        key: Bytes,
-        revision: i64,
-    },
-}
-
-impl From<Write> for RequestOp {
-    fn from(write: Write) -> Self {
-        let put = |put| Self { put: Some(put), ..Self::default() };
-        match write {
-            Write::Put { key, value, lease } => {
-                put(PutRequest { key, value, lease, ..PutRequest::default() })
-            }
-            Write::Delete { key } => Self { delete: Some(DeleteRequest { key }), ..Self::default() },
-            Write::Touch { key, revision } => {
-                let compare = Compare::unchanged_after(key.clone(), revision);
-                let same =
-                    PutRequest { key, ignore_value: true, ignore_lease: true, ..PutRequest::default() };
-                Self { txn: Some(TxnRequest { compare, success: vec![put(same)] }), ..Self::default() }
-            }
-        }
-    }
-}
-
-impl Write {
-    pub(crate) fn key(&self) -> &Bytes {
-        let (Self::Put { key, .. } | Self::Delete { key } | Self::Touch { key, .. }) = self;
-        key
-    }
-}
-
-/// A lease that is renewed until this value is dropped.
-pub(crate) struct Lease {
-    etcd: Etcd,
-    pub(crate) id: i64,
-    _renewal: AbortOnDropHandle<()>,
-}
-
-impl Lease {
-    pub(crate) async fn grant(etcd: &Etcd, seconds: i64) -> anyhow::Result<Self> {
-        let id = etcd.grant(seconds).await?;
-        Ok(Self {
-            etcd: etcd.clone(),
-            id,
-            _renewal: AbortOnDropHandle::new(tokio::spawn(renew(etcd.clone(), id))),
-        })
-    }
-
-    /// Deletes the keys that are still attached to the lease. If etcd does not answer, the lease is left to expire.
-    pub(crate) async fn revoke(self) {
-        let _ = timeout(RELEASE_TIMEOUT, self.etcd.revoke(self.id)).await;
-    }
-}
+/// How often one write may go unanswered.
+const MAX_FAILURES: usize = 3;
+/// How often it may be sent in all, since the failures of other writes disarm it too.
+const MAX_ATTEMPTS: usize = 30;
 
 pub(crate) struct Lock {
+    pub(super) etcd: Etcd,
     key: Bytes,
+    /// The purpose, and a line that no other holder has.
+    value: Bytes,
+    /// The revision of `key`, as last read.
+    revision: AtomicI64,
     /// A key that is attached to this lease is deleted when the lock is released or lost.
     pub(crate) lease: Lease,
 }
 
 impl Lock {
-    /// Takes the lock. `purpose` appears in the error of any other command that finds the lock taken.
-    pub(crate) async fn acquire(etcd: &Etcd, key: Bytes, purpose: &str) -> anyhow::Result<Self> {
-        let lock = Self { key: key.clone(), lease: Lease::grant(etcd, LEASE_SECONDS).await? };
+    /// Takes the lock of the etcd's prefix. `purpose` appears in the error of any other command that finds the lock taken.
+    pub(crate) async fn acquire(etcd: &Etcd, purpose: &str) -> anyhow::Result<Self> {
+        let key = etcd.own_key("lock");
+        let value = Bytes::from(format!("{purpose}\n{:016x}", fastrand::u64(..)));
+        let lease = Lease::grant(etcd, LEASE_SECONDS).await?;
+        let take = lease.put(key.clone(), value.clone());
         let deadline = Instant::now() + ACQUIRE_TIMEOUT;
         loop {
-            let take =
-                Write::Put { key: key.clone(), value: purpose.to_owned().into(), lease: lock.lease.id };
-            if lock.transact(vec![Compare::revision_is(key.clone(), 0)], vec![take]).await?.is_some() {
-                return Ok(lock);
+            etcd.swap(&take, None).await?;
+            let holder = etcd.get(key.clone()).await?.unwrap_or_default();
+            if holder.value == value {
+                return Ok(Self {
+                    etcd: etcd.clone(),
+                    key,
+                    value,
+                    revision: holder.mod_revision.into(),
+                    lease,
+                });
             }
             if Instant::now() > deadline {
-                let holder = etcd.get(key).await?.unwrap_or_default().value;
-                return Err(anyhow!(
+                bail!(
                     "{} is locked by another command, {:?}; wait for that to end, or stop it",
-                    etcd.name,
-                    String::from_utf8_lossy(&holder)
-                ));
+                    etcd.address.name,
+                    String::from_utf8_lossy(&holder.value).lines().next().unwrap_or_default()
+                );
             }
             sleep(ACQUIRE_INTERVAL).await;
         }
@@ -122,78 +77,120 @@ impl Lock {
 
     /// Returns etcd's revision after the write.
     pub(crate) async fn write(&self, write: Write) -> anyhow::Result<i64> {
-        self.transact(vec![self.is_held()], vec![write]).await?.with_context(|| self.lost())
+        self.write_all(vec![write]).await
+    }
+
+    /// Makes all `writes`, which on etcd share one revision.
+    pub(crate) async fn write_all(&self, writes: Vec<Write>) -> anyhow::Result<i64> {
+        if !self.etcd.is_kine {
+            return self.transact(Vec::new(), writes).await?.with_context(|| self.lost());
+        }
+        let mut revision = self.read_revision().await?;
+        for write in writes {
+            revision = self.etcd.swap_if(&write, |_| true).await?.unwrap_or(revision);
+        }
+        Ok(revision)
+    }
+
+    /// Adds a revision by a put of one of the mover's own keys, which goes with the lock. Returns that revision.
+    pub(crate) async fn mark(&self) -> anyhow::Result<i64> {
+        self.write(Write::Put { key: self.etcd.own_key("mark"), value: Bytes::new(), lease: self.lease.id })
+            .await
     }
 
     /// Fails if the lock has been lost.
     pub(crate) async fn confirm(&self) -> anyhow::Result<()> {
-        self.transact(vec![self.is_held()], Vec::new()).await?.map(drop).with_context(|| self.lost())
+        self.read_revision().await.map(drop)
     }
 
-    /// Makes all `writes` in one revision, and returns that, provided that `key` is still at `revision`, or 0 if absent.
+    /// Makes `writes`, and returns `true`, provided that `key` has the value `expected`, or is absent for `None`. On kine
+    /// the writes are separate, and that of `key` is the last.
     pub(crate) async fn swap(
         &self,
         key: Bytes,
-        revision: i64,
+        expected: Option<&Bytes>,
         writes: Vec<Write>,
-    ) -> anyhow::Result<Option<i64>> {
-        self.write_if([Compare::revision_is(key, revision)], writes).await
+    ) -> anyhow::Result<bool> {
+        if !self.etcd.is_kine {
+            return Ok(self
+                .transact(vec![Compare::value_is(key, expected.cloned())], writes)
+                .await?
+                .is_some());
+        }
+        if self.etcd.get(key.clone()).await?.map(|stored| stored.value).as_ref() != expected {
+            return Ok(false);
+        }
+        let (of_key, others): (Vec<_>, _) = writes.into_iter().partition(|write| *write.key() == key);
+        self.write_all(others).await?;
+        match of_key.first() {
+            Some(write) => Ok(self.etcd.swap(write, expected).await?.is_some()),
+            None => Ok(true),
+        }
     }
 
-    /// Makes `write`, and returns `true`, unless any of `ranges` has a key that was created after `revision`.
+    /// Makes `write`, and returns `true`, unless any of `ranges` has a key that was created after `revision`. kine cannot
+    /// check that.
     pub(crate) async fn write_unless_created(
         &self,
         write: Write,
         ranges: &[Range<Bytes>],
         revision: i64,
     ) -> anyhow::Result<bool> {
-        let conditions = ranges.iter().map(|keys| Compare::none_created_after(keys.clone(), revision));
-        Ok(self.write_if(conditions, vec![write]).await?.is_some())
-    }
-
-    async fn write_if(
-        &self,
-        conditions: impl IntoIterator<Item = Compare>,
-        writes: Vec<Write>,
-    ) -> anyhow::Result<Option<i64>> {
-        let written = self.transact([self.is_held()].into_iter().chain(conditions).collect(), writes).await?;
-        if written.is_none() {
-            self.confirm().await?;
+        if self.etcd.is_kine {
+            return self.write(write).await.map(|_| true);
         }
-        Ok(written)
+        let conditions = ranges.iter().map(|keys| Compare::none_created_after(keys.clone(), revision));
+        Ok(self.transact(conditions.collect(), vec![write]).await?.is_some())
     }
 
-    fn is_held(&self) -> Compare {
-        Compare::lease_is(self.key.clone(), self.lease.id)
+    /// Returns etcd's revision if all conditions held.
+    async fn transact(&self, conditions: Vec<Compare>, writes: Vec<Write>) -> anyhow::Result<Option<i64>> {
+        let success = Vec::from_iter(writes.into_iter().map(Into::into));
+        let mut failures = 0;
+        for _ in 0..MAX_ATTEMPTS {
+            let held_at = self.revision.load(Ordering::Relaxed);
+            let is_held = Compare::revision_is(self.key.clone(), held_at);
+            let compare = [is_held].into_iter().chain(conditions.iter().cloned()).collect();
+            let request = TxnRequest { compare, success: success.clone(), failure: Vec::new() };
+            let member = with_failover(|| self.etcd.next_connection().member()).await?;
+            match member.call::<TxnResponse>(TXN, request).await {
+                Ok(response) if response.succeeded => return Ok(Some(response.header.revision)),
+                Ok(_) if self.read_revision().await? == held_at => return Ok(None),
+                Ok(_) => {}
+                Err(error) if error.is::<Unavailable>() && failures < MAX_FAILURES => {
+                    failures += 1;
+                    self.disarm(held_at).await?;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        bail!("{} keeps failing", self.etcd.address.name)
+    }
+
+    /// Makes every write fail that is still in flight, and that checks for the revision `held_at`.
+    async fn disarm(&self, held_at: i64) -> anyhow::Result<()> {
+        let touch = Write::Touch { key: self.key.clone(), revision: held_at };
+        let request = TxnRequest { success: vec![touch.into()], ..TxnRequest::default() };
+        self.etcd.connection().call::<TxnResponse>(TXN, request).await?;
+        self.confirm().await
+    }
+
+    /// Fails if the lock has been lost.
+    async fn read_revision(&self) -> anyhow::Result<i64> {
+        let stored = self.etcd.get(self.key.clone()).await?.filter(|stored| stored.value == self.value);
+        let revision = stored.with_context(|| self.lost())?.mod_revision;
+        self.revision.fetch_max(revision, Ordering::Relaxed);
+        Ok(revision)
     }
 
     fn lost(&self) -> String {
-        let etcd = &self.lease.etcd.name;
+        let etcd = &self.etcd.address.name;
         format!(
             "this command has lost its lock on {etcd}, because it was frozen or cut off for {LEASE_SECONDS}s"
         )
     }
 
-    /// Returns etcd's revision if all conditions held.
-    async fn transact(&self, compare: Vec<Compare>, writes: Vec<Write>) -> anyhow::Result<Option<i64>> {
-        let request = TxnRequest { compare, success: writes.into_iter().map(Into::into).collect() };
-        let response: TxnResponse = self.lease.etcd.call("/etcdserverpb.KV/Txn", request).await?;
-        Ok(response.succeeded.then_some(response.header.revision))
-    }
-
     pub(crate) async fn release(self) {
         self.lease.revoke().await;
-    }
-}
-
-/// Keeps a lease alive. Failures are ignored: the lease then expires, and the next write fails.
-async fn renew(etcd: Etcd, id: i64) {
-    loop {
-        sleep(RENEW_INTERVAL).await;
-        let opened =
-            etcd.open::<LeaseResponse>("/etcdserverpb.Lease/LeaseKeepAlive", LeaseRequest { id }).await;
-        if let Ok(mut responses) = opened {
-            let _ = etcd.answer(responses.message()).await;
-        }
     }
 }

@@ -8,6 +8,9 @@ use std::ops::Range;
 use bytes::Bytes;
 use prost::Message;
 
+pub(super) const RANGE: &str = "/etcdserverpb.KV/Range";
+pub(super) const TXN: &str = "/etcdserverpb.KV/Txn";
+
 #[derive(Clone, Message)]
 pub(crate) struct KeyValue {
     #[prost(bytes = "bytes", tag = "1")]
@@ -17,9 +20,6 @@ pub(crate) struct KeyValue {
     /// The revision of the key's last change. An API server shows it as the object's resourceVersion.
     #[prost(int64, tag = "3")]
     pub(crate) mod_revision: i64,
-    /// How many times the key has been put since it was created.
-    #[prost(int64, tag = "4")]
-    pub(crate) version: i64,
     #[prost(bytes = "bytes", tag = "5")]
     pub(crate) value: Bytes,
     /// 0 if the key does not expire.
@@ -27,13 +27,23 @@ pub(crate) struct KeyValue {
     pub(crate) lease: i64,
 }
 
-#[derive(Message)]
+impl KeyValue {
+    /// Whether the key has been put again since it was created.
+    pub(crate) fn was_updated(&self) -> bool {
+        self.mod_revision > self.create_revision
+    }
+}
+
+#[derive(Clone, Message)]
 pub(super) struct Header {
+    /// Only kine leaves this at 0.
+    #[prost(uint64, tag = "1")]
+    pub(super) cluster_id: u64,
     #[prost(int64, tag = "3")]
     pub(super) revision: i64,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct RangeRequest {
     #[prost(bytes = "bytes", tag = "1")]
     pub(super) key: Bytes,
@@ -46,7 +56,14 @@ pub(super) struct RangeRequest {
     pub(super) revision: i64,
 }
 
-#[derive(Message)]
+impl RangeRequest {
+    /// Reads one key, at the latest revision.
+    pub(super) fn of(key: Bytes) -> Self {
+        Self { key, ..Self::default() }
+    }
+}
+
+#[derive(Clone, Message)]
 pub(super) struct RangeResponse {
     #[prost(message, required, tag = "1")]
     pub(super) header: Header,
@@ -56,7 +73,7 @@ pub(super) struct RangeResponse {
     pub(super) more: bool,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct PutRequest {
     #[prost(bytes = "bytes", tag = "1")]
     pub(super) key: Bytes,
@@ -70,14 +87,18 @@ pub(super) struct PutRequest {
     pub(super) ignore_lease: bool,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct DeleteRequest {
     #[prost(bytes = "bytes", tag = "1")]
     pub(super) key: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(super) range_end: Bytes,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct RequestOp {
+    #[prost(message, optional, tag = "1")]
+    pub(super) range: Option<RangeRequest>,
     #[prost(message, optional, tag = "2")]
     pub(super) put: Option<PutRequest>,
     #[prost(message, optional, tag = "3")]
@@ -87,7 +108,7 @@ pub(super) struct RequestOp {
 }
 
 /// A test of a key, or of each key in a range. `target` says which of the optional fields is set.
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Compare {
     /// 0 is equal, 1 greater and 2 less.
     #[prost(int32, tag = "1")]
@@ -100,8 +121,8 @@ pub(super) struct Compare {
     create_revision: Option<i64>,
     #[prost(int64, optional, tag = "6")]
     mod_revision: Option<i64>,
-    #[prost(int64, optional, tag = "8")]
-    lease: Option<i64>,
+    #[prost(bytes = "bytes", optional, tag = "7")]
+    value: Option<Bytes>,
     #[prost(bytes = "bytes", tag = "64")]
     range_end: Bytes,
 }
@@ -131,20 +152,26 @@ impl Compare {
         }
     }
 
-    pub(super) fn lease_is(key: Bytes, lease: i64) -> Self {
-        Self { target: 4, key, lease: Some(lease), ..Self::default() }
+    /// `None` stands for a key that does not exist.
+    pub(super) fn value_is(key: Bytes, value: Option<Bytes>) -> Self {
+        match value {
+            Some(_) => Self { target: 3, key, value, ..Self::default() },
+            None => Self::revision_is(key, 0),
+        }
     }
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct TxnRequest {
     #[prost(message, repeated, tag = "1")]
     pub(super) compare: Vec<Compare>,
     #[prost(message, repeated, tag = "2")]
     pub(super) success: Vec<RequestOp>,
+    #[prost(message, repeated, tag = "3")]
+    pub(super) failure: Vec<RequestOp>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct TxnResponse {
     #[prost(message, required, tag = "1")]
     pub(super) header: Header,
@@ -152,13 +179,13 @@ pub(super) struct TxnResponse {
     pub(super) succeeded: bool,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct WatchRequest {
     #[prost(message, required, tag = "1")]
     pub(super) create: WatchCreateRequest,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct WatchCreateRequest {
     #[prost(bytes = "bytes", tag = "1")]
     pub(super) key: Bytes,
@@ -171,7 +198,7 @@ pub(super) struct WatchCreateRequest {
     pub(super) fragment: bool,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct WatchResponse {
     #[prost(bool, tag = "4")]
     pub(super) canceled: bool,
@@ -186,7 +213,7 @@ pub(super) struct WatchResponse {
     pub(super) events: Vec<Event>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(crate) struct Event {
     /// On the wire this is an enum, with 0 for a put and 1 for a delete.
     #[prost(bool, tag = "1")]
@@ -195,7 +222,7 @@ pub(crate) struct Event {
     pub(crate) kv: KeyValue,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct LeaseGrantRequest {
     #[prost(int64, tag = "1")]
     pub(super) seconds: i64,
@@ -205,26 +232,18 @@ pub(super) struct LeaseGrantRequest {
 }
 
 /// The request to revoke or renew a lease, or to ask for its time to live.
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct LeaseRequest {
     #[prost(int64, tag = "1")]
     pub(super) id: i64,
 }
 
 /// The response to any request about a lease.
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct LeaseResponse {
     #[prost(int64, tag = "2")]
     pub(super) id: i64,
     /// Negative if the lease has expired or never existed.
     #[prost(int64, tag = "3")]
     pub(super) seconds: i64,
-}
-
-#[derive(Message)]
-pub(super) struct StatusResponse {
-    #[prost(string, repeated, tag = "8")]
-    pub(super) alarms: Vec<String>,
-    #[prost(int64, tag = "9")]
-    pub(super) bytes_in_use: i64,
 }

@@ -3,11 +3,12 @@
 use std::{collections::VecDeque, ops::Range};
 
 use bytes::Bytes;
+use futures_util::{Stream, stream};
 
-use super::{Etcd, KeyValue, TooLarge, proto::RangeRequest};
+use super::{Etcd, KeyValue, errors::AnswerTooLarge, proto::RangeRequest};
 
 /// etcd builds a whole answer in memory, and limits it only by its number of keys. Any key may be followed by values of
-/// over 1 MiB, so the sizes seen so far allow no larger page.
+/// over 1 MiB, so the sizes seen so far allow no larger page. Only for a distant etcd is that risk worth the round trips.
 const MAX_PAGE_KEYS: usize = 64;
 /// The target size of a page, by the sizes on the page before.
 const PAGE_BYTES: usize = 4 << 20;
@@ -50,6 +51,10 @@ impl<'a> Scan<'a> {
         Ok(self.page.front())
     }
 
+    pub(crate) fn into_stream(self) -> impl Stream<Item = anyhow::Result<KeyValue>> {
+        stream::try_unfold(self, async |mut scan| Ok(scan.next().await?.map(|stored| (stored, scan))))
+    }
+
     async fn fetch(&mut self) -> anyhow::Result<()> {
         let request = RangeRequest {
             key: self.rest.start.clone(),
@@ -58,15 +63,16 @@ impl<'a> Scan<'a> {
             revision: self.revision,
         };
         let page = match self.etcd.range(request).await {
-            Err(error) if error.is::<TooLarge>() && self.page_keys > 1 => {
+            Err(error) if error.is::<AnswerTooLarge>() && self.page_keys > 1 => {
                 self.page_keys = self.page_keys.div_ceil(8);
                 return Ok(());
             }
             result => result?,
         };
         let bytes: usize = page.kvs.iter().map(|kv| kv.key.len() + kv.value.len()).sum();
-        if let Some(fitting) = (PAGE_BYTES * page.kvs.len()).checked_div(bytes) {
-            self.page_keys = fitting.clamp(1, MAX_PAGE_KEYS);
+        let distance = self.etcd.distance;
+        if let Some(fitting) = (PAGE_BYTES * distance.min(2) * page.kvs.len()).checked_div(bytes) {
+            self.page_keys = fitting.clamp(1, MAX_PAGE_KEYS * (2 * distance - 1));
         }
         match page.kvs.first().zip(page.kvs.last()).filter(|_| page.more) {
             Some((first, last)) => {
@@ -77,7 +83,7 @@ impl<'a> Scan<'a> {
             }
             None => self.rest.start = std::mem::replace(&mut self.window_end, self.rest.end.clone()),
         }
-        self.page = page.kvs.into();
+        self.page = page.kvs.into_iter().filter(|stored| !self.etcd.is_own(&stored.key)).collect();
         Ok(())
     }
 }

@@ -1,35 +1,50 @@
-//! Follows every change in an etcd.
+//! Follows every change under an etcd's prefix.
 //!
-//! The watch covers all keys, not one prefix. Each revision then has an event, so the events alone show how far the
-//! watch has come. Progress notifications are not used, because in older releases of etcd they can overtake events.
+//! Other prefixes take revisions too, so the events alone do not show how far the watch has come. Progress notifications
+//! would, but in some releases of etcd they overtake events. So the mover writes a *mark* of its own under the prefix:
+//! once that has arrived, so has every change before it.
 
-use anyhow::{Context, ensure};
+use std::sync::Arc;
+
+use anyhow::ensure;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Streaming;
 
 use super::{
-    Compacted, Etcd, Event,
+    Compacted, Etcd, Event, Lock,
+    connection::{Member, with_failover},
+    errors::{AnswerTooLarge, Unavailable},
     proto::{WatchCreateRequest, WatchRequest, WatchResponse},
 };
 
-pub(crate) struct Watch {
-    etcd: Etcd,
-    responses: Streaming<WatchResponse>,
-    /// The revision of the last event that was returned. That revision may have further events.
-    last_seen: i64,
+/// How many failures in a row the watch survives.
+const MAX_REOPENINGS: usize = 3;
+
+pub(crate) struct Watch<'a> {
+    lock: &'a Lock,
+    stream: Stream,
     position: i64,
+    /// The position when the latest mark was written, and that mark's revision.
+    before_mark: i64,
+    mark: i64,
+    /// Whether etcd has compacted any of the revisions that led up to the mark. Before 3.5.16, a watch that lags silently
+    /// drops a delete at the very revision of a compaction. The answer is awaited with the next mark, so it adds no delay.
+    was_compacted: Option<AbortOnDropHandle<anyhow::Result<bool>>>,
 }
 
-impl Watch {
-    pub(crate) async fn after(etcd: &Etcd, revision: i64) -> anyhow::Result<Self> {
-        // From the zero byte to the zero byte is etcd's way to say all keys.
-        let create = WatchCreateRequest {
-            key: "\0".into(),
-            range_end: "\0".into(),
-            start_revision: revision + 1,
-            fragment: true,
-        };
-        let responses = etcd.open("/etcdserverpb.Watch/Watch", WatchRequest { create }).await?;
-        Ok(Self { etcd: etcd.clone(), responses, last_seen: revision, position: revision })
+type Stream = (Arc<Member>, Streaming<WatchResponse>);
+
+impl<'a> Watch<'a> {
+    /// Watches the prefix whose lock this is.
+    pub(crate) async fn after(lock: &'a Lock, revision: i64) -> anyhow::Result<Self> {
+        Ok(Self {
+            lock,
+            stream: open(&lock.etcd, revision).await?,
+            position: revision,
+            before_mark: revision,
+            mark: revision,
+            was_compacted: None,
+        })
     }
 
     /// Every event up to this revision has been returned.
@@ -37,25 +52,75 @@ impl Watch {
         self.position
     }
 
-    /// The next events, possibly none. Call only when etcd is known to be past `position`, or the wait times out.
-    pub(crate) async fn next(&mut self) -> anyhow::Result<Vec<Event>> {
-        let response = self.etcd.answer(self.responses.message()).await?;
-        let response = response.with_context(|| format!("{} has ended the watch", self.etcd.name))?;
-        ensure!(response.compact_revision == 0, Compacted);
-        ensure!(
-            !response.canceled,
-            "{} has cancelled the watch: {:?}",
-            self.etcd.name,
-            response.cancel_reason
-        );
-        for event in &response.events {
-            // A gap in the revisions: some etcd releases silently drop a delete at the very revision of a compaction.
-            ensure!(event.kv.mod_revision <= self.last_seen + 1, Compacted);
-            self.last_seen = event.kv.mod_revision;
+    /// Writes a mark. `next` then returns at least every change that was acknowledged before this call.
+    pub(crate) async fn mark(&mut self) -> anyhow::Result<()> {
+        self.before_mark = self.position;
+        self.mark = self.lock.mark().await?;
+        if let Some(was_compacted) = self.was_compacted.take() {
+            ensure!(!was_compacted.await??, Compacted);
         }
-        if !response.fragment {
-            self.position = self.last_seen;
-        }
-        Ok(response.events)
+        Ok(())
     }
+
+    /// The next events, possibly none. `None` once the mark has arrived.
+    pub(crate) async fn next(&mut self) -> anyhow::Result<Option<Vec<Event>>> {
+        let etcd = &self.lock.etcd;
+        if self.position >= self.mark {
+            if self.was_compacted.is_none() {
+                let etcd = etcd.clone();
+                let revision = self.before_mark;
+                let check = tokio::spawn(async move { etcd.is_compacted(revision).await });
+                self.was_compacted = Some(AbortOnDropHandle::new(check));
+            }
+            return Ok(None);
+        }
+        let WatchResponse { mut events, fragment, .. } = self.receive().await?;
+        // A fragment's last revision may have further events.
+        if let Some(last) = events.last().filter(|_| !fragment) {
+            self.position = last.kv.mod_revision;
+        }
+        events.retain(|event| !etcd.is_own(&event.kv.key));
+        Ok(Some(events))
+    }
+
+    async fn receive(&mut self) -> anyhow::Result<WatchResponse> {
+        let etcd = &self.lock.etcd;
+        let mut reopenings = 0;
+        loop {
+            let (member, responses) = &mut self.stream;
+            let error = match member.next(responses).await {
+                Ok(response) if response.compact_revision != 0 => return Err(Compacted.into()),
+                Ok(response) if !response.canceled => return Ok(response),
+                Ok(WatchResponse { cancel_reason, .. }) => {
+                    Unavailable(format!("{} has cancelled the watch: {cancel_reason:?}", etcd.address.name))
+                        .into()
+                }
+                Err(error) => error,
+            };
+            // kine and the grpc-proxy send a backlog in one message. kine's can lack a write that commits out of order. As
+            // after a compaction, only comparing all keys again helps.
+            ensure!(!(error.is::<AnswerTooLarge>() || etcd.is_kine), Compacted);
+            reopenings += 1;
+            if !error.is::<Unavailable>() || reopenings > MAX_REOPENINGS {
+                return Err(error);
+            }
+            self.stream = open(etcd, self.position).await?;
+        }
+    }
+}
+
+pub(super) async fn open(etcd: &Etcd, after: i64) -> anyhow::Result<Stream> {
+    let open = || async {
+        let keys = etcd.all_keys();
+        let create = WatchCreateRequest {
+            key: keys.start,
+            range_end: keys.end,
+            start_revision: after + 1,
+            fragment: true,
+        };
+        let member = etcd.connection().member().await?;
+        let responses = member.open("/etcdserverpb.Watch/Watch", WatchRequest { create }).await?;
+        Ok((member, responses))
+    };
+    with_failover(open).await
 }

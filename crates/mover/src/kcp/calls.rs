@@ -13,6 +13,8 @@ use transport::{
 };
 use wire::{ClusterName, ShardName, WorkspacePath};
 
+use crate::metrics::Metrics;
+
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 const MIGRATIONS: &str = "apis/migration.kcp.io/v1alpha1/logicalclustermigrations";
 const LOGICAL_CLUSTERS: &str = "apis/core.kcp.io/v1alpha1/logicalclusters";
@@ -144,9 +146,8 @@ impl Kcp {
         Ok(self.client.send(http::Request::get("/readyz"), Vec::new()).await.map(drop)?)
     }
 
-    pub(super) async fn metrics(&self) -> anyhow::Result<String> {
-        Ok(String::from_utf8_lossy(&self.client.send(http::Request::get("/metrics"), Vec::new()).await?)
-            .into())
+    pub(super) async fn metrics(&self) -> anyhow::Result<Metrics> {
+        Ok(Metrics::new(&self.client.send(http::Request::get("/metrics"), Vec::new()).await?))
     }
 
     /// The cluster's migrations in the home workspace, oldest first.

@@ -16,7 +16,7 @@ use super::{
     encryption,
 };
 use crate::{
-    raise::{MIN_MARGIN, USUAL_RATE, ensure_in_reach},
+    raise::{MIN_MARGIN, ensure_in_reach},
     storage::Storage,
 };
 
@@ -114,7 +114,7 @@ pub(super) async fn check(
         Some(access) => {
             let storage = storage.insert(Storage::connect(destination, access).await?);
             gap = (revision + MIN_MARGIN - storage.etcd.revision().await?).max(0);
-            ensure_in_reach(storage, gap, USUAL_RATE)?;
+            ensure_in_reach(storage, gap, revision + MIN_MARGIN)?;
         }
         None => match direct.revision("*").await {
             Ok(theirs) => warnings.extend((theirs < revision).then(|| behind(destination, theirs, revision))),

@@ -12,12 +12,15 @@ use transport::kube_client::ApiError;
 use wire::{ClusterName, ShardName};
 
 use super::{KcpMoveRequest, calls::Kcp};
-use crate::api_server::{ApiServer, LISTS_AT_ONCE, name_of};
+use crate::{
+    api_server::{ApiServer, LISTS_AT_ONCE, name_of},
+    metrics::Metrics,
+};
 
 /// The metrics that identify a shard's keys, each with its label: the hash of the config file, and of a KMS key's ID.
 const KEY_METRICS: [(&str, &str); 2] = [
-    ("apiserver_encryption_config_controller_last_config_info{", ",hash=\""),
-    ("apiserver_envelope_encryption_key_id_hash_status_last_timestamp_seconds{", ",key_id_hash=\""),
+    ("apiserver_encryption_config_controller_last_config_info", "hash"),
+    ("apiserver_envelope_encryption_key_id_hash_status_last_timestamp_seconds", "key_id_hash"),
 ];
 /// How the metrics show the providers whose values can be decrypted only under the same etcd key.
 const KEY_BOUND_PROVIDERS: [&str; 2] = ["k8s:enc:aesgcm:", "k8s:enc:kms:"];
@@ -52,7 +55,7 @@ pub(super) async fn ensure_decryptable(
     let prefix = |shard: &ShardName| Some(request.config.as_ref()?.kcp_etcd(shard).ok()??.prefix);
     let own_prefix = prefix(&origin.parse()?);
     ensure!(
-        !KEY_BOUND_PROVIDERS.iter().any(|provider| metrics.contains(provider))
+        !KEY_BOUND_PROVIDERS.iter().any(|provider| metrics.mentions(provider))
             || (own_prefix.is_some() && own_prefix == prefix(destination)),
         "shard {origin:?} binds encrypted objects to their etcd keys, and kcp.gates[].etcd does not show the same prefix for it and \
          for shard \"{destination}\". {ADVICE}"
@@ -60,14 +63,12 @@ pub(super) async fn ensure_decryptable(
     Ok(())
 }
 
-fn key_hashes(metrics: &str) -> BTreeSet<String> {
-    let hash = |line: &str| {
-        KEY_METRICS.iter().find_map(|(metric, label)| {
-            let labels = format!(",{}", line.strip_prefix(metric)?);
-            Some(labels.split_once(label)?.1.split('"').next()?.to_owned())
-        })
-    };
-    metrics.lines().filter_map(hash).collect()
+fn key_hashes(metrics: &Metrics) -> BTreeSet<String> {
+    KEY_METRICS
+        .iter()
+        .flat_map(|(name, label)| metrics.label_values(name, label, |_| true))
+        .map(String::from)
+        .collect()
 }
 
 /// Lists each of the moved workspace's resources, which makes the destination decrypt every object. Returns a warning if

@@ -3,7 +3,7 @@
 use anyhow::{Context, bail, ensure};
 use api::Client;
 use config::StorageConfig;
-use futures_util::future::LocalBoxFuture;
+use futures_util::{StreamExt, TryStreamExt, future::LocalBoxFuture, stream};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use wire::{
@@ -21,7 +21,6 @@ use crate::{
     gate::Survey,
     keys,
     left_behind::late_writes,
-    raise::write_all,
     seal::StoredSeal,
     unless_stopped,
 };
@@ -99,7 +98,7 @@ async fn delete(copy: &MoveEnd, seal: Seal, lock: &Lock, notify: Notify<'_>) -> 
     let storage = &copy.storage;
     let kept = movers_role(&copy.api).await?;
     // First, so that `unseal` refuses a copy that is partly deleted.
-    StoredSeal::read(storage).await?.put(lock, Seal { state: SealState::Retired, ..seal }, 0).await?;
+    StoredSeal::read(storage).await?.put(lock, Seal { state: SealState::Retired, ..seal }).await?;
     storage.set_unfinished(lock, None).await?;
     let mut scan = storage.scan(&Default::default(), None);
     let mut batch = Vec::new();
@@ -111,7 +110,8 @@ async fn delete(copy: &MoveEnd, seal: Seal, lock: &Lock, notify: Notify<'_>) -> 
         }
         if batch.len() == BATCH_KEYS || scan.peek().await?.is_none() {
             deleted += batch.len();
-            write_all(lock, std::mem::take(&mut batch)).await?;
+            let deletes = stream::iter(batch.drain(..)).map(|delete| lock.write(delete));
+            deletes.buffer_unordered(storage.etcd.writes_at_once()).try_for_each(async |_| Ok(())).await?;
             notify(Notice::Count(format!("deleting: {deleted} objects")));
         }
     }

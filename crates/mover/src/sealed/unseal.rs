@@ -22,7 +22,7 @@ use crate::{
     etcd::Lock,
     gate::{GateCalls, Survey},
     left_behind::seal_of,
-    raise::{MIN_MARGIN, USUAL_RATE, ensure_in_reach, raise_to},
+    raise::{MIN_MARGIN, ensure_in_reach, raise_to},
     rewrite::{check_rewrite, rewrite},
     seal::{self, StoredSeal},
     storage::{Closed, Unfinished},
@@ -147,7 +147,7 @@ impl Unsealing<'_> {
             (None, _) => reached + LOST_MARGIN + age * rate,
         };
         let gap = (target - storage.etcd.revision().await?).max(0);
-        ensure_in_reach(storage, gap, USUAL_RATE)
+        ensure_in_reach(storage, gap, target)
             .context("the lost shard's revision is estimated, unless --above gives it")?;
         check_rewrite(storage, gap, self.notify).await?;
         let Some(lock) = lock else { return Ok(Unsealed { floor: Some(target), ..result }) };
@@ -179,7 +179,12 @@ impl Unsealing<'_> {
             gate.abort_earlier_run().await?;
             let closed = self.close(&gate, route).await?;
             // The fence catches a client whose version is above an estimate that was too low.
-            let options = FloorOptions { floor: Some(floor.unsigned_abs()), exempt_groups, keep_fence: true };
+            let options = FloorOptions {
+                floor: Some(floor.unsigned_abs()),
+                exempt_groups,
+                exempt_resources: seal.exempt_resources.clone(),
+                keep_fence: true,
+            };
             lock.confirm().await?;
             gate.finish(&closed, &options, None).await?;
             // Last, so that a run which is stopped before this can be repeated.
@@ -269,7 +274,7 @@ impl Unsealing<'_> {
 
     async fn seal_successor(&self, successor: &MoveEnd, seal: Seal, own_lock: &Lock) -> anyhow::Result<()> {
         let storage = &successor.storage;
-        let work = async |lock: &Lock| StoredSeal::read(storage).await?.put(lock, seal, 0).await;
+        let work = async |lock: &Lock| StoredSeal::read(storage).await?.put(lock, seal).await;
         storage.locked(&format!("shardgate unseal {}", self.request.shard), self.stop, work).await?;
         self.copy.storage.set_unfinished(own_lock, None).await
     }

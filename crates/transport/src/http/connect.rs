@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
     str::FromStr,
     sync::Arc,
     time::Duration,
@@ -18,7 +19,7 @@ use rustls::{ClientConfig, pki_types::ServerName};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite, BufReader},
-    net::{TcpStream, lookup_host},
+    net::{TcpStream, UnixStream, lookup_host},
     time::sleep,
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
@@ -154,6 +155,8 @@ pub struct Connector {
     pub origin: Origin,
     /// The only address to connect to. `None` means any address of the origin's host.
     address: Option<SocketAddr>,
+    /// A Unix socket to connect to, in place of the origin's host.
+    socket: Option<Arc<Path>>,
     tls: Option<Tls>,
     /// The proxy to go through, and how to connect to it.
     proxy: Option<Arc<(Hop, Self)>>,
@@ -167,7 +170,7 @@ impl Connector {
         tls: impl FnOnce() -> anyhow::Result<ClientConfig>,
     ) -> anyhow::Result<Self> {
         if !origin.is_tls() {
-            return Ok(Self { origin, address: None, tls: None, proxy: None });
+            return Ok(Self { origin, address: None, socket: None, tls: None, proxy: None });
         }
         let name = server_name.unwrap_or(origin.host());
         let name =
@@ -179,7 +182,7 @@ impl Connector {
             TlsConnector::from(Arc::new(config))
         };
         let tls = Tls { name, any_version: offering(&["h2", "http/1.1"]), http1: offering(&["http/1.1"]) };
-        Ok(Self { origin, address: None, tls: Some(tls), proxy: None })
+        Ok(Self { origin, address: None, socket: None, tls: Some(tls), proxy: None })
     }
 
     /// Connects through `proxy`, if that applies to the origin. As in Go, an https proxy gets the same `tls` settings.
@@ -207,8 +210,15 @@ impl Connector {
         Self { address, ..self.clone() }
     }
 
+    pub fn over_socket(self, path: PathBuf) -> Self {
+        Self { socket: Some(path.into()), ..self }
+    }
+
     /// A new connection, and whether it speaks HTTP/2.
     pub async fn connect(&self, offer_http2: bool) -> Result<(Stream, bool), BoxError> {
+        if let Some(path) = &self.socket {
+            return self.start_over(Box::new(UnixStream::connect(path).await?), offer_http2).await;
+        }
         let Some((hop, to_proxy)) = self.proxy.as_deref() else {
             return self.connect_directly(offer_http2).await;
         };
@@ -218,8 +228,12 @@ impl Connector {
         let tunnel = tunnel.await.map_err(|cause| {
             anyhow::Error::from_boxed(cause).context(format!("at the proxy {}", hop.origin.authority))
         })?;
-        let Some(tls) = &self.tls else { return Ok((Either::Right(tunnel), false)) };
-        let (stream, is_http2) = tls.start(tunnel, offer_http2).await?;
+        self.start_over(tunnel, offer_http2).await
+    }
+
+    async fn start_over(&self, stream: AnyStream, offer_http2: bool) -> Result<(Stream, bool), BoxError> {
+        let Some(tls) = &self.tls else { return Ok((Either::Right(stream), false)) };
+        let (stream, is_http2) = tls.start(stream, offer_http2).await?;
         Ok((Either::Right(Box::new(stream)), is_http2))
     }
 
@@ -250,6 +264,15 @@ impl Connector {
         let Some(tls) = &self.tls else { return Ok((Either::Right(Box::new(tcp)), false)) };
         let (stream, is_http2) = tls.start(tcp, offer_http2).await?;
         Ok((Either::Left(stream), is_http2))
+    }
+}
+
+impl std::fmt::Display for Connector {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.socket {
+            Some(path) => path.display().fmt(f),
+            None => self.origin.fmt(f),
+        }
     }
 }
 

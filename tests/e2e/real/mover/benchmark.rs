@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use tokio::process::Command;
 
-use super::{Mover, Pair, Writers, report};
+use super::{CONFIGMAPS, Mover, Pair, Writers, report};
 use crate::support::{
     etcd::Etcd,
     kube::{ApiServer, tool},
@@ -12,13 +12,13 @@ use crate::support::{
     within,
 };
 
-const QUOTA: &str = "--quota-backend-bytes=8000000000";
+pub(super) const QUOTA: &str = "--quota-backend-bytes=8000000000";
 const LIMIT: Duration = Duration::from_secs(1800);
 /// Fifty writes a second in all.
-const WRITERS: (usize, Duration) = (10, Duration::from_millis(200));
+pub(super) const WRITERS: (usize, Duration) = (10, Duration::from_millis(200));
 
 /// The most memory that a process has had, until it ends.
-async fn peak_mib(process: &mut Background) -> f64 {
+pub(super) async fn peak_mib(process: &mut Background) -> f64 {
     let (file, mut peak) = (format!("/proc/{}/status", process.child.id().unwrap()), 0.0);
     within(LIMIT, "the mover to end", async || {
         let status = std::fs::read_to_string(&file).unwrap_or_default();
@@ -29,6 +29,15 @@ async fn peak_mib(process: &mut Background) -> f64 {
     })
     .await;
     peak
+}
+
+/// A server's watch cache has taken in all objects once it serves a list at the latest revision.
+pub(super) async fn until_cached(server: &ApiServer) {
+    within(LIMIT, "the origin's cache", async || {
+        let latest = server.etcd.tick().await;
+        server.root.get(&format!("{CONFIGMAPS}?resourceVersion={latest}")).await.code == 200
+    })
+    .await;
 }
 
 /// Closes the cluster, and copies it with `make-mirror` to an etcd that has an API server too. Returns how long the copy
@@ -73,13 +82,7 @@ async fn a_move_beside_make_mirror() {
         a.grant_to_users().await;
         a.etcd.load_configmaps("kube-public", count, kilobytes * 1000).await;
         let (pair, writers) = (Pair::of(a, b).await, Writers::default());
-        // The origin's watch cache has taken in the objects once it serves a consistent list.
-        let consistent = "/api/v1/namespaces/default/configmaps";
-        within(LIMIT, "the origin's cache", async || {
-            let latest = pair.a.etcd.tick().await;
-            pair.a.root.get(&format!("{consistent}?resourceVersion={latest}")).await.code == 200
-        })
-        .await;
+        until_cached(&pair.a).await;
         let (mirrored, closed_for) = copy_while_closed(&pair).await;
 
         let (began, mut mover) = (Instant::now(), Mover::start(&pair.gate, "--to b"));

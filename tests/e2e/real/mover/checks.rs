@@ -106,15 +106,11 @@ async fn a_wrong_config_or_a_used_destination_is_refused_and_nothing_changes() {
     );
 
     assert_contains(
-        &gate.run("raise b --above 900000000 --config gate.json").await.error(),
-        "--bump-revision 9",
-    );
-    assert_contains(
         &gate.run("raise b --above nowhere --config gate.json").await.error(),
         "a revision or a shard",
     );
     for server in [&pair.a, &pair.b] {
-        assert!(server.etcd.tick().await < 1000 && server.etcd.keys("shardgate/").await.is_empty());
+        assert!(server.etcd.tick().await < 1000 && server.etcd.keys("/registry/shardgate/").await.is_empty());
     }
     assert_eq!(pair.whereabouts().await, "Aborted on a");
 
@@ -126,13 +122,13 @@ async fn a_wrong_config_or_a_used_destination_is_refused_and_nothing_changes() {
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn servers_that_do_not_fit_are_refused_with_every_cause() {
-    let (dir, for_events) = (TempDir::new().unwrap(), Etcd::start().await);
+    let (dir, for_pods) = (TempDir::new().unwrap(), Etcd::start().await);
     SERVERS.server().write(dir.path(), "other");
     let other = dir.path().join("other").display().to_string();
     let unfit = format!(
-        "--authorization-mode=AlwaysAllow --emulated-version=1.33 --service-cluster-ip-range=10.0.0.0/25 --etcd-servers-overrides=/events#{} \
+        "--authorization-mode=AlwaysAllow --emulated-version=1.33 --service-cluster-ip-range=10.0.0.0/25 --etcd-servers-overrides=/pods#{} \
          --service-account-key-file={other}.crt --service-account-signing-key-file={other}.key",
-        for_events.client.url
+        for_pods.client.url
     );
     let start = async |etcd_flags, flags: &str| {
         ApiServer::start_with(Etcd::start_with(etcd_flags).await, flags).await
@@ -151,7 +147,7 @@ async fn servers_that_do_not_fit_are_refused_with_every_cause() {
 
     let error = Mover::run(&gate, "--to b --overwrite").await.error();
     for cause in [
-        "shard \"b\" keeps events, events.events.k8s.io in another etcd",
+        "shard \"b\" keeps pods in another etcd",
         "shard \"b\" runs Kubernetes 1.33",
         "the service CIDR of shard \"b\" differs",
         "--quota-backend-bytes",
@@ -171,9 +167,9 @@ async fn servers_that_do_not_fit_are_refused_with_every_cause() {
         "\n- shard \"b\" may refuse the origin's",
     );
 
-    // Only the copy can show that a key is missing.
+    // The destination has no encryption key at all.
     let error = Mover::run(&gate, "--to c").await.error();
-    for part in ["did not serve /api/v1/secrets", "--encryption-provider-config", "goes on at shard \"a\""] {
+    for part in ["cannot read secrets", "--encryption-provider-config"] {
         assert_contains(&error, part);
     }
     gate.admin.get("/v1/migrations/team").await.failure(404);

@@ -47,7 +47,7 @@ async fn a_copy_survives_a_compaction_and_a_used_up_margin_and_keeps_leases() {
     a.root.send("POST", CONFIGMAPS, named("made-meanwhile")).await.ok();
     a.etcd.compact().await;
     mover.0.signal("CONT");
-    mover.until_step("the origin was compacted").await;
+    mover.until_step("all keys are compared again").await;
     mover.until_step("verifying").await;
     let first_floor = b.etcd.note().await["floor"].as_u64().unwrap();
     // Several at once, to be done before the stalled connection misses a ping.

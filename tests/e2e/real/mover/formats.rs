@@ -5,7 +5,8 @@ use serde_json::json;
 use super::{CONFIGMAPS, Mover, Pair, cause, report};
 use crate::support::{assert_contains, kube::named, until};
 
-const NOTE: &str = "shardgate/move/registry/";
+const NOTE_V1: &str = "shardgate/move/registry/";
+const NOTE: &str = "/registry/shardgate/move";
 
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
@@ -15,7 +16,7 @@ async fn notes_of_versions_1_and_2_and_a_seal_of_version_1_are_read() {
     let of_this_cluster = |fixture: &str| fixture.replace("CLUSTER_UID", uid.as_str().unwrap());
     pair.b.root.send("POST", CONFIGMAPS, named("half-copied")).await.ok();
     cause(Mover::run(&pair.gate, "--to b --dry-run").await, "Refused");
-    pair.b.etcd.set(NOTE, &of_this_cluster(include_str!("../../../fixtures/note-v1/note.json"))).await;
+    pair.b.etcd.set(NOTE_V1, &of_this_cluster(include_str!("../../../fixtures/note-v1/note.json"))).await;
     report(Mover::run(&pair.gate, "--to b --dry-run").await);
 
     // The run that wrote this note died after its finish.
@@ -25,6 +26,9 @@ async fn notes_of_versions_1_and_2_and_a_seal_of_version_1_are_read() {
     pair.gate.run("migration start team --destination b").await.ok();
     pair.gate.run("migration finish team --floor 5000").await.ok();
     assert_contains(&Mover::run(&pair.gate, "--to b").await.stdout, "AlreadyThere");
+    for note in [NOTE_V1, NOTE] {
+        assert!(pair.b.etcd.keys(note).await.is_empty());
+    }
     let seal = of_this_cluster(include_str!("../../../fixtures/seal-v1/seal.json"));
     let seal_of =
         async |index: usize| pair.gate.admin.get("/v1/status").await.ok()["shards"][index]["seal"].take();

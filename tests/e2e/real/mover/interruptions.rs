@@ -73,7 +73,7 @@ async fn a_move_that_is_stopped_at_any_step_is_completed_by_running_it_again() {
     };
     writers.around(alice, WRITERS, last_run).await;
     assert_eq!(report(Mover::run(gate, "--to b").await)["outcome"], "AlreadyThere");
-    assert!(pair.b.etcd.keys("shardgate/move").await.is_empty());
+    assert!(pair.b.etcd.keys("/registry/shardgate/move").await.is_empty());
     writers.assert_none_failed();
     writers.assert_none_lost(&pair.b.root).await;
     assert_eq!(pair.b.etcd.keys("/registry/configmaps/default/slow-").await.len(), 3);
@@ -119,5 +119,6 @@ async fn two_moves_exclude_each_other_and_a_frozen_one_that_wakes_changes_nothin
     assert_contains(&frozen.end().await.error(), "lost its lock");
     assert_eq!(pair.alice.get(&contested).await.ok(), newer);
     assert_eq!(gate.admin.get("/v1/migrations/team").await.ok()["revision"], record);
-    until("the mover's keys to be gone", async || pair.b.etcd.keys("shardgate/").await.is_empty()).await;
+    until("the mover's keys to be gone", async || pair.b.etcd.keys("/registry/shardgate/").await.is_empty())
+        .await;
 }

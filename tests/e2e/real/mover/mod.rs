@@ -7,6 +7,7 @@ mod controllers;
 mod copy;
 mod disturbed;
 mod formats;
+mod hosting;
 mod interruptions;
 mod readiness;
 mod replicas;

@@ -149,7 +149,7 @@ async fn a_dead_movers_seal_lapses_unnoticed_and_a_repeat_sets_the_permanent_one
     assert_eq!(report(Mover::run(&pair.gate, "--to b").await)["outcome"], "AlreadyThere");
     assert!(is_sealed().await);
     pair.gate.run("status --check").await.ok();
-    assert!(pair.b.etcd.keys("shardgate/move").await.is_empty());
+    assert!(pair.b.etcd.keys("/registry/shardgate/move").await.is_empty());
 }
 
 #[tokio::test]

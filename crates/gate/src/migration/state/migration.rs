@@ -18,6 +18,9 @@ pub(crate) struct Floor {
     pub(crate) revision: u64,
     /// The groups of aggregated APIs, which have versions of their own.
     pub(crate) exempt_groups: Vec<String>,
+    /// Resources in an etcd of their own, each as `plural` or `plural.group`. The fence covers them instead.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) exempt_resources: Vec<String>,
 }
 
 /// The fence of a finish that had no floor or could not vouch for it, or of a rewrite that failed. Later floors do not
@@ -175,6 +178,12 @@ impl Migration {
         let stands =
             |kept: &KeptFence| now < clock::end_of(kept.since, kept.length.unwrap_or(settings.fence));
         self.kept_fence.filter(|kept| (is_fenced || kept.forced) && stands(kept)).map(|kept| kept.revision)
+    }
+
+    /// Like `fenced_since`, for a resource that the floor spares. The record's revision changes after the finish too, so the
+    /// time of the reopening stands for it. That is above any revision.
+    pub(crate) fn exempt_fenced_since(&self, settings: &MigrationSettings, now: Timestamp) -> Option<u64> {
+        self.fenced_until(settings, now).and(self.ended_at).map(|at| at.as_microsecond().unsigned_abs())
     }
 
     pub(crate) fn aborts_at(&self) -> Option<Timestamp> {

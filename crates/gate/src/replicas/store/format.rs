@@ -164,10 +164,14 @@ fn max_json_bytes(record: &Migration) -> usize {
     let paths =
         list_bytes(&record.paths) + record.reach.as_ref().map_or(0, |reach| 60 + list_bytes(&reach.paths));
     let kcp = record.kcp.as_ref().map_or(0, |kcp| 240 + 340 * (kcp.claims.len() + kcp.finished.len()));
-    let floor = record
-        .floor
-        .as_ref()
-        .map_or(0, |floor| 70 + floor.exempt_groups.iter().map(|group| group.len() + 3).sum::<usize>());
+    let floor = record.floor.as_ref().map_or(0, |floor| {
+        90 + floor
+            .exempt_groups
+            .iter()
+            .chain(&floor.exempt_resources)
+            .map(|name| name.len() + 3)
+            .sum::<usize>()
+    });
     let deadline = record.deadline.map_or(0, |_| 80);
     let carry = match &record.carry {
         Some(Carry::Rewriting { handover, .. }) => {
@@ -271,7 +275,11 @@ mod tests {
             destination: shard,
             seen: Some(u64::MAX),
         };
-        let floor = Some(Floor { revision: u64::MAX, exempt_groups: vec!["g".repeat(253); 3] });
+        let floor = Some(Floor {
+            revision: u64::MAX,
+            exempt_groups: vec!["g".repeat(253); 3],
+            exempt_resources: vec!["r".repeat(253)],
+        });
         let deadline = Some(Duration::from_nanos(u64::MAX));
         let kept_fence =
             Some(KeptFence { since: Timestamp::MAX, length: deadline, revision: u64::MAX, forced: true });

@@ -15,7 +15,7 @@ use crate::support::{
 };
 
 /// A JSON watch, and the cache that a client would build from it.
-struct Informer {
+pub(super) struct Informer {
     target: String,
     stream: Stream,
     /// Each object's version, by its namespace and name.
@@ -53,7 +53,7 @@ async fn open(client: &Client, target: &str) -> Stream {
 
 impl Informer {
     /// Lists `target`, which has a query, and watches from there with `more` parameters.
-    async fn start(client: &Client, target: &str, more: &str) -> Self {
+    pub(super) async fn start(client: &Client, target: &str, more: &str) -> Self {
         let (cache, version) = list(client, target).await;
         let stream = open(client, &format!("{target}&watch=1&resourceVersion={version}{more}")).await;
         Self { target: target.into(), stream, cache, version, is_ordered: true }
@@ -92,7 +92,7 @@ impl Informer {
     }
 
     /// Reads until the cache equals a fresh list.
-    async fn catch_up(&mut self, client: &Client) {
+    pub(super) async fn catch_up(&mut self, client: &Client) {
         let mut fresh = list(client, &self.target).await;
         while self.cache != fresh.0 {
             assert!(self.next().await.is_some(), "{} was expired", self.target);

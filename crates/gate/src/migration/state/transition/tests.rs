@@ -27,8 +27,11 @@ fn command(line: &str) -> Command {
             "finish" => Action::Finish(FinishOptions {
                 keeps_fence: false,
                 force,
-                floor: option("floor")
-                    .map(|revision| Floor { revision: revision.parse().unwrap(), exempt_groups: Vec::new() }),
+                floor: option("floor").map(|revision| Floor {
+                    revision: revision.parse().unwrap(),
+                    exempt_groups: Vec::new(),
+                    exempt_resources: Vec::new(),
+                }),
                 handover: option("handover").map(|revisions| {
                     let (origin, destination) = revisions.split_once('-').unwrap();
                     Handover {
