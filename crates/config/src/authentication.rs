@@ -15,6 +15,12 @@ pub enum Authentication {
     GateToken(Token),
 }
 
+impl Authentication {
+    pub fn has_gate_wide_ca(&self) -> bool {
+        matches!(self, Self::Relay(trust) if trust.others.authorities().is_some())
+    }
+}
+
 /// Whose certificates count in which cluster.
 #[derive(Default)]
 pub struct Trust {

@@ -25,6 +25,8 @@ pub(super) fn is_full(keys: usize, bytes: usize, destination: &Storage) -> bool 
 pub(super) struct Change {
     pub(super) key: Bytes,
     pub(super) kind: ChangeKind,
+    /// Whether the destination is known to lack the key.
+    pub(super) is_new: bool,
 }
 
 pub(super) enum ChangeKind {
@@ -41,7 +43,7 @@ impl Change {
     /// Copies the bytes, so that one small change does not keep a whole page of keys in memory.
     pub(super) fn put(key: &[u8], stored: &KeyValue) -> Self {
         let kind = ChangeKind::Put { value: Bytes::copy_from_slice(&stored.value), lease: stored.lease };
-        Self { key: Bytes::copy_from_slice(key), kind }
+        Self { key: Bytes::copy_from_slice(key), kind, is_new: false }
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -153,10 +155,10 @@ pub(super) fn change_of(
         {
             return None;
         }
-        (Some(wanted), _) => return Some(Change::put(key, wanted)),
+        (Some(wanted), _) => return Some(Change { is_new: found.is_none(), ..Change::put(key, wanted) }),
         (None, found) => ChangeKind::Delete { is_maintained: keys::is_maintained(key, &found?.value) },
     };
-    Some(Change { key: Bytes::copy_from_slice(key), kind })
+    Some(Change { key: Bytes::copy_from_slice(key), kind, is_new: false })
 }
 
 #[cfg(test)]

@@ -97,7 +97,7 @@ impl<'a> DriftGuard<'a> {
     }
 
     async fn mend(&mut self, changes: Vec<Change>, writer: &mut Writer<'_>) -> anyhow::Result<()> {
-        for Change { key, kind } in changes.iter().filter(|change| !writer.is_withheld(&change.key)) {
+        for Change { key, kind, .. } in changes.iter().filter(|change| !writer.is_withheld(&change.key)) {
             let is_maintained = match kind {
                 // A leased key may expire on the destination just before it does on the origin.
                 ChangeKind::Touch { .. } | ChangeKind::Put { lease: 1.., .. } => continue,

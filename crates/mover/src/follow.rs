@@ -16,8 +16,9 @@ use crate::{
     writer::Writer,
 };
 
-/// By how much copying some changes may take longer than the origin took to make them.
-const MAX_SLIP: Duration = Duration::from_secs(15);
+/// By how much copying some changes may take longer than the origin took to make them. It allows for a member of
+/// etcd that falls silent, and for the change to another.
+const MAX_SLIP: Duration = Duration::from_secs(25);
 
 pub(super) struct ChangeCopier<'a> {
     origin: &'a Storage,
@@ -89,9 +90,11 @@ impl<'a> ChangeCopier<'a> {
         let key =
             self.origin.relative(&kv.key).filter(|key| !keys::is_own(key) && !self.origin.leaves(key))?;
         Some(match is_delete {
-            true => {
-                Change { key: Bytes::copy_from_slice(key), kind: ChangeKind::Delete { is_maintained: false } }
-            }
+            true => Change {
+                key: Bytes::copy_from_slice(key),
+                kind: ChangeKind::Delete { is_maintained: false },
+                is_new: false,
+            },
             false => Change::put(key, kv),
         })
     }

@@ -2,6 +2,13 @@
 
 use std::collections::BTreeSet;
 
+/// The metrics that identify an API server's encryption keys, each with its label: the hash of the config file, and of a
+/// KMS key's ID.
+const KEY_METRICS: [(&str, &str); 2] = [
+    ("apiserver_encryption_config_controller_last_config_info", "hash"),
+    ("apiserver_envelope_encryption_key_id_hash_status_last_timestamp_seconds", "key_id_hash"),
+];
+
 pub(crate) struct Metrics(String);
 
 pub(crate) struct Sample<'a> {
@@ -30,6 +37,11 @@ impl Metrics {
         is_wanted: impl Fn(&Sample<'_>) -> bool,
     ) -> BTreeSet<&str> {
         self.samples(name).filter(is_wanted).map(|sample| sample.label(label)).collect()
+    }
+
+    /// Empty if the server encrypts nothing. A server that has all of another's can decrypt that one's values.
+    pub(crate) fn encryption_hashes(&self) -> BTreeSet<&str> {
+        KEY_METRICS.iter().flat_map(|(name, label)| self.label_values(name, label, |_| true)).collect()
     }
 
     pub(crate) fn mentions(&self, text: &str) -> bool {

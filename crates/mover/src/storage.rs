@@ -69,6 +69,9 @@ impl Storage {
         let etcd = Etcd::connect(format!("the etcd of shard \"{shard}\""), endpoints, prefix.clone()).await?;
         let old_note =
             etcd.get_if_permitted(format!("shardgate/move{prefix}").into()).await?.map(|stored| stored.key);
+        if let Some(key) = &old_note {
+            etcd.ensure_deletable(key).await?;
+        }
         Ok(Self { shard: shard.clone(), etcd, prefix, leaves_events: Cell::new(false), old_note })
     }
 

@@ -46,7 +46,7 @@ impl<'a> Writer<'a> {
 
     /// Returns once etcd has acknowledged all of `changes`. They are sent concurrently, so no key may occur twice.
     pub(super) async fn apply(&mut self, mut changes: Vec<Change>) -> anyhow::Result<()> {
-        for Change { key, kind } in &mut changes {
+        for Change { key, kind, .. } in &mut changes {
             self.withheld.remove(key);
             if let ChangeKind::Put { value, .. } = kind
                 && let Some(unmarked) = keys::definition_before_deletion(key, value)
@@ -64,7 +64,11 @@ impl<'a> Writer<'a> {
     /// Writes the true values of the definitions that are being deleted. Call it in the close.
     pub(super) async fn release_withheld(&mut self) -> anyhow::Result<()> {
         let withheld = std::mem::take(&mut self.withheld).into_iter();
-        let changes = withheld.map(|(key, value)| Change { key, kind: ChangeKind::Put { value, lease: 0 } });
+        let changes = withheld.map(|(key, value)| Change {
+            key,
+            kind: ChangeKind::Put { value, lease: 0 },
+            is_new: false,
+        });
         self.apply_as_they_are(changes.collect()).await
     }
 
@@ -87,7 +91,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    fn write_for(&self, Change { key, kind }: Change, leases: &BTreeMap<i64, Option<i64>>) -> Write {
+    fn write_for(&self, Change { key, kind, .. }: Change, leases: &BTreeMap<i64, Option<i64>>) -> Write {
         let key = self.destination.absolute(&key);
         match kind {
             ChangeKind::Put { value, lease } => match leases.get(&lease).copied().unwrap_or(Some(0)) {

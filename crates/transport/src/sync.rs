@@ -45,6 +45,10 @@ impl<T> Swap<T> {
         self.0.load()
     }
 
+    pub fn set_shared(&self, value: Arc<T>) {
+        self.0.store(value);
+    }
+
     pub fn set(&self, value: T) {
         self.0.store(Arc::new(value));
     }

@@ -196,6 +196,26 @@ async fn tenants_come_go_and_change_their_certificates_while_the_gate_runs() {
 }
 
 #[tokio::test]
+async fn a_connection_from_the_time_of_a_gate_wide_ca_does_not_count_in_a_later_tenant() {
+    let (a, b) = tokio::join!(Mock::start("a"), Mock::start("b"));
+    let tenants = [Tenant::new("one")];
+    let mut alone = hosting(&[&a.url, &b.url], &tenants);
+    let mut both = alone.clone();
+    alone["authentication"] = json!({"clientCAFile": alone["clusters"][0]["clientCAFile"].take()});
+    alone["clusters"][0]["requestHeader"] = Value::Null;
+    both["clusters"].as_array_mut().unwrap().push(json!({"name": "two", "shard": "b"}));
+    let gate = start(&alone, &tenants).await;
+    let connected = tenants[0].admin(&gate).sharing().await;
+    let user_in = async |path| {
+        connected.get(path).await.json()["headers"]["x-remote-user"].get(0).cloned().unwrap_or_default()
+    };
+    assert_eq!(user_in("/api").await, "one-admin");
+    assert_eq!(reload(&gate, &both).await, None);
+    assert_eq!(user_in("/clusters/two/api").await, Value::Null);
+    assert_eq!(user_in("/api").await, "one-admin");
+}
+
+#[tokio::test]
 async fn a_config_that_would_mix_tenants_up_is_refused() {
     let tenants = [Tenant::new("one"), Tenant::new("two")];
     let good = hosting(&["https://127.0.0.1:1", "https://127.0.0.1:2", "https://127.0.0.1:3"], &tenants);

@@ -105,7 +105,7 @@ impl ApiServer {
         server
     }
 
-    /// A server that encrypts Secrets with a key made of the letter `key`.
+    /// A server that encrypts Secrets and ServiceAccounts with a key made of the letter `key`.
     pub(crate) async fn start_encrypting(key: char) -> Self {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, encryption_config(key)).unwrap();
@@ -209,7 +209,7 @@ impl ApiServer {
 
 pub(crate) fn encryption_config(key: char) -> String {
     let provider = json!({"aesgcm": {"keys": [{"name": "k", "secret": key.to_string().repeat(42) + "A="}]}});
-    let resources = json!([{"resources": ["secrets"], "providers": [provider]}]);
+    let resources = json!([{"resources": ["secrets", "serviceaccounts"], "providers": [provider]}]);
     json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": resources}).to_string()
 }
 

@@ -111,10 +111,12 @@ async fn pump(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, shape: Shape) -> st
 pub(crate) struct Trap {
     pub(crate) url: String,
     is_sprung: watch::Receiver<bool>,
-    /// The server's side of the connection, and the request that it has not got.
-    caught: Arc<Mutex<Option<(TcpStream, Vec<u8>)>>>,
+    caught: Arc<Mutex<Option<Caught>>>,
     _task: AbortOnDropHandle<()>,
 }
+
+/// The server's side of a connection, and the request that it has not got.
+type Caught = (TcpStream, Vec<u8>);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Catch {

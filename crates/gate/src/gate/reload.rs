@@ -215,12 +215,21 @@ impl Reloader {
         };
         let kcp = config.kcp.as_ref().map(|kcp| KcpSetup::new(kcp, config.limits));
         let setup = Setup::new(config.migration, shards, lookup).beside(kcp);
-        publish::reconfigure(&self.reloadable.coordinator, config.topology, setup).await?;
+        // A gate-wide CA must never be in force together with a second tenant. So it goes before the new clusters come, and
+        // comes after the old ones have gone.
+        let authentication = &self.reloadable.authentication;
+        let in_force = authentication.get();
+        let new = Arc::new(config.authentication);
+        if !new.has_gate_wide_ca() {
+            authentication.set_shared(new.clone());
+        }
+        let published = publish::reconfigure(&self.reloadable.coordinator, config.topology, setup).await;
+        authentication.set_shared(if published.is_ok() { new } else { in_force });
+        published?;
 
         self.reloadable.credentials.token.set(token);
         self.reloadable.credentials.read_token.set(config.read_token);
         self.reloadable.credentials.certificates.set(config.admin_certificates);
-        self.reloadable.authentication.set(config.authentication);
         set(&self.reloadable.listen, config.listen.tls);
         self.reloadable.cluster_listeners.serve(bound);
         set(&self.reloadable.admin, config.admin.tls);

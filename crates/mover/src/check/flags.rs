@@ -15,18 +15,18 @@ use crate::{
 const AUTHENTICATION: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
 const BUILT_IN_APIS: &str = "/apis/apiregistration.k8s.io/v1/apiservices?labelSelector=kube-aggregator.kubernetes.io/automanaged%3Donstart";
 
-/// Returns what rules the move out, and adds lesser differences to `warnings`. `metrics` are the origin's and the
-/// destination's.
+/// Returns what rules the move out, and adds lesser differences to `warnings`. Each pair of `metrics` is the origin's,
+/// and that of one of the destination's servers.
 pub(super) async fn problems(
     [origin, destination]: [&MoveEnd; 2],
-    metrics: Option<&[Metrics; 2]>,
+    metrics: &[[&Metrics; 2]],
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<Vec<String>> {
     let shard = &destination.storage.shard;
     let mut problems = Vec::new();
     let mut lesser = Vec::new();
-    if let Some(metrics) = metrics {
-        problems.extend(running_controllers(&metrics[1]));
+    for &metrics in metrics {
+        problems.extend(running_controllers(metrics[1]));
         admission_plugins(metrics, &mut problems, &mut lesser);
         lesser.extend(feature_gates(metrics).into_iter().chain(audit(metrics)));
     }
@@ -38,8 +38,8 @@ pub(super) async fn problems(
         lesser.push(format!("has the --service-node-port-range {theirs:?}, and the origin {ours:?}"));
     }
     let about_destination = |difference| format!("shard \"{shard}\" {difference}");
-    warnings.extend(lesser.into_iter().map(about_destination));
-    Ok(problems.into_iter().map(about_destination).collect())
+    warnings.extend(BTreeSet::from_iter(lesser).into_iter().map(about_destination));
+    Ok(BTreeSet::from_iter(problems).into_iter().map(about_destination).collect())
 }
 
 /// An API server's own controllers watch no ReplicaSets, and both the controller manager and the scheduler do.
@@ -55,17 +55,17 @@ fn running_controllers(metrics: &Metrics) -> Option<String> {
 }
 
 /// A plugin shows in the metrics once it has run, so only those are compared that run for every create.
-fn admission_plugins(metrics: &[Metrics; 2], problems: &mut Vec<String>, lesser: &mut Vec<String>) {
+fn admission_plugins(metrics: [&Metrics; 2], problems: &mut Vec<String>, lesser: &mut Vec<String>) {
     let is_create = |sample: &Sample<'_>| sample.label("operation") == "CREATE";
     let has_admitted = |metrics: &Metrics| {
         metrics.samples("apiserver_admission_step_admission_duration_seconds_count").any(|sample| {
             is_create(&sample) && sample.label("type") == "validate" && sample.label("rejected") == "false"
         })
     };
-    if !metrics.iter().all(has_admitted) {
+    if !metrics.into_iter().all(has_admitted) {
         return;
     }
-    let [ours, theirs] = metrics.each_ref().map(|metrics| {
+    let [ours, theirs] = metrics.map(|metrics| {
         metrics.label_values(
             "apiserver_admission_controller_admission_duration_seconds_count",
             "name",
@@ -82,7 +82,7 @@ fn admission_plugins(metrics: &[Metrics; 2], problems: &mut Vec<String>, lesser:
 }
 
 /// Only gates that both servers know are compared.
-fn feature_gates(metrics: &[Metrics; 2]) -> Option<String> {
+fn feature_gates(metrics: [&Metrics; 2]) -> Option<String> {
     let with = |metrics, is_on: bool| {
         Metrics::label_values(metrics, "kubernetes_feature_enabled", "name", |sample| {
             (sample.value > 0.0) == is_on
@@ -90,14 +90,14 @@ fn feature_gates(metrics: &[Metrics; 2]) -> Option<String> {
     };
     let mut settings = Vec::new();
     for is_on in [true, false] {
-        let differing = &with(&metrics[0], is_on) & &with(&metrics[1], !is_on);
+        let differing = &with(metrics[0], is_on) & &with(metrics[1], !is_on);
         settings.extend(differing.into_iter().map(|name| format!("{name}={is_on}")));
     }
     (!settings.is_empty())
         .then(|| format!("has other --feature-gates than the origin, which has {}", settings.join(",")))
 }
 
-fn audit(metrics: &[Metrics; 2]) -> Option<String> {
+fn audit(metrics: [&Metrics; 2]) -> Option<String> {
     let has_audited = metrics
         .each_ref()
         .map(|metrics| metrics.samples("apiserver_audit_event_total").any(|sample| sample.value > 0.0));

@@ -9,12 +9,14 @@ mod trial;
 use anyhow::bail;
 use api::Client;
 pub(crate) use data::{movers_role, stores_gate};
+use futures_util::future::try_join_all;
 use kube::discovery::ApiResource;
 use tokio::time::Instant;
 use trial::Samples;
 
 use crate::{
     MoveRequest, Notify,
+    api_server::ApiServer,
     compare::{Change, ChangeKind, Size, compare},
     end::{MoveEnd, is_stopped},
     gate::Survey,
@@ -65,7 +67,10 @@ pub(super) async fn check(
     let mut problems = fit::problems(origin, destination, &clients, warnings).await?;
     let left_behind = fit::left_behind([origin, destination], &mut problems).await?;
     from.leaves_events.set(!left_behind.is_empty());
-    let metrics = tokio::try_join!(origin.api.metrics(), destination.api.metrics()).map(<[_; 2]>::from);
+    let metrics = tokio::try_join!(
+        origin.api.metrics(),
+        try_join_all(destination.servers.iter().map(ApiServer::metrics))
+    );
     let metrics = metrics.inspect_err(|error| {
         let cause = error.cause.as_deref().unwrap_or_default().escape_debug();
         warnings.push(format!(
@@ -73,7 +78,10 @@ pub(super) async fn check(
         ));
     });
     let metrics = metrics.ok();
-    problems.extend(flags::problems([origin, destination], metrics.as_ref(), warnings).await?);
+    // The origin's, beside each of the destination's servers'.
+    let metrics =
+        Vec::from_iter(metrics.iter().flat_map(|(ours, all)| all.iter().map(move |theirs| [ours, theirs])));
+    problems.extend(flags::problems([origin, destination], &metrics, warnings).await?);
     for shard in [origin, destination] {
         problems.extend(
             shard.on_each_server(seal::ensure_confirmable).await.err().map(|error| error.to_string()),
@@ -107,7 +115,7 @@ pub(super) async fn check(
             for change in &changes {
                 if let ChangeKind::Put { value, .. } = &change.kind {
                     to_put.add(change.bytes());
-                    samples.note(&change.key, value);
+                    samples.note(change, value);
                 }
             }
             Ok(())
@@ -146,9 +154,8 @@ pub(super) async fn check(
     let resources = origin.api.stored_resources().await?;
     // This check writes, so it runs only on a destination that the move would overwrite.
     if problems.is_empty() {
-        problems.extend(
-            samples.unreadable(destination, metrics.as_ref().map(|[_, theirs]| theirs), &resources).await?,
-        );
+        problems
+            .extend(samples.unreadable([origin, destination], metrics.first().copied(), &resources).await?);
     }
     match problems.as_slice() {
         [] => {

@@ -1,12 +1,6 @@
 //! One gRPC connection to an etcd cluster. When its member fails, it goes to whichever member answers first.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::anyhow;
 use bytes::Bytes;
@@ -19,6 +13,7 @@ use tokio::{
     sync::Mutex,
     time::{Instant, sleep, timeout},
 };
+use tokio_util::sync::CancellationToken;
 use tonic::{Streaming, client::Grpc, metadata::MetadataValue};
 use tonic_prost::ProstCodec;
 use tower::util::BoxCloneSyncService;
@@ -30,6 +25,8 @@ use super::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// When a call has waited this long, a new connection tells whether the member is silent, or the link only busy.
+const SUSPICION: Duration = Duration::from_secs(3);
 /// How long a failed call is repeated. An election takes a second or two.
 const FAILOVER_TIMEOUT: Duration = Duration::from_secs(10);
 const FAILOVER_INTERVAL: Duration = Duration::from_millis(200);
@@ -72,22 +69,32 @@ impl Connection {
     /// The member in use, or a new one if that has failed.
     pub(super) async fn member(&self) -> anyhow::Result<Arc<Member>> {
         let mut member = self.member.lock().await;
-        match member.as_ref().filter(|member| !member.has_failed.load(Ordering::Relaxed)) {
+        match member.as_ref().filter(|member| !member.failure.is_cancelled()) {
             Some(member) => Ok(member.clone()),
             None => Ok(member.insert(Arc::new(self.first_to_answer().await?)).clone()),
         }
     }
 
     async fn first_to_answer(&self) -> anyhow::Result<Member> {
-        let attempts = self.address.endpoints.iter().map(async |connector| {
-            let attempt = timeout(CONNECT_TIMEOUT, self.connect(connector)).await;
-            (connector, attempt.unwrap_or_else(|_| Err(anyhow!("no answer within {CONNECT_TIMEOUT:?}"))))
-        });
+        let attempts = self
+            .address
+            .endpoints
+            .iter()
+            .map(async |connector| (connector, connect(connector, &self.address).await));
         let mut attempts = FuturesUnordered::from_iter(attempts);
         let mut problems = Vec::new();
         while let Some((connector, attempt)) = attempts.next().await {
             match attempt {
-                Ok(member) => return Ok(member),
+                Ok(grpc) => {
+                    return Ok(Member {
+                        grpc,
+                        connector: connector.clone(),
+                        address: self.address.clone(),
+                        patience: self.patience,
+                        failure: CancellationToken::new(),
+                        probing: Mutex::default(),
+                    });
+                }
                 Err(error) if error.is::<errors::Denied>() => return Err(error),
                 Err(error) => problems.push(format!("{connector}: {error:#}")),
             }
@@ -98,19 +105,6 @@ impl Connection {
             problems.join("; ")
         ))
         .into())
-    }
-
-    /// Succeeds once the member has answered a consistent read.
-    async fn connect(&self, connector: &Connector) -> anyhow::Result<Member> {
-        let member = Member {
-            grpc: handshake(connector).await.map_err(|error| anyhow!(error))?,
-            connector: connector.clone(),
-            address: self.address.clone(),
-            patience: self.patience,
-            has_failed: AtomicBool::new(false),
-        };
-        member.call::<RangeResponse>(RANGE, RangeRequest::of(self.address.own_prefix())).await?;
-        Ok(member)
     }
 
     /// Makes a call that does no harm if it takes effect twice, or late.
@@ -150,7 +144,10 @@ pub(super) struct Member {
     pub(super) connector: Connector,
     address: Arc<Address>,
     patience: Duration,
-    has_failed: AtomicBool,
+    /// Ends every call that is waiting.
+    failure: CancellationToken,
+    /// Held by the one call that looks whether the member is silent.
+    probing: Mutex<()>,
 }
 
 impl Member {
@@ -186,13 +183,29 @@ impl Member {
 
     async fn answer<T>(&self, call: impl Future<Output = tonic::Result<T>>) -> anyhow::Result<T> {
         let Self { address, patience, .. } = self;
-        let error = match timeout(*patience, call).await {
-            Ok(Ok(answer)) => return Ok(answer),
-            Ok(Err(status)) => errors::of(&status, address),
-            Err(_) => Unavailable(format!("{} did not answer within {patience:?}", address.name)).into(),
+        let unavailable = |cause: &str| Unavailable(format!("{} {cause}", address.name)).into();
+        let error = tokio::select! {
+            biased;
+            answer = timeout(*patience, call) => match answer {
+                Ok(Ok(answer)) => return Ok(answer),
+                Ok(Err(status)) => errors::of(&status, address),
+                Err(_) => unavailable(&format!("did not answer within {patience:?}")),
+            },
+            () = self.failure.cancelled() => unavailable("has failed"),
+            () = self.falls_silent() => unavailable("has fallen silent"),
         };
-        self.has_failed.fetch_or(error.is::<Unavailable>(), Ordering::Relaxed);
+        if error.is::<Unavailable>() {
+            self.failure.cancel();
+        }
         Err(error)
+    }
+
+    async fn falls_silent(&self) {
+        sleep(SUSPICION).await;
+        let _probing = self.probing.lock().await;
+        while Box::pin(connect(&self.connector, &self.address)).await.is_ok() {
+            sleep(SUSPICION).await;
+        }
     }
 }
 
@@ -201,6 +214,19 @@ fn with_leader<T>(message: T) -> tonic::Request<T> {
     let mut request = tonic::Request::new(message);
     request.metadata_mut().insert("hasleader", MetadataValue::from_static("true"));
     request
+}
+
+/// Succeeds once the member has answered a consistent read.
+async fn connect(connector: &Connector, address: &Address) -> anyhow::Result<Grpc<Channel>> {
+    let attempt = async {
+        let mut grpc = handshake(connector).await.map_err(|error| anyhow!(error))?;
+        let read = with_leader(RangeRequest::of(address.own_prefix()));
+        let read = grpc
+            .unary::<_, RangeResponse, _>(read, PathAndQuery::from_static(RANGE), ProstCodec::default())
+            .await;
+        read.map(|_| grpc).map_err(|status| errors::of(&status, address))
+    };
+    timeout(CONNECT_TIMEOUT, attempt).await.map_err(|_| anyhow!("no answer within {CONNECT_TIMEOUT:?}"))?
 }
 
 async fn handshake(connector: &Connector) -> Result<Grpc<Channel>, BoxError> {

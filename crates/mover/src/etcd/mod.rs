@@ -23,7 +23,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use bytes::Bytes;
 use connection::{Address, Connection};
 pub(crate) use errors::{Compacted, LeaseExpired, RequestTooLarge};
@@ -41,7 +41,8 @@ pub(crate) use write::Write;
 
 use crate::keys;
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+/// Long enough for a batch on a slow link. A silent member is noticed sooner.
+const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// How many writes are in flight to an etcd nearby, so that it can commit many with one fsync.
 const WRITES_AT_ONCE: usize = 128;
 /// Each such length of a round trip adds one to `Etcd::distance`.
@@ -83,7 +84,28 @@ impl Etcd {
         let others = (1..distance.div_ceil(4)).map(|_| Connection::new(address.clone(), CALL_TIMEOUT));
         let connections: Arc<[_]> = [first].into_iter().chain(others).collect();
         try_join_all(connections.iter().map(Connection::member)).await?;
-        Ok(Self { address, connections, turn: Arc::default(), distance, is_kine })
+        let etcd = Self { address, connections, turn: Arc::default(), distance, is_kine };
+        if is_kine {
+            etcd.ensure_ranges().await?;
+        }
+        Ok(etcd)
+    }
+
+    /// Before 0.16.3, kine takes the end of a range for a prefix, and so silently leaves keys out.
+    async fn ensure_ranges(&self) -> anyhow::Result<()> {
+        let Address { name, prefix, .. } = &*self.address;
+        let key = Bytes::from(format!("{prefix}namespaces/kube-system"));
+        let around = RangeRequest {
+            range_end: format!("{prefix}namespaces/kube-systen").into(),
+            limit: 1,
+            ..RangeRequest::of(key.clone())
+        };
+        let (alone, around) = tokio::try_join!(self.get(key), self.range(around))?;
+        ensure!(
+            alone.is_none() || !around.kvs.is_empty(),
+            "{name} is a kine before 0.16.3, which cannot list a range of keys; upgrade it, or the distribution that it is part of"
+        );
+        Ok(())
     }
 
     /// The same etcd over a connection of its own, on which no call waits behind a copy's data.

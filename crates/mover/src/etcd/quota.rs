@@ -1,6 +1,6 @@
 //! How much an etcd can still store, by its metrics. Its Status call lacks the quota before 3.6, and needs root from then on.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::timeout;
 use transport::{
@@ -8,8 +8,10 @@ use transport::{
     pool::{ConnectionClass, Pool},
 };
 
-use super::{CALL_TIMEOUT, Etcd, connection::with_failover};
+use super::{Etcd, connection::with_failover};
 use crate::metrics::Metrics;
+
+const METRICS_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// In bytes.
 pub(crate) struct Room {
@@ -20,7 +22,7 @@ pub(crate) struct Room {
 impl Etcd {
     /// `None` if the metrics do not say.
     pub(crate) async fn room(&self) -> Option<Room> {
-        let metrics = timeout(CALL_TIMEOUT, self.metrics()).await.ok()??;
+        let metrics = timeout(METRICS_TIMEOUT, self.metrics()).await.ok()??;
         let bytes = |name| metrics.samples(name).next().map(|sample| sample.value as u64);
         let quota = bytes("etcd_server_quota_backend_bytes").filter(|quota| *quota > 0)?;
         Some(Room { quota, free: quota.saturating_sub(bytes("etcd_mvcc_db_total_size_in_use_in_bytes")?) })

@@ -1,6 +1,6 @@
 //! Tries what a move needs of an etcd, and changes nothing.
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use bytes::Bytes;
 
 use super::{
@@ -43,6 +43,20 @@ impl Etcd {
     pub(crate) async fn ensure_takes(&self, bytes: usize) -> anyhow::Result<()> {
         let value = vec![0; bytes + CONDITION_BYTES + self.address.prefix.len()].into();
         self.try_out(Write::Put { key: self.own_key(""), value, lease: 0 }.into()).await
+    }
+
+    /// Fails unless the role allows deleting a key, which may be outside the prefix.
+    pub(crate) async fn ensure_deletable(&self, key: &Bytes) -> anyhow::Result<()> {
+        match self.try_out(Write::Delete { key: key.clone() }.into()).await {
+            Err(error) if error.is::<Denied>() => {
+                bail!(
+                    "the right to write the key {} in {} is missing",
+                    String::from_utf8_lossy(key),
+                    self.address.name
+                )
+            }
+            tried => tried,
+        }
     }
 
     /// etcd checks the rights and the size of both branches of a transaction. Without conditions, it runs only the first.

@@ -2,6 +2,7 @@
 
 use std::{collections::VecDeque, ops::Range};
 
+use anyhow::ensure;
 use bytes::Bytes;
 use futures_util::{Stream, stream};
 
@@ -69,6 +70,11 @@ impl<'a> Scan<'a> {
             }
             result => result?,
         };
+        ensure!(
+            page.kvs.is_sorted_by_key(|stored| &stored.key),
+            "{} does not sort keys by their bytes; give the column `name` of kine's table a binary collation",
+            self.etcd.address.name
+        );
         let bytes: usize = page.kvs.iter().map(|kv| kv.key.len() + kv.value.len()).sum();
         let distance = self.etcd.distance;
         if let Some(fitting) = (PAGE_BYTES * distance.min(2) * page.kvs.len()).checked_div(bytes) {

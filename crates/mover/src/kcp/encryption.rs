@@ -3,7 +3,7 @@
 //! It cannot be tried beforehand: one value that a shard cannot decrypt breaks its watch cache for every tenant. So the
 //! shards' encryption configs are compared, by the hashes in their metrics.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
 use futures_util::{StreamExt, stream};
@@ -12,16 +12,8 @@ use transport::kube_client::ApiError;
 use wire::{ClusterName, ShardName};
 
 use super::{KcpMoveRequest, calls::Kcp};
-use crate::{
-    api_server::{ApiServer, LISTS_AT_ONCE, name_of},
-    metrics::Metrics,
-};
+use crate::api_server::{ApiServer, LISTS_AT_ONCE, name_of};
 
-/// The metrics that identify a shard's keys, each with its label: the hash of the config file, and of a KMS key's ID.
-const KEY_METRICS: [(&str, &str); 2] = [
-    ("apiserver_encryption_config_controller_last_config_info", "hash"),
-    ("apiserver_envelope_encryption_key_id_hash_status_last_timestamp_seconds", "key_id_hash"),
-];
 /// How the metrics show the providers whose values can be decrypted only under the same etcd key.
 const KEY_BOUND_PROVIDERS: [&str; 2] = ["k8s:enc:aesgcm:", "k8s:enc:kms:"];
 const CATCH_UP_TIME: Duration = Duration::from_secs(5);
@@ -42,13 +34,13 @@ pub(super) async fn ensure_decryptable(
         })
     };
     let metrics = metrics_of(shards[0], origin).await?;
-    let ours = key_hashes(&metrics);
+    let ours = metrics.encryption_hashes();
     if ours.is_empty() {
         return Ok(());
     }
-    let theirs = key_hashes(&metrics_of(shards[1], destination.as_str()).await?);
+    let theirs = metrics_of(shards[1], destination.as_str()).await?;
     ensure!(
-        ours.is_subset(&theirs),
+        ours.is_subset(&theirs.encryption_hashes()),
         "shard {origin:?} encrypts objects, and shard \"{destination}\" has another --encryption-provider-config or none. kcp would \
          delete the only copy that can be read. {ADVICE}"
     );
@@ -61,14 +53,6 @@ pub(super) async fn ensure_decryptable(
          for shard \"{destination}\". {ADVICE}"
     );
     Ok(())
-}
-
-fn key_hashes(metrics: &Metrics) -> BTreeSet<String> {
-    KEY_METRICS
-        .iter()
-        .flat_map(|(name, label)| metrics.label_values(name, label, |_| true))
-        .map(String::from)
-        .collect()
 }
 
 /// Lists each of the moved workspace's resources, which makes the destination decrypt every object. Returns a warning if

@@ -195,9 +195,9 @@ impl Unsealing<'_> {
             self.client.status().await?;
             anyhow::Ok(due)
         };
-        let due = back
-            .await
-            .map_err(|error| Failed(error.context("the way back is not complete; run the command again")))?;
+        let due = back.await.map_err(|error| {
+            Failed(error.context("the way back is not complete, and a later unseal goes on from here"))
+        })?;
         result.floor = Some(due.floor);
         let sealed = match &successor {
             Successor::Serves(end) => self.seal_successor(end, due, lock).await,

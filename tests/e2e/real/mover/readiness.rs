@@ -148,11 +148,16 @@ async fn the_destination_does_not_finalize_a_definition_that_is_installed_again(
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn one_object_that_neither_shard_can_read_does_not_hide_a_wrong_key() {
     let (a, b) = tokio::join!(ApiServer::start_encrypting('A'), ApiServer::start_encrypting('B'));
-    a.root.send("POST", "/api/v1/namespaces/default/secrets", named("good")).await.ok();
-    a.etcd.set("/registry/secrets/default/broken", "k8s:enc:aesgcm:v1:lost:0123456789abcdef").await;
+    // The checks try only Secrets and ConfigMaps, so this one is left to the verification.
+    a.root.send("POST", "/api/v1/namespaces/default/serviceaccounts", named("good")).await.ok();
+    for resource in ["secrets", "serviceaccounts"] {
+        a.etcd
+            .set(&format!("/registry/{resource}/default/broken"), "k8s:enc:aesgcm:v1:lost:0123456789abcdef")
+            .await;
+    }
     let pair = Pair::of(a, b).await;
     let error = cause(Mover::run(&pair.gate, "--to b").await, "Failed");
-    for part in ["/api/v1/namespaces/default/secrets/good", "--encryption-provider-config"] {
+    for part in ["/api/v1/namespaces/default/serviceaccounts/good", "--encryption-provider-config"] {
         assert_contains(&error, part);
     }
 
@@ -160,5 +165,5 @@ async fn one_object_that_neither_shard_can_read_does_not_hide_a_wrong_key() {
     let pair = Pair::of(a, ApiServer::start_encrypting('A').await).await;
     let moved = report(Mover::run(&pair.gate, "--to b --max-pause 30s").await);
     assert_contains(&moved["warnings"].to_string(), "secrets can be listed on neither shard");
-    pair.b.root.get("/api/v1/namespaces/default/secrets/good").await.ok();
+    pair.b.root.get("/api/v1/namespaces/default/serviceaccounts/good").await.ok();
 }

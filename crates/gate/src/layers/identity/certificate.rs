@@ -1,6 +1,6 @@
-//! The identity in a client certificate. The chain is verified once per connection, and the expiry on every request.
+//! The identity in a client certificate. The chain is verified once per connection and set of CAs, and the expiry on every request.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use config::ClientTrust;
 use http::{HeaderMap, HeaderValue};
@@ -60,38 +60,17 @@ pub(crate) fn verified_user(
     Ok((texts(REMOTE_USER).collect(), texts(REMOTE_GROUP).collect()))
 }
 
-/// What a connection's certificate has proved.
-#[derive(Default)]
-struct Verified {
-    gate_wide: OnceLock<CheckedCertificate>,
-    /// For the CAs of the cluster that the last request has reached. A reload replaces them, and so the result.
-    for_tenant: Mutex<Option<(Arc<ClientTrust>, Arc<CheckedCertificate>)>>,
-}
-
-fn verified(client: &ClientConnection) -> Option<&Verified> {
-    client.identity.get_or_init(|| Box::<Verified>::default()).downcast_ref()
-}
+/// What a connection's certificate has proved under the CAs of its last request. A reload replaces those, and so the result.
+type Verified = Mutex<Option<(Arc<ClientTrust>, Arc<CheckedCertificate>)>>;
 
 /// Verifies the client's certificate, and caches the result on the connection. `None` if there is no certificate.
-pub(super) fn verify_once<'a>(
-    trust: &ClientTrust,
-    client: &'a ClientConnection,
-) -> Option<&'a CheckedCertificate> {
-    let (leaf, intermediates) = client.certificates.split_first()?;
-    Some(
-        verified(client)?
-            .gate_wide
-            .get_or_init(|| CheckedCertificate(verify_chain(trust, leaf, intermediates))),
-    )
-}
-
-/// Like `verify_once`, with one cluster's own CAs.
-pub(super) fn verify_for_tenant(
+pub(super) fn verify_once(
     trust: &Arc<ClientTrust>,
     client: &ClientConnection,
 ) -> Option<Arc<CheckedCertificate>> {
     let (leaf, intermediates) = client.certificates.split_first()?;
-    let mut last = lock(&verified(client)?.for_tenant);
+    let verified: &Verified = client.identity.get_or_init(|| Box::<Verified>::default()).downcast_ref()?;
+    let mut last = lock(verified);
     last.take_if(|(known, _)| !Arc::ptr_eq(known, trust));
     let verify = || (trust.clone(), CheckedCertificate(verify_chain(trust, leaf, intermediates)).into());
     Some(last.get_or_insert_with(verify).1.clone())

@@ -89,10 +89,9 @@ impl IdentityLayer {
             .get::<Arc<ClientConnection>>()
             .filter(|client| !client.certificates.is_empty());
         let Some(client) = client.cloned() else { return relay(None, request.headers_mut()) };
-        let of_tenant = self
-            .tenant_trust(trust, request)
-            .and_then(|trust| certificate::verify_for_tenant(trust, &client));
-        let checked = of_tenant.as_deref().or_else(|| certificate::verify_once(&trust.others, &client));
+        let checked =
+            certificate::verify_once(self.tenant_trust(trust, request).unwrap_or(&trust.others), &client);
+        let checked = checked.as_deref();
         let is_watch = request
             .extensions()
             .get::<Arc<Classified>>()

@@ -68,6 +68,10 @@ impl Informer {
     /// Applies the next event and returns it, or `None` for a 410. Versions must rise, and the watch must not just end.
     async fn next(&mut self) -> Option<Value> {
         let event = self.stream.event().await.unwrap_or_else(|end| panic!("{} ended: {end:?}", self.target));
+        self.apply(event)
+    }
+
+    fn apply(&mut self, event: Value) -> Option<Value> {
         let object = &event["object"];
         if event["type"] == "ERROR" {
             assert_eq!(object["code"], 410, "{event}");

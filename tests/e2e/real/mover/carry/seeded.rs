@@ -36,6 +36,20 @@ type Change = (String, String, u64);
 struct Writes {
     made: RefCell<Vec<(&'static str, Change)>>,
     is_over: Cell<bool>,
+    /// How many watches have ended without a 410.
+    ended: Cell<usize>,
+}
+
+/// How many watches the servers have ended because they could not send events quickly enough, as on a busy machine.
+async fn dropped_by_servers(pair: &Pair) -> usize {
+    let mut count = 0;
+    for server in [&pair.a, &pair.b] {
+        let metrics = server.root.get("/metrics").await.body;
+        let metrics = String::from_utf8_lossy(&metrics);
+        let lines = metrics.lines().filter(|line| line.starts_with("apiserver_terminated_watchers_total"));
+        count += lines.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum::<usize>();
+    }
+    count
 }
 
 impl Writes {
@@ -102,7 +116,15 @@ async fn check(
     let mut puts_again = BTreeMap::<_, usize>::new();
     let mut expired_at = None;
     while expired_at.is_none() && !seen.last().is_some_and(|(_, name, _)| name.ends_with(&last)) {
-        match informer.next().await {
+        let Ok(event) = informer.stream.event().await else {
+            writes.ended.set(writes.ended.get() + 1);
+            assert!(writes.ended.get() < WATCHERS);
+            informer.stream = client
+                .open(&format!("{}&watch=1&resourceVersion={}", informer.target, informer.version))
+                .await;
+            continue;
+        };
+        match informer.apply(event) {
             None => expired_at = Some(Instant::now()),
             Some(event) if event["type"] == "BOOKMARK" => {}
             Some(event) => {
@@ -177,8 +199,10 @@ async fn round(pair: &Pair, round: u64, fault: Fault, random: &mut Rng) {
         tokio::join!(operate, writes.make(&client, round, random.fork()), join_all(watchers));
     let expired = Vec::from_iter(expired.into_iter().flatten().map(|at| at.duration_since(finished_at)));
     println!("round {round}, {fault:?}: {} writes; expired after {expired:.1?}", writes.made.borrow().len());
+    let ended = writes.ended.get();
+    assert!(ended <= dropped_by_servers(pair).await, "{ended} watches have ended");
     match fault {
-        Fault::None => assert!(expired.is_empty(), "{expired:?}"),
+        Fault::None => assert!(expired.len() <= ended, "{expired:?}"),
         Fault::FrozenOrigin => assert!(expired.len() < WATCHERS, "{expired:?}"),
         Fault::KilledMover => assert_eq!(expired.len(), WATCHERS),
     }

@@ -46,7 +46,8 @@ async fn a_move_goes_on_when_both_etcds_lose_the_leader_that_it_uses() {
     signal(theirs[0].daemon.pid(), "KILL");
     mover.until_step("verifying").await;
     pair.alice.merge_patch(&format!("{CONFIGMAPS}/changed"), json!({"data": {"k": "v"}})).await;
-    signal(ours[0].daemon.pid(), "KILL");
+    // This one only falls silent.
+    signal(ours[0].daemon.pid(), "STOP");
     let ended = mover.end().await;
     assert!(!ended.stderr.contains("compared again"), "{}", ended.stderr);
     assert_eq!(report(ended)["outcome"], "Moved");

@@ -72,6 +72,12 @@ async fn the_dry_run_finds_a_wrong_encryption_key_of_the_same_name_and_leaves_no
     assert_contains(&error, "shard \"b\" cannot read secrets that are encrypted by \"aesgcm:v1:k\"");
     assert_contains(&error, "--encryption-provider-config");
     assert!(pair.b.etcd.keys("/registry/secrets/").await.is_empty());
+
+    // An older value is in the way of the trial.
+    pair.b.etcd.set("/registry/secrets/default/locked", "k8s:enc:aesgcm:v1:older:0123456789abcdef").await;
+    let error = cause(Mover::run(&pair.gate, "--to b --dry-run --overwrite").await, "Refused");
+    assert_contains(&error, "may not read secrets that are encrypted by \"aesgcm:v1:k\"");
+    assert_eq!(pair.b.etcd.keys("/registry/secrets/").await[0]["version"], "1");
 }
 
 #[tokio::test]
