@@ -94,20 +94,23 @@ async fn a_serving_certificate_follows_kubernetes_swap_of_a_link_and_a_bad_one_c
 }
 
 #[tokio::test]
-async fn cas_and_the_proxy_certificate_count_for_new_connections_and_open_ones_go_on() {
+async fn cas_and_the_proxy_certificate_count_from_the_next_request_and_open_watches_go_on() {
     let (mock, gate, with_token) = Mock::behind_gate().await;
     let (successor, veteran) =
         (Authority::new("new users"), gate.client.certificate(USERS.client("old", &[])));
-    let (newcomer, lasting) =
-        (gate.client.certificate(successor.client("new", &[])), veteran.sharing().await);
-    let (mut watch, feed) = mock.open(&lasting, WATCH, JSON).await;
+    let newcomer = gate.client.certificate(successor.client("new", &[]));
+    let watching = veteran.sharing().await;
+    let (mut watch, feed) = mock.open(&watching, WATCH, JSON).await;
     newcomer.get(PODS).await.failure(401);
     under_load(&with_token, async {
         std::fs::write(gate.path("client-ca.crt"), successor.pem()).unwrap();
         until("the new CA", async || newcomer.get(PODS).await.code == 200).await;
         veteran.get(PODS).await.failure(401);
+        // As on an API server, the old CA stops counting on an open connection too. Its watch goes on.
+        watching.get(PODS).await.failure(401);
 
         // Lists and other requests each have connections to replace.
+        let lasting = newcomer.sharing().await;
         let pod = format!("{PODS}/one");
         lasting.get(&pod).await.ok();
         let renewed = PROXIES.client("shardgate", &[]);
