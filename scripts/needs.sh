@@ -41,6 +41,7 @@ need_test_tools() {
   KUBEBUILDER_ASSETS=$(scripts/kube-tools)
   export KUBEBUILDER_ASSETS
   from_conda helm kubernetes-helm
+  from_conda bwrap bubblewrap
   need_kine
   # The tests load the libraries of these two from beside their programs.
   install_from_conda nss_wrapper.pl nss_wrapper

@@ -11,7 +11,8 @@ use std::{
 
 use anyhow::{Context, ensure};
 use rehearsal::{
-    Cluster, FIRST_CLUSTER, FirstCluster, RunContext, RunObserver, Workload, layers::record::Exchange, report,
+    Cluster, FIRST_CLUSTER, FirstCluster, Operator, Programs, RunContext, RunObserver, Workload,
+    layers::record::Exchange, report,
 };
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -30,6 +31,13 @@ pub(super) struct CommandFlags {
     /// What the client is given to do. Its outcome is compared with that of two runs without faults
     #[arg(long, value_name = "FILE")]
     pub(super) workload: Option<PathBuf>,
+    /// The operator's manifests: a file, a folder, a kustomization or a chart. A sandbox installs them, and COMMAND
+    /// stands in for the Pod of their Deployment
+    #[arg(long, value_name = "PATH")]
+    operator: Option<PathBuf>,
+    /// That Deployment, if there are several
+    #[arg(long, value_name = "NAME", requires = "operator")]
+    deployment: Option<String>,
     #[command(flatten)]
     without: Without,
     /// How long to wait for the client to start and to meet a fault [default: 60s, or as a scenario file says]
@@ -53,10 +61,10 @@ pub(super) struct Setting {
     #[arg(long, conflicts_with_all = ["kubeconfig", "context"])]
     sandbox: bool,
     /// The cluster to test against [default: KUBECONFIG, or ~/.kube/config]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "operator")]
     kubeconfig: Option<PathBuf>,
     /// Its context [default: the current one]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", conflicts_with = "operator")]
     context: Option<String>,
     /// A further cluster, which COMMAND reaches through {kubeconfig:NAME}; may be repeated
     #[arg(long, value_name = "NAME=FILE", value_parser = named_kubeconfig)]
@@ -91,13 +99,17 @@ impl CommandFlags {
         title: &mut String,
     ) -> anyhow::Result<(RunContext, Arc<Console>)> {
         let names = self.cluster_names(setting)?;
-        ensure!(setting.sandbox || self.without.is_empty(), "--without needs --sandbox");
+        let is_sandbox = setting.sandbox || self.operator.is_some();
+        ensure!(is_sandbox || self.without.is_empty(), "--without needs --sandbox");
         let workload =
-            self.workload.as_ref().map(|file| Workload::load(file, &names, !setting.sandbox)).transpose()?;
+            self.workload.as_ref().map(|file| Workload::load(file, &names, !is_sandbox)).transpose()?;
         let [log, requests] = [&self.log, &self.requests].map(|path| path.as_deref().map(create).transpose());
         let [log, requests] = [log?, requests?].map(|created| created.map(|(file, _)| file));
-        let (first, place) = if setting.sandbox {
-            (FirstCluster::Sandbox(self.without.find_programs().await?), "a sandbox".into())
+        let mut operator = None;
+        let (first, place) = if is_sandbox {
+            let programs = self.without.find_programs().await?;
+            operator = self.load_operator(&programs)?;
+            (FirstCluster::Sandbox(programs), "a sandbox".into())
         } else {
             let cluster = Cluster::find(setting.kubeconfig.clone(), setting.context.clone()).await?;
             output::note(format_args!("context {:?}, at {}", cluster.context, cluster.server()));
@@ -129,10 +141,37 @@ impl CommandFlags {
             is_once: setting.once,
             start_within: self.require_within.unwrap_or(DEFAULT_START_WITHIN),
             workload: workload.map(Arc::new),
+            operator,
+            keeps_output: false,
             observer: console.clone(),
             interrupted,
         };
         Ok((context, console))
+    }
+
+    fn load_operator(&self, programs: &Programs) -> anyhow::Result<Option<Arc<Operator>>> {
+        let Some(path) = &self.operator else { return Ok(None) };
+        let operator = Operator::load(path, self.deployment.as_deref(), &self.command, programs)
+            .with_context(|| format!("--operator {}", path.display()))?;
+        operator.notes(&self.command).into_iter().for_each(output::note);
+        Ok(Some(operator.into()))
+    }
+
+    /// The flags and the COMMAND that make another run alike, without those that only name its output.
+    pub(super) fn words(&self) -> Vec<String> {
+        let path = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
+        let flags = [
+            ("--operator", path(&self.operator)),
+            ("--deployment", self.deployment.clone()),
+            ("--workload", path(&self.workload)),
+            ("--without", (!self.without.is_empty()).then(|| self.without.list())),
+            ("--require-within", self.require_within.map(duration::format)),
+        ];
+        let flags = flags.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?])).flatten();
+        flags
+            .chain(["--".into()])
+            .chain(self.command.iter().map(|word| word.to_string_lossy().into()))
+            .collect()
     }
 
     /// Returns the clusters' names, after checking that they are unique and cover each `{kubeconfig:NAME}` in COMMAND.

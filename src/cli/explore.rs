@@ -13,7 +13,7 @@ use wire::duration;
 use super::{
     command_flags::{CommandFlags, Setting, interruption},
     output,
-    reports::Reports,
+    reports::{ReportFiles, Reports},
     threaded_runtime,
 };
 
@@ -26,7 +26,7 @@ const MAX_JOBS: usize = 64;
     mut_arg("log", |log| log.help("Send COMMAND's output to this file [default: standard error, in reference runs and replays only]")),
     mut_arg("require_within", |time| time.help("How long COMMAND may take to lead and watch [default: 60s]")),
     after_help = "Exit status: 0 passed, 1 findings, 2 could not run.\n\n\
-    Example:\n  shardgate explore --workload work.yaml --report report.html -- ./my-controller"
+    Example:\n  shardgate explore --operator config/default --workload work.yaml --report report.html -- ./bin/manager"
 )]
 pub(super) struct Args {
     #[command(flatten)]
@@ -57,6 +57,9 @@ pub(super) struct Args {
     plans: PathBuf,
     #[command(flatten)]
     reports: Reports,
+    /// Put COMMAND's output around each finding's moment in the HTML report
+    #[arg(long, requires = "report")]
+    report_log: bool,
     /// Accepted for those who come from `shardgate test`.
     #[arg(long = "sandbox", hide = true)]
     _sandbox: bool,
@@ -79,7 +82,7 @@ pub(super) fn run(args: &Args) -> anyhow::Result<Verdict> {
     let files = args.reports.create()?;
     let mut title = args.subject.program_name();
     let runtime = threaded_runtime(args.jobs.get() + 1)?;
-    let found = match runtime.block_on(try_explore(args, &mut title)) {
+    let found = match runtime.block_on(try_explore(args, &mut title, &files)) {
         Ok(found) => {
             // Write the report files even if standard output is closed.
             let _ = output::print(&report::text(&found));
@@ -90,29 +93,43 @@ pub(super) fn run(args: &Args) -> anyhow::Result<Verdict> {
             Exploration::unstarted(&error)
         }
     };
-    files.write([&|| report::json(&found), &|| report::junit(&found), &|| report::html(&found, &title)])?;
+    write(&files, true, &found, &title)?;
     Ok(found.verdict())
 }
 
-async fn try_explore(args: &Args, title: &mut String) -> anyhow::Result<Exploration> {
+fn write(files: &ReportFiles<'_>, is_final: bool, found: &Exploration, title: &str) -> anyhow::Result<()> {
+    files.write(is_final, [&|| report::json(found), &|| report::junit(found), &|| report::html(found, title)])
+}
+
+async fn try_explore(
+    args: &Args,
+    title: &mut String,
+    files: &ReportFiles<'_>,
+) -> anyhow::Result<Exploration> {
     let interrupted = interruption()?;
     let setting = Setting::sandbox();
     let prepared =
         interrupted.run_until_cancelled(args.subject.prepare(&setting, interrupted.clone(), title));
-    let (context, console) = prepared.await.context("interrupted")??;
+    let (mut context, console) = prepared.await.context("interrupted")??;
+    context.keeps_output = args.report_log;
+    let can_share = context.operator.as_ref().is_none_or(|operator| operator.has_own_ports());
+    let patience = ["--recover-within".into(), duration::format(args.recover_within)];
     let workload = context.workload.as_deref().context("there is no workload")?;
     let replay = args.replay.iter().map(|file| Ok((Plan::load(file, workload)?, file.clone())));
     let options = Options {
         kinds: if args.kinds.is_empty() { PlanKind::ALL.into() } else { args.kinds.clone() },
         budget: args.budget,
-        jobs: args.jobs,
+        jobs: if can_share { args.jobs } else { NonZeroUsize::MIN },
         part: args.part,
         seed: args.seed,
         recover_within: args.recover_within,
         plans_dir: args.plans.clone(),
         replay: replay.collect::<anyhow::Result<_>>()?,
+        words: patience.into_iter().chain(args.subject.words()).collect(),
     };
-    let found = explore(&context, &options).await;
+    // An error here is left to the final write, which meets it again.
+    let on_finding = |found: &Exploration| _ = write(files, false, found, title);
+    let found = explore(&context, &options, &on_finding).await;
     console.warn_of_lost_requests();
     Ok(found)
 }

@@ -22,7 +22,7 @@ mod serve;
 mod status;
 mod test;
 
-use std::process::ExitCode;
+use std::{ffi::OsString, net::SocketAddr, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
 use gate::server::build_runtime;
@@ -83,6 +83,15 @@ enum Command {
         /// The shell
         shell: clap_complete::Shell,
     },
+    /// What `--operator` runs in COMMAND's network namespace
+    #[command(hide = true)]
+    PodInit {
+        inward: PathBuf,
+        outward: PathBuf,
+        forwarded: Vec<SocketAddr>,
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
 }
 
 /// Runs the command in the process's arguments. The exit status is 0 for success, 1 for failure and 2 for bad usage.
@@ -104,6 +113,9 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Test(args) => return Ok(exit_code(test::run(&args))),
         Command::Explore(args) => return Ok(exit_code(explore::run(&args))),
         Command::Sandbox(without) => runtime()?.block_on(sandbox::run(&without)),
+        Command::PodInit { inward, outward, forwarded, command } => {
+            return runtime()?.block_on(rehearsal::run_in_pod(&inward, &outward, &forwarded, &command));
+        }
         Command::Scenario(command) => scenario::run(command),
         Command::Serve(args) => serve::run(args),
         Command::Migration(command) => runtime()?.block_on(migration::run(command)),

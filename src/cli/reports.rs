@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::Write,
+    io::{Seek, Write},
     path::{Path, PathBuf},
 };
 
@@ -36,12 +36,24 @@ impl Reports {
 }
 
 impl ReportFiles<'_> {
-    pub(super) fn write(self, renderers: [&dyn Fn() -> String; 3]) -> anyhow::Result<()> {
-        for ((mut file, path), render) in
-            self.0.into_iter().zip(renderers).filter_map(|(file, render)| Some((file?, render)))
+    /// Replaces the files' contents. A pipe or a terminal cannot be rewritten, so it gets only the final report.
+    pub(super) fn write(&self, is_final: bool, renderers: [&dyn Fn() -> String; 3]) -> anyhow::Result<()> {
+        for ((file, path), render) in
+            self.0.iter().zip(renderers).filter_map(|(file, render)| Some((file.as_ref()?, render)))
         {
-            file.write_all(render().as_bytes())
-                .with_context(|| format!("cannot write {}", path.display()))?;
+            let write = |mut file: &File| {
+                let is_rewritten = file.metadata()?.is_file() && !path.starts_with("/dev");
+                if !is_rewritten && !is_final {
+                    return Ok(());
+                }
+                let report = render();
+                if is_rewritten {
+                    file.set_len(0)?;
+                    file.rewind()?;
+                }
+                file.write_all(report.as_bytes())
+            };
+            write(file).with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(())
     }

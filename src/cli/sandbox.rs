@@ -26,6 +26,10 @@ impl Without {
         self.without.is_empty()
     }
 
+    pub(super) fn list(&self) -> String {
+        self.without.join(",")
+    }
+
     /// Finds the sandbox's programs, and prints their version to standard error.
     pub(super) async fn find_programs(&self) -> anyhow::Result<Arc<Programs>> {
         let programs = Programs::find(self.without.clone()).await?;

@@ -74,9 +74,12 @@ pub(super) fn run(args: &Args) -> anyhow::Result<Verdict> {
                 .collect()
         }
     };
-    files.write([&|| report::json::render(&outcomes), &|| report::junit::render(&outcomes), &|| {
-        report::html::render(&outcomes, &title)
-    }])?;
+    files.write(
+        true,
+        [&|| report::json::render(&outcomes), &|| report::junit::render(&outcomes), &|| {
+            report::html::render(&outcomes, &title)
+        }],
+    )?;
     Ok(Verdict::of_all(&outcomes))
 }
 

@@ -35,6 +35,10 @@ impl Document {
         Self { path: name.into(), text: text.into() }
     }
 
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     /// Resolves a path that the document names, relative to the document's folder.
     pub(crate) fn path_to(&self, file: &Path) -> PathBuf {
         self.path.parent().unwrap_or(Path::new("")).join(file)

@@ -6,12 +6,14 @@
 //!
 //! `shardgate explore` needs no scenario: `explore` derives each `plan` from runs without faults, and `player` runs it.
 //!
-//! COMMAND, in these modules, is the client under test.
+//! COMMAND, in these modules, is the client under test. With an `operator`, it runs as that operator's Pod would.
 
 mod cluster;
 pub mod explore;
 pub(crate) mod judge;
 pub mod layers;
+mod manifest;
+mod operator;
 mod oracle;
 mod outcome;
 mod plan;
@@ -22,6 +24,7 @@ mod sandbox;
 pub mod scenario;
 mod stage;
 mod timeline;
+mod tunnel;
 mod watchdog;
 mod workload;
 
@@ -29,6 +32,7 @@ use std::{ffi::OsString, sync::Arc, time::Duration};
 
 pub use cluster::{Cluster, ObjectName};
 use layers::record::Exchange;
+pub use operator::{Operator, run_in_pod};
 pub use outcome::{Outcome, Verdict};
 pub use plan::{Plan, PlanKind};
 pub use player::play_all;
@@ -49,6 +53,10 @@ pub struct RunContext {
     /// How long COMMAND may take to win its leader election and open a watch.
     pub start_within: Duration,
     pub workload: Option<Arc<Workload>>,
+    /// From `--operator`: what each sandbox installs. COMMAND then stands in for its Pod.
+    pub operator: Option<Arc<Operator>>,
+    /// `--report-log`: whether COMMAND's output around a plan's moment is kept.
+    pub keeps_output: bool,
     pub observer: Arc<dyn RunObserver>,
     pub interrupted: CancellationToken,
 }

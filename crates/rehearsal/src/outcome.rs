@@ -34,7 +34,7 @@ impl Verdict {
 }
 
 /// Everything that the reports show about one scenario.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Outcome {
     pub(crate) scenario: String,
     pub(crate) description: String,
@@ -42,6 +42,8 @@ pub struct Outcome {
     pub(crate) requests: u64,
     /// Why the run could not judge the client.
     pub(crate) error: Option<String>,
+    /// For a plan of `explore`: why it was left out.
+    pub(crate) skipped: Option<String>,
     /// Reasons to trust the verdict less, such as steps that never ran.
     pub(crate) warnings: Vec<String>,
     pub(crate) findings: Vec<Finding>,

@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{OsStr, OsString},
+    path::PathBuf,
     process::{ExitStatus, Stdio},
     sync::Arc,
     time::Duration,
@@ -45,12 +46,12 @@ pub(super) struct ProcessGroup {
 impl ProcessGroup {
     pub(super) fn start(
         arguments: &[impl AsRef<OsStr>],
-        environment: &[(&str, OsString)],
+        environment: &[(impl AsRef<OsStr>, OsString)],
         output: &Output,
     ) -> anyhow::Result<Self> {
         let (program, arguments) = arguments.split_first().context("there is no program to run")?;
         let mut command = Command::new(program);
-        command.args(arguments).envs(environment.iter().cloned()).process_group(0);
+        command.args(arguments).process_group(0);
         CLUSTER_ENV_VARS.iter().for_each(|name| _ = command.env_remove(name));
         // Go never sends loopback through a proxy, but other clients do, and the gate is on loopback.
         let no_proxy = match proxy::variable("NO_PROXY").unwrap_or_default() {
@@ -58,6 +59,7 @@ impl ProcessGroup {
             others => format!("127.0.0.1,localhost,{others}").trim_end_matches(',').into(),
         };
         command.env("NO_PROXY", &no_proxy).env("no_proxy", &no_proxy);
+        command.envs(environment.iter().map(|(name, value)| (name.as_ref(), value)));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut leader =
             command.spawn().with_context(|| format!("cannot start {}", program.as_ref().display()))?;
@@ -117,6 +119,14 @@ impl Drop for ProcessGroup {
             let _ = waitid(WaitId::Pid(leader), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
         }
     }
+}
+
+/// Finds a program in `KUBEBUILDER_ASSETS`, or else on `PATH`.
+pub(super) fn locate(name: &str) -> Option<PathBuf> {
+    let lists = ["KUBEBUILDER_ASSETS", "PATH"].map(std::env::var_os);
+    let dirs =
+        lists.iter().flatten().flat_map(std::env::split_paths).filter(|dir| !dir.as_os_str().is_empty());
+    dirs.map(|dir| dir.join(name)).find(|path| path.is_file())
 }
 
 /// `None` once the child has been reaped.

@@ -2,8 +2,8 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeSet,
     ffi::{OsStr, OsString},
-    path::Path,
     process::ExitStatus,
     sync::Arc,
     time::Duration,
@@ -18,16 +18,19 @@ use wire::duration;
 
 use crate::{
     Cluster, FirstCluster, RunContext, Sandbox,
+    manifest::Progress,
+    operator::OperatorPod,
     oracle::{Footprint, Key},
     process::ProcessGroup,
     watchdog::ScratchDir,
-    workload::{Action, Progress, WorkStep},
+    workload::{Action, WorkStep},
 };
 
 /// The first cluster's name in files and flags.
 pub const FIRST_CLUSTER: &str = "default";
 /// The offset between the first resourceVersions of reference runs. `Sandbox::skip_versions` says why.
 const VERSIONS_APART: usize = 100;
+const MAX_WRITTEN: usize = 2000;
 const RUN_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// How long a step without faults may wait for its object to exist, or for a deleted object to disappear.
 pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(20);
@@ -39,14 +42,19 @@ pub(super) struct Stage<'a> {
     pub(super) clusters: Vec<Arc<Cluster>>,
     /// What the workload and COMMAND have written to.
     pub(super) scope: RefCell<Footprint>,
+    /// The resources that they have written to, each with a namespace.
+    pub(super) written: RefCell<BTreeSet<Key>>,
+    /// With `--operator`, the Pod that COMMAND stands in for.
+    pub(super) pod: Option<OperatorPod>,
     /// For each cluster, a `KUBECONFIG` value that bypasses the gate.
     direct_kubeconfigs: Vec<OsString>,
     sandbox: Option<Mutex<Sandbox>>,
-    dir: ScratchDir,
+    pub(super) dir: ScratchDir,
 }
 
 impl<'a> Stage<'a> {
-    /// Starts a sandbox if needed, and plays the workload's `reset` and `setup`. `reference` numbers a reference run.
+    /// Starts a sandbox if needed, installs the operator, and plays the workload's `reset` and `setup`. `reference`
+    /// numbers a reference run.
     pub(super) async fn set_up(context: &'a RunContext, reference: Option<usize>) -> anyhow::Result<Self> {
         let (first, sandbox) = match &context.first {
             FirstCluster::Existing(cluster) => (cluster.clone(), None),
@@ -59,13 +67,20 @@ impl<'a> Stage<'a> {
         let clusters = [&[first], &context.others[..]].concat();
         let dir = ScratchDir::new("shardgate-test-")?;
         let direct_kubeconfigs = clusters.iter().map(|cluster| cluster.direct_kubeconfig(dir.path()));
-        let stage = Self {
+        let mut stage = Self {
             context,
             scope: Footprint::of_contexts(&clusters).into(),
+            written: RefCell::default(),
+            pod: None,
             direct_kubeconfigs: direct_kubeconfigs.collect::<Result<_, _>>()?,
             clusters,
             sandbox,
             dir,
+        };
+        let first = stage.clusters[0].clone();
+        let unserved = match &context.operator {
+            Some(operator) => operator.install(&first).await.context("--operator")?,
+            None => Vec::new(),
         };
         if let Some(workload) = &context.workload {
             // A sandbox is new, so there is nothing to undo in it.
@@ -79,6 +94,10 @@ impl<'a> Stage<'a> {
             }
         }
         stage.update_controllers().await?;
+        if let (Some(operator), Some(sandbox)) = (&context.operator, &mut stage.sandbox) {
+            let pod = operator.complete(sandbox.get_mut(), unserved, &*context.observer).await;
+            stage.pod = Some(pod.context("--operator")?);
+        }
         Ok(stage)
     }
 
@@ -130,11 +149,11 @@ impl<'a> Stage<'a> {
         timeout(STEP_PAUSE, sandbox.lock().await.failure()).await.map_or(Ok(()), Err)
     }
 
-    pub(super) fn dir(&self) -> &Path {
-        self.dir.path()
-    }
-
     pub(super) fn note_write(&self, object: Key) {
+        let mut written = self.written.borrow_mut();
+        if written.len() < MAX_WRITTEN {
+            written.insert(Key { name: "".into(), ..object.clone() });
+        }
         self.scope.borrow_mut().add(object);
     }
 

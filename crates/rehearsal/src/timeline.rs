@@ -36,8 +36,10 @@ pub(super) struct Band {
     pub(super) to: Option<Duration>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Timeline {
+    /// When a plan first disturbed COMMAND.
+    pub(super) moment: Option<Duration>,
     pub(super) bands: Vec<Band>,
     /// Every exchange of a short run, or a sample from a long run.
     pub(super) exchanges: Vec<Exchange>,

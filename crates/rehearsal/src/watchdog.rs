@@ -43,9 +43,19 @@ pub(super) struct ScratchDir {
 
 impl ScratchDir {
     pub(super) fn new(prefix: &str) -> anyhow::Result<Self> {
+        Self::under(&std::env::temp_dir(), prefix)
+    }
+
+    /// A folder for Unix sockets, whose paths may have only about a hundred bytes.
+    pub(super) fn for_sockets() -> anyhow::Result<Self> {
+        let usual = std::path::absolute(std::env::temp_dir())?;
+        Self::under(if usual.as_os_str().len() < 64 { &usual } else { Path::new("/tmp") }, "shardgate-")
+    }
+
+    fn under(parent: &Path, prefix: &str) -> anyhow::Result<Self> {
         let mut builder = tempfile::Builder::new();
         builder.prefix(prefix).permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
-        let dir = builder.tempdir().context("cannot make a temporary folder")?;
+        let dir = builder.tempdir_in(parent).context("cannot make a temporary folder")?;
         // Remove twice, because programs may still write there while their own watchdogs kill them.
         let remove = r#"command -p rm -rf -- "$1"; command -p sleep 1; command -p rm -rf -- "$1""#;
         Ok(Self { _watchdog: Watchdog::start(remove, dir.path().as_os_str())?, dir })

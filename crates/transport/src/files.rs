@@ -13,7 +13,7 @@ use anyhow::{Context, anyhow};
 /// Far above any config or bundle of CAs.
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     match bytes.len() as u64 {

@@ -4,6 +4,7 @@
 //     manager. Each keeps a cache of the ConfigMaps, and prints it as one line of JSON when it changes.
 //   - `sync TIMEOUT` prints which steps of a controller's start-up work.
 //   - `controller NAME flawed|mended` runs a controller with a known bug, or its twin without.
+//   - `operator flawed|mended [FLAG...]` runs an operator with webhooks, which needs its Pod from operator/config.
 //   - `kubelet ADDRESS CERT KEY` is no client: it serves an API server's exec, attach, port-forward and logs.
 //
 // A $NAMESPACE of `*` is all of them. $KUBE_FEATURE_WatchListClient picks client-go's way of listing.
@@ -24,6 +25,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"shardgate.test/clients/controllers"
+	operator "shardgate.test/clients/operator/cmd"
 )
 
 func main() {
@@ -48,6 +50,8 @@ func main() {
 			usage()
 		}
 		err = controller.Run(namespace(), args[2] == "flawed")
+	case len(args) >= 2 && args[0] == "operator" && (args[1] == "flawed" || args[1] == "mended"):
+		err = operator.Main(args[1] == "flawed", args[2:])
 	case len(args) == 4 && args[0] == "kubelet":
 		err = runKubelet(args[1], args[2], args[3])
 	default:
@@ -62,6 +66,7 @@ func usage() {
 	fmt.Fprintf(os.Stderr, `usage: clients json|protobuf|controller-runtime
        clients sync TIMEOUT (such as 5s)
        clients controller NAME flawed|mended
+       clients operator flawed|mended [FLAG...]
        clients kubelet ADDRESS CERT KEY
 NAME is one of: %s
 `, strings.Join(slices.Sorted(maps.Keys(controllers.ByName)), " "))

@@ -100,6 +100,9 @@ async fn each_kind_of_plan_passes_the_mended_twin_and_one_that_cannot_run_is_no_
     assert_eq!(each(&report, "plans", "result"), [&["passed"; 6][..], &["not-run"]].concat());
     assert_eq!(report["status"], 2);
     assert_contains(report["error"].as_str().unwrap(), "its moment never came");
+    assert_eq!(report["complete"], false);
+    let junit = std::fs::read_to_string(dir.path().join("r.xml")).unwrap();
+    assert_contains(&junit, r#"<skipped message="its moment never came"/>"#);
 
     let requests = std::fs::read_to_string(dir.path().join("requests")).unwrap();
     let requests = requests.lines().map(|line| line.parse::<Value>().unwrap());

@@ -2,5 +2,6 @@
 //! names, so this module's name keeps them from being the last to end.
 
 mod exploring;
+mod operator;
 mod rehearsals;
 mod workloads;

@@ -25,6 +25,9 @@ use wire::{ClusterName, ShardKind, WorkspacePath};
 use super::Gate;
 use crate::{layers::extra::ExtraLayers, migration::store::Folder, server::Workers, upstream::Shard};
 
+/// The file in the state folder with the token that clients must send. It is generated unless it exists.
+pub const TOKEN_FILE: &str = "client.token";
+
 pub struct Options {
     pub source: KubeconfigSource,
     /// The credential of `source`, if already loaded. Loading it again might prompt for another login.
@@ -58,7 +61,7 @@ pub async fn start(
         "{} is where the gate writes its own kubeconfig; give the cluster's, or another --state-dir",
         written.display()
     );
-    let token_file = dir.join("client.token");
+    let token_file = dir.join(TOKEN_FILE);
     ensure!(
         token_file.exists() || !written.exists(),
         "{} exists, and no gate wrote it; choose another --state-dir",

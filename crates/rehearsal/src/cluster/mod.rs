@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use http::{Method, header::CONTENT_TYPE};
 pub use object_name::ObjectName;
-pub(super) use resources::Resource;
+pub(super) use resources::{Resource, escaped};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use transport::{
@@ -26,7 +26,7 @@ use transport::{
 use wire::WorkspacePath;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
-const JSON: &str = "application/json";
+pub(super) const JSON: &str = "application/json";
 pub(super) const MERGE_PATCH: &str = "application/merge-patch+json";
 
 /// A cluster that a rehearsal runs against, with the credential from its kubeconfig.
@@ -169,6 +169,18 @@ impl Cluster {
     ) -> anyhow::Result<Value> {
         let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, media_type);
         Ok(self.api.request(request, body.to_string().into()).await?)
+    }
+
+    /// Like `write`, for an object that may be too large to parse cheaply.
+    pub(super) async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        media_type: &str,
+        body: String,
+    ) -> anyhow::Result<()> {
+        let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, media_type);
+        Ok(self.api.send(request, body.into()).await.map(drop)?)
     }
 }
 

@@ -1,11 +1,13 @@
 //! Discovery: the resources that a cluster serves, and the paths of their objects.
 
-use std::sync::Arc;
+use std::{fmt::Display, sync::Arc};
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::future::join_all;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroupList, APIResourceList};
 use kube::core::ApiResource;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use transport::secret::sha256;
 
 use super::Cluster;
 
@@ -17,6 +19,8 @@ pub(crate) struct Resource {
     pub(crate) name: String,
     pub(crate) api: ApiResource,
     pub(crate) is_namespaced: bool,
+    /// Whether objects are stored in this version, so that reading it needs no conversion.
+    pub(crate) is_stored: bool,
     pub(crate) can_be_watched: bool,
     pub(crate) has_status: bool,
 }
@@ -73,14 +77,27 @@ impl Cluster {
         }
     }
 
-    pub(crate) fn path_of(&self, resource: &Resource, namespace: Option<&str>, name: &str) -> String {
-        let escaped = |text| utf8_percent_encode(text, ESCAPED_IN_NAMES);
+    pub(crate) fn collection_of(&self, resource: &Resource, namespace: Option<&str>) -> String {
         let scope = match self.namespace_of(resource, namespace) {
             "" => String::new(),
             namespace => format!("/namespaces/{}", escaped(namespace)),
         };
-        format!("{}{scope}/{}/{}", root_of(&resource.api.api_version), resource.api.plural, escaped(name))
+        format!("{}{scope}/{}", root_of(&resource.api.api_version), resource.api.plural)
     }
+
+    pub(crate) fn path_of(&self, resource: &Resource, namespace: Option<&str>, name: &str) -> String {
+        format!("{}/{}", self.collection_of(resource, namespace), escaped(name))
+    }
+}
+
+/// A name as a segment of a path.
+pub(crate) fn escaped(name: &str) -> impl Display {
+    utf8_percent_encode(name, ESCAPED_IN_NAMES)
+}
+
+/// Discovery names a resource's stored version only by this hash.
+fn storage_version_hash(group: &str, version: &str, kind: &str) -> String {
+    BASE64_STANDARD.encode(&sha256(format!("{group}/{version}/{kind}").as_bytes())[..8])
 }
 
 fn root_of(api_version: &str) -> String {
@@ -100,6 +117,7 @@ fn resources_of(api_version: &str, list: &APIResourceList) -> Vec<Arc<Resource>>
             plural: served.name.clone(),
         },
         is_namespaced: served.namespaced,
+        is_stored: served.storage_version_hash == Some(storage_version_hash(group, version, &served.kind)),
         can_be_watched: served.verbs.iter().any(|verb| verb == "watch"),
         has_status: list.resources.iter().any(|other| other.name == format!("{}/status", served.name)),
     });

@@ -5,16 +5,19 @@ use std::{cell::RefCell, path::PathBuf, time::Duration};
 use tokio::time::Instant;
 use wire::duration;
 
-use super::{Cause, MAX_CAUSES, Options, PlanResult, State, Story, Symptoms};
+use super::{Cause, Exploration, MAX_CAUSES, Options, PlanResult, State, Story, Symptoms};
 use crate::{
     Plan, RunContext, RunObserver, Workload,
-    player::{Ending, Learnt, Trial, try_plan},
+    player::{Ending, Learnt, Trial, try_plan, try_without_plan},
+    report::exploration::story,
 };
 
 /// How long a plan's first run waits for the reference's state. A confirming run waits the full `--recover-within`.
 const FIRST_PATIENCE: Duration = Duration::from_secs(10);
 /// An exploration ends after this many errors in a row that are not findings, such as a full disk.
 const MAX_FAILURES: usize = 3;
+/// How often a run that goes astray is tried in all.
+const MAX_ATTEMPTS: usize = 3;
 
 pub(super) struct Explorer<'a> {
     /// Unless plans are replayed, this context's observer is `Hushed`. `observer` is the user's.
@@ -26,6 +29,8 @@ pub(super) struct Explorer<'a> {
     pub(super) state: &'a RefCell<State>,
     /// The end of `--budget`, after which no plan starts.
     pub(super) deadline: Option<Instant>,
+    pub(super) began: Instant,
+    pub(super) on_finding: &'a dyn Fn(&Exploration),
 }
 
 impl Explorer<'_> {
@@ -76,7 +81,20 @@ impl Explorer<'_> {
             format!("{}: {verdict}\n    {}", tried.plan.name(), tried.description)
         };
         self.observer.say(&format!("[{}] {line}", self.progress()));
+        self.announce(index);
         Ok(())
+    }
+
+    /// Tells of a finding at once, if this plan has confirmed one.
+    fn announce(&self, index: usize) {
+        let found = &mut self.state.borrow_mut().found;
+        found.duration = self.began.elapsed();
+        if let Some((position, _)) =
+            found.confirmed().find(|(_, cause)| cause.plan == found.plans[index].plan)
+        {
+            (self.on_finding)(found);
+            story(found, position).lines().for_each(|line| self.observer.say(line));
+        }
     }
 
     /// Such as `12/80, 1 found, 7m left`.
@@ -101,15 +119,38 @@ impl Explorer<'_> {
         format!("{done}/{all}, {} found, {} left", found.confirmed().count(), duration::format(left))
     }
 
+    /// Runs a plan. If the run goes astray before the plan's moment, it is repeated.
     async fn run(&self, plan: &Plan, patience: Duration) -> anyhow::Result<(Trial, Option<Symptoms>)> {
-        self.context.observer.output(format!("--- shardgate: {}\n", plan.name()).as_bytes());
-        let trial = try_plan(self.context, plan, self.learnt, patience).await?;
-        self.state.borrow_mut().found.warn(&trial.outcome.warnings);
-        let symptoms = Symptoms::of(plan, &trial, self.learnt);
-        if let (Ending::Diverged, Some(symptoms)) = (&trial.ending, &symptoms) {
-            self.state.borrow_mut().noise.extend(symptoms.all());
+        let mut attempts = 0;
+        loop {
+            self.context.observer.output(format!("--- shardgate: {}\n", plan.name()).as_bytes());
+            let trial = try_plan(self.context, plan, self.learnt, patience).await?;
+            self.state.borrow_mut().found.warn(&trial.outcome.warnings);
+            let symptoms = Symptoms::of(plan, &trial, self.learnt);
+            if let (Ending::Diverged, Some(symptoms)) = (&trial.ending, &symptoms) {
+                self.state.borrow_mut().noise.extend(symptoms.all());
+            }
+            attempts += 1;
+            if attempts == MAX_ATTEMPTS || !matches!(trial.ending, Ending::Diverged | Ending::NeverCame) {
+                return Ok((trial, symptoms));
+            }
         }
-        Ok((trial, symptoms))
+    }
+
+    /// Whether the same steps end well without the plan's disturbance. If not, the plan is not shown to be the cause.
+    async fn needs_plan(&self, plan: &Plan, trial: &Trial, symptoms: &Symptoms) -> anyhow::Result<bool> {
+        for _ in 0..MAX_ATTEMPTS {
+            self.context.observer.output(format!("--- shardgate: without {}\n", plan.name()).as_bytes());
+            let last = trial.transcript.step();
+            let control =
+                try_without_plan(self.context, plan, self.learnt, self.options.recover_within, last).await?;
+            let Some(shown) = Symptoms::of(plan, &control, self.learnt) else { return Ok(true) };
+            self.state.borrow_mut().noise.extend(shown.all());
+            if shown.include_main_of(symptoms) {
+                break;
+            }
+        }
+        Ok(false)
     }
 
     /// Runs a plan, and repeats it if its symptoms match no confirmed cause.
@@ -121,6 +162,7 @@ impl Explorer<'_> {
             (Ending::Played, Some(symptoms)) => symptoms,
             (Ending::Played, None) => return Ok(PlanResult::Passed),
             (Ending::NotRun(reason), _) => return Ok(PlanResult::NotRun(reason.clone())),
+            (Ending::NeverCame, _) => return Ok(PlanResult::NotRun("its moment never came".into())),
             (Ending::Diverged, _) => {
                 let how = trial
                     .outcome
@@ -144,7 +186,8 @@ impl Explorer<'_> {
             let (again, shown) = self.run(plan, patience).await?;
             match (&again.ending, shown) {
                 (Ending::Played, Some(shown)) if shown.are_like(&symptoms) => {
-                    return self.add_cause(plan, again, shown, true);
+                    let is_confirmed = self.needs_plan(plan, &again, &shown).await?;
+                    return self.add_cause(plan, again, shown, is_confirmed);
                 }
                 (Ending::Played, Some(shown)) => (trial, symptoms) = (again, shown),
                 // The first run failed only because it did not wait long enough.

@@ -9,7 +9,7 @@ use std::{
     cell::RefCell, collections::BTreeSet, num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration,
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use explorer::Explorer;
 use futures_util::future::{LocalBoxFuture, try_join_all};
 pub use results::Exploration;
@@ -22,7 +22,7 @@ use crate::{
     Plan, PlanKind, RunContext, RunObserver,
     layers::record::Exchange,
     plan::derive,
-    player::{Learnt, learn_for_plans},
+    player::{Learnt, Unfit, learn_for_plans},
 };
 
 /// An exploration ends once it has this many causes, confirmed or not.
@@ -40,14 +40,21 @@ pub struct Options {
     pub plans_dir: PathBuf,
     /// Plans to run in place of derived ones, each with its file.
     pub replay: Vec<(Plan, PathBuf)>,
+    /// What follows `shardgate explore --replay PLAN` in a command that replays a finding.
+    pub words: Vec<String>,
 }
 
-/// Runs an exploration. If interrupted, it returns the findings so far.
-pub fn explore<'a>(context: &'a RunContext, options: &'a Options) -> LocalBoxFuture<'a, Exploration> {
+/// Runs an exploration. If interrupted, it returns the findings so far. `on_finding` gets those after each new one.
+pub fn explore<'a>(
+    context: &'a RunContext,
+    options: &'a Options,
+    on_finding: &'a dyn Fn(&Exploration),
+) -> LocalBoxFuture<'a, Exploration> {
     Box::pin(async move {
         let began = Instant::now();
         let state = RefCell::new(State::default());
-        let ending = context.interrupted.run_until_cancelled(run(context, options, &state, began)).await;
+        let ending =
+            context.interrupted.run_until_cancelled(run(context, options, &state, began, on_finding)).await;
         let State { mut found, noise, .. } = state.into_inner();
         for cause in
             found.causes.iter_mut().filter(|cause| cause.is_confirmed && cause.symptoms.are_all_in(&noise))
@@ -59,16 +66,15 @@ pub fn explore<'a>(context: &'a RunContext, options: &'a Options) -> LocalBoxFut
         }
         let error = ending.context("interrupted").and_then(|ending| ending).err();
         let error = error.map(|error| format!("{error:#}")).or_else(|| untested(&found, options));
-        Exploration { error, duration: began.elapsed(), workload: context.workload.clone(), ..found }
+        Exploration { error, duration: began.elapsed(), ..found }
     })
 }
 
 /// The error for an exploration that found nothing, but ran no plan or skipped one from `--replay`.
 fn untested(found: &Exploration, options: &Options) -> Option<String> {
-    let is_run = |tried: &&Tried| matches!(tried.result, PlanResult::Passed | PlanResult::Found(_));
-    let missed = found.plans.iter().find(|tried| !is_run(tried))?;
+    let missed = found.plans.iter().find(|tried| !tried.has_run())?;
     if found.confirmed().next().is_some()
-        || (options.replay.is_empty() && found.plans.iter().any(|tried| is_run(&tried)))
+        || (options.replay.is_empty() && found.plans.iter().any(Tried::has_run))
     {
         return None;
     }
@@ -95,9 +101,17 @@ async fn run(
     options: &Options,
     state: &RefCell<State>,
     began: Instant,
+    on_finding: &dyn Fn(&Exploration),
 ) -> anyhow::Result<()> {
     let workload = context.workload.as_deref().context("there is no workload")?;
-    let learnt = Arc::new(learn_for_plans(context, options.jobs.get() > 1).await?);
+    let learnt = match learn_for_plans(context, options.jobs.get() > 1).await {
+        Ok(learnt) => Arc::new(learnt),
+        Err(Unfit::Error(error)) => bail!(error),
+        Err(Unfit::Forbidden(outcome)) => {
+            state.borrow_mut().found.failed_reference = Some(*outcome);
+            return Ok(());
+        }
+    };
     let is_replay = !options.replay.is_empty();
     let (plans, warnings) = match is_replay {
         true => (options.replay.iter().map(|(plan, _)| plan.clone()).collect(), Vec::new()),
@@ -115,6 +129,8 @@ async fn run(
     state.borrow_mut().found = Exploration {
         plans: plans.into_iter().map(tried).collect(),
         learnt: Some(learnt.clone()),
+        workload: context.workload.clone(),
+        words: options.words.clone(),
         warnings,
         ..Exploration::default()
     };
@@ -128,6 +144,8 @@ async fn run(
         learnt: &learnt,
         state,
         deadline: (!is_replay).then(|| began + options.budget),
+        began,
+        on_finding,
     };
     try_join_all((0..options.jobs.get()).map(|_| explorer.work())).await.map(drop)
 }

@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use super::{Story, Symptoms};
 use crate::{
-    Plan, Verdict, Workload,
+    Outcome, Plan, Verdict, Workload,
     judge::Finding,
     player::{Learnt, Trial},
 };
@@ -17,7 +17,11 @@ pub struct Exploration {
     pub(crate) plans: Vec<Tried>,
     pub(crate) causes: Vec<Cause>,
     pub(crate) learnt: Option<Arc<Learnt>>,
+    /// A run without faults that had findings itself. There are no plans then.
+    pub(crate) failed_reference: Option<Outcome>,
     pub(crate) workload: Option<Arc<Workload>>,
+    /// `Options::words`.
+    pub(crate) words: Vec<String>,
     /// Why the exploration is incomplete, or tested nothing.
     pub(crate) error: Option<String>,
     pub(crate) warnings: Vec<String>,
@@ -30,6 +34,12 @@ pub(crate) struct Tried {
     pub(crate) description: String,
     pub(crate) result: PlanResult,
     pub(crate) duration: Duration,
+}
+
+impl Tried {
+    pub(crate) fn has_run(&self) -> bool {
+        matches!(self.result, PlanResult::Passed | PlanResult::Found(_))
+    }
 }
 
 #[derive(Clone, PartialEq)]
@@ -50,7 +60,8 @@ pub(crate) struct Cause {
     /// The finding nearest to the root cause, with the differences of the run's other decisive findings too.
     pub(crate) finding: Finding,
     pub(crate) story: Story,
-    /// Whether a second run showed the same symptoms. If not, the cause is "unsteady" and does not fail the command.
+    /// Whether a second run showed the same symptoms, and a run without the disturbance did not.
+    /// Otherwise the cause is "unsteady" and does not fail the command.
     pub(crate) is_confirmed: bool,
     pub(crate) trial: Trial,
     pub(super) symptoms: Symptoms,
@@ -89,7 +100,22 @@ impl Exploration {
         match (&self.error, self.confirmed().next()) {
             (Some(_), _) => Verdict::CouldNotRun,
             (None, Some(_)) => Verdict::Failed,
-            (None, None) => Verdict::Passed,
+            (None, None) => self.failed_reference.as_ref().map_or(Verdict::Passed, Outcome::verdict),
+        }
+    }
+
+    pub(crate) fn is_complete(&self) -> bool {
+        self.plans.iter().all(Tried::has_run) && self.learnt.is_some()
+    }
+
+    /// The verdict in words, which admit that plans were left out.
+    pub(crate) fn headline(&self) -> String {
+        let run = self.plans.iter().filter(|tried| tried.has_run()).count();
+        match self.verdict() {
+            Verdict::Passed if !self.is_complete() => {
+                format!("no finding in {run} of {} plans", self.plans.len())
+            }
+            verdict => verdict.as_str().into(),
         }
     }
 }

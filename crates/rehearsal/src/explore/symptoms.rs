@@ -34,7 +34,10 @@ pub(super) struct Symptoms {
 
 /// Whether a finding fails a plan. Findings about request patterns, such as hot loops, are left to `shardgate test`.
 fn is_decisive(finding: &Finding) -> bool {
-    matches!(finding.kind, Kind::EndStateDiffers | Kind::NeedlessChange | Kind::NeverRecovered)
+    matches!(
+        finding.kind,
+        Kind::EndStateDiffers | Kind::NeedlessChange | Kind::NeverRecovered | Kind::Forbidden
+    )
 }
 
 impl Symptom {
@@ -66,7 +69,7 @@ impl Symptoms {
                 finding.differences.iter().map(Some).chain(finding.differences.is_empty().then_some(None));
             differences.map(move |difference| (Symptom::of(finding, difference), index))
         }));
-        // Rank last the symptoms in a status, which mostly reflects another field, and those in resources where
+        // Rank a missing permission first. Rank last the symptoms in a status, which mostly reflects another field, and those in resources where
         // COMMAND's writes were as usual, since other controllers spread a mistake.
         let unusual = Unusual::of(trial, learnt);
         let distance = |symptom: &Symptom| {
@@ -76,6 +79,7 @@ impl Symptoms {
                     && (write.is_deletion() || !symptom.is_needless_change)
             });
             (
+                symptom.part != Kind::Forbidden.to_string(),
                 symptom.part.starts_with("/status"),
                 !is_direct,
                 !symptom.is_needless_change,
@@ -93,8 +97,12 @@ impl Symptoms {
 
     pub(super) fn are_like(&self, other: &Self) -> bool {
         self.is_from_write == other.is_from_write
-            && self.all.contains(&other.main)
-            && other.all.contains(&self.main)
+            && self.include_main_of(other)
+            && other.include_main_of(self)
+    }
+
+    pub(super) fn include_main_of(&self, other: &Self) -> bool {
+        self.all.contains(&other.main)
     }
 
     pub(super) fn are_all_in(&self, others: &BTreeSet<Symptom>) -> bool {

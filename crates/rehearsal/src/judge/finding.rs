@@ -29,6 +29,7 @@ pub(crate) enum Kind {
     EndStateDiffers,
     NeedlessChange,
     StoppedReacting,
+    Forbidden,
 }
 
 impl fmt::Display for Kind {
@@ -97,6 +98,11 @@ impl Kind {
             Self::StoppedReacting => {
                 "A worker or a whole controller usually ended on an error, such as a cache sync that timed out, while \
                  the process and its informers live on; start it again, or exit so that the process is restarted."
+            }
+            Self::Forbidden => {
+                "The controller's role usually lacks this verb or resource; add it, or with kubebuilder add a \
+                 `+kubebuilder:rbac` marker and run `make manifests`. If the controller is meant to do without, name the \
+                 resource under the workload's `ignore`."
             }
         }
     }

@@ -7,6 +7,7 @@ mod finding;
 mod leaks;
 mod loops;
 mod recovery;
+mod refusals;
 mod resumes;
 #[cfg(test)]
 mod tests;
@@ -17,6 +18,7 @@ use std::{collections::BTreeMap, time::Duration};
 pub(crate) use abandoned::{abandoned_write, refused_writes};
 pub(crate) use finding::{Finding, Findings, Kind, advice_for_check};
 pub(crate) use recovery::{never_recovered, unrecovered};
+pub(crate) use refusals::{forbidden, lasting_failures};
 
 use crate::layers::record::Exchange;
 

@@ -1,21 +1,27 @@
 //! Counts how often each object was deleted and recreated: `needless-change`.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use serde_json::Value;
 
 use super::{Footprint, Key, normalize};
 
-/// The most UIDs of deleted objects that are remembered.
+/// The most UIDs, and the most of COMMAND's deletions, that are remembered.
 const MAX_GONE: usize = 100_000;
+/// How many owners of owners are followed. Owners may form a cycle.
+const MAX_OWNERS: usize = 10;
 
 /// The deletions and recreations of every object that a run has seen.
 #[derive(Clone, Default)]
 pub(crate) struct Changes {
     objects: BTreeMap<Key, Lives>,
     gone: HashSet<String>,
-    /// While set, new objects count neither as recreated nor, later, as deleted.
-    pub(super) excuses_new_objects: bool,
+    names: HashMap<String, Key>,
+    /// What COMMAND has asked to delete. A key without a name stands for a collection.
+    asked_to_delete: HashSet<Key>,
+    /// While set, new objects count neither as recreated nor, later, as deleted: with a stale cache, a correct
+    /// controller may create one too.
+    pub(crate) excuses_new_objects: bool,
 }
 
 #[derive(Clone, Default)]
@@ -24,7 +30,10 @@ struct Lives {
     current: Option<(String, bool)>,
     deleted: u32,
     made_anew: u32,
+    new_specs: u32,
     has_generated_name: bool,
+    /// The UID of its last controller, or else of its first owner.
+    owner: Option<String>,
 }
 
 impl Changes {
@@ -49,7 +58,13 @@ impl Changes {
         if is_garbage {
             self.note_gone(uid.into());
         }
+        if self.names.len() < MAX_GONE {
+            self.names.insert(uid.into(), key.clone());
+        }
         let lives = self.objects.entry(key.clone()).or_default();
+        let owners = metadata["ownerReferences"].as_array().into_iter().flatten();
+        let owner = owners.min_by_key(|owner| owner["controller"] != true);
+        lives.owner = owner.and_then(|owner| owner["uid"].as_str()).map(Into::into);
         let counts = !is_garbage && !self.excuses_new_objects;
         lives.made_anew += u32::from(lives.deleted > 0 && counts);
         lives.current = Some((uid.into(), counts));
@@ -63,11 +78,61 @@ impl Changes {
         self.note_gone(uid);
     }
 
+    pub(super) fn saw_new_spec(&mut self, key: &Key) {
+        self.objects.get_mut(key).into_iter().for_each(|lives| lives.new_specs += 1);
+    }
+
+    pub(crate) fn note_request_to_delete(&mut self, key: Key) {
+        if self.asked_to_delete.len() < MAX_GONE {
+            self.asked_to_delete.insert(key);
+        }
+    }
+
+    /// Forgets the changes so far that exceed the references' until the same point. They cannot be a later fault's doing.
+    pub(crate) fn forgive(&mut self, references: [&Self; 2]) {
+        for (key, lives) in &mut self.objects {
+            lives.deleted = lives.deleted.min(most(references, key, |lives| lives.deleted));
+            lives.made_anew = lives.made_anew.min(most(references, key, |lives| lives.made_anew));
+            lives.new_specs = lives.new_specs.min(most(references, key, |lives| lives.new_specs));
+        }
+    }
+
+    /// How an object was deleted or recreated more often than in the references: a verb, its count, and theirs.
+    fn excess(&self, references: [&Self; 2], key: &Key) -> Option<(&'static str, u32, u32)> {
+        let lives = self.objects.get(key)?;
+        let counts = [
+            ("deleted", lives.deleted, most(references, key, |lives| lives.deleted)),
+            ("made anew", lives.made_anew, most(references, key, |lives| lives.made_anew)),
+        ];
+        counts.into_iter().find(|(_, count, usual)| count > usual)
+    }
+
+    /// Whether an object's excess is the work of Kubernetes alone. The StatefulSet controller, the only one that reuses
+    /// names, can race the garbage collector and make a Pod once more. Whatever that Pod owns then follows.
+    fn is_own_doing_of_kubernetes<'a>(&'a self, references: [&Self; 2], mut key: &'a Key) -> bool {
+        for _ in 0..MAX_OWNERS {
+            let collection = Key { name: "".into(), ..key.clone() };
+            let was_asked = self.asked_to_delete.contains(key) || self.asked_to_delete.contains(&collection);
+            let owner = self.objects[key].owner.as_ref().and_then(|uid| self.names.get(uid));
+            let Some(owner) = owner.filter(|_| !was_asked) else { return false };
+            if self.excess(references, owner).is_none() {
+                return owner.resource == "statefulsets.apps"
+                    && self.objects[owner].new_specs <= most(references, owner, |lives| lives.new_specs);
+            }
+            key = owner;
+        }
+        false
+    }
+
     fn note_gone(&mut self, uid: String) {
         if self.gone.len() < MAX_GONE {
             self.gone.insert(uid);
         }
     }
+}
+
+fn most(references: [&Changes; 2], key: &Key, count: fn(&Lives) -> u32) -> u32 {
+    references.into_iter().filter_map(|reference| reference.objects.get(key)).map(count).max().unwrap_or(0)
 }
 
 /// The objects that `run` deleted or recreated more often than either reference run did, each with a message.
@@ -99,12 +164,10 @@ pub(crate) fn needless(
         {
             return None;
         }
-        let most = |count: fn(&Lives) -> u32| usual.into_iter().flatten().map(count).max().unwrap_or(0);
-        let counts = [
-            ("deleted", lives.deleted, most(|lives| lives.deleted)),
-            ("made anew", lives.made_anew, most(|lives| lives.made_anew)),
-        ];
-        let (what, count, usual) = counts.into_iter().find(|(_, count, usual)| count > usual)?;
+        let (what, count, usual) = run.excess([first, second], key)?;
+        if run.is_own_doing_of_kubernetes([first, second], key) {
+            return None;
+        }
         Some((key.clone(), format!("{key} was {what} {}, and without faults {}", times(count), times(usual))))
     });
     found.collect()

@@ -112,11 +112,13 @@ pub(crate) fn compare(
     comparison
 }
 
-/// The JSON pointer of a field in which two objects differ.
-pub(super) fn first_difference(old: &Value, new: &Value) -> Option<String> {
+/// The JSON pointers of the fields in which two versions of an object differ.
+pub(super) fn changed_fields(old: &Value, new: &Value) -> Vec<String> {
     let mut mismatches = Vec::new();
     walk([old, old], new, "", &mut mismatches);
-    mismatches.first().map(|mismatch| clipped(&mismatch.path).into())
+    let mut paths = Vec::from_iter(mismatches.iter().map(|mismatch| clipped(&mismatch.path).into()));
+    paths.dedup();
+    paths
 }
 
 /// Groups the objects of the three states for comparison, by name. A name that only one reference run has shows that

@@ -1,34 +1,24 @@
 //! A copy of every object in a run's clusters, kept by watches that bypass the gate.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
-    pin::pin,
+    collections::{HashMap, HashSet},
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use anyhow::{bail, ensure};
-use futures_util::StreamExt;
-use kube::{
-    Api,
-    api::DynamicObject,
-    runtime::watcher::{self, Event},
-};
-use serde_json::Value;
+use kube::Api;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 use transport::sync::lock;
 use wire::{duration, is_events, lock as leader_lock};
 
 use super::{
-    Changes, ClusterState, Footprint, Ignored, Key, SecretValues, compare::first_difference, normalize,
+    Changes, ClusterState, Footprint, Ignored, Key, SecretValues,
+    copy::{Copy, MAX_BYTES, MAX_OBJECTS, WatchState, follow},
 };
 use crate::{Cluster, cluster::Resource};
 
-/// The most objects that a run may see, deleted ones included, and the most bytes of them at once.
-const MAX_OBJECTS: usize = 100_000;
-const MAX_BYTES: usize = 256 << 20;
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const LIST_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(20);
 
@@ -38,29 +28,6 @@ pub(crate) struct Mirror {
     copy: Arc<Mutex<Copy>>,
     /// One watch for each resource, and for each namespace too if the user may not list the resource cluster-wide.
     watches: Mutex<HashMap<Key, AbortOnDropHandle<()>>>,
-}
-
-#[derive(Default)]
-struct Copy {
-    objects: ClusterState,
-    bytes: usize,
-    is_full: bool,
-    changed_at: HashMap<Key, Instant>,
-    /// The most recently modified object, with its JSON from before the change.
-    last_modified: Option<(Key, Arc<str>)>,
-    changes: Changes,
-    secrets: SecretValues,
-    /// The ConfigMaps and Endpoints that are locks, and therefore not among `objects`.
-    locks: HashSet<Key>,
-    /// Each watch's state. A watch has no entry until its first list has ended.
-    watches: HashMap<Key, WatchState>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum WatchState {
-    Listed,
-    Forbidden,
-    NotServed,
 }
 
 impl Mirror {
@@ -73,14 +40,17 @@ impl Mirror {
         }
     }
 
-    /// Starts a watch for each newly served resource, and returns once every watch has listed.
+    /// Starts a watch for each newly served resource, and returns once every watch has listed or failed.
     pub(crate) async fn update(&self, scope: &Footprint) -> anyhow::Result<()> {
         for cluster in &self.clusters {
             let served = cluster.discover().await?;
             let client = cluster.client();
             let mut names = HashSet::new();
-            let preferred = served.iter().filter(|resource| names.insert(&resource.name));
-            let wanted = Vec::from_iter(preferred.filter(|resource| self.is_wanted(resource)));
+            // The stored version can be read while a conversion webhook is down.
+            let versions = served.iter().filter(|resource| resource.is_stored).chain(served.iter());
+            let wanted = Vec::from_iter(
+                versions.filter(|resource| names.insert(&resource.name) && self.is_wanted(resource)),
+            );
             let key = |resource: &Resource, namespace: &str| Key {
                 namespace: namespace.into(),
                 ..Key::of(cluster, resource, None, "")
@@ -88,7 +58,8 @@ impl Mirror {
             wanted.iter().for_each(|resource| self.watch(&client, resource, key(resource, "")));
             self.until_listed().await?;
             for resource in wanted.into_iter().filter(|resource| resource.is_namespaced) {
-                if lock(&self.copy).watches.get(&key(resource, "")) == Some(&WatchState::Forbidden) {
+                if matches!(lock(&self.copy).watches.get(&key(resource, "")), Some(WatchState::Forbidden(_)))
+                {
                     scope
                         .namespaces(&cluster.name)
                         .for_each(|each| self.watch(&client, resource, key(resource, each)));
@@ -179,9 +150,8 @@ impl Mirror {
             .collect()
     }
 
-    /// While set, new objects are no `needless-change`: with a stale cache, a correct controller may create one too.
-    pub(crate) fn excuse_new_objects(&self, is_excused: bool) {
-        lock(&self.copy).changes.excuses_new_objects = is_excused;
+    pub(crate) fn with_changes(&self, change: impl FnOnce(&mut Changes)) {
+        change(&mut lock(&self.copy).changes);
     }
 
     pub(crate) fn changes(&self) -> Changes {
@@ -197,123 +167,31 @@ impl Mirror {
 
     /// The JSON pointer of a field that has just changed in `object`, if that is known.
     pub(crate) fn changed_field(&self, object: &Key) -> Option<String> {
+        lock(&self.copy).last_modified.clone().filter(|(key, _)| key == object).map(|(_, field)| field)
+    }
+
+    /// The fields that each change has touched, by the resourceVersion that it led to.
+    pub(crate) fn take_changed_fields(&self) -> HashMap<u64, String> {
+        std::mem::take(&mut lock(&self.copy).changed_fields)
+    }
+
+    /// Says why the copy of this resource, in this namespace, is not up to date. `None` if it is, or is ignored.
+    pub(crate) fn blind_spot(&self, written: &Key) -> Option<BlindSpot> {
         let copy = lock(&self.copy);
-        let (_, old) = copy.last_modified.as_ref().filter(|(key, _)| key == object)?;
-        first_difference(&old.parse().ok()?, &copy.objects.get(object)?.parse().ok()?)
-    }
-
-    /// The resources in `written` that the kubeconfig's user may not watch, and that are therefore not compared.
-    pub(crate) fn unseen<'a>(&self, written: impl Iterator<Item = &'a Key>) -> BTreeSet<Key> {
-        let copy = lock(&self.copy);
-        let state = |key: &Key| copy.watches.get(key).copied();
-        let is_unseen = |object: &&Key| {
-            state(&object.collection()) == Some(WatchState::Forbidden)
-                && state(&Key { name: "".into(), ..(*object).clone() }) != Some(WatchState::Listed)
-        };
-        written.filter(is_unseen).map(Key::collection).collect()
+        let state = copy.watches.get(written).or(copy.watches.get(&written.collection()))?;
+        let is_ignored = self.ignore.iter().any(|ignored| ignored.is_all_of(&written.resource));
+        let (WatchState::Forbidden(cause) | WatchState::Failing(cause)) = state else { return None };
+        (!is_ignored).then(|| BlindSpot {
+            message: format!(
+                "{written} is written to, and cannot be compared, because listing and watching it fails: {cause}. To do \
+                 without, name it under the workload's `ignore`"
+            ),
+            may_pass: matches!(state, WatchState::Failing(_)),
+        })
     }
 }
 
-/// Keeps the copy of one collection up to date.
-async fn follow(api: Api<DynamicObject>, collection: Key, ignore: Arc<[Ignored]>, copy: Arc<Mutex<Copy>>) {
-    let key_of = |object: &DynamicObject| Key {
-        namespace: object.metadata.namespace.as_deref().unwrap_or_default().into(),
-        name: object.metadata.name.as_deref().unwrap_or_default().into(),
-        ..collection.clone()
-    };
-    let is_ignored = ignore.iter().any(|ignored| ignored.is_all_of(&collection.resource));
-    let store = |object: DynamicObject, is_change| {
-        if collection.resource == "secrets" {
-            lock(&copy).secrets.add(&object.data);
-        }
-        if !is_ignored {
-            let key = key_of(&object);
-            let object = normalize::stored(&collection.resource, object, &ignore);
-            lock(&copy).put(key, object, is_change);
-        }
-    };
-    let mut events = pin!(watcher::watcher(api, watcher::Config::default()));
-    let mut listed = HashSet::new();
-    let mut has_listed = false;
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(Event::Init) => listed.clear(),
-            Ok(Event::InitApply(object)) => {
-                listed.insert(key_of(&object));
-                store(object, has_listed);
-            }
-            Ok(Event::Apply(object)) => store(object, true),
-            Ok(Event::Delete(object)) => lock(&copy).remove(&key_of(&object)),
-            Ok(Event::InitDone) => {
-                has_listed = true;
-                lock(&copy).end_list(&collection, &listed, WatchState::Listed);
-            }
-            Err(error) => match lasting_refusal(&error) {
-                Some(state) => return lock(&copy).end_list(&collection, &HashSet::new(), state),
-                None => sleep(RETRY_PAUSE).await,
-            },
-        }
-    }
-}
-
-fn lasting_refusal(error: &watcher::Error) -> Option<WatchState> {
-    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
-    let code = match error {
-        InitialListFailed(kube::Error::Api(status))
-        | WatchStartFailed(kube::Error::Api(status))
-        | WatchFailed(kube::Error::Api(status)) => status.code,
-        WatchError(status) => status.code,
-        _ => return None,
-    };
-    match code {
-        403 => Some(WatchState::Forbidden),
-        404 | 405 => Some(WatchState::NotServed),
-        _ => None,
-    }
-}
-
-impl Copy {
-    /// `is_change` is false for the first list, which only shows what was there before.
-    fn put(&mut self, key: Key, object: Value, is_change: bool) {
-        let text: Arc<str> = object.to_string().into();
-        // An object can turn into a lock, when its first leader writes to it.
-        if leader_lock::is_lock(&key.resource, text.as_bytes()) {
-            self.bytes -= self.objects.remove(&key).map_or(0, |old| old.len());
-            self.locks.extend((self.locks.len() < MAX_OBJECTS).then_some(key));
-            return;
-        }
-        self.is_full |= self.bytes > MAX_BYTES || self.objects.len().max(self.changes.len()) >= MAX_OBJECTS;
-        if self.is_full || self.objects.get(&key) == Some(&text) {
-            return;
-        }
-        self.changes.saw(&key, &object["metadata"]);
-        self.bytes += text.len();
-        if let Some(old) = self.objects.insert(key.clone(), text) {
-            self.bytes -= old.len();
-            self.last_modified = Some((key.clone(), old));
-        }
-        if is_change {
-            self.changed_at.insert(key, Instant::now());
-        }
-    }
-
-    fn remove(&mut self, key: &Key) {
-        if let Some(old) = self.objects.remove(key) {
-            self.bytes -= old.len();
-            self.changes.saw_deletion(key);
-            self.changed_at.insert(key.clone(), Instant::now());
-        }
-    }
-
-    /// Removes the objects of `collection` that a list has not shown.
-    fn end_list(&mut self, collection: &Key, listed: &HashSet<Key>, state: WatchState) {
-        let known = self.objects.range(collection..).map(|(key, _)| key).take_while(|key| {
-            key.collection() == collection.collection()
-                && [&*key.namespace, ""].contains(&&*collection.namespace)
-        });
-        Vec::from_iter(known.filter(|key| !listed.contains(key)).cloned())
-            .iter()
-            .for_each(|key| self.remove(key));
-        self.watches.insert(collection.clone(), state);
-    }
+pub(crate) struct BlindSpot {
+    pub(crate) message: String,
+    pub(crate) may_pass: bool,
 }

@@ -5,6 +5,7 @@
 
 mod changes;
 mod compare;
+mod copy;
 mod mirror;
 mod normalize;
 mod secrets;
@@ -23,7 +24,7 @@ pub(crate) use compare::Difference;
 pub(super) use compare::{Comparison, compare};
 pub(super) use mirror::Mirror;
 pub(super) use normalize::Ignored;
-use secrets::SecretValues;
+pub(crate) use secrets::SecretValues;
 
 use crate::{
     Cluster,
@@ -144,6 +145,8 @@ pub(crate) struct Trace {
     /// The states that a run with faults must also reach, in order.
     pub(super) states: Vec<ClusterState>,
     pub(super) changes: Changes,
+    /// In `explore`, the changes until the end of each step.
+    pub(super) changes_after: Vec<Changes>,
     pub(super) has_written: bool,
     pub(super) has_reacted_to_last_step: bool,
     pub(super) scope: Footprint,

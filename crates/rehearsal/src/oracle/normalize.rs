@@ -46,7 +46,7 @@ impl Ignored {
         Invalid::unless(is_pointer, "path", "give a JSON pointer, such as /status/lastSync")
     }
 
-    pub(super) fn is_all_of(&self, resource: &str) -> bool {
+    pub(crate) fn is_all_of(&self, resource: &str) -> bool {
         self.path.is_none() && self.is_for(resource)
     }
 

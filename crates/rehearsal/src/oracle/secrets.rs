@@ -40,7 +40,7 @@ impl SecretValues {
         }
     }
 
-    pub(super) fn are_in(&self, text: &str) -> bool {
+    pub(crate) fn are_in(&self, text: &str) -> bool {
         self.0.len() > MAX_VALUES || self.0.iter().any(|value| text.contains(value))
     }
 }

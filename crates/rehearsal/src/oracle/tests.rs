@@ -152,12 +152,21 @@ fn only_what_was_written_to_is_in_scope() {
 
 /// `+a` creates `a`, `+a<b` with the latest `b` as its owner, and `+a*` with a generated name. `-a` deletes it.
 fn changes(script: &str) -> Changes {
+    let key = |name: &str| match name.starts_with('s') {
+        true => Key { resource: "statefulsets.apps".into(), ..key(name) },
+        false => key(name),
+    };
     let mut changes = Changes::default();
     let mut uids = BTreeMap::new();
     for (uid, word) in script.split_whitespace().enumerate() {
         let (name, owner) = word[1..].split_once('<').unwrap_or((word[1..].trim_end_matches('*'), ""));
-        if word.starts_with('-') {
-            changes.saw_deletion(&key(name));
+        match &word[..1] {
+            "-" => changes.saw_deletion(&key(name)),
+            "~" => changes.saw_new_spec(&key(name)),
+            "!" => changes.note_request_to_delete(key(name)),
+            _ => {}
+        }
+        if !word.starts_with('+') {
             continue;
         }
         let owners = Vec::from_iter(uids.get(owner).map(|uid| json!({"uid": uid})));
@@ -184,6 +193,11 @@ fn a_change_is_needless_if_neither_reference_made_it_as_often() {
         (["+j1 -j1", "+j2 -j2", "+j3 -j3"], ""),
         (["+p +c<p -p -c", "+p +c<p -p -c", "+p +c<p -p -c +c<p -c"], ""),
         (["+p -p", "+p -p", "+p -p +c<p +g<c -g -c +c<p +g<c -g -c"], ""),
+        // `s` is a StatefulSet, `~` gives it a new spec, and `!` is COMMAND's request to delete.
+        (["+s +p<s +c<p", "+s +p<s +c<p", "+s +p<s +c<p -p -c +p<s +c<p"], ""),
+        (["+s +p<s", "+s +p<s", "+s +p<s !p -p +p<s"], "p was deleted once, and without faults never"),
+        (["+s +p<s", "+s +p<s", "+s +p<s ~s -p +p<s"], "p was deleted once, and without faults never"),
+        (["+o +p<o", "+o +p<o", "+o +p<o -p +p<o"], "p was deleted once, and without faults never"),
     ] {
         let [first, second, run] = scripts.map(changes);
         let found = needless([&first, &second], &run, &scope());
@@ -193,4 +207,16 @@ fn a_change_is_needless_if_neither_reference_made_it_as_often() {
             "{scripts:?}"
         );
     }
+}
+
+#[test]
+fn a_change_from_before_the_moment_is_forgiven_and_a_later_one_is_not() {
+    let until_moment = changes("+a +b");
+    let whole = changes("+a +b -a");
+    let mut run = changes("+a +b -a +a");
+    run.forgive([&until_moment; 2]);
+    run.saw_deletion(&key("a"));
+    run.saw_deletion(&key("b"));
+    let found = needless([&whole; 2], &run, &scope());
+    assert_eq!(Vec::from_iter(found.into_iter().map(|(object, _)| object)), [key("b")]);
 }

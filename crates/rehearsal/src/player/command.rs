@@ -1,12 +1,24 @@
 //! Runs COMMAND, and restarts it after a failure if the scenario says so, or for each phase with `--once`.
 
-use std::{cell::Cell, path::PathBuf, time::Duration};
+use std::{
+    cell::Cell,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
+use futures_util::future::OptionFuture;
 use tokio::{sync::watch, time::sleep};
+use transport::sync::lock;
 
-use super::{Halt, Journal};
+use super::{Halt, Journal, excerpt::Excerpt};
 use crate::{
-    judge::Kind, layers::record::Exchange, process::ProcessGroup, scenario::Restart, stage::Stage,
+    judge::Kind,
+    layers::record::Exchange,
+    operator::{Launch, OperatorPod},
+    process::{Output, ProcessGroup},
+    scenario::Restart,
+    stage::Stage,
     timeline::BandKind,
 };
 
@@ -24,6 +36,7 @@ pub(super) struct Supervisor<'a> {
     ended: Cell<Option<u64>>,
     /// The timeline band of the current COMMAND process.
     band: Cell<usize>,
+    pub(super) excerpt: Arc<Mutex<Excerpt>>,
 }
 
 impl<'a> Supervisor<'a> {
@@ -35,6 +48,7 @@ impl<'a> Supervisor<'a> {
             phase: watch::Sender::new(0),
             ended: None.into(),
             band: usize::MAX.into(),
+            excerpt: Arc::default(),
         }
     }
 
@@ -101,14 +115,34 @@ impl<'a> Supervisor<'a> {
         let context = self.stage.context;
         let journal = self.journal;
         let command = self.stage.with_kubeconfigs(&context.command, &self.kubeconfigs);
+        let pod = self.stage.pod.as_ref();
+        let Launch { command, variables } = match pod {
+            Some(pod) => pod.launch(&command, &self.kubeconfigs[0], &self.stage.dir).await?,
+            None => Launch { command, variables: Default::default() },
+        };
         journal.lives().running_since = Some(journal.log.now());
-        let environment = [("KUBECONFIG", self.kubeconfigs[0].clone().into())];
-        let started = group.insert(ProcessGroup::start(&command, &environment, &context.output())?);
+        let mut environment = Vec::from_iter(variables.into_iter().map(|(name, value)| (name, value.into())));
+        environment.push(("KUBECONFIG".into(), self.kubeconfigs[0].clone().into()));
+        let started = group.insert(ProcessGroup::start(&command, &environment, &self.output())?);
         self.band.set(journal.begin(BandKind::Process, "COMMAND".into(), "COMMAND runs".into()));
-        let status = started.exit().await?;
+        let status = tokio::select! {
+            status = started.exit() => status?,
+            Some(never) = OptionFuture::from(pod.map(OperatorPod::tend)) => match never {},
+        };
         journal.end(self.band.get(), &format!(", and ends with {status}"));
         journal.say(&format!("COMMAND ended with {status}"));
         Ok(status)
+    }
+
+    fn output(&self) -> Output {
+        let context = self.stage.context;
+        let pass_on = context.output();
+        let excerpt = context.keeps_output.then(|| self.excerpt.clone());
+        let log = self.journal.log.clone();
+        Arc::new(move |line| {
+            excerpt.iter().for_each(|excerpt| lock(excerpt).push(log.now(), line));
+            pass_on(line);
+        })
     }
 }
 

@@ -3,10 +3,13 @@
 
 mod command;
 mod conflicts;
+mod excerpt;
 mod faults;
+mod health;
 mod journal;
 mod lives;
 mod locks;
+mod plan_player;
 mod recovery;
 mod reference;
 mod settling;
@@ -21,9 +24,11 @@ use command::Supervisor;
 use futures_util::future::LocalBoxFuture;
 use gate::{Gate, kubeconfig};
 use journal::Journal;
+pub(super) use reference::Unfit;
 use steps::StepRunner;
 use tokio::time::sleep;
-pub(super) use trial::{Ending, Learnt, Trial, learn_for_plans, try_plan};
+use transport::files;
+pub(super) use trial::{Ending, Learnt, Trial, learn_for_plans, try_plan, try_without_plan};
 use work::Worker;
 
 use crate::{
@@ -87,27 +92,31 @@ pub fn play_all<'a>(context: &'a RunContext, scenarios: &'a [Scenario]) -> Local
         }
         for scenario in scenarios {
             let played = async {
-                anyhow::ensure!(!context.interrupted.is_cancelled(), "interrupted");
-                let mut own = None;
-                let slot =
-                    if scenario.steps.iter().any(Step::changes_objects) { &mut own } else { &mut shared };
-                if context.workload.is_some() && slot.is_none() {
-                    *slot = Some(learn(context, scenario).await.map_err(|error| format!("{error:#}")));
+                if context.interrupted.is_cancelled() {
+                    return Err(anyhow!("interrupted").into());
                 }
-                let reference =
-                    slot.as_ref().map(Result::as_ref).transpose().map_err(|error| anyhow!("{error}"))?;
+                let mut own = None;
+                let is_special = scenario.steps.iter().any(Step::changes_objects)
+                    || scenario.allow.contains(&Kind::Forbidden);
+                let slot = if is_special { &mut own } else { &mut shared };
+                if context.workload.is_some() && slot.is_none() {
+                    *slot = Some(learn(context, scenario).await);
+                }
+                let reference = slot.as_ref().map(Result::as_ref).transpose().map_err(Unfit::clone)?;
                 let heading = format!("scenario {}: {}", scenario.name, scenario.description);
                 context.observer.say(heading.trim_end_matches([':', ' ']));
                 Ok(Box::pin(play(context, scenario, Purpose::Test(reference))).await?.0)
             };
-            outcomes
-                .push(played.await.unwrap_or_else(|error| Outcome::unplayed(scenario.name.clone(), &error)));
+            outcomes.push(played.await.unwrap_or_else(|unfit| match unfit {
+                Unfit::Forbidden(outcome) => Outcome { scenario: scenario.name.clone(), ..*outcome },
+                Unfit::Error(error) => Outcome::unplayed(scenario.name.clone(), &anyhow!(error)),
+            }));
         }
         outcomes
     })
 }
 
-async fn learn(context: &RunContext, scenario: &Scenario) -> anyhow::Result<Reference> {
+async fn learn(context: &RunContext, scenario: &Scenario) -> Result<Reference, Unfit> {
     let run = async |number| {
         let (outcome, trace) = Box::pin(play(context, scenario, Purpose::Reference(number))).await?;
         Ok((outcome, trace, ()))
@@ -177,6 +186,7 @@ async fn play(
     };
     // Close the recording before COMMAND is stopped, so that its shutdown cannot cause a finding.
     runner.finish();
+    let failure = run.judge_health(worker.filter(|_| number.is_some()), ending.is_err());
     let mut outcome = Outcome {
         scenario: scenario.name.clone(),
         description: scenario.description.clone(),
@@ -189,7 +199,8 @@ async fn play(
         Err(Halt::Incident) => (None, None),
         Err(Halt::Error(error)) => (None, Some(format!("{error:#}"))),
     };
-    outcome.error = stage.check_sandbox().await.err().map(|failure| format!("{failure:#}")).or(error);
+    outcome.error =
+        stage.check_sandbox().await.err().map(|failure| format!("{failure:#}")).or(failure).or(error);
     if matches!(purpose, Purpose::Test(_)) {
         conclude(&mut outcome, &stage, runner.untested()).await;
     }
@@ -233,17 +244,26 @@ async fn start_gates(
     interceptor: Option<&Arc<Interceptor>>,
 ) -> anyhow::Result<(Vec<Gate>, Vec<PathBuf>)> {
     let any_port = (Ipv4Addr::LOCALHOST, 0).into();
-    let starts = stage.clusters.iter().map(|cluster| {
+    let starts = stage.clusters.iter().enumerate().map(async |(index, cluster)| {
+        let state_dir = stage.dir.path().join(format!("gate-{}", cluster.name).trim_end_matches('-'));
+        let pod = stage.pod.as_ref().filter(|_| index == 0);
+        if let Some(pod) = pod {
+            // The gate then asks COMMAND for the service account's own token, which some operators read.
+            files::create_private_dir(&state_dir)?;
+            files::replace(&state_dir.join(kubeconfig::TOKEN_FILE), pod.token.as_bytes())?;
+        }
+        let cluster = pod.map_or(&**cluster, |pod| &pod.identity);
         let options = kubeconfig::Options {
             source: cluster.source.clone(),
             credential: Some(cluster.credential.clone()),
             workspace: cluster.workspace.clone(),
             listen: any_port,
             admin: any_port,
-            state_dir: stage.dir().join(format!("gate-{}", cluster.name).trim_end_matches('-')),
+            state_dir,
             workers: Default::default(),
         };
         kubeconfig::start(options, move |gate_url| layers::for_gate(gate_url, cluster, log, interceptor))
+            .await
     });
     Ok(futures_util::future::try_join_all(starts).await?.into_iter().unzip())
 }

@@ -1,8 +1,22 @@
 //! Gets two runs without faults that agree with each other.
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 
 use crate::{Outcome, RunContext, judge::Kind, oracle::Trace};
+
+/// Why there is no reference.
+#[derive(Clone)]
+pub(crate) enum Unfit {
+    /// COMMAND lacks a permission even without faults. The outcome has only those findings.
+    Forbidden(Box<Outcome>),
+    Error(String),
+}
+
+impl From<anyhow::Error> for Unfit {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Error(format!("{error:#}"))
+    }
+}
 
 /// `run` plays one numbered run, and returns its outcome, its trace unless it ended early, and the caller's own data.
 ///
@@ -12,20 +26,30 @@ pub(super) async fn learn<T>(
     context: &RunContext,
     is_parallel: bool,
     run: impl AsyncFn(usize) -> anyhow::Result<(Outcome, Option<Trace>, T)>,
-) -> anyhow::Result<[(Outcome, Trace, T); 2]> {
+) -> Result<[(Outcome, Trace, T); 2], Unfit> {
     let checked = async |number: usize| {
         context.observer.say(&format!("reference run {number} of {}, without faults", number.max(2)));
-        let (outcome, trace, more) = run(number).await?;
+        let (mut outcome, trace, more) = run(number).await?;
+        if !outcome.allow.contains(&Kind::Forbidden)
+            && outcome.findings.iter().any(|each| each.kind == Kind::Forbidden)
+        {
+            outcome.findings.retain(|finding| finding.kind == Kind::Forbidden);
+            outcome.warnings = vec![
+                "nothing else was tested, because COMMAND lacks a permission even without faults".into(),
+            ];
+            outcome.warnings.extend(outcome.error.take());
+            return Err(Unfit::Forbidden(outcome.into()));
+        }
         let exit = outcome.findings.iter().find(|finding| finding.kind == Kind::ClientExited);
-        let problem = outcome.error.as_deref().or(exit.map(|finding| finding.message.as_str()));
-        let trace = trace.filter(|_| problem.is_none());
-        let trace =
-            trace.with_context(|| format!("in a run without faults, {}", problem.unwrap_or_default()))?;
-        anyhow::Ok((outcome, trace, more))
+        let problem =
+            outcome.error.clone().or(exit.map(|exit| exit.message.clone() + hint(context, is_parallel)));
+        match (trace, problem) {
+            (Some(trace), None) => Ok((outcome, trace, more)),
+            (_, problem) => Err(anyhow!("in a run without faults, {}", problem.unwrap_or_default()).into()),
+        }
     };
     let (first, second) = if is_parallel {
-        let hint = "With --jobs, copies of COMMAND run at once, so it must not need a fixed port";
-        tokio::try_join!(checked(1), checked(2)).map_err(|error| anyhow!("{error:#}. {hint}"))?
+        tokio::try_join!(checked(1), checked(2))?
     } else {
         (checked(1).await?, checked(2).await?)
     };
@@ -35,4 +59,15 @@ pub(super) async fn learn<T>(
     context.observer.say("the two runs did not do the same work");
     let third = checked(3).await?;
     Ok([if first.1.agrees_with(&third.1) { first } else { second }, third])
+}
+
+/// The usual reasons why a COMMAND that works in a cluster exits here.
+fn hint(context: &RunContext, is_parallel: bool) -> &'static str {
+    match (&context.operator, is_parallel) {
+        (Some(_), _) => "; its output says why",
+        (None, true) => ". If it needs a fixed port, or what its Pod would have, give --operator",
+        (None, false) => {
+            ". If it needs what its Pod would have, such as a namespace or certificates, give --operator"
+        }
+    }
 }

@@ -2,18 +2,18 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::{BTreeSet, HashSet},
+    collections::HashSet,
     time::Duration,
 };
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use tokio::time::{Instant, sleep};
 use wire::{Verb, duration};
 
 use super::Run;
 use crate::{
     layers::record::{Exchange, clipped},
-    oracle::{Difference, Key, Mirror},
+    oracle::{ClusterState, Difference, Key, Mirror},
 };
 
 pub(super) const POLL: Duration = Duration::from_millis(100);
@@ -39,8 +39,6 @@ pub(super) struct Settling<'a> {
 struct Seen {
     last_id: u64,
     last_write: Option<Duration>,
-    /// The resources that COMMAND has written to, each with a namespace.
-    written: BTreeSet<Key>,
     /// When the current COMMAND process started, and the resources that it has requested.
     life: (Option<Duration>, HashSet<Key>),
 }
@@ -71,10 +69,9 @@ impl<'a> Settling<'a> {
                 }
                 if exchange.is_work() {
                     seen.last_write = Some(exchange.began);
-                    seen.written.extend(
-                        (seen.written.len() < MAX_RESOURCES)
-                            .then(|| Key { name: "".into(), ..object.clone() }),
-                    );
+                    if exchange.verb.is_deletion() || exchange.target.subresource == "eviction" {
+                        self.mirror.with_changes(|changes| changes.note_request_to_delete(object.clone()));
+                    }
                     self.run.stage.note_write(object);
                 }
                 seen.last_id = exchange.id;
@@ -87,9 +84,17 @@ impl<'a> Settling<'a> {
         self.seen.borrow().last_write.is_some_and(|at| at >= since)
     }
 
-    /// The resources that COMMAND writes and the mirror may not watch.
-    pub(super) fn unseen(&self) -> BTreeSet<Key> {
-        self.mirror.unseen(self.seen.borrow().written.iter())
+    /// The clusters' state. Fails if a resource that is written to cannot be read, since any difference could hide there.
+    pub(super) async fn state(&self) -> anyhow::Result<ClusterState> {
+        let deadline = Instant::now() + self.run.stage.context.start_within;
+        self.observe();
+        let blind_spot =
+            || self.run.stage.written.borrow().iter().find_map(|each| self.mirror.blind_spot(each));
+        while let Some(blind) = blind_spot() {
+            ensure!(blind.may_pass && Instant::now() < deadline, blind.message);
+            sleep(POLL).await;
+        }
+        self.mirror.snapshot()
     }
 
     /// What COMMAND has yet to do before it is ready, such as "to lead". `None` if it is ready or has exited.
@@ -100,8 +105,11 @@ impl<'a> Settling<'a> {
         }
         let Some(since) = journal.lives().running_since else { return Some("to run") };
         let is_lock = |e: &Exchange| e.is_lock || self.mirror.is_lock(&Key::of_target(&e.target));
+        let is_silent = self.run.stage.pod.as_ref().is_some_and(|pod| !pod.is_serving());
         let lacks = journal.requests_since(since, |life| lacks(life, journal.log.now(), is_lock));
-        lacks.or_else(|| (!journal.unrecovered().is_empty()).then_some("to watch again"))
+        lacks
+            .or_else(|| (!journal.unrecovered().is_empty()).then_some("to watch again"))
+            .or(is_silent.then_some("to serve its webhooks"))
     }
 
     /// Whether a fault has lately kept COMMAND from reading or from leading, so that waiting for either is pointless.

@@ -1,43 +1,26 @@
 //! One run of `shardgate explore`: the workload in a new sandbox, without faults or under one plan. The state is compared
 //! after every step, and the run ends at the first step that shows a finding.
 
-use std::{
-    cell::{Cell, RefCell},
-    sync::Arc,
-    time::Duration,
-};
+use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
-use serde_json::{Value, json};
-use tokio::time::{Instant, sleep, timeout};
-use wire::{Verb, duration};
+use anyhow::{Context, anyhow};
+use transport::sync::lock;
 
 use super::{
-    Halt, Journal, Run, Supervisor, Worker, command::FIRST_RESTART_DELAY, faults::ArmedFaults, locks,
-    reference, settling::POLL, start_gates, tick,
+    Halt, Journal, Run, Supervisor, Unfit, Worker,
+    plan_player::{Player, Task},
+    reference, start_gates, tick,
 };
 use crate::{
-    Outcome, RunContext, Workload,
-    judge::Kind,
+    Outcome, RunContext,
     layers::{
-        intercept::{Change, Interceptor, OldState, Transcript},
-        record::{Exchange, Log},
+        intercept::{Interceptor, Transcript},
+        record::Log,
     },
-    oracle::{ClusterState, Key, Reference, Trace},
-    plan::{Plan, PlanKind},
-    process::ProcessGroup,
-    scenario::Restart,
-    stage::{STEP_TIMEOUT, Stage},
-    workload::Action,
+    oracle::{Reference, Trace},
+    plan::Plan,
+    stage::Stage,
 };
-
-/// In one step, events are held for at most this many times `settle`, since the cluster may not settle without them.
-const MAX_HOLD: u32 = 5;
-/// A reference run waits this long for further changes, whatever `settle` is, in case the controller only paused.
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-const NEVER_CAME: &str = "its moment never came";
-/// At the end of a run, a COMMAND that has crashed must have been up again for this long.
-const MIN_UPTIME: Duration = Duration::from_secs(5);
 
 /// The results of the two runs without faults. Their traces have the state after each step, from step 0 on.
 pub(crate) struct Learnt {
@@ -57,6 +40,8 @@ pub(crate) struct Trial {
     pub(crate) moment_step: usize,
     /// The longest wait for the reference's state.
     pub(crate) longest_wait: Duration,
+    /// With `--report-log`, COMMAND's lines around the moment.
+    pub(crate) output: Vec<(Duration, String)>,
 }
 
 pub(crate) enum Ending {
@@ -64,11 +49,13 @@ pub(crate) enum Ending {
     Played,
     /// The state differed from the reference's before the plan acted. The findings say how.
     Diverged,
+    /// COMMAND did not make the write that marks the plan's moment.
+    NeverCame,
     /// The plan could not be carried out, for this reason.
     NotRun(String),
 }
 
-pub(crate) async fn learn_for_plans(context: &RunContext, is_parallel: bool) -> anyhow::Result<Learnt> {
+pub(crate) async fn learn_for_plans(context: &RunContext, is_parallel: bool) -> Result<Learnt, Unfit> {
     let run = async |number| {
         let (trial, trace) = Box::pin(play(context, Purpose::Reference(number))).await?;
         Ok((trial.outcome, trace, trial.transcript))
@@ -85,15 +72,23 @@ pub(crate) async fn try_plan(
     patience: Duration,
 ) -> anyhow::Result<Trial> {
     let task = Task { plan, reference: &learnt.reference, patience };
-    let (trial, _) = Box::pin(play(context, Purpose::Plan(task))).await?;
-    trial.outcome.error.clone().map_or(Ok(trial), |error| Err(anyhow!(error)))
+    try_for(context, Purpose::Plan(task)).await
 }
 
-#[derive(Clone, Copy)]
-struct Task<'a> {
-    plan: &'a Plan,
-    reference: &'a Reference,
+/// Repeats a plan's run until step `last`, without its disturbance.
+pub(crate) async fn try_without_plan(
+    context: &RunContext,
+    plan: &Plan,
+    learnt: &Learnt,
     patience: Duration,
+    last: usize,
+) -> anyhow::Result<Trial> {
+    try_for(context, Purpose::Control(Task { plan, reference: &learnt.reference, patience }, last)).await
+}
+
+async fn try_for(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<Trial> {
+    let (trial, _) = Box::pin(play(context, purpose)).await?;
+    trial.outcome.error.clone().map_or(Ok(trial), |error| Err(anyhow!(error)))
 }
 
 #[derive(Clone, Copy)]
@@ -101,45 +96,45 @@ enum Purpose<'a> {
     /// The run without faults that has this number.
     Reference(usize),
     Plan(Task<'a>),
+    /// The task's steps until this one, undisturbed.
+    Control(Task<'a>, usize),
 }
 
 async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Trial, Option<Trace>)> {
     let (name, number, task) = match purpose {
         Purpose::Reference(number) => (format!("reference {number}"), Some(number), None),
         Purpose::Plan(task) => (task.plan.name(), None, Some(task)),
+        Purpose::Control(task, _) => (format!("without {}", task.plan.name()), None, Some(task)),
     };
     let workload = context.workload.as_deref().context("there is no workload")?;
     let stage = Stage::set_up(context, number).await?;
     let journal = Journal::new(name.clone(), Log::new(Vec::new()), context.observer.clone());
-    let interceptor = Interceptor::new(task.and_then(|task| task.plan.breakpoint()));
+    let interceptor =
+        Interceptor::new(if let Purpose::Plan(task) = purpose { task.plan.breakpoint() } else { None });
     let _resume = interceptor.resumed.clone().drop_guard();
     let (gates, kubeconfigs) = start_gates(&stage, &journal.log, Some(&interceptor)).await?;
     let command = Supervisor::new(&stage, &journal, kubeconfigs);
     let run = Run { stage: &stage, gates: &gates, journal: &journal, command };
     let worker = Worker::new(&run, workload, task.map(|task| task.reference)).await?;
-    let player = Player {
-        run: &run,
-        workload,
-        worker: &worker,
-        interceptor: &interceptor,
-        faults: ArmedFaults::new(&run).into(),
-        moment: Cell::default(),
-        longest_wait: Cell::default(),
-    };
+    let player = Player::new(&run, workload, &worker, &interceptor);
     let mut group = None;
     let steps = async {
-        match task {
-            Some(task) => player.play(task).await.map(|ending| (ending, None)),
-            None => player.trace().await.map(|trace| (Ending::Played, Some(trace))),
+        match purpose {
+            Purpose::Plan(task) => player.play(task).await.map(|ending| (ending, None)),
+            Purpose::Control(task, last) => {
+                player.play_undisturbed(task, last).await.map(|ending| (ending, None))
+            }
+            Purpose::Reference(_) => player.trace().await.map(|trace| (Ending::Played, Some(trace))),
         }
     };
     let ending = tokio::select! {
         biased;
-        halt = player.supervise(task.map(|task| task.plan), &mut group) => Err(halt),
+        halt = player.supervise(task, &mut group) => Err(halt),
         ending = steps => ending,
         never = tick(&journal, Some(&worker)) => match never {},
     };
     player.faults.borrow_mut().clear(&[]);
+    let failure = run.judge_health(number.map(|_| &worker), ending.is_err());
     let mut outcome = Outcome { scenario: name, ..journal.close() };
     drop(group);
     let (ending, trace) = match ending {
@@ -150,272 +145,14 @@ async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Tri
             (Ending::Played, None)
         }
     };
+    outcome.error = failure.or(outcome.error);
     stage.check().await?;
-    let transcript = std::mem::take(&mut interceptor.state().transcript);
+    let mirror = &worker.settling.mirror;
+    let mut transcript = std::mem::take(&mut interceptor.state().transcript);
+    transcript.changed_fields = mirror.take_changed_fields();
+    let output = lock(&run.command.excerpt).shown(&mirror.secrets());
     let (moment, moment_step) = player.moment.get();
+    outcome.timeline.moment = player.has_begun().then_some(moment);
     let longest_wait = player.longest_wait.get();
-    Ok((Trial { ending, outcome, transcript, moment, moment_step, longest_wait }, trace))
-}
-
-struct Player<'a> {
-    run: &'a Run<'a>,
-    workload: &'a Workload,
-    worker: &'a Worker<'a>,
-    /// `interceptor.reached` signals the plan's moment, even if that is not a write.
-    interceptor: &'a Arc<Interceptor>,
-    faults: RefCell<ArmedFaults<'a>>,
-    moment: Cell<(Duration, usize)>,
-    longest_wait: Cell<Duration>,
-}
-
-impl Player<'_> {
-    async fn trace(&self) -> Result<Trace, Halt> {
-        let settling = &self.worker.settling;
-        let mut states = Vec::new();
-        for step in 0..=self.workload.steps.len() {
-            if step > 0
-                && let Some(obstacle) = self.worker.play_next(STEP_TIMEOUT).await?
-            {
-                return Err(anyhow!(obstacle).into());
-            }
-            self.worker.settle().await?;
-            // Wait beyond `settle`: a state recorded too early would spoil every plan, and reference runs are few.
-            let has_paused = || settling.last_change().is_none_or(|(_, at)| at.elapsed() >= LONGEST_PAUSE);
-            let deadline = Instant::now() + 4 * LONGEST_PAUSE;
-            while !has_paused() && Instant::now() < deadline {
-                sleep(POLL).await;
-            }
-            self.worker.settle().await?;
-            states.push(settling.mirror.snapshot()?);
-            self.interceptor.state().transcript.end_step();
-        }
-        self.worker.warn_of_blind_spots();
-        Ok(self.worker.trace_of(states, Duration::ZERO))
-    }
-
-    /// Runs COMMAND and, at the plan's moment, holds its events or kills it. Returns only if the run must end.
-    async fn supervise(&self, plan: Option<&Plan>, group: &mut Option<ProcessGroup>) -> Halt {
-        let Run { command, journal, stage, .. } = self.run;
-        let Some(plan) = plan else { return command.run(Restart::Never, group).await };
-        let until_killed = async {
-            self.interceptor.reached.cancelled().await;
-            self.moment.set((journal.log.now(), self.interceptor.state().transcript.step()));
-            journal.say(&plan.describe(self.workload));
-            if matches!(plan.kind, PlanKind::Stale | PlanKind::Lag | PlanKind::Missed) {
-                let resources = plan.resource.as_ref().map(|resource| [resource]);
-                let only = resources.map_or(json!({}), |resources| json!({"resources": resources}));
-                self.worker.settling.mirror.excuse_new_objects(true);
-                self.arm("hold", json!({"match": only, "stallWatch": {}}))?;
-            }
-            if !matches!(plan.kind, PlanKind::Crash | PlanKind::Stale) {
-                self.interceptor.resumed.cancel();
-                std::future::pending::<()>().await;
-            }
-            anyhow::Ok(())
-        };
-        tokio::select! {
-            halt = command.run(Restart::Always, group) => return halt,
-            due = until_killed => if let Err(error) = due { return error.into() },
-        }
-        command.kill(group);
-        self.interceptor.resumed.cancel();
-        sleep(FIRST_RESTART_DELAY).await;
-        let held = self.interceptor.state().transcript.locks.clone();
-        for lock in &held {
-            locks::release(&stage.clusters[0], lock).await;
-        }
-        command.run(Restart::Always, group).await
-    }
-
-    fn arm(&self, name: &str, mut fault: Value) -> anyhow::Result<()> {
-        fault["for"] = duration::format(duration::MAX).into();
-        self.faults.borrow_mut().arm(0, &name.parse()?, &serde_json::from_value(fault)?)
-    }
-
-    fn has_begun(&self) -> bool {
-        self.interceptor.reached.is_cancelled()
-    }
-
-    fn ending_with_findings(&self) -> Ending {
-        if self.has_begun() { Ending::Played } else { Ending::Diverged }
-    }
-
-    /// Signals the moment of a plan that has no breakpoint, and waits until `supervise` has acted on it.
-    async fn begin(&self) {
-        self.interceptor.reached.cancel();
-        self.interceptor.resumed.cancelled().await;
-    }
-
-    async fn play(&self, task: Task<'_>) -> Result<Ending, Halt> {
-        let plan = task.plan;
-        for step in 0..=self.workload.steps.len() {
-            if step == plan.step && plan.holds_events_in(step) && plan.write.is_none() {
-                self.begin().await;
-            }
-            let is_held = || self.has_begun() && plan.holds_events_in(step);
-            if step > 0 && is_held() {
-                if let Some(obstacle) = self.play_while_held(task, step).await? {
-                    return Ok(Ending::NotRun(format!("while events are held, {obstacle}")));
-                }
-            } else if step > 0 {
-                self.worker.play_or_report(task.patience).await?;
-            }
-            if plan.holds_events_in(step) {
-                self.let_it_act().await;
-            }
-            if is_held() && step == plan.until() {
-                if !self.faults.borrow().has_fired(0) {
-                    return Ok(Ending::NotRun("COMMAND has no such watch".into()));
-                }
-                self.end_hold(plan).await?;
-            }
-            let is_still_held = is_held() && step < plan.until();
-            if !is_still_held && !self.compare(task, step).await? {
-                return Ok(self.ending_with_findings());
-            }
-            if plan.kind == PlanKind::Stale && step == plan.until() {
-                if let Err(reason) = self.restart_onto_old_state(plan).await {
-                    return Ok(Ending::NotRun(reason.into()));
-                }
-                self.end_hold(plan).await?;
-                if !self.compare(task, step).await? {
-                    return Ok(Ending::Played);
-                }
-            }
-            if plan.kind != PlanKind::Stale && step == plan.step && !self.has_begun() {
-                return Ok(Ending::NotRun(NEVER_CAME.into()));
-            }
-            if step >= plan.until() {
-                self.worker.settling.mirror.excuse_new_objects(false);
-            }
-            self.interceptor.state().transcript.end_step();
-        }
-        self.check_that_it_stays_up(task.patience).await;
-        Ok(Ending::Played)
-    }
-
-    /// Plays a step while events are held, and returns the obstacle if it cannot. A `run` step may depend on COMMAND
-    /// unannounced: its program may wait for COMMAND, or write to an object that only awaits COMMAND's finalizer.
-    async fn play_while_held(&self, task: Task<'_>, step: usize) -> Result<Option<String>, Halt> {
-        let settling = &self.worker.settling;
-        let title = self.workload.step_title(step);
-        if matches!(self.workload.steps[step - 1].action, Action::Run(_)) {
-            let state = settling.mirror.snapshot()?;
-            let usual = &task.reference[0].states[step - 1];
-            let is_lingering = |(object, text): &(&Key, &Arc<str>)| {
-                text.contains(r#""deletionTimestamp":"#) && !usual.contains_key(object)
-            };
-            if let Some((object, _)) = state.iter().find(is_lingering) {
-                return Ok(Some(format!("{title} cannot be played: {object} is still being deleted")));
-            }
-        }
-        let played = timeout(STEP_TIMEOUT, self.worker.play_next(Duration::ZERO)).await;
-        played.unwrap_or_else(|_| {
-            Ok(Some(format!("{title} does not end within {}", duration::format(STEP_TIMEOUT))))
-        })
-    }
-
-    /// Restarts COMMAND with stale lists, and lets it act. The error says why the plan cannot be run.
-    async fn restart_onto_old_state(&self, plan: &Plan) -> Result<(), &'static str> {
-        let version = self.old_version(plan).ok_or(NEVER_CAME)?;
-        self.interceptor.state().old_state = Some(OldState { version, resource: plan.resource.clone() });
-        self.begin().await;
-        self.let_it_act().await;
-        let has_served = self.interceptor.state().has_served_old_state;
-        if has_served.is_none() {
-            self.run
-                .journal
-                .warn(format!("{} only restarted COMMAND, which then read consistently", plan.name()));
-        }
-        if has_served == Some(false) { Err("the server cannot list the earlier state") } else { Ok(()) }
-    }
-
-    /// The version that a `stale` plan goes back to.
-    fn old_version(&self, plan: &Plan) -> Option<u64> {
-        let transcript = &self.interceptor.state().transcript;
-        match plan.write.as_ref().map(|write| transcript.find(plan.step, write).map(|entry| entry.change)) {
-            Some(Some(Change::Write { seen, .. })) => Some(seen),
-            Some(_) => None,
-            None => Some(transcript.version_after(plan.step)),
-        }
-        .filter(|version| *version > 0)
-    }
-
-    async fn let_it_act(&self) {
-        let settling = &self.worker.settling;
-        let _ = settling.until_at_work(false).await;
-        let _ = timeout(MAX_HOLD * settling.quiet_time, settling.until_quiet()).await;
-    }
-
-    /// Releases the held events or, for `missed`, expires the watches so that the events are lost.
-    async fn end_hold(&self, plan: &Plan) -> anyhow::Result<()> {
-        let log = &self.run.journal.log;
-        let is_open = |e: &&Exchange| e.verb == Verb::Watch && e.end.is_none();
-        let watches =
-            log.with_exchanges(|all| Vec::from_iter(all.iter().filter(is_open).map(|e| e.target.clone())));
-        if plan.kind == PlanKind::Missed && !watches.is_empty() {
-            let count = watches.len();
-            self.interceptor.state().expire(watches);
-            self.arm("expire", json!({"endWatch": {"how": "expire"}, "count": count}))?;
-            sleep(POLL).await;
-        }
-        self.faults.borrow_mut().clear(&[]);
-        self.interceptor.state().old_state = None;
-        self.worker.has_skipped_a_state.set(plan.kind != PlanKind::Stale);
-        self.worker.note_step();
-        Ok(())
-    }
-
-    /// Waits for the reference's state after `step`. Reports any differences or needless changes, and then returns false.
-    async fn compare(&self, task: Task<'_>, step: usize) -> anyhow::Result<bool> {
-        let worker = self.worker;
-        let began = Instant::now();
-        let expected: [&ClusterState; 2] = task.reference.each_ref().map(|trace| &trace.states[step]);
-        let had_begun = self.has_begun();
-        let is_undisturbed = !had_begun && (step < task.plan.step || task.plan.kind == PlanKind::Stale);
-        let patience = if is_undisturbed {
-            task.patience.max(self.run.stage.context.start_within)
-        } else {
-            task.patience
-        };
-        let mut differences = worker.converge(expected, None, patience).await?;
-        if !self.has_begun() && !differences.is_empty() && !is_undisturbed {
-            // The planned write may come late in a long step.
-            let limit = self.run.stage.context.start_within;
-            let rest =
-                self.interceptor.reached.run_until_cancelled(worker.converge(expected, None, limit)).await;
-            differences = rest.transpose()?.unwrap_or_default();
-        }
-        // If the moment came during this wait, give COMMAND the full quiet time to react, and compare again.
-        if differences.is_empty() && self.has_begun() && !had_begun {
-            let wait =
-                worker.settling.quiet_time.saturating_sub(self.run.journal.log.now() - self.moment.get().0);
-            sleep(wait).await;
-            differences = worker.converge(expected, None, task.patience).await?;
-        }
-        if self.has_begun() {
-            self.longest_wait.update(|longest| longest.max(began.elapsed()));
-        }
-        ensure!(self.has_begun() || !self.run.command.has_ended(), "COMMAND ended before the plan's moment");
-        worker.report_differences(&format!("after step {step}"), &differences).await;
-        Ok(!worker.report_needless_changes(task.reference.each_ref()) && differences.is_empty())
-    }
-
-    /// Reports a crash loop that begins in the last step, which the state comparison cannot see.
-    async fn check_that_it_stays_up(&self, patience: Duration) {
-        let journal = self.run.journal;
-        let deadline = Instant::now() + patience + MIN_UPTIME;
-        let crashes = || journal.lives().crashes.len();
-        while crashes() > 0 && !journal.lives().has_been_up(MIN_UPTIME, journal.log.now()) {
-            if Instant::now() >= deadline {
-                let message = format!(
-                    "COMMAND did not stay up within {}; failures: {}",
-                    duration::format(patience),
-                    crashes()
-                );
-                return journal.report([journal.finding(Kind::NeverRecovered, "", message)]);
-            }
-            sleep(POLL).await;
-        }
-    }
+    Ok((Trial { ending, outcome, transcript, moment, moment_step, longest_wait, output }, trace))
 }

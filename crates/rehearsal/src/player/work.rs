@@ -16,13 +16,14 @@ use super::{
 use crate::{
     Workload,
     judge::{Finding, Kind},
+    manifest::Progress,
     oracle::{
         ClusterState, Comparison, Difference, Mirror, Reference, Trace, compare, is_missing_leftover,
         needless,
     },
     stage::{STEP_PAUSE, STEP_TIMEOUT},
     timeline::BandKind,
-    workload::{Action, Progress},
+    workload::Action,
 };
 
 /// The pause before a failed `run` step is retried. Only a run with faults retries it.
@@ -163,20 +164,20 @@ impl<'a> Worker<'a> {
     /// Plays the rest of a reference run, and records the states before and after the last step.
     pub(super) async fn trace(&self) -> Result<Trace, Halt> {
         self.play_steps(usize::MAX).await?;
-        let mirror = &self.settling.mirror;
         let began = self.run.journal.log.now();
-        let before_last_step = mirror.snapshot()?;
+        let before_last_step = self.settling.state().await?;
         if let Some(obstacle) = self.play_next(STEP_TIMEOUT).await? {
             return Err(anyhow!(obstacle).into());
         }
         self.settle().await?;
-        Ok(self.trace_of(vec![before_last_step, mirror.snapshot()?], began))
+        Ok(self.trace_of(vec![before_last_step, self.settling.state().await?], began))
     }
 
     pub(super) fn trace_of(&self, states: Vec<ClusterState>, last_step_began: Duration) -> Trace {
         Trace {
             states,
             changes: self.settling.mirror.changes(),
+            changes_after: Vec::new(),
             has_reacted_to_last_step: self.settling.has_written_since(last_step_began),
             has_written: self.settling.has_written_since(Duration::ZERO),
             scope: self.run.stage.scope.borrow().clone(),
@@ -218,22 +219,17 @@ impl<'a> Worker<'a> {
             self.report_differences("at the end", &end).await;
         }
         self.report_needless_changes([first, second]);
-        self.warn_of_blind_spots();
+        self.warn_of_idle_ignores();
         Ok(())
     }
 
-    pub(super) fn warn_of_blind_spots(&self) {
-        let journal = self.run.journal;
-        self.settling.ignored_in_vain().into_iter().for_each(|warning| journal.warn(warning));
-        for resource in self.settling.unseen() {
-            journal.warn(format!(
-                "{resource} was not compared, because the kubeconfig's user may not list and watch it"
-            ));
-        }
+    pub(super) fn warn_of_idle_ignores(&self) {
+        self.settling.ignored_in_vain().into_iter().for_each(|warning| self.run.journal.warn(warning));
     }
 
     /// Returns whether there was any needless change.
     pub(super) fn report_needless_changes(&self, reference: [&Trace; 2]) -> bool {
+        self.settling.observe();
         let changes = self.settling.mirror.changes();
         let journal = self.run.journal;
         let found = needless(reference.map(|trace| &trace.changes), &changes, &self.run.stage.scope.borrow());
@@ -275,9 +271,10 @@ impl<'a> Worker<'a> {
             if is_late || (has_reacted && settling.is_quiet() && state != compared_at) {
                 settling.catch_up().await?;
                 self.run.stage.update_controllers().await?;
+                let found = settling.state().await?;
                 let scope = self.run.stage.scope.borrow().clone();
                 let Comparison { mut differences, unsteady } =
-                    compare(expected, &settling.mirror.snapshot()?, &scope, &settling.mirror.secrets());
+                    compare(expected, &found, &scope, &settling.mirror.secrets());
                 differences.retain(|each| {
                     !(self.has_skipped_a_state.get() && is_missing_leftover(each, expected[0]))
                 });

@@ -76,6 +76,10 @@ pub(super) fn render(id: &str, outcome: &Outcome) -> Markup {
             div.scroll { div.canvas {
                 div.shades { @for band in shades { div class={ "shade " (class_of(band.kind)) } style=(chart.span(band.from, band.to)) {} } }
                 (lane("", 1, chart.axis()))
+                @if let Some(at) = outcome.timeline.moment {
+                    div.shades { div.moment style=(chart.point(at)) {} }
+                    (lane("the plan's moment", 2, html! { span.at-moment style=(chart.point(at)) { (format!("{:.2} s", seconds(at))) } }))
+                }
                 (chart.bands("steps", &[BandKind::Step]))
                 (chart.bands("workload", &[BandKind::Work]))
                 (chart.bands("faults, migrations", &[BandKind::Fault, BandKind::Migration]))

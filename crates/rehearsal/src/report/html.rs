@@ -24,10 +24,10 @@ pub fn render(outcomes: &[Outcome], subject: &str) -> String {
         }
         main { @for (number, outcome) in outcomes.iter().enumerate() { (section(&format!("s{number}"), outcome)) } }
     };
-    page("test", verdict, &body)
+    page("test", verdict.as_str(), &body)
 }
 
-pub(super) fn page(command: &str, verdict: Verdict, body: &Markup) -> String {
+pub(super) fn page(command: &str, verdict: &str, body: &Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -35,7 +35,7 @@ pub(super) fn page(command: &str, verdict: Verdict, body: &Markup) -> String {
                 meta charset="utf-8";
                 meta http-equiv="Content-Security-Policy" content=(POLICY);
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "shardgate " (command) ": " (verdict.as_str()) }
+                title { "shardgate " (command) ": " (verdict) }
                 style { (PreEscaped(include_str!("report.css"))) }
             }
             body { (body) }
@@ -48,7 +48,7 @@ pub(super) fn badge(verdict: Verdict) -> Markup {
     html! { span class={ "badge " (verdict.as_str().replace(' ', "-")) } { (verdict.as_str()) } }
 }
 
-fn section(id: &str, outcome: &Outcome) -> Markup {
+pub(super) fn section(id: &str, outcome: &Outcome) -> Markup {
     html! {
         section id=(id) {
             h2 { (outcome.scenario) " " (badge(outcome.verdict())) }

@@ -21,12 +21,14 @@ fn write(xml: &mut Writer<Vec<u8>>, outcomes: &[Outcome]) -> io::Result<()> {
     let tests = outcomes.len().to_string();
     let failures = with(Verdict::Failed);
     let errors = with(Verdict::CouldNotRun);
+    let skipped = outcomes.iter().filter(|outcome| outcome.skipped.is_some()).count().to_string();
     let time = seconds(outcomes.iter().map(|outcome| outcome.duration).sum()).to_string();
     let totals = [
         ("name", "shardgate"),
         ("tests", &tests),
         ("failures", &failures),
         ("errors", &errors),
+        ("skipped", &skipped),
         ("time", &time),
     ];
     xml.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)))?;
@@ -56,6 +58,9 @@ fn case(xml: &mut Writer<Vec<u8>>, outcome: &Outcome) -> io::Result<()> {
             outcome.findings.iter().partition(|f| has_failed && !outcome.allows(f));
         if let Some(error) = &outcome.error {
             xml.create_element("error").with_attribute(("message", &*legal(error))).write_empty()?;
+        }
+        if let Some(reason) = &outcome.skipped {
+            xml.create_element("skipped").with_attribute(("message", &*legal(reason))).write_empty()?;
         }
         // All failures go in one element, because many JUnit readers show only one.
         if let Some(first) = failures.first() {

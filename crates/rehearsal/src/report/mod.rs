@@ -52,7 +52,7 @@ fn count(number: u64, noun: &str) -> String {
 }
 
 /// Describes a request, such as `watch pods in default from 42`.
-fn request(exchange: &Exchange) -> String {
+pub(crate) fn request(exchange: &Exchange) -> String {
     let target = &exchange.target;
     let parts = [&target.resource, &target.name, &target.subresource].map(|part| part.as_str());
     let path = slashed(parts);

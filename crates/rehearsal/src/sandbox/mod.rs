@@ -2,6 +2,9 @@
 //! nodes and storage. Dropping it leaves no process and no file.
 
 mod daemon;
+mod kubelet;
+mod network;
+mod pod_status;
 mod pods;
 mod programs;
 mod stand_in;
@@ -17,6 +20,9 @@ use std::{
 use daemon::Daemon;
 use futures_util::future::LocalBoxFuture;
 use gate::kubeconfig;
+use kubelet::Kubelet;
+pub(crate) use network::{CommandPod, Network, connect};
+pub(crate) use pods::{NODE, NODE_ADDRESS, address_of};
 pub use programs::Programs;
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
@@ -30,7 +36,8 @@ const PORT_ATTEMPTS: usize = 3;
 /// The fields are dropped in this order, so the folder goes last.
 pub struct Sandbox {
     pub(crate) cluster: Arc<Cluster>,
-    programs: Arc<Programs>,
+    pub(crate) programs: Arc<Programs>,
+    pub(crate) network: Network,
     _stand_in: AbortOnDropHandle<()>,
     controller_manager: Option<Daemon>,
     /// The resources that were served when the controller manager started.
@@ -58,12 +65,15 @@ impl Sandbox {
         let [port, etcd_port] = free_ports()?;
         write_credentials(dir.path(), port)?;
         let cluster = Arc::new(Cluster::find(Some(dir.path().join("kubeconfig")), None).await?);
+        let network = Network::start(cluster.clone(), Kubelet::new(dir.path())?)?;
+        network.write_config(&dir.path().join("egress.json"), programs.minor())?;
         // An etcd that does not know this variable ignores it, whereas it would refuse the flag.
         let mut etcd =
             Daemon::start(&programs.etcd(dir.path(), etcd_port), &[("ETCD_UNSAFE_NO_FSYNC", "true".into())])?;
         etcd.until(async || tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, etcd_port)).await.is_ok())
             .await?;
-        let mut api_server = Daemon::start(&programs.api_server(dir.path(), port, etcd_port), &[])?;
+        let mut api_server =
+            Daemon::start(&programs.api_server(dir.path(), port, etcd_port), &[("NO_PROXY", "*".into())])?;
         let is_ready = async || {
             cluster.is_ready().await && cluster.get::<Value>("/api/v1/namespaces/default").await.is_ok()
         };
@@ -72,9 +82,10 @@ impl Sandbox {
             failure = etcd.failure() => return Err(failure),
         }
         Ok(Self {
-            _stand_in: stand_in::start(cluster.clone()).await?,
+            _stand_in: stand_in::start(cluster.clone(), programs.minor()).await?,
             cluster,
             programs: programs.clone(),
+            network,
             controller_manager: None,
             known_resources: BTreeSet::new(),
             servers: [api_server, etcd],
@@ -122,6 +133,15 @@ impl Sandbox {
         futures_util::future::select_all(daemons.map(|daemon| Box::pin(daemon.failure()))).await.0
     }
 
+    /// Writes a kubeconfig for the user with this token, and returns its path.
+    pub(crate) fn kubeconfig_for(&self, token: &str, namespace: &str) -> anyhow::Result<PathBuf> {
+        let path = self.dir.path().join("kubeconfig-of-command");
+        let authority = self.dir.path().join("ca.crt");
+        let server =
+            json!({"server": self.cluster.server(), "certificate-authority": authority.to_string_lossy()});
+        kubeconfig::write(&path, server, json!({"token": token}), namespace).map(|()| path)
+    }
+
     pub fn kubeconfig(&self) -> PathBuf {
         self.dir.path().join("kubeconfig")
     }
@@ -140,6 +160,10 @@ fn write_credentials(dir: &Path, port: u16) -> anyhow::Result<()> {
     files::replace(&dir.join("ca.crt"), authority.certificate.as_bytes())?;
     authority.server("kube-apiserver", vec!["localhost".into(), "127.0.0.1".into()])?.write(dir, "server")?;
     authority.client("admin", Some("system:masters"))?.write(dir, "admin")?;
+    // With these, the API server names its callers to an aggregated API.
+    let front_proxies = Issued::authority("front proxies")?;
+    files::replace(&dir.join("front-proxy-ca.crt"), front_proxies.certificate.as_bytes())?;
+    front_proxies.client("front-proxy-client", None)?.write(dir, "front-proxy-client")?;
     Issued::authority("service accounts")?.write(dir, "service-accounts")?;
     let file = |name: &str| dir.join(name).display().to_string();
     kubeconfig::write(

@@ -2,32 +2,59 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Container, PersistentVolumeClaim, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, PodSpec};
 use kube::{
     ResourceExt,
     runtime::reflector::{ObjectRef, Store},
 };
 use serde_json::{Value, json};
 
-use super::volumes;
+use super::{
+    pod_status::{is_current, status_of},
+    volumes,
+};
 use crate::Cluster;
 
-const NODE: &str = "sandbox";
+pub(crate) const NODE: &str = "sandbox";
 /// Addresses are from 198.18.0.0/15, which is set aside for tests. The API server would refuse loopback in Endpoints.
-const NODE_ADDRESS: &str = "198.19.0.1";
+pub(crate) const NODE_ADDRESS: &str = "198.19.0.1";
 
-pub(super) fn node() -> Value {
-    let room = json!({"cpu": "1000", "memory": "1000Gi", "pods": "10000"});
+pub(super) fn node(minor: u32) -> Value {
+    let room = json!({"cpu": "1000", "memory": "1000Gi", "ephemeral-storage": "1000Gi", "pods": "10000"});
+    // The node is the same on every machine, so that a finding can be replayed anywhere.
+    let labels = json!({
+        "kubernetes.io/hostname": NODE,
+        "kubernetes.io/os": "linux",
+        "kubernetes.io/arch": "amd64",
+        "beta.kubernetes.io/os": "linux",
+        "beta.kubernetes.io/arch": "amd64",
+        "node.kubernetes.io/instance-type": NODE,
+        "topology.kubernetes.io/region": NODE,
+        "topology.kubernetes.io/zone": NODE,
+    });
+    let conditions = [
+        ("MemoryPressure", "False", "KubeletHasSufficientMemory"),
+        ("DiskPressure", "False", "KubeletHasNoDiskPressure"),
+        ("PIDPressure", "False", "KubeletHasSufficientPID"),
+        ("Ready", "True", "KubeletReady"),
+    ];
     json!({
-        "metadata": {"name": NODE, "labels": {"kubernetes.io/hostname": NODE, "kubernetes.io/os": "linux"}},
+        "metadata": {"name": NODE, "labels": labels},
         "status": {
             "capacity": room,
             "allocatable": room,
-            "addresses": [{"type": "InternalIP", "address": NODE_ADDRESS}],
-            "conditions": [{"type": "Ready", "status": "True", "reason": "KubeletReady"}],
+            "addresses": [{"type": "InternalIP", "address": NODE_ADDRESS}, {"type": "Hostname", "address": NODE}],
+            "conditions": conditions.map(|(kind, status, reason)| json!({"type": kind, "status": status, "reason": reason})),
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": 10250}},
+            "nodeInfo": {"architecture": "amd64", "operatingSystem": "linux", "kubeletVersion": format!("v1.{minor}.0")},
         },
     })
+}
+
+/// A Pod of the same name gets the same address in every run.
+pub(crate) fn address_of(namespace: &str, name: &str) -> String {
+    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((namespace, name));
+    format!("198.18.{}.{}", hash as u8, (hash >> 8) as u8)
 }
 
 /// Makes a Pod's next change: binds it, marks it Ready, marks a Job's Pod Succeeded, or completes its deletion.
@@ -37,12 +64,8 @@ pub(super) async fn advance(cluster: &Cluster, pod: &Pod, claims: &Store<Persist
     };
     let path = format!("/api/v1/namespaces/{namespace}/pods/{}", pod.name_any());
     let set_status = async |has_ended| {
-        let patch = json!({"metadata": {"resourceVersion": pod.resource_version()}, "status": status_of(pod, spec, has_ended)});
+        let patch = json!({"metadata": {"resourceVersion": pod.resource_version()}, "status": status_of(pod, spec, status, has_ended)});
         cluster.merge(&format!("{path}/status"), &patch).await
-    };
-    let runs_its_images = || {
-        let running = status.container_statuses.iter().flatten().map(|running| Some(&running.image));
-        running.eq(spec.containers.iter().map(|container| container.image.as_ref()))
     };
     let _ = match status.phase.as_deref() {
         // With a grace period of 0, only finalizers keep the Pod.
@@ -61,7 +84,7 @@ pub(super) async fn advance(cluster: &Cluster, pod: &Pod, claims: &Store<Persist
         Some("Running") if pod.owner_references().iter().any(|owner| owner.kind == "Job") => {
             set_status(true).await
         }
-        Some("Running") if runs_its_images() => return,
+        Some("Running") if is_current(pod, spec, status) => return,
         _ => set_status(false).await,
     };
 }
@@ -75,39 +98,4 @@ fn can_be_scheduled(spec: &PodSpec, namespace: &str, claims: &Store<PersistentVo
     };
     spec.scheduling_gates.iter().flatten().next().is_none()
         && wanted.all(|claim| is_usable(&claim.claim_name))
-}
-
-fn status_of(pod: &Pod, spec: &PodSpec, has_ended: bool) -> Value {
-    let now = format!("{:.0}", Timestamp::now());
-    let container = |container: &Container, has_ended: bool| {
-        let state = match has_ended {
-            true => {
-                json!({"terminated": {"exitCode": 0, "reason": "Completed", "startedAt": now, "finishedAt": now}})
-            }
-            false => json!({"running": {"startedAt": now}}),
-        };
-        json!({"name": container.name, "image": container.image, "imageID": "", "restartCount": 0, "ready": !has_ended, "state": state})
-    };
-    let conditions = [
-        ("PodScheduled", true),
-        ("Initialized", true),
-        ("ContainersReady", !has_ended),
-        ("Ready", !has_ended),
-    ];
-    let conditions = conditions.map(|(kind, holds)| {
-        json!({"type": kind, "status": if holds { "True" } else { "False" }, "lastTransitionTime": now})
-    });
-    // A Pod of the same name gets the same address in every run.
-    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((pod.namespace(), pod.name_any()));
-    let address = format!("198.18.{}.{}", hash as u8, (hash >> 8) as u8);
-    json!({
-        "phase": if has_ended { "Succeeded" } else { "Running" },
-        "conditions": conditions,
-        "hostIP": NODE_ADDRESS,
-        "podIP": address,
-        "podIPs": [{"ip": address}],
-        "startTime": now,
-        "initContainerStatuses": Vec::from_iter(spec.init_containers.iter().flatten().map(|each| container(each, true))),
-        "containerStatuses": Vec::from_iter(spec.containers.iter().map(|each| container(each, has_ended))),
-    })
 }

@@ -8,6 +8,8 @@ use std::{
 use anyhow::{Context, ensure};
 use tokio::process::Command;
 
+use crate::process::locate;
+
 const HOW_TO_GET: &str = "Get them with `export KUBEBUILDER_ASSETS=$(setup-envtest use -p path)`, or with \
     `conda install -c conda-forge kubernetes-server etcd`, which brings kube-controller-manager too";
 /// The oldest minor version of Kubernetes 1 that has server-side apply turned on.
@@ -63,6 +65,15 @@ impl Programs {
         format!("Kubernetes 1.{}, {controllers}", self.api_server.minor)
     }
 
+    /// The API server's minor version.
+    pub(crate) fn minor(&self) -> u32 {
+        self.api_server.minor
+    }
+
+    pub(crate) fn makes_endpoints(&self) -> bool {
+        self.runs(&["endpoint", "endpoints-controller", "endpointslice", "endpointslice-controller"])
+    }
+
     pub(super) fn collects_garbage(&self) -> bool {
         self.runs(&["garbagecollector", "garbage-collector-controller"])
     }
@@ -81,8 +92,7 @@ impl Programs {
     }
 
     pub(super) fn api_server(&self, dir: &Path, port: u16, etcd_port: u16) -> Vec<OsString> {
-        // Pods need no service account here, and a PVC gets no finalizer that no controller would remove. The node has
-        // no ExternalDNS address, so a call to its kubelet, as for exec, fails at once and stays on this machine.
+        // Pods need no service account here, and a PVC gets no finalizer that no controller would remove.
         let protects_claims = self.runs(&["pvc-protection", "persistentvolumeclaim-protection-controller"]);
         let protection = if protects_claims { "" } else { ",StorageObjectInUseProtection" };
         let insecure = self.api_server.unless_removed("--insecure-port=0");
@@ -90,13 +100,19 @@ impl Programs {
             "--etcd-servers=http://127.0.0.1:{etcd_port} --secure-port={port} --bind-address=127.0.0.1 {insecure} \
              --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/16 \
              --authorization-mode=RBAC --allow-privileged=true --service-account-issuer=https://kubernetes.default.svc \
-             --kubelet-preferred-address-types=ExternalDNS \
+             --kubelet-preferred-address-types=InternalIP --requestheader-allowed-names=front-proxy-client \
+             --requestheader-username-headers=X-Remote-User --requestheader-group-headers=X-Remote-Group \
+             --requestheader-extra-headers-prefix=X-Remote-Extra- \
              --disable-admission-plugins=ServiceAccount,TaintNodesByCondition{protection}"
         );
         let files = [
             ("tls-cert-file", "server.crt"),
             ("tls-private-key-file", "server.key"),
             ("client-ca-file", "ca.crt"),
+            ("egress-selector-config-file", "egress.json"),
+            ("requestheader-client-ca-file", "front-proxy-ca.crt"),
+            ("proxy-client-cert-file", "front-proxy-client.crt"),
+            ("proxy-client-key-file", "front-proxy-client.key"),
             ("service-account-key-file", "service-accounts.crt"),
             ("service-account-signing-key-file", "service-accounts.key"),
         ];
@@ -144,13 +160,6 @@ impl Program {
 /// Parses a string such as `Kubernetes v1.34.3`.
 fn minor_version(printed: &str) -> Option<u32> {
     printed.split_once("v1.")?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
-}
-
-fn locate(name: &str) -> Option<PathBuf> {
-    let lists = ["KUBEBUILDER_ASSETS", "PATH"].map(std::env::var_os);
-    let dirs =
-        lists.iter().flatten().flat_map(std::env::split_paths).filter(|dir| !dir.as_os_str().is_empty());
-    dirs.map(|dir| dir.join(name)).find(|path| path.is_file())
 }
 
 /// `files` pairs a flag with a file in `dir`. They are kept apart from `flags`, because `dir` may contain spaces.

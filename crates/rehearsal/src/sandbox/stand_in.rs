@@ -22,8 +22,8 @@ use crate::Cluster;
 const INTERVAL: Duration = Duration::from_millis(100);
 
 /// Creates the node and the default storage class, and starts the stand-in.
-pub(super) async fn start(cluster: Arc<Cluster>) -> anyhow::Result<AbortOnDropHandle<()>> {
-    cluster.create("/api/v1/nodes", &pods::node()).await?;
+pub(super) async fn start(cluster: Arc<Cluster>, minor: u32) -> anyhow::Result<AbortOnDropHandle<()>> {
+    cluster.create("/api/v1/nodes", &pods::node(minor)).await?;
     let class = json!({
         "metadata": {"name": "standard", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}},
         "provisioner": volumes::PROVISIONER,

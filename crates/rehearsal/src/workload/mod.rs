@@ -1,6 +1,5 @@
 //! A workload: what a controller is given to do. `docs/reference/workloads.md` explains each key of its file.
 
-mod manifests;
 mod perform;
 
 use std::{
@@ -8,14 +7,20 @@ use std::{
     time::Duration,
 };
 
+use anyhow::anyhow;
 use config::Document;
 use gate::layers::fault::Invalid;
-pub(super) use perform::Progress;
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Map, Value};
 use transport::files;
 
-use crate::{ObjectName, layers::record::clipped, oracle::Ignored, scenario::locate};
+use crate::{
+    ObjectName,
+    layers::record::clipped,
+    manifest::{Manifest, Reader, is_kustomization, yaml},
+    oracle::Ignored,
+    scenario::locate,
+};
 
 const DEFAULT_SETTLE: Duration = Duration::from_secs(2);
 
@@ -36,7 +41,7 @@ pub(super) struct WorkStep {
 }
 
 pub(super) enum Action {
-    Apply(Vec<Value>),
+    Apply(Vec<Manifest>),
     Patch(Patch),
     Delete(ObjectName),
     Run(Vec<String>),
@@ -68,7 +73,9 @@ struct File {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct RawStep {
-    apply: Option<Value>,
+    /// Read apart, by kubectl's rules.
+    apply: Option<IgnoredAny>,
+    kustomize: Option<PathBuf>,
     patch: Option<Patch>,
     delete: Option<ObjectName>,
     run: Option<Vec<String>>,
@@ -87,9 +94,15 @@ impl Workload {
                 document.error(&invalid.key, invalid.cause)
             }
         };
+        let as_manifests = yaml::documents(document.text()).find(|parsed| !matches!(parsed, Ok(Value::Null)));
+        let as_manifests = as_manifests
+            .unwrap_or(Ok(Value::Null))
+            .map_err(|error| anyhow!("{}:{}: {}", path.display(), error.line, error.cause))?;
+        let reader = Reader::default();
         let check = |key: &str, raw: Vec<RawStep>| -> anyhow::Result<Vec<WorkStep>> {
             let checked = |(index, raw): (usize, RawStep)| {
-                raw.check(files::parent(path), clusters).map_err(at(format!("{key}[{index}]")))
+                raw.check(&as_manifests[key][index], &reader, files::parent(path), clusters)
+                    .map_err(at(format!("{key}[{index}]")))
             };
             raw.into_iter().enumerate().map(checked).collect()
         };
@@ -125,7 +138,14 @@ impl Workload {
 }
 
 impl RawStep {
-    fn check(self, dir: &Path, clusters: &[&str]) -> Result<WorkStep, Invalid> {
+    /// `as_manifest` is the same step as kubectl would read it, which counts for the objects in it.
+    fn check(
+        self,
+        as_manifest: &Value,
+        reader: &Reader,
+        dir: &Path,
+        clusters: &[&str],
+    ) -> Result<WorkStep, Invalid> {
         let cluster = self.cluster.map_or(Ok(0), |name| {
             let cause = format!(
                 "there is no cluster {name:?}; there are {}, and --cluster adds others",
@@ -133,18 +153,20 @@ impl RawStep {
             );
             clusters.iter().position(|known| *known == name).ok_or_else(|| Invalid::new("cluster", cause))
         })?;
-        let objects = |given| match given {
-            Value::String(path) => manifests::read(&dir.join(PathBuf::from(path))),
-            inline => manifests::objects_in(inline),
-        };
-        let apply = |given| {
-            let objects = objects(given).map_err(|error| Invalid::new("", format!("{error:#}")))?;
+        let apply = |objects: anyhow::Result<Vec<Manifest>>| {
+            let objects = objects.map_err(|error| Invalid::new("", format!("{error:#}")))?;
             Invalid::unless(!objects.is_empty(), "", "there is no object to apply")
                 .map(|()| Action::Apply(objects))
         };
+        let objects = || match &as_manifest["apply"] {
+            Value::String(path) => read_files(reader, &dir.join(path)),
+            inline => reader.value(inline.clone()),
+        };
+        let merge = || as_manifest["patch"]["merge"].as_object().cloned().unwrap_or_default();
         let action = Invalid::unless_one([
-            ("apply", self.apply.map(apply)),
-            ("patch", self.patch.map(|patch| Ok(Action::Patch(patch)))),
+            ("apply", self.apply.map(|_| apply(objects()))),
+            ("kustomize", self.kustomize.map(|folder| apply(reader.kustomization(&dir.join(folder))))),
+            ("patch", self.patch.map(|patch| Ok(Action::Patch(Patch { merge: merge(), ..patch })))),
             ("delete", self.delete.map(|object| Ok(Action::Delete(object)))),
             ("run", self.run.map(|command| locate(command, Some(dir)).map(Action::Run))),
         ])?;
@@ -152,12 +174,21 @@ impl RawStep {
     }
 }
 
+fn read_files(reader: &Reader, path: &Path) -> anyhow::Result<Vec<Manifest>> {
+    let is_kustomization =
+        is_kustomization(path) || path.file_stem().is_some_and(|name| name == "kustomization");
+    reader.files(path).map_err(|error| match is_kustomization {
+        true => anyhow!("{error:#}. This is a kustomization, so use the step `kustomize: FOLDER`"),
+        false => error,
+    })
+}
+
 impl WorkStep {
     /// A one-line description, without bodies or a program's arguments.
     pub(super) fn describe(&self) -> String {
         match &self.action {
             Action::Apply(objects) if objects.len() == 1 => {
-                format!("apply {}", manifests::title(&objects[0]))
+                format!("apply {}", objects[0].title())
             }
             Action::Apply(objects) => format!("apply {} objects", objects.len()),
             Action::Patch(patch) => format!("patch {}", patch.object),

@@ -14,8 +14,8 @@ use wire::{event::Failure, text::printable, watch::Encoding};
 use crate::http::{Body, BoxError, read_body};
 
 const MAX_ANSWER_BYTES: usize = 64 << 20;
-/// How many characters of a server's message are kept.
-const MAX_CAUSE: usize = 300;
+/// How many characters of a server's message are kept. The message for a failed webhook has its cause at the very end.
+const MAX_CAUSE: usize = 1000;
 
 #[derive(Debug, thiserror::Error)]
 pub struct ApiError {

@@ -4,8 +4,11 @@
 mod clusters;
 mod explore;
 mod lives;
+mod manifests;
+mod pod;
 mod report;
 mod sandbox;
+mod verdicts;
 mod workload;
 
 use futures_util::{StreamExt, stream};

@@ -62,9 +62,64 @@ async fn pods_run_and_go_claims_bind_and_grow_and_ctrl_c_leaves_nothing() {
     until("the volumes to go", async || kubectl.run("get pv -o name").await.ok().is_empty()).await;
     assert_eq!(kubectl.run("get replicasets -o name").await.ok(), "replicaset.apps/cache\n");
 
+    check_what_an_operator_reads(&kubectl).await;
+    check_that_services_lead_nowhere(&kubectl).await;
+
     assert!(leftovers(dir.path()).contains(&"etcd".into()));
     sandbox.signal("INT");
     assert_eq!((sandbox.exit_code().await, leftovers(dir.path())), (Some(0), vec![]));
+}
+
+async fn check_what_an_operator_reads(kubectl: &Kubectl) {
+    let objects = "{apiVersion: v1, kind: List, items: [
+        {apiVersion: v1, kind: Pod, metadata: {name: p}, spec: {
+            readinessGates: [conditionType: example.com/open],
+            initContainers: [{name: init, image: i}, {name: sidecar, image: i, restartPolicy: Always}],
+            containers: [{name: c, image: i}]}},
+        {apiVersion: apps/v1, kind: DaemonSet, metadata: {name: d}, spec: {selector: {matchLabels: {a: d}}, template: {
+            metadata: {labels: {a: d}}, spec: {nodeSelector: {kubernetes.io/arch: amd64}, containers: [{name: c, image: i}]}}}}]}";
+    std::fs::write(kubectl.path("pods.yaml"), format!("---\n{objects}")).unwrap();
+    for arguments in [
+        "create -f pods.yaml",
+        "wait daemonset/d --for jsonpath={.status.numberReady}=1",
+        "wait pod/p --for condition=ContainersReady",
+        "wait pod/p --for condition=Ready=false --timeout 0",
+        "wait pod/p --for jsonpath={.status.initContainerStatuses[0].state.terminated} --timeout 0",
+        "wait pod/p --for jsonpath={.status.initContainerStatuses[1].state.running} --timeout 0",
+        r#"patch pod p --subresource status -p {"status":{"conditions":[{"type":"example.com/open","status":"True"}]}}"#,
+        "wait pod/p --for condition=Ready",
+        "wait pod/p --for condition=example.com/open --timeout 0",
+    ] {
+        kubectl.run(arguments).await.ok();
+    }
+    assert_eq!(kubectl.run("logs p -c c").await.ok(), "");
+    assert_contains(&kubectl.run("exec p -c c -- true").await.error(), "no container runs in a sandbox");
+}
+
+/// The proxy's own refusals show that the API server has not dialled these addresses itself.
+async fn check_that_services_lead_nowhere(kubectl: &Kubectl) {
+    kubectl.run("create service clusterip inside --tcp 443").await.ok();
+    for (target, cause) in [
+        (
+            serde_json::json!({"service": {"namespace": "default", "name": "inside"}}),
+            "no Pod runs in a sandbox",
+        ),
+        (serde_json::json!({"url": "https://hook.invalid"}), "a sandbox reaches nothing beyond loopback"),
+    ] {
+        let rule = serde_json::json!({"apiGroups": [""], "apiVersions": ["v1"], "resources": ["secrets"], "operations": ["CREATE"]});
+        let webhooks = serde_json::json!({
+            "apiVersion": "admissionregistration.k8s.io/v1",
+            "kind": "ValidatingWebhookConfiguration",
+            "metadata": {"name": "hook"},
+            "webhooks": [{"name": "a.b.c", "admissionReviewVersions": ["v1"], "sideEffects": "None", "clientConfig": target, "rules": [rule]}],
+        });
+        std::fs::write(kubectl.path("hook.json"), webhooks.to_string()).unwrap();
+        kubectl.run("apply -f hook.json").await.ok();
+        until(cause, async || {
+            kubectl.run("create secret generic s --dry-run=server").await.stderr.contains(cause)
+        })
+        .await;
+    }
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! The events that a controller received and the writes that it made, by the step of the workload.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     fmt,
     time::Duration,
 };
@@ -32,6 +32,8 @@ pub(crate) struct Transcript {
     pub(crate) locks: BTreeSet<Target>,
     /// The resources that the controller has listed at resourceVersion 0, which permits a stale answer.
     pub(crate) listed_at_any_version: BTreeSet<CompactString>,
+    /// The fields that each change touched, by the resourceVersion that it led to. It is filled in after the run.
+    pub(crate) changed_fields: HashMap<u64, String>,
 }
 
 #[derive(Clone)]

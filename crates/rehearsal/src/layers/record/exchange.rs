@@ -1,6 +1,6 @@
 //! One request and its answer, as plain data. Times count from the start of the run.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use compact_str::CompactString;
 use gate::respond::Decision;
@@ -104,6 +104,8 @@ pub struct Exchange {
     /// The shard's status code, if a fault replaced or withheld the response.
     pub(crate) lost: Option<u16>,
     pub(crate) retry_after: Option<Duration>,
+    /// The server's message for a 403 or a 5xx. It may quote an object, so no report shows it unchecked.
+    pub(crate) cause: Option<Arc<str>>,
     /// Whether a 504 says that the version is too large.
     pub(crate) is_too_large: bool,
     /// The number of change events that a watch has received, without bookmarks.

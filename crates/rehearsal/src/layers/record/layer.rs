@@ -20,6 +20,7 @@ use wire::{
     event::{Event, Failure},
     headers, query,
     splitter::{Splitter, Wire},
+    text::printable,
     watch::Encoding,
 };
 
@@ -31,6 +32,7 @@ use super::{
 
 /// The most faults recorded for one request.
 const MAX_MARKS: usize = 8;
+const MAX_CAUSE: usize = 1000;
 
 /// Records each request and its response in `log`, and puts the request's initial `Exchange` in its extensions.
 pub(crate) struct RecordLayer {
@@ -76,7 +78,7 @@ impl RecordLayer {
             let wire = Wire::WebSocket(Encoding::accepted(request.headers()));
             let events = (is_watch && headers::is_websocket(request.headers())).then(|| Splitter::new(wire));
             Filters::add(&mut request, |body| {
-                observe_body(body, ResponseRecorder { entry, events, is_timeout: false })
+                observe_body(body, ResponseRecorder { entry, events, is_timeout: false, status: None })
             });
         }
         follow(next.run(request).await, entry, is_watch)
@@ -152,7 +154,9 @@ fn follow(response: Response, entry: Arc<OpenExchange>, is_watch: bool) -> Respo
     }
     let encoding = Encoding::of_response(response.headers()).filter(|_| is_watch && code == 200);
     let events = encoding.map(|encoding| Splitter::new(Wire::Http(encoding)));
-    response.map(|body| observe_body(body, ResponseRecorder { entry, events, is_timeout: code == 504 }))
+    let status = Encoding::of_response(response.headers()).filter(|_| code == 403 || code >= 500);
+    response
+        .map(|body| observe_body(body, ResponseRecorder { entry, events, is_timeout: code == 504, status }))
 }
 
 fn fail(exchange: &mut Exchange, failure: &Failure, now: Duration) {
@@ -165,6 +169,8 @@ struct ResponseRecorder {
     entry: Arc<OpenExchange>,
     events: Option<Splitter>,
     is_timeout: bool,
+    /// The encoding of a Status whose message is still to be recorded.
+    status: Option<Encoding>,
 }
 
 impl BodyObserver for ResponseRecorder {
@@ -176,6 +182,12 @@ impl BodyObserver for ResponseRecorder {
         // A Status arrives in one chunk, and contains this string in both JSON and protobuf.
         if self.is_timeout && memchr::memmem::find(chunk, TOO_LARGE.as_bytes()).is_some() {
             self.entry.update(|exchange, _| exchange.is_too_large = true);
+        }
+        if let Some(failure) =
+            self.status.take().and_then(|encoding| Failure::read(encoding, &chunk.to_vec().into()))
+        {
+            let cause = printable(failure.message.as_bytes(), MAX_CAUSE);
+            self.entry.update(|exchange, _| exchange.cause = Some(cause.into()));
         }
         let Some(splitter) = &mut self.events else { return };
         splitter.push(chunk);

@@ -1,15 +1,17 @@
 //! The HTML report of an exploration. Each finding has its story, and its transcript beside the reference's.
 
+use std::time::Duration;
+
 use maud::{Markup, html};
 
-use super::{Tally, other_plans, reason, result, summary};
+use super::{Tally, other_plans, reason, replay, result, summary};
 use crate::{
-    Workload,
+    Verdict, Workload,
     explore::{Cause, Exploration, PlanResult, Unusual},
     layers::intercept::{Change, Transcript, TranscriptEntry},
     player::Learnt,
     report::{
-        chart,
+        self, chart, count,
         html::{badge, card, page},
         seconds,
     },
@@ -21,14 +23,16 @@ const MAX_PLANS: usize = 2000;
 
 /// `subject` says what was explored, and when.
 pub fn html(found: &Exploration, subject: &str) -> String {
+    let is_partial = found.verdict() == Verdict::Passed && !found.is_complete();
     let body = html! {
         header {
-            h1 { "shardgate explore " (badge(found.verdict())) }
+            h1 { "shardgate explore " @if is_partial { span.badge { (found.headline()) } } @else { (badge(found.verdict())) } }
             p.muted { (subject) ". " (summary(found)) "." }
             @for note in found.error.iter().chain(&found.warnings) { p.note { (note) } }
             nav { @for (position, cause) in found.confirmed() { a href={ "#c" (position) } { (heading(cause)) } } }
         }
         main {
+            @if let Some(reference) = &found.failed_reference { (report::html::section("reference", reference)) }
             @if let (Some(learnt), Some(workload)) = (&found.learnt, &found.workload) {
                 @for (position, _) in found.confirmed().chain(found.unsteady()) { (section(found, position, learnt, workload)) }
                 (plans(found))
@@ -36,7 +40,7 @@ pub fn html(found: &Exploration, subject: &str) -> String {
             }
         }
     };
-    page("explore", found.verdict(), &body)
+    page("explore", &found.headline(), &body)
 }
 
 fn heading(cause: &Cause) -> Markup {
@@ -53,7 +57,7 @@ fn section(found: &Exploration, position: usize, learnt: &Learnt, workload: &Wor
             h2 { (heading(cause)) @if !cause.is_confirmed { " " span.badge { "unsteady" } } }
             dl.story {
                 @for (heading, text) in cause.story.parts() { dt { (heading) } dd { (text) } }
-                dt { "Replay" } dd { code { "--replay " (cause.file.display()) } }
+                dt { "Replay" } dd { pre { (replay::commands(&cause.plan, workload, &found.words)) } }
                 @if let Some(others) = other_plans(found, position) { dt { "The same from" } dd { (others) } }
             }
             div.beside { h3 { "Without faults" } h3 { "Under " (cause.plan.name()) } }
@@ -67,6 +71,7 @@ fn section(found: &Exploration, position: usize, learnt: &Learnt, workload: &Wor
                 }
             }
             p.muted { "Writes are bold, and events are grey. A marked write is one that the other side lacks." }
+            @if !trial.output.is_empty() { (output(cause)) }
             (chart::render(&id, &trial.outcome))
             @for (number, finding) in (1..).zip(&trial.outcome.findings) { (card(&id, number, finding, &trial.outcome)) }
         }
@@ -81,13 +86,21 @@ fn lines(transcript: &Transcript, step: usize, marked: &[&TranscriptEntry], caus
         entries.split_at(entries.partition_point(|entry| moment.is_none_or(|at| entry.at <= at)));
     let is_marked =
         |entry: &TranscriptEntry| marked.iter().take(MAX_LINES).any(|other| std::ptr::eq(*other, entry));
-    let list = |entries: &[TranscriptEntry]| {
+    let is_routine = |entry: &&TranscriptEntry| is_routine_conflict(transcript, entry, cause);
+    let conflicts = Vec::from_iter(entries.iter().filter(is_routine));
+    let line = |entry: &TranscriptEntry| {
+        let fields = entry.version.and_then(|version| transcript.changed_fields.get(&version));
         html! {
-            @for (_, entry) in entries.iter().enumerate().filter(|(index, entry)| *index < MAX_LINES || is_marked(entry)) {
-                li.muted[entry.is_event()].written[entry.verb().is_some()].marked[is_marked(entry)].denied[matches!(entry.change, Change::Refused { .. })] {
-                    time { (format!("{:.2} s", seconds(entry.at))) } (entry)
-                }
+            li.muted[entry.is_event()].written[entry.verb().is_some()].marked[is_marked(entry)].denied[matches!(entry.change, Change::Refused { .. })] {
+                time { (format!("{:.2} s", seconds(entry.at))) } (entry)
+                @if let Some(fields) = fields { " " code.fields { (fields) } }
             }
+        }
+    };
+    let list = |entries: &[TranscriptEntry]| {
+        let entries = Vec::from_iter(entries.iter().filter(|entry| !is_routine(entry)));
+        html! {
+            @for (index, entry) in entries.iter().enumerate() { @if index < MAX_LINES || is_marked(entry) { (line(entry)) } }
             @if entries.len() > MAX_LINES { li.muted { "This part has " (entries.len()) " lines; the first " (MAX_LINES) " are shown." } }
         }
     };
@@ -96,6 +109,36 @@ fn lines(transcript: &Transcript, step: usize, marked: &[&TranscriptEntry], caus
             (list(before))
             @if let (Some(cause), Some(_)) = (cause, moment) { li.note { (cause.story.moment) } }
             (list(after))
+            @if !conflicts.is_empty() {
+                li.muted { details {
+                    summary { (count(conflicts.len() as u64, "routine conflict")) " (409)" }
+                    ol { @for entry in conflicts.iter().take(MAX_LINES) { (line(entry)) } }
+                } }
+            }
+        }
+    }
+}
+
+/// Any controller with a cache meets conflicts. One matters only if it came after the moment, and the write was never made.
+fn is_routine_conflict(transcript: &Transcript, entry: &TranscriptEntry, cause: Option<&Cause>) -> bool {
+    let is_made_later = || {
+        let mut later = transcript.in_step(entry.step).iter().filter(|other| other.at > entry.at);
+        later.any(|other| other.verb().is_some() && other.object == entry.object)
+    };
+    matches!(entry.change, Change::Refused { code: 409, .. })
+        && (cause.is_none_or(|cause| entry.at < cause.trial.moment) || is_made_later())
+}
+
+fn output(cause: &Cause) -> Markup {
+    let lines = &cause.trial.output;
+    let (before, after) = lines.split_at(lines.partition_point(|(at, _)| *at <= cause.trial.moment));
+    let list = |lines: &[(Duration, String)]| {
+        html! { @for (at, line) in lines { li { time { (format!("{:.2} s", seconds(*at))) } code { (line) } } } }
+    };
+    html! {
+        details.turn {
+            summary { "COMMAND's output around the moment" }
+            ol.output { (list(before)) li.note { (cause.story.moment) } (list(after)) }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The reports of `shardgate explore`.
 
 mod html;
+mod replay;
 
 use std::fmt::Write;
 
@@ -79,6 +80,8 @@ fn other_plans(found: &Exploration, cause: usize) -> Option<String> {
 fn summary(found: &Exploration) -> String {
     let run: usize = Tally::of_each_kind(found).iter().map(|tally| tally.run).sum();
     let [confirmed, unsteady] = [found.confirmed().count(), found.unsteady().count()];
+    let confirmed =
+        confirmed + found.failed_reference.as_ref().map_or(0, |reference| reference.findings.len());
     let all = count(found.plans.len() as u64, "plan");
     let time = found.duration.as_secs();
     format!("{}, {unsteady} unsteady; {run} of {all} run in {time} s", count(confirmed as u64, "finding"))
@@ -90,17 +93,20 @@ fn story_lines(found: &Exploration, position: usize, cause: &Cause) -> Vec<Strin
     parts.into_iter().chain([format!("Replay: --replay {}", cause.file.display())]).chain(same).collect()
 }
 
+/// A confirmed finding and its story, for a terminal.
+pub(crate) fn story(found: &Exploration, position: usize) -> String {
+    let cause = &found.causes[position];
+    let differences =
+        cause.finding.differences.iter().take(MAX_DIFFERENCES).skip(1).map(|each| format!("  {each}"));
+    let lines = differences.chain(story_lines(found, position, cause)).map(|line| format!("  {line}\n"));
+    format!("{}\n{}", title(cause), String::from_iter(lines))
+}
+
 pub fn text(found: &Exploration) -> String {
-    let mut text = String::new();
-    for (position, cause) in found.confirmed() {
-        let _ = writeln!(text, "{}", title(cause));
-        let differences =
-            cause.finding.differences.iter().take(MAX_DIFFERENCES).skip(1).map(|each| format!("  {each}"));
-        for line in differences.chain(story_lines(found, position, cause)) {
-            let _ = writeln!(text, "  {line}");
-        }
-        text.push('\n');
+    if let Some(reference) = &found.failed_reference {
+        return super::text::render(std::slice::from_ref(reference));
     }
+    let mut text = String::from_iter(found.confirmed().map(|(position, _)| story(found, position) + "\n"));
     for (_, cause) in found.unsteady() {
         let _ = writeln!(
             text,
@@ -121,7 +127,7 @@ pub fn text(found: &Exploration) -> String {
             );
         }
     }
-    let _ = write!(text, "{}: {}", found.verdict().as_str(), summary(found));
+    let _ = write!(text, "{}: {}", found.headline(), summary(found));
     for note in found.error.iter().chain(&found.warnings) {
         let _ = write!(text, "\n  {note}");
     }
@@ -153,9 +159,14 @@ pub fn json(found: &Exploration) -> String {
             "seconds": seconds(tried.duration),
         })
     });
+    let of_reference = found
+        .failed_reference
+        .iter()
+        .flat_map(|reference| reference.findings.iter().map(|finding| finding_fields(reference, finding)));
     let report = json!({
         "passed": found.verdict() == Verdict::Passed,
-        "findings": found.confirmed().map(finding).collect::<Value>(),
+        "complete": found.is_complete(),
+        "findings": of_reference.chain(found.confirmed().map(finding)).collect::<Value>(),
         "unsteady": found.unsteady().map(finding).collect::<Value>(),
         "kinds": Value::from_iter(kinds),
         "plans": plans.collect::<Value>(),
@@ -166,7 +177,7 @@ pub fn json(found: &Exploration) -> String {
     format!("{report:#}\n")
 }
 
-/// A test case for each plan that passed, and one for each cause.
+/// A test case for each plan that passed or was left out, and one for each cause.
 pub fn junit(found: &Exploration) -> String {
     let case = |tried: &Tried| {
         let outcome = Outcome { scenario: tried.plan.name(), duration: tried.duration, ..Outcome::default() };
@@ -178,7 +189,15 @@ pub fn junit(found: &Exploration) -> String {
                 let warnings = story_lines(found, position, cause);
                 Some(Outcome { findings: vec![cause.finding.clone()], allow, warnings, ..outcome })
             }
-            _ => None,
+            PlanResult::Found(_) => None,
+            PlanResult::NotStarted | PlanResult::NotRun(_) => {
+                let why = reason(tried).unwrap_or("the exploration ended before its turn");
+                Some(Outcome {
+                    skipped: Some(why.into()),
+                    warnings: vec![tried.description.clone()],
+                    ..outcome
+                })
+            }
         }
     };
     let error = found.error.clone().map(|error| Outcome {
@@ -186,5 +205,7 @@ pub fn junit(found: &Exploration) -> String {
         error: Some(error),
         ..Outcome::default()
     });
-    junit::render(&Vec::from_iter(found.plans.iter().filter_map(case).chain(error)))
+    junit::render(&Vec::from_iter(
+        found.plans.iter().filter_map(case).chain(found.failed_reference.clone()).chain(error),
+    ))
 }

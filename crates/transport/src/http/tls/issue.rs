@@ -7,8 +7,9 @@ use std::{
 
 use anyhow::Context;
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyPair, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose::{self, ClientAuth, ServerAuth},
+    IsCa, Issuer, KeyPair, KeyUsagePurpose,
 };
 
 use crate::files;
@@ -46,7 +47,7 @@ impl Issued {
     pub fn server(&self, common_name: &str, hosts: Vec<String>) -> anyhow::Result<Self> {
         let mut params = params(common_name, 365 * DAY);
         params.subject_alt_names = CertificateParams::new(hosts).context("bad host name")?.subject_alt_names;
-        self.sign(params, ExtendedKeyUsagePurpose::ServerAuth)
+        self.sign(params, &[ServerAuth], &KeyPair::generate()?)
     }
 
     /// A client certificate from this CA, good for a year.
@@ -55,17 +56,33 @@ impl Issued {
         if let Some(group) = group {
             params.distinguished_name.push(DnType::OrganizationName, group);
         }
-        self.sign(params, ExtendedKeyUsagePurpose::ClientAuth)
+        self.sign(params, &[ClientAuth], &KeyPair::generate()?)
     }
 
-    fn sign(&self, mut params: CertificateParams, purpose: ExtendedKeyUsagePurpose) -> anyhow::Result<Self> {
+    /// A certificate from this CA for both ends of a connection, good for a year. Its key is RSA or else ECDSA.
+    pub fn peer(&self, common_name: &str, hosts: Vec<String>, is_rsa: bool) -> anyhow::Result<Self> {
+        let mut params = params(common_name, 365 * DAY);
+        params.subject_alt_names = CertificateParams::new(hosts).context("bad host name")?.subject_alt_names;
+        let key = if is_rsa { KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256) } else { KeyPair::generate() };
+        self.sign(params, &[ServerAuth, ClientAuth], &key?)
+    }
+
+    pub fn expose_key(&self) -> &str {
+        &self.key
+    }
+
+    fn sign(
+        &self,
+        mut params: CertificateParams,
+        purposes: &[ExtendedKeyUsagePurpose],
+        key: &KeyPair,
+    ) -> anyhow::Result<Self> {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![purpose];
+        params.extended_key_usages = purposes.into();
         // Python's strict verification requires this extension.
         params.use_authority_key_identifier_extension = true;
         let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
-        let key = KeyPair::generate()?;
-        Ok(Self { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
+        Ok(Self { certificate: params.signed_by(key, &issuer)?.pem(), key: key.serialize_pem() })
     }
 }
 

@@ -1,0 +1,365 @@
+//! Plays a workload's steps for `shardgate explore`, and disturbs COMMAND as a plan says.
+
+use std::{
+    cell::{Cell, RefCell},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{anyhow, ensure};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, timeout};
+use transport::sync::lock;
+use wire::{Verb, duration};
+
+use super::{
+    Ending, Halt, Run, Worker, command::FIRST_RESTART_DELAY, faults::ArmedFaults, locks, settling::POLL,
+};
+use crate::{
+    Workload,
+    judge::Kind,
+    layers::{
+        intercept::{Change, Interceptor, OldState},
+        record::Exchange,
+    },
+    oracle::{ClusterState, Difference, Key, Reference, Trace},
+    plan::{Plan, PlanKind},
+    process::ProcessGroup,
+    scenario::Restart,
+    stage::STEP_TIMEOUT,
+    workload::Action,
+};
+
+/// In one step, events are held for at most this many times `settle`, since the cluster may not settle without them.
+const MAX_HOLD: u32 = 5;
+/// A reference run waits this long for further changes, whatever `settle` is, in case the controller only paused.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// At the end of a run, a COMMAND that has crashed must have been up again for this long.
+const MIN_UPTIME: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy)]
+pub(super) struct Task<'a> {
+    pub(super) plan: &'a Plan,
+    pub(super) reference: &'a Reference,
+    /// How long the cluster may take to reach the reference's state.
+    pub(super) patience: Duration,
+}
+
+pub(super) struct Player<'a> {
+    run: &'a Run<'a>,
+    workload: &'a Workload,
+    worker: &'a Worker<'a>,
+    /// `interceptor.reached` signals the plan's moment, even if that is not a write.
+    interceptor: &'a Arc<Interceptor>,
+    pub(super) faults: RefCell<ArmedFaults<'a>>,
+    /// When COMMAND was first disturbed, and in which step.
+    pub(super) moment: Cell<(Duration, usize)>,
+    pub(super) longest_wait: Cell<Duration>,
+}
+
+impl<'a> Player<'a> {
+    pub(super) fn new(
+        run: &'a Run<'a>,
+        workload: &'a Workload,
+        worker: &'a Worker<'a>,
+        interceptor: &'a Arc<Interceptor>,
+    ) -> Self {
+        let faults = ArmedFaults::new(run).into();
+        Self {
+            run,
+            workload,
+            worker,
+            interceptor,
+            faults,
+            moment: Cell::default(),
+            longest_wait: Cell::default(),
+        }
+    }
+
+    /// Plays a reference run.
+    pub(super) async fn trace(&self) -> Result<Trace, Halt> {
+        let settling = &self.worker.settling;
+        let mut states = Vec::new();
+        let mut changes_after = Vec::new();
+        for step in 0..=self.workload.steps.len() {
+            if step > 0
+                && let Some(obstacle) = self.worker.play_next(STEP_TIMEOUT).await?
+            {
+                return Err(anyhow!(obstacle).into());
+            }
+            self.worker.settle().await?;
+            // Wait beyond `settle`: a state recorded too early would spoil every plan, and reference runs are few.
+            let has_paused = || settling.last_change().is_none_or(|(_, at)| at.elapsed() >= LONGEST_PAUSE);
+            let deadline = Instant::now() + 4 * LONGEST_PAUSE;
+            while !has_paused() && Instant::now() < deadline {
+                sleep(POLL).await;
+            }
+            self.worker.settle().await?;
+            states.push(settling.state().await?);
+            changes_after.push(settling.mirror.changes());
+            self.interceptor.state().transcript.end_step();
+        }
+        self.worker.warn_of_idle_ignores();
+        Ok(Trace { changes_after, ..self.worker.trace_of(states, Duration::ZERO) })
+    }
+
+    /// Runs COMMAND and, at the plan's moment, holds its events or kills it. Returns only if the run must end.
+    pub(super) async fn supervise(&self, task: Option<Task<'_>>, group: &mut Option<ProcessGroup>) -> Halt {
+        let Run { command, journal, stage, .. } = self.run;
+        let Some(task @ Task { plan, .. }) = task else { return command.run(Restart::Never, group).await };
+        let until_killed = async {
+            self.interceptor.reached.cancelled().await;
+            let step = self.interceptor.state().transcript.step();
+            self.moment.set((journal.log.now(), step));
+            self.forgive_changes(task, step);
+            lock(&command.excerpt).mark_moment();
+            journal.say(&plan.describe(self.workload));
+            if matches!(plan.kind, PlanKind::Stale | PlanKind::Lag | PlanKind::Missed) {
+                let resources = plan.resource.as_ref().map(|resource| [resource]);
+                let only = resources.map_or(json!({}), |resources| json!({"resources": resources}));
+                self.worker.settling.mirror.with_changes(|changes| changes.excuses_new_objects = true);
+                self.arm("hold", json!({"match": only, "stallWatch": {}}))?;
+            }
+            if !matches!(plan.kind, PlanKind::Crash | PlanKind::Stale) {
+                self.interceptor.resumed.cancel();
+                std::future::pending::<()>().await;
+            }
+            anyhow::Ok(())
+        };
+        tokio::select! {
+            halt = command.run(Restart::Always, group) => return halt,
+            due = until_killed => if let Err(error) = due { return error.into() },
+        }
+        command.kill(group);
+        self.interceptor.resumed.cancel();
+        sleep(FIRST_RESTART_DELAY).await;
+        let held = self.interceptor.state().transcript.locks.clone();
+        for held in &held {
+            locks::release(&stage.clusters[0], held).await;
+        }
+        command.run(Restart::Always, group).await
+    }
+
+    fn arm(&self, name: &str, mut fault: Value) -> anyhow::Result<()> {
+        fault["for"] = duration::format(duration::MAX).into();
+        self.faults.borrow_mut().arm(0, &name.parse()?, &serde_json::from_value(fault)?)
+    }
+
+    /// Nothing that has happened until now, in `step`, is the plan's doing.
+    fn forgive_changes(&self, task: Task<'_>, step: usize) {
+        let usual =
+            task.reference.each_ref().map(|trace| trace.changes_after.get(step).unwrap_or(&trace.changes));
+        self.worker.settling.mirror.with_changes(|changes| changes.forgive(usual));
+    }
+
+    pub(super) fn has_begun(&self) -> bool {
+        self.interceptor.reached.is_cancelled()
+    }
+
+    pub(super) fn ending_with_findings(&self) -> Ending {
+        if self.has_begun() { Ending::Played } else { Ending::Diverged }
+    }
+
+    /// Signals the moment of a plan that has no breakpoint, and waits until `supervise` has acted on it.
+    async fn begin(&self) {
+        self.interceptor.reached.cancel();
+        self.interceptor.resumed.cancelled().await;
+    }
+
+    /// Plays the steps until `last` as under a plan, but disturbs nothing.
+    pub(super) async fn play_undisturbed(&self, task: Task<'_>, last: usize) -> Result<Ending, Halt> {
+        for step in 0..=last.min(self.workload.steps.len()) {
+            if step > 0 {
+                self.worker.play_or_report(task.patience).await?;
+            }
+            let expected = task.reference.each_ref().map(|trace| &trace.states[step]);
+            let patience = task.patience.max(self.run.stage.context.start_within);
+            if !self.report(task, step, &self.worker.converge(expected, None, patience).await?).await {
+                return Ok(Ending::Diverged);
+            }
+            self.interceptor.state().transcript.end_step();
+        }
+        Ok(Ending::Played)
+    }
+
+    pub(super) async fn play(&self, task: Task<'_>) -> Result<Ending, Halt> {
+        let plan = task.plan;
+        for step in 0..=self.workload.steps.len() {
+            if step == plan.step && plan.holds_events_in(step) && plan.write.is_none() {
+                self.begin().await;
+            }
+            let is_held = || self.has_begun() && plan.holds_events_in(step);
+            if step > 0 && is_held() {
+                if let Some(obstacle) = self.play_while_held(task, step).await? {
+                    return Ok(Ending::NotRun(format!("while events are held, {obstacle}")));
+                }
+            } else if step > 0 {
+                self.worker.play_or_report(task.patience).await?;
+            }
+            if plan.holds_events_in(step) {
+                self.let_it_act().await;
+            }
+            if is_held() && step == plan.until() {
+                if !self.faults.borrow().has_fired(0) {
+                    return Ok(Ending::NotRun("COMMAND has no such watch".into()));
+                }
+                self.end_hold(plan).await?;
+            }
+            let is_still_held = is_held() && step < plan.until();
+            if !is_still_held && !self.compare(task, step).await? {
+                return Ok(self.ending_with_findings());
+            }
+            if plan.kind == PlanKind::Stale && step == plan.until() {
+                let Some(version) = self.old_version(plan) else { return Ok(Ending::NeverCame) };
+                if !self.restart_onto_old_state(plan, version).await {
+                    return Ok(Ending::NotRun("the server cannot list the earlier state".into()));
+                }
+                self.end_hold(plan).await?;
+                if !self.compare(task, step).await? {
+                    return Ok(Ending::Played);
+                }
+            }
+            if plan.kind != PlanKind::Stale && step == plan.step && !self.has_begun() {
+                return Ok(Ending::NeverCame);
+            }
+            if !self.has_begun() {
+                self.forgive_changes(task, step);
+            }
+            if step >= plan.until() {
+                self.worker.settling.mirror.with_changes(|changes| changes.excuses_new_objects = false);
+            }
+            self.interceptor.state().transcript.end_step();
+        }
+        self.check_that_it_stays_up(task.patience).await;
+        Ok(Ending::Played)
+    }
+
+    /// Plays a step while events are held, and returns the obstacle if it cannot. A `run` step may depend on COMMAND
+    /// unannounced: its program may wait for COMMAND, or write to an object that only awaits COMMAND's finalizer.
+    async fn play_while_held(&self, task: Task<'_>, step: usize) -> Result<Option<String>, Halt> {
+        let settling = &self.worker.settling;
+        let title = self.workload.step_title(step);
+        if matches!(self.workload.steps[step - 1].action, Action::Run(_)) {
+            let state = settling.mirror.snapshot()?;
+            let usual = &task.reference[0].states[step - 1];
+            let is_lingering = |(object, text): &(&Key, &Arc<str>)| {
+                text.contains(r#""deletionTimestamp":"#) && !usual.contains_key(object)
+            };
+            if let Some((object, _)) = state.iter().find(is_lingering) {
+                return Ok(Some(format!("{title} cannot be played: {object} is still being deleted")));
+            }
+        }
+        let played = timeout(STEP_TIMEOUT, self.worker.play_next(Duration::ZERO)).await;
+        played.unwrap_or_else(|_| {
+            Ok(Some(format!("{title} does not end within {}", duration::format(STEP_TIMEOUT))))
+        })
+    }
+
+    /// Restarts COMMAND with stale lists, and lets it act. Returns false if the server cannot serve them.
+    async fn restart_onto_old_state(&self, plan: &Plan, version: u64) -> bool {
+        self.interceptor.state().old_state = Some(OldState { version, resource: plan.resource.clone() });
+        self.begin().await;
+        self.let_it_act().await;
+        let has_served = self.interceptor.state().has_served_old_state;
+        if has_served.is_none() {
+            self.run
+                .journal
+                .warn(format!("{} only restarted COMMAND, which then read consistently", plan.name()));
+        }
+        has_served != Some(false)
+    }
+
+    /// The version that a `stale` plan goes back to.
+    fn old_version(&self, plan: &Plan) -> Option<u64> {
+        let transcript = &self.interceptor.state().transcript;
+        match plan.write.as_ref().map(|write| transcript.find(plan.step, write).map(|entry| entry.change)) {
+            Some(Some(Change::Write { seen, .. })) => Some(seen),
+            Some(_) => None,
+            None => Some(transcript.version_after(plan.step)),
+        }
+        .filter(|version| *version > 0)
+    }
+
+    async fn let_it_act(&self) {
+        let settling = &self.worker.settling;
+        let _ = settling.until_at_work(false).await;
+        let _ = timeout(MAX_HOLD * settling.quiet_time, settling.until_quiet()).await;
+    }
+
+    /// Releases the held events or, for `missed`, expires the watches so that the events are lost.
+    async fn end_hold(&self, plan: &Plan) -> anyhow::Result<()> {
+        let log = &self.run.journal.log;
+        let is_open = |e: &&Exchange| e.verb == Verb::Watch && e.end.is_none();
+        let watches =
+            log.with_exchanges(|all| Vec::from_iter(all.iter().filter(is_open).map(|e| e.target.clone())));
+        if plan.kind == PlanKind::Missed && !watches.is_empty() {
+            let count = watches.len();
+            self.interceptor.state().expire(watches);
+            self.arm("expire", json!({"endWatch": {"how": "expire"}, "count": count}))?;
+            sleep(POLL).await;
+        }
+        self.faults.borrow_mut().clear(&[]);
+        self.interceptor.state().old_state = None;
+        self.worker.has_skipped_a_state.set(plan.kind != PlanKind::Stale);
+        self.worker.note_step();
+        Ok(())
+    }
+
+    /// Waits for the reference's state after `step`. Reports any differences or needless changes, and then returns false.
+    async fn compare(&self, task: Task<'_>, step: usize) -> anyhow::Result<bool> {
+        let worker = self.worker;
+        let began = Instant::now();
+        let expected: [&ClusterState; 2] = task.reference.each_ref().map(|trace| &trace.states[step]);
+        let had_begun = self.has_begun();
+        let is_undisturbed = !had_begun && (step < task.plan.step || task.plan.kind == PlanKind::Stale);
+        let patience = if is_undisturbed {
+            task.patience.max(self.run.stage.context.start_within)
+        } else {
+            task.patience
+        };
+        let mut differences = worker.converge(expected, None, patience).await?;
+        if !self.has_begun() && !differences.is_empty() && !is_undisturbed {
+            // The planned write may come late in a long step.
+            let limit = self.run.stage.context.start_within;
+            let rest =
+                self.interceptor.reached.run_until_cancelled(worker.converge(expected, None, limit)).await;
+            differences = rest.transpose()?.unwrap_or_default();
+        }
+        // If the moment came during this wait, give COMMAND the full quiet time to react, and compare again.
+        if differences.is_empty() && self.has_begun() && !had_begun {
+            let wait =
+                worker.settling.quiet_time.saturating_sub(self.run.journal.log.now() - self.moment.get().0);
+            sleep(wait).await;
+            differences = worker.converge(expected, None, task.patience).await?;
+        }
+        if self.has_begun() {
+            self.longest_wait.update(|longest| longest.max(began.elapsed()));
+        }
+        ensure!(self.has_begun() || !self.run.command.has_ended(), "COMMAND ended before the plan's moment");
+        Ok(self.report(task, step, &differences).await)
+    }
+
+    /// Reports the differences and any needless changes. Returns whether there were none.
+    async fn report(&self, task: Task<'_>, step: usize, differences: &[Difference]) -> bool {
+        self.worker.report_differences(&format!("after step {step}"), differences).await;
+        !self.worker.report_needless_changes(task.reference.each_ref()) && differences.is_empty()
+    }
+
+    /// Reports a crash loop that begins in the last step, which the state comparison cannot see.
+    async fn check_that_it_stays_up(&self, patience: Duration) {
+        let journal = self.run.journal;
+        let deadline = Instant::now() + patience + MIN_UPTIME;
+        let crashes = || journal.lives().crashes.len();
+        while crashes() > 0 && !journal.lives().has_been_up(MIN_UPTIME, journal.log.now()) {
+            if Instant::now() >= deadline {
+                let message = format!(
+                    "COMMAND did not stay up within {}; failures: {}",
+                    duration::format(patience),
+                    crashes()
+                );
+                return journal.report([journal.finding(Kind::NeverRecovered, "", message)]);
+            }
+            sleep(POLL).await;
+        }
+    }
+}

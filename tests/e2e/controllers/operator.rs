@@ -1,0 +1,193 @@
+//! `--operator`, on an operator in kubebuilder's layout with webhooks, RBAC and leader election.
+
+use std::{path::Path, process::Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::process::Command;
+
+use crate::{
+    matrix::client::launcher,
+    support::{
+        assert_contains,
+        gate::shardgate,
+        kube::{path_with_tools, tool},
+    },
+};
+
+const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/go/operator");
+const EXPLORE: &str = "explore --operator config/default --workload work.yaml --recover-within 4s";
+
+/// A copy of the operator's manifests and workload.
+struct Project(TempDir);
+
+impl Project {
+    async fn new() -> Self {
+        let dir = TempDir::new().unwrap();
+        let mut copy = Command::new("cp");
+        assert!(
+            copy.current_dir(PROJECT)
+                .args(["-r", "config", "work.yaml"])
+                .arg(dir.path())
+                .status()
+                .await
+                .unwrap()
+                .success()
+        );
+        Self(dir)
+    }
+
+    fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        std::fs::write(self.0.path().join(name), text).unwrap();
+    }
+
+    fn command(&self, arguments: &str, twin: &str) -> Command {
+        let mut command =
+            shardgate(self.0.path(), &format!("{arguments} --json r.json --junit r.xml --report r.html --"));
+        command.arg(launcher(&format!("operator-{twin}"))).stdin(Stdio::null());
+        command.env("PATH", path_with_tools()).env("HOME", self.0.path());
+        command
+    }
+
+    /// Returns the JSON report, with the exit status as `status` and all output as `output`.
+    async fn run(&self, command: &mut Command) -> Value {
+        let finished = command.output().await.unwrap();
+        let output = String::from_utf8([finished.stderr, finished.stdout].concat()).unwrap();
+        println!("{output}");
+        let mut report: Value = self.read("r.json").parse().unwrap();
+        report["status"] = finished.status.code().into();
+        report["output"] = output.into();
+        report
+    }
+
+    /// Replaces the workload with one whose last step checks that everything the Pod has is there.
+    fn check_the_pod(&self) {
+        let script = r#"set -ex
+            kubectl wait --for create configmap/w-parts
+            [ "$(kubectl get configmap w-parts -o 'jsonpath={.data.*}' | tr ' ' '\n' | sort | xargs)" = "1 green hello" ]
+            kubectl patch widget w --type merge -p '{"spec": {"replicas": 11}}' 2>&1 | grep 'the Widget is too large'
+            kubectl get --raw /apis/stats.shardgate.test/v1 2>&1 | grep 'asked by admin'"#;
+        self.write("check.sh", script);
+        let first_step = self.read("work.yaml").lines().take(4).collect::<Vec<_>>().join("\n");
+        self.write("work.yaml", &format!("{first_step}\n  - run: [sh, check.sh]\n"));
+        self.write("s.yaml", "version: 1\nsteps: [sleep: 1ms]\n");
+    }
+}
+
+fn text(field: &Value) -> &str {
+    field.as_str().unwrap()
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd, bubblewrap and client libraries; run scripts/test"]
+async fn the_flaw_is_reported_at_once_and_the_report_alone_replays_it() {
+    let project = Project::new().await;
+    let mut command = project.command(
+        &format!("{EXPLORE} --kinds failed-write --jobs 2 --report-log --requests requests"),
+        "flawed",
+    );
+    let found = project.run(&mut command).await;
+    assert_eq!((&found["status"], &found["complete"]), (&1.into(), &true.into()));
+    let [finding] = &found["findings"].as_array().unwrap()[..] else { panic!("{found:#}") };
+    assert_contains(
+        text(&finding["message"]),
+        r#"configmaps/default/w-parts: /data/size is "1", and should be "2""#,
+    );
+    assert_eq!(text(&found["output"]).matches("  Moment: In step 2").count(), 2);
+    assert_contains(text(&found["output"]), "left out, for lack of a CRD: ServiceMonitor metrics-monitor");
+    assert_contains(&project.read("requests"), r#""scenario":"without failed-write-"#);
+    for path in ["/tmp/k8s-webhook-server", "/widgets-greeting.txt"] {
+        assert!(!Path::new(path).exists(), "{path}");
+    }
+    let html = project.read("r.html");
+    for part in [
+        r#"class="moment""#,
+        r#"<code class="fields">/spec/size"#,
+        "the Widget stays as it is",
+        "a line with a Secret",
+    ] {
+        assert_contains(&html, part);
+    }
+    assert!(!html.contains("not-for-reports"));
+
+    let replay = html.split_once("<pre>").unwrap().1.split_once("</pre>").unwrap().0;
+    let replay = [
+        ("&lt;", "<"),
+        ("&gt;", ">"),
+        ("&quot;", "\""),
+        ("&amp;", "&"),
+        ("operator-flawed", "operator-mended"),
+    ]
+    .iter()
+    .fold(replay.to_owned(), |text, (from, to)| text.replace(from, to));
+    let binary = command.as_std().get_program().to_str().unwrap();
+    let mut shell = Command::new("sh");
+    shell
+        .arg("-c")
+        .arg(replay.replace("\nshardgate explore", &format!("\n{binary} explore --jobs 2 --json r.json")));
+    let replayed = project.run(shell.current_dir(project.0.path()).env("PATH", path_with_tools())).await;
+    assert_eq!((&replayed["status"], &replayed["plans"][0]["result"]), (&0.into(), &"passed".into()));
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd, bubblewrap and client libraries; run scripts/test"]
+async fn a_missing_permission_is_a_finding() {
+    let project = Project::new().await;
+    project.write("config/rbac/role.yaml", &project.read("config/rbac/role.yaml").replace("delete, ", ""));
+    let found = project.run(&mut project.command(EXPLORE, "mended")).await;
+    let finding = &found["findings"][0];
+    assert_eq!(
+        (&found["status"], &finding["kind"], &finding["resource"]),
+        (&1.into(), &"forbidden".into(), &"configmaps".into())
+    );
+    assert_contains(
+        text(&finding["message"]),
+        r#""system:serviceaccount:widgets-system:controller-manager" cannot delete"#,
+    );
+    assert_contains(&project.read("r.xml"), r#"<failure type="forbidden""#);
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd, bubblewrap and client libraries; run scripts/test"]
+async fn the_mended_twin_has_what_its_pod_would_and_survives_a_crash() {
+    let project = Project::new().await;
+    project.check_the_pod();
+    let found =
+        project.run(&mut project.command(&format!("{EXPLORE} --kinds crash --jobs 2"), "mended")).await;
+    assert_eq!(
+        (&found["status"], &found["complete"], &found["kinds"]["crash"]["run"]),
+        (&0.into(), &true.into(), &1.into())
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and client libraries; run scripts/test"]
+async fn without_namespaces_and_controllers_the_rest_of_the_pod_is_still_there() {
+    let project = Project::new().await;
+    project.check_the_pod();
+    let tools = project.0.path().join("tools");
+    std::fs::create_dir(&tools).unwrap();
+    for name in ["etcd", "kube-apiserver", "kubectl"] {
+        std::os::unix::fs::symlink(tool(name), tools.join(name)).unwrap();
+    }
+    project
+        .write("tools/bwrap", "#!/bin/sh\necho 'bwrap: No permissions to create new namespace' >&2; exit 1");
+    std::fs::set_permissions(tools.join("bwrap"), std::os::unix::fs::PermissionsExt::from_mode(0o755))
+        .unwrap();
+    let mut command =
+        project.command("test --operator config/default --workload work.yaml --scenario s.yaml", "mended");
+    command.args(["{args}", "--leader-elect=false", "--metrics-bind-address=0"]);
+    let found = project
+        .run(
+            command
+                .env_remove("KUBEBUILDER_ASSETS")
+                .env("PATH", format!("{}:/usr/bin:/bin", tools.display())),
+        )
+        .await;
+    assert_eq!(found["status"], 0);
+    assert_contains(text(&found["output"]), "cannot run in namespaces of its own (bwrap: No permissions");
+}
