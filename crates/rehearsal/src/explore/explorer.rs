@@ -141,9 +141,8 @@ impl Explorer<'_> {
     async fn needs_plan(&self, plan: &Plan, trial: &Trial, symptoms: &Symptoms) -> anyhow::Result<bool> {
         for _ in 0..MAX_ATTEMPTS {
             self.context.observer.output(format!("--- shardgate: without {}\n", plan.name()).as_bytes());
-            let last = trial.transcript.step();
             let control =
-                try_without_plan(self.context, plan, self.learnt, self.options.recover_within, last).await?;
+                try_without_plan(self.context, plan, self.learnt, self.options.recover_within, trial).await?;
             let Some(shown) = Symptoms::of(plan, &control, self.learnt) else { return Ok(true) };
             self.state.borrow_mut().noise.extend(shown.all());
             if shown.include_main_of(symptoms) {

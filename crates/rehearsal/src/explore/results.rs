@@ -108,14 +108,11 @@ impl Exploration {
         self.plans.iter().all(Tried::has_run) && self.learnt.is_some()
     }
 
-    /// The verdict in words, which admit that plans were left out.
-    pub(crate) fn headline(&self) -> String {
-        let run = self.plans.iter().filter(|tried| tried.has_run()).count();
+    /// The verdict in a word. It is not "passed" if plans were left out.
+    pub(crate) fn headline(&self) -> &'static str {
         match self.verdict() {
-            Verdict::Passed if !self.is_complete() => {
-                format!("no finding in {run} of {} plans", self.plans.len())
-            }
-            verdict => verdict.as_str().into(),
+            Verdict::Passed if !self.is_complete() => "incomplete",
+            verdict => verdict.as_str(),
         }
     }
 }

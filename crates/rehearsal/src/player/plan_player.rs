@@ -8,12 +8,13 @@ use std::{
 
 use anyhow::{anyhow, ensure};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use transport::sync::lock;
 use wire::{Verb, duration};
 
 use super::{
-    Ending, Halt, Run, Worker, command::FIRST_RESTART_DELAY, faults::ArmedFaults, locks, settling::POLL,
+    Ending, Halt, Run, Trial, Worker, command::FIRST_RESTART_DELAY, faults::ArmedFaults, locks,
+    settling::POLL,
 };
 use crate::{
     Workload,
@@ -166,15 +167,23 @@ impl<'a> Player<'a> {
         self.interceptor.resumed.cancelled().await;
     }
 
-    /// Plays the steps until `last` as under a plan, but disturbs nothing.
-    pub(super) async fn play_undisturbed(&self, task: Task<'_>, last: usize) -> Result<Ending, Halt> {
-        for step in 0..=last.min(self.workload.steps.len()) {
+    /// Plays the steps that `disturbed` played, and disturbs nothing. At the end it waits as long as that run did, so
+    /// that what a controller does by the clock shows here too.
+    pub(super) async fn play_undisturbed(&self, task: Task<'_>, disturbed: &Trial) -> Result<Ending, Halt> {
+        let last = disturbed.transcript.step().min(self.workload.steps.len());
+        for step in 0..=last {
             if step > 0 {
                 self.worker.play_or_report(task.patience).await?;
             }
+            let began = Instant::now();
             let expected = task.reference.each_ref().map(|trace| &trace.states[step]);
             let patience = task.patience.max(self.run.stage.context.start_within);
-            if !self.report(task, step, &self.worker.converge(expected, None, patience).await?).await {
+            let mut differences = self.worker.converge(expected, None, patience).await?;
+            if step == last && differences.is_empty() {
+                sleep_until(began + disturbed.longest_wait).await;
+                differences = self.worker.converge(expected, None, Duration::ZERO).await?;
+            }
+            if !self.report(task, step, &differences).await {
                 return Ok(Ending::Diverged);
             }
             self.interceptor.state().transcript.end_step();

@@ -75,15 +75,15 @@ pub(crate) async fn try_plan(
     try_for(context, Purpose::Plan(task)).await
 }
 
-/// Repeats a plan's run until step `last`, without its disturbance.
+/// Repeats a plan's run, `disturbed`, without its disturbance.
 pub(crate) async fn try_without_plan(
     context: &RunContext,
     plan: &Plan,
     learnt: &Learnt,
     patience: Duration,
-    last: usize,
+    disturbed: &Trial,
 ) -> anyhow::Result<Trial> {
-    try_for(context, Purpose::Control(Task { plan, reference: &learnt.reference, patience }, last)).await
+    try_for(context, Purpose::Control(Task { plan, reference: &learnt.reference, patience }, disturbed)).await
 }
 
 async fn try_for(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<Trial> {
@@ -96,8 +96,8 @@ enum Purpose<'a> {
     /// The run without faults that has this number.
     Reference(usize),
     Plan(Task<'a>),
-    /// The task's steps until this one, undisturbed.
-    Control(Task<'a>, usize),
+    /// This run of the task again, undisturbed.
+    Control(Task<'a>, &'a Trial),
 }
 
 async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Trial, Option<Trace>)> {
@@ -121,8 +121,8 @@ async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Tri
     let steps = async {
         match purpose {
             Purpose::Plan(task) => player.play(task).await.map(|ending| (ending, None)),
-            Purpose::Control(task, last) => {
-                player.play_undisturbed(task, last).await.map(|ending| (ending, None))
+            Purpose::Control(task, disturbed) => {
+                player.play_undisturbed(task, disturbed).await.map(|ending| (ending, None))
             }
             Purpose::Reference(_) => player.trace().await.map(|trace| (Ending::Played, Some(trace))),
         }

@@ -40,7 +40,7 @@ pub fn html(found: &Exploration, subject: &str) -> String {
             }
         }
     };
-    page("explore", &found.headline(), &body)
+    page("explore", found.headline(), &body)
 }
 
 fn heading(cause: &Cause) -> Markup {
