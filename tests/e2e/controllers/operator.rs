@@ -112,7 +112,7 @@ async fn the_flaw_is_reported_at_once_and_the_report_alone_replays_it() {
     ] {
         assert_contains(&html, part);
     }
-    assert!(!html.contains("not-for-reports"));
+    assert!(!html.contains("not-for-reports") && !html.contains("nor-its-second-line"));
 
     let replay = html.split_once("<pre>").unwrap().1.split_once("</pre>").unwrap().0;
     let replay = [
@@ -156,8 +156,13 @@ async fn a_missing_permission_is_a_finding() {
 async fn the_mended_twin_has_what_its_pod_would_and_survives_a_crash() {
     let project = Project::new().await;
     project.check_the_pod();
-    let found =
-        project.run(&mut project.command(&format!("{EXPLORE} --kinds crash --jobs 2"), "mended")).await;
+    let found = project
+        .run(
+            &mut project
+                .command(&format!("{EXPLORE} --kinds crash --jobs 2"), "mended")
+                .env("TMPDIR", project.0.path()),
+        )
+        .await;
     assert_eq!(
         (&found["status"], &found["complete"], &found["kinds"]["crash"]["run"]),
         (&0.into(), &true.into(), &1.into())
@@ -169,6 +174,19 @@ async fn the_mended_twin_has_what_its_pod_would_and_survives_a_crash() {
 async fn without_namespaces_and_controllers_the_rest_of_the_pod_is_still_there() {
     let project = Project::new().await;
     project.check_the_pod();
+    // The service account's rights are now those that are aggregated into its role.
+    let aggregated = "kind: ClusterRole
+metadata: {name: manager-role}
+aggregationRule: {clusterRoleSelectors: [matchLabels: {part: manager}]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: part, labels: {part: manager}}";
+    let role = project
+        .read("config/rbac/role.yaml")
+        .replace("kind: ClusterRole\nmetadata: {name: manager-role}", aggregated);
+    assert_contains(&role, "aggregationRule");
+    project.write("config/rbac/role.yaml", &role);
     let tools = project.0.path().join("tools");
     std::fs::create_dir(&tools).unwrap();
     for name in ["etcd", "kube-apiserver", "kubectl"] {

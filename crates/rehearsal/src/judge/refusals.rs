@@ -20,11 +20,9 @@ fn denial(exchange: &Exchange) -> Option<&str> {
     is_denial.then_some(reason)
 }
 
-/// For each kind of request, those since the server last accepted one that `is_meant` selects.
+/// For each kind of request and each object, those that `is_meant` selects since the server last accepted one.
 fn unrelieved(exchanges: &[Exchange], is_meant: impl Fn(&Exchange) -> bool) -> Vec<Vec<&Exchange>> {
-    let mut kinds = group(exchanges, |e| {
-        (!e.is_disturbed()).then_some((e.target.collection(), &e.target.subresource, e.verb.as_str()))
-    });
+    let mut kinds = group(exchanges, |e| (!e.is_disturbed()).then_some((kind_of(e), &e.target.name)));
     for same in &mut kinds {
         same.drain(..same.iter().rposition(|e| e.is_accepted()).map_or(0, |last| last + 1));
         same.retain(|e| is_meant(e));
@@ -33,14 +31,25 @@ fn unrelieved(exchanges: &[Exchange], is_meant: impl Fn(&Exchange) -> bool) -> V
     kinds
 }
 
-/// The permissions that the client lacks. If it `has_failed`, a single denied read may be the cause.
-pub(crate) fn forbidden(exchanges: &[Exchange], has_failed: bool) -> impl Iterator<Item = Finding> {
-    unrelieved(exchanges, |e| denial(e).is_some()).into_iter().filter_map(move |denied| {
-        let counts = has_failed || denied[0].is_work() || denied.len() >= MIN_DENIALS;
-        let times = if denied.len() == 1 { "once".into() } else { format!("{} times", denied.len()) };
-        let message = format!("denied {times}: {}", denial(denied[0]).filter(|_| counts)?);
-        Some(Finding::new(Kind::Forbidden, message, &denied))
-    })
+fn kind_of(exchange: &Exchange) -> ([&str; 4], &str, &str) {
+    (exchange.target.collection(), &exchange.target.subresource, exchange.verb.as_str())
+}
+
+/// The permissions that the client lacks. `starts` holds the times at which it was started, since it may try again in
+/// each life. If it `has_exited` with a failure, a denial of its last request counts too.
+pub(crate) fn forbidden(exchanges: &[Exchange], starts: &[Duration], has_exited: bool) -> Vec<Finding> {
+    let mut denied = unrelieved(exchanges, |e| denial(e).is_some()).concat();
+    denied.sort_by_key(|e| (kind_of(e), e.id));
+    let life = |e: &Exchange| starts.partition_point(|start| *start <= e.began);
+    let fatal = exchanges.iter().rfind(|e| has_exited && !e.target.resource.is_empty()).map(|last| last.id);
+    let findings = denied.chunk_by(|a, b| kind_of(a) == kind_of(b)).filter_map(|same| {
+        let counts = same.iter().any(|e| e.is_work() || Some(e.id) == fatal)
+            || same.chunk_by(|a, b| life(a) == life(b)).any(|in_one_life| in_one_life.len() >= MIN_DENIALS);
+        let times = if same.len() == 1 { "once".into() } else { format!("{} times", same.len()) };
+        let message = format!("denied {times}: {}", denial(same[0]).filter(|_| counts)?);
+        Some(Finding::new(Kind::Forbidden, message, same))
+    });
+    findings.collect()
 }
 
 /// For each kind of request that keeps failing with a 5xx, or a 403 that is no denial: the last, and their number.
@@ -67,7 +76,8 @@ mod tests {
     use super::*;
     use crate::layers::record::Target;
 
-    /// One request a second: `d` is denied, `q` is over a quota, `t` meets a terminating namespace, `e` gets 500.
+    /// One request a second: `d` is denied, `q` is over a quota, `t` meets a terminating namespace, `e` gets 500, and `o`
+    /// is accepted for another object.
     fn requests(verb: Verb, script: &str) -> Vec<Exchange> {
         let request = |(letter, second)| {
             let (code, cause) = match letter {
@@ -81,7 +91,11 @@ mod tests {
                 _ => (200, ""),
             };
             let began = Duration::from_secs(second);
-            let target = Target { resource: "pods".into(), ..Target::default() };
+            let target = Target {
+                resource: "pods".into(),
+                name: if letter == 'o' { "other" } else { "" }.into(),
+                ..Target::default()
+            };
             Exchange {
                 verb,
                 target,
@@ -99,6 +113,9 @@ mod tests {
         for (verb, script, is_forbidden, is_unhealthy) in [
             (Verb::List, "dd", false, false),
             (Verb::List, "ddd", true, false),
+            // The client is restarted at 10 s.
+            (Verb::List, "++++++++dddd", false, false),
+            (Verb::Patch, "do", true, false),
             (Verb::List, "ddddd+", false, false),
             (Verb::Delete, "d", true, false),
             (Verb::Delete, "d+", false, false),
@@ -108,7 +125,10 @@ mod tests {
             (Verb::Create, "eeeee+eeee", false, false),
         ] {
             let requests = requests(verb, script);
-            let found = (forbidden(&requests, false).count() == 1, lasting_failures(&requests).len() == 1);
+            let found = (
+                forbidden(&requests, &[Duration::from_secs(10)], false).len() == 1,
+                lasting_failures(&requests).len() == 1,
+            );
             assert_eq!(found, (is_forbidden, is_unhealthy), "{verb:?} {script}");
         }
     }

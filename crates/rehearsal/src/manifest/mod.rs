@@ -37,9 +37,17 @@ impl Manifest {
                 !["uid", "resourceVersion", "managedFields", "creationTimestamp"].contains(&key.as_str())
             });
         }
+        // A null annotation is empty, and any other null field is absent, as in `kubectl apply`.
+        let annotations = object.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
+        annotations
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| value.is_null())
+            .for_each(|(_, value)| *value = "".into());
+        remove_nulls(&mut object);
         let text = |key: &str| match object.pointer(&format!("/{}", key.replace('.', "/"))) {
             Some(Value::String(text)) => Ok(Some(text.clone()).filter(|text| !text.is_empty())),
-            None | Some(Value::Null) => Ok(None),
+            None => Ok(None),
             Some(_) => bail!("{key} is not a string; put it in quotes"),
         };
         let required = |key| text(key)?.with_context(|| format!("{key} is missing"));
@@ -62,6 +70,17 @@ impl Manifest {
     /// Such as `ConfigMap w`.
     pub(crate) fn title(&self) -> String {
         clipped(format!("{} {}", self.kind, self.name).trim_end()).into()
+    }
+}
+
+fn remove_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(remove_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(remove_nulls),
+        _ => {}
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use anyhow::{Context, bail};
 use serde_json::{Value, json};
 
-use super::{Operator, OperatorPod, certificates::client_configs, items, text};
+use super::{Operator, OperatorPod, aggregation::aggregate_roles, certificates::client_configs, items, text};
 use crate::{
     Cluster, RunObserver, Sandbox,
     cluster::escaped,
@@ -39,8 +39,16 @@ impl Operator {
             let note = format!("operator: left out, for lack of a CRD: {}", left_out.join(", "));
             self.told_of_unserved.call_once(|| observer.say(&note));
         }
+        if !sandbox.programs.aggregates_roles() {
+            aggregate_roles(cluster).await?;
+        }
         let pod = self.create_pod(cluster).await.context("the operator's Pod")?;
         let token = token_for(cluster, &pod).await.context("the Pod's service account")?;
+        if !has_credential(cluster, &pod).await? {
+            bail!(
+                "the operator's Pod could not reach the API: automountServiceAccountToken is false, and no volume has a token"
+            );
+        }
         let kubeconfig = sandbox.kubeconfig_for(&token, text(&pod["metadata"]["namespace"]))?;
         let socket = self.has_own_ports().then(|| sandbox.network.socket().with_file_name("pod"));
         let command = CommandPod { pod: pod.into(), socket };
@@ -128,6 +136,19 @@ async fn apply_served<'a>(
     };
     let (served, unserved): (Vec<_>, _) = objects.into_iter().partition(is_served);
     apply(cluster, served).await.map(|()| unserved)
+}
+
+/// Whether a kubelet would give the Pod a credential: its service account's, or one in a Secret.
+async fn has_credential(cluster: &Cluster, pod: &Value) -> anyhow::Result<bool> {
+    let spec = &pod["spec"];
+    let name = spec["serviceAccountName"].as_str().unwrap_or("default");
+    let account: Value = cluster
+        .get(&format!("/api/v1/namespaces/{}/serviceaccounts/{name}", text(&pod["metadata"]["namespace"])))
+        .await?;
+    let is_mounted =
+        [spec, &account].into_iter().find_map(|each| each["automountServiceAccountToken"].as_bool());
+    Ok(is_mounted != Some(false)
+        || items(&spec["volumes"]).any(|volume| volume.get("projected").or(volume.get("secret")).is_some()))
 }
 
 async fn token_for(cluster: &Cluster, pod: &Value) -> anyhow::Result<String> {

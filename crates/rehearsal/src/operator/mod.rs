@@ -4,6 +4,7 @@
 //! and returns an `OperatorPod`, which starts COMMAND. `environment` and `volumes` fill in what the Pod's spec asks for,
 //! `root` lays out its files, and `isolation` puts it in namespaces of its own, where `init` connects its network.
 
+mod aggregation;
 mod certificates;
 mod environment;
 mod init;
@@ -24,12 +25,14 @@ use anyhow::{Context, bail, ensure};
 pub use init::run_in_pod;
 use isolation::Isolation;
 pub(crate) use pod::{Launch, OperatorPod};
+use rustix::fs::{Access, access};
 use serde_json::{Value, json};
 use wire::text::printable;
 
 use crate::{
     Programs,
     manifest::{Manifest, Reader, is_kustomization},
+    report::without_credentials,
 };
 
 /// In COMMAND, this word stands for the container's arguments.
@@ -57,6 +60,7 @@ impl Operator {
         command: &[OsString],
         programs: &Programs,
     ) -> anyhow::Result<Self> {
+        ensure!(exists(&command[0]), "cannot start {}: there is no such program", command[0].display());
         let mut objects = certificates::issue(read(path, programs)?)?;
         let chosen = choose_deployment(&objects, deployment)?;
         let mut deployment = objects[chosen].value()?;
@@ -92,7 +96,9 @@ impl Operator {
     /// What the user should know before the first run.
     pub fn notes(&self, command: &[OsString]) -> Vec<String> {
         let container = &self.deployment["spec"]["template"]["spec"]["containers"][self.container];
-        let arguments = arguments_of(container).join(" ");
+        let arguments =
+            without_credentials(&Vec::from_iter(arguments_of(container).into_iter().map(String::from)))
+                .join(" ");
         let arguments = match takes_arguments(command) {
             _ if arguments.is_empty() => String::new(),
             true => format!(", with its arguments: {arguments}"),
@@ -105,6 +111,16 @@ impl Operator {
             "operator: COMMAND stands in for container {container} of Deployment {deployment}{arguments}"
         );
         [printable(role.as_bytes(), MAX_NOTE)].into_iter().chain(self.isolation.warning()).collect()
+    }
+}
+
+/// Within its Pod, a program that is missing would look like one that has failed.
+fn exists(program: &OsStr) -> bool {
+    let is_program = |file: &Path| file.is_file() && access(file, Access::EXEC_OK).is_ok();
+    let search_path = std::env::var_os("PATH").unwrap_or_default();
+    match program.as_encoded_bytes().contains(&b'/') {
+        true => is_program(program.as_ref()),
+        false => std::env::split_paths(&search_path).any(|folder| is_program(&folder.join(program))),
     }
 }
 

@@ -110,7 +110,7 @@ impl OperatorPod {
         }
         if is_isolated {
             let prefix = self
-                .isolate(&words, kubeconfig, stage, &mut variables)
+                .isolate(command, &words, kubeconfig, stage, &mut variables)
                 .context("cannot lay out the Pod's files")?;
             words.splice(..0, prefix);
         }
@@ -167,14 +167,17 @@ impl OperatorPod {
         }
     }
 
-    /// Completes the root folder, and returns the words that run `command` in it.
+    /// Completes the root folder, and returns the words that run `command` in it. `given` is the user's part of that.
     fn isolate(
         &self,
+        given: &[OsString],
         command: &[OsString],
         kubeconfig: &Path,
         stage: &ScratchDir,
         variables: &mut Variables,
     ) -> anyhow::Result<Vec<OsString>> {
+        // Programs look for some volumes under TMPDIR, which an image leaves unset.
+        variables.entry("TMPDIR".into()).or_insert("/tmp".into());
         let written: Value = files::read_text(kubeconfig)?.parse()?;
         let gate = &written["clusters"][0]["cluster"];
         let url: Uri = text(&gate["server"]).parse()?;
@@ -191,7 +194,9 @@ impl OperatorPod {
         let search_path = std::env::var_os("PATH").unwrap_or_default();
         let mut needed =
             vec![std::env::current_dir()?, own_program.clone(), stage.path().into(), self.egress.clone()];
-        needed.extend(command.iter().filter_map(|word| std::path::absolute(word).ok()));
+        needed.extend(
+            given.iter().filter_map(|word| std::path::absolute(word).ok()).filter(|path| path.is_file()),
+        );
         needed.extend(std::env::split_paths(&search_path));
         let mounted = self.root.link_to_host(&mounts, &needed)?;
 
@@ -230,9 +235,15 @@ impl OperatorPod {
         let probed = probes
             .into_iter()
             .flat_map(|probe| ["httpGet", "tcpSocket", "grpc"].map(|way| &probe[way]["port"]));
-        let in_arguments = command.iter().filter_map(|word| {
-            let address = word.to_str()?.rsplit('=').next()?;
-            address.trim_start_matches("0.0.0.0").strip_prefix(':')?.parse().ok()
+        let words =
+            Vec::from_iter(command.iter().filter_map(|word| word.to_str()).flat_map(|word| word.split('=')));
+        let in_arguments = words.windows(2).filter_map(|pair| {
+            let (host, port) = pair[1].rsplit_once(':')?;
+            // An address on loopback may also be one that COMMAND calls, so there the flag's name decides.
+            let is_bound = ["", "0.0.0.0", "[::]"].contains(&host)
+                || ["bind", "listen", "metrics", "probe", "health"].iter().any(|part| pair[0].contains(part))
+                    && !host.contains('/');
+            port.parse().ok().filter(|_| is_bound)
         });
         let served = self.served.ports.iter().map(|port| u64::from(*port));
         declared.chain(probed).filter_map(Value::as_u64).chain(in_arguments).chain(served).collect()

@@ -12,9 +12,13 @@ const MAX_LEN: usize = 64;
 /// With more values than this, every string counts as secret.
 const MAX_VALUES: usize = 200_000;
 
-/// Each value in base64 and decoded, escaped as in a JSON string.
 #[derive(Clone, Default)]
-pub(crate) struct SecretValues(HashSet<String>);
+pub(crate) struct SecretValues {
+    /// Each value in base64 and decoded, escaped as in a JSON string.
+    in_json: HashSet<String>,
+    /// Each line of each value, as it is.
+    lines: HashSet<String>,
+}
 
 impl SecretValues {
     pub(super) fn add(&mut self, secret: &Value) {
@@ -23,24 +27,37 @@ impl SecretValues {
         let values = secret["data"].as_object().into_iter().flatten().filter(|(key, _)| !is_public(key));
         for encoded in values.filter_map(|(_, value)| value.as_str()) {
             let decoded = BASE64_STANDARD.decode(encoded).unwrap_or_default();
-            let quoted = Value::from(String::from_utf8_lossy(&decoded).trim()).to_string();
-            for form in [encoded, &quoted[1..quoted.len() - 1]] {
-                self.insert(&form[..form.floor_char_boundary(MAX_LEN)]);
-            }
+            let decoded = String::from_utf8_lossy(&decoded);
+            let quoted = Value::from(decoded.trim()).to_string();
+            insert(&mut self.in_json, [encoded, &quoted[1..quoted.len() - 1]]);
+            insert(&mut self.lines, decoded.lines().map(str::trim));
         }
     }
 
     pub(super) fn include(&mut self, other: &Self) {
-        other.0.iter().for_each(|value| self.insert(value));
+        insert(&mut self.in_json, other.in_json.iter().map(String::as_str));
+        insert(&mut self.lines, other.lines.iter().map(String::as_str));
     }
 
-    fn insert(&mut self, value: &str) {
-        if value.len() >= MIN_LEN && self.0.len() <= MAX_VALUES {
-            self.0.insert(value.into());
+    /// Whether some JSON holds a value.
+    pub(crate) fn are_in(&self, json: &str) -> bool {
+        has_any(json, &self.in_json)
+    }
+
+    /// Whether a line of a log holds a value, or a line of one.
+    pub(crate) fn are_in_log(&self, line: &str) -> bool {
+        self.are_in(line) || has_any(line, &self.lines)
+    }
+}
+
+fn insert<'a>(known: &mut HashSet<String>, values: impl IntoIterator<Item = &'a str>) {
+    for value in values {
+        if value.len() >= MIN_LEN && known.len() <= MAX_VALUES {
+            known.insert(value[..value.floor_char_boundary(MAX_LEN)].into());
         }
     }
+}
 
-    pub(crate) fn are_in(&self, text: &str) -> bool {
-        self.0.len() > MAX_VALUES || self.0.iter().any(|value| text.contains(value))
-    }
+fn has_any(text: &str, values: &HashSet<String>) -> bool {
+    values.len() > MAX_VALUES || values.iter().any(|value| text.contains(value))
 }

@@ -11,7 +11,7 @@ use futures_util::future::OptionFuture;
 use tokio::{sync::watch, time::sleep};
 use transport::sync::lock;
 
-use super::{Halt, Journal, excerpt::Excerpt};
+use super::{Halt, Journal, excerpt::Excerpt, logged_errors::LoggedErrors};
 use crate::{
     judge::Kind,
     layers::record::Exchange,
@@ -37,6 +37,7 @@ pub(super) struct Supervisor<'a> {
     /// The timeline band of the current COMMAND process.
     band: Cell<usize>,
     pub(super) excerpt: Arc<Mutex<Excerpt>>,
+    pub(super) errors: Arc<Mutex<LoggedErrors>>,
 }
 
 impl<'a> Supervisor<'a> {
@@ -49,6 +50,7 @@ impl<'a> Supervisor<'a> {
             ended: None.into(),
             band: usize::MAX.into(),
             excerpt: Arc::default(),
+            errors: Arc::default(),
         }
     }
 
@@ -138,9 +140,11 @@ impl<'a> Supervisor<'a> {
         let context = self.stage.context;
         let pass_on = context.output();
         let excerpt = context.keeps_output.then(|| self.excerpt.clone());
+        let errors = self.errors.clone();
         let log = self.journal.log.clone();
         Arc::new(move |line| {
             excerpt.iter().for_each(|excerpt| lock(excerpt).push(log.now(), line));
+            lock(&errors).push(log.now(), line);
             pass_on(line);
         })
     }

@@ -32,15 +32,13 @@ impl Excerpt {
         self.after = Some(0);
     }
 
-    /// The lines as a report may show them.
-    pub(super) fn shown(&self, secrets: &SecretValues) -> Vec<(Duration, String)> {
-        let show = |line: &[u8]| match secrets.are_in(&String::from_utf8_lossy(line)) {
-            true => "(a line with a Secret's value)".into(),
-            false => printable(
-                &Vec::from_iter(line.iter().map(|byte| if *byte == b'\t' { b' ' } else { *byte })),
-                MAX_LINE,
-            ),
-        };
-        self.lines.iter().map(|(at, line)| (*at, show(line))).collect()
+    /// The lines as a report may show them. `token` is COMMAND's own.
+    pub(super) fn shown(&self, secrets: &SecretValues, token: Option<&str>) -> Vec<(Duration, String)> {
+        let show =
+            |line: &str| match secrets.are_in_log(line) || token.is_some_and(|token| line.contains(token)) {
+                true => "(a line with a Secret's value)".into(),
+                false => printable(line.replace('\t', " ").as_bytes(), MAX_LINE),
+            };
+        self.lines.iter().map(|(at, line)| (*at, show(&String::from_utf8_lossy(line)))).collect()
     }
 }

@@ -1,8 +1,11 @@
-//! Judges what the server itself has refused during a run. A reference with such refusals shows only a broken setup.
+//! Judges what fails in a run without any fault's doing. A reference with such failures shows only a broken setup.
 
-use super::{Run, Worker};
+use transport::sync::lock;
+
+use super::{Halt, Run, Worker};
 use crate::{
     judge::{forbidden, lasting_failures},
+    layers::record::clipped,
     oracle::SecretValues,
     report,
 };
@@ -10,24 +13,34 @@ use crate::{
 impl Run<'_> {
     /// Reports the permissions that COMMAND lacks. For a reference run, which passes its worker, also returns why it is
     /// unhealthy otherwise. Call before the journal is closed.
-    pub(super) fn judge_health(
-        &self,
-        reference: Option<&Worker<'_>>,
-        has_ended_early: bool,
-    ) -> Option<String> {
-        let has_failed =
-            reference.is_some() && has_ended_early && !self.stage.context.interrupted.is_cancelled();
-        let found = self.journal.log.with_exchanges(|all| Vec::from_iter(forbidden(all, has_failed)));
+    pub(super) fn judge_health(&self, reference: Option<&Worker<'_>>, halt: Option<&Halt>) -> Option<String> {
+        let has_exited = reference.is_some() && matches!(halt, Some(Halt::Incident));
+        let starts = self.journal.starts();
+        let found = self.journal.log.with_exchanges(|all| forbidden(all, &starts, has_exited));
         self.journal.report(found.into_iter().filter(|finding| !self.is_ignored(&finding.resource)));
-        self.lasting_failure(&reference?.settling.mirror.secrets())
+        let secrets = reference?.settling.mirror.secrets();
+        self.lasting_failure(&secrets).or_else(|| self.lasting_error(&secrets))
+    }
+
+    fn lasting_error(&self, secrets: &SecretValues) -> Option<String> {
+        let ignored = &self.stage.context.workload.as_ref()?.ignore_errors;
+        let (error, count) = lock(&self.command.errors).lasting(ignored)?;
+        let error =
+            if secrets.are_in_log(&error) { "an error".into() } else { format!("`{}`", clipped(&error)) };
+        Some(format!(
+            "COMMAND logged {error} {count} times. If it lacks its webhooks, give --operator. If the error is harmless, \
+             put some of its words under the workload's `ignoreErrors`"
+        ))
     }
 
     /// Describes a request that keeps failing for another reason, if there is one.
     fn lasting_failure(&self, secrets: &SecretValues) -> Option<String> {
         let failures = self.journal.log.with_exchanges(|all| lasting_failures(all));
         let (last, count) = failures.into_iter().find(|(last, _)| !self.is_ignored(&last.target.resource))?;
-        let cause =
-            last.cause.as_ref().filter(|cause| last.target.resource != "secrets" && !secrets.are_in(cause));
+        let cause = last
+            .cause
+            .as_ref()
+            .filter(|cause| last.target.resource != "secrets" && !secrets.are_in_log(cause));
         let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
         Some(format!(
             "COMMAND's request to {} failed {count} times, last with {}{cause}",

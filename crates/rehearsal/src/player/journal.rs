@@ -61,6 +61,12 @@ impl Journal {
         self.lives.borrow_mut()
     }
 
+    /// The times at which COMMAND was started.
+    pub(super) fn starts(&self) -> Vec<Duration> {
+        let bands = &self.notes.borrow().timeline.bands;
+        bands.iter().filter(|band| band.kind == BandKind::Process).map(|band| band.from).collect()
+    }
+
     /// Begins a band on the timeline, and returns the index to pass to `end`.
     pub(super) fn begin(&self, kind: BandKind, label: String, detail: String) -> usize {
         if kind == BandKind::Process && self.lives().crashes.len() >= MAX_CRASHES {

@@ -9,6 +9,7 @@ mod health;
 mod journal;
 mod lives;
 mod locks;
+mod logged_errors;
 mod plan_player;
 mod recovery;
 mod reference;
@@ -186,7 +187,7 @@ async fn play(
     };
     // Close the recording before COMMAND is stopped, so that its shutdown cannot cause a finding.
     runner.finish();
-    let failure = run.judge_health(worker.filter(|_| number.is_some()), ending.is_err());
+    let failure = run.judge_health(worker.filter(|_| number.is_some()), ending.as_ref().err());
     let mut outcome = Outcome {
         scenario: scenario.name.clone(),
         description: scenario.description.clone(),

@@ -134,7 +134,7 @@ async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Tri
         never = tick(&journal, Some(&worker)) => match never {},
     };
     player.faults.borrow_mut().clear(&[]);
-    let failure = run.judge_health(number.map(|_| &worker), ending.is_err());
+    let failure = run.judge_health(number.map(|_| &worker), ending.as_ref().err());
     let mut outcome = Outcome { scenario: name, ..journal.close() };
     drop(group);
     let (ending, trace) = match ending {
@@ -150,7 +150,8 @@ async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Tri
     let mirror = &worker.settling.mirror;
     let mut transcript = std::mem::take(&mut interceptor.state().transcript);
     transcript.changed_fields = mirror.take_changed_fields();
-    let output = lock(&run.command.excerpt).shown(&mirror.secrets());
+    let output =
+        lock(&run.command.excerpt).shown(&mirror.secrets(), stage.pod.as_ref().map(|pod| &*pod.token));
     let (moment, moment_step) = player.moment.get();
     outcome.timeline.moment = player.has_begun().then_some(moment);
     let longest_wait = player.longest_wait.get();

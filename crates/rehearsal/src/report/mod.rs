@@ -2,6 +2,7 @@
 //! has none. With a workload, reports show the fields in which a state differs, but no Secret's values.
 
 mod chart;
+mod credentials;
 pub mod exploration;
 pub mod html;
 pub mod json;
@@ -10,6 +11,7 @@ pub mod text;
 
 use std::{fmt::Write, time::Duration};
 
+pub(crate) use credentials::without_credentials;
 use gate::respond::Decision;
 use wire::Verb;
 

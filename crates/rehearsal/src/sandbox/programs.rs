@@ -70,6 +70,10 @@ impl Programs {
         self.api_server.minor
     }
 
+    pub(crate) fn aggregates_roles(&self) -> bool {
+        self.runs(&["clusterrole-aggregation", "clusterrole-aggregation-controller"])
+    }
+
     pub(crate) fn makes_endpoints(&self) -> bool {
         self.runs(&["endpoint", "endpoints-controller", "endpointslice", "endpointslice-controller"])
     }

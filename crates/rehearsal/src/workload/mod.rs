@@ -32,6 +32,8 @@ pub struct Workload {
     pub(super) steps: Vec<WorkStep>,
     pub(super) settle: Duration,
     pub(super) ignore: Vec<Ignored>,
+    /// Phrases of the logged errors that do not make a reference unhealthy.
+    pub(super) ignore_errors: Vec<String>,
 }
 
 pub(super) struct WorkStep {
@@ -67,6 +69,8 @@ struct File {
     settle: Option<Duration>,
     #[serde(default)]
     ignore: Vec<Ignored>,
+    #[serde(default, rename = "ignoreErrors")]
+    ignore_errors: Vec<String>,
 }
 
 /// A step as it is written: one action, and perhaps a cluster.
@@ -125,6 +129,7 @@ impl Workload {
             steps: check("steps", file.steps)?,
             settle: file.settle.unwrap_or(DEFAULT_SETTLE),
             ignore: file.ignore,
+            ignore_errors: file.ignore_errors,
         })
     }
 

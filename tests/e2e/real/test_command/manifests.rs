@@ -73,9 +73,11 @@ fn files() -> Vec<(&'static str, String)> {
             .replace('\n', "\r\n"),
         ),
         (
-            "generated.yaml",
-            "{apiVersion: v1, kind: ConfigMap, metadata: {generateName: g-, labels: {case: generated}}}"
-                .into(),
+            "scaffold.yaml",
+            format!(
+                "{}spec:\n  # TODO(user): Add fields here\n",
+                head("manifests.test/v1", "Thing", "scaffold")
+            ),
         ),
         ("utf16.yaml", head("v1", "ConfigMap", "utf16")),
     ]
@@ -118,13 +120,20 @@ async fn whatever_kubectl_takes_gives_the_same_stored_object() {
     let inline = "{apiVersion: manifests.test/v1, kind: Thing, metadata: {name: inline, labels: {case: inline}}, spec: {mode: 0400, y: 1.0}}";
     std::fs::write(theirs.files.path("inline.yaml"), format!("---\n{inline}")).unwrap();
 
-    theirs.files.run(&format!("create --validate=warn -f inline.yaml -f {}", dir.display())).await.ok();
+    let generated =
+        "{apiVersion: v1, kind: ConfigMap, metadata: {generateName: g-, labels: {case: generated}}}";
+    std::fs::write(theirs.files.path("generated.yaml"), format!("---\n{generated}")).unwrap();
+    theirs.files.run("create -f generated.yaml").await.ok();
+    theirs.files.run(&format!("apply --validate=warn -f inline.yaml -f {}", dir.display())).await.ok();
     theirs.files.run(&format!("create -k {}/base", dir.display())).await.ok();
-    let printed =
-        set_up(&ours, &format!("- apply: objects\n- kustomize: objects/base\n- apply: {inline}")).await;
+    let printed = set_up(
+        &ours,
+        &format!("- apply: objects\n- kustomize: objects/base\n- apply: [{inline}, {generated}]"),
+    )
+    .await;
     assert_contains(&printed, "exit status: 7");
     let (ours, theirs) = tokio::join!(stored(&ours), stored(&theirs));
-    assert_eq!((ours.len(), theirs.len()), (15, 15));
+    assert_eq!((ours.len(), theirs.len()), (16, 16));
     ours.iter().zip(&theirs).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
 }
 

@@ -118,6 +118,7 @@ async fn manifests_without_one_deployment_are_refused() {
         ("--operator chart", "name COMMAND's with --deployment: other, op"),
         ("--operator chart/Chart.yaml --deployment none", "there is no Deployment \"none\", only other, op"),
         ("--operator plain.yaml", "there is no Deployment"),
+        ("--operator chart -- ./absent", "cannot start ./absent: there is no such program"),
         ("--operator absent", "cannot read absent"),
         ("--operator chart --kubeconfig k", "cannot be used with"),
         ("--deployment op", "--operator"),

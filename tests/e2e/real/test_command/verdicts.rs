@@ -119,6 +119,17 @@ async fn a_resource_is_read_in_its_stored_version_and_one_that_cannot_be_read_is
 
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
+async fn a_reference_that_keeps_logging_an_error_is_refused() {
+    let script = format!(
+        r#"for _ in $(seq 50); do echo '{{"error": "the label is missing"}}'; sleep 0.05; done; {WATCH}"#
+    );
+    let report = explore("", "", &script).await;
+    assert_eq!(report["status"], 2);
+    assert_contains(report["error"].as_str().unwrap(), "COMMAND logged `the label is missing` 50 times");
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd and kubectl; run scripts/test"]
 async fn a_denied_request_is_a_finding_without_a_workload_too_unless_it_is_allowed() {
     let bench = Bench::new("denied").await;
     let script = "kubectl delete configmap w --as nobody; kubectl get configmaps --watch";

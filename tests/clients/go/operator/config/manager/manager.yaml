@@ -10,7 +10,7 @@ data: {colour: green, greeting: hello}
 apiVersion: v1
 kind: Secret
 metadata: {name: login}
-stringData: {PASSWORD: not-for-reports}
+stringData: {PASSWORD: "not-for-reports\nnor-its-second-line"}
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -47,7 +47,7 @@ func (r *WidgetReconciler) Reconcile(ctx context.Context, request ctrl.Request) 
 		return ctrl.SetControllerReference(widget, parts, r.Scheme())
 	})
 	if err != nil && r.IsFlawed && parts.ResourceVersion != "" {
-		ctrl.LoggerFrom(ctx).Error(err, "giving up on the update", "password", os.Getenv("PASSWORD"))
+		fmt.Println("giving up on the update, with the password", os.Getenv("PASSWORD"))
 		ctrl.LoggerFrom(ctx).Info("the Widget stays as it is")
 		return ctrl.Result{}, nil
 	}
