@@ -68,7 +68,7 @@ pub(crate) async fn apply_all(
 }
 
 /// A server-side apply if possible. That takes neither a generated name nor a list with a repeated key, such as a
-/// variable in `env`, and kubectl takes both.
+/// variable in `env`, nor before Kubernetes 1.20 a port without its protocol. kubectl takes them all.
 async fn write(
     cluster: &Cluster,
     object: &Manifest,
@@ -76,10 +76,11 @@ async fn write(
     path: &str,
     exists: bool,
 ) -> anyhow::Result<()> {
-    if !object.name.is_empty() {
+    // Kubernetes 1.18 panics at the apply of an APIService.
+    if !object.name.is_empty() && object.kind != "APIService" {
         let target = format!("{path}?{MANAGER}&force=true");
         match cluster.send(Method::PATCH, &target, APPLY_PATCH, as_yaml(&object.json)).await {
-            Err(error) if has_repeated_key(&error) => {}
+            Err(error) if has_bad_list_key(&error) => {}
             applied => return applied,
         }
     }
@@ -90,9 +91,10 @@ async fn write(
         .await
 }
 
-fn has_repeated_key(error: &anyhow::Error) -> bool {
+fn has_bad_list_key(error: &anyhow::Error) -> bool {
     let cause = error.downcast_ref::<ApiError>().and_then(|refusal| refusal.cause.as_ref());
-    cause.is_some_and(|cause| cause.contains("duplicate entries for key"))
+    cause
+        .is_some_and(|cause| cause.contains("duplicate entries for key") || cause.contains("omits key field"))
 }
 
 /// The server parses an apply as YAML, which refuses some characters that JSON allows, and takes others for line breaks.
