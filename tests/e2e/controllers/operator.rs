@@ -158,7 +158,7 @@ async fn the_mended_twin_has_what_its_pod_would_and_survives_a_crash() {
     project.check_the_pod();
     let found = project
         .run(
-            &mut project
+            project
                 .command(&format!("{EXPLORE} --kinds crash --jobs 2"), "mended")
                 .env("TMPDIR", project.0.path()),
         )
