@@ -4,6 +4,7 @@ use std::{
     ffi::OsString,
     fs::File,
     io::{self, Write},
+    num::NonZeroUsize,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
     time::Duration,
@@ -25,6 +26,8 @@ use super::{
 };
 
 const DEFAULT_START_WITHIN: Duration = Duration::from_secs(60);
+/// Each job has a sandbox of its own, which takes several hundred MiB.
+const MAX_JOBS: usize = 64;
 
 #[derive(clap::Args)]
 pub(super) struct CommandFlags {
@@ -43,6 +46,9 @@ pub(super) struct CommandFlags {
     /// How long to wait for the client to start and to meet a fault [default: 60s, or as a scenario file says]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     pub(super) require_within: Option<Duration>,
+    /// How many runs go on at once, each with its own sandbox and COMMAND [default: as many as the machine bears]
+    #[arg(long, value_name = "N", value_parser = jobs)]
+    pub(super) jobs: Option<NonZeroUsize>,
     /// Write every request as a line of JSON
     #[arg(long, value_name = "FILE")]
     requests: Option<PathBuf>,
@@ -78,6 +84,11 @@ impl Setting {
     pub(super) fn sandbox() -> Self {
         Self { sandbox: true, ..Self::default() }
     }
+}
+
+fn jobs(text: &str) -> Result<NonZeroUsize, String> {
+    let jobs = text.parse().ok().filter(|jobs: &NonZeroUsize| jobs.get() <= MAX_JOBS);
+    jobs.ok_or_else(|| format!("give a number from 1 to {MAX_JOBS}"))
 }
 
 fn named_kubeconfig(text: &str) -> Result<(ClusterName, PathBuf), String> {

@@ -1,6 +1,6 @@
 //! `shardgate explore`: reads the flags, runs the exploration, and writes the reports.
 
-use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
+use std::{path::PathBuf, thread::available_parallelism, time::Duration};
 
 use anyhow::Context;
 use rehearsal::{
@@ -16,9 +16,6 @@ use super::{
     reports::{ReportFiles, Reports},
     threaded_runtime,
 };
-
-/// Each job has a sandbox of its own, which takes several hundred MiB.
-const MAX_JOBS: usize = 64;
 
 #[derive(clap::Args)]
 #[command(
@@ -37,9 +34,6 @@ pub(super) struct Args {
     /// Start no plan after this time. Those under way are finished, and what they find is confirmed
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration::parse)]
     budget: Duration,
-    /// How many plans to run at once, each with its own sandbox and COMMAND
-    #[arg(long, value_name = "N", default_value = "1", value_parser = jobs)]
-    jobs: NonZeroUsize,
     /// Run only this share of the plans, such as 2/8 on the second of eight machines
     #[arg(long, value_name = "I/N", default_value = "1/1", value_parser = part)]
     part: (u64, u64),
@@ -65,11 +59,6 @@ pub(super) struct Args {
     _sandbox: bool,
 }
 
-fn jobs(text: &str) -> Result<NonZeroUsize, String> {
-    let jobs = text.parse().ok().filter(|jobs: &NonZeroUsize| jobs.get() <= MAX_JOBS);
-    jobs.ok_or_else(|| format!("give a number from 1 to {MAX_JOBS}"))
-}
-
 fn part(text: &str) -> Result<(u64, u64), &'static str> {
     let numbers =
         text.split_once('/').and_then(|(part, parts)| Some((part.parse().ok()?, parts.parse().ok()?)));
@@ -81,7 +70,7 @@ fn part(text: &str) -> Result<(u64, u64), &'static str> {
 pub(super) fn run(args: &Args) -> anyhow::Result<Verdict> {
     let files = args.reports.create()?;
     let mut title = args.subject.program_name();
-    let runtime = threaded_runtime(args.jobs.get() + 1)?;
+    let runtime = threaded_runtime(available_parallelism()?.get() + 1)?;
     let found = match runtime.block_on(try_explore(args, &mut title, &files)) {
         Ok(found) => {
             // Write the report files even if standard output is closed.
@@ -112,14 +101,13 @@ async fn try_explore(
         interrupted.run_until_cancelled(args.subject.prepare(&setting, interrupted.clone(), title));
     let (mut context, console) = prepared.await.context("interrupted")??;
     context.keeps_output = args.report_log;
-    let can_share = context.operator.as_ref().is_none_or(|operator| operator.has_own_ports());
     let patience = ["--recover-within".into(), duration::format(args.recover_within)];
     let workload = context.workload.as_deref().context("there is no workload")?;
     let replay = args.replay.iter().map(|file| Ok((Plan::load(file, workload)?, file.clone())));
     let options = Options {
         kinds: if args.kinds.is_empty() { PlanKind::ALL.into() } else { args.kinds.clone() },
         budget: args.budget,
-        jobs: if can_share { args.jobs } else { NonZeroUsize::MIN },
+        jobs: args.subject.jobs,
         part: args.part,
         seed: args.seed,
         recover_within: args.recover_within,

@@ -21,7 +21,7 @@ use super::{
 #[command(after_help = "Exit status: 0 passed, 1 findings, 2 could not run.\n\n\
     Example:\n  shardgate test --sandbox --workload work.yaml --scenario write-outage --report report.html -- ./my-controller")]
 pub(super) struct Args {
-    /// A built-in scenario (see `shardgate scenario list`) or a file; may be repeated
+    /// A built-in scenario (see `shardgate scenario list`), a file, or `all` for each built-in one that applies; may be repeated
     #[arg(long, value_name = "NAME|FILE", required = true)]
     scenario: Vec<PathBuf>,
     #[command(flatten)]
@@ -93,12 +93,17 @@ async fn play_all(args: &Args, title: &mut String) -> anyhow::Result<Vec<Outcome
         recover_within: args.recover_within,
         has_workload: args.subject.workload.is_some(),
     };
-    let scenarios: Vec<_> =
-        args.scenario.iter().map(|source| Scenario::load(source, &overrides)).collect::<Result<_, _>>()?;
+    let mut scenarios = Vec::new();
+    for source in &args.scenario {
+        match source.to_str() {
+            Some("all") => scenarios.extend(Scenario::all(&overrides)?),
+            _ => scenarios.push(Scenario::load(source, &overrides)?),
+        }
+    }
     let prepared =
         interrupted.run_until_cancelled(args.subject.prepare(&args.setting, interrupted.clone(), title));
     let (context, console) = prepared.await.context("interrupted")??;
-    let outcomes = rehearsal::play_all(&context, &scenarios).await;
+    let outcomes = rehearsal::play_all(&context, &scenarios, args.subject.jobs).await;
     console.warn_of_lost_requests();
     Ok(outcomes)
 }

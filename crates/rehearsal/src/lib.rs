@@ -10,6 +10,7 @@
 
 mod cluster;
 pub mod explore;
+mod jobs;
 pub(crate) mod judge;
 pub mod layers;
 mod manifest;

@@ -21,7 +21,12 @@ pub enum Verdict {
 impl Verdict {
     /// The worst verdict among `outcomes`.
     pub fn of_all(outcomes: &[Outcome]) -> Self {
-        outcomes.iter().map(Outcome::verdict).max().unwrap_or(Self::CouldNotRun)
+        outcomes
+            .iter()
+            .filter(|outcome| outcome.skipped.is_none())
+            .map(Outcome::verdict)
+            .max()
+            .unwrap_or(Self::CouldNotRun)
     }
 
     pub(crate) fn as_str(self) -> &'static str {
@@ -42,7 +47,9 @@ pub struct Outcome {
     pub(crate) requests: u64,
     /// Why the run could not judge the client.
     pub(crate) error: Option<String>,
-    /// For a plan of `explore`: why it was left out.
+    /// Whether the error is only that the client lacks the requests that the scenario is for.
+    pub(crate) is_inapplicable: bool,
+    /// Why a plan, or a scenario of `--scenario all`, was left out.
     pub(crate) skipped: Option<String>,
     /// Reasons to trust the verdict less, such as steps that never ran.
     pub(crate) warnings: Vec<String>,
@@ -63,6 +70,11 @@ impl Outcome {
 
     pub(crate) fn failures(&self) -> impl Iterator<Item = &Finding> {
         self.findings.iter().filter(|finding| !self.allows(finding))
+    }
+
+    /// The verdict in words.
+    pub(crate) fn headline(&self) -> &'static str {
+        if self.skipped.is_some() { "skipped" } else { self.verdict().as_str() }
     }
 
     pub(crate) fn verdict(&self) -> Verdict {

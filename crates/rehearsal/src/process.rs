@@ -72,6 +72,11 @@ impl ProcessGroup {
         Ok(group)
     }
 
+    /// `None` once the program has exited.
+    pub(super) fn pid(&self) -> Option<u32> {
+        self.leader.id()
+    }
+
     /// Waits for the program itself to exit. Its children may keep running.
     pub(super) async fn exit(&mut self) -> anyhow::Result<ExitStatus> {
         self.leader.wait().await.context("cannot wait for a program")

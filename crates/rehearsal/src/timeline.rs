@@ -46,6 +46,11 @@ pub(super) struct Timeline {
 }
 
 impl Timeline {
+    /// Whether COMMAND has ended by itself.
+    pub(super) fn has_exit(&self) -> bool {
+        self.bands.iter().any(|band| band.kind == BandKind::Process && band.detail.contains("ends with"))
+    }
+
     /// Adds exchanges. Above `MAX_DRAWN`, it keeps only one of each group of similar exchanges at about the same time.
     pub(super) fn draw(&mut self, more: impl IntoIterator<Item = Exchange>, now: Duration) {
         self.exchanges.extend(more);

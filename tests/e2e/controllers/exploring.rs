@@ -77,15 +77,20 @@ async fn each_flaw_is_found_once_and_its_plan_passes_when_it_is_mended() {
 
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd and client libraries; run scripts/test"]
-async fn each_list_at_version_zero_can_be_stale_but_no_consistent_one() {
+async fn each_list_can_be_stale_and_a_streaming_one_is_refused_for_that() {
     let (flaw, kind) = TWINS[1];
     let replay = async |streams_lists| {
         let dir = TempDir::new().unwrap();
         let report = explore(dir.path(), &fixtures(&[kind]), [flaw, "flawed"], streams_lists).await;
-        (report["status"].as_i64().unwrap(), each(&report, "findings", "message").concat())
+        let tells_of_refusal =
+            report["findings"][0]["story"]["saw"].to_string().contains("streaming list was refused");
+        (each(&report, "findings", "message").concat(), tells_of_refusal)
     };
     let needless = "secrets/default/w-binding was deleted 2 times, and without faults once";
-    assert_eq!(tokio::join!(replay(false), replay(true)), ((1, needless.into()), (0, String::new())));
+    assert_eq!(
+        tokio::join!(replay(false), replay(true)),
+        ((needless.into(), false), (needless.into(), true))
+    );
 }
 
 #[tokio::test]

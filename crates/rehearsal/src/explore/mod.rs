@@ -1,28 +1,32 @@
 //! `shardgate explore`: derives plans, runs as many as the budget allows, and confirms what they find.
 
+mod examiner;
 mod explorer;
 mod results;
 mod story;
 mod symptoms;
+mod warm_up;
 
 use std::{
     cell::RefCell, collections::BTreeSet, num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration,
 };
 
 use anyhow::{Context, bail, ensure};
+use examiner::Examiner;
 use explorer::Explorer;
-use futures_util::future::{LocalBoxFuture, try_join_all};
+use futures_util::future::LocalBoxFuture;
 pub use results::Exploration;
 pub(crate) use results::{Cause, PlanResult, Tried};
 pub(crate) use story::{Story, Unusual};
 use symptoms::{Symptom, Symptoms};
-use tokio::time::Instant;
+use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
     Plan, PlanKind, RunContext, RunObserver,
     layers::record::Exchange,
     plan::derive,
-    player::{Learnt, Unfit, learn_for_plans},
+    player::{Learnt, Unfit},
+    stage::Spares,
 };
 
 /// An exploration ends once it has this many causes, confirmed or not.
@@ -31,7 +35,8 @@ const MAX_CAUSES: usize = 50;
 pub struct Options {
     pub kinds: Vec<PlanKind>,
     pub budget: Duration,
-    pub jobs: NonZeroUsize,
+    /// `None` for as many as the machine bears.
+    pub jobs: Option<NonZeroUsize>,
     /// `--part I/N`: run only share I, counted from 1, of N shares of the plans.
     pub part: (u64, u64),
     pub seed: u64,
@@ -93,6 +98,8 @@ struct State {
     next: usize,
     /// Symptoms that runs showed before their plan acted. A cause that has only such symptoms is unsteady.
     noise: BTreeSet<Symptom>,
+    /// The plans that are being repeated, with what their first runs showed.
+    unconfirmed: Vec<(Plan, Symptoms)>,
     failures_in_a_row: usize,
 }
 
@@ -104,9 +111,11 @@ async fn run(
     on_finding: &dyn Fn(&Exploration),
 ) -> anyhow::Result<()> {
     let workload = context.workload.as_deref().context("there is no workload")?;
-    let learnt = match learn_for_plans(context, options.jobs.get() > 1).await {
-        Ok(learnt) => Arc::new(learnt),
-        Err(Unfit::Error(error)) => bail!(error),
+    let hushed = RunContext { observer: Arc::new(Hushed(context.observer.clone())), ..context.clone() };
+    let spares = Spares::new(!workload.prepares_by_program());
+    let (learnt, jobs) = match warm_up::learn(context, &spares, options).await {
+        Ok((learnt, jobs)) => (Arc::new(learnt), jobs),
+        Err(Unfit::Exited(error) | Unfit::Error(error)) => bail!(error),
         Err(Unfit::Forbidden(outcome)) => {
             state.borrow_mut().found.failed_reference = Some(*outcome);
             return Ok(());
@@ -119,7 +128,7 @@ async fn run(
     };
     let counts =
         PlanKind::ALL.map(|kind| format!("{} {kind}", plans.iter().filter(|plan| plan.kind == kind).count()));
-    context.observer.say(&format!("plans: {}", counts.join(", ")));
+    context.observer.say(&format!("plans: {}; jobs: {jobs}", counts.join(", ")));
     let tried = |plan: Plan| Tried {
         description: plan.describe(workload),
         plan,
@@ -135,19 +144,21 @@ async fn run(
         ..Exploration::default()
     };
     state.borrow_mut().found.warn(&learnt.outcome.warnings);
-    let hushed = RunContext { observer: Arc::new(Hushed(context.observer.clone())), ..context.clone() };
-    let explorer = Explorer {
+    let observer = &*context.observer;
+    let examiner = Examiner {
         context: if is_replay { context } else { &hushed },
-        observer: &*context.observer,
+        spares: &spares,
+        observer,
         options,
         workload,
         learnt: &learnt,
         state,
-        deadline: (!is_replay).then(|| began + options.budget),
-        began,
-        on_finding,
+        is_parallel: jobs > 1,
+        // Each confirmation has two sandboxes.
+        confirmations: Semaphore::new(jobs.div_ceil(2)),
     };
-    try_join_all((0..options.jobs.get()).map(|_| explorer.work())).await.map(drop)
+    let deadline = (!is_replay).then(|| began + options.budget);
+    Explorer { examiner, observer, state, jobs, deadline, began, on_finding }.run().await
 }
 
 /// Derives the plans, and filters them by `--kinds` and `--part`. Also returns warnings about missing plans.
@@ -165,8 +176,7 @@ fn choose_plans(learnt: &Learnt, options: &Options) -> anyhow::Result<(Vec<Plan>
         (plans.is_empty(), "no plan of these kinds, in this part, could make a difference to COMMAND"),
         (
             options.kinds.contains(&PlanKind::Stale) && first.listed_at_any_version.is_empty(),
-            "there are no stale plans, because COMMAND never lists at resourceVersion 0. client-go does so where a server \
-             lacks streaming lists; to test that, set KUBE_FEATURE_WatchListClient=false",
+            "there are no stale plans, because COMMAND uses neither lists at resourceVersion 0 nor streaming lists",
         ),
         (
             first.is_incomplete(),

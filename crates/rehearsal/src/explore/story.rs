@@ -130,7 +130,13 @@ fn saw(plan: &Plan, trial: &Trial, learnt: &Learnt) -> String {
                 old.map_or(entry.step > plan.step, |old| entry.at >= old.at) && entry.at < trial.moment
             };
             let undone = events(&mut transcript.entries.iter().filter(is_later).filter(is_affected));
-            format!("At first it saw a state from before these events: {undone}.")
+            let refusal = match transcript.has_refused_streaming_list {
+                true => {
+                    "Its streaming list was refused, as by a server that has none, so it listed from the server's cache. "
+                }
+                false => "",
+            };
+            format!("{refusal}At first it saw a state from before these events: {undone}.")
         }
         PlanKind::Lag => {
             let hold = trial.outcome.timeline.bands.iter().find(|band| band.kind == BandKind::Fault);
@@ -166,18 +172,12 @@ fn did(trial: &Trial, learnt: &Learnt) -> String {
         Change::Refused { .. } => entry.at > trial.moment,
         _ => false,
     };
-    let failures = trial
-        .outcome
-        .timeline
-        .bands
-        .iter()
-        .filter(|band| band.kind == BandKind::Process && band.detail.contains("ends with"));
     let sentences = [
         some_of(extra.iter(), ", ").map(|writes| format!("Beyond its usual writes: {writes}.")),
         some_of(omitted.iter(), ", ").map(|writes| format!("It left out: {writes}.")),
         some_of(trial.transcript.entries.iter().filter(is_refusal), "; ")
             .map(|writes| format!("It tried: {writes}.")),
-        (failures.count() > 0).then(|| "COMMAND ended by itself.".into()),
+        trial.outcome.timeline.has_exit().then(|| "COMMAND ended by itself.".into()),
     ];
     let told = Vec::from_iter(sentences.into_iter().flatten());
     if told.is_empty() {

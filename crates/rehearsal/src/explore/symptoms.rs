@@ -22,6 +22,7 @@ pub(super) struct Symptom {
     part: String,
 }
 
+#[derive(Clone)]
 pub(super) struct Symptoms {
     /// Whether the plan disturbed a write, not a read. The two expose different bugs, even with equal symptoms.
     is_from_write: bool,

@@ -89,7 +89,7 @@ impl Operator {
     }
 
     /// Whether several copies of COMMAND can run at once.
-    pub fn has_own_ports(&self) -> bool {
+    pub(crate) fn has_own_ports(&self) -> bool {
         self.isolation.has_own_network
     }
 

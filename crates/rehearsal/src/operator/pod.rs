@@ -79,6 +79,13 @@ impl OperatorPod {
         })
     }
 
+    /// Drops the files that COMMAND has written.
+    pub(crate) fn rewind(&mut self) -> anyhow::Result<()> {
+        self.volumes.take();
+        self.root = Root::new()?;
+        Ok(())
+    }
+
     /// Prepares a start of COMMAND. `kubeconfig` leads to the gate, and lies in `stage`.
     pub(crate) async fn launch(
         &self,

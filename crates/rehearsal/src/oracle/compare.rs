@@ -171,11 +171,15 @@ fn walk<'a>([first, second]: Expected<'a>, found: &'a Value, path: &str, out: &m
             }
         }
         (Value::Array(one), Value::Array(other), Value::Array(items)) if one.len() == other.len() => {
+            let are_conditions = path.ends_with("/conditions");
             let [one, other, items] = [one, other, items].map(Vec::from_iter);
             for (expected, found) in pair_up(&one, &other, &items) {
                 let path = format!("{path}/{}", found.map_or("-".into(), |(index, _)| index.to_string()));
                 match (expected, found) {
                     (Some(expected), Some((_, found))) => walk(expected, found, &path, out),
+                    // Many controllers add a condition only when it first holds, so a false one may be mere history.
+                    (Some([item, _]), None) | (None, Some((_, item)))
+                        if are_conditions && item["status"] == "False" => {}
                     _ => out.push(Mismatch::of(&path, expected, found)),
                 }
             }

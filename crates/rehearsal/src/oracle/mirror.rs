@@ -1,6 +1,7 @@
 //! A copy of every object in a run's clusters, kept by watches that bypass the gate.
 
 use std::{
+    cell::Cell,
     collections::{HashMap, HashSet},
     sync::{Arc, Mutex},
     time::Duration,
@@ -20,6 +21,11 @@ use super::{
 use crate::{Cluster, cluster::Resource};
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(60);
+/// The resources whose objects add other resources.
+const DEFINITIONS: [&str; 2] =
+    ["customresourcedefinitions.apiextensions.k8s.io", "apiservices.apiregistration.k8s.io"];
+/// How long after a change of those discovery may still be out of date.
+const DISCOVERY_DELAY: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(20);
 
 pub(crate) struct Mirror {
@@ -28,6 +34,7 @@ pub(crate) struct Mirror {
     copy: Arc<Mutex<Copy>>,
     /// One watch for each resource, and for each namespace too if the user may not list the resource cluster-wide.
     watches: Mutex<HashMap<Key, AbortOnDropHandle<()>>>,
+    updated_at: Cell<Option<Instant>>,
 }
 
 impl Mirror {
@@ -37,11 +44,13 @@ impl Mirror {
             ignore: ignore.into(),
             copy: Arc::default(),
             watches: Mutex::default(),
+            updated_at: Cell::default(),
         }
     }
 
     /// Starts a watch for each newly served resource, and returns once every watch has listed or failed.
     pub(crate) async fn update(&self, scope: &Footprint) -> anyhow::Result<()> {
+        self.updated_at.set(Some(Instant::now()));
         for cluster in &self.clusters {
             let served = cluster.discover().await?;
             let client = cluster.client();
@@ -68,6 +77,17 @@ impl Mirror {
             self.until_listed().await?;
         }
         Ok(())
+    }
+
+    /// Whether a resource may have come to be served since the last `update`. Without the right to watch CRDs and
+    /// APIServices, the answer means nothing.
+    pub(crate) fn may_lack_resources(&self) -> bool {
+        let is_definition = |resource: &str| DEFINITIONS.contains(&resource);
+        let Some(updated_at) = self.updated_at.get() else { return true };
+        let copy = lock(&self.copy);
+        let mut changes = copy.changed_at.iter().filter(|(object, _)| is_definition(&object.resource));
+        changes.any(|(_, at)| *at + DISCOVERY_DELAY > updated_at)
+            || self.ignore.iter().any(|ignored| DEFINITIONS.iter().any(|resource| ignored.is_for(resource)))
     }
 
     /// Secrets are watched even if they are ignored, so that reports can hide their values.

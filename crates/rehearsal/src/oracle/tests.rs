@@ -220,3 +220,19 @@ fn a_change_from_before_the_moment_is_forgiven_and_a_later_one_is_not() {
     let found = needless([&whole; 2], &run, &scope());
     assert_eq!(Vec::from_iter(found.into_iter().map(|(object, _)| object)), [key("b")]);
 }
+
+#[test]
+fn a_condition_that_one_side_lacks_differs_only_if_it_holds() {
+    let state = |more: &[&str]| {
+        let more = more.iter().map(|status| json!({"type": "Progressing", "status": status}));
+        let conditions = Vec::from_iter(more.chain([json!({"type": "Available", "status": "True"})]));
+        let object = json!({"metadata": {"name": "a"}, "status": {"conditions": conditions}});
+        ClusterState::from([(key("a"), object.to_string().into())])
+    };
+    let cases: [(&[&str], &[&str], usize); 4] =
+        [(&["False"], &[], 0), (&[], &["False"], 0), (&["True"], &[], 1), (&["False"], &["True"], 1)];
+    for (expected, found, count) in cases {
+        let compared = compare([&state(expected); 2], &state(found), &scope(), &SecretValues::default());
+        assert_eq!(compared.differences.len(), count, "{expected:?} {found:?}");
+    }
+}

@@ -83,7 +83,8 @@ struct Deriver<'a> {
     plans: HashMap<Plan, Priority>,
 }
 
-/// `seed` orders the plans of one priority and kind. Within a priority, the kinds take turns.
+/// One plan of each class comes first, and then the rest, each by priority. Within a priority the kinds take turns, and
+/// `seed` orders the plans of one kind.
 pub(crate) fn derive(transcripts: [&Transcript; 2], states: &[ClusterState], seed: u64) -> Vec<Plan> {
     let mut deriver =
         Deriver { transcripts, states, names: SteadyNames::of(transcripts), plans: HashMap::new() };
@@ -99,14 +100,23 @@ pub(crate) fn derive(transcripts: [&Transcript; 2], states: &[ClusterState], see
         }
     }
     let mut plans = Vec::from_iter(deriver.plans);
-    plans.sort_by_cached_key(|(plan, _)| plan.digest(seed));
+    plans.sort_by_cached_key(|(plan, priority)| (*priority, plan.digest(seed)));
+    let mut classes = HashSet::new();
     let mut turns = BTreeMap::new();
-    let mut turn = |group| *turns.entry(group).and_modify(|turn| *turn += 1).or_insert(0);
-    let mut plans = Vec::from_iter(
-        plans.into_iter().map(|(plan, priority)| ((priority, turn((priority, plan.kind)), plan.kind), plan)),
-    );
+    let mut plans = Vec::from_iter(plans.into_iter().map(|(plan, priority)| {
+        let is_repeat = !classes.insert(class_of(&plan));
+        let turn = *turns.entry((is_repeat, priority, plan.kind)).and_modify(|turn| *turn += 1).or_insert(0);
+        ((is_repeat, priority, turn, plan.kind), plan)
+    }));
     plans.sort_by_key(|(place, _)| *place);
     plans.into_iter().map(|(_, plan)| plan).collect()
+}
+
+/// What alike plans share. Those at a write differ only in the object, and in how often it has been written.
+fn class_of(plan: &Plan) -> Plan {
+    let write =
+        plan.write.clone().map(|write| WriteId { name: None, namespace: String::new(), nth: 1, ..write });
+    Plan { write, code: None, ..plan.clone() }
 }
 
 impl<'a> Deriver<'a> {
@@ -179,21 +189,28 @@ impl<'a> Deriver<'a> {
         let is_own_work = id.subresource.is_empty();
         let makes_random_name = id.verb == Verb::Create && id.name.is_none();
         let is_critical = entry.is_deletion() || makes_random_name;
+        // A controller often takes the first of two objects as the sign that it has made both.
+        let is_create = |other: &TranscriptEntry| other.verb() == Some(Verb::Create);
+        let [follows_create, precedes_create] =
+            [previous, next].map(|other| is_create(entry) && other.is_some_and(is_create));
         let is_middle = is_own_work || self.has_deletion(entry.step);
         let precedes_work = next.is_some_and(|next| next.object.subresource.is_empty());
         self.add(
             Priority::of(
-                is_critical || next.is_some_and(TranscriptEntry::is_deletion),
+                is_critical || precedes_create || next.is_some_and(TranscriptEntry::is_deletion),
                 (is_middle && next.is_some()) || precedes_work,
             ),
             plan(PlanKind::Crash),
         );
-        self.add(Priority::of(is_critical, id.verb == Verb::Create), plan(PlanKind::LostAnswer));
+        self.add(
+            Priority::of(is_critical || precedes_create, id.verb == Verb::Create),
+            plan(PlanKind::LostAnswer),
+        );
         let failure = plan(PlanKind::FailedWrite);
         let code = Some(if failure.digest(0).is_multiple_of(2) { 500 } else { 503 });
         self.add(
             Priority::of(
-                entry.is_deletion() || previous.is_some_and(TranscriptEntry::is_deletion),
+                entry.is_deletion() || follows_create || previous.is_some_and(TranscriptEntry::is_deletion),
                 is_middle,
             ),
             Plan { code, ..failure },

@@ -36,6 +36,8 @@ pub(super) struct Supervisor<'a> {
     ended: Cell<Option<u64>>,
     /// The timeline band of the current COMMAND process.
     band: Cell<usize>,
+    /// The ID of the process that was started last.
+    pub(super) pid: Cell<Option<u32>>,
     pub(super) excerpt: Arc<Mutex<Excerpt>>,
     pub(super) errors: Arc<Mutex<LoggedErrors>>,
 }
@@ -49,6 +51,7 @@ impl<'a> Supervisor<'a> {
             phase: watch::Sender::new(0),
             ended: None.into(),
             band: usize::MAX.into(),
+            pid: None.into(),
             excerpt: Arc::default(),
             errors: Arc::default(),
         }
@@ -126,6 +129,7 @@ impl<'a> Supervisor<'a> {
         let mut environment = Vec::from_iter(variables.into_iter().map(|(name, value)| (name, value.into())));
         environment.push(("KUBECONFIG".into(), self.kubeconfigs[0].clone().into()));
         let started = group.insert(ProcessGroup::start(&command, &environment, &self.output())?);
+        self.pid.set(started.pid());
         self.band.set(journal.begin(BandKind::Process, "COMMAND".into(), "COMMAND runs".into()));
         let status = tokio::select! {
             status = started.exit() => status?,

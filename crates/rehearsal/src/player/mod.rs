@@ -1,4 +1,4 @@
-//! Plays scenarios. Each gets a stage, new gates and a new COMMAND process, and then runs its steps, the wait for
+//! Plays a scenario. Each gets a stage, new gates and a new COMMAND process, and then runs its steps, the wait for
 //! recovery and the rest of the workload. `trial` plays a plan of `shardgate explore` with the same parts.
 
 mod command;
@@ -13,23 +13,27 @@ mod logged_errors;
 mod plan_player;
 mod recovery;
 mod reference;
+mod series;
 mod settling;
+mod starvation;
 mod steps;
 mod trial;
+mod usual;
 mod work;
 
 use std::{convert::Infallible, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use command::Supervisor;
-use futures_util::future::LocalBoxFuture;
 use gate::{Gate, kubeconfig};
 use journal::Journal;
+pub(super) use plan_player::{Control, Task};
 pub(super) use reference::Unfit;
-use steps::StepRunner;
+pub use series::play_all;
+use steps::{Inapplicable, StepRunner};
 use tokio::time::sleep;
 use transport::files;
-pub(super) use trial::{Ending, Learnt, Trial, learn_for_plans, try_plan, try_without_plan};
+pub(super) use trial::{Ending, Learnt, Trial, learn_for_plans, try_plan};
 use work::Worker;
 
 use crate::{
@@ -37,7 +41,7 @@ use crate::{
     judge::Kind,
     layers::{self, intercept::Interceptor, record::Log},
     oracle::{Reference, Trace},
-    scenario::{Scenario, Step},
+    scenario::Scenario,
     stage::Stage,
 };
 
@@ -80,49 +84,6 @@ enum Purpose<'a> {
     Reference(usize),
     /// A run with faults. It has a reference to compare with if there is a workload.
     Test(Option<&'a Reference>),
-}
-
-pub fn play_all<'a>(context: &'a RunContext, scenarios: &'a [Scenario]) -> LocalBoxFuture<'a, Vec<Outcome>> {
-    Box::pin(async move {
-        let mut outcomes = Vec::new();
-        let mut shared = None;
-        if context.workload.as_ref().is_some_and(|workload| workload.steps.len() == 1) {
-            context
-                .observer
-                .say("warning: a workload's last step is played after the faults, and this one has no other");
-        }
-        for scenario in scenarios {
-            let played = async {
-                if context.interrupted.is_cancelled() {
-                    return Err(anyhow!("interrupted").into());
-                }
-                let mut own = None;
-                let is_special = scenario.steps.iter().any(Step::changes_objects)
-                    || scenario.allow.contains(&Kind::Forbidden);
-                let slot = if is_special { &mut own } else { &mut shared };
-                if context.workload.is_some() && slot.is_none() {
-                    *slot = Some(learn(context, scenario).await);
-                }
-                let reference = slot.as_ref().map(Result::as_ref).transpose().map_err(Unfit::clone)?;
-                let heading = format!("scenario {}: {}", scenario.name, scenario.description);
-                context.observer.say(heading.trim_end_matches([':', ' ']));
-                Ok(Box::pin(play(context, scenario, Purpose::Test(reference))).await?.0)
-            };
-            outcomes.push(played.await.unwrap_or_else(|unfit| match unfit {
-                Unfit::Forbidden(outcome) => Outcome { scenario: scenario.name.clone(), ..*outcome },
-                Unfit::Error(error) => Outcome::unplayed(scenario.name.clone(), &anyhow!(error)),
-            }));
-        }
-        outcomes
-    })
-}
-
-async fn learn(context: &RunContext, scenario: &Scenario) -> Result<Reference, Unfit> {
-    let run = async |number| {
-        let (outcome, trace) = Box::pin(play(context, scenario, Purpose::Reference(number))).await?;
-        Ok((outcome, trace, ()))
-    };
-    Ok(reference::learn(context, false, run).await?.map(|(_, trace, ())| trace))
 }
 
 async fn play(
@@ -198,7 +159,10 @@ async fn play(
     let (trace, error) = match ending {
         Ok(trace) => (trace, None),
         Err(Halt::Incident) => (None, None),
-        Err(Halt::Error(error)) => (None, Some(format!("{error:#}"))),
+        Err(Halt::Error(error)) => {
+            outcome.is_inapplicable = error.is::<Inapplicable>();
+            (None, Some(format!("{error:#}")))
+        }
     };
     outcome.error =
         stage.check_sandbox().await.err().map(|failure| format!("{failure:#}")).or(failure).or(error);
@@ -230,7 +194,7 @@ async fn conclude(outcome: &mut Outcome, stage: &Stage<'_>, untested: Option<Str
         Verdict::Failed if is_absent && has_exited => untested,
         // If the cluster has become unreachable, report that instead of blaming the client.
         Verdict::Failed => stage.check().await.err().map(|error| format!("{error:#}")),
-        Verdict::Passed => untested,
+        Verdict::Passed => untested.inspect(|_| outcome.is_inapplicable = true),
     };
     if outcome.error.is_some() {
         outcome.warnings.clear();

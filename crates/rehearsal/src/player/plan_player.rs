@@ -13,7 +13,7 @@ use transport::sync::lock;
 use wire::{Verb, duration};
 
 use super::{
-    Ending, Halt, Run, Trial, Worker, command::FIRST_RESTART_DELAY, faults::ArmedFaults, locks,
+    Ending, Halt, Learnt, Run, Worker, command::FIRST_RESTART_DELAY, faults::ArmedFaults, locks,
     settling::POLL,
 };
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
         intercept::{Change, Interceptor, OldState},
         record::Exchange,
     },
-    oracle::{ClusterState, Difference, Key, Reference, Trace},
+    oracle::{ClusterState, Difference, Key, Trace},
     plan::{Plan, PlanKind},
     process::ProcessGroup,
     scenario::Restart,
@@ -39,11 +39,19 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const MIN_UPTIME: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
-pub(super) struct Task<'a> {
-    pub(super) plan: &'a Plan,
-    pub(super) reference: &'a Reference,
+pub(crate) struct Task<'a> {
+    pub(crate) plan: &'a Plan,
+    pub(crate) learnt: &'a Learnt,
     /// How long the cluster may take to reach the reference's state.
-    pub(super) patience: Duration,
+    pub(crate) patience: Duration,
+}
+
+/// The extent of a run without a plan's disturbance.
+#[derive(Clone, Copy)]
+pub(crate) struct Control {
+    pub(crate) last_step: usize,
+    /// How long it stays in that step: as long as the disturbed run, so that what a controller does by the clock shows too.
+    pub(crate) stay: Duration,
 }
 
 pub(super) struct Player<'a> {
@@ -148,8 +156,11 @@ impl<'a> Player<'a> {
 
     /// Nothing that has happened until now, in `step`, is the plan's doing.
     fn forgive_changes(&self, task: Task<'_>, step: usize) {
-        let usual =
-            task.reference.each_ref().map(|trace| trace.changes_after.get(step).unwrap_or(&trace.changes));
+        let usual = task
+            .learnt
+            .reference
+            .each_ref()
+            .map(|trace| trace.changes_after.get(step).unwrap_or(&trace.changes));
         self.worker.settling.mirror.with_changes(|changes| changes.forgive(usual));
     }
 
@@ -167,21 +178,21 @@ impl<'a> Player<'a> {
         self.interceptor.resumed.cancelled().await;
     }
 
-    /// Plays the steps that `disturbed` played, and disturbs nothing. At the end it waits as long as that run did, so
-    /// that what a controller does by the clock shows here too.
-    pub(super) async fn play_undisturbed(&self, task: Task<'_>, disturbed: &Trial) -> Result<Ending, Halt> {
-        let last = disturbed.transcript.step().min(self.workload.steps.len());
+    /// Plays the steps as under the task's plan, but disturbs nothing.
+    pub(super) async fn play_undisturbed(&self, task: Task<'_>, control: Control) -> Result<Ending, Halt> {
+        let last = control.last_step.min(self.workload.steps.len());
         for step in 0..=last {
             if step > 0 {
                 self.worker.play_or_report(task.patience).await?;
             }
             let began = Instant::now();
-            let expected = task.reference.each_ref().map(|trace| &trace.states[step]);
+            let expected = task.learnt.reference.each_ref().map(|trace| &trace.states[step]);
             let patience = task.patience.max(self.run.stage.context.start_within);
-            let mut differences = self.worker.converge(expected, None, patience).await?;
+            let mut differences =
+                self.worker.converge(expected, None, patience, &|| self.is_done(task, step)).await?;
             if step == last && differences.is_empty() {
-                sleep_until(began + disturbed.longest_wait).await;
-                differences = self.worker.converge(expected, None, Duration::ZERO).await?;
+                sleep_until(began + control.stay).await;
+                differences = self.worker.converge(expected, None, Duration::ZERO, &|| false).await?;
             }
             if !self.report(task, step, &differences).await {
                 return Ok(Ending::Diverged);
@@ -250,7 +261,7 @@ impl<'a> Player<'a> {
         let title = self.workload.step_title(step);
         if matches!(self.workload.steps[step - 1].action, Action::Run(_)) {
             let state = settling.mirror.snapshot()?;
-            let usual = &task.reference[0].states[step - 1];
+            let usual = &task.learnt.reference[0].states[step - 1];
             let is_lingering = |(object, text): &(&Key, &Arc<str>)| {
                 text.contains(r#""deletionTimestamp":"#) && !usual.contains_key(object)
             };
@@ -318,7 +329,7 @@ impl<'a> Player<'a> {
     async fn compare(&self, task: Task<'_>, step: usize) -> anyhow::Result<bool> {
         let worker = self.worker;
         let began = Instant::now();
-        let expected: [&ClusterState; 2] = task.reference.each_ref().map(|trace| &trace.states[step]);
+        let expected: [&ClusterState; 2] = task.learnt.reference.each_ref().map(|trace| &trace.states[step]);
         let had_begun = self.has_begun();
         let is_undisturbed = !had_begun && (step < task.plan.step || task.plan.kind == PlanKind::Stale);
         let patience = if is_undisturbed {
@@ -326,12 +337,15 @@ impl<'a> Player<'a> {
         } else {
             task.patience
         };
-        let mut differences = worker.converge(expected, None, patience).await?;
+        let mut differences = worker.converge(expected, None, patience, &|| self.is_done(task, step)).await?;
         if !self.has_begun() && !differences.is_empty() && !is_undisturbed {
             // The planned write may come late in a long step.
             let limit = self.run.stage.context.start_within;
-            let rest =
-                self.interceptor.reached.run_until_cancelled(worker.converge(expected, None, limit)).await;
+            let rest = self
+                .interceptor
+                .reached
+                .run_until_cancelled(worker.converge(expected, None, limit, &|| false))
+                .await;
             differences = rest.transpose()?.unwrap_or_default();
         }
         // If the moment came during this wait, give COMMAND the full quiet time to react, and compare again.
@@ -339,7 +353,7 @@ impl<'a> Player<'a> {
             let wait =
                 worker.settling.quiet_time.saturating_sub(self.run.journal.log.now() - self.moment.get().0);
             sleep(wait).await;
-            differences = worker.converge(expected, None, task.patience).await?;
+            differences = worker.converge(expected, None, task.patience, &|| false).await?;
         }
         if self.has_begun() {
             self.longest_wait.update(|longest| longest.max(began.elapsed()));
@@ -348,10 +362,22 @@ impl<'a> Player<'a> {
         Ok(self.report(task, step, &differences).await)
     }
 
+    /// Whether COMMAND has done its usual work in a step that needs no watching beyond that. A disturbance's harm may
+    /// come late, so the steps that it acts in do, and so does the last.
+    fn is_done(&self, Task { plan, learnt, .. }: Task<'_>, step: usize) -> bool {
+        let is_disturbed = match plan.kind {
+            PlanKind::Stale => step == plan.until() && self.has_begun(),
+            _ => (plan.step..=plan.until()).contains(&step),
+        };
+        !is_disturbed
+            && step < self.workload.steps.len()
+            && learnt.usual.is_done_by(&self.interceptor.state().transcript)
+    }
+
     /// Reports the differences and any needless changes. Returns whether there were none.
     async fn report(&self, task: Task<'_>, step: usize, differences: &[Difference]) -> bool {
         self.worker.report_differences(&format!("after step {step}"), differences).await;
-        !self.worker.report_needless_changes(task.reference.each_ref()) && differences.is_empty()
+        !self.worker.report_needless_changes(task.learnt.reference.each_ref()) && differences.is_empty()
     }
 
     /// Reports a crash loop that begins in the last step, which the state comparison cannot see.

@@ -1,7 +1,5 @@
 //! Gets two runs without faults that agree with each other.
 
-use anyhow::anyhow;
-
 use crate::{Outcome, RunContext, judge::Kind, oracle::Trace};
 
 /// Why there is no reference.
@@ -9,6 +7,8 @@ use crate::{Outcome, RunContext, judge::Kind, oracle::Trace};
 pub(crate) enum Unfit {
     /// COMMAND lacks a permission even without faults. The outcome has only those findings.
     Forbidden(Box<Outcome>),
+    /// COMMAND has exited with a failure.
+    Exited(String),
     Error(String),
 }
 
@@ -41,11 +41,13 @@ pub(super) async fn learn<T>(
             return Err(Unfit::Forbidden(outcome.into()));
         }
         let exit = outcome.findings.iter().find(|finding| finding.kind == Kind::ClientExited);
-        let problem =
-            outcome.error.clone().or(exit.map(|exit| exit.message.clone() + hint(context, is_parallel)));
-        match (trace, problem) {
-            (Some(trace), None) => Ok((outcome, trace, more)),
-            (_, problem) => Err(anyhow!("in a run without faults, {}", problem.unwrap_or_default()).into()),
+        let without_faults = |problem: &str| format!("in a run without faults, {problem}");
+        match (trace, &outcome.error, exit) {
+            (Some(trace), None, None) => Ok((outcome, trace, more)),
+            (_, None, Some(exit)) => {
+                Err(Unfit::Exited(without_faults(&exit.message) + hint(context, is_parallel)))
+            }
+            (_, error, _) => Err(Unfit::Error(without_faults(error.as_deref().unwrap_or_default()))),
         }
     };
     let (first, second) = if is_parallel {

@@ -10,7 +10,7 @@ use anyhow::{bail, ensure};
 use tokio::time::{Instant, sleep};
 use wire::{Verb, duration};
 
-use super::Run;
+use super::{Run, starvation::time_starved};
 use crate::{
     layers::record::{Exchange, clipped},
     oracle::{ClusterState, Difference, Key, Mirror},
@@ -21,6 +21,8 @@ pub(super) const POLL: Duration = Duration::from_millis(100);
 const TIME_TO_WATCH: Duration = Duration::from_secs(5);
 /// A client that has read a lock this recently, and has not written one, is waiting to become the leader.
 const CANDIDACY: Duration = Duration::from_secs(15);
+/// The most that a starved COMMAND adds to the quiet time.
+const MAX_STARVED: Duration = Duration::from_secs(10);
 /// The most resources that `Seen` tracks.
 const MAX_RESOURCES: usize = 2000;
 
@@ -31,6 +33,8 @@ pub(super) struct Settling<'a> {
     pub(super) quiet_time: Duration,
     /// The time of the last step, or of the last sign that COMMAND is still starting.
     stirred_at: Cell<Instant>,
+    /// When the present quiet began, and for how long COMMAND had been starved by then.
+    starved: Cell<(Instant, Duration)>,
     seen: RefCell<Seen>,
 }
 
@@ -45,7 +49,15 @@ struct Seen {
 
 impl<'a> Settling<'a> {
     pub(super) fn new(run: &'a Run<'a>, mirror: Mirror, quiet_time: Duration) -> Self {
-        Self { run, mirror, quiet_time, stirred_at: Instant::now().into(), seen: RefCell::default() }
+        let now = Instant::now();
+        Self {
+            run,
+            mirror,
+            quiet_time,
+            stirred_at: now.into(),
+            starved: (now, Duration::ZERO).into(),
+            seen: RefCell::default(),
+        }
     }
 
     /// Restarts the wait for `quiet_time`.
@@ -143,9 +155,9 @@ impl<'a> Settling<'a> {
         self.mirror.last_change(&self.run.stage.scope.borrow())
     }
 
-    /// The object that has changed within the quiet time, if one has.
-    pub(super) fn restlessness(&self) -> Option<Difference> {
-        let (object, _) = self.last_change().filter(|(_, at)| at.elapsed() < self.quiet_time)?;
+    /// The object that has changed within `time`, if one has.
+    pub(super) fn restlessness(&self, time: Duration) -> Option<Difference> {
+        let (object, _) = self.last_change().filter(|(_, at)| at.elapsed() < time)?;
         let path = self.mirror.changed_field(&object);
         Some(Difference::restless(object, path))
     }
@@ -162,8 +174,22 @@ impl<'a> Settling<'a> {
     }
 
     pub(super) fn is_quiet(&self) -> bool {
+        self.is_quiet_for(self.quiet_time)
+    }
+
+    /// Whether nothing has changed for `time`, not counting the time for which COMMAND has waited for a CPU.
+    pub(super) fn is_quiet_for(&self, time: Duration) -> bool {
         let changed_at = self.last_change().map(|(_, at)| at);
-        changed_at.into_iter().chain([self.stirred_at.get()]).all(|at| at.elapsed() >= self.quiet_time)
+        let since = changed_at.map_or(self.stirred_at.get(), |at| at.max(self.stirred_at.get()));
+        let starved = || self.run.command.pid.get().map_or(Duration::ZERO, time_starved);
+        if self.starved.get().0 != since {
+            self.starved.set((since, starved()));
+        }
+        let elapsed = since.elapsed();
+        // The bound is for a COMMAND that is always busy.
+        elapsed >= time
+            && (elapsed >= MAX_STARVED + time
+                || elapsed >= time + starved().saturating_sub(self.starved.get().1))
     }
 
     /// Waits until nothing has changed for the workload's `settle`.
@@ -190,11 +216,16 @@ impl<'a> Settling<'a> {
         Ok(())
     }
 
-    /// Makes the mirror watch newly served resources, such as CRDs that the controller installs itself.
+    /// Makes the mirror watch newly served resources, such as CRDs that the controller installs itself, and a sandbox's
+    /// controllers know them.
     pub(super) async fn catch_up(&self) -> anyhow::Result<()> {
         self.observe();
+        if self.run.stage.is_only_sandbox() && !self.mirror.may_lack_resources() {
+            return Ok(());
+        }
         let scope = self.run.stage.scope.borrow().clone();
-        self.mirror.update(&scope).await
+        self.mirror.update(&scope).await?;
+        self.run.stage.update_controllers().await
     }
 }
 

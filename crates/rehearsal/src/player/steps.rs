@@ -33,6 +33,11 @@ const FAULT_PROPAGATION_DELAY: Duration = Duration::from_millis(100);
 const FINAL_RETRY_WAIT: Duration = Duration::from_secs(1);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// The client does not make the requests that a scenario is for.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Inapplicable(String);
+
 /// Runs a scenario's steps in order, and tracks which of them took effect.
 pub(super) struct StepRunner<'a> {
     run: &'a Run<'a>,
@@ -221,9 +226,11 @@ impl<'a> StepRunner<'a> {
     async fn require(&self, Expect { matcher, within }: &Expect) -> anyhow::Result<()> {
         ensure!(
             self.wait(*within, || self.is_met()).await || self.is_over(),
-            "the client made no request with {matcher} within {}, so the scenario does not apply to it; if it needs \
+            Inapplicable(format!(
+                "the client made no request with {matcher} within {}, so the scenario does not apply to it; if it needs \
              longer, give --require-within",
-            duration::format(*within)
+                duration::format(*within)
+            ))
         );
         Ok(())
     }
@@ -237,7 +244,7 @@ impl<'a> StepRunner<'a> {
         let is_excused = *is_optional || self.is_over();
         ensure!(
             injected() > 0 || is_excused,
-            never_fired(awaited.iter().map(|armed| (&armed.name, &armed.spec)))
+            Inapplicable(never_fired(awaited.iter().map(|armed| (&armed.name, &armed.spec))))
         );
         let deadline = Instant::now() + *within;
         while let Some(quiet) = quiet.filter(|_| Instant::now() < deadline) {

@@ -1,4 +1,4 @@
-//! One run of `shardgate explore`: the workload in a new sandbox, without faults or under one plan. The state is compared
+//! One run of `shardgate explore`: the workload in a sandbox, without faults or under one plan. The state is compared
 //! after every step, and the run ends at the first step that shows a finding.
 
 use std::time::Duration;
@@ -8,8 +8,9 @@ use transport::sync::lock;
 
 use super::{
     Halt, Journal, Run, Supervisor, Unfit, Worker,
-    plan_player::{Player, Task},
+    plan_player::{Control, Player, Task},
     reference, start_gates, tick,
+    usual::UsualWork,
 };
 use crate::{
     Outcome, RunContext,
@@ -18,14 +19,14 @@ use crate::{
         record::Log,
     },
     oracle::{Reference, Trace},
-    plan::Plan,
-    stage::Stage,
+    stage::{Spares, Stage},
 };
 
 /// The results of the two runs without faults. Their traces have the state after each step, from step 0 on.
 pub(crate) struct Learnt {
     pub(crate) reference: Reference,
     pub(crate) transcripts: [Transcript; 2],
+    pub(super) usual: UsualWork,
     /// The first run's outcome, for the report.
     pub(crate) outcome: Outcome,
 }
@@ -55,39 +56,31 @@ pub(crate) enum Ending {
     NotRun(String),
 }
 
-pub(crate) async fn learn_for_plans(context: &RunContext, is_parallel: bool) -> Result<Learnt, Unfit> {
+/// Plays the references, and leaves their stages in `spares`.
+pub(crate) async fn learn_for_plans<'a>(
+    context: &'a RunContext,
+    spares: &Spares<'a>,
+    is_parallel: bool,
+) -> Result<Learnt, Unfit> {
     let run = async |number| {
-        let (trial, trace) = Box::pin(play(context, Purpose::Reference(number))).await?;
+        let stage = spares.set_up(context, Some(number)).await?;
+        let (trial, trace) = Box::pin(play(&stage, Purpose::Reference(number))).await?;
+        spares.keep(stage);
         Ok((trial.outcome, trace, trial.transcript))
     };
     let [first, second] = reference::learn(context, is_parallel, run).await?;
-    Ok(Learnt { reference: [first.1, second.1], transcripts: [first.2, second.2], outcome: first.0 })
+    let usual = UsualWork::of([&first.2, &second.2]);
+    Ok(Learnt { reference: [first.1, second.1], transcripts: [first.2, second.2], usual, outcome: first.0 })
 }
 
-/// Runs one plan. `patience` is how long the cluster may take to reach the reference's state.
+/// Runs a task's plan, or with a `control` the same steps without its disturbance.
 pub(crate) async fn try_plan(
-    context: &RunContext,
-    plan: &Plan,
-    learnt: &Learnt,
-    patience: Duration,
+    stage: &Stage<'_>,
+    task: Task<'_>,
+    control: Option<Control>,
 ) -> anyhow::Result<Trial> {
-    let task = Task { plan, reference: &learnt.reference, patience };
-    try_for(context, Purpose::Plan(task)).await
-}
-
-/// Repeats a plan's run, `disturbed`, without its disturbance.
-pub(crate) async fn try_without_plan(
-    context: &RunContext,
-    plan: &Plan,
-    learnt: &Learnt,
-    patience: Duration,
-    disturbed: &Trial,
-) -> anyhow::Result<Trial> {
-    try_for(context, Purpose::Control(Task { plan, reference: &learnt.reference, patience }, disturbed)).await
-}
-
-async fn try_for(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<Trial> {
-    let (trial, _) = Box::pin(play(context, purpose)).await?;
+    let purpose = control.map_or(Purpose::Plan(task), |control| Purpose::Control(task, control));
+    let (trial, _) = Box::pin(play(stage, purpose)).await?;
     trial.outcome.error.clone().map_or(Ok(trial), |error| Err(anyhow!(error)))
 }
 
@@ -96,33 +89,32 @@ enum Purpose<'a> {
     /// The run without faults that has this number.
     Reference(usize),
     Plan(Task<'a>),
-    /// This run of the task again, undisturbed.
-    Control(Task<'a>, &'a Trial),
+    Control(Task<'a>, Control),
 }
 
-async fn play(context: &RunContext, purpose: Purpose<'_>) -> anyhow::Result<(Trial, Option<Trace>)> {
+async fn play(stage: &Stage<'_>, purpose: Purpose<'_>) -> anyhow::Result<(Trial, Option<Trace>)> {
+    let context = stage.context;
     let (name, number, task) = match purpose {
         Purpose::Reference(number) => (format!("reference {number}"), Some(number), None),
         Purpose::Plan(task) => (task.plan.name(), None, Some(task)),
         Purpose::Control(task, _) => (format!("without {}", task.plan.name()), None, Some(task)),
     };
     let workload = context.workload.as_deref().context("there is no workload")?;
-    let stage = Stage::set_up(context, number).await?;
     let journal = Journal::new(name.clone(), Log::new(Vec::new()), context.observer.clone());
     let interceptor =
         Interceptor::new(if let Purpose::Plan(task) = purpose { task.plan.breakpoint() } else { None });
     let _resume = interceptor.resumed.clone().drop_guard();
-    let (gates, kubeconfigs) = start_gates(&stage, &journal.log, Some(&interceptor)).await?;
-    let command = Supervisor::new(&stage, &journal, kubeconfigs);
-    let run = Run { stage: &stage, gates: &gates, journal: &journal, command };
-    let worker = Worker::new(&run, workload, task.map(|task| task.reference)).await?;
+    let (gates, kubeconfigs) = start_gates(stage, &journal.log, Some(&interceptor)).await?;
+    let command = Supervisor::new(stage, &journal, kubeconfigs);
+    let run = Run { stage, gates: &gates, journal: &journal, command };
+    let worker = Worker::new(&run, workload, task.map(|task| &task.learnt.reference)).await?;
     let player = Player::new(&run, workload, &worker, &interceptor);
     let mut group = None;
     let steps = async {
         match purpose {
             Purpose::Plan(task) => player.play(task).await.map(|ending| (ending, None)),
-            Purpose::Control(task, disturbed) => {
-                player.play_undisturbed(task, disturbed).await.map(|ending| (ending, None))
+            Purpose::Control(task, control) => {
+                player.play_undisturbed(task, control).await.map(|ending| (ending, None))
             }
             Purpose::Reference(_) => player.trace().await.map(|trace| (Ending::Played, Some(trace))),
         }

@@ -28,6 +28,7 @@ use crate::{
 
 /// The pause before a failed `run` step is retried. Only a run with faults retries it.
 const PROGRAM_PAUSE: Duration = Duration::from_secs(1);
+const BRIEF_QUIET: Duration = Duration::from_millis(200);
 /// The most differences that one finding keeps.
 const MAX_DIFFERENCES: usize = 20;
 
@@ -123,8 +124,7 @@ impl<'a> Worker<'a> {
         } else {
             let _ = self.settling.until_quiet().await;
         }
-        self.settling.catch_up().await?;
-        self.run.stage.update_controllers().await
+        self.settling.catch_up().await
     }
 
     /// Call after a deliberate change to the cluster: restarts the quiet time and, with `--once`, COMMAND.
@@ -200,13 +200,13 @@ impl<'a> Worker<'a> {
             let _ = self.settling.until_quiet().await;
             self.play_or_report(limit).await?;
         }
-        let before = self.converge([&first.states[0], &second.states[0]], None, limit).await?;
+        let before = self.converge([&first.states[0], &second.states[0]], None, limit, &|| false).await?;
         self.report_differences("before the last step", &before).await;
 
         let began = journal.log.now();
         self.play_or_report(if before.is_empty() { limit } else { Duration::ZERO }).await?;
         let reaction = (first.has_reacted_to_last_step && second.has_reacted_to_last_step).then_some(began);
-        let end = self.converge([&first.states[1], &second.states[1]], reaction, limit).await?;
+        let end = self.converge([&first.states[1], &second.states[1]], reaction, limit, &|| false).await?;
         if reaction.is_some_and(|since| !self.settling.has_written_since(since)) {
             let step = self.workload.steps[last].describe();
             let limit = duration::format(limit);
@@ -249,12 +249,13 @@ impl<'a> Worker<'a> {
     }
 
     /// Waits until the cluster has settled in the reference's state and, if `reaction` is given, COMMAND has written
-    /// since that time. Returns the differences that remain after `limit`.
+    /// since that time. Returns the differences that remain after `limit`. Once `is_done`, a brief quiet is enough.
     pub(super) async fn converge(
         &self,
         expected: [&ClusterState; 2],
         reaction: Option<Duration>,
         limit: Duration,
+        is_done: &dyn Fn() -> bool,
     ) -> anyhow::Result<Vec<Difference>> {
         let settling = &self.settling;
         let journal = self.run.journal;
@@ -268,9 +269,10 @@ impl<'a> Worker<'a> {
             let state = Some(settling.last_change());
             let is_late = Instant::now() >= deadline;
             let has_reacted = reaction.is_none_or(|since| settling.has_written_since(since));
-            if is_late || (has_reacted && settling.is_quiet() && state != compared_at) {
+            let quiet_time =
+                if is_done() { BRIEF_QUIET.min(settling.quiet_time) } else { settling.quiet_time };
+            if is_late || (has_reacted && settling.is_quiet_for(quiet_time) && state != compared_at) {
                 settling.catch_up().await?;
-                self.run.stage.update_controllers().await?;
                 let found = settling.state().await?;
                 let scope = self.run.stage.scope.borrow().clone();
                 let Comparison { mut differences, unsteady } =
@@ -280,7 +282,7 @@ impl<'a> Worker<'a> {
                 });
                 let is_right = differences.is_empty();
                 if is_right {
-                    differences.extend(settling.restlessness());
+                    differences.extend(settling.restlessness(quiet_time));
                 }
                 // If the state became right just before the deadline, allow extra time for it to settle.
                 let may_yet_rest = is_right && Instant::now() < deadline + 2 * settling.quiet_time;

@@ -12,12 +12,12 @@ pub fn render(outcomes: &[Outcome], subject: &str) -> String {
     let verdict = Verdict::of_all(outcomes);
     let body = html! {
         header {
-            h1 { "shardgate test " (badge(verdict)) }
+            h1 { "shardgate test " (badge(verdict.as_str())) }
             p.muted { (subject) }
             @if outcomes.len() > 1 {
                 nav {
                     @for (number, outcome) in outcomes.iter().enumerate() {
-                        a href={ "#s" (number) } { (outcome.scenario) " " (badge(outcome.verdict())) }
+                        a href={ "#s" (number) } { (outcome.scenario) " " (badge(outcome.headline())) }
                     }
                 }
             }
@@ -44,19 +44,19 @@ pub(super) fn page(command: &str, verdict: &str, body: &Markup) -> String {
     page.into_string()
 }
 
-pub(super) fn badge(verdict: Verdict) -> Markup {
-    html! { span class={ "badge " (verdict.as_str().replace(' ', "-")) } { (verdict.as_str()) } }
+pub(super) fn badge(verdict: &str) -> Markup {
+    html! { span class={ "badge " (verdict.replace(' ', "-")) } { (verdict) } }
 }
 
 pub(super) fn section(id: &str, outcome: &Outcome) -> Markup {
     html! {
         section id=(id) {
-            h2 { (outcome.scenario) " " (badge(outcome.verdict())) }
+            h2 { (outcome.scenario) " " (badge(outcome.headline())) }
             p.muted {
                 (outcome.description) " "
                 (format!("{:.0} s, {}.", outcome.duration.as_secs_f64(), count(outcome.requests, "request")))
             }
-            @for note in outcome.error.iter().chain(&outcome.warnings) { p.note { (note) } }
+            @for note in outcome.error.iter().chain(&outcome.skipped).chain(&outcome.warnings) { p.note { (note) } }
             @if !outcome.duration.is_zero() { (chart::render(id, outcome)) }
             @for same in by_kind(&outcome.findings) {
                 @let (shown, rest) = same.split_at(same.len().min(SHOWN_OF_A_KIND));

@@ -12,8 +12,8 @@ pub fn render(outcomes: &[Outcome]) -> String {
     let scenarios = outcomes.iter().map(|outcome| {
         json!({
             "name": outcome.scenario,
-            "verdict": outcome.verdict(),
-            "error": outcome.error,
+            "verdict": outcome.headline().replace(' ', "-"),
+            "error": outcome.error.as_ref().or(outcome.skipped.as_ref()),
             "warnings": outcome.warnings,
             "seconds": seconds(outcome.duration),
             "requests": outcome.requests,

@@ -11,7 +11,7 @@ const MAX_EVIDENCE: usize = 4;
 pub fn render(outcomes: &[Outcome]) -> String {
     let mut text = String::new();
     for outcome in outcomes {
-        let _ = write!(text, "{}: {}", outcome.scenario, outcome.verdict().as_str());
+        let _ = write!(text, "{}: {}", outcome.scenario, outcome.headline());
         if !outcome.duration.is_zero() {
             let _ = write!(
                 text,
@@ -21,7 +21,7 @@ pub fn render(outcomes: &[Outcome]) -> String {
             );
         }
         text.push('\n');
-        for note in outcome.error.iter().chain(&outcome.warnings) {
+        for note in outcome.error.iter().chain(&outcome.skipped).chain(&outcome.warnings) {
             let _ = writeln!(text, "  {note}");
         }
         for same in by_kind(&outcome.findings) {

@@ -7,6 +7,7 @@ mod network;
 mod pod_status;
 mod pods;
 mod programs;
+mod snapshot;
 mod stand_in;
 mod volumes;
 
@@ -17,6 +18,7 @@ use std::{
     sync::Arc,
 };
 
+use anyhow::Context;
 use daemon::Daemon;
 use futures_util::future::LocalBoxFuture;
 use gate::kubeconfig;
@@ -25,6 +27,7 @@ pub(crate) use network::{CommandPod, Network, connect};
 pub(crate) use pods::{NODE, NODE_ADDRESS, address_of};
 pub use programs::Programs;
 use serde_json::{Value, json};
+use snapshot::{Snapshot, Undone};
 use tokio_util::task::AbortOnDropHandle;
 use transport::{files, http::tls::issue::Issued};
 
@@ -42,6 +45,9 @@ pub struct Sandbox {
     controller_manager: Option<Daemon>,
     /// The resources that were served when the controller manager started.
     known_resources: BTreeSet<String>,
+    etcd_port: u16,
+    /// What `rewind` goes back to, with the client of etcd.
+    remembered: Option<(Snapshot, Cluster)>,
     servers: [Daemon; 2],
     dir: ScratchDir,
 }
@@ -67,9 +73,16 @@ impl Sandbox {
         let cluster = Arc::new(Cluster::find(Some(dir.path().join("kubeconfig")), None).await?);
         let network = Network::start(cluster.clone(), Kubelet::new(dir.path())?)?;
         network.write_config(&dir.path().join("egress.json"), programs.minor())?;
-        // An etcd that does not know this variable ignores it, whereas it would refuse the flag.
-        let mut etcd =
-            Daemon::start(&programs.etcd(dir.path(), etcd_port), &[("ETCD_UNSAFE_NO_FSYNC", "true".into())])?;
+        // An etcd that does not know a variable ignores it, whereas it would refuse the flag. `rewind` is one transaction.
+        let settings = [
+            ("ETCD_UNSAFE_NO_FSYNC", "true"),
+            ("ETCD_MAX_TXN_OPS", "100000"),
+            ("ETCD_MAX_REQUEST_BYTES", "10000000"),
+        ];
+        let mut etcd = Daemon::start(
+            &programs.etcd(dir.path(), etcd_port),
+            &settings.map(|(name, value)| (name, value.into())),
+        )?;
         etcd.until(async || tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, etcd_port)).await.is_ok())
             .await?;
         let mut api_server =
@@ -88,6 +101,8 @@ impl Sandbox {
             network,
             controller_manager: None,
             known_resources: BTreeSet::new(),
+            etcd_port,
+            remembered: None,
             servers: [api_server, etcd],
             dir,
         })
@@ -112,9 +127,40 @@ impl Sandbox {
         let owner = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "nobody", "uid": uuid::Uuid::nil().to_string()});
         let collection = "/api/v1/namespaces/default/configmaps";
         let orphan = json!({"metadata": {"name": "shardgate-orphan", "ownerReferences": [owner]}});
-        self.cluster.create(collection, &orphan).await?;
+        // A webhook that is down may refuse it. The garbage collector is then not waited for.
+        if self.cluster.create(collection, &orphan).await.is_err() {
+            return Ok(());
+        }
         let path = format!("{collection}/shardgate-orphan");
         daemon.until(async || matches!(self.cluster.object(&path).await, Ok(None))).await
+    }
+
+    /// Notes the present state for `rewind`.
+    pub(crate) async fn remember(&mut self) -> anyhow::Result<()> {
+        let file = self.dir.path().join("kubeconfig-of-etcd");
+        kubeconfig::write(
+            &file,
+            json!({"server": format!("http://127.0.0.1:{}", self.etcd_port)}),
+            json!({}),
+            "",
+        )?;
+        let etcd = Cluster::find(Some(file), None).await?;
+        self.remembered = Some((Snapshot::take(&etcd).await?, etcd));
+        Ok(())
+    }
+
+    /// Goes back to the remembered state. A controller manager that could remember anything of the time since is restarted.
+    pub(crate) async fn rewind(&mut self) -> anyhow::Result<()> {
+        let (snapshot, etcd) = self.remembered.as_mut().context("no state was remembered")?;
+        let is_clean = snapshot.restore(etcd).await? <= Undone::Forgettable
+            && snapshot.restore(etcd).await? == Undone::Nothing;
+        if is_clean {
+            return Ok(());
+        }
+        self.controller_manager = None;
+        self.known_resources.clear();
+        snapshot.restore_for_good(etcd).await?;
+        self.update_controllers().await
     }
 
     /// Uses up `count` resourceVersions. Otherwise two reference runs could give an object the same version, and a copy

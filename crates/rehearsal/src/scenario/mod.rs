@@ -55,6 +55,8 @@ pub struct Scenario {
     pub(crate) restart: Restart,
     pub(crate) allow: Vec<Kind>,
     pub(crate) steps: Vec<Step>,
+    /// Whether it is skipped if it does not apply to the client.
+    pub(crate) is_optional: bool,
 }
 
 /// One validated step. `docs/reference/scenarios.md` describes each kind.
@@ -128,6 +130,15 @@ pub fn description(name: &str) -> anyhow::Result<String> {
 }
 
 impl Scenario {
+    /// The built-in scenarios, as optional ones. Without an object and a status, there is no `status-only`.
+    pub fn all(overrides: &ScenarioOverrides) -> anyhow::Result<Vec<Self>> {
+        let names = BUILTIN
+            .iter()
+            .map(|(name, _)| *name)
+            .filter(|name| *name != "status-only" || overrides.object.is_some());
+        names.map(|name| Ok(Self { is_optional: true, ..Self::load(name.as_ref(), overrides)? })).collect()
+    }
+
     /// `source` is a built-in scenario's name, or else a file.
     pub fn load(source: &Path, overrides: &ScenarioOverrides) -> anyhow::Result<Self> {
         let name = source.to_string_lossy();
@@ -148,6 +159,7 @@ impl Scenario {
         }
         let stem = || source.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         Ok(Self {
+            is_optional: false,
             name: clipped(&file.name.unwrap_or_else(stem)).into(),
             description: clipped(file.description.trim()).into(),
             recover_within: overrides.recover_within.unwrap_or(file.recover_within),

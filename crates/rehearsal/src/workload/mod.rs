@@ -133,6 +133,11 @@ impl Workload {
         })
     }
 
+    /// Whether `setup` runs a program, which may prepare something outside the cluster that all runs share.
+    pub(super) fn prepares_by_program(&self) -> bool {
+        self.setup.iter().any(|step| matches!(step.action, Action::Run(_)))
+    }
+
     /// Such as `step 2 (delete configmaps/w)`. Steps count from 1, and 0 is the time before the first.
     pub(super) fn step_title(&self, step: usize) -> String {
         match step.checked_sub(1) {

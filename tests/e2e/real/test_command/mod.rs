@@ -3,6 +3,7 @@
 
 mod clusters;
 mod explore;
+mod jobs;
 mod lives;
 mod manifests;
 mod pod;

@@ -170,7 +170,8 @@ async fn reference_runs_never_agree_on_a_version_by_chance() {
     std::fs::write(dir.path().join("w.yaml"), format!("{{version: 1, steps: [{step}], settle: 100ms}}"))
         .unwrap();
     let script = "kubectl get namespace default -o jsonpath='{.metadata.resourceVersion} ' >> versions; kubectl get pods --watch";
-    let mut explore = start(dir.path(), &["explore", "--workload", "w.yaml", "--", "sh", "-c", script]);
+    let mut explore =
+        start(dir.path(), &["explore", "--jobs", "1", "--workload", "w.yaml", "--", "sh", "-c", script]);
     explore.line_with("COMMAND changed nothing").await;
     assert_eq!((explore.exit_code().await, leftovers(dir.path())), (Some(2), vec![]));
     let versions = std::fs::read_to_string(dir.path().join("versions")).unwrap();

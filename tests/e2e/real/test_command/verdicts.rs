@@ -42,7 +42,8 @@ async fn a_run_that_goes_astray_is_repeated_and_what_also_happens_undisturbed_is
             [ "$size" = "${{last:-}}" ] || kubectl label --overwrite configmap w "seen=$seen"; last=$size
         done"#
     );
-    let report = explore("", "--replay p.yaml --recover-within 2s --require-within 12s", &script).await;
+    let report =
+        explore("", "--jobs 1 --replay p.yaml --recover-within 2s --require-within 12s", &script).await;
     assert_eq!((&report["status"], &report["plans"][0]["result"]), (&0.into(), &"unsteady".into()));
 }
 

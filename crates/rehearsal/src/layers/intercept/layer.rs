@@ -19,7 +19,7 @@ use transport::http::{BodyObserver, MAX_BODY_BYTES, Request, Response, observe_b
 use wire::{
     Classified, RequestInfo, Verb,
     event::ObjectMeta,
-    headers, is_events, lock,
+    headers, is_events, lock, query,
     scan::{Scanner, Shape},
     splitter::{Splitter, Wire},
     watch::Encoding,
@@ -52,6 +52,10 @@ impl InterceptLayer {
             Verb::Watch | Verb::List if self.is_expired(&exchange, &subject.info) => {
                 mark(&subject, "respond");
                 respond(request, &Respond::plain(StatusCode::GONE, Format::Event), &subject)
+            }
+            Verb::Watch if self.refuses_streaming_list(&request, &object) => {
+                mark(&subject, "respond");
+                respond(request, &Respond::plain(StatusCode::UNPROCESSABLE_ENTITY, Format::Status), &subject)
             }
             Verb::Watch => self.watch(request, next, object).await,
             Verb::List => self.list(request, next, &subject, &object).await,
@@ -133,9 +137,7 @@ impl InterceptLayer {
         if subject.info.accepts_any_version && !subject.info.resumes() {
             interceptor.state().transcript.note_list_at_any_version(&object.resource);
             let old = interceptor.state().old_state.clone();
-            if let Some(old) =
-                old.filter(|old| old.resource.as_ref().is_none_or(|only| object.resource == only))
-            {
+            if let Some(old) = old.filter(|old| old.is_for(&object.resource)) {
                 let listed = stale_list(next.0.clone(), &parts, old.version).await;
                 *interceptor.state().has_served_old_state.get_or_insert(true) &= listed.is_some();
                 if let Some(response) = listed {
@@ -155,6 +157,7 @@ impl InterceptLayer {
         if is_events(resource) || lock::is_lock_resource(resource) {
             return next.run(request).await;
         }
+        self.interceptor.state().transcript.note_watch(resource);
         let read = |wire, body| {
             observe_body(body, EventReader { layer: self, collection, events: Some(Splitter::new(wire)) })
         };
@@ -168,6 +171,21 @@ impl InterceptLayer {
             Some(encoding) => response.map(|body| read(Wire::Http(encoding), body)),
             None => response,
         }
+    }
+
+    /// A streaming list is always consistent. So while a resource is to be stale, it is refused as by a server that has
+    /// none, and client-go then lists at resourceVersion 0.
+    fn refuses_streaming_list(&self, request: &Request, collection: &Target) -> bool {
+        if query::value(request.uri().query().unwrap_or_default(), "sendInitialEvents")
+            .is_none_or(|value| value != "true")
+        {
+            return false;
+        }
+        let state = &mut *self.interceptor.state();
+        state.transcript.note_list_at_any_version(&collection.resource);
+        let is_refused = state.old_state.as_ref().is_some_and(|old| old.is_for(&collection.resource));
+        state.transcript.has_refused_streaming_list |= is_refused;
+        is_refused
     }
 
     fn push(&self, object: Target, change: Change, version: Option<u64>) {

@@ -45,6 +45,12 @@ pub(crate) struct OldState {
     pub(crate) resource: Option<String>,
 }
 
+impl OldState {
+    fn is_for(&self, resource: &str) -> bool {
+        self.resource.as_ref().is_none_or(|only| only == resource)
+    }
+}
+
 /// The state that the layer shares with the player of one run.
 #[derive(Default)]
 pub(crate) struct Interceptor {

@@ -30,8 +30,12 @@ pub(crate) struct Transcript {
     versions_after: Vec<u64>,
     /// The leader election locks that the controller has written.
     pub(crate) locks: BTreeSet<Target>,
-    /// The resources that the controller has listed at resourceVersion 0, which permits a stale answer.
+    /// The resources that the controller has listed at resourceVersion 0, which permits a stale answer, or by a streaming
+    /// list, in whose place it lists so on a server that has none.
     pub(crate) listed_at_any_version: BTreeSet<CompactString>,
+    pub(crate) has_refused_streaming_list: bool,
+    /// The resources that the controller has watched, each with the step in which it first did.
+    pub(crate) watched: HashMap<CompactString, usize>,
     /// The fields that each change touched, by the resourceVersion that it led to. It is filled in after the run.
     pub(crate) changed_fields: HashMap<u64, String>,
 }
@@ -186,6 +190,13 @@ impl Transcript {
 
     pub(super) fn note_version(&mut self, version: Option<u64>) {
         self.version = self.version.max(version.unwrap_or(0));
+    }
+
+    pub(super) fn note_watch(&mut self, resource: &str) {
+        if self.watched.len() < MAX_NAMES {
+            let step = self.step();
+            self.watched.entry(resource.into()).or_insert(step);
+        }
     }
 
     pub(super) fn note_lock(&mut self, lock: Target) {

@@ -6,7 +6,7 @@ use maud::{Markup, html};
 
 use super::{Tally, other_plans, reason, replay, result, summary};
 use crate::{
-    Verdict, Workload,
+    Workload,
     explore::{Cause, Exploration, PlanResult, Unusual},
     layers::intercept::{Change, Transcript, TranscriptEntry},
     player::Learnt,
@@ -23,10 +23,9 @@ const MAX_PLANS: usize = 2000;
 
 /// `subject` says what was explored, and when.
 pub fn html(found: &Exploration, subject: &str) -> String {
-    let is_partial = found.verdict() == Verdict::Passed && !found.is_complete();
     let body = html! {
         header {
-            h1 { "shardgate explore " @if is_partial { span.badge { (found.headline()) } } @else { (badge(found.verdict())) } }
+            h1 { "shardgate explore " (badge(found.headline())) }
             p.muted { (subject) ". " (summary(found)) "." }
             @for note in found.error.iter().chain(&found.warnings) { p.note { (note) } }
             nav { @for (position, cause) in found.confirmed() { a href={ "#c" (position) } { (heading(cause)) } } }

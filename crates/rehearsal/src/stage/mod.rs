@@ -1,5 +1,7 @@
 //! The clusters of one run, brought into the state in which COMMAND starts.
 
+mod spares;
+
 use std::{
     cell::RefCell,
     collections::BTreeSet,
@@ -10,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail, ensure};
+pub(crate) use spares::Spares;
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep, timeout},
@@ -36,7 +39,7 @@ const RUN_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(20);
 pub(super) const STEP_PAUSE: Duration = Duration::from_millis(250);
 
-pub(super) struct Stage<'a> {
+pub(crate) struct Stage<'a> {
     pub(super) context: &'a RunContext,
     /// The first cluster, and then those from `--cluster`.
     pub(super) clusters: Vec<Arc<Cluster>>,
@@ -44,6 +47,8 @@ pub(super) struct Stage<'a> {
     pub(super) scope: RefCell<Footprint>,
     /// The resources that they have written to, each with a namespace.
     pub(super) written: RefCell<BTreeSet<Key>>,
+    /// `scope` and `written` as of `remember`.
+    remembered: (Footprint, BTreeSet<Key>),
     /// With `--operator`, the Pod that COMMAND stands in for.
     pub(super) pod: Option<OperatorPod>,
     /// For each cluster, a `KUBECONFIG` value that bypasses the gate.
@@ -71,6 +76,7 @@ impl<'a> Stage<'a> {
             context,
             scope: Footprint::of_contexts(&clusters).into(),
             written: RefCell::default(),
+            remembered: Default::default(),
             pod: None,
             direct_kubeconfigs: direct_kubeconfigs.collect::<Result<_, _>>()?,
             clusters,
@@ -99,6 +105,23 @@ impl<'a> Stage<'a> {
             stage.pod = Some(pod.context("--operator")?);
         }
         Ok(stage)
+    }
+
+    /// Notes the state that `set_up` has led to, for `rewind`.
+    async fn remember(&mut self) -> anyhow::Result<()> {
+        self.sandbox.as_mut().context("there is no sandbox")?.get_mut().remember().await?;
+        self.remembered = (self.scope.borrow().clone(), self.written.borrow().clone());
+        Ok(())
+    }
+
+    /// Undoes all that a run has done.
+    async fn rewind(&mut self) -> anyhow::Result<()> {
+        self.sandbox.as_mut().context("there is no sandbox")?.get_mut().rewind().await?;
+        self.pod.as_mut().map(OperatorPod::rewind).transpose()?;
+        self.scope.replace(self.remembered.0.clone());
+        self.written.replace(self.remembered.1.clone());
+        self.dir = ScratchDir::new("shardgate-test-")?;
+        Ok(())
     }
 
     /// Plays a step of `reset` or `setup`, and waits for a deletion to finish. In `reset`, a missing object is fine.
@@ -134,6 +157,10 @@ impl<'a> Stage<'a> {
             Some(sandbox) => sandbox.lock().await.update_controllers().await,
             None => Ok(()),
         }
+    }
+
+    pub(super) fn is_only_sandbox(&self) -> bool {
+        self.sandbox.is_some() && self.clusters.len() == 1
     }
 
     /// Fails if a cluster can no longer be used, or a program of the sandbox has ended.
