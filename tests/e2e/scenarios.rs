@@ -124,7 +124,7 @@ async fn a_mistake_in_a_workload_is_named_with_its_line() {
         ("\n- delete: pods/a\n  run: [a]\nreset: []", "w.yaml:4: steps[0].run: this step is also a delete"),
         ("\n- apply: absent/\nreset: []", "w.yaml:3: steps[0].apply: cannot read"),
         ("\n- apply: bad.yaml\nreset: []", "w.yaml:3: steps[0].apply: ./bad.yaml:"),
-        ("\n- apply: {apiVersion: v1, kind: Pod}\nreset: []", "an object has no metadata.name"),
+        ("\n- apply: {apiVersion: v1, kind: Pod}\nreset: []", "metadata.name is missing"),
         ("\n- {delete: pods/a, cluster: kcp}\nreset: []", "steps[0].cluster: there is no cluster \"kcp\""),
         ("[run: [a]]\nreset: []\nsettle: 0s", "w.yaml:4: settle: give the controller some time"),
         (

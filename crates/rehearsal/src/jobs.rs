@@ -19,7 +19,7 @@ pub(crate) fn count(context: &RunContext, asked: Option<NonZeroUsize>) -> usize 
     match asked {
         _ if shares_cluster || shares_ports => 1,
         Some(jobs) => jobs.get(),
-        None if context.workload.as_ref().is_some_and(|workload| workload.prepares_by_program()) => 1,
+        None if context.workload.as_ref().is_some_and(|workload| workload.runs_programs()) => 1,
         None => default_jobs(),
     }
 }

@@ -51,6 +51,22 @@ impl Timeline {
         self.bands.iter().any(|band| band.kind == BandKind::Process && band.detail.contains("ends with"))
     }
 
+    /// Whether COMMAND has exited with a failure before any fault acted on it.
+    pub(super) fn has_unprovoked_failure(&self) -> bool {
+        let first_fault = self
+            .exchanges
+            .iter()
+            .filter(|e| e.is_disturbed())
+            .map(|e| e.failure().map_or(e.began, |(at, _)| at))
+            .min();
+        self.bands.iter().any(|band| {
+            let has_failed = band.kind == BandKind::Process
+                && band.detail.contains("ends with")
+                && !band.detail.ends_with("status: 0");
+            has_failed && first_fault.is_none_or(|at| band.to < Some(at))
+        })
+    }
+
     /// Adds exchanges. Above `MAX_DRAWN`, it keeps only one of each group of similar exchanges at about the same time.
     pub(super) fn draw(&mut self, more: impl IntoIterator<Item = Exchange>, now: Duration) {
         self.exchanges.extend(more);

@@ -12,6 +12,7 @@ use crate::{
         assert_contains,
         gate::shardgate,
         kube::{path_with_tools, tool},
+        process::free_port,
     },
 };
 
@@ -187,6 +188,10 @@ metadata: {name: part, labels: {part: manager}}";
         .replace("kind: ClusterRole\nmetadata: {name: manager-role}", aggregated);
     assert_contains(&role, "aggregationRule");
     project.write("config/rbac/role.yaml", &role);
+    // It gets this machine's ports, so it needs a free one.
+    let port = free_port().to_string();
+    let manager = "config/manager/manager.yaml";
+    project.write(manager, &project.read(manager).replace("9443", &port));
     let tools = project.0.path().join("tools");
     std::fs::create_dir(&tools).unwrap();
     for name in ["etcd", "kube-apiserver", "kubectl"] {
@@ -198,7 +203,7 @@ metadata: {name: part, labels: {part: manager}}";
         .unwrap();
     let mut command =
         project.command("test --operator config/default --workload work.yaml --scenario s.yaml", "mended");
-    command.args(["{args}", "--leader-elect=false", "--metrics-bind-address=0"]);
+    command.args(["{args}", "--leader-elect=false", "--metrics-bind-address=0", "--webhook-port", &port]);
     let found = project
         .run(
             command

@@ -2,8 +2,11 @@
 
 use std::{cell::RefCell, path::PathBuf, pin::pin, time::Duration};
 
-use futures_util::future::maybe_done;
-use tokio::{sync::Semaphore, time::sleep};
+use futures_util::future::{MaybeDone, maybe_done};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep},
+};
 
 use super::{Cause, Options, PlanResult, State, Story, Symptoms};
 use crate::{
@@ -28,6 +31,8 @@ pub(super) struct Examiner<'a, 'c> {
     pub(super) state: &'a RefCell<State>,
     /// Whether several copies of COMMAND may run at once.
     pub(super) is_parallel: bool,
+    /// The end of `--budget`, after which no plan starts.
+    pub(super) deadline: Option<Instant>,
     /// Bounds the findings that are being confirmed at once.
     pub(super) confirmations: Semaphore,
 }
@@ -60,9 +65,15 @@ impl Examiner<'_, '_> {
         plan: &Plan,
         (trial, symptoms): (Trial, Symptoms),
     ) -> anyhow::Result<PlanResult> {
+        let mut has_waited = false;
         // Many plans show one bug, and the first of them to be confirmed answers for the others.
         while self.state.borrow().unconfirmed.iter().any(|(_, other)| other.are_like(&symptoms)) {
             sleep(POLL).await;
+            has_waited = true;
+        }
+        if has_waited && self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            let unrepeated = PlanResult::NotRun("the budget ended before it could be repeated".into());
+            return Ok(self.known_cause(&symptoms).map_or(unrepeated, PlanResult::Found));
         }
         self.state.borrow_mut().unconfirmed.push((plan.clone(), symptoms.clone()));
         let result = self.repeat(plan, trial, symptoms).await;
@@ -84,9 +95,7 @@ impl Examiner<'_, '_> {
                 return Ok(PlanResult::Found(known));
             }
             let _turn = self.confirmations.acquire().await?;
-            let stay =
-                if trial.longest_wait >= self.first_patience() { patience } else { trial.longest_wait };
-            let control = Control { last_step: trial.transcript.step(), stay };
+            let control = self.control_for(&trial, self.first_patience());
             let mut needs_plan = pin!(maybe_done(self.needs_plan(plan, control, symptoms.clone())));
             let mut run = pin!(self.run(plan, patience, true));
             let (again, shown) = tokio::select! {
@@ -95,8 +104,15 @@ impl Examiner<'_, '_> {
             };
             match (&again.ending, shown) {
                 (Ending::Played, Some(shown)) if shown.are_like(&symptoms) => {
-                    needs_plan.as_mut().await;
-                    let is_confirmed = needs_plan.take_output().transpose()? == Some(true);
+                    let due = self.control_for(&again, patience);
+                    let is_confirmed =
+                        if due.last_step == control.last_step && due.stay <= control.stay + FIRST_PATIENCE {
+                            needs_plan.as_mut().await;
+                            needs_plan.take_output().transpose()? == Some(true)
+                        } else {
+                            needs_plan.set(MaybeDone::Gone);
+                            Box::pin(self.needs_plan(plan, due, shown.clone())).await?
+                        };
                     return self.add_cause(plan, again, shown, is_confirmed);
                 }
                 (Ending::Played, Some(shown)) => (trial, symptoms) = (again, shown),
@@ -110,6 +126,13 @@ impl Examiner<'_, '_> {
         self.add_cause(plan, trial, symptoms, false)
     }
 
+    /// The undisturbed run that matches `trial`. If that gave up after `patience`, a confirming run waits its longest.
+    fn control_for(&self, trial: &Trial, patience: Duration) -> Control {
+        let stay =
+            if trial.longest_wait >= patience { self.options.recover_within } else { trial.longest_wait };
+        Control { last_step: trial.transcript.step(), stay }
+    }
+
     fn first_patience(&self) -> Duration {
         self.options.recover_within.min(FIRST_PATIENCE)
     }
@@ -119,7 +142,7 @@ impl Examiner<'_, '_> {
         &self,
         plan: &Plan,
         patience: Duration,
-        needs_new_sandbox: bool,
+        mut needs_new_sandbox: bool,
     ) -> anyhow::Result<(Trial, Option<Symptoms>)> {
         let mut attempts = 0;
         loop {
@@ -129,14 +152,15 @@ impl Examiner<'_, '_> {
             };
             self.context.observer.output(format!("--- shardgate: {}\n", plan.name()).as_bytes());
             let trial = try_plan(&stage, Task { plan, learnt: self.learnt, patience }, None).await?;
-            // A sandbox in which a run went astray may be the reason.
-            if !needs_new_sandbox && !matches!(trial.ending, Ending::Diverged) {
+            let has_diverged = matches!(trial.ending, Ending::Diverged);
+            if !needs_new_sandbox && !has_diverged {
                 self.spares.keep(stage);
             }
             self.state.borrow_mut().found.warn(&trial.outcome.warnings);
             let symptoms = Symptoms::of(plan, &trial, self.learnt);
-            if let (Ending::Diverged, Some(symptoms)) = (&trial.ending, &symptoms) {
-                self.state.borrow_mut().noise.extend(symptoms.all());
+            // A used sandbox may itself be the reason why a run diverges, so only a new one tells about COMMAND.
+            if has_diverged && std::mem::replace(&mut needs_new_sandbox, true) {
+                self.state.borrow_mut().noise.extend(symptoms.iter().flat_map(Symptoms::all));
             }
             attempts += 1;
             if attempts == MAX_ATTEMPTS || !matches!(trial.ending, Ending::Diverged | Ending::NeverCame) {

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, time::Duration};
 
-use futures_util::future::try_join_all;
+use futures_util::{TryStreamExt, stream::FuturesUnordered};
 use tokio::{sync::Semaphore, time::Instant};
 use wire::duration;
 
@@ -23,8 +23,6 @@ pub(super) struct Explorer<'a, 'c> {
     pub(super) observer: &'a dyn RunObserver,
     pub(super) state: &'a RefCell<State>,
     pub(super) jobs: usize,
-    /// The end of `--budget`, after which no plan starts.
-    pub(super) deadline: Option<Instant>,
     pub(super) began: Instant,
     pub(super) on_finding: &'a dyn Fn(&Exploration),
 }
@@ -35,7 +33,7 @@ impl Explorer<'_, '_> {
         let jobs = Semaphore::new(self.jobs);
         // With one job, only one copy of COMMAND may run, so no plan starts while a finding is confirmed.
         let workers = if self.jobs == 1 { 1 } else { self.jobs + MAX_UNCONFIRMED };
-        try_join_all((0..workers).map(|_| self.work(&jobs))).await.map(drop)
+        FuturesUnordered::from_iter((0..workers).map(|_| self.work(&jobs))).try_collect().await
     }
 
     async fn work(&self, jobs: &Semaphore) -> anyhow::Result<()> {
@@ -57,7 +55,7 @@ impl Explorer<'_, '_> {
 
     fn next_plan(&self) -> Option<(usize, Plan)> {
         let State { found, next, .. } = &mut *self.state.borrow_mut();
-        let is_over = self.deadline.is_some_and(|deadline| deadline <= Instant::now())
+        let is_over = self.examiner.deadline.is_some_and(|deadline| deadline <= Instant::now())
             || found.causes.len() >= MAX_CAUSES;
         let plan = found.plans.get(*next).filter(|_| !is_over)?.plan.clone();
         *next += 1;
@@ -124,7 +122,8 @@ impl Explorer<'_, '_> {
             _ => times.iter().sum::<Duration>().div_f64(done as f64),
         };
         let needed = each.mul_f64((all - done).div_ceil(self.jobs) as f64);
-        let left = self.deadline.map_or(needed, |deadline| needed.min(deadline - Instant::now())).as_secs();
+        let left =
+            self.examiner.deadline.map_or(needed, |deadline| needed.min(deadline - Instant::now())).as_secs();
         let left = Duration::from_secs(if left > 90 { left.next_multiple_of(60) } else { left });
         format!("{done}/{all}, {} found, {} left", found.confirmed().count(), duration::format(left))
     }

@@ -154,11 +154,11 @@ async fn run(
         learnt: &learnt,
         state,
         is_parallel: jobs > 1,
+        deadline: (!is_replay).then(|| began + options.budget),
         // Each confirmation has two sandboxes.
         confirmations: Semaphore::new(jobs.div_ceil(2)),
     };
-    let deadline = (!is_replay).then(|| began + options.budget);
-    Explorer { examiner, observer, state, jobs, deadline, began, on_finding }.run().await
+    Explorer { examiner, observer, state, jobs, began, on_finding }.run().await
 }
 
 /// Derives the plans, and filters them by `--kinds` and `--part`. Also returns warnings about missing plans.

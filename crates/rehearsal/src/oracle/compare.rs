@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{ClusterState, Footprint, Key, SecretValues, normalize};
+use super::{
+    ClusterState, Footprint, Key, SecretValues,
+    normalize::{self, ONCE_TRUE},
+};
 use crate::layers::record::clipped;
 
 /// The most candidates that a list item is diffed against to find its counterpart. An equal item is always found.
@@ -166,20 +169,21 @@ fn walk<'a>([first, second]: Expected<'a>, found: &'a Value, path: &str, out: &m
             let has_random_keys = one.keys().any(|key| !other.contains_key(key))
                 && other.keys().any(|key| !one.contains_key(key));
             for key in BTreeSet::from_iter(one.keys().chain(fields.keys().filter(|_| !has_random_keys))) {
+                if key == ONCE_TRUE {
+                    continue;
+                }
                 let path = format!("{path}/{}", key.replace('~', "~0").replace('/', "~1"));
                 walk([&first[key], &second[key]], &found[key], &path, out);
             }
         }
         (Value::Array(one), Value::Array(other), Value::Array(items)) if one.len() == other.len() => {
-            let are_conditions = path.ends_with("/conditions");
             let [one, other, items] = [one, other, items].map(Vec::from_iter);
             for (expected, found) in pair_up(&one, &other, &items) {
                 let path = format!("{path}/{}", found.map_or("-".into(), |(index, _)| index.to_string()));
                 match (expected, found) {
                     (Some(expected), Some((_, found))) => walk(expected, found, &path, out),
-                    // Many controllers add a condition only when it first holds, so a false one may be mere history.
-                    (Some([item, _]), None) | (None, Some((_, item)))
-                        if are_conditions && item["status"] == "False" => {}
+                    // Many controllers add a condition only when it first holds, so one that has ceased to is mere history.
+                    (Some([item, _]), None) | (None, Some((_, item))) if item[ONCE_TRUE] == true => {}
                     _ => out.push(Mismatch::of(&path, expected, found)),
                 }
             }

@@ -135,7 +135,9 @@ fn state_after(error: &watcher::Error) -> WatchState {
 
 impl Copy {
     /// `is_change` is false for the first list, which only shows what was there before.
-    fn put(&mut self, key: Key, object: Value, version: Option<u64>, is_change: bool) {
+    fn put(&mut self, key: Key, mut object: Value, version: Option<u64>, is_change: bool) {
+        let before: Value = self.objects.get(&key).and_then(|old| old.parse().ok()).unwrap_or_default();
+        normalize::mark_past_conditions(&before, &mut object);
         let text: Arc<str> = object.to_string().into();
         // An object can turn into a lock, when its first leader writes to it.
         if leader_lock::is_lock(&key.resource, text.as_bytes()) {
@@ -151,7 +153,7 @@ impl Copy {
         self.bytes += text.len();
         if let Some(old) = self.objects.insert(key.clone(), text) {
             self.bytes -= old.len();
-            self.note_fields(&key, &changed_fields(&old.parse().unwrap_or_default(), &object), version);
+            self.note_fields(&key, &changed_fields(&before, &object), version);
         }
         if is_change {
             self.changed_at.insert(key, Instant::now());

@@ -16,6 +16,8 @@ const RANDOM_LETTERS: &str = "bcdfghjklmnpqrstvwxz2456789";
 const CLOCK_RANGE: SignedDuration = SignedDuration::from_hours(24);
 /// Stands for an address or a port that the API server has picked.
 const ALLOCATED: &str = "<allocated>";
+/// The field that marks a false condition which was true before.
+pub(super) const ONCE_TRUE: &str = "(once true)";
 /// Annotations and labels that record an object's past, not its state.
 const HISTORY_KEYS: [&str; 4] = [
     "deployment.kubernetes.io/desired-replicas",
@@ -82,6 +84,20 @@ pub(super) fn stored(resource: &str, mut object: DynamicObject, ignore: &[Ignore
         *port = ALLOCATED.into();
     }
     object
+}
+
+/// Marks the conditions of `object` that are false, and that were true in `old` or before.
+pub(super) fn mark_past_conditions(old: &Value, object: &mut Value) {
+    let conditions =
+        object.pointer_mut("/status/conditions").and_then(Value::as_array_mut).into_iter().flatten();
+    for condition in conditions.filter(|condition| condition["status"] == "False") {
+        let mut earlier = old["status"]["conditions"].as_array().into_iter().flatten();
+        if earlier.any(|each| {
+            each["type"] == condition["type"] && (each["status"] == "True" || each[ONCE_TRUE] == true)
+        }) {
+            condition[ONCE_TRUE] = true.into();
+        }
+    }
 }
 
 fn remove(value: &mut Value, path: &[String]) {

@@ -222,16 +222,32 @@ fn a_change_from_before_the_moment_is_forgiven_and_a_later_one_is_not() {
 }
 
 #[test]
-fn a_condition_that_one_side_lacks_differs_only_if_it_holds() {
-    let state = |more: &[&str]| {
-        let more = more.iter().map(|status| json!({"type": "Progressing", "status": status}));
-        let conditions = Vec::from_iter(more.chain([json!({"type": "Available", "status": "True"})]));
-        let object = json!({"metadata": {"name": "a"}, "status": {"conditions": conditions}});
+fn a_condition_that_one_side_lacks_is_history_only_if_it_was_true_and_is_false() {
+    // Each letter is one version of the object, in which the condition is true or false.
+    let state = |history: &str| {
+        let version = |more: Option<Value>| {
+            let conditions =
+                Vec::from_iter(more.into_iter().chain([json!({"type": "Available", "status": "True"})]));
+            json!({"metadata": {"name": "a"}, "status": {"conditions": conditions}})
+        };
+        let object = history.chars().fold(version(None), |old, letter| {
+            let mut new = version(Some(
+                json!({"type": "Busy", "status": if letter == 't' { "True" } else { "False" }}),
+            ));
+            normalize::mark_past_conditions(&old, &mut new);
+            new
+        });
         ClusterState::from([(key("a"), object.to_string().into())])
     };
-    let cases: [(&[&str], &[&str], usize); 4] =
-        [(&["False"], &[], 0), (&[], &["False"], 0), (&["True"], &[], 1), (&["False"], &["True"], 1)];
-    for (expected, found, count) in cases {
+    for (expected, found, count) in [
+        ("tff", "", 0),
+        ("", "tf", 0),
+        ("tf", "f", 0),
+        ("f", "", 1),
+        ("", "f", 1),
+        ("t", "", 1),
+        ("tf", "t", 1),
+    ] {
         let compared = compare([&state(expected); 2], &state(found), &scope(), &SecretValues::default());
         assert_eq!(compared.differences.len(), count, "{expected:?} {found:?}");
     }

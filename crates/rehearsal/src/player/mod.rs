@@ -164,8 +164,9 @@ async fn play(
             (None, Some(format!("{error:#}")))
         }
     };
-    outcome.error =
-        stage.check_sandbox().await.err().map(|failure| format!("{failure:#}")).or(failure).or(error);
+    let breakdown = stage.check_sandbox().await.err().map(|breakdown| format!("{breakdown:#}"));
+    outcome.is_inapplicable &= breakdown.is_none();
+    outcome.error = breakdown.or(failure).or(error);
     if matches!(purpose, Purpose::Test(_)) {
         conclude(&mut outcome, &stage, runner.untested()).await;
     }

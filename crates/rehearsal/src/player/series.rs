@@ -52,9 +52,11 @@ pub fn play_all<'a>(
         let mut outcomes: Vec<_> = side_by_side.buffer_unordered(jobs.max(1)).collect().await;
         outcomes.sort_by_key(|(index, _)| *index);
         let may_share_ports = jobs > 1 && context.operator.is_none() && !context.interrupted.is_cancelled();
-        for (index, outcome) in outcomes.iter_mut().filter(|(_, outcome)| {
-            may_share_ports && (outcome.timeline.has_exit() || outcome.duration.is_zero())
-        }) {
+        for (index, outcome) in outcomes.iter_mut().filter(|_| may_share_ports) {
+            let has_no_reference = needs_own_reference(&scenarios[*index]) && outcome.duration.is_zero();
+            if !has_no_reference && !outcome.timeline.has_unprovoked_failure() {
+                continue;
+            }
             context.observer.say(
                 "COMMAND ended beside a copy of itself, as if it needed a fixed port; playing that alone",
             );

@@ -311,9 +311,12 @@ impl<'a> StepRunner<'a> {
                 .find(|known| *known == given || (!given.contains('.') && known.starts_with(&prefix)))
                 .cloned()
         });
-        let unasked =
-            || format!("the client has not asked for {given}, so the scenario does not apply to it");
-        self.run.stage.clusters[0].set_status(&asked.with_context(unasked)?, object, status).await?;
+        let unasked = || {
+            Inapplicable(format!(
+                "the client has not asked for {given}, so the scenario does not apply to it"
+            ))
+        };
+        self.run.stage.clusters[0].set_status(&asked.ok_or_else(unasked)?, object, status).await?;
         self.changes += 1;
         self.run.command.begin_phase();
         Ok(())

@@ -28,6 +28,7 @@ struct Stored {
     value: String,
     /// A revision at which the key had this value.
     mod_revision: String,
+    create_revision: String,
 }
 
 /// What a restore has undone.
@@ -68,9 +69,15 @@ impl Snapshot {
             etcd.create("/v3/kv/txn", &json!({"success": Vec::from_iter(deletes.chain(puts))})).await?;
         let revision = done["header"]["revision"].as_str().unwrap_or_default();
         // The garbage collector remembers the UID of an owner that was deleted.
+        let was_never_deleted = |old: &Stored| {
+            present.get(&old.key).is_some_and(|now| now.create_revision == old.create_revision)
+        };
         let is_forgettable = added.into_iter().all(|key| is_forgettable(key))
-            && changed.iter().all(|old| present.contains_key(&old.key) && is_forgettable(&old.key));
-        changed.into_iter().for_each(|old| old.mod_revision = revision.into());
+            && changed.iter().all(|old| was_never_deleted(old) && is_forgettable(&old.key));
+        for old in changed {
+            old.mod_revision = revision.into();
+            old.create_revision = present.get(&old.key).map_or(revision, |now| &now.create_revision).into();
+        }
         Ok(if is_forgettable { Undone::Forgettable } else { Undone::More })
     }
 

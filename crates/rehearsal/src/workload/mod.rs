@@ -133,6 +133,11 @@ impl Workload {
         })
     }
 
+    /// Whether any step runs a program, which may use files or services that all runs share.
+    pub(super) fn runs_programs(&self) -> bool {
+        self.setup.iter().chain(&self.steps).any(|step| matches!(step.action, Action::Run(_)))
+    }
+
     /// Whether `setup` runs a program, which may prepare something outside the cluster that all runs share.
     pub(super) fn prepares_by_program(&self) -> bool {
         self.setup.iter().any(|step| matches!(step.action, Action::Run(_)))

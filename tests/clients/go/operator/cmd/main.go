@@ -10,6 +10,7 @@ import (
 	"k8s.io/klog/v2"
 	ctrl "sigs.k8s.io/controller-runtime"
 	metrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
+	hooks "sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"shardgate.test/clients/operator/internal/controller"
 	"shardgate.test/clients/operator/internal/webhook"
@@ -20,6 +21,7 @@ func Main(isFlawed bool, args []string) error {
 	flags := flag.NewFlagSet("operator", flag.ExitOnError)
 	elects := flags.Bool("leader-elect", false, "run only as the leader")
 	metricsAddress := flags.String("metrics-bind-address", "0", "where to serve metrics")
+	port := flags.Int("webhook-port", 9443, "where to serve the webhooks")
 	greeting := flags.String("greeting-file", "", "a file whose text goes into each ConfigMap")
 	if err := flags.Parse(args); err != nil {
 		return err
@@ -33,6 +35,7 @@ func Main(isFlawed bool, args []string) error {
 		LeaderElection:   *elects,
 		LeaderElectionID: "widgets.shardgate.test",
 		Metrics:          metrics.Options{BindAddress: *metricsAddress},
+		WebhookServer:    hooks.NewServer(hooks.Options{Host: "127.0.0.1", Port: *port}),
 	})
 	if err != nil {
 		return err
