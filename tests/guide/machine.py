@@ -92,6 +92,8 @@ class Machine:
         program, *flags = read_yaml(manifest)[0]["spec"]["containers"][0]["command"]
         # These replace defaults. A flag in the manifest comes later, and wins.
         defaults = {
+            # A machine is only switched off by killing its processes, and flushing would slow the tests beside this one.
+            "etcd": ["--unsafe-no-fsync"],
             "kube-apiserver": [f"--bind-address={self.address}"],
             "kube-controller-manager": [f"--flex-volume-plugin-dir={self.folder}/flex"],
         }

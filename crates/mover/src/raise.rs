@@ -205,20 +205,27 @@ fn step_within(Room { quota, free }: &Room, gap: i64) -> i64 {
 /// How many writes a raise has in flight. It grows until they queue in etcd, where other users' writes would wait too.
 struct Window {
     size: f64,
+    smallest: f64,
     largest: f64,
     fastest: Duration,
 }
 
 impl Window {
+    /// Writes are also slow when the etcd or its disk is busy with other work, and fewer of them would not help then. So
+    /// the window never shrinks below what an etcd commits with one flush, in about a millisecond.
+    const SMALLEST: usize = 32;
+
     fn new(largest: usize) -> Self {
-        Self { size: 1.0, largest: largest as f64, fastest: Duration::MAX }
+        let smallest = Self::SMALLEST.min(largest) as f64;
+        Self { size: 1.0, smallest, largest: largest as f64, fastest: Duration::MAX }
     }
 
     fn adapt(&mut self, latency: Duration) {
         self.fastest = self.fastest.min(latency);
         // A write that arrives during a flush waits for that and then for its own, so it may take twice as long.
         let allowed = self.fastest + self.fastest.min(Duration::from_millis(20)) + Duration::from_millis(2);
-        self.size = (self.size + if latency <= allowed { 0.25 } else { -0.25 }).clamp(1.0, self.largest);
+        let may_grow = latency <= allowed || self.size < self.smallest;
+        self.size = (self.size + if may_grow { 0.25 } else { -0.25 }).min(self.largest);
     }
 }
 
@@ -305,6 +312,15 @@ async fn target_above(config: &StorageConfig, storage: &Storage, above: &str) ->
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_etcd_that_turns_slow_still_gets_many_writes_at_once() {
+        let mut window = Window::new(128);
+        (0..1000).for_each(|_| window.adapt(Duration::from_millis(1)));
+        assert_eq!(window.size as usize, 128);
+        (0..1000).for_each(|_| window.adapt(Duration::from_millis(15)));
+        assert_eq!(window.size.round() as usize, Window::SMALLEST);
+    }
 
     #[test]
     fn a_raise_leaves_a_tenth_of_the_quota_unless_it_is_small() {
