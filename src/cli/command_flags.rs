@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use rehearsal::{
-    Cluster, FIRST_CLUSTER, FirstCluster, Operator, Programs, RunContext, RunObserver, Workload,
+    Cluster, FIRST_CLUSTER, FirstCluster, Needs, Operator, Programs, RunContext, RunObserver, Workload,
     layers::record::Exchange, report,
 };
 use tokio::signal::unix::{SignalKind, signal};
@@ -78,11 +78,14 @@ pub(super) struct Setting {
     /// COMMAND is meant to end; start it anew for each phase of a scenario
     #[arg(long)]
     once: bool,
+    /// Whether `--sample` gives the steps, so that a workload needs none.
+    #[arg(skip)]
+    has_samples: bool,
 }
 
 impl Setting {
-    pub(super) fn sandbox() -> Self {
-        Self { sandbox: true, ..Self::default() }
+    pub(super) fn sandbox(has_samples: bool) -> Self {
+        Self { sandbox: true, has_samples, ..Self::default() }
     }
 }
 
@@ -112,8 +115,8 @@ impl CommandFlags {
         let names = self.cluster_names(setting)?;
         let is_sandbox = setting.sandbox || self.operator.is_some();
         ensure!(is_sandbox || self.without.is_empty(), "--without needs --sandbox");
-        let workload =
-            self.workload.as_ref().map(|file| Workload::load(file, &names, !is_sandbox)).transpose()?;
+        let needs = Needs { reset: !is_sandbox, steps: !setting.has_samples };
+        let workload = self.workload.as_ref().map(|file| Workload::load(file, &names, needs)).transpose()?;
         let [log, requests] = [&self.log, &self.requests].map(|path| path.as_deref().map(create).transpose());
         let [log, requests] = [log?, requests?].map(|created| created.map(|(file, _)| file));
         let mut operator = None;
@@ -168,13 +171,12 @@ impl CommandFlags {
         Ok(Some(operator.into()))
     }
 
-    /// The flags and the COMMAND that make another run alike, without those that only name its output.
+    /// The flags and the COMMAND that make another run alike, without `--workload` and those that only name its output.
     pub(super) fn words(&self) -> Vec<String> {
         let path = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
         let flags = [
             ("--operator", path(&self.operator)),
             ("--deployment", self.deployment.clone()),
-            ("--workload", path(&self.workload)),
             ("--without", (!self.without.is_empty()).then(|| self.without.list())),
             ("--require-within", self.require_within.map(duration::format)),
         ];

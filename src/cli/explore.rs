@@ -1,10 +1,10 @@
 //! `shardgate explore`: reads the flags, runs the exploration, and writes the reports.
 
-use std::{path::PathBuf, thread::available_parallelism, time::Duration};
+use std::{path::PathBuf, sync::Arc, thread::available_parallelism, time::Duration};
 
 use anyhow::Context;
 use rehearsal::{
-    Plan, PlanKind, Verdict,
+    Plan, PlanKind, Samples, Verdict,
     explore::{Exploration, Options, explore},
     report::exploration as report,
 };
@@ -19,16 +19,22 @@ use super::{
 
 #[derive(clap::Args)]
 #[command(
-    mut_arg("workload", |workload| workload.required(true)),
+    mut_arg("workload", |workload| workload.required_unless_present("sample")),
     mut_arg("log", |log| log.help("Send COMMAND's output to this file [default: standard error, in reference runs and replays only]")),
     mut_arg("require_within", |time| time.help("How long COMMAND may take to lead and watch [default: 60s]")),
     after_help = "Exit status: 0 passed, 1 findings, 2 could not run.\n\n\
-    Example:\n  shardgate explore --operator config/default --workload work.yaml --report report.html -- ./bin/manager"
+    Example:\n  shardgate explore --operator config/default --sample config/samples --report report.html -- ./bin/manager"
 )]
 pub(super) struct Args {
     #[command(flatten)]
     subject: CommandFlags,
-    /// The kinds of plan to run [default: all]
+    /// Make workloads from the objects in this file, folder or kustomization; may be repeated
+    #[arg(long, value_name = "PATH", conflicts_with = "replay")]
+    sample: Vec<PathBuf>,
+    /// Save those workloads for editing. With --budget 0s, nothing is explored
+    #[arg(long, value_name = "FOLDER", requires = "sample")]
+    write_workloads: Option<PathBuf>,
+    /// The kinds of plan to run [default: all, but path only with --sample]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     kinds: Vec<PlanKind>,
     /// Start no plan after this time. Those under way are finished, and what they find is confirmed
@@ -96,16 +102,28 @@ async fn try_explore(
     files: &ReportFiles<'_>,
 ) -> anyhow::Result<Exploration> {
     let interrupted = interruption()?;
-    let setting = Setting::sandbox();
+    let setting = Setting::sandbox(!args.sample.is_empty());
     let prepared =
         interrupted.run_until_cancelled(args.subject.prepare(&setting, interrupted.clone(), title));
     let (mut context, console) = prepared.await.context("interrupted")??;
     context.keeps_output = args.report_log;
+    let mut samples = None;
+    if !args.sample.is_empty() {
+        let samples = samples.insert(Samples::load(&args.sample, context.operator.as_deref())?);
+        context.workload = Some(samples.added_to(context.workload.take().map(Arc::unwrap_or_clone)).into());
+    }
+    let is_asked = |kind: &PlanKind| match &args.kinds[..] {
+        [] => *kind != PlanKind::Path || samples.is_some() || !args.replay.is_empty(),
+        kinds => kinds.contains(kind),
+    };
     let patience = ["--recover-within".into(), duration::format(args.recover_within)];
     let workload = context.workload.as_deref().context("there is no workload")?;
     let replay = args.replay.iter().map(|file| Ok((Plan::load(file, workload)?, file.clone())));
     let options = Options {
-        kinds: if args.kinds.is_empty() { PlanKind::ALL.into() } else { args.kinds.clone() },
+        kinds: PlanKind::ALL.into_iter().filter(is_asked).collect(),
+        samples,
+        workloads_dir: args.write_workloads.clone(),
+        workload_file: args.subject.workload.clone(),
         budget: args.budget,
         jobs: args.subject.jobs,
         part: args.part,

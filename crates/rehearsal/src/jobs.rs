@@ -12,13 +12,19 @@ const BYTES_PER_JOB: u64 = 1 << 30;
 /// Assumed where the system does not tell.
 const USUAL_MEMORY: u64 = 4 << 30;
 
-/// `asked` is the value of `--jobs`. Runs that would share a cluster or COMMAND's ports never overlap.
-pub(crate) fn count(context: &RunContext, asked: Option<NonZeroUsize>) -> usize {
+/// `asked` is the value of `--jobs`. Runs that would share a cluster or COMMAND's ports never overlap. Nor do they by
+/// default if the workload runs programs, or a scenario does, since those may use files or services that all runs share.
+pub(crate) fn count(
+    context: &RunContext,
+    asked: Option<NonZeroUsize>,
+    scenario_runs_programs: bool,
+) -> usize {
     let shares_cluster = matches!(context.first, FirstCluster::Existing(_)) || !context.others.is_empty();
     let shares_ports = context.operator.as_ref().is_some_and(|operator| !operator.has_own_ports());
     match asked {
         _ if shares_cluster || shares_ports => 1,
         Some(jobs) => jobs.get(),
+        None if scenario_runs_programs => 1,
         None if context.workload.as_ref().is_some_and(|workload| workload.runs_programs()) => 1,
         None => default_jobs(),
     }

@@ -5,6 +5,7 @@
 //! With a workload, `oracle` also compares the state with runs without faults. `report` renders the `Outcome`.
 //!
 //! `shardgate explore` needs no scenario: `explore` derives each `plan` from runs without faults, and `player` runs it.
+//! It needs no workload either, if `sample` makes some.
 //!
 //! COMMAND, in these modules, is the client under test. With an `operator`, it runs as that operator's Pod would.
 
@@ -21,6 +22,7 @@ mod plan;
 mod player;
 mod process;
 pub mod report;
+mod sample;
 mod sandbox;
 pub mod scenario;
 mod stage;
@@ -37,10 +39,11 @@ pub use operator::{Operator, run_in_pod};
 pub use outcome::{Outcome, Verdict};
 pub use plan::{Plan, PlanKind};
 pub use player::play_all;
+pub use sample::Samples;
 pub use sandbox::{Programs, Sandbox};
 pub use stage::FIRST_CLUSTER;
 use tokio_util::sync::CancellationToken;
-pub use workload::Workload;
+pub use workload::{Needs, Workload};
 
 /// The settings that all the runs of one command share.
 #[derive(Clone)]

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    process::ExitStatus,
     time::Duration,
 };
 
@@ -34,6 +35,8 @@ pub(super) struct Band {
     pub(super) from: Duration,
     /// `None` if the band lasts until the end of the run.
     pub(super) to: Option<Duration>,
+    /// How COMMAND ended, if it did so by itself.
+    pub(super) exit: Option<ExitStatus>,
 }
 
 #[derive(Clone, Default)]
@@ -48,7 +51,7 @@ pub(super) struct Timeline {
 impl Timeline {
     /// Whether COMMAND has ended by itself.
     pub(super) fn has_exit(&self) -> bool {
-        self.bands.iter().any(|band| band.kind == BandKind::Process && band.detail.contains("ends with"))
+        self.bands.iter().any(|band| band.exit.is_some())
     }
 
     /// Whether COMMAND has exited with a failure before any fault acted on it.
@@ -60,9 +63,7 @@ impl Timeline {
             .map(|e| e.failure().map_or(e.began, |(at, _)| at))
             .min();
         self.bands.iter().any(|band| {
-            let has_failed = band.kind == BandKind::Process
-                && band.detail.contains("ends with")
-                && !band.detail.ends_with("status: 0");
+            let has_failed = band.exit.is_some_and(|status| !status.success());
             has_failed && first_fault.is_none_or(|at| band.to < Some(at))
         })
     }

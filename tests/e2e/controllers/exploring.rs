@@ -99,10 +99,10 @@ async fn each_kind_of_plan_passes_the_mended_twin_and_one_that_cannot_run_is_no_
     let dir = TempDir::new().unwrap();
     let unreached = "{version: 1, kind: crash, step: 1, write: {verb: create, resource: pods, nth: 1}}";
     std::fs::write(dir.path().join("unreached.yaml"), unreached).unwrap();
-    let plans = fixtures(&["crash", "lost-answer", "failed-write", "stale", "lag", "missed"]);
+    let plans = fixtures(&["crash", "lost-answer", "failed-write", "stale", "lag", "missed", "path"]);
     let flags = format!("--jobs 2 --requests requests {plans} --replay unreached.yaml");
     let report = explore(dir.path(), &flags, ["early-mark", "mended"], false).await;
-    assert_eq!(each(&report, "plans", "result"), [&["passed"; 6][..], &["not-run"]].concat());
+    assert_eq!(each(&report, "plans", "result"), [&["passed"; 7][..], &["not-run"]].concat());
     assert_eq!(report["status"], 2);
     assert_contains(report["error"].as_str().unwrap(), "its moment never came");
     assert_eq!(report["complete"], false);
@@ -135,6 +135,8 @@ async fn a_bad_flag_is_refused_with_its_cause() {
         ("--workload w --part 9/8", "from 1/8 to 8/8"),
         ("--workload w --jobs 0", "from 1 to 64"),
         ("--workload w --kinds crash,stall", "stale"),
+        ("--workload w --write-workloads made", "--sample"),
+        ("--sample s --replay p", "cannot be used with"),
         ("--workload w --replay p --kinds lag", "cannot be used with"),
     ] {
         let finished = run(&mut shardgate(dir.path(), &format!("explore {flags} -- true"))).await;
@@ -149,6 +151,7 @@ async fn each_bad_plan_is_refused_with_its_line() {
     let dir = TempDir::new().unwrap();
     for (keys, cause) in [
         ("kind: crash\nstep: 1", "a crash plan needs it"),
+        ("kind: path\nstep: 0", "nothing to create"),
         ("kind: missed\nstep: 5", "p.yaml:3"),
         ("kind: missed\nstep: 2\nuntil: 1", "before `step`"),
         ("kind: missed\nstep: 2\nresource: pods", "a missed plan has no such key"),

@@ -1,6 +1,6 @@
 //! `--operator`, on an operator in kubebuilder's layout with webhooks, RBAC and leader election.
 
-use std::{path::Path, process::Stdio};
+use std::{collections::BTreeSet, path::Path, process::Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -65,6 +65,28 @@ impl Project {
         report
     }
 
+    async fn replay_from_report_on_mended_twin(&self) {
+        let html = self.read("r.html");
+        let replay = html.split_once("<pre>").unwrap().1.split_once("</pre>").unwrap().0;
+        let replay = [
+            ("&lt;", "<"),
+            ("&gt;", ">"),
+            ("&quot;", "\""),
+            ("&amp;", "&"),
+            ("operator-flawed", "operator-mended"),
+        ]
+        .iter()
+        .fold(replay.to_owned(), |text, (from, to)| text.replace(from, to));
+        let command = shardgate(self.0.path(), "");
+        let binary = command.as_std().get_program().to_str().unwrap();
+        let mut shell = Command::new("sh");
+        shell.arg("-c").arg(
+            replay.replace("\nshardgate explore", &format!("\n{binary} explore --jobs 2 --json r.json")),
+        );
+        let replayed = self.run(shell.current_dir(self.0.path()).env("PATH", path_with_tools())).await;
+        assert_eq!((&replayed["status"], &replayed["plans"][0]["result"]), (&0.into(), &"passed".into()));
+    }
+
     /// Replaces the workload with one whose last step checks that everything the Pod has is there.
     fn check_the_pod(&self) {
         let script = r#"set -ex
@@ -115,23 +137,34 @@ async fn the_flaw_is_reported_at_once_and_the_report_alone_replays_it() {
     }
     assert!(!html.contains("not-for-reports") && !html.contains("nor-its-second-line"));
 
-    let replay = html.split_once("<pre>").unwrap().1.split_once("</pre>").unwrap().0;
-    let replay = [
-        ("&lt;", "<"),
-        ("&gt;", ">"),
-        ("&quot;", "\""),
-        ("&amp;", "&"),
-        ("operator-flawed", "operator-mended"),
-    ]
-    .iter()
-    .fold(replay.to_owned(), |text, (from, to)| text.replace(from, to));
-    let binary = command.as_std().get_program().to_str().unwrap();
-    let mut shell = Command::new("sh");
-    shell
-        .arg("-c")
-        .arg(replay.replace("\nshardgate explore", &format!("\n{binary} explore --jobs 2 --json r.json")));
-    let replayed = project.run(shell.current_dir(project.0.path()).env("PATH", path_with_tools())).await;
-    assert_eq!((&replayed["status"], &replayed["plans"][0]["result"]), (&0.into(), &"passed".into()));
+    project.replay_from_report_on_mended_twin().await;
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd, bubblewrap and client libraries; run scripts/test"]
+async fn a_sample_alone_shows_a_feature_that_cannot_be_switched_off() {
+    let project = Project::new().await;
+    project.write("quick.yaml", "{version: 1, settle: 1s}");
+    std::fs::create_dir(project.0.path().join("made")).unwrap();
+    project.write("made/widget-w-recreate.yaml", "edited");
+    let explore = "explore --operator config/default --sample config/samples --workload quick.yaml --write-workloads made \
+                   --kinds path --recover-within 4s --jobs 4";
+    let found = project.run(&mut project.command(explore, "flawed")).await;
+    assert_eq!((&found["status"], &found["complete"]), (&1.into(), &true.into()));
+    let [finding] = &found["findings"].as_array().unwrap()[..] else { panic!("{found:#}") };
+    assert_eq!(
+        finding["message"],
+        "after step 3, unlike when it is created afresh, configmaps/default/w-spare is extra"
+    );
+    assert_contains(&project.read(text(&finding["workload"])), "# set spec.spare to true in Widget w");
+
+    // The webhook refuses a larger Widget, and `loud` draws no write.
+    let files = project.0.path().join("made").read_dir().unwrap().map(|file| file.unwrap().file_name());
+    let expected =
+        ["lower-replicas", "recreate", "set-spare"].map(|name| format!("widget-w-{name}.yaml").into());
+    assert_eq!(BTreeSet::from_iter(files), expected.into());
+    assert_eq!(project.read("made/widget-w-recreate.yaml"), "edited");
+    project.replay_from_report_on_mended_twin().await;
 }
 
 #[tokio::test]

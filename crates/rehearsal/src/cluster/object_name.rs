@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use serde::Deserialize;
 
 /// `RESOURCE[.GROUP]/[NAMESPACE/]NAME`.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ObjectName {
     pub(crate) resource: String,

@@ -1,6 +1,6 @@
 //! Runs one plan. If it shows something, two more runs on new sandboxes decide: one with its disturbance, and one without.
 
-use std::{cell::RefCell, path::PathBuf, pin::pin, time::Duration};
+use std::{cell::RefCell, pin::pin, time::Duration};
 
 use futures_util::future::{MaybeDone, maybe_done};
 use tokio::{
@@ -8,10 +8,10 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Cause, Options, PlanResult, State, Story, Symptoms};
+use super::{Cause, Options, PlanResult, Replay, State, Story, Symptoms, Tried};
 use crate::{
-    Plan, RunContext, RunObserver, Workload,
-    player::{Control, Ending, Learnt, Task, Trial, try_plan},
+    RunContext, RunObserver,
+    player::{Control, Ending, Task, Trial, try_plan},
     stage::{Spares, Stage},
 };
 
@@ -26,8 +26,6 @@ pub(super) struct Examiner<'a, 'c> {
     pub(super) spares: &'a Spares<'c>,
     pub(super) observer: &'a dyn RunObserver,
     pub(super) options: &'a Options,
-    pub(super) workload: &'a Workload,
-    pub(super) learnt: &'a Learnt,
     pub(super) state: &'a RefCell<State>,
     /// Whether several copies of COMMAND may run at once.
     pub(super) is_parallel: bool,
@@ -43,9 +41,23 @@ pub(super) enum First {
     Suspect(Box<(Trial, Symptoms)>),
 }
 
+/// The result of repeating a plan that has shown something.
+enum Again {
+    /// The same symptoms. `needs_plan` if a run without the disturbance did not have them.
+    Alike {
+        trial: Trial,
+        symptoms: Symptoms,
+        needs_plan: bool,
+    },
+    Other(Trial, Symptoms),
+    /// The state became right. The earlier run failed only because it did not wait long enough.
+    Late,
+    Nothing,
+}
+
 impl Examiner<'_, '_> {
-    pub(super) async fn run_first(&self, plan: &Plan) -> anyhow::Result<First> {
-        let (trial, symptoms) = self.run(plan, self.first_patience(), false).await?;
+    pub(super) async fn run_first(&self, tried: &Tried) -> anyhow::Result<First> {
+        let (trial, symptoms) = self.run(tried, self.first_patience(), false).await?;
         let reason = match (&trial.ending, symptoms) {
             (Ending::Played, Some(symptoms)) => return Ok(First::Suspect((trial, symptoms).into())),
             (Ending::Played, None) => return Ok(First::Settled(PlanResult::Passed)),
@@ -62,7 +74,7 @@ impl Examiner<'_, '_> {
     /// Repeats a plan, unless its symptoms match a confirmed cause.
     pub(super) async fn confirm(
         &self,
-        plan: &Plan,
+        tried: &Tried,
         (trial, symptoms): (Trial, Symptoms),
     ) -> anyhow::Result<PlanResult> {
         let mut has_waited = false;
@@ -75,19 +87,18 @@ impl Examiner<'_, '_> {
             let unrepeated = PlanResult::NotRun("the budget ended before it could be repeated".into());
             return Ok(self.known_cause(&symptoms).map_or(unrepeated, PlanResult::Found));
         }
-        self.state.borrow_mut().unconfirmed.push((plan.clone(), symptoms.clone()));
-        let result = self.repeat(plan, trial, symptoms).await;
-        self.state.borrow_mut().unconfirmed.retain(|(other, _)| other != plan);
+        self.state.borrow_mut().unconfirmed.push((tried.plan.clone(), symptoms.clone()));
+        let result = self.repeat(tried, trial, symptoms).await;
+        self.state.borrow_mut().unconfirmed.retain(|(other, _)| *other != tried.plan);
         result
     }
 
     async fn repeat(
         &self,
-        plan: &Plan,
+        tried: &Tried,
         mut trial: Trial,
         mut symptoms: Symptoms,
     ) -> anyhow::Result<PlanResult> {
-        let patience = self.options.recover_within;
         // The second run waits longer, so it may get past the first symptoms and show others, which need a third.
         for _ in 0..2 {
             let known = self.known_cause(&symptoms);
@@ -95,35 +106,43 @@ impl Examiner<'_, '_> {
                 return Ok(PlanResult::Found(known));
             }
             let _turn = self.confirmations.acquire().await?;
-            let control = self.control_for(&trial, self.first_patience());
-            let mut needs_plan = pin!(maybe_done(self.needs_plan(plan, control, symptoms.clone())));
-            let mut run = pin!(self.run(plan, patience, true));
-            let (again, shown) = tokio::select! {
-                again = &mut run => again?,
-                () = &mut needs_plan, if self.is_parallel => run.await?,
-            };
-            match (&again.ending, shown) {
-                (Ending::Played, Some(shown)) if shown.are_like(&symptoms) => {
-                    let due = self.control_for(&again, patience);
-                    let is_confirmed =
-                        if due.last_step == control.last_step && due.stay <= control.stay + FIRST_PATIENCE {
-                            needs_plan.as_mut().await;
-                            needs_plan.take_output().transpose()? == Some(true)
-                        } else {
-                            needs_plan.set(MaybeDone::Gone);
-                            Box::pin(self.needs_plan(plan, due, shown.clone())).await?
-                        };
-                    return self.add_cause(plan, again, shown, is_confirmed);
+            match self.run_again(tried, &trial, &symptoms).await? {
+                Again::Alike { trial, symptoms, needs_plan } => {
+                    return self.add_cause(tried, trial, symptoms, needs_plan);
                 }
-                (Ending::Played, Some(shown)) => (trial, symptoms) = (again, shown),
-                // The first run failed only because it did not wait long enough.
-                (Ending::Played, None) if again.longest_wait > self.first_patience() => {
-                    return Ok(PlanResult::Passed);
-                }
-                _ => break,
+                Again::Other(again, shown) => (trial, symptoms) = (again, shown),
+                Again::Late => return Ok(PlanResult::Passed),
+                Again::Nothing => break,
             }
         }
-        self.add_cause(plan, trial, symptoms, false)
+        self.add_cause(tried, trial, symptoms, false)
+    }
+
+    /// Repeats the run `first` with full patience and, beside that if it may, plays the same steps undisturbed.
+    async fn run_again(&self, tried: &Tried, first: &Trial, symptoms: &Symptoms) -> anyhow::Result<Again> {
+        let patience = self.options.recover_within;
+        let control = self.control_for(first, self.first_patience());
+        let mut undisturbed = pin!(maybe_done(self.needs_plan(tried, control, symptoms.clone())));
+        let mut run = pin!(self.run(tried, patience, true));
+        let (trial, shown) = tokio::select! {
+            again = &mut run => again?,
+            () = &mut undisturbed, if self.is_parallel => run.await?,
+        };
+        let symptoms = match (&trial.ending, shown) {
+            (Ending::Played, Some(shown)) if shown.are_like(symptoms) => shown,
+            (Ending::Played, Some(shown)) => return Ok(Again::Other(trial, shown)),
+            (Ending::Played, None) if trial.longest_wait > self.first_patience() => return Ok(Again::Late),
+            _ => return Ok(Again::Nothing),
+        };
+        let due = self.control_for(&trial, patience);
+        let needs_plan = if due.last_step == control.last_step && due.stay <= control.stay + FIRST_PATIENCE {
+            undisturbed.as_mut().await;
+            undisturbed.take_output().transpose()? == Some(true)
+        } else {
+            undisturbed.set(MaybeDone::Gone);
+            Box::pin(self.needs_plan(tried, due, symptoms.clone())).await?
+        };
+        Ok(Again::Alike { trial, symptoms, needs_plan })
     }
 
     /// The undisturbed run that matches `trial`. If that gave up after `patience`, a confirming run waits its longest.
@@ -140,24 +159,25 @@ impl Examiner<'_, '_> {
     /// Runs a plan. If the run goes astray before the plan's moment, it is repeated.
     async fn run(
         &self,
-        plan: &Plan,
+        tried: &Tried,
         patience: Duration,
         mut needs_new_sandbox: bool,
     ) -> anyhow::Result<(Trial, Option<Symptoms>)> {
+        let Tried { plan, learnt, .. } = tried;
         let mut attempts = 0;
         loop {
             let stage = match needs_new_sandbox {
                 true => Box::pin(Stage::set_up(self.context, None)).await?,
-                false => self.spares.take(self.context).await?,
+                false => self.spares.take(self.context, None).await?,
             };
             self.context.observer.output(format!("--- shardgate: {}\n", plan.name()).as_bytes());
-            let trial = try_plan(&stage, Task { plan, learnt: self.learnt, patience }, None).await?;
+            let trial = try_plan(&stage, Task { plan, learnt, patience }, None).await?;
             let has_diverged = matches!(trial.ending, Ending::Diverged);
             if !needs_new_sandbox && !has_diverged {
                 self.spares.keep(stage);
             }
             self.state.borrow_mut().found.warn(&trial.outcome.warnings);
-            let symptoms = Symptoms::of(plan, &trial, self.learnt);
+            let symptoms = Symptoms::of(plan, &trial, learnt);
             // A used sandbox may itself be the reason why a run diverges, so only a new one tells about COMMAND.
             if has_diverged && std::mem::replace(&mut needs_new_sandbox, true) {
                 self.state.borrow_mut().noise.extend(symptoms.iter().flat_map(Symptoms::all));
@@ -170,13 +190,14 @@ impl Examiner<'_, '_> {
     }
 
     /// Whether the same steps end well without the plan's disturbance. If not, the plan is not shown to be the cause.
-    async fn needs_plan(&self, plan: &Plan, control: Control, symptoms: Symptoms) -> anyhow::Result<bool> {
+    async fn needs_plan(&self, tried: &Tried, control: Control, symptoms: Symptoms) -> anyhow::Result<bool> {
+        let Tried { plan, learnt, .. } = tried;
         for _ in 0..MAX_ATTEMPTS {
             let stage = Box::pin(Stage::set_up(self.context, None)).await?;
             self.context.observer.output(format!("--- shardgate: without {}\n", plan.name()).as_bytes());
-            let task = Task { plan, learnt: self.learnt, patience: self.options.recover_within };
+            let task = Task { plan, learnt, patience: self.options.recover_within };
             let trial = try_plan(&stage, task, Some(control)).await?;
-            let Some(shown) = Symptoms::of(plan, &trial, self.learnt) else { return Ok(true) };
+            let Some(shown) = Symptoms::of(plan, &trial, learnt) else { return Ok(true) };
             self.state.borrow_mut().noise.extend(shown.all());
             if shown.include_main_of(&symptoms) {
                 break;
@@ -192,11 +213,12 @@ impl Examiner<'_, '_> {
     /// Records a cause unless it is known. A confirmed cause replaces an unsteady one with the same symptoms.
     fn add_cause(
         &self,
-        plan: &Plan,
+        tried: &Tried,
         trial: Trial,
         symptoms: Symptoms,
         is_confirmed: bool,
     ) -> anyhow::Result<PlanResult> {
+        let Tried { plan, learnt, .. } = tried;
         let known = self.known_cause(&symptoms);
         let causes = &mut self.state.borrow_mut().found.causes;
         if let Some(known) = known.filter(|known| causes[*known].is_confirmed || !is_confirmed) {
@@ -204,9 +226,10 @@ impl Examiner<'_, '_> {
         }
         let cause = Cause {
             plan: plan.clone(),
-            file: self.file_of(plan)?,
+            learnt: learnt.clone(),
+            replay: self.save(tried)?,
             finding: symptoms.finding(&trial),
-            story: Story::of(plan, &trial, &symptoms, self.learnt, self.workload),
+            story: Story::of(plan, &trial, &symptoms, learnt),
             is_confirmed,
             trial,
             symptoms,
@@ -218,20 +241,20 @@ impl Examiner<'_, '_> {
         Ok(PlanResult::Found(known.unwrap_or(causes.len() - 1)))
     }
 
-    /// Writes the plan to a file and returns the path. A replayed plan keeps the file that it came from.
-    fn file_of(&self, plan: &Plan) -> anyhow::Result<PathBuf> {
+    /// Writes the files that replay a plan. A replayed plan keeps the file that it came from.
+    fn save(&self, Tried { plan, learnt, .. }: &Tried) -> anyhow::Result<Replay> {
         if let Some((_, file)) = self.options.replay.iter().find(|(replayed, _)| replayed == plan) {
-            return Ok(file.clone());
+            return Ok(Replay { plan: file.clone(), workload: None });
         }
-        let dir = &self.options.plans_dir;
-        let text = plan.to_yaml(self.workload)?;
-        let file = dir.join(format!("{}.yaml", plan.name()));
-        let written = std::fs::create_dir_all(dir).and_then(|()| std::fs::write(&file, &text));
+        let replay = Replay::in_folder(&self.options.plans_dir, plan, &learnt.workload);
         // If the file cannot be written, print the plan, so that the finding can still be replayed.
-        if let Err(error) = written {
-            self.observer
-                .say(&format!("warning: cannot write {}: {error}. The plan is:\n{text}", file.display()));
+        if let Err(error) = replay.save(plan, &learnt.workload) {
+            let text = plan.to_yaml(&learnt.workload)?;
+            self.observer.say(&format!(
+                "warning: cannot write {}: {error:#}. The plan is:\n{text}",
+                replay.plan.display()
+            ));
         }
-        Ok(file)
+        Ok(replay)
     }
 }

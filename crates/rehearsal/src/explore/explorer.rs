@@ -1,80 +1,299 @@
-//! Hands the plans to the jobs, and tells of their results.
+//! Hands the work to the jobs, and takes in the results.
 
-use std::{cell::RefCell, time::Duration};
+use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
 
-use futures_util::{TryStreamExt, stream::FuturesUnordered};
-use tokio::{sync::Semaphore, time::Instant};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{Fuse, LocalBoxFuture},
+    stream::FuturesUnordered,
+};
+use tokio::time::Instant;
 use wire::duration;
 
 use super::{
-    Exploration, MAX_CAUSES, PlanResult, State,
+    Exploration, MAX_CAUSES, PlanResult, Tried,
     examiner::{Examiner, First},
+    queue::{Queue, Tier, Work},
+    saving::save_workload,
 };
-use crate::{Plan, RunObserver, report::exploration::story};
+use crate::{
+    Plan, PlanKind, RunContext,
+    plan::derive_all,
+    player::{Effect, Learnt, Unfit, learn_for_plans},
+    report::exploration::story,
+    sample::{Made, Survey, Surveyed},
+};
 
 /// An exploration ends after this many errors in a row that are not findings, such as a full disk.
 const MAX_FAILURES: usize = 3;
 /// The most plans whose findings wait to be confirmed, while the jobs go on with others.
 const MAX_UNCONFIRMED: usize = 64;
+/// The most workloads that are made from samples. Each holds its references' states.
+const MAX_WORKLOADS: usize = 200;
 
 pub(super) struct Explorer<'a, 'c> {
-    pub(super) examiner: Examiner<'a, 'c>,
-    /// The user's observer. Unless plans are replayed, the examiner's is `Hushed`.
-    pub(super) observer: &'a dyn RunObserver,
-    pub(super) state: &'a RefCell<State>,
-    pub(super) jobs: usize,
-    pub(super) began: Instant,
-    pub(super) on_finding: &'a dyn Fn(&Exploration),
+    examiner: &'a Examiner<'a, 'c>,
+    /// With the user's observer. Unless plans are replayed, the examiner's is `Hushed`.
+    context: &'c RunContext,
+    jobs: usize,
+    began: Instant,
+    on_finding: &'a dyn Fn(&Exploration),
+    queue: Queue,
+    /// What the workloads so far have in `Made::likeness`, and how many there are.
+    likenesses: HashSet<(String, bool, Effect)>,
+    workloads: usize,
+    /// Workloads that begin with the same steps share the plans for those.
+    plans: HashSet<Plan>,
+    failures_in_a_row: usize,
 }
 
-impl Explorer<'_, '_> {
-    /// Runs plans until none is left to start.
-    pub(super) async fn run(&self) -> anyhow::Result<()> {
-        let jobs = Semaphore::new(self.jobs);
-        // With one job, only one copy of COMMAND may run, so no plan starts while a finding is confirmed.
-        let workers = if self.jobs == 1 { 1 } else { self.jobs + MAX_UNCONFIRMED };
-        FuturesUnordered::from_iter((0..workers).map(|_| self.work(&jobs))).try_collect().await
+enum Done {
+    Surveyed(Surveyed),
+    Learnt {
+        learnt: Arc<Learnt>,
+        is_repeat: bool,
+    },
+    /// A run without faults has failed. The text says what it was for.
+    Unfit(String, Unfit),
+    /// A run of the plan with this index, which began at that time.
+    Tried(usize, Instant, anyhow::Result<First>),
+}
+
+/// Work under way, and how many jobs it gives back.
+type Running<'a> = LocalBoxFuture<'a, (usize, Done)>;
+
+impl<'a, 'c> Explorer<'a, 'c> {
+    pub(super) fn new(
+        examiner: &'a Examiner<'a, 'c>,
+        context: &'c RunContext,
+        jobs: usize,
+        began: Instant,
+        on_finding: &'a dyn Fn(&Exploration),
+    ) -> Self {
+        let mut explorer = Self {
+            examiner,
+            context,
+            jobs,
+            began,
+            on_finding,
+            queue: Queue::default(),
+            likenesses: HashSet::new(),
+            workloads: 0,
+            plans: HashSet::new(),
+            failures_in_a_row: 0,
+        };
+        if let Some(workload) = context.workload.clone().filter(|workload| !workload.steps.is_empty()) {
+            explorer.queue.push(Tier::Required, 0, Work::Learn { workload, is_repeat: false });
+        }
+        for sample in examiner.options.samples.iter().flat_map(|samples| &samples.all) {
+            explorer.queue_survey(Survey::first(sample.clone()));
+        }
+        explorer
     }
 
-    async fn work(&self, jobs: &Semaphore) -> anyhow::Result<()> {
+    /// Works until nothing is left to start.
+    pub(super) async fn run(&mut self) -> Result<(), Unfit> {
+        let Examiner { spares, options, .. } = self.examiner;
+        let mut running = FuturesUnordered::<Running<'a>>::new();
+        let mut free = self.jobs;
+        // While the first runs mostly wait, the other jobs' sandboxes start.
+        let needed = if options.replay.is_empty() { self.jobs } else { self.jobs.min(options.replay.len()) };
+        let mut warm_up = pin!(spares.prepare(self.context, needed.saturating_sub(2)).fuse());
+        // The first work runs alone, so that a setup which is wrong fails once, and in plain sight.
+        let mut is_first = true;
         loop {
-            let job = jobs.acquire().await?;
-            let Some((index, plan)) = self.next_plan() else { return Ok(()) };
-            self.observer.status(format!("{}; running {}", self.progress(), plan.name()));
-            let began = Instant::now();
-            let first = Box::pin(self.examiner.run_first(&plan)).await;
-            drop(job);
-            let result = match first {
-                Ok(First::Suspect(suspect)) => Box::pin(self.examiner.confirm(&plan, *suspect)).await,
-                Ok(First::Settled(result)) => Ok(result),
-                Err(error) => Err(error),
+            while running.len() < if is_first { 1 } else { self.jobs + MAX_UNCONFIRMED }
+                && let Some(work) = self.next_work(free)
+            {
+                let jobs = self.jobs_for(&work);
+                free -= jobs;
+                running.push(self.start(work, is_first).map(move |done| (jobs, done)).boxed_local());
+            }
+            let (jobs, done) = tokio::select! {
+                biased;
+                next = running.next() => match next { Some(next) => next, None => break },
+                () = &mut warm_up => continue,
             };
-            self.record(index, result, began.elapsed())?;
+            warm_up.set(Fuse::terminated());
+            free += jobs;
+            match done {
+                Done::Surveyed(surveyed) => self.take_survey(surveyed),
+                Done::Learnt { learnt, is_repeat } => self.take_references(learnt, is_repeat)?,
+                Done::Unfit(_, unfit) if is_first || self.may_have_clashed(&unfit) => return Err(unfit),
+                Done::Unfit(_, Unfit::Forbidden(outcome)) => {
+                    self.take_survey(Surveyed { forbidden: Some(outcome), ..Surveyed::default() });
+                }
+                Done::Unfit(work, Unfit::Exited(error) | Unfit::Error(error)) => {
+                    self.take_survey(Surveyed {
+                        warnings: vec![format!("{work} is left out: {error}")],
+                        ..Surveyed::default()
+                    });
+                }
+                Done::Tried(index, began, Ok(First::Suspect(suspect))) => {
+                    // With one job, only one copy of COMMAND may run, so nothing starts while a finding is confirmed.
+                    let jobs = usize::from(self.jobs == 1);
+                    free -= jobs;
+                    let (examiner, tried) = (self.examiner, self.tried(index));
+                    running.push(Box::pin(async move {
+                        let result = examiner.confirm(&tried, *suspect).await;
+                        (jobs, Done::Tried(index, began, result.map(First::Settled)))
+                    }));
+                }
+                Done::Tried(index, began, Ok(First::Settled(result))) => {
+                    self.record(index, Ok(result), began)?
+                }
+                Done::Tried(index, began, Err(error)) => self.record(index, Err(error), began)?,
+            }
+            is_first = false;
+        }
+        self.examiner.state.borrow_mut().found.has_all_plans = self.queue.has_only_plans();
+        Ok(())
+    }
+
+    /// Whether COMMAND may have ended because a copy of it had its port. That shows before any plan runs.
+    fn may_have_clashed(&self, unfit: &Unfit) -> bool {
+        matches!(unfit, Unfit::Exited(_))
+            && self.jobs > 1
+            && self.context.operator.is_none()
+            && self.plans.is_empty()
+    }
+
+    /// References are played side by side.
+    fn jobs_for(&self, work: &Work) -> usize {
+        if matches!(work, Work::Learn { .. }) { self.jobs.min(2) } else { 1 }
+    }
+
+    fn next_work(&mut self, free: usize) -> Option<Work> {
+        let is_over = self.examiner.deadline.is_some_and(|deadline| deadline <= Instant::now())
+            || self.examiner.state.borrow().found.causes.len() >= MAX_CAUSES;
+        let mut queue = std::mem::take(&mut self.queue);
+        let work =
+            queue.pop_if(|tier, work| (tier == Tier::Required || !is_over) && self.jobs_for(work) <= free);
+        self.queue = queue;
+        work
+    }
+
+    fn tried(&self, index: usize) -> Tried {
+        self.examiner.state.borrow().found.plans[index].clone()
+    }
+
+    fn start(&self, work: Work, is_first: bool) -> LocalBoxFuture<'a, Done> {
+        let examiner = self.examiner;
+        let context = if is_first { self.context } else { examiner.context };
+        let status = |doing: String| self.context.observer.status(format!("{}; {doing}", self.progress()));
+        match work {
+            Work::Survey(survey) => {
+                let work = format!("a run that tries changes to {}", survey.sample.object.title());
+                status(work.clone());
+                let surveyed = async move {
+                    let stage = examiner.spares.take(context, None).await?;
+                    let surveyed = Box::pin(survey.run(&stage)).await?;
+                    examiner.spares.keep(stage);
+                    Ok(surveyed)
+                };
+                Box::pin(
+                    surveyed.map(|surveyed| {
+                        surveyed.map_or_else(|unfit| Done::Unfit(work, unfit), Done::Surveyed)
+                    }),
+                )
+            }
+            Work::Learn { workload, is_repeat } => Box::pin(async move {
+                match learn_for_plans(context, &workload, examiner.spares, examiner.is_parallel).await {
+                    Ok(learnt) => Done::Learnt { learnt: learnt.into(), is_repeat },
+                    Err(unfit) => Done::Unfit(
+                        format!("the workload {}", workload.name.as_deref().unwrap_or_default()),
+                        unfit,
+                    ),
+                }
+            }),
+            Work::Plan(index) => {
+                let tried = self.tried(index);
+                status(format!("running {}", tried.plan.name()));
+                Box::pin(async move { Done::Tried(index, Instant::now(), examiner.run_first(&tried).await) })
+            }
         }
     }
 
-    fn next_plan(&self) -> Option<(usize, Plan)> {
-        let State { found, next, .. } = &mut *self.state.borrow_mut();
-        let is_over = self.examiner.deadline.is_some_and(|deadline| deadline <= Instant::now())
-            || found.causes.len() >= MAX_CAUSES;
-        let plan = found.plans.get(*next).filter(|_| !is_over)?.plan.clone();
-        *next += 1;
-        Some((*next - 1, plan))
+    fn queue_survey(&mut self, survey: Survey) {
+        let tier = match survey.is_promising() {
+            _ if self.examiner.options.workloads_dir.is_some() => Tier::Required,
+            true if survey.is_first() => Tier::Required,
+            true => Tier::PromisingSurveys,
+            false => Tier::OtherSurveys,
+        };
+        self.queue.push(tier, 0, Work::Survey(survey));
+    }
+
+    fn take_survey(&mut self, Surveyed { made, rest, mut warnings, forbidden }: Surveyed) {
+        rest.into_iter().for_each(|survey| self.queue_survey(survey));
+        for Made { workload, likeness } in made {
+            if let Some(folder) = &self.examiner.options.workloads_dir {
+                warnings.extend(save_workload(&workload, folder).err().map(|error| format!("{error:#}")));
+            }
+            self.workloads += 1;
+            if self.workloads > MAX_WORKLOADS {
+                warnings.push(format!("only the first {MAX_WORKLOADS} workloads are explored"));
+                continue;
+            }
+            let is_repeat = !self.likenesses.insert(likeness);
+            let tier = if is_repeat { Tier::AlikeWorkloads } else { Tier::Workloads };
+            self.queue.push(tier, 0, Work::Learn { workload: workload.into(), is_repeat });
+        }
+        let found = &mut self.examiner.state.borrow_mut().found;
+        found.made_workloads = self.workloads;
+        found.failed_reference = found.failed_reference.take().or(forbidden.map(|outcome| *outcome));
+        warnings.iter().for_each(|warning| self.context.observer.say(warning));
+        found.warn(&warnings);
+    }
+
+    /// Queues a workload's plans.
+    fn take_references(&mut self, learnt: Arc<Learnt>, is_repeat: bool) -> anyhow::Result<()> {
+        let options = self.examiner.options;
+        let mut plans =
+            Vec::from_iter(options.replay.iter().map(|(plan, _)| (Tier::Required, 0, plan.clone())));
+        if plans.is_empty() {
+            let (part, parts) = options.part;
+            for (mut place, plan) in derive_all(&learnt, options.seed) {
+                // What a change leads to is particular to it, however alike its writes are.
+                place.is_repeat |= is_repeat && plan.kind != PlanKind::Path;
+                if options.kinds.contains(&plan.kind)
+                    && plan.digest(1) % parts == part - 1
+                    && self.plans.insert(plan.clone())
+                {
+                    plans.push((Tier::of(place), place.turn, plan));
+                }
+            }
+        }
+        let count = |kind| format!("{} {kind}", plans.iter().filter(|(.., plan)| plan.kind == kind).count());
+        let counts = Vec::from_iter(options.kinds.iter().copied().map(count)).join(", ");
+        let of = learnt.workload.name.as_ref().map(|name| format!(" of {name}")).unwrap_or_default();
+        self.context.observer.say(&format!("plans{of}: {counts}; jobs: {}", self.jobs));
+        let found = &mut self.examiner.state.borrow_mut().found;
+        for (tier, turn, plan) in plans {
+            self.queue.push(tier, turn, Work::Plan(found.plans.len()));
+            found.plans.push(Tried {
+                plan,
+                learnt: learnt.clone(),
+                result: PlanResult::NotStarted,
+                duration: Duration::ZERO,
+            });
+        }
+        found.add_references(learnt, options)
     }
 
     fn record(
-        &self,
+        &mut self,
         index: usize,
         result: anyhow::Result<PlanResult>,
-        duration: Duration,
+        began: Instant,
     ) -> anyhow::Result<()> {
+        self.failures_in_a_row = if result.is_err() { self.failures_in_a_row + 1 } else { 0 };
+        let result = match result {
+            Err(error) if self.failures_in_a_row >= MAX_FAILURES => return Err(error),
+            result => result.unwrap_or_else(|error| PlanResult::NotRun(format!("{error:#}"))),
+        };
         let line = {
-            let State { found, failures_in_a_row, .. } = &mut *self.state.borrow_mut();
-            *failures_in_a_row = if result.is_err() { *failures_in_a_row + 1 } else { 0 };
-            let result = match result {
-                Err(error) if *failures_in_a_row >= MAX_FAILURES => return Err(error),
-                result => result.unwrap_or_else(|error| PlanResult::NotRun(format!("{error:#}"))),
-            };
+            let found = &mut self.examiner.state.borrow_mut().found;
             let verdict = match &result {
                 PlanResult::Found(cause) if found.causes[*cause].is_confirmed => {
                     found.causes[*cause].finding.kind.to_string()
@@ -85,45 +304,42 @@ impl Explorer<'_, '_> {
             };
             let tried = &mut found.plans[index];
             tried.result = result;
-            tried.duration = duration;
-            format!("{}: {verdict}\n    {}", tried.plan.name(), tried.description)
+            tried.duration = began.elapsed();
+            format!("{}: {verdict}\n    {}", tried.plan.name(), tried.description())
         };
-        self.observer.say(&format!("[{}] {line}", self.progress()));
+        self.context.observer.say(&format!("[{}] {line}", self.progress()));
         self.announce(index);
         Ok(())
     }
 
     /// Tells of a finding at once, if this plan has confirmed one.
     fn announce(&self, index: usize) {
-        let found = &mut self.state.borrow_mut().found;
+        let found = &mut self.examiner.state.borrow_mut().found;
         found.duration = self.began.elapsed();
         if let Some((position, _)) =
             found.confirmed().find(|(_, cause)| cause.plan == found.plans[index].plan)
         {
             (self.on_finding)(found);
-            story(found, position).lines().for_each(|line| self.observer.say(line));
+            story(found, position).lines().for_each(|line| self.context.observer.say(line));
         }
     }
 
     /// Such as `12/80, 1 found, 7m left`.
     fn progress(&self) -> String {
-        let found = &self.state.borrow().found;
-        let times = Vec::from_iter(
-            found
-                .plans
-                .iter()
-                .filter(|tried| tried.result != PlanResult::NotStarted)
-                .map(|tried| tried.duration),
-        );
+        let found = &self.examiner.state.borrow().found;
+        let started = found.plans.iter().filter(|tried| tried.result != PlanResult::NotStarted);
+        let times = Vec::from_iter(started.map(|tried| tried.duration));
         let done = times.len();
         let all = found.plans.len();
         let each = match done {
-            0 => self.examiner.learnt.outcome.duration,
+            0 => found.references.first().map_or(Duration::ZERO, |learnt| learnt.outcome.duration),
             _ => times.iter().sum::<Duration>().div_f64(done as f64),
         };
         let needed = each.mul_f64((all - done).div_ceil(self.jobs) as f64);
-        let left =
-            self.examiner.deadline.map_or(needed, |deadline| needed.min(deadline - Instant::now())).as_secs();
+        let left = match self.examiner.deadline.map(|deadline| deadline - Instant::now()) {
+            Some(budget) if budget < needed || all == 0 || !self.queue.has_only_plans() => budget.as_secs(),
+            _ => needed.as_secs(),
+        };
         let left = Duration::from_secs(if left > 90 { left.next_multiple_of(60) } else { left });
         format!("{done}/{all}, {} found, {} left", found.confirmed().count(), duration::format(left))
     }

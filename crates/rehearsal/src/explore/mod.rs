@@ -2,30 +2,29 @@
 
 mod examiner;
 mod explorer;
+mod queue;
 mod results;
+mod saving;
 mod story;
 mod symptoms;
-mod warm_up;
 
 use std::{
     cell::RefCell, collections::BTreeSet, num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use examiner::Examiner;
 use explorer::Explorer;
 use futures_util::future::LocalBoxFuture;
 pub use results::Exploration;
 pub(crate) use results::{Cause, PlanResult, Tried};
+pub(crate) use saving::Replay;
 pub(crate) use story::{Story, Unusual};
 use symptoms::{Symptom, Symptoms};
 use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
-    Plan, PlanKind, RunContext, RunObserver,
-    layers::record::Exchange,
-    plan::derive,
-    player::{Learnt, Unfit},
+    Plan, PlanKind, RunContext, RunObserver, Samples, jobs, layers::record::Exchange, player::Unfit,
     stage::Spares,
 };
 
@@ -33,6 +32,9 @@ use crate::{
 const MAX_CAUSES: usize = 50;
 
 pub struct Options {
+    pub samples: Option<Samples>,
+    /// `--write-workloads`.
+    pub workloads_dir: Option<PathBuf>,
     pub kinds: Vec<PlanKind>,
     pub budget: Duration,
     /// `None` for as many as the machine bears.
@@ -47,6 +49,15 @@ pub struct Options {
     pub replay: Vec<(Plan, PathBuf)>,
     /// What follows `shardgate explore --replay PLAN` in a command that replays a finding.
     pub words: Vec<String>,
+    /// The value of `--workload`, which `words` lacks.
+    pub workload_file: Option<PathBuf>,
+}
+
+impl Options {
+    /// `--write-workloads` with `--budget 0s`.
+    fn only_saves(&self) -> bool {
+        self.workloads_dir.is_some() && self.budget.is_zero()
+    }
 }
 
 /// Runs an exploration. If interrupted, it returns the findings so far. `on_finding` gets those after each new one.
@@ -69,6 +80,20 @@ pub fn explore<'a>(
         if found.causes.len() >= MAX_CAUSES {
             found.warn(&[format!("no plan was started after the first {MAX_CAUSES} causes")]);
         }
+        if !found.has_all_plans && found.made_workloads > 0 && !options.only_saves() {
+            let explored = found.references.iter().filter(|learnt| learnt.workload.name.is_some()).count();
+            found.warn(&[format!(
+                "the exploration ended before all changes to the samples had plans; {explored} of the {} workloads so far \
+                 have some",
+                found.made_workloads
+            )]);
+        }
+        if let Some(folder) = options.workloads_dir.as_ref().filter(|_| found.made_workloads > 0) {
+            context.observer.say(&format!("{} workloads are in {}", found.made_workloads, folder.display()));
+        }
+        if found.has_all_plans && found.plans.is_empty() && !found.references.is_empty() {
+            found.warn(&["no plan of these kinds, in this part, could make a difference to COMMAND".into()]);
+        }
         let error = ending.context("interrupted").and_then(|ending| ending).err();
         let error = error.map(|error| format!("{error:#}")).or_else(|| untested(&found, options));
         Exploration { error, duration: began.elapsed(), ..found }
@@ -77,6 +102,13 @@ pub fn explore<'a>(
 
 /// The error for an exploration that found nothing, but ran no plan or skipped one from `--replay`.
 fn untested(found: &Exploration, options: &Options) -> Option<String> {
+    let short_budget = "the budget ended before the first plan; give a longer --budget";
+    if found.failed_reference.is_some() || (options.only_saves() && found.made_workloads > 0) {
+        return None;
+    }
+    if found.references.is_empty() {
+        return Some(if found.has_all_plans { "no sample gave a workload" } else { short_budget }.into());
+    }
     let missed = found.plans.iter().find(|tried| !tried.has_run())?;
     if found.confirmed().next().is_some()
         || (options.replay.is_empty() && found.plans.iter().any(Tried::has_run))
@@ -87,20 +119,17 @@ fn untested(found: &Exploration, options: &Options) -> Option<String> {
         PlanResult::NotRun(reason) => {
             format!("{} was not run: {reason}", missed.plan.name())
         }
-        _ => "the budget ended before the first plan; give a longer --budget".into(),
+        _ => short_budget.into(),
     })
 }
 
 #[derive(Default)]
 struct State {
     found: Exploration,
-    /// The position of the next plan to start.
-    next: usize,
     /// Symptoms that runs showed before their plan acted. A cause that has only such symptoms is unsteady.
     noise: BTreeSet<Symptom>,
     /// The plans that are being repeated, with what their first runs showed.
     unconfirmed: Vec<(Plan, Symptoms)>,
-    failures_in_a_row: usize,
 }
 
 async fn run(
@@ -113,77 +142,45 @@ async fn run(
     let workload = context.workload.as_deref().context("there is no workload")?;
     let hushed = RunContext { observer: Arc::new(Hushed(context.observer.clone())), ..context.clone() };
     let spares = Spares::new(!workload.prepares_by_program());
-    let (learnt, jobs) = match warm_up::learn(context, &spares, options).await {
-        Ok((learnt, jobs)) => (Arc::new(learnt), jobs),
-        Err(Unfit::Exited(error) | Unfit::Error(error)) => bail!(error),
-        Err(Unfit::Forbidden(outcome)) => {
-            state.borrow_mut().found.failed_reference = Some(*outcome);
-            return Ok(());
-        }
-    };
     let is_replay = !options.replay.is_empty();
-    let (plans, warnings) = match is_replay {
-        true => (options.replay.iter().map(|(plan, _)| plan.clone()).collect(), Vec::new()),
-        false => choose_plans(&learnt, options)?,
+    let attempt = async |jobs: usize| {
+        let found = Exploration {
+            words: options.words.clone(),
+            workload_file: options.workload_file.clone(),
+            ..Exploration::default()
+        };
+        state.replace(State { found, ..State::default() });
+        let examiner = Examiner {
+            context: if is_replay { context } else { &hushed },
+            spares: &spares,
+            observer: &*context.observer,
+            options,
+            state,
+            is_parallel: jobs > 1,
+            deadline: (!is_replay).then(|| began + options.budget),
+            // Each confirmation has two sandboxes.
+            confirmations: Semaphore::new(jobs.div_ceil(2)),
+        };
+        Explorer::new(&examiner, context, jobs, began, on_finding).run().await
     };
-    let counts =
-        PlanKind::ALL.map(|kind| format!("{} {kind}", plans.iter().filter(|plan| plan.kind == kind).count()));
-    context.observer.say(&format!("plans: {}; jobs: {jobs}", counts.join(", ")));
-    let tried = |plan: Plan| Tried {
-        description: plan.describe(workload),
-        plan,
-        result: PlanResult::NotStarted,
-        duration: Duration::ZERO,
-    };
-    state.borrow_mut().found = Exploration {
-        plans: plans.into_iter().map(tried).collect(),
-        learnt: Some(learnt.clone()),
-        workload: context.workload.clone(),
-        words: options.words.clone(),
-        warnings,
-        ..Exploration::default()
-    };
-    state.borrow_mut().found.warn(&learnt.outcome.warnings);
-    let observer = &*context.observer;
-    let examiner = Examiner {
-        context: if is_replay { context } else { &hushed },
-        spares: &spares,
-        observer,
-        options,
-        workload,
-        learnt: &learnt,
-        state,
-        is_parallel: jobs > 1,
-        deadline: (!is_replay).then(|| began + options.budget),
-        // Each confirmation has two sandboxes.
-        confirmations: Semaphore::new(jobs.div_ceil(2)),
-    };
-    Explorer { examiner, observer, state, jobs, began, on_finding }.run().await
-}
-
-/// Derives the plans, and filters them by `--kinds` and `--part`. Also returns warnings about missing plans.
-fn choose_plans(learnt: &Learnt, options: &Options) -> anyhow::Result<(Vec<Plan>, Vec<String>)> {
-    let [first, second] = &learnt.transcripts;
-    ensure!(
-        first.entries.iter().any(|entry| entry.verb().is_some()),
-        "COMMAND changed nothing in the runs without faults, so there is nothing to explore. Does it read KUBECONFIG, and \
-         does the workload give it something to do?"
-    );
-    let mut plans = derive([first, second], &learnt.reference[0].states, options.seed);
-    let (part, parts) = options.part;
-    plans.retain(|plan| options.kinds.contains(&plan.kind) && plan.digest(1) % parts == part - 1);
-    let warnings = [
-        (plans.is_empty(), "no plan of these kinds, in this part, could make a difference to COMMAND"),
-        (
-            options.kinds.contains(&PlanKind::Stale) && first.listed_at_any_version.is_empty(),
-            "there are no stale plans, because COMMAND uses neither lists at resourceVersion 0 nor streaming lists",
-        ),
-        (
-            first.is_incomplete(),
-            "COMMAND had more events or writes than are kept, so the last of them have no plans",
-        ),
-    ];
-    Ok((plans, warnings.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()).collect()))
+    let jobs = jobs::count(context, options.jobs, false);
+    let mut ending = attempt(jobs).await;
+    if matches!(ending, Err(Unfit::Exited(_)))
+        && jobs > 1
+        && options.jobs.is_none()
+        && context.operator.is_none()
+    {
+        context.observer.say(
+            "COMMAND ended beside a copy of itself, as if it needed a fixed port; going on with one job",
+        );
+        ending = attempt(1).await;
+    }
+    match ending {
+        Ok(()) => {}
+        Err(Unfit::Exited(error) | Unfit::Error(error)) => bail!(error),
+        Err(Unfit::Forbidden(outcome)) => state.borrow_mut().found.failed_reference = Some(*outcome),
+    }
+    Ok(())
 }
 
 /// Keeps the details of hundreds of runs off the terminal.

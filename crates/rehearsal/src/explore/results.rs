@@ -2,9 +2,11 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use super::{Story, Symptoms};
+use anyhow::ensure;
+
+use super::{Options, Replay, Story, Symptoms};
 use crate::{
-    Outcome, Plan, Verdict, Workload,
+    Outcome, Plan, PlanKind, Verdict,
     judge::Finding,
     player::{Learnt, Trial},
 };
@@ -16,12 +18,17 @@ const MAX_WARNINGS: usize = 50;
 pub struct Exploration {
     pub(crate) plans: Vec<Tried>,
     pub(crate) causes: Vec<Cause>,
-    pub(crate) learnt: Option<Arc<Learnt>>,
-    /// A run without faults that had findings itself. There are no plans then.
+    /// For each workload that has plans.
+    pub(crate) references: Vec<Arc<Learnt>>,
+    /// How many workloads have been made from samples.
+    pub(crate) made_workloads: usize,
+    /// False if the exploration ended before it had tried every change to a sample, and derived every plan.
+    pub(crate) has_all_plans: bool,
+    /// A run without faults that had findings itself. Its workload has no plans.
     pub(crate) failed_reference: Option<Outcome>,
-    pub(crate) workload: Option<Arc<Workload>>,
-    /// `Options::words`.
+    /// As in `Options`.
     pub(crate) words: Vec<String>,
+    pub(crate) workload_file: Option<PathBuf>,
     /// Why the exploration is incomplete, or tested nothing.
     pub(crate) error: Option<String>,
     pub(crate) warnings: Vec<String>,
@@ -29,14 +36,19 @@ pub struct Exploration {
 }
 
 /// A plan and its result.
+#[derive(Clone)]
 pub(crate) struct Tried {
     pub(crate) plan: Plan,
-    pub(crate) description: String,
+    pub(crate) learnt: Arc<Learnt>,
     pub(crate) result: PlanResult,
     pub(crate) duration: Duration,
 }
 
 impl Tried {
+    pub(crate) fn description(&self) -> String {
+        self.plan.describe(&self.learnt.workload)
+    }
+
     pub(crate) fn has_run(&self) -> bool {
         matches!(self.result, PlanResult::Passed | PlanResult::Found(_))
     }
@@ -54,9 +66,10 @@ pub(crate) enum PlanResult {
 
 /// One bug in the controller, which one or more plans exposed.
 pub(crate) struct Cause {
-    /// The first plan that confirmed the cause or, if none did, that showed it. `file` holds this plan.
+    /// The first plan that confirmed the cause or, if none did, that showed it.
     pub(crate) plan: Plan,
-    pub(crate) file: PathBuf,
+    pub(crate) learnt: Arc<Learnt>,
+    pub(crate) replay: Replay,
     /// The finding nearest to the root cause, with the differences of the run's other decisive findings too.
     pub(crate) finding: Finding,
     pub(crate) story: Story,
@@ -70,6 +83,34 @@ pub(crate) struct Cause {
 impl Exploration {
     pub fn unstarted(error: &anyhow::Error) -> Self {
         Self { error: Some(format!("{error:#}")), ..Self::default() }
+    }
+
+    /// Notes a workload's references, with warnings about the plans that they cannot give.
+    pub(super) fn add_references(&mut self, learnt: Arc<Learnt>, options: &Options) -> anyhow::Result<()> {
+        let first = &learnt.transcripts[0];
+        let is_replay = !options.replay.is_empty();
+        ensure!(
+            is_replay
+                || learnt.workload.name.is_some()
+                || first.entries.iter().any(|entry| entry.verb().is_some()),
+            "COMMAND changed nothing in the runs without faults, so there is nothing to explore. Does it read KUBECONFIG, and \
+             does the workload give it something to do?"
+        );
+        let warnings = [
+            (
+                options.kinds.contains(&PlanKind::Stale) && first.listed_at_any_version.is_empty(),
+                "there are no stale plans, because COMMAND uses neither lists at resourceVersion 0 nor streaming lists",
+            ),
+            (
+                first.is_incomplete(),
+                "COMMAND had more events or writes than are kept, so the last of them have no plans",
+            ),
+        ];
+        let warnings = warnings.into_iter().filter(|(holds, _)| *holds && !is_replay);
+        self.warn(&Vec::from_iter(warnings.map(|(_, text)| text.into())));
+        self.warn(&learnt.outcome.warnings);
+        self.references.push(learnt);
+        Ok(())
     }
 
     pub(super) fn warn(&mut self, warnings: &[String]) {
@@ -105,7 +146,7 @@ impl Exploration {
     }
 
     pub(crate) fn is_complete(&self) -> bool {
-        self.plans.iter().all(Tried::has_run) && self.learnt.is_some()
+        self.plans.iter().all(Tried::has_run) && self.has_all_plans && !self.references.is_empty()
     }
 
     /// The verdict in a word. It is not "passed" if plans were left out.

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::Symptoms;
 use crate::{
-    Plan, PlanKind, Workload,
+    Plan, PlanKind,
     layers::intercept::{Change, TranscriptEntry},
     plan::SteadyNames,
     player::{Learnt, Trial},
@@ -63,20 +63,14 @@ impl<'a> Unusual<'a> {
 }
 
 impl Story {
-    pub(super) fn of(
-        plan: &Plan,
-        trial: &Trial,
-        symptoms: &Symptoms,
-        learnt: &Learnt,
-        workload: &Workload,
-    ) -> Self {
+    pub(super) fn of(plan: &Plan, trial: &Trial, symptoms: &Symptoms, learnt: &Learnt) -> Self {
         let findings = symptoms.findings(trial);
         let others = some_of(findings[1..].iter().map(|finding| &finding.resource), ", ");
         let others = others.map(|resources| format!(" It also shows in {resources}.")).unwrap_or_default();
         Self {
-            moment: plan.describe(workload),
+            moment: plan.describe(&learnt.workload),
             saw: saw(plan, trial, learnt),
-            did: did(trial, learnt),
+            did: if plan.kind == PlanKind::Path { did_at_change(plan, learnt) } else { did(trial, learnt) },
             end: format!("{}.{others}", findings[0].message),
             in_production: plan.kind.in_production(),
         }
@@ -158,7 +152,16 @@ fn saw(plan: &Plan, trial: &Trial, learnt: &Learnt) -> String {
                 .filter_map(|step| reference.in_step(step).iter().find(|entry| reference.is_news(entry)));
             format!("It saw only a list of the later state, and never {}.", events(&mut { lost }))
         }
+        PlanKind::Path => {
+            "It saw the same spec in two runs: in one after the steps' changes, and in one from the start."
+                .into()
+        }
     }
+}
+
+fn did_at_change(plan: &Plan, learnt: &Learnt) -> String {
+    let writes = learnt.transcripts[0].in_step(plan.step).iter().filter(|entry| entry.verb().is_some());
+    format!("Its writes for the last change were: {}.", some_of(writes, ", ").unwrap_or("none".into()))
 }
 
 fn did(trial: &Trial, learnt: &Learnt) -> String {

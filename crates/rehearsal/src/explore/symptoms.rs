@@ -22,10 +22,17 @@ pub(super) struct Symptom {
     part: String,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Disturbed {
+    Writes,
+    Reads,
+    Nothing,
+}
+
 #[derive(Clone)]
 pub(super) struct Symptoms {
-    /// Whether the plan disturbed a write, not a read. The two expose different bugs, even with equal symptoms.
-    is_from_write: bool,
+    /// What the plan disturbed, and whether its workload deletes an object. These tell bugs with equal symptoms apart.
+    occasion: (Disturbed, bool),
     all: BTreeSet<Symptom>,
     /// The symptom nearest to the root cause.
     main: Symptom,
@@ -91,15 +98,17 @@ impl Symptoms {
         let main = all.first()?.0.clone();
         let mut seen = BTreeSet::new();
         let order = all.iter().map(|(_, index)| *index).filter(|index| seen.insert(*index)).collect();
-        let is_from_write =
-            matches!(plan.kind, PlanKind::Crash | PlanKind::LostAnswer | PlanKind::FailedWrite);
-        Some(Self { is_from_write, all: all.into_iter().map(|(symptom, _)| symptom).collect(), main, order })
+        let disturbed = match plan.kind {
+            PlanKind::Crash | PlanKind::LostAnswer | PlanKind::FailedWrite => Disturbed::Writes,
+            PlanKind::Stale | PlanKind::Lag | PlanKind::Missed => Disturbed::Reads,
+            PlanKind::Path => Disturbed::Nothing,
+        };
+        let occasion = (disturbed, learnt.workload.deletes());
+        Some(Self { occasion, all: all.into_iter().map(|(symptom, _)| symptom).collect(), main, order })
     }
 
     pub(super) fn are_like(&self, other: &Self) -> bool {
-        self.is_from_write == other.is_from_write
-            && self.include_main_of(other)
-            && other.include_main_of(self)
+        self.occasion == other.occasion && self.include_main_of(other) && other.include_main_of(self)
     }
 
     pub(super) fn include_main_of(&self, other: &Self) -> bool {

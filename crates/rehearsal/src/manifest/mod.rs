@@ -4,11 +4,11 @@ mod apply;
 mod render;
 pub(crate) mod yaml;
 
-use std::{cell::Cell, path::Path};
+use std::{cell::Cell, collections::BTreeSet, path::Path};
 
 use anyhow::{Context, anyhow, bail, ensure};
 pub(crate) use apply::{Progress, apply_all, still_there};
-use serde_json::Value;
+use serde_json::{Value, json};
 use transport::files;
 
 use crate::layers::record::clipped;
@@ -18,7 +18,7 @@ const MAX_BYTES: usize = 64 << 20;
 const KUSTOMIZATIONS: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
 
 /// One object. It is kept as text, which takes a fraction of the memory of a `Value`.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Hash)]
 pub(crate) struct Manifest {
     pub(crate) api_version: String,
     pub(crate) kind: String,
@@ -67,13 +67,20 @@ impl Manifest {
         serde_json::from_str(&self.json).with_context(|| self.title())
     }
 
+    /// The object in `namespace`, unless it names another. The server ignores that for a kind without namespaces.
+    pub(crate) fn by_default_in(&self, namespace: &str) -> anyhow::Result<Self> {
+        let mut object = self.value()?;
+        object["metadata"]["namespace"] = self.namespace.as_deref().unwrap_or(namespace).into();
+        Self::new(object)
+    }
+
     /// Such as `ConfigMap w`.
     pub(crate) fn title(&self) -> String {
         clipped(format!("{} {}", self.kind, self.name).trim_end()).into()
     }
 }
 
-fn remove_nulls(value: &mut Value) {
+pub(crate) fn remove_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());
@@ -158,6 +165,19 @@ impl Reader {
         }
         Ok(objects)
     }
+}
+
+/// The namespaces that objects name and that none of them defines. An installer's `--create-namespace` makes those.
+pub(crate) fn missing_namespaces(objects: &[Manifest]) -> anyhow::Result<Vec<Manifest>> {
+    let is_defined =
+        |name: &&String| objects.iter().any(|object| object.kind == "Namespace" && object.name == **name);
+    let named = BTreeSet::from_iter(objects.iter().filter_map(|object| object.namespace.as_ref()));
+    let missing = named.into_iter().filter(|name| !is_defined(name));
+    missing
+        .map(|name| {
+            Manifest::new(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}))
+        })
+        .collect()
 }
 
 /// Whether `path` is a kustomization's folder.

@@ -15,7 +15,6 @@ mod root;
 mod volumes;
 
 use std::{
-    collections::BTreeSet,
     ffi::{OsStr, OsString},
     path::Path,
     sync::Once,
@@ -26,12 +25,12 @@ pub use init::run_in_pod;
 use isolation::Isolation;
 pub(crate) use pod::{Launch, OperatorPod};
 use rustix::fs::{Access, access};
-use serde_json::{Value, json};
+use serde_json::Value;
 use wire::text::printable;
 
 use crate::{
     Programs,
-    manifest::{Manifest, Reader, is_kustomization},
+    manifest::{Manifest, Reader, is_kustomization, missing_namespaces},
     report::without_credentials,
 };
 
@@ -91,6 +90,23 @@ impl Operator {
     /// Whether several copies of COMMAND can run at once.
     pub(crate) fn has_own_ports(&self) -> bool {
         self.isolation.has_own_network
+    }
+
+    pub(crate) fn defines(&self, object: &Manifest) -> bool {
+        self.objects.iter().any(|own| own.kind == object.kind && own.name == object.name)
+    }
+
+    /// A namespace that it watches, if it does not watch all: by the usual variable, or for lack of any wider right.
+    pub(crate) fn only_namespace(&self) -> Option<String> {
+        let own = self.deployment["metadata"]["namespace"].as_str();
+        let container = &self.deployment["spec"]["template"]["spec"]["containers"][self.container];
+        let variable = items(&container["env"]).find(|each| text(&each["name"]).ends_with("WATCH_NAMESPACE"));
+        let namespace = match variable {
+            Some(variable) if variable["valueFrom"]["fieldRef"]["fieldPath"] == "metadata.namespace" => own,
+            Some(variable) => text(&variable["value"]).split(',').next().filter(|name| !name.is_empty()),
+            None => own.filter(|_| self.objects.iter().all(|each| each.kind != "ClusterRoleBinding")),
+        };
+        namespace.map(Into::into)
     }
 
     /// What the user should know before the first run.
@@ -171,19 +187,6 @@ fn choose_container(template: &Value, program: &OsStr) -> usize {
         (!names.contains(&program), container["name"] != *default, container["name"] != "manager")
     };
     items(&template["spec"]["containers"]).map(rank).zip(0..).min().map_or(0, |(_, index)| index)
-}
-
-/// The namespaces that objects name and that none of them defines. An installer's `--create-namespace` makes those.
-fn missing_namespaces(objects: &[Manifest]) -> anyhow::Result<Vec<Manifest>> {
-    let is_defined =
-        |name: &&String| objects.iter().any(|object| object.kind == "Namespace" && object.name == **name);
-    let named = BTreeSet::from_iter(objects.iter().filter_map(|object| object.namespace.as_ref()));
-    let missing = named.into_iter().filter(|name| !is_defined(name));
-    missing
-        .map(|name| {
-            Manifest::new(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}))
-        })
-        .collect()
 }
 
 /// What follows the program on a container's command line.

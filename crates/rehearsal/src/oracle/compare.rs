@@ -39,6 +39,11 @@ impl Difference {
         Self { object, path: path.unwrap_or("/".into()), expected, found }
     }
 
+    /// The same difference, with the reference as the side that is wrong.
+    pub(crate) fn reversed(self) -> Self {
+        Self { expected: self.found, found: self.expected, ..self }
+    }
+
     pub(crate) fn is_extra_object(&self) -> bool {
         self.path.is_empty() && self.expected.is_none()
     }

@@ -1,11 +1,13 @@
 //! Decides whether a controller did its job, by comparing a run with two runs that had no faults.
 //!
 //! `mirror` keeps a copy of the clusters. The rest is pure: `normalize` removes incidental fields, `compare` reports
-//! differences where the two reference runs agree, `changes` counts deletions, and `secrets` finds values to hide.
+//! differences where the two reference runs agree, `changes` counts deletions, `excuse` drops the
+//! differences that a plan itself explains, and `secrets` finds values to hide.
 
 mod changes;
 mod compare;
 mod copy;
+mod excuse;
 mod mirror;
 mod normalize;
 mod secrets;
@@ -22,8 +24,9 @@ pub(super) use changes::{Changes, needless};
 use compact_str::CompactString;
 pub(crate) use compare::Difference;
 pub(super) use compare::{Comparison, compare};
+pub(super) use excuse::Excuse;
 pub(super) use mirror::Mirror;
-pub(super) use normalize::Ignored;
+pub(super) use normalize::{Ignored, is_revision};
 pub(crate) use secrets::SecretValues;
 
 use crate::{
@@ -128,17 +131,6 @@ impl Footprint {
 
 /// Every object at one moment, as JSON.
 pub(crate) type ClusterState = BTreeMap<Key, Arc<str>>;
-
-/// Whether `difference` is a missing PVC that nothing uses, such as a StatefulSet leaves behind after a scale-down.
-pub(super) fn is_missing_leftover(difference: &Difference, expected: &ClusterState) -> bool {
-    let Difference { object, path, found, .. } = difference;
-    let usage = format!(r#""claimName":"{}""#, object.name);
-    let is_user = |(key, text): (&Key, &Arc<str>)| key.namespace == object.namespace && text.contains(&usage);
-    object.resource == "persistentvolumeclaims"
-        && path.is_empty()
-        && found.is_none()
-        && !expected.iter().any(is_user)
-}
 
 /// What one run without faults did.
 pub(crate) struct Trace {

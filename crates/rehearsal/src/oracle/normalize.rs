@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use gate::layers::fault::{Invalid, Match};
 use jiff::{SignedDuration, Timestamp};
 use kube::api::DynamicObject;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{ClusterState, Footprint, Key};
@@ -16,6 +16,8 @@ const RANDOM_LETTERS: &str = "bcdfghjklmnpqrstvwxz2456789";
 const CLOCK_RANGE: SignedDuration = SignedDuration::from_hours(24);
 /// Stands for an address or a port that the API server has picked.
 const ALLOCATED: &str = "<allocated>";
+/// Stands for a clock reading.
+pub(super) const TIME: &str = "<time>";
 /// The field that marks a false condition which was true before.
 pub(super) const ONCE_TRUE: &str = "(once true)";
 /// Annotations and labels that record an object's past, not its state.
@@ -27,11 +29,12 @@ const HISTORY_KEYS: [&str; 4] = [
 ];
 
 /// An item of a workload's `ignore`.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Ignored {
     pub(super) resource: String,
     /// A JSON pointer, in which `*` stands for every key or item. Without it, the whole resource is ignored.
+    #[serde(skip_serializing_if = "Option::is_none")]
     path: Option<String>,
 }
 
@@ -157,7 +160,7 @@ pub(super) fn name_prefix(metadata: &Value) -> Option<&str> {
 }
 
 /// Whether objects of this resource are revisions of another object, whose controller prunes them.
-pub(super) fn is_revision(resource: &str) -> bool {
+pub(crate) fn is_revision(resource: &str) -> bool {
     matches!(resource, "controllerrevisions.apps" | "replicasets.apps")
 }
 
@@ -189,7 +192,7 @@ impl Cleaner {
                 let is_counter =
                     matches!(key.as_str(), "generation" | "resourceVersion") || key.ends_with("Generation");
                 // Such as `lastScaleTime`, which is absent if a state was skipped.
-                let is_past_event = key.starts_with("last") && field == "<time>";
+                let is_past_event = key.starts_with("last") && field == TIME;
                 let is_blank = field.is_null()
                     || field.as_array().is_some_and(Vec::is_empty)
                     || is_blank_map(key, field);
@@ -197,7 +200,7 @@ impl Cleaner {
             }),
             Value::Array(items) => items.iter_mut().for_each(|item| self.clean(item)),
             Value::String(text) if self.uids.contains(text) => *text = "<uid>".into(),
-            Value::String(text) if self.is_clock_time(text) => *text = "<time>".into(),
+            Value::String(text) if self.is_clock_time(text) => *text = TIME.into(),
             _ => {}
         }
     }

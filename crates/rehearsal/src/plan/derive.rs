@@ -14,6 +14,7 @@ use crate::{
         record::Target,
     },
     oracle::{ClusterState, Key},
+    player::Learnt,
 };
 
 /// Writes this close together count as parts of one reconcile.
@@ -23,7 +24,7 @@ const MAX_REPEATS: usize = 2;
 
 /// How likely a plan is to find something.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Priority {
+pub(crate) enum Priority {
     High,
     Middle,
     Low,
@@ -83,9 +84,35 @@ struct Deriver<'a> {
     plans: HashMap<Plan, Priority>,
 }
 
-/// One plan of each class comes first, and then the rest, each by priority. Within a priority the kinds take turns, and
-/// `seed` orders the plans of one kind.
-pub(crate) fn derive(transcripts: [&Transcript; 2], states: &[ClusterState], seed: u64) -> Vec<Plan> {
+/// Where a plan stands in the order. One plan of each class comes first, and then the rest, each by priority. Within a
+/// priority the kinds take turns.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Place {
+    pub(crate) is_repeat: bool,
+    pub(crate) priority: Priority,
+    pub(crate) turn: usize,
+}
+
+/// The plans of every kind, in their order. `seed` orders those that are equally promising.
+pub(crate) fn derive_all(learnt: &Learnt, seed: u64) -> Vec<(Place, Plan)> {
+    // After step 1, the objects have been created afresh anyway.
+    let steps = (2..learnt.declared.len()).filter(|step| !learnt.declared[*step].is_empty());
+    let afresh = steps.enumerate().map(|(turn, step)| {
+        let is_repeat = learnt.declared[2..step].contains(&learnt.declared[step]);
+        (Place { is_repeat, priority: Priority::High, turn }, Plan::new(PlanKind::Path, step))
+    });
+    let mut plans = derive(learnt.transcripts.each_ref(), &learnt.reference[0].states, seed);
+    plans.extend(afresh);
+    plans.sort_by_key(|(place, plan)| (*place, plan.kind));
+    plans.into_iter().map(|(place, plan)| (place, plan.in_workload(&learnt.workload))).collect()
+}
+
+/// The plans that disturb COMMAND.
+pub(super) fn derive(
+    transcripts: [&Transcript; 2],
+    states: &[ClusterState],
+    seed: u64,
+) -> Vec<(Place, Plan)> {
     let mut deriver =
         Deriver { transcripts, states, names: SteadyNames::of(transcripts), plans: HashMap::new() };
     for step in 0..states.len() {
@@ -103,13 +130,11 @@ pub(crate) fn derive(transcripts: [&Transcript; 2], states: &[ClusterState], see
     plans.sort_by_cached_key(|(plan, priority)| (*priority, plan.digest(seed)));
     let mut classes = HashSet::new();
     let mut turns = BTreeMap::new();
-    let mut plans = Vec::from_iter(plans.into_iter().map(|(plan, priority)| {
+    Vec::from_iter(plans.into_iter().map(|(plan, priority)| {
         let is_repeat = !classes.insert(class_of(&plan));
         let turn = *turns.entry((is_repeat, priority, plan.kind)).and_modify(|turn| *turn += 1).or_insert(0);
-        ((is_repeat, priority, turn, plan.kind), plan)
-    }));
-    plans.sort_by_key(|(place, _)| *place);
-    plans.into_iter().map(|(_, plan)| plan).collect()
+        (Place { is_repeat, priority, turn }, plan)
+    }))
 }
 
 /// What alike plans share. Those at a write differ only in the object, and in how often it has been written.

@@ -11,7 +11,7 @@ use std::{
 };
 
 use config::Document;
-pub(super) use derive::{SteadyNames, derive};
+pub(super) use derive::{Place, Priority, SteadyNames, derive_all};
 use gate::layers::fault::{Invalid, Match};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -41,6 +41,8 @@ pub enum PlanKind {
     Lag,
     /// Lose the events of some steps, and make COMMAND list again
     Missed,
+    /// Create afresh what the steps reach by changes, without any fault
+    Path,
 }
 
 impl fmt::Display for PlanKind {
@@ -50,8 +52,8 @@ impl fmt::Display for PlanKind {
 }
 
 impl PlanKind {
-    pub const ALL: [Self; 6] =
-        [Self::Crash, Self::LostAnswer, Self::FailedWrite, Self::Stale, Self::Lag, Self::Missed];
+    pub const ALL: [Self; 7] =
+        [Self::Crash, Self::LostAnswer, Self::FailedWrite, Self::Stale, Self::Lag, Self::Missed, Self::Path];
 
     /// How this kind of disturbance happens in a real cluster.
     pub(super) fn in_production(self) -> &'static str {
@@ -76,6 +78,7 @@ impl PlanKind {
                 "The controller's watches are cut off until the server has dropped their versions. It gets 410 Gone, and a \
                  list shows only the present."
             }
+            Self::Path => "It needs no fault. Whoever makes these changes is left with that state.",
         }
     }
 }
@@ -99,18 +102,25 @@ pub struct Plan {
     pub(super) resource: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     code: Option<u16>,
+    /// A hash of the workload's steps until the plan has acted, to tell the plans of several workloads apart.
+    #[serde(skip)]
+    history: u64,
 }
 
 impl Plan {
     fn new(kind: PlanKind, step: usize) -> Self {
-        Self { version: 1, kind, step, write: None, until: None, resource: None, code: None }
+        Self { version: 1, kind, step, write: None, until: None, resource: None, code: None, history: 0 }
+    }
+
+    fn in_workload(self, workload: &Workload) -> Self {
+        Self { history: workload.digest(self.until()), ..self }
     }
 
     pub fn load(path: &Path, workload: &Workload) -> anyhow::Result<Self> {
         let document = Document::read(path)?;
         let plan: Self = document.parse_version_1()?;
         plan.check(workload.steps.len()).map_err(|invalid| document.error(&invalid.key, invalid.cause))?;
-        Ok(plan)
+        Ok(plan.in_workload(workload))
     }
 
     fn check(&self, steps: usize) -> Result<(), Invalid> {
@@ -139,6 +149,11 @@ impl Plan {
                 format!("the workload's last step is {steps}; is the plan for another?"),
             )?;
         }
+        Invalid::unless(
+            kind != PlanKind::Path || self.step > 0,
+            "step",
+            "there is nothing to create before step 1",
+        )?;
         Invalid::unless(self.step <= self.until(), "until", "it cannot be before `step`")?;
         Invalid::unless(matches!(self.code, None | Some(500 | 503)), "code", "give 500 or 503")?;
         Invalid::unless(
@@ -167,7 +182,7 @@ impl Plan {
             PlanKind::LostAnswer => BreakAction::LoseAnswer,
             PlanKind::FailedWrite => BreakAction::Refuse(StatusCode::from_u16(self.code()).ok()?),
             PlanKind::Lag => BreakAction::Pause,
-            PlanKind::Stale | PlanKind::Missed => return None,
+            PlanKind::Stale | PlanKind::Missed | PlanKind::Path => return None,
         };
         Some(Breakpoint { step: self.step, write: self.write.clone()?, action })
     }
@@ -222,6 +237,9 @@ impl Plan {
             (PlanKind::Lag, false) => format!("From {step} on, the events of {resource} wait {span}."),
             (PlanKind::Missed, _) => {
                 format!("From {step} on, no event comes {span}, and then the watches expire.")
+            }
+            (PlanKind::Path, _) => {
+                format!("What is declared after {step} is created afresh, in a new cluster.")
             }
         }
     }

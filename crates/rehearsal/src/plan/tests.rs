@@ -56,7 +56,9 @@ fn derived(first: &str, second: &str, listed: &[&str], seed: u64) -> Vec<String>
         let more = plan.write.map(|write| write.to_string()).into_iter().chain(plan.resource);
         format!("{kind} {step}-{until}{}", more.map(|part| format!(", {part}")).collect::<String>())
     };
-    derive([&first, &second], &states, seed).into_iter().map(brief).collect()
+    let mut plans = derive::derive([&first, &second], &states, seed);
+    plans.sort_by_key(|(place, plan)| (*place, plan.kind));
+    plans.into_iter().map(|(_, plan)| brief(plan)).collect()
 }
 
 fn of_kind<'a>(plans: &'a [String], kind: &str) -> Vec<&'a str> {
@@ -74,7 +76,7 @@ const RECREATE: &str = "
 fn the_kinds_take_turns_and_deletions_come_first() {
     let plans = derived(RECREATE, RECREATE, &["owners", "pods"], 0);
     let kinds = plans.iter().map(|plan| plan.split(' ').next().unwrap());
-    assert_eq!(Vec::from_iter(kinds.take(6)), PlanKind::ALL.map(|kind| kind.to_string()));
+    assert_eq!(Vec::from_iter(kinds.take(6)), PlanKind::ALL.map(|kind| kind.to_string())[..6]);
     assert_eq!(
         plans[..3],
         ["crash", "lost-answer", "failed-write"].map(|kind| format!("{kind} 2-2, delete of pods/a"))
@@ -133,7 +135,12 @@ fn a_resource_lags_only_while_another_can_make_the_controller_act() {
 #[test]
 fn each_released_plan_loads_and_is_written_as_it_was() {
     let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
-    let workload = Workload::load(&root.join("workloads/bindings.yaml"), &["default"], false).unwrap();
+    let workload = Workload::load(
+        &root.join("workloads/bindings.yaml"),
+        &["default"],
+        crate::Needs { reset: false, steps: true },
+    )
+    .unwrap();
     for kind in PlanKind::ALL {
         let file = root.join(format!("tests/fixtures/plans-v1/{kind}.yaml"));
         let plan = Plan::load(&file, &workload).unwrap();

@@ -135,7 +135,7 @@ impl<'a> Supervisor<'a> {
             status = started.exit() => status?,
             Some(never) = OptionFuture::from(pod.map(OperatorPod::tend)) => match never {},
         };
-        journal.end(self.band.get(), &format!(", and ends with {status}"));
+        journal.end_with_exit(self.band.get(), status);
         journal.say(&format!("COMMAND ended with {status}"));
         Ok(status)
     }

@@ -2,6 +2,7 @@
 
 use std::{
     cell::{RefCell, RefMut},
+    process::ExitStatus,
     sync::Arc,
     time::Duration,
 };
@@ -73,12 +74,24 @@ impl Journal {
             return usize::MAX;
         }
         let bands = &mut self.notes.borrow_mut().timeline.bands;
-        bands.push(Band { kind, label, detail, from: self.log.now(), to: None });
+        bands.push(Band { kind, label, detail, from: self.log.now(), to: None, exit: None });
         bands.len() - 1
     }
 
     pub(super) fn end(&self, band: usize, more_detail: &str) {
         self.end_within(band, Duration::MAX, more_detail);
+    }
+
+    /// Ends the band of a COMMAND that has ended by itself.
+    pub(super) fn end_with_exit(&self, band: usize, status: ExitStatus) {
+        self.end(band, &format!(", and ends with {status}"));
+        self.notes
+            .borrow_mut()
+            .timeline
+            .bands
+            .get_mut(band)
+            .into_iter()
+            .for_each(|band| band.exit = Some(status));
     }
 
     /// Ends a band no sooner than `length` after it began, so that a brief action is still visible.

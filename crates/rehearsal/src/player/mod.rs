@@ -1,6 +1,7 @@
 //! Plays a scenario. Each gets a stage, new gates and a new COMMAND process, and then runs its steps, the wait for
 //! recovery and the rest of the workload. `trial` plays a plan of `shardgate explore` with the same parts.
 
+mod afresh;
 mod command;
 mod conflicts;
 mod excerpt;
@@ -11,6 +12,7 @@ mod lives;
 mod locks;
 mod logged_errors;
 mod plan_player;
+mod probe;
 mod recovery;
 mod reference;
 mod series;
@@ -28,12 +30,13 @@ use command::Supervisor;
 use gate::{Gate, kubeconfig};
 use journal::Journal;
 pub(super) use plan_player::{Control, Task};
+pub(super) use probe::{Effect, Probe};
 pub(super) use reference::Unfit;
 pub use series::play_all;
 use steps::{Inapplicable, StepRunner};
 use tokio::time::sleep;
 use transport::files;
-pub(super) use trial::{Ending, Learnt, Trial, learn_for_plans, try_plan};
+pub(super) use trial::{Ending, Learnt, Trial, learn_for_plans, probe, try_plan};
 use work::Worker;
 
 use crate::{

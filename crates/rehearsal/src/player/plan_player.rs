@@ -23,7 +23,7 @@ use crate::{
         intercept::{Change, Interceptor, OldState},
         record::Exchange,
     },
-    oracle::{ClusterState, Difference, Key, Trace},
+    oracle::{ClusterState, Difference, Excuse, Key, Trace},
     plan::{Plan, PlanKind},
     process::ProcessGroup,
     scenario::Restart,
@@ -55,11 +55,11 @@ pub(crate) struct Control {
 }
 
 pub(super) struct Player<'a> {
-    run: &'a Run<'a>,
+    pub(super) run: &'a Run<'a>,
     workload: &'a Workload,
-    worker: &'a Worker<'a>,
+    pub(super) worker: &'a Worker<'a>,
     /// `interceptor.reached` signals the plan's moment, even if that is not a write.
-    interceptor: &'a Arc<Interceptor>,
+    pub(super) interceptor: &'a Arc<Interceptor>,
     pub(super) faults: RefCell<ArmedFaults<'a>>,
     /// When COMMAND was first disturbed, and in which step.
     pub(super) moment: Cell<(Duration, usize)>,
@@ -173,7 +173,7 @@ impl<'a> Player<'a> {
     }
 
     /// Signals the moment of a plan that has no breakpoint, and waits until `supervise` has acted on it.
-    async fn begin(&self) {
+    pub(super) async fn begin(&self) {
         self.interceptor.reached.cancel();
         self.interceptor.resumed.cancelled().await;
     }
@@ -320,13 +320,15 @@ impl<'a> Player<'a> {
         }
         self.faults.borrow_mut().clear(&[]);
         self.interceptor.state().old_state = None;
-        self.worker.has_skipped_a_state.set(plan.kind != PlanKind::Stale);
+        if plan.kind != PlanKind::Stale {
+            self.worker.excuse.replace(Excuse::SkippedState);
+        }
         self.worker.note_step();
         Ok(())
     }
 
     /// Waits for the reference's state after `step`. Reports any differences or needless changes, and then returns false.
-    async fn compare(&self, task: Task<'_>, step: usize) -> anyhow::Result<bool> {
+    pub(super) async fn compare(&self, task: Task<'_>, step: usize) -> anyhow::Result<bool> {
         let worker = self.worker;
         let began = Instant::now();
         let expected: [&ClusterState; 2] = task.learnt.reference.each_ref().map(|trace| &trace.states[step]);

@@ -1,6 +1,10 @@
 //! Gets two runs without faults that agree with each other.
 
-use crate::{Outcome, RunContext, judge::Kind, oracle::Trace};
+use crate::{
+    Outcome, RunContext,
+    judge::{Finding, Kind},
+    oracle::Trace,
+};
 
 /// Why there is no reference.
 #[derive(Clone)]
@@ -29,26 +33,8 @@ pub(super) async fn learn<T>(
 ) -> Result<[(Outcome, Trace, T); 2], Unfit> {
     let checked = async |number: usize| {
         context.observer.say(&format!("reference run {number} of {}, without faults", number.max(2)));
-        let (mut outcome, trace, more) = run(number).await?;
-        if !outcome.allow.contains(&Kind::Forbidden)
-            && outcome.findings.iter().any(|each| each.kind == Kind::Forbidden)
-        {
-            outcome.findings.retain(|finding| finding.kind == Kind::Forbidden);
-            outcome.warnings = vec![
-                "nothing else was tested, because COMMAND lacks a permission even without faults".into(),
-            ];
-            outcome.warnings.extend(outcome.error.take());
-            return Err(Unfit::Forbidden(outcome.into()));
-        }
-        let exit = outcome.findings.iter().find(|finding| finding.kind == Kind::ClientExited);
-        let without_faults = |problem: &str| format!("in a run without faults, {problem}");
-        match (trace, &outcome.error, exit) {
-            (Some(trace), None, None) => Ok((outcome, trace, more)),
-            (_, None, Some(exit)) => {
-                Err(Unfit::Exited(without_faults(&exit.message) + hint(context, is_parallel)))
-            }
-            (_, error, _) => Err(Unfit::Error(without_faults(error.as_deref().unwrap_or_default()))),
-        }
+        let (outcome, trace, more) = run(number).await?;
+        check(context, outcome, trace, is_parallel).map(|(outcome, trace)| (outcome, trace, more))
     };
     let (first, second) = if is_parallel {
         tokio::try_join!(checked(1), checked(2))?
@@ -61,6 +47,32 @@ pub(super) async fn learn<T>(
     context.observer.say("the two runs did not do the same work");
     let third = checked(3).await?;
     Ok([if first.1.agrees_with(&third.1) { first } else { second }, third])
+}
+
+/// Whether a run without faults went well. `result` is `None` if it ended early.
+pub(super) fn check<T>(
+    context: &RunContext,
+    mut outcome: Outcome,
+    result: Option<T>,
+    is_parallel: bool,
+) -> Result<(Outcome, T), Unfit> {
+    let is_forbidden = |finding: &Finding| finding.kind == Kind::Forbidden;
+    if !outcome.allow.contains(&Kind::Forbidden) && outcome.findings.iter().any(is_forbidden) {
+        outcome.findings.retain(is_forbidden);
+        outcome.warnings =
+            vec!["nothing else was tested, because COMMAND lacks a permission even without faults".into()];
+        outcome.warnings.extend(outcome.error.take());
+        return Err(Unfit::Forbidden(outcome.into()));
+    }
+    let exit = outcome.findings.iter().find(|finding| finding.kind == Kind::ClientExited);
+    let without_faults = |problem: &str| format!("in a run without faults, {problem}");
+    match (result, &outcome.error, exit) {
+        (Some(result), None, None) => Ok((outcome, result)),
+        (_, None, Some(exit)) => {
+            Err(Unfit::Exited(without_faults(&exit.message) + hint(context, is_parallel)))
+        }
+        (_, error, _) => Err(Unfit::Error(without_faults(error.as_deref().unwrap_or_default()))),
+    }
 }
 
 /// The usual reasons why a COMMAND that works in a cluster exits here.

@@ -30,13 +30,11 @@ pub fn play_all<'a>(
                 .observer
                 .say("warning: a workload's last step is played after the faults, and this one has no other");
         }
-        // A step's program may use files or services that all runs share.
         let runs_programs = scenarios
             .iter()
             .flat_map(|each| &each.steps)
             .any(|step| matches!(step, Step::Run(_) | Step::Check(_)));
-        let jobs =
-            if runs_programs && jobs.is_none() { 1 } else { jobs::count(context, jobs).min(scenarios.len()) };
+        let jobs = jobs::count(context, jobs, runs_programs).min(scenarios.len());
         let shared = Shared::new();
         // The references come first and alone, so that a copy of COMMAND cannot spoil them.
         if let Some(first) =

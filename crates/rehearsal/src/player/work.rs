@@ -1,6 +1,10 @@
 //! Plays a workload's steps. A reference run records the resulting states, and other runs are compared with those.
 
-use std::{cell::Cell, convert::Infallible, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    convert::Infallible,
+    time::Duration,
+};
 
 use anyhow::{anyhow, ensure};
 use tokio::{
@@ -17,13 +21,10 @@ use crate::{
     Workload,
     judge::{Finding, Kind},
     manifest::Progress,
-    oracle::{
-        ClusterState, Comparison, Difference, Mirror, Reference, Trace, compare, is_missing_leftover,
-        needless,
-    },
+    oracle::{ClusterState, Comparison, Difference, Excuse, Mirror, Reference, Trace, compare, needless},
     stage::{STEP_PAUSE, STEP_TIMEOUT},
     timeline::BandKind,
-    workload::Action,
+    workload::{Action, WorkStep},
 };
 
 /// The pause before a failed `run` step is retried. Only a run with faults retries it.
@@ -43,8 +44,7 @@ pub(super) struct Worker<'a> {
     /// Whether `play_when_begun` is playing steps concurrently with the scenario. `begun` wakes it.
     is_busy: Cell<bool>,
     begun: Notify,
-    /// Whether a plan hid an intermediate state from COMMAND, so that the PVCs left from that state may be missing.
-    pub(super) has_skipped_a_state: Cell<bool>,
+    pub(super) excuse: RefCell<Excuse>,
 }
 
 impl<'a> Worker<'a> {
@@ -69,7 +69,7 @@ impl<'a> Worker<'a> {
             next: 0.into(),
             is_busy: false.into(),
             begun: Notify::new(),
-            has_skipped_a_state: false.into(),
+            excuse: RefCell::default(),
         })
     }
 
@@ -136,11 +136,28 @@ impl<'a> Worker<'a> {
     /// Plays the next step, retrying for `patience`. Returns the obstacle if the step could not be played.
     pub(super) async fn play_next(&self, patience: Duration) -> Result<Option<String>, Halt> {
         let index = self.next.get();
+        let step = &self.workload.steps[index];
+        self.run.journal.say(&format!(
+            "work {}/{} {}",
+            index + 1,
+            self.workload.steps.len(),
+            step.describe()
+        ));
+        let obstacle = self.play(step, index, patience).await?;
+        self.next.set(index + usize::from(obstacle.is_none()));
+        Ok(obstacle)
+    }
+
+    /// Plays `step` as the one with this index.
+    pub(super) async fn play(
+        &self,
+        step: &WorkStep,
+        index: usize,
+        patience: Duration,
+    ) -> anyhow::Result<Option<String>> {
         let journal = self.run.journal;
         let deadline = Instant::now() + patience;
-        let step = &self.workload.steps[index];
         let title = format!("step {} of the workload ({})", index + 1, step.describe());
-        journal.say(&format!("work {}/{} {}", index + 1, self.workload.steps.len(), step.describe()));
         let band = journal.begin(BandKind::Work, format!("{} {}", index + 1, step.describe()), title.clone());
         let is_program = matches!(step.action, Action::Run(_));
         let obstacle = loop {
@@ -156,7 +173,6 @@ impl<'a> Worker<'a> {
         };
         // The band is drawn as long as the quiet time, so that its label has room.
         journal.end_after(band, self.workload.settle);
-        self.next.set(index + usize::from(obstacle.is_none()));
         self.note_step();
         Ok(obstacle)
     }
@@ -272,14 +288,8 @@ impl<'a> Worker<'a> {
             let quiet_time =
                 if is_done() { BRIEF_QUIET.min(settling.quiet_time) } else { settling.quiet_time };
             if is_late || (has_reacted && settling.is_quiet_for(quiet_time) && state != compared_at) {
-                settling.catch_up().await?;
-                let found = settling.state().await?;
-                let scope = self.run.stage.scope.borrow().clone();
-                let Comparison { mut differences, unsteady } =
-                    compare(expected, &found, &scope, &settling.mirror.secrets());
-                differences.retain(|each| {
-                    !(self.has_skipped_a_state.get() && is_missing_leftover(each, expected[0]))
-                });
+                let Comparison { mut differences, unsteady } = self.compare(expected).await?;
+                differences.retain(|each| !self.excuse.borrow().covers(each, expected[0]));
                 let is_right = differences.is_empty();
                 if is_right {
                     differences.extend(settling.restlessness(quiet_time));
@@ -300,6 +310,12 @@ impl<'a> Worker<'a> {
             }
             sleep(POLL).await;
         }
+    }
+
+    pub(super) async fn compare(&self, expected: [&ClusterState; 2]) -> anyhow::Result<Comparison> {
+        self.settling.catch_up().await?;
+        let found = self.settling.state().await?;
+        Ok(compare(expected, &found, &self.run.stage.scope.borrow(), &self.settling.mirror.secrets()))
     }
 
     /// Reports one finding for each resource that differs, and the refused writes that may be the cause.

@@ -128,9 +128,10 @@ impl Sandbox {
         let collection = "/api/v1/namespaces/default/configmaps";
         let orphan = json!({"metadata": {"name": "shardgate-orphan", "ownerReferences": [owner]}});
         // A webhook that is down may refuse it. The garbage collector is then not waited for.
-        if self.cluster.create(collection, &orphan).await.is_err() {
-            return Ok(());
-        }
+        match self.cluster.create(collection, &orphan).await {
+            Err(error) if format!("{error:#}").contains("webhook") => return Ok(()),
+            created => created.context("cannot tell whether the garbage collector runs")?,
+        };
         let path = format!("{collection}/shardgate-orphan");
         daemon.until(async || matches!(self.cluster.object(&path).await, Ok(None))).await
     }

@@ -17,11 +17,7 @@ impl<'a> Spares<'a> {
     }
 
     /// A new stage, which can be kept after its run. `reference` numbers a reference run.
-    pub(crate) async fn set_up(
-        &self,
-        context: &'a RunContext,
-        reference: Option<usize>,
-    ) -> anyhow::Result<Stage<'a>> {
+    async fn set_up(&self, context: &'a RunContext, reference: Option<usize>) -> anyhow::Result<Stage<'a>> {
         let mut stage = Box::pin(Stage::set_up(context, reference)).await?;
         if self.can_rewind.get() && stage.remember().await.is_err() {
             self.can_rewind.set(false);
@@ -30,7 +26,11 @@ impl<'a> Spares<'a> {
     }
 
     /// A spare stage if there is one, and else a new one.
-    pub(crate) async fn take(&self, context: &'a RunContext) -> anyhow::Result<Stage<'a>> {
+    pub(crate) async fn take(
+        &self,
+        context: &'a RunContext,
+        reference: Option<usize>,
+    ) -> anyhow::Result<Stage<'a>> {
         let spare = self.stages.borrow_mut().pop();
         if let Some(mut stage) = spare
             && stage.rewind().await.is_ok()
@@ -38,7 +38,7 @@ impl<'a> Spares<'a> {
             stage.context = context;
             return Ok(stage);
         }
-        self.set_up(context, None).await
+        self.set_up(context, reference).await
     }
 
     pub(crate) fn keep(&self, stage: Stage<'a>) {

@@ -1,15 +1,21 @@
 //! A workload: what a controller is given to do. `docs/reference/workloads.md` explains each key of its file.
 
+mod afresh;
 mod perform;
+mod save;
 
 use std::{
+    hash::{DefaultHasher, Hash, Hasher},
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
+pub(crate) use afresh::Declared;
 use anyhow::anyhow;
 use config::Document;
 use gate::layers::fault::Invalid;
+pub(crate) use save::Secrets;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Map, Value};
 use transport::files;
@@ -25,10 +31,14 @@ use crate::{
 const DEFAULT_SETTLE: Duration = Duration::from_secs(2);
 
 /// A checked workload, with the files that it names read in.
+#[derive(Clone)]
 pub struct Workload {
+    /// Only a workload that is made from a sample has a name. Its file gets that name.
+    pub(super) name: Option<String>,
     pub(super) reset: Vec<WorkStep>,
-    pub(super) setup: Vec<WorkStep>,
-    /// At least one.
+    /// Shared by the workloads that are made from samples.
+    pub(super) setup: Arc<[WorkStep]>,
+    /// At least one, unless samples give the steps.
     pub(super) steps: Vec<WorkStep>,
     pub(super) settle: Duration,
     pub(super) ignore: Vec<Ignored>,
@@ -36,12 +46,32 @@ pub struct Workload {
     pub(super) ignore_errors: Vec<String>,
 }
 
+/// What a workload's file must have.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    /// The first cluster is no sandbox, and so outlives a run.
+    pub reset: bool,
+    pub steps: bool,
+}
+
+#[derive(Clone)]
 pub(super) struct WorkStep {
     /// An index into `Stage::clusters`.
     pub(super) cluster: usize,
     pub(super) action: Action,
+    /// The file or folder that an `Apply` was read from.
+    source: Option<Source>,
+    /// What a step that is made from a sample does, such as `raise spec.size to 3`.
+    purpose: Option<String>,
 }
 
+#[derive(Clone)]
+enum Source {
+    Files(PathBuf),
+    Kustomization(PathBuf),
+}
+
+#[derive(Clone)]
 pub(super) enum Action {
     Apply(Vec<Manifest>),
     Patch(Patch),
@@ -49,11 +79,11 @@ pub(super) enum Action {
     Run(Vec<String>),
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Patch {
-    object: ObjectName,
-    merge: Map<String, Value>,
+    pub(super) object: ObjectName,
+    pub(super) merge: Map<String, Value>,
 }
 
 #[derive(Deserialize)]
@@ -64,6 +94,7 @@ struct File {
     reset: Option<Vec<RawStep>>,
     #[serde(default)]
     setup: Vec<RawStep>,
+    #[serde(default)]
     steps: Vec<RawStep>,
     #[serde(default, with = "wire::duration::optional")]
     settle: Option<Duration>,
@@ -86,9 +117,23 @@ struct RawStep {
     cluster: Option<String>,
 }
 
+impl Default for Workload {
+    fn default() -> Self {
+        Self {
+            name: None,
+            reset: Vec::new(),
+            setup: Arc::default(),
+            steps: Vec::new(),
+            settle: DEFAULT_SETTLE,
+            ignore: Vec::new(),
+            ignore_errors: Vec::new(),
+        }
+    }
+}
+
 impl Workload {
-    /// `clusters` names the run's clusters. `needs_reset` says that the first is no sandbox, and so outlives a run.
-    pub fn load(path: &Path, clusters: &[&str], needs_reset: bool) -> anyhow::Result<Self> {
+    /// `clusters` names the run's clusters.
+    pub fn load(path: &Path, clusters: &[&str], needs: Needs) -> anyhow::Result<Self> {
         let document = Document::read(path)?;
         let file: File = document.parse_version_1()?;
         let at = |key: String| {
@@ -110,10 +155,10 @@ impl Workload {
             };
             raw.into_iter().enumerate().map(checked).collect()
         };
-        if file.steps.is_empty() {
+        if needs.steps && file.steps.is_empty() {
             return Err(document.error("steps", "a workload needs at least one step"));
         }
-        if needs_reset && file.reset.is_none() {
+        if needs.reset && file.reset.is_none() {
             let cause = "missing; every run must start from the same state, so give the steps that undo a run, or use --sandbox";
             return Err(document.error("reset", cause));
         }
@@ -124,8 +169,9 @@ impl Workload {
             ignored.check().map_err(at(format!("ignore[{index}]")))?;
         }
         Ok(Self {
+            name: None,
             reset: check("reset", file.reset.unwrap_or_default())?,
-            setup: check("setup", file.setup)?,
+            setup: check("setup", file.setup)?.into(),
             steps: check("steps", file.steps)?,
             settle: file.settle.unwrap_or(DEFAULT_SETTLE),
             ignore: file.ignore,
@@ -141,6 +187,25 @@ impl Workload {
     /// Whether `setup` runs a program, which may prepare something outside the cluster that all runs share.
     pub(super) fn prepares_by_program(&self) -> bool {
         self.setup.iter().any(|step| matches!(step.action, Action::Run(_)))
+    }
+
+    pub(super) fn deletes(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step.action, Action::Delete(_)))
+    }
+
+    /// A hash of the first `count` steps, which is the same on every machine with the same build.
+    pub(super) fn digest(&self, count: usize) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        for step in &self.steps[..count] {
+            match &step.action {
+                Action::Apply(objects) => objects.hash(&mut hasher),
+                Action::Patch(Patch { object, merge }) => (object, merge).hash(&mut hasher),
+                Action::Delete(object) => object.hash(&mut hasher),
+                // A program's path may differ between machines.
+                Action::Run(_) => {}
+            }
+        }
+        hasher.finish()
     }
 
     /// Such as `step 2 (delete configmaps/w)`. Steps count from 1, and 0 is the time before the first.
@@ -178,6 +243,8 @@ impl RawStep {
             inline => reader.value(inline.clone()),
         };
         let merge = || as_manifest["patch"]["merge"].as_object().cloned().unwrap_or_default();
+        let files = as_manifest["apply"].as_str().map(|path| Source::Files(dir.join(path)));
+        let source = self.kustomize.as_ref().map(|folder| Source::Kustomization(dir.join(folder))).or(files);
         let action = Invalid::unless_one([
             ("apply", self.apply.map(|_| apply(objects()))),
             ("kustomize", self.kustomize.map(|folder| apply(reader.kustomization(&dir.join(folder))))),
@@ -185,7 +252,7 @@ impl RawStep {
             ("delete", self.delete.map(|object| Ok(Action::Delete(object)))),
             ("run", self.run.map(|command| locate(command, Some(dir)).map(Action::Run))),
         ])?;
-        Ok(WorkStep { cluster, action })
+        Ok(WorkStep { cluster, action, source, purpose: None })
     }
 }
 
@@ -199,9 +266,15 @@ fn read_files(reader: &Reader, path: &Path) -> anyhow::Result<Vec<Manifest>> {
 }
 
 impl WorkStep {
+    /// A step in the first cluster that no file has given.
+    pub(super) fn made(action: Action, purpose: Option<String>) -> Self {
+        Self { cluster: 0, action, source: None, purpose }
+    }
+
     /// A one-line description, without bodies or a program's arguments.
     pub(super) fn describe(&self) -> String {
         match &self.action {
+            _ if let Some(purpose) = &self.purpose => clipped(purpose).into(),
             Action::Apply(objects) if objects.len() == 1 => {
                 format!("apply {}", objects[0].title())
             }

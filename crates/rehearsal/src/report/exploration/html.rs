@@ -6,10 +6,8 @@ use maud::{Markup, html};
 
 use super::{Tally, other_plans, reason, replay, result, summary};
 use crate::{
-    Workload,
     explore::{Cause, Exploration, PlanResult, Unusual},
     layers::intercept::{Change, Transcript, TranscriptEntry},
-    player::Learnt,
     report::{
         self, chart, count,
         html::{badge, card, page},
@@ -32,10 +30,10 @@ pub fn html(found: &Exploration, subject: &str) -> String {
         }
         main {
             @if let Some(reference) = &found.failed_reference { (report::html::section("reference", reference)) }
-            @if let (Some(learnt), Some(workload)) = (&found.learnt, &found.workload) {
-                @for (position, _) in found.confirmed().chain(found.unsteady()) { (section(found, position, learnt, workload)) }
+            @if let Some(learnt) = found.references.first() {
+                @for (position, _) in found.confirmed().chain(found.unsteady()) { (section(found, position)) }
                 (plans(found))
-                section { h2 { "The reference" } (chart::render("reference", &learnt.outcome)) }
+                section { h2 { "The reference" @if let Some(name) = &learnt.workload.name { " of " (name) } } (chart::render("reference", &learnt.outcome)) }
             }
         }
     };
@@ -46,8 +44,10 @@ fn heading(cause: &Cause) -> Markup {
     html! { (cause.plan.kind) ": " (cause.finding.kind) @if !cause.finding.resource.is_empty() { " on " (cause.finding.resource) } }
 }
 
-fn section(found: &Exploration, position: usize, learnt: &Learnt, workload: &Workload) -> Markup {
+fn section(found: &Exploration, position: usize) -> Markup {
     let cause = &found.causes[position];
+    let learnt = &cause.learnt;
+    let workload = &learnt.workload;
     let id = format!("c{position}");
     let trial = &cause.trial;
     let unusual = Unusual::of(&cause.trial, learnt);
@@ -56,7 +56,7 @@ fn section(found: &Exploration, position: usize, learnt: &Learnt, workload: &Wor
             h2 { (heading(cause)) @if !cause.is_confirmed { " " span.badge { "unsteady" } } }
             dl.story {
                 @for (heading, text) in cause.story.parts() { dt { (heading) } dd { (text) } }
-                dt { "Replay" } dd { pre { (replay::commands(&cause.plan, workload, &found.words)) } }
+                dt { "Replay" } dd { pre { (replay::commands(found, cause)) } }
                 @if let Some(others) = other_plans(found, position) { dt { "The same from" } dd { (others) } }
             }
             div.beside { h3 { "Without faults" } h3 { "Under " (cause.plan.name()) } }
@@ -161,7 +161,7 @@ fn plans(found: &Exploration) -> Markup {
                     @for tried in started.iter().take(MAX_PLANS) {
                         tr {
                             td { code { (tried.plan.name()) } }
-                            td { (tried.description) }
+                            td { (tried.description()) }
                             td {
                                 @if let PlanResult::Found(cause) = tried.result { a href={ "#c" (cause) } { (result(found, tried)) } }
                                 @else { (result(found, tried)) @if let Some(reason) = reason(tried) { ": " (reason) } }

@@ -30,7 +30,7 @@ struct Tally {
 impl Tally {
     const HEADINGS: [&str; 6] = ["kind", "plans", "run", "failed", "not run", "not started"];
 
-    fn of_each_kind(found: &Exploration) -> [Self; 6] {
+    fn of_each_kind(found: &Exploration) -> [Self; 7] {
         PlanKind::ALL.map(|kind| {
             let plans = || found.plans.iter().filter(|tried| tried.plan.kind == kind);
             let with =
@@ -90,7 +90,7 @@ fn summary(found: &Exploration) -> String {
 fn story_lines(found: &Exploration, position: usize, cause: &Cause) -> Vec<String> {
     let parts = cause.story.parts().map(|(heading, text)| format!("{heading}: {text}"));
     let same = other_plans(found, position).map(|others| format!("The same from {others}"));
-    parts.into_iter().chain([format!("Replay: --replay {}", cause.file.display())]).chain(same).collect()
+    parts.into_iter().chain([format!("Replay: {}", cause.replay.flags())]).chain(same).collect()
 }
 
 /// A confirmed finding and its story, for a terminal.
@@ -103,16 +103,21 @@ pub(crate) fn story(found: &Exploration, position: usize) -> String {
 }
 
 pub fn text(found: &Exploration) -> String {
+    let mut text = String::new();
     if let Some(reference) = &found.failed_reference {
-        return super::text::render(std::slice::from_ref(reference));
+        text = super::text::render(std::slice::from_ref(reference));
+        if found.made_workloads == 0 {
+            return text;
+        }
+        text += "\n\n";
     }
-    let mut text = String::from_iter(found.confirmed().map(|(position, _)| story(found, position) + "\n"));
+    text.extend(found.confirmed().map(|(position, _)| story(found, position) + "\n"));
     for (_, cause) in found.unsteady() {
         let _ = writeln!(
             text,
-            "unsteady, so it fails nothing: {}\n  Replay: --replay {}\n",
+            "unsteady, so it fails nothing: {}\n  Replay: {}\n",
             title(cause),
-            cause.file.display()
+            cause.replay.flags()
         );
     }
     if !found.plans.is_empty() {
@@ -138,7 +143,8 @@ pub fn text(found: &Exploration) -> String {
 pub fn json(found: &Exploration) -> String {
     let finding = |(position, cause): (usize, &Cause)| {
         let mut fields = finding_fields(&cause.trial.outcome, &cause.finding);
-        fields["plan"] = cause.file.to_string_lossy().into();
+        fields["plan"] = cause.replay.plan.to_string_lossy().into();
+        fields["workload"] = json!(cause.replay.workload.as_ref().map(|file| file.to_string_lossy()));
         fields["planKind"] = json!(cause.plan.kind);
         fields["story"] = json!(cause.story);
         fields["alsoFoundBy"] = found.also_found_by(position).map(|tried| tried.plan.name()).collect();
@@ -153,7 +159,8 @@ pub fn json(found: &Exploration) -> String {
         json!({
             "name": tried.plan.name(),
             "kind": tried.plan.kind,
-            "description": tried.description,
+            "workload": tried.learnt.workload.name,
+            "description": tried.description(),
             "result": result(found, tried),
             "reason": reason(tried),
             "seconds": seconds(tried.duration),
@@ -182,7 +189,7 @@ pub fn junit(found: &Exploration) -> String {
     let case = |tried: &Tried| {
         let outcome = Outcome { scenario: tried.plan.name(), duration: tried.duration, ..Outcome::default() };
         match tried.result {
-            PlanResult::Passed => Some(Outcome { warnings: vec![tried.description.clone()], ..outcome }),
+            PlanResult::Passed => Some(Outcome { warnings: vec![tried.description()], ..outcome }),
             PlanResult::Found(position) if found.causes[position].plan == tried.plan => {
                 let cause = &found.causes[position];
                 let allow = Vec::from_iter((!cause.is_confirmed).then_some(cause.finding.kind));
@@ -192,11 +199,7 @@ pub fn junit(found: &Exploration) -> String {
             PlanResult::Found(_) => None,
             PlanResult::NotStarted | PlanResult::NotRun(_) => {
                 let why = reason(tried).unwrap_or("the exploration ended before its turn");
-                Some(Outcome {
-                    skipped: Some(why.into()),
-                    warnings: vec![tried.description.clone()],
-                    ..outcome
-                })
+                Some(Outcome { skipped: Some(why.into()), warnings: vec![tried.description()], ..outcome })
             }
         }
     };

@@ -20,7 +20,9 @@ spec:
         openAPIV3Schema:
           type: object
           properties:
-            spec: {type: object, properties: {size: {type: integer}, colour: {type: string}}}
+            spec:
+              type: object
+              properties: {size: {type: integer}, colour: {type: string}, spare: {type: boolean}, loud: {type: boolean}}
     - name: v2
       served: true
       storage: false
@@ -28,4 +30,7 @@ spec:
         openAPIV3Schema:
           type: object
           properties:
-            spec: {type: object, properties: {replicas: {type: integer}, colour: {type: string}}}
+            spec:
+              type: object
+              required: [replicas]
+              properties: {replicas: {type: integer}, colour: {type: string}, spare: {type: boolean}, loud: {type: boolean}}

@@ -1,4 +1,4 @@
-// Package controller keeps a ConfigMap for each Widget whose size is above 0.
+// Package controller keeps a ConfigMap for each Widget whose size is above 0, and another if it wants a spare.
 package controller
 
 import (
@@ -32,6 +32,9 @@ func (r *WidgetReconciler) Reconcile(ctx context.Context, request ctrl.Request) 
 	if err := r.Get(ctx, request.NamespacedName, widget); err != nil {
 		return ctrl.Result{}, client.IgnoreNotFound(err)
 	}
+	if err := r.reconcileSpare(ctx, widget); err != nil {
+		return ctrl.Result{}, err
+	}
 	size, _, _ := unstructured.NestedInt64(widget.Object, "spec", "size")
 	colour, _, _ := unstructured.NestedString(widget.Object, "spec", "colour")
 	parts := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: request.Namespace, Name: request.Name + "-parts"}}
@@ -52,4 +55,19 @@ func (r *WidgetReconciler) Reconcile(ctx context.Context, request ctrl.Request) 
 		return ctrl.Result{}, nil
 	}
 	return ctrl.Result{}, err
+}
+
+func (r *WidgetReconciler) reconcileSpare(ctx context.Context, widget *unstructured.Unstructured) error {
+	spare := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: widget.GetNamespace(), Name: widget.GetName() + "-spare"}}
+	if isWanted, _, _ := unstructured.NestedBool(widget.Object, "spec", "spare"); isWanted {
+		_, err := ctrl.CreateOrUpdate(ctx, r.Client, spare, func() error {
+			return ctrl.SetControllerReference(widget, spare, r.Scheme())
+		})
+		return err
+	}
+	// The flawed twin never removes a spare.
+	if err := r.Get(ctx, client.ObjectKeyFromObject(spare), spare); err != nil || r.IsFlawed {
+		return client.IgnoreNotFound(err)
+	}
+	return client.IgnoreNotFound(r.Delete(ctx, spare))
 }
