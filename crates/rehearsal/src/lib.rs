@@ -21,6 +21,7 @@ mod outcome;
 mod plan;
 mod player;
 mod process;
+mod quantity;
 pub mod report;
 mod sample;
 mod sandbox;

@@ -13,11 +13,11 @@ use wire::duration;
 use super::{
     Exploration, MAX_CAUSES, PlanResult, Tried,
     examiner::{Examiner, First},
-    queue::{Queue, Tier, Work},
+    queue::{Queue, Standing, Tier, Work},
     saving::save_workload,
 };
 use crate::{
-    Plan, PlanKind, RunContext,
+    Plan, RunContext,
     plan::derive_all,
     player::{Effect, Learnt, Unfit, learn_for_plans},
     report::exploration::story,
@@ -51,7 +51,7 @@ enum Done {
     Surveyed(Surveyed),
     Learnt {
         learnt: Arc<Learnt>,
-        is_repeat: bool,
+        standing: Standing,
     },
     /// A run without faults has failed. The text says what it was for.
     Unfit(String, Unfit),
@@ -83,7 +83,7 @@ impl<'a, 'c> Explorer<'a, 'c> {
             failures_in_a_row: 0,
         };
         if let Some(workload) = context.workload.clone().filter(|workload| !workload.steps.is_empty()) {
-            explorer.queue.push(Tier::Required, 0, Work::Learn { workload, is_repeat: false });
+            explorer.queue.push(Tier::Required, 0, Work::Learn { workload, standing: Standing::Promising });
         }
         for sample in examiner.options.samples.iter().flat_map(|samples| &samples.all) {
             explorer.queue_survey(Survey::first(sample.clone()));
@@ -118,7 +118,7 @@ impl<'a, 'c> Explorer<'a, 'c> {
             free += jobs;
             match done {
                 Done::Surveyed(surveyed) => self.take_survey(surveyed),
-                Done::Learnt { learnt, is_repeat } => self.take_references(learnt, is_repeat)?,
+                Done::Learnt { learnt, standing } => self.take_references(learnt, standing)?,
                 Done::Unfit(_, unfit) if is_first || self.may_have_clashed(&unfit) => return Err(unfit),
                 Done::Unfit(_, Unfit::Forbidden(outcome)) => {
                     self.take_survey(Surveyed { forbidden: Some(outcome), ..Surveyed::default() });
@@ -197,9 +197,9 @@ impl<'a, 'c> Explorer<'a, 'c> {
                     }),
                 )
             }
-            Work::Learn { workload, is_repeat } => Box::pin(async move {
+            Work::Learn { workload, standing } => Box::pin(async move {
                 match learn_for_plans(context, &workload, examiner.spares, examiner.is_parallel).await {
-                    Ok(learnt) => Done::Learnt { learnt: learnt.into(), is_repeat },
+                    Ok(learnt) => Done::Learnt { learnt: learnt.into(), standing },
                     Err(unfit) => Done::Unfit(
                         format!("the workload {}", workload.name.as_deref().unwrap_or_default()),
                         unfit,
@@ -226,7 +226,9 @@ impl<'a, 'c> Explorer<'a, 'c> {
 
     fn take_survey(&mut self, Surveyed { made, rest, mut warnings, forbidden }: Surveyed) {
         rest.into_iter().for_each(|survey| self.queue_survey(survey));
-        for Made { workload, likeness } in made {
+        for made in made {
+            let is_promising = made.is_promising();
+            let Made { workload, likeness } = made;
             if let Some(folder) = &self.examiner.options.workloads_dir {
                 warnings.extend(save_workload(&workload, folder).err().map(|error| format!("{error:#}")));
             }
@@ -235,9 +237,16 @@ impl<'a, 'c> Explorer<'a, 'c> {
                 warnings.push(format!("only the first {MAX_WORKLOADS} workloads are explored"));
                 continue;
             }
-            let is_repeat = !self.likenesses.insert(likeness);
-            let tier = if is_repeat { Tier::AlikeWorkloads } else { Tier::Workloads };
-            self.queue.push(tier, 0, Work::Learn { workload: workload.into(), is_repeat });
+            let standing = match self.likenesses.insert(likeness) {
+                true if is_promising => Standing::Promising,
+                true => Standing::Other,
+                false => Standing::Alike,
+            };
+            self.queue.push(
+                Tier::of_workload(standing),
+                0,
+                Work::Learn { workload: workload.into(), standing },
+            );
         }
         let found = &mut self.examiner.state.borrow_mut().found;
         found.made_workloads = self.workloads;
@@ -247,20 +256,18 @@ impl<'a, 'c> Explorer<'a, 'c> {
     }
 
     /// Queues a workload's plans.
-    fn take_references(&mut self, learnt: Arc<Learnt>, is_repeat: bool) -> anyhow::Result<()> {
+    fn take_references(&mut self, learnt: Arc<Learnt>, standing: Standing) -> anyhow::Result<()> {
         let options = self.examiner.options;
         let mut plans =
             Vec::from_iter(options.replay.iter().map(|(plan, _)| (Tier::Required, 0, plan.clone())));
         if plans.is_empty() {
             let (part, parts) = options.part;
-            for (mut place, plan) in derive_all(&learnt, options.seed) {
-                // What a change leads to is particular to it, however alike its writes are.
-                place.is_repeat |= is_repeat && plan.kind != PlanKind::Path;
+            for (place, plan) in derive_all(&learnt, options.seed) {
                 if options.kinds.contains(&plan.kind)
                     && plan.digest(1) % parts == part - 1
                     && self.plans.insert(plan.clone())
                 {
-                    plans.push((Tier::of(place), place.turn, plan));
+                    plans.push((Tier::of_plan(plan.kind, place, standing), place.turn, plan));
                 }
             }
         }

@@ -3,20 +3,29 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    Workload,
+    PlanKind, Workload,
     plan::{Place, Priority},
     sample::Survey,
 };
 
 pub(super) enum Work {
     Survey(Survey),
-    /// Play a workload's references, and derive its plans. `is_repeat` if an alike workload has come before it.
+    /// Play a workload's references, and derive its plans.
     Learn {
         workload: Arc<Workload>,
-        is_repeat: bool,
+        standing: Standing,
     },
     /// Holds an index into `Exploration::plans`.
     Plan(usize),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Standing {
+    /// The user's workload, or one in which objects come or go.
+    Promising,
+    Other,
+    /// It has the same effect as an earlier one.
+    Alike,
 }
 
 /// The most promising work comes first, so that a budget which ends early has been well spent.
@@ -25,9 +34,10 @@ pub(super) enum Tier {
     /// It starts whatever the budget.
     Required,
     PromisingSurveys,
-    Workloads,
+    PromisingWorkloads,
     HighPlans,
     OtherSurveys,
+    OtherWorkloads,
     MiddlePlans,
     AlikeWorkloads,
     LowPlans,
@@ -35,12 +45,27 @@ pub(super) enum Tier {
 }
 
 impl Tier {
-    pub(super) fn of(Place { is_repeat, priority, .. }: Place) -> Self {
-        match priority {
+    pub(super) fn of_workload(standing: Standing) -> Self {
+        match standing {
+            Standing::Promising => Self::PromisingWorkloads,
+            Standing::Other => Self::OtherWorkloads,
+            Standing::Alike => Self::AlikeWorkloads,
+        }
+    }
+
+    pub(super) fn of_plan(
+        kind: PlanKind,
+        Place { is_repeat, priority, .. }: Place,
+        standing: Standing,
+    ) -> Self {
+        match (priority, standing) {
             _ if is_repeat => Self::AlikePlans(priority),
-            Priority::High => Self::HighPlans,
-            Priority::Middle => Self::MiddlePlans,
-            Priority::Low => Self::LowPlans,
+            // What a change leads to is particular to it, however alike its writes are.
+            _ if kind == PlanKind::Path => Self::HighPlans,
+            (_, Standing::Alike) => Self::AlikePlans(priority),
+            (Priority::High, Standing::Promising) => Self::HighPlans,
+            (Priority::High, _) | (Priority::Middle, Standing::Promising) => Self::MiddlePlans,
+            _ => Self::LowPlans,
         }
     }
 }

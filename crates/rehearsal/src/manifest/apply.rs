@@ -68,7 +68,7 @@ pub(crate) async fn apply_all(
 }
 
 /// A server-side apply if possible. That takes neither a generated name nor a list with a repeated key, such as a
-/// variable in `env`, nor before Kubernetes 1.20 a port without its protocol. kubectl takes them all.
+/// variable in `env`, nor in old releases a port without its protocol or a quantity without quotes. kubectl takes them all.
 async fn write(
     cluster: &Cluster,
     object: &Manifest,
@@ -80,7 +80,7 @@ async fn write(
     if !object.name.is_empty() && object.kind != "APIService" {
         let target = format!("{path}?{MANAGER}&force=true");
         match cluster.send(Method::PATCH, &target, APPLY_PATCH, as_yaml(&object.json)).await {
-            Err(error) if has_bad_list_key(&error) => {}
+            Err(error) if is_only_unfit_for_apply(&error) => {}
             applied => return applied,
         }
     }
@@ -91,10 +91,10 @@ async fn write(
         .await
 }
 
-fn has_bad_list_key(error: &anyhow::Error) -> bool {
+fn is_only_unfit_for_apply(error: &anyhow::Error) -> bool {
     let cause = error.downcast_ref::<ApiError>().and_then(|refusal| refusal.cause.as_ref());
-    cause
-        .is_some_and(|cause| cause.contains("duplicate entries for key") || cause.contains("omits key field"))
+    let signs = ["duplicate entries for key", "omits key field", "expected string, got"];
+    cause.is_some_and(|cause| signs.iter().any(|sign| cause.contains(sign)))
 }
 
 /// The server parses an apply as YAML, which refuses some characters that JSON allows, and takes others for line breaks.

@@ -25,7 +25,7 @@ pub use init::run_in_pod;
 use isolation::Isolation;
 pub(crate) use pod::{Launch, OperatorPod};
 use rustix::fs::{Access, access};
-use serde_json::Value;
+use serde_json::{Value, json};
 use wire::text::printable;
 
 use crate::{
@@ -62,7 +62,7 @@ impl Operator {
         ensure!(exists(&command[0]), "cannot start {}: there is no such program", command[0].display());
         let mut objects = certificates::issue(read(path, programs)?)?;
         let chosen = choose_deployment(&objects, deployment)?;
-        let mut deployment = objects[chosen].value()?;
+        let mut deployment = as_deployment(objects[chosen].value()?);
         let containers = deployment.pointer("/spec/template/spec/containers").and_then(Value::as_array);
         ensure!(
             containers.is_some_and(|all| !all.is_empty()),
@@ -163,18 +163,42 @@ fn read(path: &Path, programs: &Programs) -> anyhow::Result<Vec<Manifest>> {
 }
 
 fn choose_deployment(objects: &[Manifest], name: Option<&str>) -> anyhow::Result<usize> {
-    let all = Vec::from_iter((0..objects.len()).filter(|index| objects[*index].kind == "Deployment"));
+    let is_named = |object: &Manifest| Some(object.name.as_str()) == name;
+    let has_no_deployment = objects.iter().all(|object| object.kind != "Deployment");
+    let is_candidate = |object: &Manifest| {
+        object.kind == "Deployment"
+            || (object.kind == "StatefulSet" && (has_no_deployment || is_named(object)))
+    };
+    let all = Vec::from_iter((0..objects.len()).filter(|index| is_candidate(&objects[*index])));
     let names = Vec::from_iter(all.iter().map(|index| objects[*index].name.as_str())).join(", ");
     let names = printable(names.as_bytes(), MAX_NOTE);
     match (&all[..], name) {
         ([], _) => {
-            bail!("there is no Deployment; give what installs the whole operator, such as config/default")
+            bail!(
+                "there is no Deployment or StatefulSet; give what installs the whole operator, such as config/default"
+            )
         }
         ([only], None) => Ok(*only),
         (_, None) => bail!("there are several Deployments, so name COMMAND's with --deployment: {names}"),
         (_, Some(name)) => (all.iter().copied().find(|index| objects[*index].name == name))
             .with_context(|| format!("there is no Deployment {name:?}, only {names}")),
     }
+}
+
+/// A StatefulSet cannot be paused, so it is installed as a Deployment, with an empty folder for each claim.
+fn as_deployment(mut workload: Value) -> Value {
+    if workload["kind"] == "StatefulSet" {
+        let mut spec = workload["spec"].take();
+        let claims = items(&spec["volumeClaimTemplates"])
+            .map(|claim| json!({"name": claim["metadata"]["name"], "emptyDir": {}}));
+        let volumes = items(&spec["template"]["spec"]["volumes"]).cloned().chain(claims).collect();
+        if let Some(pod) = spec.pointer_mut("/template/spec").and_then(Value::as_object_mut) {
+            pod.insert("volumes".into(), volumes);
+        }
+        workload["kind"] = "Deployment".into();
+        workload["spec"] = json!({"selector": spec["selector"], "template": spec["template"]});
+    }
+    workload
 }
 
 /// The container that runs a program of COMMAND's name, or else kubectl's default, kubebuilder's, or the first.

@@ -9,7 +9,7 @@ use super::{
     ClusterState, Footprint, Key, SecretValues,
     normalize::{self, ONCE_TRUE},
 };
-use crate::layers::record::clipped;
+use crate::{layers::record::clipped, quantity};
 
 /// The most candidates that a list item is diffed against to find its counterpart. An equal item is always found.
 const MAX_CANDIDATES: usize = 64;
@@ -169,7 +169,7 @@ impl<'a> Mismatch<'a> {
 /// Adds to `out` each field in which `found` differs from the references. An absent field is `Null`.
 fn walk<'a>([first, second]: Expected<'a>, found: &'a Value, path: &str, out: &mut Vec<Mismatch<'a>>) {
     match (first, second, found) {
-        _ if found == first || found == second => {}
+        _ if found == first || found == second || quantity::are_equal(first, found) => {}
         (Value::Object(one), Value::Object(other), Value::Object(fields)) => {
             let has_random_keys = one.keys().any(|key| !other.contains_key(key))
                 && other.keys().any(|key| !one.contains_key(key));

@@ -16,8 +16,9 @@ pub(crate) enum Excuse {
     Nothing,
     /// COMMAND never saw a state that the reference went through.
     SkippedState,
-    /// The run has created what the reference reached by changes. `written` holds the resources that COMMAND writes.
-    CreatedAfresh { written: HashSet<CompactString> },
+    /// The run has created the objects in `declared`, which the reference reached by changes. `written` holds the
+    /// resources that COMMAND writes.
+    CreatedAfresh { declared: Vec<Key>, written: HashSet<CompactString> },
 }
 
 impl Excuse {
@@ -27,8 +28,9 @@ impl Excuse {
         match self {
             Self::Nothing => false,
             Self::SkippedState => is_missing_leftover(difference, expected),
-            Self::CreatedAfresh { written } => {
-                !written.contains(resource)
+            Self::CreatedAfresh { declared, written } => {
+                declared.contains(&difference.object)
+                    || !written.contains(resource)
                     || ONE_OFF.contains(&resource.as_str())
                     || difference.path.starts_with("/status")
                     || is_missing_leftover(difference, expected)

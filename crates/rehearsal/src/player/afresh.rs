@@ -31,7 +31,8 @@ impl Player<'_> {
 
         let writes = learnt.transcripts[0].entries.iter().filter(|entry| entry.verb().is_some());
         let written = HashSet::from_iter(writes.map(|write| write.object.resource.clone()));
-        self.worker.excuse.replace(Excuse::CreatedAfresh { written });
+        let keys = declared.iter().map(|(key, _)| key.clone()).collect();
+        self.worker.excuse.replace(Excuse::CreatedAfresh { declared: keys, written });
         let expected = learnt.reference.each_ref().map(|trace| &trace.states[plan.step]);
         let began = Instant::now();
         let differences = self.worker.converge(expected, None, patience, &|| false).await?;

@@ -11,6 +11,7 @@ use compact_str::CompactString;
 use super::plan_player::Player;
 use crate::{
     Cluster,
+    layers::intercept::TranscriptEntry,
     oracle::{ClusterState, Key, is_revision},
     workload::WorkStep,
 };
@@ -27,6 +28,7 @@ pub(crate) struct Effect {
     pub(crate) written: BTreeSet<Key>,
     /// The resources that have more objects than before, or fewer.
     pub(crate) counts: BTreeMap<CompactString, Ordering>,
+    pub(crate) has_deletion: bool,
 }
 
 impl Probe<'_, '_> {
@@ -51,8 +53,9 @@ impl Probe<'_, '_> {
         let after = worker.settling.state().await?;
         let transcript = &interceptor.state().transcript;
         let writes = transcript.in_step(index + 1).iter().filter(|entry| entry.verb().is_some());
+        let has_deletion = writes.clone().any(TranscriptEntry::is_deletion);
         let written = writes.map(|write| Key::of_target(&write.object)).collect();
-        Ok(Ok(Effect { written, counts: counts(&before, &after) }))
+        Ok(Ok(Effect { written, has_deletion, counts: counts(&before, &after) }))
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
-use crate::manifest::remove_nulls;
+use crate::{manifest::remove_nulls, quantity};
 
 /// How many levels of fields that the object lacks are looked at.
 const MAX_ABSENT_DEPTH: usize = 3;
@@ -31,7 +31,6 @@ const PASSED_ON: [&str; 15] = [
     "datasource",
     "resources",
 ];
-const UNITS: [&str; 9] = ["m", "k", "M", "G", "T", "Ki", "Mi", "Gi", "Ti"];
 /// A port that nothing else is likely to have.
 const SPARE_PORT: i64 = 18_080;
 
@@ -89,7 +88,7 @@ pub(super) fn changes(given: &Value, stored: &Value, schema: &Value) -> Vec<Chan
     while let Some(field) = left.pop() {
         for (rank, verb, value) in field.proposals() {
             let place = (rank, field.given.is_null(), field.path.len(), verb != "raise", field.path.clone());
-            found.push((place, field.change(stored, rank, verb, value)));
+            found.push((place, field.change(given, stored, rank, verb, value)));
         }
         left.extend(field.children());
     }
@@ -148,7 +147,7 @@ impl<'a> Field<'a> {
                 let rank = if is_switch && !self.is_passed_on { Rank::Feature } else { Rank::Setting };
                 vec![(rank, "set", json!(!is_on))]
             }
-            (Value::String(text), _) if let Some(doubled) = doubled(text) => {
+            (Value::String(text), _) if let Some(doubled) = quantity::doubled(text) => {
                 let is_storage = !["cpu", "memory"].iter().any(|part| name.contains(part));
                 vec![(if is_storage { Rank::Storage } else { Rank::Setting }, "raise", doubled.into())]
             }
@@ -200,7 +199,7 @@ impl<'a> Field<'a> {
         allowed.map(|(rank, verb, number)| (rank, verb, number.into())).collect()
     }
 
-    fn change(&self, stored: &Value, rank: Rank, verb: &'static str, value: Value) -> Change {
+    fn change(&self, given: &Value, stored: &Value, rank: Rank, verb: &'static str, value: Value) -> Change {
         let field = self.path.join(".");
         let words = match value {
             Value::Null | Value::Array(_) | Value::Object(_) => format!("{verb} {field}"),
@@ -220,8 +219,8 @@ impl<'a> Field<'a> {
             field,
             verb,
             words,
-            forth: merge_patch(stored, &changed),
-            back: merge_patch(&changed, stored),
+            forth: merge_patch(given, stored, &changed, 0),
+            back: merge_patch(given, &changed, stored, 0),
         }
     }
 }
@@ -230,18 +229,19 @@ fn is_count(name: &str) -> bool {
     COUNTS.iter().any(|ending| name.ends_with(ending))
 }
 
-/// Twice a quantity such as `10Gi`.
-fn doubled(quantity: &str) -> Option<String> {
-    let (number, unit) = quantity.split_at(quantity.find(|c: char| !c.is_ascii_digit())?);
-    UNITS.contains(&unit).then_some(format!("{}{unit}", number.parse::<u64>().ok()?.checked_mul(2)?))
-}
-
-/// The JSON merge patch that turns one object into another.
-fn merge_patch(from: &Value, to: &Value) -> Map<String, Value> {
+/// The JSON merge patch that turns one object into another. Within a part that the sample leaves to a default, it also
+/// repeats what stays, so that the sample with this patch can be created afresh: a default is only for an absent part.
+fn merge_patch(given: &Value, from: &Value, to: &Value, depth: usize) -> Map<String, Value> {
+    let is_default = given.is_null() && depth > 1;
     let keys = [from, to].into_iter().filter_map(Value::as_object).flat_map(Map::keys);
-    let patches = keys.filter(|key| from[key] != to[key]).map(|key| {
+    let patches = keys.filter(|key| is_default || from[key] != to[key]).map(|key| {
         let is_merged = from[key].is_object() && to[key].is_object();
-        (key.clone(), if is_merged { merge_patch(&from[key], &to[key]).into() } else { to[key].clone() })
+        let patch = if is_merged {
+            merge_patch(&given[key], &from[key], &to[key], depth + 1).into()
+        } else {
+            to[key].clone()
+        };
+        (key.clone(), patch)
     });
     patches.collect()
 }

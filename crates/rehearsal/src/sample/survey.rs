@@ -50,6 +50,14 @@ pub(crate) struct Made {
     pub(crate) likeness: (String, bool, Effect),
 }
 
+impl Made {
+    /// Whether objects come or go. The worst bugs are there.
+    pub(crate) fn is_promising(&self) -> bool {
+        let (.., effect) = &self.likeness;
+        effect.has_deletion || !effect.counts.is_empty() || self.workload.deletes()
+    }
+}
+
 /// A sample that has been created in a run.
 struct Subject<'a, 'r> {
     sample: &'a Sample,

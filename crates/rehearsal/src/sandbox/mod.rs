@@ -2,6 +2,7 @@
 //! nodes and storage. Dropping it leaves no process and no file.
 
 mod daemon;
+mod exec;
 mod kubelet;
 mod network;
 mod pod_status;
@@ -35,6 +36,9 @@ use crate::{Cluster, watchdog::ScratchDir};
 
 /// Another program can take a free port before a server binds it.
 const PORT_ATTEMPTS: usize = 3;
+/// The admin's kubeconfig for a run and for the controller manager. It has a token, because an API server verifies a
+/// client certificate anew for each request, which can take half of its CPU.
+const OWN_KUBECONFIG: &str = "kubeconfig-with-token";
 
 /// The fields are dropped in this order, so the folder goes last.
 pub struct Sandbox {
@@ -70,7 +74,7 @@ impl Sandbox {
         let dir = ScratchDir::new("shardgate-sandbox-")?;
         let [port, etcd_port] = free_ports()?;
         write_credentials(dir.path(), port)?;
-        let cluster = Arc::new(Cluster::find(Some(dir.path().join("kubeconfig")), None).await?);
+        let cluster = Arc::new(Cluster::find(Some(dir.path().join(OWN_KUBECONFIG)), None).await?);
         let network = Network::start(cluster.clone(), Kubelet::new(dir.path())?)?;
         network.write_config(&dir.path().join("egress.json"), programs.minor())?;
         // An etcd that does not know a variable ignores it, whereas it would refuse the flag. `rewind` is one transaction.
@@ -201,7 +205,7 @@ fn free_ports() -> std::io::Result<[u16; 2]> {
     Ok([first.local_addr()?.port(), second.local_addr()?.port()])
 }
 
-/// Writes the certificates, and a kubeconfig that refers to the admin's key file and so holds no secret itself.
+/// Writes the credentials. The user's kubeconfig refers to the admin's key file, and so holds no secret itself.
 fn write_credentials(dir: &Path, port: u16) -> anyhow::Result<()> {
     let authority = Issued::authority("shardgate sandbox")?;
     files::replace(&dir.join("ca.crt"), authority.certificate.as_bytes())?;
@@ -213,9 +217,14 @@ fn write_credentials(dir: &Path, port: u16) -> anyhow::Result<()> {
     front_proxies.client("front-proxy-client", None)?.write(dir, "front-proxy-client")?;
     Issued::authority("service accounts")?.write(dir, "service-accounts")?;
     let file = |name: &str| dir.join(name).display().to_string();
+    let server =
+        json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": file("ca.crt")});
+    let token = uuid::Uuid::new_v4().to_string();
+    files::replace(&dir.join("tokens.csv"), format!("{token},admin,admin,system:masters\n").as_bytes())?;
+    kubeconfig::write(&dir.join(OWN_KUBECONFIG), server.clone(), json!({"token": token}), "default")?;
     kubeconfig::write(
         &dir.join("kubeconfig"),
-        json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": file("ca.crt")}),
+        server,
         json!({"client-certificate": file("admin.crt"), "client-key": file("admin.key")}),
         "default",
     )

@@ -113,6 +113,7 @@ impl Programs {
             ("tls-cert-file", "server.crt"),
             ("tls-private-key-file", "server.key"),
             ("client-ca-file", "ca.crt"),
+            ("token-auth-file", "tokens.csv"),
             ("egress-selector-config-file", "egress.json"),
             ("requestheader-client-ca-file", "front-proxy-ca.crt"),
             ("proxy-client-cert-file", "front-proxy-client.crt"),
@@ -132,7 +133,7 @@ impl Programs {
             program.unless_removed("--port=0")
         );
         let files = [
-            ("kubeconfig", "kubeconfig"),
+            ("kubeconfig", super::OWN_KUBECONFIG),
             ("root-ca-file", "ca.crt"),
             ("service-account-private-key-file", "service-accounts.key"),
             ("flex-volume-plugin-dir", "volume-plugins"),

@@ -36,8 +36,17 @@ spec:
 ---
 apiVersion: apps/v1
 kind: Deployment
+metadata: {name: third, namespace: ns}
+spec:
+  selector: {matchLabels: {app: third}}
+  template: {metadata: {labels: {app: third}}, spec: {containers: [{name: c, image: i}]}}
+---
+apiVersion: apps/v1
+kind: StatefulSet
 metadata: {name: op, namespace: ns}
 spec:
+  serviceName: op
+  volumeClaimTemplates: [metadata: {name: data}]
   selector: {matchLabels: {app: op}}
   template:
     metadata: {labels: {app: op}}
@@ -51,7 +60,10 @@ spec:
           env:
             - {name: POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: MEMORY, valueFrom: {resourceFieldRef: {resource: limits.memory, divisor: 1Mi}}}
-          volumeMounts: [{name: own, mountPath: /etc/shardgate-test/own}, {name: labels, mountPath: /usr/shardgate-test}]
+          volumeMounts:
+            - {name: own, mountPath: /etc/shardgate-test/own}
+            - {name: labels, mountPath: /usr/shardgate-test}
+            - {name: data, mountPath: /usr/shardgate-test-data}
       volumes:
         - {name: own, secret: {secretName: own}}
         - name: labels
@@ -71,7 +83,7 @@ ask /api/v1/nodes | grep system:serviceaccount:ns:op
 kubectl patch secret own --patch '{"stringData": {"k": "mine"}}'
 for _ in $(seq 200); do [ -e /etc/shardgate-test/own/k ] || sleep 0.1; done
 [ "$(cat /etc/shardgate-test/own/k)" = mine ]
-touch /etc/shardgate-test/new
+touch /etc/shardgate-test/new /usr/shardgate-test-data/new
 echo "all is there for user $(id -u)"
 exec kubectl get secrets --watch"#;
 
@@ -115,8 +127,11 @@ async fn command_has_its_pods_identity_files_and_arguments_and_reaches_the_hosts
 async fn manifests_without_one_deployment_are_refused() {
     let dir = chart();
     for (flags, cause) in [
-        ("--operator chart", "name COMMAND's with --deployment: other, op"),
-        ("--operator chart/Chart.yaml --deployment none", "there is no Deployment \"none\", only other, op"),
+        ("--operator chart", "name COMMAND's with --deployment: other, third"),
+        (
+            "--operator chart/Chart.yaml --deployment none",
+            "there is no Deployment \"none\", only other, third",
+        ),
         ("--operator plain.yaml", "there is no Deployment"),
         ("--operator chart -- ./absent", "cannot start ./absent: there is no such program"),
         ("--operator absent", "cannot read absent"),

@@ -93,7 +93,9 @@ async fn check_what_an_operator_reads(kubectl: &Kubectl) {
         kubectl.run(arguments).await.ok();
     }
     assert_eq!(kubectl.run("logs p -c c").await.ok(), "");
-    assert_contains(&kubectl.run("exec p -c c -- true").await.error(), "no container runs in a sandbox");
+    assert_eq!(kubectl.run("exec p -c c -- false").await.ok(), "");
+    assert_eq!(kubectl.run("exec p -c c --stdin -- cat").await.ok(), "");
+    assert_contains(&kubectl.run("attach p -c c").await.error(), "no container runs in a sandbox");
 }
 
 /// The proxy's own refusals show that the API server has not dialled these addresses itself.
