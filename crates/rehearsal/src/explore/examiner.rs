@@ -168,7 +168,7 @@ impl Examiner<'_, '_> {
         loop {
             let stage = match needs_new_sandbox {
                 true => Box::pin(Stage::set_up(self.context, None)).await?,
-                false => self.spares.take(self.context, None).await?,
+                false => self.spares.take(self.context).await?,
             };
             self.context.observer.output(format!("--- shardgate: {}\n", plan.name()).as_bytes());
             let trial = try_plan(&stage, Task { plan, learnt, patience }, None).await?;
@@ -180,7 +180,9 @@ impl Examiner<'_, '_> {
             let symptoms = Symptoms::of(plan, &trial, learnt);
             // A used sandbox may itself be the reason why a run diverges, so only a new one tells about COMMAND.
             if has_diverged && std::mem::replace(&mut needs_new_sandbox, true) {
-                self.state.borrow_mut().noise.extend(symptoms.iter().flat_map(Symptoms::all));
+                symptoms
+                    .iter()
+                    .for_each(|symptoms| self.state.borrow_mut().add_noise(&learnt.workload, symptoms));
             }
             attempts += 1;
             if attempts == MAX_ATTEMPTS || !matches!(trial.ending, Ending::Diverged | Ending::NeverCame) {
@@ -198,7 +200,7 @@ impl Examiner<'_, '_> {
             let task = Task { plan, learnt, patience: self.options.recover_within };
             let trial = try_plan(&stage, task, Some(control)).await?;
             let Some(shown) = Symptoms::of(plan, &trial, learnt) else { return Ok(true) };
-            self.state.borrow_mut().noise.extend(shown.all());
+            self.state.borrow_mut().add_noise(&learnt.workload, &shown);
             if shown.include_main_of(&symptoms) {
                 break;
             }

@@ -82,7 +82,11 @@ impl<'a, 'c> Explorer<'a, 'c> {
             plans: HashSet::new(),
             failures_in_a_row: 0,
         };
-        if let Some(workload) = context.workload.clone().filter(|workload| !workload.steps.is_empty()) {
+        if let Some(workload) = context
+            .workload
+            .clone()
+            .filter(|workload| !workload.steps.is_empty() && !examiner.options.only_saves())
+        {
             explorer.queue.push(Tier::Required, 0, Work::Learn { workload, standing: Standing::Promising });
         }
         for sample in examiner.options.samples.iter().flat_map(|samples| &samples.all) {
@@ -117,17 +121,17 @@ impl<'a, 'c> Explorer<'a, 'c> {
             warm_up.set(Fuse::terminated());
             free += jobs;
             match done {
-                Done::Surveyed(surveyed) => self.take_survey(surveyed),
+                Done::Surveyed(surveyed) => self.take_survey(surveyed)?,
                 Done::Learnt { learnt, standing } => self.take_references(learnt, standing)?,
                 Done::Unfit(_, unfit) if is_first || self.may_have_clashed(&unfit) => return Err(unfit),
                 Done::Unfit(_, Unfit::Forbidden(outcome)) => {
-                    self.take_survey(Surveyed { forbidden: Some(outcome), ..Surveyed::default() });
+                    self.take_survey(Surveyed { forbidden: Some(outcome), ..Surveyed::default() })?;
                 }
                 Done::Unfit(work, Unfit::Exited(error) | Unfit::Error(error)) => {
                     self.take_survey(Surveyed {
                         warnings: vec![format!("{work} is left out: {error}")],
                         ..Surveyed::default()
-                    });
+                    })?;
                 }
                 Done::Tried(index, began, Ok(First::Suspect(suspect))) => {
                     // With one job, only one copy of COMMAND may run, so nothing starts while a finding is confirmed.
@@ -150,12 +154,13 @@ impl<'a, 'c> Explorer<'a, 'c> {
         Ok(())
     }
 
-    /// Whether COMMAND may have ended because a copy of it had its port. That shows before any plan runs.
+    /// Whether COMMAND may have ended because a copy of it had its port. That shows in the first references.
     fn may_have_clashed(&self, unfit: &Unfit) -> bool {
         matches!(unfit, Unfit::Exited(_))
             && self.jobs > 1
+            && self.examiner.options.jobs.is_none()
             && self.context.operator.is_none()
-            && self.plans.is_empty()
+            && self.examiner.state.borrow().found.references.is_empty()
     }
 
     /// References are played side by side.
@@ -166,9 +171,11 @@ impl<'a, 'c> Explorer<'a, 'c> {
     fn next_work(&mut self, free: usize) -> Option<Work> {
         let is_over = self.examiner.deadline.is_some_and(|deadline| deadline <= Instant::now())
             || self.examiner.state.borrow().found.causes.len() >= MAX_CAUSES;
+        let is_late = self.began.elapsed() > self.examiner.options.budget / 3;
         let mut queue = std::mem::take(&mut self.queue);
-        let work =
-            queue.pop_if(|tier, work| (tier == Tier::Required || !is_over) && self.jobs_for(work) <= free);
+        let work = queue.pop_if(is_late, |tier, work| {
+            (tier == Tier::Required || !is_over) && self.jobs_for(work) <= free
+        });
         self.queue = queue;
         work
     }
@@ -186,7 +193,7 @@ impl<'a, 'c> Explorer<'a, 'c> {
                 let work = format!("a run that tries changes to {}", survey.sample.object.title());
                 status(work.clone());
                 let surveyed = async move {
-                    let stage = examiner.spares.take(context, None).await?;
+                    let stage = examiner.spares.take(context).await?;
                     let surveyed = Box::pin(survey.run(&stage)).await?;
                     examiner.spares.keep(stage);
                     Ok(surveyed)
@@ -224,13 +231,16 @@ impl<'a, 'c> Explorer<'a, 'c> {
         self.queue.push(tier, 0, Work::Survey(survey));
     }
 
-    fn take_survey(&mut self, Surveyed { made, rest, mut warnings, forbidden }: Surveyed) {
+    fn take_survey(
+        &mut self,
+        Surveyed { made, rest, mut warnings, forbidden }: Surveyed,
+    ) -> anyhow::Result<()> {
         rest.into_iter().for_each(|survey| self.queue_survey(survey));
         for made in made {
             let is_promising = made.is_promising();
             let Made { workload, likeness } = made;
             if let Some(folder) = &self.examiner.options.workloads_dir {
-                warnings.extend(save_workload(&workload, folder).err().map(|error| format!("{error:#}")));
+                save_workload(&workload, folder, &*self.context.observer)?;
             }
             self.workloads += 1;
             if self.workloads > MAX_WORKLOADS {
@@ -250,9 +260,11 @@ impl<'a, 'c> Explorer<'a, 'c> {
         }
         let found = &mut self.examiner.state.borrow_mut().found;
         found.made_workloads = self.workloads;
-        found.failed_reference = found.failed_reference.take().or(forbidden.map(|outcome| *outcome));
+        found.has_left_out |= !warnings.is_empty() || forbidden.is_some();
+        forbidden.into_iter().for_each(|outcome| found.add_forbidden(*outcome));
         warnings.iter().for_each(|warning| self.context.observer.say(warning));
         found.warn(&warnings);
+        Ok(())
     }
 
     /// Queues a workload's plans.

@@ -9,7 +9,12 @@ mod story;
 mod symptoms;
 
 use std::{
-    cell::RefCell, collections::BTreeSet, num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration,
+    cell::RefCell,
+    collections::{BTreeSet, HashMap},
+    num::NonZeroUsize,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, bail};
@@ -24,8 +29,8 @@ use symptoms::{Symptom, Symptoms};
 use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
-    Plan, PlanKind, RunContext, RunObserver, Samples, jobs, layers::record::Exchange, player::Unfit,
-    stage::Spares,
+    Plan, PlanKind, RunContext, RunObserver, Samples, Workload, jobs, layers::record::Exchange,
+    player::Unfit, stage::Spares,
 };
 
 /// An exploration ends once it has this many causes, confirmed or not.
@@ -72,10 +77,9 @@ pub fn explore<'a>(
         let ending =
             context.interrupted.run_until_cancelled(run(context, options, &state, began, on_finding)).await;
         let State { mut found, noise, .. } = state.into_inner();
-        for cause in
-            found.causes.iter_mut().filter(|cause| cause.is_confirmed && cause.symptoms.are_all_in(&noise))
-        {
-            cause.is_confirmed = false;
+        for cause in &mut found.causes {
+            let noise = noise.get(&cause.learnt.workload.name);
+            cause.is_confirmed &= noise.is_none_or(|noise| !cause.symptoms.are_all_in(noise));
         }
         if found.causes.len() >= MAX_CAUSES {
             found.warn(&[format!("no plan was started after the first {MAX_CAUSES} causes")]);
@@ -109,6 +113,9 @@ fn untested(found: &Exploration, options: &Options) -> Option<String> {
     if found.references.is_empty() {
         return Some(if found.has_all_plans { "no sample gave a workload" } else { short_budget }.into());
     }
+    if found.plans.is_empty() && !found.has_all_plans {
+        return Some(short_budget.into());
+    }
     let missed = found.plans.iter().find(|tried| !tried.has_run())?;
     if found.confirmed().next().is_some()
         || (options.replay.is_empty() && found.plans.iter().any(Tried::has_run))
@@ -126,10 +133,17 @@ fn untested(found: &Exploration, options: &Options) -> Option<String> {
 #[derive(Default)]
 struct State {
     found: Exploration,
-    /// Symptoms that runs showed before their plan acted. A cause that has only such symptoms is unsteady.
-    noise: BTreeSet<Symptom>,
+    /// By the workload's name, the symptoms that runs showed before their plan acted. A cause that has only such symptoms
+    /// is unsteady.
+    noise: HashMap<Option<String>, BTreeSet<Symptom>>,
     /// The plans that are being repeated, with what their first runs showed.
     unconfirmed: Vec<(Plan, Symptoms)>,
+}
+
+impl State {
+    fn add_noise(&mut self, workload: &Workload, symptoms: &Symptoms) {
+        self.noise.entry(workload.name.clone()).or_default().extend(symptoms.all());
+    }
 }
 
 async fn run(

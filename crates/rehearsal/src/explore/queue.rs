@@ -83,9 +83,17 @@ impl Queue {
         self.waiting.insert((tier, turn, self.arrivals), work);
     }
 
-    pub(super) fn pop_if(&mut self, may_start: impl FnOnce(Tier, &Work) -> bool) -> Option<Work> {
-        let first = self.waiting.first_entry()?;
-        may_start(first.key().0, first.get()).then(|| first.remove())
+    /// Once it `is_late`, the best plans pass the surveys and references, which could otherwise use up the budget.
+    pub(super) fn pop_if(
+        &mut self,
+        is_late: bool,
+        may_start: impl FnOnce(Tier, &Work) -> bool,
+    ) -> Option<Work> {
+        let first = self.waiting.first_key_value()?;
+        let mut best_plans = self.waiting.range((Tier::HighPlans, 0, 0)..(Tier::OtherSurveys, 0, 0));
+        let (&key, work) =
+            best_plans.next().filter(|_| is_late && first.0.0 != Tier::Required).unwrap_or(first);
+        may_start(key.0, work).then(|| self.waiting.remove(&key))?
     }
 
     /// Whether all that is left is plans.

@@ -24,6 +24,8 @@ pub struct Exploration {
     pub(crate) made_workloads: usize,
     /// False if the exploration ended before it had tried every change to a sample, and derived every plan.
     pub(crate) has_all_plans: bool,
+    /// Whether a sample, a change or a workload was left out, with a warning.
+    pub(crate) has_left_out: bool,
     /// A run without faults that had findings itself. Its workload has no plans.
     pub(crate) failed_reference: Option<Outcome>,
     /// As in `Options`.
@@ -113,6 +115,18 @@ impl Exploration {
         Ok(())
     }
 
+    /// Notes the permissions that a run for one workload has lacked. The other workloads go on.
+    pub(super) fn add_forbidden(&mut self, mut outcome: Outcome) {
+        let findings = std::mem::take(&mut outcome.findings);
+        let known =
+            &mut self.failed_reference.get_or_insert(Outcome { warnings: Vec::new(), ..outcome }).findings;
+        for finding in findings {
+            if known.iter().all(|other| other.resource != finding.resource) {
+                known.push(finding);
+            }
+        }
+    }
+
     pub(super) fn warn(&mut self, warnings: &[String]) {
         for warning in warnings {
             if !self.warnings.contains(warning) && self.warnings.len() < MAX_WARNINGS {
@@ -146,7 +160,10 @@ impl Exploration {
     }
 
     pub(crate) fn is_complete(&self) -> bool {
-        self.plans.iter().all(Tried::has_run) && self.has_all_plans && !self.references.is_empty()
+        self.plans.iter().all(Tried::has_run)
+            && self.has_all_plans
+            && !self.has_left_out
+            && !self.references.is_empty()
     }
 
     /// The verdict in a word. It is not "passed" if plans were left out.

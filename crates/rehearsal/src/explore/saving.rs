@@ -2,19 +2,25 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use transport::files;
 
-use crate::{Plan, Workload, workload::Secrets};
+use crate::{Plan, RunObserver, Workload, workload::Secrets};
 
 /// A file that is there already, with other contents, may have been edited, and stays.
-pub(super) fn save_workload(workload: &Workload, folder: &Path) -> anyhow::Result<()> {
+pub(super) fn save_workload(
+    workload: &Workload,
+    folder: &Path,
+    observer: &dyn RunObserver,
+) -> anyhow::Result<()> {
     let file = folder.join(format!("{}.yaml", workload.name.as_deref().unwrap_or_default()));
     let cannot = || format!("cannot write {}", file.display());
     std::fs::create_dir_all(folder).with_context(cannot)?;
     let text = workload.to_yaml(folder, Secrets::Kept).with_context(cannot)?;
-    let is_other = std::fs::read(&file).is_ok_and(|old| old != text.as_bytes());
-    ensure!(!is_other, "{} is left as it is; remove it to have it written anew", file.display());
+    if std::fs::read(&file).is_ok_and(|old| old != text.as_bytes()) {
+        observer.say(&format!("{} is left as it is; remove it to have it written anew", file.display()));
+        return Ok(());
+    }
     files::replace(&file, text.as_bytes())
 }
 

@@ -224,11 +224,19 @@ impl OperatorPod {
     fn kubelet_files(&self, authority: Vec<u8>) -> Mounts {
         let account = Path::new(ACCOUNT_FOLDER);
         let hosts = std::fs::read_to_string("/etc/hosts").unwrap_or_default();
+        let aliases = items(&self.command.pod["spec"]["hostAliases"]).map(|alias| {
+            format!(
+                "{} {}\n",
+                text(&alias["ip"]),
+                Vec::from_iter(items(&alias["hostnames"]).map(text)).join(" ")
+            )
+        });
+        let hosts = format!("{hosts}\n127.0.0.1 {}\n{}", self.name(), String::from_iter(aliases));
         let files = [
             (account.join("token"), File::new(&*self.token)),
             (account.join("ca.crt"), File::new(authority)),
             (account.join("namespace"), File::new(&*self.identity.namespace)),
-            ("/etc/hosts".into(), File::new(format!("{hosts}\n127.0.0.1 {}\n", self.name()))),
+            ("/etc/hosts".into(), File::new(hosts)),
         ];
         // A CI job in a Pod has a service account of its own there, which the folder hides.
         Mounts { folders: vec![account.into()], files: files.into() }

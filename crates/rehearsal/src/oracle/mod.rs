@@ -140,6 +140,8 @@ pub(crate) struct Trace {
     /// In `explore`, the changes until the end of each step.
     pub(super) changes_after: Vec<Changes>,
     pub(super) has_written: bool,
+    /// Whether COMMAND kept failing for lack of its application, which does not run in a sandbox.
+    pub(super) has_backed_off: bool,
     pub(super) has_reacted_to_last_step: bool,
     pub(super) scope: Footprint,
     pub(super) secrets: SecretValues,

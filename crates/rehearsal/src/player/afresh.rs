@@ -55,9 +55,12 @@ impl Player<'_> {
 fn why_unlike(difference: Difference, declared: &Declared) -> Option<String> {
     let Difference { object, path, expected, found } = &difference;
     let has_other_status = path.ends_with("/status") || expected.is_none() || found.is_none();
+    let is_under = |part: &&str| path.starts_with(part);
+    let is_declared =
+        is_under(&"/metadata/labels") || !(path.is_empty() || ["/status", "/metadata"].iter().any(is_under));
     let reason = match path {
         _ if !declared.iter().any(|(key, _)| key == object) => return None,
-        _ if path.starts_with("/spec") => "the specs differ, as when a default has been stored",
+        _ if is_declared => "the objects themselves differ, as when a default has been stored",
         _ if path.starts_with("/status/conditions") && has_other_status => {
             "COMMAND says in a condition that the change has not had its whole effect"
         }

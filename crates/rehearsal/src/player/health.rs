@@ -5,7 +5,7 @@ use transport::sync::lock;
 use super::{Halt, Run, Worker};
 use crate::{
     judge::{forbidden, lasting_failures},
-    layers::record::clipped,
+    layers::record::{Exchange, clipped},
     oracle::SecretValues,
     report,
 };
@@ -19,7 +19,29 @@ impl Run<'_> {
         let found = self.journal.log.with_exchanges(|all| forbidden(all, &starts, has_exited));
         self.journal.report(found.into_iter().filter(|finding| !self.is_ignored(&finding.resource)));
         let secrets = reference?.settling.mirror.secrets();
+        if self.has_backed_off() {
+            let warning = "COMMAND keeps failing to reach its application, which does not run in a sandbox. So statuses are not \
+                           compared, and `explore` restarts it where a state is late, which can hide a missing retry";
+            self.journal.warn(warning.into());
+        }
+        if self.runs_commands_in_sandbox() {
+            let warning = "COMMAND runs commands in Pods, which print nothing in a sandbox. Work that waits for their output \
+                           is never finished, and a finding may stem from that";
+            self.journal.warn(warning.into());
+            return self.lasting_failure(&secrets);
+        }
         self.lasting_failure(&secrets).or_else(|| self.lasting_error(&secrets))
+    }
+
+    /// Whether COMMAND keeps failing for lack of its application, so that its next retry may be far off.
+    pub(super) fn has_backed_off(&self) -> bool {
+        self.stage.is_only_sandbox()
+            && lock(&self.command.errors).has_backed_off(self.runs_commands_in_sandbox())
+    }
+
+    fn runs_commands_in_sandbox(&self) -> bool {
+        let is_exec = |exchange: &Exchange| exchange.target.subresource == "exec";
+        self.stage.is_only_sandbox() && self.journal.log.with_exchanges(|all| all.iter().any(is_exec))
     }
 
     fn lasting_error(&self, secrets: &SecretValues) -> Option<String> {

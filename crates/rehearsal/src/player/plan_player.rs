@@ -8,7 +8,10 @@ use std::{
 
 use anyhow::{anyhow, ensure};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, sleep_until, timeout},
+};
 use transport::sync::lock;
 use wire::{Verb, duration};
 
@@ -64,6 +67,8 @@ pub(super) struct Player<'a> {
     /// When COMMAND was first disturbed, and in which step.
     pub(super) moment: Cell<(Duration, usize)>,
     pub(super) longest_wait: Cell<Duration>,
+    /// Makes `supervise` restart COMMAND.
+    restart: Notify,
 }
 
 impl<'a> Player<'a> {
@@ -82,6 +87,7 @@ impl<'a> Player<'a> {
             faults,
             moment: Cell::default(),
             longest_wait: Cell::default(),
+            restart: Notify::new(),
         }
     }
 
@@ -131,7 +137,7 @@ impl<'a> Player<'a> {
             }
             if !matches!(plan.kind, PlanKind::Crash | PlanKind::Stale) {
                 self.interceptor.resumed.cancel();
-                std::future::pending::<()>().await;
+                self.restart.notified().await;
             }
             anyhow::Ok(())
         };
@@ -139,14 +145,37 @@ impl<'a> Player<'a> {
             halt = command.run(Restart::Always, group) => return halt,
             due = until_killed => if let Err(error) = due { return error.into() },
         }
-        command.kill(group);
-        self.interceptor.resumed.cancel();
-        sleep(FIRST_RESTART_DELAY).await;
-        let held = self.interceptor.state().transcript.locks.clone();
-        for held in &held {
-            locks::release(&stage.clusters[0], held).await;
+        loop {
+            command.kill(group);
+            self.interceptor.resumed.cancel();
+            sleep(FIRST_RESTART_DELAY).await;
+            let held = self.interceptor.state().transcript.locks.clone();
+            for held in &held {
+                locks::release(&stage.clusters[0], held).await;
+            }
+            tokio::select! {
+                halt = command.run(Restart::Always, group) => return halt,
+                () = self.restart.notified() => {}
+            }
         }
-        command.run(Restart::Always, group).await
+    }
+
+    /// Waits for the reference's state. A COMMAND that has backed off for lack of its application would not retry in
+    /// time, which is no fault of its own, so it is restarted if the state settles wrong.
+    async fn converge(
+        &self,
+        expected: [&ClusterState; 2],
+        patience: Duration,
+        is_done: &dyn Fn() -> bool,
+    ) -> anyhow::Result<Vec<Difference>> {
+        if self.has_begun() && self.worker.is_backing_off() {
+            if self.worker.converge(expected, None, patience.min(LONGEST_PAUSE), is_done).await?.is_empty() {
+                return Ok(Vec::new());
+            }
+            self.restart.notify_one();
+            sleep(POLL).await;
+        }
+        self.worker.converge(expected, None, patience, is_done).await
     }
 
     fn arm(&self, name: &str, mut fault: Value) -> anyhow::Result<()> {
@@ -339,7 +368,7 @@ impl<'a> Player<'a> {
         } else {
             task.patience
         };
-        let mut differences = worker.converge(expected, None, patience, &|| self.is_done(task, step)).await?;
+        let mut differences = self.converge(expected, patience, &|| self.is_done(task, step)).await?;
         if !self.has_begun() && !differences.is_empty() && !is_undisturbed {
             // The planned write may come late in a long step.
             let limit = self.run.stage.context.start_within;
@@ -351,11 +380,11 @@ impl<'a> Player<'a> {
             differences = rest.transpose()?.unwrap_or_default();
         }
         // If the moment came during this wait, give COMMAND the full quiet time to react, and compare again.
-        if differences.is_empty() && self.has_begun() && !had_begun {
+        if (differences.is_empty() || self.worker.is_backing_off()) && self.has_begun() && !had_begun {
             let wait =
                 worker.settling.quiet_time.saturating_sub(self.run.journal.log.now() - self.moment.get().0);
             sleep(wait).await;
-            differences = worker.converge(expected, None, task.patience, &|| false).await?;
+            differences = self.converge(expected, task.patience, &|| false).await?;
         }
         if self.has_begun() {
             self.longest_wait.update(|longest| longest.max(began.elapsed()));

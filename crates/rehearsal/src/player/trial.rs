@@ -70,7 +70,7 @@ pub(crate) async fn learn_for_plans<'a>(
     // Each run has another sandbox, so that what is random in a sandbox differs between them.
     let used = RefCell::new(Vec::new());
     let run = async |number| {
-        let stage = spares.take(context, Some(number)).await?;
+        let stage = spares.take(context).await?;
         let purpose =
             Purpose { name: format!("reference {number}"), workload, task: None, is_disturbed: false };
         let (trial, trace) = Box::pin(play(&stage, purpose, async |player| player.trace().await)).await?;

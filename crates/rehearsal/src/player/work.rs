@@ -196,6 +196,7 @@ impl<'a> Worker<'a> {
             changes_after: Vec::new(),
             has_reacted_to_last_step: self.settling.has_written_since(last_step_began),
             has_written: self.settling.has_written_since(Duration::ZERO),
+            has_backed_off: self.run.has_backed_off(),
             scope: self.run.stage.scope.borrow().clone(),
             secrets: self.settling.mirror.secrets(),
         }
@@ -290,6 +291,8 @@ impl<'a> Worker<'a> {
             if is_late || (has_reacted && settling.is_quiet_for(quiet_time) && state != compared_at) {
                 let Comparison { mut differences, unsteady } = self.compare(expected).await?;
                 differences.retain(|each| !self.excuse.borrow().covers(each, expected[0]));
+                // A controller that fails midway leaves its status as it happened to be.
+                differences.retain(|each| !(self.is_backing_off() && each.path.starts_with("/status")));
                 let is_right = differences.is_empty();
                 if is_right {
                     differences.extend(settling.restlessness(quiet_time));
@@ -310,6 +313,10 @@ impl<'a> Worker<'a> {
             }
             sleep(POLL).await;
         }
+    }
+
+    pub(super) fn is_backing_off(&self) -> bool {
+        self.reference.into_iter().flatten().any(|trace| trace.has_backed_off)
     }
 
     pub(super) async fn compare(&self, expected: [&ClusterState; 2]) -> anyhow::Result<Comparison> {

@@ -79,6 +79,10 @@ struct Field<'a> {
 
 /// `given` is the sample, and `stored` the same object as the server returns it. `schema` may be null.
 pub(super) fn changes(given: &Value, stored: &Value, schema: &Value) -> Vec<Change> {
+    // A patch cannot restore a null.
+    let mut stored = stored.clone();
+    remove_nulls(&mut stored);
+    let stored = &stored;
     let root =
         Field { path: Vec::new(), given, stored, schema, is_required: true, absent: 0, is_passed_on: false };
     let is_content =
@@ -123,8 +127,9 @@ impl<'a> Field<'a> {
             return items.map(item).collect();
         }
         let keys = |value: &'a Value| value.as_object().into_iter().flat_map(Map::keys);
-        let described =
-            keys(&self.schema["properties"]).filter(|_| !is_passed_on && self.absent < MAX_ABSENT_DEPTH);
+        let can_have_fields = self.stored.is_object() || self.stored.is_null();
+        let described = keys(&self.schema["properties"])
+            .filter(|_| can_have_fields && !is_passed_on && self.absent < MAX_ABSENT_DEPTH);
         let required = self.schema["required"].as_array();
         let field = |key: &'a String| {
             let schema = self.schema["properties"].get(key).unwrap_or(&self.schema["additionalProperties"]);
@@ -164,8 +169,11 @@ impl<'a> Field<'a> {
             }
             _ => Vec::new(),
         };
-        let others =
-            self.schema["enum"].as_array().into_iter().flatten().filter(|other| *other != self.stored);
+        let others = self.schema["enum"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|other| *other != self.stored && !self.is_passed_on);
         found.extend(others.take(MAX_CHOICES).map(|other| (Rank::Setting, "set", other.clone())));
         if !self.given.is_null() && !self.is_required && !self.is_passed_on && self.path != ["spec"] {
             let is_part = self.given.is_object() || self.given.is_array() || name.ends_with("port");

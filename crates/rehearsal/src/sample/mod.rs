@@ -114,7 +114,10 @@ impl Samples {
             .into_iter()
             .chain(workload.setup.iter().cloned())
             .chain(step(&self.support));
-        Workload { setup: setup.collect(), ..workload }
+        let setup: Arc<[_]> = setup.collect();
+        // With a name it is saved beside a finding's plan, since the user's file lacks these steps.
+        let name = (setup.len() > workload.setup.len()).then(|| "with-samples".into());
+        Workload { name, setup, ..workload }
     }
 }
 

@@ -17,6 +17,7 @@ use super::{
 use crate::{
     Cluster, ObjectName, Outcome, Workload,
     cluster::{Resource, escaped},
+    layers::record::clipped,
     oracle::Key,
     player::{Effect, Probe, Unfit, probe},
     stage::Stage,
@@ -90,6 +91,7 @@ impl Survey {
         let base = stage.context.workload.as_deref().context("there is no workload")?;
         // What a failure would be blamed on, once COMMAND has started well.
         let mut doing = None;
+        let mut has_finished = false;
         let work = async |probe: Probe<'_, '_>| {
             doing = Some(sample.object.title());
             let left = self.changes.take();
@@ -107,15 +109,18 @@ impl Survey {
             };
             let left = self.changes.insert(left);
             while let Some((name, change)) = left.pop_front() {
-                doing = Some(format!("`{}` for {}", change.words, sample.object.title()));
+                doing = Some(format!("`{}` for {}", clipped(&change.words), sample.object.title()));
                 if !subject.try_change(name, &change, &mut found).await? {
                     break;
                 }
             }
+            has_finished = true;
             Ok(())
         };
         let ending = probe(stage, format!("survey of {}", sample.name), work).await;
         match (ending, doing) {
+            // It is not known which change has made the run unhealthy. Its workload's references will tell.
+            (Err(Unfit::Error(_)), _) if has_finished => {}
             (Err(Unfit::Exited(error) | Unfit::Error(error)), Some(doing)) => {
                 found.warnings.push(format!("{doing} is left out: {error}"));
             }

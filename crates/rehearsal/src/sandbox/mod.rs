@@ -30,7 +30,7 @@ pub use programs::Programs;
 use serde_json::{Value, json};
 use snapshot::{Snapshot, Undone};
 use tokio_util::task::AbortOnDropHandle;
-use transport::{files, http::tls::issue::Issued};
+use transport::{files, http::tls::issue::Issued, kube_client::ApiError};
 
 use crate::{Cluster, watchdog::ScratchDir};
 
@@ -131,9 +131,11 @@ impl Sandbox {
         let owner = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "nobody", "uid": uuid::Uuid::nil().to_string()});
         let collection = "/api/v1/namespaces/default/configmaps";
         let orphan = json!({"metadata": {"name": "shardgate-orphan", "ownerReferences": [owner]}});
-        // A webhook that is down may refuse it. The garbage collector is then not waited for.
+        // A policy, or a webhook that is down, may refuse it. The garbage collector is then not waited for.
         match self.cluster.create(collection, &orphan).await {
-            Err(error) if format!("{error:#}").contains("webhook") => return Ok(()),
+            Err(error) if error.downcast_ref::<ApiError>().is_some_and(|refusal| refusal.code.is_some()) => {
+                return Ok(());
+            }
             created => created.context("cannot tell whether the garbage collector runs")?,
         };
         let path = format!("{collection}/shardgate-orphan");

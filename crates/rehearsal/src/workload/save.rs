@@ -3,14 +3,11 @@
 use std::path::{Path, absolute};
 
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use wire::duration;
 
 use super::{Action, DEFAULT_SETTLE, Patch, Source, WorkStep, Workload};
-use crate::{manifest::Manifest, oracle::Ignored};
-
-/// Valid base64, and so fit for any key of a Secret.
-const HIDDEN: &str = "SElEREVO";
+use crate::{manifest::Manifest, oracle::Ignored, report::without_credentials};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Secrets {
@@ -56,12 +53,8 @@ impl WorkStep {
             anyhow::Ok(pathdiff::diff_paths(&path, folder).unwrap_or(path).to_string_lossy().into_owned())
         };
         let shown = |mut object: Value, is_secret: bool| {
-            let values = object.as_object_mut().into_iter().flatten();
-            let values = values.filter(|(key, _)| ["data", "stringData"].contains(&key.as_str()));
-            let values =
-                values.filter_map(|(_, data)| data.as_object_mut()).flat_map(|data| data.values_mut());
-            for value in values.filter(|value| is_secret && secrets == Secrets::Hidden && value.is_string()) {
-                *value = HIDDEN.into();
+            if is_secret && secrets == Secrets::Hidden {
+                hide_values(&mut object);
             }
             object
         };
@@ -78,8 +71,23 @@ impl WorkStep {
                 json!({"patch": {"object": object.to_string(), "merge": merge}})
             }
             (_, Action::Delete(object)) => json!({"delete": object.to_string()}),
+            (_, Action::Run(command)) if secrets == Secrets::Hidden => {
+                json!({"run": without_credentials(command)})
+            }
             (_, Action::Run(command)) => json!({"run": command}),
         })
+    }
+}
+
+/// Gives each key of a Secret the value `{}`, which suits the keys that must hold JSON too.
+fn hide_values(secret: &mut Value) {
+    // kubectl keeps a copy of the whole object there.
+    if let Some(annotations) = secret.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut) {
+        annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+    }
+    for (key, hidden) in [("data", "e30="), ("stringData", "{}")] {
+        let values = secret.get_mut(key).and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut);
+        values.filter(|value| value.is_string()).for_each(|value| *value = hidden.into());
     }
 }
 
@@ -122,13 +130,13 @@ mod tests {
             "<<",
         ];
         let data = Value::from_iter(awkward.map(|text| (text, text)));
-        let secret =
-            json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s"}, "stringData": data});
+        let metadata = json!({"name": "s", "annotations": {"kubectl.kubernetes.io/last-applied-configuration": "hunter2"}});
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data});
         let original = json!({
             "version": 1,
             "settle": "3s",
             "ignore": [{"resource": "pods"}, {"resource": "secrets", "path": "/data"}],
-            "setup": [{"apply": "n.yaml"}],
+            "setup": [{"apply": "n.yaml"}, {"run": ["seed", "--password=hunter2"]}],
             "steps": [
                 {"apply": secret},
                 {"patch": {"object": "secrets/s", "merge": {"stringData": {"n": null, "a": "hunter2"}, "x": {}, "y": []}}},
@@ -147,7 +155,7 @@ mod tests {
         assert!(text.contains("apply: ../n.yaml") && text.contains("hunter2"), "{text}");
         let hidden = original.to_yaml(&folder, Secrets::Hidden).unwrap();
         assert!(
-            !hidden.contains("hunter2") && hidden.matches(HIDDEN).count() == awkward.len() + 1,
+            !hidden.contains("hunter2") && hidden.matches(r#""{}""#).count() == awkward.len() + 1,
             "{hidden}"
         );
     }

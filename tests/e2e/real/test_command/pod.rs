@@ -52,6 +52,7 @@ spec:
     metadata: {labels: {app: op}}
     spec:
       serviceAccountName: op
+      hostAliases: [{ip: 127.0.0.1, hostnames: [db.ns.svc]}]
       containers:
         - name: c
           image: i
@@ -74,6 +75,7 @@ const SCRIPT: &str = r#"set -ex
 [ "$* $MEMORY $(cat /usr/shardgate-test/a/app) $(uname -n)" = "--size=3 op-sandbox 1024 op op-sandbox" ]
 curl --silent --insecure --output /dev/null "$SERVICE_ON_HOST"
 kubectl get pod "$POD"
+getent hosts db.ns.svc | grep ^127.0.0.1
 [ -z "$(kubectl get configmap only-at-deletion --ignore-not-found)" ]
 # As a client without a kubeconfig does it.
 cd /var/run/secrets/kubernetes.io/serviceaccount
