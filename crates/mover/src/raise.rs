@@ -225,7 +225,7 @@ impl Window {
         // A write that arrives during a flush waits for that and then for its own, so it may take twice as long.
         let allowed = self.fastest + self.fastest.min(Duration::from_millis(20)) + Duration::from_millis(2);
         let may_grow = latency <= allowed || self.size < self.smallest;
-        self.size = (self.size + if may_grow { 0.25 } else { -0.25 }).min(self.largest);
+        self.size = (self.size + if may_grow { 0.25 } else { -0.25 }).clamp(1.0, self.largest);
     }
 }
 
@@ -320,6 +320,10 @@ mod tests {
         assert_eq!(window.size as usize, 128);
         (0..1000).for_each(|_| window.adapt(Duration::from_millis(15)));
         assert_eq!(window.size.round() as usize, Window::SMALLEST);
+
+        let mut on_kine = Window::new(1);
+        [1, 15].into_iter().for_each(|ms| on_kine.adapt(Duration::from_millis(ms)));
+        assert_eq!(on_kine.size as usize, 1);
     }
 
     #[test]
