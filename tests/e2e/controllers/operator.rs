@@ -169,6 +169,23 @@ async fn a_sample_alone_shows_a_feature_that_cannot_be_switched_off() {
 
 #[tokio::test]
 #[ignore = "needs kube-apiserver, etcd, bubblewrap and client libraries; run scripts/test"]
+async fn an_operator_that_cannot_reach_its_application_is_restarted_in_place_of_a_retry() {
+    let project = Project::new().await;
+    let write = "{verb: update, resource: configmaps, namespace: default, name: w-parts, nth: 1}";
+    project.write("p.yaml", &format!("{{version: 1, kind: failed-write, step: 2, write: {write}}}"));
+    // The flawed twin never retries that write, like one that has backed off for minutes.
+    let script = r#"yes '{"error":"dial tcp: connection refused"}' | head -8; exec "$0" "$@""#;
+    let mut command =
+        shardgate(project.0.path(), &format!("{EXPLORE} --replay p.yaml --jobs 2 --json r.json -- sh -c"));
+    command.arg(script).arg(launcher("operator-flawed")).arg("{args}");
+    let found = project.run(command.env("PATH", path_with_tools()).env("HOME", project.0.path())).await;
+    assert_eq!((&found["status"], &found["plans"][0]["result"]), (&0.into(), &"passed".into()));
+    assert_contains(text(&found["output"]), "COMMAND is killed");
+    assert_contains(&found["warnings"].to_string(), "keeps failing to reach its application");
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver, etcd, bubblewrap and client libraries; run scripts/test"]
 async fn a_missing_permission_is_a_finding() {
     let project = Project::new().await;
     project.write("config/rbac/role.yaml", &project.read("config/rbac/role.yaml").replace("delete, ", ""));

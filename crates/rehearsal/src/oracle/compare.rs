@@ -44,6 +44,12 @@ impl Difference {
         Self { expected: self.found, found: self.expected, ..self }
     }
 
+    /// Whether a condition has another status, or only one side has it.
+    pub(crate) fn is_other_condition(&self) -> bool {
+        self.path.starts_with("/status/conditions")
+            && (self.path.ends_with("/status") || self.expected.is_none() || self.found.is_none())
+    }
+
     pub(crate) fn is_extra_object(&self) -> bool {
         self.path.is_empty() && self.expected.is_none()
     }

@@ -139,6 +139,8 @@ pub(crate) struct Trace {
     pub(super) changes: Changes,
     /// In `explore`, the changes until the end of each step.
     pub(super) changes_after: Vec<Changes>,
+    /// In `explore`, the steps in which COMMAND ran a command in a Pod.
+    pub(super) steps_with_exec: Vec<usize>,
     pub(super) has_written: bool,
     /// Whether COMMAND kept failing for lack of its application, which does not run in a sandbox.
     pub(super) has_backed_off: bool,

@@ -53,15 +53,14 @@ impl Player<'_> {
 
 /// Says so if this difference in one of the workload's own objects explains any other.
 fn why_unlike(difference: Difference, declared: &Declared) -> Option<String> {
-    let Difference { object, path, expected, found } = &difference;
-    let has_other_status = path.ends_with("/status") || expected.is_none() || found.is_none();
+    let Difference { object, path, .. } = &difference;
     let is_under = |part: &&str| path.starts_with(part);
     let is_declared =
         is_under(&"/metadata/labels") || !(path.is_empty() || ["/status", "/metadata"].iter().any(is_under));
     let reason = match path {
         _ if !declared.iter().any(|(key, _)| key == object) => return None,
         _ if is_declared => "the objects themselves differ, as when a default has been stored",
-        _ if path.starts_with("/status/conditions") && has_other_status => {
+        _ if difference.is_other_condition() => {
             "COMMAND says in a condition that the change has not had its whole effect"
         }
         _ => return None,

@@ -1,5 +1,7 @@
 //! Judges what fails in a run without any fault's doing. A reference with such failures shows only a broken setup.
 
+use std::time::Duration;
+
 use transport::sync::lock;
 
 use super::{Halt, Run, Worker};
@@ -24,7 +26,7 @@ impl Run<'_> {
                            compared, and `explore` restarts it where a state is late, which can hide a missing retry";
             self.journal.warn(warning.into());
         }
-        if self.runs_commands_in_sandbox() {
+        if self.has_run_commands_in_sandbox(Duration::ZERO) {
             let warning = "COMMAND runs commands in Pods, which print nothing in a sandbox. Work that waits for their output \
                            is never finished, and a finding may stem from that";
             self.journal.warn(warning.into());
@@ -36,12 +38,12 @@ impl Run<'_> {
     /// Whether COMMAND keeps failing for lack of its application, so that its next retry may be far off.
     pub(super) fn has_backed_off(&self) -> bool {
         self.stage.is_only_sandbox()
-            && lock(&self.command.errors).has_backed_off(self.runs_commands_in_sandbox())
+            && lock(&self.command.errors).has_backed_off(self.has_run_commands_in_sandbox(Duration::ZERO))
     }
 
-    fn runs_commands_in_sandbox(&self) -> bool {
+    pub(super) fn has_run_commands_in_sandbox(&self, since: Duration) -> bool {
         let is_exec = |exchange: &Exchange| exchange.target.subresource == "exec";
-        self.stage.is_only_sandbox() && self.journal.log.with_exchanges(|all| all.iter().any(is_exec))
+        self.stage.is_only_sandbox() && self.journal.requests_since(since, |all| all.iter().any(is_exec))
     }
 
     fn lasting_error(&self, secrets: &SecretValues) -> Option<String> {

@@ -3,6 +3,7 @@
 
 mod afresh;
 mod command;
+mod comparing;
 mod conflicts;
 mod excerpt;
 mod faults;

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{anyhow, ensure};
+use anyhow::anyhow;
 use serde_json::{Value, json};
 use tokio::{
     sync::Notify,
@@ -21,12 +21,11 @@ use super::{
 };
 use crate::{
     Workload,
-    judge::Kind,
     layers::{
         intercept::{Change, Interceptor, OldState},
         record::Exchange,
     },
-    oracle::{ClusterState, Difference, Excuse, Key, Trace},
+    oracle::{Excuse, Key, Trace},
     plan::{Plan, PlanKind},
     process::ProcessGroup,
     scenario::Restart,
@@ -37,9 +36,7 @@ use crate::{
 /// In one step, events are held for at most this many times `settle`, since the cluster may not settle without them.
 const MAX_HOLD: u32 = 5;
 /// A reference run waits this long for further changes, whatever `settle` is, in case the controller only paused.
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// At the end of a run, a COMMAND that has crashed must have been up again for this long.
-const MIN_UPTIME: Duration = Duration::from_secs(5);
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Task<'a> {
@@ -59,7 +56,7 @@ pub(crate) struct Control {
 
 pub(super) struct Player<'a> {
     pub(super) run: &'a Run<'a>,
-    workload: &'a Workload,
+    pub(super) workload: &'a Workload,
     pub(super) worker: &'a Worker<'a>,
     /// `interceptor.reached` signals the plan's moment, even if that is not a write.
     pub(super) interceptor: &'a Arc<Interceptor>,
@@ -68,7 +65,7 @@ pub(super) struct Player<'a> {
     pub(super) moment: Cell<(Duration, usize)>,
     pub(super) longest_wait: Cell<Duration>,
     /// Makes `supervise` restart COMMAND.
-    restart: Notify,
+    pub(super) restart: Notify,
 }
 
 impl<'a> Player<'a> {
@@ -96,7 +93,9 @@ impl<'a> Player<'a> {
         let settling = &self.worker.settling;
         let mut states = Vec::new();
         let mut changes_after = Vec::new();
+        let mut steps_with_exec = Vec::new();
         for step in 0..=self.workload.steps.len() {
+            let began = self.run.journal.log.now();
             if step > 0
                 && let Some(obstacle) = self.worker.play_next(STEP_TIMEOUT).await?
             {
@@ -112,10 +111,11 @@ impl<'a> Player<'a> {
             self.worker.settle().await?;
             states.push(settling.state().await?);
             changes_after.push(settling.mirror.changes());
+            steps_with_exec.extend(self.run.has_run_commands_in_sandbox(began).then_some(step));
             self.interceptor.state().transcript.end_step();
         }
         self.worker.warn_of_idle_ignores();
-        Ok(Trace { changes_after, ..self.worker.trace_of(states, Duration::ZERO) })
+        Ok(Trace { changes_after, steps_with_exec, ..self.worker.trace_of(states, Duration::ZERO) })
     }
 
     /// Runs COMMAND and, at the plan's moment, holds its events or kills it. Returns only if the run must end.
@@ -158,24 +158,6 @@ impl<'a> Player<'a> {
                 () = self.restart.notified() => {}
             }
         }
-    }
-
-    /// Waits for the reference's state. A COMMAND that has backed off for lack of its application would not retry in
-    /// time, which is no fault of its own, so it is restarted if the state settles wrong.
-    async fn converge(
-        &self,
-        expected: [&ClusterState; 2],
-        patience: Duration,
-        is_done: &dyn Fn() -> bool,
-    ) -> anyhow::Result<Vec<Difference>> {
-        if self.has_begun() && self.worker.is_backing_off() {
-            if self.worker.converge(expected, None, patience.min(LONGEST_PAUSE), is_done).await?.is_empty() {
-                return Ok(Vec::new());
-            }
-            self.restart.notify_one();
-            sleep(POLL).await;
-        }
-        self.worker.converge(expected, None, patience, is_done).await
     }
 
     fn arm(&self, name: &str, mut fault: Value) -> anyhow::Result<()> {
@@ -256,7 +238,7 @@ impl<'a> Player<'a> {
             }
             let is_still_held = is_held() && step < plan.until();
             if !is_still_held && !self.compare(task, step).await? {
-                return Ok(self.ending_with_findings());
+                return Ok(self.ending_after(task, step).await?);
             }
             if plan.kind == PlanKind::Stale && step == plan.until() {
                 let Some(version) = self.old_version(plan) else { return Ok(Ending::NeverCame) };
@@ -354,78 +336,5 @@ impl<'a> Player<'a> {
         }
         self.worker.note_step();
         Ok(())
-    }
-
-    /// Waits for the reference's state after `step`. Reports any differences or needless changes, and then returns false.
-    pub(super) async fn compare(&self, task: Task<'_>, step: usize) -> anyhow::Result<bool> {
-        let worker = self.worker;
-        let began = Instant::now();
-        let expected: [&ClusterState; 2] = task.learnt.reference.each_ref().map(|trace| &trace.states[step]);
-        let had_begun = self.has_begun();
-        let is_undisturbed = !had_begun && (step < task.plan.step || task.plan.kind == PlanKind::Stale);
-        let patience = if is_undisturbed {
-            task.patience.max(self.run.stage.context.start_within)
-        } else {
-            task.patience
-        };
-        let mut differences = self.converge(expected, patience, &|| self.is_done(task, step)).await?;
-        if !self.has_begun() && !differences.is_empty() && !is_undisturbed {
-            // The planned write may come late in a long step.
-            let limit = self.run.stage.context.start_within;
-            let rest = self
-                .interceptor
-                .reached
-                .run_until_cancelled(worker.converge(expected, None, limit, &|| false))
-                .await;
-            differences = rest.transpose()?.unwrap_or_default();
-        }
-        // If the moment came during this wait, give COMMAND the full quiet time to react, and compare again.
-        if (differences.is_empty() || self.worker.is_backing_off()) && self.has_begun() && !had_begun {
-            let wait =
-                worker.settling.quiet_time.saturating_sub(self.run.journal.log.now() - self.moment.get().0);
-            sleep(wait).await;
-            differences = self.converge(expected, task.patience, &|| false).await?;
-        }
-        if self.has_begun() {
-            self.longest_wait.update(|longest| longest.max(began.elapsed()));
-        }
-        ensure!(self.has_begun() || !self.run.command.has_ended(), "COMMAND ended before the plan's moment");
-        Ok(self.report(task, step, &differences).await)
-    }
-
-    /// Whether COMMAND has done its usual work in a step that needs no watching beyond that. A disturbance's harm may
-    /// come late, so the steps that it acts in do, and so does the last.
-    fn is_done(&self, Task { plan, learnt, .. }: Task<'_>, step: usize) -> bool {
-        let is_disturbed = match plan.kind {
-            PlanKind::Stale => step == plan.until() && self.has_begun(),
-            _ => (plan.step..=plan.until()).contains(&step),
-        };
-        !is_disturbed
-            && step < self.workload.steps.len()
-            && learnt.usual.is_done_by(&self.interceptor.state().transcript)
-    }
-
-    /// Reports the differences and any needless changes. Returns whether there were none.
-    async fn report(&self, task: Task<'_>, step: usize, differences: &[Difference]) -> bool {
-        self.worker.report_differences(&format!("after step {step}"), differences).await;
-        !self.worker.report_needless_changes(task.learnt.reference.each_ref()) && differences.is_empty()
-    }
-
-    /// Reports a crash loop that begins in the last step, which the state comparison cannot see.
-    async fn check_that_it_stays_up(&self, patience: Duration) {
-        let journal = self.run.journal;
-        let deadline = Instant::now() + patience + MIN_UPTIME;
-        let crashes = || journal.lives().crashes.len();
-        while crashes() > 0 && !journal.lives().has_been_up(MIN_UPTIME, journal.log.now()) {
-            if Instant::now() >= deadline {
-                let message = format!(
-                    "COMMAND did not stay up within {}; failures: {}",
-                    duration::format(patience),
-                    crashes()
-                );
-                return journal.report([journal.finding(Kind::NeverRecovered, "", message)]);
-            }
-            sleep(POLL).await;
-        }
     }
 }

@@ -194,6 +194,7 @@ impl<'a> Worker<'a> {
             states,
             changes: self.settling.mirror.changes(),
             changes_after: Vec::new(),
+            steps_with_exec: Vec::new(),
             has_reacted_to_last_step: self.settling.has_written_since(last_step_began),
             has_written: self.settling.has_written_since(Duration::ZERO),
             has_backed_off: self.run.has_backed_off(),
