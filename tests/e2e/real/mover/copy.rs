@@ -21,13 +21,9 @@ async fn a_copy_survives_a_compaction_and_a_used_up_margin_and_keeps_leases() {
     a.etcd.load_configmaps("kube-node-lease", 20, 1_000_000).await;
     a.install_widgets().await;
     a.create_widget("default", "custom").await;
-    // A finalizer keeps this object, and so its definition, which is being deleted.
+    // A finalizer keeps this object, and so its definition, which is deleted below.
     let widget = "/apis/example.com/v1/namespaces/default/widgets/custom";
     a.root.merge_patch(widget, json!({"metadata": {"finalizers": ["example.com/kept"]}})).await;
-    a.root
-        .send("DELETE", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.example.com", "")
-        .await
-        .ok();
     let spec = json!({"group": "metrics.example.com", "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1, "service": {"namespace": "default", "name": "absent"}});
     a.root
         .send("POST", AGGREGATED, json!({"metadata": {"name": "v1.metrics.example.com"}, "spec": spec}))
@@ -52,6 +48,11 @@ async fn a_copy_survives_a_compaction_and_a_used_up_margin_and_keeps_leases() {
     let first_floor = b.etcd.note().await["floor"].as_u64().unwrap();
     // Several at once, to be done before the stalled connection misses a ping.
     futures_util::future::join_all((0..8).map(|_| a.etcd.advance_to(first_floor))).await;
+    // Only now, because a minute later the API server writes that the deletion has failed.
+    a.root
+        .send("DELETE", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.example.com", "")
+        .await
+        .ok();
     links.api_b.set(Line::Open);
     let ended = mover.end().await;
     assert_contains(&ended.stderr, "the margin has run out");

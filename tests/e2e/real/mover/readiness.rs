@@ -129,8 +129,8 @@ async fn the_destination_does_not_finalize_a_definition_that_is_installed_again(
     slow.complete().await;
     assert!(b.root.get(WIDGETS).await.ok()["metadata"]["deletionTimestamp"].is_null());
     b.signal("STOP");
-    a.etcd.delete("/registry/example.com/widgets/default/old").await;
     a.root.merge_patch(WIDGETS, json!({"metadata": {"finalizers": null}})).await;
+    a.etcd.delete("/registry/example.com/widgets/default/old").await;
     until("the definition to be gone", async || a.root.get(WIDGETS).await.code == 404).await;
     a.install_widgets().await;
     a.create_widget("default", "new").await;

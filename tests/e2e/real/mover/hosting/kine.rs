@@ -32,12 +32,14 @@ async fn a_cluster_moves_from_kine_over_its_socket_and_only_unseal_leads_back() 
     let (a, b) = tokio::join!(server_on(kine), new_server(""));
     let event = json!({"metadata": {"name": "noted"}, "involvedObject": {"namespace": "default"}});
     a.root.send("POST", "/api/v1/namespaces/default/events", event).await.ok();
+    a.root.send("POST", CONFIGMAPS, named("kept")).await.ok();
     let pair = Pair::of(a, b).await;
     assert_contains(
         &pair.gate.run("move team --to b --dry-run --config gate.json").await.ok(),
         "No move leads back to kine",
     );
-    assert_eq!(pair.move_unnoticed(async |_| {}).await["gapBack"], json!(null));
+    // Without writers, since `unseal` allows for two minutes of their writes, and kine takes those one by one.
+    assert_eq!(report(Mover::run(&pair.gate, "--to b").await)["gapBack"], json!(null));
     assert!(is_sealed(&pair.a).await);
     assert!(pair.b.etcd.keys("/registry/health").await.is_empty());
     assert!(pair.b.etcd.seconds_left("/registry/events/default/noted").await > 3000);
