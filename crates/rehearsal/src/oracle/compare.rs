@@ -176,6 +176,8 @@ impl<'a> Mismatch<'a> {
 fn walk<'a>([first, second]: Expected<'a>, found: &'a Value, path: &str, out: &mut Vec<Mismatch<'a>>) {
     match (first, second, found) {
         _ if found == first || found == second || quantity::are_equal(first, found) => {}
+        // A controller may write a file's lines from a map, and two references can agree on their order by chance.
+        (Value::String(one), _, Value::String(text)) if sorted_lines(one) == sorted_lines(text) => {}
         (Value::Object(one), Value::Object(other), Value::Object(fields)) => {
             let has_random_keys = one.keys().any(|key| !other.contains_key(key))
                 && other.keys().any(|key| !one.contains_key(key));
@@ -203,6 +205,12 @@ fn walk<'a>([first, second]: Expected<'a>, found: &'a Value, path: &str, out: &m
         _ if first != second && (!found.is_null() || first.is_null() || second.is_null()) => {}
         _ => out.push(Mismatch { path: path.into(), expected: Some(first), found: Some(found) }),
     }
+}
+
+fn sorted_lines(text: &str) -> Vec<&str> {
+    let mut lines = Vec::from_iter(text.split('\n'));
+    lines.sort_unstable();
+    lines
 }
 
 /// Pairs the items of three lists in any order, since a controller may build a list from a map. `first` and `second`
@@ -256,4 +264,18 @@ fn closest<'a>(
     }
     let missing = left.into_iter().map(|expected| (Some(expected), None));
     pairs.into_iter().chain(missing).chain(free.into_iter().map(|found| (None, Some(found)))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_order_of_lines_and_the_unit_of_a_quantity_are_no_change() {
+        let old = json!({"file": "a=1\nb=2\n", "cpu": "2000m"});
+        assert!(changed_fields(&old, &json!({"file": "b=2\na=1\n", "cpu": "2"})).is_empty());
+        assert_eq!(changed_fields(&old, &json!({"file": "b=1\na=2\n", "cpu": "2m"})), ["/cpu", "/file"]);
+    }
 }
