@@ -10,6 +10,11 @@ pub fn printable(bytes: &[u8], limit: usize) -> String {
     escaped.take(limit).collect()
 }
 
+/// Another program's explanation of a failure, fit to be quoted in an error.
+pub fn cause(bytes: &[u8]) -> String {
+    printable(bytes, 1000)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

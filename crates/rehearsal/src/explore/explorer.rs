@@ -17,7 +17,7 @@ use super::{
     saving::save_workload,
 };
 use crate::{
-    Plan, RunContext,
+    Outcome, Plan, RunContext,
     plan::derive_all,
     player::{Effect, Learnt, Unfit, learn_for_plans},
     report::exploration::story,
@@ -39,9 +39,8 @@ pub(super) struct Explorer<'a, 'c> {
     began: Instant,
     on_finding: &'a dyn Fn(&Exploration),
     queue: Queue,
-    /// What the workloads so far have in `Made::likeness`, and how many there are.
+    /// What the workloads so far have in `Made::likeness`.
     likenesses: HashSet<(String, bool, Effect)>,
-    workloads: usize,
     /// Workloads that begin with the same steps share the plans for those.
     plans: HashSet<Plan>,
     failures_in_a_row: usize,
@@ -78,7 +77,6 @@ impl<'a, 'c> Explorer<'a, 'c> {
             on_finding,
             queue: Queue::default(),
             likenesses: HashSet::new(),
-            workloads: 0,
             plans: HashSet::new(),
             failures_in_a_row: 0,
         };
@@ -124,14 +122,9 @@ impl<'a, 'c> Explorer<'a, 'c> {
                 Done::Surveyed(surveyed) => self.take_survey(surveyed)?,
                 Done::Learnt { learnt, standing } => self.take_references(learnt, standing)?,
                 Done::Unfit(_, unfit) if is_first || self.may_have_clashed(&unfit) => return Err(unfit),
-                Done::Unfit(_, Unfit::Forbidden(outcome)) => {
-                    self.take_survey(Surveyed { forbidden: Some(outcome), ..Surveyed::default() })?;
-                }
+                Done::Unfit(_, Unfit::Forbidden(outcome)) => self.note_forbidden(*outcome),
                 Done::Unfit(work, Unfit::Exited(error) | Unfit::Error(error)) => {
-                    self.take_survey(Surveyed {
-                        warnings: vec![format!("{work} is left out: {error}")],
-                        ..Surveyed::default()
-                    })?;
+                    self.note_left_out(format!("{work} is left out: {error}"));
                 }
                 Done::Tried(index, began, Ok(First::Suspect(suspect))) => {
                     // With one job, only one copy of COMMAND may run, so nothing starts while a finding is confirmed.
@@ -231,10 +224,7 @@ impl<'a, 'c> Explorer<'a, 'c> {
         self.queue.push(tier, 0, Work::Survey(survey));
     }
 
-    fn take_survey(
-        &mut self,
-        Surveyed { made, rest, mut warnings, forbidden }: Surveyed,
-    ) -> anyhow::Result<()> {
+    fn take_survey(&mut self, Surveyed { made, rest, warnings, forbidden }: Surveyed) -> anyhow::Result<()> {
         rest.into_iter().for_each(|survey| self.queue_survey(survey));
         for made in made {
             let is_promising = made.is_promising();
@@ -242,9 +232,9 @@ impl<'a, 'c> Explorer<'a, 'c> {
             if let Some(folder) = &self.examiner.options.workloads_dir {
                 save_workload(&workload, folder, &*self.context.observer)?;
             }
-            self.workloads += 1;
-            if self.workloads > MAX_WORKLOADS {
-                warnings.push(format!("only the first {MAX_WORKLOADS} workloads are explored"));
+            self.examiner.state.borrow_mut().found.made_workloads += 1;
+            if self.examiner.state.borrow().found.made_workloads > MAX_WORKLOADS {
+                self.note_left_out(format!("only the first {MAX_WORKLOADS} workloads are explored"));
                 continue;
             }
             let standing = match self.likenesses.insert(likeness) {
@@ -258,13 +248,22 @@ impl<'a, 'c> Explorer<'a, 'c> {
                 Work::Learn { workload: workload.into(), standing },
             );
         }
-        let found = &mut self.examiner.state.borrow_mut().found;
-        found.made_workloads = self.workloads;
-        found.has_left_out |= !warnings.is_empty() || forbidden.is_some();
-        forbidden.into_iter().for_each(|outcome| found.add_forbidden(*outcome));
-        warnings.iter().for_each(|warning| self.context.observer.say(warning));
-        found.warn(&warnings);
+        warnings.into_iter().for_each(|warning| self.note_left_out(warning));
+        forbidden.into_iter().for_each(|outcome| self.note_forbidden(*outcome));
         Ok(())
+    }
+
+    fn note_left_out(&self, warning: String) {
+        self.context.observer.say(&warning);
+        let found = &mut self.examiner.state.borrow_mut().found;
+        found.has_left_out = true;
+        found.warn(&[warning]);
+    }
+
+    fn note_forbidden(&self, outcome: Outcome) {
+        let found = &mut self.examiner.state.borrow_mut().found;
+        found.has_left_out = true;
+        found.add_forbidden(outcome);
     }
 
     /// Queues a workload's plans.

@@ -74,6 +74,11 @@ impl Manifest {
         Self::new(object)
     }
 
+    /// A sort key that puts first what other objects need: Namespaces, and then CRDs.
+    pub(crate) fn place_in_creation(&self) -> (bool, bool) {
+        (self.kind != "Namespace", self.kind != "CustomResourceDefinition")
+    }
+
     /// Such as `ConfigMap w`.
     pub(crate) fn title(&self) -> String {
         clipped(format!("{} {}", self.kind, self.name).trim_end()).into()

@@ -6,14 +6,12 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use wire::text::printable;
 
 use super::{Manifest, Reader};
 use crate::process::locate;
 
 /// Some charts name their objects after the release.
 const RELEASE: &str = "operator";
-const MAX_CAUSE: usize = 1000;
 
 impl Reader {
     pub(crate) fn kustomization(&self, folder: &Path) -> anyhow::Result<Vec<Manifest>> {
@@ -51,7 +49,7 @@ impl Reader {
         ensure!(
             output.status.success(),
             "{source} failed: {}",
-            printable(output.stderr.trim_ascii(), MAX_CAUSE)
+            wire::text::cause(output.stderr.trim_ascii())
         );
         let objects = self.stream(&output.stdout, &source)?;
         ensure!(!objects.is_empty(), "{source} gives no object");

@@ -73,7 +73,7 @@ impl Operator {
         deployment["spec"]["paused"] = true.into();
         objects[chosen] = Manifest::new(deployment.clone())?;
         objects.extend(missing_namespaces(&objects)?);
-        objects.sort_by_key(|object| (object.kind != "Namespace", object.kind != "CustomResourceDefinition"));
+        objects.sort_by_key(Manifest::place_in_creation);
         let is_hook =
             |object: &Manifest| object.kind.ends_with("WebhookConfiguration") || object.kind == "APIService";
         let (hooks, objects) = objects.into_iter().partition(is_hook);

@@ -16,7 +16,7 @@ use kube::{
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use transport::sync::lock;
-use wire::{lock as leader_lock, text::printable};
+use wire::lock as leader_lock;
 
 use super::{Changes, ClusterState, Ignored, Key, SecretValues, compare::changed_fields, normalize};
 
@@ -26,7 +26,6 @@ pub(super) const MAX_BYTES: usize = 256 << 20;
 /// The most changes whose fields are kept, and the most fields that are named for each.
 const MAX_CHANGES: usize = 20_000;
 const MAX_FIELDS: usize = 6;
-const MAX_CAUSE: usize = 1000;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// A server refuses lists of a new resource for a moment, so the first list is retried this long before it has failed.
 const FIRST_LIST_GRACE: Duration = Duration::from_secs(5);
@@ -125,7 +124,7 @@ fn state_after(error: &watcher::Error) -> WatchState {
         // A parser's message could quote a Secret.
         _ => return WatchState::Failing("there is no usable answer".into()),
     };
-    let cause = format!("{} {}", status.code, printable(status.message.as_bytes(), MAX_CAUSE));
+    let cause = format!("{} {}", status.code, wire::text::cause(status.message.as_bytes()));
     match status.code {
         403 => WatchState::Forbidden(cause),
         404 | 405 => WatchState::NotServed,

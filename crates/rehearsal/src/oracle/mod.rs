@@ -1,8 +1,8 @@
 //! Decides whether a controller did its job, by comparing a run with two runs that had no faults.
 //!
 //! `mirror` keeps a copy of the clusters. The rest is pure: `normalize` removes incidental fields, `compare` reports
-//! differences where the two reference runs agree, `changes` counts deletions, `excuse` drops the
-//! differences that a plan itself explains, and `secrets` finds values to hide.
+//! differences where the two reference runs agree, `changes` counts deletions, `replacement` finds Pods on an old
+//! configuration, `excuse` drops the differences that a plan itself explains, and `secrets` finds values to hide.
 
 mod changes;
 mod compare;
@@ -10,6 +10,7 @@ mod copy;
 mod excuse;
 mod mirror;
 mod normalize;
+mod replacement;
 mod secrets;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,7 @@ pub(super) use compare::{Comparison, compare};
 pub(super) use excuse::Excuse;
 pub(super) use mirror::Mirror;
 pub(super) use normalize::{Ignored, is_revision};
+pub(super) use replacement::unreplaced_pods;
 pub(crate) use secrets::SecretValues;
 
 use crate::{

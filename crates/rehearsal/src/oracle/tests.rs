@@ -252,3 +252,39 @@ fn a_condition_that_one_side_lacks_is_history_only_if_it_was_true_and_is_false()
         assert_eq!(compared.differences.len(), count, "{expected:?} {found:?}");
     }
 }
+
+#[test]
+fn a_pod_must_be_replaced_with_its_configuration_only_if_the_references_replace_it() {
+    for (resource, usage) in [
+        ("secrets", "volumes: [{secret: {secretName: c}}]"),
+        ("configmaps", "volumes: [{projected: {sources: [{configMap: {name: c}}]}}]"),
+        (
+            "secrets",
+            "containers: [{env: [{valueFrom: {secretKeyRef: {name: c}}}], envFrom: [{secretRef: {name: c}}]}]",
+        ),
+    ] {
+        let state = |uid: &str, data: &str| {
+            snapshot(&format!(
+                "pods/p: {{metadata: {{uid: {uid}}}, spec: {{{usage}}}}}, {resource}/c: {{data: {{k: {data}}}}}"
+            ))
+        };
+        let before = state("old", "a");
+        let kept = state("old", "b");
+        let replaced = state("new", "b");
+        let found = |first, second, run| {
+            let found = unreplaced_pods([[&before, first], [&before, second]], [&before, run], &scope());
+            String::from_iter(found.iter().map(ToString::to_string))
+        };
+        assert_eq!(
+            found(&replaced, &replaced, &kept),
+            format!(
+                "pods/n/p: /metadata/uid is as before, and should be new, since {resource}/n/c has changed"
+            )
+        );
+        assert_eq!(found(&replaced, &replaced, &replaced), "");
+        assert_eq!(found(&replaced, &kept, &kept), "");
+        // The references have replaced it for another reason.
+        let restarted = state("new", "a");
+        assert_eq!(found(&restarted, &restarted, &kept), "");
+    }
+}

@@ -24,8 +24,7 @@ impl Player<'_> {
         self.begin().await;
         let objects = declared.iter().map(|(_, object)| object.clone()).collect();
         let step = WorkStep::made(Action::Apply(objects), None);
-        let obstacle = self.worker.play(&step, plan.step - 1, STEP_TIMEOUT).await;
-        if let Some(obstacle) = obstacle.unwrap_or_else(|error| Some(format!("{error:#}"))) {
+        if let Some(obstacle) = self.worker.try_out(&step, plan.step - 1, STEP_TIMEOUT).await {
             return Ok(Ending::NotRun(format!("the objects cannot be created afresh: {obstacle}")));
         }
 

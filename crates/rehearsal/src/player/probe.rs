@@ -45,8 +45,7 @@ impl Probe<'_, '_> {
             transcript.end_step();
             transcript.step() - 1
         };
-        let obstacle = worker.play(step, index, PATIENCE).await;
-        if let Some(obstacle) = obstacle.unwrap_or_else(|error| Some(format!("{error:#}"))) {
+        if let Some(obstacle) = worker.try_out(step, index, PATIENCE).await {
             return Ok(Err(obstacle));
         }
         worker.settle().await?;

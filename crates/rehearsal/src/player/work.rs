@@ -21,7 +21,10 @@ use crate::{
     Workload,
     judge::{Finding, Kind},
     manifest::Progress,
-    oracle::{ClusterState, Comparison, Difference, Excuse, Mirror, Reference, Trace, compare, needless},
+    oracle::{
+        ClusterState, Comparison, Difference, Excuse, Mirror, Reference, Trace, compare, needless,
+        unreplaced_pods,
+    },
     stage::{STEP_PAUSE, STEP_TIMEOUT},
     timeline::BandKind,
     workload::{Action, WorkStep},
@@ -45,6 +48,8 @@ pub(super) struct Worker<'a> {
     is_busy: Cell<bool>,
     begun: Notify,
     pub(super) excuse: RefCell<Excuse>,
+    /// The states of both references and of this run, when they last agreed.
+    last_agreed: RefCell<[ClusterState; 3]>,
 }
 
 impl<'a> Worker<'a> {
@@ -70,6 +75,7 @@ impl<'a> Worker<'a> {
             is_busy: false.into(),
             begun: Notify::new(),
             excuse: RefCell::default(),
+            last_agreed: RefCell::default(),
         })
     }
 
@@ -148,8 +154,13 @@ impl<'a> Worker<'a> {
         Ok(obstacle)
     }
 
+    /// Plays a step that the workload lacks, as the one with this index. Any failure is its obstacle.
+    pub(super) async fn try_out(&self, step: &WorkStep, index: usize, patience: Duration) -> Option<String> {
+        self.play(step, index, patience).await.unwrap_or_else(|error| Some(format!("{error:#}")))
+    }
+
     /// Plays `step` as the one with this index.
-    pub(super) async fn play(
+    async fn play(
         &self,
         step: &WorkStep,
         index: usize,
@@ -306,6 +317,10 @@ impl<'a> Worker<'a> {
                             "{group} was not compared in full, because the reference runs differ in it"
                         ));
                     }
+                    if differences.is_empty() {
+                        let [first, second] = expected.map(Clone::clone);
+                        self.last_agreed.replace([first, second, settling.mirror.snapshot()?]);
+                    }
                     journal.end(band, "");
                     return Ok(differences);
                 }
@@ -323,7 +338,12 @@ impl<'a> Worker<'a> {
     pub(super) async fn compare(&self, expected: [&ClusterState; 2]) -> anyhow::Result<Comparison> {
         self.settling.catch_up().await?;
         let found = self.settling.state().await?;
-        Ok(compare(expected, &found, &self.run.stage.scope.borrow(), &self.settling.mirror.secrets()))
+        let scope = self.run.stage.scope.borrow();
+        let mut comparison = compare(expected, &found, &scope, &self.settling.mirror.secrets());
+        let [first, second, own] = &*self.last_agreed.borrow();
+        let references = [[first, expected[0]], [second, expected[1]]];
+        comparison.differences.extend(unreplaced_pods(references, [own, &found], &scope));
+        Ok(comparison)
     }
 
     /// Reports one finding for each resource that differs, and the refused writes that may be the cause.

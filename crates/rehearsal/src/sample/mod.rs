@@ -77,7 +77,7 @@ impl Samples {
             false => !["Namespace", "CustomResourceDefinition"].contains(&object.kind.as_str()),
         };
         let (samples, mut support): (Vec<_>, Vec<_>) = objects.into_iter().partition(is_sample);
-        support.sort_by_key(|object| (object.kind != "Namespace", object.kind != "CustomResourceDefinition"));
+        support.sort_by_key(Manifest::place_in_creation);
         ensure!(!samples.is_empty(), "--sample has no object to create and change");
         ensure!(
             samples.len() <= MAX_SAMPLES,

@@ -20,6 +20,7 @@ use std::{
 };
 
 use anyhow::Context;
+use base64::{Engine, prelude::BASE64_STANDARD};
 use daemon::Daemon;
 use futures_util::future::LocalBoxFuture;
 use gate::kubeconfig;
@@ -49,9 +50,10 @@ pub struct Sandbox {
     controller_manager: Option<Daemon>,
     /// The resources that were served when the controller manager started.
     known_resources: BTreeSet<String>,
-    etcd_port: u16,
-    /// What `rewind` goes back to, with the client of etcd.
-    remembered: Option<(Snapshot, Cluster)>,
+    /// A client of etcd's JSON gateway.
+    etcd: Cluster,
+    /// What `rewind` goes back to.
+    remembered: Option<Snapshot>,
     servers: [Daemon; 2],
     dir: ScratchDir,
 }
@@ -89,8 +91,9 @@ impl Sandbox {
         )?;
         etcd.until(async || tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, etcd_port)).await.is_ok())
             .await?;
-        let mut api_server =
-            Daemon::start(&programs.api_server(dir.path(), port, etcd_port), &[("NO_PROXY", "*".into())])?;
+        // Collecting garbage less often saves a fifth of its CPU, for about 100 MiB.
+        let settings = [("NO_PROXY", "*".into()), ("GOGC", "300".into())];
+        let mut api_server = Daemon::start(&programs.api_server(dir.path(), port, etcd_port), &settings)?;
         let is_ready = async || {
             cluster.is_ready().await && cluster.get::<Value>("/api/v1/namespaces/default").await.is_ok()
         };
@@ -105,7 +108,7 @@ impl Sandbox {
             network,
             controller_manager: None,
             known_resources: BTreeSet::new(),
-            etcd_port,
+            etcd: etcd_client(dir.path(), etcd_port).await?,
             remembered: None,
             servers: [api_server, etcd],
             dir,
@@ -144,21 +147,14 @@ impl Sandbox {
 
     /// Notes the present state for `rewind`.
     pub(crate) async fn remember(&mut self) -> anyhow::Result<()> {
-        let file = self.dir.path().join("kubeconfig-of-etcd");
-        kubeconfig::write(
-            &file,
-            json!({"server": format!("http://127.0.0.1:{}", self.etcd_port)}),
-            json!({}),
-            "",
-        )?;
-        let etcd = Cluster::find(Some(file), None).await?;
-        self.remembered = Some((Snapshot::take(&etcd).await?, etcd));
+        self.remembered = Some(Snapshot::take(&self.etcd).await?);
         Ok(())
     }
 
     /// Goes back to the remembered state. A controller manager that could remember anything of the time since is restarted.
     pub(crate) async fn rewind(&mut self) -> anyhow::Result<()> {
-        let (snapshot, etcd) = self.remembered.as_mut().context("no state was remembered")?;
+        let snapshot = self.remembered.as_mut().context("no state was remembered")?;
+        let etcd = &self.etcd;
         let is_clean = snapshot.restore(etcd).await? <= Undone::Forgettable
             && snapshot.restore(etcd).await? == Undone::Nothing;
         if is_clean {
@@ -173,9 +169,10 @@ impl Sandbox {
     /// Uses up `count` resourceVersions. Otherwise two reference runs could give an object the same version, and a copy
     /// of that version, as in an annotation, would look like a value that every run must reproduce.
     pub(super) async fn skip_versions(&self, count: usize) -> anyhow::Result<()> {
-        for left in (0..count).rev() {
-            let patch = json!({"metadata": {"annotations": {"shardgate.dev/skip": (left > 0).then(|| left.to_string())}}});
-            self.cluster.merge("/api/v1/namespaces/default", &patch).await?;
+        // The API server never sees this key.
+        let put = json!({"key": BASE64_STANDARD.encode("/skipped")});
+        for _ in 0..count {
+            self.etcd.create("/v3/kv/put", &put).await?;
         }
         Ok(())
     }
@@ -198,6 +195,12 @@ impl Sandbox {
     pub fn kubeconfig(&self) -> PathBuf {
         self.dir.path().join("kubeconfig")
     }
+}
+
+async fn etcd_client(dir: &Path, port: u16) -> anyhow::Result<Cluster> {
+    let file = dir.join("kubeconfig-of-etcd");
+    kubeconfig::write(&file, json!({"server": format!("http://127.0.0.1:{port}")}), json!({}), "")?;
+    Cluster::find(Some(file), None).await
 }
 
 fn free_ports() -> std::io::Result<[u16; 2]> {

@@ -9,13 +9,11 @@ use http::{Method, StatusCode};
 use http_body_util::BodyExt;
 pub use remote::Remote;
 use serde::de::DeserializeOwned;
-use wire::{event::Failure, text::printable, watch::Encoding};
+use wire::{event::Failure, watch::Encoding};
 
 use crate::http::{Body, BoxError, read_body};
 
 const MAX_ANSWER_BYTES: usize = 64 << 20;
-/// How many characters of a server's message are kept. The message for a failed webhook has its cause at the very end.
-const MAX_CAUSE: usize = 1000;
 
 #[derive(Debug, thiserror::Error)]
 pub struct ApiError {
@@ -137,7 +135,7 @@ impl ApiClient {
         ApiError {
             summary: format!("{} did not serve {what}", self.name),
             code,
-            cause: cause.map(|cause| printable(cause.as_bytes(), MAX_CAUSE)),
+            cause: cause.map(|cause| wire::text::cause(cause.as_bytes())),
             advice: (self.advice)(code),
         }
     }

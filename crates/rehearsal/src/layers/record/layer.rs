@@ -20,7 +20,6 @@ use wire::{
     event::{Event, Failure},
     headers, query,
     splitter::{Splitter, Wire},
-    text::printable,
     watch::Encoding,
 };
 
@@ -32,7 +31,6 @@ use super::{
 
 /// The most faults recorded for one request.
 const MAX_MARKS: usize = 8;
-const MAX_CAUSE: usize = 1000;
 
 /// Records each request and its response in `log`, and puts the request's initial `Exchange` in its extensions.
 pub(crate) struct RecordLayer {
@@ -186,7 +184,7 @@ impl BodyObserver for ResponseRecorder {
         if let Some(failure) =
             self.status.take().and_then(|encoding| Failure::read(encoding, &chunk.to_vec().into()))
         {
-            let cause = printable(failure.message.as_bytes(), MAX_CAUSE);
+            let cause = wire::text::cause(failure.message.as_bytes());
             self.entry.update(|exchange, _| exchange.cause = Some(cause.into()));
         }
         let Some(splitter) = &mut self.events else { return };
