@@ -7,10 +7,11 @@ from_conda() {
   command -v "$1" >/dev/null || install_from_conda "$@"
 }
 
+# install_from_conda PROGRAM PACKAGE...: even if PATH has the program.
 install_from_conda() {
   local conda prefix=${SHARDGATE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardgate}/$2
   if [[ ! -x $prefix/bin/$1 ]] && conda=$(command -v micromamba || command -v mamba || command -v conda); then
-    "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$2" >&2
+    "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "${@:2}" >&2
   fi
   PATH=$prefix/bin:$PATH
 }
@@ -48,5 +49,6 @@ need_test_tools() {
   install_from_conda faketime libfaketime
   from_debian haproxy haproxy
   from_debian openssl openssl
+  from_debian certutil libnss3-tools
   [[ -n ${CHROMIUM:-}$(type -P chromium-browser google-chrome) ]] || from_debian chromium chromium fonts-dejavu-core
 }

@@ -18,7 +18,7 @@ pub(super) fn describe_history(list: &HistoryList, cluster: Option<&WorkspacePat
 /// The report lists only the `max_watchers` slowest watchers.
 pub(super) fn describe_report(report: &MigrationReport, max_watchers: usize) -> String {
     let MigrationReport { migration, watchers, .. } = report;
-    let [cluster, started, phase, shards, pause, owner, started_by, ended_by] = migration.cells();
+    let [cluster, started, phase, shards, pause, owner, started_by, ended_by, id] = migration.cells();
     let phases = [("Draining", migration.draining_ms), ("Migrating", migration.migrating_ms)];
     let phases = Vec::from_iter(
         phases.into_iter().filter_map(|(name, ms)| Some(format!("{name} {}", format_ms(ms?)))),
@@ -37,6 +37,7 @@ pub(super) fn describe_report(report: &MigrationReport, max_watchers: usize) -> 
     let so_far = if migration.phase.is_closed() && !migration.is_end_unknown { " so far" } else { "" };
     let mut text = format!(
         "Migration: cluster {cluster}, {shards}, {phase}\n\
+         ID:        {id}\n\
          Owner:     {owner}\n\
          Started:   {started} by {started_by}{ended}\n\
          Pause:     {pause}{so_far}{}\n\
@@ -67,7 +68,7 @@ pub(super) fn describe_report(report: &MigrationReport, max_watchers: usize) -> 
     }
     if watchers.len() > max_watchers {
         text += &format!(
-            "\nAnd {} more; `shardgate migration report {cluster}` lists all.",
+            "\nAnd {} more; `shardgate migration report {cluster} --id {id}` lists all.",
             watchers.len() - max_watchers
         );
     }

@@ -38,6 +38,9 @@ pub(super) enum Command {
         /// Take the migration that many before the latest
         #[arg(long, value_name = "N", default_value_t = 0)]
         earlier: usize,
+        /// Take the migration with this ID, as `history` lists it
+        #[arg(long, conflicts_with = "earlier")]
+        id: Option<String>,
         #[command(flatten)]
         remote: GateFlags,
     },
@@ -147,8 +150,12 @@ pub(super) async fn run(command: Command) -> anyhow::Result<()> {
         Command::Wait(Wait { cluster, phase, timeout, remote }) => {
             (wait(&remote.client()?, &cluster, phase, timeout).await?, remote)
         }
-        Command::Report { cluster, earlier, remote } => {
-            let report = remote.client()?.report(&cluster, earlier).await?;
+        Command::Report { cluster, earlier, id, remote } => {
+            let client = remote.client()?;
+            let report = match id {
+                Some(id) => client.report_by_id(&cluster, &id).await?,
+                None => client.report(&cluster, earlier).await?,
+            };
             warn(&report.warnings);
             return remote.output.show(&report, |report| describe_report(report, usize::MAX));
         }

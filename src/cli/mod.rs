@@ -3,6 +3,7 @@
 mod certs;
 mod check;
 mod clients;
+mod clusters;
 mod command_flags;
 mod demo;
 mod explore;
@@ -32,9 +33,12 @@ use tokio::runtime::{Builder, Runtime};
 /// Where `serve --kubeconfig` keeps its files, and so where the other commands look first.
 const DEFAULT_STATE_DIR: &str = ".shardgate";
 
+/// `build.rs` finds the commit.
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("BUILT_FROM"), ")");
+
 /// A reverse proxy that understands the Kubernetes API, and moves logical clusters between shards.
 #[derive(Parser)]
-#[command(name = "shardgate", version, after_help = "New here? Run `shardgate demo`.")]
+#[command(name = "shardgate", version = VERSION, after_help = "New here? Run `shardgate demo`.")]
 enum Command {
     /// Run the gate
     Serve(serve::Args),
@@ -47,6 +51,8 @@ enum Command {
     /// List and print the scenarios of `test`
     #[command(subcommand)]
     Scenario(scenario::Command),
+    /// List the clusters, each with its shard and state
+    Clusters(clusters::Args),
     /// List who uses a cluster, and what a move will do to each
     Clients(clients::Args),
     /// Move a live cluster to another API server or kcp shard, with its data
@@ -119,6 +125,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Scenario(command) => scenario::run(command),
         Command::Serve(args) => serve::run(args),
         Command::Migration(command) => runtime()?.block_on(migration::run(command)),
+        Command::Clusters(args) => runtime()?.block_on(clusters::run(args)),
         Command::Clients(args) => runtime()?.block_on(clients::run(&args)),
         Command::Move(args) => return runtime()?.block_on(mover::run_move(args)),
         Command::Unseal(args) => return runtime()?.block_on(sealed::unseal(args)),

@@ -1,6 +1,6 @@
 //! `shardgate status`: prints the state of a running gate.
 
-use api::{EndpointStatus, FollowerStatus, GateStatus, RouteProblemKind, StoreStatus};
+use api::{FollowerStatus, GateStatus, StoreStatus};
 use wire::ClusterName;
 
 use super::{gate_flags::GateFlags, output, replica};
@@ -18,34 +18,9 @@ pub(super) async fn run(Args { check, remote }: &Args) -> anyhow::Result<()> {
     let status = remote.client()?.status().await?;
     let shown = remote.output.show(&status, describe);
     // Check this before returning `shown`, whose error for a closed pipe would count as success.
-    let unhealthy = unhealthy_parts(&status);
+    let unhealthy = Vec::from_iter(status.problems().into_iter().map(|problem| problem.message));
     anyhow::ensure!(!check || unhealthy.is_empty(), "unhealthy: {}", unhealthy.join("; "));
     shown
-}
-
-fn unhealthy_parts(status: &GateStatus) -> Vec<String> {
-    let shards = status.shards.iter().chain(&status.gates);
-    let endpoints = shards.flat_map(|shard| {
-        let unhealthy = shard.endpoints.iter().filter(|endpoint| endpoint.problem.is_some());
-        unhealthy.map(|endpoint| format!("shard \"{}\" at {}", shard.name, place_of(endpoint)))
-    });
-    let silent = status.replicas.iter().filter(|replica| !replica.reachable);
-    let tasks = status.store.iter().flat_map(|store| &store.tasks).filter(|task| task.problem.is_some());
-    let follower = status.follower.iter().filter(|follower| {
-        !follower.synced || follower.problem.is_some() || !follower.abandoned_clusters.is_empty()
-    });
-    let routes = status.routes.iter().filter(|problem| problem.kind != RouteProblemKind::ConfigOutOfDate);
-    endpoints
-        .chain(routes.map(|problem| problem.message.clone()))
-        .chain(silent.map(|replica| format!("replica \"{}\"", replica.name)))
-        .chain(tasks.map(|task| format!("the store's task {}", task.name)))
-        .chain(follower.map(|_| "the follower".into()))
-        .chain(status.reload_problems.first().map(|_| "a changed file is not in force".into()))
-        .collect()
-}
-
-fn place_of(endpoint: &EndpointStatus) -> String {
-    endpoint.address.iter().fold(endpoint.url.clone(), |url, address| format!("{url} ({address})"))
 }
 
 fn describe(status: &GateStatus) -> String {
@@ -56,7 +31,7 @@ fn describe(status: &GateStatus) -> String {
                 [
                     shard.name.to_string(),
                     kind.clone(),
-                    place_of(endpoint),
+                    endpoint.place(),
                     endpoint.connections.to_string(),
                     endpoint
                         .problem

@@ -58,7 +58,7 @@ async fn every_documented_route_exists_and_only_v1_needs_the_token() {
             operations += 1;
         }
     }
-    assert_eq!(operations, 36);
+    assert_eq!(operations, 37);
     let documented = document["components"]["schemas"]["Migration"]["properties"].as_object().unwrap();
     for field in gate.close("team").await.as_object().unwrap().keys() {
         assert!(documented.contains_key(field), "{field}");

@@ -123,7 +123,10 @@ async fn the_lines_that_the_demo_prints_work() {
     let between = |before, after| output.split_once(before).unwrap().1.split_once(after).unwrap().0;
     let token = std::fs::read_to_string(between("`cat '", "'`")).unwrap();
     let page = Client::new(between("See the move at ", "/ui")).token(token.trim());
-    assert_contains(&String::from_utf8_lossy(&page.get("/v1/ui/migrations").await.body), "carried, within");
+    assert_contains(
+        &String::from_utf8_lossy(&page.get("/v1/ui/migrations?cluster=team").await.body),
+        "carried, within",
+    );
 
     let lines = output
         .lines()

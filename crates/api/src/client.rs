@@ -19,9 +19,9 @@ use transport::{
 use wire::{ClusterName, Status, WorkspacePath};
 
 use crate::{
-    ClientList, ConfirmRequest, ConfirmedWatches, FinishRequest, GateStatus, HistoryList, MigrationList,
-    MigrationReport, MigrationStatus, MoveKind, ReplicaList, ReplicaStatus, RewriteRequest, StartRequest,
-    UnknownWrites,
+    ClientList, ClusterList, ClusterQuery, ConfirmRequest, ConfirmedWatches, FinishRequest, GateStatus,
+    HistoryList, MAX_CLUSTERS_IN_PAGE, MigrationList, MigrationReport, MigrationStatus, MoveKind,
+    ReplicaList, ReplicaStatus, RewriteRequest, StartRequest, UnknownWrites,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -231,6 +231,30 @@ impl Client {
         earlier: usize,
     ) -> Result<MigrationReport, CallError> {
         self.get(&format!("/v1/clusters/{cluster}/report?earlier={earlier}")).await
+    }
+
+    pub async fn report_by_id(
+        &self,
+        cluster: &WorkspacePath,
+        id: &str,
+    ) -> Result<MigrationReport, CallError> {
+        self.get(&format!("/v1/clusters/{cluster}/report?id={}", utf8_percent_encode(id, NON_ALPHANUMERIC)))
+            .await
+    }
+
+    /// All pages of the clusters that match, as one list.
+    pub async fn clusters(&self, mut query: ClusterQuery) -> Result<ClusterList, CallError> {
+        query.limit = Some(MAX_CLUSTERS_IN_PAGE);
+        let mut items = Vec::new();
+        loop {
+            let target = format!("/v1/clusters?{}", serde_urlencoded::to_string(&query).unwrap_or_default());
+            let mut page: ClusterList = self.get(&target).await?;
+            items.append(&mut page.items);
+            match &page.next {
+                Some(next) if next.as_str() > query.after.as_str() => query.after = next.to_string(),
+                _ => return Ok(ClusterList { total: items.len(), items, ..page }),
+            }
+        }
     }
 
     pub async fn history(&self, cluster: Option<&WorkspacePath>) -> Result<HistoryList, CallError> {

@@ -12,7 +12,7 @@ const MAX_PROGRAM: usize = 70;
 pub const DEFAULT_MAX_PAUSE: Duration = Duration::from_secs(5);
 
 /// A caller and its program. All strings are printable. Also part of the history's stored format.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ClientName {
     /// Null unless a certificate, a front proxy or a service account's token names the user.

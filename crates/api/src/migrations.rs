@@ -117,6 +117,8 @@ pub struct StartRequest {
 #[serde(rename_all = "camelCase")]
 #[schema(as = Migration)]
 pub struct MigrationStatus {
+    /// Names the migration for good, on every replica.
+    pub id: String,
     #[schema(value_type = String)]
     pub cluster: ClusterName,
     pub phase: Phase,

@@ -41,6 +41,8 @@ impl Requests {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct HistoryItem {
+    /// Names the migration for good, on every replica.
+    pub id: String,
     #[schema(value_type = String)]
     pub cluster: ClusterName,
     pub phase: Phase,
@@ -118,10 +120,10 @@ pub struct WatcherReport {
 
 impl HistoryItem {
     /// The columns of a table of migrations, in the terminal and on the page.
-    pub const COLUMNS: [&str; 8] =
-        ["Cluster", "Started", "Phase", "Shards", "Pause", "Owner", "Started by", "Ended by"];
+    pub const COLUMNS: [&str; 9] =
+        ["Cluster", "Started", "Phase", "Shards", "Pause", "Owner", "Started by", "Ended by", "ID"];
 
-    pub fn cells(&self) -> [String; 8] {
+    pub fn cells(&self) -> [String; 9] {
         let ended_by = match (&self.ended_by, self.ended_at) {
             (Some(identity), _) if self.forced => format!("{identity}, by force"),
             (Some(identity), _) => identity.clone(),
@@ -140,6 +142,7 @@ impl HistoryItem {
             printable(self.owner.as_bytes(), usize::MAX),
             self.started_by.clone().unwrap_or_else(|| "unknown".into()),
             unless_unknown(ended_by),
+            self.id.clone(),
         ]
     }
 }

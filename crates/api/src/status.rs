@@ -120,6 +120,8 @@ pub struct ReplicaStatus {
     pub problem: Option<String>,
     /// Whether the replica's config has the same shard names and clusters as that of the answering replica.
     pub routes_alike: bool,
+    /// Faults are each replica's own. 0 if the replica does not answer.
+    pub active_faults: usize,
 }
 
 impl ReplicaStatus {

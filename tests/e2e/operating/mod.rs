@@ -2,6 +2,7 @@
 
 mod access;
 mod clients;
+mod clusters;
 mod history;
 mod page;
 

@@ -10,7 +10,14 @@ use tempfile::TempDir;
 use tokio::process::Command;
 use tungstenite::{WebSocket, stream::MaybeTlsStream};
 
-use super::{PATIENCE, http::Client, process::Background, until};
+use super::{
+    PATIENCE,
+    gate::Gate,
+    http::Client,
+    pki::{Leaf, SERVERS},
+    process::{Background, run},
+    until,
+};
 
 /// A browser that calls no host by itself, with its profile in `dir`.
 pub(crate) fn chromium(dir: &Path) -> Command {
@@ -44,8 +51,39 @@ pub(crate) struct Browser {
 
 impl Browser {
     pub(crate) async fn start() -> Self {
+        Self::start_in(TempDir::new().unwrap()).await
+    }
+
+    /// A tab that shows the gate's page at this address, after logging in with the admin token.
+    pub(crate) async fn on_page(gate: &Gate, address: &str) -> Self {
+        let mut tab = Self::start().await;
+        tab.call("Security.setIgnoreCertificateErrors", json!({"ignore": true}));
+        tab.go_to(&format!("{}/ui{address}", gate.admin.url));
+        tab.until_it_shows("#login", "Paste the read token").await;
+        tab.enter("#token", std::fs::read_to_string(gate.path("state/admin.token")).unwrap().trim());
+        tab
+    }
+
+    /// A browser that trusts the tests' servers, and presents this certificate without asking.
+    pub(crate) async fn with_certificate(leaf: &Leaf) -> Self {
         let dir = TempDir::new().unwrap();
+        leaf.write(dir.path(), "user");
+        std::fs::write(dir.path().join("ca.crt"), SERVERS.pem()).unwrap();
+        let script = "mkdir -p .pki/nssdb Default
+            certutil -d sql:.pki/nssdb -N --empty-password
+            certutil -d sql:.pki/nssdb -A -n servers -t C,, -i ca.crt
+            openssl pkcs12 -export -in user.crt -inkey user.key -passout pass: -out user.p12
+            pk12util -d sql:.pki/nssdb -i user.p12 -W ''";
+        run(Command::new("sh").args(["-ec", script]).current_dir(dir.path())).await.ok();
+        let choice = json!({"auto_select_certificate": {"*,*": {"setting": {"filters": [{}]}}}});
+        let preferences = json!({"profile": {"content_settings": {"exceptions": choice}}});
+        std::fs::write(dir.path().join("Default/Preferences"), preferences.to_string()).unwrap();
+        Self::start_in(dir).await
+    }
+
+    async fn start_in(dir: TempDir) -> Self {
         let mut command = chromium(dir.path());
+        command.env("HOME", dir.path());
         command.args(["--remote-debugging-port=0", "about:blank"]);
         let mut process = Background::start(&mut command, dir.path().join("log"));
         let address =
@@ -89,14 +127,64 @@ impl Browser {
     }
 
     pub(crate) async fn until_it_shows(&mut self, selector: &str, text: &str) {
-        until(&format!("{text:?} in {selector}"), async || self.text(selector).contains(text)).await;
+        let mut last = String::new();
+        until(&format!("{text:?} in {selector}"), async || {
+            let shown = self.text(selector);
+            // A test that fails shows this.
+            if shown != last {
+                println!("{selector}: {shown}");
+            }
+            last = shown;
+            last.contains(text)
+        })
+        .await;
+    }
+
+    pub(crate) async fn until_title_is(&mut self, title: &str) {
+        until(title, async || self.evaluate("document.title") == format!("{title} · shardgate")).await;
+    }
+
+    pub(crate) fn go_to(&mut self, url: &str) {
+        self.call("Page.navigate", json!({"url": url}));
+    }
+
+    /// Moves the mouse to the first element that matches, and presses its button. `release` ends the click there.
+    pub(crate) fn press(&mut self, selector: &str) -> Value {
+        let mut mouse = self.evaluate(&format!(
+            "{{ const found = document.querySelector({}); found.scrollIntoView({{block: 'nearest'}});
+                const box = found.getClientRects()[0]; ({{x: box.x + 4, y: box.y + box.height / 2, button: 'left', clickCount: 1}}) }}",
+            json!(selector)
+        ));
+        mouse["type"] = "mousePressed".into();
+        self.call("Input.dispatchMouseEvent", mouse.clone());
+        mouse
+    }
+
+    pub(crate) fn release(&mut self, mut mouse: Value) {
+        mouse["type"] = "mouseReleased".into();
+        self.call("Input.dispatchMouseEvent", mouse);
+    }
+
+    pub(crate) fn click(&mut self, selector: &str) {
+        let mouse = self.press(selector);
+        self.release(mouse);
+    }
+
+    pub(crate) fn press_enter(&mut self) {
+        let key = json!({"type": "keyDown", "key": "Enter", "text": "\r", "windowsVirtualKeyCode": 13});
+        self.call("Input.dispatchKeyEvent", key);
+    }
+
+    pub(crate) fn resize(&mut self, width: u32, height: u32) {
+        let screen = json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        self.call("Emulation.setDeviceMetricsOverride", screen);
     }
 
     /// Types into an element, and presses Enter.
     pub(crate) fn enter(&mut self, selector: &str, text: &str) {
         self.evaluate(&format!("document.querySelector({}).select()", json!(selector)));
         self.call("Input.insertText", json!({"text": text}));
-        self.call("Input.dispatchKeyEvent", json!({"type": "keyDown", "key": "Enter", "text": "\r"}));
+        self.press_enter();
     }
 }
 

@@ -106,6 +106,10 @@ impl Daemon {
             rm -rf "$dir""#;
         let mut shell = Command::new("sh");
         shell.args(["-c", script, "sh"]).arg(dir).arg(program).args(arguments.split_whitespace());
+        // scripts/test raises GOGC, which would spoil the test of etcd's memory.
+        if program.ends_with("etcd") {
+            shell.env_remove("GOGC");
+        }
         let shell = shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         Self { shell, dir: dir.into() }
     }

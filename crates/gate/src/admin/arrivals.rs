@@ -1,6 +1,6 @@
 //! Completes the report of a cluster that kcp has moved away, by asking the destination's gate which watchers are back.
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{anyhow, bail};
 use api::{AFTERMATH, Advice, Client, HistoryItem, MigrationReport, Phase};
 use config::GateAdmin;
 use jiff::{SignedDuration, Timestamp};
@@ -41,30 +41,24 @@ async fn report_at(gate: &GateAdmin, ours: &HistoryItem) -> anyhow::Result<Migra
     let client = Client::new(connector, Some(token.into()), advice).reading_at_most(MAX_ANSWER_BYTES);
     let cluster = ours.cluster.clone().into();
     let history = client.history(Some(&cluster)).await?;
-    let Some((earlier, item)) = same_move(ours, &history.items, Timestamp::now()) else {
+    let Some(item) = same_move(ours, &history.items, Timestamp::now()) else {
         let warnings = history.warnings.iter().map(|warning| format!("; {warning}"));
         bail!("its history does not have this move{}", String::from_iter(warnings));
     };
-    let report = client.report(&cluster, earlier).await?;
-    ensure!(report.migration.started_at == item.started_at, "another migration began meanwhile");
-    Ok(report)
+    Ok(client.report_by_id(&cluster, &item.id).await?)
 }
 
 /// Finds our move in another gate's history. The gates' timestamps differ, but both see the move end at about the same
 /// time.
-fn same_move<'a>(
-    ours: &HistoryItem,
-    theirs: &'a [HistoryItem],
-    now: Timestamp,
-) -> Option<(usize, &'a HistoryItem)> {
+fn same_move<'a>(ours: &HistoryItem, theirs: &'a [HistoryItem], now: Timestamp) -> Option<&'a HistoryItem> {
     let end = |item: &HistoryItem| item.ended_at.unwrap_or(now);
-    let alike = theirs.iter().enumerate().filter(|(_, item)| {
+    let alike = theirs.iter().filter(|item| {
         (&item.origin, &item.destination) == (&ours.origin, &ours.destination)
             && item.phase != Phase::Aborted
             && ours.started_at.duration_since(end(item)) < CLOCK_SKEW
             && item.started_at.duration_since(end(ours)) < AFTERMATH
     });
-    alike.min_by_key(|(_, item)| end(item).duration_since(end(ours)).abs())
+    alike.min_by_key(|item| end(item).duration_since(end(ours)).abs())
 }
 
 #[cfg(test)]
@@ -78,7 +72,7 @@ mod tests {
         let at = |second| Timestamp::from_second(second).unwrap();
         let item = |(phase, origin, started, ended): (&str, &str, i64, Option<i64>)| -> HistoryItem {
             let item = json!({
-                "cluster": "team", "phase": phase, "owner": "kcp", "origin": origin, "destination": "b", "forced": false,
+                "id": started.to_string(), "cluster": "team", "phase": phase, "owner": "kcp", "origin": origin, "destination": "b", "forced": false,
                 "startedAt": at(started), "endedAt": ended.map(at), "pauseMs": 0, "requests": {"held": 0, "refused": 0, "expired": 0},
             });
             serde_json::from_value(item).unwrap()
@@ -87,15 +81,19 @@ mod tests {
         let same = ("Completed", "a", 1004, Some(1011));
         let later = ("Completed", "a", 1100, Some(1110));
         for (theirs, expected) in [
-            (vec![later, same], Some(1)),
-            (vec![("Migrating", "a", 1004, None)], Some(0)),
+            (vec![later, same], Some("1004")),
+            (vec![("Migrating", "a", 1004, None)], Some("1004")),
             (vec![("Completed", "c", 1004, Some(1011))], None),
             (vec![("Aborted", "a", 1004, Some(1011))], None),
             (vec![("Completed", "a", 900, Some(910))], None),
             (vec![("Completed", "a", 9000, Some(9010))], None),
         ] {
             let items = Vec::from_iter(theirs.iter().copied().map(item));
-            assert_eq!(same_move(&ours, &items, at(1020)).map(|(index, _)| index), expected, "{theirs:?}");
+            assert_eq!(
+                same_move(&ours, &items, at(1020)).map(|item| item.id.as_str()),
+                expected,
+                "{theirs:?}"
+            );
         }
     }
 }

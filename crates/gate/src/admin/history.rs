@@ -1,6 +1,6 @@
 //! The history of migrations and the report of one, over all replicas.
 
-use api::{HistoryList, MigrationReport};
+use api::{HistoryItem, HistoryList, MigrationReport};
 use axum::{
     Json,
     body::Body,
@@ -28,8 +28,23 @@ use crate::{
 #[into_params(parameter_in = Query)]
 pub(super) struct ReportParameters {
     /// 1 is the migration before the latest, and so on. Default: 0.
-    #[serde(default)]
-    earlier: usize,
+    earlier: Option<usize>,
+    /// The migration's `id`, in place of `earlier`.
+    id: Option<String>,
+}
+
+/// One of a cluster's migrations.
+pub(super) enum Which {
+    /// Counted back from the latest.
+    Earlier(usize),
+    Id(String),
+}
+
+/// What all replicas know of one cluster's migrations, latest first.
+pub(super) struct ClusterHistory {
+    cluster: ClusterName,
+    entries: Vec<Entry>,
+    warnings: Vec<String>,
 }
 
 /// List the latest migrations of all clusters, with who began and ended each.
@@ -56,7 +71,7 @@ pub(super) async fn of_cluster(
     Ok(Json(items(&admin, Some(&target.name(&admin)?)).await))
 }
 
-/// Say what a cluster's latest migration did to requests and watchers.
+/// Say what a cluster's latest migration, or an earlier one, did to requests and watchers.
 #[utoipa::path(get, path = "/v1/clusters/{cluster}/report", operation_id = "getReport", security(("token" = [])),
     params(
         ("cluster" = String, Path, description = "A cluster's name, or a workspace path that the gate can resolve"),
@@ -73,8 +88,14 @@ pub(super) async fn report(
     target: Target,
     query: Result<Query<ReportParameters>, QueryRejection>,
 ) -> Result<Json<MigrationReport>, Status> {
-    let Query(ReportParameters { earlier }) = query.map_err(|error| bad_request(error.body_text()))?;
-    Ok(Json(report_of(&admin, &target.name(&admin)?, earlier).await?))
+    let Query(ReportParameters { earlier, id }) = query.map_err(|error| bad_request(error.body_text()))?;
+    let which = match (earlier, id) {
+        (Some(_), Some(_)) => return Err(bad_request("give `earlier` or `id`, not both")),
+        (None, Some(id)) => Which::Id(id),
+        (earlier, None) => Which::Earlier(earlier.unwrap_or(0)),
+    };
+    let history = ClusterHistory::read(&admin, &target.name(&admin)?).await;
+    Ok(Json(history.report(&admin, &which).await?))
 }
 
 /// Between replicas: the history entries that this replica has in memory.
@@ -96,29 +117,43 @@ pub(super) async fn items(admin: &Admin, cluster: Option<&ClusterName>) -> Histo
     HistoryList { items: entries.iter().map(|entry| history_item(entry, now)).collect(), warnings }
 }
 
-pub(super) async fn report_of(
-    admin: &Admin,
-    cluster: &ClusterName,
-    earlier: usize,
-) -> Result<MigrationReport, Refusal> {
-    let (entries, warnings) = entries(admin, Some(cluster)).await;
-    let message = match entries.len() {
-        0 => format!("the history has no migration of cluster \"{cluster}\""),
-        count => format!("for cluster \"{cluster}\", the history goes back only to `earlier` {}", count - 1),
-    };
-    let missing = || {
-        Refusal::NotFound(warnings.iter().fold(message, |message, warning| format!("{message}; {warning}")))
-    };
-    let entry = entries.into_iter().nth(earlier).ok_or_else(missing)?;
-    let setup = admin.setup();
-    let kcp = setup.kcp.as_ref();
-    let mut report = migration_report(entry, kcp.map(|kcp| &kcp.shard), warnings, Timestamp::now());
-    if let Some((shard, gate)) =
-        report.watchers_return_at.as_ref().and_then(|shard| kcp?.gate_admins.get_key_value(shard))
-    {
-        arrivals::add(&mut report, shard, gate).await;
+impl ClusterHistory {
+    pub(super) async fn read(admin: &Admin, cluster: &ClusterName) -> Self {
+        let (entries, warnings) = entries(admin, Some(cluster)).await;
+        Self { cluster: cluster.clone(), entries, warnings }
     }
-    Ok(report)
+
+    pub(super) fn items(&self) -> Vec<HistoryItem> {
+        let now = Timestamp::now();
+        self.entries.iter().map(|entry| history_item(entry, now)).collect()
+    }
+
+    pub(super) async fn report(self, admin: &Admin, which: &Which) -> Result<MigrationReport, Refusal> {
+        let Self { cluster, entries, warnings } = self;
+        let message = match (which, entries.len()) {
+            (Which::Id(id), _) => format!("the history has no migration {id:?} of cluster \"{cluster}\""),
+            (_, 0) => format!("the history has no migration of cluster \"{cluster}\""),
+            (_, count) => {
+                format!("for cluster \"{cluster}\", the history goes back only to `earlier` {}", count - 1)
+            }
+        };
+        let entry = match which {
+            Which::Earlier(count) => entries.into_iter().nth(*count),
+            Which::Id(id) => entries.into_iter().find(|entry| entry.id().eq_ignore_ascii_case(id.trim())),
+        };
+        let Some(entry) = entry else {
+            return Err(Refusal::NotFound([vec![message], warnings].concat().join("; ")));
+        };
+        let setup = admin.setup();
+        let kcp = setup.kcp.as_ref();
+        let mut report = migration_report(entry, kcp.map(|kcp| &kcp.shard), warnings, Timestamp::now());
+        if let Some((shard, gate)) =
+            report.watchers_return_at.as_ref().and_then(|shard| kcp?.gate_admins.get_key_value(shard))
+        {
+            arrivals::add(&mut report, shard, gate).await;
+        }
+        Ok(report)
+    }
 }
 
 /// Merges the stored history with each replica's entries in memory. Also returns warnings about missing parts.

@@ -323,6 +323,7 @@ fn view(admin: &Admin, record: &Migration, counts: &HashMap<ClusterName, LiveCou
     let settings = &setup.settings;
     let (origin, destination) = record.shards();
     MigrationStatus {
+        id: record.id(),
         cluster: record.cluster.clone(),
         phase: record.phase,
         owner: record.owner.as_str().into(),

@@ -1,9 +1,10 @@
-//! The admin API: migrations with their clients and history, faults, replicas, status, probes, metrics, a page for
+//! The admin API: clusters, migrations with their clients and history, faults, replicas, status, probes, metrics, a page for
 //! people, and its own OpenAPI document.
 
 mod access;
 mod arrivals;
 mod clients;
+mod clusters;
 mod destination;
 mod faults;
 mod gates;
@@ -50,7 +51,10 @@ use wire::{ClusterName, Status};
 use crate::{
     activity::Activity,
     kcp::Follower,
-    layers::{fault::Faults, observe::Metrics},
+    layers::{
+        fault::{Fault, FaultState, Faults},
+        observe::Metrics,
+    },
     migration::{Admission, Coordinator, Setup},
     replicas::Replica,
     respond::{Handler, panic_response},
@@ -91,6 +95,11 @@ impl Admin {
         lock(&self.reload_problems).values().cloned().collect()
     }
 
+    fn active_faults(&self) -> Vec<Arc<Fault>> {
+        let all = self.faults.iter().flat_map(|faults| faults.all().to_vec());
+        all.filter(|fault| fault.state() == FaultState::Active).collect()
+    }
+
     /// Posts the question to `path` on every other replica. Returns the answers, and a warning for each missing one.
     async fn ask_peers<T: DeserializeOwned>(
         &self,
@@ -123,6 +132,7 @@ fn routes() -> OpenApiRouter<Arc<Admin>> {
         .routes(routes!(watches::confirm))
         .routes(routes!(watches::confirm_own))
         .routes(routes!(watches::report_rewrite))
+        .routes(routes!(clusters::list))
         .routes(routes!(clients::list))
         .routes(routes!(clients::own))
         .routes(routes!(history::list))
@@ -130,8 +140,8 @@ fn routes() -> OpenApiRouter<Arc<Admin>> {
         .routes(routes!(history::report))
         .routes(routes!(history::own))
         .routes(routes!(page::document))
-        .routes(routes!(page::gate::section))
-        .routes(routes!(page::migrations::section))
+        .routes(routes!(page::gate::parts))
+        .routes(routes!(page::view))
         .routes(routes!(unknown_writes::get))
         .routes(routes!(unknown_writes::own))
         .routes(routes!(faults::list, faults::clear))
@@ -166,6 +176,7 @@ fn document() -> OpenApi {
 pub(crate) fn service(admin: Admin) -> impl Handler {
     let admin = Arc::new(admin);
     axum::Router::from(routes())
+        .merge(page::redirects())
         .fallback(async || Status::new(StatusCode::NOT_FOUND, "no such route; /openapi.json lists them"))
         .method_not_allowed_fallback(async || {
             Status::new(StatusCode::METHOD_NOT_ALLOWED, "this route has no such method; see /openapi.json")

@@ -10,6 +10,7 @@ use axum::{
     response::IntoResponse,
 };
 use futures_util::future::join_all;
+use itertools::Itertools;
 use wire::{ClusterName, ShardKind, Status, seal::Seal};
 
 use super::{Admin, AdminState, places, replicas};
@@ -41,10 +42,10 @@ pub(super) async fn status(State(admin): AdminState) -> Json<GateStatus> {
         tokio::join!(probes, replicas::describe_all(&admin), places);
     let mut seals = seals.into_iter();
     let open = admin.coordinator.traffic.live_totals();
+    let clusters_by_shard = snapshot.topology.clusters.keys().into_group_map_by(|name| snapshot.route(name));
     let mut shards = all.zip(probes).map(|(shard, endpoints)| {
         let id = snapshot.topology.shard_id(&shard.name).filter(|_| shard.kind == ShardKind::Kubernetes);
-        let clusters =
-            snapshot.topology.clusters.keys().filter(|name| id.is_some() && snapshot.route(name) == id);
+        let clusters = id.and_then(|id| clusters_by_shard.get(&Some(id))).into_iter().flatten();
         let healthy = endpoints.iter().any(|endpoint| endpoint.is_healthy);
         ShardStatus {
             name: shard.name.clone(),
@@ -57,7 +58,7 @@ pub(super) async fn status(State(admin): AdminState) -> Json<GateStatus> {
                 _ => None,
             },
             connections: endpoints.iter().map(|endpoint| endpoint.connections).sum(),
-            clusters: clusters.cloned().collect(),
+            clusters: clusters.copied().cloned().collect(),
             endpoints: endpoints.into_iter().map(describe_endpoint).collect(),
         }
     });
@@ -219,7 +220,10 @@ fn seconds(duration: std::time::Duration) -> f64 {
 fn fenced_clusters(admin: &Admin) -> Vec<ClusterName> {
     let snapshot = admin.coordinator.snapshot();
     let now = jiff::Timestamp::now();
-    let fenced =
-        snapshot.state.migrations.values().filter(|m| m.fenced_until(&admin.setup().settings, now).is_some());
+    let fenced = snapshot
+        .state
+        .migrations
+        .values()
+        .filter(|m| m.fenced_until(&snapshot.setup.settings, now).is_some());
     fenced.map(|migration| migration.cluster.clone()).collect()
 }

@@ -93,7 +93,11 @@ pub(super) async fn remove(
 ))]
 pub(super) async fn presence(State(admin): AdminState) -> Result<Json<Presence>, Status> {
     let instance = admin.replica.as_ref().ok_or_else(no_replicas_error)?.instance().into();
-    Ok(Json(Presence { instance, gaps: admin.admission.gaps.seen(&admin.coordinator.snapshot()) }))
+    Ok(Json(Presence {
+        instance,
+        active_faults: admin.active_faults().len(),
+        gaps: admin.admission.gaps.seen(&admin.coordinator.snapshot()),
+    }))
 }
 
 /// Between replicas: whether this replica has handed a resourceVersion to a client.
@@ -168,6 +172,7 @@ async fn describe(replica: &Replica, member: &Member, topology: &str) -> Replica
         name: member.name.clone(),
         is_self,
         reachable: is_self || shows_life(&probe),
+        active_faults: probe.as_ref().map_or(0, |presence| presence.active_faults),
         problem: probe.err().map(|error| error.to_string()),
         routes_alike: registration.topology == topology,
         advertise: registration.advertise,

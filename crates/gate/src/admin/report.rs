@@ -12,6 +12,7 @@ pub(super) fn history_item(entry: &Entry, now: Timestamp) -> HistoryItem {
     let drained_ms = entry.drained_at.map(|time| since_start(time).min(pause_ms));
     let never_drained = matches!(entry.phase, Phase::Draining | Phase::Aborted) && entry.started_by.is_some();
     HistoryItem {
+        id: entry.id(),
         cluster: entry.cluster.clone(),
         phase: entry.phase,
         owner: entry.owner.as_str().into(),
@@ -88,7 +89,7 @@ mod tests {
     #[test]
     fn an_arrival_counts_only_for_the_client_that_it_must_be() {
         let migration = json!({
-            "cluster": "team", "phase": "Completed", "owner": "kcp", "origin": "a", "startedAt": Timestamp::UNIX_EPOCH,
+            "id": "", "cluster": "team", "phase": "Completed", "owner": "kcp", "origin": "a", "startedAt": Timestamp::UNIX_EPOCH,
             "forced": false, "pauseMs": 0, "requests": Requests::default(), "watchers": [], "warnings": [],
         });
         let mut report: MigrationReport = serde_json::from_value(migration).unwrap();

@@ -36,6 +36,9 @@ const WORK: AnswerLimits = AnswerLimits { timeout: Duration::from_secs(12), ..QU
 #[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct Presence {
     pub(crate) instance: String,
+    /// A replica of an earlier release, as in a rolling upgrade, does not say.
+    #[serde(default, rename = "activeFaults")]
+    pub(crate) active_faults: usize,
     #[serde(flatten)]
     pub(crate) gaps: SeenGaps,
 }

@@ -4,6 +4,7 @@
 mod dump;
 mod gates;
 mod mover;
+mod page;
 mod wildcards;
 
 use std::time::{Duration, Instant};

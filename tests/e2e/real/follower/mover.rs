@@ -140,8 +140,6 @@ async fn a_move_checks_raises_and_drains_before_it_tells_kcp() {
     );
     std::fs::write(&token, "any").unwrap();
 
-    let page = beta.gate.admin.get("/v1/ui/gate").await.body;
-    assert_contains(std::str::from_utf8(&page).unwrap(), "Follower of kcp");
     let moved = json!({"metadata": {"annotations": {"core.kcp.io/shard": "beta"}}});
     server.root.merge_patch("/apis/core.kcp.io/v1alpha1/logicalclusters/cluster", moved).await;
     assert_contains(&alpha.gate.run(&for_real).await.ok(), "AlreadyThere");

@@ -53,11 +53,6 @@ async fn every_replica_tells_the_whole_story_also_after_all_have_restarted() {
         columns(&report["watchers"], &["userAgent", "missing"]),
         json!([["gone/1", ["pods"]], ["wanderer/1", []]])
     );
-    let page = String::from_utf8(replicas[0].admin.get("/v1/ui/gate").await.body.into()).unwrap();
-    assert!(
-        ["r0 (this)", "r1", "r2"].iter().all(|name| page.contains(&format!("<div>{name}</div>"))),
-        "{page}"
-    );
 
     // Orders given to all replicas at once make them compete for the stored history.
     futures_util::future::join_all((0..12).map(async |n| replicas[n % 3].reopen(&format!("c{n}")).await))

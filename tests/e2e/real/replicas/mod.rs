@@ -10,6 +10,7 @@ mod formats;
 mod history;
 mod membership;
 mod out_of_touch;
+mod page;
 mod rolling;
 mod store;
 

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use wire::{ClusterName, ShardName};
 
-use crate::migration::state::Migration;
+use crate::migration::state::{Migration, migration_id};
 
 pub(super) const MAX_ENTRIES: usize = 500;
 /// Size limits for all entries without their watchers, and for all watchers. The sum is well below etcd's object limit.
@@ -89,6 +89,10 @@ impl Entry {
             lacks_watchers: false,
             next_started_at: None,
         }
+    }
+
+    pub(crate) fn id(&self) -> String {
+        migration_id(&self.cluster, self.started_at)
     }
 
     pub(super) fn without_watchers(&self) -> Self {

@@ -1,87 +1,146 @@
-// Keeps the page's sections current. The gate renders and escapes them.
+// Keeps the page current, and says so whenever it is not. The gate renders and escapes everything.
 
+/** @type {{morph: (old: Element, fresh: Element) => void}} */
+const idiomorph = Reflect.get(window, "Idiomorph");
 /** @param {string} id */
 const element = (id) => /** @type {HTMLInputElement} */ (document.getElementById(id));
-const [find, forget, login, problem] = ["find", "forget", "login", "problem"].map(element);
+const [find, forget, login, notice] = ["find", "forget", "login", "notice"].map(element);
+const main = /** @type {HTMLElement} */ (document.querySelector("main"));
 
-/** The milliseconds between two fetches of each section. Fetching `gate` probes every shard. */
-const INTERVALS = { migrations: 1000, gate: 5000 };
+/** An answer is late after this many milliseconds, and is given up after the second time. */
+const LATE = 1500;
 const TIMEOUT = 20000;
+let isPointerDown = false;
+let health = "";
 
-/** Why each section that is out of date could not be fetched. @type {Map<string, string>} */
-const problems = new Map();
-let polling = new AbortController();
+/** One of the gate's answers, which is fetched again and again. */
+class Feed {
+  polling = new AbortController();
+  /** When the data on the page were asked for, and since when newer ones are awaited. Each is 0 for none. */
+  shownAt = 0;
+  askedAt = 0;
+  error = "";
+  /** Newer data that would disturb the reader now. @type {{parts: Element[], askedAt: number} | null} */
+  waiting = null;
 
-function showProblems() {
-  problem.textContent = [...problems.values()][0] ?? "";
-  problem.hidden = problems.size === 0;
+  /**
+   * @param {string} route
+   * @param {number} interval
+   */
+  constructor(route, interval) {
+    this.route = route;
+    this.interval = interval;
+  }
+
+  async restart() {
+    this.stop();
+    this.polling = new AbortController();
+    const { signal } = this.polling;
+    while (!signal.aborted) {
+      this.askedAt = Date.now();
+      await this.fetch(signal).catch((error) => {
+        if (!signal.aborted) this.error = error.message;
+      });
+      if (signal.aborted) return;
+      this.askedAt = 0;
+      show();
+      await new Promise((resolve) => setTimeout(resolve, this.interval));
+    }
+  }
+
+  stop() {
+    this.polling.abort();
+    this.askedAt = 0;
+    this.waiting = null;
+  }
+
+  /** @param {AbortSignal} stop */
+  async fetch(stop) {
+    const token = sessionStorage.getItem("token");
+    const response = await fetch(`v1/ui/${this.route}?${new URLSearchParams(location.hash.slice(1))}`, {
+      headers: token ? { Authorization: `Bearer ${token}` } : {},
+      signal: AbortSignal.any([stop, AbortSignal.timeout(TIMEOUT)]),
+    });
+    if (!response.ok) {
+      /** @type {{message: string}} */
+      const { message } = await response.json().catch(() => ({ message: `status ${response.status}` }));
+      stop.throwIfAborted();
+      if (response.status !== 401 && response.status !== 403) throw new Error(message);
+      if (response.status === 403 || message.includes("certificate")) return askForToken(message);
+      return askForToken(token ? "The gate does not accept this token." : "");
+    }
+    const answer = new DOMParser().parseFromString(await response.text(), "text/html");
+    this.waiting = { parts: [...answer.body.children], askedAt: this.askedAt };
+    this.error = "";
+    health = answer.getElementById("health")?.dataset.title ?? health;
+    [login.hidden, main.hidden, find.hidden, forget.hidden] = [true, false, false, !token];
+  }
+
+  /** Patches in the newest data, apart from the parts that the reader is clicking or has selected text in. */
+  patch() {
+    if (!this.waiting || isPointerDown) return;
+    const selection = getSelection();
+    this.waiting.parts = this.waiting.parts.filter((fresh) => {
+      const part = element(fresh.id);
+      if (part.isEqualNode(fresh)) return false;
+      if (selection?.type === "Range" && selection.getRangeAt(0).intersectsNode(part)) return true;
+      idiomorph.morph(part, fresh);
+      return false;
+    });
+    if (this.waiting.parts.length > 0) return;
+    this.shownAt = this.waiting.askedAt;
+    this.waiting = null;
+  }
+
+  /** Why the page does not show the present, or nothing if it does. */
+  excuse() {
+    if (this.error) return `the gate cannot be read (${this.error})`;
+    if (this.askedAt && Date.now() - this.askedAt > LATE) return "the gate has not answered yet";
+    if (!this.waiting) return "";
+    if (!isPointerDown) return "it is paused while text is selected";
+    return Date.now() - this.waiting.askedAt > LATE ? "it is paused while a button is down" : "";
+  }
 }
 
-/** @param {string} reason Empty if no credential has been tried. */
+const view = new Feed("migrations", 1000);
+// Each fetch of this one probes every shard.
+const gate = new Feed("gate", 5000);
+const feeds = [view, gate];
+
+function show() {
+  for (const feed of feeds) feed.patch();
+  const old = feeds.filter((feed) => feed.excuse());
+  const times = old.map((feed) => feed.shownAt).filter(Boolean);
+  const seconds = Math.round((Date.now() - Math.min(...times)) / 1000);
+  const age = times.length > 0 ? `Part of this page is ${seconds} s old` : "The page is not complete";
+  const message = old.length > 0 ? `${age}, because ${old[0].excuse()}.` : "";
+  if (notice.textContent !== message) notice.textContent = message;
+  notice.hidden = !message;
+  const isOutOfTouch = old.some((feed) => !feed.waiting);
+  main.classList.toggle("old", isOutOfTouch);
+  document.title = [isOutOfTouch && "Out of date", health, "shardgate"].filter(Boolean).join(" · ");
+}
+
+/** @param {string} reason Empty if no credential has been refused. */
 function askForToken(reason) {
-  polling.abort();
   sessionStorage.removeItem("token");
-  for (const id of Object.keys(INTERVALS)) element(id).replaceChildren();
-  problems.clear();
-  if (reason) problems.set("login", reason);
-  showProblems();
-  [login.hidden, find.hidden, forget.hidden] = [false, true, true];
+  for (const feed of feeds) {
+    feed.stop();
+    feed.error = "";
+    feed.shownAt = 0;
+  }
+  for (const part of main.children) part.replaceChildren();
+  element("health").className = "";
+  health = "";
+  element("refusal").textContent = reason;
+  [login.hidden, main.hidden, find.hidden, forget.hidden] = [false, true, true, true];
   element("token").focus();
 }
 
-/**
- * Replaces only the parts that have changed, and none in which text is selected, so that a reader can copy from it.
- * @param {Element} section
- * @param {string} markup
- */
-function update(section, markup) {
-  const fresh = [...new DOMParser().parseFromString(markup, "text/html").body.children];
-  if (fresh.length !== section.children.length) return section.replaceChildren(...fresh);
-  const selection = getSelection();
-  for (const [index, part] of [...section.children].entries()) {
-    const isSelected = selection?.toString() && part.contains(selection.anchorNode);
-    if (!isSelected && !part.isEqualNode(fresh[index])) part.replaceWith(fresh[index]);
-  }
-}
-
-/**
- * @param {string} id
- * @param {AbortSignal} stop
- */
-async function refresh(id, stop) {
-  const token = sessionStorage.getItem("token");
-  const query = new URLSearchParams(location.hash.slice(1));
-  query.set("find", find.value);
-  const response = await fetch(`v1/ui/${id}?${query}`, {
-    headers: token ? { Authorization: `Bearer ${token}` } : {},
-    signal: AbortSignal.any([stop, AbortSignal.timeout(TIMEOUT)]),
-  });
-  if (!response.ok) {
-    /** @type {{message: string}} */
-    const { message } = await response.json();
-    if (response.status !== 401 && response.status !== 403) throw new Error(message);
-    if (response.status === 403 || message.includes("certificate")) return askForToken(message);
-    return askForToken(token ? "The gate does not accept this token." : "");
-  }
-  update(element(id), await response.text());
-  [login.hidden, find.hidden, forget.hidden] = [true, false, !token];
-  problems.delete(id);
-}
-
-function restart() {
-  polling.abort();
-  polling = new AbortController();
-  problems.delete("login");
-  const stop = polling.signal;
-  Object.entries(INTERVALS).forEach(async ([id, interval]) => {
-    while (!stop.aborted && !document.hidden) {
-      await refresh(id, stop).catch((error) => {
-        if (!stop.aborted) problems.set(id, `This is out of date, because the gate cannot be read: ${error.message}`);
-      });
-      showProblems();
-      await new Promise((resolve) => setTimeout(resolve, interval));
-    }
-  });
+function openAddress() {
+  find.value = new URLSearchParams(location.hash.slice(1)).get("find") ?? "";
+  getSelection()?.removeAllRanges();
+  for (const feed of feeds) feed.restart();
 }
 
 login.addEventListener("submit", (event) => {
@@ -90,20 +149,38 @@ login.addEventListener("submit", (event) => {
   element("token").value = "";
   if (!/^[!-~]+$/.test(token)) return askForToken("A token has only ASCII characters, and no spaces.");
   sessionStorage.setItem("token", token);
-  restart();
+  openAddress();
 });
 forget.addEventListener("click", () => askForToken(""));
-
-let typing = 0;
 find.addEventListener("input", () => {
-  history.replaceState(null, "", location.pathname);
-  clearTimeout(typing);
-  typing = window.setTimeout(restart, 200);
+  const address = `#${new URLSearchParams(find.value ? { find: find.value } : {})}`;
+  // One search is one step in the browser's history.
+  history[location.hash.startsWith("#find=") ? "replaceState" : "pushState"](null, "", address);
+  view.restart();
 });
-addEventListener("hashchange", () => {
-  scrollTo(0, 0);
-  restart();
+addEventListener("hashchange", ({ oldURL, newURL }) => {
+  /** @param {string} url */
+  const subject = (url) => {
+    const address = new URLSearchParams(new URL(url).hash.slice(1));
+    return ["cluster", "id", "shard"].map((key) => address.get(key)).join();
+  };
+  if (subject(oldURL) !== subject(newURL) && !newURL.includes("all=")) scrollTo(0, 0);
+  openAddress();
 });
-// A hidden tab costs the gate nothing.
-document.addEventListener("visibilitychange", () => login.hidden && restart());
-restart();
+// A row that moved between the press and the release would lose the click.
+addEventListener("pointerdown", ({ button }) => {
+  isPointerDown = button === 0;
+});
+for (const type of ["pointerup", "pointercancel", "blur"]) {
+  addEventListener(type, () => {
+    isPointerDown = false;
+  });
+}
+// A hidden tab shows only its title, which needs no view.
+document.addEventListener("visibilitychange", () => {
+  if (!login.hidden) return;
+  if (document.hidden) view.stop();
+  else for (const feed of feeds) feed.restart();
+});
+setInterval(show, 250);
+openAddress();

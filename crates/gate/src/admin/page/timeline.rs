@@ -4,7 +4,7 @@ use api::MigrationReport;
 use maud::{Markup, html};
 use wire::duration::format_ms;
 
-use super::MAX_ROWS;
+use super::parts::List;
 
 /// One bar. `from` and `to` are milliseconds after the cluster closed, and a bar without `to` runs off the chart.
 struct Lane {
@@ -15,7 +15,7 @@ struct Lane {
     outcome: String,
 }
 
-pub(super) fn timeline(report: &MigrationReport) -> Markup {
+pub(super) fn timeline(report: &MigrationReport, watchers: List<'_>) -> Markup {
     let migration = &report.migration;
     let phase = |name: &str, class, from, ms: u64| Lane {
         name: name.into(),
@@ -31,9 +31,9 @@ pub(super) fn timeline(report: &MigrationReport) -> Markup {
     lanes.extend(
         migration.migrating_ms.map(|ms| phase("Migrating", "migrating", migration.pause_ms - ms, ms)),
     );
-    lanes.extend(report.watchers.iter().take(MAX_ROWS).map(|watcher| Lane {
+    lanes.extend(report.watchers.iter().take(watchers.shown()).map(|watcher| Lane {
         name: watcher.name.to_string(),
-        class: if watcher.back_after_ms.is_some() { "completed" } else { "away" },
+        class: if watcher.back_after_ms.is_some() { "completed" } else { "missing" },
         from: 0,
         to: watcher.back_after_ms.map(|ms| migration.pause_ms.saturating_add(ms)),
         outcome: report.outcome_of(watcher),
@@ -44,7 +44,7 @@ pub(super) fn timeline(report: &MigrationReport) -> Markup {
     let span = if is_waiting { last.saturating_add(last / 4) } else { last };
     let percent = |ms: u64| format!("{:.2}%", 100.0 * ms as f64 / span as f64);
     html! {
-        div .timeline {
+        div #timeline {
             @for Lane { name, class, from, to, outcome } in &lanes {
                 div .lane {
                     span { (name) }
@@ -58,8 +58,8 @@ pub(super) fn timeline(report: &MigrationReport) -> Markup {
             p .muted {
                 "From the close to " (format_ms(span)) " later."
                 @if migration.ended_at.is_some() { " The line marks the reopening, from which a watcher's time counts." }
-                @if report.watchers.len() > MAX_ROWS { " " (report.watchers.len() - MAX_ROWS) " more watchers are left out." }
             }
+            (watchers.footer(report.watchers.len()))
         }
     }
 }

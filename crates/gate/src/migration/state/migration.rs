@@ -6,6 +6,7 @@ use api::{Owner, Phase};
 use config::{MigrationSettings, WatchExpiry};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use transport::secret::{hex, sha256};
 use wire::{ClusterName, ShardName, WorkspacePath};
 
 use super::{Carry, Following, Reach};
@@ -82,7 +83,16 @@ pub struct Migration {
     pub(crate) carry: Option<Carry>,
 }
 
+/// A migration is known by its cluster and its start, so its id needs no storing, and every release must derive the same.
+pub(crate) fn migration_id(cluster: &ClusterName, started_at: Timestamp) -> String {
+    hex(&sha256(format!("{cluster} {}", started_at.as_nanosecond()).as_bytes())[..6])
+}
+
 impl Migration {
+    pub(crate) fn id(&self) -> String {
+        migration_id(&self.cluster, self.started_at)
+    }
+
     /// A migration in place that starts `now`, with the config's settings. It keeps the `earlier` floor and fence.
     pub(super) fn draining(
         cluster: ClusterName,

@@ -12,7 +12,7 @@ mod transition;
 
 pub(crate) use carry::Carry;
 pub(crate) use following::{FeedPosition, Following, KcpProgress, Observed, ObservedCluster};
-pub(crate) use migration::{Floor, KeptFence, Migration, State};
+pub(crate) use migration::{Floor, KeptFence, Migration, State, migration_id};
 pub(crate) use reach::{Reach, ReachFile};
 pub(crate) use snapshot::{Location, Snapshot};
 pub use transition::{Action, Command, FinishOptions, StartOptions};
