@@ -91,9 +91,8 @@ impl Sandbox {
         )?;
         etcd.until(async || tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, etcd_port)).await.is_ok())
             .await?;
-        // Collecting garbage less often saves a fifth of its CPU, for about 100 MiB.
-        let settings = [("NO_PROXY", "*".into()), ("GOGC", "300".into())];
-        let mut api_server = Daemon::start(&programs.api_server(dir.path(), port, etcd_port), &settings)?;
+        let mut api_server =
+            Daemon::start(&programs.api_server(dir.path(), port, etcd_port), &[("NO_PROXY", "*".into())])?;
         let is_ready = async || {
             cluster.is_ready().await && cluster.get::<Value>("/api/v1/namespaces/default").await.is_ok()
         };
