@@ -9,13 +9,13 @@ inputs:
   args:
     description: >-
       What follows the command, such as `--operator config/default --sample config/samples -- ./bin/manager`. Quotes
-      group words, and nothing is expanded. The action itself gives --report, --json, --junit and --plans
+      and backslashes work as in a shell, but nothing is expanded. The action itself gives --report, --json, --junit and --plans
     required: true
   working-directory:
     description: Where the command runs
     default: .
   artifact:
-    description: The name under which the reports are kept. Give each job of a matrix its own
+    description: The name under which the reports are kept. Each use of the action in a workflow needs its own
     default: shardgate
   archive:
     description: The path or URL of a release archive, with its .sha256 beside it. The default is that of the action's version
@@ -29,7 +29,11 @@ outputs:
 runs:
   using: composite
   steps:
-    - uses: mamba-org/setup-micromamba@v2
+    - id: conda
+      shell: bash
+      run: echo "path=$(type -P micromamba mamba conda | head -n 1)" >>"$GITHUB_OUTPUT"
+    - if: steps.conda.outputs.path == ''
+      uses: mamba-org/setup-micromamba@v2
       with: {init-shell: none, generate-run-shell: false, post-cleanup: none}
     - name: Install shardgate and a sandbox's programs
       shell: bash

@@ -1,8 +1,9 @@
-# Publishes a tag: the archives, the image and the chart, each with its provenance.
+# Publishes a tag: the archives, the image and the chart, each with its provenance. A run by hand only builds the archives.
 name: release
 on:
   push:
     tags: ["v*"]
+  workflow_dispatch:
 permissions:
   contents: read
 env:
@@ -11,6 +12,7 @@ env:
 jobs:
   archive:
     strategy:
+      fail-fast: false
       matrix:
         # A guided build runs the binary, so each is built on its own architecture.
         include:
@@ -26,7 +28,8 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with: {persist-credentials: false}
-      - run: scripts/publish check "$GITHUB_REF_NAME" "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+      - if: github.event_name == 'push'
+        run: scripts/publish check "$GITHUB_REF_NAME" "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component llvm-tools --target "$TARGET"
       - if: endsWith(matrix.target, 'musl')
         run: sudo apt-get update && sudo apt-get install --yes musl-tools
@@ -41,6 +44,7 @@ jobs:
 
   publish:
     needs: archive
+    if: github.event_name == 'push'
     runs-on: ubuntu-24.04
     permissions: {contents: write, packages: write, id-token: write, attestations: write}
     steps:

@@ -55,6 +55,11 @@ impl Ignored {
         self.path.is_none() && self.is_for(resource)
     }
 
+    /// Whether this names the difference that `unreplaced_pods` reports.
+    pub(crate) fn is_age_of_pods(&self) -> bool {
+        self.is_for("pods") && self.path.as_deref() == Some("/metadata/uid")
+    }
+
     pub(super) fn is_for(&self, resource: &str) -> bool {
         ["*", resource, resource.split('.').next().unwrap_or_default()].contains(&self.resource.as_str())
     }

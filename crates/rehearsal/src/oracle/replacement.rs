@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{ClusterState, Difference, Footprint, Key, compare::changed_fields, normalize::name_prefix};
 
-/// The states before and after one or more steps.
+/// The states before and after a step.
 type Change<'a> = [&'a ClusterState; 2];
 
 /// The Pods of `run` that have outlived a change to a ConfigMap or Secret which no Pod has outlived in the references.

@@ -22,7 +22,7 @@ use crate::{
     judge::{Finding, Kind},
     manifest::Progress,
     oracle::{
-        ClusterState, Comparison, Difference, Excuse, Mirror, Reference, Trace, compare, needless,
+        ClusterState, Comparison, Difference, Excuse, Ignored, Mirror, Reference, Trace, compare, needless,
         unreplaced_pods,
     },
     stage::{STEP_PAUSE, STEP_TIMEOUT},
@@ -50,6 +50,7 @@ pub(super) struct Worker<'a> {
     pub(super) excuse: RefCell<Excuse>,
     /// The states of both references and of this run, when they last agreed.
     last_agreed: RefCell<[ClusterState; 3]>,
+    steps_since_agreed: Cell<usize>,
 }
 
 impl<'a> Worker<'a> {
@@ -76,6 +77,7 @@ impl<'a> Worker<'a> {
             begun: Notify::new(),
             excuse: RefCell::default(),
             last_agreed: RefCell::default(),
+            steps_since_agreed: 0.into(),
         })
     }
 
@@ -184,6 +186,7 @@ impl<'a> Worker<'a> {
         };
         // The band is drawn as long as the quiet time, so that its label has room.
         journal.end_after(band, self.workload.settle);
+        self.steps_since_agreed.update(|steps| steps + usize::from(obstacle.is_none()));
         self.note_step();
         Ok(obstacle)
     }
@@ -320,6 +323,7 @@ impl<'a> Worker<'a> {
                     if differences.is_empty() {
                         let [first, second] = expected.map(Clone::clone);
                         self.last_agreed.replace([first, second, settling.mirror.snapshot()?]);
+                        self.steps_since_agreed.set(0);
                     }
                     journal.end(band, "");
                     return Ok(differences);
@@ -340,6 +344,11 @@ impl<'a> Worker<'a> {
         let found = self.settling.state().await?;
         let scope = self.run.stage.scope.borrow();
         let mut comparison = compare(expected, &found, &scope, &self.settling.mirror.secrets());
+        // Over several steps, the references may have replaced a Pod for a state that this run has rightly skipped.
+        let is_ignored = self.workload.ignore.iter().any(Ignored::is_age_of_pods);
+        if self.steps_since_agreed.get() > 1 || is_ignored {
+            return Ok(comparison);
+        }
         let [first, second, own] = &*self.last_agreed.borrow();
         let references = [[first, expected[0]], [second, expected[1]]];
         comparison.differences.extend(unreplaced_pods(references, [own, &found], &scope));

@@ -16,7 +16,7 @@ use std::{
     collections::BTreeSet,
     net::{Ipv4Addr, TcpListener},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use anyhow::Context;
@@ -30,6 +30,7 @@ pub(crate) use pods::{NODE, NODE_ADDRESS, address_of};
 pub use programs::Programs;
 use serde_json::{Value, json};
 use snapshot::{Snapshot, Undone};
+use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 use transport::{files, http::tls::issue::Issued, kube_client::ApiError};
 
@@ -40,6 +41,10 @@ const PORT_ATTEMPTS: usize = 3;
 /// The admin's kubeconfig for a run and for the controller manager. It has a token, because an API server verifies a
 /// client certificate anew for each request, which can take half of its CPU.
 const OWN_KUBECONFIG: &str = "kubeconfig-with-token";
+
+/// A start keeps a core about half busy. More at once would end no sooner, and on a busy machine all could miss their deadline.
+static STARTS: LazyLock<Semaphore> =
+    LazyLock::new(|| Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from)));
 
 /// The fields are dropped in this order, so the folder goes last.
 pub struct Sandbox {
@@ -62,6 +67,7 @@ impl Sandbox {
     /// Returns once the API server is ready. `update_controllers` starts the controller manager.
     pub fn start(programs: &Arc<Programs>) -> LocalBoxFuture<'_, anyhow::Result<Self>> {
         Box::pin(async move {
+            let _turn = STARTS.acquire().await?;
             for _ in 1..PORT_ATTEMPTS {
                 match Self::start_once(programs).await {
                     Err(error) if format!("{error:#}").contains("address already in use") => {}

@@ -28,7 +28,8 @@ pub(super) async fn render(admin: &Admin, address: &Address) -> Markup {
     let active = admin.coordinator.snapshot();
     let items = history.items();
     let place = match clusters::summary_of(&active, &name) {
-        Some(summary) => place(&active, &summary),
+        // A path resolves only if the config or kcp knows it.
+        Some(summary) => place(&active, &summary, address.cluster.contains(':')),
         None if items.is_empty() => return not_served(),
         None => not_served(),
     };
@@ -49,9 +50,9 @@ pub(super) async fn render(admin: &Admin, address: &Address) -> Markup {
     }
 }
 
-fn place(active: &ActiveState, cluster: &ClusterSummary) -> Markup {
+fn place(active: &ActiveState, cluster: &ClusterSummary, has_path: bool) -> Markup {
     let record = active.state.migrations.get(&cluster.name);
-    let is_known = record.is_some() || active.topology.clusters.contains_key(&cluster.name);
+    let is_known = has_path || record.is_some() || active.topology.clusters.contains_key(&cluster.name);
     let fenced_until =
         record.and_then(|record| record.fenced_until(&active.setup.settings, Timestamp::now()));
     let optional = [

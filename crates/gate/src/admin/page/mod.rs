@@ -55,6 +55,7 @@ pub(super) async fn document() -> Response {
             body {
                 header {
                     h1 { a href="#" { "shardgate" } }
+                    span #probed .muted {}
                     input #find type="search" placeholder="Find a cluster" aria-label="Find a cluster by name, path or host" hidden;
                     button #forget type="button" hidden { "Forget the token" }
                 }

@@ -55,10 +55,17 @@ pub(super) async fn render(admin: &Admin, address: &Address) -> Markup {
 }
 
 fn cluster_list(list: &ClusterList, address: &Address) -> Markup {
+    let find = address.find.trim();
     let rows = list.items.iter().map(|cluster| {
         let latest = cluster.migration.as_ref().map(|id| link(&Address::of_migration(&cluster.name, id), id));
+        // Only kcp has told of this cluster, so its view must ask for the same path.
+        let is_looked_up = find.contains(':') && cluster.paths.is_empty();
+        let view = Address {
+            cluster: if is_looked_up { find.to_lowercase() } else { cluster.name.to_string() },
+            ..Address::default()
+        };
         let cells = [
-            link(&Address::of_cluster(&cluster.name), &cluster.name),
+            link(&view, &cluster.name),
             text(&cluster.shard),
             badge(cluster.state),
             some_of(&cluster.paths),
@@ -67,7 +74,6 @@ fn cluster_list(list: &ClusterList, address: &Address) -> Markup {
         ];
         (&cluster.name, cells)
     });
-    let find = address.find.trim();
     let page_after = |after: &str| Address { after: after.into(), ..address.clone() };
     html! {
         h2 {

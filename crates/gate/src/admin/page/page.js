@@ -7,8 +7,7 @@ const element = (id) => /** @type {HTMLInputElement} */ (document.getElementById
 const [find, forget, login, notice] = ["find", "forget", "login", "notice"].map(element);
 const main = /** @type {HTMLElement} */ (document.querySelector("main"));
 
-/** An answer is late after this many milliseconds, and is given up after the second time. */
-const LATE = 1500;
+/** After this many milliseconds, a fetch is given up. */
 const TIMEOUT = 20000;
 let isPointerDown = false;
 let health = "";
@@ -25,11 +24,13 @@ class Feed {
 
   /**
    * @param {string} route
-   * @param {number} interval
+   * @param {number} interval The milliseconds between two fetches.
+   * @param {number} patience After this many, an answer is late.
    */
-  constructor(route, interval) {
+  constructor(route, interval, patience) {
     this.route = route;
     this.interval = interval;
+    this.patience = patience;
   }
 
   async restart() {
@@ -70,6 +71,7 @@ class Feed {
       return askForToken(token ? "The gate does not accept this token." : "");
     }
     const answer = new DOMParser().parseFromString(await response.text(), "text/html");
+    stop.throwIfAborted();
     this.waiting = { parts: [...answer.body.children], askedAt: this.askedAt };
     this.error = "";
     health = answer.getElementById("health")?.dataset.title ?? health;
@@ -95,27 +97,30 @@ class Feed {
   /** Why the page does not show the present, or nothing if it does. */
   excuse() {
     if (this.error) return `the gate cannot be read (${this.error})`;
-    if (this.askedAt && Date.now() - this.askedAt > LATE) return "the gate has not answered yet";
+    if (this.askedAt && Date.now() - this.askedAt > this.patience) return "the gate has not answered yet";
     if (!this.waiting) return "";
     if (!isPointerDown) return "it is paused while text is selected";
-    return Date.now() - this.waiting.askedAt > LATE ? "it is paused while a button is down" : "";
+    return Date.now() - this.waiting.askedAt > this.patience ? "it is paused while a button is down" : "";
   }
 }
 
-const view = new Feed("migrations", 1000);
-// Each fetch of this one probes every shard.
-const gate = new Feed("gate", 5000);
+const view = new Feed("migrations", 1000, 1500);
+// Each fetch of this one probes every shard, and waits up to 3 s for one that hangs.
+const gate = new Feed("gate", 5000, 4500);
 const feeds = [view, gate];
+
+/** @param {number} time */
+const since = (time) => `${Math.round((Date.now() - time) / 1000)} s`;
 
 function show() {
   for (const feed of feeds) feed.patch();
-  const old = feeds.filter((feed) => feed.excuse());
+  const old = feeds.filter((feed) => !feed.polling.signal.aborted && feed.excuse());
   const times = old.map((feed) => feed.shownAt).filter(Boolean);
-  const seconds = Math.round((Date.now() - Math.min(...times)) / 1000);
-  const age = times.length > 0 ? `Part of this page is ${seconds} s old` : "The page is not complete";
+  const age = times.length > 0 ? `Part of this page is ${since(Math.min(...times))} old` : "The page is not complete";
   const message = old.length > 0 ? `${age}, because ${old[0].excuse()}.` : "";
   if (notice.textContent !== message) notice.textContent = message;
   notice.hidden = !message;
+  element("probed").dataset.text = gate.shownAt ? `Health as of ${since(gate.shownAt)} ago` : "";
   const isOutOfTouch = old.some((feed) => !feed.waiting);
   main.classList.toggle("old", isOutOfTouch);
   document.title = [isOutOfTouch && "Out of date", health, "shardgate"].filter(Boolean).join(" · ");
