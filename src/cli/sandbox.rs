@@ -40,7 +40,7 @@ impl Without {
 
 pub(super) async fn run(without: &Without) -> anyhow::Result<()> {
     let serve = async {
-        let mut sandbox = Sandbox::start(&without.find_programs().await?).await?;
+        let mut sandbox = Sandbox::start(&without.find_programs().await?, 0).await?;
         sandbox.update_controllers().await?;
         let path = sandbox.kubeconfig();
         output::print(files::read_text(&path)?.trim_end())?;

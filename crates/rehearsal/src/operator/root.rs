@@ -1,6 +1,6 @@
 //! The root folder that COMMAND sees: the Pod's volumes at their paths, and the host's files everywhere else.
 //!
-//! It is a scratch folder with real folders on the way to each volume. Every other entry of such a folder links to the
+//! It is a scratch folder with real folders on the way to each volume, and /tmp. Every other entry of such a folder links to the
 //! host's, under `HOST`. So a volume needs no mount point on the host, and is updated by an ordinary write.
 
 use std::{
@@ -71,7 +71,12 @@ impl Root {
         let volumes = Vec::from_iter(mounts.folders.iter().map(|folder| without_links(folder)));
         let single_files =
             mounts.files.keys().filter(|file| !mounts.folders.iter().any(|each| file.starts_with(each)));
-        let parents = Vec::from_iter(single_files.map(|file| without_links(transport::files::parent(file))));
+        let mut parents =
+            Vec::from_iter(single_files.map(|file| without_links(transport::files::parent(file))));
+        // What COMMAND creates there, such as its webhook's key, must reach neither the host nor another run.
+        let temporary = without_links(Path::new("/tmp"));
+        fs::create_dir_all(self.place_of_real(&temporary))?;
+        parents.push(temporary);
         let own = BTreeSet::from_iter(volumes.iter().chain(&parents).flat_map(|folder| folder.ancestors()));
         let needed = Vec::from_iter(needed.iter().map(|path| without_links(path)));
         let mut mounted = Vec::new();
@@ -119,6 +124,15 @@ fn without_links(path: &Path) -> PathBuf {
 mod tests {
     use super::*;
     use crate::operator::volumes::File;
+
+    #[test]
+    fn a_pod_without_volumes_has_its_own_temporary_folder_and_sees_the_hosts_files_there() {
+        let on_host = tempfile::NamedTempFile::new_in("/tmp").unwrap();
+        let root = Root::new().unwrap();
+        let mounted = root.link_to_host(&Mounts::default(), &[]).unwrap();
+        assert!(mounted.contains(&"/usr".into()) && !mounted.contains(&"/tmp".into()), "{mounted:?}");
+        assert!(root.place_of(on_host.path()).is_symlink());
+    }
 
     #[test]
     fn no_mount_path_leads_out_of_the_root_or_changes_the_host() {

@@ -65,20 +65,26 @@ pub struct Sandbox {
 
 impl Sandbox {
     /// Returns once the API server is ready. `update_controllers` starts the controller manager.
-    pub fn start(programs: &Arc<Programs>) -> LocalBoxFuture<'_, anyhow::Result<Self>> {
+    ///
+    /// The first `skipped_versions` resourceVersions are used up. Otherwise two reference runs could give an object the same
+    /// version, and a copy of that version, as in an annotation, would look like a value that every run must reproduce.
+    pub fn start(
+        programs: &Arc<Programs>,
+        skipped_versions: usize,
+    ) -> LocalBoxFuture<'_, anyhow::Result<Self>> {
         Box::pin(async move {
             let _turn = STARTS.acquire().await?;
             for _ in 1..PORT_ATTEMPTS {
-                match Self::start_once(programs).await {
+                match Self::start_once(programs, skipped_versions).await {
                     Err(error) if format!("{error:#}").contains("address already in use") => {}
                     outcome => return outcome,
                 }
             }
-            Self::start_once(programs).await
+            Self::start_once(programs, skipped_versions).await
         })
     }
 
-    async fn start_once(programs: &Arc<Programs>) -> anyhow::Result<Self> {
+    async fn start_once(programs: &Arc<Programs>, skipped_versions: usize) -> anyhow::Result<Self> {
         let dir = ScratchDir::new("shardgate-sandbox-")?;
         let [port, etcd_port] = free_ports()?;
         write_credentials(dir.path(), port)?;
@@ -97,6 +103,13 @@ impl Sandbox {
         )?;
         etcd.until(async || tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, etcd_port)).await.is_ok())
             .await?;
+        let etcd_client = etcd_client(dir.path(), etcd_port).await?;
+        // The API server never sees this key.
+        let put = json!({"key": BASE64_STANDARD.encode("/skipped")});
+        for _ in 0..skipped_versions {
+            // The first put also waits until etcd serves.
+            etcd.until(async || etcd_client.create("/v3/kv/put", &put).await.is_ok()).await?;
+        }
         let mut api_server =
             Daemon::start(&programs.api_server(dir.path(), port, etcd_port), &[("NO_PROXY", "*".into())])?;
         let is_ready = async || {
@@ -113,7 +126,7 @@ impl Sandbox {
             network,
             controller_manager: None,
             known_resources: BTreeSet::new(),
-            etcd: etcd_client(dir.path(), etcd_port).await?,
+            etcd: etcd_client,
             remembered: None,
             servers: [api_server, etcd],
             dir,
@@ -169,17 +182,6 @@ impl Sandbox {
         self.known_resources.clear();
         snapshot.restore_for_good(etcd).await?;
         self.update_controllers().await
-    }
-
-    /// Uses up `count` resourceVersions. Otherwise two reference runs could give an object the same version, and a copy
-    /// of that version, as in an annotation, would look like a value that every run must reproduce.
-    pub(super) async fn skip_versions(&self, count: usize) -> anyhow::Result<()> {
-        // The API server never sees this key.
-        let put = json!({"key": BASE64_STANDARD.encode("/skipped")});
-        for _ in 0..count {
-            self.etcd.create("/v3/kv/put", &put).await?;
-        }
-        Ok(())
     }
 
     /// Completes when one of the programs has ended, and says why.

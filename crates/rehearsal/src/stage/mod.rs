@@ -31,7 +31,7 @@ use crate::{
 
 /// The first cluster's name in files and flags.
 pub const FIRST_CLUSTER: &str = "default";
-/// The offset between the first resourceVersions of reference runs. `Sandbox::skip_versions` says why.
+/// The offset between the first resourceVersions of reference runs. `Sandbox::start` says why.
 const VERSIONS_APART: usize = 100;
 const MAX_WRITTEN: usize = 2000;
 const RUN_TIMEOUT: Duration = Duration::from_secs(10 * 60);
@@ -64,8 +64,8 @@ impl<'a> Stage<'a> {
         let (first, sandbox) = match &context.first {
             FirstCluster::Existing(cluster) => (cluster.clone(), None),
             FirstCluster::Sandbox(programs) => {
-                let sandbox = Sandbox::start(programs).await?;
-                sandbox.skip_versions(reference.map_or(0, |number| (number - 1) * VERSIONS_APART)).await?;
+                let skipped = reference.map_or(0, |number| (number - 1) * VERSIONS_APART);
+                let sandbox = Sandbox::start(programs, skipped).await?;
                 (sandbox.cluster.clone(), Some(Mutex::new(sandbox)))
             }
         };
