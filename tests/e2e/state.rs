@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_contains,
+    assert_contains, columns,
     gate::{Gate, config},
     mock::Mock,
     until,
@@ -29,7 +29,7 @@ async fn a_damaged_state_file_stops_start_up_and_is_left_as_it_is() {
         (String::new(), "damaged"),
         (good[..good.len() / 2].into(), "damaged"),
         (good.replace("Migrating", "Completed"), "checksum"),
-        (good.replace(r#""version":4"#, r#""version":99"#), "format version 99"),
+        (good.replace(r#""version":5"#, r#""version":99"#), "format version 99"),
     ] {
         std::fs::write(&file, &damaged).unwrap();
         let error = gate.run(SERVE).await.error();
@@ -166,6 +166,22 @@ async fn a_state_folder_of_format_4_opens_unless_the_config_lacks_a_closed_clust
     for (cluster, code) in [("rewriting", 410), ("carried", 503), ("kept", 503)] {
         gate.client.get(&format!("/clusters/{cluster}/api/v1/pods?resourceVersion=151")).await.failure(code);
     }
+}
+
+#[tokio::test]
+async fn a_state_folder_of_format_5_opens() {
+    let mut gate = Gate::start(&config("kcp", &["https://127.0.0.1:1"; 2])).await;
+    gate.kill().await;
+    std::fs::write(gate.path("state/state.json"), include_str!("../fixtures/state-v5/state.json")).unwrap();
+    assert_contains(&gate.run(SERVE).await.error(), "state/older.json");
+    std::fs::write(gate.path("state/older.json"), include_str!("../fixtures/state-v5/older.json")).unwrap();
+    let gate = Gate::serve(gate.dir, "--config gate.json".into()).await;
+    let list = gate.admin.get("/v1/migrations").await.ok();
+    let found = columns(&list["items"], &["cluster", "phase", "route"]);
+    // `moved` is only in the older file, `closed` only in the other, and `reopened` in both.
+    let expected =
+        json!([["closed", "Migrating", "a"], ["moved", "Completed", "b"], ["reopened", "Aborted", "a"]]);
+    assert_eq!(json!(found.as_array().unwrap()[127..]), expected);
 }
 
 /// `state-v3` and `shared-v2` hold the same records. The deadline of `overdue` has long passed.

@@ -50,7 +50,8 @@ pub(super) async fn page(admin: &Admin, query: &ClusterQuery) -> ClusterList {
     let named = if find.contains(':') { resolve(admin, &find).await } else { None };
     let active = admin.coordinator.snapshot();
     let places = Places::of(&active);
-    let known = active.topology.clusters.keys().merge(active.state.migrations.keys()).merge(&named).dedup();
+    let known =
+        active.topology.clusters.keys().merge(active.state.migrations.clusters()).merge(&named).dedup();
     let mut matching = known
         .filter_map(|name| places.place(name))
         .filter(|place| query.shard.is_empty() || place.shard.as_str() == query.shard)

@@ -132,8 +132,8 @@ pub(super) async fn healthz() -> &'static str {
 pub(super) async fn metrics(State(admin): AdminState) -> impl IntoResponse {
     let snapshot = admin.coordinator.snapshot();
     let open = admin.coordinator.traffic.live_totals();
-    let in_phase =
-        |phase| snapshot.state.migrations.values().filter(|migration| migration.phase == phase).count();
+    let phases = Vec::from_iter(snapshot.state.migrations.values().map(|migration| migration.phase));
+    let in_phase = |phase| phases.iter().filter(|other| **other == phase).count();
     let page = admin.metrics.render(Gauges {
         open_watches: open.watches,
         open_streams: open.streams,
@@ -179,10 +179,10 @@ pub(super) async fn openapi() -> impl IntoResponse {
 fn follower(admin: &Admin) -> Option<FollowerStatus> {
     let follower = admin.follower.as_ref()?;
     let snapshot = admin.coordinator.snapshot();
-    let abandoned =
-        snapshot.state.migrations.values().filter(|record| {
-            record.kcp.iter().flat_map(|kcp| kcp.claims.values()).any(|claim| claim.is_deleted)
-        });
+    let abandoned = snapshot
+        .state
+        .closed()
+        .filter(|record| record.kcp.iter().flat_map(|kcp| kcp.claims.values()).any(|claim| claim.is_deleted));
     let report = follower.health.report();
     let kcp = snapshot.setup.kcp.as_ref()?;
     Some(FollowerStatus {

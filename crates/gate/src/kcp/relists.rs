@@ -22,8 +22,12 @@ use crate::migration::{
 };
 
 /// The relist times of moves whose record a later move has replaced, perhaps before this process saw them end.
-fn superseded_relists<'a>(view: &'a View, active: &'a ActiveState) -> impl Iterator<Item = Timestamp> + 'a {
-    active.state.migrations.values().flat_map(move |record| {
+fn superseded_relists<'a>(
+    view: &'a View,
+    after: u64,
+    active: &'a ActiveState,
+) -> impl Iterator<Item = Timestamp> + 'a {
+    active.state.migrations.changed_after(after).flat_map(move |record| {
         let latest = record
             .kcp
             .as_ref()
@@ -49,11 +53,14 @@ pub(super) async fn relist_when_due(
     // `due` outlives each pass, because a record can be replaced before its relist is due.
     let mut published = coordinator.progress.subscribe();
     let mut due = BTreeSet::new();
+    // The records up to this revision are in `due`.
+    let mut searched = 0;
     loop {
         let active = coordinator.snapshot();
         let now = Timestamp::now();
-        due.extend(relists(&active.state, &active.setup));
-        due.extend(superseded_relists(&lock(&view), &active));
+        due.extend(relists(&active.state, searched, &active.setup));
+        due.extend(superseded_relists(&lock(&view), searched, &active));
+        searched = active.state.revision;
         due.retain(|at| Some(*at) > active.wildcards_relisted);
         if let Some(at) = due.range(..=now).next_back() {
             relist_wildcards(&coordinator, *at).await;
@@ -63,7 +70,8 @@ pub(super) async fn relist_when_due(
             due.first().map(|at| Duration::try_from(at.duration_since(Timestamp::now())).unwrap_or_default());
         tokio::select! {
             _ = published.changed() => {}
-            Ok(()) = current.changed() => {}
+            // The view may know of more moves now, whether or not their records have changed.
+            Ok(()) = current.changed() => searched = 0,
             () = sleep(wait.unwrap_or_default()), if wait.is_some() => {}
         }
     }

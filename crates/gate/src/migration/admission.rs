@@ -395,7 +395,8 @@ fn refuse_unresolved(scope: &Scope, active: &ActiveState) -> Option<AdmissionOut
     let settings = &active.setup.settings;
     let now = Timestamp::now();
     let is_guarded = |m: &Arc<Migration>| m.phase.is_closed() || m.fenced_until(settings, now).is_some();
-    active.state.migrations.values().any(is_guarded).then(|| {
+    // The latest changes are the likeliest to end the search.
+    active.state.migrations.changed_after(0).rev().any(is_guarded).then(|| {
         let message = format!(
             "the gate cannot tell which cluster the workspace path \"{}\" names, and a cluster is being or has just \
              been migrated; check the path, or use the cluster's name",

@@ -24,9 +24,9 @@ pub(super) fn publish(coordinator: &Arc<Coordinator>, after: Snapshot) -> HashMa
     coordinator.active.store(after.clone());
     let old = &before.state.migrations;
     let new = &after.state.migrations;
-    let changed = new.values().filter(|record| record.revision > before.state.revision);
+    let changed = new.changed_after(before.state.revision);
     // A closed cluster's record vanishes only on a replica whose acknowledgement the others did not wait for.
-    let vanished = old.values().filter(|r| r.phase.is_closed() && !new.contains_key(&r.cluster));
+    let vanished = before.state.closed().filter(|record| new.get(&record.cluster).is_none());
     let mut found: HashMap<_, _> = changed.chain(vanished).map(|r| (r.cluster.clone(), Vec::new())).collect();
     for entry in coordinator.traffic.find(|entry| entry.admitted_at < after.state.revision) {
         match after.cluster_of(&entry.scope) {

@@ -40,9 +40,13 @@ pub(crate) fn relist_for(
         .filter(|_| is_ours)
 }
 
-/// The relist times of the ended migrations. Some may be in the future.
-pub(crate) fn relists<'a>(state: &'a State, setup: &'a Setup) -> impl Iterator<Item = Timestamp> + 'a {
-    state.migrations.values().filter_map(|record| {
+/// The relist times of the ended migrations that have changed `after` a revision. Some may be in the future.
+pub(crate) fn relists<'a>(
+    state: &'a State,
+    after: u64,
+    setup: &'a Setup,
+) -> impl Iterator<Item = Timestamp> + 'a {
+    state.migrations.changed_after(after).filter_map(|record| {
         let kcp = record.kcp.as_ref()?;
         relist_for(setup, kcp.origin.as_ref(), kcp.destination.as_ref(), record.ended_at?)
     })
@@ -50,7 +54,7 @@ pub(crate) fn relists<'a>(state: &'a State, setup: &'a Setup) -> impl Iterator<I
 
 /// The latest relist that is already due. A starting gate fences it, because a watcher may have slept through it.
 pub(crate) fn last_relist(state: &State, setup: &Setup) -> Option<Timestamp> {
-    relists(state, setup).filter(|at| *at <= Timestamp::now()).max()
+    relists(state, 0, setup).filter(|at| *at <= Timestamp::now()).max()
 }
 
 impl ActiveState {

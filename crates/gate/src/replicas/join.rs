@@ -84,6 +84,7 @@ pub(crate) async fn join<O: Observer + 'static>(
             let reach_file = shared.reach_file()?;
             let others = Arc::new(Others {
                 store: shared.into(),
+                page_sizes: Default::default(),
                 roster: membership.roster.clone(),
                 peers: peers.clone(),
             });

@@ -5,12 +5,13 @@ use std::{sync::Arc, time::Duration};
 use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
+use transport::sync::lock;
 use wire::ClusterName;
 
 use super::{
     peers::Peers,
     roster::Roster,
-    store::{PageBudget, SharedStore},
+    store::{PageSizes, SharedStore},
 };
 use crate::migration::{
     BarrierCondition, Handed, Question, Replicas, SizeBudget, state::State, store::SaveError,
@@ -19,6 +20,7 @@ use crate::migration::{
 pub(super) struct Others {
     /// Lock it only while holding the coordinator's `committer`, so that the store and the snapshot stay in step.
     pub(super) store: Mutex<SharedStore>,
+    pub(super) page_sizes: std::sync::Mutex<PageSizes>,
     pub(super) roster: Arc<Roster>,
     pub(super) peers: Arc<Peers>,
 }
@@ -38,7 +40,7 @@ impl Replicas for Others {
     }
 
     fn size_budget(&self, state: &State) -> Box<dyn SizeBudget> {
-        Box::new(PageBudget::beside(state))
+        Box::new(lock(&self.page_sizes).budget_in(state))
     }
 
     fn wait_until_all_meet<'a>(

@@ -267,7 +267,7 @@ mod tests {
                 Ok(record) if record.revision > state.revision => {
                     // A round trip through JSON, as in a restart.
                     state.revision = record.revision;
-                    state.migrations.insert(record.cluster.clone(), record.clone().into());
+                    state.migrations.insert(record.clone().into());
                     state = serde_json::from_value(serde_json::to_value(&state).unwrap()).unwrap();
                     record.phase.to_string()
                 }

@@ -1,6 +1,6 @@
 //! The record of a migration. Its serde form is the stored format, so a change here is a change of format.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::time::Duration;
 
 use api::{Owner, Phase};
 use config::{MigrationSettings, WatchExpiry};
@@ -221,20 +221,5 @@ impl Migration {
 
     pub(crate) fn etag(&self) -> String {
         format!("\"{}\"", self.revision)
-    }
-}
-
-/// Everything that must survive a restart.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct State {
-    /// Grows by one with each change.
-    pub(crate) revision: u64,
-    pub(crate) migrations: BTreeMap<ClusterName, Arc<Migration>>,
-}
-
-impl State {
-    pub(crate) fn closed(&self) -> impl Iterator<Item = &Arc<Migration>> + Clone {
-        self.migrations.values().filter(|record| record.phase.is_closed())
     }
 }

@@ -6,14 +6,16 @@ mod following;
 mod migration;
 mod paths;
 mod reach;
+mod records;
 mod snapshot;
 
 mod transition;
 
 pub(crate) use carry::Carry;
 pub(crate) use following::{FeedPosition, Following, KcpProgress, Observed, ObservedCluster};
-pub(crate) use migration::{Floor, KeptFence, Migration, State, migration_id};
+pub(crate) use migration::{Floor, KeptFence, Migration, migration_id};
 pub(crate) use reach::{Reach, ReachFile};
+pub(crate) use records::{Records, State};
 pub(crate) use snapshot::{Location, Snapshot};
 pub use transition::{Action, Command, FinishOptions, StartOptions};
 pub(crate) use transition::{Precondition, Refusal};

@@ -9,8 +9,10 @@ use std::{collections::HashMap, sync::Arc};
 use compact_str::CompactString;
 use wire::{ClusterName, WorkspacePath};
 
-/// The index is rebuilt after this many keys have changed, because each new snapshot copies the changed keys.
-const MAX_CHANGED: usize = 4096;
+use super::records::SharedMap;
+
+/// The index is rebuilt once as many keys have changed as it was built with, and at least this many.
+const MIN_CHANGED: usize = 4096;
 
 /// A declaration that a path names a cluster.
 pub(super) type Claim<'a> = (&'a WorkspacePath, &'a ClusterName);
@@ -20,7 +22,7 @@ pub(super) type Claim<'a> = (&'a WorkspacePath, &'a ClusterName);
 pub(super) struct PathIndex {
     built: Arc<HashMap<CompactString, Node>>,
     /// The nodes that have changed since the last rebuild. Each overrides the same key in `built`.
-    changed: HashMap<CompactString, Node>,
+    changed: SharedMap<CompactString, Node>,
     /// Whether the declarations form a cycle. Such an index never settles, so every change rebuilds it.
     has_cycle: bool,
 }
@@ -55,7 +57,7 @@ impl PathIndex {
             }
             let is_settled = nodes.iter().all(|(key, node)| node.cluster.as_ref() == index.cluster(key))
                 && index.built.iter().all(|(key, node)| node.cluster.is_none() || nodes.contains_key(key));
-            index = Self { built: nodes.into(), changed: HashMap::new(), has_cycle: !is_settled };
+            index = Self { built: nodes.into(), changed: SharedMap::new(), has_cycle: !is_settled };
             if is_settled {
                 break;
             }
@@ -95,10 +97,12 @@ impl PathIndex {
     }
 
     fn change(&mut self, key: CompactString) -> Result<&mut Node, NeedsRebuild> {
-        if self.has_cycle || self.changed.len() >= MAX_CHANGED {
+        // A key stays in `changed` when its last claim is removed, so a rebuild must come in time.
+        if self.has_cycle || self.changed.len() >= self.built.len().max(MIN_CHANGED) {
             return Err(NeedsRebuild);
         }
-        Ok(self.changed.entry(key).or_insert_with_key(|key| self.built.get(key).cloned().unwrap_or_default()))
+        let built = self.built.get(&key);
+        Ok(self.changed.get_or_insert_cow(key, || built.cloned().unwrap_or_default()))
     }
 
     pub(super) fn resolve(&self, path: &WorkspacePath) -> Option<ClusterName> {
@@ -130,7 +134,7 @@ impl PathIndex {
     pub(super) fn clusters(&self) -> HashMap<&CompactString, &ClusterName> {
         self.built
             .keys()
-            .chain(self.changed.keys())
+            .chain(self.changed.into_iter().map(|(key, _)| key))
             .filter_map(|key| Some((key, self.cluster(key)?)))
             .collect()
     }

@@ -8,6 +8,7 @@ use wire::{ClusterName, Scope, ShardName, WorkspacePath};
 use super::{
     Migration, State,
     paths::{NeedsRebuild, PathIndex},
+    records::SharedMap,
 };
 
 /// Stored state that does not fit the config.
@@ -51,7 +52,7 @@ pub struct Snapshot {
     /// The config's routes. Snapshots share them, so that a change does not cost a copy.
     declared: Arc<HashMap<ClusterName, ShardId>>,
     /// The routes that migrations have set, which override `declared`.
-    routes: HashMap<ClusterName, (ShardId, Arc<Migration>)>,
+    routes: SharedMap<ClusterName, (ShardId, Arc<Migration>)>,
     paths: PathIndex,
 }
 
@@ -62,7 +63,7 @@ impl Snapshot {
             topology,
             state: State::default(),
             declared,
-            routes: HashMap::new(),
+            routes: SharedMap::new(),
             paths: PathIndex::default(),
         };
         state.migrations.values().try_for_each(|migration| this.add_route(migration))?;
@@ -73,21 +74,14 @@ impl Snapshot {
 
     /// The snapshot of a later state. It is cheaper than `new`, because only the records that differ are indexed.
     pub(crate) fn advanced_to(&self, state: State) -> Result<Self, MissingShard> {
-        let Self { topology, declared, routes, paths, state: old } = self;
-        let topology = topology.clone();
-        let declared = declared.clone();
-        let routes = routes.clone();
-        let paths = paths.clone();
-        let mut this = Self { topology, state: State::default(), declared, routes, paths };
+        let mut this = self.clone();
         let mut indexed = Ok(());
-        for gone in old.migrations.values().filter(|record| !state.migrations.contains_key(&record.cluster)) {
-            this.routes.remove(&gone.cluster);
-            indexed = indexed.and_then(|()| this.replace_claims(Some(gone), None));
-        }
-        for record in state.migrations.values().filter(|record| record.revision > old.revision) {
-            this.add_route(record)?;
-            indexed =
-                indexed.and_then(|()| this.replace_claims(old.migrations.get(&record.cluster), Some(record)));
+        for (old, new) in state.differences(&self.state) {
+            match (old, new) {
+                (_, Some(record)) => this.add_route(record)?,
+                (gone, None) => gone.iter().for_each(|gone| drop(this.routes.remove_cow(&gone.cluster))),
+            }
+            indexed = indexed.and_then(|()| this.replace_claims(old, new));
         }
         this.state = state;
         indexed.unwrap_or_else(|NeedsRebuild| this.index_paths());
@@ -98,7 +92,7 @@ impl Snapshot {
     pub(crate) fn put(&mut self, migration: Arc<Migration>) -> Result<(), MissingShard> {
         self.add_route(&migration)?;
         self.state.revision = self.state.revision.max(migration.revision);
-        let earlier = self.state.migrations.insert(migration.cluster.clone(), migration.clone());
+        let earlier = self.state.migrations.insert(migration.clone());
         self.replace_claims(earlier.as_ref(), Some(&migration))
             .unwrap_or_else(|NeedsRebuild| self.index_paths());
         Ok(())
@@ -107,7 +101,7 @@ impl Snapshot {
     /// Drops a cluster's record. That counts as a change, so the revision grows.
     pub(crate) fn forget(&mut self, cluster: &ClusterName) {
         self.state.revision += 1;
-        self.routes.remove(cluster);
+        self.routes.remove_cow(cluster);
         let forgotten = self.state.migrations.remove(cluster);
         self.replace_claims(forgotten.as_ref(), None).unwrap_or_else(|NeedsRebuild| self.index_paths());
     }
@@ -149,7 +143,7 @@ impl Snapshot {
         let cluster = &migration.cluster;
         let is_served = topology.catch_all().is_some() || topology.clusters.contains_key(cluster);
         if !is_served && !migration.phase.is_closed() {
-            self.routes.remove(cluster);
+            self.routes.remove_cow(cluster);
             return Ok(());
         }
         let shard_id = |shard: &ShardName| {
@@ -158,7 +152,7 @@ impl Snapshot {
                 .ok_or_else(|| MissingShard { cluster: cluster.clone(), shard: shard.clone() })
         };
         migration.destination.as_ref().filter(|_| migration.phase.is_closed()).map(shard_id).transpose()?;
-        self.routes.insert(cluster.clone(), (shard_id(migration.route())?, migration.clone()));
+        self.routes.insert_cow(cluster.clone(), (shard_id(migration.route())?, migration.clone()));
         Ok(())
     }
 

@@ -123,8 +123,7 @@ impl Head {
     /// Whether this head continues the history of `known`, as far as its unfolded changes show. A head that was
     /// restored from a backup and has moved on since lacks the changes that were lost.
     pub(super) fn descends_from(&self, known: &State) -> bool {
-        let mut recent = known.migrations.values().filter(|record| record.revision > self.folded.revision);
-        recent.all(|record| {
+        known.migrations.changed_after(self.folded.revision).all(|record| {
             self.changes
                 .get(&record.cluster)
                 .is_some_and(|change| may_follow(change.record.as_ref(), record, known))
@@ -135,7 +134,7 @@ impl Head {
     pub(super) fn applied_to(&self, mut state: State) -> State {
         for (cluster, change) in &self.changes {
             match &change.record {
-                Some(record) => state.migrations.insert(cluster.clone(), record.clone()),
+                Some(record) => state.migrations.insert(record.clone()),
                 None => state.migrations.remove(cluster),
             };
         }
@@ -191,21 +190,29 @@ fn max_json_bytes(record: &Migration) -> usize {
         + record.kept_fence.map_or(0, |_| 180)
 }
 
+/// How full each page is in a state.
+#[derive(Default)]
+pub(crate) struct PageSizes {
+    state: State,
+    pages: [usize; PAGES],
+}
+
+impl PageSizes {
+    /// The budget of a batch on `later`, which must descend from the state of the last call.
+    pub(crate) fn budget_in(&mut self, later: &State) -> PageBudget {
+        for (old, new) in later.differences(&self.state) {
+            new.inspect(|record| self.pages[page_of(&record.cluster)] += max_json_bytes(record));
+            old.inspect(|record| self.pages[page_of(&record.cluster)] -= max_json_bytes(record));
+        }
+        self.state = later.clone();
+        PageBudget { pages: self.pages, batch: 0 }
+    }
+}
+
 /// Refuses a record that would overfill its page, and ends a batch before it overfills the head.
 pub(crate) struct PageBudget {
     pages: [usize; PAGES],
     batch: usize,
-}
-
-impl PageBudget {
-    pub(crate) fn beside(state: &State) -> Self {
-        let mut pages = [0; PAGES];
-        state
-            .migrations
-            .values()
-            .for_each(|record| pages[page_of(&record.cluster)] += max_json_bytes(record));
-        Self { pages, batch: 0 }
-    }
 }
 
 impl SizeBudget for PageBudget {
@@ -309,12 +316,27 @@ mod tests {
 
     #[test]
     fn a_full_page_refuses_only_what_would_grow_it() {
-        let mut size_budget = PageBudget::beside(&State::default());
+        let mut size_budget = PageSizes::default().budget_in(&State::default());
         let heavy = record("c", 64);
         let taken = (0..100).take_while(|_| size_budget.take(None, &heavy).is_ok()).count();
         assert_eq!((taken, size_budget.is_batch_full()), (16, true));
         assert_eq!(size_budget.take(Some(&heavy), &heavy), Ok(()));
         assert_eq!(size_budget.take(None, &record("d", 64)), Ok(()));
+    }
+
+    #[test]
+    fn page_sizes_follow_changes_and_deletions() {
+        let mut state = State::default();
+        let mut sizes = PageSizes::default();
+        for number in 0..200 {
+            state.change_for_test(&format!("c{}", number % 70), number % 3 == 0);
+            state.migrations.remove(&format!("c{}", number * 7 % 300).parse().unwrap());
+            let mut searched = [0; PAGES];
+            for record in state.migrations.values() {
+                searched[page_of(&record.cluster)] += max_json_bytes(record);
+            }
+            assert_eq!(sizes.budget_in(&state).pages, searched);
+        }
     }
 
     #[test]

@@ -8,7 +8,7 @@ mod objects;
 mod pages;
 
 use anyhow::{Context, anyhow, bail, ensure};
-pub(super) use format::PageBudget;
+pub(super) use format::PageSizes;
 use format::{Folded, Head, decode, descends};
 use kube::api::ObjectMeta;
 pub(crate) use objects::Objects;

@@ -42,7 +42,7 @@ pub(super) async fn load(objects: &Objects) -> anyhow::Result<Option<(ObjectMeta
             (least..=head.revision).contains(&page.revision),
             "the GateState {name} is from another time"
         );
-        state.migrations.extend(page.records.into_iter().map(|record| (record.cluster.clone(), record)));
+        state.migrations.extend(page.records);
     }
     let state = head.applied_to(state);
     Ok(Some((stored.metadata.clone(), head, state)))
