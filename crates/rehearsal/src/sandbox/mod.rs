@@ -74,9 +74,11 @@ impl Sandbox {
     ) -> LocalBoxFuture<'_, anyhow::Result<Self>> {
         Box::pin(async move {
             let _turn = STARTS.acquire().await?;
-            for _ in 1..PORT_ATTEMPTS {
+            for attempt in 1..PORT_ATTEMPTS {
                 match Self::start_once(programs, skipped_versions).await {
-                    Err(error) if format!("{error:#}").contains("address already in use") => {}
+                    // On an overloaded machine, an API server can miss deadlines of its own, and never get ready.
+                    Err(error) if attempt == 1 || format!("{error:#}").contains("address already in use") => {
+                    }
                     outcome => return outcome,
                 }
             }

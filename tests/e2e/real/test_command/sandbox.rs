@@ -155,7 +155,8 @@ async fn a_program_that_is_missing_old_or_failing_is_named() {
         "kube-apiserver is neither in KUBEBUILDER_ASSETS nor on PATH. Get them with",
     );
     install("kube-apiserver", "echo Kubernetes v1.17.4");
-    install("etcd", "echo the disk is full; exit 4");
+    // The first failure is tried again, so only the second is told.
+    install("etcd", "[ -e failed ] || { : >failed; exit 3; }; echo the disk is full; exit 4");
     assert_contains(&error().await, "is of Kubernetes 1.17, and a sandbox needs programs of 1.18 or later");
     install("kube-apiserver", "echo Kubernetes v1.18.0");
     assert_contains(
