@@ -10,6 +10,8 @@ const MAX_RESERVE: usize = 4096;
 pub const MAX_REFUSALS: usize = MAX_RESERVE / 16;
 
 static USED: AtomicUsize = AtomicUsize::new(0);
+/// What `budget_and_reserve` last found.
+static LAST_BUDGET: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 /// What a descriptor is for, by rising priority: later variants still get a descriptor when earlier ones do not.
 #[derive(Clone, Copy, PartialEq)]
@@ -44,11 +46,14 @@ impl Drop for Descriptor {
 fn budget_and_reserve() -> (usize, usize) {
     let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
     let reserve = MAX_RESERVE.min(limit / 4);
+    LAST_BUDGET.store(limit - reserve, Relaxed);
     (limit - reserve, reserve)
 }
 
 pub fn has_room(purpose: DescriptorUse) -> bool {
-    let (pool, reserve) = budget_and_reserve();
+    // A connection goes idle after each request, which is too often for a system call.
+    let (pool, reserve) =
+        if purpose == DescriptorUse::Idle { (LAST_BUDGET.load(Relaxed), 0) } else { budget_and_reserve() };
     USED.load(Relaxed)
         < match purpose {
             DescriptorUse::Idle => pool / 2,

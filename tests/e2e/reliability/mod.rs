@@ -11,6 +11,7 @@ mod limits;
 mod reload;
 mod rotation;
 mod shards;
+mod short_reads;
 mod shutdown;
 mod soak;
 mod targets;

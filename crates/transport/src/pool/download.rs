@@ -17,7 +17,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
-use super::{http2::StreamPermit, socket::MAX_HTTP1_READ};
+use super::{SendError, http2::StreamPermit, socket::MAX_HTTP1_READ};
 use crate::{
     budget::{LongResponse, ReadAhead},
     http::{Body, BoxError, Response},
@@ -28,9 +28,29 @@ const PREFETCH_TIMEOUT: Duration = Duration::from_secs(1);
 /// Smaller chunks of a long response are copied, or each unread event would keep a whole read buffer alive.
 const SMALL_CHUNK_BYTES: usize = 8 << 10;
 
-pub(super) fn is_small(response: &HeaderMap) -> bool {
+fn is_small(response: &HeaderMap) -> bool {
     let length = response.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
     length.is_some_and(|length| length < 10_000)
+}
+
+/// Like [`into_response`], but waits a short while for the start of a GET's small body. Go often sends headers and body
+/// separately. Waiting for both saves the gate a write and the client a read, and a failure between them can be retried.
+pub(super) async fn receive(
+    response: http::Response<impl Source>,
+    is_get: bool,
+) -> Result<Response, SendError> {
+    if !is_get || !is_small(response.headers()) {
+        return Ok(into_response(response));
+    }
+    let (head, mut body) = response.into_parts();
+    let first = timeout(PREFETCH_TIMEOUT, body.frame()).await.ok().flatten().transpose();
+    let first = first.map_err(|error| SendError::Unanswered(error.into()))?;
+    let first = first.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+    let body = match body.is_end_stream() {
+        true => first.into(),
+        false => Body::from_stream(stream::once(async { Ok(first) }).chain(body.into_data_stream())),
+    };
+    Ok(Response::from_parts(head, body))
 }
 
 /// Boxes the body. A long response also gets a [`LongResponse`] extension, which keeps its memory within the budget.
@@ -124,16 +144,6 @@ pub(super) struct Download {
 impl Download {
     pub(super) fn new(stream: RecvStream, permit: Option<StreamPermit>) -> Self {
         Self { stream, gathered: None, _permit: permit }
-    }
-
-    /// Waits a short while for the first chunk of the body.
-    pub(super) async fn prefetched(mut self) -> Result<Body, h2::Error> {
-        let first = timeout(PREFETCH_TIMEOUT, self.frame()).await.ok().flatten().transpose()?;
-        let first = first.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
-        if self.stream.is_end_stream() {
-            return Ok(first.into());
-        }
-        Ok(Body::from_stream(stream::once(async { Ok(first) }).chain(self.into_data_stream())))
     }
 }
 

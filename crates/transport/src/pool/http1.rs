@@ -1,11 +1,11 @@
 //! HTTP/1.1 connections, which carry one request at a time.
 
 use std::{
-    sync::{Arc, Mutex, Weak},
+    sync::{Mutex, Weak},
     time::{Duration, Instant},
 };
 
-use http::StatusCode;
+use http::{Method, StatusCode};
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 
@@ -29,7 +29,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) async fn open(stream: Socket, pool: &Arc<Idle>) -> Result<Self, BoxError> {
+    pub(super) async fn open(stream: Socket, pool: Weak<Idle>) -> Result<Self, BoxError> {
         let mut builder = Builder::new();
         builder.max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
         let (mut sender, connection) = builder.handshake(TokioIo::new(stream.with_short_reads())).await?;
@@ -38,11 +38,12 @@ impl Connection {
             let _ = connection.with_upgrades().await;
         });
         sender.ready().await?;
-        Ok(Self { sender, pool: Arc::downgrade(pool) })
+        Ok(Self { sender, pool })
     }
 
     /// Sends a request. The connection returns to the pool once the response has been read to its end.
     pub(super) async fn send(mut self, request: Request) -> Result<Response, SendError> {
+        let is_get = request.method() == Method::GET;
         let response = self.sender.try_send_request(request).await?;
         if self.sender.is_ready() {
             self.return_to_pool();
@@ -53,10 +54,10 @@ impl Connection {
                 }
             });
         }
-        Ok(download::into_response(response))
+        download::receive(response, is_get).await
     }
 
-    fn return_to_pool(self) {
+    pub(super) fn return_to_pool(self) {
         if let Some(pool) = self.pool.upgrade() {
             pool.put(self);
         }
@@ -70,7 +71,8 @@ pub(super) struct Idle(Mutex<Vec<(Connection, Instant)>>);
 impl Idle {
     pub(super) fn take(&self) -> Option<Connection> {
         let mut idle = lock(&self.0);
-        let stale = idle.partition_point(|(_, since)| since.elapsed() > IDLE_TIMEOUT);
+        let now = Instant::now();
+        let stale = idle.partition_point(|(_, since)| now - *since > IDLE_TIMEOUT);
         idle.drain(..stale);
         std::iter::from_fn(|| idle.pop())
             .map(|(connection, _)| connection)

@@ -29,9 +29,10 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{sleep, timeout},
 };
+use tokio_util::sync::CancellationToken;
 use wire::framing::http2::FRAME_HEADER_BYTES;
 
-use super::{SendError, Socket, transfer};
+use super::{Pool, SendError, Socket, http1, side::SideConnections, transfer};
 use crate::{
     http::{BoxError, MAX_HEADER_BYTES, Request, Response, coalesce},
     sync::thread_number,
@@ -69,6 +70,7 @@ struct Connection {
     /// The server's limit on streams, as last seen.
     limit: Arc<AtomicUsize>,
     early_resets: DefaultDirectRateLimiter,
+    side: SideConnections,
 }
 
 impl Connection {
@@ -129,7 +131,7 @@ impl Connections {
     /// holds after the handshake.
     pub(super) async fn add(
         &self,
-        stream: Socket,
+        (stream, cut): (Socket, CancellationToken),
         thread: usize,
         ping_interval: Duration,
         is_current: impl Fn() -> bool,
@@ -164,6 +166,7 @@ impl Connections {
             streams: 1.into(),
             limit: limit.clone(),
             early_resets: RateLimiter::direct(EARLY_RESETS),
+            side: SideConnections::new(cut.clone()),
         });
         let pings = driver.ping_pong().ok_or("the connection cannot be pinged")?;
         tokio::spawn(async move {
@@ -176,7 +179,7 @@ impl Connections {
             tokio::select! {
                 biased;
                 _ = driven => {}
-                () = until_ping_fails(pings, ping_interval) => {}
+                () = until_ping_fails(pings, ping_interval) => cut.cancel(),
             }
         });
         self.open.rcu(|known| {
@@ -222,6 +225,20 @@ pub(super) struct Stream {
 impl Stream {
     pub(super) fn is_on_busy_connection_of_other_thread(&self) -> bool {
         self.permit.0.thread != thread_number() && self.permit.0.streams.load(Relaxed) >= BUSY_STREAMS
+    }
+
+    /// An idle HTTP/1.1 connection to use in place of this stream.
+    pub(super) fn side_connection(&self, pool: &Arc<Pool>) -> Option<http1::Connection> {
+        let Connection { side, thread, .. } = &*self.permit.0;
+        let idle = side.take();
+        if idle.is_none() && *thread == thread_number() {
+            side.note_miss(pool);
+        }
+        idle
+    }
+
+    pub(super) fn is_cut(&self) -> bool {
+        self.permit.0.side.cut.is_cancelled()
     }
 
     pub(super) fn send(self, request: Request) -> impl Future<Output = Result<Response, SendError>> {

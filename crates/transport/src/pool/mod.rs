@@ -2,12 +2,13 @@
 //!
 //! - No request waits behind another: when every connection is busy or full, one more is opened.
 //! - Under load each thread has shared connections of its own, so that a request wakes no other thread.
-//! - A request is sent again only if the server provably did not process it.
+//! - A request is sent again only if the server provably did not process it, or if it is a short read.
 
 mod download;
 mod http1;
 mod http2;
 mod replay;
+mod side;
 mod socket;
 mod transfer;
 
@@ -22,6 +23,7 @@ use std::{
 
 use futures_util::future::Either;
 use http::{HeaderValue, Uri, Version, header::HOST};
+use http_body::Body as _;
 use hyper::client::conn::TrySendError;
 pub use replay::Replay;
 use socket::{Reading, Socket};
@@ -53,6 +55,8 @@ const GROWTH_INTERVAL: Duration = Duration::from_millis(500);
 pub enum ConnectionClass {
     /// HTTP/2, if the server speaks it.
     Shared,
+    /// Like `Shared`, but on an idle HTTP/1.1 connection if there is one. Only for a request that may be sent twice.
+    ShortRead,
     /// Like `Shared`, but on separate connections with large frames, so that a long list delays no watch event.
     Lists,
     /// Like `Shared`, but on separate connections, for a token not yet accepted: a 401 closes the whole connection.
@@ -63,7 +67,7 @@ pub enum ConnectionClass {
 
 #[derive(Debug, thiserror::Error)]
 pub enum SendError {
-    /// The server has certainly not processed the request.
+    /// The server has certainly not processed the request, unless that is a [`ConnectionClass::ShortRead`].
     #[error("cannot be reached: {}", causes(.0))]
     NotSent(BoxError),
     /// The server may have processed the request.
@@ -233,8 +237,22 @@ impl Pool {
             let Some(body) = replay.rewind() else { break };
             let class = if attempt < SHARED_ATTEMPTS { class } else { ConnectionClass::Exclusive };
             let slot = self.slot(class).await.map_err(SendError::NotSent)?;
+            if let Slot::Http2(stream) = &slot
+                && (class, attempt) == (ConnectionClass::ShortRead, 0)
+                && body.is_end_stream()
+                && let Some(connection) = stream.side_connection(self)
+            {
+                let addressed = self.address(request, Body::empty(), false).map_err(SendError::NotSent)?;
+                match connection.send(addressed).await {
+                    // After a cut, another try at this server would only wait for a timeout.
+                    Err(_) if !stream.is_cut() => continue,
+                    result => return result,
+                }
+            }
             let sent = {
-                let addressed = self.address(request, body, &slot).map_err(SendError::NotSent)?;
+                let addressed = self
+                    .address(request, body, matches!(slot, Slot::Http2(_)))
+                    .map_err(SendError::NotSent)?;
                 match slot {
                     Slot::Http1(connection) => Either::Left(Box::pin(connection.send(addressed))),
                     Slot::Http2(stream) => Either::Right(stream.send(addressed)),
@@ -253,8 +271,8 @@ impl Pool {
         Err(SendError::NotSent(refusal.unwrap_or_else(|| "it refused the request".into())))
     }
 
-    /// A copy of `original` that is addressed to this server, in the form that the slot's HTTP version needs.
-    fn address(&self, original: &Request, body: Body, slot: &Slot) -> Result<Request, BoxError> {
+    /// A copy of `original` that is addressed to this server, in the form that the HTTP version needs.
+    fn address(&self, original: &Request, body: Body, is_http2: bool) -> Result<Request, BoxError> {
         let origin = self.origin();
         let mut target = original.uri().path_and_query().ok_or("the request has no path")?.clone();
         if origin.has_base_path() {
@@ -264,7 +282,7 @@ impl Pool {
         *request.method_mut() = original.method().clone();
         *request.headers_mut() = original.headers().clone();
         let mut uri = Uri::builder().path_and_query(target);
-        if let Slot::Http2(_) = slot {
+        if is_http2 {
             *request.version_mut() = Version::HTTP_2;
             request.headers_mut().remove(HOST);
             uri = uri.scheme(origin.scheme.clone()).authority(origin.authority.clone());
@@ -312,7 +330,7 @@ impl Pool {
         match class {
             ConnectionClass::Lists => &self.lists,
             ConnectionClass::Unproven => &self.unproven,
-            ConnectionClass::Shared | ConnectionClass::Exclusive => &self.shared,
+            ConnectionClass::Shared | ConnectionClass::ShortRead | ConnectionClass::Exclusive => &self.shared,
         }
     }
 
@@ -345,24 +363,39 @@ impl Pool {
     async fn connect(&self, class: ConnectionClass, thread: usize) -> Result<Slot, BoxError> {
         // Read in the opposite order of `renew`'s writes, so that a connection made with the old connector never joins
         // the new idle list.
-        let descriptor = Descriptor::take();
-        let idle = self.idle.get();
+        let idle = Arc::downgrade(&self.idle.get());
         let connector = self.connector.get();
         let cut = self.cut.peek().child_token();
-        let (stream, is_http2) = connector.connect(class != ConnectionClass::Exclusive).await?;
-        if class != ConnectionClass::Exclusive {
+        let offers_http2 = class != ConnectionClass::Exclusive;
+        let (stream, is_http2) = self.open_socket(&connector, offers_http2, cut.clone()).await?;
+        if offers_http2 {
             self.is_http1_only.store(!is_http2, Ordering::Relaxed);
         }
-        let stream =
-            Socket::new(stream, cut, self.reading.clone(), (CountGuard::new(&self.open), descriptor));
         Ok(match is_http2 {
             true => {
                 let is_current = || Arc::ptr_eq(&connector, &self.connector.peek());
                 Slot::Http2(
-                    self.connections(class).add(stream, thread, self.ping_interval, is_current).await?,
+                    self.connections(class)
+                        .add((stream, cut), thread, self.ping_interval, is_current)
+                        .await?,
                 )
             }
-            false => Slot::Http1(http1::Connection::open(stream, &idle).await?),
+            false => Slot::Http1(http1::Connection::open(stream, idle).await?),
         })
+    }
+
+    /// Also returns whether the server has chosen HTTP/2.
+    async fn open_socket(
+        &self,
+        connector: &Connector,
+        offers_http2: bool,
+        cut: CancellationToken,
+    ) -> Result<(Socket, bool), BoxError> {
+        let descriptor = Descriptor::take();
+        let (stream, is_http2) = connector.connect(offers_http2).await?;
+        Ok((
+            Socket::new(stream, cut, self.reading.clone(), (CountGuard::new(&self.open), descriptor)),
+            is_http2,
+        ))
     }
 }

@@ -13,7 +13,7 @@ use std::{
 
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
-    time::{Sleep, sleep},
+    time::{Instant, Interval, MissedTickBehavior, Sleep, interval_at, sleep},
 };
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
@@ -41,6 +41,9 @@ pub(super) struct Socket {
     cut: Pin<Box<WaitForCancellationFutureOwned>>,
     reading: Arc<Reading>,
     pause: Option<Pin<Box<Sleep>>>,
+    silence_limit: Option<Interval>,
+    /// Whether a read or write has completed since the last tick of `silence_limit`.
+    was_active: bool,
     /// Owned by the socket, because a connection that the server is shutting down outlives its place in the pool.
     _counted: (CountGuard, Descriptor),
 }
@@ -58,6 +61,8 @@ impl Socket {
             cut: Box::pin(cut.cancelled_owned()),
             reading,
             pause: None,
+            silence_limit: None,
+            was_active: false,
             _counted: counted,
         }
     }
@@ -66,16 +71,28 @@ impl Socket {
         Self { max_read: MAX_HTTP1_READ as u64, ..self }
     }
 
-    /// Polls `operation`, but fails instead of waiting once the connection has been cut.
+    /// Makes a read fail after a silence of one to two periods. Unlike a timeout, this sets no timer for each request.
+    pub(super) fn with_silence_limit(self, period: Duration) -> Self {
+        let mut ticks = interval_at(Instant::now() + period, period);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self { silence_limit: Some(ticks), ..self }
+    }
+
+    /// Polls `operation`, but fails instead of waiting once the connection has been cut, or silent for too long.
     fn poll<T>(
         &mut self,
         cx: &mut Context<'_>,
         operation: impl FnOnce(Pin<&mut Stream>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        match operation(Pin::new(&mut self.stream), cx) {
-            Poll::Pending => self.cut.as_mut().poll(cx).map(|()| Err(io::Error::other(CUT))),
-            ready => ready,
+        if let outcome @ Poll::Ready(_) = operation(Pin::new(&mut self.stream), cx) {
+            return outcome;
         }
+        while self.silence_limit.as_mut().is_some_and(|ticks| ticks.poll_tick(cx).is_ready()) {
+            if !std::mem::take(&mut self.was_active) {
+                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            }
+        }
+        self.cut.as_mut().poll(cx).map(|()| Err(io::Error::other(CUT)))
     }
 }
 
@@ -97,6 +114,7 @@ impl AsyncRead for Socket {
         let most = self.max_read;
         let before = buffer.filled().len();
         ready!(self.poll(cx, |stream, cx| Pin::new(&mut stream.take(most)).poll_read(cx, buffer)))?;
+        self.was_active = true;
         let Reading { has_heard, budget } = &*self.reading;
         // Load before storing, so that threads do not contend for the flag's cache line.
         if !has_heard.load(Relaxed) {
@@ -108,8 +126,8 @@ impl AsyncRead for Socket {
 }
 
 impl AsyncWrite for Socket {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll(cx, |stream, cx| stream.poll_write(cx, bytes))
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
 
     fn poll_write_vectored(
@@ -117,7 +135,9 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.poll(cx, |stream, cx| stream.poll_write_vectored(cx, slices))
+        let written = ready!(self.poll(cx, |stream, cx| stream.poll_write_vectored(cx, slices)));
+        self.was_active = true;
+        Poll::Ready(written)
     }
 
     fn is_write_vectored(&self) -> bool {

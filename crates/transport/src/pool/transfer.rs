@@ -47,13 +47,7 @@ pub(super) fn exchange(
             return Box::pin(send_body(body, stream, response)).await;
         }
         let response = response.await.map_err(classify_error)?;
-        // Go often sends headers and body separately. Waiting for both saves the gate a write, and the client a read.
-        if is_read && download::is_small(response.headers()) {
-            let (head, body) = response.into_parts();
-            let body = body.prefetched().await.map_err(|error| SendError::Unanswered(error.into()))?;
-            return Ok(Response::from_parts(head, body));
-        }
-        Ok(download::into_response(response))
+        download::receive(response, is_read).await
     }
 }
 
@@ -143,14 +137,15 @@ async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), (Bo
                 return Ok(());
             }
         };
-        // h2 would buffer without limit, so wait for one byte of window. h2 then holds at most one extra chunk.
-        stream.reserve_capacity(chunk.len().min(1));
-        while stream.capacity() < chunk.len().min(1) {
-            let Some(Ok(_)) = poll_fn(|cx| stream.poll_capacity(cx)).await else { return Ok(()) };
-        }
         let is_last = body.is_end_stream();
         if stream.send_data(chunk, is_last).is_err() || is_last {
             return Ok(());
+        }
+        // h2 would buffer without limit, so wait for one byte of window. h2 then holds at most one extra chunk. The first
+        // chunk does not wait, so that it goes out in one write with the headers.
+        stream.reserve_capacity(1);
+        while stream.capacity() == 0 {
+            let Some(Ok(_)) = poll_fn(|cx| stream.poll_capacity(cx)).await else { return Ok(()) };
         }
     }
 }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use http::{HeaderMap, HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use tower::Service;
 use transport::{
     http::{Request, Response},
@@ -94,16 +94,24 @@ async fn forward(request: &mut Request) -> Response {
         )
     });
     let verb = classified.info.verb;
+    // A GET that opens a tunnel, or that is proxied to a Pod, may have side effects.
+    let is_repeatable = !route.skips_answer_timeout && (tunnel.is_none() || verb == Verb::Watch);
+    let is_of_object = !classified.info.name.is_empty() && classified.info.subresource.is_empty();
     let how = Delivery {
         auth,
-        class: if verb == Verb::List { ConnectionClass::Lists } else { ConnectionClass::Shared },
+        class: match verb {
+            Verb::List => ConnectionClass::Lists,
+            Verb::Get if is_repeatable && is_of_object && request.method() == Method::GET => {
+                ConnectionClass::ShortRead
+            }
+            _ => ConnectionClass::Shared,
+        },
         load: match verb {
             Verb::Watch => Load::Watch,
             _ if verb == Verb::List || tunnel.is_some() => Load::Heavy,
             _ => Load::Short,
         },
-        // A GET that opens a tunnel, or that is proxied to a Pod, may have side effects.
-        is_repeatable: !route.skips_answer_timeout && (tunnel.is_none() || verb == Verb::Watch),
+        is_repeatable,
     };
     let mut response = match shard.relay(request, how, route.skips_answer_timeout).await {
         Ok(response) => response,
