@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{anyhow, ensure};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_saphyr::{
     MessageFormatter, UserMessageFormatter,
     granit_parser::{Event, Parser},
@@ -16,6 +16,27 @@ use transport::files;
 const TOO_DEEP: &str = "this is nested more than 64 levels deep";
 /// The limit on YAML nodes: enough for 200,000 clusters with a path each.
 const MAX_NODES: usize = 2_000_000;
+
+/// The value of a file's `version` key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "u32")]
+pub struct Version1(u32);
+
+impl TryFrom<u32> for Version1 {
+    type Error = String;
+
+    fn try_from(version: u32) -> Result<Self, String> {
+        (version == 1)
+            .then_some(Self(1))
+            .ok_or_else(|| format!("this release reads version 1, not {version}"))
+    }
+}
+
+impl Default for Version1 {
+    fn default() -> Self {
+        Self(1)
+    }
+}
 
 /// A file's text and path, kept so that an error can name its line.
 pub struct Document {
@@ -44,18 +65,18 @@ impl Document {
         self.path.parent().unwrap_or(Path::new("")).join(file)
     }
 
-    /// Checks `version` before parsing the rest, because another version's keys would only be reported as unknown.
+    /// Parses a `T` that has a [`Version1`]. If that fails, a wrong version is the error, because another version's keys
+    /// would only be reported as unknown.
     pub fn parse_version_1<T: DeserializeOwned>(&self) -> anyhow::Result<T> {
         #[derive(Deserialize)]
         #[serde(expecting = "a map that begins with `version: 1`")]
         struct Versioned {
-            version: Option<u32>,
+            version: Option<Version1>,
         }
-        match self.parse::<Versioned>()?.version {
-            Some(1) => self.parse(),
-            Some(other) => Err(self.error("version", format!("this release reads version 1, not {other}"))),
+        self.parse().or_else(|error| match self.parse::<Versioned>()?.version {
+            Some(_) => Err(error),
             None => Err(self.error("version", "missing; begin the file with `version: 1`")),
-        }
+        })
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> anyhow::Result<T> {

@@ -25,7 +25,7 @@ use std::{
 
 pub use admin::AdminCertificates;
 pub use authentication::{Authentication, ClientTrust, Trust};
-pub use document::Document;
+pub use document::{Document, Version1};
 pub use file::{ConfigFile, FileGroup, Listeners};
 pub use kcp::{GateAdmin, KcpSettings, Wildcards};
 pub use limits::{Limits, ShutdownSettings};

@@ -19,7 +19,7 @@ use crate::{
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct File {
     #[serde(rename = "version")]
-    _version: u32,
+    _version: crate::Version1,
     pub(super) workers: Option<NonZeroU16>,
     pub(super) listen: Listen,
     #[serde(default, deserialize_with = "or_default")]

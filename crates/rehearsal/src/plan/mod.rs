@@ -10,7 +10,7 @@ use std::{
     path::Path,
 };
 
-use config::Document;
+use config::{Document, Version1};
 pub(super) use derive::{Place, Priority, SteadyNames, derive_all};
 use gate::layers::fault::{Invalid, Match};
 use http::StatusCode;
@@ -87,7 +87,7 @@ impl PlanKind {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Plan {
-    version: u32,
+    version: Version1,
     pub(crate) kind: PlanKind,
     /// The workload step in which the plan's moment falls: the point at which it acts.
     pub(crate) step: usize,
@@ -109,7 +109,16 @@ pub struct Plan {
 
 impl Plan {
     fn new(kind: PlanKind, step: usize) -> Self {
-        Self { version: 1, kind, step, write: None, until: None, resource: None, code: None, history: 0 }
+        Self {
+            version: Version1::default(),
+            kind,
+            step,
+            write: None,
+            until: None,
+            resource: None,
+            code: None,
+            history: 0,
+        }
     }
 
     fn in_workload(self, workload: &Workload) -> Self {

@@ -14,7 +14,7 @@ use crate::{ObjectName, judge::Kind};
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct File {
     #[serde(rename = "version")]
-    _version: u32,
+    _version: config::Version1,
     pub(super) name: Option<String>,
     #[serde(default)]
     pub(super) description: String,

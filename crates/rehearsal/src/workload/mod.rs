@@ -90,7 +90,7 @@ pub(super) struct Patch {
 #[serde(deny_unknown_fields)]
 struct File {
     #[serde(rename = "version")]
-    _version: u32,
+    _version: config::Version1,
     reset: Option<Vec<RawStep>>,
     #[serde(default)]
     setup: Vec<RawStep>,
