@@ -27,6 +27,7 @@ mod sample;
 mod sandbox;
 pub mod scenario;
 mod stage;
+mod starvation;
 mod timeline;
 mod tunnel;
 mod watchdog;

@@ -18,7 +18,6 @@ mod recovery;
 mod reference;
 mod series;
 mod settling;
-mod starvation;
 mod steps;
 mod trial;
 mod usual;

@@ -10,10 +10,11 @@ use anyhow::{bail, ensure};
 use tokio::time::{Instant, sleep};
 use wire::{Verb, duration};
 
-use super::{Run, starvation::time_starved};
+use super::Run;
 use crate::{
     layers::record::{Exchange, clipped},
     oracle::{ClusterState, Difference, Key, Mirror},
+    starvation::time_starved,
 };
 
 pub(super) const POLL: Duration = Duration::from_millis(100);

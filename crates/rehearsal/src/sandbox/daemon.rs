@@ -9,19 +9,22 @@ use std::{
 };
 
 use anyhow::anyhow;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep};
 use transport::sync::lock;
 use wire::duration;
 
 use crate::{
     layers::record::clipped,
     process::{Output, ProcessGroup},
+    starvation::time_starved,
 };
 
 const KEPT_LINES: usize = 5;
 const POLL: Duration = Duration::from_millis(50);
 /// Far above the usual few seconds, for a machine that starts many sandboxes at once.
 const START_TIMEOUT: Duration = Duration::from_secs(180);
+/// The most that waiting for a CPU adds to `START_TIMEOUT`.
+const MAX_STARVED: Duration = Duration::from_secs(420);
 
 pub(super) struct Daemon {
     name: String,
@@ -44,18 +47,26 @@ impl Daemon {
         Ok(Self { name, group: ProcessGroup::start(command, environment, &output)?, last_lines })
     }
 
-    /// Polls `is_ready` until it is true. Fails if the program exits or `START_TIMEOUT` passes.
+    /// Polls `is_ready` until it is true. Fails if the program exits, or has had `START_TIMEOUT` of its own.
     pub(super) async fn until(&mut self, is_ready: impl AsyncFn() -> bool) -> anyhow::Result<()> {
         let ready = async {
             while !is_ready().await {
                 sleep(POLL).await;
             }
         };
-        let waited = tokio::select! {
-            waited = timeout(START_TIMEOUT, ready) => waited,
-            failure = self.failure() => return Err(failure),
+        let pid = self.group.pid();
+        let began = Instant::now();
+        let too_late = async {
+            sleep(START_TIMEOUT).await;
+            sleep(pid.map(time_starved).unwrap_or_default().min(MAX_STARVED)).await;
         };
-        waited.map_err(|_| self.explain(&format!("is not ready after {}", duration::format(START_TIMEOUT))))
+        tokio::select! {
+            () = ready => return Ok(()),
+            failure = self.failure() => return Err(failure),
+            () = too_late => {}
+        }
+        let waited = Duration::from_secs(began.elapsed().as_secs());
+        Err(self.explain(&format!("is not ready after {}", duration::format(waited))))
     }
 
     /// Completes when the program has ended.

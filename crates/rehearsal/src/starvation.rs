@@ -1,12 +1,12 @@
-//! Measures how long COMMAND has waited for a CPU. Its silence during that time does not mean that it has finished.
+//! Measures how long a program has waited for a CPU. Its silence during that time does not mean that it has finished or hung.
 
 use std::{fs, time::Duration};
 
-/// The most processes of one COMMAND that are looked at.
+/// The most processes of one program that are looked at.
 const MAX_PROCESSES: usize = 64;
 
 /// The time that the threads of this process and its descendants have spent runnable but not running. Only Linux tells.
-pub(super) fn time_starved(pid: u32) -> Duration {
+pub(crate) fn time_starved(pid: u32) -> Duration {
     let mut pending = vec![pid.to_string()];
     let mut nanoseconds = 0;
     for _ in 0..MAX_PROCESSES {
