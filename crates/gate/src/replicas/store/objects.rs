@@ -88,7 +88,8 @@ impl Objects {
     ) -> Result<ObjectMeta, ApiError> {
         let spec = serde_json::json!(spec);
         let name = metadata.name.as_deref().unwrap_or_default();
-        let metadata = ObjectMeta { managed_fields: None, ..metadata.clone() };
+        // One empty entry makes the server stop tracking who owns each field, which costs it more than the write.
+        let metadata = ObjectMeta { managed_fields: Some(vec![Default::default()]), ..metadata.clone() };
         let object = Object { metadata, ..Object::new(name, &self.resource, spec) };
         let options = PostParams::default();
         let written = match object.metadata.resource_version {
