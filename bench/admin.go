@@ -10,12 +10,14 @@ import (
 	"strings"
 )
 
-func (s *server) admin(method, path string) error {
+func (s *server) admin(method, path string) error { return s.adminWith(method, path, "") }
+
+func (s *server) adminWith(method, path, body string) error {
 	token, err := os.ReadFile(filepath.Join(s.config.Dir, "state", "admin.token"))
 	if err != nil {
 		return err
 	}
-	request, err := http.NewRequestWithContext(s.rig.ctx, method, "http://"+s.config.Admin+path, nil)
+	request, err := http.NewRequestWithContext(s.rig.ctx, method, "http://"+s.config.Admin+path, strings.NewReader(body))
 	if err != nil {
 		return err
 	}

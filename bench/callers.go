@@ -7,28 +7,15 @@ import (
 	"net/http"
 )
 
-// sampleFront uses the lean client, because h2load cannot present a certificate.
 func sampleFront(r *rig, name string) error {
 	r.front = true
 	p, err := r.startProxy(name)
 	if err != nil {
 		return err
 	}
-	if _, err := p.call(http.MethodGet, objectPath(cluster), http.StatusOK); err != nil {
+	if err := compareStarted(p, row{"2 KB GET, HTTP/2, behind a front proxy (µs)", h2Target}, smallGets(cluster), smallTurn, 1); err != nil {
 		return err
 	}
-	gets := func(requests int) error {
-		_, err := leanGets(p, leanJob{Streams: 8, Requests: requests})
-		return err
-	}
-	requests := r.scaled(6_000)
-	if err := gets(requests / 2); err != nil {
-		return err
-	}
-	p.enter(row{"2 KB GET, HTTP/2, behind a front proxy (µs)", h2Target}, func() (float64, error) {
-		return p.microsEach(requests, func() error { return gets(requests) })
-	})
-
 	uncertified := r.transport.Clone()
 	defer uncertified.CloseIdleConnections()
 	uncertified.TLSClientConfig.Certificates = nil
@@ -50,7 +37,7 @@ func sampleFloor(r *rig, name string) error {
 			return err
 		}
 	}
-	return compareStarted(p, row{"2 KB GET, HTTP/2, on a cluster with a floor (µs)", h2Target}, smallGets(cluster), 6_000, 1)
+	return compareStarted(p, row{"2 KB GET, HTTP/2, on a cluster with a floor (µs)", h2Target}, smallGets(cluster), smallTurn, 1)
 }
 
 func (r *rig) allowAnonymous() error {
@@ -63,7 +50,7 @@ func sampleAnonymous(r *rig, name string) error {
 	if err := r.allowAnonymous(); err != nil {
 		return err
 	}
-	return compareRequests(r, name, row{"2 KB GET, HTTP/2, anonymous (µs)", ratioOnly}, smallGets(cluster), 6_000, 1)
+	return compareRequests(r, name, row{"2 KB GET, HTTP/2, anonymous (µs)", ratioOnly}, smallGets(cluster), smallTurn, 1)
 }
 
 func sampleAnonymousWatch(r *rig, name string) error {

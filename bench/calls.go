@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -34,7 +35,7 @@ func sampleCalls(r *rig, name string) error {
 }
 
 func countCalls(p *server, protocol string, gets load) error {
-	requests, report := p.rig.scaled(20_000), &p.rig.report
+	requests, report := p.rig.scaled(10_000), &p.rig.report
 	if err := gets.run(p, requests/8); err != nil {
 		return err
 	}
@@ -59,8 +60,16 @@ func countCalls(p *server, protocol string, gets load) error {
 
 	// Counting makes each call a little dearer, so it gets a load of its own.
 	file := filepath.Join(p.config.Dir, "perf.csv")
-	gets.under = []string{"perf", "stat", "-x", ",", "-o", file, "-e", callEvent, "-p", commaList(p.pids()), "--"}
-	if err := gets.run(p, requests); err != nil {
+	perf := command(p.rig.ctx, "perf", "stat", "-x", ",", "-o", file, "-e", callEvent, "-p", commaList(p.pids()), "--", "cat")
+	// perf counts while cat runs, so an echo shows that it has begun.
+	input, _ := perf.StdinPipe() // these fail only for a command that has started
+	echo, _ := perf.StdoutPipe()
+	if err := perf.Start(); err != nil {
+		return err
+	}
+	_, unwritten := input.Write([]byte{0})
+	_, unread := echo.Read([]byte{0})
+	if err := errors.Join(unwritten, unread, gets.run(p, requests), input.Close(), perf.Wait()); err != nil {
 		return err
 	}
 	out, _ := os.ReadFile(file)

@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"slices"
+	"strings"
 )
 
 var (
@@ -50,19 +51,22 @@ func serviceAccountToken() string {
 func (s *server) url(path string) string { return "https://" + s.address + path }
 
 // ask returns an answer that has the wanted status, with its body unread.
-func ask(ctx context.Context, via http.RoundTripper, headers [][2]string, method, url string, want int) (*http.Response, error) {
-	request, err := http.NewRequestWithContext(ctx, method, url, nil)
+func ask(ctx context.Context, via http.RoundTripper, headers [][2]string, method, url, body string, want int) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, method, url, strings.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
 	for _, header := range headers {
 		request.Header.Add(header[0], header[1])
 	}
+	if body != "" {
+		request.Header.Set("Content-Type", "application/json")
+	}
 	return send(via, request, want)
 }
 
 func (s *server) open(via http.RoundTripper, method, path string, want int) (*http.Response, error) {
-	return ask(s.rig.ctx, via, s.headers, method, s.url(path), want)
+	return ask(s.rig.ctx, via, s.headers, method, s.url(path), "", want)
 }
 
 // call sends a request, checks the answer's status, and discards its body.

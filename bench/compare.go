@@ -2,16 +2,14 @@
 
 package main
 
-import (
-	"fmt"
-	"os"
-	"path/filepath"
-)
+import "fmt"
 
 const (
 	cluster  = "2xj8f9k3"
 	watches  = 5_000
 	h2Target = 0.7
+	// smallTurn is the small requests in one turn.
+	smallTurn = 4_000
 )
 
 func smallGets(cluster string) load {
@@ -28,30 +26,26 @@ func largeLists(kind listKind, cluster string) load {
 
 func sampleH2(r *rig, name string) error {
 	title := "2 KB GET, HTTP/2, 8 connections x 8 streams (µs)"
-	return compareRequests(r, name, row{title, h2Target}, smallGets(cluster), 6_000, 1)
+	return compareRequests(r, name, row{title, h2Target}, smallGets(cluster), smallTurn, 1)
 }
 
 func sampleH1(r *rig, name string) error {
-	return compareRequests(r, name, row{"2 KB GET, HTTP/1.1, 32 connections (µs)", 0.85}, smallH1Gets(cluster), 6_000, 1)
+	return compareRequests(r, name, row{"2 KB GET, HTTP/1.1, 32 connections (µs)", 0.8}, smallH1Gets(cluster), smallTurn, 1)
 }
 
 func sampleWrite(r *rig, name string) error {
 	puts := smallGets(cluster)
-	puts.body = filepath.Join(r.dir, "object.json")
-	if err := os.WriteFile(puts.body, object(0, objectSize), 0o600); err != nil {
-		return err
-	}
-	return compareRequests(r, name, row{"2 KB PUT, HTTP/2, 8 connections x 8 streams (µs)", 0.85}, puts, 4_000, 1)
+	puts.body = string(object(0, objectSize))
+	return compareRequests(r, name, row{"2 KB PUT, HTTP/2, 8 connections x 8 streams (µs)", 0.8}, puts, smallTurn, 1)
 }
 
 func sampleList(r *rig, name string) error {
 	r.forLists = true
-	return compareRequests(r, name, row{"8 MB list (ms)", 0.7}, largeLists(builtIn, cluster), 24, 1000)
+	return compareRequests(r, name, row{"8 MB list (ms)", 0.6}, largeLists(builtIn, cluster), 24, 1000)
 }
 
 // compareRequests warms a proxy up, and enters it for turns of that many requests. Its figure is the CPU time for one.
-// microsPerUnit converts that time to the
-// row's unit: 1 for µs, 1000 for ms.
+// microsPerUnit converts that time to the row's unit: 1 for µs, 1000 for ms.
 func compareRequests(r *rig, name string, row row, load load, requests int, microsPerUnit float64) error {
 	p, err := r.startProxy(name)
 	if err != nil {
@@ -75,7 +69,7 @@ func sampleEvent(r *rig, name string) error {
 		return err
 	}
 	title := fmt.Sprintf("1 KB event, to each of %s watches (µs)", thousands(open.count))
-	open.proxy.enter(row{title, 0.8}, func() (float64, error) { return open.eventCost(2) })
+	open.proxy.enter(row{title, 0.85}, func() (float64, error) { return open.eventCost(2) })
 	return nil
 }
 

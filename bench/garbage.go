@@ -1,4 +1,4 @@
-// Stops the origin's garbage collector for the work "loaded". On the origin's one core, a collection holds requests up
+// Stops the origin's garbage collector while latency is measured. On the origin's one core, a collection holds requests up
 // for milliseconds, several times a second. That would set p99, whichever proxy is measured.
 
 package main

@@ -14,16 +14,16 @@ import (
 
 var titles = map[string]string{
 	"nginx": "nginx", "haproxy": "HAProxy", "traefik": "Traefik", gate: "shardgate", baseline: "Baseline",
-	noProxy: "No proxy", "h2load": "h2load",
+	noProxy: "No proxy",
 }
 
 func describeRun(s *setup) (string, error) {
 	commands := map[string][]string{
 		"nginx": {"nginx", "-v"}, "haproxy": {"haproxy", "-v"}, "traefik": {"traefik", "version"},
-		gate: {s.gate, "--version"}, baseline: {s.baseline, "--version"}, "h2load": {"h2load", "--version"},
+		gate: {s.gate, "--version"}, baseline: {s.baseline, "--version"},
 	}
 	var versions []string
-	for _, name := range append([]string{"h2load"}, s.proxies...) {
+	for _, name := range s.proxies {
 		out, err := exec.Command(commands[name][0], commands[name][1:]...).CombinedOutput()
 		if err != nil {
 			return "", fmt.Errorf("cannot run %s; install it, or see --proxies: %w", name, err)
@@ -45,7 +45,7 @@ func describeRun(s *setup) (string, error) {
 	} else if s.baseline != "" && s.baseline == s.gate {
 		remark = " The baseline is the gate's own binary, so the ratios to it show only noise."
 	}
-	return fmt.Sprintf("%s, origin on Go %s. %s. %s. Rounds: %d%s.%s",
+	return fmt.Sprintf("%s, origin and clients on Go %s. %s. %s. Rounds: %d%s.%s",
 		strings.Join(versions, ", "), strings.TrimPrefix(runtime.Version(), "go"), cpu, describeCores(s), s.rounds, scale, remark), nil
 }
 

@@ -1,69 +1,78 @@
-// Runs h2load, and checks that every request got its answer in full.
+// A closed loop of like requests from Go's HTTP client, which client-go uses. Every answer is checked for its status and size.
 
 package main
 
 import (
 	"cmp"
 	"fmt"
+	"io"
 	"net/http"
-	"slices"
-	"strconv"
-	"strings"
+	"sync"
+	"sync/atomic"
 )
 
 type load struct {
 	path                 string
-	body                 string // a file to PUT; without one, requests are GETs
+	body                 string // to PUT; without one, requests are GETs
 	status               int    // 200 if not set
-	size                 int    // of each body
+	size                 int    // of each answer's body
 	connections, streams int
 	http1                bool
-	under                []string // a command that runs h2load
 }
 
 // cost is the server's CPU time for each request, in microseconds.
 func (l load) cost(s *server, requests int) (float64, error) {
-	requests = max(requests, l.connections)
 	return s.microsEach(requests, func() error { return l.run(s, requests) })
 }
 
 func (l load) run(s *server, requests int) error {
-	requests = max(requests, l.connections)
-	args := []string{
-		"h2load", "--tls13-ciphers", cipher, "--connection-inactivity-timeout", "30",
-		"-n", strconv.Itoa(requests), "-c", strconv.Itoa(l.connections), "-m", strconv.Itoa(l.streams),
-	}
-	protocol := "h2"
-	if l.http1 {
-		args, protocol = append(args, "--h1"), "http/1.1"
-	}
-	if l.body != "" {
-		args = append(args, "-d", l.body, "-H", ":method: PUT", "-H", "content-type: application/json")
-	}
-	for _, header := range s.headers {
-		args = append(args, "-H", header[0]+": "+header[1])
-	}
-	out, err := command(s.rig.ctx, slices.Concat(l.under, args, []string{s.url(l.path)})...).CombinedOutput()
+	connections, err := l.connect(s)
 	if err != nil {
-		return fmt.Errorf("h2load: %w\n%s", err, out)
+		return err
 	}
-	// h2load exits 0 even if requests fail, so its summary has to be checked.
-	statuses := fmt.Sprintf(" %d %dxx", requests, cmp.Or(l.status, http.StatusOK)/100)
-	if l.http1 {
-		// h2load does not count a status line that has no reason phrase, and HAProxy sends such lines. So this only
-		// rules out other statuses. The total size of the bodies still shows that every answer came.
-		statuses = " 0 3xx, 0 4xx, 0 5xx"
+	var begun atomic.Int64
+	var callers sync.WaitGroup
+	failures := make([]error, len(connections)*l.streams)
+	for caller := range failures {
+		callers.Go(func() {
+			for failures[caller] == nil && begun.Add(1) <= int64(requests) {
+				failures[caller] = l.send(s, connections[caller%len(connections)])
+			}
+		})
 	}
-	for _, want := range []string{
-		"Application protocol: " + protocol,
-		fmt.Sprintf(" %d done,", requests),
-		" 0 errored, 0 timeout",
-		statuses,
-		fmt.Sprintf("(%d) data", requests*l.size),
-	} {
-		if !strings.Contains(string(out), want) {
-			return fmt.Errorf("requests for %s failed or came short: h2load does not report %q in\n%s", l.path, want, out)
+	callers.Wait()
+	return cmp.Or(failures...)
+}
+
+// connect opens the load's connections the first time. They stay open, as a controller's do.
+func (l load) connect(s *server) ([]*http.Transport, error) {
+	for len(s.connections[l]) < l.connections {
+		connection := s.rig.transport.Clone()
+		connection.MaxConnsPerHost, connection.Protocols = 1, new(http.Protocols)
+		connection.Protocols.SetHTTP1(l.http1)
+		connection.Protocols.SetHTTP2(!l.http1)
+		connection.TLSClientConfig.NextProtos = nil
+		if err := l.send(s, connection); err != nil {
+			return nil, err
 		}
+		s.connections[l] = append(s.connections[l], connection)
 	}
-	return nil
+	return s.connections[l], nil
+}
+
+func (l load) send(s *server, via http.RoundTripper) error {
+	method := http.MethodGet
+	if l.body != "" {
+		method = http.MethodPut
+	}
+	answer, err := ask(s.rig.ctx, via, s.headers, method, s.url(l.path), l.body, cmp.Or(l.status, http.StatusOK))
+	if err != nil {
+		return err
+	}
+	defer answer.Body.Close()
+	size, err := io.Copy(io.Discard, answer.Body)
+	if err == nil && (size != int64(l.size) || (answer.ProtoMajor == 1) != l.http1) {
+		err = fmt.Errorf("%s %s got %d bytes instead of %d, over %s", method, l.path, size, l.size, answer.Proto)
+	}
+	return err
 }

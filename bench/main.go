@@ -25,15 +25,13 @@ func dispatch(args []string) error {
 	if len(args) >= 2 && args[0] == "origin" {
 		return serveOrigin(args[1:])
 	}
-	if len(args) == 2 && args[0] == "lean" {
-		return runLeanClient(args[1])
-	}
-	if len(args) == 3 && args[0] == "pacer" {
-		requests, err := strconv.Atoi(args[2])
-		if err != nil {
+	if len(args) == 4 && args[0] == "pacer" {
+		requests, badRequests := strconv.Atoi(args[2])
+		rate, badRate := strconv.Atoi(args[3])
+		if err := errors.Join(badRequests, badRate); err != nil {
 			return err
 		}
-		return runPacer(args[1], requests)
+		return runPacer(args[1], requests, rate)
 	}
 	if len(args) == 0 || (args[0] != "needs" && args[0] != "run") {
 		return errors.New("run this through scripts/bench")

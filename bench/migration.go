@@ -28,7 +28,7 @@ func sampleStart(r *rig, name string) error {
 	gets := make(chan error, 1)
 	go func() {
 		var err error
-		timings, err = pacedGets(p, cluster, 3_000)
+		timings, err = pacedGets(p, cluster, 3_000, 1_000)
 		gets <- err
 	}()
 	time.Sleep(500 * time.Millisecond)
@@ -77,8 +77,8 @@ func sampleLocal(r *rig, name string) error {
 	return nil
 }
 
-// localAnswers returns a load of requests that the gate answers by itself. It sends one first, to check the exact
-// status, which h2load does not report, and to learn the size of the body.
+// localAnswers returns a load of requests that the gate answers by itself. It sends one first, to learn the size of
+// the body.
 func localAnswers(p *server, path string, status int) (load, error) {
 	answer, err := p.open(p.rig.transport, http.MethodGet, path, status)
 	if err != nil {

@@ -149,7 +149,11 @@ func (o options) needs() ([]string, error) {
 	if o.quick {
 		profile = "fast"
 	}
-	programs := []string{"h2load"}
+	// The list is never empty, which would mean that --help was given.
+	programs := []string{"go"}
+	if slices.ContainsFunc(o.works, func(w work) bool { return w.needsAPIServer }) {
+		programs = append(programs, "kube-apiserver")
+	}
 	for _, name := range o.proxies {
 		if isPeer(name) {
 			programs = append(programs, name)

@@ -1,6 +1,5 @@
-// The pacer sends a GET each millisecond on one HTTP/2 connection, without waiting for answers. h2load cannot do
-// this, because its coarse timers send requests in clumps. The pacer is a process of its own, so that the driver's
-// watches do not delay it.
+// The pacer sends evenly spaced GETs on one HTTP/2 connection, without waiting for answers. It is a process of its own,
+// so that the driver's watches do not delay it.
 
 package main
 
@@ -27,8 +26,8 @@ type timing struct {
 }
 
 // pacedGets runs the pacer.
-func pacedGets(s *server, cluster string, requests int) (timings []timing, err error) {
-	cmd := command(s.rig.ctx, s.rig.self, "pacer", s.url(objectPath(cluster)), fmt.Sprint(requests))
+func pacedGets(s *server, cluster string, requests, rate int) (timings []timing, err error) {
+	cmd := command(s.rig.ctx, s.rig.self, "pacer", s.url(objectPath(cluster)), fmt.Sprint(requests), fmt.Sprint(rate))
 	cmd.Dir, cmd.Stderr = s.rig.dir, os.Stderr
 	out, err := cmd.Output()
 	if err != nil {
@@ -37,53 +36,60 @@ func pacedGets(s *server, cluster string, requests int) (timings []timing, err e
 	return timings, json.Unmarshal(out, &timings)
 }
 
-func runPacer(url string, requests int) error {
+func runPacer(url string, requests, rate int) error {
 	debug.SetGCPercent(-1) // the garbage collector's pauses would count as latency
 	roots, err := readRoots()
 	if err != nil {
 		return err
 	}
 	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, ForceAttemptHTTP2: true}
-	if _, err := timeGet(transport, url); err != nil { // opens the connection before the timing begins
-		return err
-	}
-
-	ticks, err := ticker(time.Millisecond)
-	if err != nil {
-		return err
-	}
-	timings, failures := make([]timing, requests), make([]error, requests)
-	var pending sync.WaitGroup
-	for sent := 0; sent < requests; {
-		var due uint64
-		if err := binary.Read(ticks, binary.NativeEndian, &due); err != nil {
+	get := func() error {
+		answer, err := ask(context.Background(), transport, tokenHeaders, http.MethodGet, url, "", http.StatusOK)
+		if err != nil {
 			return err
 		}
-		for range min(int(due), requests-sent) {
-			i := sent
-			pending.Go(func() { timings[i], failures[i] = timeGet(transport, url) })
-			sent++
+		defer answer.Body.Close()
+		size, err := io.Copy(io.Discard, answer.Body)
+		if err == nil && size != objectSize {
+			err = fmt.Errorf("GET %s got %d bytes instead of %d", url, size, objectSize)
 		}
+		return err
 	}
-	pending.Wait()
-	if err := cmp.Or(failures...); err != nil {
+	if err := get(); err != nil { // opens the connection before the timing begins
+		return err
+	}
+	timings, err := paced(requests, rate, get)
+	if err != nil {
 		return err
 	}
 	return json.NewEncoder(os.Stdout).Encode(timings)
 }
 
-func timeGet(via http.RoundTripper, url string) (timing, error) {
-	sent := time.Now()
-	answer, err := ask(context.Background(), via, tokenHeaders, http.MethodGet, url, http.StatusOK)
+// paced calls send that many times a second, whether or not earlier calls have returned.
+func paced(requests, rate int, send func() error) ([]timing, error) {
+	ticks, err := ticker(time.Second / time.Duration(rate))
 	if err != nil {
-		return timing{}, err
+		return nil, err
 	}
-	defer answer.Body.Close()
-	size, err := io.Copy(io.Discard, answer.Body)
-	if err == nil && size != objectSize {
-		err = fmt.Errorf("GET %s got %d bytes instead of %d", url, size, objectSize)
+	defer ticks.Close()
+	timings, failures := make([]timing, requests), make([]error, requests)
+	var pending sync.WaitGroup
+	for sent := 0; sent < requests; {
+		var due uint64
+		if err := binary.Read(ticks, binary.NativeEndian, &due); err != nil {
+			return nil, err
+		}
+		for range min(int(due), requests-sent) {
+			i, began := sent, time.Now()
+			pending.Go(func() {
+				failures[i] = send()
+				timings[i] = timing{began, time.Since(began)}
+			})
+			sent++
+		}
 	}
-	return timing{sent, time.Since(sent)}, err
+	pending.Wait()
+	return timings, cmp.Or(failures...)
 }
 
 // ticker returns a timerfd, because Go's timers can be a millisecond late. Each read of it gives the number of periods

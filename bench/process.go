@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -39,18 +40,14 @@ func (r *rig) start(name string, args ...string) (*process, error) {
 	}
 	defer log.Close()
 	cmd := command(r.ctx, args...)
-	if isGate(name) {
-		// A gate that scripts/release has instrumented writes its profile as it exits, so it gets 2 s before the kill.
-		cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(os.Interrupt) }, 2*time.Second
-	}
 	if name == "nginx" && r.workers > 1 {
 		// A master that is killed leaves its workers running. On SIGTERM it ends them, and waits for them.
 		cmd.SysProcAttr.Pdeathsig = syscall.SIGTERM
 		cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
 	}
-	threads := r.workers
-	if name == "origin" {
-		threads = 1
+	threads := 1
+	if slices.Contains(proxyNames, name) {
+		threads = r.workers
 	}
 	cmd.Dir, cmd.Stdout, cmd.Stderr = r.dir, log, log
 	cmd.Env = append(os.Environ(), fmt.Sprint("GOMAXPROCS=", threads))

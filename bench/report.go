@@ -48,7 +48,7 @@ func (r *report) latency(title string, percent int, proxy string, micros float64
 	}
 	r.toNginx[latency] = ratioOnly
 	if percent == 50 {
-		r.toNginx[latency] = 1.1
+		r.toNginx[latency] = 1.05
 	}
 	r.compare(latency, proxy, micros)
 }

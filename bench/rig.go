@@ -13,11 +13,11 @@ import (
 )
 
 // sampleTimeout turns a proxy that hangs into an error.
-const sampleTimeout = 5 * time.Minute
+const sampleTimeout = 15 * time.Minute
 
 type setup struct {
 	options
-	self       string // this program, which is also the origin, the pacer and the lean client
+	self       string // this program, which is also the origin and the pacer
 	dir        string // holds the certificates, configs and logs
 	loadCore   int
 	proxyCores []int
@@ -26,7 +26,6 @@ type setup struct {
 	steals     stealTally
 	hasPerf    bool      // whether the work "calls" can count system calls
 	entrants   []entrant // of the round under way
-	loadedRate int       // the requests a second of the work "loaded"
 }
 
 func newSetup(opts options) (s *setup, err error) {
@@ -71,14 +70,19 @@ type rig struct {
 	origin           *server
 	originAddresses  []string // one for each of --endpoints; the first is origin.address
 	processes        []*process
-	forLists         bool // whether a peer is to be tuned for large bodies
-	front, anonymous bool // whether proxies are set up for such callers, in place of one with a token
+	forLists         bool        // whether a peer is to be tuned for large bodies
+	front, anonymous bool        // whether proxies are set up for such callers, in place of one with a token
+	isReal           bool        // whether the origin is a real API server
+	readyPath        string      // answers 200 once a server has started
+	state            []byte      // a state.json for the gate to start with
+	store            string      // a kubeconfig, if the gate is to be a replica
+	shards           []realShard // if set, the gate gets these in place of the origin
 }
 
 // withRig starts an origin, calls use, and ends every process of the rig.
 func (s *setup) withRig(ctx context.Context, use func(*rig) error) (err error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, sampleTimeout, fmt.Errorf("no result in %v", sampleTimeout))
-	r := &rig{setup: s, ctx: ctx}
+	r := &rig{setup: s, ctx: ctx, readyPath: objectPath(cluster)}
 	defer func() {
 		if err != nil && ctx.Err() != nil {
 			err = context.Cause(ctx)

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"crypto/rand"
 	"crypto/tls"
 	"embed"
 	"fmt"
@@ -35,10 +36,11 @@ var templates embed.FS
 // A server is the origin or a proxy.
 type server struct {
 	*process
-	rig     *rig
-	address string
-	config  config
-	headers [][2]string // of each request to it
+	rig         *rig
+	address     string
+	config      config
+	headers     [][2]string // of each request to it
+	connections map[load][]*http.Transport
 }
 
 // config fills the templates.
@@ -48,7 +50,10 @@ type config struct {
 	Kind, BasePath        string   // of the gate's shard
 	Endpoints             []string // if set, the gate gets these in place of Origin
 	Clusters              []string // declared in the gate's config; the gate serves undeclared clusters too
+	Shards                []realShard
+	Store, DefaultCluster string
 	Workers               int
+	Faults                bool
 	ForLists              bool
 	Front, Anonymous      bool
 }
@@ -79,16 +84,27 @@ func (r *rig) startProxy(name string, moreClusters ...string) (*server, error) {
 		Listen: addresses[0], Admin: addresses[1], Origin: r.origin.address,
 		Clusters: append([]string{cluster}, moreClusters...),
 		Workers:  r.workers, ForLists: r.forLists, Front: r.front, Anonymous: r.anonymous,
+		Faults: r.state != nil, Store: r.store, Shards: r.shards,
 	}
 	// The gate strips the cluster's prefix for a plain API server, and the origin expects it.
-	if c.Kind = r.kind; r.kind == "kubernetes" {
+	if c.Kind = r.kind; r.isReal {
+		c.Kind, c.DefaultCluster = "kubernetes", cluster
+	} else if r.kind == "kubernetes" {
 		c.BasePath = "/clusters/" + cluster
 	}
 	// The baseline keeps `url`, because an older binary does not know `urls`.
-	if name == gate && r.endpoints > 1 {
+	if name == gate && r.endpoints > 1 && !r.isReal {
 		c.Endpoints = r.originAddresses
 	}
 	if err := c.write(name); err != nil {
+		return nil, err
+	}
+	if r.state != nil {
+		err = c.writeState("state.json", r.state)
+	} else if r.store != "" {
+		err = c.writeState("admin.token", []byte(rand.Text()+rand.Text())) // replicas make none
+	}
+	if err != nil {
 		return nil, err
 	}
 	args := map[string][]string{
@@ -126,6 +142,7 @@ func (r *rig) startWarmProxy(name string) (*server, error) {
 		if err := (load{path: objectPath(cluster), size: objectSize, connections: 1, streams: 1}).run(p, 50); err != nil {
 			return nil, err
 		}
+		clear(p.connections)
 	}
 	return p, nil
 }
@@ -156,9 +173,9 @@ func (r *rig) serve(name, address string, args ...string) (*server, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &server{process: p, rig: r, address: address, headers: tokenHeaders}
+	s := &server{process: p, rig: r, address: address, headers: tokenHeaders, connections: map[load][]*http.Transport{}}
 	for deadline := time.Now().Add(time.Minute); ; {
-		answer, err := s.call(http.MethodGet, objectPath(cluster), http.StatusOK)
+		answer, err := s.call(http.MethodGet, r.readyPath, http.StatusOK)
 		switch {
 		case err == nil && (answer.ProtoMajor != 2 || answer.TLS.CipherSuite != tls.TLS_AES_128_GCM_SHA256):
 			return nil, fmt.Errorf("%s chose %s with %s, and not HTTP/2 with %s",
@@ -171,7 +188,7 @@ func (r *rig) serve(name, address string, args ...string) (*server, error) {
 		select {
 		case <-p.ended:
 			return nil, fmt.Errorf("%s exited as it started", name)
-		case <-time.After(20 * time.Millisecond):
+		case <-time.After(5 * time.Millisecond):
 		}
 	}
 }

@@ -19,6 +19,9 @@ type work struct {
 	sample   func(r *rig, subject string) error
 	// If inTurns is set, sample only starts its subject and calls enter. All subjects then run at once, and take turns.
 	inTurns bool
+	// whole, if set, takes all the samples of all rounds, in place of sample.
+	whole          func(r *rig, subjects []string) error
+	needsAPIServer bool
 	// optional works run only if --only names them.
 	optional bool
 	// prepare, if set, runs once before the first round.
@@ -36,14 +39,17 @@ var works = []work{
 	{name: "floor", subjects: everyProxy, sample: sampleFloor, inTurns: true},
 	{name: "anonymous", subjects: everyProxy, sample: sampleAnonymous, inTurns: true},
 	{name: "anonymous-watch", subjects: everyProxy, sample: sampleAnonymousWatch},
-	{name: "latency", subjects: everyProxyAndNone, sample: sampleLatency},
-	{name: "loaded", subjects: everyProxyAndNone, sample: sampleLoaded, prepare: chooseLoadedRate},
+	{name: "latency", subjects: everyProxyAndNone, sample: sampleLatencyAt(1_000)},
+	{name: "loaded", subjects: everyProxyAndNone, sample: sampleLatencyAt(3_000)},
+	{name: "mixed", subjects: everyProxyAndNone, whole: runMixed, needsAPIServer: true},
 	{name: "scale", subjects: gateAlone, sample: sampleScale},
 	{name: "start", subjects: gateAlone, sample: sampleStart},
 	{name: "clusters", subjects: gateAlone, sample: sampleClusters},
 	{name: "local", subjects: gateAlone, sample: sampleLocal},
 	{name: "slow", subjects: gateAlone, sample: sampleSlow},
 	{name: "fence", subjects: gateAlone, sample: sampleFence},
+	{name: "commands", subjects: gateAlone, sample: sampleCommands},
+	{name: "stores", subjects: gateAlone, sample: sampleStores, needsAPIServer: true},
 	{name: "calls", subjects: everyProxy, sample: sampleCalls, prepare: findPerf, optional: true},
 }
 
@@ -55,6 +61,12 @@ func (w work) run(ctx context.Context, s *setup) error {
 		}
 	}
 	subjects := w.subjects(s.proxies)
+	if w.whole != nil {
+		if err := s.withRig(ctx, func(r *rig) error { return w.whole(r, subjects) }); err != nil {
+			return fmt.Errorf("%s: %w", w.name, err)
+		}
+		return nil
+	}
 	for round := range s.rounds {
 		log.Printf("%s, round %d of %d", w.name, round+1, s.rounds)
 		began := time.Now()

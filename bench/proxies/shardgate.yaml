@@ -9,13 +9,32 @@ listen:
 
 admin:
   address: {{.Admin}}
-{{if .Front}}
+{{- if .Store}}
+  tokenFile: {{.Dir}}/state/admin.token
+
+state:
+  kubernetes: {kubeconfig: {{.Store}}, keepEnded: 1h}
+{{- end}}
+{{if .Faults}}
+faults: {enabled: true}
+{{end}}
+{{- if .DefaultCluster}}
+defaultCluster: {{.DefaultCluster}}
+{{end}}{{if .Front}}
 authentication:
   requestHeader:
     clientCAFile: {{.Certs}}/ca.crt
     allowedNames: [front]
 {{end}}
 shards:
+{{- range .Shards}}
+  - name: {{.Name}}
+    kind: kubernetes
+    url: https://{{.Address}}
+    caFile: {{$.Certs}}/ca.crt
+    lookupKubeconfig: {{.Kubeconfig}}
+    etcd: {endpoints: ["{{.Etcd}}"]}
+{{- else}}
   - name: origin
     kind: {{.Kind}}
 {{- if .Endpoints}}
@@ -33,8 +52,9 @@ shards:
       certFile: {{.Certs}}/proxy.crt
       keyFile: {{.Certs}}/proxy.key
 {{- end}}
+{{- end}}
 
 clusters:
 {{- range .Clusters}}
-  - name: {{.}}
+  - {name: {{.}}, shard: origin}
 {{- end}}
