@@ -160,7 +160,8 @@ async fn under_load_each_worker_gets_a_connection_of_its_own() {
     let gate = Gate::start(&config).await;
     // Two connections, and so one on each worker.
     let clients = [gate.client.token("t").sharing().await, gate.client.token("t").sharing().await];
-    let (watch, one) = (format!("{PODS}?watch=1"), format!("{PODS}/one"));
+    // A subresource, because reads of the object itself would open side connections.
+    let (watch, one) = (format!("{PODS}?watch=1"), format!("{PODS}/one/status"));
     // The connections that each client's requests have taken.
     let burst = async || {
         let of_client = async |client: &Client| {
