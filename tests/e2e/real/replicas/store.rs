@@ -39,17 +39,13 @@ async fn ten_thousand_clusters_and_a_thousand_migrations_at_once() {
         let reply = client.get(&format!("/clusters/c{index}/api")).await;
         if reply.code == 200 { reply.json()["shard"].to_string() } else { reply.code.to_string() }
     };
-    // More rounds leave more routes in the store.
-    let rounds = std::env::var("THOUSANDS_MOVED").map_or(1, |count| count.parse().unwrap());
-    for batch in (0..rounds).map(|round| round * 1000..(round + 1) * 1000) {
-        let began = Instant::now();
-        for_all(&admins, batch.clone(), "PUT", "", json!({"destination": "b"})).await;
-        let closing = began.elapsed();
-        assert_eq!(join_all(batch.clone().map(|index| served(&client, index))).await, ["503"; 1000]);
-        let began = Instant::now();
-        for_all(&admins, batch, "POST", "/finish", json!({})).await;
-        println!("1,000 starts took {closing:.1?}, and their finishes {:.1?}", began.elapsed());
-    }
+    let began = Instant::now();
+    for_all(&admins, 0..1000, "PUT", "", json!({"destination": "b"})).await;
+    let closing = began.elapsed();
+    assert_eq!(join_all((0..1000).map(|index| served(&client, index))).await, ["503"; 1000]);
+    let began = Instant::now();
+    for_all(&admins, 0..1000, "POST", "/finish", json!({})).await;
+    println!("1,000 starts took {closing:.1?}, and their finishes {:.1?}", began.elapsed());
 
     // A replica that joins now must read most of the state from the pages, because the head object has shrunk.
     until("a small head", async || {
@@ -60,15 +56,13 @@ async fn ten_thousand_clusters_and_a_thousand_migrations_at_once() {
     let newcomer = fleet.add("newcomer").await;
     let client = newcomer.client.sharing().await;
     for index in (0..10_000).step_by(37) {
-        assert_eq!(served(&client, index).await, if index < rounds * 1000 { "\"b\"" } else { "\"a\"" });
+        assert_eq!(served(&client, index).await, if index < 1000 { "\"b\"" } else { "\"a\"" });
     }
     let listed = newcomer.admin.get("/v1/migrations").await.ok();
     assert!(listed == admins[0].get("/v1/migrations").await.ok());
-    assert_eq!(listed["items"].as_array().unwrap().len(), rounds * 1000);
+    assert_eq!(listed["items"].as_array().unwrap().len(), 1000);
     assert!(fleet.stored("gatestates").await.len() <= 33);
-    let began = Instant::now();
     replicas[0].close("c0").await;
-    println!("one more start took {:.1?}", began.elapsed());
 }
 
 #[tokio::test]
