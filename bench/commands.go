@@ -42,6 +42,7 @@ var steps = []string{
 	"GET /v1/ui/gate",
 	"GET /v1/ui/migrations",
 	"GET /v1/ui/migrations?cluster=" + cluster,
+	"GET /livez",
 	"GET /readyz",
 	"GET /metrics",
 	"GET /openapi.json",
@@ -65,6 +66,7 @@ var steps = []string{
 	"certs --dir trial --force",
 	"completions bash",
 	"scenario list",
+	"scenario show watch-drops",
 }
 
 func sampleCommands(r *rig, name string) error {
