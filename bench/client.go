@@ -96,3 +96,13 @@ func discard(answer *http.Response) error {
 	_, err := io.Copy(io.Discard, answer.Body)
 	return err
 }
+
+// discardExactly also fails if the body has another size.
+func discardExactly(answer *http.Response, want int) error {
+	defer answer.Body.Close()
+	size, err := io.Copy(io.Discard, answer.Body)
+	if err == nil && size != int64(want) {
+		err = fmt.Errorf("%s %s got %d bytes instead of %d", answer.Request.Method, answer.Request.URL, size, want)
+	}
+	return err
+}

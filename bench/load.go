@@ -5,7 +5,6 @@ package main
 import (
 	"cmp"
 	"fmt"
-	"io"
 	"net/http"
 	"sync"
 	"sync/atomic"
@@ -30,18 +29,9 @@ func (l load) run(s *server, requests int) error {
 	if err != nil {
 		return err
 	}
-	var begun atomic.Int64
-	var callers sync.WaitGroup
-	failures := make([]error, len(connections)*l.streams)
-	for caller := range failures {
-		callers.Go(func() {
-			for failures[caller] == nil && begun.Add(1) <= int64(requests) {
-				failures[caller] = l.send(s, connections[caller%len(connections)])
-			}
-		})
-	}
-	callers.Wait()
-	return cmp.Or(failures...)
+	return inParallel(len(connections)*l.streams, requests, func(caller, _ int) error {
+		return l.send(s, connections[caller%len(connections)])
+	})
 }
 
 // connect opens the load's connections the first time. They stay open, as a controller's do.
@@ -69,10 +59,28 @@ func (l load) send(s *server, via http.RoundTripper) error {
 	if err != nil {
 		return err
 	}
-	defer answer.Body.Close()
-	size, err := io.Copy(io.Discard, answer.Body)
-	if err == nil && (size != int64(l.size) || (answer.ProtoMajor == 1) != l.http1) {
-		err = fmt.Errorf("%s %s got %d bytes instead of %d, over %s", method, l.path, size, l.size, answer.Proto)
+	if (answer.ProtoMajor == 1) != l.http1 {
+		err = fmt.Errorf("%s %s was answered over %s", method, l.path, answer.Proto)
 	}
-	return err
+	return cmp.Or(discardExactly(answer, l.size), err)
+}
+
+// inParallel has that many callers share the numbers below count, and call do with each.
+func inParallel(callers, count int, do func(caller, number int) error) error {
+	var begun atomic.Int64
+	var running sync.WaitGroup
+	failures := make([]error, callers)
+	for caller := range failures {
+		running.Go(func() {
+			for failures[caller] == nil {
+				number := int(begun.Add(1)) - 1
+				if number >= count {
+					return
+				}
+				failures[caller] = do(caller, number)
+			}
+		})
+	}
+	running.Wait()
+	return cmp.Or(failures...)
 }

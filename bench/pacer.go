@@ -10,7 +10,6 @@ import (
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 	"runtime/debug"
@@ -48,12 +47,7 @@ func runPacer(url string, requests, rate int) error {
 		if err != nil {
 			return err
 		}
-		defer answer.Body.Close()
-		size, err := io.Copy(io.Discard, answer.Body)
-		if err == nil && size != objectSize {
-			err = fmt.Errorf("GET %s got %d bytes instead of %d", url, size, objectSize)
-		}
-		return err
+		return discardExactly(answer, objectSize)
 	}
 	if err := get(); err != nil { // opens the connection before the timing begins
 		return err

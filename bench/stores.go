@@ -8,8 +8,10 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"sync"
 )
+
+// fillers is how many callers at once fill a store before it is timed.
+const fillers = 100
 
 // Each of these runs once, because it changes where the cluster is.
 var moveSteps = []string{
@@ -44,7 +46,7 @@ func sampleStores(r *rig, name string) error {
 		if err != nil {
 			return err
 		}
-		if err := inParallel(size, func(i int) error {
+		if err := inParallel(fillers, size, func(_, i int) error {
 			return origin.write(r.transport, http.MethodPost, configMaps, configMap(fmt.Sprint("c", i), i), http.StatusCreated)
 		}); err != nil {
 			return err
@@ -66,7 +68,7 @@ func timeReplica(r *rig, name string, store realShard, records int, times *stepT
 		if err != nil {
 			return err
 		}
-		if err := inParallel(records, func(i int) error {
+		if err := inParallel(fillers, records, func(_, i int) error {
 			path := fmt.Sprintf("/v1/migrations/c%07d", i)
 			return cmp.Or(p.adminWith(http.MethodPut, path, `{"deadline":"9m"}`), p.admin(http.MethodPost, path+"/finish"))
 		}); err != nil {
@@ -92,19 +94,4 @@ func (r *rig) startShard(name string) (*server, realShard, error) {
 "users":[{"name":"c","user":{"token":%q}}]}`
 	shard := realShard{name, s.address, etcd, filepath.Join(r.dir, name+".kubeconfig")}
 	return s, shard, os.WriteFile(shard.Kubeconfig, fmt.Appendf(nil, kubeconfig, s.url(""), serviceAccountToken()), 0o600)
-}
-
-// inParallel calls do with each number below count.
-func inParallel(count int, do func(int) error) error {
-	failures := make([]error, 100)
-	var callers sync.WaitGroup
-	for caller := range failures {
-		callers.Go(func() {
-			for i := caller; i < count && failures[caller] == nil; i += len(failures) {
-				failures[caller] = do(i)
-			}
-		})
-	}
-	callers.Wait()
-	return cmp.Or(failures...)
 }
