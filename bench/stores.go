@@ -27,6 +27,7 @@ var replicaSteps = []string{
 	`PUT /v1/migrations/shared {"deadline":"1m"}`,
 	"POST /v1/migrations/shared/finish",
 	"GET /v1/replicas",
+	"GET /v1/peer",
 	"replica list CONFIG",
 }
 
@@ -79,7 +80,7 @@ func timeReplica(r *rig, name string, store realShard, records int, times *stepT
 				return err
 			}
 		}
-		return nil
+		return times.timeSteps(p, []string{"replica remove one --force CONFIG"})
 	})
 }
 

@@ -13,7 +13,7 @@ admin:
   tokenFile: {{.Dir}}/state/admin.token
 
 state:
-  kubernetes: {kubeconfig: {{.Store}}, keepEnded: 1h}
+  kubernetes: {kubeconfig: {{.Store}}, replica: one, keepEnded: 1h}
 {{- end}}
 {{if .Faults}}
 faults: {enabled: true}
