@@ -88,7 +88,7 @@ impl Objects {
     ) -> Result<ObjectMeta, ApiError> {
         let spec = serde_json::json!(spec);
         let name = metadata.name.as_deref().unwrap_or_default();
-        // One empty entry makes the server stop tracking who owns each field, which costs it more than the write.
+        // One empty entry makes the server stop tracking who owns each field, which nothing here needs.
         let metadata = ObjectMeta { managed_fields: Some(vec![Default::default()]), ..metadata.clone() };
         let object = Object { metadata, ..Object::new(name, &self.resource, spec) };
         let options = PostParams::default();
