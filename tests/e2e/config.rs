@@ -55,6 +55,17 @@ async fn every_example_passes_with_the_files_that_certs_writes() {
 }
 
 #[tokio::test]
+async fn certs_writes_keys_on_the_curve_that_servers_verify_quickly() {
+    let dir = TempDir::new().unwrap();
+    run(&mut shardgate(dir.path(), "certs")).await.ok();
+    for name in ["ca", "server", "proxy-client"] {
+        let key = std::fs::read_to_string(dir.path().join(format!("certs/{name}.key"))).unwrap();
+        let key = rcgen::KeyPair::from_pem(&key).unwrap();
+        assert_eq!(key.algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256, "{name}");
+    }
+}
+
+#[tokio::test]
 #[ignore = "needs OpenSSL; run scripts/test"]
 async fn the_gates_of_the_kcp_installation_pass_with_the_files_that_its_script_writes() {
     let dir = TempDir::new().unwrap();

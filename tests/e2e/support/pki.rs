@@ -26,6 +26,11 @@ pub(crate) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
+/// Go and OpenSSL are much slower with rcgen's default, P-384.
+fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
+}
+
 pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 #[derive(Clone)]
@@ -39,7 +44,7 @@ impl Authority {
         let mut params = subject(name, &[]);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![rcgen::KeyUsagePurpose::KeyCertSign];
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        Self(CertifiedIssuer::self_signed(params, new_key()).unwrap())
     }
 
     pub(crate) fn pem(&self) -> String {
@@ -57,7 +62,7 @@ impl Authority {
     }
 
     pub(crate) fn sign(&self, mut params: CertificateParams) -> Leaf {
-        let key = KeyPair::generate().unwrap();
+        let key = new_key();
         params.use_authority_key_identifier_extension = true;
         Leaf { certificate: params.signed_by(&key, &self.0).unwrap().pem(), key: key.serialize_pem() }
     }

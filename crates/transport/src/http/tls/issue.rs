@@ -39,7 +39,7 @@ impl Issued {
         let mut params = params(common_name, 3650 * DAY);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
 
@@ -47,7 +47,7 @@ impl Issued {
     pub fn server(&self, common_name: &str, hosts: Vec<String>) -> anyhow::Result<Self> {
         let mut params = params(common_name, 365 * DAY);
         params.subject_alt_names = CertificateParams::new(hosts).context("bad host name")?.subject_alt_names;
-        self.sign(params, &[ServerAuth], &KeyPair::generate()?)
+        self.sign(params, &[ServerAuth], &new_key()?)
     }
 
     /// A client certificate from this CA, good for a year.
@@ -56,14 +56,14 @@ impl Issued {
         if let Some(group) = group {
             params.distinguished_name.push(DnType::OrganizationName, group);
         }
-        self.sign(params, &[ClientAuth], &KeyPair::generate()?)
+        self.sign(params, &[ClientAuth], &new_key()?)
     }
 
     /// A certificate from this CA for both ends of a connection, good for a year. Its key is RSA or else ECDSA.
     pub fn peer(&self, common_name: &str, hosts: Vec<String>, is_rsa: bool) -> anyhow::Result<Self> {
         let mut params = params(common_name, 365 * DAY);
         params.subject_alt_names = CertificateParams::new(hosts).context("bad host name")?.subject_alt_names;
-        let key = if is_rsa { KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256) } else { KeyPair::generate() };
+        let key = if is_rsa { KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256) } else { new_key() };
         self.sign(params, &[ServerAuth, ClientAuth], &key?)
     }
 
@@ -84,6 +84,12 @@ impl Issued {
         let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
         Ok(Self { certificate: params.signed_by(key, &issuer)?.pem(), key: key.serialize_pem() })
     }
+}
+
+/// A P-256 key. An API server verifies a client's certificate at every request, and takes several times as long for
+/// P-384, which is rcgen's default.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 fn params(common_name: &str, lifetime: Duration) -> CertificateParams {
