@@ -104,8 +104,14 @@ impl Browser {
             .send(json!({"id": self.calls, "method": method, "params": params}).to_string().into())
             .unwrap();
         loop {
-            let mut message: Value =
-                serde_json::from_slice(&self.socket.read().unwrap().into_data()).unwrap();
+            let frame = match self.socket.read() {
+                // A signal, such as for another test's child process, interrupts a read that has a timeout.
+                Err(tungstenite::Error::Io(error)) if error.kind() == std::io::ErrorKind::Interrupted => {
+                    continue;
+                }
+                read => read.unwrap(),
+            };
+            let mut message: Value = serde_json::from_slice(&frame.into_data()).unwrap();
             if message["id"] == self.calls {
                 assert!(message["error"].is_null(), "{method}: {message}");
                 return message["result"].take();

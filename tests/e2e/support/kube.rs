@@ -12,12 +12,13 @@ use tempfile::TempDir;
 use tokio::{process::Command, sync::OnceCell};
 
 use super::{
+    PATIENCE,
     etcd::Etcd,
     gate::{Gate, config},
     http::Client,
     pki::{self, BYPASS, SERVERS},
     process::{Daemon, Finished, free_port, run, signal},
-    until,
+    until, within,
 };
 
 pub(crate) fn tool(name: &str) -> PathBuf {
@@ -96,7 +97,8 @@ impl ApiServer {
         let url = format!("https://127.0.0.1:{}", by_name["--secure-port"]);
         let root = Client::new(&url).token("root-token");
         let server = Self { url, root, dir, daemon: api_server, etcd };
-        until("kube-apiserver to be ready", async || {
+        // Each try runs all of the server's checks, and so takes CPU from its start.
+        within(PATIENCE, "kube-apiserver to be ready", async || {
             let log = std::fs::read_to_string(server.dir.join("log")).unwrap_or_default();
             assert!(!log.contains("command failed") && !log.starts_with("Error"), "{log}");
             server.root.connect().await.is_ok() && server.root.get("/readyz").await.code == 200
