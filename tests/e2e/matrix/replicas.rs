@@ -1,4 +1,4 @@
-//! Fifty moves between real API servers, through three replicas behind a round-robin HAProxy, while the
+//! Moves between real API servers, through three replicas behind a round-robin HAProxy, while the
 //! replicas and their store fail in turn.
 
 use std::{
@@ -23,7 +23,8 @@ use crate::support::{
     until, within,
 };
 
-const MOVES: usize = 50;
+/// Each of the eight troubles meets each of the three replicas.
+const MOVES: usize = 8 * 3;
 const WRITERS: usize = 6;
 
 /// An informer that opens a new connection for every request, and resumes every second.
@@ -177,7 +178,7 @@ async fn move_despite(
 
 #[tokio::test]
 #[ignore = "needs the clients and HAProxy; run scripts/matrix"]
-async fn fifty_moves_through_failing_replicas_lose_no_write_and_leave_no_client_stale() {
+async fn moves_through_failing_replicas_lose_no_write_and_leave_no_client_stale() {
     use Trouble::*;
     let (watched, written) = (Site::new().await, Site::new().await);
     let (a, b) = (watched.a, watched.b);
